@@ -1,0 +1,19 @@
+"""The durable state layer for chat bots and agents on Django."""
+
+from chat_state.runtime.channel import Channel
+from chat_state.runtime.config import StoreConfig, TranscriptsConfig
+from chat_state.runtime.events import Action, Click, Message, Outcome
+from chat_state.runtime.thread import Thread
+from chat_state.stores import get_store
+
+__all__ = [
+    "Action",
+    "Channel",
+    "Click",
+    "Message",
+    "Outcome",
+    "StoreConfig",
+    "Thread",
+    "TranscriptsConfig",
+    "get_store",
+]

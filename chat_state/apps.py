@@ -1,0 +1,21 @@
+from importlib import import_module
+
+from django.apps import AppConfig
+from django.core import checks
+from django.utils.module_loading import autodiscover_modules
+from django.utils.translation import gettext_lazy as _
+
+from chat_state.checks import check_stores, check_stores_for_deploy
+
+
+class ChatStateConfig(AppConfig):
+    name = "chat_state"
+    verbose_name = _("Chat state")
+    default_auto_field = "django.db.models.BigAutoField"
+
+    def ready(self) -> None:
+        import_module("chat_state.log")
+        checks.register(check_stores, "chat_state")
+        checks.register("chat_state")
+        checks.register(check_stores_for_deploy, "chat_state", deploy=True)
+        autodiscover_modules("bots")

@@ -1,0 +1,45 @@
+"""System checks. Each store adds its own through ``StateStore.check``."""
+
+from typing import Any
+
+from django.core.checks import CheckMessage, Error, Warning
+from django.core.exceptions import ImproperlyConfigured
+
+from chat_state.runtime import registry
+
+
+def check_stores(**kwargs: Any) -> list[CheckMessage]:
+    try:
+        stores = registry.all_stores().values()
+    except ImproperlyConfigured as error:
+        return [Error(str(error), id="chat_state.E001")]
+    return [message for store in stores for message in store.check(deploy=False)]
+
+
+def check_stores_for_deploy(**kwargs: Any) -> list[CheckMessage]:
+    try:
+        stores = registry.all_stores()
+    except ImproperlyConfigured:
+        return []  # check_stores reports it.
+    found = [message for store in stores.values() for message in store.check(deploy=True)]
+    hint = "Use DatabaseStore or RedisStore."
+    found += [
+        Warning(
+            f"The store {name!r} is a {type(store).__name__}: each process has its own, "
+            "and a restart empties it.",
+            hint,
+            id="chat_state.W001",
+        )
+        for name, store in stores.items()
+        if not store.durable
+    ]
+    return found + [
+        Error(
+            f"Channel {name!r} has delivery='celery' on a {type(channel.store).__name__}, "
+            "whose turns no worker can see.",
+            hint,
+            id="chat_state.E006",
+        )
+        for name, channel in registry.channels.items()
+        if channel.delivery == "celery" and not channel.store.durable
+    ]

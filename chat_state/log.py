@@ -1,0 +1,45 @@
+"""Logging, as receivers of the public signals.
+
+A record names a turn by its id, which is a digest. It leaves out an exception's message,
+which often quotes what a user wrote; the failed turn keeps that.
+"""
+
+import logging
+import traceback
+from typing import Any
+
+from django.dispatch import Signal, receiver
+
+from chat_state import signals
+
+logger = logging.getLogger("chat_state")
+
+_EVENTS = {
+    signals.turn_started: (logging.DEBUG, "started"),
+    signals.turn_finished: (logging.DEBUG, "finished"),
+    signals.event_duplicate: (logging.DEBUG, "was delivered again"),
+    signals.event_dropped: (logging.INFO, "was dropped: its conversation is busy"),
+    signals.lease_lost: (logging.WARNING, "lost its lease"),
+}
+
+
+@receiver(list(_EVENTS))
+def log_turn(signal: Signal, sender: Any, turn_id: str, **kwargs: Any) -> None:
+    level, what = _EVENTS[signal]
+    logger.log(level, "Turn %s of channel %r %s", turn_id, sender.name, what)
+
+
+@receiver(signals.turn_failed)
+def log_failure(sender: Any, turn_id: str, error: BaseException, **kwargs: Any) -> None:
+    logger.error(
+        "Turn %s of channel %r failed with %s\n%s",
+        turn_id,
+        sender.name,
+        type(error).__name__,
+        "".join(traceback.format_tb(error.__traceback__)),
+    )
+
+
+@receiver(signals.sweep_finished)
+def log_sweep(store: Any, counts: dict[str, int], **kwargs: Any) -> None:
+    logger.info("Swept %r: %s", store, counts)

@@ -1,0 +1,12 @@
+from typing import Any
+
+from chat_state.management.base import UserCommand
+from chat_state.runtime.user_data import stream_export
+
+
+class Command(UserCommand):
+    help = "Write one user's transcripts, stored turns and actions to standard output, as JSON."
+
+    def handle(self, *, user_id: str, channel: list[str] | None, **options: Any) -> None:
+        for piece in stream_export(user_id, self.homes(user_id, channel)):
+            self.stdout.write(piece, ending="")

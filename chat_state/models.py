@@ -1,0 +1,257 @@
+"""The tables of ``DatabaseStore``. Write to them through the store, which keeps them consistent.
+
+No ``__str__`` holds a key, a user id or message text: the admin log would keep it for good.
+"""
+
+from django.db import models
+from django.utils.translation import gettext_lazy as _
+
+from chat_state.fields import AnyTextField, DigestField, JSONTextField, MomentField
+
+
+class Row(models.Model):
+    id = DigestField(primary_key=True)
+    prefix = AnyTextField(_("key prefix"))
+
+    class Meta:
+        abstract = True
+        default_permissions: tuple[str, ...] = ()
+
+    def __str__(self) -> str:
+        return f"{self._meta.verbose_name} {self.id[:12]}"
+
+
+class Subscription(Row):
+    channel = AnyTextField(_("channel"), default="")
+    key = AnyTextField(_("key"))
+
+    class Meta:
+        verbose_name = _("subscription")
+        verbose_name_plural = _("subscriptions")
+        default_permissions = ("view",)
+
+
+class Lock(Row):
+    key = AnyTextField(_("key"))
+    owner = AnyTextField(_("holder"))
+    owner_ref = DigestField()
+    acquired_at = MomentField(_("acquired"))
+    expires_at = MomentField(_("expires"), db_index=True)
+
+    class Meta:
+        verbose_name = _("lock")
+        verbose_name_plural = _("locks")
+        default_permissions = ("view",)
+        permissions = (("release_lock", "Can release locks and leases"),)
+
+
+class CacheEntry(Row):
+    key = AnyTextField(_("key"))
+    value = JSONTextField()
+    expires_at = MomentField(_("expires"), null=True, db_index=True)
+
+    class Meta:
+        verbose_name = _("cache entry")
+        verbose_name_plural = _("cache entries")
+        default_permissions = ("view",)
+
+
+class Sequence(Row):
+    """The head of a list or queue, whose items have the positions ``range(start, stop)``."""
+
+    kind = models.CharField(max_length=5)
+    key = AnyTextField()
+    start = models.BigIntegerField(default=0)
+    stop = models.BigIntegerField(default=0)
+    expires_at = MomentField(null=True, db_index=True)
+
+
+class SequenceItem(models.Model):
+    sequence = models.ForeignKey(
+        Sequence, models.DO_NOTHING, db_constraint=False, db_index=False, related_name="+"
+    )
+    position = models.BigIntegerField()
+    value = JSONTextField()
+
+    class Meta:
+        default_permissions = ()
+        constraints = (
+            models.UniqueConstraint(fields=["sequence", "position"], name="chat_state_item_order"),
+        )
+
+    def __str__(self) -> str:
+        return f"item {self.pk}"
+
+
+class Conversation(Row):
+    """The head of a conversation's turns. Every change to them replaces its ``version``."""
+
+    scope = DigestField()
+    channel = AnyTextField(_("channel"))
+    key = AnyTextField(_("conversation"))
+    version = DigestField()
+    last = models.BigIntegerField()
+    unfinished = models.IntegerField(_("unfinished turns"))
+    waiting = models.IntegerField(_("waiting turns"))
+    expires_at = MomentField()
+
+    class Meta:
+        verbose_name = _("conversation")
+        verbose_name_plural = _("conversations")
+        default_permissions = ("view",)
+        indexes = (models.Index(fields=["unfinished", "expires_at"], name="chat_state_conv_idle"),)
+
+
+class ThreadState(Row):
+    channel = AnyTextField()
+    key = AnyTextField()
+    value = JSONTextField()
+    tag = DigestField()
+
+
+class InConversation(Row):
+    scope = DigestField()
+    channel = AnyTextField(_("channel"))
+    conversation = AnyTextField(_("conversation"))
+    conversation_ref = DigestField()
+
+    class Meta(Row.Meta):
+        abstract = True
+
+
+class Turn(InConversation):
+    """An unfinished or failed turn. A finished one leaves only a ``Receipt``."""
+
+    status = models.CharField(
+        _("status"),
+        max_length=7,
+        choices=[
+            ("waiting", _("waiting")),
+            ("held", _("waiting for a subscription")),
+            ("running", _("running")),
+            ("failed", _("failed")),
+        ],
+    )
+    position = models.BigIntegerField(null=True)
+    due_at = MomentField(null=True)
+    owner = AnyTextField(_("holder"))
+    attempt = models.IntegerField(_("attempts"))
+    deaths = models.IntegerField(_("workers lost"))
+    needs_operator = models.BooleanField()
+    is_click = models.BooleanField()
+    dedup_ttl = models.FloatField()
+    user_ref = DigestField()
+    subject_ref = DigestField()
+    queued_at = MomentField(_("queued"))
+    started_at = MomentField(_("started"), null=True)
+    failed_at = MomentField(_("failed"), null=True)
+    expires_at = MomentField(null=True, db_index=True)
+    error = AnyTextField(_("error"))
+    payload = JSONTextField()
+
+    class Meta:
+        verbose_name = _("turn")
+        verbose_name_plural = _("turns")
+        default_permissions = ("view",)
+        permissions = (
+            ("retry_turn", "Can retry failed turns"),
+            ("discard_turn", "Can discard failed turns"),
+        )
+        indexes = (
+            models.Index(fields=["conversation_ref", "position"], name="chat_state_turn_order"),
+            models.Index(fields=["conversation_ref", "due_at"], name="chat_state_turn_due"),
+        )
+
+
+class TurnStep(models.Model):
+    """Something that a turn has done, and that a rerun must not do again."""
+
+    id = DigestField(primary_key=True)
+    turn = models.ForeignKey(Turn, models.DO_NOTHING, related_name="+")
+    value = JSONTextField()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"step {self.id[:12]}"
+
+
+class Receipt(Row):
+    """The memory of a finished event, for deduplication."""
+
+    expires_at = MomentField(db_index=True)
+
+
+class Action(InConversation):
+    """A callback or an approval. It holds digests of its tokens, never the tokens."""
+
+    name = AnyTextField(_("name"))
+    terms = JSONTextField()
+    user_ref = DigestField(db_index=True)
+    created_at = MomentField(_("created"))
+    expires_at = MomentField(_("expires"), db_index=True)
+    choice = AnyTextField(_("choice"))
+    decided_by = AnyTextField(_("decided by"))
+    decider_ref = DigestField(db_index=True)
+    decided_at = MomentField(_("decided"), null=True)
+
+    class Meta:
+        verbose_name = _("action")
+        verbose_name_plural = _("actions")
+        default_permissions = ("view",)
+        permissions = (("revoke_action", "Can revoke actions"),)
+        indexes = (models.Index(fields=["conversation_ref"], name="chat_state_action_conv"),)
+
+
+class TranscriptHead(Row):
+    """Numbers one user's entries. It expires with the last of them."""
+
+    start = models.BigIntegerField(default=0)
+    stop = models.BigIntegerField(default=0)
+    expires_at = MomentField(null=True, db_index=True)
+
+
+class TranscriptEntry(models.Model):
+    prefix = AnyTextField(_("key prefix"))
+    scope = DigestField()
+    channel = AnyTextField(_("channel"))
+    user_id = AnyTextField(_("user"))
+    user_ref = DigestField()
+    conversation = AnyTextField(_("conversation"))
+    conversation_ref = DigestField()
+    position = models.BigIntegerField()
+    role = models.CharField(_("role"), max_length=64)
+    platform = models.CharField(_("platform"), max_length=64)
+    text = AnyTextField(_("text"))
+    created_at = MomentField(_("time"))
+    expires_at = MomentField(_("expires"), null=True, db_index=True)
+
+    class Meta:
+        verbose_name = _("transcript entry")
+        verbose_name_plural = _("transcript entries")
+        default_permissions = ("view",)
+        permissions = (
+            ("export_user", "Can export a user's chat data"),
+            ("erase_user", "Can erase a user's chat data"),
+        )
+        constraints = (
+            models.UniqueConstraint(fields=["user_ref", "position"], name="chat_state_entry_order"),
+        )
+        indexes = (
+            models.Index(
+                fields=["conversation_ref", "user_ref", "position"], name="chat_state_entry_conv"
+            ),
+            models.Index(fields=["scope", "created_at"], name="chat_state_entry_age"),
+            models.Index(fields=["platform", "role"], name="chat_state_entry_source"),
+        )
+
+    def __str__(self) -> str:
+        return f"{self._meta.verbose_name} {self.pk}"
+
+
+class JobRun(Row):
+    """When a sweep, or ``resume_turns``, last ran."""
+
+    job = models.CharField(max_length=64)
+    ran_at = MomentField()

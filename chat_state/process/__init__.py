@@ -1,0 +1,1 @@
+"""The threads that chat_state keeps in a process, and how work crosses to them."""

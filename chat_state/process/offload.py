@@ -1,0 +1,50 @@
+"""One hop from a coroutine to a thread."""
+
+import asyncio
+import contextvars
+from collections.abc import Callable
+from functools import partial
+from typing import Any, ParamSpec, TypeVar
+
+from asgiref.sync import sync_to_async
+from django.db import close_old_connections
+
+from chat_state.process.threads import handler_pool, store_pool
+from chat_state.process.transactions import joining, transactions_around_loop
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def offload(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> asyncio.Future[T]:
+    """Start a store call."""
+    call = partial(fn, *args, **kwargs)
+    return _in_transaction(call) or asyncio.get_running_loop().run_in_executor(
+        store_pool.executor, contextvars.copy_context().run, call
+    )
+
+
+def offload_user_code(fn: Callable[..., T], /, *args: Any) -> asyncio.Future[T]:
+    """Start a user's sync function, which may block for long and may use the ORM."""
+
+    def call() -> T:
+        try:
+            return fn(*args)
+        finally:
+            close_old_connections()
+
+    return _in_transaction(partial(fn, *args)) or asyncio.get_running_loop().run_in_executor(
+        handler_pool.executor, contextvars.copy_context().run, call
+    )
+
+
+def _in_transaction(call: Callable[[], T]) -> asyncio.Future[T] | None:
+    shared = transactions_around_loop()
+    if not shared:
+        return None
+
+    def joined() -> T:
+        with joining(shared):
+            return call()
+
+    return asyncio.ensure_future(sync_to_async(joined)())

@@ -1,0 +1,85 @@
+"""What the caller's database transaction means for us, seen from sync or async code."""
+
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from asgiref.sync import AsyncToSync
+from django.db import connections
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.backends.signals import connection_created
+from django.dispatch import receiver
+
+_by_thread: WeakKeyDictionary[threading.Thread, dict[str, BaseDatabaseWrapper]]
+_by_thread = WeakKeyDictionary()
+
+
+@receiver(connection_created)
+def _track(connection: BaseDatabaseWrapper, **kwargs: Any) -> None:
+    if connection.alias in connections and connections[connection.alias] is connection:
+        _by_thread.setdefault(threading.current_thread(), {})[connection.alias] = connection
+
+
+def _opened_by_test_case(connection: BaseDatabaseWrapper, depth: int) -> bool:
+    return bool(getattr(connection.atomic_blocks[depth], "_from_testcase", False))
+
+
+def in_test_case(connection: BaseDatabaseWrapper) -> bool:
+    return bool(connection.atomic_blocks) and _opened_by_test_case(connection, 0)
+
+
+def open_transactions() -> list[BaseDatabaseWrapper]:
+    """This thread's connections that are inside an ``atomic`` block of the caller's own."""
+    return [
+        connection
+        for connection in connections.all(initialized_only=True)
+        if connection.atomic_blocks and not _opened_by_test_case(connection, -1)
+    ]
+
+
+def after_commit(work: Callable[[], object]) -> None:
+    """Call ``work`` once every open transaction has committed, and never after a rollback."""
+    waiting = set(open_transactions())
+
+    def committed(connection: BaseDatabaseWrapper) -> Callable[[], None]:
+        def hook() -> None:
+            waiting.discard(connection)
+            if not waiting:
+                work()
+
+        return hook
+
+    for connection in list(waiting):
+        connection.on_commit(committed(connection), robust=True)
+
+
+def transactions_around_loop() -> list[BaseDatabaseWrapper]:
+    """The transactions that the running coroutine is in: a test case's, or ``async_to_sync``'s.
+
+    Django keeps connections by thread, so a coroutine cannot see these for itself.
+    """
+    main = _by_thread.get(threading.main_thread(), {})
+    if found := [each for each in list(main.values()) if in_test_case(each)]:
+        return found
+    parent = getattr(AsyncToSync.executors, "current", None)
+    if parent is None or parent._broken:
+        return []
+    opened = _by_thread.get(parent._work_thread, {})
+    return [each for each in list(opened.values()) if each.in_atomic_block]
+
+
+@contextmanager
+def joining(shared: list[BaseDatabaseWrapper]) -> Iterator[None]:
+    """Make another thread's connections this thread's, while that thread waits."""
+    own = [connections[connection.alias] for connection in shared]
+    for connection in shared:
+        connection.inc_thread_sharing()
+        connections[connection.alias] = connection
+    try:
+        yield
+    finally:
+        for connection, previous in zip(shared, own, strict=True):
+            connections[connection.alias] = previous
+            connection.dec_thread_sharing()

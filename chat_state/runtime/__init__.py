@@ -1,0 +1,1 @@
+"""Policy, written once for all stores: no SQL and no Redis."""

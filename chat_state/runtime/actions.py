@@ -1,0 +1,75 @@
+"""Callbacks and approvals: their terms, and who may click."""
+
+from collections.abc import Iterable
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from chat_state.exceptions import InvalidValue
+from chat_state.runtime.events import Click, Outcome, identifier
+from chat_state.stores.arguments import check_key
+from chat_state.stores.codec import decode, dump, encode
+from chat_state.stores.ids import digest
+from chat_state.stores.records import StoredAction, View
+
+Allowed: TypeAlias = Iterable[str] | Literal["anyone"] | None
+
+
+class Terms(NamedTuple):
+    data: Any
+    choices: dict[str, str | None]
+    """By the digest of each token. A callback has one token, whose choice is None."""
+    allowed: list[str] | None
+    platform: str | None
+
+    def pack(self) -> str:
+        encode(self.data)
+        return dump(self._asdict())
+
+    @classmethod
+    def of(cls, action: StoredAction) -> "Terms":
+        return cls(**decode(action.terms))
+
+    @property
+    def is_approval(self) -> bool:
+        return None not in self.choices.values()
+
+
+def check_choices(choices: Iterable[str]) -> list[str]:
+    if isinstance(choices, str) or not isinstance(choices, Iterable):
+        raise InvalidValue("choices must be a list of names, such as ['approve', 'deny'].")
+    names = [check_key(choice, "A choice") for choice in choices]
+    if not names or len(set(names)) < len(names):
+        raise InvalidValue("choices must hold at least one name, and none twice.")
+    return names
+
+
+def check_allowed(allowed: Allowed, own_actor: str | None) -> list[str] | None:
+    """The actors who may click, or None for anyone."""
+    if allowed == "anyone":
+        return None
+    if allowed is None:
+        if own_actor is None:
+            raise InvalidValue("With no actor to default to, allowed must be a list or 'anyone'.")
+        return [own_actor]
+    if isinstance(allowed, str | bytes) or not isinstance(allowed, Iterable):
+        raise InvalidValue("allowed must be a list of actors, or 'anyone'. Write one as ['U1'].")
+    if not (actors := [identifier(actor, "An allowed actor") for actor in allowed]):
+        raise InvalidValue("allowed is empty, so nobody could ever click.")
+    return actors
+
+
+def judge(view: View, click: Click) -> Outcome | tuple[StoredAction, Terms, str | None]:
+    """Why this click is refused, or else its action and its choice."""
+    action = view.action
+    if action is None or action.expires_at <= view.clock:
+        return Outcome.EXPIRED
+    terms, token = Terms.of(action), digest(click.token)
+    if token not in terms.choices:
+        return Outcome.EXPIRED
+    if action.conversation.id != view.conversation.id:
+        return Outcome.FORBIDDEN
+    on_platform = terms.platform in (None, click.platform)
+    if terms.allowed is not None and not (on_platform and click.actor in terms.allowed):
+        return Outcome.FORBIDDEN
+    if action.decided_at is not None:
+        return Outcome.ALREADY_DECIDED
+    return action, terms, terms.choices[token]

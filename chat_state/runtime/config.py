@@ -1,0 +1,135 @@
+"""A channel's options. They are checked where they are written, so at start-up."""
+
+import warnings
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
+from inspect import signature
+from typing import Any, Generic, Literal, NamedTuple, cast
+
+from django.core.exceptions import ImproperlyConfigured
+from typing_extensions import TypeVar
+
+from chat_state.exceptions import InvalidValue
+from chat_state.runtime.events import Message
+from chat_state.runtime.state import StateType
+from chat_state.stores import StateStore
+from chat_state.stores.arguments import (
+    Duration,
+    check_count,
+    optional_count,
+    optional_seconds,
+    seconds,
+)
+
+StateT = TypeVar("StateT", default=Any)
+Concurrency = Literal["parallel", "serial", "drop"]
+Overlap = Literal["drop", "force"]
+OnOverlap = Callable[[str, Message], Overlap | Awaitable[Overlap]]
+
+
+class _NotGiven(str):
+    __slots__ = ()
+
+
+@contextmanager
+def options_of(owner: str) -> Iterator[None]:
+    """Turn a refused argument into the configuration error that it is here."""
+    try:
+        yield
+    except InvalidValue as error:
+        raise ImproperlyConfigured(f"{owner}: {error}") from None
+
+
+def check_callable(fn: Any, name: str, *parameters: str) -> None:
+    try:
+        signature(fn).bind(*parameters)
+    except TypeError:
+        raise InvalidValue(f"{name} must be callable with ({', '.join(parameters)}).") from None
+    except ValueError:
+        pass  # Some built-in callables publish no signature.
+
+
+@dataclass(frozen=True)
+class TranscriptsConfig:
+    retention: Duration | None = None
+    max_per_user: int | None = None
+
+    def __post_init__(self) -> None:
+        with options_of("TranscriptsConfig"):
+            optional_seconds(self.retention, "retention")
+            optional_count(self.max_per_user, "max_per_user")
+
+
+class Rules(NamedTuple):
+    """A ``StoreConfig`` with its spellings settled, and its durations in seconds."""
+
+    mode: Concurrency
+    on_overlap: OnOverlap | None
+    state: StateType
+    lock_ttl: float
+    dedup_ttl: float
+    turn_timeout: float
+    max_pending: int
+    failed_retention: float | None
+    action_retention: float
+    keeps_transcripts: bool
+    retention: float | None
+    max_per_user: int | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class StoreConfig(Generic[StateT]):
+    adapter: str | StateStore = "default"
+    state: type[StateT] | None = None
+    transcripts: TranscriptsConfig | None = None
+    action_retention: Duration = timedelta(days=7)
+    concurrency: Concurrency = cast(Concurrency, _NotGiven("parallel"))  # noqa: RUF009
+    on_lock_conflict: Overlap | OnOverlap | None = None
+    lock_ttl: Duration = 60
+    dedup_ttl: Duration = 300
+    turn_timeout: Duration = timedelta(minutes=15)
+    max_pending: int = 1000
+    failed_retention: Duration | None = None
+    rules: Rules = field(init=False, repr=False, compare=False)
+
+    def __post_init__(self) -> None:
+        with options_of("StoreConfig"):
+            if not isinstance(self.adapter, str | StateStore):
+                raise InvalidValue("adapter must be a CHAT_STATE alias or a StateStore instance.")
+            if not isinstance(self.transcripts, TranscriptsConfig | None):
+                raise InvalidValue("transcripts must be a TranscriptsConfig or None.")
+            transcripts = self.transcripts or TranscriptsConfig()
+            vars(self)["rules"] = Rules(
+                *self._mode(),
+                state=StateType(self.state),
+                lock_ttl=seconds(self.lock_ttl, "lock_ttl"),
+                dedup_ttl=seconds(self.dedup_ttl, "dedup_ttl"),
+                turn_timeout=seconds(self.turn_timeout, "turn_timeout"),
+                max_pending=check_count(self.max_pending, "max_pending"),
+                failed_retention=optional_seconds(self.failed_retention, "failed_retention"),
+                action_retention=seconds(self.action_retention, "action_retention"),
+                keeps_transcripts=self.transcripts is not None,
+                retention=optional_seconds(transcripts.retention),
+                max_per_user=optional_count(transcripts.max_per_user, "max_per_user"),
+            )
+
+    def _mode(self) -> tuple[Concurrency, OnOverlap | None]:
+        mode, conflict = self.concurrency, self.on_lock_conflict
+        if mode not in ("parallel", "serial", "drop"):
+            raise InvalidValue(f"concurrency must be 'parallel', 'serial' or 'drop', not {mode!r}.")
+        if callable(conflict):
+            check_callable(conflict, "on_lock_conflict", "conversation", "message")
+        elif conflict not in (None, "drop", "force"):
+            raise InvalidValue(
+                f"on_lock_conflict must be 'drop', 'force' or a callable, not {conflict!r}."
+            )
+        if conflict is None or not isinstance(mode, _NotGiven):
+            return mode, None
+        if callable(conflict):
+            return "drop", conflict
+        meant: Concurrency = "drop" if conflict == "drop" else "parallel"
+        message = f"on_lock_conflict={conflict!r} is deprecated: write concurrency={meant!r}."
+        warnings.warn(message, DeprecationWarning, stacklevel=4)
+        return meant, None

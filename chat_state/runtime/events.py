@@ -1,0 +1,105 @@
+"""What a channel is given, what its handlers get, and what ``dispatch`` answers."""
+
+import re
+from dataclasses import dataclass, field
+from enum import StrEnum
+from typing import Any, TypeAlias
+from uuid import UUID
+
+from chat_state.exceptions import InvalidValue
+from chat_state.stores.arguments import Duration, check_key, optional_seconds
+
+_LABEL = re.compile(r"[!-~]([ -~]{0,62}[!-~])?")
+
+
+class Outcome(StrEnum):
+    HANDLED = "handled"
+    QUEUED = "queued"
+    DUPLICATE = "duplicate"
+    DROPPED = "dropped"
+    IGNORED = "ignored"
+    FORBIDDEN = "forbidden"
+    EXPIRED = "expired"
+    ALREADY_DECIDED = "already_decided"
+
+
+def identifier(value: object, name: str) -> str:
+    """Platforms and primary keys give numbers and UUIDs, which mean the same as their text."""
+    if isinstance(value, int | UUID) and not isinstance(value, bool):
+        value = str(value)
+    return check_key(value, name)
+
+
+def optional_identifier(value: object, name: str) -> str | None:
+    return None if value is None or value == "" else identifier(value, name)
+
+
+def label(value: object, name: str) -> str:
+    if not isinstance(value, str) or not _LABEL.fullmatch(value):
+        raise InvalidValue(f"{name} must be a name of 1 to 64 printable ASCII characters.")
+    return str.__str__(value)
+
+
+def check_text(text: object) -> str:
+    if not isinstance(text, str):
+        raise InvalidValue(f"text must be a string, not {type(text).__name__}.")
+    return str.__str__(text)
+
+
+def _clean(event: "Event") -> None:
+    kind = type(event).__name__
+    vars(event).update(
+        id=identifier(event.id, f"{kind}.id"),
+        conversation=identifier(event.conversation, f"{kind}.conversation"),
+        actor=optional_identifier(event.actor, f"{kind}.actor"),
+        platform=label(event.platform, f"{kind}.platform"),
+        dedup_ttl=optional_seconds(event.dedup_ttl, f"{kind}.dedup_ttl"),
+    )
+
+
+@dataclass(frozen=True, kw_only=True)
+class Message:
+    id: str
+    conversation: str
+    text: str = ""
+    actor: str | None = None
+    platform: str = "web"
+    is_mention: bool = False
+    """True for direct messages too."""
+    data: Any = None
+    dedup_ttl: Duration | None = None
+    """How long the platform may redeliver. The longer of this and the channel's holds."""
+
+    def __post_init__(self) -> None:
+        _clean(self)
+        vars(self).update(text=check_text(self.text), is_mention=bool(self.is_mention))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Click:
+    id: str
+    conversation: str
+    token: str = field(repr=False)
+    actor: str | None
+    platform: str = "web"
+    data: Any = None
+    dedup_ttl: Duration | None = None
+
+    def __post_init__(self) -> None:
+        _clean(self)
+        check_key(self.token, "Click.token")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Action:
+    """A click on a callback or an approval, with what was stored behind the token."""
+
+    name: str
+    data: Any
+    choice: str | None
+    """None for a callback."""
+    actor: str | None
+    click: Click
+
+
+Event: TypeAlias = Message | Click

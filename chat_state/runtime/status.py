@@ -1,0 +1,116 @@
+"""The figures behind the admin's overview and ``chat_state_status``."""
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+from django.utils.translation import gettext
+
+from chat_state.exceptions import StoreUnavailable
+from chat_state.runtime import recovery, registry, schedule, sweeps
+from chat_state.runtime.interventions import live_failures
+from chat_state.stores import StateStore
+
+if TYPE_CHECKING:
+    from chat_state.runtime.channel import Channel
+
+# Resuming by cron, every minute, is in good time; so is an hourly sweep that misses one run.
+_LATE_AFTER = {recovery.JOB: 300} | dict.fromkeys(sweeps.JOBS, 3 * 3600)
+
+
+@dataclass
+class ChannelStatus:
+    channel: str
+    store: str
+    waiting: int = 0
+    oldest_waiting_seconds: float | None = None
+    running: int = 0
+    failed: int = 0
+    stalled_leases: int = 0
+    """Turns whose worker is gone."""
+    stalled_conversations: int = 0
+    """Conversations with a stalled lease, or with a turn that was free for a whole ``lock_ttl``."""
+
+
+@dataclass
+class JobStatus:
+    store: str
+    job: str
+    seconds_ago: float | None
+    late: bool
+
+
+@dataclass
+class Status:
+    channels: list[ChannelStatus]
+    jobs: list[JobStatus]
+    outages: list[str]
+
+    @property
+    def stalled(self) -> bool:
+        return any(channel.stalled_conversations for channel in self.channels)
+
+    @property
+    def warnings(self) -> list[str]:
+        late = {job.job for job in self.jobs if job.late}
+        found = list(self.outages)
+        if self.stalled:
+            found.append(gettext("Some turns are stalled: nobody is running them."))
+        if recovery.JOB in late:
+            found.append(
+                gettext(
+                    "Nothing is resuming turns, so a crash leaves a conversation silent. "
+                    "Run Celery beat, or schedule manage.py resume_turns."
+                )
+            )
+        if late - {recovery.JOB}:
+            found.append(
+                gettext(
+                    "No sweep is running, so expired data stays on disk. "
+                    "Run Celery beat, or schedule manage.py cleanup_expired."
+                )
+            )
+        return found
+
+
+def read_status() -> Status:
+    status = Status([], [], [])
+    for name, store in registry.all_stores().items():
+        own = [channel for channel in registry.channels.values() if channel.store is store]
+        try:
+            status.channels += [_channel_status(channel, name) for channel in own]
+            status.jobs += _job_statuses(store, name, resumes=bool(own))
+        except StoreUnavailable as error:
+            status.outages.append(str(error))
+    return status
+
+
+def _channel_status(channel: "Channel", store_name: str) -> ChannelStatus:
+    turns, rules = channel.store.storage.turns, channel.config.rules
+    status = ChannelStatus(channel.name, store_name)
+    status.failed = len(live_failures(channel.store, channel.scope))
+    for conversation in turns.busy(channel.scope):
+        view, dead = turns.load(conversation), 0
+        for turn in turns.unfinished(conversation):
+            if turn.status != "running":
+                status.waiting += 1
+                age = round(view.clock - turn.queued_at, 3)
+                status.oldest_waiting_seconds = max(age, status.oldest_waiting_seconds or 0)
+            elif schedule.is_dead(turn, view.clock):
+                dead += 1
+            else:
+                status.running += 1
+        free = schedule.next_turn(view, rules)
+        neglected = free is not None and view.clock - free.queued_at > rules.lock_ttl
+        status.stalled_leases += dead
+        status.stalled_conversations += bool(dead or neglected)
+    return status
+
+
+def _job_statuses(store: StateStore, name: str, *, resumes: bool) -> list[JobStatus]:
+    runs, now = store.storage.jobs.last_runs(), store.now()
+    ages = {job: round(now - runs[job], 3) if job in runs else None for job in _LATE_AFTER}
+    return [
+        JobStatus(name, job, age, late=age is None or age > _LATE_AFTER[job])
+        for job, age in ages.items()
+        if resumes or job != recovery.JOB
+    ]

@@ -1,0 +1,57 @@
+"""Retention: a store's own expiry, and on top of it each channel's current transcript retention."""
+
+from collections.abc import Callable, Iterable
+from typing import TypeVar
+
+from chat_state import signals
+from chat_state.exceptions import StoreUnavailable
+from chat_state.runtime import registry
+from chat_state.stores import StateStore
+from chat_state.stores.base import BATCH_SIZE, KINDS, Progress
+
+T = TypeVar("T")
+
+JOBS = {
+    "sweep_actions": ("actions",),
+    "sweep_transcripts": ("transcripts",),
+    "cleanup_expired": KINDS,
+}
+
+
+def sweep(
+    store: StateStore,
+    job: str,
+    *,
+    batch_size: int = BATCH_SIZE,
+    dry_run: bool = False,
+    progress: Progress | None = None,
+) -> dict[str, int]:
+    kinds = JOBS[job]
+    counts = store.cleanup_expired(
+        batch_size=batch_size, dry_run=dry_run, kinds=kinds, progress=progress
+    )
+    for channel in list(registry.channels.values()) if "transcripts" in kinds else ():
+        if channel.store is store and (retention := channel.config.rules.retention):
+            older = store.storage.transcripts.sweep_older
+            for removed in older(channel.scope, retention, batch_size, dry_run):
+                counts["transcripts"] += removed
+                if progress:
+                    progress("transcripts", counts["transcripts"])
+    if not dry_run:
+        for covered, its_kinds in JOBS.items():
+            if set(its_kinds) <= set(kinds):
+                store.storage.jobs.mark(covered)
+        signals.sweep_finished.send_robust(type(store), store=store, counts=counts)
+    return counts
+
+
+def despite_outages(items: Iterable[T], work: Callable[[T], object]) -> None:
+    """One store's outage must not keep the others from their turn. It is raised at the end."""
+    outages = []
+    for item in items:
+        try:
+            work(item)
+        except StoreUnavailable as error:
+            outages.append(error)
+    if outages:
+        raise outages[0]

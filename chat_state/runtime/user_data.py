@@ -1,0 +1,115 @@
+"""One user's transcripts, stored turns and actions: export and erasure."""
+
+import json
+from collections.abc import Iterable, Iterator
+from dataclasses import asdict
+from datetime import UTC, datetime
+from typing import Any, NamedTuple
+
+from chat_state.runtime import registry, schedule, transcripts
+from chat_state.runtime.actions import Terms
+from chat_state.runtime.events import identifier
+from chat_state.runtime.tokens import redact
+from chat_state.stores import StateStore
+from chat_state.stores.changes import change
+from chat_state.stores.codec import decode
+from chat_state.stores.records import Change, EntryQuery, Scope, View
+
+Record = dict[str, Any]
+
+
+def _iso(seconds: float | None) -> str | None:
+    return None if seconds is None else datetime.fromtimestamp(seconds, UTC).isoformat()
+
+
+class UserData(NamedTuple):
+    """Needs only a channel's name, so it reaches the data of a channel that was removed."""
+
+    store: StateStore
+    scope: Scope
+    user_id: str
+
+    @classmethod
+    def of(cls, store: StateStore, channel: str, user_id: str) -> "UserData":
+        return cls(store, Scope.of(store.key_prefix, channel), identifier(user_id, "user_id"))
+
+    @property
+    def _ref(self) -> str:
+        return self.scope.user_ref(self.user_id)
+
+    def export(self) -> Record:
+        sections = {name: list(records) for name, records in self.sections().items()}
+        return {"channel": self.scope.channel, "user_id": self.user_id, **sections}
+
+    def sections(self) -> dict[str, Iterator[Record]]:
+        return {"transcripts": self._entries(), "turns": self._turns(), "actions": self._actions()}
+
+    def erase(self) -> dict[str, int]:
+        def remove(view: View) -> tuple[bool, Change | None]:
+            if view.turn is None:
+                return False, None
+            return True, change(view, remove=view.turn, remember=True)
+
+        storage = self.store.storage
+        # Turns go first: that fences off a running one, which could otherwise write again.
+        stored = list(storage.turns.of_user(self._ref))
+        turns = sum(storage.turns.transact(turn.conversation, remove, turn.id) for turn in stored)
+        actions = storage.actions.erase(self._ref)
+        entries = storage.transcripts.delete(self._ref)
+        return {"transcripts": entries, "turns": turns, "actions": actions}
+
+    def _entries(self) -> Iterator[Record]:
+        channel = registry.channels.get(self.scope.channel)
+        retention = channel.config.rules.retention if channel else None
+        query = EntryQuery(self.scope, self.user_id, None, retention, newest_first=False)
+        for entry in transcripts.read(self.store, query):
+            yield asdict(entry) | {
+                "text": redact(entry.text),
+                "created_at": entry.created_at.isoformat(),
+            }
+
+    def _turns(self) -> Iterator[Record]:
+        turns, now = self.store.storage.turns, self.store.now()
+        for turn in turns.of_user(self._ref):
+            contents = turns.contents(turn.id)
+            if contents is None or schedule.is_expired(turn, now):
+                continue
+            payload = decode(redact(contents.payload))
+            record = {"turn_id": turn.id, "conversation": turn.conversation.key}
+            record |= {"status": turn.status, "queued_at": _iso(turn.queued_at)}
+            if turn.user_ref == self._ref:
+                steps = [decode(redact(value)) for value in contents.steps.values()]
+                record |= {"event": payload["event"], "steps": steps, "error": redact(turn.error)}
+            if turn.subject_ref == self._ref:
+                record["action"] = payload["action"]
+            yield record
+
+    def _actions(self) -> Iterator[Record]:
+        for action in self.store.storage.actions.of_user(self._ref):
+            record: Record = {
+                "name": action.name,
+                "conversation": action.conversation.key,
+                "created_at": _iso(action.created_at),
+                "expires_at": _iso(action.expires_at),
+                "choice": action.choice or None,
+                "decided_by": action.decided_by or None,
+                "decided_at": _iso(action.decided_at),
+            }
+            # To someone who only decided it, the data is another user's.
+            if action.user_ref == self._ref:
+                record["data"] = decode(redact(json.dumps(Terms.of(action).data)))
+            yield record
+
+
+def stream_export(user_id: str, homes: Iterable[UserData]) -> Iterator[str]:
+    """One JSON document, a record at a time."""
+    yield f'{{"user_id": {json.dumps(user_id)}, "channels": ['
+    for number, home in enumerate(homes):
+        yield f'{"," if number else ""}\n{{"channel": {json.dumps(home.scope.channel)}'
+        for name, records in home.sections().items():
+            yield f',\n"{name}": ['
+            for index, record in enumerate(records):
+                yield f"{',' if index else ''}\n  {json.dumps(record)}"
+            yield "]"
+        yield "}"
+    yield "]}\n"

@@ -1,0 +1,17 @@
+"""Signals. A receiver that raises is logged by Django and disturbs no turn."""
+
+from django.dispatch import Signal
+
+# The sender is the Channel. Arguments: conversation, turn_id, attempt.
+turn_started = Signal()
+turn_finished = Signal()
+lease_lost = Signal()
+# As above, and error: the exception.
+turn_failed = Signal()
+
+# The sender is the Channel. Arguments: conversation, turn_id, event.
+event_duplicate = Signal()
+event_dropped = Signal()
+
+# The sender is the store's class. Arguments: store, counts.
+sweep_finished = Signal()

@@ -1,0 +1,288 @@
+"""``StateStore``: eleven methods to write, and everything else built on them."""
+
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterator
+from contextlib import AbstractAsyncContextManager, AbstractContextManager
+from functools import cached_property, partial
+from typing import Any, Literal, TypeVar
+
+from django.core.checks import CheckMessage
+from django.core.exceptions import ImproperlyConfigured
+
+from chat_state.exceptions import InvalidValue, QueueFull
+from chat_state.process.offload import offload
+from chat_state.stores import defaults
+from chat_state.stores.arguments import (
+    MAX_COUNT,
+    Duration,
+    check_count,
+    check_index,
+    check_key,
+    optional_count,
+    optional_seconds,
+    seconds,
+)
+from chat_state.stores.codec import decode, encode
+from chat_state.stores.held_lock import HeldLock
+from chat_state.stores.storage import Storage
+
+T = TypeVar("T")
+OnFull = Literal["raise", "drop-oldest", "drop-newest"]
+Progress = Callable[[str, int], object]
+
+KINDS = ("locks", "values", "lists", "events", "turns", "conversations", "actions", "transcripts")
+# Holds row locks for milliseconds, and is well under SQLite's limit on parameters.
+BATCH_SIZE = 1000
+
+
+class StateStore(ABC):
+    key_prefix = "chat_state"
+    durable = True
+    """Whether the data outlives this process and is shared with others."""
+
+    def __init__(self, *, key_prefix: str = "chat_state") -> None:
+        try:
+            self.key_prefix = check_key(key_prefix, "key_prefix")
+        except InvalidValue as error:
+            raise ImproperlyConfigured(str(error)) from None
+
+    def __repr__(self) -> str:
+        return f"<{type(self).__name__} {self.key_prefix!r}>"
+
+    # The eleven methods.
+
+    @abstractmethod
+    def subscribe(self, thread_id: str) -> None: ...
+
+    @abstractmethod
+    def unsubscribe(self, thread_id: str) -> None: ...
+
+    @abstractmethod
+    def is_subscribed(self, thread_id: str) -> bool: ...
+
+    @abstractmethod
+    def acquire_lock(self, key: str, *, owner: str, ttl: Duration) -> bool:
+        """Take a free or expired lock, without waiting. Its own holder is refused too."""
+
+    @abstractmethod
+    def release_lock(self, key: str, *, owner: str) -> bool:
+        """Free the lock, if this owner holds it and it has not expired."""
+
+    @abstractmethod
+    def force_lock(self, key: str, *, owner: str, ttl: Duration) -> bool:
+        """Take the lock from anyone. Always true."""
+
+    @abstractmethod
+    def extend_lock(self, key: str, *, owner: str, ttl: Duration) -> bool:
+        """Make the lock end ``ttl`` from now, if this owner holds it and it has not expired."""
+
+    @abstractmethod
+    def get(self, key: str, default: Any = None) -> Any:
+        """The value, or ``default`` if it is missing or expired. A stored None is a value."""
+
+    @abstractmethod
+    def set(self, key: str, value: T, ttl: Duration | None = None) -> T:
+        """Replace the value and its TTL, and return the value."""
+
+    @abstractmethod
+    def delete(self, key: str) -> None:
+        """Remove the value, and no lock, list or queue of that name."""
+
+    @abstractmethod
+    def set_if_absent(self, key: str, value: Any, ttl: Duration | None = None) -> bool:
+        """Set a missing or expired key, atomically."""
+
+    # Built on the eleven.
+
+    def consume(self, key: str, default: Any = None) -> Any:
+        """Get and delete, with one winner."""
+        with self._defaults.journal.transaction():
+            missing = object()
+            if (value := self.get(key, missing)) is missing:
+                return default
+            self.delete(key)
+            return value
+
+    def list_append(
+        self, key: str, value: Any, *, max_len: int | None = None, ttl: Duration | None = None
+    ) -> int:
+        """Append, keep the newest ``max_len``, and return the length. ``ttl`` covers the list."""
+        cap, lifetime = optional_count(max_len, "max_len"), optional_seconds(ttl)
+        return self.storage.sequences.push(
+            "list", check_key(key), encode(value), cap=cap, evict=True, ttl=lifetime
+        )[1]
+
+    def list_range(self, key: str, start: int = 0, stop: int | None = None) -> list[Any]:
+        """``list[start:stop]``, oldest first."""
+        end = MAX_COUNT if stop is None else check_index(stop, "stop")
+        items = self.storage.sequences.slice(check_key(key), check_index(start, "start"), end)
+        return list(decode(f"[{items}]"))
+
+    def list_trim(self, key: str, max_len: int) -> None:
+        self.storage.sequences.trim(check_key(key), check_count(max_len, "max_len", least=0))
+
+    def list_delete(self, key: str) -> None:
+        self.list_trim(key, 0)
+
+    def enqueue(
+        self, key: str, value: Any, *, max_size: int | None = None, on_full: OnFull = "raise"
+    ) -> int:
+        """Add to the back of a queue, and return its depth."""
+        if on_full not in ("raise", "drop-oldest", "drop-newest"):
+            raise InvalidValue(
+                f"on_full must be 'raise', 'drop-oldest' or 'drop-newest', not {on_full!r}."
+            )
+        cap = optional_count(max_size, "max_size")
+        stored, depth = self.storage.sequences.push(
+            "queue", check_key(key), encode(value), cap=cap, evict=on_full == "drop-oldest"
+        )
+        if not stored and on_full == "raise":
+            raise QueueFull(f"The queue {key!r} holds {depth} items, and max_size is {max_size}.")
+        return depth
+
+    def dequeue(self, key: str, default: Any = None) -> Any:
+        value = self.storage.sequences.pop(check_key(key))
+        return default if value is None else decode(value)
+
+    def queue_depth(self, key: str) -> int:
+        return self.storage.sequences.depth(check_key(key))
+
+    def lock(
+        self, key: str, *, ttl: Duration = 60, wait: Duration = 0
+    ) -> AbstractContextManager[None]:
+        """Hold a self-renewing lock for a block. Raises ``LockTimeout``, or ``LeaseLost``."""
+        return self._held_lock(key, ttl, wait)
+
+    def alock(
+        self, key: str, *, ttl: Duration = 60, wait: Duration = 0
+    ) -> AbstractAsyncContextManager[None]:
+        return self._held_lock(key, ttl, wait)
+
+    def _held_lock(self, key: str, ttl: Duration, wait: Duration) -> HeldLock:
+        return HeldLock(self, check_key(key), seconds(ttl), seconds(wait, "wait", allow_zero=True))
+
+    def cleanup_expired(
+        self,
+        *,
+        batch_size: int = BATCH_SIZE,
+        dry_run: bool = False,
+        kinds: tuple[str, ...] = KINDS,
+        progress: Progress | None = None,
+    ) -> dict[str, int]:
+        """Remove what has expired, and count it. ``progress`` gets a kind's count so far."""
+        batch_size = check_count(batch_size, "batch_size")
+        counts = dict.fromkeys(kinds, 0)
+        for kind in kinds:
+            sweep = self.storage.turns.sweep if kind == "turns" else partial(self.sweep, kind)
+            for removed in sweep(batch_size, dry_run):
+                counts[kind] += removed
+                if progress:
+                    progress(kind, counts[kind])
+        return counts
+
+    # Hooks that a store may override.
+
+    def sweep(self, kind: str, batch_size: int, dry_run: bool) -> Iterator[int]:
+        """Remove the expired records of one kind, and yield the size of each batch."""
+        return self._defaults.sweep(kind, batch_size, dry_run)
+
+    def now(self) -> float:
+        """The store's clock, in Unix seconds."""
+        return time.time()
+
+    def can_renew(self) -> bool:
+        """Whether another thread can see what this one writes, and so renew its locks."""
+        return True
+
+    def check(self, *, deploy: bool) -> list[CheckMessage]:
+        """System checks: those of every command, or those of ``check --deploy``."""
+        return []
+
+    @property
+    def storage(self) -> Storage:
+        """Where lists, queues and a channel's records are kept."""
+        return self._defaults.storage
+
+    @cached_property
+    def _defaults(self) -> defaults.Defaults:
+        return defaults.Defaults(self)
+
+    # Async twins: one hop to a thread for each call.
+
+    async def asubscribe(self, thread_id: str) -> None:
+        await offload(self.subscribe, thread_id)
+
+    async def aunsubscribe(self, thread_id: str) -> None:
+        await offload(self.unsubscribe, thread_id)
+
+    async def ais_subscribed(self, thread_id: str) -> bool:
+        return await offload(self.is_subscribed, thread_id)
+
+    async def aacquire_lock(self, key: str, *, owner: str, ttl: Duration) -> bool:
+        return await offload(self.acquire_lock, key, owner=owner, ttl=ttl)
+
+    async def arelease_lock(self, key: str, *, owner: str) -> bool:
+        return await offload(self.release_lock, key, owner=owner)
+
+    async def aforce_lock(self, key: str, *, owner: str, ttl: Duration) -> bool:
+        return await offload(self.force_lock, key, owner=owner, ttl=ttl)
+
+    async def aextend_lock(self, key: str, *, owner: str, ttl: Duration) -> bool:
+        return await offload(self.extend_lock, key, owner=owner, ttl=ttl)
+
+    async def aget(self, key: str, default: Any = None) -> Any:
+        return await offload(self.get, key, default)
+
+    async def aset(self, key: str, value: T, ttl: Duration | None = None) -> T:
+        return await offload(lambda: self.set(key, value, ttl))
+
+    async def adelete(self, key: str) -> None:
+        await offload(self.delete, key)
+
+    async def aset_if_absent(self, key: str, value: Any, ttl: Duration | None = None) -> bool:
+        return await offload(self.set_if_absent, key, value, ttl)
+
+    async def aconsume(self, key: str, default: Any = None) -> Any:
+        return await offload(self.consume, key, default)
+
+    async def alist_append(
+        self, key: str, value: Any, *, max_len: int | None = None, ttl: Duration | None = None
+    ) -> int:
+        return await offload(self.list_append, key, value, max_len=max_len, ttl=ttl)
+
+    async def alist_range(self, key: str, start: int = 0, stop: int | None = None) -> list[Any]:
+        return await offload(self.list_range, key, start, stop)
+
+    async def alist_trim(self, key: str, max_len: int) -> None:
+        await offload(self.list_trim, key, max_len)
+
+    async def alist_delete(self, key: str) -> None:
+        await offload(self.list_delete, key)
+
+    async def aenqueue(
+        self, key: str, value: Any, *, max_size: int | None = None, on_full: OnFull = "raise"
+    ) -> int:
+        return await offload(self.enqueue, key, value, max_size=max_size, on_full=on_full)
+
+    async def adequeue(self, key: str, default: Any = None) -> Any:
+        return await offload(self.dequeue, key, default)
+
+    async def aqueue_depth(self, key: str) -> int:
+        return await offload(self.queue_depth, key)
+
+    async def acleanup_expired(
+        self,
+        *,
+        batch_size: int = BATCH_SIZE,
+        dry_run: bool = False,
+        kinds: tuple[str, ...] = KINDS,
+        progress: Progress | None = None,
+    ) -> dict[str, int]:
+        return await offload(
+            self.cleanup_expired,
+            batch_size=batch_size,
+            dry_run=dry_run,
+            kinds=kinds,
+            progress=progress,
+        )

@@ -1,0 +1,1 @@
+"""``DatabaseStore``: one portable ORM implementation, and PostgreSQL's shortcuts through it."""

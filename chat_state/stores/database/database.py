@@ -1,0 +1,112 @@
+"""Runs one store operation: on which connection, in what transaction, and how often."""
+
+import random
+import time
+from collections.abc import Callable
+from contextlib import suppress
+from functools import wraps
+from typing import Concatenate, ParamSpec, TypeVar
+
+from django.db import Error, connections, router, transaction
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from chat_state.fields import escape
+from chat_state.models import CacheEntry
+from chat_state.process.threads import in_own_thread
+from chat_state.process.transactions import in_test_case
+from chat_state.stores.database import errors
+from chat_state.stores.database.spares import spares
+from chat_state.stores.ids import digest
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+# A lost race is a rival's success. This many in a row means that something else is wrong.
+_TRIES = 50
+
+
+class Database:
+    def __init__(self, using: str | None) -> None:
+        self._using = using
+
+    @property
+    def alias(self) -> str:
+        """Reads go here too: a replica could show a lock as free."""
+        return self._using or router.db_for_write(CacheEntry)
+
+    def run(self, work: Callable[[BaseDatabaseWrapper], T], *, atomic: bool = False) -> T:
+        connection = connections[self.alias]
+        if _may_use(connection):
+            return self._retry(connection, work, atomic)
+        with spares.borrow(connection) as spare:
+            return self._retry(spare, work, atomic)
+
+    def _retry(
+        self,
+        connection: BaseDatabaseWrapper,
+        work: Callable[[BaseDatabaseWrapper], T],
+        atomic: bool,
+    ) -> T:
+        tries = 0
+        while True:
+            try:
+                if not (atomic or connection.in_atomic_block):
+                    return work(connection)
+                # In the caller's transaction this is a savepoint, so our errors do not break it.
+                with transaction.atomic(connection.alias):
+                    return work(connection)
+            except Error as error:
+                tries += 1
+                if tries < _TRIES and errors.lost_race(error):
+                    time.sleep(random.uniform(0, 0.001 * (tries - 1)))
+                    continue
+                if (outage := errors.unavailable(error, self.alias)) is None:
+                    raise
+                if not connection.in_atomic_block:
+                    with suppress(Error):
+                        connection.close()
+                raise outage from error
+
+
+def _may_use(connection: BaseDatabaseWrapper) -> bool:
+    """A write must commit at once, unless a second connection would deadlock or leak rows."""
+    connected = connection.connection is not None
+    if connection.autocommit if connected else connection.settings_dict["AUTOCOMMIT"]:
+        return not in_own_thread()
+    return connection.vendor == "sqlite" or in_test_case(connection)
+
+
+class Table:
+    """The operations of one concern, for one key prefix."""
+
+    def __init__(self, database: Database, prefix: str) -> None:
+        self.database, self.prefix = database, prefix
+        self.escaped_prefix = escape(prefix)
+
+    def id_of(self, *parts: str) -> str:
+        return digest(self.prefix, *parts)
+
+
+TableT = TypeVar("TableT", bound=Table)
+
+
+def _operation(
+    method: Callable[Concatenate[TableT, str, P], T], *, atomic: bool
+) -> Callable[Concatenate[TableT, P], T]:
+    @wraps(method)
+    def run(self: TableT, /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return self.database.run(lambda c: method(self, c.alias, *args, **kwargs), atomic=atomic)
+
+    return run
+
+
+def autocommit(
+    method: Callable[Concatenate[TableT, str, P], T],
+) -> Callable[Concatenate[TableT, P], T]:
+    """Pass the method a connection's alias. It may be started again, so it writes once at most."""
+    return _operation(method, atomic=False)
+
+
+def atomic(method: Callable[Concatenate[TableT, str, P], T]) -> Callable[Concatenate[TableT, P], T]:
+    """The same, in a transaction. Write first: SQLite cannot turn a reader into a writer."""
+    return _operation(method, atomic=True)

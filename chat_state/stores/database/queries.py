@@ -1,0 +1,55 @@
+"""Single statements that the ORM does not spell briefly. None of them sends model signals."""
+
+from collections.abc import Iterator
+from datetime import datetime
+from typing import Any, TypeVar
+
+from django.db import connections
+from django.db.models import F, Model, QuerySet
+
+from chat_state.stores.database.database import Database
+
+M = TypeVar("M", bound=Model)
+
+
+def insert(using: str, row: Model, *, replace: tuple[str, ...] = ()) -> None:
+    """On a conflict, set the ``replace`` fields, or else raise and so start the operation again."""
+    targeted = connections[using].features.supports_update_conflicts_with_target
+    type(row)._default_manager.using(using).bulk_create(
+        [row],
+        update_conflicts=bool(replace),
+        update_fields=replace,
+        unique_fields=["id"] if replace and targeted else None,
+    )
+
+
+def delete(rows: QuerySet[Any]) -> int:
+    """``delete()`` would select first if a receiver listens, and so lose our conditions."""
+    return rows._raw_delete(rows.db)
+
+
+def hold(rows: QuerySet[Any]) -> bool:
+    """Lock rows until the transaction ends. Unlike FOR UPDATE, this works on SQLite."""
+    return bool(rows.update(prefix=F("prefix")))
+
+
+def before_reading_to_write(rows: QuerySet[Any]) -> None:
+    """Inside a caller's SQLite transaction, become the writer now, while waiting is allowed."""
+    connection = connections[rows.db]
+    if connection.vendor == "sqlite" and connection.in_atomic_block:
+        hold(rows)
+
+
+def in_pages(database: Database, rows: QuerySet[M, Any], size: int = 1000) -> Iterator[list[Any]]:
+    """Read ``values_list("pk", ...)`` in order, holding no connection between the pages."""
+    page = rows.order_by("pk")
+    while found := database.run(lambda c: list(page.using(c.alias)[:size])):  # noqa: B023
+        yield found
+        if len(found) < size:
+            return
+        page = rows.order_by("pk").filter(pk__gt=found[-1][0])
+
+
+def plain(row: tuple[Any, ...]) -> list[Any]:
+    """A row with its moments as Unix times."""
+    return [value.timestamp() if isinstance(value, datetime) else value for value in row]

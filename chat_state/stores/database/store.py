@@ -1,0 +1,130 @@
+from collections.abc import Iterator
+from typing import Any, NamedTuple, TypeVar
+
+from django.conf import settings
+from django.core import checks
+from django.core.exceptions import ImproperlyConfigured
+from django.db import connections
+
+from chat_state.process.transactions import in_test_case
+from chat_state.stores.arguments import Duration, check_key, optional_seconds, seconds
+from chat_state.stores.base import StateStore
+from chat_state.stores.codec import decode, encode
+from chat_state.stores.database import keyed, postgres
+from chat_state.stores.database.actions import Actions
+from chat_state.stores.database.clock import NOW_SQL, read_clock
+from chat_state.stores.database.database import Database
+from chat_state.stores.database.jobs import Jobs
+from chat_state.stores.database.sequences import Sequences
+from chat_state.stores.database.sweep import Sweeper
+from chat_state.stores.database.threads import Threads
+from chat_state.stores.database.transcripts import Transcripts
+from chat_state.stores.database.turns import Turns
+from chat_state.stores.storage import Storage
+
+T = TypeVar("T")
+
+
+class _Tables(NamedTuple):
+    subscriptions: keyed.Subscriptions
+    locks: keyed.Locks
+    values: keyed.Values
+    storage: Storage
+
+    @classmethod
+    def for_alias(cls, alias: str, database: Database, prefix: str) -> "_Tables":
+        fast, args = connections[alias].vendor == "postgresql", (database, prefix)
+        return cls(
+            (postgres.Subscriptions if fast else keyed.Subscriptions)(*args),
+            (postgres.Locks if fast else keyed.Locks)(*args),
+            (postgres.Values if fast else keyed.Values)(*args),
+            Storage(
+                (postgres.Sequences if fast else Sequences)(*args),
+                (postgres.Turns if fast else Turns)(*args),
+                (postgres.Threads if fast else Threads)(*args),
+                Actions(*args),
+                (postgres.Transcripts if fast else Transcripts)(*args),
+                Jobs(*args),
+            ),
+        )
+
+
+class DatabaseStore(StateStore):
+    """On the project's own database. Without ``using``, the routers choose which."""
+
+    def __init__(self, *, using: str | None = None, key_prefix: str = "chat_state") -> None:
+        super().__init__(key_prefix=key_prefix)
+        if using is not None and using not in settings.DATABASES:
+            raise ImproperlyConfigured(f"DatabaseStore(using={using!r}): not in DATABASES.")
+        self._database = Database(using)
+        self._by_alias: dict[str, _Tables] = {}
+
+    @property
+    def using(self) -> str:
+        return self._database.alias
+
+    @property
+    def _tables(self) -> _Tables:
+        if (alias := self.using) not in self._by_alias:
+            self._by_alias[alias] = _Tables.for_alias(alias, Database(alias), self.key_prefix)
+        return self._by_alias[alias]
+
+    @property
+    def storage(self) -> Storage:
+        return self._tables.storage
+
+    def subscribe(self, thread_id: str) -> None:
+        self._tables.subscriptions.add(check_key(thread_id))
+
+    def unsubscribe(self, thread_id: str) -> None:
+        self._tables.subscriptions.remove(check_key(thread_id))
+
+    def is_subscribed(self, thread_id: str) -> bool:
+        return self._tables.subscriptions.contains(check_key(thread_id))
+
+    def acquire_lock(self, key: str, *, owner: str, ttl: Duration) -> bool:
+        return self._tables.locks.acquire(check_key(key), check_key(owner, "owner"), seconds(ttl))
+
+    def release_lock(self, key: str, *, owner: str) -> bool:
+        return self._tables.locks.release(check_key(key), check_key(owner, "owner"))
+
+    def force_lock(self, key: str, *, owner: str, ttl: Duration) -> bool:
+        self._tables.locks.force(check_key(key), check_key(owner, "owner"), seconds(ttl))
+        return True
+
+    def extend_lock(self, key: str, *, owner: str, ttl: Duration) -> bool:
+        return self._tables.locks.extend(check_key(key), check_key(owner, "owner"), seconds(ttl))
+
+    def get(self, key: str, default: Any = None) -> Any:
+        text = self._tables.values.get(check_key(key))
+        return default if text is None else decode(text)
+
+    def set(self, key: str, value: T, ttl: Duration | None = None) -> T:
+        self._tables.values.set(check_key(key), encode(value), optional_seconds(ttl))
+        return value
+
+    def delete(self, key: str) -> None:
+        self._tables.values.remove(check_key(key))
+
+    def set_if_absent(self, key: str, value: Any, ttl: Duration | None = None) -> bool:
+        return self._tables.values.add(check_key(key), encode(value), optional_seconds(ttl))
+
+    def consume(self, key: str, default: Any = None) -> Any:
+        text = self._tables.values.consume(check_key(key))
+        return default if text is None else decode(text)
+
+    def sweep(self, kind: str, batch_size: int, dry_run: bool) -> Iterator[int]:
+        return Sweeper(self._database, self.key_prefix).sweep(kind, batch_size, dry_run)
+
+    def now(self) -> float:
+        return self._database.run(lambda connection: read_clock(connection.alias))
+
+    def can_renew(self) -> bool:
+        return not in_test_case(connections[self.using])
+
+    def check(self, *, deploy: bool) -> list[checks.CheckMessage]:
+        vendor = connections[self.using].vendor
+        if deploy or vendor in NOW_SQL:
+            return []
+        message = f"DatabaseStore runs on PostgreSQL, MariaDB, MySQL and SQLite, not on {vendor}."
+        return [checks.Error(message, id="chat_state.E002")]

@@ -1,0 +1,91 @@
+"""Removes expired rows in batches, beside live traffic and beside other sweeps."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from django.db.models import Exists, OuterRef, QuerySet
+
+from chat_state import models
+from chat_state.stores.database.clock import read_clock
+from chat_state.stores.database.database import Database, Table
+from chat_state.stores.database.queries import delete
+
+# More ids than this in one DELETE would pass SQLite's limit on parameters.
+_LARGEST_BATCH = 30_000
+
+_ROWS: dict[str, QuerySet[Any]] = {
+    "locks": models.Lock.objects.all(),
+    "values": models.CacheEntry.objects.all(),
+    "lists": models.Sequence.objects.all(),
+    "events": models.Receipt.objects.all(),
+    "conversations": models.Conversation.objects.filter(unfinished=0),
+    "actions": models.Action.objects.all(),
+    "transcripts": models.TranscriptEntry.objects.all(),
+}
+
+
+def due_batches(
+    database: Database, rows: QuerySet[Any], column: str, size: int
+) -> Iterator[list[Any]]:
+    """The ids of ``rows``, along the index on ``column``.
+
+    Each batch starts where the last ended: deleted index entries linger, and would be walked
+    over again. Rows that tie at the boundary and are still there are skipped by id.
+    """
+    size = min(size, _LARGEST_BATCH)
+    ordered = rest = rows.order_by(column).values_list("pk", column)
+    seen: set[Any] = set()
+    while found := database.run(lambda c: list(rest.using(c.alias)[:size])):  # noqa: B023
+        ids = [id_ for id_, _ in found if id_ not in seen]
+        if ids:
+            yield ids
+        if len(found) < size:
+            return
+        # A datetime is rounded to a microsecond, so step back by one, unless stuck.
+        edge = found[-1][1].timestamp() + (-1e-6 if ids else 1e-6)
+        rest, seen = ordered.filter(**{f"{column}__gte": edge}), {id_ for id_, _ in found}
+
+
+def purge(
+    database: Database, rows: QuerySet[Any], column: str, size: int, dry_run: bool
+) -> Iterator[int]:
+    if dry_run:
+        yield database.run(lambda c: rows.using(c.alias).count())
+        return
+    for ids in due_batches(database, rows, column, size):
+        yield _delete(database, rows, ids)
+
+
+def _delete(database: Database, rows: QuerySet[Any], ids: list[Any]) -> int:
+    # The conditions are tested again, for a row may have been renewed since it was selected.
+    return database.run(lambda c: delete(rows.using(c.alias).filter(pk__in=ids)))
+
+
+class Sweeper(Table):
+    def sweep(self, kind: str, size: int, dry_run: bool) -> Iterator[int]:
+        expired = {
+            "prefix": self.prefix,
+            "expires_at__lte": self.database.run(lambda c: read_clock(c.alias)),
+        }
+        rows = _ROWS[kind].filter(**expired)
+        if kind == "lists" and not dry_run:
+            yield from self._sweep_lists(rows, size)
+            return
+        yield from purge(self.database, rows, "expires_at", size, dry_run)
+        if kind == "transcripts" and not dry_run:
+            entries = models.TranscriptEntry.objects.filter(user_ref=OuterRef("id"))
+            heads = models.TranscriptHead.objects.filter(~Exists(entries), **expired)
+            sum(purge(self.database, heads, "expires_at", size, dry_run))
+
+    def _sweep_lists(self, heads: QuerySet[Any], size: int) -> Iterator[int]:
+        """Items first: an item whose list was once expired stays dead, whatever comes next."""
+        items = models.SequenceItem.objects.all()
+        emptied = heads.filter(~Exists(items.filter(sequence=OuterRef("id"))))
+        for ids in due_batches(self.database, heads, "expires_at", size):
+            dead = items.filter(sequence__in=heads.filter(pk__in=ids)).values_list("pk", flat=True)
+            while batch := self._first(dead, min(size, _LARGEST_BATCH)):
+                _delete(self.database, items, batch)
+            yield _delete(self.database, emptied, ids)
+
+    def _first(self, rows: QuerySet[Any, Any], count: int) -> list[Any]:
+        return self.database.run(lambda c: list(rows.using(c.alias)[:count]))

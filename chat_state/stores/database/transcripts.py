@@ -1,0 +1,63 @@
+from collections.abc import Iterator
+
+from chat_state.models import TranscriptEntry, TranscriptHead
+from chat_state.stores.database.clock import Now, after, live, read_clock
+from chat_state.stores.database.database import Table, atomic, autocommit
+from chat_state.stores.database.fence import pass_fence
+from chat_state.stores.database.queries import delete, hold, insert, plain
+from chat_state.stores.database.rows import place
+from chat_state.stores.database.sweep import purge
+from chat_state.stores.packing import unpack_page
+from chat_state.stores.records import Entry, EntryQuery, Fence, Scope
+from chat_state.stores.storage import TranscriptStorage
+
+ENTRY_COLUMNS = ("conversation_ref", "conversation", *Entry._fields[3:])
+
+
+class Transcripts(Table, TranscriptStorage):
+    @atomic
+    def append(
+        self, using: str, fence: Fence | None, entry: Entry, ttl: float | None, cap: int | None
+    ) -> None:
+        pass_fence(using, fence)
+        head = TranscriptHead.objects.using(using).filter(id=entry.user_ref)
+        if not hold(head):
+            insert(using, TranscriptHead(id=entry.user_ref, prefix=self.prefix, expires_at=0))
+        start, stop, lasts, now = plain(
+            head.values_list("start", "stop", "expires_at", Now()).get()
+        )
+        expires_at = ttl and now + ttl
+        fields = entry._asdict() | place(entry.conversation)
+        fields |= {"position": stop, "created_at": now, "expires_at": expires_at}
+        insert(using, TranscriptEntry(prefix=self.prefix, **fields))
+        if cap and stop + 1 - cap > start:
+            start = stop + 1 - cap
+            entries = TranscriptEntry.objects.using(using)
+            delete(entries.filter(user_ref=entry.user_ref, position__lt=start))
+        lasts = None if None in (lasts, expires_at) else max(lasts, expires_at)
+        head.update(start=start, stop=stop + 1, expires_at=lasts)
+
+    @autocommit
+    def page(self, using: str, query: EntryQuery, past: int | None, limit: int) -> list[Entry]:
+        rows = TranscriptEntry.objects.using(using)
+        rows = rows.filter(live(), user_ref=query.scope.user_ref(query.user_id))
+        if query.conversation:
+            rows = rows.filter(conversation_ref=query.conversation.id)
+        if query.max_age:
+            rows = rows.filter(created_at__gt=after(-query.max_age))
+        if past is not None:
+            rows = rows.filter(**{"position__lt" if query.newest_first else "position__gt": past})
+        rows = rows.order_by("-position" if query.newest_first else "position")
+        return unpack_page(query, [plain(row) for row in rows.values_list(*ENTRY_COLUMNS)[:limit]])
+
+    @atomic
+    def delete(self, using: str, user_ref: str) -> int:
+        delete(TranscriptHead.objects.using(using).filter(id=user_ref))
+        return delete(TranscriptEntry.objects.using(using).filter(user_ref=user_ref))
+
+    def sweep_older(
+        self, scope: Scope, max_age: float, batch_size: int, dry_run: bool
+    ) -> Iterator[int]:
+        cutoff = self.database.run(lambda c: read_clock(c.alias)) - max_age
+        old = TranscriptEntry.objects.filter(live(), scope=scope.id, created_at__lte=cutoff)
+        return purge(self.database, old, "created_at", batch_size, dry_run)

@@ -1,0 +1,35 @@
+"""Lists, queues and a channel's records, on nothing but a store's eleven methods."""
+
+from collections.abc import Iterator
+from typing import TYPE_CHECKING
+
+from chat_state.stores.defaults.actions import Actions
+from chat_state.stores.defaults.jobs import Jobs
+from chat_state.stores.defaults.journal import Journal
+from chat_state.stores.defaults.sequences import Sequences
+from chat_state.stores.defaults.threads import Threads
+from chat_state.stores.defaults.transcripts import Transcripts
+from chat_state.stores.defaults.turns import Turns
+from chat_state.stores.storage import Storage
+
+if TYPE_CHECKING:
+    from chat_state.stores.base import StateStore
+
+
+class Defaults:
+    def __init__(self, store: "StateStore") -> None:
+        self.journal = journal = Journal(store)
+        lists, actions, transcripts = Sequences(journal), Actions(journal), Transcripts(journal)
+        self.storage = Storage(
+            lists, Turns(journal), Threads(journal), actions, transcripts, Jobs(journal)
+        )
+        # Receipts and idle heads are values with a TTL, which the store expires by itself.
+        self._sweeps = {
+            "lists": lists.sweep,
+            "actions": actions.sweep,
+            "transcripts": transcripts.sweep,
+        }
+
+    def sweep(self, kind: str, batch_size: int, dry_run: bool) -> Iterator[int]:
+        if kind in self._sweeps:
+            yield from self._sweeps[kind](batch_size, dry_run)

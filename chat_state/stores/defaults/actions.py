@@ -1,0 +1,71 @@
+from collections.abc import Iterator
+
+from chat_state.stores.defaults.fence import pass_fence
+from chat_state.stores.defaults.index import Index, in_batches
+from chat_state.stores.defaults.journal import Journaled, Name, Transaction
+from chat_state.stores.packing import unpack_action
+from chat_state.stores.records import Fence, StoredAction
+from chat_state.stores.storage import ActionStorage
+
+_ALL = ("actions",)
+
+
+def read_action(tx: Transaction, action_id: str) -> StoredAction | None:
+    fields = tx.get("action", action_id)
+    return fields and unpack_action(fields)
+
+
+def save_decision(tx: Transaction, action: StoredAction) -> None:
+    if read_action(tx, action.id):
+        _save(tx, action)
+
+
+def _indexes(action: StoredAction) -> list[Name]:
+    return [_ALL, *(("actions of", ref) for ref in (action.user_ref, action.decider_ref) if ref)]
+
+
+def _save(tx: Transaction, action: StoredAction) -> None:
+    tx.put(("action", action.id), [list(action.conversation), *action[1:]])
+    for name in _indexes(action):
+        Index(tx, *name).add(action.id)
+
+
+def _remove(tx: Transaction, action: StoredAction) -> None:
+    tx.delete("action", action.id)
+    for name in _indexes(action):
+        Index(tx, *name).remove(action.id)
+
+
+def _of_user(tx: Transaction, user_ref: str) -> list[StoredAction]:
+    return list(filter(None, (read_action(tx, id_) for id_ in Index(tx, "actions of", user_ref))))
+
+
+class Actions(Journaled, ActionStorage):
+    def add(self, fence: Fence | None, action: StoredAction, ttl: float) -> None:
+        with self._journal.transaction() as tx:
+            pass_fence(tx, fence)
+            _save(tx, action._replace(created_at=tx.now, expires_at=tx.now + ttl))
+
+    def of_user(self, user_ref: str) -> list[StoredAction]:
+        with self._journal.transaction() as tx:
+            return [action for action in _of_user(tx, user_ref) if action.expires_at > tx.now]
+
+    def erase(self, user_ref: str) -> int:
+        with self._journal.transaction() as tx:
+            actions = _of_user(tx, user_ref)
+            for action in actions:
+                _remove(tx, action)
+                if action.user_ref != user_ref:
+                    _save(tx, action._replace(decided_by="", decider_ref=""))
+            return len(actions)
+
+    def sweep(self, batch_size: int, dry_run: bool) -> Iterator[int]:
+        def visit(tx: Transaction, action_id: str) -> bool:
+            action = read_action(tx, action_id)
+            if action is None or action.expires_at > tx.now:
+                return False
+            if not dry_run:
+                _remove(tx, action)
+            return True
+
+        return in_batches(self._journal, _ALL, batch_size, visit)

@@ -1,0 +1,85 @@
+import math
+from collections.abc import Callable, Iterator
+
+from chat_state.stores.defaults.fence import pass_fence
+from chat_state.stores.defaults.index import Index, in_batches
+from chat_state.stores.defaults.journal import Journaled, Name, Transaction
+from chat_state.stores.ids import nonce
+from chat_state.stores.packing import unpack_entry
+from chat_state.stores.records import Entry, EntryQuery, Fence, Scope
+from chat_state.stores.storage import TranscriptStorage
+
+_ALL = ("entries",)
+
+
+def _indexes(entry: Entry) -> list[Name]:
+    return [_ALL, (*_ALL, entry.user_ref), (*_ALL, entry.user_ref, entry.conversation.id)]
+
+
+def _read(tx: Transaction, entry_id: str) -> tuple[Entry, bool]:
+    """The entry, and whether it has expired."""
+    fields, expires_at = tx.get("entry", entry_id)
+    return unpack_entry(fields), expires_at is not None and expires_at <= tx.now
+
+
+def _remove(tx: Transaction, entry_id: str) -> None:
+    for name in _indexes(_read(tx, entry_id)[0]):
+        Index(tx, *name).remove(entry_id)
+    tx.delete("entry", entry_id)
+
+
+class Transcripts(Journaled, TranscriptStorage):
+    def append(self, fence: Fence | None, entry: Entry, ttl: float | None, cap: int | None) -> None:
+        entry_id = nonce() + nonce()
+        with self._journal.transaction() as tx:
+            pass_fence(tx, fence)
+            fields = [list(entry.conversation), *entry._replace(created_at=tx.now)[1:]]
+            tx.put(("entry", entry_id), [fields, ttl and tx.now + ttl])
+            for name in _indexes(entry):
+                Index(tx, *name).add(entry_id)
+            while cap and (own := Index(tx, *_ALL, entry.user_ref)).size > cap:
+                _remove(tx, next(iter(own)))
+
+    def page(self, query: EntryQuery, past: int | None, limit: int) -> list[Entry]:
+        name = [*_ALL, query.scope.user_ref(query.user_id)]
+        name += [query.conversation.id] if query.conversation else []
+        found: list[Entry] = []
+        with self._journal.transaction() as tx:
+            oldest = tx.now - (query.max_age or math.inf)
+            for position, entry_id in Index(tx, *name).items(past, query.newest_first):
+                entry, expired = _read(tx, entry_id)
+                if not expired and entry.created_at > oldest:
+                    found.append(entry._replace(position=position))
+                if len(found) == limit:
+                    break
+        return found
+
+    def delete(self, user_ref: str) -> int:
+        def visit(tx: Transaction, entry_id: str) -> bool:
+            _remove(tx, entry_id)
+            return True
+
+        return sum(in_batches(self._journal, (*_ALL, user_ref), 1000, visit))
+
+    def sweep_older(
+        self, scope: Scope, max_age: float, batch_size: int, dry_run: bool
+    ) -> Iterator[int]:
+        def too_old(entry: Entry, expired: bool, now: float) -> bool:
+            ours = entry.conversation.scope == scope.id
+            return ours and not expired and entry.created_at <= now - max_age
+
+        return self._sweep(too_old, batch_size, dry_run)
+
+    def sweep(self, batch_size: int, dry_run: bool) -> Iterator[int]:
+        return self._sweep(lambda entry, expired, now: expired, batch_size, dry_run)
+
+    def _sweep(
+        self, is_due: Callable[[Entry, bool, float], bool], batch_size: int, dry_run: bool
+    ) -> Iterator[int]:
+        def visit(tx: Transaction, entry_id: str) -> bool:
+            due = is_due(*_read(tx, entry_id), tx.now)
+            if due and not dry_run:
+                _remove(tx, entry_id)
+            return due
+
+        return in_batches(self._journal, _ALL, batch_size, visit)

@@ -1,0 +1,25 @@
+"""Digests and owner names."""
+
+import os
+import socket
+from hashlib import blake2b
+
+
+def digest(*parts: str) -> str:
+    """40 hex digits. Each part carries its length, so ("a", "b:c") is not ("a:b", "c")."""
+    text = "".join([f"{len(part)}:{part}" for part in parts])
+    return blake2b(text.encode(errors="surrogatepass"), digest_size=20).hexdigest()
+
+
+def nonce() -> str:
+    return os.urandom(8).hex()
+
+
+def new_owner() -> str:
+    """A name for one hold of a lock or lease, which tells an operator who holds it."""
+    return f"{socket.gethostname()}:{os.getpid()}:{nonce()}"
+
+
+def state_tag(value: str | None) -> str:
+    """Stands for a stored state in a comparison. No state has the empty tag."""
+    return "" if value is None else digest(value)

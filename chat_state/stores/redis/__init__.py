@@ -1,0 +1,1 @@
+"""``RedisStore``: one command, or one script from ``lua/``, for each atomic operation."""

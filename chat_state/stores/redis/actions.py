@@ -1,0 +1,31 @@
+from collections.abc import Iterator
+
+from chat_state.stores.codec import decode, dump
+from chat_state.stores.packing import unpack_action
+from chat_state.stores.records import Fence, StoredAction
+from chat_state.stores.redis.client import OnClient
+from chat_state.stores.storage import ActionStorage
+
+
+class Actions(OnClient, ActionStorage):
+    def add(self, fence: Fence | None, action: StoredAction, ttl: float) -> None:
+        fixed = dump(action[:5])[1:-1]
+        self._client.run_fenced("action_add", fence, action.id, fixed, action.user_ref, ttl)
+
+    def of_user(self, user_ref: str) -> Iterator[StoredAction]:
+        now, seen = self._client.now(), set[bytes]()
+        for page in self._client.scan("SSCAN", f"actions-of:{user_ref}"):
+            found = decode(self._client.run("action_read", *(set(page) - seen)))
+            seen.update(page)
+            actions = map(unpack_action, filter(None, found))
+            yield from (action for action in actions if action.expires_at > now)
+
+    def erase(self, user_ref: str) -> int:
+        return sum(self._client.run_until_done("action_erase", user_ref))
+
+    def sweep(self, batch_size: int, dry_run: bool) -> Iterator[int]:
+        now = self._client.now()
+        if dry_run:
+            yield self._client.send("ZCOUNT", f"{self._prefix}expiring-actions", "-inf", now)
+        else:
+            yield from self._client.run_until_done("action_sweep", now, batch=batch_size)

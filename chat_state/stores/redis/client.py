@@ -1,0 +1,117 @@
+"""Talks to the primary on django-redis's connections, and never sends anything twice."""
+
+import math
+from collections.abc import Iterator
+from functools import cache, cached_property
+from hashlib import sha1
+from importlib.resources import files
+from typing import Any
+from urllib.parse import quote
+
+from django.core.exceptions import ImproperlyConfigured
+from django_redis import get_redis_connection
+from redis.exceptions import NoScriptError, RedisError
+
+from chat_state.exceptions import StoreUnavailable
+from chat_state.stores.records import Fence
+from chat_state.stores.redis.checks import configuration_errors
+from chat_state.stores.storage import lease_lost
+
+Argument = str | bytes | float | None
+# Keeps each script to a few milliseconds, during which Redis serves nobody else.
+BATCH = 500
+
+
+@cache
+def _script(name: str) -> tuple[str, str]:
+    shared = (
+        ["_common", "_records"] if name.startswith(("turn", "action", "entry")) else ["_common"]
+    )
+    lua = files(__package__) / "lua"
+    source = "".join((lua / f"{part}.lua").read_text() for part in [*shared, name])
+    return sha1(source.encode(), usedforsecurity=False).hexdigest(), source
+
+
+def raw(text: str) -> bytes:
+    """A user's key as bytes. Unlike JSON from the codec, it may hold lone surrogates."""
+    return text.encode(errors="surrogatepass")
+
+
+def milliseconds(seconds: float | None) -> int | None:
+    return None if seconds is None else math.ceil(seconds * 1000)
+
+
+class Client:
+    def __init__(self, cache_alias: str, key_prefix: str) -> None:
+        self._alias = cache_alias
+        # Quoted, so that the first colon always ends it.
+        self.prefix = f"{quote(raw(key_prefix), safe='')}:"
+
+    @cached_property
+    def _pool(self) -> Any:
+        for error in configuration_errors(self._alias):
+            if error.id != "chat_state.E005":
+                raise ImproperlyConfigured(error.msg)
+        return get_redis_connection(self._alias, write=True).connection_pool
+
+    def send(self, *command: str | bytes | float) -> Any:
+        try:
+            return self._send(command)
+        except RedisError as error:
+            raise self._unavailable(error) from error
+
+    def run(self, name: str, *arguments: Argument) -> Any:
+        sha, source = _script(name)
+        rest = (0, self.prefix, *["" if each is None else each for each in arguments])
+        try:
+            try:
+                return self._send(("EVALSHA", sha, *rest))
+            except NoScriptError:
+                return self._send(("EVAL", source, *rest))
+        except RedisError as error:
+            raise self._unavailable(error) from error
+
+    def run_fenced(self, name: str, fence: Fence | None, *arguments: Argument) -> int:
+        turn_id, owner, step = fence or ("", "", None)
+        result: int = self.run(name, turn_id, owner, *(step or ("", "")), *arguments)
+        if fence and result < 0:
+            raise lease_lost(fence)
+        return result
+
+    def run_until_done(self, name: str, *arguments: Argument, batch: int = BATCH) -> Iterator[int]:
+        while count := self.run(name, *arguments, batch):
+            yield count
+
+    def scan(self, command: str, key: str) -> Iterator[list[bytes]]:
+        """Pages of one set or hash of ours. Redis may repeat a member."""
+        cursor = None
+        while cursor != b"0":
+            cursor, page = self.send(command, self.prefix + key, cursor or 0, "COUNT", BATCH)
+            yield page
+
+    def now(self) -> float:
+        seconds, microseconds = self.send("TIME")
+        return int(seconds) + int(microseconds) / 1e6
+
+    def _send(self, command: tuple[Any, ...]) -> Any:
+        # Not execute_command, which may retry, and so pop or append twice.
+        connection = self._pool.get_connection()
+        try:
+            connection.send_command(*command)
+            return connection.read_response(disable_decoding=True)
+        finally:
+            self._pool.release(connection)
+
+    def _unavailable(self, error: RedisError) -> StoreUnavailable:
+        return StoreUnavailable(f"Redis (cache alias {self._alias!r}) is unavailable: {error}")
+
+
+def pairs(reply: list[bytes] | dict[bytes, bytes]) -> dict[str, str]:
+    """A hash, which version 2 of the protocol sends as a list and version 3 as a map."""
+    items = reply.items() if isinstance(reply, dict) else zip(reply[::2], reply[1::2], strict=True)
+    return {field.decode(): value.decode() for field, value in items}
+
+
+class OnClient:
+    def __init__(self, client: Client) -> None:
+        self._client, self._prefix = client, client.prefix

@@ -1,0 +1,11 @@
+from chat_state.stores.redis.client import OnClient, pairs
+from chat_state.stores.storage import JobStorage
+
+
+class Jobs(OnClient, JobStorage):
+    def mark(self, job: str) -> None:
+        self._client.send("HSET", f"{self._prefix}jobs", job, self._client.now())
+
+    def last_runs(self) -> dict[str, float]:
+        runs = pairs(self._client.send("HGETALL", f"{self._prefix}jobs"))
+        return {job: float(ran_at) for job, ran_at in runs.items()}

@@ -1,0 +1,4 @@
+local index, cutoff, batch = prefix .. ARGV[2], ARGV[3], ARGV[4]
+local members = call('ZRANGEBYSCORE', index, '-inf', cutoff, 'LIMIT', 0, batch)
+for _, member in ipairs(members) do drop_entry(string.sub(member, 1, -17), string.sub(member, -16)) end
+return #members

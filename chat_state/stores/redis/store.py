@@ -1,0 +1,107 @@
+from collections.abc import Iterator
+from typing import Any, TypeVar
+
+from django.core import checks
+
+from chat_state.exceptions import StoreUnavailable
+from chat_state.stores.arguments import Duration, check_key, optional_seconds, seconds
+from chat_state.stores.base import StateStore
+from chat_state.stores.codec import decode, encode
+from chat_state.stores.redis.actions import Actions
+from chat_state.stores.redis.checks import configuration_errors, server_warnings
+from chat_state.stores.redis.client import Client, milliseconds, raw
+from chat_state.stores.redis.jobs import Jobs
+from chat_state.stores.redis.sequences import Sequences
+from chat_state.stores.redis.threads import Threads
+from chat_state.stores.redis.transcripts import Transcripts
+from chat_state.stores.redis.turns import Turns
+from chat_state.stores.storage import Storage
+
+T = TypeVar("T")
+
+
+class RedisStore(StateStore):
+    """On a django-redis cache alias of its own. Needs Redis 6.2 or later, and no cluster."""
+
+    def __init__(self, *, cache_alias: str = "chat_state", key_prefix: str = "chat_state") -> None:
+        super().__init__(key_prefix=key_prefix)
+        self.cache_alias = cache_alias
+        self._client = client = Client(cache_alias, key_prefix)
+        actions, transcripts = Actions(client), Transcripts(client)
+        self._storage = Storage(
+            Sequences(client), Turns(client), Threads(client), actions, transcripts, Jobs(client)
+        )
+        # Redis expires the other kinds by itself.
+        self._sweeps = {"actions": actions.sweep, "transcripts": transcripts.sweep}
+
+    @property
+    def storage(self) -> Storage:
+        return self._storage
+
+    def subscribe(self, thread_id: str) -> None:
+        self._client.send("SET", self._key("subscription", thread_id), 1)
+
+    def unsubscribe(self, thread_id: str) -> None:
+        self._client.send("DEL", self._key("subscription", thread_id))
+
+    def is_subscribed(self, thread_id: str) -> bool:
+        return bool(self._client.send("EXISTS", self._key("subscription", thread_id)))
+
+    def acquire_lock(self, key: str, *, owner: str, ttl: Duration) -> bool:
+        return self._set(self._key("lock", key), _owner(owner), seconds(ttl), "NX")
+
+    def release_lock(self, key: str, *, owner: str) -> bool:
+        return bool(self._client.run("release_lock", raw(f"lock:{check_key(key)}"), _owner(owner)))
+
+    def force_lock(self, key: str, *, owner: str, ttl: Duration) -> bool:
+        return self._set(self._key("lock", key), _owner(owner), seconds(ttl))
+
+    def extend_lock(self, key: str, *, owner: str, ttl: Duration) -> bool:
+        lock, lifetime = raw(f"lock:{check_key(key)}"), milliseconds(seconds(ttl))
+        return bool(self._client.run("extend_lock", lock, _owner(owner), lifetime))
+
+    def get(self, key: str, default: Any = None) -> Any:
+        text = self._client.send("GET", self._key("value", key))
+        return default if text is None else decode(text)
+
+    def set(self, key: str, value: T, ttl: Duration | None = None) -> T:
+        self._set(self._key("value", key), encode(value), optional_seconds(ttl))
+        return value
+
+    def delete(self, key: str) -> None:
+        self._client.send("DEL", self._key("value", key))
+
+    def set_if_absent(self, key: str, value: Any, ttl: Duration | None = None) -> bool:
+        return self._set(self._key("value", key), encode(value), optional_seconds(ttl), "NX")
+
+    def consume(self, key: str, default: Any = None) -> Any:
+        text = self._client.send("GETDEL", self._key("value", key))
+        return default if text is None else decode(text)
+
+    def sweep(self, kind: str, batch_size: int, dry_run: bool) -> Iterator[int]:
+        if kind in self._sweeps:
+            yield from self._sweeps[kind](batch_size, dry_run)
+
+    def now(self) -> float:
+        return self._client.now()
+
+    def check(self, *, deploy: bool) -> list[checks.CheckMessage]:
+        errors = configuration_errors(self.cache_alias)
+        if not deploy or errors:
+            return [] if deploy else errors
+        try:
+            return server_warnings(self.cache_alias, self._client.send("INFO").decode())
+        except StoreUnavailable as error:
+            message = f"Eviction and persistence were not checked. {error}"
+            return [checks.Warning(message, id="chat_state.W004")]
+
+    def _key(self, keyspace: str, key: str) -> bytes:
+        return raw(f"{self._client.prefix}{keyspace}:{check_key(key)}")
+
+    def _set(self, key: bytes, value: str | bytes, ttl: float | None, *options: str) -> bool:
+        expiry = ("PX", lifetime) if (lifetime := milliseconds(ttl)) else ()
+        return self._client.send("SET", key, value, *expiry, *options) is not None
+
+
+def _owner(owner: str) -> bytes:
+    return raw(check_key(owner, "owner"))

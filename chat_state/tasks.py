@@ -1,0 +1,49 @@
+"""Celery tasks. ``app.autodiscover_tasks()`` imports this, which puts them on beat's schedule."""
+
+from celery import current_app, shared_task
+from django.conf import settings
+from django.core.exceptions import ImproperlyConfigured
+
+from chat_state.runtime import broker, recovery, registry, sweeps
+
+_SCHEDULE = {"resume_turns": 15} | dict.fromkeys(sweeps.JOBS, 3600)
+
+
+@shared_task(name=broker.RUN_TURN, ignore_result=True)
+def run_turn(channel: str, conversation: str) -> None:
+    if channel not in registry.channels:
+        raise ImproperlyConfigured(
+            f"This worker knows no channel {channel!r}. Define it in an installed app's bots.py."
+        )
+    recovery.run_one(registry.channels[channel], conversation)
+
+
+@shared_task(ignore_result=True)
+def resume_turns() -> None:
+    sweeps.despite_outages(list(registry.channels.values()), recovery.resume_by_delivery)
+
+
+@shared_task(ignore_result=True)
+def sweep_actions() -> None:
+    _sweep("sweep_actions")
+
+
+@shared_task(ignore_result=True)
+def sweep_transcripts() -> None:
+    _sweep("sweep_transcripts")
+
+
+@shared_task(ignore_result=True)
+def cleanup_expired() -> None:
+    _sweep("cleanup_expired")
+
+
+def _sweep(job: str) -> None:
+    sweeps.despite_outages(registry.all_stores().values(), lambda store: sweeps.sweep(store, job))
+
+
+# At import, for entries that Celery's own signals add can be lost without a word.
+if getattr(settings, "CHAT_STATE_BEAT", True):
+    for _job, _every in _SCHEDULE.items():
+        _task = f"{__name__}.{_job}"
+        current_app.conf.beat_schedule.setdefault(_task, {"task": _task, "schedule": _every})

@@ -1,0 +1,103 @@
+import os
+from contextlib import ExitStack
+from uuid import uuid4
+
+import pytest
+from django.db import connections
+from django.test.utils import setup_test_environment
+from django.utils.module_loading import import_string
+
+from chat_state import Channel, StoreConfig
+from chat_state.runtime import registry
+from chat_state.stores import MemoryStore
+from tests.support import backends
+from tests.support.eleven import FileStore
+from tests.support.processes import Children, Tape
+
+cleanup = ExitStack()
+
+
+def pytest_configure(config):
+    config.addinivalue_line("markers", "backends(*names): the stores to run on, instead of all")
+    config.add_cleanup(cleanup.close)
+    backends.set_up(cleanup)
+    setup_test_environment()
+
+
+def pytest_generate_tests(metafunc):
+    if "backend" in metafunc.fixturenames:
+        marker = metafunc.definition.get_closest_marker("backends")
+        metafunc.parametrize("backend", marker.args if marker else backends.ALL, indirect=True)
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport(item, call):
+    """With TEST_REQUIRE_ALL, a test may be skipped only because Python is too old for it."""
+    report = yield
+    if report.skipped and os.environ.get("TEST_REQUIRE_ALL") and "3.12" not in report.longrepr[2]:
+        report.outcome = "failed"
+    return report
+
+
+def pytest_terminal_summary(terminalreporter):
+    ran = [name for name in backends.ALL if name not in backends.skipped]
+    terminalreporter.write_line(f"Stores available: {', '.join(ran)}")
+    for name, reason in backends.skipped.items():
+        terminalreporter.write_line(f"Skipped {name}: {reason}", yellow=True)
+
+
+@pytest.fixture
+def backend(request):
+    if reason := backends.skipped.get(request.param):
+        pytest.skip(f"{request.param} {reason}")
+    return request.param
+
+
+@pytest.fixture
+def make_store(backend, tmp_path):
+    """Stores on one backend, by key prefix."""
+
+    def make(key_prefix):
+        if backend == "memory":
+            return MemoryStore(key_prefix=key_prefix)
+        if backend == "eleven":
+            return FileStore(tmp_path / "store.sqlite3", key_prefix=key_prefix)
+        setting = backends.store_setting(backend, key_prefix)
+        return import_string(setting["BACKEND"])(**setting["OPTIONS"])
+
+    return make
+
+
+@pytest.fixture
+def store(make_store):
+    return make_store(uuid4().hex)
+
+
+@pytest.fixture
+def make_channel(store):
+    """Takes the options of both Channel and StoreConfig. A name may be used again, as in a deploy."""
+
+    def make(name="bot", **options):
+        own = {k: options.pop(k) for k in ("identify_user", "agent", "delivery") if k in options}
+        registry.channels.pop(name, None)
+        return Channel(name, store=StoreConfig(**{"adapter": store, **options}), **own)
+
+    return make
+
+
+@pytest.fixture(autouse=True)
+def isolation():
+    yield
+    registry.channels.clear()
+    connections.close_all()
+
+
+@pytest.fixture
+def children(tmp_path):
+    with Children(tmp_path) as started:
+        yield started
+
+
+@pytest.fixture
+def tape(tmp_path):
+    return Tape(tmp_path / "tape")

@@ -1,0 +1,21 @@
+from uuid import uuid4
+
+from chat_state import Click, Message
+
+
+def mention(text="hi", **fields):
+    """Its id is its text, so the same text is the same event."""
+    defaults = {"id": text, "conversation": "c", "actor": "U1", "is_mention": True}
+    return Message(text=text, **defaults | fields)
+
+
+def follow_up(text, **fields):
+    return mention(text, is_mention=False, **fields)
+
+
+def click(token, **fields):
+    return Click(token=token, **{"id": uuid4().hex, "conversation": "c", "actor": "U1"} | fields)
+
+
+def texts(entries):
+    return [entry.text for entry in entries]
