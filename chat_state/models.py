@@ -255,3 +255,13 @@ class JobRun(Row):
 
     job = models.CharField(max_length=64)
     ran_at = MomentField()
+
+
+class Overview(JobRun):
+    """Gives the admin's overview page a place in the index, and a permission."""
+
+    class Meta:
+        proxy = True
+        verbose_name = _("overview")
+        verbose_name_plural = _("overview")
+        default_permissions = ("view",)

@@ -12,6 +12,7 @@ from chat_state.runtime import registry
 from chat_state.stores import MemoryStore
 from tests.support import backends
 from tests.support.eleven import FileStore
+from tests.support.gate import Gate
 from tests.support.processes import Children, Tape
 
 cleanup = ExitStack()
@@ -101,3 +102,8 @@ def children(tmp_path):
 @pytest.fixture
 def tape(tmp_path):
     return Tape(tmp_path / "tape")
+
+
+@pytest.fixture
+def gate():
+    return Gate()

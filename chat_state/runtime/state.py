@@ -56,10 +56,9 @@ class StateType:
         text = encode(plain)
         # Validating the dump catches what validate_python lets by, such as a mutated model.
         same = adapter.validate_json(text) == value
-        if isinstance(given, dict):
-            by_name = adapter.dump_python(value, warnings=False)
-            known = {*plain, *by_name} if isinstance(plain, dict) else set()
-            same = same and given.keys() <= known
+        if isinstance(given, dict) and isinstance(plain, dict):
+            taken = value if isinstance(value, dict) else getattr(value, "model_fields_set", ())
+            same = same and given.keys() <= {*plain, *taken}
         if not same:
             raise InvalidState(
                 f"This {self._name} would not read back equal. Look for a secret, excluded, "

@@ -1,0 +1,96 @@
+import pytest
+from django.conf import settings
+from django.core.exceptions import ImproperlyConfigured
+from django.test import override_settings
+
+from chat_state import TranscriptsConfig
+from chat_state.exceptions import StoreUnavailable
+from chat_state.testing.helpers import wait_until
+from tests.support import backends
+from tests.support.events import click, mention
+from tests.support.servers import Redis, free_port
+
+pytestmark = [pytest.mark.backends("redis"), pytest.mark.usefixtures("backend")]
+
+
+def redis_store(**options):
+    from chat_state.stores import RedisStore
+
+    return RedisStore(**options)
+
+
+def caches(**aliases):
+    return override_settings(CACHES={"default": settings.CACHES["default"], **aliases})
+
+
+def found(*, deploy=False):
+    return [message.id for message in redis_store().check(deploy=deploy)]
+
+
+def test_a_missing_or_foreign_alias_is_an_error():
+    for aliases in ({}, {"chat_state": settings.CACHES["default"]}):
+        with caches(**aliases):
+            assert found() == ["chat_state.E003"]
+            with pytest.raises(ImproperlyConfigured, match="CACHES"):
+                redis_store().get("k")
+
+
+def test_a_shard_client_is_an_error():
+    sharded = {"OPTIONS": {"CLIENT_CLASS": "django_redis.client.ShardClient"}}
+    with caches(chat_state=settings.CACHES["chat_state"] | sharded):
+        assert found() == ["chat_state.E004"]
+
+
+@pytest.mark.parametrize(
+    ("other", "shared"),
+    [
+        ("redis://localhost:7777", True),
+        ("redis://:secret@127.0.0.1:7777?db=0", True),
+        (["redis://127.0.0.1:7778/0", "redis://127.0.0.1:7777/0"], True),
+        ("redis://127.0.0.1:7777/1", False),
+    ],
+)
+def test_a_database_that_another_cache_could_flush_is_an_error(other, shared):
+    theirs = {"BACKEND": "django.core.cache.backends.redis.RedisCache", "LOCATION": other}
+    with caches(chat_state=backends.redis_cache("redis://127.0.0.1:7777/0"), other=theirs):
+        assert found() == ["chat_state.E005"] * shared
+
+
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [
+        (("--appendonly", "yes"), []),
+        (("--maxmemory-policy", "volatile-lru"), ["chat_state.W002", "chat_state.W003"]),
+    ],
+)
+def test_deploy_checks_read_the_server(options, expected):
+    with Redis(*options) as server, caches(chat_state=backends.redis_cache(server.url)):
+        assert found(deploy=True) == expected
+
+
+def test_an_outage_is_no_duplicate_even_with_ignore_exceptions():
+    down = backends.redis_cache(f"redis://127.0.0.1:{free_port()}/0")
+    with caches(chat_state=down | {"OPTIONS": {"IGNORE_EXCEPTIONS": True}}):
+        with pytest.raises(StoreUnavailable):
+            redis_store().set_if_absent("k", 1)
+        assert found(deploy=True) == ["chat_state.W004"]
+
+
+@pytest.mark.parametrize("protocol", [2, 3])
+def test_all_expires_to_nothing_without_listing_keys(make_channel, protocol):
+    from django_redis import get_redis_connection
+
+    pool = {"CONNECTION_POOL_KWARGS": {"decode_responses": True, "protocol": protocol}}
+    with Redis("--rename-command", "SCAN", "") as server:
+        with caches(chat_state=backends.redis_cache(server.url) | {"OPTIONS": pool}):
+            store, client = redis_store(), get_redis_connection("chat_state")
+            brief = {"dedup_ttl": 0.2, "action_retention": 1, "failed_retention": 0.2}
+            channel = make_channel(adapter=store, transcripts=TranscriptsConfig(0.2), **brief)
+            tokens = {}
+            channel.on_message(lambda t, m: tokens.update(t.approval("a", 1, choices=["yes"])))
+            channel.dispatch(mention())
+            with pytest.raises(Exception, match="no on_action"):
+                channel.dispatch(click(tokens["yes"]))
+            assert channel.export_user("web:U1")["actions"]
+            wait_until(lambda: store.cleanup_expired() and client.dbsize() == 0)
+        assert "cmdstat_keys" not in client.info("commandstats")
