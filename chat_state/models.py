@@ -15,7 +15,7 @@ class Row(models.Model):
 
     class Meta:
         abstract = True
-        default_permissions: tuple[str, ...] = ()
+        default_permissions = ()
 
     def __str__(self) -> str:
         return f"{self._meta.verbose_name} {self.id[:12]}"

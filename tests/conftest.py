@@ -76,7 +76,7 @@ def store(make_store):
 
 @pytest.fixture
 def make_channel(store):
-    """Takes the options of both Channel and StoreConfig. A name may be used again, as in a deploy."""
+    """Takes Channel's and StoreConfig's options. A name may be used again, as in a deploy."""
 
     def make(name="bot", **options):
         own = {k: options.pop(k) for k in ("identify_user", "agent", "delivery") if k in options}

@@ -55,7 +55,7 @@ class BlockingCaller(Caller):
         return async_to_sync(LoopCaller().settle)(result, timeout, shield).result()
 
     async def sleep(self, seconds: float) -> None:
-        time.sleep(seconds)
+        time.sleep(seconds)  # noqa: ASYNC251  # There is no loop to block.
 
 
 class LoopCaller(Caller):

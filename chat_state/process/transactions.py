@@ -41,7 +41,8 @@ def open_transactions() -> list[BaseDatabaseWrapper]:
 
 def after_commit(work: Callable[[], object]) -> None:
     """Call ``work`` once every open transaction has committed, and never after a rollback."""
-    waiting = set(open_transactions())
+    if not (waiting := set(open_transactions())):
+        work()
 
     def committed(connection: BaseDatabaseWrapper) -> Callable[[], None]:
         def hook() -> None:

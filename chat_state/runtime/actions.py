@@ -25,12 +25,8 @@ class Terms(NamedTuple):
         return dump(self._asdict())
 
     @classmethod
-    def of(cls, action: StoredAction) -> "Terms":
-        return cls(**decode(action.terms))
-
-    @property
-    def is_approval(self) -> bool:
-        return None not in self.choices.values()
+    def unpack(cls, text: str) -> "Terms":
+        return cls(**decode(text))
 
 
 def check_choices(choices: Iterable[str]) -> list[str]:
@@ -62,7 +58,7 @@ def judge(view: View, click: Click) -> Outcome | tuple[StoredAction, Terms, str 
     action = view.action
     if action is None or action.expires_at <= view.clock:
         return Outcome.EXPIRED
-    terms, token = Terms.of(action), digest(click.token)
+    terms, token = Terms.unpack(action.terms), digest(click.token)
     if token not in terms.choices:
         return Outcome.EXPIRED
     if action.conversation.id != view.conversation.id:

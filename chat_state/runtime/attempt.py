@@ -39,7 +39,7 @@ class Attempt:
     def __init__(
         self, channel: "Channel", claim: Claim, carry_on: Callable[[Callable[[], bool]], None]
     ) -> None:
-        """After a timeout, ``carry_on`` is called in a new thread, with the call that ends the turn."""
+        """After a timeout, a new thread calls ``carry_on`` with the call that ends the turn."""
         self._channel, self._claim, self._turn = channel, claim, claim.turn
         self._rules, self._turns = channel.config.rules, channel.store.storage.turns
         self.turn_id = claim.turn.id

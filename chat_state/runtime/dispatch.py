@@ -2,10 +2,12 @@
 
 from typing import TYPE_CHECKING
 
+from django.dispatch import Signal
+
 from chat_state import signals
 from chat_state.exceptions import InvalidValue, QueueFull
-from chat_state.process.callers import Caller, run_blocking
-from chat_state.process.transactions import after_commit, open_transactions
+from chat_state.process.callers import Caller
+from chat_state.process.transactions import open_transactions
 from chat_state.runtime.admission import Admission, Ask, Verdict
 from chat_state.runtime.attempt import Attempt
 from chat_state.runtime.events import Event, Outcome, optional_identifier
@@ -17,7 +19,7 @@ from chat_state.stores.records import View
 if TYPE_CHECKING:
     from chat_state.runtime.channel import Channel
 
-_SIGNALS: dict[object, signals.Signal] = {
+_SIGNALS: dict[object, Signal] = {
     Outcome.DUPLICATE: signals.event_duplicate,
     Outcome.DROPPED: signals.event_dropped,
 }
@@ -65,7 +67,7 @@ class Dispatch:
             about = {"conversation": self._event.conversation, "turn_id": admission.turn_id}
             notify(signal, channel, event=self._event, **about)
         if deferred and verdict.runnable:
-            after_commit(lambda: run_blocking(self._runner.proceed))
+            self._runner.proceed_on_commit()
             return verdict._replace(runnable=False), None
         return verdict, self._runner.attempt(verdict.claim) if verdict.claim else None
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
 
-from chat_state.process.callers import Caller, run_blocking
-from chat_state.process.transactions import after_commit, open_transactions
+from chat_state.process.callers import Caller
+from chat_state.process.transactions import open_transactions
 from chat_state.runtime import schedule
 from chat_state.runtime.events import Event
 from chat_state.runtime.payloads import Payload
@@ -71,7 +71,7 @@ async def retry(channel: "Channel", caller: Caller, turn_id: str) -> bool:
             return False, None
         runner = Runner(channel, turn.conversation)
         if open_transactions():
-            after_commit(lambda: run_blocking(runner.proceed))
+            runner.proceed_on_commit()
             return True, None
         return True, runner
 
@@ -85,8 +85,14 @@ def discard(store: StateStore, scope: Scope, turn_id: str) -> bool:
     return _change_failed(store, scope, turn_id, keep=False) is not None
 
 
-def release(store: StateStore, conversation: Conversation, turn_id: str, owner: str) -> bool:
-    """Take a lease from this holder and no other. The turn then waits to run again."""
+def release(
+    store: StateStore,
+    conversation: Conversation,
+    turn_id: str,
+    owner: str,
+    channel: "Channel | None",
+) -> bool:
+    """Take a lease from this holder and no other. The turn waits for a worker, or for resume."""
 
     def decide(view: View) -> tuple[bool, Change | None]:
         turn = view.turn
@@ -94,7 +100,10 @@ def release(store: StateStore, conversation: Conversation, turn_id: str, owner: 
             return False, None
         return True, change(view, update=(turn, schedule.released(turn, view)))
 
-    return store.storage.turns.transact(conversation, decide, turn_id)
+    done = store.storage.turns.transact(conversation, decide, turn_id)
+    if done and channel and channel.delivery == "celery":
+        Runner(channel, conversation).proceed_on_commit()
+    return done
 
 
 def revoke(store: StateStore, conversation: Conversation, action_id: str) -> bool:

@@ -45,7 +45,7 @@ def resume_by_delivery(channel: "Channel") -> None:
 
 
 def run_one(channel: "Channel", key: str) -> None:
-    """A worker's share: one turn, then the back of the broker's queue, so that others get theirs."""
+    """One turn, then the back of the broker's queue, so that other conversations get theirs."""
     runner = Runner(channel, channel.scope.conversation(key))
     if run_blocking(runner.run_next):
         run_blocking(runner.proceed)

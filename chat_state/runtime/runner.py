@@ -10,6 +10,7 @@ from chat_state import signals
 from chat_state.exceptions import LeaseLost, StoreUnavailable
 from chat_state.process.callers import Caller, run_blocking
 from chat_state.process.threads import adopt_thread
+from chat_state.process.transactions import after_commit
 from chat_state.runtime import broker, schedule
 from chat_state.runtime.attempt import Attempt, Ending
 from chat_state.runtime.lease import lease_length
@@ -66,6 +67,9 @@ class Runner:
                 await self.drain(caller)
         except StoreUnavailable as error:
             logger.warning("Turns of channel %r wait for resume: %s", self._channel.name, error)
+
+    def proceed_on_commit(self) -> None:
+        after_commit(lambda: run_blocking(self.proceed))
 
     def _claim(self) -> Attempt | None:
         turns = self._channel.store.storage.turns

@@ -75,7 +75,7 @@ class UserData(NamedTuple):
             if contents is None or schedule.is_expired(turn, now):
                 continue
             payload = decode(redact(contents.payload))
-            record = {"turn_id": turn.id, "conversation": turn.conversation.key}
+            record: Record = {"turn_id": turn.id, "conversation": turn.conversation.key}
             record |= {"status": turn.status, "queued_at": _iso(turn.queued_at)}
             if turn.user_ref == self._ref:
                 steps = [decode(redact(value)) for value in contents.steps.values()]
@@ -97,7 +97,7 @@ class UserData(NamedTuple):
             }
             # To someone who only decided it, the data is another user's.
             if action.user_ref == self._ref:
-                record["data"] = decode(redact(json.dumps(Terms.of(action).data)))
+                record["data"] = decode(redact(json.dumps(Terms.unpack(action.terms).data)))
             yield record
 
 

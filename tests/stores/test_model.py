@@ -71,7 +71,8 @@ class Model(RuleBasedStateMachine):
 
     @rule(key=keys, owner=owners)
     def release(self, key, owner):
-        assert self.store.release_lock(key, owner=owner) == (held := self.locks.get(key) == owner)
+        held = self.locks.get(key) == owner
+        assert self.store.release_lock(key, owner=owner) == held
         if held:
             del self.locks[key]
 

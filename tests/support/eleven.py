@@ -10,7 +10,8 @@ from chat_state.stores.arguments import check_key, optional_seconds, seconds
 from chat_state.stores.codec import decode, encode
 from chat_state.stores.ids import digest
 
-PUT = "INSERT INTO item VALUES (:id, :text, :now + :ttl) ON CONFLICT DO UPDATE SET text = :text, expires = :now + :ttl"
+PUT = """INSERT INTO item VALUES (:id, :text, :now + :ttl)
+ON CONFLICT DO UPDATE SET text = :text, expires = :now + :ttl"""
 LIVE = "id = :id AND (expires IS NULL OR expires > :now)"
 
 

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from chat_state.models import InConversation
 from chat_state.stores.database.queries import plain
 from chat_state.stores.records import Conversation, StoredAction, Turn
 
@@ -13,6 +14,10 @@ PLACE_COLUMNS = ("conversation_ref", "scope", "channel", "conversation")
 
 def place(conversation: Conversation) -> dict[str, Any]:
     return dict(zip(PLACE_COLUMNS, conversation, strict=True))
+
+
+def place_of(row: InConversation) -> Conversation:
+    return Conversation(row.conversation_ref, row.scope, row.channel, row.conversation)
 
 
 def columns(record: Turn | StoredAction, names: tuple[str, ...]) -> dict[str, Any]:

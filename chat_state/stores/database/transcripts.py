@@ -34,7 +34,7 @@ class Transcripts(Table, TranscriptStorage):
             start = stop + 1 - cap
             entries = TranscriptEntry.objects.using(using)
             delete(entries.filter(user_ref=entry.user_ref, position__lt=start))
-        lasts = None if None in (lasts, expires_at) else max(lasts, expires_at)
+        lasts = None if lasts is None or expires_at is None else max(lasts, expires_at)
         head.update(start=start, stop=stop + 1, expires_at=lasts)
 
     @autocommit

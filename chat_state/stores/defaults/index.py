@@ -12,7 +12,8 @@ PAGE = 64
 class Index:
     def __init__(self, tx: Transaction, *name: str) -> None:
         self._tx, self._name = tx, ("index", *name)
-        self._start, self._stop, self.size = tx.get(*self._name) or (0, 0, 0)
+        head: list[int] = tx.get(*self._name) or [0, 0, 0]
+        self._start, self._stop, self.size = head
 
     def add(self, member: str) -> None:
         if self._tx.get(*self._name, "member", member) is not None:

@@ -12,11 +12,12 @@ class _Sequence:
 
     def __init__(self, tx: Transaction, kind: SequenceKind, key: str) -> None:
         self._tx, self._kind, self._key = tx, kind, key
-        self.start, self.stop, self.expires_at = tx.get(kind, key) or (0, 0, None)
+        head: tuple[int, int, float | None] = tx.get(kind, key) or (0, 0, None)
+        self.start, self.stop, self.expires_at = head
         self.expired = self.expires_at is not None and self.expires_at <= tx.now
 
     def __len__(self) -> int:
-        return 0 if self.expired else int(self.stop - self.start)
+        return 0 if self.expired else self.stop - self.start
 
     def __getitem__(self, index: int) -> str:
         return str(self._tx.get(self._kind, self._key, str(self.start + index)))
@@ -86,7 +87,7 @@ class Sequences(Journaled, SequenceStorage):
     def sweep(self, batch_size: int, dry_run: bool) -> Iterator[int]:
         def visit(tx: Transaction, key: str) -> bool:
             sequence = _Sequence(tx, "list", key)
-            expired = bool(sequence.expired)
+            expired = sequence.expired
             if expired and not dry_run:
                 sequence.keep(0)
             return expired

@@ -12,7 +12,7 @@ from django_redis.client import ShardClient
 def configuration_errors(alias: str) -> list[CheckMessage]:
     cache = settings.CACHES.get(alias)
     if cache is None or not hasattr(import_string(str(cache["BACKEND"])), "client"):
-        message = f"RedisStore needs CACHES[{alias!r}], with django_redis.cache.RedisCache as its BACKEND."
+        message = f"RedisStore needs CACHES[{alias!r}], with django-redis as its BACKEND."
         return [Error(message, id="chat_state.E003")]
     options: Any = cache.get("OPTIONS", {})
     client = options.get("CLIENT_CLASS")

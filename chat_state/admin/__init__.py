@@ -1,0 +1,5 @@
+"""The admin for the database store. Django imports this only if its admin is installed."""
+
+from chat_state.admin import actions, conversations, keyed, locks, overview, transcripts, turns
+
+__all__ = ["actions", "conversations", "keyed", "locks", "overview", "transcripts", "turns"]

@@ -1,0 +1,106 @@
+"""What all our admin pages share: read-only rows, and lists that never count."""
+
+from collections.abc import Callable
+from typing import Any, ClassVar
+
+from django.contrib import admin
+from django.contrib.admin.options import IncorrectLookupParameters
+from django.contrib.admin.views.main import PAGE_VAR, ChangeList
+from django.core.exceptions import PermissionDenied
+from django.db.models import Q, QuerySet
+from django.http import HttpRequest, HttpResponse
+from django.template.response import TemplateResponse
+from django.urls import URLPattern, path, reverse
+
+from chat_state.admin import where
+from chat_state.fields import escape
+from chat_state.stores.database.clock import Now
+
+_LAST_PAGE = 100_000
+
+
+class UncountedList(ChangeList):
+    """Reads one row more than a page, to learn whether there is another page."""
+
+    def get_results(self, request: HttpRequest) -> None:
+        if not 1 <= self.page_num <= _LAST_PAGE:
+            raise IncorrectLookupParameters
+        start = (self.page_num - 1) * self.list_per_page
+        rows = list(self.queryset[start : start + self.list_per_page + 1])
+        self.result_list = rows[: self.list_per_page]
+        self.result_count = self.full_result_count = len(self.result_list)
+        self.show_admin_actions = bool(rows)
+        self.show_full_result_count = self.can_show_all = self.multi_page = False
+        self.previous_url = self._page_url(-1) if start else None
+        self.next_url = self._page_url(1) if len(rows) > self.list_per_page else None
+
+    def _page_url(self, step: int) -> str:
+        return self.get_query_string({PAGE_VAR: str(self.page_num + step)})
+
+
+class ReadOnlyAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
+    change_list_template = "admin/chat_state/list.html"
+    list_per_page = 50
+    show_facets = admin.ShowFacets.NEVER
+    actions: Any = None
+
+    class Media:
+        css: ClassVar = {"all": ["chat_state/admin.css"]}
+
+    def has_add_permission(self, request: HttpRequest) -> bool:
+        return False
+
+    def has_change_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    def has_delete_permission(self, request: HttpRequest, obj: Any = None) -> bool:
+        return False
+
+    def lookup_allowed(self, lookup: str, value: Any, request: Any = None) -> bool:
+        """Only our filters: ``?value__startswith=`` would give away a secret a letter at a time."""
+        names = (getattr(each, "parameter_name", None) for each in self.list_filter)
+        return lookup in names
+
+    def get_changelist(self, request: HttpRequest, **kwargs: Any) -> type[ChangeList]:
+        return UncountedList
+
+    def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
+        rows: QuerySet[Any] = super().get_queryset(request).annotate(now=Now())
+        return rows.using(where.database())
+
+    def get_search_results(
+        self, request: HttpRequest, queryset: QuerySet[Any], search_term: str
+    ) -> tuple[QuerySet[Any], bool]:
+        """As one phrase, in the form in which it is stored."""
+        phrase = escape(search_term.strip())
+        matches = [(f"{name}__icontains", phrase) for name in self.search_fields if phrase]
+        return queryset.filter(Q(*matches, _connector=Q.OR)), False
+
+    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
+        elsewhere = [(each.name, type(each.store).__name__) for each in where.channels_elsewhere()]
+        title = self.opts.verbose_name_plural
+        context = {"elsewhere": elsewhere, "title": str(title).capitalize()}
+        return super().changelist_view(request, context | (extra_context or {}))
+
+    def route(self, name: str, view: Callable[..., Any], permission: str = "") -> URLPattern:
+        """A page under this model, for those who may view it and have ``permission``."""
+
+        def guarded(request: HttpRequest) -> Any:
+            if not self.has_view_permission(request) or not self.may(request, permission):
+                raise PermissionDenied
+            return view(request)
+
+        url_name = f"chat_state_{self.opts.model_name}_{name}"
+        return path(f"{name}/", self.admin_site.admin_view(guarded), name=url_name)
+
+    def may(self, request: HttpRequest, permission: str) -> bool:
+        return not permission or request.user.has_perm(f"chat_state.{permission}")
+
+    def url(self, name: str, **query: Any) -> str:
+        url_name = f"admin:chat_state_{self.opts.model_name}_{name}"
+        return reverse(url_name, query=query, current_app=self.admin_site.name)
+
+    def page(self, request: HttpRequest, template: str, **context: Any) -> TemplateResponse:
+        request.current_app = self.admin_site.name
+        shared = {**self.admin_site.each_context(request), "opts": self.opts, "media": self.media}
+        return TemplateResponse(request, f"admin/chat_state/{template}.html", shared | context)

@@ -1,0 +1,96 @@
+"""Stored text and times, fit for a page."""
+
+import json
+from datetime import datetime
+from typing import Any
+
+from django.http import HttpRequest
+from django.urls import reverse
+from django.utils import formats, timezone
+from django.utils.html import format_html
+from django.utils.safestring import SafeString
+from django.utils.translation import gettext
+
+from chat_state.runtime.events import Action
+from chat_state.runtime.payloads import Payload
+from chat_state.runtime.tokens import redact
+
+LINE, PAGE = 120, 20_000
+
+
+def may_read_text(request: HttpRequest) -> bool:
+    names = ("chat_state.view_transcriptentry", "chat_state.view_turn")
+    return any(map(request.user.has_perm, names))
+
+
+def text(value: str, limit: int = LINE) -> SafeString:
+    """Escaped, with no token in it, and unable to turn the text around it right to left."""
+    # Redacting sees a little more than is shown, or the cut could leave most of a token.
+    shown = redact(value[: limit + 24])
+    shown = f"{shown[:limit]}\u2026" if len(value) > limit else shown
+    shown = shown.replace("\0", "\u2400").encode(errors="backslashreplace").decode()
+    return format_html("<bdi>{}</bdi>", shown)
+
+
+def block(value: str) -> SafeString:
+    return format_html('<pre class="chat-state-block">{}</pre>', text(value, PAGE))
+
+
+def json_block(value: Any) -> SafeString:
+    return block(json.dumps(value, indent=2, ensure_ascii=False))
+
+
+def event(payload: str, limit: int = LINE) -> SafeString:
+    subject = Payload.unpack(payload).subject
+    if isinstance(subject, Action):
+        label = gettext("Click: %(name)s %(choice)s")
+        return text(label % {"name": subject.name, "choice": subject.choice or ""}, limit)
+    return text(subject.text, limit)
+
+
+def moment(value: datetime | None) -> str | None:
+    if value is None:
+        return None
+    local = timezone.localtime(value)
+    return f"{formats.date_format(local, 'DATE_FORMAT')}, {local:%H:%M:%S}"
+
+
+def duration(seconds: float) -> str:
+    for size, form in (
+        (86400, gettext("%d days")),
+        (3600, gettext("%d h")),
+        (60, gettext("%d min")),
+    ):
+        if seconds >= 2 * size:
+            return form % (seconds // size)
+    return gettext("%d s") % max(seconds, 0)
+
+
+def between(start: datetime, end: datetime) -> str:
+    return duration((end - start).total_seconds())
+
+
+def time_left(expires_at: datetime | None, now: datetime) -> str:
+    if expires_at is None:
+        return gettext("never expires")
+    return between(now, expires_at) if expires_at > now else gettext("expired")
+
+
+def badge(label: object, tone: str) -> SafeString:
+    return format_html('<span class="chat-state-badge {}">{}</span>', tone, label)
+
+
+def liveness(expires_at: datetime, now: datetime) -> SafeString:
+    return badge(gettext("live"), "good") if expires_at > now else badge(gettext("expired"), "bad")
+
+
+def holder(owner: str) -> SafeString:
+    host, _, pid = owner.rpartition(":")[0].rpartition(":")
+    if host and pid.isdigit():
+        return text(gettext("%(host)s, pid %(pid)s") % {"host": host, "pid": pid})
+    return text(owner)
+
+
+def conversation_link(site: str, ref: str, key: str) -> SafeString:
+    url = reverse("admin:chat_state_conversation_change", args=[ref], current_app=site)
+    return format_html('<a href="{}">{}</a>', url, text(key, 60))

@@ -1,0 +1,37 @@
+"""Which database the admin shows, and which channels are not in it."""
+
+from typing import Any
+
+from chat_state.runtime import registry
+from chat_state.runtime.channel import Channel
+from chat_state.stores import DatabaseStore, StateStore
+
+
+def database() -> str:
+    stores = [store for store in registry.all_stores().values() if isinstance(store, DatabaseStore)]
+    in_use = [each.store for each in registry.channels.values() if each.store in stores]
+    chosen: Any = next(iter(in_use + stores), None) or DatabaseStore()
+    return str(chosen.using)
+
+
+def _is_in(store: StateStore, using: str) -> bool:
+    return isinstance(store, DatabaseStore) and store.using == using
+
+
+def channels_here() -> list[Channel]:
+    using = database()
+    return [channel for channel in registry.channels.values() if _is_in(channel.store, using)]
+
+
+def channels_elsewhere() -> list[Channel]:
+    here = channels_here()
+    return [channel for channel in registry.channels.values() if channel not in here]
+
+
+def channel_of(scope_id: str) -> Channel | None:
+    """None if the row's channel is no longer in the project."""
+    return next((channel for channel in channels_here() if channel.scope.id == scope_id), None)
+
+
+def store_of(prefix: str) -> DatabaseStore:
+    return DatabaseStore(using=database(), key_prefix=prefix)

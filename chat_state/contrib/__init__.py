@@ -1,0 +1,1 @@
+"""Chat platforms and other libraries. Each module needs only its own extra."""

@@ -1,0 +1,45 @@
+"""What the platform modules have in common."""
+
+from collections.abc import Callable
+from datetime import timedelta
+from typing import Any, TypeVar
+
+from django.http import HttpRequest, HttpResponse
+from django.utils.translation import gettext_lazy as _
+from django.views.decorators.csrf import csrf_exempt
+from pydantic import BaseModel, ValidationError
+
+from chat_state import Outcome
+from chat_state.exceptions import InvalidValue
+
+Shape = TypeVar("Shape", bound=BaseModel)
+View = Callable[[HttpRequest], HttpResponse]
+
+# Far past Slack's last retry, after about six minutes, and as long as Telegram keeps an update.
+REDELIVERY_WINDOW = timedelta(hours=24)
+
+REFUSALS = {
+    Outcome.FORBIDDEN: _("You are not allowed to use this button."),
+    Outcome.EXPIRED: _("This button has expired."),
+    Outcome.ALREADY_DECIDED: _("This has already been decided."),
+}
+
+
+def parse(shape: type[Shape], payload: Any, platform: str) -> Shape:
+    try:
+        return shape.model_validate(payload)
+    except ValidationError as error:
+        first = error.errors()[0]
+        where = ".".join(map(str, first["loc"])) or "the body"
+        raise InvalidValue(f"Malformed {platform} payload: {where}: {first['msg']}.") from None
+
+
+def plain_response(text: str, status: int) -> HttpResponse:
+    return HttpResponse(text, status=status, content_type="text/plain; charset=utf-8")
+
+
+def webhook(view: View) -> View:
+    """The platform proves itself with a secret, not with a session."""
+    exempt = csrf_exempt(view)
+    exempt.login_required = False  # type: ignore[attr-defined]
+    return exempt

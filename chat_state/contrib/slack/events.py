@@ -1,0 +1,128 @@
+import re
+from collections.abc import Mapping
+from typing import Any
+
+from chat_state import Click, Message
+from chat_state.contrib._shared import REDELIVERY_WINDOW, parse
+from chat_state.contrib.slack import shapes
+from chat_state.exceptions import InvalidValue
+
+ACTION_PREFIX = "chat_state:"
+# The other subtypes are edits, deletions, joins and other news of the channel.
+_WRITTEN_BY_A_PERSON = (None, "file_share", "thread_broadcast", "me_message")
+_MAX_BUTTONS, _MAX_LABEL = 25, 75
+
+
+def message(body: Mapping[str, Any], *, bot_user_id: str | None = None) -> Message | None:
+    """An Events API payload as a ``Message``, or None if it is no new message from a person.
+
+    The ``message`` and the ``app_mention`` of one mention give the same ``Message``.
+    """
+    if parse(shapes.Kind, body, "Slack").type != "event_callback":
+        return None
+    kind = parse(shapes.Envelope, body, "Slack").event
+    is_new = kind.subtype in _WRITTEN_BY_A_PERSON and not kind.edited
+    if kind.type not in ("message", "app_mention") or not is_new or kind.bot_id:
+        return None
+    envelope = parse(shapes.MessageEnvelope, body, "Slack")
+    # In a shared channel the envelope's team may be the sender's. This one installed the app.
+    install = next(iter(envelope.authorizations), shapes.Authorization())
+    bot = bot_user_id or (install.user_id if install.is_bot else None)
+    post, text = envelope.event, envelope.event.text or ""
+    if post.user == bot:
+        return None
+    conversation, data = _place(
+        envelope.api_app_id,
+        install.team_id or envelope.team_id,
+        install.enterprise_id,
+        install.is_enterprise_install,
+        post.channel,
+        post.ts,
+        post.thread_ts,
+    )
+    names_bot = bool(bot and re.search(rf"<@{re.escape(bot)}[>|]", text))
+    return Message(
+        id=post.ts,
+        conversation=conversation,
+        text=text,
+        actor=post.user,
+        platform="slack",
+        is_mention=names_bot or post.type == "app_mention" or _is_direct(post.channel),
+        data=data | {"files": [file.model_dump(exclude_none=True) for file in post.files]},
+        dedup_ttl=REDELIVERY_WINDOW,
+    )
+
+
+def click(body: Mapping[str, Any]) -> Click | None:
+    """A ``block_actions`` payload as a ``Click``, or None if it is no button on a message."""
+    if parse(shapes.Kind, body, "Slack").type != "block_actions":
+        return None
+    payload = parse(shapes.BlockActions, body, "Slack")
+    button = next((each for each in payload.actions if each.type == "button"), None)
+    ts = payload.container.message_ts or payload.message.ts
+    if button is None or not button.value or payload.channel is None or ts is None:
+        return None
+    conversation, data = _place(
+        payload.api_app_id,
+        payload.team.id if payload.team else None,
+        payload.enterprise.id if payload.enterprise else None,
+        payload.is_enterprise_install,
+        payload.channel.id,
+        ts,
+        payload.container.thread_ts or payload.message.thread_ts,
+    )
+    return Click(
+        id=f"click:{payload.user.id}:{button.action_ts}",
+        conversation=conversation,
+        token=button.value,
+        actor=payload.user.id,
+        platform="slack",
+        data=data,
+        dedup_ttl=REDELIVERY_WINDOW,
+    )
+
+
+def buttons(tokens: Mapping[str, str], labels: Mapping[str, str] | None = None) -> dict[str, Any]:
+    """The Block Kit block for ``{choice: token}``. A button is labelled with its choice."""
+    texts = [(labels or {}).get(choice, choice) for choice in tokens]
+    if not 0 < len(texts) <= _MAX_BUTTONS or not all(0 < len(t) <= _MAX_LABEL for t in texts):
+        raise InvalidValue("Slack takes 1 to 25 buttons, with labels of 1 to 75 characters.")
+    elements = [
+        {
+            "type": "button",
+            "action_id": f"{ACTION_PREFIX}{number}",
+            "text": {"type": "plain_text", "text": text},
+            "value": token,
+        }
+        for number, (text, token) in enumerate(zip(texts, tokens.values(), strict=True))
+    ]
+    return {"type": "actions", "elements": elements}
+
+
+def _is_direct(channel: str) -> bool:
+    """By its id, since neither ``app_mention`` nor a click says what kind of channel it is."""
+    return channel.startswith("D")
+
+
+def _place(
+    app: str,
+    team: str | None,
+    enterprise: str | None,
+    is_org_wide: bool,
+    channel: str,
+    ts: str,
+    thread_ts: str | None,
+) -> tuple[str, dict[str, Any]]:
+    """The conversation's key, and where to reply.
+
+    A message in a channel starts a thread. Direct messages outside threads are one conversation.
+    """
+    workspace = enterprise if is_org_wide else team
+    if not workspace:
+        raise InvalidValue("Malformed Slack payload: it names no workspace.")
+    thread: str | None = thread_ts or ts
+    if _is_direct(channel) and thread == ts:
+        thread = None
+    key = ":".join(["slack", app, workspace, channel, *([thread] if thread else [])])
+    install = {"app_id": app, "team_id": team, "enterprise_id": enterprise}
+    return key, install | {"channel": channel, "thread_ts": thread, "ts": ts}

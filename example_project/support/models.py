@@ -1,0 +1,27 @@
+from django.db import models
+
+from chat_state.fields import AnyTextField
+
+
+class Line(models.Model):
+    """What the web page shows. On Slack and Telegram, the platform keeps this."""
+
+    conversation = models.CharField(max_length=100, db_index=True)
+    event_id = models.CharField(max_length=100)
+    kind = models.CharField(max_length=10)
+    text = AnyTextField()
+    buttons = models.JSONField(default=dict)
+
+    def __str__(self) -> str:
+        return f"{self.kind} {self.pk}"
+
+
+class Refund(models.Model):
+    """Stands for a payment provider, which takes an idempotency key."""
+
+    idempotency_key = models.CharField(max_length=40, unique=True)
+    conversation = models.TextField()
+    order = models.IntegerField()
+
+    def __str__(self) -> str:
+        return f"refund of order {self.order}"
