@@ -10,12 +10,12 @@ _SCHEDULE = {"resume_turns": 15} | dict.fromkeys(sweeps.JOBS, 3600)
 
 
 @shared_task(name=broker.RUN_TURN, ignore_result=True)
-def run_turn(channel: str, conversation: str) -> None:
+def run_turn(channel: str, conversation: str, turn_id: str) -> None:
     if channel not in registry.channels:
         raise ImproperlyConfigured(
             f"This worker knows no channel {channel!r}. Define it in an installed app's bots.py."
         )
-    recovery.run_one(registry.channels[channel], conversation)
+    recovery.run_one(registry.channels[channel], conversation, turn_id)
 
 
 @shared_task(ignore_result=True)

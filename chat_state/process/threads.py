@@ -23,12 +23,12 @@ def in_own_thread() -> bool:
 
 class Pool:
     def __init__(self, name: str, size: int) -> None:
-        self._name, self._size = name, size
+        self._name, self.size = name, size
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
-        self.executor = ThreadPoolExecutor(self._size, f"chat_state-{self._name}", adopt_thread)
+        self.executor = ThreadPoolExecutor(self.size, f"chat_state-{self._name}", adopt_thread)
 
 
 # Store calls are short, and with more threads than this they only queue for the GIL.

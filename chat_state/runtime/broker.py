@@ -1,4 +1,4 @@
-"""Wakes Celery workers. A message names a conversation and carries nothing that could be lost."""
+"""Wakes Celery workers. A message names a turn, and carries nothing that could be lost."""
 
 import logging
 import os
@@ -6,7 +6,7 @@ from concurrent.futures import Future
 from typing import TYPE_CHECKING, Any
 
 from chat_state.process.threads import Pool
-from chat_state.stores.records import Conversation
+from chat_state.stores.records import Turn
 
 if TYPE_CHECKING:
     from chat_state.runtime.channel import Channel
@@ -34,7 +34,7 @@ def is_eager() -> bool:
     return bool(_app().conf.task_always_eager)
 
 
-def wake(channel: "Channel", conversation: Conversation, *, expires: float | None = None) -> None:
+def wake(channel: "Channel", turn: Turn, *, expires: float | None = None) -> None:
     """Never raises and never waits long: ``resume_turns`` makes up for a missing message."""
     try:
         if not all(publish.done() for publish in _overdue):
@@ -42,7 +42,7 @@ def wake(channel: "Channel", conversation: Conversation, *, expires: float | Non
         publish = _pool.executor.submit(
             _app().send_task,
             RUN_TURN,
-            (channel.name, conversation.key),
+            (channel.name, turn.conversation.key, turn.id),
             ignore_result=True,
             expires=expires,
             time_limit=channel.config.rules.turn_timeout + _KILL_AFTER,

@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable
+from functools import partial
 from typing import TYPE_CHECKING, Literal
 
 from django.db import connections
@@ -50,8 +51,9 @@ class Runner:
             raise ending.error
         return ending.more
 
-    async def run_next(self, caller: Caller) -> bool:
-        attempt = await caller.store(self._claim)
+    async def run_next(self, caller: Caller, only: str | None = None) -> bool:
+        """With ``only``, do nothing unless that turn is next."""
+        attempt = await caller.store(self._claim, only)
         return attempt is not None and await self.run(caller, attempt)
 
     async def drain(self, caller: Caller) -> None:
@@ -62,7 +64,7 @@ class Runner:
         """Get recorded turns going, as the channel's delivery says. If that fails, resume will."""
         try:
             if self._channel.delivery == "celery" and not broker.is_eager():
-                await caller.store(broker.wake, self._channel, self._conversation)
+                await caller.store(self._wake)
             else:
                 await self.drain(caller)
         except StoreUnavailable as error:
@@ -71,18 +73,26 @@ class Runner:
     def proceed_on_commit(self) -> None:
         after_commit(lambda: run_blocking(self.proceed))
 
-    def _claim(self) -> Attempt | None:
+    def _wake(self) -> None:
+        view = self._channel.store.storage.turns.load(self._conversation)
+        if turn := schedule.next_turn(view, self._rules):
+            broker.wake(self._channel, turn)
+
+    def _claim(self, only: str | None) -> Attempt | None:
         turns = self._channel.store.storage.turns
-        while found := turns.transact(self._conversation, self._decide):
+        while found := turns.transact(self._conversation, partial(self._decide, only)):
+            only = None
             if isinstance(found, Claim):
                 return self.attempt(found)
             if isinstance(found, Turn):
                 notify_turn(signals.turn_failed, self._channel, found, error=LeaseLost(_DIED))
         return None
 
-    def _decide(self, view: View) -> tuple[Claim | Turn | Literal["ignored"] | None, Change | None]:
+    def _decide(
+        self, only: str | None, view: View
+    ) -> tuple[Claim | Turn | Literal["ignored"] | None, Change | None]:
         found = schedule.next_turn(view, self._rules)
-        if found is None:
+        if found is None or only not in (None, found.id):
             return None, None
         if found.status == "held" and not view.subscribed:
             return "ignored", change(view, remove=found)

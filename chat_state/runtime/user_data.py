@@ -78,8 +78,11 @@ class UserData(NamedTuple):
             record: Record = {"turn_id": turn.id, "conversation": turn.conversation.key}
             record |= {"status": turn.status, "queued_at": _iso(turn.queued_at)}
             if turn.user_ref == self._ref:
-                steps = [decode(redact(value)) for value in contents.steps.values()]
-                record |= {"event": payload["event"], "steps": steps, "error": redact(turn.error)}
+                record["event"] = payload["event"]
+            # Not the traceback, nor the steps of a click on someone else's action: they can
+            # quote other people.
+            if turn.user_ref == self._ref and turn.subject_ref in ("", self._ref):
+                record["steps"] = [decode(redact(value)) for value in contents.steps.values()]
             if turn.subject_ref == self._ref:
                 record["action"] = payload["action"]
             yield record

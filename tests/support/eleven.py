@@ -69,3 +69,7 @@ class FileStore(StateStore):
     def set_if_absent(self, key, value, ttl=None):
         sql = f"{PUT} WHERE expires <= :now"
         return self.run(sql, "value", key, encode(value), optional_seconds(ttl))
+
+    def dump(self):
+        with closing(sqlite3.connect(self.path)) as db:
+            return db.execute("SELECT text FROM item").fetchall()

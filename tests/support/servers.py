@@ -86,8 +86,12 @@ class Server:
     def stop(self) -> None:
         """As in a crash: the server gets no chance to save anything."""
         if self._process:
-            self._process.send_signal(self.stop_signal)
+            self.send_signal(self.stop_signal)
             self._process.wait()
+
+    def send_signal(self, number: int) -> None:
+        assert self._process
+        self._process.send_signal(number)
 
     def run(
         self, name: str, *arguments: str, check: bool = True

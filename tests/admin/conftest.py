@@ -1,0 +1,34 @@
+from uuid import uuid4
+
+import pytest
+from django.apps import apps
+from django.test import Client, override_settings
+
+from tests.support.backends import store_setting
+
+
+@pytest.fixture
+def empty(backend, store):
+    """The admin shows all prefixes, so clear what other tests left, and make ours the default."""
+    tables = list(apps.get_app_config("chat_state").get_models())
+    for table in sorted(tables, key=lambda table: table.__name__ != "TurnStep"):
+        table.objects.all()._raw_delete(store.using)
+    apps.get_model("admin.LogEntry").objects.all().delete()
+    with override_settings(CHAT_STATE={"default": store_setting(backend, store.key_prefix)}):
+        yield
+
+
+@pytest.fixture
+def staff(empty):
+    """A client with these permissions, or a superuser's. Its paths start at our app."""
+
+    from django.contrib.auth.models import Permission, User
+
+    def log_in(*codenames):
+        user = User.objects.create(username=uuid4().hex, is_staff=True, is_superuser=not codenames)
+        user.user_permissions.set(Permission.objects.filter(codename__in=codenames))
+        client = Client()
+        client.force_login(user)
+        return client
+
+    return log_in

@@ -1,0 +1,24 @@
+import html
+import re
+
+BASE = "/admin/chat_state/"
+HOSTILE = "<script>alert(1)</script>"
+
+
+def page(client, path, **query):
+    response = client.get(path if path.startswith("/") else BASE + path, query or None)
+    assert response.status_code == 200, response
+    text = response.content.decode()
+    assert HOSTILE not in text
+    return text
+
+
+def links(text, part):
+    return [html.unescape(url) for url in re.findall(r'href="([^"]*)"', text) if part in url]
+
+
+def confirm(client, form):
+    """Submit a confirmation page, and return the page that follows."""
+    action = html.unescape(re.search(r'<form method="post" action="(/admin/chat[^"]*)"', form)[1])
+    targets = re.findall(r'name="target" value="([^"]*)"', form)
+    return client.post(action, {"target": targets}, follow=True).content.decode()

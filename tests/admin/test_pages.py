@@ -1,0 +1,169 @@
+import json
+from contextlib import suppress
+
+import pytest
+from django.contrib.admin.models import LogEntry
+from django.db import connections
+from django.test import override_settings
+from django.test.utils import CaptureQueriesContext
+from django.utils import timezone
+
+from chat_state import TranscriptsConfig, models
+from chat_state.runtime import registry
+from chat_state.stores import MemoryStore
+from chat_state.testing.helpers import outlast
+from tests.admin.pages import BASE, HOSTILE, confirm, links, page
+from tests.support.backends import DATABASES
+from tests.support.events import click, mention
+
+pytestmark = pytest.mark.backends(*DATABASES)
+LISTS = ["overview", "conversation", "turn", "lock", "action", "transcriptentry"]
+LISTS += ["subscription", "cacheentry"]
+ODD = f"{HOSTILE}\0\ud800"
+
+
+@pytest.fixture
+def bot(empty, make_channel, store):
+    """Hostile text and a token, everywhere that they can get to."""
+    channel = make_channel(transcripts=TranscriptsConfig())
+
+    @channel.on_message
+    def answer(thread, message):
+        channel.token = token = thread.approval(ODD, message.text, choices=[ODD])[ODD]
+        thread.subscribe()
+        thread.set_state([message.text, token])
+        thread.transcript.append(token)
+        raise ValueError(message.text + token)
+
+    who = {"conversation": ODD, "actor": HOSTILE}
+    with suppress(ValueError):
+        channel.dispatch(mention(f"private {ODD}", **who))
+    with suppress(Exception):
+        channel.dispatch(click(channel.token, **who))
+    store.set(ODD, "bot token")
+    store.subscribe(ODD)
+    store.acquire_lock(ODD, owner=ODD, ttl=600)
+    return channel
+
+
+def crawl(client, names):
+    todo, seen = [f"{BASE}{name}/" for name in names], {}
+    while todo:
+        if (url := todo.pop()) not in seen and client.get(url).status_code != 403:
+            seen[url] = page(client, url)
+            todo += links(seen[url], BASE)
+    return seen
+
+
+@pytest.mark.parametrize("use_tz", [True, False])
+def test_every_page_escapes_text_and_shows_no_token_or_cache_value(staff, bot, store, use_tz):
+    entry = models.CacheEntry.objects.using(store.using).get()
+    with override_settings(USE_TZ=use_tz):
+        pages = crawl(staff(), [*LISTS, f"cacheentry/{entry.pk}/change"])
+    everything = "".join(pages.values())
+    assert len(pages) > 20
+    assert "private &lt;script&gt;" in everything
+    assert "11\xa0bytes" in everything
+    assert bot.token[3:] not in everything
+    assert "bot token" not in everything
+
+
+def test_text_needs_the_turn_or_transcript_permission(staff, bot):
+    others = [f"view_{name}" for name in LISTS if name not in ("turn", "transcriptentry")]
+    pages = crawl(staff(*others), LISTS)
+    assert any("/conversation/" in url and "/change/" in url for url in pages)
+    assert "private" not in "".join(pages.values())
+    assert "private" in "".join(crawl(staff("view_conversation", "view_turn"), LISTS).values())
+    assert crawl(staff("view_user"), LISTS) == {}
+
+
+def test_a_value_cannot_be_guessed_through_the_url(staff, bot):
+    for query in ("cacheentry/?value__startswith=%22b", "action/?terms__contains=private"):
+        assert staff().get(BASE + query).status_code == 400
+    assert "11\xa0bytes" not in page(staff(), "cacheentry/", q="bot token")
+
+
+def test_the_conversation_page_says_why_it_is_silent(staff, make_channel, gate):
+    client, channel = staff(), make_channel(concurrency="serial")
+    channel.on_message(lambda thread, message: gate.wait() if message.text == "slow" else 1 / 0)
+
+    def shown():
+        return page(client, "conversation/open/", channel="bot", key="c")
+
+    assert "only mentions are answered" in shown()
+    with gate.holding(channel, mention("slow")):
+        channel.dispatch(mention("behind it"))
+        assert all(
+            part in shown() for part in ("A turn is running", "Queue (2)", "behind it", "pid")
+        )
+    assert all(part in shown() for part in ("A turn failed", "ZeroDivisionError"))
+
+
+def test_a_channel_on_another_store_is_named_and_counted(staff, make_channel):
+    channel = make_channel("elsewhere", adapter=MemoryStore())
+    channel.on_message(lambda thread, message: 1 / 0)
+    with suppress(ZeroDivisionError):
+        channel.dispatch(mention())
+    assert "“elsewhere” is on another store (MemoryStore)" in page(staff(), "turn/")
+    overview = page(staff(), "overview/")
+    assert 'badge bad">1<' in overview
+    assert "No sweep is running" in overview
+
+
+def add(channel, count, text="line", user="ann", **fields):
+    fields = {"role": "user", "conversation": "c", "platform": "web"} | fields
+    for number in range(count):
+        channel.transcripts.append(user, f"{text} {number}.", **fields)
+
+
+def test_transcripts_are_found_by_each_filter_within_their_retention(staff, make_channel, store):
+    add(make_channel("shortened", transcripts=TranscriptsConfig()), 1, "too old")
+    make_channel("shortened", transcripts=TranscriptsConfig(0.01))
+    add(make_channel(transcripts=TranscriptsConfig(0.01)), 1, "too old")
+    add(make_channel(transcripts=TranscriptsConfig()), 1, "usual")
+    rare = {"user": "bob", "conversation": "d", "platform": "slack", "role": "tool"}
+    add(make_channel("removed", transcripts=TranscriptsConfig()), 1, "50%\0rare", **rare)
+    del registry.channels["removed"]
+    outlast(store)
+    client = staff("view_transcriptentry")
+    for name, value in [*rare.items(), ("channel", "removed"), ("q", "RARE"), ("q", "bob")]:
+        found = page(client, "transcriptentry/", **{name: value})
+        assert ("rare 0." in found, "usual 0." in found) == (True, False), name
+    today = page(client, "transcriptentry/", date=timezone.localdate().isoformat())
+    assert ("usual 0." in today, "too old" in today) == (True, False)
+    assert "usual 0." not in page(client, "transcriptentry/", date="2001-01-01", role="\xe9")
+    assert "too old" not in page(client, "transcriptentry/chat/", user="ann")
+
+
+def test_history_and_lists_page_at_a_fixed_number_of_queries(staff, make_channel, store):
+    client, channel = staff(), make_channel(transcripts=TranscriptsConfig())
+
+    def queries(path, **query):
+        with CaptureQueriesContext(connections[store.using]) as sent:
+            page(client, path, **query)
+        ours = [query["sql"] for query in sent if "chat_state_" in query["sql"]]
+        assert not any("COUNT(" in sql or "DISTINCT" in sql for sql in ours)
+        return len(ours)
+
+    for count in (2, 60):
+        add(channel, count, f"of {count}")
+        for query in ({}, {"user": "ann"}, {"role": "user"}, {"channel": "bot"}):
+            assert queries("transcriptentry/", **query) == 3
+        assert queries("transcriptentry/chat/", user="ann") == 3
+    newest = page(client, "transcriptentry/chat/", user="ann")
+    assert newest.index("of 60 10.") < newest.index("of 60 59.")
+    older = page(client, links(newest, "before=")[0])
+    assert ("of 60 9." in older, "of 60 10." in older, links(older, "before=")) == (True, False, [])
+    assert "of 2 0." in page(client, "transcriptentry/", p=2)
+
+
+def test_export_and_erase_are_audited_without_the_user(staff, bot):
+    client = staff("view_transcriptentry", "export_user", "erase_user")
+    history = page(client, links(page(client, "transcriptentry/"), "/chat/")[0])
+    [erase] = links(history, "/erase/")
+    export = b"".join(client.post(erase.replace("/erase/", "/export/")).streaming_content)
+    assert json.loads(export)["channels"][0]["transcripts"][0]["text"] == f"private {ODD}"
+    assert "Entries: 2, turns: 2, actions: 1" in confirm(client, page(client, erase))
+    assert bot.transcripts.list(f"web:{HOSTILE}") == []
+    assert LogEntry.objects.count() == 2
+    assert "script" not in str(list(LogEntry.objects.values()))

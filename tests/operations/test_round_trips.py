@@ -1,0 +1,94 @@
+"""What the hot paths cost, in round trips. Their times are in the benchmark."""
+
+from contextlib import contextmanager
+
+import pytest
+from django.db import connections
+from django.test.utils import CaptureQueriesContext
+
+from chat_state import TranscriptsConfig
+from tests.support.events import click, follow_up, mention
+
+pytestmark = pytest.mark.backends("postgres", "redis")
+
+
+@pytest.fixture
+def trips(backend, store, monkeypatch):
+    @contextmanager
+    def expect(count):
+        if backend == "postgres":
+            with CaptureQueriesContext(connections[backend]) as sent:
+                yield
+        else:
+            from redis.connection import AbstractConnection
+
+            sent, send = [], AbstractConnection.send_command
+
+            def counted(self, *command, **options):
+                sent.extend(command[:1] if command[0] != "EVAL" else [])  # Once for each script.
+                return send(self, *command, **options)
+
+            store.get("connect first")
+            with monkeypatch.context() as patch:
+                patch.setattr(AbstractConnection, "send_command", counted)
+                yield
+        assert len(sent) == count, list(sent)
+
+    return expect
+
+
+def test_each_hot_store_operation_is_one(store, trips):
+    for _ in range(2):
+        for call in (
+            lambda: store.get("k"),
+            lambda: store.set("k", 1, 600),
+            lambda: store.set_if_absent("new", 1, 600),
+            lambda: store.is_subscribed("k"),
+            lambda: store.acquire_lock("k", owner="me", ttl=600),
+            lambda: store.release_lock("k", owner="me"),
+            lambda: store.list_append("k", 1, max_len=1, ttl=600),
+            lambda: store.list_range("k", -20),
+        ):
+            with trips(1):
+                call()
+
+
+def test_a_dispatch_is_three_and_a_refusal_is_one(make_channel, trips):
+    channel = make_channel(concurrency="serial")
+    channel.on_message(lambda thread, message: None)
+    for event, count, outcome in [
+        (mention("first"), 3, "handled"),
+        (mention("second"), 3, "handled"),
+        (mention("second"), 1, "duplicate"),
+        (follow_up("third"), 1, "ignored"),
+        (click("unknown"), 1, "expired"),
+    ]:
+        with trips(count):
+            assert channel.dispatch(event) == outcome
+
+
+def test_behind_a_running_turn_a_message_is_two_and_a_duplicate_one(make_channel, trips):
+    channel = make_channel(concurrency="serial")
+
+    @channel.on_message
+    def answer(thread, message):
+        for text, count in (("b", 2), ("c", 2), ("a", 1)) if message.text == "a" else ():
+            with trips(count):
+                channel.dispatch(mention(text))
+
+    assert channel.dispatch(mention("a")) == "handled"
+
+
+def test_each_call_on_a_thread_is_one(make_channel, trips):
+    channel = make_channel(transcripts=TranscriptsConfig(retention=600, max_per_user=2))
+
+    @channel.on_message
+    def answer(thread, message):
+        thread.subscribe()
+        thread.set_state((thread.state() or 0) + 1)
+        thread.transcript.last(20)
+        thread.transcript.append("reply")
+
+    for text in "ab":
+        with trips(3 + 1 + 5):
+            channel.dispatch(mention(text))

@@ -1,0 +1,64 @@
+import io
+import json
+
+import pytest
+from django.core.management import CommandError, call_command
+from django.test import override_settings
+
+from chat_state.testing.helpers import outlast
+from tests.support.backends import SHARED
+from tests.support.events import mention
+from tests.support.processes import die
+
+
+def run(*arguments):
+    out, code = io.StringIO(), 0
+    with override_settings(CHAT_STATE={"default": {"BACKEND": "chat_state.stores.MemoryStore"}}):
+        try:
+            call_command(*arguments, stdout=out)
+        except CommandError as error:
+            code = error.returncode
+    return code, out.getvalue()
+
+
+def figures():
+    code, output = run("chat_state_status", "--json")
+    status = json.loads(output)
+    [channel] = status["channels"]
+    late = {job["job"] for job in status["jobs"] if job["late"] and job["store"] == "channel bot"}
+    return (
+        code,
+        [channel[name] for name in ("waiting", "running", "failed", "stalled_leases")],
+        late,
+    )
+
+
+def test_a_busy_channel_is_not_stalled_and_jobs_are_noticed(make_channel, gate):
+    channel = make_channel(concurrency="serial")
+    channel.on_message(lambda thread, message: gate.wait() if message.text == "slow" else 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        channel.dispatch(mention("bad"))
+    with gate.holding(channel, mention("slow")):
+        channel.dispatch(mention("next"))
+        jobs = {"resume_turns", "cleanup_expired", "sweep_actions", "sweep_transcripts"}
+        assert figures() == (0, [1, 1, 1, 0], jobs)
+        assert "Nothing is resuming turns" in run("chat_state_status")[1]
+        assert run("resume_turns") == (0, "bot: ran 0 turns\n")
+        run("cleanup_expired")
+        assert figures() == (0, [1, 1, 1, 0], set())
+
+
+@pytest.mark.backends(*SHARED)
+def test_a_dead_worker_fails_the_check_until_its_turn_is_resumed(make_channel, children, store):
+    def crash():
+        channel = make_channel(lock_ttl=0.05)
+        channel.on_message(lambda thread, message: die())
+        channel.dispatch(mention())
+
+    assert children.fork(crash).was_killed()
+    outlast(store)
+    make_channel().on_message(lambda thread, message: None)
+    assert figures()[:2] == (1, [0, 0, 0, 1])
+    assert run("resume_turns", "--channel", "typo")[0] == 1
+    assert run("resume_turns") == (0, "bot: ran 1 turn\n")
+    assert figures()[:2] == (0, [0, 0, 0, 0])

@@ -1,0 +1,144 @@
+import io
+import re
+
+import pytest
+from django.core.management import CommandError, call_command
+from django.db import connections
+from django.test import override_settings
+from django.test.utils import CaptureQueriesContext
+
+from chat_state import TranscriptsConfig, models, signals
+from chat_state.stores.database import sweep
+from chat_state.testing.helpers import outlast
+from tests.support.backends import DATABASES, store_setting
+from tests.support.events import mention
+
+EVERY_KIND = "locks: 5, values: 5, lists: 5, events: 5, turns: 0, conversations: 5, actions: 5"
+
+
+def run(*arguments):
+    call_command("cleanup_expired", *arguments, stdout=(out := io.StringIO()))
+    return out.getvalue()
+
+
+@pytest.fixture
+def litter(make_channel, store):
+    def fill(count, ttl):
+        brief = {"dedup_ttl": ttl, "action_retention": ttl, "transcripts": TranscriptsConfig(ttl)}
+        channel = make_channel(f"bot {ttl}", **brief)
+        channel.on_message(lambda thread, message: thread.callback("more", None))
+        for number in range(count):
+            key = f"{ttl}:{number}"
+            store.set(key, 1, ttl)
+            store.acquire_lock(key, owner="me", ttl=ttl)
+            for _ in range(3):
+                store.list_append(key, 1, ttl=ttl)
+            channel.dispatch(mention(conversation=key))
+        return channel
+
+    return fill
+
+
+def rows(store, model):
+    return model.objects.using(store.using).filter(prefix=store.key_prefix)
+
+
+@pytest.mark.backends(*DATABASES)
+def test_the_command_counts_then_removes_only_what_has_expired(litter, store):
+    swept = []
+    signals.sweep_finished.connect(receiver := lambda counts, **kwargs: swept.append(counts))
+    litter(5, 0.2)
+    litter(2, 600)
+    outlast(store, 1)
+    assert f"Would remove from channel bot 0.2: {EVERY_KIND}, transcripts: 5" in run("--dry-run")
+    assert swept == []
+    output = run("--batch-size", "2", "-v", "2")
+    assert f"Removed from channel bot 0.2: {EVERY_KIND}, transcripts: 5" in output
+    assert re.findall(r"values: (\d+) so far", output) == ["2", "4", "5"]
+    assert swept[-1]["values"] == 5
+    signals.sweep_finished.disconnect(receiver)
+    for model in (models.Lock, models.Sequence, models.Receipt, models.Action, models.Conversation):
+        assert rows(store, model).count() == 2
+    items = models.SequenceItem.objects.using(store.using)
+    assert not items.exclude(sequence__in=models.Sequence.objects.using(store.using)).exists()
+
+
+@pytest.mark.backends("sqlite")
+def test_it_can_be_kept_to_one_store_and_names_bad_options(backend, make_store):
+    aliases = {name: store_setting(backend, f"only {name}") for name in ("default", "second")}
+    for name in aliases:
+        make_store(f"only {name}").set("k", 1, 0.01)
+    outlast(make_store("timer"))
+    with override_settings(CHAT_STATE=aliases):
+        assert re.fullmatch(r"Removed from second: .*values: 1,.*\n", run("--store", "second"))
+        assert re.findall(r"values: (\d)", run()) == ["1", "0"]
+        for bad, named in ((("--store", "third"), "third"), (("--batch-size", "0"), "batch_size")):
+            with pytest.raises(CommandError, match=named):
+                run(*bad)
+
+
+@pytest.mark.backends(*DATABASES)
+def test_what_is_renewed_after_being_selected_survives(store, monkeypatch):
+    store.set("k", "old", 0.01)
+    store.list_append("k", "old", ttl=0.01)
+    outlast(store)
+    select = sweep.due_batches
+
+    def select_then_renew(database, due, *arguments):
+        for ids in select(database, due, *arguments):
+            if due.model is models.Sequence:
+                store.list_append("k", "new")
+            else:
+                store.set("k", "new")
+            yield ids
+
+    monkeypatch.setattr(sweep, "due_batches", select_then_renew)
+    assert sum(store.cleanup_expired().values()) == 0
+    assert (store.get("k"), store.list_range("k")) == ("new", ["new"])
+
+
+@pytest.mark.backends(*DATABASES, "redis", "eleven")
+def test_sweeps_beside_each_other_and_live_traffic_remove_each_row_once(litter, store, children):
+    litter(30, 0.05)
+    outlast(store)
+
+    def sweep_or_write(number, barrier):
+        barrier.wait()
+        if number < 3:
+            return store.cleanup_expired(batch_size=4)["transcripts"]
+        for key in (f"0.05:{n}" for n in range(30)):
+            assert store.set_if_absent(key, "new") and store.list_append(key, "new") == 1
+        return 0
+
+    assert sum(children.race(4, sweep_or_write)) == 30
+    for key in (f"0.05:{n}" for n in range(30)):
+        assert (store.get(key), store.list_range(key)) == ("new", ["new"])
+
+
+def plan(connection, sql):
+    with connection.cursor() as cursor:
+        if connection.vendor == "postgresql":
+            cursor.execute("SET enable_seqscan = off; SET enable_bitmapscan = off")
+        cursor.execute(f"{connection.ops.explain_query_prefix()} {sql}")
+        return " ".join(str(cell) for row in cursor.fetchall() for cell in row)
+
+
+@pytest.mark.backends(*DATABASES)
+def test_sweeps_and_transcript_reads_walk_an_index(litter, store, make_channel):
+    from chat_state.runtime.sweeps import sweep as run_sweep
+
+    channel = litter(150, 600)
+    connection = connections[store.using]
+    with connection.cursor() as cursor:
+        analyze = "ANALYZE TABLE" if connection.vendor == "mysql" else "ANALYZE"
+        cursor.execute(f"{analyze} chat_state_transcriptentry")
+    with CaptureQueriesContext(connection) as queries:
+        run_sweep(store, "cleanup_expired")
+        channel.transcripts.list("web:U1", limit=20)
+        channel.transcripts.list("web:U1", limit=20, conversation="600:1")
+    selects = [query["sql"] for query in queries if "ORDER BY" in query["sql"]]
+    assert len(selects) == 12
+    for sql in selects:
+        found = plan(connection, sql)
+        assert re.search(r"Index Cond|SEARCH \S+ USING|\b(range|ref)\b", found), (sql, found)
+        assert not re.search(r"Sort|TEMP B-TREE|filesort", found), (sql, found)

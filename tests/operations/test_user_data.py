@@ -1,0 +1,122 @@
+import io
+import json
+from contextlib import suppress
+
+import pytest
+from django.apps import apps
+from django.core.management import call_command
+
+from chat_state import TranscriptsConfig
+from chat_state.exceptions import LeaseLost
+from chat_state.runtime import registry
+from tests.support.backends import DATABASES
+from tests.support.events import click, mention, texts
+
+
+def command(*arguments):
+    call_command(*arguments, stdout=(out := io.StringIO()))
+    return out.getvalue()
+
+
+def everything_stored(backend, store):
+    if backend in DATABASES:
+        tables = apps.get_app_config("chat_state").get_models()
+        return str([list(table.objects.using(store.using).values()) for table in tables])
+    if backend == "redis":
+        from django_redis import get_redis_connection
+
+        client = get_redis_connection("chat_state")
+        keys = list(client.scan_iter(f"{store.key_prefix}:*"))
+        return str([client.hgetall(key) for key in keys if client.type(key) == b"hash"])
+    return str(store._values) if backend == "memory" else str(store.dump())
+
+
+@pytest.fixture
+def secret(store):
+    return f"secret of {store.key_prefix}"
+
+
+@pytest.fixture
+def bot(make_channel, secret):
+    """U1's secret is in a transcript, a failed turn, a step, an action and the boss's click."""
+    channel = make_channel(transcripts=TranscriptsConfig())
+    channel.tokens = {}
+
+    @channel.on_message
+    def answer(thread, message):
+        thread.once("draft", lambda: f"about {message.text}")
+        channel.tokens[message.actor] = thread.approval(
+            "refund", message.text, choices=["yes"], allowed=["boss"]
+        )["yes"]
+        raise ValueError(message.text)
+
+    @channel.on_action("refund")
+    def refund(thread, action):
+        raise ValueError(action.data)
+
+    with suppress(ValueError):
+        channel.dispatch(mention(secret, id="1"))
+    with suppress(ValueError):
+        channel.dispatch(mention("kept", actor="U2"))
+    with suppress(ValueError):
+        channel.dispatch(click(channel.tokens["U1"], actor="boss"))
+    return channel
+
+
+def test_an_export_has_the_users_data_and_no_token_or_other_users(bot, secret):
+    output = command("export_chat_user", "web:U1")
+    [streamed] = json.loads(output)["channels"]
+    assert bot.export_user("web:U1") == streamed | {"user_id": "web:U1"}
+    assert [entry["text"] for entry in streamed["transcripts"]] == [secret]
+    [own] = [turn for turn in streamed["turns"] if "event" in turn]
+    assert (own["event"]["text"], f"about {secret}" in own["steps"]) == (secret, True)
+    assert [(each["data"], each["decided_by"]) for each in streamed["actions"]] == [
+        (secret, "boss")
+    ]
+    assert "kept" not in output
+    assert bot.tokens["U1"] not in output + command("export_chat_user", "web:boss")
+
+
+def test_the_export_of_a_decider_has_the_decision_but_not_what_it_was_about(bot, secret):
+    export = bot.export_user("web:boss")
+    assert [action["choice"] for action in export["actions"]] == ["yes"]
+    assert secret not in json.dumps(export)
+
+
+def test_after_erasure_nothing_holds_the_users_text(bot, backend, store, secret):
+    assert secret in everything_stored(backend, store)
+    assert "bot: transcripts: 1, turns: 2, actions: 1" in command("erase_chat_user", "web:U1")
+    assert secret not in everything_stored(backend, store)
+    assert bot.dispatch(mention(secret, id="1")) == "duplicate"
+    assert [turn.event.text for turn in bot.failed()] == ["kept"]
+    assert texts(bot.transcripts.list("web:U2")) == ["kept"]
+
+
+def test_erasing_a_decider_keeps_the_decision(bot):
+    assert bot.erase_user("web:boss") == {"transcripts": 0, "turns": 1, "actions": 1}
+    [action] = bot.export_user("web:U1")["actions"]
+    assert (action["choice"], action["decided_by"]) == ("yes", None)
+    assert bot.dispatch(click(bot.tokens["U1"], actor="boss")) == "already_decided"
+
+
+def test_erasure_fences_off_a_running_turn(make_channel, gate):
+    channel = make_channel(concurrency="serial", transcripts=TranscriptsConfig())
+
+    @channel.on_message
+    def answer(thread, message):
+        gate.wait()
+        thread.transcript.append("reply")
+
+    with gate.holding(channel, mention()) as running:
+        channel.dispatch(mention("theirs", actor="U2"))
+        assert channel.erase_user("web:U1")["turns"] == 1
+    assert isinstance(running.exception(), LeaseLost)
+    assert (channel.resume(), channel.transcripts.list("web:U1")) == (1, [])
+
+
+@pytest.mark.backends("sqlite")
+def test_a_removed_channel_can_still_be_erased(bot, make_channel, backend, store, secret):
+    del registry.channels["bot"]
+    make_channel("successor")
+    command("erase_chat_user", "web:U1", "--channel", "bot")
+    assert secret not in everything_stored(backend, store)

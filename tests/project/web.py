@@ -1,0 +1,53 @@
+import asyncio
+import threading
+
+from django.core.asgi import get_asgi_application
+from django.core.wsgi import get_wsgi_application
+from django.http import HttpResponse
+from django.urls import path
+
+from chat_state import get_store
+from chat_state.runtime.registry import channels
+from tests.support.events import mention
+
+background = set()
+
+
+def event(request):
+    return mention(request.GET["text"], conversation=request.GET["conversation"])
+
+
+def sync_view(request):
+    return HttpResponse(channels["bot"].dispatch(event(request)))
+
+
+async def after_the_response(request):
+    async def later(message):
+        await asyncio.sleep(0.05)
+        await channels["bot"].adispatch(message)
+
+    background.add(asyncio.create_task(later(event(request))))
+    return HttpResponse("later")
+
+
+def sync_middleware(get_response):
+    return lambda request: get_response(request)  # noqa: PLW0108
+
+
+def threads(request):
+    return HttpResponse(sum(t.name.startswith("chat_state") for t in threading.enumerate()))
+
+
+urlpatterns = [path("sync", sync_view), path("later", after_the_response), path("threads", threads)]
+wsgi, asgi = get_wsgi_application(), get_asgi_application()
+
+
+def preloaded():
+    """Uses every thread and connection of ours before gunicorn forks."""
+
+    async def use():
+        async with get_store().alock("warm"):
+            await get_store().aset("warm", 1)
+
+    asyncio.run(use())
+    return wsgi

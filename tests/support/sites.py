@@ -1,0 +1,70 @@
+"""Starts real web servers and Celery workers, and talks to them."""
+
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
+
+import pytest
+
+from chat_state.testing.helpers import wait_until
+from tests.support import backends
+from tests.support.servers import free_port
+
+WORKER = ("worker", "--without-mingle", "--without-gossip", "--without-heartbeat", "-l", "info")
+
+
+def need(server):
+    if reason := server.missing():
+        pytest.skip(f"{server.__name__} {reason}")
+    return server
+
+
+def project(backend, store, tape, bots, **settings):
+    """The environment of tests.project, on the same store as the test."""
+    own = {
+        "INSTALLED_APPS": ["chat_state", "tests.project"],
+        "ROOT_URLCONF": "tests.project.web",
+        "MIDDLEWARE": [],
+        "TAPE": str(tape.path),
+        "BOTS": bots,
+    }
+    return backends.child_environment(backend, store.key_prefix, **own | settings)
+
+
+def fetch(url, body=None, headers=None):
+    try:
+        with urlopen(Request(url, body, headers or {}), timeout=60) as response:
+            return response.status, response.read().decode()
+    except HTTPError as error:
+        with error:
+            return error.code, error.read().decode()
+
+
+def wait_for_site(url):
+    def answers():
+        try:
+            return fetch(url)
+        except OSError:
+            return None
+
+    wait_until(answers, 90)
+    return url
+
+
+def gunicorn(children, app, env, *options):
+    address = f"127.0.0.1:{free_port()}"
+    children.start("-m", "gunicorn", "-b", address, "--no-control-socket", *options, app, env=env)
+    return wait_for_site(f"http://{address}/")
+
+
+def uvicorn(children, app, env):
+    port = free_port()
+    children.start("-m", "uvicorn", "--port", str(port), "--no-access-log", app, env=env)
+    return wait_for_site(f"http://127.0.0.1:{port}/")
+
+
+def celery(children, app, env, *command):
+    ready = children.logs().count(" ready.")
+    process = children.start("-m", "celery", "-A", app, *command, env=env | {"C_FORCE_ROOT": "1"})
+    if "worker" in command:
+        wait_until(lambda: children.logs().count(" ready.") > ready, 90)
+    return process
