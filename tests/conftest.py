@@ -5,7 +5,6 @@ from uuid import uuid4
 import pytest
 from django.db import connections
 from django.test.utils import setup_test_environment
-from django.utils.module_loading import import_string
 
 from chat_state import Channel, StoreConfig
 from chat_state.runtime import registry
@@ -13,6 +12,7 @@ from chat_state.stores import MemoryStore
 from tests.support import backends
 from tests.support.eleven import FileStore
 from tests.support.gate import Gate
+from tests.support.platforms import MockAPI
 from tests.support.processes import Children, Tape
 
 cleanup = ExitStack()
@@ -36,7 +36,7 @@ def pytest_runtest_makereport(item, call):
     """With TEST_REQUIRE_ALL, a test may be skipped only because Python is too old for it."""
     report = yield
     if report.skipped and os.environ.get("TEST_REQUIRE_ALL") and "3.12" not in report.longrepr[2]:
-        report.outcome = "failed"
+        report.outcome, report.longrepr = "failed", report.longrepr[2]
     return report
 
 
@@ -63,8 +63,7 @@ def make_store(backend, tmp_path):
             return MemoryStore(key_prefix=key_prefix)
         if backend == "eleven":
             return FileStore(tmp_path / "store.sqlite3", key_prefix=key_prefix)
-        setting = backends.store_setting(backend, key_prefix)
-        return import_string(setting["BACKEND"])(**setting["OPTIONS"])
+        return backends.make_store(backend, key_prefix)
 
     return make
 
@@ -107,3 +106,9 @@ def tape(tmp_path):
 @pytest.fixture
 def gate():
     return Gate()
+
+
+@pytest.fixture
+def api():
+    with MockAPI() as mock:
+        yield mock

@@ -8,7 +8,7 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from chat_state.admin import display, where
-from chat_state.admin.columns import InConversationColumns
+from chat_state.admin.columns import ConversationColumn
 from chat_state.admin.filters import ChannelFilter
 from chat_state.admin.operations import OperableAdmin, Operation
 from chat_state.models import Action
@@ -32,8 +32,8 @@ class DecidedFilter(admin.SimpleListFilter):
 
 
 @admin.register(Action)
-class ActionAdmin(InConversationColumns, OperableAdmin):
-    list_display = ("name_", "status", "channel_", "conversation_", "by", "decided", "time_left")
+class ActionAdmin(ConversationColumn, OperableAdmin):
+    list_display = ("name_", "status", "conversation_", "decided", "time_left")
     list_filter = (DecidedFilter, ChannelFilter)
     search_fields = ("name", "conversation", "decided_by")
     ordering = ("-expires_at",)
@@ -71,13 +71,10 @@ class ActionAdmin(InConversationColumns, OperableAdmin):
             return display.badge(gettext("pending"), "")
         return display.badge(display.text(action.choice), "good")
 
-    @admin.display(description=_("decided by"))
-    def by(self, action: Any) -> str:
-        return display.text(action.decided_by)
-
     @admin.display(description=_("decided"), ordering="decided_at")
     def decided(self, action: Any) -> str | None:
-        return display.moment(action.decided_at)
+        when = display.moment(action.decided_at)
+        return when and display.with_note(display.text(action.decided_by), when)
 
     @admin.display(description=_("created"))
     def created(self, action: Any) -> str | None:

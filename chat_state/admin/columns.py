@@ -1,4 +1,4 @@
-"""Columns that several lists have."""
+"""A column that several lists have."""
 
 from typing import Any
 
@@ -8,14 +8,12 @@ from django.utils.translation import gettext_lazy as _
 from chat_state.admin import display
 
 
-class InConversationColumns:
+class ConversationColumn:
     admin_site: admin.AdminSite
-
-    @admin.display(description=_("channel"))
-    def channel_(self, row: Any) -> str:
-        return display.text(row.channel)
 
     @admin.display(description=_("conversation"))
     def conversation_(self, row: Any) -> str:
-        site = self.admin_site.name
-        return display.conversation_link(site, row.conversation_ref, row.conversation)
+        link = display.conversation_link(
+            self.admin_site.name, row.conversation_ref, row.conversation
+        )
+        return display.with_note(link, display.text(row.channel))

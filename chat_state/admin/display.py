@@ -76,6 +76,11 @@ def time_left(expires_at: datetime | None, now: datetime) -> str:
     return between(now, expires_at) if expires_at > now else gettext("expired")
 
 
+def with_note(main: object, note: object) -> SafeString:
+    """Two facts in one cell, so that a list fits beside its filters."""
+    return format_html('{}<div class="quiet">{}</div>', main, note)
+
+
 def badge(label: object, tone: str) -> SafeString:
     return format_html('<span class="chat-state-badge {}">{}</span>', tone, label)
 

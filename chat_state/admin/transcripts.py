@@ -19,7 +19,7 @@ from django.views.decorators.http import require_POST
 
 from chat_state.admin import display, entries, where
 from chat_state.admin.base import ReadOnlyAdmin
-from chat_state.admin.columns import InConversationColumns
+from chat_state.admin.columns import ConversationColumn
 from chat_state.admin.operations import audit
 from chat_state.models import TranscriptEntry
 from chat_state.runtime.user_data import UserData, stream_export
@@ -45,9 +45,9 @@ def _homes(request: HttpRequest) -> list[UserData]:
 
 
 @admin.register(TranscriptEntry)
-class TranscriptAdmin(InConversationColumns, ReadOnlyAdmin):
-    list_display = ("time", "user", "role", "excerpt", "conversation_", "channel_", "platform")
-    fields = ("time", "user", "role", "whole", "conversation_", "channel_", "platform", "time_left")
+class TranscriptAdmin(ConversationColumn, ReadOnlyAdmin):
+    list_display = ("time", "user", "excerpt", "conversation_")
+    fields = ("time", "user", "role", "whole", "conversation_", "platform", "time_left")
     list_filter = entries.FILTERS
     search_fields = ("text",)
     search_help_text = _("A user id, a conversation, or words from the text.")
@@ -135,7 +135,7 @@ class TranscriptAdmin(InConversationColumns, ReadOnlyAdmin):
 
     @admin.display(description=_("text"))
     def excerpt(self, entry: Any) -> str:
-        return display.text(entry.text)
+        return display.with_note(display.text(entry.text), f"{entry.role} \xb7 {entry.platform}")
 
     @admin.display(description=_("text"))
     def whole(self, entry: Any) -> str:

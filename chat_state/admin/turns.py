@@ -8,7 +8,7 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from chat_state.admin import display, where
-from chat_state.admin.columns import InConversationColumns
+from chat_state.admin.columns import ConversationColumn
 from chat_state.admin.filters import ChannelFilter
 from chat_state.admin.operations import OperableAdmin, Operation
 from chat_state.exceptions import ChatStateError
@@ -75,10 +75,10 @@ class StatusFilter(admin.SimpleListFilter):
 
 
 @admin.register(Turn)
-class TurnAdmin(InConversationColumns, OperableAdmin):
-    list_display = ("event", "status_", "channel_", "conversation_", "attempt", "waited", "cause")
+class TurnAdmin(ConversationColumn, OperableAdmin):
+    list_display = ("event", "status_", "conversation_", "attempt", "waited")
     fields = (
-        *("id", "status_", "channel_", "conversation_", "message", "queued", "waited"),
+        *("id", "status_", "conversation_", "message", "queued", "waited"),
         *("attempt", "deaths", "holder", "traceback"),
     )
     list_filter = (StatusFilter, ChannelFilter)
@@ -106,7 +106,8 @@ class TurnAdmin(InConversationColumns, OperableAdmin):
 
     @admin.display(description=_("event"))
     def event(self, turn: Any) -> str:
-        return display.event(turn.payload, 60)
+        cause = display.text(turn.error.strip().rpartition("\n")[2], 80)
+        return display.with_note(display.event(turn.payload, 60), cause)
 
     @admin.display(description=_("event"))
     def message(self, turn: Any) -> str:
@@ -127,10 +128,6 @@ class TurnAdmin(InConversationColumns, OperableAdmin):
     @admin.display(description=_("holder"))
     def holder(self, turn: Any) -> str:
         return display.holder(turn.owner)
-
-    @admin.display(description=_("last error"))
-    def cause(self, turn: Any) -> str:
-        return display.text(turn.error.strip().rpartition("\n")[2], 80)
 
     @admin.display(description=_("last error"))
     def traceback(self, turn: Any) -> str:

@@ -42,7 +42,7 @@ class RuleAgent:
             return _say(f"You said {quotes}." if earlier else "This is your first message.")
         if re.match(r"(hi|hello|hey|/start)\b", words, re.IGNORECASE):
             return _say("Hello! I can refund an order, or tell you what you said before.")
-        return _say(f"Noted: \u201c{words[:200]}\u201d.")
+        return _say(f"Noted: \u201c{words[:200]}\u201d")
 
 
 def _say(text: str, *, refund: int | None = None, needs_order: bool = False) -> Draft:

@@ -10,7 +10,9 @@ from typing import Any
 import django
 from django.db import connections
 from django.test.utils import setup_databases, teardown_databases
+from django.utils.module_loading import import_string
 
+from chat_state.stores import StateStore
 from example_project.environment import database_from_url
 from tests.support.servers import MariaDB, Postgres, Redis, Server
 
@@ -68,6 +70,12 @@ def store_setting(backend: str, key_prefix: str) -> dict[str, Any]:
         return {"BACKEND": "chat_state.stores.RedisStore", "OPTIONS": {"key_prefix": key_prefix}}
     options = {"key_prefix": key_prefix, "using": alias_of(backend)}
     return {"BACKEND": "chat_state.stores.DatabaseStore", "OPTIONS": options}
+
+
+def make_store(backend: str, key_prefix: str) -> StateStore:
+    setting = store_setting(backend, key_prefix)
+    store: StateStore = import_string(setting["BACKEND"])(**setting["OPTIONS"])
+    return store
 
 
 def child_environment(backend: str, key_prefix: str, **settings: Any) -> dict[str, str]:

@@ -132,5 +132,9 @@ class Children:
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
 
+    def terminate_all(self) -> None:
+        for process in self._started:
+            process.terminate()
+
     def logs(self) -> str:
         return "".join(log.read_text() for log in self._folder.glob("*.log"))

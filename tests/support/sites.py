@@ -26,6 +26,12 @@ def project(backend, store, tape, bots, **settings):
         "MIDDLEWARE": [],
         "TAPE": str(tape.path),
         "BOTS": bots,
+        "LOGGING": {
+            "version": 1,
+            "disable_existing_loggers": False,
+            "handlers": {"console": {"class": "logging.StreamHandler", "level": "ERROR"}},
+            "loggers": {"django.request": {"handlers": ["console"]}},
+        },
     }
     return backends.child_environment(backend, store.key_prefix, **own | settings)
 

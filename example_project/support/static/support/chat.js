@@ -70,9 +70,9 @@ function render({ lines, state, refunds }) {
   $("#lines").replaceChildren(...items);
   $("#lines").scrollTop = $("#lines").scrollHeight;
   const fields = Object.entries(state ?? {}).map(
-    ([name, value]) => `    ${name}=${value === null ? "None" : JSON.stringify(value)},\n`,
+    ([name, value]) => `${name}=${value === null ? "None" : JSON.stringify(value)}`,
   );
-  $("#state").textContent = state ? `Ticket(\n${fields.join("")})` : "None";
+  $("#state").textContent = state ? `Ticket(${fields.join(",\n       ")})` : "None";
   $("#refunds").textContent = refunds;
   $("#stranger").disabled = !lastApproval;
   $("#stranger small").textContent = lastApproval ? "it uses nothing up" : "ask for a refund first";

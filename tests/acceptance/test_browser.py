@@ -1,0 +1,139 @@
+"""The demo's chat page and the admin, in Chromium. SCREENSHOTS names a folder for pictures."""
+
+import os
+import re
+import shutil
+
+import pytest
+
+from tests.support import sites
+from tests.support.servers import free_port
+
+playwright = pytest.importorskip("playwright.sync_api")
+expect = playwright.expect
+expect.set_options(timeout=30_000)
+
+
+@pytest.fixture
+def page():
+    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
+        pytest.skip("needs chromium")
+    with playwright.sync_playwright() as driver:
+        browser = driver.chromium.launch(executable_path=chromium, args=["--disable-quic"])
+        tab, errors = browser.new_page(viewport={"width": 1280, "height": 860}), []
+        tab.on("pageerror", lambda error: errors.append(error))  # noqa: PLW0108
+        yield tab
+        browser.close()
+    assert errors == []
+
+
+@pytest.fixture
+def demo(example, children):
+    class Demo:
+        env, manage = example(THINKING_SECONDS="0.1")
+        manage, port = staticmethod(manage), free_port()
+
+        def start(self, **variables):
+            serve = ("manage.py", "runserver", "--noreload", str(self.port))
+            self.server = children.start(*serve, env=self.env | variables)
+            return sites.wait_for_site(f"http://127.0.0.1:{self.port}/")
+
+        def crash(self):
+            children.kill(self.server)
+
+    return Demo()
+
+
+def shoot(page, name):
+    if folder := os.environ.get("SCREENSHOTS"):
+        page.screenshot(path=f"{folder}/{name}.png")
+
+
+def say(page, text):
+    page.fill("#text", text)
+    page.keyboard.press("Enter")
+
+
+def outcomes(page, *expected):
+    expect(page.locator("#lines .outcome")).to_have_text(list(expected))
+
+
+def test_a_refund_survives_a_restart_and_is_paid_once(page, demo):
+    page.goto(demo.start())
+    say(page, "Refund order 42")
+    outcomes(page, "handled")
+    page.click("#twice")
+    outcomes(page, "handled", "handled", "duplicate")
+    demo.crash()
+    demo.start()
+    page.reload()
+    expect(page.locator("#state")).to_contain_text(re.compile(r"review.*42.*messages=2", re.S))
+    before = ["handled", "handled", "duplicate"]
+    for button, outcome in [
+        ("#stranger", "forbidden"),
+        (".choices .primary", "handled"),
+        (".choices .primary", "already_decided"),
+    ]:
+        page.click(button)
+        before.append(outcome)
+        outcomes(page, *before)
+    expect(page.locator("#refunds")).to_have_text("1")
+    shoot(page, "chat")
+    say(page, "<b>what did I say?</b>")
+    expect(page.locator(".bot .bubble").last).to_contain_text("Refund order 42")
+    assert page.locator("#lines b").count() == 0
+    page.emulate_media(color_scheme="dark")
+    page.set_viewport_size({"width": 390, "height": 800})
+    shoot(page, "chat-phone")
+
+
+def test_a_burst_under_each_mode(page, demo):
+    page.goto(demo.start(THINKING_SECONDS="2"))
+    for mode, later in (("drop", "dropped"), ("parallel", "handled"), ("serial", "queued")):
+        page.check(f"[value={mode}]")
+        outcomes(page)
+        page.click("#burst")
+        expect(page.locator(f"#lines .outcome.{later}")).to_have_count(3 + (later == "handled"))
+        expect(page.locator("#lines .outcome.handled")).to_have_count(1 + 3 * (later == "handled"))
+    expect(page.locator(".bot .bubble")).to_have_count(4)
+    shoot(page, "burst")
+
+
+def test_an_operator_finds_out_why_a_conversation_is_silent(page, demo):
+    site = demo.start()
+    page.goto(site)
+    say(page, "Refund order 42")
+    outcomes(page, "handled")
+    demo.crash()
+    demo.start(THINKING_SECONDS="600")
+    say(page, "Are you still there?")
+    expect(page.locator("#lines .user")).to_have_count(2)
+    say(page, "Hello?")
+    expect(page.locator("#lines .outcome.queued")).to_have_count(1)
+
+    page.get_by_role("link", name="Admin").click()
+    page.fill("#id_username", "demo")
+    page.fill("#id_password", demo.manage("demo_admin").split()[-1])
+    page.keyboard.press("Enter")
+    expect(page.locator("#content")).to_contain_text("No sweep is running")
+    shoot(page, "overview")
+    for name in ("transcriptentry", "action", "turn", "conversation", "lock"):
+        page.goto(f"{site}admin/chat_state/{name}/")
+        shoot(page, name)
+    page.locator("#leases a").first.click()
+    expect(page.locator("#content")).to_contain_text("A turn is running")
+    shoot(page, "admin")
+    page.get_by_role("link", name="Release").click()
+    shoot(page, "confirm")
+    page.get_by_role("button", name="sure").click()
+    expect(page.locator(".messagelist")).to_contain_text("1 done")
+    assert "support: ran 2 turns" in demo.manage("resume_turns")
+
+    page.emulate_media(color_scheme="dark")
+    page.goto(f"{site}admin/chat_state/transcriptentry/")
+    page.fill("#filter-role", "assistant")
+    page.keyboard.press("Enter")
+    expect(page.locator("#result_list tbody tr")).to_have_count(3)
+    page.locator(".field-user a").first.click()
+    expect(page.locator(".chat-state-chat .entry")).to_have_count(6)
+    shoot(page, "history")

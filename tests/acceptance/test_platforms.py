@@ -1,0 +1,79 @@
+"""The example bot on Slack and Telegram: gunicorn with two workers, Celery, and a slow handler."""
+
+import json
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+
+from tests.support import sites
+from tests.support.platforms import (
+    BOT,
+    SIGNING_SECRET,
+    signed,
+    slack_click,
+    slack_event,
+    telegram_click,
+    telegram_update,
+)
+from tests.support.servers import Postgres, Redis
+
+WEB = "example_project.wsgi"
+
+
+@pytest.mark.parametrize(("state_in", "thinking"), [("postgres", "5"), ("redis", "0.2")])
+def test_one_reply_in_order_and_one_refund(example, children, api, state_in, thinking):
+    pytest.importorskip("slack_bolt")
+    pytest.importorskip("celery")
+    with sites.need(Postgres)() as postgres, sites.need(Redis)() as redis:
+        env, manage = example(
+            DATABASE_URL=postgres.url,
+            CELERY_BROKER_URL=redis.url,
+            REDIS_URL=redis.url[:-1] + "1" if state_in == "redis" else "",
+            THINKING_SECONDS=thinking,
+            SLACK_API_URL=api.url,
+            SLACK_BOT_TOKEN="xoxb-1",
+            SLACK_SIGNING_SECRET=SIGNING_SECRET,
+            TELEGRAM_API_URL=api.url,
+            TELEGRAM_BOT_TOKEN="1:token",
+            TELEGRAM_BOT_USERNAME=BOT,
+            TELEGRAM_SECRET_TOKEN="secret",
+        )
+        site = sites.gunicorn(children, WEB, env, "-w", "2")
+
+        def slack(payload):
+            return sites.fetch(f"{site}slack/", *signed(payload))[0]
+
+        def telegram(update):
+            headers = {"X-Telegram-Bot-Api-Secret-Token": "secret"}
+            return sites.fetch(f"{site}telegram/", json.dumps(update).encode(), headers)[0]
+
+        def together(send, *payloads):
+            with ThreadPoolExecutor() as pool:
+                assert set(pool.map(send, payloads)) == {200}
+
+        # No worker runs yet, so these answers cannot have waited for a handler.
+        kinds = ("message", "app_mention") * 2
+        together(slack, *(slack_event("<@UBOT> refund 42", kind) for kind in kinds))
+        together(telegram, *[telegram_update("refund 7")] * 2)
+        sites.celery(children, "example_project", env, *sites.WORKER, "-c", "2")
+        for ts, text in (("2.0", "<!channel>"), ("3.0", "two")):
+            assert slack(slack_event(text, ts=ts, thread_ts="1.000100")) == 200
+
+        approve = api.sent("chat.postMessage", 1)[0]["blocks"][1]["elements"][0]
+        together(slack, slack_click(approve), slack_click(approve))
+        [[button, _]] = api.sent("sendMessage", 1)[0]["reply_markup"]["inline_keyboard"]
+        together(telegram, *(telegram_click(button["callback_data"]) for _ in range(2)))
+
+        assert [post["text"] for post in api.sent("chat.postMessage", 4)] == [
+            "I can refund order 42, once that is approved.",
+            "Noted: “&lt;!channel&gt;”",
+            "Noted: “two”",
+            "Order 42 is refunded.",
+        ]
+        assert [post["text"] for post in api.sent("sendMessage", 2)][1:] == ["Order 7 is refunded."]
+        assert len(api.sent("chat.postEphemeral")) == 1
+        refunds = json.loads(manage("dumpdata", "support.Refund"))
+        assert sorted(refund["fields"]["order"] for refund in refunds) == [7, 42]
+
+        (postgres if state_in == "postgres" else redis).stop()
+        assert (slack(slack_event(ts="4.0")), telegram(telegram_update(message_id=2))) == (500, 503)
