@@ -1,1 +1,1 @@
-"""``make bench``. Each module but ``timing``, ``floor`` and ``chart`` is a section of the report."""
+"""``make bench``. ``__main__`` names the modules that are sections of the report."""

@@ -24,4 +24,5 @@ with ExitStack() as stack:
         + ", ".join(f"{name} {version(name)}" for name in ("Django", "psycopg", "redis"))
     )
     for section in chosen:
+        import_module("benchmarks.servers").reset()
         import_module(f"benchmarks.{section}").run()

@@ -4,24 +4,17 @@ import json
 from typing import Any
 
 import psycopg
-import redis
-from django.db import connections
 
+from benchmarks import servers
 from chat_state.stores.arguments import MAX_COUNT
 from chat_state.stores.database import statements
-from tests.support import backends
-
-
-def postgres_url() -> str:
-    server = backends.urls["postgres"].rpartition("/")[0]
-    return f"{server}/{connections['postgres'].settings_dict['NAME']}"
 
 
 class PostgresFloor:
     """Our statements on our tables, so the gap is Django's, planning's and our own Python's."""
 
     def __init__(self) -> None:
-        self._cursor = psycopg.connect(postgres_url(), autocommit=True).cursor()
+        self._cursor = psycopg.connect(servers.postgres_url(), autocommit=True).cursor()
 
     def _run(self, sql: str, key: str, **params: Any) -> Any:
         params |= {"id": key, "key": key, "prefix": "floor", "kind": "list"}
@@ -57,7 +50,7 @@ class PostgresFloor:
 
 class RedisFloor:
     def __init__(self) -> None:
-        self._redis: Any = redis.Redis.from_url(backends.urls["redis"])
+        self._redis = servers.redis()
         self._release = self._redis.register_script(
             "if redis.call('GET', KEYS[1]) == ARGV[1] then return redis.call('DEL', KEYS[1]) end"
         )

@@ -6,16 +6,20 @@ from pathlib import Path
 
 from django.core.cache.backends.db import DatabaseCache
 from django.core.management import call_command
-from django.db import connections
 from django.test import override_settings
 
-from benchmarks import chart, rival, workloads
+from benchmarks import chart, rival, servers, workloads
 from benchmarks.floor import PostgresFloor, RedisFloor
 from benchmarks.timing import Batch, Timing, awaited, blocking, interleave, loop, table
 from benchmarks.workloads import STATE, TTL, bot, message, new_store
 
 DISPATCH, EMPTY = "dispatch with state and transcript", "dispatch, empty handler"
 COLUMNS = ["ours", "ours, async", "chat-sdk", "floor", "DatabaseCache"]
+SETUPS = [
+    ("PostgreSQL", "postgres", "everysec"),
+    ("Redis, appendfsync always", "redis", "always"),
+    ("Redis, appendfsync everysec", "redis", "everysec"),
+]
 Results = dict[str, dict[str, Timing]]
 
 
@@ -33,7 +37,7 @@ def database_cache() -> dict[str, Callable[[int], object]]:
     return {
         "get": lambda number: cache.get("k"),
         "set": lambda number: cache.set("k", STATE, TTL),
-        "set_if_absent": lambda number: cache.add(f"new {number}", True, TTL),
+        "set_if_absent": lambda number: cache.add(f"new:{number}", True, TTL),
     }
 
 
@@ -65,8 +69,8 @@ def contest(backend: str) -> Results:
     results = {}
     for name, contenders in field.items():
         if backend == "postgres":
-            connections[backend].cursor().execute("VACUUM ANALYZE")
-        results[name] = interleave(contenders)
+            servers.sql(backend, "VACUUM ANALYZE")
+        results[name] = interleave(contenders, 40, 25)
     wait(state.disconnect())
     return results
 
@@ -84,11 +88,13 @@ def rows(results: Results) -> Iterator[list[object]]:
 
 def run() -> None:
     results = {}
-    for backend in ("postgres", "redis"):
+    for name, backend, fsync in SETUPS:
+        servers.redis().flushall()
+        servers.redis().config_set("appendfsync", fsync)
         with override_settings(DATABASE_ROUTERS=[CacheRouter()]):
-            results[backend] = contest(backend)
-        title = f"{backend}, beside chat-sdk {version('chat-sdk')}: median (p99) in ms"
-        table(title, ["Work", *COLUMNS, "chat-sdk ÷ ours", "ours ÷ floor"], rows(results[backend]))
+            results[name] = contest(backend)
+        title = f"{name}, beside chat-sdk {version('chat-sdk')}: median (p99) in ms"
+        table(title, ["Work", *COLUMNS, "chat-sdk ÷ ours", "ours ÷ floor"], rows(results[name]))
     fields = {backend: ours(backend) for backend in ("sqlite", "mariadb")}
     alone = (
         [name, *interleave({b: field[name]["ours"] for b, field in fields.items()}, 10).values()]
@@ -96,9 +102,9 @@ def run() -> None:
     )
     table("Us alone: median (p99) in ms", ["Work", *fields], alone)
     groups = {
-        f"{label}, {'PostgreSQL' if backend == 'postgres' else 'Redis'}": results[backend][name]
+        f"{label}: {setup}": results[setup][name]
         for label, name in (("Store turn", "store turn"), ("Whole dispatch", DISPATCH))
-        for backend in results
+        for setup, _, _ in SETUPS[::2]
     }
     Path("build").mkdir(exist_ok=True)
     Path("build/benchmark.svg").write_text(chart.draw(groups))

@@ -9,7 +9,7 @@ from chat_sdk.state.redis import RedisStateAdapter
 from chat_sdk.testing import create_mock_adapter, create_test_message
 from chat_sdk.types import AppendInput, AppendOptions, ChatConfig, ListQuery, TranscriptsConfig
 
-from benchmarks.floor import postgres_url
+from benchmarks.servers import postgres_url
 from benchmarks.workloads import CONVERSATIONS, ENTRY, HISTORY, STATE, TEXT, TTL
 from tests.support import backends
 

@@ -12,12 +12,13 @@ HISTORY, TTL = 500, 3600
 STATE = {"stage": "review", "order": 42, "notes": "n" * 100}
 TEXT = "a line of ordinary length, " * 6
 ENTRY = {"role": "user", "text": TEXT}
-CONVERSATIONS = 10
+CONVERSATIONS = 4
 """The timed work goes round this many, each with a full history."""
 
 
 def new_store(backend: str) -> StateStore:
-    return backends.make_store(backend, uuid4().hex[:10])
+    store: StateStore = backends.make_store(backend, uuid4().hex[:10])
+    return store
 
 
 def _fill(store: Any) -> None:
@@ -84,7 +85,7 @@ def async_operations(store: StateStore) -> dict[str, Callable[[int], Awaitable[o
 
 def message(number: int, conversation: str | None = None) -> Message:
     key = conversation or f"c{number % CONVERSATIONS}"
-    return Message(id=f"m{number}", conversation=key, text=TEXT, actor=key, is_mention=True)
+    return Message(id=str(number), conversation=key, text=TEXT, actor=key, is_mention=True)
 
 
 def converse(thread: Thread, message: Message) -> None:
@@ -102,16 +103,17 @@ async def aconverse(thread: Thread, message: Message) -> None:
 
 
 def bot(
-    store: StateStore, handler: Callable[[Thread, Message], object] | None = None, **options: Any
+    store: StateStore,
+    handler: Callable[[Thread, Message], object] | None = None,
+    history: int | None = None,
+    **options: Any,
 ) -> Channel:
-    """Serial. With a handler it keeps transcripts, which start full."""
-    history = TranscriptsConfig(retention=TTL, max_per_user=HISTORY) if handler else None
-    config = StoreConfig(adapter=store, concurrency="serial", transcripts=history, **options)
+    """Serial. A handler gets transcripts, which start full unless ``history`` caps them."""
+    kept = TranscriptsConfig(TTL, history or HISTORY) if handler or history else None
+    config = StoreConfig(adapter=store, concurrency="serial", transcripts=kept, **options)
     channel = Channel(uuid4().hex[:7], store=config)
     channel.on_message(handler or (lambda thread, message: None))
-    for number in range(CONVERSATIONS * HISTORY if handler else 0):
+    for number in range(CONVERSATIONS * HISTORY if handler and not history else 0):
         key = f"c{number % CONVERSATIONS}"
-        channel.transcripts.append(
-            f"web:{key}", TEXT, role="user", conversation=key, platform="web"
-        )
+        channel.thread(key, user_id=f"web:{key}").transcript.append(TEXT)
     return channel

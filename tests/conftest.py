@@ -96,6 +96,7 @@ def isolation():
 def children(tmp_path):
     with Children(tmp_path) as started:
         yield started
+    print(started.logs()[-12_000:])
 
 
 @pytest.fixture

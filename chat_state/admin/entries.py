@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from django.db.models import Q, QuerySet
+from django.db.models import F, Q, QuerySet
 from django.http import HttpRequest
 from django.utils.translation import gettext_lazy as _
 
@@ -22,6 +22,13 @@ def visible() -> Q:
         if retention := channel.config.rules.retention:
             condition &= ~Q(scope=channel.scope.id, created_at__lte=after(-retention))
     return condition
+
+
+def newest_first(request: HttpRequest) -> list[Any]:
+    """Spelled so that a filter's own index is used, not a walk back through every newer row."""
+    if any(request.GET.get(name) for name in ("user", "conversation", "date")):
+        return [(F("id") + 0).desc()]
+    return ["-created_at"] if request.GET.get("channel") else ["-id"]
 
 
 def scopes(request: HttpRequest) -> dict[Scope, str]:

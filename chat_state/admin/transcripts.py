@@ -51,11 +51,13 @@ class TranscriptAdmin(ConversationColumn, ReadOnlyAdmin):
     list_filter = entries.FILTERS
     search_fields = ("text",)
     search_help_text = _("A user id, a conversation, or words from the text.")
-    ordering = ("-id",)
     sortable_by = ()
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
         return super().get_queryset(request).filter(entries.visible())
+
+    def get_ordering(self, request: HttpRequest) -> list[Any]:
+        return entries.newest_first(request)
 
     def get_search_results(
         self, request: HttpRequest, queryset: QuerySet[Any], search_term: str

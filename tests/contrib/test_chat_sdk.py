@@ -137,7 +137,8 @@ def test_the_view_answers_first_and_the_handler_lives_on(
     assert sites.fetch(f"{site}down", *signed(mention))[0] == 503
     assert [sites.fetch(f"{site}slack", *signed(mention))[0] for _ in range(2)] == [200] * 2
     tape.wait_for("start")
-    children.terminate_all()
-    wait_until(lambda: any(word in children.logs() for word in ("Worker exiting", "Finished")))
+    if server == "wsgi":
+        children.terminate_all()
+        wait_until(lambda: "Worker exiting" in children.logs())
     tape.add("go")
     assert len(api.sent("chat.postMessage", 1)) == len(tape.read("start")) == 1

@@ -90,7 +90,7 @@ def test_no_worker_waits_for_a_held_conversation(deploy, tape):
 def test_a_broker_outage_and_a_killed_child_lose_nothing(deploy, broker, tape, caplog):
     [bot] = deploy({"bot": {"concurrency": "serial", "lock_ttl": 1}}, "-c", "1")
     bot.dispatch(mention("a", data={"until": "go"}))
-    [[_, _, pid]] = tape.wait_for("start")
+    [[_, _, pid, _]] = tape.wait_for("start")
     broker.stop()
     os.kill(pid, signal.SIGKILL)
     events = [mention("b"), mention("c", conversation="other")]

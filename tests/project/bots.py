@@ -12,7 +12,7 @@ tape = Tape(settings.TAPE)
 
 def answer(thread, message):
     orders = message.data or {}
-    tape.add("start", message.text, thread.attempt, os.getpid())
+    tape.add("start", message.text, thread.attempt, os.getpid(), time.monotonic())
     if "until" in orders:
         wait_until(lambda: tape.read(orders["until"]), 120)
     time.sleep(orders.get("work", 0))

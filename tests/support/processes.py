@@ -97,8 +97,6 @@ class Children:
             child.process.join()
         for process in self._started:
             self.kill(process)
-        for log in sorted(self._folder.glob("*.log")):
-            print(f"--- {log.name}\n{log.read_text()[-6000:]}")
 
     def fork(self, work: Callable[[], Any]) -> Child:
         self._forked.append(Child(work))

@@ -1,0 +1,125 @@
+"""The same operations on ten times the data, and memory over many turns."""
+
+import resource
+from collections.abc import Callable, Iterator
+
+from django.conf import settings
+from django.core.management import call_command
+from django.db import connections
+
+from benchmarks import servers, workloads
+from benchmarks.timing import blocking, interleave, table
+from benchmarks.workloads import TEXT, TTL, bot, message, new_store
+from chat_state import Channel
+from chat_state.process.callers import run_blocking
+from chat_state.runtime.admission import Admission
+from chat_state.runtime.runner import Runner
+from chat_state.stores import DatabaseStore, RedisStore, StateStore
+from tests.support import backends
+
+KEYS, CONVERSATIONS, WAITING = 100_000, 10_000, 100
+
+
+def filled_postgres(times: int) -> StateStore:
+    alias, later = f"times{times}", "date_part('epoch', now()) + 7200 + n / 1e3"
+    servers.sql("postgres", f"CREATE DATABASE {alias}")
+    connections.settings[alias] = connections.settings["postgres"] | {"NAME": alias}
+    call_command("migrate", "chat_state", database=alias, verbosity=0)
+    row = {"id": "md5(n::text) || '00000000'", "prefix": "'chat_state'"}
+    servers.fill(alias, "cacheentry", KEYS * times, key="n", value="n", expires_at=later, **row)
+    count, named = CONVERSATIONS * times, row | {"channel": "'bot'", "key": "n"}
+    servers.fill(alias, "receipt", count, expires_at=later, **row)
+    servers.fill(alias, "subscription", count, **named)
+    servers.fill(alias, "threadstate", count, value="n", tag="n", **named)
+    idle = {"scope": "'s'", "version": "n", "last": 1, "unfinished": 0, "waiting": 0}
+    servers.fill(alias, "conversation", count, expires_at=later, **idle, **named)
+    return DatabaseStore(using=alias)
+
+
+def filled_redis(times: int) -> StateStore:
+    settings.CACHES[f"times{times}"] = backends.redis_cache(f"{backends.urls['redis'][:-1]}{times}")
+    fill = (
+        "for n = 1, ARGV[2] do redis.call('SET', 'chat_state:' .. ARGV[1] .. n, n, 'EX', 7200) end"
+    )
+    servers.redis(times).eval(fill, 0, "value:", KEYS * times)
+    servers.redis(times).eval(fill, 0, "receipt:", CONVERSATIONS * times)
+    servers.repeat_script(times, "chat_state", "save_state", CONVERSATIONS * times, "#", 1, "t")
+    servers.repeat_script(times, "chat_state", "set_subscribed", CONVERSATIONS * times, "#", "on")
+    return RedisStore(cache_alias=f"times{times}")
+
+
+def through_a_queue(store: StateStore, depth: int) -> Callable[[int], object]:
+    channel = bot(store, max_pending=2 * depth)
+
+    def record(number: int) -> None:
+        Admission(channel, message(number, "queue")).admit(None)
+
+    def record_one_and_run_one(number: int) -> None:
+        record(number)
+        assert run_blocking(Runner(channel, channel.scope.conversation("queue")).run_next)
+
+    for number in range(-depth, 0):
+        record(number)
+    return record_one_and_run_one
+
+
+def on_a_history(store: StateStore, size: int) -> dict[str, Callable[[int], object]]:
+    channel = bot(store, history=size)
+    scope, thread = channel.scope, channel.thread("c", user_id="u")
+    if isinstance(store, DatabaseStore):
+        now = "date_part('epoch', now())"
+        timed = {"position": "n - 1", "created_at": now, "expires_at": f"{now} + {TTL}"}
+        servers.fill_entries(store.using, store.key_prefix, scope, size, **timed)
+        head = {"id": f"'{scope.user_ref('u')}'", "prefix": "''", "start": 0, "stop": size}
+        servers.fill(store.using, "transcripthead", 1, **head)
+    else:
+        for _ in range(size):
+            thread.transcript.append(TEXT)
+    return {
+        "transcript: last 20": lambda number: thread.transcript.last(20)[19],
+        "transcript: append at the cap": lambda number: thread.transcript.append(TEXT),
+    }
+
+
+def work_on(store: StateStore, times: int) -> dict[str, Callable[[int], object]]:
+    channel = bot(store)
+    return workloads.operations(store) | {
+        "dispatch": lambda number: channel.dispatch(message(number, f"new {number}")),
+        "a turn through the queue": through_a_queue(store, WAITING * times),
+        **on_a_history(store, 100 if times == 1 else 100_000),
+    }
+
+
+def growth(make: Callable[[int], StateStore]) -> Iterator[list[object]]:
+    stores = {times: make(times) for times in (1, 10)}
+    small, large = (work_on(store, times) for times, store in stores.items())
+    for store in stores.values():
+        if isinstance(store, DatabaseStore):
+            servers.sql(store.using, "VACUUM ANALYZE")
+            servers.sql(store.using, "CHECKPOINT")
+    for name in small:
+        one, ten = interleave(
+            {"1": blocking(small[name]), "10": blocking(large[name])}, 100, 10
+        ).values()
+        yield [name, one, ten, f"{ten.median / one.median:.2f}"]
+
+
+def memory(channel: Channel) -> Iterator[str]:
+    for number in range(1, 100_001):
+        channel.dispatch(message(number, f"c{number % 5000}"))
+        if number in (1000, 10_000, 100_000):
+            with open("/proc/self/statm") as statm:
+                yield f"{int(statm.read().split()[1]) * resource.getpagesize() / 2**20:.1f}"
+
+
+def run() -> None:
+    for name, make in (("PostgreSQL", filled_postgres), ("Redis", filled_redis)):
+        header = ["Work", "Small", "Large", "Large ÷ small"]
+        table(f"Ten times the data, {name}: median (p99) in ms", header, growth(make))
+    servers.sql("postgres", "SET synchronous_commit = off")  # Nothing here is timed.
+    table(
+        "Resident memory in MiB, after so many turns",
+        ["Store", "1,000", "10,000", "100,000"],
+        ([backend, *memory(bot(new_store(backend)))] for backend in ("postgres", "redis")),
+    )
+    connections.close_all()

@@ -1,0 +1,78 @@
+"""Direct access to the throwaway servers: to fill, measure and empty them."""
+
+from importlib.resources import files
+from typing import Any
+
+from django.apps import apps
+from django.db import connections
+from redis import Redis
+
+from chat_state.runtime import registry
+from chat_state.stores.records import Scope
+from tests.support import backends
+
+_NUMBERS = {
+    "postgresql": "generate_series(1, {count}) AS numbers(n)",
+    "mysql": "(SELECT seq AS n FROM seq_1_to_{count}) AS numbers",
+    "sqlite": "(WITH RECURSIVE up(n) AS "
+    "(SELECT 1 UNION ALL SELECT n + 1 FROM up WHERE n < {count}) SELECT n FROM up)",
+}
+
+
+def redis(database: int = 0) -> Any:
+    return Redis.from_url(f"{backends.urls['redis'][:-1]}{database}", socket_timeout=600)
+
+
+def postgres_url() -> str:
+    server = backends.urls["postgres"].rpartition("/")[0]
+    return f"{server}/{connections['postgres'].settings_dict['NAME']}"
+
+
+def sql(alias: str, statement: str) -> Any:
+    with connections[alias].cursor() as cursor:
+        cursor.execute(statement)
+        return cursor.fetchone()[0] if cursor.description else None
+
+
+def reset() -> None:
+    registry.channels.clear()
+    redis().flushall()
+    redis().config_set("appendfsync", "everysec")
+    tables = [model._meta.db_table for model in apps.get_app_config("chat_state").get_models()]
+    sql("postgres", f"TRUNCATE {', '.join(set(tables))}")
+
+
+def fill(alias: str, table: str, count: int, **columns: object) -> None:
+    """Insert rows whose columns are SQL expressions of their number, ``n``."""
+    quote = connections[alias].ops.quote_name
+    numbers = _NUMBERS[connections[alias].vendor].format(count=count)
+    sql(
+        alias,
+        f"INSERT INTO chat_state_{table} ({', '.join(map(quote, columns))}) "
+        f"SELECT {', '.join(map(str, columns.values()))} FROM {numbers}",
+    )
+
+
+def fill_entries(alias: str, prefix: str, scope: Scope, count: int, **columns: object) -> None:
+    """By default, those of the user "u" in the conversation "c"."""
+    texts = {"prefix": prefix, "scope": scope.id, "channel": scope.channel, "role": "user"}
+    texts |= {"user_id": "u", "user_ref": scope.user_ref("u"), "platform": "web"}
+    texts |= {"conversation": "c", "conversation_ref": scope.conversation("c").id}
+    texts["text"] = "a line of ordinary length, " * 6
+    defaults = {name: f"'{value}'" for name, value in texts.items()}
+    fill(alias, "transcriptentry", count, **defaults | {"position": "-n"} | columns)
+
+
+def repeat_script(database: int, prefix: str, name: str, count: int, *arguments: object) -> None:
+    """Run one of the store's scripts many times. "#" in an argument is the run's number."""
+    lua = files("chat_state.stores.redis") / "lua"
+    source = "".join((lua / f"{part}.lua").read_text() for part in ("_common", "_records", name))
+    loop = f"""local function once(ARGV) {source} end
+    for n = ARGV[1], ARGV[2] do
+      local own = {{}}
+      for i = 3, #ARGV do own[i - 2] = string.gsub(ARGV[i], '#', string.format('%040d', n)) end
+      once(own)
+    end"""
+    for start in range(0, count, 10_000):
+        last = min(start + 10_000, count) - 1
+        redis(database).eval(loop, 0, start, last, f"{prefix}:", "", "", "", "", *arguments)

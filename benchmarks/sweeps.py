@@ -1,0 +1,47 @@
+"""How fast expired transcript entries go, and how much memory that takes."""
+
+import resource
+import tempfile
+from collections.abc import Iterator
+from pathlib import Path
+from time import monotonic
+
+from benchmarks import servers
+from benchmarks.timing import table
+from benchmarks.workloads import TEXT, new_store
+from chat_state.stores import DatabaseStore, StateStore
+from chat_state.stores.records import Scope
+from tests.support import backends
+from tests.support.processes import Children
+
+
+def sweep(store: StateStore, count: int) -> list[str]:
+    store.now()
+    before, started = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss, monotonic()
+    assert store.cleanup_expired(kinds=("transcripts",)) == {"transcripts": count}
+    rate = count / (monotonic() - started)
+    grown = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before
+    return [f"{round(rate, -2):,.0f}", f"{grown / 1024:.1f}"]
+
+
+def measure(children: Children, backend: str) -> Iterator[str]:
+    for count in (100_000, 1_000_000):
+        store = new_store(backend)
+        scope = Scope.of(store.key_prefix, "bot")
+        if isinstance(store, DatabaseStore):
+            servers.fill_entries(
+                store.using, store.key_prefix, scope, count, created_at="n", expires_at="n"
+            )
+        else:
+            entry = (scope.user_ref("u"), scope.id, scope.conversation("c").id, TEXT, 0.001, "")
+            servers.repeat_script(0, store.key_prefix, "entry_append", count, *entry)
+        yield from children.fork(lambda: sweep(store, count)).result()  # noqa: B023
+
+
+def run() -> None:
+    with tempfile.TemporaryDirectory() as folder, Children(Path(folder)) as children:
+        table(
+            "Sweeping expired transcript entries: rows a second, and MiB of growth in peak memory",
+            ["Store", "100,000: rate", "Memory", "1,000,000: rate", "Memory"],
+            ([backend, *measure(children, backend)] for backend in backends.DURABLE),
+        )
