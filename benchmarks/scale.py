@@ -1,5 +1,6 @@
 """The same operations on ten times the data, and memory over many turns."""
 
+import os
 import resource
 from collections.abc import Callable, Iterator
 
@@ -18,6 +19,7 @@ from chat_state.stores import DatabaseStore, RedisStore, StateStore
 from tests.support import backends
 
 KEYS, CONVERSATIONS, WAITING = 100_000, 10_000, 100
+CORES = os.sched_getaffinity(0)
 
 
 def filled_postgres(times: int) -> StateStore:
@@ -97,11 +99,15 @@ def growth(make: Callable[[int], StateStore]) -> Iterator[list[object]]:
         if isinstance(store, DatabaseStore):
             servers.sql(store.using, "VACUUM ANALYZE")
             servers.sql(store.using, "CHECKPOINT")
+            # Left to the scheduler, one of the two would share our core, and so seem faster.
+            os.sched_setaffinity(servers.sql(store.using, "SELECT pg_backend_pid()"), {max(CORES)})
+    os.sched_setaffinity(0, {min(CORES)})
     for name in small:
         one, ten = interleave(
             {"1": blocking(small[name]), "10": blocking(large[name])}, 100, 10
         ).values()
         yield [name, one, ten, f"{ten.median / one.median:.2f}"]
+    os.sched_setaffinity(0, CORES)
 
 
 def memory(channel: Channel) -> Iterator[str]:

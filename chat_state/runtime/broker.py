@@ -2,7 +2,7 @@
 
 import logging
 import os
-from concurrent.futures import Future
+from concurrent.futures import Future, wait
 from typing import TYPE_CHECKING, Any
 
 from chat_state.process.threads import Pool
@@ -16,6 +16,8 @@ logger = logging.getLogger("chat_state")
 RUN_TURN = "chat_state.tasks.run_turn"
 # Slack waits 3 s for the webhook, and a broker that is down can take a client far longer.
 _PATIENCE = 1.0
+# Messages still being tried. A process waits for these before it exits, so keep them few.
+_MAX_OVERDUE = 16
 # After a timeout, this is how long a hung handler may still occupy a prefork child.
 _KILL_AFTER = 30
 
@@ -36,9 +38,10 @@ def is_eager() -> bool:
 
 def wake(channel: "Channel", turn: Turn, *, expires: float | None = None) -> None:
     """Never raises and never waits long: ``resume_turns`` makes up for a missing message."""
+    _overdue[:] = [publish for publish in _overdue if not publish.done()]
     try:
-        if not all(publish.done() for publish in _overdue):
-            raise TimeoutError("an earlier message is still on its way")
+        if len(_overdue) >= _MAX_OVERDUE:
+            raise TimeoutError("the broker has not taken the earlier messages")
         publish = _pool.executor.submit(
             _app().send_task,
             RUN_TURN,
@@ -49,11 +52,11 @@ def wake(channel: "Channel", turn: Turn, *, expires: float | None = None) -> Non
             # One more try replaces a connection that a restart of the broker has broken.
             retry_policy={"max_retries": 1, "interval_start": 0},
         )
-        try:
-            publish.result(_PATIENCE)
-        except TimeoutError:
-            _overdue[:] = [publish]
-            raise
+        # While the broker is known to be slow, nobody else waits to find that out.
+        if not wait([publish], 0 if _overdue else _PATIENCE).done:
+            _overdue.append(publish)
+            raise TimeoutError("the broker has not taken the message yet")
+        publish.result()
     except Exception as error:
         logger.warning(
             "No worker was woken for channel %r; its turns wait for resume_turns: %r",

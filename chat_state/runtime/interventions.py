@@ -1,5 +1,6 @@
 """What an operator can do to a turn or an action."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING
@@ -31,11 +32,11 @@ class FailedTurn:
     failed_at: datetime
 
 
-def live_failures(store: StateStore, scope: Scope) -> list[Turn]:
+def live_failures(store: StateStore, scope: Scope) -> Iterator[Turn]:
     now = store.now()
-    return [
+    return (
         turn for turn in store.storage.turns.failed(scope) if not schedule.is_expired(turn, now)
-    ]
+    )
 
 
 def failed(channel: "Channel") -> list[FailedTurn]:

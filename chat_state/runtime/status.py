@@ -87,7 +87,7 @@ def read_status() -> Status:
 def _channel_status(channel: "Channel", store_name: str) -> ChannelStatus:
     turns, rules = channel.store.storage.turns, channel.config.rules
     status = ChannelStatus(channel.name, store_name)
-    status.failed = len(live_failures(channel.store, channel.scope))
+    status.failed = sum(1 for _ in live_failures(channel.store, channel.scope))
     for conversation in turns.busy(channel.scope):
         view, dead = turns.load(conversation), 0
         for turn in turns.unfinished(conversation):

@@ -16,8 +16,9 @@ from chat_state.stores.records import Fence, Step
 T = TypeVar("T")
 
 # Calls inside a `once` step are counted apart. A rerun skips them, and that must not shift the
-# numbers of the calls after them.
-_enclosing: ContextVar[str] = ContextVar("chat_state_step", default="")
+# numbers of the calls after them. It holds a turn's id and the step's name, since a step may
+# dispatch, and so run another turn inside itself.
+_enclosing: ContextVar[tuple[str, str]] = ContextVar("chat_state_step", default=("", ""))
 
 
 class Steps:
@@ -44,7 +45,8 @@ class TurnSteps(Steps):
         return self._lease.write(operation)
 
     def in_order(self, kind: str, result: T, operation: Callable[[Fence | None], object]) -> T:
-        series = (_enclosing.get(), kind)
+        turn_id, step = _enclosing.get()
+        series = (step if turn_id == self._turn_id else "", kind)
         step_id = digest(
             self._turn_id, *series, str(next(self._counters.setdefault(series, count())))
         )
@@ -60,7 +62,7 @@ class TurnSteps(Steps):
             raise InvalidValue(f"once({name!r}, fn) takes a function: write lambda: ... around it.")
         await caller.store(self._lease.renew)
         if step_id not in self._done:
-            outer = _enclosing.set(name)
+            outer = _enclosing.set((self._turn_id, name))
             try:
                 result = await caller.user(fn)
             finally:

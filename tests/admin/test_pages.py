@@ -13,6 +13,7 @@ from chat_state.runtime import registry
 from chat_state.stores import MemoryStore
 from chat_state.testing.helpers import outlast
 from tests.admin.pages import BASE, HOSTILE, confirm, links, page
+from tests.stores.test_database import Router
 from tests.support.backends import DATABASES
 from tests.support.events import click, mention
 
@@ -108,6 +109,13 @@ def test_a_channel_on_another_store_is_named_and_counted(staff, make_channel):
     overview = page(staff(), "overview/")
     assert 'badge bad">1<' in overview
     assert "No sweep is running" in overview
+
+
+@pytest.mark.backends("postgres")
+def test_it_follows_a_router(staff, store, bot):
+    registry.channels.clear()
+    with override_settings(CHAT_STATE={}, DATABASE_ROUTERS=[Router(store.using)]):
+        assert "private &lt;script&gt;" in page(staff(), "transcriptentry/")
 
 
 def add(channel, count, text="line", user="ann", **fields):

@@ -113,6 +113,14 @@ def test_a_rerun_repeats_no_step_entry_or_token(make_channel):
     assert len(channel.export_user("web:U1")["actions"]) == 2
 
 
+def test_a_turn_that_first_ran_inside_anothers_step_repeats_no_entry(make_bot, make_channel):
+    inner, outer = make_bot(transcripts=TranscriptsConfig()), make_channel("outer")
+    outer.on_message(lambda thread, message: thread.once("relay", lambda: fail(inner).turn_id))
+    outer.dispatch(mention())
+    assert inner.dispatch(mention("bad")) == "handled"
+    assert texts(inner.transcripts.list("web:U1")) == ["bad"]
+
+
 def test_a_step_whose_result_is_not_json_raises_but_is_done(make_channel):
     channel, calls = make_channel(), []
     channel.on_message(lambda thread, _: thread.once("pay", lambda: calls.append(1) or object()))

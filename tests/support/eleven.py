@@ -26,6 +26,9 @@ class FileStore(StateStore):
         id_ = digest(self.key_prefix, kind, check_key(key))
         try:
             with closing(sqlite3.connect(self.path, timeout=30)) as db, db:
+                db.execute(
+                    "PRAGMA synchronous = OFF"
+                )  # Only processes crash here, not the machine.
                 cursor = db.execute(sql, {"id": id_, "text": text, "ttl": ttl, "now": time.time()})
                 return cursor.fetchone() or cursor.rowcount > 0
         except sqlite3.OperationalError as error:

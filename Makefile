@@ -1,0 +1,55 @@
+PYTHON ?= python3
+VENV ?= .venv
+PORT ?= 8000
+BIN = $(VENV)/bin
+PIP = $(BIN)/python -m pip install --quiet --disable-pip-version-check
+
+.PHONY: demo stack test dev lint chaos bench
+
+$(VENV)/.demo: pyproject.toml
+	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("Python 3.11 or later is needed: set PYTHON=")'
+	$(PYTHON) -m venv $(VENV)
+	$(PIP) -e .
+	@touch $@
+
+$(VENV)/.test: $(VENV)/.demo
+	$(PIP) 'pip>=25.1'
+	$(PIP) -e '.[redis,celery,slack,chat-sdk]' --group test
+	-$(PIP) --group postgres --group peers
+	-if command -v mariadb_config >/dev/null; then $(PIP) --group mariadb; fi
+	@touch $@
+
+$(VENV)/.dev: $(VENV)/.test
+	$(PIP) --group lint --group browser
+	@touch $@
+
+# The example project, on SQLite. Slack and Celery need their extras.
+demo: $(VENV)/$(if $(SLACK_BOT_TOKEN)$(CELERY_BROKER_URL)$(REDIS_URL)$(DATABASE_URL),.test,.demo)
+	$(BIN)/python manage.py migrate --verbosity 0
+	@$(BIN)/python manage.py resume_turns --verbosity 0
+	@$(BIN)/python manage.py demo_admin
+	@echo "Chat at http://127.0.0.1:$(PORT)/ and the admin at http://127.0.0.1:$(PORT)/admin/"
+	$(BIN)/python manage.py runserver --noreload 127.0.0.1:$(PORT)
+
+# The example project as in production: web, worker and beat.
+stack: $(VENV)/.test
+	@BIN=$(BIN) PORT=$(PORT) exec bash example_project/stack.sh
+
+test: $(VENV)/.test
+	$(BIN)/python -m pytest -q -rsfE $(ARGS)
+
+dev: $(VENV)/.dev
+
+lint: dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+	DATABASE_URL=sqlite:///:memory: $(BIN)/python manage.py makemigrations --check --dry-run
+
+chaos: $(VENV)/.test
+	$(BIN)/python -m tests.chaos $(ARGS)
+
+bench: $(VENV)/.test
+	@$(BIN)/python -c 'import sys; sys.version_info < (3, 12) and sys.exit("chat-sdk needs Python 3.12: make bench PYTHON=python3.12 VENV=.venv-bench")'
+	$(BIN)/python -m benchmarks $(ARGS)
