@@ -31,13 +31,21 @@ def pytest_generate_tests(metafunc):
         metafunc.parametrize("backend", marker.args if marker else backends.ALL, indirect=True)
 
 
-@pytest.hookimpl(wrapper=True)
-def pytest_runtest_makereport(item, call):
+def refuse_skip(report):
     """With TEST_REQUIRE_ALL, a test may be skipped only because Python is too old for it."""
-    report = yield
     if report.skipped and os.environ.get("TEST_REQUIRE_ALL") and "3.12" not in report.longrepr[2]:
         report.outcome, report.longrepr = "failed", report.longrepr[2]
     return report
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_runtest_makereport():
+    return refuse_skip((yield))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_make_collect_report():
+    return refuse_skip((yield))
 
 
 def pytest_terminal_summary(terminalreporter):
