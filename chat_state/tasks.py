@@ -1,8 +1,11 @@
 """Celery tasks. ``app.autodiscover_tasks()`` imports this, which puts them on beat's schedule."""
 
+from datetime import timedelta
+
 from celery import current_app, shared_task
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
+from django.utils.timezone import now
 
 from chat_state.runtime import broker, recovery, registry, sweeps
 
@@ -46,4 +49,6 @@ def _sweep(job: str) -> None:
 if getattr(settings, "CHAT_STATE_BEAT", True):
     for _job, _every in _SCHEDULE.items():
         _task = f"{__name__}.{_job}"
-        current_app.conf.beat_schedule.setdefault(_task, {"task": _task, "schedule": _every})
+        # Due at once. A beat that is redeployed often, without its file, would else never sweep.
+        _entry = {"task": _task, "schedule": _every, "last_run_at": now() - timedelta(days=2)}
+        current_app.conf.beat_schedule.setdefault(_task, _entry)

@@ -31,7 +31,7 @@ SequenceKind = Literal["list", "queue"]
 Decision = Callable[[View], tuple[T, Change | None]]
 
 # Each lost race is someone else's progress, so only a broken store keeps one caller out so long.
-_CONTENTION_LIMIT = 60.0
+_MAX_RACES = 5000
 
 
 def lease_lost(fence: Fence) -> LeaseLost:
@@ -120,23 +120,31 @@ class TurnStorage(ABC):
 
         A ``view`` from earlier saves the first load, but only a commit proves it current.
         """
-        give_up_at, races = time.monotonic() + _CONTENTION_LIMIT, 0
-        while races < 10 or time.monotonic() < give_up_at:
-            is_fresh = view is None
-            view = view or self.load(conversation, turn_id, action_id)
+
+        def attempt(earlier: View | None = None) -> list[T]:
+            """The result, or nothing if the race was lost."""
+            view = earlier or self.load(conversation, turn_id, action_id)
             result, writes = decide(view)
             if writes is None:
-                if is_fresh:
-                    return result
-            elif not view.head.version and (view.turn or view.action):
+                return [] if earlier else [result]
+            if not view.head.version and (view.turn or view.action):
                 # "No head" can come true twice, so it cannot vouch for a record that we read.
                 self.commit(view, change(view))
-            elif self.commit(view, writes):
-                return result
-            view, races = None, races + 1
-            if races > 2:
-                time.sleep(random.uniform(0, min(0.001 * races, 0.02)))
-        raise StoreUnavailable("The store refused every write to one conversation for a minute.")
+                return []
+            return [result] if self.commit(view, writes) else []
+
+        done = (view and attempt(view)) or attempt()
+        for _ in range(_MAX_RACES):
+            if done := done or self.contended(conversation, attempt):
+                return done[0]
+        raise StoreUnavailable(
+            f"The store refused {_MAX_RACES} writes to one conversation in a row."
+        )
+
+    def contended(self, conversation: Conversation, attempt: Callable[[], T]) -> T:
+        """Try again after a lost race. A store that can make rivals queue does so here."""
+        time.sleep(random.uniform(0, 0.004))
+        return attempt()
 
     def sweep(self, batch_size: int, dry_run: bool) -> Iterator[int]:
         """Remove expired failed turns, each through its head, since a retry may race for it."""

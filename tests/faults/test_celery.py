@@ -148,12 +148,7 @@ def test_beat_sweeps_and_resumes_with_no_schedule_of_the_users(
     outlast(store)
     env = sites.project(backend, store, tape, {"bot": ("celery", {})}, CELERY_BROKER_URL=broker.url)
     sites.celery(children, APP, env, *sites.WORKER, "--pool", "solo")
-
-    # Beat runs a task one interval after it last did. So let it write its file an hour ago.
-    beat = ("beat", "-s", str(tmp_path / "schedule"), "-l", "info")
-    earlier = children.start("-m", "tests.project.an_hour_ago", beat[2], env=env)
-    assert earlier.wait(90) == 0
-    sites.celery(children, APP, env, *beat)
+    sites.celery(children, APP, env, "beat", "-s", str(tmp_path / "schedule"))
 
     assert tape.wait_for("end") == [["stranded"]]
     wait_until(lambda: children.logs().count(" succeeded ") >= 5)

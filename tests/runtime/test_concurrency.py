@@ -4,7 +4,8 @@ import time
 import pytest
 
 from chat_state.exceptions import InvalidValue, LeaseLost, QueueFull
-from tests.support.backends import SHARED
+from chat_state.runtime.admission import Admission
+from tests.support.backends import DATABASES, SHARED
 from tests.support.events import click, follow_up, mention
 
 
@@ -140,6 +141,27 @@ def test_a_stalled_twin_cannot_record_a_finished_event_again(make_bot, ran, monk
 
     monkeypatch.setattr(turns, "commit", commit_after_the_twin_and_a_sweep)
     assert (bot.dispatch(mention()), ran) == ("duplicate", ["hi"])
+
+
+@pytest.mark.backends(*DATABASES)
+def test_after_one_lost_race_rivals_queue_for_the_head(make_channel, children):
+    channel = make_channel(concurrency="serial")
+    channel.on_message(lambda thread, message: None)
+    channel.dispatch(mention("makes the head"))
+    turns = channel.store.storage.turns
+    load, loads = turns.load, []
+
+    def record(number, barrier):
+        turns.load = lambda *arguments: loads.append(1) or load(*arguments)
+        barrier.wait()
+        most = 0
+        for item in range(15):
+            loads.clear()
+            Admission(channel, mention(f"{number}:{item}")).admit(None)
+            most = max(most, len(loads))
+        return most
+
+    assert max(children.race(6, record)) == 2
 
 
 def test_many_async_turns_wait_on_the_loop_and_not_in_threads(make_channel):

@@ -1,6 +1,7 @@
 """Runs one store operation: on which connection, in what transaction, and how often."""
 
 import random
+import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
@@ -25,9 +26,13 @@ T = TypeVar("T")
 _TRIES = 50
 
 
+class _Underway(threading.local):
+    connection: BaseDatabaseWrapper | None = None
+
+
 class Database:
     def __init__(self, using: str | None) -> None:
-        self._using = using
+        self._using, self._underway = using, _Underway()
 
     @property
     def alias(self) -> str:
@@ -35,11 +40,25 @@ class Database:
         return self._using or router.db_for_write(CacheEntry)
 
     def run(self, work: Callable[[BaseDatabaseWrapper], T], *, atomic: bool = False) -> T:
+        if connection := self._underway.connection:
+            return work(connection)
         connection = connections[self.alias]
         if _may_use(connection):
             return self._retry(connection, work, atomic)
         with spares.borrow(connection) as spare:
             return self._retry(spare, work, atomic)
+
+    def run_together(self, work: Callable[[BaseDatabaseWrapper], T]) -> T:
+        """One transaction, which the operations that ``work`` calls become part of."""
+
+        def enclose(connection: BaseDatabaseWrapper) -> T:
+            self._underway.connection = connection
+            try:
+                return work(connection)
+            finally:
+                self._underway.connection = None
+
+        return self.run(enclose, atomic=True)
 
     def _retry(
         self,

@@ -1,7 +1,8 @@
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from time import monotonic
-from typing import Any
+from typing import Any, TypeVar
 
+from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Q, QuerySet
 
 from chat_state import models
@@ -39,6 +40,8 @@ from chat_state.stores.records import (
     View,
 )
 from chat_state.stores.storage import TurnStorage
+
+T = TypeVar("T")
 
 
 def _rows(*conditions: Q, **lookups: Any) -> QuerySet[models.Turn, tuple[Any, ...]]:
@@ -106,6 +109,13 @@ class Turns(Table, TurnStorage):
             actions = models.Action.objects.using(using)
             actions.filter(id=action.id).update(**columns(action, DECISION_COLUMNS))
         return True
+
+    def contended(self, conversation: Conversation, attempt: Callable[[], T]) -> T:
+        def with_the_head_locked(connection: BaseDatabaseWrapper) -> T:
+            hold(models.Conversation.objects.using(connection.alias).filter(id=conversation.id))
+            return attempt()
+
+        return self.database.run_together(with_the_head_locked)
 
     def _swap_head(self, using: str, view: View, head: Head) -> bool:
         id_, scope, channel, key = view.conversation
