@@ -26,7 +26,6 @@ $(VENV)/.dev: $(VENV)/.test
 # The example project, on SQLite. Slack and Celery need their extras.
 demo: $(VENV)/$(if $(SLACK_BOT_TOKEN)$(CELERY_BROKER_URL)$(REDIS_URL)$(DATABASE_URL),.test,.demo)
 	$(BIN)/python manage.py migrate --verbosity 0
-	@$(BIN)/python manage.py resume_turns --verbosity 0
 	@$(BIN)/python manage.py demo_admin
 	@echo "Chat at http://127.0.0.1:$(PORT)/ and the admin at http://127.0.0.1:$(PORT)/admin/"
 	$(BIN)/python manage.py runserver --noreload 127.0.0.1:$(PORT)

@@ -13,8 +13,9 @@ from django.template.response import TemplateResponse
 from django.urls import URLPattern, path, reverse
 
 from chat_state.admin import where
-from chat_state.fields import escape
+from chat_state.fields import DigestField, escape
 from chat_state.stores.database.clock import Now
+from chat_state.stores.ids import is_digest
 
 _LAST_PAGE = 100_000
 
@@ -68,12 +69,19 @@ class ReadOnlyAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         rows: QuerySet[Any] = super().get_queryset(request).annotate(now=Now())
         return rows.using(where.database())
 
+    def get_object(self, request: HttpRequest, object_id: str, from_field: Any = None) -> Any:
+        if isinstance(self.opts.pk, DigestField) and not is_digest(object_id):
+            return None
+        return super().get_object(request, object_id, from_field)
+
     def get_search_results(
         self, request: HttpRequest, queryset: QuerySet[Any], search_term: str
     ) -> tuple[QuerySet[Any], bool]:
         """As one phrase, in the form in which it is stored."""
         phrase = escape(search_term.strip())
         matches = [(f"{name}__icontains", phrase) for name in self.search_fields if phrase]
+        if is_digest(phrase) and isinstance(self.opts.pk, DigestField):
+            matches.append(("pk", phrase))
         return queryset.filter(Q(*matches, _connector=Q.OR)), False
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:

@@ -18,6 +18,7 @@ from chat_state.admin.turns import status_badge, wait_time
 from chat_state.runtime import registry
 from chat_state.stores.codec import decode
 from chat_state.stores.database.clock import Now, live
+from chat_state.stores.ids import is_digest
 from chat_state.stores.records import Conversation, Scope
 
 _QUEUE_SHOWN = 50
@@ -33,7 +34,7 @@ _NAMED_BY: list[tuple[Any, str, str]] = [
 
 
 def _find(ref: str) -> Conversation:
-    for model, ref_column, key_column in _NAMED_BY if ref.isalnum() and ref.isascii() else ():
+    for model, ref_column, key_column in _NAMED_BY if is_digest(ref) else ():
         rows = model.objects.using(where.database()).filter(**{ref_column: ref})
         for prefix, channel, key in rows.values_list("prefix", "channel", key_column)[:1]:
             return Scope.of(prefix, channel).conversation(key)

@@ -17,6 +17,7 @@ from django.utils.translation import gettext
 
 from chat_state.admin.base import ReadOnlyAdmin
 from chat_state.exceptions import ChatStateError
+from chat_state.stores.ids import is_digest
 
 
 def audit(request: HttpRequest, model: type[Model], id_: str | None, what: str, done: str) -> None:
@@ -89,7 +90,7 @@ class OperableAdmin(ReadOnlyAdmin):
 
     def _view(self, op: Operation, request: HttpRequest) -> HttpResponse:
         targets = set((request.POST if request.method == "POST" else request.GET).getlist("target"))
-        ids = [id_ for target in targets if (id_ := target[:40]).isalnum() and id_.isascii()]
+        ids = [id_ for target in targets if is_digest(id_ := target.partition(".")[0])]
         found = op.rows().filter(pk__in=ids)
         rows = [row for row in found if op.target(row) in targets and op.applies(row)]
         if request.method != "POST":

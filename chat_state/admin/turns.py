@@ -82,7 +82,8 @@ class TurnAdmin(ConversationColumn, OperableAdmin):
         *("attempt", "deaths", "holder", "traceback"),
     )
     list_filter = (StatusFilter, ChannelFilter)
-    search_fields = ("conversation", "id")
+    search_fields = ("conversation",)
+    search_help_text = _("A conversation, or a turn's id from the log.")
     ordering = ("-queued_at",)
     operations = (RETRY, DISCARD)
     actions = ("retry", "discard")

@@ -14,6 +14,7 @@ from chat_state.runtime.runner import Runner
 from chat_state.stores import StateStore
 from chat_state.stores.arguments import check_key
 from chat_state.stores.changes import change
+from chat_state.stores.ids import is_digest
 from chat_state.stores.records import Change, Conversation, Scope, Turn, View
 
 if TYPE_CHECKING:
@@ -59,7 +60,7 @@ def _change_failed(store: StateStore, scope: Scope, turn_id: str, *, keep: bool)
         return turn, change(view, remove=turn, remember=True)
 
     turn_id = check_key(turn_id, "turn_id")
-    found = store.storage.turns.find(turn_id) if turn_id.isalnum() and turn_id.isascii() else None
+    found = store.storage.turns.find(turn_id) if is_digest(turn_id) else None
     if found is None or found.conversation.scope != scope.id:
         return None
     return store.storage.turns.transact(found.conversation, decide, turn_id)

@@ -1,6 +1,7 @@
 """Digests and owner names."""
 
 import os
+import re
 import socket
 from hashlib import blake2b
 
@@ -9,6 +10,11 @@ def digest(*parts: str) -> str:
     """40 hex digits. Each part carries its length, so ("a", "b:c") is not ("a:b", "c")."""
     text = "".join([f"{len(part)}:{part}" for part in parts])
     return blake2b(text.encode(errors="surrogatepass"), digest_size=20).hexdigest()
+
+
+def is_digest(text: str) -> bool:
+    """Check an id from outside with this: a digest column cannot be compared with any text."""
+    return re.fullmatch("[0-9a-f]{40}", text) is not None
 
 
 def nonce() -> str:

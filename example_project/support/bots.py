@@ -56,7 +56,7 @@ for mode in ("serial", "parallel", "drop"):
         store=StoreConfig(
             state=Ticket,
             concurrency=mode,
-            lock_ttl=10,
+            lock_ttl=5,
             transcripts=TranscriptsConfig(retention=timedelta(days=30), max_per_user=500),
         ),
     )

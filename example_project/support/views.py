@@ -94,6 +94,15 @@ def click(
     return _dispatch(channel, event, "click", f"{'A stranger' if stranger else 'You'}: {choice}")
 
 
+@require_POST
+@api
+def resume(
+    request: HttpRequest, channel: Channel[Ticket], conversation: str, visitor: str
+) -> dict[str, object]:
+    """Without Celery beat the open page stands in for cron, so that a crash heals here too."""
+    return {"ran": channel.resume() if channel.delivery == "inline" else 0}
+
+
 def _event_id(request: HttpRequest) -> str:
     if not re.fullmatch(r"[\w-]{1,64}", id_ := request.POST.get("id", ""), re.ASCII):
         raise InvalidValue("id must be 1 to 64 letters, digits or dashes.")

@@ -6,6 +6,7 @@ import shutil
 
 import pytest
 
+from chat_state.testing.helpers import wait_until
 from tests.support import sites
 from tests.support.servers import free_port
 
@@ -85,6 +86,15 @@ def test_a_refund_survives_a_restart_and_is_paid_once(page, demo):
     page.emulate_media(color_scheme="dark")
     page.set_viewport_size({"width": 390, "height": 800})
     shoot(page, "chat-phone")
+
+
+def test_a_message_whose_server_is_killed_mid_turn_is_answered(page, demo):
+    page.goto(demo.start(THINKING_SECONDS="600"))
+    say(page, "Hello")
+    wait_until(lambda: "1 running" in demo.manage("chat_state_status"))
+    demo.crash()
+    demo.start()
+    expect(page.locator(".bot .bubble")).to_have_text([re.compile("^Hello!")])
 
 
 def test_a_burst_under_each_mode(page, demo):

@@ -78,6 +78,15 @@ def test_text_needs_the_turn_or_transcript_permission(staff, bot):
     assert crawl(staff("view_user"), LISTS) == {}
 
 
+def test_odd_searches_and_ids_are_no_error(staff, bot):
+    client, odd = staff(), "\U0001f600\xe9"
+    for name in LISTS:
+        for text in (odd, "\0"):
+            page(client, f"{name}/", q=text)
+            assert client.get(f"{BASE}{name}/{text}/change/").status_code in (302, 404)
+    assert "private" in page(client, "turn/", q=bot.failed()[0].turn_id)
+
+
 def test_a_value_cannot_be_guessed_through_the_url(staff, bot):
     for query in ("cacheentry/?value__startswith=%22b", "action/?terms__contains=private"):
         assert staff().get(BASE + query).status_code == 400

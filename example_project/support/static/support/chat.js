@@ -18,13 +18,17 @@ function complain(text) {
   Object.assign($("#problem"), { textContent: text, hidden: !text });
 }
 
-async function post(path, fields) {
+function send(path, fields) {
   const body = new URLSearchParams({ id: newId(), ...fields });
   body.set("csrfmiddlewaretoken", $("[name=csrfmiddlewaretoken]").value);
+  return fetch(`/api/${mode()}/${path}/`, { method: "POST", body });
+}
+
+async function post(path, fields) {
   complain("");
   setTimeout(refresh, 60);
   try {
-    const response = await fetch(`/api/${mode()}/${path}/`, { method: "POST", body });
+    const response = await send(path, fields);
     if (!response.ok) complain((await response.json()).error);
     await refresh();
     return response.ok;
@@ -114,6 +118,7 @@ $("#reset").onclick = () => {
   location.reload();
 };
 
+setInterval(() => send("resume").catch(() => null), 3000);
 (async () => {
   for (;; await pause(500)) if (!document.hidden) await refresh().catch(() => null);
 })();
