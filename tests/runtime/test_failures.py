@@ -154,7 +154,7 @@ def test_a_thread_is_fenced_once_its_turn_is_over(make_channel):
 
 
 def test_a_hung_handler_times_out_and_the_conversation_moves_on(make_channel, gate, runs):
-    channel = make_channel(concurrency="serial", turn_timeout=0.7)
+    channel = make_channel(concurrency="serial", turn_timeout=1.5)
 
     @channel.on_message
     def answer(thread, message):

@@ -9,8 +9,8 @@ from chat_state.stores.ids import digest
 FIELDS = {
     records.Conversation: "id scope channel key",
     records.Head: "version last unfinished waiting expires_at",
-    records.Turn: "conversation id status position due_at owner attempt deaths needs_operator is_click "
-    "dedup_ttl user_ref subject_ref queued_at started_at failed_at expires_at "
+    records.Turn: "conversation id status position due_at owner attempt deaths needs_operator "
+    "is_click dedup_ttl user_ref subject_ref queued_at started_at failed_at expires_at "
     "error",
     records.StoredAction: "conversation id name terms user_ref created_at expires_at "
     "choice decided_by decider_ref decided_at",
