@@ -7,6 +7,7 @@ import pytest
 
 from chat_state import TranscriptsConfig
 from chat_state.exceptions import StoreUnavailable
+from chat_state.runtime.admission import Admission
 from chat_state.stores import MemoryStore
 from tests.support.events import mention, texts
 
@@ -34,21 +35,12 @@ def test_an_outage_at_any_write_leaves_no_half_recorded_turn(make_channel):
         channel.on_message(lambda thread, message: thread.set_state(message.text))
         store.fail_at = fail_at
         with suppress(StoreUnavailable):
-            if store.storage.turns.load(channel.scope.conversation("c")) and _record(channel):
-                break
+            Admission(channel, mention()).admit(None)
+            break
         store.fail_at = None
         channel.dispatch(mention())
         assert (channel.thread("c").state(), channel.resume()) == ("hi", 0)
     assert fail_at > 10
-
-
-def _record(channel):
-    from django.db import transaction
-
-    with transaction.atomic():
-        outcome = channel.dispatch(mention())
-        transaction.set_rollback(True)
-    return outcome == "queued"
 
 
 def test_the_cost_of_a_transcript_does_not_grow_with_it(make_channel):
