@@ -92,7 +92,7 @@ def test_a_decision_survives_a_kill_before_its_handler(make_channel, children, t
     tokens = channel.thread("c").approval("refund", 1, choices=["yes", "no"], allowed=["U1"])
 
     def victim():
-        die_at_commit(channel.store, lambda change: change.action, after=True)
+        signals.turn_started.connect(lambda **kwargs: die(), weak=False)
         channel.dispatch(click(tokens["yes"]))
 
     assert children.fork(victim).was_killed()
