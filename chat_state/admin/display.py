@@ -25,9 +25,8 @@ def may_read_text(request: HttpRequest) -> bool:
 
 def text(value: str, limit: int = LINE) -> SafeString:
     """Escaped, with no token in it, and unable to turn the text around it right to left."""
-    # Redacting sees a little more than is shown, or the cut could leave most of a token.
-    shown = redact(value[: limit + 24])
-    shown = f"{shown[:limit]}\u2026" if len(value) > limit else shown
+    shown = redact(value)  # Before the cut, which could leave most of a token unrecognised.
+    shown = f"{shown[:limit]}\u2026" if len(shown) > limit else shown
     shown = shown.replace("\0", "\u2400").encode(errors="backslashreplace").decode()
     return format_html("<bdi>{}</bdi>", shown)
 

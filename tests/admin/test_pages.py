@@ -9,6 +9,7 @@ from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
 from chat_state import TranscriptsConfig, models
+from chat_state.admin import display
 from chat_state.runtime import registry
 from chat_state.stores import MemoryStore
 from chat_state.testing.helpers import outlast
@@ -67,6 +68,12 @@ def test_every_page_escapes_text_and_shows_no_token_or_cache_value(staff, bot, s
     assert "11\xa0bytes" in everything
     assert bot.token[3:] not in everything
     assert "bot token" not in everything
+
+
+@pytest.mark.backends("sqlite")
+def test_shortening_a_text_leaves_no_part_of_a_token(bot):
+    for padding in range(30):
+        assert "cs_" not in display.text("x" * padding + f"{bot.token} " * 20)
 
 
 def test_text_needs_the_turn_or_transcript_permission(staff, bot):
