@@ -1,13 +1,16 @@
 """Finding transcript entries quickly among millions."""
 
+from datetime import date, datetime, time, timedelta
 from typing import Any
 
+from django.contrib.admin.options import IncorrectLookupParameters
 from django.db.models import F, Q, QuerySet
 from django.http import HttpRequest
+from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
 from chat_state.admin import where
-from chat_state.admin.filters import ChannelFilter, DayFilter, InputFilter
+from chat_state.admin.filters import ChannelFilter, InputFilter
 from chat_state.exceptions import InvalidValue
 from chat_state.models import TranscriptEntry
 from chat_state.runtime.events import label
@@ -96,11 +99,20 @@ class RoleFilter(PlatformFilter):
     parameter_name = "role"
 
 
-class EntryDayFilter(DayFilter):
+class DayFilter(InputFilter):
+    title = _("date")
+    parameter_name = "date"
+    input_type = "date"
+
     def narrow(self, request: HttpRequest, rows: QuerySet[Any], value: str) -> QuerySet[Any]:
-        """Naming every scope lets the index on (scope, created_at) serve the range."""
-        ids = [scope.id for scope in scopes(request)]
-        return super().narrow(request, rows.filter(scope__in=ids), value)
+        # Naming every scope lets the index on (scope, created_at) serve the range.
+        rows = rows.filter(scope__in=[scope.id for scope in scopes(request)])
+        try:
+            start = datetime.combine(date.fromisoformat(value), time())
+            start = start.replace(tzinfo=timezone.get_current_timezone())
+            return rows.filter(created_at__gte=start, created_at__lt=start + timedelta(days=1))
+        except (ValueError, OverflowError) as error:
+            raise IncorrectLookupParameters(error) from error
 
 
-FILTERS = (UserFilter, ConversationFilter, ScopeFilter, PlatformFilter, RoleFilter, EntryDayFilter)
+FILTERS = (UserFilter, ConversationFilter, ScopeFilter, PlatformFilter, RoleFilter, DayFilter)

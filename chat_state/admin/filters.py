@@ -1,14 +1,11 @@
 """List filters that run no query of their own: ``DISTINCT`` is slow on a large table."""
 
 from collections.abc import Iterator
-from datetime import date, datetime, time, timedelta
 from typing import Any
 
 from django.contrib import admin
-from django.contrib.admin.options import IncorrectLookupParameters
 from django.db.models import QuerySet
 from django.http import HttpRequest
-from django.utils import timezone
 from django.utils.translation import gettext_lazy as _
 
 from chat_state.runtime import registry
@@ -48,17 +45,3 @@ class InputFilter(admin.SimpleListFilter):
 
     def narrow(self, request: HttpRequest, rows: QuerySet[Any], value: str) -> QuerySet[Any]:
         raise NotImplementedError
-
-
-class DayFilter(InputFilter):
-    title = _("date")
-    parameter_name = "date"
-    input_type = "date"
-
-    def narrow(self, request: HttpRequest, rows: QuerySet[Any], value: str) -> QuerySet[Any]:
-        try:
-            start = datetime.combine(date.fromisoformat(value), time())
-            start = start.replace(tzinfo=timezone.get_current_timezone())
-            return rows.filter(created_at__gte=start, created_at__lt=start + timedelta(days=1))
-        except (ValueError, OverflowError) as error:
-            raise IncorrectLookupParameters(error) from error

@@ -64,7 +64,7 @@ class Admission:
 
     def _decide(self, view: View) -> Ruling:
         known = view.turn
-        if known and schedule.is_expired(known, view.clock):
+        if known and known.is_expired(view.clock):
             return Verdict("again", view), change(view, remove=known)
         if view.finished or (known and (known.status != "failed" or known.needs_operator)):
             return self._refuse(Outcome.DUPLICATE, view)

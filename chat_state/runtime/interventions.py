@@ -35,9 +35,7 @@ class FailedTurn:
 
 def live_failures(store: StateStore, scope: Scope) -> Iterator[Turn]:
     now = store.now()
-    return (
-        turn for turn in store.storage.turns.failed(scope) if not schedule.is_expired(turn, now)
-    )
+    return (turn for turn in store.storage.turns.failed(scope) if not turn.is_expired(now))
 
 
 def failed(channel: "Channel") -> list[FailedTurn]:
@@ -53,7 +51,7 @@ def failed(channel: "Channel") -> list[FailedTurn]:
 def _change_failed(store: StateStore, scope: Scope, turn_id: str, *, keep: bool) -> Turn | None:
     def decide(view: View) -> tuple[Turn | None, Change | None]:
         turn = view.turn
-        if turn is None or turn.status != "failed" or schedule.is_expired(turn, view.clock):
+        if turn is None or turn.status != "failed" or turn.is_expired(view.clock):
             return None, None
         if keep:
             return turn, change(view, update=(turn, schedule.queued(turn, view)))

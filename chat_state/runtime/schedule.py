@@ -27,10 +27,6 @@ def is_dead(turn: Turn, clock: float) -> bool:
     return turn.status == "running" and (turn.due_at or 0) <= clock
 
 
-def is_expired(turn: Turn, clock: float) -> bool:
-    return turn.expires_at is not None and turn.expires_at <= clock
-
-
 def next_turn(view: View, rules: Rules) -> Turn | None:
     """The turn that anyone may claim now. Only the front, unless turns may overlap."""
     for turn in (view.front, view.soonest if rules.mode == "parallel" else None):

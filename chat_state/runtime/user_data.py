@@ -6,7 +6,7 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from chat_state.runtime import registry, schedule, transcripts
+from chat_state.runtime import registry, transcripts
 from chat_state.runtime.actions import Terms
 from chat_state.runtime.events import identifier
 from chat_state.runtime.tokens import redact
@@ -72,7 +72,7 @@ class UserData(NamedTuple):
         turns, now = self.store.storage.turns, self.store.now()
         for turn in turns.of_user(self._ref):
             contents = turns.contents(turn.id)
-            if contents is None or schedule.is_expired(turn, now):
+            if contents is None or turn.is_expired(now):
                 continue
             payload = decode(redact(contents.payload))
             record: Record = {"turn_id": turn.id, "conversation": turn.conversation.key}

@@ -71,6 +71,9 @@ class Turn(NamedTuple):
     expires_at: float | None = None
     error: str = ""
 
+    def is_expired(self, clock: float) -> bool:
+        return self.expires_at is not None and self.expires_at <= clock
+
 
 class TurnContents(NamedTuple):
     payload: str

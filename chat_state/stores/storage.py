@@ -151,7 +151,7 @@ class TurnStorage(ABC):
 
         def remove(view: View) -> tuple[bool, Change | None]:
             turn = view.turn
-            if turn is None or turn.expires_at is None or turn.expires_at > view.clock:
+            if turn is None or not turn.is_expired(view.clock):
                 return False, None
             return True, change(view, remove=turn)
 

@@ -16,6 +16,7 @@ from chat_state.models import CacheEntry
 from chat_state.process.threads import in_own_thread
 from chat_state.process.transactions import in_test_case
 from chat_state.stores.database import errors
+from chat_state.stores.database.clock import read_clock
 from chat_state.stores.database.spares import spares
 from chat_state.stores.ids import digest
 
@@ -47,6 +48,9 @@ class Database:
             return self._retry(connection, work, atomic)
         with spares.borrow(connection) as spare:
             return self._retry(spare, work, atomic)
+
+    def now(self) -> float:
+        return self.run(lambda connection: read_clock(connection.alias))
 
     def run_together(self, work: Callable[[BaseDatabaseWrapper], T]) -> T:
         """One transaction, which the operations that ``work`` calls become part of."""

@@ -12,7 +12,7 @@ from chat_state.stores.base import StateStore
 from chat_state.stores.codec import decode, encode
 from chat_state.stores.database import keyed, postgres
 from chat_state.stores.database.actions import Actions
-from chat_state.stores.database.clock import NOW_SQL, read_clock
+from chat_state.stores.database.clock import NOW_SQL
 from chat_state.stores.database.database import Database
 from chat_state.stores.database.jobs import Jobs
 from chat_state.stores.database.sequences import Sequences
@@ -117,7 +117,7 @@ class DatabaseStore(StateStore):
         return Sweeper(self._database, self.key_prefix).sweep(kind, batch_size, dry_run)
 
     def now(self) -> float:
-        return self._database.run(lambda connection: read_clock(connection.alias))
+        return self._database.now()
 
     def can_renew(self) -> bool:
         return not in_test_case(connections[self.using])

@@ -6,7 +6,6 @@ from typing import Any
 from django.db.models import Exists, OuterRef, QuerySet
 
 from chat_state import models
-from chat_state.stores.database.clock import read_clock
 from chat_state.stores.database.database import Database, Table
 from chat_state.stores.database.queries import delete
 
@@ -65,7 +64,7 @@ class Sweeper(Table):
     def sweep(self, kind: str, size: int, dry_run: bool) -> Iterator[int]:
         expired = {
             "prefix": self.prefix,
-            "expires_at__lte": self.database.run(lambda c: read_clock(c.alias)),
+            "expires_at__lte": self.database.now(),
         }
         rows = _ROWS[kind].filter(**expired)
         if kind == "lists" and not dry_run:

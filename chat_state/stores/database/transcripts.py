@@ -1,7 +1,7 @@
 from collections.abc import Iterator
 
 from chat_state.models import TranscriptEntry, TranscriptHead
-from chat_state.stores.database.clock import Now, after, live, read_clock
+from chat_state.stores.database.clock import Now, after, live
 from chat_state.stores.database.database import Table, atomic, autocommit
 from chat_state.stores.database.fence import pass_fence
 from chat_state.stores.database.queries import delete, hold, insert, plain
@@ -58,6 +58,6 @@ class Transcripts(Table, TranscriptStorage):
     def sweep_older(
         self, scope: Scope, max_age: float, batch_size: int, dry_run: bool
     ) -> Iterator[int]:
-        cutoff = self.database.run(lambda c: read_clock(c.alias)) - max_age
+        cutoff = self.database.now() - max_age
         old = TranscriptEntry.objects.filter(live(), scope=scope.id, created_at__lte=cutoff)
         return purge(self.database, old, "created_at", batch_size, dry_run)

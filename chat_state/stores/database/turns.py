@@ -159,9 +159,7 @@ class Turns(Table, TurnStorage):
         return self._all(Q(user_ref=user_ref) | Q(subject_ref=user_ref))
 
     def expired(self, batch_size: int) -> Iterator[list[Turn]]:
-        due = models.Turn.objects.filter(
-            prefix=self.prefix, expires_at__lte=self.database.run(lambda c: read_clock(c.alias))
-        )
+        due = models.Turn.objects.filter(prefix=self.prefix, expires_at__lte=self.database.now())
         for ids in due_batches(self.database, due, "expires_at", batch_size):
             yield list(self._all(Q(id__in=ids)))
 
