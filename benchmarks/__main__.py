@@ -16,7 +16,7 @@ if unknown := set(chosen) - set(SECTIONS):
     parser.error(f"no such section: {min(unknown)}")
 
 with ExitStack() as stack:
-    backends.set_up(stack, throwaway=True)
+    backends.set_up(stack)
     if backends.skipped:
         parser.error(f"the benchmark needs every server: {backends.skipped}")
     print(

@@ -13,8 +13,8 @@ from benchmarks.timing import blocking, interleave, table
 from benchmarks.workloads import TEXT, TTL, bot, message, new_store
 from chat_state import Channel
 from chat_state.process.callers import run_blocking
-from chat_state.runtime.admission import Admission
-from chat_state.runtime.runner import Runner
+from chat_state.runtime.turns.admission import Admission
+from chat_state.runtime.turns.runner import Runner
 from chat_state.stores import DatabaseStore, RedisStore, StateStore
 from tests.support import backends
 
@@ -30,7 +30,7 @@ def filled_postgres(times: int) -> StateStore:
     row = {"id": "md5(n::text) || '00000000'", "prefix": "'chat_state'"}
     servers.fill(alias, "cacheentry", KEYS * times, key="n", value="n", expires_at=later, **row)
     count, named = CONVERSATIONS * times, row | {"channel": "'bot'", "key": "n"}
-    servers.fill(alias, "receipt", count, expires_at=later, **row)
+    servers.fill(alias, "finishedevent", count, expires_at=later, **row)
     servers.fill(alias, "subscription", count, **named)
     servers.fill(alias, "threadstate", count, value="n", tag="n", **named)
     idle = {"scope": "'s'", "version": "n", "last": 1, "unfinished": 0, "waiting": 0}
@@ -54,11 +54,11 @@ def through_a_queue(store: StateStore, depth: int) -> Callable[[int], object]:
     channel = bot(store, max_pending=2 * depth)
 
     def record(number: int) -> None:
-        Admission(channel, message(number, "queue")).admit(None)
+        Admission(channel.setup, message(number, "queue")).admit()
 
     def record_one_and_run_one(number: int) -> None:
         record(number)
-        assert run_blocking(Runner(channel, channel.scope.conversation("queue")).run_next)
+        assert run_blocking(Runner(channel.setup, channel.scope.conversation("queue")).run_next)
 
     for number in range(-depth, 0):
         record(number)

@@ -9,6 +9,8 @@ from chat_state.checks import check_stores, check_stores_for_deploy
 
 
 class ChatStateConfig(AppConfig):
+    """Registers the checks, and imports every installed app's ``bots.py``."""
+
     name = "chat_state"
     verbose_name = _("Chat state")
     default_auto_field = "django.db.models.BigAutoField"

@@ -35,11 +35,11 @@ def check_stores_for_deploy(**kwargs: Any) -> list[CheckMessage]:
     ]
     return found + [
         Error(
-            f"Channel {name!r} has delivery='celery' on a {type(channel.store).__name__}, "
-            "whose turns no worker can see.",
+            f"Channel {name!r} has delivery={channel.delivery!r} on a "
+            f"{type(channel.store).__name__}, whose turns no worker can see.",
             hint,
             id="chat_state.E006",
         )
         for name, channel in registry.channels.items()
-        if channel.delivery == "celery" and not channel.store.durable
+        if channel.setup.delivery.needs_shared_store and not channel.store.durable
     ]

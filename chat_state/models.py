@@ -1,15 +1,19 @@
 """The tables of ``DatabaseStore``. Write to them through the store, which keeps them consistent.
 
 No ``__str__`` holds a key, a user id or message text: the admin log would keep it for good.
+A new column needs ``null`` or ``db_default``, so that workers of the last release can still insert.
 """
 
 from django.db import models
+from django.db.models.functions import Coalesce
 from django.utils.translation import gettext_lazy as _
 
 from chat_state.fields import AnyTextField, DigestField, JSONTextField, MomentField
 
 
 class Row(models.Model):
+    """A row that is found by a digest, and belongs to one key prefix."""
+
     id = DigestField(primary_key=True)
     prefix = AnyTextField(_("key prefix"))
 
@@ -22,6 +26,8 @@ class Row(models.Model):
 
 
 class Subscription(Row):
+    """A channel's subscription to a conversation, or a store's own if it has no channel."""
+
     channel = AnyTextField(_("channel"), default="")
     key = AnyTextField(_("key"))
 
@@ -32,6 +38,8 @@ class Subscription(Row):
 
 
 class Lock(Row):
+    """A lock that was taken on a store. A turn's lease is in the turn's row."""
+
     key = AnyTextField(_("key"))
     owner = AnyTextField(_("holder"))
     owner_ref = DigestField()
@@ -46,6 +54,8 @@ class Lock(Row):
 
 
 class CacheEntry(Row):
+    """A value that was set on a store."""
+
     key = AnyTextField(_("key"))
     value = JSONTextField()
     expires_at = MomentField(_("expires"), null=True, db_index=True)
@@ -67,6 +77,8 @@ class Sequence(Row):
 
 
 class SequenceItem(models.Model):
+    """One item of a list or queue."""
+
     sequence = models.ForeignKey(
         Sequence, models.DO_NOTHING, db_constraint=False, db_index=False, related_name="+"
     )
@@ -94,15 +106,21 @@ class Conversation(Row):
     unfinished = models.IntegerField(_("unfinished turns"))
     waiting = models.IntegerField(_("waiting turns"))
     expires_at = MomentField()
+    due_at = MomentField(null=True)
 
     class Meta:
         verbose_name = _("conversation")
         verbose_name_plural = _("conversations")
         default_permissions = ("view",)
-        indexes = (models.Index(fields=["unfinished", "expires_at"], name="chat_state_conv_idle"),)
+        indexes = (
+            models.Index(fields=["unfinished", "expires_at"], name="chat_state_conv_idle"),
+            models.Index(fields=["scope", "due_at"], name="chat_state_conv_due"),
+        )
 
 
 class ThreadState(Row):
+    """A conversation's state, with the tag by which a write knows that it is unchanged."""
+
     channel = AnyTextField()
     key = AnyTextField()
     value = JSONTextField()
@@ -110,6 +128,8 @@ class ThreadState(Row):
 
 
 class InConversation(Row):
+    """A row that names its conversation."""
+
     scope = DigestField()
     channel = AnyTextField(_("channel"))
     conversation = AnyTextField(_("conversation"))
@@ -120,7 +140,7 @@ class InConversation(Row):
 
 
 class Turn(InConversation):
-    """An unfinished or failed turn. A finished one leaves only a ``Receipt``."""
+    """An unfinished or failed turn. A finished one leaves only a ``FinishedEvent``."""
 
     status = models.CharField(
         _("status"),
@@ -133,7 +153,13 @@ class Turn(InConversation):
         ],
     )
     position = models.BigIntegerField(null=True)
-    due_at = MomentField(null=True)
+    ready_at = MomentField(null=True)
+    lease_until = MomentField(null=True)
+    due_at = models.GeneratedField(
+        expression=Coalesce("lease_until", "ready_at"),
+        output_field=MomentField(null=True),
+        db_persist=True,
+    )
     owner = AnyTextField(_("holder"))
     attempt = models.IntegerField(_("attempts"))
     deaths = models.IntegerField(_("workers lost"))
@@ -143,6 +169,7 @@ class Turn(InConversation):
     user_ref = DigestField()
     subject_ref = DigestField()
     queued_at = MomentField(_("queued"))
+    first_started_at = MomentField(null=True)
     started_at = MomentField(_("started"), null=True)
     failed_at = MomentField(_("failed"), null=True)
     expires_at = MomentField(null=True, db_index=True)
@@ -159,7 +186,10 @@ class Turn(InConversation):
         )
         indexes = (
             models.Index(fields=["conversation_ref", "position"], name="chat_state_turn_order"),
-            models.Index(fields=["conversation_ref", "due_at"], name="chat_state_turn_due"),
+            models.Index(fields=["conversation_ref", "due_at", "id"], name="chat_state_turn_due"),
+            models.Index(fields=["scope", "status", "id"], name="chat_state_turn_status"),
+            models.Index(fields=["user_ref", "id"], name="chat_state_turn_user"),
+            models.Index(fields=["subject_ref", "id"], name="chat_state_turn_subject"),
         )
 
 
@@ -177,8 +207,8 @@ class TurnStep(models.Model):
         return f"step {self.id[:12]}"
 
 
-class Receipt(Row):
-    """The memory of a finished event, for deduplication."""
+class FinishedEvent(Row):
+    """The id of an event whose turn has finished. Until it expires, the event is a duplicate."""
 
     expires_at = MomentField(db_index=True)
 
@@ -213,6 +243,8 @@ class TranscriptHead(Row):
 
 
 class TranscriptEntry(models.Model):
+    """One line of a user's transcript."""
+
     prefix = AnyTextField(_("key prefix"))
     scope = DigestField()
     channel = AnyTextField(_("channel"))
@@ -224,6 +256,8 @@ class TranscriptEntry(models.Model):
     role = models.CharField(_("role"), max_length=64)
     platform = models.CharField(_("platform"), max_length=64)
     text = AnyTextField(_("text"))
+    turn_id = DigestField(db_default="")
+    step_id = DigestField(db_default="")
     created_at = MomentField(_("time"))
     expires_at = MomentField(_("expires"), null=True, db_index=True)
 

@@ -7,23 +7,26 @@ from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.utils.timezone import now
 
-from chat_state.runtime import broker, recovery, registry, sweeps
+from chat_state.runtime import registry, sweeps
+from chat_state.runtime.delivery.celery import RUN_TURN
+from chat_state.runtime.turns import recovery
 
 _SCHEDULE = {"resume_turns": 15} | dict.fromkeys(sweeps.JOBS, 3600)
 
 
-@shared_task(name=broker.RUN_TURN, ignore_result=True)
+@shared_task(name=RUN_TURN, ignore_result=True)
 def run_turn(channel: str, conversation: str, turn_id: str) -> None:
     if channel not in registry.channels:
         raise ImproperlyConfigured(
             f"This worker knows no channel {channel!r}. Define it in an installed app's bots.py."
         )
-    recovery.run_one(registry.channels[channel], conversation, turn_id)
+    recovery.run_one(registry.channels[channel].setup, conversation, turn_id)
 
 
 @shared_task(ignore_result=True)
 def resume_turns() -> None:
-    sweeps.despite_outages(list(registry.channels.values()), recovery.resume_by_delivery)
+    setups = [channel.setup for channel in registry.channels.values()]
+    sweeps.despite_outages(setups, recovery.resume_by_delivery)
 
 
 @shared_task(ignore_result=True)

@@ -4,7 +4,6 @@ from uuid import uuid4
 
 import pytest
 from django.db import connections
-from django.test.utils import setup_test_environment
 
 from chat_state import Channel, StoreConfig
 from chat_state.runtime import registry
@@ -21,8 +20,7 @@ cleanup = ExitStack()
 def pytest_configure(config):
     config.addinivalue_line("markers", "backends(*names): the stores to run on, instead of all")
     config.add_cleanup(cleanup.close)
-    backends.set_up(cleanup)
-    setup_test_environment()
+    backends.configure(cleanup)
 
 
 def pytest_generate_tests(metafunc):
@@ -53,6 +51,14 @@ def pytest_terminal_summary(terminalreporter):
     terminalreporter.write_line(f"Stores available: {', '.join(ran)}")
     for name, reason in backends.skipped.items():
         terminalreporter.write_line(f"Skipped {name}: {reason}", yellow=True)
+
+
+@pytest.fixture(scope="session")
+def django_db_setup(django_test_environment, django_db_blocker):
+    """Most tests need real commits, and keep apart by key prefix, so the databases stay open."""
+    with django_db_blocker.unblock(), ExitStack() as stack:
+        backends.create_databases(stack)
+        yield
 
 
 @pytest.fixture
@@ -94,7 +100,7 @@ def make_channel(store):
 
 
 @pytest.fixture(autouse=True)
-def isolation():
+def isolation(django_db_setup):
     yield
     registry.channels.clear()
     connections.close_all()

@@ -12,13 +12,15 @@ from chat_state.admin.columns import ConversationColumn
 from chat_state.admin.filters import ChannelFilter
 from chat_state.admin.operations import OperableAdmin, Operation
 from chat_state.models import Action
-from chat_state.runtime import interventions
 from chat_state.runtime.actions import Terms
+from chat_state.runtime.turns import operations as engine
 from chat_state.stores.database.clock import Now
-from chat_state.stores.database.rows import place_of
+from chat_state.stores.database.rows import conversation_of
 
 
 class DecidedFilter(admin.SimpleListFilter):
+    """Pending or decided."""
+
     title = _("status")
     parameter_name = "status"
 
@@ -33,6 +35,8 @@ class DecidedFilter(admin.SimpleListFilter):
 
 @admin.register(Action)
 class ActionAdmin(ConversationColumn, OperableAdmin):
+    """Live callbacks and approvals, never with their tokens."""
+
     list_display = ("name_", "status", "conversation_", "decided", "time_left")
     list_filter = (DecidedFilter, ChannelFilter)
     search_fields = ("name", "conversation", "decided_by")
@@ -47,8 +51,8 @@ class ActionAdmin(ConversationColumn, OperableAdmin):
             describe=lambda row: format_html(
                 "{}: {}", display.text(row.conversation), display.text(row.name)
             ),
-            perform=lambda row: interventions.revoke(
-                where.store_of(row.prefix), place_of(row), row.id
+            perform=lambda row: engine.revoke(
+                where.store_of(row.prefix), conversation_of(row), row.id
             ),
             applies=lambda row: row.decided_at is None,
         ),

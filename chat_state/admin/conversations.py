@@ -42,13 +42,13 @@ def _find(ref: str) -> Conversation:
 
 
 def _diagnose(
-    place: Conversation, queue: list[Any], failed: Any, subscribed: bool
+    conversation: Conversation, queue: list[Any], failed: Any, subscribed: bool
 ) -> tuple[str, str]:
     """A sentence, and its tone."""
     running = [turn for turn in queue if turn.status == "running"]
-    if where.channel_of(place.scope) is None:
+    if where.channel_of(conversation.scope) is None:
         return gettext("Its channel is no longer in this project, so nothing answers."), "error"
-    if any(turn.due_at <= turn.now for turn in running):
+    if any(turn.lease_until <= turn.now for turn in running):
         return gettext("The worker of a turn is gone. The turn waits to be resumed."), "error"
     if running:
         return gettext("A turn is running."), "success"
@@ -63,6 +63,8 @@ def _diagnose(
 
 @admin.register(models.Conversation)
 class ConversationAdmin(ReadOnlyAdmin):
+    """The list of conversations, and the page of one."""
+
     change_list_template = "admin/chat_state/conversations.html"
     list_display = ("conversation", "channel_", "unfinished", "waiting")
     list_display_links = None
@@ -96,22 +98,22 @@ class ConversationAdmin(ReadOnlyAdmin):
             raise Http404(gettext("No such channel is in this database."))
         return self._show(request, channel.scope.conversation(request.GET.get("key", "").strip()))
 
-    def _show(self, request: HttpRequest, place: Conversation) -> HttpResponse:
+    def _show(self, request: HttpRequest, conversation: Conversation) -> HttpResponse:
         using, readable = where.database(), display.may_read_text(request)
-        turns = models.Turn.objects.using(using).filter(live(), conversation_ref=place.id)
+        turns = models.Turn.objects.using(using).filter(live(), conversation_ref=conversation.id)
         turns = turns.annotate(now=Now())
         queue = list(turns.exclude(status="failed").order_by("position")[:_QUEUE_SHOWN])
         failed = turns.filter(status="failed").order_by("-failed_at").first()
-        subscribed = models.Subscription.objects.using(using).filter(id=place.id).exists()
-        state = models.ThreadState.objects.using(using).filter(id=place.id).first()
-        head = models.Conversation.objects.using(using).filter(id=place.id).first()
+        subscribed = models.Subscription.objects.using(using).filter(id=conversation.id).exists()
+        state = models.ThreadState.objects.using(using).filter(id=conversation.id).first()
+        head = models.Conversation.objects.using(using).filter(id=conversation.id).first()
         return self.page(
             request,
             "conversation",
             title=gettext("Conversation"),
-            key=display.text(place.key, 400),
-            channel=display.text(place.channel),
-            diagnosis=_diagnose(place, queue, failed, subscribed),
+            key=display.text(conversation.key, 400),
+            channel=display.text(conversation.channel),
+            diagnosis=_diagnose(conversation, queue, failed, subscribed),
             subscribed=subscribed,
             readable=readable,
             has_state=state is not None,
@@ -124,13 +126,13 @@ class ConversationAdmin(ReadOnlyAdmin):
 
     def _row(self, request: HttpRequest, turn: Any, readable: bool) -> list[object]:
         model = models.Lock if turn.status == "running" else models.Turn
-        operator = self.admin_site._registry.get(model)
+        operator = self.admin_site.is_registered(model) and self.admin_site.get_model_admin(model)
         return [
             display.event(turn.payload) if readable else gettext("(hidden)"),
             status_badge(turn),
             turn.attempt,
             wait_time(turn),
             display.holder(turn.owner),
-            display.time_left(turn.due_at, turn.now) if turn.status == "running" else "",
+            display.time_left(turn.lease_until, turn.now) if turn.status == "running" else "",
             operator.links(request, turn) if isinstance(operator, OperableAdmin) else "",
         ]

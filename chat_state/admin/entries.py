@@ -58,6 +58,8 @@ def in_conversation(request: HttpRequest, key: str) -> Q:
 
 
 class UserFilter(InputFilter):
+    """By a user's whole id."""
+
     title = _("user")
     parameter_name = "user"
 
@@ -66,6 +68,8 @@ class UserFilter(InputFilter):
 
 
 class ConversationFilter(InputFilter):
+    """By a conversation's whole key."""
+
     title = _("conversation")
     parameter_name = "conversation"
 
@@ -74,6 +78,8 @@ class ConversationFilter(InputFilter):
 
 
 class ScopeFilter(ChannelFilter):
+    """By channel, removed ones included."""
+
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
         stored = {(scope.channel, scope.channel) for scope in scopes(request)}
         return sorted(stored.union(super().lookups(request, model_admin)))
@@ -84,6 +90,8 @@ class ScopeFilter(ChannelFilter):
 
 
 class PlatformFilter(InputFilter):
+    """By a platform's name."""
+
     title = _("platform")
     parameter_name = "platform"
 
@@ -95,11 +103,15 @@ class PlatformFilter(InputFilter):
 
 
 class RoleFilter(PlatformFilter):
+    """By a role's name."""
+
     title = _("role")
     parameter_name = "role"
 
 
 class DayFilter(InputFilter):
+    """By a day in the viewer's time zone."""
+
     title = _("date")
     parameter_name = "date"
     input_type = "date"

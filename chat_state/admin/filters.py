@@ -12,6 +12,8 @@ from chat_state.runtime import registry
 
 
 class ChannelFilter(admin.SimpleListFilter):
+    """By one of the project's channels."""
+
     title = _("channel")
     parameter_name = "channel"
 
@@ -26,6 +28,8 @@ class ChannelFilter(admin.SimpleListFilter):
 
 
 class InputFilter(admin.SimpleListFilter):
+    """A filter with a box to type in, where a list of choices would be too long."""
+
     template = "admin/chat_state/input_filter.html"
     input_type = "text"
 
@@ -44,4 +48,5 @@ class InputFilter(admin.SimpleListFilter):
         return self.narrow(request, queryset, value) if value else queryset
 
     def narrow(self, request: HttpRequest, rows: QuerySet[Any], value: str) -> QuerySet[Any]:
+        """The rows that match what was typed."""
         raise NotImplementedError

@@ -13,10 +13,10 @@ from chat_state.admin import display, where
 from chat_state.admin.operations import OperableAdmin, Operation
 from chat_state.fields import escape
 from chat_state.models import Lock, Turn
-from chat_state.runtime import interventions
+from chat_state.runtime.turns import operations as engine
 from chat_state.stores.database.clock import Now
 from chat_state.stores.database.queries import delete
-from chat_state.stores.database.rows import place_of
+from chat_state.stores.database.rows import conversation_of
 from chat_state.stores.ids import digest
 
 _LEASES_SHOWN = 100
@@ -39,7 +39,9 @@ def _release_lock(lock: Lock) -> bool:
 
 def _release_lease(turn: Turn) -> bool:
     store, channel = where.store_of(turn.prefix), where.channel_of(turn.scope)
-    return interventions.release(store, place_of(turn), turn.id, turn.owner, channel)
+    return engine.release(
+        store, conversation_of(turn), turn.id, turn.owner, channel.setup if channel else None
+    )
 
 
 def _held(key: str, owner: str) -> str:
@@ -48,6 +50,8 @@ def _held(key: str, owner: str) -> str:
 
 @admin.register(Lock)
 class LockAdmin(OperableAdmin):
+    """Who holds what, with a button to release it."""
+
     change_list_template = "admin/chat_state/locks.html"
     list_display = fields = ("key_", "holder", "age", "time_left", "status")
     list_display_links = None
@@ -89,11 +93,11 @@ class LockAdmin(OperableAdmin):
                 display.text(t.channel),
                 display.holder(t.owner),
                 display.between(t.started_at, t.now),
-                display.time_left(t.due_at, t.now),
-                display.liveness(t.due_at, t.now),
+                display.time_left(t.lease_until, t.now),
+                display.liveness(t.lease_until, t.now),
                 self.links(request, t),
             )
-            for t in turns.order_by("due_at")[:_LEASES_SHOWN]
+            for t in turns.order_by("lease_until")[:_LEASES_SHOWN]
         ]
         context = {"leases": leases, "leases_cut": len(leases) == _LEASES_SHOWN}
         return super().changelist_view(request, context)

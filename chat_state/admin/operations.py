@@ -33,6 +33,8 @@ def audit(request: HttpRequest, model: type[Model], id_: str | None, what: str, 
 
 @dataclass(frozen=True)
 class Operation:
+    """One button: where it is offered, what it warns of, and what it does."""
+
     name: str
     label: Any
     permission: str
@@ -45,10 +47,13 @@ class Operation:
     """Changes whenever the row is no longer what the operator saw."""
 
     def target(self, row: Any) -> str:
+        """Names the row, as the operator saw it, in a link or a form."""
         return f"{row.pk}.{self.version(row)}"
 
 
 class OperableAdmin(ReadOnlyAdmin):
+    """A read-only page whose rows have ``operations``."""
+
     operations: ClassVar[tuple[Operation, ...]] = ()
 
     def get_urls(self) -> list[URLPattern]:
@@ -65,6 +70,7 @@ class OperableAdmin(ReadOnlyAdmin):
         return (*super().get_list_display(request), operations)
 
     def links(self, request: HttpRequest, row: Any) -> SafeString:
+        """The buttons that this user gets for this row."""
         offered = [
             (self.url(op.name, target=op.target(row)), op.label)
             for op in self.operations
@@ -74,6 +80,7 @@ class OperableAdmin(ReadOnlyAdmin):
         return format_html_join(" ", '<a class="button" href="{}">{}</a>', offered)
 
     def confirm(self, request: HttpRequest, op: Operation, rows: list[Any]) -> HttpResponse:
+        """The page that asks before an operation."""
         if not rows:
             self._tell(request, op, done=0, asked=1)
             return HttpResponseRedirect(self.url("changelist"))

@@ -33,12 +33,12 @@ def _user(request: HttpRequest) -> str:
     return user_id
 
 
-def _homes(request: HttpRequest) -> list[UserData]:
+def _by_channel(request: HttpRequest) -> list[UserData]:
     """Every channel of the project, on any store, and removed ones that left entries here."""
     current = where.channels_here() + where.channels_elsewhere()
     removed = entries.scopes(request).items()
-    return [UserData.of(channel.store, channel.name, _user(request)) for channel in current] + [
-        UserData.of(where.store_of(prefix), scope.channel, _user(request))
+    return [UserData.in_channel(channel.setup, _user(request)) for channel in current] + [
+        UserData.left_by(where.store_of(prefix), scope.channel, _user(request))
         for scope, prefix in removed
         if where.channel_of(scope.id) is None
     ]
@@ -46,6 +46,8 @@ def _homes(request: HttpRequest) -> list[UserData]:
 
 @admin.register(TranscriptEntry)
 class TranscriptAdmin(ConversationColumn, ReadOnlyAdmin):
+    """Entries, a user's history as a chat, and export and erasure."""
+
     list_display = ("time", "user", "excerpt", "conversation_")
     fields = ("time", "user", "role", "whole", "conversation_", "platform", "time_left")
     list_filter = entries.FILTERS
@@ -98,7 +100,7 @@ class TranscriptAdmin(ConversationColumn, ReadOnlyAdmin):
         )
 
     def _export(self, request: HttpRequest) -> HttpResponseBase:
-        pieces = stream_export(_user(request), _homes(request))
+        pieces = stream_export(_user(request), _by_channel(request))
         audit(request, TranscriptEntry, None, gettext("a user's chat data"), gettext("Export"))
         headers = {"Content-Disposition": 'attachment; filename="chat-user.json"'}
         return StreamingHttpResponse(pieces, content_type="application/json", headers=headers)
@@ -119,8 +121,8 @@ class TranscriptAdmin(ConversationColumn, ReadOnlyAdmin):
                 back=self.url("chat", user=user_id),
             )
         counts = Counter({"transcripts": 0, "turns": 0, "actions": 0})
-        for home in _homes(request):
-            counts.update(home.erase())
+        for data in _by_channel(request):
+            counts.update(data.erase())
         done = gettext("Erased. Entries: %(transcripts)d, turns: %(turns)d, actions: %(actions)d.")
         audit(request, TranscriptEntry, None, gettext("a user's chat data"), done % counts)
         self.message_user(request, done % counts)

@@ -13,20 +13,20 @@ from chat_state.admin.filters import ChannelFilter
 from chat_state.admin.operations import OperableAdmin, Operation
 from chat_state.exceptions import ChatStateError
 from chat_state.models import Turn
-from chat_state.runtime import interventions
+from chat_state.runtime.turns import operations as engine
 from chat_state.stores.database.clock import live
-from chat_state.stores.records import Scope
+from chat_state.stores.records import AWAITS_SUBSCRIPTION, Scope
 
 
 def status_badge(turn: Any) -> str:
-    if turn.status == "running" and turn.due_at <= turn.now:
+    if turn.status == "running" and turn.lease_until <= turn.now:
         return display.badge(gettext("stalled"), "bad")
     tone = {"running": "good", "failed": "bad"}.get(turn.status, "")
     return display.badge(turn.get_status_display(), tone)
 
 
 def wait_time(turn: Any) -> str:
-    is_waiting = turn.status in ("waiting", "held")
+    is_waiting = turn.status in ("waiting", AWAITS_SUBSCRIPTION)
     return display.between(turn.queued_at, turn.now if is_waiting else turn.started_at)
 
 
@@ -38,7 +38,7 @@ def _retry(turn: Turn) -> bool:
 
 def _discard(turn: Turn) -> bool:
     store = where.store_of(turn.prefix)
-    return interventions.discard(store, Scope(turn.scope, turn.channel), turn.id)
+    return engine.discard(store, Scope(turn.scope, turn.channel), turn.id)
 
 
 def _on_failed(name: str, label: Any, warning: Any, perform: Any) -> Operation:
@@ -63,6 +63,8 @@ DISCARD = _on_failed("discard", _("Discard"), _("The message is deleted, unanswe
 
 
 class StatusFilter(admin.SimpleListFilter):
+    """Waiting, running or failed."""
+
     title = _("status")
     parameter_name = "status"
 
@@ -70,12 +72,18 @@ class StatusFilter(admin.SimpleListFilter):
         return [("waiting", _("waiting")), ("running", _("running")), ("failed", _("failed"))]
 
     def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
-        wanted = {"waiting": ["waiting", "held"], "running": ["running"], "failed": ["failed"]}
+        wanted = {
+            "waiting": ["waiting", AWAITS_SUBSCRIPTION],
+            "running": ["running"],
+            "failed": ["failed"],
+        }
         return queryset.filter(status__in=wanted.get(v, [])) if (v := self.value()) else queryset
 
 
 @admin.register(Turn)
 class TurnAdmin(ConversationColumn, OperableAdmin):
+    """Unfinished and failed turns."""
+
     list_display = ("event", "status_", "conversation_", "attempt", "waited")
     fields = (
         *("id", "status_", "conversation_", "message", "queued", "waited"),
@@ -92,9 +100,11 @@ class TurnAdmin(ConversationColumn, OperableAdmin):
         return super().get_queryset(request).filter(live())
 
     def has_retry_permission(self, request: HttpRequest) -> bool:
+        """The admin asks this before it offers the bulk retry."""
         return self.may(request, RETRY.permission)
 
     def has_discard_permission(self, request: HttpRequest) -> bool:
+        """The admin asks this before it offers the bulk discard."""
         return self.may(request, DISCARD.permission)
 
     @admin.action(description=_("Retry the selected failed turns"), permissions=["retry"])

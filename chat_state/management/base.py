@@ -1,5 +1,6 @@
 """What the commands share."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
@@ -11,6 +12,8 @@ from chat_state.runtime.user_data import UserData
 
 
 class ChatStateCommand(BaseCommand):
+    """Shows our errors as a message, with no traceback."""
+
     def execute(self, *args: Any, **options: Any) -> Any:
         try:
             return super().execute(*args, **options)
@@ -19,6 +22,8 @@ class ChatStateCommand(BaseCommand):
 
 
 class UserCommand(ChatStateCommand):
+    """A command about one user's data."""
+
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument("user_id", help='As identify_user gives it, such as "slack:U123".')
         parser.add_argument(
@@ -27,17 +32,14 @@ class UserCommand(ChatStateCommand):
             help="Only this channel, which may be one that was removed. May be repeated.",
         )
 
-    def homes(self, user_id: str, names: list[str] | None) -> list[UserData]:
+    def by_channel(self, user_id: str, names: list[str] | None) -> Iterator[UserData]:
         """Where the user's data may be. A channel that is gone may have used any store."""
-        return [
-            UserData.of(store, name, user_id)
-            for name in names or registry.channels
-            for store in (
-                [registry.channels[name].store]
-                if name in registry.channels
-                else registry.all_stores().values()
-            )
-        ]
+        for name in names or registry.channels:
+            if channel := registry.channels.get(name):
+                yield UserData.in_channel(channel.setup, user_id)
+            else:
+                stores = registry.all_stores().values()
+                yield from (UserData.left_by(store, name, user_id) for store in stores)
 
 
 def describe(counts: dict[str, int]) -> str:

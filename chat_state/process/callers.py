@@ -24,6 +24,8 @@ class Overdue(Exception):
 
 
 class Caller(ABC):
+    """How logic waits: by blocking its thread, or on an event loop."""
+
     cancellation: asyncio.CancelledError | None = None
     """A cancellation that has arrived, and is put off until the logic has ended."""
 
@@ -38,10 +40,13 @@ class Caller(ABC):
         """Call a user's function, sync or async. ``shield`` hides our cancellation from it."""
 
     @abstractmethod
-    async def sleep(self, seconds: float) -> None: ...
+    async def sleep(self, seconds: float) -> None:
+        """Wait."""
 
 
 class BlockingCaller(Caller):
+    """Does everything in the calling thread."""
+
     async def store(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         return fn(*args, **kwargs)
 
@@ -83,6 +88,7 @@ class LoopCaller(Caller):
     async def settle(
         self, work: Awaitable[T], timeout: float | None, shield: bool
     ) -> asyncio.Future[T]:
+        """Wait until ``work`` is done, and note a cancellation that comes meanwhile."""
         task = asyncio.ensure_future(work)
         deadline = None if timeout is None else time.monotonic() + timeout
         while not task.done():

@@ -16,6 +16,8 @@ Beat = Callable[[], float | None]
 
 
 class Heartbeat:
+    """Calls beats when they are due. Its thread starts with the first one."""
+
     def __init__(self) -> None:
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
@@ -27,6 +29,7 @@ class Heartbeat:
         self._thread: threading.Thread | None = None
 
     def start(self, beat: Beat, delay: float) -> None:
+        """Call ``beat`` after ``delay`` seconds, and then whenever it asks."""
         with self._changed:
             if self._thread is None:
                 self._thread = threading.Thread(
@@ -40,6 +43,7 @@ class Heartbeat:
                 self._changed.notify()
 
     def stop(self, beat: Beat) -> None:
+        """Call it no more."""
         with self._changed:
             self._due.pop(beat, None)
 

@@ -22,6 +22,8 @@ def in_own_thread() -> bool:
 
 
 class Pool:
+    """An executor that a forked child gets afresh."""
+
     def __init__(self, name: str, size: int) -> None:
         self._name, self.size = name, size
         self._reset()

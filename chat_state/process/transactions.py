@@ -6,11 +6,12 @@ from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
 
-from asgiref.sync import AsyncToSync
 from django.db import connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.signals import connection_created
 from django.dispatch import receiver
+
+from chat_state.internals import opened_by_test_case, thread_waiting_for_loop
 
 _by_thread: WeakKeyDictionary[threading.Thread, dict[str, BaseDatabaseWrapper]]
 _by_thread = WeakKeyDictionary()
@@ -22,12 +23,9 @@ def _track(connection: BaseDatabaseWrapper, **kwargs: Any) -> None:
         _by_thread.setdefault(threading.current_thread(), {})[connection.alias] = connection
 
 
-def _opened_by_test_case(connection: BaseDatabaseWrapper, depth: int) -> bool:
-    return bool(getattr(connection.atomic_blocks[depth], "_from_testcase", False))
-
-
 def in_test_case(connection: BaseDatabaseWrapper) -> bool:
-    return bool(connection.atomic_blocks) and _opened_by_test_case(connection, 0)
+    """Whether the connection is in a transaction that a test case will roll back."""
+    return any(opened_by_test_case(connection)[:1])
 
 
 def open_transactions() -> list[BaseDatabaseWrapper]:
@@ -35,7 +33,7 @@ def open_transactions() -> list[BaseDatabaseWrapper]:
     return [
         connection
         for connection in connections.all(initialized_only=True)
-        if connection.atomic_blocks and not _opened_by_test_case(connection, -1)
+        if not all(opened_by_test_case(connection)[-1:])
     ]
 
 
@@ -64,10 +62,8 @@ def transactions_around_loop() -> list[BaseDatabaseWrapper]:
     main = _by_thread.get(threading.main_thread(), {})
     if found := [each for each in list(main.values()) if in_test_case(each)]:
         return found
-    parent = getattr(AsyncToSync.executors, "current", None)
-    if parent is None or parent._broken:
-        return []
-    opened = _by_thread.get(parent._work_thread, {})
+    parent = thread_waiting_for_loop()
+    opened = _by_thread.get(parent, {}) if parent else {}
     return [each for each in list(opened.values()) if each.in_atomic_block]
 
 

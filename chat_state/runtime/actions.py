@@ -5,15 +5,18 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 
 from chat_state.exceptions import InvalidValue
 from chat_state.runtime.events import Click, Outcome, identifier
+from chat_state.runtime.payloads import known_fields
 from chat_state.stores.arguments import check_key
 from chat_state.stores.codec import decode, dump, encode
 from chat_state.stores.ids import digest
-from chat_state.stores.records import StoredAction, View
+from chat_state.stores.records import Snapshot, StoredAction
 
 Allowed: TypeAlias = Iterable[str] | Literal["anyone"] | None
 
 
 class Terms(NamedTuple):
+    """What an action's tokens mean, and who may use them."""
+
     data: Any
     choices: dict[str, str | None]
     """By the digest of each token. A callback has one token, whose choice is None."""
@@ -21,12 +24,14 @@ class Terms(NamedTuple):
     platform: str | None
 
     def pack(self) -> str:
+        """As JSON. ``data`` is held to the limits of a value."""
         encode(self.data)
         return dump(self._asdict())
 
     @classmethod
     def unpack(cls, text: str) -> "Terms":
-        return cls(**decode(text))
+        """From that JSON. Fields that a newer release added are left out."""
+        return cls(**known_fields(cls._fields, decode(text)))
 
 
 def check_choices(choices: Iterable[str]) -> list[str]:
@@ -53,15 +58,15 @@ def check_allowed(allowed: Allowed, own_actor: str | None) -> list[str] | None:
     return actors
 
 
-def judge(view: View, click: Click) -> Outcome | tuple[StoredAction, Terms, str | None]:
+def judge(snapshot: Snapshot, click: Click) -> Outcome | tuple[StoredAction, Terms, str | None]:
     """Why this click is refused, or else its action and its choice."""
-    action = view.action
-    if action is None or action.expires_at <= view.clock:
+    action = snapshot.action
+    if action is None or action.expires_at <= snapshot.clock:
         return Outcome.EXPIRED
     terms, token = Terms.unpack(action.terms), digest(click.token)
     if token not in terms.choices:
         return Outcome.EXPIRED
-    if action.conversation.id != view.conversation.id:
+    if action.conversation.id != snapshot.conversation.id:
         return Outcome.FORBIDDEN
     on_platform = terms.platform in (None, click.platform)
     if terms.allowed is not None and not (on_platform and click.actor in terms.allowed):

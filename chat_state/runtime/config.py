@@ -53,6 +53,8 @@ def check_callable(fn: Any, name: str, *parameters: str) -> None:
 
 @dataclass(frozen=True)
 class TranscriptsConfig:
+    """Turns transcripts on. By default every entry is kept for good."""
+
     retention: Duration | None = None
     max_per_user: int | None = None
 
@@ -81,6 +83,8 @@ class Rules(NamedTuple):
 
 @dataclass(frozen=True, kw_only=True)
 class StoreConfig(Generic[StateT]):
+    """Where a channel keeps its data, how its turns overlap, and how long things last."""
+
     adapter: str | StateStore = "default"
     state: type[StateT] | None = None
     transcripts: TranscriptsConfig | None = None

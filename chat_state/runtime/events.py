@@ -13,6 +13,8 @@ _LABEL = re.compile(r"[!-~]([ -~]{0,62}[!-~])?")
 
 
 class Outcome(StrEnum):
+    """What ``dispatch`` did with an event. Each member equals its value."""
+
     HANDLED = "handled"
     QUEUED = "queued"
     DUPLICATE = "duplicate"
@@ -59,6 +61,8 @@ def _clean(event: "Event") -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class Message:
+    """What someone wrote. The same platform, conversation and id make it the same event."""
+
     id: str
     conversation: str
     text: str = ""
@@ -77,6 +81,8 @@ class Message:
 
 @dataclass(frozen=True, kw_only=True)
 class Click:
+    """A press of a button that carries one of our tokens."""
+
     id: str
     conversation: str
     token: str = field(repr=False)

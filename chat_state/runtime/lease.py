@@ -9,8 +9,8 @@ from chat_state.exceptions import LeaseLost, StoreUnavailable
 from chat_state.process.heartbeat import heartbeat
 from chat_state.runtime.config import Rules
 from chat_state.stores import StateStore
-from chat_state.stores.held_lock import renewal_delay
 from chat_state.stores.records import Fence, Step, Turn
+from chat_state.stores.renewing_lock import renewal_delay
 
 T = TypeVar("T")
 
@@ -25,6 +25,8 @@ def lease_length(store: StateStore, rules: Rules) -> float:
 
 
 class Lease:
+    """One attempt's right to write."""
+
     def __init__(self, store: StateStore, rules: Rules, turn: Turn) -> None:
         self._store, self._rules = store, rules
         self._fence = Fence(turn.id, turn.owner)
@@ -35,23 +37,28 @@ class Lease:
         """Whether a write was refused. The turn is then incomplete, whatever its handler says."""
 
     def keep(self, on_timeout: Callable[[], object]) -> None:
+        """Have the heartbeat renew it, and call ``on_timeout`` in a new thread at the limit."""
         self._on_timeout = on_timeout
         if self._length == self._rules.lock_ttl:
             heartbeat.start(self._beat, self._next(renewal_delay(self._length)))
 
     def stop(self) -> None:
+        """Stop renewing."""
         heartbeat.stop(self._beat)
 
     def time_left(self) -> float:
+        """Seconds until ``turn_timeout``."""
         return self._deadline - monotonic()
 
     def timeout_error(self) -> LeaseLost:
+        """The error of a turn that has outrun it."""
         return LeaseLost(
             f"Turn {self._fence.turn_id} timed out: it ran for longer than turn_timeout "
             f"({self._rules.turn_timeout:g} s), and was fenced off."
         )
 
     def write(self, operation: Callable[[Fence], T], step: Step | None = None) -> T:
+        """Call a storage method with this lease's fence."""
         try:
             if self.time_left() <= 0:
                 raise self.timeout_error()
@@ -61,6 +68,7 @@ class Lease:
             raise
 
     def renew(self, step: Step | None = None) -> None:
+        """Extend the lease now, or raise ``LeaseLost``."""
         self.write(lambda fence: self._store.storage.turns.renew(fence, self._length), step)
 
     def _beat(self) -> float | None:

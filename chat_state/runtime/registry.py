@@ -1,21 +1,10 @@
-"""The project's channels, by name."""
+"""The project's channels and stores."""
 
-from typing import TYPE_CHECKING
-
-from django.core.exceptions import ImproperlyConfigured
-
+from chat_state.runtime.channel import channels
 from chat_state.stores import StateStore, get_store
 from chat_state.stores.registry import configured
 
-if TYPE_CHECKING:
-    from chat_state.runtime.channel import Channel
-
-channels: dict[str, "Channel"] = {}
-
-
-def register(channel: "Channel") -> None:
-    if channels.setdefault(channel.name, channel) is not channel:
-        raise ImproperlyConfigured(f"Two channels have the name {channel.name!r}.")
+__all__ = ["all_stores", "channels"]
 
 
 def all_stores() -> dict[str, StateStore]:

@@ -17,6 +17,8 @@ def _reasons(error: ValidationError) -> str:
 
 
 class StateType:
+    """Turns a channel's state into JSON and back."""
+
     def __init__(self, annotation: Any) -> None:
         self._name = getattr(annotation, "__name__", repr(annotation))
         self._adapter: TypeAdapter[Any] | None = None
@@ -28,6 +30,7 @@ class StateType:
                 raise InvalidValue(f"state must be a type that pydantic takes: {error}") from None
 
     def load(self, text: str | None) -> Any:
+        """The stored text as the type."""
         if text is None or self._adapter is None:
             return text and decode(text)
         try:
@@ -39,6 +42,7 @@ class StateType:
             ) from None
 
     def dump(self, value: Any) -> str | None:
+        """The text to store."""
         if value is None:
             return None
         try:

@@ -1,17 +1,15 @@
 """The figures behind the admin's overview and ``chat_state_status``."""
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 from django.utils.translation import gettext
 
 from chat_state.exceptions import StoreUnavailable
-from chat_state.runtime import recovery, registry, schedule, sweeps
-from chat_state.runtime.interventions import live_failures
+from chat_state.runtime import registry, sweeps
+from chat_state.runtime.channel import Channel
+from chat_state.runtime.turns import recovery, transitions
+from chat_state.runtime.turns.operations import live_failures
 from chat_state.stores import StateStore
-
-if TYPE_CHECKING:
-    from chat_state.runtime.channel import Channel
 
 # Resuming by cron, every minute, is in good time; so is an hourly sweep that misses one run.
 _LATE_AFTER = {recovery.JOB: 300} | dict.fromkeys(sweeps.JOBS, 3 * 3600)
@@ -19,6 +17,8 @@ _LATE_AFTER = {recovery.JOB: 300} | dict.fromkeys(sweeps.JOBS, 3 * 3600)
 
 @dataclass
 class ChannelStatus:
+    """One channel's turns, counted."""
+
     channel: str
     store: str
     waiting: int = 0
@@ -33,6 +33,8 @@ class ChannelStatus:
 
 @dataclass
 class JobStatus:
+    """When a periodic job last ran on one store."""
+
     store: str
     job: str
     seconds_ago: float | None
@@ -41,16 +43,20 @@ class JobStatus:
 
 @dataclass
 class Status:
+    """The whole project's figures."""
+
     channels: list[ChannelStatus]
     jobs: list[JobStatus]
     outages: list[str]
 
     @property
     def stalled(self) -> bool:
+        """Whether any conversation waits for a worker that is not coming."""
         return any(channel.stalled_conversations for channel in self.channels)
 
     @property
     def warnings(self) -> list[str]:
+        """What an operator should know, in sentences."""
         late = {job.job for job in self.jobs if job.late}
         found = list(self.outages)
         if self.stalled:
@@ -84,23 +90,23 @@ def read_status() -> Status:
     return status
 
 
-def _channel_status(channel: "Channel", store_name: str) -> ChannelStatus:
+def _channel_status(channel: Channel, store_name: str) -> ChannelStatus:
     turns, rules = channel.store.storage.turns, channel.config.rules
     status = ChannelStatus(channel.name, store_name)
     status.failed = sum(1 for _ in live_failures(channel.store, channel.scope))
     for conversation in turns.busy(channel.scope):
-        view, dead = turns.load(conversation), 0
+        snapshot, dead = turns.load(conversation), 0
         for turn in turns.unfinished(conversation):
             if turn.status != "running":
                 status.waiting += 1
-                age = round(view.clock - turn.queued_at, 3)
+                age = round(snapshot.clock - turn.queued_at, 3)
                 status.oldest_waiting_seconds = max(age, status.oldest_waiting_seconds or 0)
-            elif schedule.is_dead(turn, view.clock):
+            elif transitions.is_dead(turn, snapshot.clock):
                 dead += 1
             else:
                 status.running += 1
-        free = schedule.next_turn(view, rules)
-        neglected = free is not None and view.clock - free.queued_at > rules.lock_ttl
+        free = transitions.next_turn(snapshot, rules)
+        neglected = free is not None and snapshot.clock - free.queued_at > rules.lock_ttl
         status.stalled_leases += dead
         status.stalled_conversations += bool(dead or neglected)
     return status

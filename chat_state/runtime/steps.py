@@ -25,6 +25,7 @@ class Steps:
     """Outside a turn: nothing to fence, and no rerun."""
 
     def write(self, operation: Callable[[Fence | None], T]) -> T:
+        """Call a storage method."""
         return operation(None)
 
     def in_order(self, kind: str, result: T, operation: Callable[[Fence | None], object]) -> T:
@@ -33,10 +34,13 @@ class Steps:
         return result
 
     async def once(self, caller: Caller, name: str, fn: Callable[[], Any]) -> Any:
+        """For ``Thread.once``."""
         raise ChatStateError("once() belongs to a turn. Outside one, use store.set_if_absent().")
 
 
 class TurnSteps(Steps):
+    """Inside a turn."""
+
     def __init__(self, lease: Lease, turn_id: str, done: dict[str, str]) -> None:
         self._lease, self._turn_id, self._done = lease, turn_id, done
         self._counters: dict[tuple[str, str], count[int]] = {}

@@ -4,20 +4,17 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import islice
-from typing import TYPE_CHECKING
 
 from django.core.exceptions import ImproperlyConfigured
 
 from chat_state.process.offload import offload
 from chat_state.runtime.events import check_text, identifier, label
+from chat_state.runtime.setup import Setup
 from chat_state.runtime.steps import Steps
 from chat_state.stores import StateStore
 from chat_state.stores.arguments import check_count, optional_count
 from chat_state.stores.codec import encode
 from chat_state.stores.records import Entry, EntryQuery
-
-if TYPE_CHECKING:
-    from chat_state.runtime.channel import Channel
 
 # Small enough that a page of the largest entries still fits in memory.
 _PAGE = 200
@@ -25,6 +22,8 @@ _PAGE = 200
 
 @dataclass(frozen=True, slots=True)
 class TranscriptEntry:
+    """One line of a user's history."""
+
     role: str
     text: str
     platform: str
@@ -40,9 +39,11 @@ def read(store: StateStore, query: EntryQuery, page_size: int = _PAGE) -> Iterat
     past = None
     while True:
         page = store.storage.transcripts.page(query, past, page_size)
-        for conversation, user_id, _, role, platform, text, created_at, _ in page:
-            moment = datetime.fromtimestamp(created_at, UTC)
-            yield TranscriptEntry(role, text, platform, conversation.key, user_id, moment)
+        for entry in page:
+            moment, key = datetime.fromtimestamp(entry.created_at, UTC), entry.conversation.key
+            yield TranscriptEntry(
+                entry.role, entry.text, entry.platform, key, entry.user_id, moment
+            )
         if len(page) < page_size:
             return
         past = page[-1].position
@@ -55,15 +56,16 @@ def _names(names: Iterable[str] | None) -> set[str] | None:
 class Transcripts:
     """``channel.transcripts``."""
 
-    def __init__(self, channel: "Channel") -> None:
-        self._channel, self._rules = channel, channel.config.rules
+    def __init__(self, setup: Setup) -> None:
+        self._setup, self._rules = setup, setup.rules
 
     def append(
         self, user_id: str, text: str, *, role: str, conversation: str, platform: str
     ) -> None:
+        """Add an entry to a user's history."""
         if not self._rules.keeps_transcripts:
             raise ImproperlyConfigured(
-                f"Channel {self._channel.name!r} keeps no transcripts. "
+                f"Channel {self._setup.name!r} keeps no transcripts. "
                 "Give it StoreConfig(transcripts=TranscriptsConfig())."
             )
         self.write(Steps(), identifier(user_id, "user_id"), text, role, conversation, platform)
@@ -71,12 +73,13 @@ class Transcripts:
     def write(
         self, steps: Steps, user_id: str, text: str, role: str, conversation: str, platform: str
     ) -> None:
-        scope, rules = self._channel.scope, self._rules
+        """Add an entry as one of a turn's steps."""
+        scope, rules = self._setup.scope, self._rules
         encode(text := check_text(text))
         place = scope.conversation(identifier(conversation, "conversation"))
         role, platform = label(role, "role"), label(platform, "platform")
         entry = Entry(place, user_id, scope.user_ref(user_id), role, platform, text)
-        append = self._channel.store.storage.transcripts.append
+        append = self._setup.store.storage.transcripts.append
         steps.in_order(
             "entry", None, lambda fence: append(fence, entry, rules.retention, rules.max_per_user)
         )
@@ -91,7 +94,7 @@ class Transcripts:
         roles: Iterable[str] | None = None,
     ) -> Entries:
         """The newest ``limit`` entries that pass the filters, oldest first."""
-        limit, scope = optional_count(limit, "limit", least=0), self._channel.scope
+        limit, scope = optional_count(limit, "limit", least=0), self._setup.scope
         place = None
         if conversation is not None:
             place = scope.conversation(identifier(conversation, "conversation"))
@@ -102,18 +105,20 @@ class Transcripts:
         size = min(limit, _PAGE) if limit and on is None and by is None else _PAGE
         matching = (
             entry
-            for entry in read(self._channel.store, query, size)
+            for entry in read(self._setup.store, query, size)
             if (on is None or entry.platform in on) and (by is None or entry.role in by)
         )
         return [*islice(matching, limit)][::-1]
 
     def delete(self, user_id: str) -> int:
-        user_ref = self._channel.scope.user_ref(identifier(user_id, "user_id"))
-        return self._channel.store.storage.transcripts.delete(user_ref)
+        """Delete a user's whole history, and count its entries."""
+        user_ref = self._setup.scope.user_ref(identifier(user_id, "user_id"))
+        return self._setup.store.storage.transcripts.delete(user_ref)
 
     async def aappend(
         self, user_id: str, text: str, *, role: str, conversation: str, platform: str
     ) -> None:
+        """The async twin of ``append``."""
         await offload(
             self.append, user_id, text, role=role, conversation=conversation, platform=platform
         )
@@ -127,6 +132,7 @@ class Transcripts:
         platforms: Iterable[str] | None = None,
         roles: Iterable[str] | None = None,
     ) -> Entries:
+        """The async twin of ``list``."""
         return await offload(
             self.list,
             user_id,
@@ -137,6 +143,7 @@ class Transcripts:
         )
 
     async def adelete(self, user_id: str) -> int:
+        """The async twin of ``delete``."""
         return await offload(self.delete, user_id)
 
 
@@ -151,6 +158,7 @@ class ThreadTranscript:
     _platform: str
 
     def append(self, text: str, role: str = "assistant") -> None:
+        """Add an entry to this user's history, in this conversation."""
         if self._user_id is not None:
             self._transcripts.write(
                 self._steps, self._user_id, text, role, self._conversation, self._platform
@@ -165,7 +173,9 @@ class ThreadTranscript:
         return self._transcripts.list(self._user_id, limit=limit, conversation=conversation)
 
     async def aappend(self, text: str, role: str = "assistant") -> None:
+        """The async twin of ``append``."""
         await offload(self.append, text, role)
 
     async def alast(self, n: int, across_conversations: bool = False) -> Entries:
+        """The async twin of ``last``."""
         return await offload(self.last, n, across_conversations)

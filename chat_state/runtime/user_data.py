@@ -6,14 +6,15 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
-from chat_state.runtime import registry, transcripts
+from chat_state.runtime import transcripts
 from chat_state.runtime.actions import Terms
 from chat_state.runtime.events import identifier
+from chat_state.runtime.setup import Setup
 from chat_state.runtime.tokens import redact
+from chat_state.runtime.turns import operations
 from chat_state.stores import StateStore
-from chat_state.stores.changes import change
 from chat_state.stores.codec import decode
-from chat_state.stores.records import Change, EntryQuery, Scope, View
+from chat_state.stores.records import EntryQuery, Scope
 
 Record = dict[str, Any]
 
@@ -23,14 +24,21 @@ def _iso(seconds: float | None) -> str | None:
 
 
 class UserData(NamedTuple):
-    """Needs only a channel's name, so it reaches the data of a channel that was removed."""
+    """What one channel has stored about one user."""
 
     store: StateStore
     scope: Scope
     user_id: str
+    retention: float | None = None
 
     @classmethod
-    def of(cls, store: StateStore, channel: str, user_id: str) -> "UserData":
+    def in_channel(cls, setup: Setup, user_id: str) -> "UserData":
+        """In a channel of the project."""
+        return cls(setup.store, setup.scope, identifier(user_id, "user_id"), setup.rules.retention)
+
+    @classmethod
+    def left_by(cls, store: StateStore, channel: str, user_id: str) -> "UserData":
+        """In a channel that was removed, of which only the name is known."""
         return cls(store, Scope.of(store.key_prefix, channel), identifier(user_id, "user_id"))
 
     @property
@@ -38,30 +46,26 @@ class UserData(NamedTuple):
         return self.scope.user_ref(self.user_id)
 
     def export(self) -> Record:
+        """All of it, as JSON."""
         sections = {name: list(records) for name, records in self.sections().items()}
         return {"channel": self.scope.channel, "user_id": self.user_id, **sections}
 
     def sections(self) -> dict[str, Iterator[Record]]:
+        """The export's lists, each read as it is iterated."""
         return {"transcripts": self._entries(), "turns": self._turns(), "actions": self._actions()}
 
     def erase(self) -> dict[str, int]:
-        def remove(view: View) -> tuple[bool, Change | None]:
-            if view.turn is None:
-                return False, None
-            return True, change(view, remove=view.turn, remember=True)
-
+        """Delete all of it, and count each kind."""
         storage = self.store.storage
         # Turns go first: that fences off a running one, which could otherwise write again.
         stored = list(storage.turns.of_user(self._ref))
-        turns = sum(storage.turns.transact(turn.conversation, remove, turn.id) for turn in stored)
+        turns = sum(operations.erase(self.store, turn) for turn in stored)
         actions = storage.actions.erase(self._ref)
         entries = storage.transcripts.delete(self._ref)
         return {"transcripts": entries, "turns": turns, "actions": actions}
 
     def _entries(self) -> Iterator[Record]:
-        channel = registry.channels.get(self.scope.channel)
-        retention = channel.config.rules.retention if channel else None
-        query = EntryQuery(self.scope, self.user_id, None, retention, newest_first=False)
+        query = EntryQuery(self.scope, self.user_id, None, self.retention, newest_first=False)
         for entry in transcripts.read(self.store, query):
             yield asdict(entry) | {
                 "text": redact(entry.text),
@@ -104,12 +108,12 @@ class UserData(NamedTuple):
             yield record
 
 
-def stream_export(user_id: str, homes: Iterable[UserData]) -> Iterator[str]:
+def stream_export(user_id: str, by_channel: Iterable[UserData]) -> Iterator[str]:
     """One JSON document, a record at a time."""
     yield f'{{"user_id": {json.dumps(user_id)}, "channels": ['
-    for number, home in enumerate(homes):
-        yield f'{"," if number else ""}\n{{"channel": {json.dumps(home.scope.channel)}'
-        for name, records in home.sections().items():
+    for number, data in enumerate(by_channel):
+        yield f'{"," if number else ""}\n{{"channel": {json.dumps(data.scope.channel)}'
+        for name, records in data.sections().items():
             yield f',\n"{name}": ['
             for index, record in enumerate(records):
                 yield f"{',' if index else ''}\n  {json.dumps(record)}"

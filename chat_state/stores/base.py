@@ -1,7 +1,5 @@
-"""``StateStore``: eleven methods to write, and everything else built on them."""
+"""``StateStore``: everything that is built on a store's eleven methods."""
 
-import time
-from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from functools import cached_property, partial
@@ -12,7 +10,6 @@ from django.core.exceptions import ImproperlyConfigured
 
 from chat_state.exceptions import InvalidValue, QueueFull
 from chat_state.process.offload import offload
-from chat_state.stores import defaults
 from chat_state.stores.arguments import (
     MAX_COUNT,
     Duration,
@@ -24,7 +21,9 @@ from chat_state.stores.arguments import (
     seconds,
 )
 from chat_state.stores.codec import decode, encode
-from chat_state.stores.held_lock import HeldLock
+from chat_state.stores.defaults import Defaults
+from chat_state.stores.primitives import Primitives
+from chat_state.stores.renewing_lock import RenewingLock
 from chat_state.stores.storage import Storage
 
 T = TypeVar("T")
@@ -36,7 +35,9 @@ KINDS = ("locks", "values", "lists", "events", "turns", "conversations", "action
 BATCH_SIZE = 1000
 
 
-class StateStore(ABC):
+class StateStore(Primitives):
+    """The base of every store. A subclass writes the eleven abstract methods."""
+
     key_prefix = "chat_state"
     durable = True
     """Whether the data outlives this process and is shared with others."""
@@ -49,51 +50,6 @@ class StateStore(ABC):
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.key_prefix!r}>"
-
-    # The eleven methods.
-
-    @abstractmethod
-    def subscribe(self, thread_id: str) -> None: ...
-
-    @abstractmethod
-    def unsubscribe(self, thread_id: str) -> None: ...
-
-    @abstractmethod
-    def is_subscribed(self, thread_id: str) -> bool: ...
-
-    @abstractmethod
-    def acquire_lock(self, key: str, *, owner: str, ttl: Duration) -> bool:
-        """Take a free or expired lock, without waiting. Its own holder is refused too."""
-
-    @abstractmethod
-    def release_lock(self, key: str, *, owner: str) -> bool:
-        """Free the lock, if this owner holds it and it has not expired."""
-
-    @abstractmethod
-    def force_lock(self, key: str, *, owner: str, ttl: Duration) -> bool:
-        """Take the lock from anyone. Always true."""
-
-    @abstractmethod
-    def extend_lock(self, key: str, *, owner: str, ttl: Duration) -> bool:
-        """Make the lock end ``ttl`` from now, if this owner holds it and it has not expired."""
-
-    @abstractmethod
-    def get(self, key: str, default: Any = None) -> Any:
-        """The value, or ``default`` if it is missing or expired. A stored None is a value."""
-
-    @abstractmethod
-    def set(self, key: str, value: T, ttl: Duration | None = None) -> T:
-        """Replace the value and its TTL, and return the value."""
-
-    @abstractmethod
-    def delete(self, key: str) -> None:
-        """Remove the value, and no lock, list or queue of that name."""
-
-    @abstractmethod
-    def set_if_absent(self, key: str, value: Any, ttl: Duration | None = None) -> bool:
-        """Set a missing or expired key, atomically."""
-
-    # Built on the eleven.
 
     def consume(self, key: str, default: Any = None) -> Any:
         """Get and delete, with one winner."""
@@ -120,9 +76,11 @@ class StateStore(ABC):
         return list(decode(f"[{items}]"))
 
     def list_trim(self, key: str, max_len: int) -> None:
+        """Keep only the newest ``max_len`` items."""
         self.storage.sequences.trim(check_key(key), check_count(max_len, "max_len", least=0))
 
     def list_delete(self, key: str) -> None:
+        """Remove the list, and no value or queue of that name."""
         self.list_trim(key, 0)
 
     def enqueue(
@@ -142,25 +100,30 @@ class StateStore(ABC):
         return depth
 
     def dequeue(self, key: str, default: Any = None) -> Any:
+        """Take the oldest item, or ``default`` if the queue is empty."""
         value = self.storage.sequences.pop(check_key(key))
         return default if value is None else decode(value)
 
     def queue_depth(self, key: str) -> int:
+        """How many items the queue has."""
         return self.storage.sequences.depth(check_key(key))
 
     def lock(
         self, key: str, *, ttl: Duration = 60, wait: Duration = 0
     ) -> AbstractContextManager[None]:
         """Hold a self-renewing lock for a block. Raises ``LockTimeout``, or ``LeaseLost``."""
-        return self._held_lock(key, ttl, wait)
+        return self._renewing_lock(key, ttl, wait)
 
     def alock(
         self, key: str, *, ttl: Duration = 60, wait: Duration = 0
     ) -> AbstractAsyncContextManager[None]:
-        return self._held_lock(key, ttl, wait)
+        """``lock``, for ``async with``."""
+        return self._renewing_lock(key, ttl, wait)
 
-    def _held_lock(self, key: str, ttl: Duration, wait: Duration) -> HeldLock:
-        return HeldLock(self, check_key(key), seconds(ttl), seconds(wait, "wait", allow_zero=True))
+    def _renewing_lock(self, key: str, ttl: Duration, wait: Duration) -> RenewingLock:
+        return RenewingLock(
+            self, check_key(key), seconds(ttl), seconds(wait, "wait", allow_zero=True)
+        )
 
     def cleanup_expired(
         self,
@@ -187,14 +150,6 @@ class StateStore(ABC):
         """Remove the expired records of one kind, and yield the size of each batch."""
         return self._defaults.sweep(kind, batch_size, dry_run)
 
-    def now(self) -> float:
-        """The store's clock, in Unix seconds."""
-        return time.time()
-
-    def can_renew(self) -> bool:
-        """Whether another thread can see what this one writes, and so renew its locks."""
-        return True
-
     def check(self, *, deploy: bool) -> list[CheckMessage]:
         """System checks: those of every command, or those of ``check --deploy``."""
         return []
@@ -205,70 +160,89 @@ class StateStore(ABC):
         return self._defaults.storage
 
     @cached_property
-    def _defaults(self) -> defaults.Defaults:
-        return defaults.Defaults(self)
+    def _defaults(self) -> Defaults:
+        return Defaults(self)
 
     # Async twins: one hop to a thread for each call.
 
     async def asubscribe(self, thread_id: str) -> None:
+        """The async twin of ``subscribe``."""
         await offload(self.subscribe, thread_id)
 
     async def aunsubscribe(self, thread_id: str) -> None:
+        """The async twin of ``unsubscribe``."""
         await offload(self.unsubscribe, thread_id)
 
     async def ais_subscribed(self, thread_id: str) -> bool:
+        """The async twin of ``is_subscribed``."""
         return await offload(self.is_subscribed, thread_id)
 
     async def aacquire_lock(self, key: str, *, owner: str, ttl: Duration) -> bool:
+        """The async twin of ``acquire_lock``."""
         return await offload(self.acquire_lock, key, owner=owner, ttl=ttl)
 
     async def arelease_lock(self, key: str, *, owner: str) -> bool:
+        """The async twin of ``release_lock``."""
         return await offload(self.release_lock, key, owner=owner)
 
     async def aforce_lock(self, key: str, *, owner: str, ttl: Duration) -> bool:
+        """The async twin of ``force_lock``."""
         return await offload(self.force_lock, key, owner=owner, ttl=ttl)
 
     async def aextend_lock(self, key: str, *, owner: str, ttl: Duration) -> bool:
+        """The async twin of ``extend_lock``."""
         return await offload(self.extend_lock, key, owner=owner, ttl=ttl)
 
     async def aget(self, key: str, default: Any = None) -> Any:
+        """The async twin of ``get``."""
         return await offload(self.get, key, default)
 
     async def aset(self, key: str, value: T, ttl: Duration | None = None) -> T:
+        """The async twin of ``set``."""
         return await offload(lambda: self.set(key, value, ttl))
 
     async def adelete(self, key: str) -> None:
+        """The async twin of ``delete``."""
         await offload(self.delete, key)
 
     async def aset_if_absent(self, key: str, value: Any, ttl: Duration | None = None) -> bool:
+        """The async twin of ``set_if_absent``."""
         return await offload(self.set_if_absent, key, value, ttl)
 
     async def aconsume(self, key: str, default: Any = None) -> Any:
+        """The async twin of ``consume``."""
         return await offload(self.consume, key, default)
 
     async def alist_append(
         self, key: str, value: Any, *, max_len: int | None = None, ttl: Duration | None = None
     ) -> int:
+        """The async twin of ``list_append``."""
         return await offload(self.list_append, key, value, max_len=max_len, ttl=ttl)
 
     async def alist_range(self, key: str, start: int = 0, stop: int | None = None) -> list[Any]:
+        """The async twin of ``list_range``."""
         return await offload(self.list_range, key, start, stop)
 
     async def alist_trim(self, key: str, max_len: int) -> None:
+        """The async twin of ``list_trim``."""
         await offload(self.list_trim, key, max_len)
 
     async def alist_delete(self, key: str) -> None:
+        """The async twin of ``list_delete``."""
         await offload(self.list_delete, key)
 
     async def aenqueue(
         self, key: str, value: Any, *, max_size: int | None = None, on_full: OnFull = "raise"
     ) -> int:
+        """The async twin of ``enqueue``."""
         return await offload(self.enqueue, key, value, max_size=max_size, on_full=on_full)
 
     async def adequeue(self, key: str, default: Any = None) -> Any:
+        """The async twin of ``dequeue``."""
         return await offload(self.dequeue, key, default)
 
     async def aqueue_depth(self, key: str) -> int:
+        """The async twin of ``queue_depth``."""
         return await offload(self.queue_depth, key)
 
     async def acleanup_expired(
@@ -279,6 +253,7 @@ class StateStore(ABC):
         kinds: tuple[str, ...] = KINDS,
         progress: Progress | None = None,
     ) -> dict[str, int]:
+        """The async twin of ``cleanup_expired``."""
         return await offload(
             self.cleanup_expired,
             batch_size=batch_size,

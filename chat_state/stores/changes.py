@@ -1,30 +1,47 @@
 """Builds a ``Change`` whose head agrees with its turns."""
 
+from collections.abc import Sequence
+
 from chat_state.stores.ids import nonce
-from chat_state.stores.records import Change, Head, StoredAction, Turn, View
+from chat_state.stores.records import Change, Snapshot, StoredAction, Turn
 
 
 def change(
-    view: View,
+    snapshot: Snapshot,
     *,
-    add: tuple[Turn, str] | None = None,
-    update: tuple[Turn, Turn] | None = None,
-    remove: Turn | None = None,
-    remember: bool = False,
+    add: Sequence[tuple[Turn, str]] = (),
+    update: Sequence[tuple[Turn, Turn]] = (),
+    finish: Sequence[Turn] = (),
+    forget: Sequence[Turn] = (),
     action: StoredAction | None = None,
 ) -> Change:
-    """``add`` is a turn and its payload; ``update`` is a turn as it is, and as it will be."""
-    added, payload = add or (None, "")
-    old, updated = update or (None, None)
-    _, last, unfinished, waiting, expires_at = view.head
-    for turn, sign in ((added, 1), (updated, 1), (old, -1), (remove, -1)):
-        if turn and turn.position is not None:
-            last = max(last, turn.position)
-            unfinished += sign
-            waiting += sign * (turn.status != "running")
-    now = view.now()
-    receipt_until = now + remove.dedup_ttl if remove and remember else None
-    # The head outlives every receipt. Were it swept earlier, a stalled process that saw neither
-    # could commit against "no head" again, and record a finished event a second time.
-    head = Head(nonce(), last, unfinished, waiting, max(expires_at, receipt_until or now + 1))
-    return Change(head, added, payload, updated, remove, receipt_until, action)
+    """``add`` has turns with their payloads, and ``update`` turns as they are and as they will be.
+
+    ``finish`` and ``forget`` both remove turns. Only a forgotten turn's event is new again.
+    """
+    added, updated = tuple(turn for turn, _ in add), tuple(new for _, new in update)
+    removed = (*finish, *forget)
+    entering = [turn for turn in (*added, *updated) if turn.position is not None]
+    leaving = [
+        turn for turn in (*removed, *(old for old, _ in update)) if turn.position is not None
+    ]
+    head, now = snapshot.head, snapshot.now()
+    finished_events = {turn.id: now + turn.dedup_ttl for turn in finish}
+    unfinished = head.unfinished + len(entering) - len(leaving)
+    due_at = snapshot.clock if entering or leaving else head.due_at
+    head = head._replace(
+        version=nonce(),
+        last=max([head.last, *(turn.position or 0 for turn in entering)]),
+        unfinished=unfinished,
+        waiting=head.waiting + _waiting(entering) - _waiting(leaving),
+        # The head outlives every finished event. Were it swept earlier, a stalled process that saw
+        # neither could commit against "no head" again, and record that event a second time.
+        expires_at=max(head.expires_at, *(finished_events.values() or [now + 1])),
+        due_at=due_at if unfinished else None,
+    )
+    payloads = {turn.id: payload for turn, payload in add}
+    return Change(head, added, payloads, updated, removed, finished_events, action)
+
+
+def _waiting(turns: list[Turn]) -> int:
+    return sum(turn.status != "running" for turn in turns)

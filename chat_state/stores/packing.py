@@ -1,26 +1,33 @@
-"""Records from the plain arrays in which stores read them."""
+"""Records as JSON objects, for the stores that have no columns."""
 
-from typing import Any
+from typing import Any, TypeVar
 
-from chat_state.stores.records import Conversation, Entry, EntryQuery, StoredAction, Turn
+from chat_state.stores import format_1
+from chat_state.stores.records import Conversation, Entry, Head, StoredAction, Turn
 
-
-def unpack_turn(fields: list[Any]) -> Turn:
-    return Turn(Conversation(*fields[0]), *fields[1:])
-
-
-def unpack_action(fields: list[Any]) -> StoredAction:
-    return StoredAction(Conversation(*fields[0]), *fields[1:])
+Record = Head | Turn | StoredAction | Entry
+RecordT = TypeVar("RecordT", Head, Turn, StoredAction, Entry)
 
 
-def unpack_entry(fields: list[Any]) -> Entry:
-    return Entry(Conversation(*fields[0]), *fields[1:])
+def pack(record: Record, *, without: tuple[str, ...] = ()) -> dict[str, Any]:
+    """Its fields by name, but for those that have their defaults."""
+    defaults = record._field_defaults
+    fields: dict[str, Any] = {
+        name: value
+        for name, value in zip(record._fields, record, strict=True)
+        if name not in without and (name not in defaults or value != defaults[name])
+    }
+    if "conversation" in fields:
+        fields["conversation"] = list(fields["conversation"])
+    return {**fields.pop("unknown", {}), **fields}
 
 
-def unpack_page(query: EntryQuery, rows: list[list[Any]]) -> list[Entry]:
-    """From rows of a conversation's id and key, then the fields from ``role`` on."""
-    (scope, channel), user_ref = query.scope, query.scope.user_ref(query.user_id)
-    return [
-        Entry(Conversation(ref, scope, channel, key), query.user_id, user_ref, *rest)
-        for ref, key, *rest in rows
-    ]
+def unpack(kind: type[RecordT], stored: dict[str, Any] | list[Any], **beside: Any) -> RecordT:
+    """``beside`` has the fields that the store keeps outside the object."""
+    named = (format_1.by_name(kind, stored) if isinstance(stored, list) else stored) | beside
+    if "conversation" in named:
+        named["conversation"] = Conversation(*named["conversation"])
+    unknown = {name: named.pop(name) for name in named.keys() - kind._fields}
+    if unknown and "unknown" in kind._fields:
+        named["unknown"] = unknown
+    return kind(**named)

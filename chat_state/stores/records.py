@@ -1,17 +1,24 @@
 """What a channel keeps in a store. Times are Unix seconds on the store's clock.
 
 Ids and refs are digests with the store's key prefix in them, so no two channels or prefixes
-share one. Redis and the default storage keep these tuples as JSON arrays: a new field goes at
-the end, with a default.
+share one. Every store reads a record's fields by name, so a new field needs only a default here,
+and a column of the same name in ``models``.
 """
 
+from collections.abc import Mapping
 from time import monotonic
-from typing import Literal, NamedTuple
+from types import MappingProxyType
+from typing import Any, Final, Literal, NamedTuple
 
 from chat_state.stores.ids import digest
 
 Status = Literal["waiting", "held", "running", "failed"]
-"""``held`` is a follow-up that runs only if the turns before it leave a subscription."""
+AWAITS_SUBSCRIPTION: Final = "held"
+"""The status of a follow-up that runs only if the turns before it leave a subscription."""
+
+Unknown = Mapping[str, Any]
+"""Fields that a newer release wrote. They are written back as they were."""
+EMPTY: Mapping[str, Any] = MappingProxyType({})
 
 
 class Scope(NamedTuple):
@@ -22,16 +29,21 @@ class Scope(NamedTuple):
 
     @classmethod
     def of(cls, key_prefix: str, channel: str) -> "Scope":
+        """The scope of the channel with this name."""
         return cls(digest(key_prefix, "channel", channel), channel)
 
     def conversation(self, key: str) -> "Conversation":
+        """This channel's conversation with this key."""
         return Conversation(digest(self.id, "conversation", key), self.id, self.channel, key)
 
     def user_ref(self, user_id: str | None) -> str:
+        """What a user's records are found by. Empty for no user."""
         return "" if user_id is None else digest(self.id, "user", user_id)
 
 
 class Conversation(NamedTuple):
+    """A conversation's id, with the names that it was made from."""
+
     id: str
     scope: str
     channel: str
@@ -43,19 +55,27 @@ class Head(NamedTuple):
 
     version: str = ""
     last: int = 0
+    """The highest position that a turn has had."""
     unfinished: int = 0
     waiting: int = 0
     expires_at: float = 0.0
+    due_at: float | None = None
+    """No turn can be claimed before this. It may be early, as after a renewal, but never late."""
+    unknown: Unknown = EMPTY
 
 
 class Turn(NamedTuple):
+    """An accepted event, from when it is recorded until its handler has returned."""
+
     conversation: Conversation
     id: str
     status: Status
     position: int | None = None
-    """Its place in the conversation. None once failed."""
-    due_at: float | None = None
-    """When it may be claimed: at once if waiting, at the end of the lease if running."""
+    """Its number in the conversation's queue. None once failed."""
+    ready_at: float | None = None
+    """While it waits: the earliest time at which it may start."""
+    lease_until: float | None = None
+    """While it runs: when its lease ends, unless that is renewed."""
     owner: str = ""
     attempt: int = 0
     deaths: int = 0
@@ -70,17 +90,28 @@ class Turn(NamedTuple):
     failed_at: float | None = None
     expires_at: float | None = None
     error: str = ""
+    unknown: Unknown = EMPTY
+
+    @property
+    def due_at(self) -> float | None:
+        """From when a worker may claim it, as far as time goes."""
+        return self.ready_at if self.lease_until is None else self.lease_until
 
     def is_expired(self, clock: float) -> bool:
+        """Whether it failed, and its retention has passed."""
         return self.expires_at is not None and self.expires_at <= clock
 
 
 class TurnContents(NamedTuple):
+    """The bulky parts of a turn, which only an attempt needs."""
+
     payload: str
     steps: dict[str, str]
 
 
 class Step(NamedTuple):
+    """The record of something that a turn has done."""
+
     id: str
     value: str
 
@@ -94,6 +125,8 @@ class Fence(NamedTuple):
 
 
 class StoredAction(NamedTuple):
+    """A callback or an approval, and its decision if it has one."""
+
     conversation: Conversation
     id: str
     name: str
@@ -105,9 +138,16 @@ class StoredAction(NamedTuple):
     decided_by: str = ""
     decider_ref: str = ""
     decided_at: float | None = None
+    unknown: Unknown = EMPTY
+
+
+DECISION_FIELDS = ("expires_at", "choice", "decided_by", "decider_ref", "decided_at")
+"""The fields of a ``StoredAction`` that can change."""
 
 
 class Entry(NamedTuple):
+    """One line of a user's transcript."""
+
     conversation: Conversation
     user_id: str
     user_ref: str
@@ -117,17 +157,29 @@ class Entry(NamedTuple):
     created_at: float = 0.0
     position: int = 0
     """Where the next page of the same query starts from."""
+    turn_id: str = ""
+    step_id: str = ""
+    """The step that appended it, by which a rerun of its turn knows it."""
 
 
 class EntryQuery(NamedTuple):
+    """Which of a user's entries to read."""
+
     scope: Scope
     user_id: str
-    conversation: Conversation | None
-    max_age: float | None
-    newest_first: bool
+    conversation: Conversation | None = None
+    max_age: float | None = None
+    newest_first: bool = True
+    turn_id: str = ""
+    """Only what was there when this turn first started, and the turn's own entries."""
+
+    @property
+    def user_ref(self) -> str:
+        """What the user's entries are found by."""
+        return self.scope.user_ref(self.user_id)
 
 
-class View(NamedTuple):
+class Snapshot(NamedTuple):
     """All that a decision about a conversation needs, whatever the length of its queue."""
 
     conversation: Conversation
@@ -136,16 +188,17 @@ class View(NamedTuple):
     read_at: float
     head: Head
     subscribed: bool = False
-    finished: bool = False
-    """Whether the turn that was asked for has a live receipt."""
+    event_finished: bool = False
+    """Whether the turn that was asked for has finished, within its dedup window."""
     turn: Turn | None = None
     front: Turn | None = None
     """The unfinished turn with the lowest position."""
     soonest: Turn | None = None
-    """The unfinished turn with the lowest ``due_at``."""
+    """The turn with the lowest ``due_at``, and among those the lowest id."""
     action: StoredAction | None = None
 
     def now(self) -> float:
+        """An estimate of the store's time, for setting times rather than judging them."""
         return self.clock + monotonic() - self.read_at
 
 
@@ -153,12 +206,17 @@ class Change(NamedTuple):
     """Writes to one conversation that happen together or not at all."""
 
     head: Head
-    added: Turn | None = None
-    payload: str = ""
-    updated: Turn | None = None
-    """Never together with ``added``."""
-    removed: Turn | None = None
-    receipt_until: float | None = None
-    """Remember ``removed`` as finished until then."""
+    added: tuple[Turn, ...] = ()
+    payloads: Mapping[str, str] = EMPTY
+    """By the id of each added turn."""
+    updated: tuple[Turn, ...] = ()
+    removed: tuple[Turn, ...] = ()
+    finished_events: Mapping[str, float] = EMPTY
+    """By the id of a removed turn: until when its event counts as a duplicate."""
     action: StoredAction | None = None
-    """Saves the decision and the expiry of an action, if it still exists."""
+    """Saves the ``DECISION_FIELDS`` of an action, if it still exists."""
+
+    @property
+    def saved(self) -> tuple[Turn, ...]:
+        """The added and the updated turns."""
+        return self.added + self.updated

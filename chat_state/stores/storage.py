@@ -2,14 +2,16 @@
 
 ``defaults`` builds them on a store's eleven methods; the database and Redis stores have their
 own. Values are JSON text here, and arguments have been checked. A method that takes a
-``Fence`` writes nothing and raises ``LeaseLost`` unless that lease is live.
+``Fence`` writes nothing and raises ``LeaseLost`` unless that lease is live. It writes nothing and
+raises ``StepRecorded`` if the fence's step is there already.
 """
 
 import random
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator
-from typing import Literal, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from typing import Generic, Literal, NamedTuple, TypeVar
 
 from chat_state.exceptions import LeaseLost, StoreUnavailable
 from chat_state.stores.changes import change
@@ -20,21 +22,30 @@ from chat_state.stores.records import (
     EntryQuery,
     Fence,
     Scope,
+    Snapshot,
     StoredAction,
     Turn,
     TurnContents,
-    View,
 )
 
 T = TypeVar("T")
 SequenceKind = Literal["list", "queue"]
-Decision = Callable[[View], tuple[T, Change | None]]
+Decision = Callable[[Snapshot], tuple[T, Change | None]]
 
 # Each lost race is someone else's progress, so only a broken store keeps one caller out so long.
 _MAX_RACES = 5000
 
 
+class StepRecorded(Exception):
+    """The write was made before, along with its step, so it was not made again."""
+
+
+class _Settled(NamedTuple, Generic[T]):
+    result: T
+
+
 def lease_lost(fence: Fence) -> LeaseLost:
+    """The error for a write that this fence has stopped."""
     return LeaseLost(
         f"Turn {fence.turn_id} no longer holds its lease, so nothing was written. "
         "Let this error end the handler."
@@ -42,6 +53,8 @@ def lease_lost(fence: Fence) -> LeaseLost:
 
 
 class SequenceStorage(ABC):
+    """Lists and queues."""
+
     @abstractmethod
     def push(
         self,
@@ -64,41 +77,58 @@ class SequenceStorage(ABC):
         """Keep the newest items of a list. With none left, its expiry goes too."""
 
     @abstractmethod
-    def pop(self, key: str) -> str | None: ...
+    def pop(self, key: str) -> str | None:
+        """Take the oldest item of a queue."""
 
     @abstractmethod
-    def depth(self, key: str) -> int: ...
+    def depth(self, key: str) -> int:
+        """The length of a queue."""
 
 
 class TurnStorage(ABC):
     """Turns change by compare-and-swap on their conversation's head."""
 
-    @abstractmethod
-    def load(self, conversation: Conversation, turn_id: str = "", action_id: str = "") -> View: ...
+    using: str | None = None
+    """The Django database that has the turns, if they are in one."""
 
     @abstractmethod
-    def commit(self, view: View, change: Change) -> bool:
-        """Apply ``change`` if the head still has the version in ``view``."""
+    def load(self, conversation: Conversation, turn_id: str = "", action_id: str = "") -> Snapshot:
+        """The conversation at one moment, with the turn and the action that have these ids."""
+
+    @abstractmethod
+    def commit(self, snapshot: Snapshot, change: Change) -> bool:
+        """Apply ``change`` if the head still has the version in ``snapshot``.
+
+        The store notes when a turn is first saved as running, for ``EntryQuery.turn_id``.
+        """
 
     @abstractmethod
     def renew(self, fence: Fence, ttl: float) -> None:
-        """Make the lease end ``ttl`` from now. The head's version stays as it is."""
+        """Make the lease end ``ttl`` from now. The head stays as it is."""
 
     @abstractmethod
-    def contents(self, turn_id: str) -> TurnContents | None: ...
+    def contents(self, turn_id: str) -> TurnContents | None:
+        """A turn's payload and steps."""
 
     @abstractmethod
-    def find(self, turn_id: str) -> Turn | None: ...
+    def find(self, turn_id: str) -> Turn | None:
+        """The turn with this id, in whichever conversation."""
+
+    @abstractmethod
+    def due(self, scopes: Sequence[Scope], limit: int | None = None) -> list[Conversation]:
+        """The conversations whose head's ``due_at`` has come, earliest first, from one index."""
 
     @abstractmethod
     def busy(self, scope: Scope) -> Iterable[Conversation]:
         """The conversations that have unfinished turns."""
 
     @abstractmethod
-    def unfinished(self, conversation: Conversation) -> Iterable[Turn]: ...
+    def unfinished(self, conversation: Conversation) -> list[Turn]:
+        """A conversation's queue, by position."""
 
     @abstractmethod
-    def failed(self, scope: Scope) -> Iterable[Turn]: ...
+    def failed(self, scope: Scope) -> Iterable[Turn]:
+        """A channel's failed turns, in any order."""
 
     @abstractmethod
     def of_user(self, user_ref: str) -> Iterable[Turn]:
@@ -108,72 +138,84 @@ class TurnStorage(ABC):
     def expired(self, batch_size: int) -> Iterable[list[Turn]]:
         """Batches of the failed turns that are past their expiry."""
 
+    def users_transaction(self, turn_id: str) -> AbstractContextManager[Callable[[Fence], None]]:
+        """A transaction on ``using`` for a user's writes. It gives the call that adds a step."""
+        raise NotImplementedError(f"{type(self).__name__} is not in a Django database.")
+
     def transact(
         self,
         conversation: Conversation,
         decide: Decision[T],
         turn_id: str = "",
         action_id: str = "",
-        view: View | None = None,
+        earlier: Snapshot | None = None,
     ) -> T:
         """Load, decide and commit, again and again until nobody came between.
 
-        A ``view`` from earlier saves the first load, but only a commit proves it current.
+        An ``earlier`` snapshot saves the first load, but only a commit proves it current.
         """
 
-        def attempt(earlier: View | None = None) -> list[T]:
-            """The result, or nothing if the race was lost."""
-            view = earlier or self.load(conversation, turn_id, action_id)
-            result, writes = decide(view)
+        def try_once(given: Snapshot | None = None) -> _Settled[T] | None:
+            snapshot = given or self.load(conversation, turn_id, action_id)
+            result, writes = decide(snapshot)
             if writes is None:
-                return [] if earlier else [result]
-            if not view.head.version and (view.turn or view.action):
-                # "No head" can come true twice, so it cannot vouch for a record that we read.
-                self.commit(view, change(view))
-                return []
-            return [result] if self.commit(view, writes) else []
+                return None if given else _Settled(result)
+            if not snapshot.head.version and (snapshot.turn or snapshot.action):
+                # A rival could make a head, decide this action, and have the head swept, all
+                # before we commit. We would still find no head, and decide it a second time.
+                self.commit(snapshot, change(snapshot))
+                return None
+            return _Settled(result) if self.commit(snapshot, writes) else None
 
-        done = (view and attempt(view)) or attempt()
+        settled = (earlier and try_once(earlier)) or try_once()
         for _ in range(_MAX_RACES):
-            if done := done or self.contended(conversation, attempt):
-                return done[0]
+            if settled := settled or self.contended(conversation, try_once):
+                return settled.result
         raise StoreUnavailable(
             f"The store refused {_MAX_RACES} writes to one conversation in a row."
         )
 
-    def contended(self, conversation: Conversation, attempt: Callable[[], T]) -> T:
+    def contended(self, conversation: Conversation, try_again: Callable[[], T]) -> T:
         """Try again after a lost race. A store that can make rivals queue does so here."""
         time.sleep(random.uniform(0, 0.004))
-        return attempt()
+        return try_again()
 
     def sweep(self, batch_size: int, dry_run: bool) -> Iterator[int]:
         """Remove expired failed turns, each through its head, since a retry may race for it."""
 
-        def remove(view: View) -> tuple[bool, Change | None]:
-            turn = view.turn
-            if turn is None or not turn.is_expired(view.clock):
+        def remove(snapshot: Snapshot) -> tuple[bool, Change | None]:
+            turn = snapshot.turn
+            if turn is None or not turn.is_expired(snapshot.clock):
                 return False, None
-            return True, change(view, remove=turn)
+            return True, change(snapshot, forget=[turn])
 
         for batch in self.expired(batch_size):
             yield sum(dry_run or self.transact(t.conversation, remove, t.id) for t in batch)
 
 
 class ThreadStorage(ABC):
+    """A conversation's state and subscription."""
+
     @abstractmethod
-    def state(self, conversation: Conversation) -> str | None: ...
+    def state(self, conversation: Conversation) -> str | None:
+        """The stored state, if there is one."""
 
     @abstractmethod
     def save_state(
         self, fence: Fence | None, conversation: Conversation, value: str | None, seen: str | None
     ) -> bool:
-        """Replace the state, unless ``seen`` is given and is not the stored one's ``state_tag``."""
+        """Replace the state, unless ``seen`` is given and is not the stored one's ``state_tag``.
+
+        A refused write records no step.
+        """
 
     @abstractmethod
-    def is_subscribed(self, conversation: Conversation) -> bool: ...
+    def is_subscribed(self, conversation: Conversation) -> bool:
+        """Whether the conversation's channel is subscribed to it."""
 
     @abstractmethod
-    def set_subscribed(self, fence: Fence | None, conversation: Conversation, on: bool) -> None: ...
+    def set_subscribed(self, fence: Fence | None, conversation: Conversation, on: bool) -> None:
+        """Subscribe or unsubscribe."""
 
 
 class ActionStorage(ABC):
@@ -193,6 +235,8 @@ class ActionStorage(ABC):
 
 
 class TranscriptStorage(ABC):
+    """Each user's entries, in the order in which they were appended."""
+
     @abstractmethod
     def append(self, fence: Fence | None, entry: Entry, ttl: float | None, cap: int | None) -> None:
         """Add an entry, and delete all but the user's newest ``cap``. The store sets its time."""
@@ -202,7 +246,19 @@ class TranscriptStorage(ABC):
         """The next live entries after position ``past``. Fewer than ``limit`` is the end."""
 
     @abstractmethod
-    def delete(self, user_ref: str) -> int: ...
+    def replace(self, fence: Fence | None, entry: Entry) -> None:
+        """Rewrite an entry where it is, if it is still there. Its times stay.
+
+        It is found by its ``step_id``, and by the ``position`` from a query of all conversations.
+        """
+
+    @abstractmethod
+    def remove(self, fence: Fence | None, entry: Entry) -> None:
+        """Delete an entry, which is found as in ``replace``."""
+
+    @abstractmethod
+    def delete(self, user_ref: str) -> int:
+        """Delete all of a user's entries, and count them."""
 
     @abstractmethod
     def sweep_older(
@@ -212,14 +268,20 @@ class TranscriptStorage(ABC):
 
 
 class JobStorage(ABC):
-    @abstractmethod
-    def mark(self, job: str) -> None: ...
+    """When each periodic job last ran."""
 
     @abstractmethod
-    def last_runs(self) -> dict[str, float]: ...
+    def mark(self, job: str) -> None:
+        """Note that the job runs now."""
+
+    @abstractmethod
+    def last_runs(self) -> dict[str, float]:
+        """The time of each job's last mark."""
 
 
 class Storage(NamedTuple):
+    """One store's implementation of each interface."""
+
     sequences: SequenceStorage
     turns: TurnStorage
     threads: ThreadStorage

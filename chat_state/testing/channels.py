@@ -14,8 +14,11 @@ def _message(text: str) -> Message:
 
 
 class ChannelContract:
+    """A whole channel works on the store."""
+
     @pytest.fixture
     def channel(self, store: StateStore, key: str) -> Iterator[Channel]:
+        """A serial channel on the store."""
         transcripts = TranscriptsConfig(max_per_user=3)
         yield Channel(
             key, store=StoreConfig(adapter=store, concurrency="serial", transcripts=transcripts)

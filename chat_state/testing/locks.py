@@ -8,6 +8,8 @@ from chat_state.testing.helpers import BRIEF, LONG, outlast
 
 
 class LockContract:
+    """Locks have one holder, and expire."""
+
     def test_a_held_lock_refuses_everyone(self, store: StateStore, key: str) -> None:
         assert store.acquire_lock(key, owner="a", ttl=LONG) is True
         assert store.acquire_lock(key, owner="a", ttl=LONG) is False

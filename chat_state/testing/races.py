@@ -26,6 +26,8 @@ def _winners(keys: list[str], attempt: Callable[[str, int], object]) -> set[int]
 
 
 class RaceContract:
+    """What must be atomic is so between threads."""
+
     @pytest.fixture
     def keys(self, key: str) -> list[str]:
         return [f"{key}:{number}" for number in range(ROUNDS)]

@@ -9,6 +9,8 @@ from chat_state.testing.helpers import BRIEF, LONG, outlast
 
 
 class SequenceContract:
+    """Lists and queues keep their order and their bounds."""
+
     def test_a_list_keeps_its_newest(self, store: StateStore, key: str) -> None:
         assert [store.list_append(key, n, max_len=3) for n in range(5)] == [1, 2, 3, 3, 3]
         assert store.list_range(key) == [2, 3, 4]

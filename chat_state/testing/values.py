@@ -54,6 +54,8 @@ LOOKALIKES = [
 
 
 class ValueContract:
+    """Values and subscriptions come back as they were stored."""
+
     def test_subscriptions_are_idempotent(self, store: StateStore, key: str) -> None:
         store.unsubscribe(key)
         store.subscribe(key)

@@ -25,7 +25,7 @@ violations = 0
 logging.disable()
 
 with ExitStack() as stack:
-    backends.set_up(stack, names, throwaway=True)
+    backends.set_up(stack, names)
     for name in names:
         if name in backends.skipped:
             print(f"{name}: skipped, {backends.skipped[name]}")

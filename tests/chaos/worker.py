@@ -7,7 +7,8 @@ from contextlib import suppress
 
 from chat_state import Click
 from chat_state.exceptions import LeaseLost, StoreUnavailable
-from chat_state.runtime import admission, lease, schedule
+from chat_state.runtime import lease
+from chat_state.runtime.turns import admission, transitions
 from tests.support.processes import die
 
 SABOTAGE = ("fencing", "recovery")
@@ -18,7 +19,8 @@ def _sabotage(what):
         lease.Lease.write = lambda self, operation, step=None: operation(None)
         lease.Lease.renew = lambda self, step=None: None
     elif what == "recovery":
-        schedule.is_dead = lambda turn, clock: False
+        due_at = transitions.due_at
+        transitions.due_at = lambda turn, clock: due_at(turn, clock) + 3600 * bool(turn.owner)
 
 
 def _add_handlers(channel, tape, pipe):
@@ -53,7 +55,7 @@ def serve(channel, tape, pipe, sabotage):
         """Answer the platform as soon as the event is recorded, before its turn runs."""
         verdict = admit(self, *arguments)
         kind = "click" if isinstance(self.event, Click) else "accepted"
-        tape.add(kind, self.event.conversation, self.event.id, verdict.result)
+        tape.add(kind, self.event.conversation, self.event.id, verdict.outcome)
         pipe.send(("answered",))
         return verdict
 

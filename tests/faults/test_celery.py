@@ -7,7 +7,7 @@ import pytest
 from django.db import transaction
 
 from chat_state import TranscriptsConfig
-from chat_state.runtime.broker import RUN_TURN
+from chat_state.runtime.delivery.celery import RUN_TURN
 from chat_state.testing.helpers import outlast, wait_until
 from tests.support import sites
 from tests.support.backends import DURABLE

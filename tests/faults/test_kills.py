@@ -24,12 +24,12 @@ def die_at_commit(store, condition, *, after):
     turns = store.storage.turns
     commit = turns.commit
 
-    def deadly(view, change):
+    def deadly(snapshot, change):
         if condition(change):
             if after:
-                commit(view, change)
+                commit(snapshot, change)
             die()
-        return commit(view, change)
+        return commit(snapshot, change)
 
     turns.commit = deadly
 
@@ -48,10 +48,9 @@ def test_a_killed_turn_runs_again_in_order_and_repeats_nothing(make_channel, chi
         thread.transcript.append("done")
 
     def victim():
-        channel = make_channel(lock_ttl=LEASE, **options)
+        delivery = "celery" if step == "recorded" else "inline"
+        channel = make_channel(lock_ttl=LEASE, delivery=delivery, **options)
         channel.on_message(answer)
-        if step == "recorded":
-            channel.delivery = "celery"
         if step in ("recorded", "claimed"):
             die_at_commit(channel.store, lambda change: change.added, after=True)
         die_at_commit(channel.store, lambda change: change.removed, after=False)

@@ -8,6 +8,7 @@ from django.test import override_settings
 from django.test.utils import CaptureQueriesContext
 
 from chat_state import TranscriptsConfig, models, signals
+from chat_state.runtime.turns.admission import Admission
 from chat_state.stores.database import sweep
 from chat_state.testing.helpers import outlast
 from tests.support.backends import DATABASES, store_setting
@@ -57,8 +58,8 @@ def test_the_command_counts_then_removes_only_what_has_expired(litter, store):
     assert re.findall(r"values: (\d+) so far", output) == ["2", "4", "5"]
     assert swept[-1]["values"] == 5
     signals.sweep_finished.disconnect(receiver)
-    for model in (models.Lock, models.Sequence, models.Receipt, models.Action, models.Conversation):
-        assert rows(store, model).count() == 2
+    for name in ("Lock", "Sequence", "FinishedEvent", "Action", "Conversation"):
+        assert rows(store, getattr(models, name)).count() == 2
     items = models.SequenceItem.objects.using(store.using)
     assert not items.exclude(sequence__in=models.Sequence.objects.using(store.using)).exists()
 
@@ -115,10 +116,10 @@ def test_sweeps_beside_each_other_and_live_traffic_remove_each_row_once(litter, 
         assert (store.get(key), store.list_range(key)) == ("new", ["new"])
 
 
-def plan(connection, sql):
+def plan(connection, sql, bitmaps=False):
     with connection.cursor() as cursor:
         if connection.vendor == "postgresql":
-            cursor.execute("SET enable_seqscan = off; SET enable_bitmapscan = off")
+            cursor.execute(f"SET enable_seqscan = off; SET enable_bitmapscan = {bitmaps}")
         cursor.execute(f"{connection.ops.explain_query_prefix()} {sql}")
         return " ".join(str(cell) for row in cursor.fetchall() for cell in row)
 
@@ -142,3 +143,28 @@ def test_sweeps_and_transcript_reads_walk_an_index(litter, store, make_channel):
         found = plan(connection, sql)
         assert re.search(r"Index Cond|SEARCH \S+ USING|\b(range|ref)\b", found), (sql, found)
         assert not re.search(r"Sort|TEMP B-TREE|filesort", found), (sql, found)
+
+
+@pytest.mark.backends(*DATABASES)
+def test_due_failed_and_a_users_turns_are_read_from_an_index(store, make_channel):
+    channel, connection = make_channel(), connections[store.using]
+    channel.on_message(lambda thread, message: None)
+    for number in range(150):
+        Admission(channel.setup, mention(conversation=f"c{number}", actor=f"U{number}")).admit()
+    turns, other = store.storage.turns, make_channel("other").scope
+    with connection.cursor() as cursor:
+        analyze = "ANALYZE TABLE" if connection.vendor == "mysql" else "ANALYZE"
+        for table in ("turn", "conversation"):
+            cursor.execute(f"{analyze} chat_state_{table}")
+    for indexes, read in [
+        (["conv_due"], lambda: turns.due([other], 10)),
+        (["turn_status"], lambda: list(turns.failed(channel.scope))),
+        (
+            ["turn_user", "turn_subject"],
+            lambda: list(turns.of_user(channel.scope.user_ref("web:U1"))),
+        ),
+    ]:
+        with CaptureQueriesContext(connection) as queries:
+            read()
+        for index, query in zip(indexes, queries, strict=True):
+            assert f"chat_state_{index}" in plan(connection, query["sql"], bitmaps=True)

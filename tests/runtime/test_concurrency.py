@@ -4,7 +4,7 @@ import time
 import pytest
 
 from chat_state.exceptions import InvalidValue, LeaseLost, QueueFull
-from chat_state.runtime.admission import Admission
+from chat_state.runtime.turns.admission import Admission
 from tests.support.backends import DATABASES, SHARED
 from tests.support.events import click, follow_up, mention
 
@@ -118,10 +118,10 @@ def test_a_message_recorded_just_as_the_holder_leaves_still_runs(make_bot, ran, 
     turns = bot.store.storage.turns
     commit, outcomes = turns.commit, []
 
-    def commit_after_a_late_arrival(view, change):
+    def commit_after_a_late_arrival(snapshot, change):
         if change.removed and not outcomes:
             outcomes.append(bot.dispatch(mention("late")))
-        return commit(view, change)
+        return commit(snapshot, change)
 
     monkeypatch.setattr(turns, "commit", commit_after_a_late_arrival)
     bot.dispatch(mention("first"))
@@ -133,11 +133,11 @@ def test_a_stalled_twin_cannot_record_a_finished_event_again(make_bot, ran, monk
     turns = bot.store.storage.turns
     commit = turns.commit
 
-    def commit_after_the_twin_and_a_sweep(view, change):
+    def commit_after_the_twin_and_a_sweep(snapshot, change):
         monkeypatch.undo()
         bot.dispatch(mention())
         bot.store.cleanup_expired()
-        return commit(view, change)
+        return commit(snapshot, change)
 
     monkeypatch.setattr(turns, "commit", commit_after_the_twin_and_a_sweep)
     assert (bot.dispatch(mention()), ran) == ("duplicate", ["hi"])
@@ -157,7 +157,7 @@ def test_after_one_lost_race_rivals_queue_for_the_head(make_channel, children):
         most = 0
         for item in range(15):
             loads.clear()
-            Admission(channel, mention(f"{number}:{item}")).admit(None)
+            Admission(channel.setup, mention(f"{number}:{item}")).admit()
             most = max(most, len(loads))
         return most
 

@@ -125,5 +125,5 @@ def test_a_users_test_case(make_channel, store, using):
     result = unittest.TestResult()
     unittest.defaultTestLoader.loadTestsFromTestCase(Theirs).run(result)
     assert (result.testsRun, result.errors + result.failures) == (4, [])
-    for model in (models.Receipt, models.Subscription, models.ThreadState):
+    for model in (models.FinishedEvent, models.Subscription, models.ThreadState):
         assert not model.objects.using(using).filter(prefix=store.key_prefix).exists()

@@ -14,7 +14,7 @@ class TestStore(StateStoreContract):
 
 
 def test_the_file_store_has_only_the_eleven_methods():
-    overridden = {name for name in vars(FileStore) if name in vars(StateStore) and name[0] != "_"}
+    overridden = {name for name in vars(FileStore) if hasattr(StateStore, name) and name[0] != "_"}
     assert overridden == StateStore.__abstractmethods__
     assert len(overridden) == 11
 

@@ -7,7 +7,7 @@ import pytest
 
 from chat_state import TranscriptsConfig
 from chat_state.exceptions import StoreUnavailable
-from chat_state.runtime.admission import Admission
+from chat_state.runtime.turns.admission import Admission
 from chat_state.stores import MemoryStore
 from tests.support.events import mention, texts
 
@@ -35,7 +35,7 @@ def test_an_outage_at_any_write_leaves_no_half_recorded_turn(make_channel):
         channel.on_message(lambda thread, message: thread.set_state(message.text))
         store.fail_at = fail_at
         with suppress(StoreUnavailable):
-            Admission(channel, mention()).admit(None)
+            Admission(channel.setup, mention()).admit()
             break
         store.fail_at = None
         channel.dispatch(mention())

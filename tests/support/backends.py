@@ -34,7 +34,13 @@ def redis_cache(url: str) -> dict[str, Any]:
     return {"BACKEND": "django_redis.cache.RedisCache", "LOCATION": url}
 
 
-def set_up(stack: ExitStack, names: list[str] | None = None, *, throwaway: bool = False) -> None:
+def set_up(stack: ExitStack, names: list[str] | None = None) -> None:
+    """For a program that is no test: throwaway servers, with their databases."""
+    configure(stack, names, throwaway=True)
+    create_databases(stack)
+
+
+def configure(stack: ExitStack, names: list[str] | None = None, *, throwaway: bool = False) -> None:
     """SQLite is Django's "default" alias. The other databases have their names as aliases."""
     for name in SERVERS if names is None else SERVERS.keys() & names:
         server: type[Server] = SERVERS[name]
@@ -56,6 +62,9 @@ def set_up(stack: ExitStack, names: list[str] | None = None, *, throwaway: bool 
     os.environ["TEST_SETTINGS"] = json.dumps({"DATABASES": databases, "CACHES": caches})
     os.environ["DJANGO_SETTINGS_MODULE"] = "tests.settings"
     django.setup()
+
+
+def create_databases(stack: ExitStack) -> None:
     created = setup_databases(0, interactive=False, serialized_aliases=set())
     stack.callback(teardown_databases, created, 0)
     stack.callback(connections.close_all)

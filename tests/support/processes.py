@@ -43,7 +43,7 @@ class Tape:
 
 class Child:
     def __init__(self, work: Callable[[], Any]) -> None:
-        from chat_state.stores.database.spares import spares
+        from chat_state.stores.database.side_connections import side_connections
 
         self._receiver, sender = FORK.Pipe(duplex=False)
 
@@ -55,7 +55,7 @@ class Child:
             os._exit(0)
 
         connections.close_all()
-        spares.close_idle()
+        side_connections.close_idle()
         self.process = FORK.Process(target=run)
         with warnings.catch_warnings(action="ignore", category=DeprecationWarning):
             self.process.start()

@@ -14,6 +14,8 @@ _SHUTDOWN_WAIT = 30
 
 
 class BackgroundLoop:
+    """Starts on first use, and again after a fork."""
+
     def __init__(self) -> None:
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
@@ -24,10 +26,12 @@ class BackgroundLoop:
         self._handlers: set[asyncio.Future[Any]] = set()
 
     def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run a coroutine on the loop, and wait for its result."""
         # In an empty context: the request's points at a thread that will soon be gone.
         return Context().run(asyncio.run_coroutine_threadsafe, work, self._started()).result()
 
     def keep(self, handler: Awaitable[Any]) -> None:
+        """Let a handler go on after its request, and wait for it at exit."""
         task = asyncio.ensure_future(handler)
         self._handlers.add(task)
         task.add_done_callback(self._handlers.discard)

@@ -6,6 +6,8 @@ from pydantic import BaseModel
 
 
 class Authorization(BaseModel):
+    """The installation for which an event was sent."""
+
     team_id: str | None = None
     enterprise_id: str | None = None
     user_id: str | None = None
@@ -14,20 +16,28 @@ class Authorization(BaseModel):
 
 
 class Kind(BaseModel):
+    """Any object that has a type."""
+
     type: str
 
 
 class EventKind(Kind):
+    """Enough of an event to tell whether a person has just written it."""
+
     subtype: str | None = None
     bot_id: str | None = None
     edited: Any = None
 
 
 class Envelope(BaseModel):
+    """Any Events API payload."""
+
     event: EventKind
 
 
 class File(BaseModel):
+    """A file that was shared in a message."""
+
     id: str
     name: str | None = None
     mimetype: str | None = None
@@ -37,6 +47,8 @@ class File(BaseModel):
 
 
 class Post(Kind):
+    """A ``message`` or ``app_mention`` event."""
+
     channel: str
     user: str
     ts: str
@@ -46,6 +58,8 @@ class Post(Kind):
 
 
 class MessageEnvelope(BaseModel):
+    """The payload around a ``Post``."""
+
     api_app_id: str = ""
     team_id: str | None = None
     authorizations: list[Authorization] = []
@@ -53,22 +67,30 @@ class MessageEnvelope(BaseModel):
 
 
 class Identified(BaseModel):
+    """A team, user or channel, of which only the id matters."""
+
     id: str
 
 
 class Element(BaseModel):
+    """The control that was used."""
+
     type: str = "button"
     value: str | None = None
     action_ts: str
 
 
 class Position(BaseModel):
+    """Where a clicked message is."""
+
     ts: str | None = None
     message_ts: str | None = None
     thread_ts: str | None = None
 
 
 class BlockActions(BaseModel):
+    """The payload of a click."""
+
     api_app_id: str = ""
     team: Identified | None = None
     enterprise: Identified | None = None

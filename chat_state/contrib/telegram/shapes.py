@@ -6,17 +6,23 @@ from pydantic import BaseModel, ConfigDict, Field
 
 
 class User(BaseModel):
+    """A person or a bot."""
+
     id: int
     is_bot: bool = False
     username: str | None = None
 
 
 class Chat(BaseModel):
+    """A private chat, a group or a channel."""
+
     id: int
     type: str
 
 
 class Entity(BaseModel):
+    """A marked span of a text, such as a mention or a command."""
+
     type: str
     offset: int
     length: int
@@ -24,11 +30,15 @@ class Entity(BaseModel):
 
 
 class Replied(BaseModel):
+    """The message that another one answers."""
+
     sender: User | None = Field(None, alias="from")
     forum_topic_created: Any = None
 
 
 class Post(BaseModel):
+    """A message. Its attachments are among the extra fields."""
+
     model_config = ConfigDict(extra="allow")
 
     message_id: int
@@ -45,6 +55,8 @@ class Post(BaseModel):
 
 
 class CallbackQuery(BaseModel):
+    """A click on an inline button."""
+
     id: str
     sender: User = Field(alias="from")
     message: Post | None = None
@@ -52,6 +64,8 @@ class CallbackQuery(BaseModel):
 
 
 class Update(BaseModel):
+    """The body of a webhook."""
+
     update_id: int
     message: Post | None = None
     callback_query: CallbackQuery | None = None

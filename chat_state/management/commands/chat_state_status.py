@@ -9,6 +9,8 @@ from chat_state.runtime.status import Status, read_status
 
 
 class Command(ChatStateCommand):
+    """``manage.py chat_state_status``."""
+
     help = "Show each channel's turns. Exits with 1 if turns are stalled, 2 if a store is down."
 
     def add_arguments(self, parser: CommandParser) -> None:

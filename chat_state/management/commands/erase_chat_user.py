@@ -6,10 +6,12 @@ from chat_state.runtime.user_data import UserData
 
 
 class Command(UserCommand):
+    """``manage.py erase_chat_user``."""
+
     help = "Delete one user's transcripts, stored turns and actions. Thread state is not covered."
 
     def handle(self, *, user_id: str, channel: list[str] | None, **options: Any) -> None:
-        def erase(home: UserData) -> None:
-            self.stdout.write(f"Erased from {home.scope.channel}: {describe(home.erase())}")
+        def erase(data: UserData) -> None:
+            self.stdout.write(f"Erased from {data.scope.channel}: {describe(data.erase())}")
 
-        despite_outages(self.homes(user_id, channel), erase)
+        despite_outages(self.by_channel(user_id, channel), erase)

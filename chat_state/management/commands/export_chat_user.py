@@ -5,8 +5,10 @@ from chat_state.runtime.user_data import stream_export
 
 
 class Command(UserCommand):
+    """``manage.py export_chat_user``."""
+
     help = "Write one user's transcripts, stored turns and actions to standard output, as JSON."
 
     def handle(self, *, user_id: str, channel: list[str] | None, **options: Any) -> None:
-        for piece in stream_export(user_id, self.homes(user_id, channel)):
+        for piece in stream_export(user_id, list(self.by_channel(user_id, channel))):
             self.stdout.write(piece, ending="")

@@ -7,6 +7,8 @@ from chat_state.runtime import registry, sweeps
 
 
 class Command(ChatStateCommand):
+    """``manage.py resume_turns``."""
+
     help = "Run the turns that nobody holds, such as those of a worker that died."
 
     def add_arguments(self, parser: CommandParser) -> None:

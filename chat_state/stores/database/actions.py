@@ -7,24 +7,26 @@ from chat_state.stores.database.clock import Now, after
 from chat_state.stores.database.database import Table, atomic
 from chat_state.stores.database.fence import pass_fence
 from chat_state.stores.database.queries import delete, in_pages, insert
-from chat_state.stores.database.rows import ACTION_COLUMNS, PLACE_COLUMNS, columns, place, to_action
+from chat_state.stores.database.rows import ACTION
 from chat_state.stores.records import Fence, StoredAction
 from chat_state.stores.storage import ActionStorage
 
 
 class Actions(Table, ActionStorage):
+    """``ActionStorage`` on any of the databases."""
+
     @atomic
     def add(self, using: str, fence: Fence | None, action: StoredAction, ttl: float) -> None:
         pass_fence(using, fence)
-        fields = place(action.conversation) | columns(action, ACTION_COLUMNS)
+        fields = ACTION.for_orm(action)
         fields |= {"prefix": self.prefix, "created_at": Now(), "expires_at": after(ttl)}
         insert(using, Action(**fields))
 
     def of_user(self, user_ref: str) -> Iterator[StoredAction]:
         theirs = Q(user_ref=user_ref) | Q(decider_ref=user_ref)
         rows = Action.objects.filter(theirs, expires_at__gt=Now())
-        for page in in_pages(self.database, rows.values_list(*ACTION_COLUMNS, *PLACE_COLUMNS), 100):
-            yield from map(to_action, page)
+        for page in in_pages(self.database, rows.values_list(*ACTION.columns), 100):
+            yield from map(ACTION.from_orm, page)
 
     @atomic
     def erase(self, using: str, user_ref: str) -> int:

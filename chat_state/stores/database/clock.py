@@ -18,6 +18,8 @@ NOW_SQL = {
 
 
 class Now(Expression):
+    """The database's time, in Unix seconds."""
+
     output_field = MomentField()
 
     def as_sql(self, compiler: Any, connection: BaseDatabaseWrapper) -> tuple[str, tuple[()]]:

@@ -17,7 +17,7 @@ from chat_state.process.threads import in_own_thread
 from chat_state.process.transactions import in_test_case
 from chat_state.stores.database import errors
 from chat_state.stores.database.clock import read_clock
-from chat_state.stores.database.spares import spares
+from chat_state.stores.database.side_connections import side_connections
 from chat_state.stores.ids import digest
 
 P = ParamSpec("P")
@@ -32,6 +32,8 @@ class _Underway(threading.local):
 
 
 class Database:
+    """One Django database, as a store uses it."""
+
     def __init__(self, using: str | None) -> None:
         self._using, self._underway = using, _Underway()
 
@@ -41,15 +43,17 @@ class Database:
         return self._using or router.db_for_write(CacheEntry)
 
     def run(self, work: Callable[[BaseDatabaseWrapper], T], *, atomic: bool = False) -> T:
+        """Call ``work`` on a connection that commits at once, and again after a lost race."""
         if connection := self._underway.connection:
             return work(connection)
         connection = connections[self.alias]
         if _may_use(connection):
             return self._retry(connection, work, atomic)
-        with spares.borrow(connection) as spare:
-            return self._retry(spare, work, atomic)
+        with side_connections.borrow(connection) as side:
+            return self._retry(side, work, atomic)
 
     def now(self) -> float:
+        """The database's time."""
         return self.run(lambda connection: read_clock(connection.alias))
 
     def run_together(self, work: Callable[[BaseDatabaseWrapper], T]) -> T:
@@ -107,6 +111,7 @@ class Table:
         self.escaped_prefix = escape(prefix)
 
     def id_of(self, *parts: str) -> str:
+        """The id of a row under this prefix."""
         return digest(self.prefix, *parts)
 
 

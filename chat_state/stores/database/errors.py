@@ -1,5 +1,8 @@
 """What a driver's error means to us."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 from django.db import DataError, Error, IntegrityError, NotSupportedError, ProgrammingError
 
 from chat_state.exceptions import StoreUnavailable
@@ -36,3 +39,14 @@ def unavailable(error: Error, alias: str) -> StoreUnavailable | None:
     if isinstance(error, ProgrammingError | DataError | NotSupportedError):
         return None
     return StoreUnavailable(f"The database {alias!r} is unavailable: {error}")
+
+
+@contextmanager
+def as_outage(alias: str) -> Iterator[None]:
+    """Raise ``StoreUnavailable`` in place of an error that stands for one."""
+    try:
+        yield
+    except Error as error:
+        if outage := unavailable(error, alias):
+            raise outage from error
+        raise

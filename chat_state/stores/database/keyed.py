@@ -10,17 +10,22 @@ from chat_state.stores.ids import digest
 
 
 class Subscriptions(Table):
+    """A store's own subscriptions."""
+
     @autocommit
     def add(self, using: str, key: str) -> None:
+        """For ``subscribe``."""
         row = Subscription(id=self.id_of(key), prefix=self.prefix, key=key)
         insert(using, row, replace=("key",))
 
     @autocommit
     def remove(self, using: str, key: str) -> None:
+        """For ``unsubscribe``."""
         delete(Subscription.objects.using(using).filter(id=self.id_of(key)))
 
     @autocommit
     def contains(self, using: str, key: str) -> bool:
+        """For ``is_subscribed``."""
         return Subscription.objects.using(using).filter(id=self.id_of(key)).exists()
 
 
@@ -39,22 +44,28 @@ def _claim(using: str, row: Lock | CacheEntry, fields: tuple[str, ...]) -> bool:
 
 
 class Locks(Table):
+    """A store's locks."""
+
     _HOLDER = ("owner", "owner_ref", "acquired_at", "expires_at")
 
     @autocommit
     def acquire(self, using: str, key: str, owner: str, ttl: float) -> bool:
+        """For ``acquire_lock``."""
         return _claim(using, self._row(key, owner, ttl), self._HOLDER)
 
     @autocommit
     def force(self, using: str, key: str, owner: str, ttl: float) -> None:
+        """For ``force_lock``."""
         insert(using, self._row(key, owner, ttl), replace=self._HOLDER)
 
     @autocommit
     def extend(self, using: str, key: str, owner: str, ttl: float) -> bool:
+        """For ``extend_lock``."""
         return bool(self._held(using, key, owner).update(expires_at=after(ttl)))
 
     @autocommit
     def release(self, using: str, key: str, owner: str) -> bool:
+        """For ``release_lock``."""
         return bool(delete(self._held(using, key, owner)))
 
     def _row(self, key: str, owner: str, ttl: float) -> Lock:
@@ -75,26 +86,33 @@ class Locks(Table):
 
 
 class Values(Table):
+    """A store's values, as JSON text."""
+
     _CONTENT = ("value", "expires_at")
 
     @autocommit
     def get(self, using: str, key: str) -> str | None:
+        """The live value."""
         return self._live(using, key).values_list("value", flat=True).first()
 
     @autocommit
     def set(self, using: str, key: str, value: str, ttl: float | None) -> None:
+        """Replace the value and its expiry."""
         insert(using, self._row(key, value, ttl), replace=self._CONTENT)
 
     @autocommit
     def add(self, using: str, key: str, value: str, ttl: float | None) -> bool:
+        """For ``set_if_absent``."""
         return _claim(using, self._row(key, value, ttl), self._CONTENT)
 
     @autocommit
     def remove(self, using: str, key: str) -> None:
+        """For ``delete``."""
         delete(CacheEntry.objects.using(using).filter(id=self.id_of(key)))
 
     @atomic
     def consume(self, using: str, key: str) -> str | None:
+        """Get and delete, with one winner."""
         if not hold(self._live(using, key)):
             return None
         row = CacheEntry.objects.using(using).filter(id=self.id_of(key))

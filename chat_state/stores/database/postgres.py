@@ -1,42 +1,30 @@
 """Runs ``statements``. Whatever they do not cover, or refuse, goes to the portable classes."""
 
-from time import monotonic
 from typing import Any
 
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from chat_state.fields import escape, unescape
+from chat_state.fields import escape
 from chat_state.stores.arguments import MAX_COUNT, MAX_SECONDS
 from chat_state.stores.codec import decode
 from chat_state.stores.database import keyed, sequences, threads, transcripts, turns
 from chat_state.stores.database import statements as sql
 from chat_state.stores.database.database import Table
-from chat_state.stores.database.rows import to_action
+from chat_state.stores.database.queries import fetch
+from chat_state.stores.database.rows import ACTION, ENTRY, HEAD, TURN
 from chat_state.stores.ids import digest, state_tag
-from chat_state.stores.packing import unpack_page
-from chat_state.stores.records import (
-    Change,
-    Conversation,
-    Entry,
-    EntryQuery,
-    Fence,
-    Head,
-    Turn,
-    View,
-)
-from chat_state.stores.storage import SequenceKind, lease_lost
+from chat_state.stores.records import Change, Conversation, Entry, EntryQuery, Fence, Snapshot, Turn
+from chat_state.stores.storage import SequenceKind
 
 Params = dict[str, Any]
 
+# Enough for any one event. Each further shape of change would be one more statement to keep.
+_MOST_EFFECTS = 3
 
-class Postgres(Table):
+
+class _Postgres(Table):
     def read(self, statement: str, params: Params) -> list[Any]:
-        def work(connection: BaseDatabaseWrapper) -> list[Any]:
-            with connection.cursor() as cursor:
-                cursor.execute(statement, params)
-                return list(cursor.fetchall())
-
-        return self.database.run(work)
+        return self.database.run(lambda connection: fetch(connection.alias, statement, params))
 
     def write(self, statement: str, params: Params) -> bool:
         def work(connection: BaseDatabaseWrapper) -> bool:
@@ -50,15 +38,14 @@ class Postgres(Table):
         rows = self.read(statement, params)
         return rows[0][0] if rows else None
 
-    def write_fenced(self, fence: Fence | None, statement: str, params: Params) -> bool:
-        if fence is None:
-            return self.write(sql.UNFENCED + statement, params)
-        return self.write(sql.FENCED + statement, params | _fence_params(fence))
+    def write_fenced(self, fence: Fence | None, write: str, params: Params) -> bool:
+        statement = sql.fenced(write, bool(fence), bool(fence and fence.step))
+        return self.write(statement, params | _fence_params(fence) if fence else params)
 
     def named(self, key: str, *kind: str) -> Params:
         return {"id": self.id_of(*kind, key), "prefix": self.escaped_prefix, "key": escape(key)}
 
-    def placed(self, conversation: Conversation) -> Params:
+    def inside(self, conversation: Conversation) -> Params:
         return {
             "prefix": self.escaped_prefix,
             "conversation_ref": conversation.id,
@@ -73,16 +60,40 @@ def _fence_params(fence: Fence) -> Params:
     return {"turn_id": fence.turn_id, "owner": fence.owner, "step_id": step_id, "step": step}
 
 
-def _unescaped(row: list[Any]) -> list[Any]:
-    return [unescape(value) if type(value) is str else value for value in row]
+def _prefixed(prefix: str, params: Params) -> Params:
+    return {prefix + name: value for name, value in params.items()}
 
 
-class Subscriptions(Postgres, keyed.Subscriptions):
+def _saving(turn: Turn) -> Params:
+    return TURN.for_sql(turn) | {"starts": turn.status == "running"}
+
+
+def _effects(change: Change) -> list[tuple[str, Params]]:
+    until = change.finished_events
+    return [
+        *(("add", _saving(t) | {"payload": change.payloads[t.id]}) for t in change.added),
+        *(("update", _saving(turn)) for turn in change.updated),
+        *(
+            (
+                "finish" if turn.id in until else "forget",
+                {"id": turn.id, "until": until.get(turn.id)},
+            )
+            for turn in change.removed
+        ),
+        *([("decide", ACTION.for_sql(change.action))] if change.action else []),
+    ]
+
+
+class Subscriptions(_Postgres, keyed.Subscriptions):
+    """The check is one statement."""
+
     def contains(self, key: str) -> bool:
         return bool(self.read(sql.IS_SUBSCRIBED, {"id": self.id_of(key)}))
 
 
-class Locks(Postgres, keyed.Locks):
+class Locks(_Postgres, keyed.Locks):
+    """Acquiring, extending and releasing are one statement each."""
+
     def acquire(self, key: str, owner: str, ttl: float) -> bool:
         holder = {"owner": escape(owner), "owner_ref": digest(owner), "ttl": ttl}
         return self.write(sql.ACQUIRE, self.named(key) | holder)
@@ -95,7 +106,9 @@ class Locks(Postgres, keyed.Locks):
         return self.write(sql.RELEASE, {"id": self.id_of(key), "owner_ref": digest(owner)})
 
 
-class Values(Postgres, keyed.Values):
+class Values(_Postgres, keyed.Values):
+    """Each operation is one statement."""
+
     def get(self, key: str) -> Any:
         return self.scalar(sql.GET, {"id": self.id_of(key)})
 
@@ -109,7 +122,9 @@ class Values(Postgres, keyed.Values):
         return self.scalar(sql.CONSUME, {"id": self.id_of(key)})
 
 
-class Sequences(Postgres, sequences.Sequences):
+class Sequences(_Postgres, sequences.Sequences):
+    """An append that meets no rival, and a slice, are one statement each."""
+
     def push(
         self,
         kind: SequenceKind,
@@ -131,43 +146,33 @@ class Sequences(Postgres, sequences.Sequences):
         return ",".join([row[0] for row in self.read(sql.slice_(start < 0, stop < 0), params)])
 
 
-class Turns(Postgres, turns.Turns):
-    def load(self, conversation: Conversation, turn_id: str = "", action_id: str = "") -> View:
-        params = {"conversation_ref": conversation.id, "id": turn_id, "action_id": action_id}
-        row = self.read(sql.LOAD_WITH_ACTION if action_id else sql.LOAD, params)[0]
-        head = Head(*row[1:6]) if row[1] else Head()
-        turn, front, soonest = (
-            text and Turn(conversation, *_unescaped(decode(text))) for text in row[8:11]
-        )
-        action = None
-        if action_id and row[11]:
-            fields = decode(row[11])
-            # The terms are JSON, which is stored as it is.
-            action = to_action(tuple(_unescaped(fields)))._replace(terms=fields[2])
-        return View(
-            conversation, row[0], monotonic(), head, row[6], row[7], turn, front, soonest, action
-        )
+class Turns(_Postgres, turns.Turns):
+    """A load, a renewal and a small commit are one statement each."""
 
-    def commit(self, view: View, change: Change) -> bool:
-        head, added, payload, updated, removed, until, action = change
-        touched = [turn for turn in (added, updated, removed) if turn]
-        if len(touched) != 1 or action or (removed and not until):
-            return super().commit(view, change)
-        turn = touched[0]
-        params = turn._asdict() | self.placed(view.conversation)
-        params |= {f"head_{name}": value for name, value in zip(Head._fields, head, strict=True)}
-        params |= {"error": escape(turn.error), "payload": payload, "until": until}
-        params["seen"] = view.head.version
-        effect = sql.ADD_TURN if added else sql.UPDATE_TURN if updated else sql.FINISH_TURN
-        return self.write((sql.SWAP_HEAD if view.head.version else sql.NEW_HEAD) + effect, params)
+    def load(self, conversation: Conversation, turn_id: str = "", action_id: str = "") -> Snapshot:
+        ids = {"conversation_ref": conversation.id, "turn_id": turn_id, "action_id": action_id}
+        [row] = self.read(sql.load(bool(action_id)), ids)
+        return turns.to_snapshot(conversation, row[:3], [part and decode(part) for part in row[3:]])
+
+    def commit(self, snapshot: Snapshot, change: Change) -> bool:
+        if len(effects := _effects(change)) > _MOST_EFFECTS:
+            return super().commit(snapshot, change)
+        params = self.inside(snapshot.conversation) | _prefixed("head_", HEAD.for_sql(change.head))
+        params["seen"] = snapshot.head.version
+        for number, (_, values) in enumerate(effects):
+            params |= _prefixed(f"e{number}_", values)
+        shape = (effect for effect, _ in effects)
+        return self.write(sql.commit(bool(snapshot.head.version), *shape), params)
 
     def renew(self, fence: Fence, ttl: float) -> None:
         statement = sql.RENEW_WITH_STEP if fence.step else sql.RENEW
         if not self.write(statement, _fence_params(fence) | {"ttl": ttl}):
-            raise lease_lost(fence)
+            super().renew(fence, ttl)
 
 
-class Threads(Postgres, threads.Threads):
+class Threads(_Postgres, threads.Threads):
+    """A write that goes through is one statement, with its fence and its step."""
+
     def state(self, conversation: Conversation) -> Any:
         return self.scalar(sql.STATE, {"id": conversation.id})
 
@@ -176,7 +181,7 @@ class Threads(Postgres, threads.Threads):
     ) -> bool:
         params = {"value": value, "tag": state_tag(value), "seen": seen, "blind": seen is None}
         statement = sql.SWAP_STATE if seen else sql.PUT_STATE
-        if value and self.write_fenced(fence, statement, self.placed(conversation) | params):
+        if value and self.write_fenced(fence, statement, self.inside(conversation) | params):
             return True
         return super().save_state(fence, conversation, value, seen)
 
@@ -184,31 +189,29 @@ class Threads(Postgres, threads.Threads):
         return bool(self.read(sql.IS_SUBSCRIBED, {"id": conversation.id}))
 
     def set_subscribed(self, fence: Fence | None, conversation: Conversation, on: bool) -> None:
-        if not (on and self.write_fenced(fence, sql.SUBSCRIBE, self.placed(conversation))):
+        if not (on and self.write_fenced(fence, sql.SUBSCRIBE, self.inside(conversation))):
             super().set_subscribed(fence, conversation, on)
 
 
-class Transcripts(Postgres, transcripts.Transcripts):
+class Transcripts(_Postgres, transcripts.Transcripts):
+    """An append that meets no rival, and a page, are one statement each."""
+
     def append(self, fence: Fence | None, entry: Entry, ttl: float | None, cap: int | None) -> None:
-        params = entry._asdict() | self.placed(entry.conversation) | {"ttl": ttl, "cap": cap}
-        params |= {"user_id": escape(entry.user_id), "text": escape(entry.text)}
-        statement = sql.append_entry(bool(fence and fence.step), bool(cap))
-        if not self.write_fenced(fence, statement, params):
+        params = _prefixed("entry_", ENTRY.for_sql(entry))
+        params |= {"prefix": self.escaped_prefix, "ttl": ttl, "cap": cap}
+        if not self.write_fenced(fence, sql.append_entry(bool(cap)), params):
             super().append(fence, entry, ttl, cap)
 
     def page(self, query: EntryQuery, past: int | None, limit: int) -> list[Entry]:
         params = {
-            "user_ref": query.scope.user_ref(query.user_id),
+            "user_ref": query.user_ref,
             "conversation_ref": query.conversation and query.conversation.id,
+            "turn_id": query.turn_id,
             "past": (MAX_COUNT if query.newest_first else -1) if past is None else past,
             "max_age": query.max_age or MAX_SECONDS,
             "limit": limit,
         }
-        rows = self.read(sql.entry_page(bool(query.conversation), query.newest_first), params)
-        return unpack_page(
-            query,
-            [
-                [ref, unescape(key), role, platform, unescape(text), created_at, position]
-                for ref, key, role, platform, text, created_at, position in rows
-            ],
+        statement = sql.entry_page(
+            bool(query.conversation), bool(query.turn_id), query.newest_first
         )
+        return list(map(ENTRY.from_sql, self.read(statement, params)))

@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from django.db import connections
 from django.db.models import F, Model, QuerySet
 
+from chat_state.internals import delete_in_one_statement
 from chat_state.stores.database.database import Database
 
 M = TypeVar("M", bound=Model)
@@ -24,8 +25,15 @@ def insert(using: str, row: Model, *, replace: tuple[str, ...] = ()) -> None:
 
 
 def delete(rows: QuerySet[Any]) -> int:
-    """``delete()`` would select first if a receiver listens, and so lose our conditions."""
-    return rows._raw_delete(rows.db)
+    """Delete the rows, and count them."""
+    return delete_in_one_statement(rows)
+
+
+def fetch(using: str, statement: str, params: Any) -> list[Any]:
+    """The rows of a statement of our own."""
+    with connections[using].cursor() as cursor:
+        cursor.execute(statement, params)
+        return list(cursor.fetchall())
 
 
 def hold(rows: QuerySet[Any]) -> bool:

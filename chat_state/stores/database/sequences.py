@@ -21,6 +21,8 @@ def _bound(index: int) -> object:
 
 
 class Sequences(Table, SequenceStorage):
+    """``SequenceStorage`` on any of the databases."""
+
     @atomic
     def push(
         self,

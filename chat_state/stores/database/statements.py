@@ -4,12 +4,13 @@ A statement that writes either does all of its operation and returns a row, or d
 ``postgres`` then lets the portable code find out why. None needs session state or preparing.
 """
 
+from collections.abc import Iterable
 from functools import cache
 
 from chat_state.stores.database.clock import NOW_SQL
-from chat_state.stores.database.rows import ACTION_COLUMNS, PLACE_COLUMNS, TURN_COLUMNS
-from chat_state.stores.database.transcripts import ENTRY_COLUMNS
-from chat_state.stores.records import Head
+from chat_state.stores.database.reads import SNAPSHOT_PARTS, snapshot_facts
+from chat_state.stores.database.rows import ENTRY, HEAD, TURN
+from chat_state.stores.records import DECISION_FIELDS
 
 NOW = NOW_SQL["postgresql"]
 LATER = f"{NOW} + %(ttl)s::float8"
@@ -71,111 +72,144 @@ ORDER BY position"""
 
 # Turns
 
-_TURN = f"SELECT json_build_array({', '.join(TURN_COLUMNS)})::text FROM chat_state_turn"
-_OWN = "conversation_ref = %(conversation_ref)s"
-LOAD = f"""
-SELECT {NOW}, {", ".join(Head._fields)},
-  EXISTS (SELECT FROM chat_state_subscription WHERE id = %(conversation_ref)s),
-  EXISTS (SELECT FROM chat_state_receipt WHERE id = %(id)s AND expires_at > {NOW}),
-  ({_TURN} WHERE id = %(id)s),
-  CASE WHEN unfinished > 0 THEN
-    ({_TURN} WHERE {_OWN} AND position IS NOT NULL ORDER BY position LIMIT 1) END,
-  CASE WHEN unfinished > 0 THEN
-    ({_TURN} WHERE {_OWN} AND due_at IS NOT NULL ORDER BY due_at LIMIT 1) END
-  {{action}}
-FROM (SELECT) AS one LEFT JOIN chat_state_conversation ON id = %(conversation_ref)s"""
-LOAD_WITH_ACTION = LOAD.format(
-    action=f""", (SELECT json_build_array({", ".join(ACTION_COLUMNS + PLACE_COLUMNS)})::text
-  FROM chat_state_action WHERE id = %(action_id)s)"""
-)
-LOAD = LOAD.format(action="")
 
-_HEAD_VALUES = ", ".join(f"%(head_{name})s" for name in Head._fields)
-NEW_HEAD = f"""
-WITH head AS (
-  INSERT INTO chat_state_conversation (id, prefix, scope, channel, key, {", ".join(Head._fields)})
-  VALUES (%(conversation_ref)s, %(prefix)s, %(scope)s, %(channel)s, %(conversation)s,
-    {_HEAD_VALUES})
-  ON CONFLICT DO NOTHING RETURNING 1)"""
-SWAP_HEAD = f"""
-WITH head AS (
-  UPDATE chat_state_conversation SET ({", ".join(Head._fields)}) = ({_HEAD_VALUES})
-  WHERE id = %(conversation_ref)s AND version = %(seen)s RETURNING 1)"""
-_SWAPPED = "EXISTS (SELECT FROM head)"
-_NEW_TURN = ("prefix", "payload", *PLACE_COLUMNS, *TURN_COLUMNS)
-ADD_TURN = f"""
-INSERT INTO chat_state_turn ({", ".join(_NEW_TURN)})
-SELECT {", ".join(f"%({name})s" for name in _NEW_TURN)} FROM head"""
-UPDATE_TURN = f"""
-UPDATE chat_state_turn SET {", ".join(f"{name} = %({name})s" for name in TURN_COLUMNS[1:])}
-WHERE id = %(id)s AND {_SWAPPED}"""
-# A step that this snapshot misses trips the foreign key, and the statement is run again.
-FINISH_TURN = f""",
-steps AS (DELETE FROM chat_state_turnstep WHERE turn_id = %(id)s AND {_SWAPPED}),
-turn AS (DELETE FROM chat_state_turn WHERE id = %(id)s AND {_SWAPPED})
-INSERT INTO chat_state_receipt (id, prefix, expires_at)
-SELECT %(id)s, %(prefix)s, %(until)s FROM head
-ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at"""
-
-# A turn's writes. Each begins with one of these two, and selects from "fence".
-
-_LEASED = f"id = %(turn_id)s AND owner = %(owner)s AND due_at > {NOW}"
-FENCED = f"WITH fence AS (SELECT FROM chat_state_turn WHERE {_LEASED} FOR SHARE)"
-UNFENCED = "WITH fence AS (SELECT)"
-
-_STEP = """
-INSERT INTO chat_state_turnstep (id, turn_id, value)
-SELECT %(step_id)s, %(turn_id)s, %(step)s FROM {source}
-ON CONFLICT (id) DO UPDATE SET value = excluded.value"""
-RENEW = f"UPDATE chat_state_turn SET due_at = {LATER} WHERE {_LEASED}"
-RENEW_WITH_STEP = f"WITH fence AS ({RENEW} RETURNING 1){_STEP.format(source='fence')}"
-
-SUBSCRIBE = """
-INSERT INTO chat_state_subscription (id, prefix, channel, key)
-SELECT %(conversation_ref)s, %(prefix)s, %(channel)s, %(conversation)s FROM fence
-ON CONFLICT (id) DO UPDATE SET key = excluded.key"""
-
-STATE = "SELECT value FROM chat_state_threadstate WHERE id = %(id)s"
-SWAP_STATE = """
-UPDATE chat_state_threadstate SET value = %(value)s, tag = %(tag)s
-WHERE id = %(conversation_ref)s AND tag = %(seen)s AND EXISTS (SELECT FROM fence)"""
-PUT_STATE = """
-INSERT INTO chat_state_threadstate (id, prefix, channel, key, value, tag)
-SELECT %(conversation_ref)s, %(prefix)s, %(channel)s, %(conversation)s, %(value)s, %(tag)s
-FROM fence
-ON CONFLICT (id) DO UPDATE SET value = excluded.value, tag = excluded.tag WHERE %(blind)s"""
+def _listed(names: Iterable[str], form: str = "{}") -> str:
+    return ", ".join(form.format(name) for name in names)
 
 
 @cache
-def append_entry(with_step: bool, capped: bool) -> str:
+def load(with_action: bool) -> str:
+    """As ``reads.snapshot``, with each part as JSON: subqueries are quicker to plan than joins."""
+    parts = [
+        f"(SELECT json_build_array({_listed(layout.columns)})::text FROM {table} WHERE id = {id_})"
+        for layout, table, id_ in SNAPSHOT_PARTS[: None if with_action else -1]
+    ]
+    return f"SELECT {snapshot_facts('postgresql')}, {_listed(parts)}"
+
+
+_NEW_HEAD = f"""
+INSERT INTO chat_state_conversation (id, prefix, scope, channel, key, {_listed(HEAD.columns)})
+VALUES (%(conversation_ref)s, %(prefix)s, %(scope)s, %(channel)s, %(conversation)s,
+  {_listed(HEAD.columns, "%(head_{})s")})
+ON CONFLICT DO NOTHING RETURNING 1"""
+_SWAP_HEAD = f"""
+UPDATE chat_state_conversation SET {_listed(HEAD.columns, "{0} = %(head_{0})s")}
+WHERE id = %(conversation_ref)s AND version = %(seen)s RETURNING 1"""
+_SWAPPED = "EXISTS (SELECT FROM head)"
+_FIRST_START = f"CASE WHEN %(#starts)s THEN {NOW} END"
+# In these, "#" stands for the prefix of one turn's parameters.
+_ADD_TURN = f"""
+INSERT INTO chat_state_turn (prefix, payload, first_started_at, {_listed(TURN.columns)})
+SELECT %(prefix)s, %(#payload)s, {_FIRST_START}, {_listed(TURN.columns, "%(#{})s")} FROM head"""
+_UPDATE_TURN = f"""
+UPDATE chat_state_turn SET {_listed(TURN.fields[1:], "{0} = %(#{0})s")},
+  first_started_at = coalesce(first_started_at, {_FIRST_START})
+WHERE id = %(#id)s AND {_SWAPPED}"""
+# A step that this snapshot misses trips the foreign key, and the statement is run again.
+_REMOVE_STEPS = f"DELETE FROM chat_state_turnstep WHERE turn_id = %(#id)s AND {_SWAPPED}"
+_REMOVE_TURN = f"DELETE FROM chat_state_turn WHERE id = %(#id)s AND {_SWAPPED}"
+_FINISH_EVENT = """
+INSERT INTO chat_state_finishedevent (id, prefix, expires_at)
+SELECT %(#id)s, %(prefix)s, %(#until)s FROM head
+ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at"""
+_DECIDE = f"""
+UPDATE chat_state_action SET {_listed(DECISION_FIELDS, "{0} = %(#{0})s")}
+WHERE id = %(#id)s AND {_SWAPPED}"""
+_EFFECTS = {
+    "add": [_ADD_TURN],
+    "update": [_UPDATE_TURN],
+    "forget": [_REMOVE_STEPS, _REMOVE_TURN],
+    "finish": [_REMOVE_STEPS, _REMOVE_TURN, _FINISH_EVENT],
+    "decide": [_DECIDE],
+}
+
+
+@cache
+def commit(has_head: bool, *effects: str) -> str:
+    """The parameters of the first effect start with "e0_", and so on."""
+    parts = [
+        statement.replace("#", f"e{number}_")
+        for number, effect in enumerate(effects)
+        for statement in _EFFECTS[effect]
+    ]
+    named = "".join(f", part{number} AS ({part})" for number, part in enumerate(parts))
+    return f"WITH head AS ({_SWAP_HEAD if has_head else _NEW_HEAD}){named} SELECT FROM head"
+
+
+# A turn's writes
+
+_LEASED = f"id = %(turn_id)s AND owner = %(owner)s AND lease_until > {NOW}"
+_NEW_STEP = "NOT EXISTS (SELECT FROM chat_state_turnstep WHERE id = %(step_id)s)"
+_STEP = """
+INSERT INTO chat_state_turnstep (id, turn_id, value)
+SELECT %(step_id)s, %(turn_id)s, %(step)s FROM done"""
+RENEW = f"UPDATE chat_state_turn SET lease_until = {LATER} WHERE {_LEASED}"
+RENEW_WITH_STEP = f"WITH done AS ({RENEW} AND {_NEW_STEP} RETURNING 1){_STEP}"
+
+
+@cache
+def fenced(write: str, has_fence: bool, has_step: bool) -> str:
+    """``write`` is WITH queries that select from "fence". The last is "done", with a row if so."""
+    condition = f"{_LEASED} AND {_NEW_STEP}" if has_step else _LEASED
+    fence = f"FROM chat_state_turn WHERE {condition} FOR SHARE" if has_fence else ""
+    return f"WITH fence AS (SELECT {fence}), {write} {_STEP if has_step else 'SELECT FROM done'}"
+
+
+SUBSCRIBE = """done AS (
+  INSERT INTO chat_state_subscription (id, prefix, channel, key)
+  SELECT %(conversation_ref)s, %(prefix)s, %(channel)s, %(conversation)s FROM fence
+  ON CONFLICT (id) DO UPDATE SET key = excluded.key RETURNING 1)"""
+
+STATE = "SELECT value FROM chat_state_threadstate WHERE id = %(id)s"
+SWAP_STATE = """done AS (
+  UPDATE chat_state_threadstate SET value = %(value)s, tag = %(tag)s
+  WHERE id = %(conversation_ref)s AND tag = %(seen)s AND EXISTS (SELECT FROM fence) RETURNING 1)"""
+PUT_STATE = """done AS (
+  INSERT INTO chat_state_threadstate (id, prefix, channel, key, value, tag)
+  SELECT %(conversation_ref)s, %(prefix)s, %(channel)s, %(conversation)s, %(value)s, %(tag)s
+  FROM fence
+  ON CONFLICT (id) DO UPDATE SET value = excluded.value, tag = excluded.tag WHERE %(blind)s
+  RETURNING 1)"""
+
+_ENTRY_VALUES = {name: f"%(entry_{name})s" for name in ENTRY.columns} | {
+    "prefix": "%(prefix)s",
+    "position": "stop - 1",
+    "created_at": NOW,
+    "expires_at": LATER,
+}
+
+
+@cache
+def append_entry(capped: bool) -> str:
     """Guards its head as ``PUSH`` does."""
-    step = f", step AS ({_STEP.format(source='head')})"
-    evict = """, evicted AS (
-  DELETE FROM chat_state_transcriptentry WHERE user_ref = %(user_ref)s
-    AND position >= (SELECT start FROM seen) AND position < (SELECT start FROM head))"""
-    return f""",
-seen AS (SELECT start, stop FROM chat_state_transcripthead WHERE id = %(user_ref)s),
+    evict = """evicted AS (
+  DELETE FROM chat_state_transcriptentry WHERE user_ref = %(entry_user_ref)s
+    AND position >= (SELECT start FROM seen) AND position < (SELECT start FROM head)),"""
+    return f"""
+seen AS (SELECT start, stop FROM chat_state_transcripthead WHERE id = %(entry_user_ref)s),
 head AS (
   INSERT INTO chat_state_transcripthead AS old (id, prefix, start, stop, expires_at)
-  SELECT %(user_ref)s, %(prefix)s, 0, 1, {LATER} FROM fence
+  SELECT %(entry_user_ref)s, %(prefix)s, 0, 1, {LATER} FROM fence
   ON CONFLICT (id) DO UPDATE SET stop = old.stop + 1,
     start = greatest(old.start, old.stop + 1 - %(cap)s::int8),
     expires_at = CASE WHEN old.expires_at IS NULL OR old.expires_at > excluded.expires_at
       THEN old.expires_at ELSE excluded.expires_at END
   WHERE old.stop = (SELECT stop FROM seen)
-  RETURNING start, stop){step if with_step else ""}{evict if capped else ""}
-INSERT INTO chat_state_transcriptentry (prefix, scope, channel, user_id, user_ref, conversation,
-  conversation_ref, position, role, platform, text, created_at, expires_at)
-SELECT %(prefix)s, %(scope)s, %(channel)s, %(user_id)s, %(user_ref)s, %(conversation)s,
-  %(conversation_ref)s, stop - 1, %(role)s, %(platform)s, %(text)s, {NOW}, {LATER} FROM head"""
+  RETURNING start, stop), {evict if capped else ""}
+done AS (
+  INSERT INTO chat_state_transcriptentry ({_listed(_ENTRY_VALUES)})
+  SELECT {_listed(_ENTRY_VALUES.values())} FROM head RETURNING 1)"""
 
 
 @cache
-def entry_page(in_conversation: bool, newest_first: bool) -> str:
+def entry_page(in_conversation: bool, in_turn: bool, newest_first: bool) -> str:
     """The age is written so that no index fits it: the one in position order ends early."""
+    seen_by_turn = f"""AND (turn_id = %(turn_id)s OR created_at <= coalesce(
+    (SELECT first_started_at FROM chat_state_turn WHERE id = %(turn_id)s), {NOW}))"""
     return f"""
-SELECT {", ".join(ENTRY_COLUMNS)} FROM chat_state_transcriptentry
-WHERE user_ref = %(user_ref)s {f"AND {_OWN}" if in_conversation else ""}
+SELECT {_listed(ENTRY.columns)} FROM chat_state_transcriptentry
+WHERE user_ref = %(user_ref)s
+  {"AND conversation_ref = %(conversation_ref)s" if in_conversation else ""}
   AND position {"<" if newest_first else ">"} %(past)s
-  AND least(expires_at, created_at + %(max_age)s::float8) > {NOW}
+  AND least(expires_at, created_at + %(max_age)s::float8) > {NOW} {seen_by_turn if in_turn else ""}
 ORDER BY position {"DESC" if newest_first else ""} LIMIT %(limit)s"""

@@ -61,6 +61,7 @@ class DatabaseStore(StateStore):
 
     @property
     def using(self) -> str:
+        """The alias of its database."""
         return self._database.alias
 
     @property

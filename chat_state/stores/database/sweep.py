@@ -16,8 +16,8 @@ _ROWS: dict[str, QuerySet[Any]] = {
     "locks": models.Lock.objects.all(),
     "values": models.CacheEntry.objects.all(),
     "lists": models.Sequence.objects.all(),
-    "events": models.Receipt.objects.all(),
-    "conversations": models.Conversation.objects.filter(unfinished=0),
+    "events": models.FinishedEvent.objects.all(),
+    "conversations": models.Conversation.objects.filter(unfinished=0, due_at=None),
     "actions": models.Action.objects.all(),
     "transcripts": models.TranscriptEntry.objects.all(),
 }
@@ -34,15 +34,17 @@ def due_batches(
     size = min(size, _LARGEST_BATCH)
     ordered = rest = rows.order_by(column).values_list("pk", column)
     seen: set[Any] = set()
-    while found := database.run(lambda c: list(rest.using(c.alias)[:size])):  # noqa: B023
-        ids = [id_ for id_, _ in found if id_ not in seen]
-        if ids:
-            yield ids
-        if len(found) < size:
+    while found := database.run(lambda c: list(rest.using(c.alias)[: size + len(seen)])):  # noqa: B023
+        fresh = [row for row in found if row[0] not in seen][:size]
+        if fresh:
+            yield [id_ for id_, _ in fresh]
+        if len(fresh) < size:
             return
-        # A datetime is rounded to a microsecond, so step back by one, unless stuck.
-        edge = found[-1][1].timestamp() + (-1e-6 if ids else 1e-6)
-        rest, seen = ordered.filter(**{f"{column}__gte": edge}), {id_ for id_, _ in found}
+        # A datetime is rounded to a microsecond, so step back past that.
+        edge = fresh[-1][1].timestamp() - 1e-6
+        done = seen | {id_ for id_, _ in fresh}
+        seen = {id_ for id_, at in found if id_ in done and at.timestamp() >= edge - 1e-6}
+        rest = ordered.filter(**{f"{column}__gte": edge})
 
 
 def purge(
@@ -61,7 +63,10 @@ def _delete(database: Database, rows: QuerySet[Any], ids: list[Any]) -> int:
 
 
 class Sweeper(Table):
+    """Sweeps one key prefix."""
+
     def sweep(self, kind: str, size: int, dry_run: bool) -> Iterator[int]:
+        """As ``StateStore.sweep``."""
         expired = {
             "prefix": self.prefix,
             "expires_at__lte": self.database.now(),

@@ -1,20 +1,28 @@
 from collections.abc import Iterator
 
-from chat_state.models import TranscriptEntry, TranscriptHead
+from django.db.models import Q, QuerySet, Subquery
+from django.db.models.functions import Coalesce
+
+from chat_state.models import TranscriptEntry, TranscriptHead, Turn
 from chat_state.stores.database.clock import Now, after, live
 from chat_state.stores.database.database import Table, atomic, autocommit
 from chat_state.stores.database.fence import pass_fence
 from chat_state.stores.database.queries import delete, hold, insert, plain
-from chat_state.stores.database.rows import place
+from chat_state.stores.database.rows import ENTRY
 from chat_state.stores.database.sweep import purge
-from chat_state.stores.packing import unpack_page
 from chat_state.stores.records import Entry, EntryQuery, Fence, Scope
 from chat_state.stores.storage import TranscriptStorage
 
-ENTRY_COLUMNS = ("conversation_ref", "conversation", *Entry._fields[3:])
+
+def _row(using: str, entry: Entry) -> QuerySet[TranscriptEntry]:
+    # Positions start again once a user's entries are all gone, so the step must match too.
+    entries = TranscriptEntry.objects.using(using)
+    return entries.filter(user_ref=entry.user_ref, position=entry.position, step_id=entry.step_id)
 
 
 class Transcripts(Table, TranscriptStorage):
+    """``TranscriptStorage`` on any of the databases. A user's head row numbers their entries."""
+
     @atomic
     def append(
         self, using: str, fence: Fence | None, entry: Entry, ttl: float | None, cap: int | None
@@ -27,7 +35,7 @@ class Transcripts(Table, TranscriptStorage):
             head.values_list("start", "stop", "expires_at", Now()).get()
         )
         expires_at = ttl and now + ttl
-        fields = entry._asdict() | place(entry.conversation)
+        fields = ENTRY.for_orm(entry)
         fields |= {"position": stop, "created_at": now, "expires_at": expires_at}
         insert(using, TranscriptEntry(prefix=self.prefix, **fields))
         if cap and stop + 1 - cap > start:
@@ -39,16 +47,31 @@ class Transcripts(Table, TranscriptStorage):
 
     @autocommit
     def page(self, using: str, query: EntryQuery, past: int | None, limit: int) -> list[Entry]:
-        rows = TranscriptEntry.objects.using(using)
-        rows = rows.filter(live(), user_ref=query.scope.user_ref(query.user_id))
+        rows = TranscriptEntry.objects.using(using).filter(live(), user_ref=query.user_ref)
         if query.conversation:
             rows = rows.filter(conversation_ref=query.conversation.id)
         if query.max_age:
             rows = rows.filter(created_at__gt=after(-query.max_age))
+        if query.turn_id:
+            first_start = Turn.objects.filter(id=query.turn_id).values("first_started_at")
+            earlier = Q(created_at__lte=Coalesce(Subquery(first_start), Now()))
+            rows = rows.filter(earlier | Q(turn_id=query.turn_id))
         if past is not None:
             rows = rows.filter(**{"position__lt" if query.newest_first else "position__gt": past})
         rows = rows.order_by("-position" if query.newest_first else "position")
-        return unpack_page(query, [plain(row) for row in rows.values_list(*ENTRY_COLUMNS)[:limit]])
+        return list(map(ENTRY.from_orm, rows.values_list(*ENTRY.columns)[:limit]))
+
+    @atomic
+    def replace(self, using: str, fence: Fence | None, entry: Entry) -> None:
+        pass_fence(using, fence)
+        fields = ENTRY.for_orm(entry)
+        del fields["created_at"]
+        _row(using, entry).update(**fields)
+
+    @atomic
+    def remove(self, using: str, fence: Fence | None, entry: Entry) -> None:
+        pass_fence(using, fence)
+        delete(_row(using, entry))
 
     @atomic
     def delete(self, using: str, user_ref: str) -> int:

@@ -1,132 +1,127 @@
-from collections.abc import Callable, Iterator
+"""Turns, their heads and their steps."""
+
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from itertools import islice
 from time import monotonic
 from typing import Any, TypeVar
 
+from django.db import connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Q, QuerySet
+from django.db.models.functions import Coalesce
 
 from chat_state import models
-from chat_state.stores.database.clock import Now, read_clock
-from chat_state.stores.database.database import Table, atomic, autocommit
-from chat_state.stores.database.fence import pass_fence
+from chat_state.fields import unescape
+from chat_state.stores.arguments import MAX_COUNT
+from chat_state.stores.database import errors, reads
+from chat_state.stores.database.clock import Now
+from chat_state.stores.database.database import Database, Table, atomic, autocommit
+from chat_state.stores.database.fence import pass_fence, pass_fence_without_lock
 from chat_state.stores.database.queries import (
     before_reading_to_write,
     delete,
+    fetch,
     hold,
     in_pages,
     insert,
-    plain,
 )
-from chat_state.stores.database.rows import (
-    ACTION_COLUMNS,
-    DECISION_COLUMNS,
-    PLACE_COLUMNS,
-    TURN_COLUMNS,
-    columns,
-    place,
-    to_action,
-    to_turn,
-)
+from chat_state.stores.database.rows import HEAD, TURN
 from chat_state.stores.database.sweep import due_batches
 from chat_state.stores.records import (
+    DECISION_FIELDS,
     Change,
     Conversation,
     Fence,
     Head,
     Scope,
-    StoredAction,
+    Snapshot,
     Turn,
     TurnContents,
-    View,
 )
 from chat_state.stores.storage import TurnStorage
 
 T = TypeVar("T")
 
-
-def _rows(*conditions: Q, **lookups: Any) -> QuerySet[models.Turn, tuple[Any, ...]]:
-    turns = models.Turn.objects.filter(*conditions, **lookups)
-    return turns.values_list(*TURN_COLUMNS, *PLACE_COLUMNS)
+# Well under SQLite's limit on the parameters of one statement.
+_IDS_AT_ONCE = 500
 
 
-def _first(using: str, order: str, **lookups: Any) -> Turn | None:
-    row = _rows(**lookups).using(using).order_by(order).first()
-    return to_turn(row) if row else None
+def to_snapshot(conversation: Conversation, facts: Sequence[Any], parts: list[Any]) -> Snapshot:
+    """From ``snapshot_facts``, and the values of each of ``SNAPSHOT_PARTS`` or None."""
+    clock, subscribed, event_finished = facts
+    head, *records = (
+        values and layout.from_sql(values)
+        for (layout, _, _), values in zip(reads.SNAPSHOT_PARTS, parts, strict=False)
+    )
+    flags = bool(subscribed), bool(event_finished)
+    return Snapshot(conversation, float(clock), monotonic(), head or Head(), *flags, *records)
 
 
-def _action(using: str, action_id: str) -> StoredAction | None:
-    actions = models.Action.objects.using(using).filter(id=action_id)
-    row = actions.values_list(*ACTION_COLUMNS, *PLACE_COLUMNS).first()
-    return to_action(row) if row else None
+def _rows(condition: Q) -> QuerySet[models.Turn, tuple[Any, ...]]:
+    return models.Turn.objects.filter(condition).values_list(*TURN.columns)
 
 
 class Turns(Table, TurnStorage):
+    """``TurnStorage`` on any of the databases."""
+
+    def __init__(self, database: Database, prefix: str) -> None:
+        super().__init__(database, prefix)
+        self.using = database.alias
+
     @autocommit
     def load(
         self, using: str, conversation: Conversation, turn_id: str = "", action_id: str = ""
-    ) -> View:
-        # These are several reads, so their order matters. The head comes first, so a commit
-        # between them fails ours. Then each record comes before the one that it turns into:
-        # an action before its click's turn, and a turn before its receipt.
-        heads = models.Conversation.objects.using(using).filter(id=conversation.id)
-        before_reading_to_write(heads)
-        row = heads.values_list(Now(), *Head._fields).first()
-        clock, *fields = plain(row) if row else [read_clock(using)]
-        view = View(conversation, clock, monotonic(), Head(*fields))
-        if action_id:
-            view = view._replace(action=_action(using, action_id))
-        if turn_id:
-            turn = _first(using, "id", id=turn_id)
-            receipt = models.Receipt.objects.using(using).filter(id=turn_id, expires_at__gt=Now())
-            view = view._replace(turn=turn, finished=not turn and receipt.exists())
-        if view.head.unfinished:
-            own = {"conversation_ref": conversation.id}
-            view = view._replace(
-                front=_first(using, "position", position__isnull=False, **own),
-                soonest=_first(using, "due_at", due_at__isnull=False, **own),
-            )
-        subscription = models.Subscription.objects.using(using).filter(id=conversation.id)
-        return view._replace(subscribed=subscription.exists())
+    ) -> Snapshot:
+        before_reading_to_write(self._head(using, conversation))
+        ids = {"conversation_ref": conversation.id, "turn_id": turn_id, "action_id": action_id}
+        row = iter(fetch(using, reads.snapshot(connections[using].vendor), ids)[0])
+        facts = list(islice(row, 3))
+        parts = [list(islice(row, len(layout.columns))) for layout, _, _ in reads.SNAPSHOT_PARTS]
+        return to_snapshot(conversation, facts, [part[0] and part for part in parts])
 
     @atomic
-    def commit(self, using: str, view: View, change: Change) -> bool:
-        if not self._swap_head(using, view, change.head):
+    def commit(self, using: str, snapshot: Snapshot, change: Change) -> bool:
+        if not self._swap_head(using, snapshot, change.head):
             return False
-        turns = models.Turn.objects.using(using)
-        if turn := change.added:
-            fields = place(turn.conversation) | columns(turn, TURN_COLUMNS)
-            insert(using, models.Turn(prefix=self.prefix, payload=change.payload, **fields))
-        if turn := change.updated:
-            turns.filter(id=turn.id).update(**columns(turn, TURN_COLUMNS[1:]))
-        if turn := change.removed:
-            hold(turns.filter(id=turn.id))  # Or its holder could add a step after the next line.
-            delete(models.TurnStep.objects.using(using).filter(turn_id=turn.id))
-            delete(turns.filter(id=turn.id))
-            if until := change.receipt_until:
-                receipt = models.Receipt(id=turn.id, prefix=self.prefix, expires_at=until)
-                insert(using, receipt, replace=("expires_at",))
+        for turn in change.added:
+            started = Now() if turn.status == "running" else None
+            own = {"payload": change.payloads[turn.id], "first_started_at": started}
+            insert(using, models.Turn(prefix=self.prefix, **own, **TURN.for_orm(turn)))
+        for turn in change.updated:
+            fields = {name: getattr(turn, name) for name in TURN.fields if name != "id"}
+            if turn.status == "running":
+                fields["first_started_at"] = Coalesce("first_started_at", Now())
+            models.Turn.objects.using(using).filter(id=turn.id).update(**fields)
+        for start in range(0, len(change.removed), _IDS_AT_ONCE):
+            self._remove(using, [turn.id for turn in change.removed[start : start + _IDS_AT_ONCE]])
+        for turn_id, until in change.finished_events.items():
+            event = models.FinishedEvent(id=turn_id, prefix=self.prefix, expires_at=until)
+            insert(using, event, replace=("expires_at",))
         if action := change.action:
-            actions = models.Action.objects.using(using)
-            actions.filter(id=action.id).update(**columns(action, DECISION_COLUMNS))
+            decision = {name: getattr(action, name) for name in DECISION_FIELDS}
+            models.Action.objects.using(using).filter(id=action.id).update(**decision)
         return True
 
-    def contended(self, conversation: Conversation, attempt: Callable[[], T]) -> T:
+    def contended(self, conversation: Conversation, try_again: Callable[[], T]) -> T:
         def with_the_head_locked(connection: BaseDatabaseWrapper) -> T:
-            hold(models.Conversation.objects.using(connection.alias).filter(id=conversation.id))
-            return attempt()
+            hold(self._head(connection.alias, conversation))
+            return try_again()
 
         return self.database.run_together(with_the_head_locked)
 
-    def _swap_head(self, using: str, view: View, head: Head) -> bool:
-        id_, scope, channel, key = view.conversation
-        row = models.Conversation.objects.using(using).filter(id=id_)
-        if row.filter(version=view.head.version).update(**head._asdict()):
-            return True
-        if view.head.version or row.exists():
-            return False
-        names = {"prefix": self.prefix, "scope": scope, "channel": channel, "key": key}
-        insert(using, models.Conversation(id=id_, **names, **head._asdict()))
-        return True
+    @contextmanager
+    def users_transaction(self, turn_id: str) -> Iterator[Callable[[Fence], None]]:
+        using = self.database.alias
+
+        def record(fence: Fence) -> None:
+            with errors.as_outage(using):
+                pass_fence_without_lock(using, fence)
+
+        with transaction.atomic(using):
+            with errors.as_outage(using):
+                before_reading_to_write(models.Turn.objects.using(using).filter(id=turn_id))
+            yield record
 
     @atomic
     def renew(self, using: str, fence: Fence, ttl: float) -> None:
@@ -140,23 +135,36 @@ class Turns(Table, TurnStorage):
         payload = turn.values_list("payload", flat=True).first()
         return TurnContents(payload, done) if payload else None
 
+    def find(self, turn_id: str) -> Turn | None:
+        return next(self._all(Q(id=turn_id)), None)
+
     @autocommit
-    def find(self, using: str, turn_id: str) -> Turn | None:
-        return _first(using, "id", id=turn_id)
+    def due(
+        self, using: str, scopes: Sequence[Scope], limit: int | None = None
+    ) -> list[Conversation]:
+        statement = reads.due(connections[using].vendor, len(scopes), limit or MAX_COUNT)
+        rows = fetch(using, statement, [scope.id for scope in scopes]) if scopes else []
+        return [
+            Conversation(id_, scope, unescape(channel), unescape(key))
+            for _, id_, scope, channel, key in sorted(rows)[:limit]
+        ]
 
     def busy(self, scope: Scope) -> Iterator[Conversation]:
         heads = models.Conversation.objects.filter(unfinished__gt=0, scope=scope.id)
         for page in in_pages(self.database, heads.values_list("id", "scope", "channel", "key")):
             yield from map(Conversation._make, page)
 
-    def unfinished(self, conversation: Conversation) -> Iterator[Turn]:
-        return self._all(Q(conversation_ref=conversation.id, position__isnull=False))
+    @autocommit
+    def unfinished(self, using: str, conversation: Conversation) -> list[Turn]:
+        queue = _rows(Q(conversation_ref=conversation.id, position__isnull=False))
+        return list(map(TURN.from_orm, queue.using(using).order_by("position")))
 
     def failed(self, scope: Scope) -> Iterator[Turn]:
         return self._all(Q(scope=scope.id, status="failed"))
 
     def of_user(self, user_ref: str) -> Iterator[Turn]:
-        return self._all(Q(user_ref=user_ref) | Q(subject_ref=user_ref))
+        yield from self._all(Q(user_ref=user_ref))
+        yield from self._all(Q(subject_ref=user_ref) & ~Q(user_ref=user_ref))
 
     def expired(self, batch_size: int) -> Iterator[list[Turn]]:
         due = models.Turn.objects.filter(prefix=self.prefix, expires_at__lte=self.database.now())
@@ -165,4 +173,24 @@ class Turns(Table, TurnStorage):
 
     def _all(self, condition: Q) -> Iterator[Turn]:
         for page in in_pages(self.database, _rows(condition)):
-            yield from map(to_turn, page)
+            yield from map(TURN.from_orm, page)
+
+    def _head(self, using: str, conversation: Conversation) -> QuerySet[models.Conversation]:
+        return models.Conversation.objects.using(using).filter(id=conversation.id)
+
+    def _swap_head(self, using: str, snapshot: Snapshot, head: Head) -> bool:
+        id_, scope, channel, key = snapshot.conversation
+        row = self._head(using, snapshot.conversation)
+        if row.filter(version=snapshot.head.version).update(**HEAD.for_orm(head)):
+            return True
+        if snapshot.head.version or row.exists():
+            return False
+        names = {"prefix": self.prefix, "scope": scope, "channel": channel, "key": key}
+        insert(using, models.Conversation(id=id_, **names, **HEAD.for_orm(head)))
+        return True
+
+    def _remove(self, using: str, ids: list[str]) -> None:
+        turns = models.Turn.objects.using(using).filter(id__in=ids)
+        hold(turns)  # Or a holder could add a step after the next line.
+        delete(models.TurnStep.objects.using(using).filter(turn_id__in=ids))
+        delete(turns)

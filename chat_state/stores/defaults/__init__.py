@@ -1,7 +1,6 @@
 """Lists, queues and a channel's records, on nothing but a store's eleven methods."""
 
 from collections.abc import Iterator
-from typing import TYPE_CHECKING
 
 from chat_state.stores.defaults.actions import Actions
 from chat_state.stores.defaults.jobs import Jobs
@@ -10,20 +9,20 @@ from chat_state.stores.defaults.sequences import Sequences
 from chat_state.stores.defaults.threads import Threads
 from chat_state.stores.defaults.transcripts import Transcripts
 from chat_state.stores.defaults.turns import Turns
+from chat_state.stores.primitives import Primitives
 from chat_state.stores.storage import Storage
-
-if TYPE_CHECKING:
-    from chat_state.stores.base import StateStore
 
 
 class Defaults:
-    def __init__(self, store: "StateStore") -> None:
+    """The default ``Storage`` of one store, and its sweeps."""
+
+    def __init__(self, store: Primitives) -> None:
         self.journal = journal = Journal(store)
         lists, actions, transcripts = Sequences(journal), Actions(journal), Transcripts(journal)
         self.storage = Storage(
             lists, Turns(journal), Threads(journal), actions, transcripts, Jobs(journal)
         )
-        # Receipts and idle heads are values with a TTL, which the store expires by itself.
+        # Finished events and idle heads are values with a TTL, which the store expires by itself.
         self._sweeps = {
             "lists": lists.sweep,
             "actions": actions.sweep,
@@ -31,5 +30,6 @@ class Defaults:
         }
 
     def sweep(self, kind: str, batch_size: int, dry_run: bool) -> Iterator[int]:
+        """As ``StateStore.sweep``."""
         if kind in self._sweeps:
             yield from self._sweeps[kind](batch_size, dry_run)

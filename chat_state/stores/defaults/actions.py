@@ -3,8 +3,8 @@ from collections.abc import Iterator
 from chat_state.stores.defaults.fence import pass_fence
 from chat_state.stores.defaults.index import Index, in_batches
 from chat_state.stores.defaults.journal import Journaled, Name, Transaction
-from chat_state.stores.packing import unpack_action
-from chat_state.stores.records import Fence, StoredAction
+from chat_state.stores.packing import pack, unpack
+from chat_state.stores.records import DECISION_FIELDS, Fence, StoredAction
 from chat_state.stores.storage import ActionStorage
 
 _ALL = ("actions",)
@@ -12,12 +12,12 @@ _ALL = ("actions",)
 
 def read_action(tx: Transaction, action_id: str) -> StoredAction | None:
     fields = tx.get("action", action_id)
-    return fields and unpack_action(fields)
+    return fields and unpack(StoredAction, fields)
 
 
 def save_decision(tx: Transaction, action: StoredAction) -> None:
-    if read_action(tx, action.id):
-        _save(tx, action)
+    if stored := read_action(tx, action.id):
+        _save(tx, stored._replace(**{name: getattr(action, name) for name in DECISION_FIELDS}))
 
 
 def _indexes(action: StoredAction) -> list[Name]:
@@ -25,7 +25,7 @@ def _indexes(action: StoredAction) -> list[Name]:
 
 
 def _save(tx: Transaction, action: StoredAction) -> None:
-    tx.put(("action", action.id), [list(action.conversation), *action[1:]])
+    tx.put(("action", action.id), pack(action))
     for name in _indexes(action):
         Index(tx, *name).add(action.id)
 
@@ -41,6 +41,8 @@ def _of_user(tx: Transaction, user_ref: str) -> list[StoredAction]:
 
 
 class Actions(Journaled, ActionStorage):
+    """``ActionStorage`` on the journal."""
+
     def add(self, fence: Fence | None, action: StoredAction, ttl: float) -> None:
         with self._journal.transaction() as tx:
             pass_fence(tx, fence)
@@ -60,6 +62,8 @@ class Actions(Journaled, ActionStorage):
             return len(actions)
 
     def sweep(self, batch_size: int, dry_run: bool) -> Iterator[int]:
+        """Remove the expired actions."""
+
         def visit(tx: Transaction, action_id: str) -> bool:
             action = read_action(tx, action_id)
             if action is None or action.expires_at > tx.now:

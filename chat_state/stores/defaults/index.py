@@ -10,12 +10,15 @@ PAGE = 64
 
 
 class Index:
+    """Members stay in the order in which they were added."""
+
     def __init__(self, tx: Transaction, *name: str) -> None:
         self._tx, self._name = tx, ("index", *name)
         head: list[int] = tx.get(*self._name) or [0, 0, 0]
         self._start, self._stop, self.size = head
 
     def add(self, member: str) -> None:
+        """Add a member at the end, unless it is there."""
         if self._tx.get(*self._name, "member", member) is not None:
             return
         page = self._stop // PAGE
@@ -25,6 +28,7 @@ class Index:
         self._resize(1)
 
     def remove(self, member: str) -> None:
+        """Remove a member, if it is there."""
         page = self._tx.get(*self._name, "member", member)
         if page is None:
             return

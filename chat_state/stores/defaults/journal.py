@@ -6,14 +6,12 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from chat_state.exceptions import StoreUnavailable
 from chat_state.stores.codec import Envelope
 from chat_state.stores.ids import digest, new_owner
-
-if TYPE_CHECKING:
-    from chat_state.stores.base import StateStore
+from chat_state.stores.primitives import Primitives
 
 Name = tuple[str, ...]
 
@@ -33,13 +31,14 @@ _LOCK, _PENDING = _key(("lock",)), _key(("pending",))
 class Transaction:
     """Reads through to the store, and keeps its writes until the end. None means absent."""
 
-    def __init__(self, store: "StateStore", owner: str) -> None:
+    def __init__(self, store: Primitives, owner: str) -> None:
         self._store, self._owner = store, owner
         self._writes: dict[str, tuple[Any, float | None]] = {}
         self._renewed_at = time.monotonic()
         self.now = store.now()
 
     def get(self, *name: str) -> Any:
+        """The value with this name, as this transaction has left it."""
         key = _key(name)
         if key in self._writes:
             return self._writes[key][0]
@@ -48,10 +47,16 @@ class Transaction:
         return None if found is None else found["value"]
 
     def put(self, name: Name, value: Any, ttl: float | None = None) -> None:
+        """Write a value when the transaction ends."""
         self._writes[_key(name)] = (value, ttl)
 
     def delete(self, *name: str) -> None:
+        """Remove a value when the transaction ends."""
         self.put(name, None)
+
+    def roll_back(self) -> None:
+        """Drop the writes so far."""
+        self._writes.clear()
 
     def recover(self) -> None:
         """Finish the writes of a process that died, or lost the store, halfway through them."""
@@ -60,6 +65,7 @@ class Transaction:
             self._store.delete(_PENDING)
 
     def commit(self) -> None:
+        """Make the writes. Several are first recorded together, for ``recover``."""
         writes = [[key, *write] for key, write in self._writes.items()]
         if len(writes) > 1:
             self._keep_lock()
@@ -84,12 +90,15 @@ class Transaction:
 
 
 class Journal:
-    def __init__(self, store: "StateStore") -> None:
+    """Gives out one store's transactions, one at a time across all processes."""
+
+    def __init__(self, store: Primitives) -> None:
         self._store = store
         self._mutexes: dict[int, threading.Lock] = {}
 
     @contextmanager
     def transaction(self) -> Iterator[Transaction]:
+        """Commits when the block ends, unless it raises."""
         # Threads queue here instead of polling the store. By pid: a fork may copy it locked.
         with self._mutexes.setdefault(os.getpid(), threading.Lock()):
             owner = self._acquire()
@@ -111,5 +120,7 @@ class Journal:
 
 
 class Journaled:
+    """The base of the storage classes that work on a journal."""
+
     def __init__(self, journal: Journal) -> None:
         self._journal = journal

@@ -45,6 +45,8 @@ class _Sequence:
 
 
 class Sequences(Journaled, SequenceStorage):
+    """``SequenceStorage`` on the journal."""
+
     def push(
         self,
         kind: SequenceKind,
@@ -85,6 +87,8 @@ class Sequences(Journaled, SequenceStorage):
             return len(_Sequence(tx, "queue", key))
 
     def sweep(self, batch_size: int, dry_run: bool) -> Iterator[int]:
+        """Remove the expired lists."""
+
         def visit(tx: Transaction, key: str) -> bool:
             sequence = _Sequence(tx, "list", key)
             expired = sequence.expired

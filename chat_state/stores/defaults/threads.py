@@ -6,6 +6,8 @@ from chat_state.stores.storage import ThreadStorage
 
 
 class Threads(Journaled, ThreadStorage):
+    """``ThreadStorage`` on the journal."""
+
     def state(self, conversation: Conversation) -> str | None:
         with self._journal.transaction() as tx:
             value: str | None = tx.get("state", conversation.id)
@@ -17,6 +19,7 @@ class Threads(Journaled, ThreadStorage):
         with self._journal.transaction() as tx:
             pass_fence(tx, fence)
             if seen is not None and seen != state_tag(tx.get("state", conversation.id)):
+                tx.roll_back()
                 return False
             tx.put(("state", conversation.id), value)
             return True

@@ -1,12 +1,13 @@
 import math
 from collections.abc import Callable, Iterator
+from itertools import islice
 
 from chat_state.stores.defaults.fence import pass_fence
 from chat_state.stores.defaults.index import Index, in_batches
 from chat_state.stores.defaults.journal import Journaled, Name, Transaction
 from chat_state.stores.ids import nonce
-from chat_state.stores.packing import unpack_entry
-from chat_state.stores.records import Entry, EntryQuery, Fence, Scope
+from chat_state.stores.packing import pack, unpack
+from chat_state.stores.records import Entry, EntryQuery, Fence, Scope, Turn
 from chat_state.stores.storage import TranscriptStorage
 
 _ALL = ("entries",)
@@ -19,7 +20,20 @@ def _indexes(entry: Entry) -> list[Name]:
 def _read(tx: Transaction, entry_id: str) -> tuple[Entry, bool]:
     """The entry, and whether it has expired."""
     fields, expires_at = tx.get("entry", entry_id)
-    return unpack_entry(fields), expires_at is not None and expires_at <= tx.now
+    return unpack(Entry, fields), expires_at is not None and expires_at <= tx.now
+
+
+def _find(tx: Transaction, entry: Entry) -> str | None:
+    _, entry_id = next(Index(tx, *_ALL, entry.user_ref).items(entry.position - 1), (0, None))
+    return entry_id if entry_id and _read(tx, entry_id)[0].step_id == entry.step_id else None
+
+
+def note_first_start(tx: Transaction, turn: Turn) -> None:
+    """Never before the user's newest entry, whose writer's clock may be ahead of ours."""
+    if turn.user_ref and tx.get("first start", turn.id) is None:
+        newest = islice(Index(tx, *_ALL, turn.user_ref).items(reverse=True), 1)
+        times = [_read(tx, entry_id)[0].created_at for _, entry_id in newest]
+        tx.put(("first start", turn.id), max([tx.now, *times]))
 
 
 def _remove(tx: Transaction, entry_id: str) -> None:
@@ -29,11 +43,13 @@ def _remove(tx: Transaction, entry_id: str) -> None:
 
 
 class Transcripts(Journaled, TranscriptStorage):
+    """``TranscriptStorage`` on the journal."""
+
     def append(self, fence: Fence | None, entry: Entry, ttl: float | None, cap: int | None) -> None:
         entry_id = nonce() + nonce()
         with self._journal.transaction() as tx:
             pass_fence(tx, fence)
-            fields = [list(entry.conversation), *entry._replace(created_at=tx.now)[1:]]
+            fields = pack(entry._replace(created_at=tx.now))
             tx.put(("entry", entry_id), [fields, ttl and tx.now + ttl])
             for name in _indexes(entry):
                 Index(tx, *name).add(entry_id)
@@ -41,18 +57,33 @@ class Transcripts(Journaled, TranscriptStorage):
                 _remove(tx, next(iter(own)))
 
     def page(self, query: EntryQuery, past: int | None, limit: int) -> list[Entry]:
-        name = [*_ALL, query.scope.user_ref(query.user_id)]
-        name += [query.conversation.id] if query.conversation else []
+        name = [*_ALL, query.user_ref, *([query.conversation.id] if query.conversation else [])]
         found: list[Entry] = []
         with self._journal.transaction() as tx:
             oldest = tx.now - (query.max_age or math.inf)
+            newest = (query.turn_id and tx.get("first start", query.turn_id)) or math.inf
             for position, entry_id in Index(tx, *name).items(past, query.newest_first):
                 entry, expired = _read(tx, entry_id)
-                if not expired and entry.created_at > oldest:
+                in_sight = entry.created_at <= newest or entry.turn_id == query.turn_id
+                if in_sight and not expired and entry.created_at > oldest:
                     found.append(entry._replace(position=position))
                 if len(found) == limit:
                     break
         return found
+
+    def replace(self, fence: Fence | None, entry: Entry) -> None:
+        with self._journal.transaction() as tx:
+            pass_fence(tx, fence)
+            if entry_id := _find(tx, entry):
+                fields, expires_at = tx.get("entry", entry_id)
+                rewritten = entry._replace(created_at=fields["created_at"], position=0)
+                tx.put(("entry", entry_id), [pack(rewritten), expires_at])
+
+    def remove(self, fence: Fence | None, entry: Entry) -> None:
+        with self._journal.transaction() as tx:
+            pass_fence(tx, fence)
+            if entry_id := _find(tx, entry):
+                _remove(tx, entry_id)
 
     def delete(self, user_ref: str) -> int:
         def visit(tx: Transaction, entry_id: str) -> bool:
@@ -71,6 +102,7 @@ class Transcripts(Journaled, TranscriptStorage):
         return self._sweep(too_old, batch_size, dry_run)
 
     def sweep(self, batch_size: int, dry_run: bool) -> Iterator[int]:
+        """Remove the expired entries."""
         return self._sweep(lambda entry, expired, now: expired, batch_size, dry_run)
 
     def _sweep(

@@ -1,19 +1,24 @@
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from itertools import islice, takewhile
 from time import monotonic
 
 from chat_state.stores.defaults.actions import read_action, save_decision
 from chat_state.stores.defaults.fence import pass_fence, read_turn
 from chat_state.stores.defaults.index import Index
 from chat_state.stores.defaults.journal import Journaled, Name, Transaction
+from chat_state.stores.defaults.ranking import Ranking
+from chat_state.stores.defaults.transcripts import note_first_start
+from chat_state.stores.defaults.upgrade import move_channel, read_head
+from chat_state.stores.packing import pack
 from chat_state.stores.records import (
     Change,
     Conversation,
     Fence,
     Head,
     Scope,
+    Snapshot,
     Turn,
     TurnContents,
-    View,
 )
 from chat_state.stores.storage import TurnStorage
 
@@ -26,66 +31,85 @@ def _indexes(turn: Turn | None) -> set[Name]:
         names.add(("expiring turns",))
     if turn.status == "failed":
         return names | {("failed", turn.conversation.scope)}
-    return names | {("unfinished", turn.conversation.id), (turn.status, turn.conversation.id)}
+    return names | {("unfinished", turn.conversation.id)}
 
 
 def _turns(tx: Transaction, *name: str) -> Iterator[Turn]:
     return filter(None, (read_turn(tx, turn_id) for turn_id in Index(tx, *name)))
 
 
-def _replace(tx: Transaction, turn_id: str, turn: Turn | None) -> None:
-    before, after = _indexes(read_turn(tx, turn_id)), _indexes(turn)
+def _replace(tx: Transaction, conversation: Conversation, turn_id: str, new: Turn | None) -> None:
+    old = read_turn(tx, turn_id)
+    before, after = _indexes(old), _indexes(new)
+    if old and new and old.position != new.position:
+        # An index is in the order of adding, so this takes the turn to the back of the queue.
+        Index(tx, "unfinished", conversation.id).remove(turn_id)
+        before.discard(("unfinished", conversation.id))
     for name in before - after:
         Index(tx, *name).remove(turn_id)
     for name in after - before:
         Index(tx, *name).add(turn_id)
-    tx.put(("turn", turn_id), turn and [list(turn.conversation), *turn[1:]])
+    due = (turn.due_at if turn else None for turn in (old, new))
+    Ranking(tx, "due", conversation.id).move(turn_id, *due)
+    tx.put(("turn", turn_id), new and pack(new))
 
 
-def _remove(tx: Transaction, turn_id: str) -> None:
-    _replace(tx, turn_id, None)
-    tx.delete("payload", turn_id)
-    steps = Index(tx, "steps", turn_id)
+def _remove(tx: Transaction, turn: Turn) -> None:
+    _replace(tx, turn.conversation, turn.id, None)
+    tx.delete("payload", turn.id)
+    tx.delete("first start", turn.id)
+    steps = Index(tx, "steps", turn.id)
     for step_id in list(steps):
         tx.delete("step", step_id)
         steps.remove(step_id)
 
 
+def _replace_head(tx: Transaction, conversation: Conversation, old: Head, new: Head) -> None:
+    if bool(old.unfinished) != bool(new.unfinished):
+        busy = Index(tx, "busy in", conversation.scope)
+        (busy.add if new.unfinished else busy.remove)(conversation.key)
+    Ranking(tx, "due in", conversation.scope).move(conversation.key, old.due_at, new.due_at)
+    ttl = max(new.expires_at - tx.now, 0.001) if new.due_at is None else None
+    tx.put(("head", conversation.id), pack(new), ttl)
+
+
 class Turns(Journaled, TurnStorage):
-    def load(self, conversation: Conversation, turn_id: str = "", action_id: str = "") -> View:
+    """``TurnStorage`` on the journal."""
+
+    def load(self, conversation: Conversation, turn_id: str = "", action_id: str = "") -> Snapshot:
         with self._journal.transaction() as tx:
-            oldest_waiting = next(_turns(tx, "waiting", conversation.id), None)
-            claimable = filter(None, [oldest_waiting, *_turns(tx, "running", conversation.id)])
-            return View(
+            head = read_head(tx, conversation)
+            by_due = (read_turn(tx, id_) for _, id_ in Ranking(tx, "due", conversation.id))
+            return Snapshot(
                 conversation,
                 tx.now,
                 monotonic(),
-                Head(*tx.get("head", conversation.id) or ()),
+                head,
                 subscribed=bool(tx.get("subscribed", conversation.id)),
-                finished=bool(turn_id and tx.get("receipt", turn_id)),
+                event_finished=bool(turn_id and tx.get("receipt", turn_id)),
                 turn=read_turn(tx, turn_id) if turn_id else None,
                 front=next(_turns(tx, "unfinished", conversation.id), None),
-                soonest=min(claimable, key=lambda turn: turn.due_at or 0, default=None),
+                soonest=next(by_due, None),
                 action=read_action(tx, action_id) if action_id else None,
             )
 
-    def commit(self, view: View, change: Change) -> bool:
-        conversation, head = view.conversation, change.head
+    def commit(self, snapshot: Snapshot, change: Change) -> bool:
+        conversation = snapshot.conversation
         with self._journal.transaction() as tx:
-            if Head(*tx.get("head", conversation.id) or ()).version != view.head.version:
+            if (head := read_head(tx, conversation)).version != snapshot.head.version:
                 return False
-            busy = Index(tx, "busy", conversation.scope)
-            (busy.add if head.unfinished else busy.remove)(conversation.key)
-            ttl = None if head.unfinished else max(head.expires_at - tx.now, 0.001)
-            tx.put(("head", conversation.id), list(head), ttl)
-            for turn in filter(None, (change.added, change.updated)):
-                _replace(tx, turn.id, turn)
-            if change.added:
-                tx.put(("payload", change.added.id), change.payload)
-            if change.removed:
-                _remove(tx, change.removed.id)
-                if change.receipt_until and change.receipt_until > tx.now:
-                    tx.put(("receipt", change.removed.id), True, change.receipt_until - tx.now)
+            _replace_head(tx, conversation, head, change.head)
+            for turn in sorted(change.saved, key=lambda turn: turn.position or 0):
+                _replace(tx, conversation, turn.id, turn)
+                if turn.status == "running":
+                    note_first_start(tx, turn)
+            for turn_id, payload in change.payloads.items():
+                tx.put(("payload", turn_id), payload)
+            for turn in change.removed:
+                _remove(tx, turn)
+            for turn_id, until in change.finished_events.items():
+                if until > tx.now:
+                    tx.put(("receipt", turn_id), True, until - tx.now)
             if change.action:
                 save_decision(tx, change.action)
             return True
@@ -93,7 +117,7 @@ class Turns(Journaled, TurnStorage):
     def renew(self, fence: Fence, ttl: float) -> None:
         with self._journal.transaction() as tx:
             if turn := pass_fence(tx, fence):
-                _replace(tx, turn.id, turn._replace(due_at=tx.now + ttl))
+                _replace(tx, turn.conversation, turn.id, turn._replace(lease_until=tx.now + ttl))
 
     def contents(self, turn_id: str) -> TurnContents | None:
         with self._journal.transaction() as tx:
@@ -105,9 +129,19 @@ class Turns(Journaled, TurnStorage):
         with self._journal.transaction() as tx:
             return read_turn(tx, turn_id)
 
+    def due(self, scopes: Sequence[Scope], limit: int | None = None) -> list[Conversation]:
+        found: list[tuple[float, Conversation]] = []
+        with self._journal.transaction() as tx:
+            for scope in scopes:
+                move_channel(tx, scope)
+                come = takewhile(lambda pair: pair[0] <= tx.now, Ranking(tx, "due in", scope.id))
+                found += [(at, scope.conversation(key)) for at, key in islice(come, limit)]
+        return [conversation for _, conversation in sorted(found)[:limit]]
+
     def busy(self, scope: Scope) -> list[Conversation]:
         with self._journal.transaction() as tx:
-            return [scope.conversation(key) for key in Index(tx, "busy", scope.id)]
+            move_channel(tx, scope)
+            return [scope.conversation(key) for key in Index(tx, "busy in", scope.id)]
 
     def unfinished(self, conversation: Conversation) -> list[Turn]:
         return self._list("unfinished", conversation.id)

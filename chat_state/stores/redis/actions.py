@@ -1,15 +1,25 @@
 from collections.abc import Iterator
+from typing import Any
 
 from chat_state.stores.codec import decode, dump
-from chat_state.stores.packing import unpack_action
-from chat_state.stores.records import Fence, StoredAction
+from chat_state.stores.packing import pack, unpack
+from chat_state.stores.records import DECISION_FIELDS, Fence, StoredAction
 from chat_state.stores.redis.client import OnClient
 from chat_state.stores.storage import ActionStorage
 
 
+def to_action(found: list[Any]) -> StoredAction:
+    """From what ``action_json`` gives. In format 1 the fixed fields were in no object."""
+    fixed, changing = found
+    changing["decided_by"], changing["decider_ref"] = changing.pop("by")
+    return unpack(StoredAction, fixed[0] if len(fixed) == 1 else fixed, **changing)
+
+
 class Actions(OnClient, ActionStorage):
+    """A hash for each action, and a set for each user's."""
+
     def add(self, fence: Fence | None, action: StoredAction, ttl: float) -> None:
-        fixed = dump(action[:5])[1:-1]
+        fixed = dump(pack(action, without=("created_at", *DECISION_FIELDS)))
         self._client.run_fenced("action_add", fence, action.id, fixed, action.user_ref, ttl)
 
     def of_user(self, user_ref: str) -> Iterator[StoredAction]:
@@ -17,13 +27,14 @@ class Actions(OnClient, ActionStorage):
         for page in self._client.scan("SSCAN", f"actions-of:{user_ref}"):
             found = decode(self._client.run("action_read", *(set(page) - seen)))
             seen.update(page)
-            actions = map(unpack_action, filter(None, found))
+            actions = map(to_action, filter(None, found))
             yield from (action for action in actions if action.expires_at > now)
 
     def erase(self, user_ref: str) -> int:
         return sum(self._client.run_until_done("action_erase", user_ref))
 
     def sweep(self, batch_size: int, dry_run: bool) -> Iterator[int]:
+        """Remove the expired actions."""
         now = self._client.now()
         if dry_run:
             yield self._client.send("ZCOUNT", f"{self._prefix}expiring-actions", "-inf", now)

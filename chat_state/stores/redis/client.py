@@ -15,11 +15,12 @@ from redis.exceptions import NoScriptError, RedisError
 from chat_state.exceptions import StoreUnavailable
 from chat_state.stores.records import Fence
 from chat_state.stores.redis.checks import configuration_errors
-from chat_state.stores.storage import lease_lost
+from chat_state.stores.storage import StepRecorded, lease_lost
 
 Argument = str | bytes | float | None
 # Keeps each script to a few milliseconds, during which Redis serves nobody else.
 BATCH = 500
+_LEASE_LOST = -1
 
 
 @cache
@@ -42,6 +43,8 @@ def milliseconds(seconds: float | None) -> int | None:
 
 
 class Client:
+    """One key prefix on one cache alias."""
+
     def __init__(self, cache_alias: str, key_prefix: str) -> None:
         self._alias = cache_alias
         # Quoted, so that the first colon always ends it.
@@ -55,12 +58,14 @@ class Client:
         return get_redis_connection(self._alias, write=True).connection_pool
 
     def send(self, *command: str | bytes | float) -> Any:
+        """Send one command, and return its reply undecoded."""
         try:
             return self._send(command)
         except RedisError as error:
             raise self._unavailable(error) from error
 
     def run(self, name: str, *arguments: Argument) -> Any:
+        """Run a script from ``lua/``. None is sent as the empty string."""
         sha, source = _script(name)
         rest = (0, self.prefix, *["" if each is None else each for each in arguments])
         try:
@@ -72,13 +77,15 @@ class Client:
             raise self._unavailable(error) from error
 
     def run_fenced(self, name: str, fence: Fence | None, *arguments: Argument) -> int:
+        """Run a script that starts by checking a turn's fence."""
         turn_id, owner, step = fence or ("", "", None)
         result: int = self.run(name, turn_id, owner, *(step or ("", "")), *arguments)
         if fence and result < 0:
-            raise lease_lost(fence)
+            raise lease_lost(fence) if result == _LEASE_LOST else StepRecorded()
         return result
 
     def run_until_done(self, name: str, *arguments: Argument, batch: int = BATCH) -> Iterator[int]:
+        """Run a script that works in batches, and yield each one's size."""
         while count := self.run(name, *arguments, batch):
             yield count
 
@@ -90,6 +97,7 @@ class Client:
             yield page
 
     def now(self) -> float:
+        """The server's time."""
         seconds, microseconds = self.send("TIME")
         return int(seconds) + int(microseconds) / 1e6
 
@@ -113,5 +121,7 @@ def pairs(reply: list[bytes] | dict[bytes, bytes]) -> dict[str, str]:
 
 
 class OnClient:
+    """The base of the storage classes that work on a client."""
+
     def __init__(self, client: Client) -> None:
         self._client, self._prefix = client, client.prefix

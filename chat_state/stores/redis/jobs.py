@@ -3,6 +3,8 @@ from chat_state.stores.storage import JobStorage
 
 
 class Jobs(OnClient, JobStorage):
+    """One hash of all jobs."""
+
     def mark(self, job: str) -> None:
         self._client.send("HSET", f"{self._prefix}jobs", job, self._client.now())
 

@@ -3,6 +3,8 @@ from chat_state.stores.storage import SequenceKind, SequenceStorage
 
 
 class Sequences(OnClient, SequenceStorage):
+    """Redis's own lists."""
+
     def push(
         self,
         kind: SequenceKind,

@@ -5,6 +5,8 @@ from chat_state.stores.storage import ThreadStorage
 
 
 class Threads(OnClient, ThreadStorage):
+    """A key for each conversation's state, and one for its subscription."""
+
     def state(self, conversation: Conversation) -> str | None:
         value = self._client.send("HGET", f"{self._prefix}state:{conversation.id}", "value")
         return value and str(value.decode())

@@ -1,31 +1,60 @@
 from collections.abc import Iterator
+from typing import Any
 
 from chat_state.stores.codec import decode, dump
-from chat_state.stores.packing import unpack_page
+from chat_state.stores.packing import pack, unpack
 from chat_state.stores.records import Entry, EntryQuery, Fence, Scope
 from chat_state.stores.redis.client import OnClient
 from chat_state.stores.storage import TranscriptStorage
 
+# The query or the entry's header has these, and Redis keeps every byte in memory.
+_KEPT_BESIDE = ("conversation", "user_id", "user_ref", "created_at", "position", "turn_id")
+_FORMAT_1 = ("key", "role", "platform", "text")
+
+
+def _json(entry: Entry) -> str:
+    return dump(pack(entry, without=_KEPT_BESIDE) | {"key": entry.conversation.key})
+
+
+def _entry(query: EntryQuery, user_ref: str, row: list[Any]) -> Entry:
+    conversation_id, turn_id, created_at, position, *stored = row
+    fields = stored[0] if len(stored) == 1 else dict(zip(_FORMAT_1, stored, strict=True))
+    conversation = (conversation_id, *query.scope, fields.pop("key"))
+    beside = (conversation, query.user_id, user_ref, created_at, position, turn_id)
+    return unpack(Entry, fields, **dict(zip(_KEPT_BESIDE, beside, strict=True)))
+
 
 class Transcripts(OnClient, TranscriptStorage):
+    """A hash of entries for each user, and a sorted set that orders them."""
+
     def append(self, fence: Fence | None, entry: Entry, ttl: float | None, cap: int | None) -> None:
-        conversation = entry.conversation
-        fields = dump([conversation.key, entry.role, entry.platform, entry.text])[1:-1]
-        where = (entry.user_ref, conversation.scope, conversation.id)
-        self._client.run_fenced("entry_append", fence, *where, fields, ttl, cap)
+        where = (entry.user_ref, entry.conversation.scope, entry.conversation.id)
+        body = entry.turn_id + _json(entry)
+        self._client.run_fenced("entry_append", fence, *where, body, ttl, cap)
 
     def page(self, query: EntryQuery, past: int | None, limit: int) -> list[Entry]:
-        edge = ":" if query.newest_first else ""
+        edge, user_ref = ":" if query.newest_first else "", query.user_ref
         found = self._client.run(
             "entry_page",
-            query.scope.user_ref(query.user_id),
+            user_ref,
             query.conversation.id if query.conversation else "*",
             edge if past is None else f"{past:016d}",
             edge,
             limit,
             query.max_age,
+            query.turn_id,
         )
-        return unpack_page(query, decode(found))
+        return [_entry(query, user_ref, row) for row in decode(found)]
+
+    def replace(self, fence: Fence | None, entry: Entry) -> None:
+        self._replace(fence, entry, _json(entry))
+
+    def remove(self, fence: Fence | None, entry: Entry) -> None:
+        self._replace(fence, entry, None)
+
+    def _replace(self, fence: Fence | None, entry: Entry, json: str | None) -> None:
+        where = (entry.user_ref, f"{entry.position:016d}", entry.step_id)
+        self._client.run_fenced("entry_replace", fence, *where, json)
 
     def delete(self, user_ref: str) -> int:
         return sum(self._client.run_until_done("entry_delete", user_ref))
@@ -44,6 +73,7 @@ class Transcripts(OnClient, TranscriptStorage):
             )
 
     def sweep(self, batch_size: int, dry_run: bool) -> Iterator[int]:
+        """Remove the expired entries."""
         index, now = "expiring-entries", self._client.now()
         if dry_run:
             yield self._client.send("ZCOUNT", self._prefix + index, "-inf", now)

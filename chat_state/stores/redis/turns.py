@@ -1,65 +1,82 @@
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from time import monotonic
 from typing import Any
 
 from chat_state.stores.codec import decode, dump
-from chat_state.stores.packing import unpack_action, unpack_turn
+from chat_state.stores.packing import pack, unpack
 from chat_state.stores.records import (
     Change,
     Conversation,
     Fence,
     Head,
     Scope,
+    Snapshot,
+    StoredAction,
     Turn,
     TurnContents,
-    View,
 )
+from chat_state.stores.redis.actions import to_action
 from chat_state.stores.redis.client import BATCH, Argument, OnClient, milliseconds, pairs, raw
 from chat_state.stores.storage import TurnStorage
 
 
 def _turn(found: list[Any] | None) -> Turn | None:
-    """A record, and the ``due_at`` that renewals keep beside it."""
-    return unpack_turn(found[0])._replace(due_at=found[1]) if found else None
+    """From a record and its due time. Scripts parse no JSON, so a renewal moves only the latter."""
+    if not found:
+        return None
+    turn = unpack(Turn, found[0])
+    return turn._replace(lease_until=found[1]) if turn.status == "running" else turn
 
 
-def _saving(turn: Turn | None, payload: str) -> list[Argument]:
-    if turn is None:
-        return [None] * 9
-    places = (turn.due_at, turn.position, turn.expires_at)
-    return [turn.id, dump(turn), turn.owner, *places, turn.user_ref, turn.subject_ref, payload]
+def _saving(turn: Turn, payload: str | None) -> list[Argument]:
+    ranks = (turn.due_at, turn.position, turn.expires_at)
+    users = (turn.user_ref, turn.subject_ref)
+    return [turn.id, dump(pack(turn)), turn.status, turn.owner, *ranks, *users, payload]
+
+
+def _deciding(action: StoredAction) -> list[Argument]:
+    by = dump([action.decided_by, action.decider_ref])[1:-1]
+    decision = (dump(action.choice), by, dump(action.decided_at), action.decider_ref)
+    return [action.id, action.expires_at, *decision]
+
+
+def _conversation(scope: Scope, key: bytes) -> Conversation:
+    return scope.conversation(key.decode(errors="surrogatepass"))
 
 
 class Turns(OnClient, TurnStorage):
-    def load(self, conversation: Conversation, turn_id: str = "", action_id: str = "") -> View:
+    """A hash for each turn and head, with sets and sorted sets as their indexes."""
+
+    def load(self, conversation: Conversation, turn_id: str = "", action_id: str = "") -> Snapshot:
         reply = decode(self._client.run("turn_load", conversation.id, turn_id, action_id))
-        clock, head, subscribed, finished, turn, front, soonest, action = reply
-        return View(
+        clock, head, subscribed, event_finished, turn, front, soonest, action = reply
+        return Snapshot(
             conversation,
             clock,
             monotonic(),
-            Head(*head),
+            unpack(Head, head),
             bool(subscribed),
-            bool(finished),
+            bool(event_finished),
             _turn(turn),
             _turn(front),
             _turn(soonest),
-            action and unpack_action(action),
+            action and to_action(action),
         )
 
-    def commit(self, view: View, change: Change) -> bool:
-        conversation, head = view.conversation, change.head
+    def commit(self, snapshot: Snapshot, change: Change) -> bool:
+        conversation, head = snapshot.conversation, change.head
         arguments: list[Argument] = [
-            *(conversation.id, conversation.scope, raw(conversation.key)),
-            *(view.head.version, head.version, dump(head)),
-            None if head.unfinished else milliseconds(head.expires_at),
-            *(change.removed.id if change.removed else None, milliseconds(change.receipt_until)),
-            *_saving(change.added or change.updated, change.payload),
+            *(conversation.id, conversation.scope, raw(conversation.key), snapshot.head.version),
+            *(head.version, dump(pack(head)), "busy" if head.unfinished else None),
+            *(head.due_at, milliseconds(head.expires_at)),
         ]
-        if action := change.action:
-            by = dump([action.decided_by, action.decider_ref])[1:-1]
-            arguments += [action.id, action.expires_at, dump(action.choice), by]
-            arguments += [dump(action.decided_at), action.decider_ref]
+        until = change.finished_events
+        removed: list[list[Argument]] = [
+            [turn.id, milliseconds(until.get(turn.id))] for turn in change.removed
+        ]
+        saved = [_saving(turn, change.payloads.get(turn.id)) for turn in change.saved]
+        for rows in (removed, saved, [_deciding(change.action)] if change.action else []):
+            arguments += [len(rows), *(argument for row in rows for argument in row)]
         return bool(self._client.run("turn_commit", *arguments))
 
     def renew(self, fence: Fence, ttl: float) -> None:
@@ -73,33 +90,39 @@ class Turns(OnClient, TurnStorage):
     def find(self, turn_id: str) -> Turn | None:
         return next(self._read([raw(turn_id)]), None)
 
-    def busy(self, scope: Scope) -> list[Conversation]:
-        keys = {
-            key for page in self._client.scan("HSCAN", f"busy:{scope.id}") for key in page[1::2]
-        }
-        return [scope.conversation(key.decode(errors="surrogatepass")) for key in keys]
+    def due(self, scopes: Sequence[Scope], limit: int | None = None) -> list[Conversation]:
+        ids = (scope.id for scope in scopes)
+        by_scope = self._client.run("turn_due", -1 if limit is None else limit, *ids)
+        found = sorted(
+            (float(due_at), _conversation(scope, key))
+            for scope, ranked in zip(scopes, by_scope, strict=True)
+            for key, due_at in zip(ranked[::2], ranked[1::2], strict=True)
+        )
+        return [conversation for _, conversation in found[:limit]]
 
-    def unfinished(self, conversation: Conversation) -> Iterator[Turn]:
+    def busy(self, scope: Scope) -> list[Conversation]:
+        self.due([scope], 1)  # It moves the conversations of format 1 into the set.
+        return [_conversation(scope, key) for key in self._members(f"busy-in:{scope.id}")]
+
+    def unfinished(self, conversation: Conversation) -> list[Turn]:
         order = f"{self._prefix}order:{conversation.id}"
-        return self._read(self._client.send("ZRANGE", order, 0, -1))
+        return list(self._read(self._client.send("ZRANGE", order, 0, -1)))
 
     def failed(self, scope: Scope) -> Iterator[Turn]:
-        return self._members(f"failed:{scope.id}")
+        return self._read(self._members(f"failed:{scope.id}"))
 
     def of_user(self, user_ref: str) -> Iterator[Turn]:
-        return self._members(f"turns-of:{user_ref}")
+        return self._read(self._members(f"turns-of:{user_ref}"))
 
     def expired(self, batch_size: int) -> Iterator[list[Turn]]:
-        index, start, cutoff = f"{self._prefix}expiring-turns", "-inf", self._client.now()
-        while ids := self._client.send(
-            "ZRANGEBYSCORE", index, start, cutoff, "LIMIT", 0, batch_size
-        ):
-            if turns := list(self._read(ids)):
-                yield turns
-                start = f"({turns[-1].expires_at or cutoff!r}"
+        index = f"{self._prefix}expiring-turns"
+        # All ids at once: paging by score would skip the turns that tie at the end of a page.
+        ids = self._client.send("ZRANGEBYSCORE", index, "-inf", self._client.now())
+        for start in range(0, len(ids), batch_size):
+            yield list(self._read(ids[start : start + batch_size]))
 
-    def _members(self, key: str) -> Iterator[Turn]:
-        return self._read({id_ for page in self._client.scan("SSCAN", key) for id_ in page})
+    def _members(self, key: str) -> set[bytes]:
+        return {member for page in self._client.scan("SSCAN", key) for member in page}
 
     def _read(self, ids: Iterable[bytes]) -> Iterator[Turn]:
         ids = list(ids)

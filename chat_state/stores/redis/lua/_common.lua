@@ -12,13 +12,19 @@ local function clock()
   return time[1] + time[2] / 1e6
 end
 
--- Whether a turn's write may go ahead. Its script takes the fence as ARGV[2] to ARGV[5].
-local function pass_fence(now)
-  if ARGV[2] == '' then return true end
+-- Why a turn's write may not go ahead, if it may not: -1 for a lost lease, and -2 for a step that
+-- is recorded already. The script takes the fence as ARGV[2] to ARGV[5].
+local function refusal(now)
+  if ARGV[2] == '' then return nil end
   local turn = prefix .. 'turn:' .. ARGV[2]
   local lease = call('HMGET', turn, 'owner', 'due')
-  if lease[1] ~= ARGV[3] or (tonumber(lease[2]) or 0) <= now then return false end
-  if ARGV[4] ~= '' then call('HSET', turn, 'step:' .. ARGV[4], ARGV[5]) end
-  return true
+  if lease[1] ~= ARGV[3] or (tonumber(lease[2]) or 0) <= now then return -1 end
+  if ARGV[4] ~= '' and call('HEXISTS', turn, 'step:' .. ARGV[4]) == 1 then return -2 end
+end
+
+-- Ends a turn's write that went ahead.
+local function record_step()
+  if ARGV[4] ~= '' then call('HSET', prefix .. 'turn:' .. ARGV[2], 'step:' .. ARGV[4], ARGV[5]) end
+  return 1
 end
 

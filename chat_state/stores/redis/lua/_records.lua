@@ -7,11 +7,14 @@ local function turn_json(id)
   return '[' .. turn[1] .. ',' .. (turn[2] ~= '' and turn[2] or 'null') .. ']'
 end
 
+-- The fields that never change, then those that do.
 local function action_json(id)
   if id == '' then return 'null' end
-  local parts = call('HMGET', prefix .. 'action:' .. id,
+  local part = call('HMGET', prefix .. 'action:' .. id,
     'fixed', 'created', 'expires', 'choice', 'by', 'decided')
-  return parts[1] and '[' .. table.concat(parts, ',') .. ']' or 'null'
+  if not part[1] then return 'null' end
+  return '[[' .. part[1] .. '],{"created_at":' .. part[2] .. ',"expires_at":' .. part[3]
+    .. ',"choice":' .. part[4] .. ',"by":[' .. part[5] .. '],"decided_at":' .. part[6] .. '}]'
 end
 
 local function drop_action(id)
@@ -22,9 +25,9 @@ local function drop_action(id)
   call('DEL', prefix .. 'action:' .. id)
 end
 
--- An entry is "scope conversation created expires json", under a position of 16 digits.
+-- An entry is "scope conversation created expires turn{json}", under a position of 16 digits.
 local function entry_header(packed)
-  return string.match(packed, '^(%x+) (%x+) (%S+) (%S*) ()')
+  return string.match(packed, '^(%x+) (%x+) (%S+) (%S*) (%x*)()')
 end
 
 local function drop_entry(user, position)

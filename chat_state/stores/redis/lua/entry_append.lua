@@ -1,11 +1,12 @@
-local user, scope, conversation, json, ttl, cap = unpack(ARGV, 6, 11)
+local user, scope, conversation, body, ttl, cap = unpack(ARGV, 6, 11)
 local now = clock()
-if not pass_fence(now) then return -1 end
+local refused = refusal(now)
+if refused then return refused end
 local entries, order = prefix .. 'entries:' .. user, prefix .. 'entry-order:' .. user
 local number = call('HINCRBY', entries, 'last', 1)
 local position = string.format('%016d', number)
 local created, expires = text(now), ttl ~= '' and text(now + ttl) or ''
-call('HSET', entries, position, table.concat({scope, conversation, created, expires, json}, ' '))
+call('HSET', entries, position, table.concat({scope, conversation, created, expires, body}, ' '))
 -- With equal scores the set sorts by name: "*" leads the user's whole history, an id one part of it.
 call('ZADD', order, 0, '*' .. position, 0, conversation .. position)
 call('ZADD', prefix .. 'entry-ages:' .. scope, created, user .. position)
@@ -15,4 +16,4 @@ if cap ~= '' and number > tonumber(cap) then
     drop_entry(user, string.sub(member, 2))
   end
 end
-return 1
+return record_step()

@@ -1,6 +1,8 @@
 local user, group, past, newest_first = ARGV[2], ARGV[3], ARGV[4], ARGV[5] ~= ''
 local limit, now = tonumber(ARGV[6]), clock()
 local oldest = ARGV[7] ~= '' and now - ARGV[7] or 0
+local own_turn = ARGV[8]
+local newest = tonumber(call('HGET', prefix .. 'turn:' .. own_turn, 'first-start')) or math.huge
 local entries, order = prefix .. 'entries:' .. user, prefix .. 'entry-order:' .. user
 -- A colon sorts after every digit.
 local command, far_end = 'ZRANGEBYLEX', '(' .. group .. ':'
@@ -13,12 +15,13 @@ repeat
   for _, member in ipairs(members) do
     past = string.sub(member, -16)
     local packed = call('HGET', entries, past)
-    local _, conversation, created, expires, json = entry_header(packed)
+    local _, conversation, created, expires, turn, json = entry_header(packed)
     if tonumber(created) <= oldest then
       more = not newest_first
-    elseif expires == '' or tonumber(expires) > now then
-      found[#found + 1] = '["' .. conversation .. '",' .. string.sub(packed, json) .. ','
-        .. created .. ',' .. string.match(past, '[1-9]%d*') .. ']'
+    elseif (expires == '' or tonumber(expires) > now)
+      and (tonumber(created) <= newest or turn == own_turn) then
+      found[#found + 1] = '["' .. conversation .. '","' .. turn .. '",' .. created .. ','
+        .. string.match(past, '[1-9]%d*') .. ',' .. string.sub(packed, json) .. ']'
     end
   end
 until #found == limit or not more

@@ -1,4 +1,5 @@
 local key, on = prefix .. 'subscribed:' .. ARGV[6], ARGV[7]
-if not pass_fence(clock()) then return -1 end
+local refused = refusal(clock())
+if refused then return refused end
 if on == '' then call('DEL', key) else call('SET', key, 1) end
-return 1
+return record_step()

@@ -1,22 +1,22 @@
-local conversation, scope, name, seen, version, head_record, idle_until = unpack(ARGV, 2, 8)
-local removed, receipt_until = unpack(ARGV, 9, 10)
-local saved, record, owner, due, position, expires, user, subject, payload = unpack(ARGV, 11, 19)
-local action, action_expires, choice, by, decided, decider = unpack(ARGV, 20, 25)
+-- After the head come three lists, each led by its length: removed turns, saved turns and actions.
+local cursor = 1
+local function take(count)
+  cursor = cursor + count
+  return unpack(ARGV, cursor - count + 1, cursor)
+end
 
+local function rank(index, member, score)
+  if score == '' then call('ZREM', prefix .. index, member) else call('ZADD', prefix .. index, score, member) end
+end
+
+local conversation, scope, key, seen = take(4)
+local version, head_record, is_busy, head_due, idle_until = take(5)
 local head = prefix .. 'head:' .. conversation
 if (call('HGET', head, 'version') or '') ~= seen then return 0 end
 call('HSET', head, 'version', version, 'record', head_record)
-if idle_until == '' then
-  call('PERSIST', head)
-  call('HSET', prefix .. 'busy:' .. scope, conversation, name)
-else
-  call('PEXPIREAT', head, idle_until)
-  call('HDEL', prefix .. 'busy:' .. scope, conversation)
-end
-
-local function rank(index, id, score)
-  if score == '' then call('ZREM', prefix .. index, id) else call('ZADD', prefix .. index, score, id) end
-end
+if head_due == '' then call('PEXPIREAT', head, idle_until) else call('PERSIST', head) end
+call(is_busy ~= '' and 'SADD' or 'SREM', prefix .. 'busy-in:' .. scope, key)
+rank('due-in:' .. scope, key, head_due)
 
 local function file(id, position, due, expires, failed, users, membership)
   rank('order:' .. conversation, id, position)
@@ -28,25 +28,32 @@ local function file(id, position, due, expires, failed, users, membership)
   end
 end
 
-if removed ~= '' then
-  local turn = prefix .. 'turn:' .. removed
-  file(removed, '', '', '', false, call('HMGET', turn, 'user', 'subject'), 'SREM')
+for _ = 1, take(1) do
+  local id, duplicate_until = take(2)
+  local turn = prefix .. 'turn:' .. id
+  file(id, '', '', '', false, call('HMGET', turn, 'user', 'subject'), 'SREM')
   call('DEL', turn)
-  if receipt_until ~= '' then call('SET', prefix .. 'receipt:' .. removed, 1, 'PXAT', receipt_until) end
+  if duplicate_until ~= '' then call('SET', prefix .. 'receipt:' .. id, 1, 'PXAT', duplicate_until) end
 end
 
-if saved ~= '' then
-  local turn = prefix .. 'turn:' .. saved
+for _ = 1, take(1) do
+  local id, record, status, owner, due, position, expires, user, subject, payload = take(10)
+  local turn = prefix .. 'turn:' .. id
   call('HSET', turn, 'record', record, 'owner', owner, 'due', due,
     'conversation', conversation, 'user', user, 'subject', subject)
   if payload ~= '' then call('HSET', turn, 'payload', payload) end
-  file(saved, position, due, expires, position == '', {user, subject}, 'SADD')
+  if status == 'running' then call('HSETNX', turn, 'first-start', text(clock())) end
+  file(id, position, due, expires, status == 'failed', {user, subject}, 'SADD')
 end
 
-if action and call('EXISTS', prefix .. 'action:' .. action) == 1 then
-  call('HSET', prefix .. 'action:' .. action, 'expires', action_expires,
-    'choice', choice, 'by', by, 'decided', decided, 'decider', decider)
-  rank('expiring-actions', action, action_expires)
-  if decider ~= '' then call('SADD', prefix .. 'actions-of:' .. decider, action) end
+for _ = 1, take(1) do
+  local id, expires, choice, by, decided, decider = take(6)
+  local action = prefix .. 'action:' .. id
+  if call('EXISTS', action) == 1 then
+    call('HSET', action, 'expires', expires, 'choice', choice, 'by', by, 'decided', decided,
+      'decider', decider)
+    rank('expiring-actions', id, expires)
+    if decider ~= '' then call('SADD', prefix .. 'actions-of:' .. decider, id) end
+  end
 end
 return 1

@@ -1,7 +1,7 @@
 local conversation, turn, action = ARGV[2], ARGV[3], ARGV[4]
 return '[' .. table.concat({
   text(clock()),
-  call('HGET', prefix .. 'head:' .. conversation, 'record') or '[]',
+  call('HGET', prefix .. 'head:' .. conversation, 'record') or '{}',
   call('EXISTS', prefix .. 'subscribed:' .. conversation),
   call('EXISTS', prefix .. 'receipt:' .. turn),
   turn_json(turn),

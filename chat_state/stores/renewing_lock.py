@@ -2,16 +2,13 @@
 
 import random
 from time import monotonic
-from typing import TYPE_CHECKING
 
 from chat_state.exceptions import LeaseLost, LockTimeout, StoreUnavailable
 from chat_state.process.callers import Caller, run_blocking, run_on_loop
 from chat_state.process.heartbeat import heartbeat
 from chat_state.stores.arguments import MAX_SECONDS
 from chat_state.stores.ids import new_owner
-
-if TYPE_CHECKING:
-    from chat_state.stores.base import StateStore
+from chat_state.stores.primitives import Primitives
 
 
 def renewal_delay(ttl: float, *, failed: bool = False) -> float:
@@ -19,8 +16,10 @@ def renewal_delay(ttl: float, *, failed: bool = False) -> float:
     return min(ttl / 10, 1.0) if failed else ttl / 3
 
 
-class HeldLock:
-    def __init__(self, store: "StateStore", key: str, ttl: float, wait: float) -> None:
+class RenewingLock:
+    """Waits for a lock, has the heartbeat extend it, and releases it."""
+
+    def __init__(self, store: Primitives, key: str, ttl: float, wait: float) -> None:
         self._store, self._key, self._ttl, self._wait = store, key, ttl, wait
         self._owner = new_owner()
 

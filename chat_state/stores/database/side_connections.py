@@ -15,7 +15,7 @@ from chat_state.process.heartbeat import heartbeat
 IDLE_LIFE = 2.0
 
 
-class Spares:
+class SideConnections:
     """Lends a connection for one call, so there are never more than calls under way."""
 
     def __init__(self) -> None:
@@ -31,34 +31,36 @@ class Spares:
 
     @contextmanager
     def borrow(self, original: BaseDatabaseWrapper) -> Iterator[BaseDatabaseWrapper]:
+        """A connection to the same database, which the ORM can use by its alias."""
         key = (original.alias, str(original.settings_dict["NAME"]))
         with self._mutex:
             idle = self._idle.setdefault(key, [])
-            spare = idle.pop()[0] if idle else None
-        spare = spare or _copy(original)
-        connections[spare.alias] = spare
+            side = idle.pop()[0] if idle else None
+        side = side or _copy(original)
+        connections[side.alias] = side
         try:
-            yield spare
+            yield side
         finally:
-            del connections[spare.alias]
-            if spare.connection is None:
+            del connections[side.alias]
+            if side.connection is None:
                 self.close_idle()  # What broke this one has broken those.
             else:
-                self._give_back(key, spare)
+                self._give_back(key, side)
 
     def close_idle(self, idle_for: float = 0.0) -> None:
+        """Close those that nobody has used for so many seconds."""
         cutoff = monotonic() - idle_for
         with self._mutex:
-            stale = [spare for idle in self._idle.values() for spare, at in idle if at <= cutoff]
+            stale = [side for idle in self._idle.values() for side, at in idle if at <= cutoff]
             for idle in self._idle.values():
-                idle[:] = [(spare, at) for spare, at in idle if at > cutoff]
-        for spare in stale:
+                idle[:] = [(side, at) for side, at in idle if at > cutoff]
+        for side in stale:
             with suppress(Error):
-                spare.close()
+                side.close()
 
-    def _give_back(self, key: tuple[str, str], spare: BaseDatabaseWrapper) -> None:
+    def _give_back(self, key: tuple[str, str], side: BaseDatabaseWrapper) -> None:
         with self._mutex:
-            self._idle[key].append((spare, monotonic()))
+            self._idle[key].append((side, monotonic()))
             if not self._reaping:
                 self._reaping = True
                 # A beat of its own each time: the one that has just stopped may not be gone yet.
@@ -75,9 +77,9 @@ def _copy(original: BaseDatabaseWrapper) -> BaseDatabaseWrapper:
     # Django's pool may be full of the very requests that wait for this connection.
     options = {k: v for k, v in original.settings_dict["OPTIONS"].items() if k != "pool"}
     settings = {**original.settings_dict, "OPTIONS": options, "AUTOCOMMIT": True}
-    spare = type(original)(settings, f"{original.alias}:chat_state")
-    spare.inc_thread_sharing()
-    return spare
+    side = type(original)(settings, f"{original.alias}:chat_state")
+    side.inc_thread_sharing()
+    return side
 
 
-spares = Spares()
+side_connections = SideConnections()

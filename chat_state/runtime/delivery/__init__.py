@@ -1,0 +1,18 @@
+"""One class for each value of a channel's ``delivery``."""
+
+from chat_state.exceptions import InvalidValue
+from chat_state.runtime.config import Rules
+from chat_state.runtime.delivery.base import Delivery
+from chat_state.runtime.delivery.celery import CeleryDelivery
+from chat_state.runtime.delivery.inline import InlineDelivery
+
+_KINDS = (InlineDelivery, CeleryDelivery)
+
+
+def delivery_named(name: str, rules: Rules) -> Delivery:
+    """A channel's own instance of the delivery with this name."""
+    for kind in _KINDS:
+        if kind.name == name:
+            return kind(rules)
+    names = ", ".join(repr(kind.name) for kind in _KINDS)
+    raise InvalidValue(f"delivery must be one of {names}, not {name!r}.")

@@ -1,0 +1,17 @@
+"""``delivery="inline"``."""
+
+from chat_state.runtime.delivery.base import Delivery
+from chat_state.stores.records import Turn
+
+
+class InlineDelivery(Delivery):
+    """Turns run in whoever dispatches or resumes."""
+
+    name = "inline"
+    answers_caller = True
+
+    def runs_in_caller(self) -> bool:
+        return True
+
+    def wake(self, turn: Turn, at: float) -> None:
+        """There is no worker. The conversation's next event, or resume, finds the turn."""

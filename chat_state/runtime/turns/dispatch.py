@@ -1,0 +1,75 @@
+"""``Channel.dispatch``: record the event, then run it or wake someone who will."""
+
+from django.dispatch import Signal
+
+from chat_state import signals
+from chat_state.exceptions import InvalidValue, QueueFull
+from chat_state.process.callers import Caller
+from chat_state.runtime.events import Event, Outcome, optional_identifier
+from chat_state.runtime.setup import Setup
+from chat_state.runtime.turns import wrapper
+from chat_state.runtime.turns.admission import Admission, Ask, Question, Verdict
+from chat_state.runtime.turns.execution import Attempt
+from chat_state.runtime.turns.runner import Runner
+from chat_state.stores.records import Snapshot
+
+_SIGNALS: dict[Outcome | None, Signal] = {
+    Outcome.DUPLICATE: signals.event_duplicate,
+    Outcome.DROPPED: signals.event_dropped,
+}
+
+
+class Dispatch:
+    """One call of ``dispatch`` or ``adispatch``."""
+
+    def __init__(self, setup: Setup, event: Event) -> None:
+        self._setup, self._event = setup, event
+        self._admission = admission = Admission(setup, event)
+        self._runner = Runner(setup, admission.conversation, admission.turn_id)
+        self._attempt: Attempt | None = None
+
+    async def run(self, caller: Caller) -> Outcome:
+        """Admit the event, get its conversation going, and say what became of it."""
+        verdict = await caller.store(self._admit, None)
+        while isinstance(verdict, Question):
+            self._admission.answers[verdict.ask] = await self._ask(caller, verdict.ask)
+            verdict = await caller.store(self._admit, verdict.snapshot)
+
+        if await self._runner.run(caller, self._attempt) if self._attempt else verdict.runnable:
+            await self._runner.proceed(caller)
+
+        if verdict.outcome is None:
+            raise QueueFull(
+                f"The conversation has {self._setup.rules.max_pending} waiting turns, which is "
+                f"max_pending of channel {self._setup.name!r}. The event was not recorded."
+            )
+        own = self._runner.own
+        if not (own and verdict.outcome == Outcome.QUEUED and self._setup.delivery.answers_caller):
+            return verdict.outcome
+        if own.error:
+            raise own.error
+        return Outcome.HANDLED
+
+    def _admit(self, earlier: Snapshot | None) -> Verdict | Question:
+        runs_here = self._setup.delivery.answers_caller and wrapper.may_start()
+        verdict = self._admission.admit(self._runner.lease_terms() if runs_here else None, earlier)
+        if isinstance(verdict, Verdict):
+            self._attempt = verdict.claim and self._runner.attempt(verdict.claim)
+            if signal := _SIGNALS.get(verdict.outcome):
+                about = {"conversation": self._event.conversation, "event": self._event}
+                wrapper.notify(signal, self._setup, turn_id=self._admission.turn_id, **about)
+        return verdict
+
+    async def _ask(self, caller: Caller, ask: Ask) -> str | None:
+        identify, on_overlap = self._setup.identify_user, self._setup.rules.on_overlap
+        if ask is Ask.OVERLAP and on_overlap:
+            answer = await caller.user(on_overlap, self._event.conversation, self._event)
+            if answer not in ("drop", "force"):
+                raise InvalidValue(
+                    f"on_lock_conflict must return 'drop' or 'force', not {answer!r}."
+                )
+            return str(answer)
+        assert identify
+        return optional_identifier(
+            await caller.user(identify, self._event), "identify_user's result"
+        )

@@ -1,0 +1,46 @@
+"""Two reads that are one statement on every database, which the ORM cannot spell."""
+
+from functools import cache
+from typing import Any
+
+from chat_state.stores.database.clock import NOW_SQL
+from chat_state.stores.database.rows import ACTION, HEAD, TURN, Layout
+
+_FIRST_BY = """(SELECT id FROM chat_state_turn WHERE conversation_ref = %(conversation_ref)s
+  AND {0} IS NOT NULL ORDER BY {0}{1} LIMIT 1)"""
+
+SNAPSHOT_PARTS: tuple[tuple[Layout[Any], str, str], ...] = (
+    (HEAD, "chat_state_conversation", "%(conversation_ref)s"),
+    (TURN, "chat_state_turn", "%(turn_id)s"),
+    (TURN, "chat_state_turn", _FIRST_BY.format("position", "")),
+    (TURN, "chat_state_turn", _FIRST_BY.format("due_at", ", id")),
+    (ACTION, "chat_state_action", "%(action_id)s"),
+)
+"""The head, turn, front, soonest and action of a ``Snapshot``: each one's layout, table and id."""
+
+
+def snapshot_facts(vendor: str) -> str:
+    """The clock, ``subscribed`` and ``event_finished``."""
+    return f"""{NOW_SQL[vendor]},
+  EXISTS (SELECT 1 FROM chat_state_subscription WHERE id = %(conversation_ref)s),
+  EXISTS (SELECT 1 FROM chat_state_finishedevent
+    WHERE id = %(turn_id)s AND expires_at > {NOW_SQL[vendor]})"""
+
+
+@cache
+def snapshot(vendor: str) -> str:
+    """One row: the facts, then the columns of each part."""
+    parts = list(enumerate(SNAPSHOT_PARTS))
+    columns = [f"p{n}.{column}" for n, (layout, _, _) in parts for column in layout.columns]
+    joins = [f"LEFT JOIN {table} p{n} ON p{n}.id = {id_}" for n, (_, table, id_) in parts]
+    return f"""
+SELECT {snapshot_facts(vendor)}, {", ".join(columns)}
+FROM (SELECT 1) AS one {" ".join(joins)}"""
+
+
+def due(vendor: str, channels: int, limit: int) -> str:
+    """Takes each channel's scope. A branch for each lets every one end early on the index."""
+    branch = f"""SELECT * FROM (
+  SELECT head.due_at, head.id, head.scope, head.channel, head.key FROM chat_state_conversation head
+  WHERE scope = %s AND due_at <= {NOW_SQL[vendor]} ORDER BY due_at LIMIT {limit:d}) AS due"""
+    return " UNION ALL ".join([branch] * channels)
