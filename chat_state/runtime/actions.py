@@ -7,7 +7,7 @@ from chat_state.exceptions import InvalidValue
 from chat_state.runtime.events import Click, Outcome, identifier
 from chat_state.runtime.payloads import known_fields
 from chat_state.stores.arguments import check_key
-from chat_state.stores.codec import decode, dump, encode
+from chat_state.stores.codec import decode, dump
 from chat_state.stores.ids import digest
 from chat_state.stores.records import Snapshot, StoredAction
 
@@ -24,8 +24,7 @@ class Terms(NamedTuple):
     platform: str | None
 
     def pack(self) -> str:
-        """As JSON. ``data`` is held to the limits of a value."""
-        encode(self.data)
+        """As JSON."""
         return dump(self._asdict())
 
     @classmethod

@@ -22,7 +22,7 @@ from chat_state.runtime.events import (
 )
 from chat_state.runtime.handlers import Handlers, action_decorator
 from chat_state.runtime.setup import Setup
-from chat_state.runtime.steps import Steps
+from chat_state.runtime.steps.log import StepLog
 from chat_state.runtime.thread import Speaker, Thread
 from chat_state.runtime.transcripts import Transcripts
 from chat_state.runtime.turns import operations, recovery
@@ -124,7 +124,7 @@ class Channel(Generic[StateT]):
         key = identifier(conversation, "conversation")
         platform = None if platform is None else label(platform, "platform")
         speaker = Speaker(optional_identifier(user_id, "user_id"), None, platform)
-        return Thread(self.setup, self.scope.conversation(key), speaker, Steps())
+        return Thread(self.setup, self.scope.conversation(key), speaker, StepLog())
 
     # Operations
 

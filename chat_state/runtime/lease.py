@@ -9,8 +9,9 @@ from chat_state.exceptions import LeaseLost, StoreUnavailable
 from chat_state.process.heartbeat import heartbeat
 from chat_state.runtime.config import Rules
 from chat_state.stores import StateStore
-from chat_state.stores.records import Fence, Step, Turn
+from chat_state.stores.records import Fence, Step, Turn, TurnContents
 from chat_state.stores.renewing_lock import renewal_delay
+from chat_state.stores.storage import lease_lost
 
 T = TypeVar("T")
 
@@ -29,7 +30,7 @@ class Lease:
 
     def __init__(self, store: StateStore, rules: Rules, turn: Turn) -> None:
         self._store, self._rules = store, rules
-        self._fence = Fence(turn.id, turn.owner)
+        self.turn, self._fence = turn, Fence(turn.id, turn.owner)
         self._length = lease_length(store, rules)
         self._deadline = monotonic() + rules.turn_timeout
         self._on_timeout: Callable[[], object] | None = None
@@ -67,9 +68,19 @@ class Lease:
             self.refused = True
             raise
 
-    def renew(self, step: Step | None = None) -> None:
+    def renew(self) -> None:
         """Extend the lease now, or raise ``LeaseLost``."""
-        self.write(lambda fence: self._store.storage.turns.renew(fence, self._length), step)
+        self.write(self.extend)
+
+    def extend(self, fence: Fence | None) -> None:
+        """The write that does nothing else, for ``write`` to record a step with."""
+        self._store.storage.turns.renew(fence or self._fence, self._length)
+
+    def contents(self) -> TurnContents:
+        """The turn's payload and steps, as they are stored now."""
+        if contents := self._store.storage.turns.contents(self.turn.id):
+            return contents
+        raise lease_lost(self._fence)
 
     def _beat(self) -> float | None:
         if self.time_left() + _GRACE <= 0:
@@ -78,7 +89,7 @@ class Lease:
             ).start()
             return None
         try:
-            self._store.storage.turns.renew(self._fence, self._length)
+            self.extend(self._fence)
         except LeaseLost:
             return None
         except StoreUnavailable:

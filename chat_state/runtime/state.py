@@ -1,43 +1,28 @@
-"""Typed thread state: only a value that reads back equal is stored."""
+"""A channel's thread state, as its type or as plain JSON."""
 
+from contextlib import suppress
 from typing import Any
 
-from pydantic import PydanticUserError, TypeAdapter, ValidationError
-
 from chat_state.exceptions import InvalidState, InvalidValue
-from chat_state.stores.codec import decode, encode
-
-
-def _reasons(error: ValidationError) -> str:
-    """Without the input, which pydantic's own message quotes."""
-    return "; ".join(
-        f"{'.'.join(map(str, each['loc'])) or 'the value'}: {each['msg']}"
-        for each in error.errors()
-    )
+from chat_state.runtime.typed import Typed
+from chat_state.stores.codec import decode, dump, encode
 
 
 class StateType:
-    """Turns a channel's state into JSON and back."""
+    """Turns a channel's state into JSON and back. No state is None on both sides."""
 
     def __init__(self, annotation: Any) -> None:
-        self._name = getattr(annotation, "__name__", repr(annotation))
-        self._adapter: TypeAdapter[Any] | None = None
-        if annotation is not None:
-            try:
-                self._adapter = TypeAdapter(annotation)
-                self._adapter.rebuild()
-            except (PydanticUserError, NameError, SyntaxError, TypeError) as error:
-                raise InvalidValue(f"state must be a type that pydantic takes: {error}") from None
+        self._type = None if annotation is None else Typed(annotation, "state")
 
     def load(self, text: str | None) -> Any:
         """The stored text as the type."""
-        if text is None or self._adapter is None:
+        if text is None or self._type is None:
             return text and decode(text)
         try:
-            return self._adapter.validate_json(text)
-        except ValidationError as error:
+            return self._type.load(text)
+        except InvalidValue as error:
             raise InvalidState(
-                f"The stored state no longer fits {self._name} ({_reasons(error)}). "
+                f"The stored state no longer fits {self._type.name}. {error} "
                 "It is still stored; set_state() replaces it."
             ) from None
 
@@ -46,26 +31,50 @@ class StateType:
         if value is None:
             return None
         try:
-            return encode(value) if self._adapter is None else self._dump(self._adapter, value)
-        except ValidationError as error:
-            raise InvalidState(f"The state is no valid {self._name}: {_reasons(error)}.") from None
-        except ValueError as error:
+            return self._type.dump(value, keep_keys=True) if self._type else encode(value)
+        except InvalidValue as error:
             raise InvalidState(f"The state cannot be stored. {error}") from None
 
-    def _dump(self, adapter: TypeAdapter[Any], given: Any) -> str:
-        value = adapter.validate_python(given)
-        plain = adapter.dump_python(
-            value, mode="json", by_alias=True, round_trip=True, warnings=False
-        )
-        text = encode(plain)
-        # Validating the dump catches what validate_python lets by, such as a mutated model.
-        same = adapter.validate_json(text) == value
-        if isinstance(given, dict) and isinstance(plain, dict):
-            taken = value if isinstance(value, dict) else getattr(value, "model_fields_set", ())
-            same = same and given.keys() <= {*plain, *taken}
-        if not same:
-            raise InvalidState(
-                f"This {self._name} would not read back equal. Look for a secret, excluded, "
-                "private or unknown field, or an alias that only reads or only writes."
-            )
+    def dump_over(self, stored: str | None, value: Any) -> str | None:
+        """As ``dump``, with the keys of the stored state that the type does not know."""
+        text = self.dump(value)
+        if self._type is None or stored is None or text is None:
+            return text
+        old, known = decode(stored), self._type.plain(self._type.load(stored))
+        if old == known:
+            return text
+        merged = encode(_with_unknown_keys(old, known, decode(text)))
+        with suppress(InvalidValue):
+            # The type may read such a key after all, as a field's earlier name.
+            if self._type.load(merged) == self._type.load(text):
+                return merged
         return text
+
+
+def _with_unknown_keys(old: Any, known: Any, new: Any) -> Any:
+    """``known`` is what the type makes of ``old``, so the keys that it lacks are unknown."""
+    if all(isinstance(each, dict) for each in (old, known, new)):
+        unknown = {key: old[key] for key in old if key not in known and key not in new}
+        nested = {
+            key: _with_unknown_keys(old[key], known[key], new[key])
+            for key in new.keys() & old.keys() & known.keys()
+        }
+        return new | nested | unknown
+    if all(isinstance(each, list) for each in (old, known, new)) and len(old) == len(known):
+        sources = _sources(known, new)
+        return [
+            _with_unknown_keys(old[sources[at]], known[sources[at]], item)
+            if at in sources
+            else item
+            for at, item in enumerate(new)
+        ]
+    return new
+
+
+def _sources(known: list[Any], new: list[Any]) -> dict[int, int]:
+    """Where each item of a list was: an equal item may have moved, and an edited one has not."""
+    unused: dict[str, list[int]] = {}
+    for at, item in reversed(list(enumerate(known))):
+        unused.setdefault(dump(item), []).append(at)
+    sources = {at: was.pop() for at, item in enumerate(new) if (was := unused.get(dump(item)))}
+    return {at: at for left in unused.values() for at in left} | sources

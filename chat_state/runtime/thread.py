@@ -1,7 +1,7 @@
 """What a handler can do with its conversation."""
 
 from collections.abc import Awaitable, Callable, Iterable, Sequence
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, Generic, NamedTuple, TypeVar, cast, overload
 
 from django.core.exceptions import ImproperlyConfigured
@@ -9,17 +9,21 @@ from django.core.exceptions import ImproperlyConfigured
 from chat_state.exceptions import StateConflict
 from chat_state.process.callers import Caller, run_blocking, run_on_loop
 from chat_state.process.offload import offload
-from chat_state.runtime import tokens
-from chat_state.runtime.actions import Allowed, Terms, check_allowed, check_choices
+from chat_state.runtime.actions import Allowed, check_allowed, check_choices
 from chat_state.runtime.config import StateT
 from chat_state.runtime.setup import Setup
-from chat_state.runtime.steps import Steps
-from chat_state.runtime.transcripts import ThreadTranscript, Transcripts
+from chat_state.runtime.steps.log import StepLog
+from chat_state.runtime.steps.minting import Minter
+from chat_state.runtime.steps.once import Once
+from chat_state.runtime.steps.replay import Replay
+from chat_state.runtime.transcripts import ThreadTranscript
 from chat_state.stores.arguments import check_key
-from chat_state.stores.ids import digest, state_tag
-from chat_state.stores.records import Conversation, StoredAction
+from chat_state.stores.records import Conversation, Fence
+from chat_state.stores.storage import ThreadStorage
 
 T = TypeVar("T")
+
+_SUBSCRIBED = "subscribed"
 
 
 class Speaker(NamedTuple):
@@ -30,28 +34,46 @@ class Speaker(NamedTuple):
     platform: str | None
 
 
+def _state_of(conversation: Conversation, threads: ThreadStorage, log: StepLog) -> Replay:
+    def save(fence: Fence | None, text: str | None, seen: str | None) -> bool:
+        return threads.save_state(fence, conversation, text, seen)
+
+    return Replay(log, "state", partial(threads.state, conversation), save)
+
+
+def _subscription_of(conversation: Conversation, threads: ThreadStorage, log: StepLog) -> Replay:
+    def load() -> str | None:
+        return _SUBSCRIBED if threads.is_subscribed(conversation) else None
+
+    def save(fence: Fence | None, text: str | None, seen: str | None) -> bool:
+        threads.set_subscribed(fence, conversation, text is not None)
+        return True
+
+    return Replay(log, "subscription", load, save)
+
+
 class Thread(Generic[StateT]):
-    """One turn's handle on a conversation. Once the lease is lost, writes raise ``LeaseLost``."""
+    """One turn's handle on a conversation. Once the lease is lost, writes raise ``LeaseLost``.
+
+    If the turn runs again, it reads what it read before, and repeats none of its writes.
+    """
 
     def __init__(
-        self,
-        setup: Setup,
-        conversation: Conversation,
-        speaker: Speaker,
-        steps: Steps,
-        turn_id: str | None = None,
-        attempt: int = 0,
+        self, setup: Setup, conversation: Conversation, speaker: Speaker, log: StepLog
     ) -> None:
         self.conversation = conversation.key
         self.user_id = speaker.user_id
-        self.turn_id = turn_id
-        """The same on every attempt, so an idempotency key. None outside a turn."""
-        self.attempt = attempt
+        self.turn_id = log.turn_id or None
+        """The same on every attempt. With a step's name, it makes an idempotency key."""
+        self.attempt = log.attempt
         """1 on the first run."""
-        self._setup, self._conversation = setup, conversation
-        self._speaker, self._steps = speaker, steps
-        self._rules, self._storage = setup.rules, setup.store.storage
-        self._seen: str | None = None
+        platform, store = speaker.platform or "web", setup.store
+        self.transcript = ThreadTranscript(setup, log, conversation, speaker.user_id, platform)
+        self._setup, self._speaker = setup, speaker
+        self._state = _state_of(conversation, store.storage.threads, log)
+        self._subscription = _subscription_of(conversation, store.storage.threads, log)
+        self._once = Once(log, store)
+        self._minter = Minter(log, setup, conversation, speaker.user_id)
 
     @cached_property
     def agent(self) -> Any:
@@ -60,74 +82,75 @@ class Thread(Generic[StateT]):
             raise ImproperlyConfigured(f"Channel {self._setup.name!r} was given no agent.")
         return self._setup.make_agent(self.conversation)
 
-    @cached_property
-    def transcript(self) -> ThreadTranscript:
-        """The history of this turn's user."""
-        user_id = self.user_id if self._rules.keeps_transcripts else None
-        platform = self._speaker.platform or "web"
-        return ThreadTranscript(
-            Transcripts(self._setup), self._steps, user_id, self.conversation, platform
-        )
-
     # Subscription
 
     def subscribe(self) -> None:
         """From now on, messages that are no mention reach ``on_message`` too."""
-        self._set_subscribed(True)
+        self._subscription.set(_SUBSCRIBED)
 
     def unsubscribe(self) -> None:
         """From now on, only mentions are answered."""
-        self._set_subscribed(False)
+        self._subscription.set(None)
 
     def is_subscribed(self) -> bool:
         """Whether this channel is subscribed to the conversation."""
-        return self._storage.threads.is_subscribed(self._conversation)
-
-    def _set_subscribed(self, on: bool) -> None:
-        self._steps.write(
-            lambda fence: self._storage.threads.set_subscribed(fence, self._conversation, on)
-        )
+        return self._subscription.read() is not None
 
     # State
 
     def state(self) -> StateT | None:
         """The conversation's state, as the channel's type, or None."""
-        text = self._storage.threads.state(self._conversation)
-        self._seen = state_tag(text)
-        return cast("StateT | None", self._rules.state.load(text))
+        return cast("StateT | None", self._setup.rules.state.load(self._state.read()))
 
     def set_state(self, value: StateT | None) -> None:
         """Replace the whole state. None clears it."""
-        if not self._save(self._rules.state.dump(value), self._seen):
+        if not self._state.set(self._setup.rules.state.dump(value)):
             raise StateConflict(
                 "The state has changed since it was read here, so this write would undo another. "
                 'Use thread.update_state(fn), or concurrency="serial".'
             )
 
     def update_state(self, fn: Callable[[StateT | None], StateT | None]) -> StateT | None:
-        """Read, change and write atomically. After a race ``fn`` runs again, so keep it pure."""
+        """Read, change and write atomically. After a race ``fn`` runs again, so keep it pure.
+
+        Stored keys that the channel's type does not know are kept.
+        """
         return run_blocking(lambda caller: self._update_state(caller, fn))
 
     async def _update_state(self, caller: Caller, fn: Callable[..., Any]) -> StateT | None:
-        kind = self._rules.state
+        kind = self._setup.rules.state
+        call, earlier = self._state.begin_update()
+        if earlier:
+            return cast("StateT | None", kind.load(earlier["value"]))
         while True:
-            before = await caller.store(self._storage.threads.state, self._conversation)
-            after = kind.dump(await caller.user(fn, kind.load(before)))
-            if await caller.store(self._save, after, state_tag(before)):
+            before = await caller.store(self._state.present)
+            after = kind.dump_over(before, await caller.user(fn, kind.load(before)))
+            if await caller.store(self._state.update, call, before, after):
                 return cast("StateT | None", kind.load(after))
-
-    def _save(self, text: str | None, seen: str | None) -> bool:
-        save = self._storage.threads.save_state
-        saved = self._steps.write(lambda fence: save(fence, self._conversation, text, seen))
-        if saved and seen is not None:
-            self._seen = state_tag(text)
-        return saved
 
     # Steps and actions
 
-    def once(self, name: str, fn: Callable[[], T]) -> T:
-        """Run ``fn`` and keep its JSON result, which a rerun of the turn gets instead."""
-        return cast(T, run_blocking(lambda caller: self._steps.once(caller, name, fn)))
+    @overload
+    def once(
+        self, name: str, fn: Callable[[], object], *, returns: None, atomic: bool = False
+    ) -> None: ...
+    @overload
+    def once(
+        self, name: str, fn: Callable[[], object], *, returns: type[T], atomic: bool = False
+    ) -> T: ...
+    @overload
+    def once(
+        self, name: str, fn: Callable[[], T], *, returns: object = ..., atomic: bool = False
+    ) -> T: ...
+    def once(
+        self, name: str, fn: Callable[[], Any], *, returns: Any = ..., atomic: bool = False
+    ) -> Any:
+        """Run ``fn`` and keep its result, which a rerun of the turn gets instead.
+
+        The result is JSON, unless ``returns`` is its type, or None to keep none. With ``atomic``,
+        ``fn`` shares a transaction with the step's record, so its rows are written exactly once.
+        """
+        return run_blocking(lambda caller: self._once.run(caller, name, fn, returns, atomic))
 
     def callback(self, name: str, data: Any, *, allowed: Allowed = None) -> str:
         """A token that runs ``on_action(name)`` on every click."""
@@ -143,21 +166,8 @@ class Thread(Generic[StateT]):
     def _mint(
         self, name: str, data: Any, choices: Sequence[str | None], allowed: Allowed
     ) -> list[str]:
-        name, minted = check_key(name, "An action's name"), tokens.mint(len(choices))
-        by_token = dict(zip(map(digest, minted), choices, strict=True))
-        actors = check_allowed(allowed, self._speaker.actor)
-        action = StoredAction(
-            self._conversation,
-            tokens.action_id(self._setup.store.key_prefix, minted[0]),
-            name,
-            Terms(data, by_token, actors, self._speaker.platform).pack(),
-            self._setup.scope.user_ref(self.user_id),
-        )
-        return self._steps.in_order(
-            repr((name, choices)),
-            minted,
-            lambda fence: self._storage.actions.add(fence, action, self._rules.action_retention),
-        )
+        name, (_, actor, platform) = check_key(name, "An action's name"), self._speaker
+        return self._minter.mint(name, data, choices, check_allowed(allowed, actor), platform)
 
     # Async twins
 
@@ -188,12 +198,26 @@ class Thread(Generic[StateT]):
         return await run_on_loop(lambda caller: self._update_state(caller, fn))
 
     @overload
-    async def aonce(self, name: str, fn: Callable[[], Awaitable[T]]) -> T: ...
+    async def aonce(
+        self, name: str, fn: Callable[[], object], *, returns: None, atomic: bool = False
+    ) -> None: ...
     @overload
-    async def aonce(self, name: str, fn: Callable[[], T]) -> T: ...
-    async def aonce(self, name: str, fn: Callable[[], Any]) -> Any:
-        """The async twin of ``once``."""
-        return await run_on_loop(lambda caller: self._steps.once(caller, name, fn))
+    async def aonce(
+        self, name: str, fn: Callable[[], object], *, returns: type[T], atomic: bool = False
+    ) -> T: ...
+    @overload
+    async def aonce(
+        self, name: str, fn: Callable[[], Awaitable[T]], *, returns: object = ...
+    ) -> T: ...
+    @overload
+    async def aonce(
+        self, name: str, fn: Callable[[], T], *, returns: object = ..., atomic: bool = False
+    ) -> T: ...
+    async def aonce(
+        self, name: str, fn: Callable[[], Any], *, returns: Any = ..., atomic: bool = False
+    ) -> Any:
+        """The async twin of ``once``. ``fn`` may be async too, unless the step is atomic."""
+        return await run_on_loop(lambda caller: self._once.run(caller, name, fn, returns, atomic))
 
     async def acallback(self, name: str, data: Any, *, allowed: Allowed = None) -> str:
         """The async twin of ``callback``."""

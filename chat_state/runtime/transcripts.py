@@ -1,8 +1,9 @@
 """A user's history in a channel, and the part of it that a thread sees."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
 from datetime import UTC, datetime
+from functools import partial
 from itertools import islice
 
 from django.core.exceptions import ImproperlyConfigured
@@ -10,11 +11,12 @@ from django.core.exceptions import ImproperlyConfigured
 from chat_state.process.offload import offload
 from chat_state.runtime.events import check_text, identifier, label
 from chat_state.runtime.setup import Setup
-from chat_state.runtime.steps import Steps
+from chat_state.runtime.steps.entries import TurnEntries
+from chat_state.runtime.steps.log import StepLog
 from chat_state.stores import StateStore
 from chat_state.stores.arguments import check_count, optional_count
 from chat_state.stores.codec import encode
-from chat_state.stores.records import Entry, EntryQuery
+from chat_state.stores.records import Conversation, Entry, EntryQuery, Fence
 
 # Small enough that a page of the largest entries still fits in memory.
 _PAGE = 200
@@ -33,20 +35,43 @@ class TranscriptEntry:
 
 
 Entries = list[TranscriptEntry]
+_FIELDS = fields(TranscriptEntry)
 
 
-def read(store: StateStore, query: EntryQuery, page_size: int = _PAGE) -> Iterator[TranscriptEntry]:
+def public(entry: Entry) -> TranscriptEntry:
+    """A stored entry as users see it."""
+    shown = {field.name: getattr(entry, field.name) for field in _FIELDS}
+    shown["conversation"] = entry.conversation.key
+    shown["created_at"] = datetime.fromtimestamp(entry.created_at, UTC)
+    return TranscriptEntry(**shown)
+
+
+def read(store: StateStore, query: EntryQuery, page_size: int = _PAGE) -> Iterator[Entry]:
+    """The entries that a query finds, a page at a time."""
     past = None
     while True:
         page = store.storage.transcripts.page(query, past, page_size)
-        for entry in page:
-            moment, key = datetime.fromtimestamp(entry.created_at, UTC), entry.conversation.key
-            yield TranscriptEntry(
-                entry.role, entry.text, entry.platform, key, entry.user_id, moment
-            )
+        yield from page
         if len(page) < page_size:
             return
         past = page[-1].position
+
+
+def _oldest_first(newest_first: Iterable[Entry], limit: int | None) -> Entries:
+    return [*map(public, islice(newest_first, limit))][::-1]
+
+
+def _entry(
+    setup: Setup, conversation: Conversation, user_id: str, text: str, role: str, platform: str
+) -> Entry:
+    encode(text := check_text(text))
+    role, platform = label(role, "role"), label(platform, "platform")
+    return Entry(conversation, user_id, setup.scope.user_ref(user_id), role, platform, text)
+
+
+def _add(setup: Setup, fence: Fence | None, entry: Entry) -> None:
+    rules = setup.rules
+    setup.store.storage.transcripts.append(fence, entry, rules.retention, rules.max_per_user)
 
 
 def _names(names: Iterable[str] | None) -> set[str] | None:
@@ -68,21 +93,9 @@ class Transcripts:
                 f"Channel {self._setup.name!r} keeps no transcripts. "
                 "Give it StoreConfig(transcripts=TranscriptsConfig())."
             )
-        self.write(Steps(), identifier(user_id, "user_id"), text, role, conversation, platform)
-
-    def write(
-        self, steps: Steps, user_id: str, text: str, role: str, conversation: str, platform: str
-    ) -> None:
-        """Add an entry as one of a turn's steps."""
-        scope, rules = self._setup.scope, self._rules
-        encode(text := check_text(text))
-        place = scope.conversation(identifier(conversation, "conversation"))
-        role, platform = label(role, "role"), label(platform, "platform")
-        entry = Entry(place, user_id, scope.user_ref(user_id), role, platform, text)
-        append = self._setup.store.storage.transcripts.append
-        steps.in_order(
-            "entry", None, lambda fence: append(fence, entry, rules.retention, rules.max_per_user)
-        )
+        where = self._setup.scope.conversation(identifier(conversation, "conversation"))
+        entry = _entry(self._setup, where, identifier(user_id, "user_id"), text, role, platform)
+        _add(self._setup, None, entry)
 
     def list(
         self,
@@ -95,12 +108,10 @@ class Transcripts:
     ) -> Entries:
         """The newest ``limit`` entries that pass the filters, oldest first."""
         limit, scope = optional_count(limit, "limit", least=0), self._setup.scope
-        place = None
+        where = None
         if conversation is not None:
-            place = scope.conversation(identifier(conversation, "conversation"))
-        query = EntryQuery(
-            scope, identifier(user_id, "user_id"), place, self._rules.retention, True
-        )
+            where = scope.conversation(identifier(conversation, "conversation"))
+        query = EntryQuery(scope, identifier(user_id, "user_id"), where, self._rules.retention)
         on, by = _names(platforms), _names(roles)
         size = min(limit, _PAGE) if limit and on is None and by is None else _PAGE
         matching = (
@@ -108,7 +119,7 @@ class Transcripts:
             for entry in read(self._setup.store, query, size)
             if (on is None or entry.platform in on) and (by is None or entry.role in by)
         )
-        return [*islice(matching, limit)][::-1]
+        return _oldest_first(matching, limit)
 
     def delete(self, user_id: str) -> int:
         """Delete a user's whole history, and count its entries."""
@@ -147,30 +158,43 @@ class Transcripts:
         return await offload(self.delete, user_id)
 
 
-@dataclass(frozen=True)
 class ThreadTranscript:
     """``thread.transcript``. With no user, or no transcripts, it stores and reads nothing."""
 
-    _transcripts: Transcripts
-    _steps: Steps
-    _user_id: str | None
-    _conversation: str
-    _platform: str
+    def __init__(
+        self,
+        setup: Setup,
+        log: StepLog,
+        conversation: Conversation,
+        user_id: str | None,
+        platform: str,
+    ) -> None:
+        self._setup, self._conversation, self._platform = setup, conversation, platform
+        self._is_kept = user_id is not None and setup.rules.keeps_transcripts
+        self._query = EntryQuery(
+            setup.scope, user_id or "", max_age=setup.rules.retention, turn_id=log.turn_id
+        )
+        self._own = TurnEntries(log, setup.store.storage.transcripts, self._query)
 
     def append(self, text: str, role: str = "assistant") -> None:
-        """Add an entry to this user's history, in this conversation."""
-        if self._user_id is not None:
-            self._transcripts.write(
-                self._steps, self._user_id, text, role, self._conversation, self._platform
-            )
+        """Add an entry to this user's history. A rerun's text replaces the earlier attempt's."""
+        if self._is_kept:
+            where = (self._setup, self._conversation, self._query.user_id)
+            self._own.append(_entry(*where, text, role, self._platform), partial(_add, self._setup))
 
     def last(self, n: int, across_conversations: bool = False) -> Entries:
-        """This user's newest ``n`` entries, oldest first."""
-        limit = check_count(n, "n", least=0)
-        if self._user_id is None:
+        """This user's newest ``n`` entries, oldest first.
+
+        A turn sees what was there when it first started, and what this attempt has appended.
+        """
+        limit, hidden = check_count(n, "n", least=0), self._own.abandoned
+        if not self._is_kept:
             return []
-        conversation = None if across_conversations else self._conversation
-        return self._transcripts.list(self._user_id, limit=limit, conversation=conversation)
+        query = self._query._replace(
+            conversation=None if across_conversations else self._conversation
+        )
+        found = read(self._setup.store, query, min(limit + len(hidden), _PAGE))
+        return _oldest_first((entry for entry in found if entry.step_id not in hidden), limit)
 
     async def aappend(self, text: str, role: str = "assistant") -> None:
         """The async twin of ``append``."""

@@ -10,6 +10,7 @@ from chat_state.runtime import transcripts
 from chat_state.runtime.actions import Terms
 from chat_state.runtime.events import identifier
 from chat_state.runtime.setup import Setup
+from chat_state.runtime.steps.log import read_step
 from chat_state.runtime.tokens import redact
 from chat_state.runtime.turns import operations
 from chat_state.stores import StateStore
@@ -66,7 +67,7 @@ class UserData(NamedTuple):
 
     def _entries(self) -> Iterator[Record]:
         query = EntryQuery(self.scope, self.user_id, None, self.retention, newest_first=False)
-        for entry in transcripts.read(self.store, query):
+        for entry in map(transcripts.public, transcripts.read(self.store, query)):
             yield asdict(entry) | {
                 "text": redact(entry.text),
                 "created_at": entry.created_at.isoformat(),
@@ -86,7 +87,8 @@ class UserData(NamedTuple):
             # Not the traceback, nor the steps of a click on someone else's action: they can
             # quote other people.
             if turn.user_ref == self._ref and turn.subject_ref in ("", self._ref):
-                record["steps"] = [decode(redact(value)) for value in contents.steps.values()]
+                steps = (read_step(redact(value)) for value in contents.steps.values())
+                record["steps"] = [step["result"] for step in steps if "result" in step]
             if turn.subject_ref == self._ref:
                 record["action"] = payload["action"]
             yield record

@@ -25,7 +25,7 @@ def answer(thread: Thread[Ticket], message: Message) -> None:
             ticket.stage = "needs_order"
         return ticket
 
-    thread.once("count", lambda: bool(thread.update_state(advance)))
+    thread.update_state(advance)
     buttons = {}
     if draft["refund"] is not None:
         # Whoever asked may approve. A real shop would pass allowed=MANAGERS.
@@ -37,8 +37,9 @@ def answer(thread: Thread[Ticket], message: Message) -> None:
 def refund(thread: Thread[Ticket], action: Action) -> None:
     order, approved = action.data["order"], action.choice == "approve"
     if approved:
+        key = f"{thread.turn_id}:refund"  # Each payment of a turn needs a key of its own.
         Refund.objects.get_or_create(
-            idempotency_key=thread.turn_id, conversation=thread.conversation, order=order
+            idempotency_key=key, conversation=thread.conversation, order=order
         )
     outcome = {"stage": "refunded" if approved else "declined", "order": order}
     thread.update_state(lambda ticket: (ticket or Ticket()).model_copy(update=outcome))

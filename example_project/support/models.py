@@ -19,7 +19,7 @@ class Line(models.Model):
 class Refund(models.Model):
     """Stands for a payment provider, which takes an idempotency key."""
 
-    idempotency_key = models.CharField(max_length=40, unique=True)
+    idempotency_key = models.CharField(max_length=100, unique=True)
     conversation = models.TextField()
     order = models.IntegerField()
 

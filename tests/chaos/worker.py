@@ -17,7 +17,7 @@ SABOTAGE = ("fencing", "recovery")
 def _sabotage(what):
     if what == "fencing":
         lease.Lease.write = lambda self, operation, step=None: operation(None)
-        lease.Lease.renew = lambda self, step=None: None
+        lease.Lease.renew = lambda self: None
     elif what == "recovery":
         due_at = transitions.due_at
         transitions.due_at = lambda turn, clock: due_at(turn, clock) + 3600 * bool(turn.owner)

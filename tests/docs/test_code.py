@@ -66,12 +66,13 @@ def test_a_platforms_page_gives_a_bot_that_replies(project, api, page):
 def test_the_testing_page_passes_its_own_tests(project):
     project.follow("docs/testing.md")
     assert "Found 5 test(s)" in project.run("manage.py", "test")
+    assert "2 passed" in project.run("-m", "pytest", "-q", "--ds", "mysite.settings")
 
 
 def test_the_custom_store_passes_the_contract(project):
     page = "docs/custom-store.md"
     assert project.follow(page).splitlines() == promised(page)
-    assert re.search(r"\d\d passed", project.run("-m", "pytest", "-q", "-p", "no:django"))
+    assert re.search(r"\d\d passed", project.run("-m", "pytest", "-q"))
 
 
 @pytest.mark.backends("redis")

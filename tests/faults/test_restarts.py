@@ -48,7 +48,7 @@ def test_a_crash_under_load_loses_nothing(make_channel, server, own_store, child
 
     @channel.on_message
     def answer(thread, message):
-        thread.update_state(lambda seen: list(dict.fromkeys([*(seen or []), message.text])))
+        thread.update_state(lambda seen: [*(seen or []), message.text])
 
     def send(name):
         """As a platform does: again and again, until it is accepted."""

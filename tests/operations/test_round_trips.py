@@ -7,6 +7,7 @@ from django.db import connections
 from django.test.utils import CaptureQueriesContext
 
 from chat_state import TranscriptsConfig
+from chat_state.stores import DatabaseStore
 from tests.support.events import click, follow_up, mention
 
 pytestmark = pytest.mark.backends("postgres", "redis")
@@ -92,3 +93,42 @@ def test_each_call_on_a_thread_is_one(make_channel, trips):
     for text in "ab":
         with trips(3 + 1 + 5):
             channel.dispatch(mention(text))
+
+
+def test_a_click_is_three_and_a_rerun_sends_nothing_for_what_it_replays(make_channel, trips):
+    channel = make_channel(transcripts=TranscriptsConfig())
+    channel.on_action("go")(lambda thread, action: None)
+    tokens = {}
+
+    @channel.on_message
+    def answer(thread, message):
+        thread.set_state([thread.state(), thread.update_state(lambda state: 1)])
+        thread.transcript.append("reply")
+        tokens.update(thread.approval("go", None, choices=["yes"]))
+        assert thread.attempt > 1
+
+    with pytest.raises(AssertionError):
+        channel.dispatch(mention())
+    contents = 2 if isinstance(channel.store, DatabaseStore) else 1
+    with trips(3 + contents + 1):  # The one more reads the turn's own entries.
+        assert channel.dispatch(mention()) == "handled"
+    with trips(3):
+        assert channel.dispatch(click(tokens["yes"])) == "handled"
+
+
+@pytest.mark.backends("sqlite", "mariadb")
+def test_the_portable_code_has_a_budget_too(make_channel, store):
+    channel = make_channel(transcripts=TranscriptsConfig())
+
+    @channel.on_message
+    def answer(thread, message):
+        thread.subscribe()
+        thread.set_state((thread.state() or 0) + 1)
+        thread.transcript.last(20)
+        thread.transcript.append("reply")
+
+    channel.dispatch(mention("first"))
+    for most in (41, 1):
+        with CaptureQueriesContext(connections[store.using]) as sent:
+            channel.dispatch(mention("second"))
+        assert len(sent) <= most

@@ -16,7 +16,7 @@ def answer(thread, message):
     if "until" in orders:
         wait_until(lambda: tape.read(orders["until"]), 120)
     time.sleep(orders.get("work", 0))
-    thread.once("add", lambda: thread.update_state(lambda seen: [*(seen or []), message.text]))
+    thread.update_state(lambda seen: [*(seen or []), message.text])
     tape.add("end", message.text)
 
 

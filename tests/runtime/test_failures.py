@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from chat_state import TranscriptsConfig
-from chat_state.exceptions import ChatStateError, InvalidValue, LeaseLost, StoreUnavailable
+from chat_state.exceptions import LeaseLost, StoreUnavailable
 from chat_state.testing.helpers import outlast, wait_until
 from tests.support.events import mention, texts
 
@@ -119,16 +119,6 @@ def test_a_turn_that_first_ran_inside_anothers_step_repeats_no_entry(make_bot, m
     outer.dispatch(mention())
     assert inner.dispatch(mention("bad")) == "handled"
     assert texts(inner.transcripts.list("web:U1")) == ["bad"]
-
-
-def test_a_step_whose_result_is_not_json_raises_but_is_done(make_channel):
-    channel, calls = make_channel(), []
-    channel.on_message(lambda thread, _: thread.once("pay", lambda: calls.append(1) or object()))
-    with pytest.raises(InvalidValue, match="'pay' ran"):
-        channel.dispatch(mention())
-    assert (channel.dispatch(mention()), calls) == ("handled", [1])
-    with pytest.raises(ChatStateError, match="belongs to a turn"):
-        channel.thread("c").once("pay", print)
 
 
 def test_a_failed_transcript_write_loses_no_message(make_bot, store, runs, monkeypatch):

@@ -141,7 +141,6 @@ def test_async_twins_take_async_and_sync_functions(make_channel):
         await thread.asubscribe()
         await thread.aonce("sync", lambda: thread.set_state(2))
         assert await thread.aonce("async", lambda: thread.aupdate_state(double)) == 4
-        assert await thread.aonce("async", lambda: thread.aupdate_state(double)) == 4
         assert (await thread.astate(), await thread.ais_subscribed()) == (4, True)
 
     assert asyncio.run(channel.adispatch(mention())) == "handled"

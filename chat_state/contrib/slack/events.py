@@ -31,7 +31,7 @@ def message(body: Mapping[str, Any], *, bot_user_id: str | None = None) -> Messa
     post, text = envelope.event, envelope.event.text or ""
     if post.user == bot:
         return None
-    conversation, data = _place(
+    conversation, data = _conversation(
         envelope.api_app_id,
         install.team_id or envelope.team_id,
         install.enterprise_id,
@@ -62,7 +62,7 @@ def click(body: Mapping[str, Any]) -> Click | None:
     ts = payload.container.message_ts or payload.message.ts
     if button is None or not button.value or payload.channel is None or ts is None:
         return None
-    conversation, data = _place(
+    conversation, data = _conversation(
         payload.api_app_id,
         payload.team.id if payload.team else None,
         payload.enterprise.id if payload.enterprise else None,
@@ -104,7 +104,7 @@ def _is_direct(channel: str) -> bool:
     return channel.startswith("D")
 
 
-def _place(
+def _conversation(
     app: str,
     team: str | None,
     enterprise: str | None,

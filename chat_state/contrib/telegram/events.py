@@ -23,7 +23,7 @@ def message(update: Mapping[str, Any], *, bot_username: str) -> Message | None:
     text = post.text or post.caption or ""
     if not text and not attachments:
         return None
-    conversation, data = _place(bot, post)
+    conversation, data = _conversation(bot, post)
     return Message(
         id=str(post.message_id),
         conversation=conversation,
@@ -41,7 +41,7 @@ def click(update: Mapping[str, Any], *, bot_username: str) -> Click | None:
     query = parse(shapes.Update, update, "Telegram").callback_query
     if query is None or query.message is None or not query.data:
         return None
-    conversation, data = _place(_name(bot_username), query.message)
+    conversation, data = _conversation(_name(bot_username), query.message)
     return Click(
         id=f"click:{query.id}",
         conversation=conversation,
@@ -66,7 +66,7 @@ def _name(username: str | None) -> str:
     return (username or "").strip().removeprefix("@").lower()
 
 
-def _place(bot: str, post: shapes.Post) -> tuple[str, dict[str, Any]]:
+def _conversation(bot: str, post: shapes.Post) -> tuple[str, dict[str, Any]]:
     """The bot is in the key because a private chat has the same id for every bot."""
     # A plain reply in a supergroup has a message_thread_id too, and is no topic.
     topic = post.message_thread_id if post.is_topic_message else None

@@ -13,12 +13,11 @@ from chat_state.runtime.handlers import Handler
 from chat_state.runtime.lease import Lease
 from chat_state.runtime.payloads import Payload
 from chat_state.runtime.setup import Setup
-from chat_state.runtime.steps import TurnSteps
+from chat_state.runtime.steps.log import StepLog
 from chat_state.runtime.thread import Speaker, Thread
 from chat_state.runtime.turns import transitions
 from chat_state.runtime.turns.wrapper import notify_turn
-from chat_state.stores.records import Change, Fence, Head, Snapshot, Turn, TurnContents
-from chat_state.stores.storage import lease_lost
+from chat_state.stores.records import Change, Head, Snapshot, Turn, TurnContents
 
 # The handler has run, and would run again if its end went unrecorded. That is worth a short
 # wait for the store; the first retry only replaces a connection that went stale meanwhile.
@@ -75,9 +74,11 @@ class Attempt:
 
     async def _handle(self, caller: Caller, own: bool) -> BaseException | None:
         try:
-            handler, thread, subject = await caller.store(self._begin)
+            handler, thread, subject, log = await caller.store(self._begin)
             left = self._lease.time_left()
             await caller.user(handler, thread, subject, timeout=left, shield=not own)
+            if log.earlier:
+                await caller.store(log.succeed)
         except GeneratorExit:
             raise
         except Overdue:
@@ -86,19 +87,17 @@ class Attempt:
             return error
         return None
 
-    def _begin(self) -> tuple[Handler, Thread, Message | Action]:
+    def _begin(self) -> tuple[Handler, Thread, Message | Action, StepLog]:
         turn, payload = self.turn, self._claim.payload
         notify_turn(signals.turn_started, self._setup, turn)
-        contents = TurnContents(payload, {}) if payload else self._turns.contents(turn.id)
-        if contents is None:
-            raise lease_lost(Fence(turn.id, turn.owner))
+        contents = TurnContents(payload, {}) if payload else self._lease.contents()
         stored = Payload.unpack(contents.payload)
         speaker = Speaker(stored.user_id, stored.event.actor, stored.event.platform)
-        steps = TurnSteps(self._lease, turn.id, contents.steps)
-        thread = Thread(self._setup, turn.conversation, speaker, steps, turn.id, turn.attempt)
+        log = StepLog(self._lease, contents.steps)
+        thread = Thread(self._setup, turn.conversation, speaker, log)
         if isinstance(stored.subject, Message):
             thread.transcript.append(stored.subject.text, role="user")
-        return self._setup.handlers.find(stored.subject), thread, stored.subject
+        return self._setup.handlers.find(stored.subject), thread, stored.subject, log
 
     def _end(self, error: BaseException | None, stopping: bool) -> Ending:
         if self._lease.time_left() <= 0:
