@@ -43,7 +43,8 @@ def celery_wait(folder: Path, backend: str) -> list[Timing]:
         backends.urls["redis"][:-1] + "9",
     )
     database = connections["postgres"].settings_dict | {"CONN_MAX_AGE": 600}
-    settings = {"CELERY_BROKER_URL": broker, "DATABASES": {"default": database}}
+    settings: dict[str, object] = {"CELERY_BROKER_URL": broker, "DATABASES": {"default": database}}
+    settings["CELERY_DB_REUSE_MAX"] = 1000
     bots = {"bot": ("celery", {"concurrency": "serial"})}
     registry.channels.pop("bot", None)
     channel = Channel(

@@ -58,7 +58,9 @@ def through_a_queue(store: StateStore, depth: int) -> Callable[[int], object]:
 
     def record_one_and_run_one(number: int) -> None:
         record(number)
-        assert run_blocking(Runner(channel.setup, channel.scope.conversation("queue")).run_next)
+        assert run_blocking(
+            Runner(channel.setup, channel.scope.conversation("queue"), is_worker=True).run_next
+        )
 
     for number in range(-depth, 0):
         record(number)

@@ -2,7 +2,8 @@
 
 from chat_state.runtime.channel import Channel
 from chat_state.runtime.config import StoreConfig, TranscriptsConfig
-from chat_state.runtime.events import Action, Click, Message, Outcome
+from chat_state.runtime.events import Action, Click, FailedTurn, Message, Outcome
+from chat_state.runtime.retry import Retry
 from chat_state.runtime.thread import Thread
 from chat_state.stores import get_store
 
@@ -10,8 +11,10 @@ __all__ = [
     "Action",
     "Channel",
     "Click",
+    "FailedTurn",
     "Message",
     "Outcome",
+    "Retry",
     "StoreConfig",
     "Thread",
     "TranscriptsConfig",

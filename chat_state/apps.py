@@ -6,6 +6,7 @@ from django.utils.module_loading import autodiscover_modules
 from django.utils.translation import gettext_lazy as _
 
 from chat_state.checks import check_stores, check_stores_for_deploy
+from chat_state.process.shutdown import shutdown
 
 
 class ChatStateConfig(AppConfig):
@@ -18,6 +19,6 @@ class ChatStateConfig(AppConfig):
     def ready(self) -> None:
         import_module("chat_state.log")
         checks.register(check_stores, "chat_state")
-        checks.register("chat_state")
         checks.register(check_stores_for_deploy, "chat_state", deploy=True)
+        shutdown.listen()
         autodiscover_modules("bots")

@@ -3,6 +3,11 @@
 Wrong configuration raises Django's ``ImproperlyConfigured`` at start-up.
 """
 
+import math
+from datetime import timedelta
+
+_A_YEAR = 365 * 86400.0
+
 
 class ChatStateError(Exception):
     """The root of all errors below."""
@@ -34,3 +39,21 @@ class QueueFull(ChatStateError):
 
 class StoreUnavailable(ChatStateError):
     """The store did not answer. A write may or may not have happened."""
+
+
+class RetryLater(ChatStateError):
+    """Raise this in a handler to name the pause before its next attempt. It uses one attempt."""
+
+    def __init__(self, seconds: timedelta | float) -> None:
+        super().__init__(seconds)
+        try:
+            # A Retry-After header is text, and a time that has passed means now.
+            pause = seconds.total_seconds() if isinstance(seconds, timedelta) else float(seconds)
+        except (TypeError, ValueError):
+            pause = math.nan
+        if not math.isfinite(pause):
+            raise InvalidValue(f"RetryLater takes seconds or a timedelta, not {seconds!r}.")
+        self.seconds = min(max(pause, 0.0), _A_YEAR)
+
+    def __str__(self) -> str:
+        return f"Try again in {self.seconds:g} s."

@@ -65,6 +65,13 @@ class AnyTextField(JSONTextField):
         """Undo the escaping."""
         return value and unescape(value)
 
+    def value_to_string(self, obj: models.Model) -> str:
+        """For ``dumpdata``, whose formats can no more hold a lone surrogate than a database can."""
+        return escape(super().value_to_string(obj))
+
+    def to_python(self, value: Any) -> Any:
+        return unescape(value) if isinstance(value, str) else super().to_python(value)
+
 
 class MomentField(_FloatField):
     """An aware ``datetime`` kept as Unix time, so that ``USE_TZ`` cannot move it."""

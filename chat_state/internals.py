@@ -1,11 +1,17 @@
-"""Every private name of Django and asgiref that we rely on. Each has a test of its own."""
+"""Every private name of Python, Django and asgiref that we rely on. Each has a test."""
 
+import asyncio
+import os
 import threading
-from typing import Any
+from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from contextlib import contextmanager
+from typing import Any, TypeVar
 
-from asgiref.sync import AsyncToSync
+from asgiref.sync import AsyncToSync, SyncToAsync
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import QuerySet
+
+T = TypeVar("T")
 
 
 def opened_by_test_case(connection: BaseDatabaseWrapper) -> list[bool]:
@@ -22,3 +28,39 @@ def thread_waiting_for_loop() -> threading.Thread | None:
 def delete_in_one_statement(rows: QuerySet[Any]) -> int:
     """``delete()`` would select first if a receiver listens, and so lose our conditions."""
     return rows._raw_delete(rows.db)
+
+
+@contextmanager
+def async_to_sync_on(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
+    """In this block ``async_to_sync`` uses this running loop, instead of making one."""
+    own, before = vars(SyncToAsync.threadlocal), dict(vars(SyncToAsync.threadlocal))
+    # With no task_context, the cancellation of a request does not reach the coroutine.
+    own.update(main_event_loop=loop, main_event_loop_pid=os.getpid(), task_context=None)
+    try:
+        yield
+    finally:
+        own.clear()
+        own.update(before)
+
+
+def keeping_the_waiting_thread(work: Awaitable[T]) -> Coroutine[Any, Any, T]:
+    """``work``, whose ``sync_to_async`` calls go to our waiting thread from any context."""
+    executor = getattr(AsyncToSync.executors, "current", None)
+
+    async def run() -> T:
+        AsyncToSync.executors.current = executor
+        return await work
+
+    return run()
+
+
+def before_threads_end(hook: Callable[[], object]) -> None:
+    """Call ``hook`` at exit. ``atexit`` would be too late: by then executors take no work."""
+    import concurrent.futures.thread  # noqa: F401, PLC0415  # Its own hook must run after ours.
+
+    threading._register_atexit(hook)  # type: ignore[attr-defined]
+
+
+def database_guard() -> object:
+    """What a test framework has put in the way of new connections, or else Django's own method."""
+    return BaseDatabaseWrapper.ensure_connection

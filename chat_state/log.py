@@ -19,6 +19,7 @@ _EVENTS = {
     signals.turn_finished: (logging.DEBUG, "finished"),
     signals.event_duplicate: (logging.DEBUG, "was delivered again"),
     signals.event_dropped: (logging.INFO, "was dropped: its conversation is busy"),
+    signals.event_ignored: (logging.INFO, "was ignored: the turns before it left no subscription"),
     signals.lease_lost: (logging.WARNING, "lost its lease"),
 }
 
@@ -38,6 +39,12 @@ def log_failure(sender: Any, turn_id: str, error: BaseException, **kwargs: Any) 
         type(error).__name__,
         "".join(traceback.format_tb(error.__traceback__)),
     )
+
+
+@receiver(signals.turn_retrying)
+def log_retry(sender: Any, turn_id: str, error: BaseException, pause: float, **kwargs: Any) -> None:
+    message = "Turn %s of channel %r raised %s, and runs again in %.1f s"
+    logger.warning(message, turn_id, sender.name, type(error).__name__, pause)
 
 
 @receiver(signals.sweep_finished)

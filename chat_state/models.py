@@ -107,6 +107,7 @@ class Conversation(Row):
     waiting = models.IntegerField(_("waiting turns"))
     expires_at = MomentField()
     due_at = MomentField(null=True)
+    trail = models.CharField(max_length=255, db_default="")
 
     class Meta:
         verbose_name = _("conversation")
@@ -163,17 +164,21 @@ class Turn(InConversation):
     owner = AnyTextField(_("holder"))
     attempt = models.IntegerField(_("attempts"))
     deaths = models.IntegerField(_("workers lost"))
+    failures = models.IntegerField(db_default=0)
     needs_operator = models.BooleanField()
-    is_click = models.BooleanField()
+    kind = models.CharField(max_length=16, db_default="message")
     dedup_ttl = models.FloatField()
     user_ref = DigestField()
     subject_ref = DigestField()
+    arrived_at = MomentField(null=True)
     queued_at = MomentField(_("queued"))
     first_started_at = MomentField(null=True)
     started_at = MomentField(_("started"), null=True)
     failed_at = MomentField(_("failed"), null=True)
     expires_at = MomentField(null=True, db_index=True)
     error = AnyTextField(_("error"))
+    failure_reported = models.BooleanField(db_default=False)
+    follow_ups = models.TextField(db_default="")
     payload = JSONTextField()
 
     class Meta:

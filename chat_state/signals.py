@@ -8,10 +8,13 @@ turn_finished = Signal()
 lease_lost = Signal()
 # As above, and error: the exception.
 turn_failed = Signal()
+# As above, and pause: the seconds until the next attempt.
+turn_retrying = Signal()
 
 # The sender is the Channel. Arguments: conversation, turn_id, event.
 event_duplicate = Signal()
 event_dropped = Signal()
+event_ignored = Signal()
 
 # The sender is the store's class. Arguments: store, counts.
 sweep_finished = Signal()

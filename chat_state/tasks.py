@@ -1,17 +1,21 @@
 """Celery tasks. ``app.autodiscover_tasks()`` imports this, which puts them on beat's schedule."""
 
 from datetime import timedelta
+from typing import Any
 
 from celery import current_app, shared_task
+from celery.signals import beat_init
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.utils.timezone import now
 
 from chat_state.runtime import registry, sweeps
-from chat_state.runtime.delivery.celery import RUN_TURN
+from chat_state.runtime.delivery.celery import RUN_TURN, end_of_round
 from chat_state.runtime.turns import recovery
 
 _SCHEDULE = {"resume_turns": 15} | dict.fromkeys(sweeps.JOBS, 3600)
+# The project's limits for all tasks would cut short a long sweep, or an inline channel's turn.
+_periodic = shared_task(ignore_result=True, time_limit=86400, soft_time_limit=86400)
 
 
 @shared_task(name=RUN_TURN, ignore_result=True)
@@ -20,26 +24,30 @@ def run_turn(channel: str, conversation: str, turn_id: str) -> None:
         raise ImproperlyConfigured(
             f"This worker knows no channel {channel!r}. Define it in an installed app's bots.py."
         )
-    recovery.run_one(registry.channels[channel].setup, conversation, turn_id)
+    setup = registry.channels[channel].setup
+    if turn_id:
+        recovery.run_one(setup, conversation, turn_id)
+    else:
+        end_of_round(setup.store, setup.scope)
 
 
-@shared_task(ignore_result=True)
+@_periodic
 def resume_turns() -> None:
     setups = [channel.setup for channel in registry.channels.values()]
     sweeps.despite_outages(setups, recovery.resume_by_delivery)
 
 
-@shared_task(ignore_result=True)
+@_periodic
 def sweep_actions() -> None:
     _sweep("sweep_actions")
 
 
-@shared_task(ignore_result=True)
+@_periodic
 def sweep_transcripts() -> None:
     _sweep("sweep_transcripts")
 
 
-@shared_task(ignore_result=True)
+@_periodic
 def cleanup_expired() -> None:
     _sweep("cleanup_expired")
 
@@ -48,10 +56,26 @@ def _sweep(job: str) -> None:
     sweeps.despite_outages(registry.all_stores().values(), lambda store: sweeps.sweep(store, job))
 
 
-# At import, for entries that Celery's own signals add can be lost without a word.
-if getattr(settings, "CHAT_STATE_BEAT", True):
-    for _job, _every in _SCHEDULE.items():
-        _task = f"{__name__}.{_job}"
-        # Due at once. A beat that is redeployed often, without its file, would else never sweep.
-        _entry = {"task": _task, "schedule": _every, "last_run_at": now() - timedelta(days=2)}
-        current_app.conf.beat_schedule.setdefault(_task, _entry)
+def _entries() -> dict[str, dict[str, Any]]:
+    return {
+        f"{__name__}.{job}": {
+            "task": f"{__name__}.{job}",
+            "schedule": every,
+            # Due at once. Else a beat that is redeployed often, without its file, never sweeps.
+            "last_run_at": now() - timedelta(days=2),
+            # A tick that no worker took in time is dropped, since the next one does the same work.
+            "options": {"expires": max(every, 60)},
+        }
+        for job, every in (_SCHEDULE if getattr(settings, "CHAT_STATE_BEAT", True) else {}).items()
+    }
+
+
+@beat_init.connect
+def _restore_entries(sender: Any, **kwargs: Any) -> None:
+    """A project that assigns ``beat_schedule`` after this module is imported has removed ours."""
+    theirs = sender.app.conf.beat_schedule
+    sender.scheduler.update_from_dict({k: v for k, v in _entries().items() if k not in theirs})
+
+
+for _name, _entry in _entries().items():
+    current_app.conf.beat_schedule.setdefault(_name, _entry)

@@ -39,6 +39,9 @@ if env("REDIS_URL"):
 
 CELERY_BROKER_URL = env("CELERY_BROKER_URL")
 CELERY_WORKER_PREFETCH_MULTIPLIER = 1
+# Together these let a worker keep its connection. Celery alone closes it after every task.
+CELERY_DB_REUSE_MAX = 1000
+DATABASES["default"]["CONN_MAX_AGE"] = 600 if CELERY_BROKER_URL else 0
 
 # The agent answers at once. This pause stands for a model's, so that turns can overlap.
 THINKING_SECONDS = float(env("THINKING_SECONDS", "0.8"))

@@ -6,19 +6,25 @@ import pytest
 from django.db import connections
 
 from chat_state import Channel, StoreConfig
+from chat_state.process.threads import background_pool
 from chat_state.runtime import registry
 from chat_state.stores import MemoryStore
+from chat_state.testing.helpers import wait_until
 from tests.support import backends
 from tests.support.eleven import FileStore
 from tests.support.gate import Gate
 from tests.support.platforms import MockAPI
 from tests.support.processes import Children, Tape
+from tests.support.proxy import Proxy
 
 cleanup = ExitStack()
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "backends(*names): the stores to run on, instead of all")
+    config.addinivalue_line(
+        "markers", "slow: a run at full size, which CI makes on one Python only"
+    )
     config.add_cleanup(cleanup.close)
     backends.configure(cleanup)
 
@@ -102,6 +108,7 @@ def make_channel(store):
 @pytest.fixture(autouse=True)
 def isolation(django_db_setup):
     yield
+    wait_until(lambda: not background_pool.load)
     registry.channels.clear()
     connections.close_all()
 
@@ -111,6 +118,13 @@ def children(tmp_path):
     with Children(tmp_path) as started:
         yield started
     print(started.logs()[-12_000:])
+
+
+@pytest.fixture
+def proxy(backend, store):
+    """Its ``store`` is the test's own store, reached through it."""
+    with Proxy(backend, store.key_prefix) as started:
+        yield started
 
 
 @pytest.fixture

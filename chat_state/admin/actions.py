@@ -90,11 +90,11 @@ class ActionAdmin(ConversationColumn, OperableAdmin):
 
     @admin.display(description=_("who may click"))
     def allowed(self, action: Any) -> str:
-        actors = Terms.unpack(action.terms).allowed
-        return (
-            gettext("anyone") if actors is None else display.text(", ".join(actors), display.PAGE)
-        )
+        if (terms := Terms.unpack(action.terms)) and terms.allowed is None:
+            return gettext("anyone")
+        return display.text(", ".join((terms and terms.allowed) or ()), display.PAGE)
 
     @admin.display(description=_("data"))
     def data(self, action: Any) -> str:
-        return display.json_block(Terms.unpack(action.terms).data)
+        terms = Terms.unpack(action.terms)
+        return display.json_block(terms and terms.data)

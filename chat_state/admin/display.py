@@ -40,7 +40,7 @@ def json_block(value: Any) -> SafeString:
 
 
 def event(payload: str, limit: int = LINE) -> SafeString:
-    subject = Payload.unpack(payload).subject
+    subject = Payload.for_listing(payload, "?", "?").cause
     if isinstance(subject, Action):
         label = gettext("Click: %(name)s %(choice)s")
         return text(label % {"name": subject.name, "choice": subject.choice or ""}, limit)

@@ -38,7 +38,7 @@ def _retry(turn: Turn) -> bool:
 
 def _discard(turn: Turn) -> bool:
     store = where.store_of(turn.prefix)
-    return engine.discard(store, Scope(turn.scope, turn.channel), turn.id)
+    return engine.discard(store, Scope(turn.scope, turn.channel), turn.id) is not None
 
 
 def _on_failed(name: str, label: Any, warning: Any, perform: Any) -> Operation:

@@ -8,19 +8,45 @@ import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
 from inspect import isawaitable
-from typing import Any, ParamSpec, TypeVar, cast
+from typing import Any, ParamSpec, Protocol, TypeVar, cast
 
-from asgiref.sync import async_to_sync, iscoroutinefunction
+from asgiref.sync import iscoroutinefunction
 
+from chat_state.internals import thread_waiting_for_loop
+from chat_state.process.loop import shared_loop
 from chat_state.process.offload import offload, offload_user_code
+from chat_state.process.transactions import transactions_around_loop
 
 P = ParamSpec("P")
 T = TypeVar("T")
+Logic = Callable[["Caller"], Coroutine[Any, Any, T]]
+
+# A loop keeps only weak references to its tasks.
+_detached: set[asyncio.Task[Any]] = set()
 
 
-class Overdue(Exception):
-    """A user's coroutine outran its time, and has been cancelled."""
+class Stopped(Exception):
+    """A user's coroutine was told to stop, and has been cancelled."""
+
+
+class Leash(Protocol):
+    """When a user's coroutine must stop."""
+
+    stop: Future[None]
+
+    def start_clock(self) -> None:
+        """The function starts now."""
+
+    def time_left(self) -> float:
+        """Seconds until it must stop in any case."""
+
+
+def _call(leash: Leash | None, fn: Callable[..., T], args: tuple[Any, ...]) -> T:
+    if leash:
+        leash.start_clock()
+    return fn(*args)
 
 
 class Caller(ABC):
@@ -28,16 +54,19 @@ class Caller(ABC):
 
     cancellation: asyncio.CancelledError | None = None
     """A cancellation that has arrived, and is put off until the logic has ended."""
+    has_left = False
+    """Whether whoever started the logic has stopped waiting for it."""
 
     @abstractmethod
     async def store(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         """Call a function of ours that talks to a store."""
 
     @abstractmethod
-    async def user(
-        self, fn: Callable[..., Any], *args: Any, timeout: float | None = None, shield: bool = False
-    ) -> Any:
-        """Call a user's function, sync or async. ``shield`` hides our cancellation from it."""
+    async def user(self, fn: Callable[..., Any], *args: Any, leash: Leash | None = None) -> Any:
+        """Call a user's function, sync or async.
+
+        With a ``leash``, a coroutine is cancelled by that, and not by our own cancellation.
+        """
 
     @abstractmethod
     async def sleep(self, seconds: float) -> None:
@@ -45,19 +74,17 @@ class Caller(ABC):
 
 
 class BlockingCaller(Caller):
-    """Does everything in the calling thread."""
+    """Does everything in the calling thread, but for coroutines, which go to the shared loop."""
 
     async def store(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         return fn(*args, **kwargs)
 
-    async def user(
-        self, fn: Callable[..., Any], *args: Any, timeout: float | None = None, shield: bool = False
-    ) -> Any:
-        result = fn(*args)
+    async def user(self, fn: Callable[..., Any], *args: Any, leash: Leash | None = None) -> Any:
+        result = _call(leash, fn, args)
         if not isawaitable(result):
             return result
-        # A cancellation that escaped async_to_sync would lose its type and traceback.
-        return async_to_sync(LoopCaller().settle)(result, timeout, shield).result()
+        # The task comes back whole: a cancellation that escaped would lose its type and traceback.
+        return shared_loop.call(LoopCaller(None).settle, result, leash).result()
 
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)  # noqa: ASYNC251  # There is no loop to block.
@@ -66,49 +93,59 @@ class BlockingCaller(Caller):
 class LoopCaller(Caller):
     """Never walks away from a thread: it would go on, holding a lease that nobody ends."""
 
-    async def store(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await self._outlast(offload(fn, *args, **kwargs))
+    def __init__(self, store: object) -> None:
+        self._store = store
 
-    async def user(
-        self, fn: Callable[..., Any], *args: Any, timeout: float | None = None, shield: bool = False
-    ) -> Any:
+    async def store(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+        return await self.outlast(offload(self._store, fn, *args, **kwargs))
+
+    async def user(self, fn: Callable[..., Any], *args: Any, leash: Leash | None = None) -> Any:
         if iscoroutinefunction(fn):
-            result = fn(*args)
+            result = _call(leash, fn, args)
         else:
-            result = await self._outlast(offload_user_code(fn, *args))
+            result = await self.outlast(offload_user_code(_call, leash, fn, args))
         if not isawaitable(result):
             return result
-        return (await self.settle(result, timeout, shield)).result()
+        return (await self.settle(result, leash)).result()
 
     async def sleep(self, seconds: float) -> None:
         if self.cancellation:
             raise self.cancellation
         await asyncio.sleep(seconds)
 
-    async def settle(
-        self, work: Awaitable[T], timeout: float | None, shield: bool
-    ) -> asyncio.Future[T]:
-        """Wait until ``work`` is done, and note a cancellation that comes meanwhile."""
+    async def settle(self, work: Awaitable[T], leash: Leash | None) -> asyncio.Future[T]:
+        """Wait until ``work`` is done, or its leash says to stop it."""
         task = asyncio.ensure_future(work)
-        deadline = None if timeout is None else time.monotonic() + timeout
-        while not task.done():
-            left = None if deadline is None else deadline - time.monotonic()
-            if left is not None and left <= 0:
-                task.cancel()
-                raise Overdue
-            try:
-                await asyncio.wait([task], timeout=left)
-            except asyncio.CancelledError as cancellation:
-                self.cancellation = cancellation
-                if not shield:
+        if leash is None:
+            while not task.done():
+                if not await self._wait([task]):
                     task.cancel()
+            return task
+        stop = asyncio.wrap_future(leash.stop)
+        while not task.done():
+            if leash.stop.done() or (left := leash.time_left()) <= 0:
+                task.cancel()
+                raise Stopped
+            await self._wait([task, stop], left)
         return task
 
-    async def _outlast(self, future: asyncio.Future[T]) -> T:
-        return (await self.settle(future, None, shield=True)).result()
+    async def outlast(self, future: asyncio.Future[T]) -> T:
+        """The future's result, whatever cancellation comes meanwhile."""
+        while not future.done():
+            await self._wait([future])
+        return future.result()
+
+    async def _wait(self, futures: list[asyncio.Future[Any]], timeout: float | None = None) -> bool:
+        try:
+            await asyncio.wait(futures, timeout=timeout, return_when=asyncio.FIRST_COMPLETED)
+        except asyncio.CancelledError as cancellation:
+            self.cancellation = cancellation
+            return False
+        return True
 
 
-def run_blocking(logic: Callable[[Caller], Coroutine[Any, Any, T]]) -> T:
+def run_blocking(logic: Logic[T]) -> T:
+    """Run the logic in this thread."""
     try:
         logic(BlockingCaller()).send(None)
     except StopIteration as done:
@@ -116,8 +153,38 @@ def run_blocking(logic: Callable[[Caller], Coroutine[Any, Any, T]]) -> T:
     raise AssertionError("The logic awaited something other than its caller")
 
 
-async def run_on_loop(logic: Callable[[Caller], Coroutine[Any, Any, T]]) -> T:
-    caller = LoopCaller()
+async def run_on_loop(store: object, logic: Logic[T]) -> T:
+    """Run the logic on this loop. A cancellation is raised once it has ended."""
+    return await _run(LoopCaller(store), logic)
+
+
+async def run_to_its_end(store: object, logic: Logic[T]) -> T:
+    """As ``run_on_loop``, but a cancelled caller leaves at once, and the logic goes on."""
+    if thread_waiting_for_loop() or transactions_around_loop():
+        # The logic uses that thread or transaction, which would end with the caller.
+        return await run_on_loop(store, logic)
+    caller = LoopCaller(store)
+    try:
+        return await asyncio.shield(detach(_run(caller, logic)))
+    finally:
+        caller.has_left = True
+
+
+def detach(work: Coroutine[Any, Any, T], **options: Any) -> asyncio.Task[T]:
+    """Start a task that needs nobody to wait for it."""
+    task = asyncio.create_task(work, **options)
+    _detached.add(task)
+    task.add_done_callback(_forget)
+    return task
+
+
+def _forget(task: asyncio.Task[Any]) -> None:
+    _detached.discard(task)
+    if not task.cancelled():
+        task.exception()  # Or asyncio would log it, with a message that may quote a user.
+
+
+async def _run(caller: LoopCaller, logic: Logic[T]) -> T:
     try:
         return await logic(caller)
     finally:

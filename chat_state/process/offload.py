@@ -9,19 +9,19 @@ from typing import Any, ParamSpec, TypeVar
 from asgiref.sync import sync_to_async
 from django.db import close_old_connections
 
-from chat_state.process.threads import handler_pool, store_pool
+from chat_state.process.threads import Pool, handler_pool, store_pool
 from chat_state.process.transactions import joining, transactions_around_loop
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def offload(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> asyncio.Future[T]:
-    """Start a store call."""
+def offload(
+    store: object, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
+) -> asyncio.Future[T]:
+    """Start a call that talks to this store."""
     call = partial(fn, *args, **kwargs)
-    return _in_transaction(call) or asyncio.get_running_loop().run_in_executor(
-        store_pool.executor, contextvars.copy_context().run, call
-    )
+    return _in_transaction(call) or _in_pool(store_pool(store), call)
 
 
 def offload_user_code(fn: Callable[..., T], /, *args: Any) -> asyncio.Future[T]:
@@ -33,9 +33,12 @@ def offload_user_code(fn: Callable[..., T], /, *args: Any) -> asyncio.Future[T]:
         finally:
             close_old_connections()
 
-    return _in_transaction(partial(fn, *args)) or asyncio.get_running_loop().run_in_executor(
-        handler_pool.executor, contextvars.copy_context().run, call
-    )
+    return _in_transaction(partial(fn, *args)) or _in_pool(handler_pool, call)
+
+
+def _in_pool(pool: Pool, call: Callable[[], T]) -> asyncio.Future[T]:
+    context = contextvars.copy_context()
+    return asyncio.wrap_future(pool.submit(lambda: context.run(call)))
 
 
 def _in_transaction(call: Callable[[], T]) -> asyncio.Future[T] | None:

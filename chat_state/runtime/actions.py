@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple, TypeAlias
 from chat_state.exceptions import InvalidValue
 from chat_state.runtime.events import Click, Outcome, identifier
 from chat_state.runtime.payloads import known_fields
+from chat_state.stores import damage
 from chat_state.stores.arguments import check_key
 from chat_state.stores.codec import decode, dump
 from chat_state.stores.ids import digest
@@ -28,9 +29,11 @@ class Terms(NamedTuple):
         return dump(self._asdict())
 
     @classmethod
-    def unpack(cls, text: str) -> "Terms":
-        """From that JSON. Fields that a newer release added are left out."""
-        return cls(**known_fields(cls._fields, decode(text)))
+    def unpack(cls, text: str) -> "Terms | None":
+        """From that JSON, unless it is damaged. Fields that a newer release added are left out."""
+        with damage.passing_over("The terms of an action"):
+            return cls(**known_fields(cls._fields, decode(text)))
+        return None
 
 
 def check_choices(choices: Iterable[str]) -> list[str]:
@@ -63,7 +66,7 @@ def judge(snapshot: Snapshot, click: Click) -> Outcome | tuple[StoredAction, Ter
     if action is None or action.expires_at <= snapshot.clock:
         return Outcome.EXPIRED
     terms, token = Terms.unpack(action.terms), digest(click.token)
-    if token not in terms.choices:
+    if terms is None or token not in terms.choices:
         return Outcome.EXPIRED
     if action.conversation.id != snapshot.conversation.id:
         return Outcome.FORBIDDEN

@@ -1,19 +1,21 @@
 """``Channel``: one bot's handlers and options, and every operation on its conversations."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Any, Generic, Literal, TypeVar
 
 from django.core.exceptions import ImproperlyConfigured
 
 from chat_state.exceptions import InvalidValue
-from chat_state.process.callers import run_blocking, run_on_loop
+from chat_state.process.callers import run_blocking, run_to_its_end
 from chat_state.process.offload import offload
 from chat_state.runtime.agents import agent_factory
-from chat_state.runtime.config import StateT, StoreConfig, check_callable, options_of
+from chat_state.runtime.config import StateT, StoreConfig, check_callable
 from chat_state.runtime.delivery import delivery_named
 from chat_state.runtime.events import (
     Action,
     Event,
+    FailedTurn,
     Message,
     Outcome,
     identifier,
@@ -27,15 +29,15 @@ from chat_state.runtime.thread import Speaker, Thread
 from chat_state.runtime.transcripts import Transcripts
 from chat_state.runtime.turns import operations, recovery
 from chat_state.runtime.turns.dispatch import Dispatch
-from chat_state.runtime.turns.operations import FailedTurn
 from chat_state.runtime.user_data import UserData
 from chat_state.stores import StateStore
-from chat_state.stores.arguments import check_key
+from chat_state.stores.arguments import check_key, options_of
 from chat_state.stores.records import Scope
 from chat_state.stores.registry import configured
 
 OnMessage = TypeVar("OnMessage", bound=Callable[[Thread, Message], object])
 OnAction = TypeVar("OnAction", bound=Callable[[Thread, Action], object])
+OnFailure = TypeVar("OnFailure", bound=Callable[[Thread, FailedTurn], object])
 
 channels: dict[str, "Channel"] = {}
 """Every channel of the project, by name."""
@@ -61,12 +63,13 @@ class Channel(Generic[StateT]):
         with options_of(f"Channel {name!r}"):
             self.name = check_key(name, "name")
             _check_options(self.config, identify_user)
+            delivered_by = delivery_named(delivery, self.config.rules)
             self.setup = Setup(
                 name=self.name,
                 adapter=self.config.adapter,
-                rules=self.config.rules,
+                rules=delivered_by.rules,
                 handlers=Handlers(self.name),
-                delivery=delivery_named(delivery, self.config.rules),
+                delivery=delivered_by,
                 identify_user=identify_user if callable(identify_user) else None,
                 make_agent=agent_factory(agent),
                 sender=self,
@@ -111,6 +114,11 @@ class Channel(Generic[StateT]):
 
         return register
 
+    def on_failure(self, handler: OnFailure) -> OnFailure:
+        """Runs as a turn of its own, once for each turn that ends as failed."""
+        self.setup.handlers.add("on_failure", handler)
+        return handler
+
     # Conversations
 
     def dispatch(self, event: Event) -> Outcome:
@@ -130,7 +138,7 @@ class Channel(Generic[StateT]):
 
     def resume(self) -> int:
         """Run, in this process, the turns that are due. Returns how many ran."""
-        return run_blocking(lambda caller: recovery.resume(self.setup, caller))
+        return run_blocking(partial(recovery.resume, self.setup))
 
     def failed(self) -> list[FailedTurn]:
         """The turns that wait for ``retry`` or ``discard``, oldest first."""
@@ -138,11 +146,15 @@ class Channel(Generic[StateT]):
 
     def retry(self, turn_id: str) -> bool:
         """Queue a failed turn again. False if this channel has no such failed turn."""
-        return run_blocking(lambda caller: operations.retry(self.setup, caller, turn_id))
+        return run_blocking(partial(operations.retry, self.setup, turn_id))
+
+    def retry_failed(self, conversation: str | None = None) -> int:
+        """Queue all failed turns again, in their order of arrival, and count them."""
+        return run_blocking(partial(operations.retry_failed, self.setup, conversation))
 
     def discard(self, turn_id: str) -> bool:
         """Delete a failed turn, unanswered. False if this channel has no such failed turn."""
-        return operations.discard(self.store, self.scope, turn_id)
+        return run_blocking(partial(operations.discard_and_proceed, self.setup, turn_id))
 
     def export_user(self, user_id: str) -> dict[str, Any]:
         """A user's transcripts, stored turns and actions, as JSON."""
@@ -156,31 +168,41 @@ class Channel(Generic[StateT]):
 
     async def adispatch(self, event: Event) -> Outcome:
         """The async twin of ``dispatch``."""
-        return await run_on_loop(Dispatch(self.setup, event).run)
+        return await run_to_its_end(self.store, Dispatch(self.setup, event).run)
 
     async def aresume(self) -> int:
         """The async twin of ``resume``."""
-        return await run_on_loop(lambda caller: recovery.resume(self.setup, caller))
+        return await run_to_its_end(self.store, partial(recovery.resume, self.setup))
 
     async def afailed(self) -> list[FailedTurn]:
         """The async twin of ``failed``."""
-        return await offload(self.failed)
+        return await offload(self.store, self.failed)
 
     async def aretry(self, turn_id: str) -> bool:
         """The async twin of ``retry``."""
-        return await run_on_loop(lambda caller: operations.retry(self.setup, caller, turn_id))
+        return await run_to_its_end(self.store, partial(operations.retry, self.setup, turn_id))
+
+    async def aretry_failed(self, conversation: str | None = None) -> int:
+        """The async twin of ``retry_failed``."""
+        return await run_to_its_end(
+            self.store, partial(operations.retry_failed, self.setup, conversation)
+        )
 
     async def adiscard(self, turn_id: str) -> bool:
         """The async twin of ``discard``."""
-        return await offload(self.discard, turn_id)
+        return await run_to_its_end(
+            self.store, partial(operations.discard_and_proceed, self.setup, turn_id)
+        )
 
     async def aexport_user(self, user_id: str) -> dict[str, Any]:
         """The async twin of ``export_user``."""
-        return await offload(self.export_user, user_id)
+        return await offload(self.store, self.export_user, user_id)
 
     async def aerase_user(self, user_id: str) -> dict[str, int]:
         """The async twin of ``erase_user``."""
-        return await offload(self.erase_user, user_id)
+        return await run_to_its_end(
+            self.store, UserData.in_channel(self.setup, user_id).erase_and_proceed
+        )
 
 
 def _check_options(config: object, identify_user: object) -> None:

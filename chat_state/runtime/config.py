@@ -1,18 +1,17 @@
 """A channel's options. They are checked where they are written, so at start-up."""
 
 import warnings
-from collections.abc import Awaitable, Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
 from inspect import signature
 from typing import Any, Generic, Literal, NamedTuple, cast
 
-from django.core.exceptions import ImproperlyConfigured
 from typing_extensions import TypeVar
 
 from chat_state.exceptions import InvalidValue
 from chat_state.runtime.events import Message
+from chat_state.runtime.retry import Retry
 from chat_state.runtime.state import StateType
 from chat_state.stores import StateStore
 from chat_state.stores.arguments import (
@@ -20,6 +19,7 @@ from chat_state.stores.arguments import (
     check_count,
     optional_count,
     optional_seconds,
+    options_of,
     seconds,
 )
 
@@ -31,15 +31,6 @@ OnOverlap = Callable[[str, Message], Overlap | Awaitable[Overlap]]
 
 class _NotGiven(str):
     __slots__ = ()
-
-
-@contextmanager
-def options_of(owner: str) -> Iterator[None]:
-    """Turn a refused argument into the configuration error that it is here."""
-    try:
-        yield
-    except InvalidValue as error:
-        raise ImproperlyConfigured(f"{owner}: {error}") from None
 
 
 def check_callable(fn: Any, name: str, *parameters: str) -> None:
@@ -79,6 +70,7 @@ class Rules(NamedTuple):
     keeps_transcripts: bool
     retention: float | None
     max_per_user: int | None
+    retry: Retry | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -96,6 +88,7 @@ class StoreConfig(Generic[StateT]):
     turn_timeout: Duration = timedelta(minutes=15)
     max_pending: int = 1000
     failed_retention: Duration | None = None
+    retry: Retry | None = None
     rules: Rules = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -104,6 +97,8 @@ class StoreConfig(Generic[StateT]):
                 raise InvalidValue("adapter must be a CHAT_STATE alias or a StateStore instance.")
             if not isinstance(self.transcripts, TranscriptsConfig | None):
                 raise InvalidValue("transcripts must be a TranscriptsConfig or None.")
+            if not isinstance(self.retry, Retry | None):
+                raise InvalidValue("retry must be a Retry. Retry(attempts=1) turns retries off.")
             transcripts = self.transcripts or TranscriptsConfig()
             vars(self)["rules"] = Rules(
                 *self._mode(),
@@ -117,6 +112,7 @@ class StoreConfig(Generic[StateT]):
                 keeps_transcripts=self.transcripts is not None,
                 retention=optional_seconds(transcripts.retention),
                 max_per_user=optional_count(transcripts.max_per_user, "max_per_user"),
+                retry=self.retry,
             )
 
     def _mode(self) -> tuple[Concurrency, OnOverlap | None]:

@@ -2,6 +2,7 @@
 
 import re
 from dataclasses import dataclass, field
+from datetime import datetime
 from enum import StrEnum
 from typing import Any, TypeAlias
 from uuid import UUID
@@ -109,3 +110,17 @@ class Action:
 
 
 Event: TypeAlias = Message | Click
+
+
+@dataclass(frozen=True)
+class FailedTurn:
+    """A turn that has ended as failed, and waits for ``retry`` or ``discard``."""
+
+    turn_id: str
+    conversation: str
+    event: Event
+    user_id: str | None
+    attempt: int
+    error: str
+    """The traceback."""
+    failed_at: datetime

@@ -6,8 +6,10 @@ from typing import Any
 from django.core.exceptions import ImproperlyConfigured
 
 from chat_state.exceptions import ChatStateError
-from chat_state.runtime.config import check_callable, options_of
-from chat_state.runtime.events import Action, Message
+from chat_state.runtime.config import check_callable
+from chat_state.runtime.events import Action, FailedTurn, Message
+from chat_state.runtime.payloads import Subject
+from chat_state.stores.arguments import options_of
 
 Handler = Callable[..., Any]
 
@@ -30,8 +32,13 @@ class Handlers:
         """Whether any handler is for this message."""
         return any(name in self._by_decorator for name in _decorators(message))
 
-    def find(self, subject: Message | Action) -> Handler:
-        """The handler for this message or action."""
+    @property
+    def takes_failures(self) -> bool:
+        """Whether there is an ``on_failure`` handler."""
+        return "on_failure" in self._by_decorator
+
+    def find(self, subject: Subject) -> Handler:
+        """The handler for this subject."""
         names = _decorators(subject)
         for name in names:
             if name in self._by_decorator:
@@ -45,7 +52,9 @@ def action_decorator(name: str) -> str:
     return f"on_action({name!r})"
 
 
-def _decorators(subject: Message | Action) -> tuple[str, ...]:
+def _decorators(subject: Subject) -> tuple[str, ...]:
+    if isinstance(subject, FailedTurn):
+        return ("on_failure",)
     if isinstance(subject, Action):
         return (action_decorator(subject.name),)
     return ("on_mention", "on_message") if subject.is_mention else ("on_message",)

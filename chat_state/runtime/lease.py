@@ -1,20 +1,25 @@
-"""A running turn's hold on its place: renewed by the heartbeat, checked by every write."""
+"""One attempt's right to write, and its way to the store."""
 
-import threading
+import math
 from collections.abc import Callable
+from concurrent.futures import Future, InvalidStateError
+from contextlib import suppress
 from time import monotonic
 from typing import TypeVar
 
 from chat_state.exceptions import LeaseLost, StoreUnavailable
 from chat_state.process.heartbeat import heartbeat
 from chat_state.runtime.config import Rules
+from chat_state.runtime.renewal import Keeper
 from chat_state.stores import StateStore
+from chat_state.stores.outages import persistently
 from chat_state.stores.records import Fence, Step, Turn, TurnContents
-from chat_state.stores.renewing_lock import renewal_delay
-from chat_state.stores.storage import lease_lost
+from chat_state.stores.storage import StepRecorded, lease_lost
 
 T = TypeVar("T")
 
+# Long enough for most restarts and failovers. After it the turn is released, to run again.
+PATIENCE = 5.0
 # An async handler is timed out by its own caller, which then goes on with the conversation on
 # the same event loop. The heartbeat steps in this much later, for handlers that block.
 _GRACE = 0.25
@@ -26,26 +31,52 @@ def lease_length(store: StateStore, rules: Rules) -> float:
 
 
 class Lease:
-    """One attempt's right to write."""
+    """It is renewed from when it is made until ``close``, and checked by every write."""
 
     def __init__(self, store: StateStore, rules: Rules, turn: Turn) -> None:
-        self._store, self._rules = store, rules
-        self.turn, self._fence = turn, Fence(turn.id, turn.owner)
-        self._length = lease_length(store, rules)
-        self._deadline = monotonic() + rules.turn_timeout
-        self._on_timeout: Callable[[], object] | None = None
+        self.turn, self.fence = turn, Fence(turn.id, turn.owner)
+        self.length = lease_length(store, rules)
+        self.stop: Future[None] = Future()
+        """Done once the turn is no longer ours, so that its handler should stop."""
+        self.hung: Future[None] = Future()
+        """Done if the handler is still running after ``turn_timeout``."""
         self.refused = False
         """Whether a write was refused. The turn is then incomplete, whatever its handler says."""
+        self.outage: StoreUnavailable | None = None
+        """The error of a call that we gave up on. That too leaves the turn incomplete."""
+        self.saw_outage = False
+        """Whether the store has failed us since the last renewal."""
+        self._turns, self._timeout = store.storage.turns, rules.turn_timeout
+        self._deadline = math.inf
+        self._unsaved: list[Step] = []
+        self._keeper = Keeper.of(store) if self.length == rules.lock_ttl else None
+        if self._keeper:
+            self._keeper.add(self)
 
-    def keep(self, on_timeout: Callable[[], object]) -> None:
-        """Have the heartbeat renew it, and call ``on_timeout`` in a new thread at the limit."""
-        self._on_timeout = on_timeout
-        if self._length == self._rules.lock_ttl:
-            heartbeat.start(self._beat, self._next(renewal_delay(self._length)))
-
-    def stop(self) -> None:
+    def close(self) -> None:
         """Stop renewing."""
-        heartbeat.stop(self._beat)
+        self.stop_clock()
+        if self._keeper:
+            self._keeper.remove(self)
+
+    def mark_lost(self) -> None:
+        """Tell the handler to stop."""
+        with suppress(InvalidStateError):
+            self.stop.set_result(None)
+
+    # The handler's time
+
+    def start_clock(self) -> None:
+        """The handler starts now. Waiting for a thread was none of its time."""
+        self._deadline = monotonic() + self._timeout
+        if self._keeper:
+            heartbeat.after(self._timeout + _GRACE, self._on_hang)
+
+    def stop_clock(self) -> None:
+        """The handler has ended. If it was in time, it stays so."""
+        heartbeat.cancel(self._on_hang)
+        if self.time_left() > 0:
+            self._deadline = math.inf
 
     def time_left(self) -> float:
         """Seconds until ``turn_timeout``."""
@@ -54,47 +85,71 @@ class Lease:
     def timeout_error(self) -> LeaseLost:
         """The error of a turn that has outrun it."""
         return LeaseLost(
-            f"Turn {self._fence.turn_id} timed out: it ran for longer than turn_timeout "
-            f"({self._rules.turn_timeout:g} s), and was fenced off."
+            f"Turn {self.turn.id} timed out: it ran for longer than turn_timeout "
+            f"({self._timeout:g} s), and was fenced off."
         )
 
-    def write(self, operation: Callable[[Fence], T], step: Step | None = None) -> T:
-        """Call a storage method with this lease's fence."""
+    def _on_hang(self) -> None:
+        self.mark_lost()
+        self.hung.set_result(None)
+
+    # The store
+
+    def call(self, call: Callable[[], T], on: type[StoreUnavailable] = StoreUnavailable) -> T:
+        """Make a store call that is safe to repeat, through a lost connection or a short outage."""
+
+        def noting_failure() -> T:
+            try:
+                return call()
+            except on:
+                self.saw_outage = True
+                raise
+
+        try:
+            return persistently(noting_failure, PATIENCE, on)
+        except on as error:
+            self.outage = error
+            raise
+
+    def fenced(self, operation: Callable[[Fence], T], step: Step | None = None) -> T:
+        """Call a storage method with this lease's fence, once."""
         try:
             if self.time_left() <= 0:
                 raise self.timeout_error()
-            return operation(self._fence._replace(step=step) if step else self._fence)
+            return operation(self.fence._replace(step=step) if step else self.fence)
         except LeaseLost:
             self.refused = True
+            self.mark_lost()
             raise
+
+    def write(self, operation: Callable[[Fence], T], step: Step | None = None) -> T | bool:
+        """The same through ``call``. True if the step shows that an earlier try was committed."""
+        try:
+            return self.call(lambda: self.fenced(operation, step))
+        except StepRecorded:
+            return True
 
     def renew(self) -> None:
         """Extend the lease now, or raise ``LeaseLost``."""
-        self.write(self.extend)
+        self.write(self._extend)
 
-    def extend(self, fence: Fence | None) -> None:
-        """The write that does nothing else, for ``write`` to record a step with."""
-        self._store.storage.turns.renew(fence or self._fence, self._length)
+    def record(self, step: Step) -> None:
+        """Record an effect that has happened. If the store is away, ``save_records`` will."""
+        self._unsaved.append(step)
+        self.write(self._extend, step)
+        self._unsaved.remove(step)
+
+    def save_records(self) -> None:
+        """Try once more what ``record`` could not do."""
+        for step in self._unsaved:
+            with suppress(LeaseLost, StepRecorded):
+                self._extend(self.fence._replace(step=step))
 
     def contents(self) -> TurnContents:
         """The turn's payload and steps, as they are stored now."""
-        if contents := self._store.storage.turns.contents(self.turn.id):
+        if contents := self.call(lambda: self._turns.contents(self.turn.id)):
             return contents
-        raise lease_lost(self._fence)
+        raise lease_lost(self.fence)
 
-    def _beat(self) -> float | None:
-        if self.time_left() + _GRACE <= 0:
-            threading.Thread(
-                target=self._on_timeout, name="chat_state-timeout", daemon=True
-            ).start()
-            return None
-        try:
-            self.extend(self._fence)
-        except LeaseLost:
-            return None
-        except StoreUnavailable:
-            return self._next(renewal_delay(self._length, failed=True))
-        return self._next(renewal_delay(self._length))
-
-    def _next(self, delay: float) -> float:
-        return min(delay, self.time_left() + _GRACE)
+    def _extend(self, fence: Fence) -> None:
+        self._turns.renew(fence, self.length)

@@ -1,49 +1,102 @@
 """An event as a stored turn holds it."""
 
 from collections.abc import Collection
+from datetime import UTC, datetime
 from typing import Any, NamedTuple, TypeVar
 
 from chat_state.exceptions import InvalidValue
-from chat_state.runtime.events import Action, Click, Message
-from chat_state.stores.codec import MAX_BYTES, decode, dump
+from chat_state.runtime.events import Action, Click, Event, FailedTurn, Message
+from chat_state.stores import damage
+from chat_state.stores.codec import MAX_BYTES, decode, dump, encode
+from chat_state.stores.records import Turn
 
 T = TypeVar("T", Message, Click, Action)
 
-# Room for ids and field names beside a text or data that is at the limit.
-_LIMIT = MAX_BYTES + 128 * 1024
+Subject = Message | Action | FailedTurn
+"""A handler's second argument."""
+
+
+class Failure(NamedTuple):
+    """How a turn failed, as the turn that reports it keeps that."""
+
+    turn_id: str
+    attempt: int
+    error: str
+    failed_at: float
+
+    @classmethod
+    def of(cls, turn: Turn) -> "Failure":
+        """From the failed turn's record."""
+        return cls(turn.id, turn.attempt, turn.error, turn.failed_at or 0)
 
 
 class Payload(NamedTuple):
-    """What a handler is called with, and for which user."""
+    """What caused a turn, and for which user. With a ``failure``, the turn reports that."""
 
-    subject: Message | Action
-    """The handler's second argument."""
+    cause: Message | Action
     user_id: str | None
+    failure: Failure | None = None
 
     @property
-    def event(self) -> Message | Click:
+    def event(self) -> Event:
         """The event as it was dispatched."""
-        return self.subject.click if isinstance(self.subject, Action) else self.subject
+        return self.cause.click if isinstance(self.cause, Action) else self.cause
+
+    @property
+    def subject(self) -> Subject:
+        """What the handler is called with."""
+        return self.failed(self.failure) if self.failure else self.cause
+
+    def failed(self, failure: Failure) -> FailedTurn:
+        """This payload's turn, having failed so."""
+        return FailedTurn(
+            turn_id=failure.turn_id,
+            conversation=self.event.conversation,
+            event=self.event,
+            user_id=self.user_id,
+            attempt=failure.attempt,
+            error=failure.error,
+            failed_at=datetime.fromtimestamp(failure.failed_at, UTC),
+        )
 
     def pack(self) -> str:
         """As JSON."""
         fields = {"user_id": self.user_id, "event": vars(self.event)}
-        if isinstance(action := self.subject, Action):
+        if isinstance(action := self.cause, Action):
             fields["action"] = {"name": action.name, "data": action.data, "choice": action.choice}
-        text = dump(fields)
-        if len(text) > _LIMIT // 4 and len(text.encode()) > _LIMIT:
-            raise InvalidValue("An event's text and data may take at most 8 MiB together as JSON.")
-        return text
+        if self.failure:
+            fields["failure"] = self.failure._asdict()
+        return dump(fields)
 
     @classmethod
     def unpack(cls, text: str) -> "Payload":
         """Fields that a newer release added are left out."""
-        fields = decode(text)
-        if "action" not in fields:
-            return cls(_build(Message, fields["event"]), fields["user_id"])
-        click = _build(Click, fields["event"])
-        action = _build(Action, fields["action"] | {"actor": click.actor, "click": click})
-        return cls(action, fields["user_id"])
+        with damage.passing_over("The event of a turn"):
+            fields = decode(text)
+            failure = fields.get("failure") and Failure(
+                **known_fields(Failure._fields, fields["failure"])
+            )
+            if "action" not in fields:
+                return cls(_build(Message, fields["event"]), fields["user_id"], failure)
+            click = _build(Click, fields["event"])
+            action = _build(Action, fields["action"] | {"actor": click.actor, "click": click})
+            return cls(action, fields["user_id"], failure)
+        raise InvalidValue("The turn's stored event is missing or damaged. Discard the turn.")
+
+    @classmethod
+    def for_listing(cls, text: str, turn_id: str, conversation: str) -> "Payload":
+        """As ``unpack``, but a damaged event is an empty message, so that its turn is seen."""
+        try:
+            return cls.unpack(text)
+        except InvalidValue:
+            return cls(Message(id=turn_id, conversation=conversation), None)
+
+
+def check_size(event: Event) -> None:
+    """Refuse, before any copy is made of it, an event that could not be stored or handled."""
+    parts = [event.data, (event.text or None) if isinstance(event, Message) else None]
+    if sum(len(encode(part).encode()) for part in parts if part is not None) > MAX_BYTES:
+        raise InvalidValue("An event's text and data may take at most 8 MiB together as JSON.")
 
 
 def known_fields(names: Collection[str], stored: dict[str, Any]) -> dict[str, Any]:

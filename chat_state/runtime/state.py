@@ -16,14 +16,14 @@ class StateType:
 
     def load(self, text: str | None) -> Any:
         """The stored text as the type."""
-        if text is None or self._type is None:
-            return text and decode(text)
+        if text is None:
+            return None
         try:
-            return self._type.load(text)
-        except InvalidValue as error:
+            return self._type.load(text) if self._type else decode(text)
+        except ValueError as error:
+            problem = f"no longer fits {self._type.name}. {error}" if self._type else "is damaged."
             raise InvalidState(
-                f"The stored state no longer fits {self._type.name}. {error} "
-                "It is still stored; set_state() replaces it."
+                f"The stored state {problem} It is still stored; set_state() replaces it."
             ) from None
 
     def dump(self, value: Any) -> str | None:

@@ -106,7 +106,10 @@ def _channel_status(channel: Channel, store_name: str) -> ChannelStatus:
             else:
                 status.running += 1
         free = transitions.next_turn(snapshot, rules)
-        neglected = free is not None and snapshot.clock - free.queued_at > rules.lock_ttl
+        neglected = (
+            free is not None
+            and snapshot.clock - max(free.queued_at, free.due_at or 0) > rules.lock_ttl
+        )
         status.stalled_leases += dead
         status.stalled_conversations += bool(dead or neglected)
     return status

@@ -69,7 +69,7 @@ class Thread(Generic[StateT]):
         """1 on the first run."""
         platform, store = speaker.platform or "web", setup.store
         self.transcript = ThreadTranscript(setup, log, conversation, speaker.user_id, platform)
-        self._setup, self._speaker = setup, speaker
+        self._setup, self._store, self._speaker = setup, store, speaker
         self._state = _state_of(conversation, store.storage.threads, log)
         self._subscription = _subscription_of(conversation, store.storage.threads, log)
         self._once = Once(log, store)
@@ -173,29 +173,29 @@ class Thread(Generic[StateT]):
 
     async def asubscribe(self) -> None:
         """The async twin of ``subscribe``."""
-        await offload(self.subscribe)
+        await offload(self._store, self.subscribe)
 
     async def aunsubscribe(self) -> None:
         """The async twin of ``unsubscribe``."""
-        await offload(self.unsubscribe)
+        await offload(self._store, self.unsubscribe)
 
     async def ais_subscribed(self) -> bool:
         """The async twin of ``is_subscribed``."""
-        return await offload(self.is_subscribed)
+        return await offload(self._store, self.is_subscribed)
 
     async def astate(self) -> StateT | None:
         """The async twin of ``state``."""
-        return await offload(self.state)
+        return await offload(self._store, self.state)
 
     async def aset_state(self, value: StateT | None) -> None:
         """The async twin of ``set_state``."""
-        await offload(self.set_state, value)
+        await offload(self._store, self.set_state, value)
 
     async def aupdate_state(
         self, fn: Callable[[StateT | None], StateT | Awaitable[StateT | None] | None]
     ) -> StateT | None:
         """The async twin of ``update_state``."""
-        return await run_on_loop(lambda caller: self._update_state(caller, fn))
+        return await run_on_loop(self._store, lambda caller: self._update_state(caller, fn))
 
     @overload
     async def aonce(
@@ -217,14 +217,18 @@ class Thread(Generic[StateT]):
         self, name: str, fn: Callable[[], Any], *, returns: Any = ..., atomic: bool = False
     ) -> Any:
         """The async twin of ``once``. ``fn`` may be async too, unless the step is atomic."""
-        return await run_on_loop(lambda caller: self._once.run(caller, name, fn, returns, atomic))
+        return await run_on_loop(
+            self._store, lambda caller: self._once.run(caller, name, fn, returns, atomic)
+        )
 
     async def acallback(self, name: str, data: Any, *, allowed: Allowed = None) -> str:
         """The async twin of ``callback``."""
-        return await offload(self.callback, name, data, allowed=allowed)
+        return await offload(self._store, self.callback, name, data, allowed=allowed)
 
     async def aapproval(
         self, name: str, data: Any, *, choices: Iterable[str], allowed: Allowed = None
     ) -> dict[str, str]:
         """The async twin of ``approval``."""
-        return await offload(self.approval, name, data, choices=choices, allowed=allowed)
+        return await offload(
+            self._store, self.approval, name, data, choices=choices, allowed=allowed
+        )

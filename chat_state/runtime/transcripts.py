@@ -131,7 +131,13 @@ class Transcripts:
     ) -> None:
         """The async twin of ``append``."""
         await offload(
-            self.append, user_id, text, role=role, conversation=conversation, platform=platform
+            self._setup.store,
+            self.append,
+            user_id,
+            text,
+            role=role,
+            conversation=conversation,
+            platform=platform,
         )
 
     async def alist(
@@ -145,6 +151,7 @@ class Transcripts:
     ) -> Entries:
         """The async twin of ``list``."""
         return await offload(
+            self._setup.store,
             self.list,
             user_id,
             limit=limit,
@@ -155,7 +162,7 @@ class Transcripts:
 
     async def adelete(self, user_id: str) -> int:
         """The async twin of ``delete``."""
-        return await offload(self.delete, user_id)
+        return await offload(self._setup.store, self.delete, user_id)
 
 
 class ThreadTranscript:
@@ -174,6 +181,7 @@ class ThreadTranscript:
         self._query = EntryQuery(
             setup.scope, user_id or "", max_age=setup.rules.retention, turn_id=log.turn_id
         )
+        self._log = log
         self._own = TurnEntries(log, setup.store.storage.transcripts, self._query)
 
     def append(self, text: str, role: str = "assistant") -> None:
@@ -187,9 +195,15 @@ class ThreadTranscript:
 
         A turn sees what was there when it first started, and what this attempt has appended.
         """
-        limit, hidden = check_count(n, "n", least=0), self._own.abandoned
-        if not self._is_kept:
-            return []
+        limit = check_count(n, "n", least=0)
+        return (
+            self._log.read(partial(self._last, limit, across_conversations))
+            if self._is_kept
+            else []
+        )
+
+    def _last(self, limit: int, across_conversations: bool) -> Entries:
+        hidden = self._own.abandoned
         query = self._query._replace(
             conversation=None if across_conversations else self._conversation
         )
@@ -198,8 +212,8 @@ class ThreadTranscript:
 
     async def aappend(self, text: str, role: str = "assistant") -> None:
         """The async twin of ``append``."""
-        await offload(self.append, text, role)
+        await offload(self._setup.store, self.append, text, role)
 
     async def alast(self, n: int, across_conversations: bool = False) -> Entries:
         """The async twin of ``last``."""
-        return await offload(self.last, n, across_conversations)
+        return await offload(self._setup.store, self.last, n, across_conversations)

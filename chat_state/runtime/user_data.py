@@ -6,16 +6,24 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any, NamedTuple
 
+from chat_state.process.callers import Caller, run_blocking
 from chat_state.runtime import transcripts
 from chat_state.runtime.actions import Terms
 from chat_state.runtime.events import identifier
 from chat_state.runtime.setup import Setup
 from chat_state.runtime.steps.log import read_step
 from chat_state.runtime.tokens import redact
-from chat_state.runtime.turns import operations
-from chat_state.stores import StateStore
+from chat_state.runtime.turns import operations, recovery
+from chat_state.stores import StateStore, damage
 from chat_state.stores.codec import decode
-from chat_state.stores.records import EntryQuery, Scope
+from chat_state.stores.records import (
+    Conversation,
+    EntryQuery,
+    Scope,
+    StoredAction,
+    Turn,
+    TurnContents,
+)
 
 Record = dict[str, Any]
 
@@ -30,12 +38,13 @@ class UserData(NamedTuple):
     store: StateStore
     scope: Scope
     user_id: str
-    retention: float | None = None
+    setup: Setup | None = None
+    """None if the channel was removed."""
 
     @classmethod
     def in_channel(cls, setup: Setup, user_id: str) -> "UserData":
         """In a channel of the project."""
-        return cls(setup.store, setup.scope, identifier(user_id, "user_id"), setup.rules.retention)
+        return cls(setup.store, setup.scope, identifier(user_id, "user_id"), setup)
 
     @classmethod
     def left_by(cls, store: StateStore, channel: str, user_id: str) -> "UserData":
@@ -57,16 +66,29 @@ class UserData(NamedTuple):
 
     def erase(self) -> dict[str, int]:
         """Delete all of it, and count each kind."""
+        return run_blocking(self.erase_and_proceed)
+
+    async def erase_and_proceed(self, caller: Caller) -> dict[str, int]:
+        """The same. Other people's turns that waited behind the user's then go on."""
+        counts, conversations = await caller.store(self._erase)
+        if self.setup:
+            await recovery.proceed_all(self.setup, caller, conversations)
+        return counts
+
+    def _erase(self) -> tuple[dict[str, int], list[Conversation]]:
         storage = self.store.storage
         # Turns go first: that fences off a running one, which could otherwise write again.
         stored = list(storage.turns.of_user(self._ref))
         turns = sum(operations.erase(self.store, turn) for turn in stored)
         actions = storage.actions.erase(self._ref)
         entries = storage.transcripts.delete(self._ref)
-        return {"transcripts": entries, "turns": turns, "actions": actions}
+        return {"transcripts": entries, "turns": turns, "actions": actions}, [
+            *{t.conversation for t in stored}
+        ]
 
     def _entries(self) -> Iterator[Record]:
-        query = EntryQuery(self.scope, self.user_id, None, self.retention, newest_first=False)
+        retention = self.setup.rules.retention if self.setup else None
+        query = EntryQuery(self.scope, self.user_id, None, retention, newest_first=False)
         for entry in map(transcripts.public, transcripts.read(self.store, query)):
             yield asdict(entry) | {
                 "text": redact(entry.text),
@@ -76,38 +98,52 @@ class UserData(NamedTuple):
     def _turns(self) -> Iterator[Record]:
         turns, now = self.store.storage.turns, self.store.now()
         for turn in turns.of_user(self._ref):
-            contents = turns.contents(turn.id)
-            if contents is None or turn.is_expired(now):
-                continue
+            if (contents := turns.contents(turn.id)) and not turn.is_expired(now):
+                yield _turn(turn) | self._own_part_of_turn(turn, contents)
+
+    def _own_part_of_turn(self, turn: Turn, contents: TurnContents) -> Record:
+        record: Record = {}
+        with damage.passing_over(f"Part of turn {turn.id}"):
             payload = decode(redact(contents.payload))
-            record: Record = {"turn_id": turn.id, "conversation": turn.conversation.key}
-            record |= {"status": turn.status, "queued_at": _iso(turn.queued_at)}
             if turn.user_ref == self._ref:
                 record["event"] = payload["event"]
+            if turn.subject_ref == self._ref:
+                record["action"] = payload["action"]
             # Not the traceback, nor the steps of a click on someone else's action: they can
             # quote other people.
             if turn.user_ref == self._ref and turn.subject_ref in ("", self._ref):
                 steps = (read_step(redact(value)) for value in contents.steps.values())
                 record["steps"] = [step["result"] for step in steps if "result" in step]
-            if turn.subject_ref == self._ref:
-                record["action"] = payload["action"]
-            yield record
+        return record
 
     def _actions(self) -> Iterator[Record]:
         for action in self.store.storage.actions.of_user(self._ref):
-            record: Record = {
-                "name": action.name,
-                "conversation": action.conversation.key,
-                "created_at": _iso(action.created_at),
-                "expires_at": _iso(action.expires_at),
-                "choice": action.choice or None,
-                "decided_by": action.decided_by or None,
-                "decided_at": _iso(action.decided_at),
-            }
+            record = _action(action)
             # To someone who only decided it, the data is another user's.
-            if action.user_ref == self._ref:
-                record["data"] = decode(redact(json.dumps(Terms.unpack(action.terms).data)))
+            if action.user_ref == self._ref and (terms := Terms.unpack(action.terms)):
+                record["data"] = decode(redact(json.dumps(terms.data)))
             yield record
+
+
+def _turn(turn: Turn) -> Record:
+    return {
+        "turn_id": turn.id,
+        "conversation": turn.conversation.key,
+        "status": turn.status,
+        "queued_at": _iso(turn.queued_at),
+    }
+
+
+def _action(action: StoredAction) -> Record:
+    return {
+        "name": action.name,
+        "conversation": action.conversation.key,
+        "created_at": _iso(action.created_at),
+        "expires_at": _iso(action.expires_at),
+        "choice": action.choice or None,
+        "decided_by": action.decided_by or None,
+        "decided_at": _iso(action.decided_at),
+    }
 
 
 def stream_export(user_id: str, by_channel: Iterable[UserData]) -> Iterator[str]:

@@ -1,7 +1,11 @@
 """The checks that every store applies to its arguments."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import timedelta
 from typing import TypeAlias
+
+from django.core.exceptions import ImproperlyConfigured
 
 from chat_state.exceptions import InvalidValue
 
@@ -52,3 +56,12 @@ def check_index(index: object, name: str) -> int:
     if not isinstance(index, int):
         raise InvalidValue(f"{name} must be a whole number, not {type(index).__name__}.")
     return max(-MAX_COUNT, min(int(index), MAX_COUNT))
+
+
+@contextmanager
+def options_of(owner: str) -> Iterator[None]:
+    """Turn a refused argument into the configuration error that it is here."""
+    try:
+        yield
+    except InvalidValue as error:
+        raise ImproperlyConfigured(f"{owner}: {error}") from None

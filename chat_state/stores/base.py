@@ -6,7 +6,6 @@ from functools import cached_property, partial
 from typing import Any, Literal, TypeVar
 
 from django.core.checks import CheckMessage
-from django.core.exceptions import ImproperlyConfigured
 
 from chat_state.exceptions import InvalidValue, QueueFull
 from chat_state.process.offload import offload
@@ -18,6 +17,7 @@ from chat_state.stores.arguments import (
     check_key,
     optional_count,
     optional_seconds,
+    options_of,
     seconds,
 )
 from chat_state.stores.codec import decode, encode
@@ -43,10 +43,8 @@ class StateStore(Primitives):
     """Whether the data outlives this process and is shared with others."""
 
     def __init__(self, *, key_prefix: str = "chat_state") -> None:
-        try:
+        with options_of(type(self).__name__):
             self.key_prefix = check_key(key_prefix, "key_prefix")
-        except InvalidValue as error:
-            raise ImproperlyConfigured(str(error)) from None
 
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.key_prefix!r}>"
@@ -167,83 +165,83 @@ class StateStore(Primitives):
 
     async def asubscribe(self, thread_id: str) -> None:
         """The async twin of ``subscribe``."""
-        await offload(self.subscribe, thread_id)
+        await offload(self, self.subscribe, thread_id)
 
     async def aunsubscribe(self, thread_id: str) -> None:
         """The async twin of ``unsubscribe``."""
-        await offload(self.unsubscribe, thread_id)
+        await offload(self, self.unsubscribe, thread_id)
 
     async def ais_subscribed(self, thread_id: str) -> bool:
         """The async twin of ``is_subscribed``."""
-        return await offload(self.is_subscribed, thread_id)
+        return await offload(self, self.is_subscribed, thread_id)
 
     async def aacquire_lock(self, key: str, *, owner: str, ttl: Duration) -> bool:
         """The async twin of ``acquire_lock``."""
-        return await offload(self.acquire_lock, key, owner=owner, ttl=ttl)
+        return await offload(self, self.acquire_lock, key, owner=owner, ttl=ttl)
 
     async def arelease_lock(self, key: str, *, owner: str) -> bool:
         """The async twin of ``release_lock``."""
-        return await offload(self.release_lock, key, owner=owner)
+        return await offload(self, self.release_lock, key, owner=owner)
 
     async def aforce_lock(self, key: str, *, owner: str, ttl: Duration) -> bool:
         """The async twin of ``force_lock``."""
-        return await offload(self.force_lock, key, owner=owner, ttl=ttl)
+        return await offload(self, self.force_lock, key, owner=owner, ttl=ttl)
 
     async def aextend_lock(self, key: str, *, owner: str, ttl: Duration) -> bool:
         """The async twin of ``extend_lock``."""
-        return await offload(self.extend_lock, key, owner=owner, ttl=ttl)
+        return await offload(self, self.extend_lock, key, owner=owner, ttl=ttl)
 
     async def aget(self, key: str, default: Any = None) -> Any:
         """The async twin of ``get``."""
-        return await offload(self.get, key, default)
+        return await offload(self, self.get, key, default)
 
     async def aset(self, key: str, value: T, ttl: Duration | None = None) -> T:
         """The async twin of ``set``."""
-        return await offload(lambda: self.set(key, value, ttl))
+        return await offload(self, lambda: self.set(key, value, ttl))
 
     async def adelete(self, key: str) -> None:
         """The async twin of ``delete``."""
-        await offload(self.delete, key)
+        await offload(self, self.delete, key)
 
     async def aset_if_absent(self, key: str, value: Any, ttl: Duration | None = None) -> bool:
         """The async twin of ``set_if_absent``."""
-        return await offload(self.set_if_absent, key, value, ttl)
+        return await offload(self, self.set_if_absent, key, value, ttl)
 
     async def aconsume(self, key: str, default: Any = None) -> Any:
         """The async twin of ``consume``."""
-        return await offload(self.consume, key, default)
+        return await offload(self, self.consume, key, default)
 
     async def alist_append(
         self, key: str, value: Any, *, max_len: int | None = None, ttl: Duration | None = None
     ) -> int:
         """The async twin of ``list_append``."""
-        return await offload(self.list_append, key, value, max_len=max_len, ttl=ttl)
+        return await offload(self, self.list_append, key, value, max_len=max_len, ttl=ttl)
 
     async def alist_range(self, key: str, start: int = 0, stop: int | None = None) -> list[Any]:
         """The async twin of ``list_range``."""
-        return await offload(self.list_range, key, start, stop)
+        return await offload(self, self.list_range, key, start, stop)
 
     async def alist_trim(self, key: str, max_len: int) -> None:
         """The async twin of ``list_trim``."""
-        await offload(self.list_trim, key, max_len)
+        await offload(self, self.list_trim, key, max_len)
 
     async def alist_delete(self, key: str) -> None:
         """The async twin of ``list_delete``."""
-        await offload(self.list_delete, key)
+        await offload(self, self.list_delete, key)
 
     async def aenqueue(
         self, key: str, value: Any, *, max_size: int | None = None, on_full: OnFull = "raise"
     ) -> int:
         """The async twin of ``enqueue``."""
-        return await offload(self.enqueue, key, value, max_size=max_size, on_full=on_full)
+        return await offload(self, self.enqueue, key, value, max_size=max_size, on_full=on_full)
 
     async def adequeue(self, key: str, default: Any = None) -> Any:
         """The async twin of ``dequeue``."""
-        return await offload(self.dequeue, key, default)
+        return await offload(self, self.dequeue, key, default)
 
     async def aqueue_depth(self, key: str) -> int:
         """The async twin of ``queue_depth``."""
-        return await offload(self.queue_depth, key)
+        return await offload(self, self.queue_depth, key)
 
     async def acleanup_expired(
         self,
@@ -255,6 +253,7 @@ class StateStore(Primitives):
     ) -> dict[str, int]:
         """The async twin of ``cleanup_expired``."""
         return await offload(
+            self,
             self.cleanup_expired,
             batch_size=batch_size,
             dry_run=dry_run,

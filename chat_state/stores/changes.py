@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 
-from chat_state.stores.ids import nonce
 from chat_state.stores.records import Change, Snapshot, StoredAction, Turn
 
 
@@ -29,8 +28,7 @@ def change(
     finished_events = {turn.id: now + turn.dedup_ttl for turn in finish}
     unfinished = head.unfinished + len(entering) - len(leaving)
     due_at = snapshot.clock if entering or leaving else head.due_at
-    head = head._replace(
-        version=nonce(),
+    head = head.next_version()._replace(
         last=max([head.last, *(turn.position or 0 for turn in entering)]),
         unfinished=unfinished,
         waiting=head.waiting + _waiting(entering) - _waiting(leaving),
@@ -41,6 +39,17 @@ def change(
     )
     payloads = {turn.id: payload for turn, payload in add}
     return Change(head, added, payloads, updated, removed, finished_events, action)
+
+
+def recount(snapshot: Snapshot, queue: list[Turn]) -> Change:
+    """Mend a head that disagrees with its queue, because a record was lost."""
+    head = change(snapshot).head._replace(
+        last=max([snapshot.head.last, *(turn.position or 0 for turn in queue)]),
+        unfinished=len(queue),
+        waiting=_waiting(queue),
+        due_at=snapshot.clock if queue else None,
+    )
+    return Change(head)
 
 
 def _waiting(turns: list[Turn]) -> int:

@@ -21,6 +21,7 @@ def by_name(kind: type, values: list[Any]) -> dict[str, Any]:
         fields["lease_until" if fields["status"] == "running" else "ready_at"] = fields.pop(
             "due_at"
         )
+        fields["kind"] = "click" if fields.pop("is_click") else "message"
     if kind is Head and fields.get("unfinished"):
         fields["due_at"] = 0.0
     return fields

@@ -10,15 +10,19 @@ from time import monotonic
 from types import MappingProxyType
 from typing import Any, Final, Literal, NamedTuple
 
-from chat_state.stores.ids import digest
+from chat_state.stores.ids import digest, nonce
 
 Status = Literal["waiting", "held", "running", "failed"]
+Kind = Literal["message", "click", "failure"]
 AWAITS_SUBSCRIPTION: Final = "held"
 """The status of a follow-up that runs only if the turns before it leave a subscription."""
 
 Unknown = Mapping[str, Any]
 """Fields that a newer release wrote. They are written back as they were."""
 EMPTY: Mapping[str, Any] = MappingProxyType({})
+
+# Sixteen commits. After more, a claim whose reply was lost waits for its lease to end.
+_TRAIL_LENGTH = 16 * 9
 
 
 class Scope(NamedTuple):
@@ -61,7 +65,18 @@ class Head(NamedTuple):
     expires_at: float = 0.0
     due_at: float | None = None
     """No turn can be claimed before this. It may be early, as after a renewal, but never late."""
+    trail: str = ""
+    """The last few versions, by which a commit whose reply was lost can tell that it was made."""
     unknown: Unknown = EMPTY
+
+    def next_version(self) -> "Head":
+        """The same head, for a new commit."""
+        version = nonce()
+        return self._replace(version=version, trail=f"{version[:8]} {self.trail}"[:_TRAIL_LENGTH])
+
+    def descends_from(self, other: "Head") -> bool:
+        """Whether ``other`` was committed, and is this head or one of the last few."""
+        return other.version[:8] in self.trail
 
 
 class Turn(NamedTuple):
@@ -71,7 +86,7 @@ class Turn(NamedTuple):
     id: str
     status: Status
     position: int | None = None
-    """Its number in the conversation's queue. None once failed."""
+    """Its number in the conversation's queue. None while it is failed, or waits for one that is."""
     ready_at: float | None = None
     """While it waits: the earliest time at which it may start."""
     lease_until: float | None = None
@@ -79,23 +94,35 @@ class Turn(NamedTuple):
     owner: str = ""
     attempt: int = 0
     deaths: int = 0
+    failures: int = 0
+    """How many attempts have raised, since it arrived or an operator last retried it."""
     needs_operator: bool = False
-    is_click: bool = False
+    kind: Kind = "message"
     dedup_ttl: float = 0.0
     user_ref: str = ""
     subject_ref: str = ""
     """For a click: the user whose action it is, and whose data the turn therefore holds."""
+    arrived_at: float | None = None
+    """When it was first queued, if it has been queued again since."""
     queued_at: float = 0.0
     started_at: float | None = None
     failed_at: float | None = None
     expires_at: float | None = None
     error: str = ""
+    failure_reported: bool = False
+    follow_ups: str = ""
+    """While it is failed: the ids, between spaces, of the follow-ups that wait for it."""
     unknown: Unknown = EMPTY
 
     @property
     def due_at(self) -> float | None:
         """From when a worker may claim it, as far as time goes."""
         return self.ready_at if self.lease_until is None else self.lease_until
+
+    @property
+    def arrival(self) -> float:
+        """When its event was accepted."""
+        return self.arrived_at or self.queued_at
 
     def is_expired(self, clock: float) -> bool:
         """Whether it failed, and its retention has passed."""

@@ -1,19 +1,27 @@
 """A lock for a ``with`` block, on any store's lock methods."""
 
 import random
+from concurrent.futures import Future
+from contextlib import suppress
 from time import monotonic
 
 from chat_state.exceptions import LeaseLost, LockTimeout, StoreUnavailable
 from chat_state.process.callers import Caller, run_blocking, run_on_loop
 from chat_state.process.heartbeat import heartbeat
+from chat_state.process.threads import Pool, one_for
 from chat_state.stores.arguments import MAX_SECONDS
 from chat_state.stores.ids import new_owner
 from chat_state.stores.primitives import Primitives
 
 
-def renewal_delay(ttl: float, *, failed: bool = False) -> float:
+def renewal_delay(ttl: float) -> float:
     """A third of the TTL leaves room to try again, often, through a short outage."""
-    return min(ttl / 10, 1.0) if failed else ttl / 3
+    return ttl / 3
+
+
+def retry_delay(ttl: float) -> float:
+    """A renewal that has not succeeded by then is tried again, even if it is still under way."""
+    return min(ttl / 8, 1.0)
 
 
 class RenewingLock:
@@ -21,19 +29,20 @@ class RenewingLock:
 
     def __init__(self, store: Primitives, key: str, ttl: float, wait: float) -> None:
         self._store, self._key, self._ttl, self._wait = store, key, ttl, wait
-        self._owner = new_owner()
+        self._owner, self._is_held = new_owner(), False
+        self._renewals: list[Future[None]] = []
 
     def __enter__(self) -> None:
         run_blocking(self._acquire)
 
     async def __aenter__(self) -> None:
-        await run_on_loop(self._acquire)
+        await run_on_loop(self._store, self._acquire)
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         self._release(quietly=kind is not None)
 
     async def __aexit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        await run_on_loop(lambda caller: caller.store(self._release, quietly=kind is not None))
+        await run_on_loop(self._store, lambda c: c.store(self._release, quietly=kind is not None))
 
     async def _acquire(self, caller: Caller) -> None:
         deadline, pause = monotonic() + self._wait, 0.002
@@ -51,18 +60,29 @@ class RenewingLock:
         ttl = self._ttl if renews else MAX_SECONDS
         acquired = self._store.acquire_lock(self._key, owner=self._owner, ttl=ttl)
         if acquired and renews:
-            heartbeat.start(self._renew, renewal_delay(ttl))
+            self._is_held = True
+            heartbeat.after(renewal_delay(ttl), self._beat)
         return acquired
 
-    def _renew(self) -> float | None:
-        try:
-            held = self._store.extend_lock(self._key, owner=self._owner, ttl=self._ttl)
-        except StoreUnavailable:
-            return renewal_delay(self._ttl, failed=True)
-        return renewal_delay(self._ttl) if held else None
+    def _beat(self) -> None:
+        if not self._is_held:
+            return
+        heartbeat.after(retry_delay(self._ttl), self._beat)
+        self._renewals = [renewal for renewal in self._renewals if not renewal.done()]
+        if len(self._renewals) < 2:  # The second is for when the first one's connection is silent.
+            pool = one_for(self._store, "locks", lambda: Pool("locks", 8, usual=2, renews=True))
+            self._renewals.append(pool.submit(self._renew))
+
+    def _renew(self) -> None:
+        with suppress(StoreUnavailable):
+            extended = self._store.extend_lock(self._key, owner=self._owner, ttl=self._ttl)
+            heartbeat.cancel(self._beat)
+            if extended and self._is_held:
+                heartbeat.after(renewal_delay(self._ttl), self._beat)
 
     def _release(self, *, quietly: bool) -> None:
-        heartbeat.stop(self._renew)
+        self._is_held = False
+        heartbeat.cancel(self._beat)
         if not self._store.release_lock(self._key, owner=self._owner) and not quietly:
             raise LeaseLost(
                 f"The lock {self._key!r} expired or was taken inside the block, "

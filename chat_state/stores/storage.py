@@ -9,9 +9,9 @@ raises ``StepRecorded`` if the fence's step is there already.
 import random
 import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
-from typing import Generic, Literal, NamedTuple, TypeVar
+from typing import Literal, NamedTuple, TypeVar
 
 from chat_state.exceptions import LeaseLost, StoreUnavailable
 from chat_state.stores.changes import change
@@ -27,21 +27,18 @@ from chat_state.stores.records import (
     Turn,
     TurnContents,
 )
+from chat_state.stores.transaction import Decision, Transaction
 
 T = TypeVar("T")
 SequenceKind = Literal["list", "queue"]
-Decision = Callable[[Snapshot], tuple[T, Change | None]]
-
-# Each lost race is someone else's progress, so only a broken store keeps one caller out so long.
-_MAX_RACES = 5000
 
 
 class StepRecorded(Exception):
     """The write was made before, along with its step, so it was not made again."""
 
 
-class _Settled(NamedTuple, Generic[T]):
-    result: T
+class TransactionLost(StoreUnavailable):
+    """A user's transaction lost its connection. It has either rolled back or committed."""
 
 
 def lease_lost(fence: Fence) -> LeaseLost:
@@ -107,12 +104,26 @@ class TurnStorage(ABC):
         """Make the lease end ``ttl`` from now. The head stays as it is."""
 
     @abstractmethod
+    def renew_all(self, leases: Mapping[Fence, float]) -> dict[Fence, float]:
+        """Renew each for its length, in one round trip, and give what ``time_left`` would.
+
+        It waits for no turn that someone has locked. That one's lease stays as it is.
+        """
+
+    @abstractmethod
+    def time_left(self, fences: Collection[Fence]) -> dict[Fence, float]:
+        """The seconds for which each of these leases that is live will last."""
+
+    def reconnect(self) -> None:  # noqa: B027  # Only a store that keeps connections needs it.
+        """Have the next call use a new connection: the last one has gone silent."""
+
+    @abstractmethod
     def contents(self, turn_id: str) -> TurnContents | None:
         """A turn's payload and steps."""
 
     @abstractmethod
-    def find(self, turn_id: str) -> Turn | None:
-        """The turn with this id, in whichever conversation."""
+    def find(self, turn_ids: Sequence[str]) -> list[Turn]:
+        """Those of these turns that exist, in this order, in whichever conversations."""
 
     @abstractmethod
     def due(self, scopes: Sequence[Scope], limit: int | None = None) -> list[Conversation]:
@@ -139,7 +150,10 @@ class TurnStorage(ABC):
         """Batches of the failed turns that are past their expiry."""
 
     def users_transaction(self, turn_id: str) -> AbstractContextManager[Callable[[Fence], None]]:
-        """A transaction on ``using`` for a user's writes. It gives the call that adds a step."""
+        """A transaction on ``using`` for a user's writes. It gives the call that adds a step.
+
+        It raises ``TransactionLost`` where it can be run again.
+        """
         raise NotImplementedError(f"{type(self).__name__} is not in a Django database.")
 
     def transact(
@@ -154,26 +168,7 @@ class TurnStorage(ABC):
 
         An ``earlier`` snapshot saves the first load, but only a commit proves it current.
         """
-
-        def try_once(given: Snapshot | None = None) -> _Settled[T] | None:
-            snapshot = given or self.load(conversation, turn_id, action_id)
-            result, writes = decide(snapshot)
-            if writes is None:
-                return None if given else _Settled(result)
-            if not snapshot.head.version and (snapshot.turn or snapshot.action):
-                # A rival could make a head, decide this action, and have the head swept, all
-                # before we commit. We would still find no head, and decide it a second time.
-                self.commit(snapshot, change(snapshot))
-                return None
-            return _Settled(result) if self.commit(snapshot, writes) else None
-
-        settled = (earlier and try_once(earlier)) or try_once()
-        for _ in range(_MAX_RACES):
-            if settled := settled or self.contended(conversation, try_once):
-                return settled.result
-        raise StoreUnavailable(
-            f"The store refused {_MAX_RACES} writes to one conversation in a row."
-        )
+        return Transaction(self, conversation, decide, turn_id, action_id).run(earlier)
 
     def contended(self, conversation: Conversation, try_again: Callable[[], T]) -> T:
         """Try again after a lost race. A store that can make rivals queue does so here."""

@@ -1,1 +1,1 @@
-"""A seeded run of many events through workers that are killed and frozen, and its checker."""
+"""A seeded run of many events through faults of every kind, and its checker."""

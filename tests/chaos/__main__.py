@@ -3,17 +3,20 @@ import logging
 import sys
 import tempfile
 from contextlib import ExitStack
+from itertools import product
 from pathlib import Path
 from uuid import uuid4
 
 from tests.chaos.checker import VIOLATIONS
-from tests.chaos.run import Chaos
+from tests.chaos.run import DELIVERIES, Chaos
 from tests.chaos.worker import SABOTAGE
 from tests.support import backends
 from tests.support.processes import Children, Tape
 
 parser = argparse.ArgumentParser(prog="python -m tests.chaos")
 parser.add_argument("--store", action="append", choices=backends.DURABLE)
+parser.add_argument("--delivery", action="append", choices=DELIVERIES)
+parser.add_argument("--calm", action="store_true", help="kill and freeze no process")
 parser.add_argument("--seed", type=int, default=1)
 parser.add_argument("--events", type=int, default=10_000)
 parser.add_argument("--conversations", type=int, default=200)
@@ -21,20 +24,23 @@ parser.add_argument("--faults", type=int, default=60)
 parser.add_argument("--sabotage", choices=SABOTAGE, help="take it out, to see the checker fail")
 options = vars(parser.parse_args())
 names = options.pop("store") or backends.DURABLE
+deliveries = options.pop("delivery") or DELIVERIES
 violations = 0
 logging.disable()
 
 with ExitStack() as stack:
     backends.set_up(stack, names)
-    for name in names:
+    for name, delivery in product(names, deliveries):
         if name in backends.skipped:
             print(f"{name}: skipped, {backends.skipped[name]}")
             continue
         store = backends.make_store(name, uuid4().hex)
         with tempfile.TemporaryDirectory() as folder, Children(Path(folder)) as children:
-            report = Chaos(store, children, Tape(Path(folder, "tape")), **options).run()
+            tape = Tape(Path(folder, "tape"))
+            report = Chaos(name, store, children, tape, delivery=delivery, **options).run()
         print(
-            f"{name}: " + ", ".join(f"{key} {value}" for key, value in report.items()), flush=True
+            f"{name}, {delivery}: " + ", ".join(f"{key} {value}" for key, value in report.items()),
+            flush=True,
         )
         violations += sum(report[key] for key in VIOLATIONS)
 

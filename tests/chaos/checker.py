@@ -1,51 +1,101 @@
-"""Reads the recorded history, and the transcripts that it left."""
+"""Compares a run's endings with those of a run with no fault, and reads its history."""
 
 from collections import Counter, defaultdict
-from itertools import pairwise
 
-VIOLATIONS = ("lost", "out of order", "repeated entries", "lost-lease writes", "decided twice")
+from chat_state.stores import DatabaseStore, MemoryStore
+from tests.chaos.bot import make_bot
+from tests.chaos.platform import clicks
+from tests.reruns.flaky import Rows
+
+VIOLATIONS = (
+    *("wrong state", "wrong transcript", "wrong rows"),
+    *("lost-lease writes", "decided twice", "needless repeats"),
+)
 
 
-def check(history, sent, channel):
-    by_kind = defaultdict(list)
-    for kind, *rest in history:
-        by_kind[kind].append(rest)
-    # A turn whose worker died three times is set aside for an operator, by design.
-    set_aside = {turn.event.id for turn in channel.failed()}
-    replies = {
-        key: [entry.text for entry in channel.transcripts.list(f"web:{key}", roles=["assistant"])]
-        for key in sent
+class Notes(defaultdict):
+    """A tape in memory, by kind."""
+
+    def __init__(self, entries=()):
+        super().__init__(list)
+        for entry in entries:
+            self.add(*entry)
+
+    def add(self, kind, *rest):
+        self[kind].append(rest)
+
+
+def endings(bot, conversations, rows):
+    by_conversation = defaultdict(Counter)
+    for row in rows:
+        by_conversation[row.partition("/")[0]][row] += 1
+    return {
+        key: {
+            "wrong state": bot.thread(key).state(),
+            "wrong transcript": [(e.role, e.text) for e in bot.transcripts.list(f"web:{key}")],
+            "wrong rows": by_conversation[key],
+        }
+        for key in conversations
     }
-    accepted = {id_ for _, id_, _ in by_kind["accepted"]}
-    accepted |= {id_ for _, id_, outcome in by_kind["click"] if outcome in ("queued", "duplicate")}
-    answered = {text for texts in replies.values() for text in texts}
-    answered |= {id_ for _, _, id_ in by_kind["decided"]}
-    decisions = Counter(approval for approval, _ in {(a, c) for a, c, _ in by_kind["decided"]})
-    starts = {(text, attempt): at for _, text, attempt, at in by_kind["start"]}
+
+
+def with_no_fault(messages, conversations, has_rows):
+    notes = Notes()
+    bot = make_bot(MemoryStore(), notes, "inline", 60)
+    for message in messages:
+        bot.dispatch(message)
+    for asked in notes["tokens"]:
+        bot.dispatch(clicks(*asked)[0])
+    return endings(bot, conversations, [row for [row] in notes["row"]] * has_rows)
+
+
+def check(history, messages, bot, killed):
+    notes, has_rows = Notes(history), isinstance(bot.store, DatabaseStore)
+    # A turn whose worker died three times is set aside for an operator, by design.
+    set_aside = {turn.conversation for turn in bot.failed() if "died" in turn.error}
+    conversations = {message.conversation for message in messages} - set_aside
+    found = endings(bot, conversations, Rows(bot.store).names() if has_rows else [])
+    expected = with_no_fault(messages, conversations, has_rows)
+    decisions = Counter(approval for approval, _ in {(a, c) for a, c, _ in notes["decided"]})
+    starts = {(turn, attempt): at for _, turn, attempt, at in notes["start"]}
     recoveries = [at - starts[t, n - 1] for (t, n), at in starts.items() if (t, n - 1) in starts]
     return {
-        "accepted": len(accepted),
+        "messages": sum((each["wrong state"] or {}).get("messages", 0) for each in found.values()),
         "approvals": len(decisions),
-        "lost": len(accepted - answered - set_aside),
-        "out of order": sum(int(a) > int(b) for own in replies.values() for a, b in pairwise(own)),
-        "repeated entries": sum(len(own) - len(set(own)) for own in replies.values()),
+        **{k: sum(found[c][k] != expected[c][k] for c in conversations) for k in VIOLATIONS[:3]},
         "lost-lease writes": _stale_writes(history),
         "decided twice": sum(count > 1 for count in decisions.values()),
+        **_repeats(notes, killed),
         "set aside": len(set_aside),
         "reruns": sum(attempt > 1 for _, attempt in starts),
         "longest recovery": round(max(recoveries, default=0), 1),
     }
 
 
+def _repeats(notes, killed):
+    """An effect may repeat only if its process died or lost its lease before the record."""
+    recorded, lost, by_effect = set(notes["recorded"]), set(notes["lease lost"]), defaultdict(list)
+    for run in notes["effect"]:
+        by_effect[run[0]].append(run)
+    repeats = excused = 0
+    for runs in by_effect.values():
+        unrecorded = [
+            run for run in runs if run in lost or (run[2] in killed and run not in recorded)
+        ]
+        repeats += len(runs) - 1
+        excused += min(len(runs) - 1, len(unrecorded))
+    return {"needless repeats": repeats - excused, "repeats after a death or lost lease": excused}
+
+
 def _stale_writes(history):
-    """Writes that went through although a later run had started before they began."""
-    latest, doomed, count = {}, set(), 0
+    """Writes that went through although a later attempt had started before they began."""
+    latest, doomed, count = Counter(), set(), 0
     for kind, *entry in history:
         if kind in ("start", "writing", "wrote"):
-            conversation, run = entry[0], (int(entry[1]), entry[2])
+            _, turn, attempt = entry[:3]
             if kind == "start":
-                latest[conversation] = max(run, latest.get(conversation, run))
-            elif kind == "writing" and run < latest[conversation]:
-                doomed.add(run)
-            count += kind == "wrote" and run in doomed
+                latest[turn] = max(attempt, latest[turn])
+            elif kind == "writing" and attempt < latest[turn]:
+                doomed.add((turn, attempt))
+            count += kind == "wrote" and (turn, attempt) in doomed
     return count

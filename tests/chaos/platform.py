@@ -1,24 +1,29 @@
 """The sending side. Like a chat platform, it sends each event until it has been answered."""
 
 from collections import deque
+from dataclasses import replace
+from itertools import islice
 
 from chat_state import Click, Message
 
 
 class Platform:
     def __init__(self, rng, events, conversations, planned_faults):
-        faults = dict(
-            zip(rng.sample(range(events), len(planned_faults)), planned_faults, strict=True)
-        )
+        struck = rng.sample(range(events), len(planned_faults))
+        faults = {
+            n: [fault, rng.randrange(3)] for n, fault in zip(struck, planned_faults, strict=True)
+        }
         self._rng, self._asked = rng, set()
         self._twice = {str(number) for number in rng.sample(range(events), events // 5)}
         self._scripts = {f"c{number}": deque() for number in range(conversations)}
+        self.harmless = []
+        """The same messages in their order, with no fault planned."""
         for number in range(events):
             key = f"c{rng.randrange(conversations)}"
             data = {"fault": faults.get(number), "approval": number % 10 == 0}
             fields = {"id": str(number), "text": str(number), "conversation": key, "actor": key}
-            self._scripts[key].append(Message(is_mention=True, data=data, **fields))
-        self.sent = {key: [each.text for each in script] for key, script in self._scripts.items()}
+            self._scripts[key].append(message := Message(is_mention=True, data=data, **fields))
+            self.harmless.append(replace(message, data=data | {"fault": None}))
         self.ready = deque(script[0] for script in self._scripts.values() if script)
         self.answered = 0
 
@@ -35,12 +40,15 @@ class Platform:
         self.answered += 1
         script.popleft()
         # Often at once, so that the next message and the repeat meet this one's turn.
-        for follower in [*list(script)[:1], *[event] * (event.id in self._twice)]:
+        for follower in [*islice(script, 1), *[event] * (event.id in self._twice)]:
             (self.ready.appendleft if self._rng.random() < 0.7 else self.ready.append)(follower)
 
     def on_tokens(self, conversation, approval, tokens):
         if approval not in self._asked:
             self._asked.add(approval)
-            for choice, token in tokens.items():
-                fields = {"conversation": conversation, "actor": conversation, "token": token}
-                self.ready.appendleft(Click(id=f"{approval}:{choice}", **fields))
+            self.ready.extendleft(clicks(conversation, approval, tokens))
+
+
+def clicks(conversation, approval, tokens):
+    where = {"conversation": conversation, "actor": conversation}
+    return [Click(id=f"{approval}:{choice}", token=tokens[choice], **where) for choice in tokens]

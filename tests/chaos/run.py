@@ -1,132 +1,202 @@
-"""Keeps four workers fed, and hurts them."""
+"""Keeps the workers fed, and hurts them, their connections and their server."""
 
+import json
+import os
 import random
 import signal
 import time
+from collections import Counter
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from multiprocessing.connection import wait
 
-from chat_state import Channel, StoreConfig, TranscriptsConfig
 from chat_state.exceptions import StoreUnavailable
-from chat_state.runtime import registry
 from tests.chaos import worker
+from tests.chaos.bot import make_bot
 from tests.chaos.checker import check
 from tests.chaos.platform import Platform
+from tests.support import backends
 from tests.support.processes import FORK
+from tests.support.proxy import Proxy
+from tests.support.servers import Redis
 
-LEASE = 1.0
-FREEZE = 2.5 * LEASE
+DELIVERIES = ("inline", "celery")
 RESUME_EVERY = 0.25
-WORKERS = 4
+LOST_REPLIES = 0.005
+RAISING = 0.03
 
 
 @dataclass
-class Worker:
+class Process:
     child: object
-    pipe: object
+    pipe: object = None
+    """None for a Celery worker."""
     idle: bool = False
     event: object = None
-    thaw_at: float | None = None
 
 
 class Chaos:
-    def __init__(
-        self, store, children, tape, *, seed, events, conversations, faults, sabotage=None
-    ):
-        self.children, self.tape, self.sabotage = children, tape, sabotage
-        self.rng = rng = random.Random(seed)
-        options = {"concurrency": "serial", "lock_ttl": LEASE, "dedup_ttl": 3600}
-        registry.channels.pop("chaos", None)
-        self.channel = Channel(
-            "chaos", store=StoreConfig(adapter=store, transcripts=TranscriptsConfig(), **options)
-        )
-        # Half the faults strike inside a handler. The rest strike wherever the worker then is.
-        kinds = ["kill", "freeze"] * faults
-        self.platform = Platform(rng, events, conversations, kinds[: faults // 2])
-        moments = sorted(rng.sample(range(events), faults - faults // 2))
-        self.blind = list(zip(moments, kinds, strict=False))
-        self.faults = {"kill": 0, "freeze": 0}
-        self.workers = [self.spawn() for _ in range(WORKERS)]
+    """With ``calm`` no process is killed or frozen, and the lease outlasts the server's restart."""
 
-    def spawn(self):
-        ours, theirs = FORK.Pipe()
-        child = self.children.fork(
-            lambda: worker.serve(self.channel, self.tape, theirs, self.sabotage)
-        )
-        theirs.close()
-        return Worker(child, ours)
+    def __init__(
+        self,
+        backend,
+        store,
+        children,
+        tape,
+        *,
+        seed,
+        events,
+        conversations,
+        faults,
+        delivery="inline",
+        calm=False,
+        sabotage=None,
+    ):
+        self.backend, self.store, self.children, self.tape = backend, store, children, tape
+        self.delivery, self.sabotage, self.lease = delivery, sabotage, 30 if calm else 1
+        self.rng = rng = random.Random(seed)
+        # Half the kills and freezes strike inside a handler, the rest wherever the process then is.
+        signals = [] if calm else (["kill", "freeze"] * faults)[: faults // 2]
+        raises = ["raise"] * round(events * RAISING)
+        self.platform = Platform(rng, events, conversations, signals + raises)
+        blind = signals + (["cut"] * (faults // 2) + ["restart"]) * (backend != "sqlite")
+        self.blind = sorted(zip(rng.sample(range(events), len(blind)), blind, strict=True))
+        self.faults, self.killed, self.thaw_at = Counter(), set(), {}
 
     def run(self):
-        started = resumed_at = progressed_at = time.monotonic()
-        while time.monotonic() - progressed_at < 2 * FREEZE:
-            for pipe in wait([each.pipe for each in self.workers], 0.05):
-                self.hear(next(each for each in self.workers if each.pipe is pipe))
+        with ExitStack() as stack:
+            self.proxy = self.backend != "sqlite" and stack.enter_context(
+                Proxy(self.backend, self.store.key_prefix)
+            )
+            if self.proxy:
+                self.proxy.loss.value = LOST_REPLIES
+            if self.delivery == "celery":
+                from celery import Celery
+
+                broker = stack.enter_context(Redis("--appendonly", "no"))
+                self.celery = stack.enter_context(Celery(broker=broker.url))
+                self.celery.set_default()
+            self.bot = make_bot(self.store, self.tape, self.delivery, self.lease)
+            self.history = stack.enter_context(self.tape.path.open("rb"))
+            kinds = [True, True, *[self.delivery != "celery"] * 2]
+            self.processes = [self.spawn(takes_events) for takes_events in kinds]
+            started = time.monotonic()
+            self.drive()
+            for each in self.processes:
+                each.child.process.kill()
+            self.faults["lost replies"] = self.proxy and self.proxy.lost.value
+        seconds = round(time.monotonic() - started)
+        report = check(self.tape.read(), self.platform.harmless, self.bot, self.killed)
+        return report | self.faults | {"seconds": seconds}
+
+    def spawn(self, takes_events):
+        ours, theirs = FORK.Pipe()
+
+        def work():
+            worker.sabotage(self.sabotage)
+            store = self.proxy.store if self.proxy else self.store
+            bot = make_bot(store, self.tape, self.delivery, self.lease)
+            worker.serve(bot, theirs) if takes_events else worker.work_for_celery()
+
+        child = self.children.fork(work)
+        theirs.close()
+        return Process(child, ours if takes_events else None)
+
+    def drive(self):
+        resumed_at = progressed_at = time.monotonic()
+        while time.monotonic() - progressed_at < (5 if self.sabotage else 60):
+            pipes = {each.pipe: each for each in self.processes if each.pipe}
+            for pipe in wait(pipes, 0.02):
+                self.hear(pipes[pipe])
+            moved = self.read_tape()
             self.hurt()
             now = time.monotonic()
-            for each in (each for each in self.workers if each.idle and not each.thaw_at):
-                if now - resumed_at > RESUME_EVERY:
-                    resumed_at = now
-                    self.hand(each, None)
-                elif self.platform.ready:
+            if now - resumed_at > RESUME_EVERY and self.resume():
+                resumed_at = now
+            for each in self.free():
+                if self.platform.ready:
                     self.hand(each, self.platform.take())
-            if self.platform.ready or any(each.event or each.thaw_at for each in self.workers):
+            if moved or self.platform.ready or self.thaw_at or any(p.event for p in self.processes):
                 progressed_at = now
             elif self.is_drained():
-                break
-        for each in self.workers:
-            each.child.signal(signal.SIGKILL)
-        report = check(self.tape.read(), self.platform.sent, self.channel)
-        return report | self.faults | {"seconds": round(time.monotonic() - started)}
+                return
+
+    def free(self):
+        return [
+            each
+            for each in self.processes
+            if each.idle and each.child.process.pid not in self.thaw_at
+        ]
+
+    def resume(self):
+        if self.delivery == "celery":
+            return self.celery.send_task("chat_state.tasks.resume_turns", expires=1)
+        return any(self.hand(each, None) for each in self.free()[:1])
 
     def is_drained(self):
-        try:
-            busy = list(self.channel.store.storage.turns.busy(self.channel.scope))
-        except StoreUnavailable:
-            return False
-        return not busy and not any(each.pipe.poll() or not each.idle for each in self.workers)
+        with suppress(StoreUnavailable):
+            busy = list(self.store.storage.turns.busy(self.bot.scope))
+            return not busy and not self.read_tape()
 
     def hand(self, to, event):
         to.idle, to.event = False, event
-        try:
+        with suppress(OSError):
             to.pipe.send(event)
-        except OSError:
-            self.replace(to)
+        return True
 
     def hear(self, source):
-        try:
-            kind, *details = source.pipe.recv()
-        except (EOFError, OSError):
-            return self.replace(source)
-        if kind == "tokens":
-            self.platform.on_tokens(*details)
-        elif kind in self.faults:
-            self.count(source, kind)
-        else:
+        with suppress(EOFError, OSError):
+            kind = source.pipe.recv()
             self.settle(source, answered=kind == "answered")
             source.idle = kind == "idle"
-        return None
 
     def settle(self, source, *, answered):
         if event := source.event:
             (self.platform.on_answer if answered else self.platform.unanswered)(event)
         source.event = None
 
-    def replace(self, dead):
-        self.settle(dead, answered=False)
-        assert dead.child.was_killed(), dead.child.result()
-        self.workers[self.workers.index(dead)] = self.spawn()
+    def read_tape(self):
+        lines = self.history.readlines()
+        if lines and not lines[-1].endswith(b"\n"):
+            self.history.seek(-len(lines.pop()), os.SEEK_CUR)
+        for kind, *details in map(json.loads, lines):
+            if kind == "tokens":
+                self.platform.on_tokens(*details)
+            elif kind in ("kill", "freeze", "raise"):
+                self.count(kind, *details)
+        return bool(lines)
 
-    def count(self, victim, kind):
+    def count(self, kind, pid=None):
         self.faults[kind] += 1
-        victim.thaw_at = time.monotonic() + FREEZE if kind == "freeze" else None
+        if kind == "freeze":
+            self.thaw_at[pid] = time.monotonic() + 2.5 * self.lease
 
     def hurt(self):
-        for each in self.workers:
-            if each.thaw_at and each.thaw_at < time.monotonic():
-                each.thaw_at = None
-                each.child.signal(signal.SIGCONT)
-        awake = [each for each in self.workers if not each.thaw_at]
+        for number, each in enumerate(self.processes):
+            process = each.child.process
+            if not process.is_alive():
+                assert each.child.was_killed(), each.child.result()
+                self.killed.add(process.pid)
+                self.settle(each, answered=False)
+                self.processes[number] = self.spawn(bool(each.pipe))
+        for pid, at in list(self.thaw_at.items()):
+            if at < time.monotonic():
+                del self.thaw_at[pid]
+                if pid not in self.killed:
+                    os.kill(pid, signal.SIGCONT)
+        awake = [p for each in self.processes if (p := each.child.process.pid) not in self.thaw_at]
         if awake and self.blind and self.blind[0][0] < self.platform.answered:
-            victim, (_, kind) = self.rng.choice(awake), self.blind.pop(0)
-            victim.child.signal(signal.SIGKILL if kind == "kill" else signal.SIGSTOP)
-            self.count(victim, kind)
+            self.strike(self.blind.pop(0)[1], self.rng.choice(awake))
+
+    def strike(self, kind, pid):
+        if kind == "cut":
+            self.proxy.cut()
+        elif kind != "restart":
+            os.kill(pid, signal.SIGKILL if kind == "kill" else signal.SIGSTOP)
+        elif server := backends.started.get(self.backend):
+            server.stop()
+            server.start()
+        else:
+            return  # The server is the user's own.
+        self.count(kind, pid)

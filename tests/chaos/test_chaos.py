@@ -1,25 +1,44 @@
 import pytest
 
 from tests.chaos.checker import VIOLATIONS
-from tests.chaos.run import Chaos
+from tests.chaos.run import DELIVERIES, Chaos
 from tests.support.backends import DURABLE
 
 SMALL = {"seed": 1, "events": 150, "conversations": 6, "faults": 4}
+NONE = dict.fromkeys(VIOLATIONS, 0)
+
+
+@pytest.fixture
+def chaos(backend, store, children, tape):
+    return lambda **options: Chaos(backend, store, children, tape, **SMALL | options)
 
 
 @pytest.mark.backends(*DURABLE)
-def test_a_short_run_has_reruns_and_no_violation(store, children, tape):
-    report = Chaos(store, children, tape, **SMALL).run()
-    assert {key: report[key] for key in VIOLATIONS} == dict.fromkeys(VIOLATIONS, 0)
-    assert report["accepted"] >= 150 + report["approvals"] > 150
-    assert report["reruns"] >= 1
+@pytest.mark.parametrize(
+    "delivery", [DELIVERIES[0], *(pytest.param(d, marks=pytest.mark.slow) for d in DELIVERIES[1:])]
+)
+def test_a_short_run_has_reruns_and_no_violation(chaos, delivery):
+    report = chaos(delivery=delivery).run()
+    assert {key: report[key] for key in VIOLATIONS} == NONE
+    assert (report["messages"] == 150 or report["set aside"]) and report["approvals"] == 15
+    assert report["reruns"] > report["raise"] > 0
 
 
+@pytest.mark.slow
+@pytest.mark.backends("postgres", "mariadb", "redis")
+def test_with_no_kill_or_freeze_no_effect_repeats(chaos):
+    report = chaos(calm=True).run()
+    assert {key: report[key] for key in VIOLATIONS} == NONE
+    assert (report["messages"], report["repeats after a death or lost lease"]) == (150, 0)
+
+
+@pytest.mark.slow
 @pytest.mark.backends("sqlite")
 @pytest.mark.parametrize(
-    ("gone", "found"), [("fencing", "lost-lease writes"), ("recovery", "lost")]
+    ("gone", "found"),
+    [("fencing", "wrong state"), ("recovery", "wrong transcript"), ("steps", "needless repeats")],
 )
-def test_the_checker_notices_what_is_taken_out(store, children, tape, gone, found):
-    chaos = Chaos(store, children, tape, sabotage=gone, **SMALL)
-    chaos.blind.clear()  # One could kill the frozen worker's successor, or block it.
-    assert chaos.run()[found] > 0
+def test_the_checker_notices_what_is_taken_out(chaos, gone, found):
+    run = chaos(sabotage=gone)
+    run.blind.clear()  # One could kill the frozen worker's successor, or block it.
+    assert run.run()[found] > 0

@@ -1,67 +1,57 @@
-"""A worker: dispatches what it is handed, resumes when idle, and writes down all it does."""
+"""The processes of a chaos run: those that take the platform's events, and Celery's workers."""
 
+import logging
 import os
-import signal
-import time
 from contextlib import suppress
 
-from chat_state import Click
 from chat_state.exceptions import LeaseLost, StoreUnavailable
 from chat_state.runtime import lease
 from chat_state.runtime.turns import admission, transitions
-from tests.support.processes import die
+from tests.chaos.bot import Overloaded
 
-SABOTAGE = ("fencing", "recovery")
+SABOTAGE = ("fencing", "recovery", "steps")
 
 
-def _sabotage(what):
+def sabotage(what):
     if what == "fencing":
-        lease.Lease.write = lambda self, operation, step=None: operation(None)
-        lease.Lease.renew = lambda self: None
+        lease.Lease.fenced = lambda self, operation, step=None: operation(None)
+        lease.Lease.renew = lease.Lease.mark_lost = lease.Lease.record = lambda *arguments: None
     elif what == "recovery":
         due_at = transitions.due_at
         transitions.due_at = lambda turn, clock: due_at(turn, clock) + 3600 * bool(turn.owner)
+    elif what == "steps":
+        contents = lease.Lease.contents
+        lease.Lease.contents = lambda self: contents(self)._replace(steps={})
 
 
-def _add_handlers(channel, tape, pipe):
-    @channel.on_message
-    def answer(thread, message):
-        run = (message.conversation, message.text, thread.attempt)
-        tape.add("start", *run, time.monotonic())
-        fault = message.data["fault"] if thread.attempt == 1 else None
-        if fault:
-            pipe.send((fault,))
-            die() if fault == "kill" else os.kill(os.getpid(), signal.SIGSTOP)
-        time.sleep(0.002)
-        tape.add("writing", *run)
-        thread.set_state(run)
-        tape.add("wrote", *run)
-        thread.transcript.append(message.text)
-        if message.data["approval"]:
-            tokens = thread.approval("pay", message.text, choices=["approve", "deny"])
-            pipe.send(("tokens", message.conversation, message.text, tokens))
-
-    @channel.on_action("pay")
-    def pay(thread, action):
-        tape.add("decided", action.data, action.choice, action.click.id)
-
-
-def serve(channel, tape, pipe, sabotage):
-    _sabotage(sabotage)
-    _add_handlers(channel, tape, pipe)
+def serve(channel, pipe):
+    """Dispatches what it is handed, and resumes when it is handed nothing."""
     admit = admission.Admission.admit
 
     def admit_and_answer(self, *arguments):
         """Answer the platform as soon as the event is recorded, before its turn runs."""
         verdict = admit(self, *arguments)
-        kind = "click" if isinstance(self.event, Click) else "accepted"
-        tape.add(kind, self.event.conversation, self.event.id, verdict.outcome)
-        pipe.send(("answered",))
+        pipe.send("answered")
         return verdict
 
     admission.Admission.admit = admit_and_answer
     while True:
-        pipe.send(("idle",))
+        pipe.send("idle")
         event = pipe.recv()
-        with suppress(LeaseLost, StoreUnavailable):
+        with suppress(LeaseLost, StoreUnavailable, Overloaded):
             channel.dispatch(event) if event else channel.resume()
+
+
+def work_for_celery():
+    from celery import current_app
+
+    import chat_state.tasks  # noqa: F401
+
+    os.environ["CELERY_SKIP_CHECKS"] = (
+        "1"  # They use the database, and would not survive its faults.
+    )
+    quiet = {"without_mingle": True, "without_gossip": True, "without_heartbeat": True}
+    options = {"pool": "threads", "concurrency": 2, "prefetch_multiplier": 1, "quiet": True}
+    current_app.Worker(
+        loglevel=logging.CRITICAL, redirect_stdouts=False, **quiet, **options
+    ).start()

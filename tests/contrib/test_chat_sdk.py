@@ -21,7 +21,6 @@ from chat_sdk.types import (
 )
 
 from chat_state.contrib.chat_sdk import DjangoStateAdapter
-from chat_state.process.offload import offload
 from chat_state.testing.helpers import outlast, wait_until
 from tests.support import sites
 from tests.support.platforms import signed, slack_event
@@ -59,7 +58,7 @@ async def exercise(state, pass_time):
         await state.append_to_list("brief list", number, max_length=0, ttl_ms=20)
     await state.append_to_list("lifted", 1, ttl_ms=500)
     await state.append_to_list("lifted", 2)
-    await offload(pass_time)
+    await asyncio.to_thread(pass_time)
     seen += [await state.get(key) for key in ("brief", "zero", "new")]
     seen += [await state.get_list(key) for key in ("capped", "brief list", "lifted")]
     seen += [await state.extend_lock(brief, 9), bool(await state.acquire_lock("t", 9))]

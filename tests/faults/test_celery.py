@@ -4,10 +4,11 @@ import os
 import signal
 
 import pytest
-from django.db import transaction
+from django.db import connections, transaction
 
 from chat_state import TranscriptsConfig
 from chat_state.runtime.delivery.celery import RUN_TURN
+from chat_state.runtime.turns.recovery import resume_by_delivery
 from chat_state.testing.helpers import outlast, wait_until
 from tests.support import sites
 from tests.support.backends import DURABLE
@@ -31,9 +32,9 @@ def repeat_wake(channel):
 def deploy(backend, store, tape, broker, children, make_channel):
     """Starts a worker for channels with these options, and returns our side of them."""
 
-    def start(bots, *worker_options):
+    def start(bots, *worker_options, **settings):
         both = {name: ("celery", options) for name, options in bots.items()}
-        env = sites.project(backend, store, tape, both, CELERY_BROKER_URL=broker.url)
+        env = sites.project(backend, store, tape, both, CELERY_BROKER_URL=broker.url, **settings)
         sites.celery(children, APP, env, *sites.WORKER, *worker_options)
         made = [make_channel(name, delivery="celery", **options) for name, options in bots.items()]
         for channel in made:
@@ -172,3 +173,63 @@ def test_the_users_entry_wins_and_they_can_opt_out(backend, store, tape, childre
     )
     children.start("-c", script, env=sites.project(backend, store, tape, {}, **options)).wait()
     assert children.logs().strip() == str([5] if opted_out else [5, 15, 3600, 3600])
+
+
+@pytest.mark.backends("sqlite")
+def test_a_529_is_retried_by_a_delayed_message_and_soft_limits_do_not_cut_a_turn(deploy, tape):
+    [bot] = deploy({"bot": {"concurrency": "serial"}}, "-c", "1", CELERY_TASK_SOFT_TIME_LIMIT=0.2)
+    bot.dispatch(mention("a", data={"fail": 1, "work": 1.5}))
+    bot.dispatch(mention("b"))
+    assert tape.wait_for("end", 2) == [["a"], ["b"]]
+    assert [attempt for _, attempt, *_ in tape.read("start")] == [1, 2, 1]
+
+
+@pytest.mark.backends("postgres")
+def test_the_documented_settings_reuse_one_connection(deploy, tape):
+    database = connections["postgres"].settings_dict | {"CONN_MAX_AGE": 600}
+    settings = {"CELERY_DB_REUSE_MAX": 1000, "DATABASES": {"default": database}}
+    [bot] = deploy({"bot": {}}, "-c", "1", **settings)
+    for number in range(10):
+        bot.dispatch(mention(str(number), data={"orm": True}))
+    assert len({pid for [pid] in tape.wait_for("backend", 10)}) == 1
+
+
+@pytest.mark.backends("sqlite")
+@pytest.mark.parametrize("mode", ["serial", "parallel"])
+def test_the_broker_holds_few_messages_however_long_nobody_takes_them(
+    deploy, make_channel, broker, tape, mode
+):
+    from redis import Redis
+
+    bot, queue = make_channel(delivery="celery", concurrency=mode), Redis.from_url(broker.url)
+    bot.on_message(lambda thread, message: None)
+    for number in range(60):
+        bot.dispatch(mention(str(number), conversation=f"c{number % 3}"))
+        resume_by_delivery(bot.setup)
+    assert queue.llen("celery") <= 3 * 3 + 1
+    queue.flushall()
+    resume_by_delivery(bot.setup)
+    deploy({"bot": {"concurrency": mode}}, "--pool", "threads", "-c", "2")
+    assert len(tape.wait_for("end", 60)) == 60
+
+
+@pytest.mark.backends("sqlite")
+def test_a_schedule_that_is_assigned_late_keeps_ours(
+    backend, store, tape, broker, children, tmp_path
+):
+    (tmp_path / "late.py").write_text(
+        f"from {APP} import app\n"
+        "app.on_after_finalize.connect(lambda **_: app.conf.update(beat_schedule={}), weak=False)"
+    )
+    env = sites.project(backend, store, tape, {}, CELERY_BROKER_URL=broker.url)
+    beat = ("beat", "-l", "info", "-s", str(tmp_path / "schedule"))
+    sites.celery(children, "late", env | {"PYTHONPATH": str(tmp_path)}, *beat)
+    assert wait_until(lambda: children.logs().count("Sending due task chat_state.tasks.") >= 4)
+
+
+@pytest.mark.backends("sqlite")
+def test_a_hung_broker_does_not_keep_a_process_from_exiting(backend, store, tape, broker, children):
+    env = sites.project(backend, store, tape, {"bot": ("celery", {})}, CELERY_BROKER_URL=broker.url)
+    script = f"import {APP}; {sites.DISPATCH}"
+    broker.send_signal(signal.SIGSTOP)
+    assert children.start("-c", script, env=env).wait(60) == 0

@@ -5,7 +5,8 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 from django.db import connections
 
-from chat_state.process.threads import handler_pool, store_pool
+from chat_state.process.threads import handler_pool
+from chat_state.stores.database.side_connections import MAX_CONNECTIONS
 from chat_state.testing.helpers import wait_until
 from tests.support import sites
 from tests.support.servers import PgBouncer
@@ -81,7 +82,7 @@ def test_gunicorn_with_preload(environment, children, load):
 def test_asgi_with_a_sync_middleware_and_work_after_the_response(environment, children, load):
     env = environment(MIDDLEWARE=["tests.project.web.sync_middleware"])
     site = sites.uvicorn(children, "tests.project.web:asgi", env)
-    assert load(f"{site}later") <= len(CONVERSATIONS) + store_pool.size + 1
-    assert int(sites.fetch(f"{site}threads")[1]) <= store_pool.size + handler_pool.size + 1
+    assert load(f"{site}later") <= len(CONVERSATIONS) + MAX_CONNECTIONS
+    assert int(sites.fetch(f"{site}threads")[1]) <= MAX_CONNECTIONS + handler_pool.limit
     wait_until(lambda: open_connections() == 0)
     assert "Traceback" not in children.logs()

@@ -33,13 +33,14 @@ def own_store(backend, server):
             stack.enter_context(override_settings(CACHES=caches))
             yield stores.RedisStore(cache_alias="own")
             return
+        alias = f"own{server.port}"  # Our threads keep their connections by alias.
         defaults = connections.settings[backend] | {"OPTIONS": {}}
-        connections.settings["own"] = defaults | database_from_url(server.url)
-        stack.callback(connections.settings.pop, "own")
-        stack.callback(connections.__delitem__, "own")
+        connections.settings[alias] = defaults | database_from_url(server.url)
+        stack.callback(connections.settings.pop, alias)
+        stack.callback(connections.__delitem__, alias)
         stack.callback(connections.close_all)
-        call_command("migrate", "chat_state", database="own", verbosity=0)
-        yield stores.DatabaseStore(using="own")
+        call_command("migrate", "chat_state", database=alias, verbosity=0)
+        yield stores.DatabaseStore(using=alias)
 
 
 @pytest.mark.backends("postgres", "mariadb", "redis")
@@ -73,7 +74,7 @@ def test_a_crash_under_load_loses_nothing(make_channel, server, own_store, child
     for call in (own_store.get, own_store.is_subscribed, lambda k: own_store.set_if_absent(k, 1)):
         with pytest.raises(StoreUnavailable):
             call("k")
-    tape.wait_for("unavailable", 6)
+    tape.wait_for("unavailable", 3)
     server.start()
     tape.wait_for("accepted", len(tape.read("accepted")) + 30)
     tape.add("stop")

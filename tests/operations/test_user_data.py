@@ -104,14 +104,16 @@ def test_erasure_fences_off_a_running_turn(make_channel, gate):
 
     @channel.on_message
     def answer(thread, message):
-        gate.wait()
+        if message.actor == "U1":
+            gate.wait()
         thread.transcript.append("reply")
 
     with gate.holding(channel, mention()) as running:
         channel.dispatch(mention("theirs", actor="U2"))
         assert channel.erase_user("web:U1")["turns"] == 1
+        assert texts(channel.transcripts.list("web:U2")) == ["theirs", "reply"]
     assert isinstance(running.exception(), LeaseLost)
-    assert (channel.resume(), channel.transcripts.list("web:U1")) == (1, [])
+    assert (channel.resume(), channel.transcripts.list("web:U1")) == (0, [])
 
 
 @pytest.mark.backends("sqlite")

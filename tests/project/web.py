@@ -1,4 +1,5 @@
 import asyncio
+import json
 import threading
 
 from django.core.asgi import get_asgi_application
@@ -14,11 +15,19 @@ background = set()
 
 
 def event(request):
-    return mention(request.GET["text"], conversation=request.GET["conversation"])
+    return mention(
+        request.GET["text"],
+        conversation=request.GET["conversation"],
+        data=json.loads(request.GET.get("data", "null")),
+    )
 
 
 def sync_view(request):
     return HttpResponse(channels["bot"].dispatch(event(request)))
+
+
+async def async_view(request):
+    return HttpResponse(await channels["async"].adispatch(event(request)))
 
 
 async def after_the_response(request):
@@ -38,7 +47,12 @@ def threads(request):
     return HttpResponse(sum(t.name.startswith("chat_state") for t in threading.enumerate()))
 
 
-urlpatterns = [path("sync", sync_view), path("later", after_the_response), path("threads", threads)]
+urlpatterns = [
+    path("sync", sync_view),
+    path("async", async_view),
+    path("later", after_the_response),
+    path("threads", threads),
+]
 wsgi, asgi = get_wsgi_application(), get_asgi_application()
 
 

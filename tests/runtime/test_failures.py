@@ -127,6 +127,7 @@ def test_a_failed_transcript_write_loses_no_message(make_bot, store, runs, monke
     def down(*args):
         raise StoreUnavailable("down")
 
+    monkeypatch.setattr("chat_state.runtime.lease.PATIENCE", 0.05)
     monkeypatch.setattr(store.storage.transcripts, "append", down)
     with pytest.raises(StoreUnavailable):
         bot.dispatch(mention())
@@ -179,32 +180,57 @@ def test_an_async_handler_that_times_out_is_cancelled(make_channel, entry):
 
 
 @pytest.mark.parametrize("cancel_during", ["a", "b"])
-def test_cancelling_the_holder_loses_no_waiting_turn(make_channel, runs, cancel_during):
+def test_an_accepted_turn_outlives_a_caller_that_is_cancelled(make_channel, runs, cancel_during):
     channel = make_channel(concurrency="serial")
 
     async def main():
-        started, go = asyncio.Event(), asyncio.Event()
+        started, go, done = asyncio.Event(), asyncio.Event(), asyncio.Event()
+
+        async def reply(text):
+            if text == cancel_during:
+                started.set()
+                await go.wait()
+            runs.append(text)
 
         @channel.on_message
         async def answer(thread, message):
             if message.text == "a":
                 assert await channel.adispatch(mention("b")) == "queued"
-            if message.text == cancel_during:
-                started.set()
-                await go.wait()
-            runs.append(message.text)
+            await thread.aonce("reply", lambda: reply(message.text))
+            if message.text == "b":
+                done.set()
 
         holder = asyncio.create_task(channel.adispatch(mention("a")))
         await started.wait()
         holder.cancel()
-        await asyncio.sleep(0)
-        go.set()
         with pytest.raises(asyncio.CancelledError):
             await holder
+        go.set()
+        await done.wait()
 
     asyncio.run(main())
-    assert runs == (["b"] if cancel_during == "a" else ["a", "b"])
-    assert len(channel.failed()) == (cancel_during == "a")
+    wait_until(lambda: not list(channel.store.storage.turns.busy(channel.scope)))
+    assert (runs, channel.failed()) == (["a", "b"], [])
+
+
+def test_a_turn_whose_loop_closes_goes_on_in_the_background(make_channel, runs):
+    channel = make_channel()
+
+    async def main():
+        started = asyncio.Event()
+
+        @channel.on_message
+        async def answer(thread, message):
+            if thread.attempt == 1:
+                started.set()
+                await asyncio.Event().wait()
+            runs.append(thread.attempt)
+
+        channel.task = asyncio.create_task(channel.adispatch(mention()))
+        await started.wait()
+
+    asyncio.run(main())
+    assert (wait_until(lambda: runs), channel.failed()) == ([2], [])
 
 
 @pytest.mark.backends("sqlite", "memory")

@@ -1,12 +1,16 @@
 """The private names in ``chat_state.internals`` are still there, and still mean the same."""
 
 import asyncio
+import subprocess
+import sys
 import threading
+from contextvars import Context
 
-from asgiref.sync import async_to_sync
+from asgiref.sync import async_to_sync, sync_to_async
 from django.db import connection, transaction
 
 from chat_state import internals, models
+from chat_state.process.loop import shared_loop
 
 
 def test_a_test_cases_block_is_told_from_a_users(db):
@@ -26,3 +30,26 @@ def test_a_delete_is_one_statement(db, django_assert_num_queries):
     models.Subscription.objects.create(id="one", key="k")
     with django_assert_num_queries(1):
         assert internals.delete_in_one_statement(models.Subscription.objects.filter(id="one")) == 1
+
+
+def test_async_to_sync_can_be_given_a_loop_and_keeps_its_waiting_thread():
+    async def ask():
+        apart = internals.keeping_the_waiting_thread(sync_to_async(threading.current_thread)())
+        return asyncio.get_running_loop(), await asyncio.create_task(apart, context=Context())
+
+    (first, thread), (second, _) = shared_loop.call(ask), shared_loop.call(ask)
+    assert (first, thread) == (second, threading.current_thread())
+    assert async_to_sync(ask)()[0] is not first
+
+
+def test_a_hook_at_exit_can_still_use_an_executor():
+    script = (
+        "from chat_state.internals import before_threads_end\n"
+        "before_threads_end(lambda: pool.submit(print, 'ran').result())\n"
+        "from concurrent.futures import ThreadPoolExecutor; pool = ThreadPoolExecutor()"
+    )
+    assert subprocess.check_output([sys.executable, "-c", script], text=True) == "ran\n"
+
+
+def test_a_test_cases_guard_is_found(db):
+    assert "test" in internals.database_guard().__module__

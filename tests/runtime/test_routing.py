@@ -1,5 +1,6 @@
 import asyncio
 import logging
+import tracemalloc
 
 import pytest
 
@@ -147,3 +148,16 @@ def test_signals_and_logs_tell_of_turns_but_not_of_their_text(make_channel, hear
     assert heard == [started, dropped, finished, duplicate, started, failed]
     assert "KeyError" in caplog.text
     assert secret not in caplog.text
+
+
+@pytest.mark.backends("memory")
+@pytest.mark.parametrize("size", [MAX_BYTES - 1, 12 * MAX_BYTES])
+def test_a_text_that_is_too_long_is_refused_before_it_is_copied(bot, size):
+    event = mention("x" * size + "\xe9", id="long")
+    tracemalloc.start()
+    try:
+        with pytest.raises(InvalidValue, match="8 MiB"):
+            bot.dispatch(event)
+        assert tracemalloc.get_traced_memory()[1] < 5 * MAX_BYTES
+    finally:
+        tracemalloc.stop()

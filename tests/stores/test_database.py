@@ -2,17 +2,21 @@
 
 import asyncio
 import time
+import unittest
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from asgiref.sync import async_to_sync
-from django.db import connections, transaction
+from django.core.exceptions import ImproperlyConfigured
+from django.core.management import call_command
+from django.db import IntegrityError, connections, transaction
 from django.db.models.signals import pre_delete
-from django.test import override_settings
+from django.test import SimpleTestCase, override_settings
 
-from chat_state import models
+from chat_state import TranscriptsConfig, models
 from chat_state.exceptions import StoreUnavailable
 from chat_state.stores import DatabaseStore
+from chat_state.stores.database.side_connections import MAX_CONNECTIONS
 from chat_state.testing.helpers import outlast, wait_until
 from tests.support.backends import DATABASES
 from tests.support.events import mention
@@ -153,5 +157,54 @@ def test_our_own_connections_close_when_idle(store):
             cursor.execute(count)
             return cursor.fetchone()[0]
 
-        assert open_connections() <= 6
+        assert open_connections() <= 1 + MAX_CONNECTIONS
         assert wait_until(lambda: open_connections() == 1)
+
+
+def test_a_lasting_integrity_error_is_no_outage(store):
+    with pytest.raises(IntegrityError):
+        store.storage.turns.database.run(
+            lambda c: models.Lock.objects.using(c.alias).create(id="no times")
+        )
+
+
+def test_an_async_test_that_may_not_use_the_database_cannot(store):
+    asyncio.run(store.aset("leaves an idle connection", 1))
+
+    class Theirs(SimpleTestCase):
+        async def test_it(self):
+            await store.aset("k", 1)
+
+    result = unittest.TestResult()
+    unittest.defaultTestLoader.loadTestsFromTestCase(Theirs).run(result)
+    assert "not allowed in SimpleTestCase" in result.failures[0][1]
+    assert store.get("k") is None
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"TENANT_APPS": ["chat_state.apps.ChatStateConfig"]},
+        {"TENANT_TYPES": {"public": {"APPS": []}, "shop": {"APPS": ["chat_state"]}}},
+    ],
+)
+def test_a_schema_for_each_tenant_is_refused(store, setting):
+    with override_settings(**setting):
+        assert [error.id for error in store.check(deploy=False)] == ["chat_state.E007"]
+        with pytest.raises(ImproperlyConfigured, match="SHARED_APPS"):
+            store.get("k")
+
+
+@pytest.mark.parametrize("form", ["json", "xml"])
+def test_any_text_survives_dumpdata(store, make_channel, tmp_path, form):
+    channel, odd = make_channel(transcripts=TranscriptsConfig()), "\0\ud800\ufdd00041"
+    entries = models.TranscriptEntry.objects.using(store.using).filter(prefix=store.key_prefix)
+    channel.thread(odd, user_id="u").transcript.append(odd)
+    file, where = str(tmp_path / f"dump.{form}"), {"database": store.using, "verbosity": 0}
+    only = {"format": form, "primary_keys": str(entries.get().pk)}
+    call_command("dumpdata", "chat_state.TranscriptEntry", output=file, **only, **where)
+    entries.delete()
+    call_command("loaddata", file, **where)
+    assert [(entry.text, entry.conversation) for entry in channel.transcripts.list("u")] == [
+        (odd, odd)
+    ]

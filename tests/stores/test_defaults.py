@@ -28,7 +28,8 @@ class Counting(MemoryStore):
         return super().set(key, value, ttl)
 
 
-def test_an_outage_at_any_write_leaves_no_half_recorded_turn(make_channel):
+def test_an_outage_at_any_write_leaves_no_half_recorded_turn(make_channel, monkeypatch):
+    monkeypatch.setattr("chat_state.stores.outages._PAUSES", (3600,))
     for fail_at in count(1):
         store = Counting()
         channel = make_channel(adapter=store, concurrency="serial")

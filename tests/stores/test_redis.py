@@ -5,7 +5,8 @@ from django.test import override_settings
 
 from chat_state import TranscriptsConfig
 from chat_state.exceptions import StoreUnavailable
-from chat_state.testing.helpers import wait_until
+from chat_state.runtime.sweeps import sweep
+from chat_state.testing.helpers import outlast, wait_until
 from tests.support import backends
 from tests.support.events import click, mention
 from tests.support.servers import Redis, free_port
@@ -94,3 +95,39 @@ def test_all_expires_to_nothing_without_listing_keys(make_channel, protocol):
             assert channel.export_user("web:U1")["actions"]
             wait_until(lambda: store.cleanup_expired() and client.dbsize() == 0)
         assert "cmdstat_keys" not in client.info("commandstats")
+
+
+@pytest.mark.parametrize(
+    ("key_prefix", "expected"),
+    [("chat_state", ["chat_state.E008"]), ("bot", ["chat_state.W005"]), ("bot:staging", [])],
+)
+def test_a_caches_key_prefix_is_not_taken_for_ours(key_prefix, expected):
+    with caches(chat_state=settings.CACHES["chat_state"] | {"KEY_PREFIX": "staging"}):
+        assert [
+            each.id for each in redis_store(key_prefix=key_prefix).check(deploy=False)
+        ] == expected
+
+
+def test_a_full_server_can_still_be_emptied(make_channel):
+    from django_redis import get_redis_connection
+
+    with Redis() as server, caches(chat_state=backends.redis_cache(server.url)):
+        store, client = redis_store(), get_redis_connection("chat_state")
+        channel = make_channel(adapter=store, transcripts=TranscriptsConfig(), failed_retention=600)
+        brief = make_channel("brief", adapter=store, failed_retention=0.05)
+        for each, actor in ((channel, "U1"), (channel, "U2"), (brief, "U3")):
+            each.on_message(fail)
+            with pytest.raises(ZeroDivisionError):
+                each.dispatch(mention(actor, actor=actor))
+        outlast(store)
+        client.config_set("maxmemory", 1)
+        with pytest.raises(StoreUnavailable, match="memory"):
+            channel.dispatch(mention("one more"))
+        assert channel.discard(channel.failed()[0].turn_id)
+        assert channel.erase_user("web:U2") == {"transcripts": 1, "turns": 1, "actions": 1}
+        assert sweep(store, "cleanup_expired")["turns"] == 1
+
+
+def fail(thread, message):
+    thread.callback("more", None)
+    raise ZeroDivisionError

@@ -85,7 +85,7 @@ def with_step(fence, name):
 def test_a_conversation_that_was_never_seen(turns, conversation):
     snapshot = turns.load(conversation, digest("turn"), digest("action"))
     assert snapshot[3:] == (Head(), False, False, None, None, None, None)
-    assert turns.find(digest("turn")) is turns.contents(digest("turn")) is None
+    assert (turns.find([digest("turn")]), turns.contents(digest("turn"))) == ([], None)
 
 
 def test_a_commit_needs_the_version_that_was_loaded(turns, conversation):
@@ -94,7 +94,7 @@ def test_a_commit_needs_the_version_that_was_loaded(turns, conversation):
         commit(turns, conversation)
         turn = waiting(conversation, name)
         assert not turns.commit(stale, change(stale, add=[(turn, "{}")]))
-        assert turns.find(turn.id) is None
+        assert turns.find([turn.id]) == []
 
 
 def random_turn(rng, conversation, name, position):
@@ -110,7 +110,7 @@ def random_turn(rng, conversation, name, position):
                 "ready_at": None,
                 "position": None,
                 "error": ODD,
-                "is_click": True,
+                "needs_operator": True,
             },
         ]
     )
@@ -312,3 +312,19 @@ def test_a_turn_sees_its_own_entries_and_those_from_before_it_first_ran(
 def test_jobs_are_marked(store):
     store.storage.jobs.mark("job")
     assert store.storage.jobs.last_runs() == {"job": pytest.approx(store.now(), abs=100)}
+
+
+def test_many_leases_are_renewed_together_and_the_lost_are_left_out(store, turns, scope):
+    fences, until = [], round(store.now()) + 600
+    for number, lease_until in enumerate([until, until, until, 5.0]):
+        conversation = scope.conversation(str(number))
+        fields = {"status": "running", "ready_at": None, "owner": f"owner {number}"}
+        turn = waiting(conversation, "t", lease_until=lease_until, **fields)
+        commit(turns, conversation, add=[(turn, "{}")])
+        fences.append(Fence(turn.id, turn.owner))
+    first, second, taken, _ = fences
+    fences[2] = taken._replace(owner="an earlier one")
+    lengths = dict(zip(fences, [2000, 4000, 2000, 2000], strict=True))
+    assert turns.renew_all(lengths) == pytest.approx({first: 2000, second: 4000}, abs=100)
+    left = {first: 2000, second: 4000, taken: 600}
+    assert turns.time_left([*fences, taken]) == pytest.approx(left, abs=100)

@@ -28,6 +28,7 @@ ALL = [*SHARED, "memory"]
 
 urls: dict[str, str] = {}
 skipped: dict[str, str] = {}
+started: dict[str, Server] = {}
 
 
 def redis_cache(url: str) -> dict[str, Any]:
@@ -50,7 +51,8 @@ def configure(stack: ExitStack, names: list[str] | None = None, *, throwaway: bo
         elif reason := server.missing():
             skipped[name] = reason
         else:
-            urls[name] = stack.enter_context(SERVERS[name]()).url
+            started[name] = own = stack.enter_context(SERVERS[name]())
+            urls[name] = own.url
 
     folder = stack.enter_context(tempfile.TemporaryDirectory(prefix="chat-state-"))
     databases = {name: database_from_url(urls[name]) for name in urls.keys() & DATABASES}

@@ -16,6 +16,9 @@ class Gate:
         self._entered.set()
         assert self._open.wait(60)
 
+    def open(self):
+        self._open.set()
+
     @contextmanager
     def holding(self, channel, event):
         def dispatch():

@@ -136,7 +136,9 @@ class MariaDB(Server):
         return f"mysql://root@127.0.0.1:{self.port}/test"
 
     def _options(self) -> list[str]:
-        return ["--no-defaults", f"--datadir={self.folder}/data", "--innodb-log-file-size=32M"]
+        # In a shared folder, each server that starts deletes the others' temporary tables.
+        folders = [f"--datadir={self.folder}/data", f"--tmpdir={self.folder}"]
+        return ["--no-defaults", *folders, "--innodb-log-file-size=32M"]
 
     def prepare(self) -> None:
         self.run("mariadb-install-db", *self._options(), "--auth-root-authentication-method=normal")
@@ -175,6 +177,29 @@ class Redis(Server):
         with socket.create_connection(("127.0.0.1", self.port)) as probe:
             probe.sendall(b"PING\r\n")
             return probe.recv(5) == b"+PONG"
+
+
+class Sentinel(Redis):
+    """Watches ``primary`` under the name "main", and fails over only when it is told to."""
+
+    def __init__(self, primary: Redis) -> None:
+        super().__init__()
+        self._primary = primary
+
+    def prepare(self) -> None:
+        (self.folder / "conf").write_text(f"sentinel monitor main 127.0.0.1 {self._primary.port} 1")
+        (self.folder / "conf").chmod(0o666)
+
+    def command(self) -> list[str]:
+        return [
+            "redis-server",
+            "conf",
+            "--sentinel",
+            "--port",
+            str(self.port),
+            "--bind",
+            "127.0.0.1",
+        ]
 
 
 class PgBouncer(Server):

@@ -10,6 +10,10 @@ from tests.support import backends
 from tests.support.servers import free_port
 
 WORKER = ("worker", "--without-mingle", "--without-gossip", "--without-heartbeat", "-l", "info")
+DISPATCH = (
+    "import django; django.setup(); from chat_state.runtime.registry import channels; "
+    "from tests.support.events import mention; print(channels['bot'].dispatch(mention()))"
+)
 
 
 def need(server):
@@ -36,9 +40,9 @@ def project(backend, store, tape, bots, **settings):
     return backends.child_environment(backend, store.key_prefix, **own | settings)
 
 
-def fetch(url, body=None, headers=None):
+def fetch(url, body=None, headers=None, timeout=60):
     try:
-        with urlopen(Request(url, body, headers or {}), timeout=60) as response:
+        with urlopen(Request(url, body, headers or {}), timeout=timeout) as response:
             return response.status, response.read().decode()
     except HTTPError as error:
         with error:

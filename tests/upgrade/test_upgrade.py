@@ -7,6 +7,7 @@ import subprocess
 import sys
 import tarfile
 from collections import Counter
+from uuid import uuid4
 
 import pytest
 from django.conf import settings
@@ -39,16 +40,16 @@ def release(tmp_path_factory):
 
 @pytest.fixture
 def empty_database(backend, tmp_path):
-    """The alias "old", which has no tables yet."""
+    """The alias of one that has no tables yet."""
     alias = backends.alias_of(backend) if backend in backends.DATABASES else "default"
-    server, name = connections[alias], f"test_old_{os.getpid()}"
+    server, name = connections[alias], f"test_old_{uuid4().hex}"
     if server.vendor != "sqlite":
         server.cursor().execute(f"CREATE DATABASE {name}")
     own = {"NAME": str(tmp_path / name) if server.vendor == "sqlite" else name}
-    connections.settings["old"] = server.settings_dict | own
-    yield connections.settings["old"]
-    connections["old"].close()
-    del connections["old"], connections.settings["old"]
+    connections.settings[name] = server.settings_dict | own
+    yield name
+    connections[name].close()
+    del connections[name], connections.settings[name]
     if server.vendor != "sqlite":
         server.cursor().execute(f"DROP DATABASE {name}")
 
@@ -59,7 +60,10 @@ def upgraded(backend, store, release, empty_database):
     if backend == "eleven":
         options = {"path": str(store.path), "key_prefix": store.key_prefix}
         setting = {"BACKEND": "eleven.FileStore", "OPTIONS": options}
-    theirs = {"DATABASES": {"default": empty_database}, "CACHES": settings.CACHES}
+    theirs = {
+        "DATABASES": {"default": connections.settings[empty_database]},
+        "CACHES": settings.CACHES,
+    }
     subprocess.run(
         [
             sys.executable,
@@ -72,8 +76,8 @@ def upgraded(backend, store, release, empty_database):
     )
     if backend not in backends.DATABASES:
         return store
-    call_command("migrate", "chat_state", database="old", verbosity=0)
-    return DatabaseStore(using="old", key_prefix=store.key_prefix)
+    call_command("migrate", "chat_state", database=empty_database, verbosity=0)
+    return DatabaseStore(using=empty_database, key_prefix=store.key_prefix)
 
 
 @pytest.mark.parametrize("found_by", ["resume", "the next event"])

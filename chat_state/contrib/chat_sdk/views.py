@@ -8,8 +8,9 @@ from django.core.exceptions import ImproperlyConfigured
 from django.http import HttpRequest, HttpResponse
 
 from chat_state.contrib._shared import View, plain_response, webhook
-from chat_state.contrib.chat_sdk.loop import background
+from chat_state.contrib.chat_sdk.loop import keep
 from chat_state.exceptions import StoreUnavailable
+from chat_state.process.loop import shared_loop
 
 
 class _Headers(dict[str, str]):
@@ -36,7 +37,7 @@ def webhook_view(chat: Chat, adapter_name: str) -> View:
         raise ImproperlyConfigured(f"This Chat has no adapter named {adapter_name!r}.")
 
     async def handle(request: _Request) -> dict[str, Any]:
-        options = WebhookOptions(wait_until=background.keep)
+        options = WebhookOptions(wait_until=keep)
         answer: dict[str, Any] = await chat.webhooks[adapter_name](request, options)
         if answer.get("status", 200) < 300:
             # chat-sdk first uses its state after it has answered, too late to ask for a retry.
@@ -47,7 +48,7 @@ def webhook_view(chat: Chat, adapter_name: str) -> View:
         headers = _Headers({name.lower(): value for name, value in request.headers.items()})
         given = _Request(request.method or "", request.build_absolute_uri(), headers, request.body)
         try:
-            answer = background.run(handle(given))
+            answer = shared_loop.run_apart(handle(given))
         except UnicodeDecodeError:
             return plain_response("The body is not UTF-8.", 400)
         except StoreUnavailable:

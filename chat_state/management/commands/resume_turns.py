@@ -9,7 +9,7 @@ from chat_state.runtime import registry, sweeps
 class Command(ChatStateCommand):
     """``manage.py resume_turns``."""
 
-    help = "Run the turns that nobody holds, such as those of a worker that died."
+    help = "Run the turns that are due, such as those of a worker that died."
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument("--channel", action="append", help="Only this one. May be repeated.")

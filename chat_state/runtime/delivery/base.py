@@ -1,10 +1,13 @@
 """What the turn engine asks of a delivery."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
 from typing import ClassVar
 
 from chat_state.runtime.config import Rules
-from chat_state.stores.records import Turn
+from chat_state.runtime.retry import Retry
+from chat_state.stores import StateStore
+from chat_state.stores.records import Scope, Turn
 
 
 class Delivery(ABC):
@@ -17,7 +20,10 @@ class Delivery(ABC):
     """Whether its turns run in other processes."""
 
     def __init__(self, rules: Rules) -> None:
-        self.rules = rules
+        # A caller that gets the error can try again itself. With any other delivery, nobody would.
+        retry = rules.retry or (None if self.answers_caller else Retry())
+        self.rules = rules._replace(retry=retry)
+        """The channel's rules, with the defaults that depend on its delivery."""
 
     @abstractmethod
     def runs_in_caller(self) -> bool:
@@ -29,3 +35,10 @@ class Delivery(ABC):
 
         It never raises and never waits long, since resume makes up for a call that is lost.
         """
+
+    def wake_again(
+        self, store: StateStore, scope: Scope, wakes: Sequence[Callable[[], None]]
+    ) -> None:
+        """Make up for lost wakes. Each of these calls ``wake`` for a conversation that is due."""
+        for wake in wakes:
+            wake()

@@ -2,7 +2,9 @@
 
 import logging
 import os
+from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
+from functools import partial
 from importlib.util import find_spec
 from time import monotonic
 from typing import Any
@@ -11,19 +13,20 @@ from chat_state.exceptions import InvalidValue
 from chat_state.process.threads import Pool
 from chat_state.runtime.config import Rules
 from chat_state.runtime.delivery.base import Delivery
-from chat_state.stores.records import Turn
+from chat_state.stores import StateStore
+from chat_state.stores.records import Scope, Turn
 
 logger = logging.getLogger("chat_state")
 
 RUN_TURN = "chat_state.tasks.run_turn"
 # Slack waits 3 s for the webhook, and a broker that is down can take a client far longer.
 _PATIENCE = 1.0
-# Messages still being tried. A process waits for these before it exits, so keep them few.
+# Messages still being tried. Any more would only wait behind them.
 _MAX_OVERDUE = 16
 # After a timeout, this is how long a hung handler may still occupy a prefork child.
 _KILL_AFTER = 30
-# Beat sends fresh messages all the time, so under a backlog the old ones only lengthen it.
-_EXPIRY = 300
+# For a broker that cannot say how long its queue is: when to take a round of wakes for lost.
+_ROUND_LOST_AFTER = 300
 
 _pool = Pool("broker", 4)
 _overdue: list[Future[Any]] = []
@@ -51,20 +54,58 @@ class CeleryDelivery(Delivery):
         return bool(_app().conf.task_always_eager)
 
     def wake(self, turn: Turn, at: float) -> None:
-        conversation, delay = turn.conversation, max(0, at - monotonic())
+        self._send(turn.conversation.channel, turn.conversation.key, turn.id, at - monotonic())
+
+    def wake_again(
+        self, store: StateStore, scope: Scope, wakes: Sequence[Callable[[], None]]
+    ) -> None:
+        """Only once the last round has left the broker, or a backlog would grow with every beat.
+
+        A round ends with an empty message, whose arrival shows that. So does a short queue.
+        """
+        runs = store.storage.jobs.last_runs()
+        sent_at = runs.get(f"round sent {scope.id}", 0)
+        if sent_at > runs.get(_received(scope), 0):
+            length = _queue_length()
+            is_recent = store.now() - sent_at < _ROUND_LOST_AFTER
+            if is_recent if length is None else length >= len(wakes):
+                return
+        store.storage.jobs.mark(f"round sent {scope.id}")
+        super().wake_again(store, scope, wakes)
+        self._send(scope.channel, "", "", 0)
+
+    def _send(self, channel: str, key: str, turn_id: str, delay: float) -> None:
+        # Both limits, or the project's own for all tasks would cut turn_timeout short.
+        limit = self.rules.turn_timeout + _KILL_AFTER
+        limits = {"time_limit": limit, "soft_time_limit": limit - _KILL_AFTER / 2}
         try:
-            _publish(
-                (conversation.channel, conversation.key, turn.id),
-                countdown=delay or None,
-                expires=delay + _EXPIRY,
-                time_limit=self.rules.turn_timeout + _KILL_AFTER,
-            )
+            _publish((channel, key, turn_id), countdown=delay if delay > 0 else None, **limits)
         except Exception as error:
             logger.warning(
                 "No worker was woken for channel %r; its turns wait for resume_turns: %r",
-                conversation.channel,
+                channel,
                 error,
             )
+
+
+def end_of_round(store: StateStore, scope: Scope) -> None:
+    """A worker has received the empty message."""
+    store.storage.jobs.mark(_received(scope))
+
+
+def _received(scope: Scope) -> str:
+    return f"round received {scope.id}"
+
+
+def _queue_length() -> int | None:
+    queue = _app().amqp.router.route({}, RUN_TURN)["queue"]
+    with _app().connection_for_write() as connection:
+        try:
+            declared = connection.channel().queue_declare(queue=queue.name, passive=True)
+        except Exception as error:
+            # On Redis an empty queue does not exist.
+            return 0 if "NOT_FOUND" in str(error) else None
+    return int(declared.message_count)
 
 
 def _publish(arguments: tuple[str, ...], **options: Any) -> None:
@@ -73,7 +114,7 @@ def _publish(arguments: tuple[str, ...], **options: Any) -> None:
         raise TimeoutError("the broker has not taken the earlier messages")
     # One more try replaces a connection that a restart of the broker has broken.
     options |= {"ignore_result": True, "retry_policy": {"max_retries": 1, "interval_start": 0}}
-    publish = _pool.executor.submit(_app().send_task, RUN_TURN, arguments, **options)
+    publish = _pool.submit(partial(_app().send_task, RUN_TURN, arguments, **options))
     # While the broker is known to be slow, nobody else waits to find that out.
     if not wait([publish], 0 if _overdue else _PATIENCE).done:
         _overdue.append(publish)

@@ -49,7 +49,8 @@ class TurnEntries:
         if not self._earlier:
             return {}
         own = len(self._earlier) + self._added
-        return {entry.step_id: entry for entry in self._storage.page(self._query, None, own)}
+        page = self._log.read(lambda: self._storage.page(self._query, None, own))
+        return {entry.step_id: entry for entry in page}
 
     def _withdraw_abandoned(self) -> None:
         for step_id in self.abandoned:

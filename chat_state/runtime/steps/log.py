@@ -11,7 +11,6 @@ from chat_state.runtime.lease import Lease
 from chat_state.stores.codec import decode, dump
 from chat_state.stores.ids import digest
 from chat_state.stores.records import EMPTY, Fence, Step
-from chat_state.stores.storage import StepRecorded
 
 T = TypeVar("T")
 Record = dict[str, Any]
@@ -87,10 +86,11 @@ class StepLog:
         """Call a storage method under the lease. True if it finds its step recorded already."""
         if self.lease is None:
             return operation(None)
-        try:
-            return self.lease.write(operation, step)
-        except StepRecorded:
-            return True
+        return self.lease.write(operation, step)
+
+    def read(self, call: Callable[[], T]) -> T:
+        """Call a storage method that only reads."""
+        return self.lease.call(call) if self.lease else call()
 
     @contextmanager
     def inside(self, name: str) -> Iterator[None]:

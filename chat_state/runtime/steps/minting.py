@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Sequence
+from functools import partial
 from itertools import count
 from typing import Any
 
@@ -69,10 +70,9 @@ class Minter:
             if step_id not in self._log.earlier:
                 break
             earlier: list[str] = self._log.earlier[step_id]["result"]
-            stored = self._setup.turns.load(
-                self._conversation, action_id=self._id_of(earlier)
-            ).action
-            same = stored and _meaning(name, Terms.unpack(stored.terms)) == meaning
+            load = partial(self._setup.turns.load, self._conversation, "", self._id_of(earlier))
+            terms = (stored := self._log.read(load).action) and Terms.unpack(stored.terms)
+            same = terms and _meaning(name, terms) == meaning
             if same and step_id not in self._reused:
                 self._reused.add(step_id)
                 return earlier

@@ -3,6 +3,7 @@
 import threading
 from collections.abc import Callable
 from inspect import isawaitable, iscoroutine
+from itertools import count
 from typing import Any
 
 from chat_state.exceptions import ChatStateError, InvalidValue
@@ -15,7 +16,7 @@ from chat_state.stores import StateStore
 from chat_state.stores.arguments import check_key
 from chat_state.stores.ids import digest
 from chat_state.stores.records import Step
-from chat_state.stores.storage import StepRecorded
+from chat_state.stores.storage import StepRecorded, TransactionLost
 
 
 class Once:
@@ -57,8 +58,7 @@ class Once:
         if record is None:
             # Even with no result to keep: the effect has happened, and must not repeat.
             record = result.keep(value)
-            step = self._step(name, step_id, record)
-            await caller.store(self._log.write, lease.extend, step)
+            await caller.store(lease.record, self._step(name, step_id, record))
         return result.give(record)
 
     def _take(self, name: str, atomic: bool) -> None:
@@ -98,13 +98,22 @@ class Once:
     def _run_atomically(
         self, lease: Lease, name: str, step_id: str, fn: Callable[[], Any], result: Result
     ) -> Record:
-        try:
+        tries = count()
+
+        def transaction() -> Record:
+            # The connection may have been lost after the commit.
+            if next(tries) and (stored := lease.contents().steps.get(step_id)):
+                return read_step(stored)
             with self._turns.users_transaction(lease.turn.id) as add_step:
                 with self._log.inside(name):
                     value = _not_awaitable(name, fn())
                 record = result.keep(value)
                 result.give(record)  # If this raises, the rows go too, and the step can run again.
-                lease.write(add_step, self._step(name, step_id, record))
+                lease.fenced(add_step, self._step(name, step_id, record))
+            return record
+
+        try:
+            record = lease.call(transaction, on=TransactionLost)
         except StepRecorded:
             if name in self._provisional:
                 raise _used_twice(name) from None

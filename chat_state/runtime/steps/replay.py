@@ -40,8 +40,7 @@ class Replay:
 
     def __init__(self, log: StepLog, kind: str, load: Callable[[], str | None], save: Save) -> None:
         self._log, self._kind, self._save = log, kind, save
-        self.present = load
-        """Reads the stored value, whatever the earlier attempts read."""
+        self._load = load
         self._mutex, self._order = threading.Lock(), count()
         self._seen: str | None = None
         self._reads: dict[tuple[str, ...], _Reads] = {}
@@ -54,6 +53,10 @@ class Replay:
             self._ahead[record["call"]] = record
             self._earlier_reads |= record["reads"]
         log.on_skip.append(self._on_skip)
+
+    def present(self) -> str | None:
+        """The stored value, whatever the earlier attempts read."""
+        return self._log.read(self._load)
 
     def read(self) -> str | None:
         """What an earlier attempt read at this point, or else the stored value."""

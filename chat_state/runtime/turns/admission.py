@@ -6,15 +6,17 @@ from typing import NamedTuple
 from chat_state.exceptions import InvalidValue
 from chat_state.runtime import actions, tokens
 from chat_state.runtime.events import Action, Click, Event, Message, Outcome
-from chat_state.runtime.payloads import Payload
+from chat_state.runtime.payloads import Payload, check_size
 from chat_state.runtime.setup import Setup
-from chat_state.runtime.turns import transitions
+from chat_state.runtime.turns import failures, transitions
 from chat_state.runtime.turns.execution import Claim
 from chat_state.runtime.turns.transitions import LeaseTerms
 from chat_state.stores.arguments import optional_seconds
-from chat_state.stores.codec import encode
 from chat_state.stores.ids import digest
-from chat_state.stores.records import Change, Snapshot, StoredAction, Turn
+from chat_state.stores.records import AWAITS_SUBSCRIPTION, Change, Snapshot, StoredAction, Turn
+
+# The second makes up for a first that was lost. More would only fill the broker in an outage.
+_MOST_WAKES = 2
 
 
 class Ask(Enum):
@@ -39,6 +41,8 @@ class Verdict(NamedTuple):
     claim: Claim | None = None
     runnable: bool = False
     """Whether the conversation now has a turn that anyone may claim."""
+    to_wake: Turn | None = None
+    """That turn, unless a worker has most likely been woken for it already."""
 
 
 Ruling = tuple[Verdict | Question, Change | None]
@@ -50,7 +54,7 @@ class Admission:
     def __init__(self, setup: Setup, event: Event) -> None:
         if not isinstance(event, Message | Click):
             raise InvalidValue(f"dispatch takes a Message or a Click, not {type(event).__name__}.")
-        encode(event.data)
+        check_size(event)
         self._setup, self._rules, self._scope = setup, setup.rules, setup.scope
         self.event = event
         self.conversation = self._scope.conversation(event.conversation)
@@ -75,7 +79,7 @@ class Admission:
         known = snapshot.turn
         if known and known.is_expired(snapshot.clock):
             return None, transitions.forget(snapshot, known)
-        if known and known.status == "failed" and not known.needs_operator:
+        if known and transitions.is_rerun_by_redelivery(known):
             return self._enqueue(snapshot, known)
         if known or snapshot.event_finished:
             return self._refuse(snapshot, Outcome.DUPLICATE)
@@ -111,7 +115,9 @@ class Admission:
         if rival and self.answers.get(Ask.OVERLAP) != "force":
             return self._refuse(snapshot, Outcome.DROPPED)
         # A decided click must run, and a follow-up that may yet be ignored must not end a turn.
-        superseded = rival if rival and not rival.is_click and not awaits_subscription else None
+        superseded = (
+            rival if rival and rival.kind == "message" and not awaits_subscription else None
+        )
         alone = snapshot.head.unfinished == bool(superseded)
         may_run = not awaits_subscription and (alone or self._rules.mode == "parallel")
         lease = self._lease if may_run else None
@@ -120,21 +126,27 @@ class Admission:
         if not isinstance(what, Turn) and Ask.USER not in self.answers:
             return Question(Ask.USER, snapshot), None
 
-        turn = what if isinstance(what, Turn) else self._new_turn(stored)
+        turn = what if isinstance(what, Turn) else self._new_turn(stored, awaits_subscription)
         payload = None if isinstance(what, Turn) else Payload(what, self.answers[Ask.USER]).pack()
         writes = transitions.enqueue(
             snapshot,
             self._rules,
             turn,
             payload=payload,
-            awaits_subscription=awaits_subscription,
+            follow_ups=failures.follow_ups_of(self._setup.turns, [turn]),
             lease=lease,
             superseded=superseded,
             decided=stored and self._decided(snapshot, stored, what, turn),
         )
         claim = Claim.after(snapshot, writes) if lease else None
-        runnable = may_run or bool(superseded or transitions.next_turn(snapshot, self._rules))
-        return Verdict(Outcome.QUEUED, claim, runnable), writes
+        earlier = None if superseded else transitions.next_turn(snapshot, self._rules)
+        if earlier:
+            to_wake = earlier if writes.head.waiting <= _MOST_WAKES else None
+        elif superseded and not alone:
+            [to_wake] = self._setup.turns.unfinished(self.conversation)[1:2] or [superseded]
+        else:
+            to_wake = writes.saved[0] if may_run else None
+        return Verdict(Outcome.QUEUED, claim, bool(earlier or to_wake), to_wake), writes
 
     def _rival(self, snapshot: Snapshot) -> Turn | None:
         """The turn for whose sake drop mode would drop this event."""
@@ -143,12 +155,12 @@ class Admission:
             return None
         return None if transitions.is_dead(front, snapshot.clock) else front
 
-    def _new_turn(self, stored: StoredAction | None) -> Turn:
+    def _new_turn(self, stored: StoredAction | None, awaits_subscription: bool) -> Turn:
         return Turn(
             self.conversation,
             self.turn_id,
-            "waiting",
-            is_click=stored is not None,
+            AWAITS_SUBSCRIPTION if awaits_subscription else "waiting",
+            kind="click" if stored else "message",
             dedup_ttl=max(self._rules.dedup_ttl, optional_seconds(self.event.dedup_ttl) or 0),
             user_ref=self._scope.user_ref(self.answers[Ask.USER]),
             subject_ref=stored.user_ref if stored else "",
@@ -169,4 +181,6 @@ class Admission:
         )
 
     def _refuse(self, snapshot: Snapshot, outcome: Outcome | None) -> Ruling:
-        return Verdict(outcome, runnable=bool(transitions.next_turn(snapshot, self._rules))), None
+        turn = transitions.next_turn(snapshot, self._rules)
+        is_stranded = turn and turn.status == "running" and snapshot.head.waiting < _MOST_WAKES
+        return Verdict(outcome, None, bool(turn), turn if is_stranded else None), None

@@ -9,6 +9,7 @@ from chat_state.runtime.events import Event, Outcome, optional_identifier
 from chat_state.runtime.setup import Setup
 from chat_state.runtime.turns import wrapper
 from chat_state.runtime.turns.admission import Admission, Ask, Question, Verdict
+from chat_state.runtime.turns.claims import lease_terms
 from chat_state.runtime.turns.execution import Attempt
 from chat_state.runtime.turns.runner import Runner
 from chat_state.stores.records import Snapshot
@@ -27,6 +28,7 @@ class Dispatch:
         self._admission = admission = Admission(setup, event)
         self._runner = Runner(setup, admission.conversation, admission.turn_id)
         self._attempt: Attempt | None = None
+        self._runs_here = False
 
     async def run(self, caller: Caller) -> Outcome:
         """Admit the event, get its conversation going, and say what became of it."""
@@ -35,8 +37,13 @@ class Dispatch:
             self._admission.answers[verdict.ask] = await self._ask(caller, verdict.ask)
             verdict = await caller.store(self._admit, verdict.snapshot)
 
-        if await self._runner.run(caller, self._attempt) if self._attempt else verdict.runnable:
+        if self._attempt:
+            if await self._runner.run(caller, self._attempt):
+                await self._runner.proceed(caller)
+        elif self._runs_here and verdict.runnable:
             await self._runner.proceed(caller)
+        elif verdict.to_wake:
+            await self._runner.proceed(caller, verdict.to_wake)
 
         if verdict.outcome is None:
             raise QueueFull(
@@ -46,13 +53,20 @@ class Dispatch:
         own = self._runner.own
         if not (own and verdict.outcome == Outcome.QUEUED and self._setup.delivery.answers_caller):
             return verdict.outcome
+        if own.will_retry:
+            return Outcome.QUEUED
         if own.error:
             raise own.error
         return Outcome.HANDLED
 
     def _admit(self, earlier: Snapshot | None) -> Verdict | Question:
-        runs_here = self._setup.delivery.answers_caller and wrapper.may_start()
-        verdict = self._admission.admit(self._runner.lease_terms() if runs_here else None, earlier)
+        delivery = self._setup.delivery
+        self._runs_here = delivery.runs_in_caller()
+        lease = (
+            lease_terms(self._setup) if delivery.answers_caller and wrapper.may_start() else None
+        )
+        with self._runner.releasing_an_unknown_claim(lambda found: getattr(found, "claim", None)):
+            verdict = self._admission.admit(lease, earlier)
         if isinstance(verdict, Verdict):
             self._attempt = verdict.claim and self._runner.attempt(verdict.claim)
             if signal := _SIGNALS.get(verdict.outcome):

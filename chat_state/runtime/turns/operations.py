@@ -3,36 +3,22 @@
 Those that take a store, and no ``Setup``, also reach the data of a channel that was removed.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
-from datetime import UTC, datetime
 
 from chat_state.process.callers import Caller
-from chat_state.runtime.events import Event
-from chat_state.runtime.payloads import Payload
+from chat_state.runtime.events import FailedTurn, identifier
+from chat_state.runtime.payloads import Failure, Payload
 from chat_state.runtime.setup import Setup
-from chat_state.runtime.turns import transitions
+from chat_state.runtime.turns import failures, recovery, transitions
 from chat_state.runtime.turns.runner import Runner
 from chat_state.stores import StateStore
 from chat_state.stores.arguments import check_key
 from chat_state.stores.ids import is_digest
 from chat_state.stores.records import Change, Conversation, Scope, Snapshot, Turn
+from chat_state.stores.storage import TurnStorage
 
 Transition = Callable[[Snapshot, Turn], Change]
-
-
-@dataclass(frozen=True)
-class FailedTurn:
-    """A turn that waits for ``retry`` or ``discard``."""
-
-    turn_id: str
-    conversation: str
-    event: Event
-    user_id: str | None
-    attempt: int
-    error: str
-    """The traceback."""
-    failed_at: datetime
 
 
 def live_failures(store: StateStore, scope: Scope) -> Iterator[Turn]:
@@ -46,30 +32,71 @@ def failed(setup: Setup) -> list[FailedTurn]:
     found = []
     for turn in live_failures(setup.store, setup.scope):
         if contents := setup.turns.contents(turn.id):
-            stored, when = Payload.unpack(contents.payload), turn.failed_at or 0
-            about = (turn.id, turn.conversation.key, stored.event, stored.user_id, turn.attempt)
-            found.append(FailedTurn(*about, turn.error, datetime.fromtimestamp(when, UTC)))
+            payload = Payload.for_listing(contents.payload, turn.id, turn.conversation.key)
+            found.append(payload.failed(Failure.of(turn)))
     return sorted(found, key=lambda turn: turn.failed_at)
 
 
-async def retry(setup: Setup, caller: Caller, turn_id: str) -> bool:
+async def retry(setup: Setup, turn_id: str, caller: Caller) -> bool:
     """Queue a failed turn again, and get it going."""
-    turn = await caller.store(
-        _change_failed, setup.store, setup.scope, turn_id, transitions.requeue
-    )
-    if turn:
-        await Runner(setup, turn.conversation).proceed(caller)
+    turn = await caller.store(_find, setup.store, setup.scope, turn_id)
+    return turn is not None and await _retry(setup, caller, [turn]) > 0
+
+
+async def retry_failed(setup: Setup, key: str | None, caller: Caller) -> int:
+    """The same for all of a channel's or a conversation's failed turns. Counts them."""
+
+    key = None if key is None else identifier(key, "conversation")
+
+    def chosen() -> list[Turn]:
+        turns = live_failures(setup.store, setup.scope)
+        return [turn for turn in turns if key in (None, turn.conversation.key)]
+
+    return await _retry(setup, caller, await caller.store(chosen))
+
+
+async def _retry(setup: Setup, caller: Caller, turns: list[Turn]) -> int:
+    ids: defaultdict[Conversation, list[str]] = defaultdict(list)
+    for turn in sorted(turns, key=lambda turn: turn.arrival):
+        ids[turn.conversation].append(turn.id)
+    counts = {each: await caller.store(_requeue, setup.turns, each, ids[each]) for each in ids}
+    await recovery.proceed_all(setup, caller, [each for each, count in counts.items() if count])
+    return sum(counts.values())
+
+
+def _requeue(turns: TurnStorage, conversation: Conversation, ids: list[str]) -> int:
+    def decide(snapshot: Snapshot) -> tuple[int, Change | None]:
+        def still_failed(turn_ids: list[str]) -> list[Turn]:
+            return [turn for turn in turns.find(turn_ids) if _is_failed(turn, snapshot.clock)]
+
+        found = still_failed(ids)
+        reports = still_failed([transitions.report_id(t) for t in found if t.failure_reported])
+        found = [turn for turn in found if turn.id not in {report.id for report in reports}]
+        follow_ups = failures.follow_ups_of(turns, found)
+        return len(found), transitions.requeue(
+            snapshot, found, follow_ups, reports
+        ) if found else None
+
+    return turns.transact(conversation, decide, ids[0])
+
+
+def discard(store: StateStore, scope: Scope, turn_id: str) -> Turn | None:
+    """Delete a failed turn, and return it. Its event stays a duplicate."""
+    turn = _find(store, scope, turn_id)
+    return turn if turn and _remove(store, turn, _is_failed) else None
+
+
+async def discard_and_proceed(setup: Setup, turn_id: str, caller: Caller) -> bool:
+    """The same. The follow-ups that waited for it are then judged."""
+    turn = await caller.store(discard, setup.store, setup.scope, turn_id)
+    if turn and turn.follow_ups:
+        await recovery.proceed_all(setup, caller, [turn.conversation])
     return turn is not None
-
-
-def discard(store: StateStore, scope: Scope, turn_id: str) -> bool:
-    """Delete a failed turn. Its event stays a duplicate."""
-    return _change_failed(store, scope, turn_id, transitions.finish) is not None
 
 
 def erase(store: StateStore, turn: Turn) -> bool:
     """Delete a turn in any status. If it is running, that fences it off."""
-    return _change(store, turn.conversation, turn.id, transitions.finish, lambda turn, clock: True)
+    return _remove(store, turn, lambda turn, clock: True)
 
 
 def release(
@@ -98,17 +125,21 @@ def revoke(store: StateStore, conversation: Conversation, action_id: str) -> boo
     return store.storage.turns.transact(conversation, decide, action_id=action_id)
 
 
-def _change_failed(
-    store: StateStore, scope: Scope, turn_id: str, transition: Transition
-) -> Turn | None:
-    def is_failed(turn: Turn, clock: float) -> bool:
-        return turn.status == "failed" and not turn.is_expired(clock)
+def _is_failed(turn: Turn, clock: float) -> bool:
+    return turn.status == "failed" and not turn.is_expired(clock)
 
-    turn_id = check_key(turn_id, "turn_id")
-    found = store.storage.turns.find(turn_id) if is_digest(turn_id) else None
-    if found is None or found.conversation.scope != scope.id:
-        return None
-    return found if _change(store, found.conversation, turn_id, transition, is_failed) else None
+
+def _find(store: StateStore, scope: Scope, turn_id: str) -> Turn | None:
+    found = store.storage.turns.find([turn_id]) if is_digest(check_key(turn_id, "turn_id")) else []
+    return next((turn for turn in found if turn.conversation.scope == scope.id), None)
+
+
+def _remove(store: StateStore, turn: Turn, applies: Callable[[Turn, float], bool]) -> bool:
+    def transition(snapshot: Snapshot, turn: Turn) -> Change:
+        follow_ups = failures.follow_ups_of(store.storage.turns, [turn])
+        return transitions.discard(snapshot, turn, follow_ups)
+
+    return _change(store, turn.conversation, turn.id, transition, applies)
 
 
 def _change(

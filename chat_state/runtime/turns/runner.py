@@ -1,133 +1,194 @@
-"""Claims a conversation's turns and runs them, one after another."""
+"""Runs a conversation's turns one after another, or has a worker woken for them."""
 
+import asyncio
 import logging
-from functools import partial
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import Context
 from time import monotonic
-from typing import NamedTuple
 
-from django.db import connections
-
-from chat_state import signals
-from chat_state.exceptions import LeaseLost, StoreUnavailable
-from chat_state.process.callers import Caller, run_blocking
-from chat_state.process.threads import adopt_thread
-from chat_state.runtime.lease import lease_length
+from chat_state.exceptions import StoreUnavailable
+from chat_state.process.callers import Caller, LoopCaller, detach, run_blocking, run_on_loop
+from chat_state.process.testing import in_isolated_test
+from chat_state.process.threads import background_pool, helper_pool
 from chat_state.runtime.setup import Setup
-from chat_state.runtime.turns import transitions, wrapper
-from chat_state.runtime.turns.execution import Attempt, Claim, Ending
-from chat_state.runtime.turns.transitions import MAX_DEATHS, LeaseTerms
-from chat_state.stores.ids import new_owner
-from chat_state.stores.records import AWAITS_SUBSCRIPTION, Change, Conversation, Snapshot, Turn
+from chat_state.runtime.turns import claims, transitions, wrapper
+from chat_state.runtime.turns.ending import Ending
+from chat_state.runtime.turns.execution import Attempt, Claim
+from chat_state.stores.records import Change, Conversation, Snapshot, Turn
+from chat_state.stores.transaction import CommitUnknown
 
 logger = logging.getLogger("chat_state")
 
-_DIED = f"The turn's worker died, or lost the store, {MAX_DEATHS} times while running it."
-
-
-class _PassedOver(NamedTuple):
-    """A turn that left the queue without running."""
-
-    turn: Turn
-    error: BaseException | None
+# A third of the 30 s after which gunicorn, by default, kills a request.
+CALLERS_TIME = 10.0
 
 
 class Runner:
-    """Works on one conversation. ``own_id`` is the turn of the caller's own event."""
+    """Works on one conversation, for a caller that has its own things to do, or for a worker."""
 
-    def __init__(self, setup: Setup, conversation: Conversation, own_id: str = "") -> None:
-        self._setup, self._conversation, self._own_id = setup, conversation, own_id
-        self._rules = setup.rules
+    def __init__(
+        self, setup: Setup, conversation: Conversation, own_id: str = "", *, is_worker: bool = False
+    ) -> None:
+        """``own_id`` is the turn of the caller's own event."""
+        self._setup, self._conversation = setup, conversation
+        self._own_id, self._is_worker = own_id, is_worker
         self.own: Ending | None = None
         """How the caller's own turn ended, if it ran here."""
         self.count = 0
+        self._time_for_others = CALLERS_TIME if own_id else math.inf
 
-    def lease_terms(self) -> LeaseTerms:
-        """The lease to ask for in one claim."""
-        return LeaseTerms(new_owner(), lease_length(self._setup.store, self._rules))
+    # Getting turns going
 
-    def attempt(self, claim: Claim) -> Attempt:
-        """Call this in the thread that made the claim, so that renewal starts at once."""
-        return Attempt(self._setup, claim, self._stand_in)
+    async def proceed(self, caller: Caller, turn: Turn | None = None) -> None:
+        """Run or wake, as the delivery says. If that fails, resume will. ``turn`` saves a load."""
+        with self._leaving_an_outage_to_resume():
+            if await caller.store(self._wake_unless_run_here, turn):
+                await self.drain(caller)
+
+    def hand_over(self) -> None:
+        """Go on in the background, for a caller that cannot."""
+        fresh = Runner(self._setup, self._conversation)
+        background_pool.start(lambda: run_blocking(fresh.proceed))
+
+    def wake(self, turn: Turn | None = None) -> None:
+        """Tell the delivery of the next turn, and when it is due."""
+
+        def decide(snapshot: Snapshot) -> tuple[tuple[Turn, float] | None, Change | None]:
+            rules, clock = self._setup.rules, snapshot.clock
+            if turn := transitions.next_turn(snapshot, rules):
+                return (turn, snapshot.read_at), None
+            turn, found = transitions.upcoming(snapshot, rules), None
+            if turn and turn.status != "running":
+                found = turn, snapshot.read_at + transitions.due_at(turn, clock) - clock
+            return found, transitions.postpone_due_time(snapshot, rules)
+
+        if wrapper.put_off(self.wake):
+            return
+        found = (turn, 0.0) if turn else self._setup.turns.transact(self._conversation, decide)
+        if found:
+            self._setup.delivery.wake(*found)
+
+    def _wake_unless_run_here(self, turn: Turn | None) -> bool:
+        if not (runs_here := self._setup.delivery.runs_in_caller()):
+            self.wake(turn)
+        return runs_here
+
+    @contextmanager
+    def _leaving_an_outage_to_resume(self) -> Iterator[None]:
+        try:
+            yield
+        except StoreUnavailable as error:
+            logger.warning("Turns of channel %r wait for resume: %s", self._setup.name, error)
+
+    # Running them
+
+    async def drain(self, caller: Caller) -> None:
+        """Run turns until none is due, or until the caller has given enough of its time."""
+        while not caller.cancellation and self._time_for_others > 0:
+            if not await self.run_next(caller):
+                return
+        if isinstance(caller, LoopCaller) and not caller.cancellation:
+            detach(self._go_on_on_this_loop(), context=Context())
+        else:
+            self.hand_over()
+
+    async def run_next(self, caller: Caller, only: str | None = None) -> bool:
+        """Run the next turn, unless ``only`` names another, and say whether to go on."""
+        found = await caller.store(self._claim, only, False)
+        if found is not claims.Blocked.NEEDS_QUARANTINE:
+            return isinstance(found, Attempt) and await self.run(caller, found)
+        quarantine = claims.quarantine()
+        if not quarantine.acquire(blocking=False):
+            self._time_for_others -= 0.1
+            await caller.sleep(0.1)
+            return True
+        try:
+            found = await caller.store(self._claim, only, True)
+            return isinstance(found, Attempt) and await self.run(caller, found)
+        finally:
+            quarantine.release()
+
+    async def answer_wake(self, caller: Caller, turn_id: str) -> None:
+        """Run the turn that a delivery named. A wake that comes late or twice does nothing."""
+        if await self.run_next(caller, turn_id):
+            await self.proceed(caller)
 
     async def run(self, caller: Caller, attempt: Attempt) -> bool:
-        """Run one turn, and say whether to go on."""
-        own = attempt.turn.id == self._own_id
-        ending = await attempt.run(caller, own=own)
+        """Run one claimed turn, and say whether to go on."""
+        if attempt.turn.id == self._own_id:
+            self._stand_in_if_hung(attempt)
+            self.own = ending = await attempt.run(caller, own=True)
+        else:
+            started_at = monotonic()
+            ending = await self._run_apart(caller, attempt)
+            self._time_for_others -= monotonic() - started_at
         self.count += 1
-        if own:
-            self.own = ending
         if isinstance(ending.error, SystemExit | KeyboardInterrupt):
             raise ending.error
         return ending.more
 
-    async def run_next(self, caller: Caller, only: str | None = None) -> bool:
-        """Claim and run the next turn. With ``only``, do nothing unless that turn is next."""
-        attempt = await caller.store(self._claim, only)
-        return attempt is not None and await self.run(caller, attempt)
+    def attempt(self, claim: Claim) -> Attempt:
+        """Call this in the thread that made the claim, so that renewal starts at once."""
+        return Attempt(self._setup, claim, self.hand_over)
 
-    async def drain(self, caller: Caller) -> None:
-        """Run turns until none is due."""
-        while await self.run_next(caller):
-            pass
-
-    async def proceed(self, caller: Caller) -> None:
-        """Get recorded turns going, as the channel's delivery says. If that fails, resume will."""
+    @contextmanager
+    def releasing_an_unknown_claim(self, claim_in: Callable[[object], object]) -> Iterator[None]:
+        """A claim that was made, with its reply lost, would else be counted as a worker's death."""
         try:
-            if self._setup.delivery.runs_in_caller():
-                await self.drain(caller)
-            else:
-                await caller.store(self.wake)
-        except StoreUnavailable as error:
-            logger.warning("Turns of channel %r wait for resume: %s", self._setup.name, error)
+            yield
+        except CommitUnknown as unknown:
+            if isinstance(claim := claim_in(unknown.result), Claim):
+                helper_pool.start(self.attempt(claim).release)
+            raise
 
-    def wake(self) -> None:
-        """Tell the delivery of the conversation's next turn."""
-
-        def decide(snapshot: Snapshot) -> tuple[Turn | None, Change | None]:
-            if turn := transitions.next_turn(snapshot, self._rules):
-                return turn, None
-            return None, transitions.postpone_due_time(snapshot, self._rules)
-
-        if wrapper.put_off(self.wake):
-            return
-        if turn := self._setup.turns.transact(self._conversation, decide):
-            self._setup.delivery.wake(turn, monotonic())
-
-    def _claim(self, only: str | None) -> Attempt | None:
-        if wrapper.put_off(lambda: run_blocking(self.drain)):
+    def _claim(self, only: str | None, in_quarantine: bool) -> Attempt | claims.Blocked | None:
+        if wrapper.put_off(lambda: run_blocking(self.drain)) or not wrapper.may_start():
             return None
-        transact = self._setup.turns.transact
-        while found := transact(self._conversation, partial(self._decide, only)):
-            if isinstance(found, Claim):
-                return self.attempt(found)
-            if found.error:
-                wrapper.notify_turn(signals.turn_failed, self._setup, found.turn, error=found.error)
-            only = None
-        return None
+        if in_isolated_test():
+            self._time_for_others = math.inf
+        with self.releasing_an_unknown_claim(lambda result: result):
+            found = claims.claim_next(
+                self._setup, self._conversation, only, in_quarantine=in_quarantine
+            )
+        if found is claims.Blocked.TOO_EARLY:
+            self.wake()
+        if not isinstance(found, Claim):
+            return found
+        attempt = self.attempt(found)
+        # Workers wake one another for parallel turns, so a backlog needs few messages.
+        if only and self._setup.rules.mode == "parallel" and found.snapshot.head.waiting:
+            with self._leaving_an_outage_to_resume():
+                self.wake()
+        return attempt
 
-    def _decide(
-        self, only: str | None, snapshot: Snapshot
-    ) -> tuple[Claim | _PassedOver | None, Change | None]:
-        rules = self._rules
-        if (turn := transitions.next_turn(snapshot, rules)) is None:
-            return None, transitions.postpone_due_time(snapshot, rules)
-        if only not in (None, turn.id):
-            return None, None
-        if turn.status == AWAITS_SUBSCRIPTION and not snapshot.subscribed:
-            return _PassedOver(turn, None), transitions.forget(snapshot, turn)
-        if transitions.is_poison(turn):
-            error = LeaseLost(_DIED)
-            return _PassedOver(turn, error), transitions.fail_poison(snapshot, rules, turn, error)
-        writes = transitions.claim(snapshot, rules, turn, self.lease_terms())
-        return Claim.after(snapshot, writes), writes
-
-    def _stand_in(self, hung: Attempt) -> None:
-        """The thread that held the conversation hangs, so this one ends its turn and goes on."""
-        adopt_thread()
+    async def _run_apart(self, caller: Caller, attempt: Attempt) -> Ending:
+        in_this_thread = self._is_worker or isinstance(caller, LoopCaller)
+        if in_this_thread:
+            self._stand_in_if_hung(attempt)
+        hung = None if in_this_thread else attempt.lease.hung
         try:
-            if hung.time_out().more:
-                run_blocking(Runner(self._setup, self._conversation).proceed)
-        except StoreUnavailable as error:
-            logger.warning("A timeout in channel %r went unrecorded: %s", self._setup.name, error)
-        finally:
-            connections.close_all()
+            return await wrapper.apart(caller, self._setup, attempt.run, hung) or attempt.end()
+        except asyncio.CancelledError:
+            if not attempt.has_started:  # The loop is closing.
+                helper_pool.start(attempt.release)
+            raise
+
+    def _stand_in_if_hung(self, attempt: Attempt) -> None:
+        """A handler that blocks cannot be stopped, so another thread ends its turn and goes on."""
+
+        def stand_in() -> None:
+            if attempt.end().more:
+                self.hand_over()
+
+        attempt.lease.hung.add_done_callback(lambda hung: helper_pool.start(stand_in))
+
+    async def _go_on_on_this_loop(self) -> None:
+        """The handlers' clients may be bound to it. But a loop that served one call now closes."""
+        try:
+            await asyncio.sleep(0.1)
+        except asyncio.CancelledError:
+            self.hand_over()
+            raise
+        await run_on_loop(self._setup.store, Runner(self._setup, self._conversation).proceed)

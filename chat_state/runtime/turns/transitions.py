@@ -4,14 +4,18 @@ A transition takes a ``Snapshot`` and gives the ``Change`` to commit against it.
 """
 
 import traceback
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from chat_state.runtime.config import Rules
 from chat_state.stores.changes import change
+from chat_state.stores.ids import digest
 from chat_state.stores.records import AWAITS_SUBSCRIPTION, Change, Snapshot, StoredAction, Turn
 
 # Twice can be bad luck, such as two deploys. The third time, the turn itself is the suspect.
 MAX_DEATHS = 3
+# A platform redelivers for as long as it gets errors, which from a broken handler is for ever.
+_MAX_ATTEMPTS_BY_REDELIVERY = 5
 _MAX_ERROR_LENGTH = 20_000
 
 
@@ -30,9 +34,20 @@ def is_dead(turn: Turn, clock: float) -> bool:
     return turn.lease_until is not None and turn.lease_until <= clock
 
 
-def is_poison(turn: Turn) -> bool:
-    """Of a turn that is due: whether it has now lost too many workers to be given another."""
-    return _deaths(turn) >= MAX_DEATHS
+def lives_left(turn: Turn) -> int:
+    """Of a turn that is due: how many more workers it may lose."""
+    return MAX_DEATHS - with_death_counted(turn).deaths
+
+
+def with_death_counted(turn: Turn) -> Turn:
+    """Of a turn that is due: if it is running, its worker has died."""
+    return turn._replace(deaths=turn.deaths + (turn.status == "running"))
+
+
+def is_rerun_by_redelivery(turn: Turn) -> bool:
+    """Whether its event, if that came again, would run it again."""
+    is_open = not turn.needs_operator and turn.attempt < _MAX_ATTEMPTS_BY_REDELIVERY
+    return turn.status == "failed" and is_open
 
 
 def due_at(turn: Turn, clock: float) -> float:
@@ -66,33 +81,37 @@ def enqueue(
     turn: Turn,
     *,
     payload: str | None,
-    awaits_subscription: bool,
+    follow_ups: Sequence[Turn],
     lease: LeaseTerms | None,
     superseded: Turn | None,
     decided: StoredAction | None,
 ) -> Change:
     """Put a turn at the back of the queue, and with a ``lease`` start it at once.
 
-    A new turn has a ``payload``. One without is a failed turn whose event came again.
+    A new turn has a ``payload``. One without is a failed turn whose event came again, and
+    its ``follow_ups`` come back behind it.
     """
     queued = _queued(snapshot, turn)
-    if awaits_subscription:
-        queued = queued._replace(status=AWAITS_SUBSCRIPTION, ready_at=None)
-    elif lease:
+    if lease:
         queued = _started(snapshot, queued, lease)
     writes = change(
         snapshot,
         add=[(queued, payload)] if payload else [],
-        update=[] if payload else [(turn, queued)],
+        update=[] if payload else [(turn, queued), *_back_in(snapshot, follow_ups, 1)],
         finish=[superseded] if superseded else [],
         action=decided,
     )
     return _with_due_time(snapshot, rules, writes)
 
 
-def requeue(snapshot: Snapshot, turn: Turn) -> Change:
-    """An operator gives a failed turn another run, at the back of the queue."""
-    return change(snapshot, update=[(turn, _queued(snapshot, turn))])
+def requeue(
+    snapshot: Snapshot, failed: Sequence[Turn], follow_ups: Sequence[Turn], reports: Sequence[Turn]
+) -> Change:
+    """An operator gives failed turns a fresh start, at the back and in their order of arrival.
+
+    ``reports`` are failed ``on_failure`` turns about them, which now have nothing to say.
+    """
+    return change(snapshot, update=_back_in(snapshot, [*failed, *follow_ups]), finish=reports)
 
 
 # Running
@@ -100,19 +119,29 @@ def requeue(snapshot: Snapshot, turn: Turn) -> Change:
 
 def claim(snapshot: Snapshot, rules: Rules, turn: Turn, lease: LeaseTerms) -> Change:
     """Start a turn that waits, or take over one whose worker has died."""
-    started = _started(snapshot, turn._replace(deaths=_deaths(turn)), lease)
+    started = _started(snapshot, with_death_counted(turn), lease)
     return _with_due_time(snapshot, rules, change(snapshot, update=[(turn, started)]))
 
 
-def abandon(snapshot: Snapshot, turn: Turn) -> Change:
-    """End the lease at once, as if the worker had died."""
-    return change(snapshot, update=[(turn, turn._replace(lease_until=snapshot.clock))])
+def retry_later(
+    snapshot: Snapshot, turn: Turn, *, rules: Rules, error: BaseException, pause: float
+) -> Change:
+    """Back to waiting, at the same position, and not due until the pause has passed."""
+    waiting = _waiting(turn)._replace(failures=turn.failures + 1, error=_traceback(error))
+    waiting = waiting._replace(ready_at=snapshot.now() + pause) if pause else waiting
+    return _with_due_time(snapshot, rules, change(snapshot, update=[(turn, waiting)]))
 
 
 def release(snapshot: Snapshot, turn: Turn) -> Change:
     """Back to waiting, at the same position and with no death counted."""
-    waiting = turn._replace(status="waiting", owner="", lease_until=None, ready_at=turn.queued_at)
-    return change(snapshot, update=[(turn, waiting)])
+    return change(snapshot, update=[(turn, _waiting(turn))])
+
+
+def pardon(snapshot: Snapshot, turn: Turn, follow_ups: Sequence[Turn]) -> Change:
+    """Take back a death that was an outage. If the turn failed of it, queue it again."""
+    if turn.status == "failed" and turn.deaths >= MAX_DEATHS:
+        return requeue(snapshot, [turn], follow_ups, [])
+    return change(snapshot, update=[(turn, turn._replace(deaths=turn.deaths - 1))])
 
 
 def postpone_due_time(snapshot: Snapshot, rules: Rules) -> Change | None:
@@ -136,28 +165,58 @@ def forget(snapshot: Snapshot, turn: Turn) -> Change:
     return change(snapshot, forget=[turn])
 
 
+def discard(snapshot: Snapshot, turn: Turn, follow_ups: Sequence[Turn]) -> Change:
+    """As ``finish``, for a turn that never will. What waited for it is judged without it."""
+    return change(snapshot, finish=[turn], update=_back_in(snapshot, follow_ups))
+
+
 def fail(
-    snapshot: Snapshot, rules: Rules, turn: Turn, error: BaseException, *, needs_operator: bool
+    snapshot: Snapshot,
+    rules: Rules,
+    turn: Turn,
+    error: BaseException,
+    *,
+    needs_operator: bool,
+    follow_ups: Sequence[Turn],
+    report: Callable[[Turn], str] | None,
 ) -> Change:
-    """Set the turn aside with its traceback, and let the conversation move on."""
+    """Set the turn aside, with the follow-ups that depend on it, and let the conversation move on.
+
+    ``report`` gives the payload of an ``on_failure`` turn, which takes over the turn's position.
+    """
     now = snapshot.now()
-    failed = turn._replace(
+    expires_at = rules.failed_retention and now + rules.failed_retention
+    failed = _waiting(turn)._replace(
         status="failed",
         position=None,
         ready_at=None,
-        lease_until=None,
-        owner="",
+        failures=turn.failures + 1,
         needs_operator=needs_operator,
         failed_at=now,
-        expires_at=rules.failed_retention and now + rules.failed_retention,
+        expires_at=expires_at,
         error=_traceback(error),
+        failure_reported=turn.failure_reported or report is not None,
+        follow_ups=" ".join(each.id for each in follow_ups),
     )
-    return change(snapshot, update=[(turn, failed)])
+    aside = [(each, each._replace(position=None, expires_at=expires_at)) for each in follow_ups]
+    reporting = Turn(
+        turn.conversation,
+        report_id(turn),
+        "waiting",
+        turn.position,
+        ready_at=now,
+        kind="failure",
+        user_ref=turn.user_ref,
+        subject_ref=turn.subject_ref,
+        queued_at=now,
+    )
+    add = [(reporting, report(failed))] if report else []
+    return change(snapshot, add=add, update=[(turn, failed), *aside])
 
 
-def fail_poison(snapshot: Snapshot, rules: Rules, turn: Turn, error: BaseException) -> Change:
-    """Fail a turn instead of claiming it, with its last death counted."""
-    return fail(snapshot, rules, turn._replace(deaths=_deaths(turn)), error, needs_operator=True)
+def report_id(turn: Turn) -> str:
+    """The id of the ``on_failure`` turn about this one."""
+    return digest(turn.id, "failure", f"{turn.arrival:.0f}")
 
 
 def revoke(snapshot: Snapshot, action: StoredAction) -> Change:
@@ -165,21 +224,28 @@ def revoke(snapshot: Snapshot, action: StoredAction) -> Change:
     return change(snapshot, action=action._replace(expires_at=snapshot.clock))
 
 
-def _deaths(turn: Turn) -> int:
-    return turn.deaths + (turn.status == "running")
+def _waiting(turn: Turn) -> Turn:
+    return turn._replace(status="waiting", owner="", lease_until=None, ready_at=turn.queued_at)
 
 
-def _queued(snapshot: Snapshot, turn: Turn) -> Turn:
-    now = snapshot.now()
+def _queued(snapshot: Snapshot, turn: Turn, places_on: int = 1) -> Turn:
+    now, is_follow_up = snapshot.now(), turn.status == AWAITS_SUBSCRIPTION
     return turn._replace(
-        status="waiting",
-        position=snapshot.head.last + 1,
-        ready_at=now,
+        status=AWAITS_SUBSCRIPTION if is_follow_up else "waiting",
+        position=snapshot.head.last + places_on,
+        ready_at=None if is_follow_up else now,
+        arrived_at=turn.arrival or None,
         queued_at=now,
         deaths=0,
         needs_operator=False,
         expires_at=None,
+        follow_ups="",
     )
+
+
+def _back_in(snapshot: Snapshot, turns: Sequence[Turn], after: int = 0) -> list[tuple[Turn, Turn]]:
+    by_arrival = enumerate(sorted(turns, key=lambda turn: turn.arrival), after + 1)
+    return [(turn, _queued(snapshot, turn, at)._replace(failures=0)) for at, turn in by_arrival]
 
 
 def _started(snapshot: Snapshot, turn: Turn, lease: LeaseTerms) -> Turn:

@@ -1,38 +1,91 @@
-"""All that surrounds a turn: the transaction check, the signals, and connection clean-up."""
+"""All that surrounds a turn: the transaction check, a clean context, clean-up, and signals."""
 
-from collections.abc import Callable
-from typing import Any
+import asyncio
+from collections.abc import Callable, Coroutine
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextvars import Context
+from functools import partial
+from typing import Any, TypeVar
 
-from django.db import close_old_connections
+from asgiref.sync import ThreadSensitiveContext, sync_to_async
+from django.db import close_old_connections, connections
 from django.dispatch import Signal
 
-from chat_state.process.threads import in_own_thread
-from chat_state.process.transactions import after_commit, open_transactions
+from chat_state.internals import keeping_the_waiting_thread
+from chat_state.process.callers import Caller, Logic, LoopCaller, detach, run_blocking, run_on_loop
+from chat_state.process.shutdown import shutdown
+from chat_state.process.testing import in_isolated_test
+from chat_state.process.threads import helper_pool, in_own_thread
+from chat_state.process.transactions import (
+    after_commit,
+    open_transactions,
+    transactions_around_loop,
+)
 from chat_state.runtime.setup import Setup
 from chat_state.stores.records import Turn
 
+T = TypeVar("T")
+
 
 def may_start() -> bool:
-    """Not inside the caller's transaction.
+    """Not in a process that is stopping, and not inside the caller's transaction.
 
     A rollback would take the handler's rows but leave its turn finished. The handler must also
     see what the caller is about to commit, and wait for none of its locks.
     """
-    return not open_transactions()
+    return not shutdown.has_begun and not open_transactions()
 
 
 def put_off(work: Callable[[], object]) -> bool:
-    """If no turn may start now, have ``work`` called on commit, and say so."""
-    if may_start():
+    """Inside the caller's transaction, have ``work`` called on commit, and say so."""
+    if not open_transactions():
         return False
     after_commit(work)
     return True
 
 
+async def apart(
+    caller: Caller, setup: Setup, turn: Logic[T], hung: Future[None] | None
+) -> T | None:
+    """Run a turn that is not the caller's own, where it sees nothing of the caller's.
+
+    With ``hung`` a sync caller's turn gets another thread, and is left to itself once that is done.
+    Without, this thread is a worker's, which has nothing to hide.
+    """
+    if isinstance(caller, LoopCaller):
+        run = run_on_loop(setup.store, turn)
+        task = keeping_the_waiting_thread(run) if transactions_around_loop() else _cleanly(run)
+        return await caller.outlast(detach(task, context=Context()))
+    if in_isolated_test():
+        return Context().run(run_blocking, turn)
+    if hung is None:
+        return Context().run(_run_cleanly, turn)
+    running = helper_pool.submit(partial(_run_cleanly, turn))
+    wait([running, hung], return_when=FIRST_COMPLETED)  # type: ignore[arg-type]
+    return running.result() if running.done() else None
+
+
+def _run_cleanly(turn: Logic[T]) -> T:
+    """As around a request, so that a connection which one turn broke fails no other."""
+    close_old_connections()
+    try:
+        return run_blocking(turn)
+    finally:
+        close_old_connections()
+
+
+async def _cleanly(turn: Coroutine[Any, Any, T]) -> T:
+    async with ThreadSensitiveContext():
+        try:
+            return await turn
+        finally:
+            await asyncio.shield(sync_to_async(connections.close_all)())
+
+
 def notify(signal: Signal, setup: Setup, **arguments: Any) -> None:
     """Send a signal. Call this off the event loop: receivers may use the ORM."""
     signal.send_robust(setup.sender, **arguments)
-    if in_own_thread() and not open_transactions():
+    if in_own_thread() and not open_transactions() and not in_isolated_test():
         close_old_connections()
 
 

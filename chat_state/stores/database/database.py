@@ -17,14 +17,15 @@ from chat_state.process.threads import in_own_thread
 from chat_state.process.transactions import in_test_case
 from chat_state.stores.database import errors
 from chat_state.stores.database.clock import read_clock
+from chat_state.stores.database.deadlines import deadline
 from chat_state.stores.database.side_connections import side_connections
 from chat_state.stores.ids import digest
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
-# A lost race is a rival's success. This many in a row means that something else is wrong.
-_TRIES = 50
+# For the few statements whose work grows with the data, such as erasing a long history.
+LONG_TIMEOUT = 600.0
 
 
 class _Underway(threading.local):
@@ -34,23 +35,25 @@ class _Underway(threading.local):
 class Database:
     """One Django database, as a store uses it."""
 
-    def __init__(self, using: str | None) -> None:
-        self._using, self._underway = using, _Underway()
+    def __init__(self, using: str | None, timeout: float) -> None:
+        self._using, self.timeout, self._underway = using, timeout, _Underway()
 
     @property
     def alias(self) -> str:
         """Reads go here too: a replica could show a lock as free."""
         return self._using or router.db_for_write(CacheEntry)
 
-    def run(self, work: Callable[[BaseDatabaseWrapper], T], *, atomic: bool = False) -> T:
+    def run(
+        self, work: Callable[[BaseDatabaseWrapper], T], *, atomic: bool = False, long: bool = False
+    ) -> T:
         """Call ``work`` on a connection that commits at once, and again after a lost race."""
         if connection := self._underway.connection:
             return work(connection)
-        connection = connections[self.alias]
+        connection, timeout = connections[self.alias], LONG_TIMEOUT if long else self.timeout
         if _may_use(connection):
-            return self._retry(connection, work, atomic)
-        with side_connections.borrow(connection) as side:
-            return self._retry(side, work, atomic)
+            return self._retry(connection, work, atomic, timeout)
+        with side_connections.borrow(connection, self.timeout) as side:
+            return self._retry(side, work, atomic, timeout)
 
     def now(self) -> float:
         """The database's time."""
@@ -73,18 +76,20 @@ class Database:
         connection: BaseDatabaseWrapper,
         work: Callable[[BaseDatabaseWrapper], T],
         atomic: bool,
+        timeout: float,
     ) -> T:
         tries = 0
         while True:
             try:
-                if not (atomic or connection.in_atomic_block):
-                    return work(connection)
-                # In the caller's transaction this is a savepoint, so our errors do not break it.
-                with transaction.atomic(connection.alias):
-                    return work(connection)
+                with deadline(connection, timeout):
+                    if not (atomic or connection.in_atomic_block):
+                        return work(connection)
+                    # In the caller's transaction this is a savepoint, so our errors leave it whole.
+                    with transaction.atomic(connection.alias):
+                        return work(connection)
             except Error as error:
                 tries += 1
-                if tries < _TRIES and errors.lost_race(error):
+                if tries < errors.tries_worth(error):
                     time.sleep(random.uniform(0, 0.001 * (tries - 1)))
                     continue
                 if (outage := errors.unavailable(error, self.alias)) is None:

@@ -1,14 +1,12 @@
 """What a driver's error means to us."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
-
 from django.db import DataError, Error, IntegrityError, NotSupportedError, ProgrammingError
 
 from chat_state.exceptions import StoreUnavailable
 
 # PostgreSQL's states, then MySQL's numbers.
-_LOST_RACE = {"40001", "40P01", 1020, 1213}
+_DEADLOCK = {"40001", "40P01", 1020, 1213}
+_KEY_TAKEN = {"23505", "23503", 1062, 1451}
 _NO_TABLE = {"42P01", 1146}
 
 
@@ -18,35 +16,23 @@ def _code(error: Error) -> object:
     return state or (error.args[0] if error.args else None)
 
 
-def lost_race(error: Error) -> bool:
-    """Whether the same work can succeed if it starts again."""
-    return (
-        isinstance(error, IntegrityError)
-        or _code(error) in _LOST_RACE
-        # Threads that share one in-memory SQLite database get this instead of waiting.
-        or "database table is locked" in str(error)
-    )
+def tries_worth(error: Error) -> int:
+    """How often to run work that ends with this error. Each lost race is a rival's success."""
+    # Threads that share one in-memory SQLite database get the second instead of waiting.
+    if _code(error) in _DEADLOCK or "database table is locked" in str(error):
+        return 50
+    # The next try sees the rival's row, so it takes yet another rival to fail that too.
+    return 12 if _code(error) in _KEY_TAKEN or "UNIQUE constraint" in str(error) else 1
 
 
 def unavailable(error: Error, alias: str) -> StoreUnavailable | None:
-    """The outage that this error stands for. None if it is a fault in the query."""
+    """The outage that this error stands for. None if it is a fault in the query or the schema."""
     if _code(error) in _NO_TABLE or "no such table" in str(error):
         option = "" if alias == "default" else f" --database {alias}"
         return StoreUnavailable(
             f"The database {alias!r} lacks chat_state's tables. "
             f"Run `python manage.py migrate{option}`."
         )
-    if isinstance(error, ProgrammingError | DataError | NotSupportedError):
+    if isinstance(error, ProgrammingError | DataError | NotSupportedError | IntegrityError):
         return None
     return StoreUnavailable(f"The database {alias!r} is unavailable: {error}")
-
-
-@contextmanager
-def as_outage(alias: str) -> Iterator[None]:
-    """Raise ``StoreUnavailable`` in place of an error that stands for one."""
-    try:
-        yield
-    except Error as error:
-        if outage := unavailable(error, alias):
-            raise outage from error
-        raise

@@ -1,5 +1,6 @@
 """Connections of our own: for our threads, and for callers that are inside a transaction."""
 
+import math
 import os
 import threading
 from collections.abc import Iterator
@@ -10,16 +11,22 @@ from django.db import Error, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from chat_state.process.heartbeat import heartbeat
+from chat_state.process.testing import in_test_run, pass_guard
+from chat_state.process.threads import Slots
 
 # Under the 5 s for which PostgreSQL's DROP DATABASE waits, so a test run can end.
 IDLE_LIFE = 2.0
+# A few processes at this bound still fit into PostgreSQL's default of 100.
+MAX_CONNECTIONS = 16
+
+Key = tuple[str, ...]
 
 
 class SideConnections:
     """Lends a connection for one call, so there are never more than calls under way."""
 
     def __init__(self) -> None:
-        self._idle: dict[tuple[str, str], list[tuple[BaseDatabaseWrapper, float]]] = {}
+        self._idle: dict[Key, list[tuple[BaseDatabaseWrapper, float]]] = {}
         self._inherited: list[object] = []
         self._reset()
         os.register_at_fork(after_in_child=self._reset)
@@ -27,50 +34,55 @@ class SideConnections:
     def _reset(self) -> None:
         # Closing, or even collecting, a parent's connection would end it for the parent.
         self._inherited.append(self._idle)
-        self._idle, self._mutex, self._reaping = {}, threading.Lock(), False
+        self._idle, self._mutex = {}, threading.Lock()
+        self._slots: dict[Key, Slots] = {}
 
     @contextmanager
-    def borrow(self, original: BaseDatabaseWrapper) -> Iterator[BaseDatabaseWrapper]:
+    def borrow(
+        self, original: BaseDatabaseWrapper, timeout: float
+    ) -> Iterator[BaseDatabaseWrapper]:
         """A connection to the same database, which the ORM can use by its alias."""
-        key = (original.alias, str(original.settings_dict["NAME"]))
-        with self._mutex:
-            idle = self._idle.setdefault(key, [])
-            side = idle.pop()[0] if idle else None
-        side = side or _copy(original)
-        connections[side.alias] = side
-        try:
-            yield side
-        finally:
-            del connections[side.alias]
-            if side.connection is None:
-                self.close_idle()  # What broke this one has broken those.
-            else:
-                self._give_back(key, side)
+        pass_guard(original.alias)
+        key = (original.alias, *(str(original.settings_dict[k]) for k in ("HOST", "PORT", "NAME")))
+        slots = self._slots.get(key) or self._slots.setdefault(key, Slots(MAX_CONNECTIONS))
+        with slots.take(timeout):
+            with self._mutex:
+                idle = self._idle.setdefault(key, [])
+                side = idle.pop()[0] if idle else None
+            side = side or _copy(original)
+            connections[side.alias] = side
+            try:
+                yield side
+            finally:
+                del connections[side.alias]
+                if side.connection is None:
+                    self.close_idle(original.alias)  # What broke this one may have broken those.
+                else:
+                    self._give_back(key, side)
 
-    def close_idle(self, idle_for: float = 0.0) -> None:
-        """Close those that nobody has used for so many seconds."""
-        cutoff = monotonic() - idle_for
+    def close_idle(self, alias: str | None = None, *, expired_by: float = math.inf) -> None:
+        """Close the idle connections to one database, or to all."""
+        stale = []
         with self._mutex:
-            stale = [side for idle in self._idle.values() for side, at in idle if at <= cutoff]
-            for idle in self._idle.values():
-                idle[:] = [(side, at) for side, at in idle if at > cutoff]
+            for key, idle in self._idle.items():
+                if alias in (None, key[0]):
+                    stale += [side for side, until in idle if until <= expired_by]
+                    idle[:] = [(side, until) for side, until in idle if until > expired_by]
         for side in stale:
             with suppress(Error):
                 side.close()
 
-    def _give_back(self, key: tuple[str, str], side: BaseDatabaseWrapper) -> None:
+    def _give_back(self, key: Key, side: BaseDatabaseWrapper) -> None:
+        life = side.settings_dict["CONN_MAX_AGE"]
+        life = IDLE_LIFE if in_test_run() else max(IDLE_LIFE, math.inf if life is None else life)
         with self._mutex:
-            self._idle[key].append((side, monotonic()))
-            if not self._reaping:
-                self._reaping = True
-                # A beat of its own each time: the one that has just stopped may not be gone yet.
-                heartbeat.start(lambda: self._reap(), IDLE_LIFE)  # noqa: PLW0108
+            self._idle[key].append((side, monotonic() + life))
+        heartbeat.after(IDLE_LIFE, self._reap)
 
-    def _reap(self) -> float | None:
-        self.close_idle(IDLE_LIFE)
-        with self._mutex:
-            self._reaping = any(self._idle.values())
-            return IDLE_LIFE / 2 if self._reaping else None
+    def _reap(self) -> None:
+        self.close_idle(expired_by=monotonic())
+        if any(self._idle.copy().values()):
+            heartbeat.after(IDLE_LIFE / 2, self._reap)
 
 
 def _copy(original: BaseDatabaseWrapper) -> BaseDatabaseWrapper:

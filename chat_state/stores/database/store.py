@@ -7,7 +7,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.db import connections
 
 from chat_state.process.transactions import in_test_case
-from chat_state.stores.arguments import Duration, check_key, optional_seconds, seconds
+from chat_state.stores.arguments import Duration, check_key, optional_seconds, options_of, seconds
 from chat_state.stores.base import StateStore
 from chat_state.stores.codec import decode, encode
 from chat_state.stores.database import keyed, postgres
@@ -20,9 +20,24 @@ from chat_state.stores.database.sweep import Sweeper
 from chat_state.stores.database.threads import Threads
 from chat_state.stores.database.transcripts import Transcripts
 from chat_state.stores.database.turns import Turns
+from chat_state.stores.outages import TIMEOUT
 from chat_state.stores.storage import Storage
 
 T = TypeVar("T")
+
+_TENANT_APP = (
+    "chat_state is among django-tenants' tenant apps, but its own connections work in the public "
+    "schema, where all tenants would share data. List it in SHARED_APPS only, and put the tenant "
+    "into your keys."
+)
+
+
+def _is_tenant_app() -> bool:
+    types = getattr(settings, "TENANT_TYPES", {})
+    public = getattr(settings, "PUBLIC_SCHEMA_NAME", "public")
+    apps = [app for name, kind in types.items() if name != public for app in kind["APPS"]]
+    apps += getattr(settings, "TENANT_APPS", ())
+    return any(app.partition(".")[0] == "chat_state" for app in apps)
 
 
 class _Tables(NamedTuple):
@@ -52,11 +67,18 @@ class _Tables(NamedTuple):
 class DatabaseStore(StateStore):
     """On the project's own database. Without ``using``, the routers choose which."""
 
-    def __init__(self, *, using: str | None = None, key_prefix: str = "chat_state") -> None:
+    def __init__(
+        self,
+        *,
+        using: str | None = None,
+        key_prefix: str = "chat_state",
+        timeout: Duration = TIMEOUT,
+    ) -> None:
         super().__init__(key_prefix=key_prefix)
         if using is not None and using not in settings.DATABASES:
             raise ImproperlyConfigured(f"DatabaseStore(using={using!r}): not in DATABASES.")
-        self._database = Database(using)
+        with options_of("DatabaseStore"):
+            self._database = Database(using, seconds(timeout, "timeout"))
         self._by_alias: dict[str, _Tables] = {}
 
     @property
@@ -67,7 +89,10 @@ class DatabaseStore(StateStore):
     @property
     def _tables(self) -> _Tables:
         if (alias := self.using) not in self._by_alias:
-            self._by_alias[alias] = _Tables.for_alias(alias, Database(alias), self.key_prefix)
+            if _is_tenant_app():
+                raise ImproperlyConfigured(_TENANT_APP)
+            database = Database(alias, self._database.timeout)
+            self._by_alias[alias] = _Tables.for_alias(alias, database, self.key_prefix)
         return self._by_alias[alias]
 
     @property
@@ -125,7 +150,12 @@ class DatabaseStore(StateStore):
 
     def check(self, *, deploy: bool) -> list[checks.CheckMessage]:
         vendor = connections[self.using].vendor
-        if deploy or vendor in NOW_SQL:
-            return []
-        message = f"DatabaseStore runs on PostgreSQL, MariaDB, MySQL and SQLite, not on {vendor}."
-        return [checks.Error(message, id="chat_state.E002")]
+        problems = {
+            "E002": vendor not in NOW_SQL
+            and f"DatabaseStore runs on PostgreSQL, MariaDB, MySQL and SQLite, not on {vendor}.",
+            "E007": _is_tenant_app() and _TENANT_APP,
+        }
+        found = [
+            checks.Error(text, id=f"chat_state.{id_}") for id_, text in problems.items() if text
+        ]
+        return [] if deploy else [*found]

@@ -51,7 +51,7 @@ def purge(
     database: Database, rows: QuerySet[Any], column: str, size: int, dry_run: bool
 ) -> Iterator[int]:
     if dry_run:
-        yield database.run(lambda c: rows.using(c.alias).count())
+        yield database.run(lambda c: rows.using(c.alias).count(), long=True)
         return
     for ids in due_batches(database, rows, column, size):
         yield _delete(database, rows, ids)
@@ -59,7 +59,7 @@ def purge(
 
 def _delete(database: Database, rows: QuerySet[Any], ids: list[Any]) -> int:
     # The conditions are tested again, for a row may have been renewed since it was selected.
-    return database.run(lambda c: delete(rows.using(c.alias).filter(pk__in=ids)))
+    return database.run(lambda c: delete(rows.using(c.alias).filter(pk__in=ids)), long=True)
 
 
 class Sweeper(Table):

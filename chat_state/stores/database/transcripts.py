@@ -1,5 +1,6 @@
 from collections.abc import Iterator
 
+from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Q, QuerySet, Subquery
 from django.db.models.functions import Coalesce
 
@@ -73,10 +74,12 @@ class Transcripts(Table, TranscriptStorage):
         pass_fence(using, fence)
         delete(_row(using, entry))
 
-    @atomic
-    def delete(self, using: str, user_ref: str) -> int:
-        delete(TranscriptHead.objects.using(using).filter(id=user_ref))
-        return delete(TranscriptEntry.objects.using(using).filter(user_ref=user_ref))
+    def delete(self, user_ref: str) -> int:
+        def work(connection: BaseDatabaseWrapper) -> int:
+            delete(TranscriptHead.objects.using(connection.alias).filter(id=user_ref))
+            return delete(TranscriptEntry.objects.using(connection.alias).filter(user_ref=user_ref))
+
+        return self.database.run(work, atomic=True, long=True)
 
     def sweep_older(
         self, scope: Scope, max_age: float, batch_size: int, dry_run: bool

@@ -1,12 +1,13 @@
 """Turns, their heads and their steps."""
 
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
 from itertools import islice
 from time import monotonic
 from typing import Any, TypeVar
 
-from django.db import connections, transaction
+from django.db import Error, InterfaceError, OperationalError, connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import Q, QuerySet
 from django.db.models.functions import Coalesce
@@ -14,10 +15,12 @@ from django.db.models.functions import Coalesce
 from chat_state import models
 from chat_state.fields import unescape
 from chat_state.stores.arguments import MAX_COUNT
-from chat_state.stores.database import errors, reads
+from chat_state.stores.database import reads
 from chat_state.stores.database.clock import Now
 from chat_state.stores.database.database import Database, Table, atomic, autocommit
+from chat_state.stores.database.deadlines import deadline
 from chat_state.stores.database.fence import pass_fence, pass_fence_without_lock
+from chat_state.stores.database.leases import renew_unlocked, time_left
 from chat_state.stores.database.queries import (
     before_reading_to_write,
     delete,
@@ -27,6 +30,7 @@ from chat_state.stores.database.queries import (
     insert,
 )
 from chat_state.stores.database.rows import HEAD, TURN
+from chat_state.stores.database.side_connections import side_connections
 from chat_state.stores.database.sweep import due_batches
 from chat_state.stores.records import (
     DECISION_FIELDS,
@@ -39,7 +43,7 @@ from chat_state.stores.records import (
     Turn,
     TurnContents,
 )
-from chat_state.stores.storage import TurnStorage
+from chat_state.stores.storage import TransactionLost, TurnStorage
 
 T = TypeVar("T")
 
@@ -113,15 +117,37 @@ class Turns(Table, TurnStorage):
     @contextmanager
     def users_transaction(self, turn_id: str) -> Iterator[Callable[[Fence], None]]:
         using = self.database.alias
-
-        def record(fence: Fence) -> None:
-            with errors.as_outage(using):
-                pass_fence_without_lock(using, fence)
-
-        with transaction.atomic(using):
-            with errors.as_outage(using):
+        connection = connections[using]
+        is_outermost, driver = not connection.in_atomic_block, None
+        try:
+            with deadline(connection, self.database.timeout):
+                connection.ensure_connection()
+            driver = connection.connection
+            with transaction.atomic(using):
                 before_reading_to_write(models.Turn.objects.using(using).filter(id=turn_id))
-            yield record
+                yield partial(pass_fence_without_lock, using)
+        except (OperationalError, InterfaceError) as error:
+            # Django replaces or drops a connection on which it could not roll back.
+            is_lost = driver is None or connection.connection is not driver
+            if is_outermost and (
+                is_lost or "database is locked" in str(error) or not connection.is_usable()
+            ):
+                with suppress(Error):
+                    connection.close()
+                raise TransactionLost(f"The database {using!r} is unavailable: {error}") from error
+            raise
+
+    @autocommit
+    def renew_all(self, using: str, leases: Mapping[Fence, float]) -> dict[Fence, float]:
+        all_renewed = renew_unlocked(using, leases) == len(leases)
+        return dict(leases) if all_renewed else time_left(using, leases)
+
+    @autocommit
+    def time_left(self, using: str, fences: Collection[Fence]) -> dict[Fence, float]:
+        return time_left(using, fences)
+
+    def reconnect(self) -> None:
+        side_connections.close_idle(self.using)
 
     @atomic
     def renew(self, using: str, fence: Fence, ttl: float) -> None:
@@ -133,10 +159,15 @@ class Turns(Table, TurnStorage):
         done = dict(steps.values_list("id", "value"))
         turn = models.Turn.objects.using(using).filter(id=turn_id)
         payload = turn.values_list("payload", flat=True).first()
-        return TurnContents(payload, done) if payload else None
+        return None if payload is None else TurnContents(payload, done)
 
-    def find(self, turn_id: str) -> Turn | None:
-        return next(self._all(Q(id=turn_id)), None)
+    def find(self, turn_ids: Sequence[str]) -> list[Turn]:
+        found = {
+            turn.id: turn
+            for start in range(0, len(turn_ids), _IDS_AT_ONCE)
+            for turn in self._all(Q(id__in=turn_ids[start : start + _IDS_AT_ONCE]))
+        }
+        return [found[turn_id] for turn_id in turn_ids if turn_id in found]
 
     @autocommit
     def due(

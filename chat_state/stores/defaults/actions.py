@@ -3,7 +3,7 @@ from collections.abc import Iterator
 from chat_state.stores.defaults.fence import pass_fence
 from chat_state.stores.defaults.index import Index, in_batches
 from chat_state.stores.defaults.journal import Journaled, Name, Transaction
-from chat_state.stores.packing import pack, unpack
+from chat_state.stores.packing import pack
 from chat_state.stores.records import DECISION_FIELDS, Fence, StoredAction
 from chat_state.stores.storage import ActionStorage
 
@@ -11,8 +11,7 @@ _ALL = ("actions",)
 
 
 def read_action(tx: Transaction, action_id: str) -> StoredAction | None:
-    fields = tx.get("action", action_id)
-    return fields and unpack(StoredAction, fields)
+    return tx.record(StoredAction, "action", action_id)
 
 
 def save_decision(tx: Transaction, action: StoredAction) -> None:

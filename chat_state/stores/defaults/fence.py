@@ -1,20 +1,22 @@
 from chat_state.stores.defaults.index import Index
 from chat_state.stores.defaults.journal import Transaction
-from chat_state.stores.packing import unpack
 from chat_state.stores.records import Fence, Turn
 from chat_state.stores.storage import StepRecorded, lease_lost
 
 
 def read_turn(tx: Transaction, turn_id: str) -> Turn | None:
-    fields = tx.get("turn", turn_id)
-    return fields and unpack(Turn, fields)
+    return tx.record(Turn, "turn", turn_id)
+
+
+def is_leased(tx: Transaction, turn: Turn, fence: Fence) -> bool:
+    return turn.owner == fence.owner and (turn.lease_until or 0) > tx.now
 
 
 def pass_fence(tx: Transaction, fence: Fence | None) -> Turn | None:
     if fence is None:
         return None
     turn = read_turn(tx, fence.turn_id)
-    if turn is None or turn.owner != fence.owner or (turn.lease_until or 0) <= tx.now:
+    if turn is None or not is_leased(tx, turn, fence):
         raise lease_lost(fence)
     if fence.step:
         if tx.get("step", fence.step.id) is not None:

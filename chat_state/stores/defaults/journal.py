@@ -9,8 +9,10 @@ from contextlib import contextmanager
 from typing import Any
 
 from chat_state.exceptions import StoreUnavailable
+from chat_state.stores import damage
 from chat_state.stores.codec import Envelope
 from chat_state.stores.ids import digest, new_owner
+from chat_state.stores.packing import RecordT, unpack
 from chat_state.stores.primitives import Primitives
 
 Name = tuple[str, ...]
@@ -43,8 +45,17 @@ class Transaction:
         if key in self._writes:
             return self._writes[key][0]
         self._keep_lock()
-        found = self._store.get(key)
-        return None if found is None else found["value"]
+        with damage.passing_over(f"The value {key}"):
+            found = self._store.get(key)
+            return None if found is None else found["value"]
+        return None
+
+    def record(self, kind: type[RecordT], *name: str) -> RecordT | None:
+        """The record with this name, unless it is missing or damaged."""
+        with damage.passing_over(f"The record {_key(name)}"):
+            fields = self.get(*name)
+            return None if fields is None else unpack(kind, fields)
+        return None
 
     def put(self, name: Name, value: Any, ttl: float | None = None) -> None:
         """Write a value when the transaction ends."""

@@ -27,7 +27,7 @@ class Ranking:
 
     def __iter__(self) -> Iterator[Pair]:
         for _, page in self._directory():
-            yield from self._tx.get(*self._page_name(page))
+            yield from self._tx.get(*self._page_name(page)) or []
 
     def _add(self, pair: Pair) -> None:
         if not self._directory():
@@ -41,8 +41,10 @@ class Ranking:
         self._tx.put(name, pairs)
 
     def _remove(self, pair: Pair) -> None:
+        if not self._directory():
+            return
         index, name, pairs = self._page_of(pair)
-        pairs.remove(pair)
+        pairs = [other for other in pairs if other != pair]
         self._tx.put(name, pairs or None)
         if not pairs:
             pages = self._directory()
@@ -58,7 +60,7 @@ class Ranking:
         # The first page takes all that is below the second, whatever stands beside it.
         index = bisect_right(pages, pair, lo=1, key=lambda page: page[0]) - 1
         name = self._page_name(pages[index][1])
-        return index, name, self._tx.get(*name)
+        return index, name, self._tx.get(*name) or []
 
     def _directory(self) -> list[Any]:
         return self._tx.get(*self._name) or []

@@ -2,12 +2,13 @@ import math
 from collections.abc import Callable, Iterator
 from itertools import islice
 
+from chat_state.stores import damage
 from chat_state.stores.defaults.fence import pass_fence
 from chat_state.stores.defaults.index import Index, in_batches
 from chat_state.stores.defaults.journal import Journaled, Name, Transaction
 from chat_state.stores.ids import nonce
 from chat_state.stores.packing import pack, unpack
-from chat_state.stores.records import Entry, EntryQuery, Fence, Scope, Turn
+from chat_state.stores.records import Conversation, Entry, EntryQuery, Fence, Scope, Turn
 from chat_state.stores.storage import TranscriptStorage
 
 _ALL = ("entries",)
@@ -18,9 +19,11 @@ def _indexes(entry: Entry) -> list[Name]:
 
 
 def _read(tx: Transaction, entry_id: str) -> tuple[Entry, bool]:
-    """The entry, and whether it has expired."""
-    fields, expires_at = tx.get("entry", entry_id)
-    return unpack(Entry, fields), expires_at is not None and expires_at <= tx.now
+    """The entry, and whether it has expired. A damaged one has, and is in no other index."""
+    with damage.passing_over(f"The transcript entry {entry_id}"):
+        fields, expires_at = tx.get("entry", entry_id)
+        return unpack(Entry, fields), expires_at is not None and expires_at <= tx.now
+    return Entry(Conversation("", "", "", ""), "", "", "", "", ""), True
 
 
 def _find(tx: Transaction, entry: Entry) -> str | None:
@@ -36,8 +39,8 @@ def note_first_start(tx: Transaction, turn: Turn) -> None:
         tx.put(("first start", turn.id), max([tx.now, *times]))
 
 
-def _remove(tx: Transaction, entry_id: str) -> None:
-    for name in _indexes(_read(tx, entry_id)[0]):
+def _remove(tx: Transaction, entry_id: str, user_ref: str = "") -> None:
+    for name in {*_indexes(_read(tx, entry_id)[0]), (*_ALL, user_ref)}:
         Index(tx, *name).remove(entry_id)
     tx.delete("entry", entry_id)
 
@@ -54,7 +57,7 @@ class Transcripts(Journaled, TranscriptStorage):
             for name in _indexes(entry):
                 Index(tx, *name).add(entry_id)
             while cap and (own := Index(tx, *_ALL, entry.user_ref)).size > cap:
-                _remove(tx, next(iter(own)))
+                _remove(tx, next(iter(own)), entry.user_ref)
 
     def page(self, query: EntryQuery, past: int | None, limit: int) -> list[Entry]:
         name = [*_ALL, query.user_ref, *([query.conversation.id] if query.conversation else [])]
@@ -87,7 +90,7 @@ class Transcripts(Journaled, TranscriptStorage):
 
     def delete(self, user_ref: str) -> int:
         def visit(tx: Transaction, entry_id: str) -> bool:
-            _remove(tx, entry_id)
+            _remove(tx, entry_id, user_ref)
             return True
 
         return sum(in_batches(self._journal, (*_ALL, user_ref), 1000, visit))

@@ -1,9 +1,10 @@
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from itertools import islice, takewhile
 from time import monotonic
 
+from chat_state.stores import damage
 from chat_state.stores.defaults.actions import read_action, save_decision
-from chat_state.stores.defaults.fence import pass_fence, read_turn
+from chat_state.stores.defaults.fence import is_leased, pass_fence, read_turn
 from chat_state.stores.defaults.index import Index
 from chat_state.stores.defaults.journal import Journaled, Name, Transaction
 from chat_state.stores.defaults.ranking import Ranking
@@ -30,27 +31,34 @@ def _indexes(turn: Turn | None) -> set[Name]:
     if turn.expires_at is not None:
         names.add(("expiring turns",))
     if turn.status == "failed":
-        return names | {("failed", turn.conversation.scope)}
-    return names | {("unfinished", turn.conversation.id)}
+        names.add(("failed", turn.conversation.scope))
+    return names
 
 
 def _turns(tx: Transaction, *name: str) -> Iterator[Turn]:
     return filter(None, (read_turn(tx, turn_id) for turn_id in Index(tx, *name)))
 
 
+def _ranked(tx: Transaction, by: str, conversation: Conversation) -> Iterator[Turn]:
+    ranking = Ranking(tx, by, conversation.id)
+    for score, turn_id in ranking:
+        if turn := read_turn(tx, turn_id):
+            yield turn
+        else:
+            damage.report(f"The record of turn {turn_id} is missing")
+            ranking.move(turn_id, score, None)
+
+
 def _replace(tx: Transaction, conversation: Conversation, turn_id: str, new: Turn | None) -> None:
     old = read_turn(tx, turn_id)
     before, after = _indexes(old), _indexes(new)
-    if old and new and old.position != new.position:
-        # An index is in the order of adding, so this takes the turn to the back of the queue.
-        Index(tx, "unfinished", conversation.id).remove(turn_id)
-        before.discard(("unfinished", conversation.id))
     for name in before - after:
         Index(tx, *name).remove(turn_id)
     for name in after - before:
         Index(tx, *name).add(turn_id)
-    due = (turn.due_at if turn else None for turn in (old, new))
-    Ranking(tx, "due", conversation.id).move(turn_id, *due)
+    for by, score in (("queue", "position"), ("due", "due_at")):
+        scores = (getattr(turn, score, None) for turn in (old, new))
+        Ranking(tx, by, conversation.id).move(turn_id, *scores)
     tx.put(("turn", turn_id), new and pack(new))
 
 
@@ -62,6 +70,11 @@ def _remove(tx: Transaction, turn: Turn) -> None:
     for step_id in list(steps):
         tx.delete("step", step_id)
         steps.remove(step_id)
+
+
+def _leased(tx: Transaction, fences: Collection[Fence]) -> dict[Fence, Turn]:
+    turns = {fence: read_turn(tx, fence.turn_id) for fence in fences}
+    return {fence: turn for fence, turn in turns.items() if turn and is_leased(tx, turn, fence)}
 
 
 def _replace_head(tx: Transaction, conversation: Conversation, old: Head, new: Head) -> None:
@@ -79,7 +92,6 @@ class Turns(Journaled, TurnStorage):
     def load(self, conversation: Conversation, turn_id: str = "", action_id: str = "") -> Snapshot:
         with self._journal.transaction() as tx:
             head = read_head(tx, conversation)
-            by_due = (read_turn(tx, id_) for _, id_ in Ranking(tx, "due", conversation.id))
             return Snapshot(
                 conversation,
                 tx.now,
@@ -88,8 +100,8 @@ class Turns(Journaled, TurnStorage):
                 subscribed=bool(tx.get("subscribed", conversation.id)),
                 event_finished=bool(turn_id and tx.get("receipt", turn_id)),
                 turn=read_turn(tx, turn_id) if turn_id else None,
-                front=next(_turns(tx, "unfinished", conversation.id), None),
-                soonest=next(by_due, None),
+                front=next(_ranked(tx, "queue", conversation), None),
+                soonest=next(_ranked(tx, "due", conversation), None),
                 action=read_action(tx, action_id) if action_id else None,
             )
 
@@ -99,7 +111,7 @@ class Turns(Journaled, TurnStorage):
             if (head := read_head(tx, conversation)).version != snapshot.head.version:
                 return False
             _replace_head(tx, conversation, head, change.head)
-            for turn in sorted(change.saved, key=lambda turn: turn.position or 0):
+            for turn in change.saved:
                 _replace(tx, conversation, turn.id, turn)
                 if turn.status == "running":
                     note_first_start(tx, turn)
@@ -119,15 +131,28 @@ class Turns(Journaled, TurnStorage):
             if turn := pass_fence(tx, fence):
                 _replace(tx, turn.conversation, turn.id, turn._replace(lease_until=tx.now + ttl))
 
+    def renew_all(self, leases: Mapping[Fence, float]) -> dict[Fence, float]:
+        with self._journal.transaction() as tx:
+            live = _leased(tx, leases)
+            for fence, turn in live.items():
+                renewed = turn._replace(lease_until=tx.now + leases[fence])
+                _replace(tx, turn.conversation, turn.id, renewed)
+            return {fence: leases[fence] for fence in live}
+
+    def time_left(self, fences: Collection[Fence]) -> dict[Fence, float]:
+        with self._journal.transaction() as tx:
+            return {f: (turn.lease_until or 0) - tx.now for f, turn in _leased(tx, fences).items()}
+
     def contents(self, turn_id: str) -> TurnContents | None:
         with self._journal.transaction() as tx:
+            if read_turn(tx, turn_id) is None:
+                return None
             steps = {step_id: tx.get("step", step_id) for step_id in Index(tx, "steps", turn_id)}
-            payload = tx.get("payload", turn_id)
-            return payload and TurnContents(payload, steps)
+            return TurnContents(tx.get("payload", turn_id) or "", steps)
 
-    def find(self, turn_id: str) -> Turn | None:
+    def find(self, turn_ids: Sequence[str]) -> list[Turn]:
         with self._journal.transaction() as tx:
-            return read_turn(tx, turn_id)
+            return list(filter(None, (read_turn(tx, turn_id) for turn_id in turn_ids)))
 
     def due(self, scopes: Sequence[Scope], limit: int | None = None) -> list[Conversation]:
         found: list[tuple[float, Conversation]] = []
@@ -144,7 +169,9 @@ class Turns(Journaled, TurnStorage):
             return [scope.conversation(key) for key in Index(tx, "busy in", scope.id)]
 
     def unfinished(self, conversation: Conversation) -> list[Turn]:
-        return self._list("unfinished", conversation.id)
+        with self._journal.transaction() as tx:
+            read_head(tx, conversation)
+            return list(_ranked(tx, "queue", conversation))
 
     def failed(self, scope: Scope) -> list[Turn]:
         return self._list("failed", scope.id)

@@ -1,18 +1,22 @@
 from collections.abc import Iterator
 from typing import Any
 
-from chat_state.stores.codec import decode, dump
+from chat_state.stores import damage
+from chat_state.stores.codec import dump
 from chat_state.stores.packing import pack, unpack
 from chat_state.stores.records import DECISION_FIELDS, Fence, StoredAction
-from chat_state.stores.redis.client import OnClient
+from chat_state.stores.redis.client import OnClient, records
 from chat_state.stores.storage import ActionStorage
 
 
-def to_action(found: list[Any]) -> StoredAction:
+def to_action(found: list[Any] | None) -> StoredAction | None:
     """From what ``action_json`` gives. In format 1 the fixed fields were in no object."""
-    fixed, changing = found
-    changing["decided_by"], changing["decider_ref"] = changing.pop("by")
-    return unpack(StoredAction, fixed[0] if len(fixed) == 1 else fixed, **changing)
+    with damage.passing_over("An action"):
+        if found:
+            fixed, changing = found
+            changing["decided_by"], changing["decider_ref"] = changing.pop("by")
+            return unpack(StoredAction, fixed[0] if len(fixed) == 1 else fixed, **changing)
+    return None
 
 
 class Actions(OnClient, ActionStorage):
@@ -25,9 +29,9 @@ class Actions(OnClient, ActionStorage):
     def of_user(self, user_ref: str) -> Iterator[StoredAction]:
         now, seen = self._client.now(), set[bytes]()
         for page in self._client.scan("SSCAN", f"actions-of:{user_ref}"):
-            found = decode(self._client.run("action_read", *(set(page) - seen)))
+            found = records(self._client.run("action_read", *(set(page) - seen)))
             seen.update(page)
-            actions = map(to_action, filter(None, found))
+            actions = filter(None, map(to_action, found))
             yield from (action for action in actions if action.expires_at > now)
 
     def erase(self, user_ref: str) -> int:

@@ -31,6 +31,25 @@ def configuration_errors(alias: str) -> list[CheckMessage]:
     ]
 
 
+def prefix_problems(alias: str, key_prefix: str) -> list[CheckMessage]:
+    """The cache's ``KEY_PREFIX`` looks as if it kept two sites apart, but our keys lack it."""
+    theirs = str(settings.CACHES[alias].get("KEY_PREFIX", ""))
+    is_default = key_prefix == "chat_state"
+    if not theirs or theirs == key_prefix or (theirs in key_prefix and not is_default):
+        return []
+    message = (
+        f"RedisStore does not use the KEY_PREFIX of CACHES[{alias!r}], "
+        "so two sites that differ only in that share their chat state."
+    )
+    hint = (
+        f"Give a new site's store a key_prefix with {theirs!r} in it. Where data is stored "
+        "already, keep its key_prefix, and remove KEY_PREFIX from this cache."
+    )
+    if is_default:
+        return [Error(message, hint, id="chat_state.E008")]
+    return [Warning(message, hint, id="chat_state.W005")]
+
+
 def _databases(cache: dict[str, Any]) -> set[tuple[str, int]]:
     if "redis" not in cache["BACKEND"].lower():
         return set()

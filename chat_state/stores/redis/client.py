@@ -13,6 +13,9 @@ from django_redis import get_redis_connection
 from redis.exceptions import NoScriptError, RedisError
 
 from chat_state.exceptions import StoreUnavailable
+from chat_state.process.threads import Slots, one_for
+from chat_state.stores import damage
+from chat_state.stores.codec import decode
 from chat_state.stores.records import Fence
 from chat_state.stores.redis.checks import configuration_errors
 from chat_state.stores.storage import StepRecorded, lease_lost
@@ -20,6 +23,7 @@ from chat_state.stores.storage import StepRecorded, lease_lost
 Argument = str | bytes | float | None
 # Keeps each script to a few milliseconds, during which Redis serves nobody else.
 BATCH = 500
+MAX_CONNECTIONS = 32
 _LEASE_LOST = -1
 
 
@@ -45,8 +49,8 @@ def milliseconds(seconds: float | None) -> int | None:
 class Client:
     """One key prefix on one cache alias."""
 
-    def __init__(self, cache_alias: str, key_prefix: str) -> None:
-        self._alias = cache_alias
+    def __init__(self, cache_alias: str, key_prefix: str, timeout: float) -> None:
+        self._alias, self._timeout = cache_alias, timeout
         # Quoted, so that the first colon always ends it.
         self.prefix = f"{quote(raw(key_prefix), safe='')}:"
 
@@ -55,7 +59,16 @@ class Client:
         for error in configuration_errors(self._alias):
             if error.id != "chat_state.E005":
                 raise ImproperlyConfigured(error.msg)
-        return get_redis_connection(self._alias, write=True).connection_pool
+        pool = get_redis_connection(self._alias, write=True).connection_pool
+        sentinels = getattr(getattr(pool, "sentinel_manager", None), "sentinels", [])
+        for each in (pool, *(sentinel.connection_pool for sentinel in sentinels)):
+            for option in ("socket_timeout", "socket_connect_timeout"):
+                each.connection_kwargs[option] = each.connection_kwargs.get(option) or self._timeout
+        return pool
+
+    def reconnect(self) -> None:
+        """Close the idle connections."""
+        self._pool.disconnect(inuse_connections=False)
 
     def send(self, *command: str | bytes | float) -> Any:
         """Send one command, and return its reply undecoded."""
@@ -102,22 +115,48 @@ class Client:
         return int(seconds) + int(microseconds) / 1e6
 
     def _send(self, command: tuple[Any, ...]) -> Any:
-        # Not execute_command, which may retry, and so pop or append twice.
-        connection = self._pool.get_connection()
-        try:
-            connection.send_command(*command)
-            return connection.read_response(disable_decoding=True)
-        finally:
-            self._pool.release(connection)
+        with one_for(self, "slots", lambda: Slots(MAX_CONNECTIONS)).take(self._timeout):
+            # Not execute_command, which may retry, and so pop or append twice.
+            connection = self._pool.get_connection()
+            try:
+                connection.send_command(*command)
+                return connection.read_response(disable_decoding=True)
+            except NoScriptError:
+                raise
+            except BaseException:
+                # A late reply would go to the next caller, and after a failover the server may be
+                # a replica. Only some of redis-py's connections close themselves for these.
+                connection.disconnect()
+                self.reconnect()
+                raise
+            finally:
+                self._pool.release(connection)
 
     def _unavailable(self, error: RedisError) -> StoreUnavailable:
         return StoreUnavailable(f"Redis (cache alias {self._alias!r}) is unavailable: {error}")
 
 
+def records(reply: bytes) -> list[Any]:
+    """A script's lines of JSON. A damaged one is None."""
+    try:
+        found: list[Any] = decode(b"[%b]" % reply.replace(b"\n", b","))
+        if len(found) == reply.count(b"\n") + bool(reply):
+            return found
+    except ValueError:
+        pass
+    return [_record(line) for line in reply.split(b"\n")]
+
+
+def _record(line: bytes) -> Any:
+    with damage.passing_over("A record in Redis"):
+        return decode(line)
+    return None
+
+
 def pairs(reply: list[bytes] | dict[bytes, bytes]) -> dict[str, str]:
     """A hash, which version 2 of the protocol sends as a list and version 3 as a map."""
     items = reply.items() if isinstance(reply, dict) else zip(reply[::2], reply[1::2], strict=True)
-    return {field.decode(): value.decode() for field, value in items}
+    return {field.decode(): value.decode(errors="replace") for field, value in items}
 
 
 class OnClient:

@@ -1,4 +1,4 @@
-from chat_state.stores.redis.client import OnClient, pairs
+from chat_state.stores.redis.client import OnClient, pairs, raw
 from chat_state.stores.storage import JobStorage
 
 
@@ -6,7 +6,7 @@ class Jobs(OnClient, JobStorage):
     """One hash of all jobs."""
 
     def mark(self, job: str) -> None:
-        self._client.send("HSET", f"{self._prefix}jobs", job, self._client.now())
+        self._client.run("mark_job", raw(job))
 
     def last_runs(self) -> dict[str, float]:
         runs = pairs(self._client.send("HGETALL", f"{self._prefix}jobs"))

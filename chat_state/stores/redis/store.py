@@ -4,11 +4,12 @@ from typing import Any, TypeVar
 from django.core import checks
 
 from chat_state.exceptions import StoreUnavailable
-from chat_state.stores.arguments import Duration, check_key, optional_seconds, seconds
+from chat_state.stores.arguments import Duration, check_key, optional_seconds, options_of, seconds
 from chat_state.stores.base import StateStore
 from chat_state.stores.codec import decode, encode
+from chat_state.stores.outages import TIMEOUT
 from chat_state.stores.redis.actions import Actions
-from chat_state.stores.redis.checks import configuration_errors, server_warnings
+from chat_state.stores.redis.checks import configuration_errors, prefix_problems, server_warnings
 from chat_state.stores.redis.client import Client, milliseconds, raw
 from chat_state.stores.redis.jobs import Jobs
 from chat_state.stores.redis.sequences import Sequences
@@ -23,10 +24,17 @@ T = TypeVar("T")
 class RedisStore(StateStore):
     """On a django-redis cache alias of its own. Needs Redis 6.2 or later, and no cluster."""
 
-    def __init__(self, *, cache_alias: str = "chat_state", key_prefix: str = "chat_state") -> None:
+    def __init__(
+        self,
+        *,
+        cache_alias: str = "chat_state",
+        key_prefix: str = "chat_state",
+        timeout: Duration = TIMEOUT,
+    ) -> None:
         super().__init__(key_prefix=key_prefix)
         self.cache_alias = cache_alias
-        self._client = client = Client(cache_alias, key_prefix)
+        with options_of("RedisStore"):
+            self._client = client = Client(cache_alias, key_prefix, seconds(timeout, "timeout"))
         actions, transcripts = Actions(client), Transcripts(client)
         self._storage = Storage(
             Sequences(client), Turns(client), Threads(client), actions, transcripts, Jobs(client)
@@ -87,8 +95,10 @@ class RedisStore(StateStore):
 
     def check(self, *, deploy: bool) -> list[checks.CheckMessage]:
         errors = configuration_errors(self.cache_alias)
-        if not deploy or errors:
-            return [] if deploy else errors
+        if not deploy:
+            return errors or prefix_problems(self.cache_alias, self.key_prefix)
+        if errors:
+            return []
         try:
             return server_warnings(self.cache_alias, self._client.send("INFO").decode())
         except StoreUnavailable as error:

@@ -1,10 +1,11 @@
 from collections.abc import Iterator
 from typing import Any
 
-from chat_state.stores.codec import decode, dump
+from chat_state.stores import damage
+from chat_state.stores.codec import dump
 from chat_state.stores.packing import pack, unpack
 from chat_state.stores.records import Entry, EntryQuery, Fence, Scope
-from chat_state.stores.redis.client import OnClient
+from chat_state.stores.redis.client import OnClient, records
 from chat_state.stores.storage import TranscriptStorage
 
 # The query or the entry's header has these, and Redis keeps every byte in memory.
@@ -33,7 +34,19 @@ class Transcripts(OnClient, TranscriptStorage):
         self._client.run_fenced("entry_append", fence, *where, body, ttl, cap)
 
     def page(self, query: EntryQuery, past: int | None, limit: int) -> list[Entry]:
-        edge, user_ref = ":" if query.newest_first else "", query.user_ref
+        user_ref, asked = query.user_ref, limit
+        while True:
+            rows, entries = self._rows(query, user_ref, past, asked), []
+            for row in filter(None, rows):
+                with damage.passing_over("A transcript entry"):
+                    entries.append(_entry(query, user_ref, row))
+            # A short page says that there are no more, so damaged entries must be made up for.
+            if len(entries) >= limit or len(rows) < asked:
+                return entries[:limit]
+            asked *= 2
+
+    def _rows(self, query: EntryQuery, user_ref: str, past: int | None, limit: int) -> list[Any]:
+        edge = ":" if query.newest_first else ""
         found = self._client.run(
             "entry_page",
             user_ref,
@@ -44,7 +57,7 @@ class Transcripts(OnClient, TranscriptStorage):
             query.max_age,
             query.turn_id,
         )
-        return [_entry(query, user_ref, row) for row in decode(found)]
+        return records(found)
 
     def replace(self, fence: Fence | None, entry: Entry) -> None:
         self._replace(fence, entry, _json(entry))

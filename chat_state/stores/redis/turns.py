@@ -1,7 +1,9 @@
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from functools import partial
 from time import monotonic
 from typing import Any
 
+from chat_state.stores import damage
 from chat_state.stores.codec import decode, dump
 from chat_state.stores.packing import pack, unpack
 from chat_state.stores.records import (
@@ -16,16 +18,36 @@ from chat_state.stores.records import (
     TurnContents,
 )
 from chat_state.stores.redis.actions import to_action
-from chat_state.stores.redis.client import BATCH, Argument, OnClient, milliseconds, pairs, raw
+from chat_state.stores.redis.client import (
+    BATCH,
+    Argument,
+    OnClient,
+    milliseconds,
+    pairs,
+    raw,
+    records,
+)
 from chat_state.stores.storage import TurnStorage
 
 
-def _turn(found: list[Any] | None) -> Turn | None:
-    """From a record and its due time. Scripts parse no JSON, so a renewal moves only the latter."""
-    if not found:
+def _turn(conversation: Conversation | None, facts: list[Any] | None, record: Any) -> Turn | None:
+    """From ``turn_lines``. Scripts parse no JSON, so a renewal moves only the facts' due time."""
+    if facts is None:
         return None
-    turn = unpack(Turn, found[0])
-    return turn._replace(lease_until=found[1]) if turn.status == "running" else turn
+    turn_id, due_at, position = facts
+    with damage.passing_over(f"The record of turn {turn_id}"):
+        turn = unpack(Turn, record)
+        return turn._replace(lease_until=due_at) if turn.status == "running" else turn
+    # It still has its position, so it gets its attempt. With no payload, that fails in plain sight.
+    if conversation and position is not None:
+        return Turn(conversation, turn_id, "waiting", position, ready_at=0.0)
+    return None
+
+
+def _head(version: str, record: Any) -> Head:
+    with damage.passing_over("The head of a conversation"):
+        return unpack(Head, record, version=version)
+    return Head(version)
 
 
 def _saving(turn: Turn, payload: str | None) -> list[Argument]:
@@ -48,25 +70,26 @@ class Turns(OnClient, TurnStorage):
     """A hash for each turn and head, with sets and sorted sets as their indexes."""
 
     def load(self, conversation: Conversation, turn_id: str = "", action_id: str = "") -> Snapshot:
-        reply = decode(self._client.run("turn_load", conversation.id, turn_id, action_id))
-        clock, head, subscribed, event_finished, turn, front, soonest, action = reply
+        reply = records(self._client.run("turn_load", conversation.id, turn_id, action_id))
+        (clock, subscribed, event_finished, version), head, *turns, action = reply
         return Snapshot(
             conversation,
             clock,
             monotonic(),
-            unpack(Head, head),
+            _head(version, head),
             bool(subscribed),
             bool(event_finished),
-            _turn(turn),
-            _turn(front),
-            _turn(soonest),
-            action and to_action(action),
+            _turn(conversation, *turns[0:2]),
+            _turn(conversation, *turns[2:4]),
+            _turn(conversation, *turns[4:6]),
+            to_action(action),
         )
 
     def commit(self, snapshot: Snapshot, change: Change) -> bool:
         conversation, head = snapshot.conversation, change.head
         arguments: list[Argument] = [
             *(conversation.id, conversation.scope, raw(conversation.key), snapshot.head.version),
+            "adds" if change.added else None,
             *(head.version, dump(pack(head)), "busy" if head.unfinished else None),
             *(head.due_at, milliseconds(head.expires_at)),
         ]
@@ -82,13 +105,22 @@ class Turns(OnClient, TurnStorage):
     def renew(self, fence: Fence, ttl: float) -> None:
         self._client.run_fenced("turn_renew", fence, ttl)
 
+    def renew_all(self, leases: Mapping[Fence, float]) -> dict[Fence, float]:
+        return self._leases(leases)
+
+    def time_left(self, fences: Collection[Fence]) -> dict[Fence, float]:
+        return self._leases(dict.fromkeys(fences))
+
+    def reconnect(self) -> None:
+        self._client.reconnect()
+
     def contents(self, turn_id: str) -> TurnContents | None:
         fields = pairs(self._client.send("HGETALL", f"{self._prefix}turn:{turn_id}"))
         steps = {name[5:]: value for name, value in fields.items() if name.startswith("step:")}
-        return TurnContents(fields["payload"], steps) if fields else None
+        return TurnContents(fields.get("payload", ""), steps) if fields else None
 
-    def find(self, turn_id: str) -> Turn | None:
-        return next(self._read([raw(turn_id)]), None)
+    def find(self, turn_ids: Sequence[str]) -> list[Turn]:
+        return list(self._read([raw(turn_id) for turn_id in turn_ids]))
 
     def due(self, scopes: Sequence[Scope], limit: int | None = None) -> list[Conversation]:
         ids = (scope.id for scope in scopes)
@@ -105,27 +137,39 @@ class Turns(OnClient, TurnStorage):
         return [_conversation(scope, key) for key in self._members(f"busy-in:{scope.id}")]
 
     def unfinished(self, conversation: Conversation) -> list[Turn]:
-        order = f"{self._prefix}order:{conversation.id}"
-        return list(self._read(self._client.send("ZRANGE", order, 0, -1)))
+        ids = self._client.send("ZRANGE", f"{self._prefix}order:{conversation.id}", 0, -1)
+        return list(self._read(ids, conversation))
 
     def failed(self, scope: Scope) -> Iterator[Turn]:
-        return self._read(self._members(f"failed:{scope.id}"))
+        return self._read(list(self._members(f"failed:{scope.id}")))
 
     def of_user(self, user_ref: str) -> Iterator[Turn]:
-        return self._read(self._members(f"turns-of:{user_ref}"))
+        return self._read(list(self._members(f"turns-of:{user_ref}")))
 
     def expired(self, batch_size: int) -> Iterator[list[Turn]]:
         index = f"{self._prefix}expiring-turns"
         # All ids at once: paging by score would skip the turns that tie at the end of a page.
         ids = self._client.send("ZRANGEBYSCORE", index, "-inf", self._client.now())
         for start in range(0, len(ids), batch_size):
-            yield list(self._read(ids[start : start + batch_size]))
+            batch = ids[start : start + batch_size]
+            turns = list(self._read(batch))
+            if gone := set(batch) - {turn.id.encode() for turn in turns}:
+                damage.report(f"The index of expiring turns named {len(gone)} that cannot be read")
+                self._client.send("ZREM", index, *gone)
+            yield turns
+
+    def _leases(self, lengths: Mapping[Fence, float | None]) -> dict[Fence, float]:
+        arguments = (part for f, length in lengths.items() for part in (f.turn_id, f.owner, length))
+        left = decode(self._client.run("turn_leases", *arguments))
+        return {fence: seconds for fence, seconds in zip(lengths, left, strict=True) if seconds}
 
     def _members(self, key: str) -> set[bytes]:
         return {member for page in self._client.scan("SSCAN", key) for member in page}
 
-    def _read(self, ids: Iterable[bytes]) -> Iterator[Turn]:
-        ids = list(ids)
+    def _read(self, ids: list[bytes], conversation: Conversation | None = None) -> Iterator[Turn]:
         for start in range(0, len(ids), BATCH):
-            found = decode(self._client.run("turn_read", *ids[start : start + BATCH]))
-            yield from filter(None, map(_turn, found))
+            batch = ids[start : start + BATCH]
+            found = records(
+                self._client.run("turn_read", conversation.id if conversation else "", *batch)
+            )
+            yield from filter(None, map(partial(_turn, conversation), found[::2], found[1::2]))

@@ -28,3 +28,9 @@ local function record_step()
   return 1
 end
 
+-- At maxmemory, Redis lets a script that has begun to write go on. This is for scripts that add
+-- next to nothing, and without which no memory could be freed.
+local function allow_when_full()
+  call('DEL', prefix .. 'nothing')
+end
+

@@ -1,24 +1,45 @@
 -- Comes before the scripts for turns, actions and transcripts. They join JSON and never parse it.
 
-local function turn_json(id)
-  if not id or id == '' then return 'null' end
-  local turn = call('HMGET', prefix .. 'turn:' .. id, 'record', 'due')
-  if not turn[1] then return 'null' end
-  return '[' .. turn[1] .. ',' .. (turn[2] ~= '' and turn[2] or 'null') .. ']'
+-- JSON has no line break in it. With a record to a line, a damaged one spoils no other.
+local function lines(records)
+  return table.concat(records, '\n')
+end
+
+local function one_line(json)
+  return string.find(json, '\n', 1, true) and '?' or json
+end
+
+-- A hash's fields. A key of another type is none of our making, and would fail every write.
+local function fields(key, ...)
+  local found = redis.pcall('HMGET', key, ...)
+  if found.err then call('DEL', key) end
+  return found
+end
+
+-- Two lines: the turn's id, due time and position, and then its record.
+local function turn_lines(id, order)
+  if not id or id == '' then return 'null\nnull' end
+  local turn = fields(prefix .. 'turn:' .. id, 'record', 'due')
+  local position = call('ZSCORE', order, id)
+  if not turn[1] and not position then return 'null\nnull' end
+  local due = tonumber(turn[2]) and turn[2] or 'null'
+  return '["' .. id .. '",' .. due .. ',' .. (position or 'null') .. ']\n' .. one_line(turn[1] or '?')
 end
 
 -- The fields that never change, then those that do.
 local function action_json(id)
   if id == '' then return 'null' end
-  local part = call('HMGET', prefix .. 'action:' .. id,
+  local part = fields(prefix .. 'action:' .. id,
     'fixed', 'created', 'expires', 'choice', 'by', 'decided')
-  if not part[1] then return 'null' end
-  return '[[' .. part[1] .. '],{"created_at":' .. part[2] .. ',"expires_at":' .. part[3]
+  for i = 1, 6 do
+    if not part[i] then return 'null' end
+  end
+  return '[[' .. one_line(part[1]) .. '],{"created_at":' .. part[2] .. ',"expires_at":' .. part[3]
     .. ',"choice":' .. part[4] .. ',"by":[' .. part[5] .. '],"decided_at":' .. part[6] .. '}]'
 end
 
 local function drop_action(id)
-  for _, user in ipairs(call('HMGET', prefix .. 'action:' .. id, 'user', 'decider')) do
+  for _, user in ipairs(fields(prefix .. 'action:' .. id, 'user', 'decider')) do
     if user and user ~= '' then call('SREM', prefix .. 'actions-of:' .. user, id) end
   end
   call('ZREM', prefix .. 'expiring-actions', id)
@@ -27,16 +48,16 @@ end
 
 -- An entry is "scope conversation created expires turn{json}", under a position of 16 digits.
 local function entry_header(packed)
-  return string.match(packed, '^(%x+) (%x+) (%S+) (%S*) (%x*)()')
+  return string.match(packed or '', '^(%x+) (%x+) (%S+) (%S*) (%x*)()')
 end
 
 local function drop_entry(user, position)
   local entries, order = prefix .. 'entries:' .. user, prefix .. 'entry-order:' .. user
   local scope, conversation = entry_header(call('HGET', entries, position))
   call('HDEL', entries, position)
-  call('ZREM', order, '*' .. position, conversation .. position)
-  call('ZREM', prefix .. 'entry-ages:' .. scope, user .. position)
+  call('ZREM', order, '*' .. position, (conversation or '') .. position)
+  call('ZREM', prefix .. 'entry-ages:' .. (scope or ''), user .. position)
   call('ZREM', prefix .. 'expiring-entries', user .. position)
-  if call('EXISTS', order) == 0 then call('DEL', entries) end
+  if not call('ZRANGEBYLEX', order, '[*', '(*:', 'LIMIT', 0, 1)[1] then call('DEL', entries, order) end
 end
 

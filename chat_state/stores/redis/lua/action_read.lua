@@ -1,3 +1,3 @@
 local actions = {}
 for i = 2, #ARGV do actions[i - 1] = action_json(ARGV[i]) end
-return '[' .. table.concat(actions, ',') .. ']'
+return lines(actions)

@@ -16,13 +16,15 @@ repeat
     past = string.sub(member, -16)
     local packed = call('HGET', entries, past)
     local _, conversation, created, expires, turn, json = entry_header(packed)
-    if tonumber(created) <= oldest then
+    if not tonumber(created) then
+      found[#found + 1] = '?'
+    elseif tonumber(created) <= oldest then
       more = not newest_first
-    elseif (expires == '' or tonumber(expires) > now)
+    elseif (expires == '' or (tonumber(expires) or 0) > now)
       and (tonumber(created) <= newest or turn == own_turn) then
       found[#found + 1] = '["' .. conversation .. '","' .. turn .. '",' .. created .. ','
-        .. string.match(past, '[1-9]%d*') .. ',' .. string.sub(packed, json) .. ']'
+        .. string.match(past, '[1-9]%d*') .. ',' .. one_line(string.sub(packed, json)) .. ']'
     end
   end
 until #found == limit or not more
-return '[' .. table.concat(found, ',') .. ']'
+return lines(found)

@@ -5,7 +5,7 @@ if refused then return refused end
 local entries = prefix .. 'entries:' .. user
 local packed = call('HGET', entries, position)
 -- Positions start again once a user's entries are all gone, so this may be another entry by now.
-if packed and string.find(packed, step, 1, true) then
+if entry_header(packed) and string.find(packed, step, 1, true) then
   if json == '' then
     drop_entry(user, position)
   else

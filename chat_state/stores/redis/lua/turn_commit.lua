@@ -9,10 +9,11 @@ local function rank(index, member, score)
   if score == '' then call('ZREM', prefix .. index, member) else call('ZADD', prefix .. index, score, member) end
 end
 
-local conversation, scope, key, seen = take(4)
+local conversation, scope, key, seen, adds = take(5)
 local version, head_record, is_busy, head_due, idle_until = take(5)
 local head = prefix .. 'head:' .. conversation
 if (call('HGET', head, 'version') or '') ~= seen then return 0 end
+if adds == '' then allow_when_full() end
 call('HSET', head, 'version', version, 'record', head_record)
 if head_due == '' then call('PEXPIREAT', head, idle_until) else call('PERSIST', head) end
 call(is_busy ~= '' and 'SADD' or 'SREM', prefix .. 'busy-in:' .. scope, key)
@@ -31,7 +32,7 @@ end
 for _ = 1, take(1) do
   local id, duplicate_until = take(2)
   local turn = prefix .. 'turn:' .. id
-  file(id, '', '', '', false, call('HMGET', turn, 'user', 'subject'), 'SREM')
+  file(id, '', '', '', false, fields(turn, 'user', 'subject'), 'SREM')
   call('DEL', turn)
   if duplicate_until ~= '' then call('SET', prefix .. 'receipt:' .. id, 1, 'PXAT', duplicate_until) end
 end

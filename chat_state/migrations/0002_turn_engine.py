@@ -1,4 +1,4 @@
-"""Splits a turn's ``due_at`` in two, gives conversations a due time, and ties entries to turns."""
+"""From format 1 to the columns that reruns, retries and timers need."""
 
 from typing import Any
 
@@ -9,18 +9,21 @@ from django.db.models.functions import Coalesce
 from chat_state.fields import DigestField, MomentField
 
 
-def split_due_times(apps: Any, schema_editor: Any) -> None:
+def convert(apps: Any, schema_editor: Any) -> None:
     using = schema_editor.connection.alias
-    waiting = apps.get_model("chat_state", "Turn").objects.using(using).exclude(status="running")
+    turns = apps.get_model("chat_state", "Turn").objects.using(using)
+    turns.filter(is_click=True).update(kind="click")
+    waiting = turns.exclude(status="running")
     waiting.update(ready_at=F("lease_until"))
     waiting.update(lease_until=None)
     heads = apps.get_model("chat_state", "Conversation").objects.using(using)
     heads.filter(unfinished__gt=0).update(due_at=0.0)
 
 
-def join_due_times(apps: Any, schema_editor: Any) -> None:
+def convert_back(apps: Any, schema_editor: Any) -> None:
     turns = apps.get_model("chat_state", "Turn").objects.using(schema_editor.connection.alias)
     turns.filter(status="waiting").update(lease_until=F("ready_at"))
+    turns.filter(kind="click").update(is_click=True)
 
 
 class Migration(migrations.Migration):
@@ -32,10 +35,21 @@ class Migration(migrations.Migration):
         migrations.RenameField("turn", "due_at", "lease_until"),
         migrations.AddField("turn", "ready_at", MomentField(null=True)),
         migrations.AddField("turn", "first_started_at", MomentField(null=True)),
+        migrations.AddField("turn", "arrived_at", MomentField(null=True)),
+        migrations.AddField("turn", "kind", models.CharField(max_length=16, db_default="message")),
+        migrations.AddField("turn", "failures", models.IntegerField(db_default=0)),
+        migrations.AddField("turn", "failure_reported", models.BooleanField(db_default=False)),
+        migrations.AddField("turn", "follow_ups", models.TextField(db_default="")),
+        migrations.AddField(
+            "conversation", "trail", models.CharField(max_length=255, db_default="")
+        ),
         migrations.AddField("conversation", "due_at", MomentField(null=True)),
         migrations.AddField("transcriptentry", "turn_id", DigestField(db_default="")),
         migrations.AddField("transcriptentry", "step_id", DigestField(db_default="")),
-        migrations.RunPython(split_due_times, join_due_times, hints={"model_name": "turn"}),
+        migrations.RunPython(convert, convert_back, hints={"model_name": "turn"}),
+        # The default lets the column come back if this migration is reversed.
+        migrations.AlterField("turn", "is_click", models.BooleanField(default=False)),
+        migrations.RemoveField("turn", "is_click"),
         migrations.AddField(
             "turn",
             "due_at",

@@ -1,0 +1,60 @@
+"""One event loop for the life of the process, so that a module-level async client works."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Callable, Coroutine
+from contextlib import suppress
+from contextvars import Context
+from typing import Any, TypeVar
+
+from asgiref.sync import async_to_sync
+
+from chat_state.internals import async_to_sync_on
+
+T = TypeVar("T")
+
+
+class SharedLoop:
+    """Starts on first use, and again after a fork."""
+
+    def __init__(self) -> None:
+        self._inherited: list[object] = []
+        self._loop: asyncio.AbstractEventLoop | None = None
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        # Collecting the parent's loop would take its sockets out of the selector that they share.
+        self._inherited.append(self._loop)
+        self._loop, self._starting = None, threading.Lock()
+
+    def call(self, fn: Callable[..., Coroutine[Any, Any, T]], *args: Any) -> T:
+        """As ``async_to_sync``: it has our context, and its ORM calls come back to this thread."""
+        with async_to_sync_on(self._started()):
+            return async_to_sync(fn)(*args)
+
+    def run_apart(self, work: Coroutine[Any, Any, T]) -> T:
+        """Run ``work`` in an empty context, so that the tasks which it starts can outlive us."""
+        return Context().run(asyncio.run_coroutine_threadsafe, work, self._started()).result()
+
+    def _started(self) -> asyncio.AbstractEventLoop:
+        with self._starting:
+            if self._loop is None:
+                loop, running = asyncio.new_event_loop(), threading.Event()
+                loop.call_soon(running.set)
+                name = "chat_state-loop"
+                threading.Thread(target=_run, args=[loop], name=name, daemon=True).start()
+                running.wait()
+                self._loop = loop
+            return self._loop
+
+
+def _run(loop: asyncio.AbstractEventLoop) -> None:
+    while True:
+        # A handler that raises one of these stops the loop, though its task keeps the error.
+        with suppress(SystemExit, KeyboardInterrupt):
+            loop.run_forever()
+
+
+shared_loop = SharedLoop()

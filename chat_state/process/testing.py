@@ -1,0 +1,42 @@
+"""What a test framework around us means."""
+
+from functools import cache
+
+from django.core import mail
+from django.db import DEFAULT_DB_ALIAS, connections
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from chat_state.internals import database_guard
+from chat_state.process.transactions import in_test_case
+
+
+def in_test_run() -> bool:
+    """Whether Django's test environment is set up, which is what gives ``mail`` an outbox."""
+    return hasattr(mail, "outbox")
+
+
+def in_isolated_test() -> bool:
+    """Whether this is a test that rolls its database back, or may not use one at all.
+
+    No thread of ours could see such a test's data, or be sure to end before it.
+    """
+    if not in_test_run():
+        return False
+    try:
+        pass_guard(DEFAULT_DB_ALIAS)
+    except (AssertionError, RuntimeError):  # Django's refusal, and pytest-django's.
+        return True
+    return any(map(in_test_case, connections.all(initialized_only=True)))
+
+
+def pass_guard(alias: str) -> None:
+    """Raise what a test that may not use this database raises when it connects."""
+    if in_test_run():
+        database_guard()(_unconnected(alias))  # type: ignore[operator]
+
+
+@cache
+def _unconnected(alias: str) -> BaseDatabaseWrapper:
+    probe = connections.create_connection(alias)
+    probe.connect = lambda: None  # type: ignore[method-assign]
+    return probe

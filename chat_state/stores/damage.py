@@ -1,0 +1,21 @@
+"""A record that cannot be read is logged and passed over, so that it stops nothing else."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+logger = logging.getLogger("chat_state")
+
+
+@contextmanager
+def passing_over(what: str) -> Iterator[None]:
+    """End the block quietly if it meets damaged data. ``what`` must quote none of that data."""
+    try:
+        yield
+    except (ValueError, TypeError, LookupError, AttributeError) as error:
+        report(f"{what} is damaged ({type(error).__name__})")
+
+
+def report(finding: str) -> None:
+    """Log that something stored is not as we left it."""
+    logger.error("%s, and was passed over.", finding)

@@ -1,0 +1,48 @@
+"""Many leases at once. An owner's name is unique to one claim, so lists of both suffice."""
+
+from collections import defaultdict
+from collections.abc import Collection, Mapping
+
+from django.db import connections
+
+from chat_state import models
+from chat_state.stores.database.clock import NOW_SQL, Now
+from chat_state.stores.records import Fence
+
+
+def _marks(values: Collection[object]) -> str:
+    return ", ".join(["%s"] * len(values))
+
+
+def renew_unlocked(using: str, leases: Mapping[Fence, float]) -> int:
+    """One statement, which passes over locked rows instead of waiting. It counts the others."""
+    connection, by_length = connections[using], defaultdict(list)
+    now = NOW_SQL[connection.vendor]
+    for fence, length in leases.items():
+        by_length[length].append(fence.owner)
+    cases = " ".join(f"WHEN owner IN ({_marks(of)}) THEN {n:f}" for n, of in by_length.items())
+    leased = f"id IN ({_marks(leases)}) AND owner IN ({_marks(leases)}) AND lease_until > {now}"
+    free = f"SELECT id FROM chat_state_turn WHERE {leased}"
+    later = f"SET lease_until = {now} + CASE {cases} END"
+    owners = [owner for same_length in by_length.values() for owner in same_length]
+    which = [*(fence.turn_id for fence in leases), *owners]
+    if connection.vendor == "mysql":
+        # The limit keeps the subquery from being merged into the update, which would wait.
+        skip = "SKIP LOCKED" if connection.features.has_select_for_update_skip_locked else ""
+        joined = f"JOIN ({free} LIMIT {len(leases)} FOR UPDATE {skip}) AS free USING (id)"
+        statement, params = f"UPDATE chat_state_turn {joined} {later}", which + owners
+    else:
+        skip = "FOR NO KEY UPDATE SKIP LOCKED" if connection.vendor == "postgresql" else ""
+        statement = f"UPDATE chat_state_turn {later} WHERE id IN ({free} {skip})"
+        params = owners + which
+    with connection.cursor() as cursor:
+        cursor.execute(statement, params)
+        return int(cursor.rowcount)
+
+
+def time_left(using: str, fences: Collection[Fence]) -> dict[Fence, float]:
+    """The seconds for which each of these leases that is live will last."""
+    turns = models.Turn.objects.using(using).filter(id__in=[fence.turn_id for fence in fences])
+    rows = turns.filter(lease_until__gt=Now()).values_list("id", "owner", "lease_until", Now())
+    left = {Fence(id_, owner): (until - now).total_seconds() for id_, owner, until, now in rows}
+    return {fence: left[fence] for fence in fences if fence in left}

@@ -1,0 +1,32 @@
+"""Tries a store call again. Whoever uses this must know that the call is safe to repeat."""
+
+import time
+from collections.abc import Callable
+from itertools import chain, repeat
+from typing import TypeVar
+
+from chat_state.exceptions import StoreUnavailable
+
+T = TypeVar("T")
+
+TIMEOUT = 5.0
+"""For how long a server may be silent, on connecting or after a statement, by default."""
+
+# The first try again only replaces a broken connection. The later ones wait for a server.
+_PAUSES = (0.0, 0.02, 0.05, 0.1, 0.2)
+
+
+def persistently(
+    call: Callable[[], T], patience: float, on: type[StoreUnavailable] = StoreUnavailable
+) -> T:
+    """Call until it works, or until it has failed again ``patience`` seconds after it first did."""
+    pauses, deadline = chain(_PAUSES, repeat(0.4)), None
+    while True:
+        try:
+            return call()
+        except on:
+            now, pause = time.monotonic(), next(pauses)
+            deadline = deadline or now + patience
+            if now + pause >= deadline:
+                raise
+            time.sleep(pause)

@@ -1,0 +1,93 @@
+"""The bot of the chaos run. Whatever strikes it, each conversation must end in one way."""
+
+import os
+import signal
+import time
+
+from chat_state import Channel, Retry, StoreConfig, TranscriptsConfig
+from chat_state.exceptions import LeaseLost, StoreUnavailable
+from chat_state.runtime import registry
+from chat_state.stores import DatabaseStore
+from chat_state.stores.ids import digest
+from tests.reruns.flaky import Rows
+from tests.support.processes import die
+
+
+class Overloaded(Exception):
+    pass
+
+
+def advance(state, **changes):
+    state = {"messages": 0, "order": "", "paid": 0} | (state or {})
+    return state | {key: change(state[key]) for key, change in changes.items()}
+
+
+def make_bot(store, tape, delivery, lease):
+    """``store`` may be a memory store, whose rows are then lines on the tape."""
+    config = StoreConfig(
+        adapter=store,
+        concurrency="serial",
+        transcripts=TranscriptsConfig(),
+        retry=Retry(attempts=10, delay=0.05),
+        lock_ttl=lease,
+        dedup_ttl=3600,
+    )
+    registry.channels.pop("chaos", None)
+    bot = Channel("chaos", store=config, delivery=delivery)
+
+    def add_row(thread, name):
+        row = f"{thread.conversation}/{name}"
+        if isinstance(store, DatabaseStore):
+            thread.once(f"row {name}", lambda: Rows(store).add(row), atomic=True)
+        elif not store.durable:
+            tape.add("row", row)
+
+    def post(thread, name):
+        run = (f"{thread.conversation}/{name}", thread.attempt, os.getpid())
+        try:
+            thread.once(f"post {name}", lambda: tape.add("effect", *run))
+        except (LeaseLost, StoreUnavailable):
+            tape.add("lease lost", *run)
+            raise
+        tape.add("recorded", *run)
+
+    def strike(thread, message, moment):
+        """The fault that was planned for this message, on the first attempt that gets here."""
+        fault, when = message.data["fault"] or (None, None)
+        if thread.attempt > 1 or when != moment:
+            return
+        tape.add(fault, os.getpid())
+        if fault == "raise":
+            raise Overloaded
+        die() if fault == "kill" else os.kill(os.getpid(), signal.SIGSTOP)
+
+    def answer_one(thread, message):
+        run, text = (thread.conversation, thread.turn_id, thread.attempt), message.text
+        strike(thread, message, 0)
+        tape.add("writing", *run)
+        thread.update_state(
+            lambda state: advance(state, messages=lambda n: n + 1, order=lambda o: digest(o, text))
+        )
+        if thread.attempt == 1:  # A later one may only replay it.
+            tape.add("wrote", *run)
+        strike(thread, message, 1)
+        add_row(thread, text)
+        post(thread, text)
+        thread.transcript.append(text)
+        if message.data["approval"]:
+            tokens = thread.approval("pay", text, choices=["approve", "deny"])
+            tape.add("tokens", thread.conversation, text, tokens)
+        strike(thread, message, 2)
+
+    @bot.on_message
+    def answer(thread, message):
+        tape.add("start", thread.conversation, thread.turn_id, thread.attempt, time.monotonic())
+        answer_one(thread, message)
+
+    @bot.on_action("pay")
+    def pay(thread, action):
+        tape.add("decided", action.data, action.choice, action.click.id)
+        thread.update_state(lambda state: advance(state, paid=lambda n: n + 1))
+        add_row(thread, f"paid {action.data}")
+
+    return bot

@@ -1,0 +1,155 @@
+"""One missing or damaged record stops no other conversation, sweep or report."""
+
+import io
+from contextlib import suppress
+
+import pytest
+from django.core.management import CommandError, call_command
+
+from chat_state import TranscriptsConfig, models
+from chat_state.runtime.sweeps import sweep
+from chat_state.runtime.turns.admission import Admission
+from chat_state.stores.defaults.journal import _key
+from chat_state.testing.helpers import outlast
+from tests.support.backends import DATABASES
+from tests.support.events import click, mention, texts
+
+
+class Vandal:
+    """Damages records behind the store's back."""
+
+    def __init__(self, backend, store):
+        self.backend, self.store = backend, store
+        if backend == "redis":
+            from django_redis import get_redis_connection
+
+            self.redis, self.prefix = get_redis_connection("chat_state"), f"{store.key_prefix}:"
+
+    def rows(self, model, **which):
+        return model.objects.using(self.store.using).filter(**which)
+
+    def turn(self, turn_id, how):
+        if self.backend in DATABASES and how == "missing":
+            self.rows(models.TurnStep, turn_id=turn_id).delete()
+            self.rows(models.Turn, id=turn_id).delete()
+        elif self.backend in DATABASES:
+            self.rows(models.Turn, id=turn_id).update(payload="{" if how == "payload" else "[]")
+        elif self.backend == "redis":
+            key = f"{self.prefix}turn:{turn_id}"
+            self.redis.delete(key) if how == "missing" else self.redis.hset(key, how, b"{\xff\n")
+        elif how == "missing":
+            self.store.delete(_key(("turn", turn_id)))
+        else:
+            self.store.set(_key((how.replace("record", "turn"), turn_id)), {"value": "{"})
+
+    def head(self, conversation):
+        if self.backend in DATABASES:
+            self.rows(models.Conversation, id=conversation.id).delete()
+        elif self.backend == "redis":
+            self.redis.hset(f"{self.prefix}head:{conversation.id}", "record", "{")
+        else:
+            self.store.set(_key(("head", conversation.id)), 5)
+
+
+@pytest.fixture
+def vandal(backend, store):
+    return Vandal(backend, store)
+
+
+@pytest.fixture
+def make_bot(make_channel):
+    def make(**options):
+        channel = make_channel(concurrency="serial", transcripts=TranscriptsConfig(), **options)
+
+        @channel.on_message
+        def answer(thread, message):
+            assert message.text != "fails"
+            thread.update_state(lambda seen: [*(seen or []), message.text])
+
+        return channel
+
+    return make
+
+
+def record(bot, text, **fields):
+    admission = Admission(bot.setup, mention(text, **fields))
+    admission.admit()
+    return admission.turn_id
+
+
+def all_reports_work(bot):
+    with suppress(CommandError):  # Its exit code says that turns are stalled.
+        call_command("chat_state_status", stdout=(out := io.StringIO()))
+    assert "bot: " in out.getvalue()
+    assert bot.export_user("web:U1")["user_id"]
+    sweep(bot.store, "cleanup_expired")
+    return bot.failed()
+
+
+@pytest.mark.parametrize("how", ["missing", "record", "payload"])
+def test_a_waiting_turn(make_bot, vandal, caplog, how):
+    bot = make_bot()
+    vandal.turn(record(bot, "damaged"), how)
+    record(bot, "behind it")
+    record(bot, "elsewhere", conversation="other")
+    all_reports_work(bot)
+    bot.resume()
+    assert bot.dispatch(mention("later")) == "handled"
+    assert bot.thread("c").state()[-2:] == ["behind it", "later"]
+    assert bot.thread("other").state() == ["elsewhere"]
+    assert "passed over" in caplog.text
+    for failed in all_reports_work(bot):
+        assert ("missing or damaged" in failed.error, bot.discard(failed.turn_id)) == (True, True)
+    assert list(bot.store.storage.turns.busy(bot.scope)) == bot.failed() == []
+
+
+@pytest.mark.parametrize("how", ["missing", "record", "payload"])
+def test_a_failed_turn(make_bot, store, vandal, how):
+    for conversation, retention in (("kept", None), ("a", 0.05), ("b", 0.05)):
+        with pytest.raises(AssertionError):
+            (bot := make_bot(failed_retention=retention)).dispatch(
+                mention("fails", conversation=conversation)
+            )
+    [damaged] = (t for t in store.storage.turns.failed(bot.scope) if t.conversation.key == "a")
+    vandal.turn(damaged.id, how)
+    outlast(store)
+    assert [turn.conversation for turn in all_reports_work(bot)] == ["kept"]
+    assert store.cleanup_expired()["turns"] == 0
+
+
+def test_a_head(make_bot, vandal):
+    bot = make_bot()
+    for text in "ab":
+        record(bot, text)
+    vandal.head(bot.scope.conversation("c"))
+    assert (bot.dispatch(mention("c")), bot.thread("c").state()) == ("handled", [*"abc"])
+
+
+@pytest.mark.backends("redis")
+@pytest.mark.parametrize("damage", [None, "?", "{header} {{"])
+def test_a_transcript_entry(make_bot, vandal, damage):
+    bot = make_bot()
+    for text in "abcd":
+        bot.dispatch(mention(text))
+    key, third = f"{vandal.prefix}entries:{bot.scope.user_ref('web:U1')}", f"{3:016d}"
+    header = " ".join(vandal.redis.hget(key, third).decode().split(" ")[:4])
+    vandal.redis.hset(key, third, damage.format(header=header)) if damage else vandal.redis.hdel(
+        key, third
+    )
+    assert texts(bot.transcripts.list("web:U1", limit=2)) == ["b", "d"]
+    assert len(bot.export_user("web:U1")["transcripts"]) == 3
+    bot.erase_user("web:U1")
+    assert not vandal.redis.exists(key)
+
+
+@pytest.mark.backends("redis", "sqlite")
+def test_an_action(make_bot, backend, store, vandal):
+    bot = make_bot()
+    token = bot.thread("c", user_id="web:U1").callback("go", 1, allowed="anyone")
+    [action] = store.storage.actions.of_user(bot.scope.user_ref("web:U1"))
+    if backend == "redis":
+        vandal.redis.hset(f"{vandal.prefix}action:{action.id}", "fixed", "{")
+    else:
+        vandal.rows(models.Action, id=action.id).update(terms="{")
+    assert (bot.dispatch(click(token)), all_reports_work(bot)) == ("expired", [])
+    assert bot.erase_user("web:U1")["actions"] == 1
