@@ -15,7 +15,7 @@ $(VENV)/.demo: pyproject.toml
 $(VENV)/.test: $(VENV)/.demo
 	$(PIP) 'pip>=25.1'
 	$(PIP) -e '.[redis,celery,slack,chat-sdk]' --group test
-	-$(PIP) --group postgres --group peers
+	-$(PIP) --group postgres --group peers --group tasks
 	-if command -v mariadb_config >/dev/null; then $(PIP) --group mariadb; fi
 	@touch $@
 

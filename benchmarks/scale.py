@@ -2,10 +2,9 @@
 
 import os
 import resource
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 
-from django.conf import settings
-from django.core.management import call_command
 from django.db import connections
 
 from benchmarks import servers, workloads
@@ -15,18 +14,16 @@ from chat_state import Channel
 from chat_state.process.callers import run_blocking
 from chat_state.runtime.turns.admission import Admission
 from chat_state.runtime.turns.runner import Runner
-from chat_state.stores import DatabaseStore, RedisStore, StateStore
-from tests.support import backends
+from chat_state.stores import DatabaseStore, StateStore
 
 KEYS, CONVERSATIONS, WAITING = 100_000, 10_000, 100
 CORES = os.sched_getaffinity(0)
 
 
 def filled_postgres(times: int) -> StateStore:
-    alias, later = f"times{times}", "date_part('epoch', now()) + 7200 + n / 1e3"
-    servers.sql("postgres", f"CREATE DATABASE {alias}")
-    connections.settings[alias] = connections.settings["postgres"] | {"NAME": alias}
-    call_command("migrate", "chat_state", database=alias, verbosity=0)
+    store = servers.empty_store("postgres", times)
+    assert isinstance(store, DatabaseStore)
+    alias, later = store.using, "date_part('epoch', now()) + 7200 + n / 1e3"
     row = {"id": "md5(n::text) || '00000000'", "prefix": "'chat_state'"}
     servers.fill(alias, "cacheentry", KEYS * times, key="n", value="n", expires_at=later, **row)
     count, named = CONVERSATIONS * times, row | {"channel": "'bot'", "key": "n"}
@@ -35,11 +32,10 @@ def filled_postgres(times: int) -> StateStore:
     servers.fill(alias, "threadstate", count, value="n", tag="n", **named)
     idle = {"scope": "'s'", "version": "n", "last": 1, "unfinished": 0, "waiting": 0}
     servers.fill(alias, "conversation", count, expires_at=later, **idle, **named)
-    return DatabaseStore(using=alias)
+    return store
 
 
 def filled_redis(times: int) -> StateStore:
-    settings.CACHES[f"times{times}"] = backends.redis_cache(f"{backends.urls['redis'][:-1]}{times}")
     fill = (
         "for n = 1, ARGV[2] do redis.call('SET', 'chat_state:' .. ARGV[1] .. n, n, 'EX', 7200) end"
     )
@@ -47,7 +43,7 @@ def filled_redis(times: int) -> StateStore:
     servers.redis(times).eval(fill, 0, "receipt:", CONVERSATIONS * times)
     servers.repeat_script(times, "chat_state", "save_state", CONVERSATIONS * times, "#", 1, "t")
     servers.repeat_script(times, "chat_state", "set_subscribed", CONVERSATIONS * times, "#", "on")
-    return RedisStore(cache_alias=f"times{times}")
+    return servers.empty_store("redis", times)
 
 
 def through_a_queue(store: StateStore, depth: int) -> Callable[[int], object]:
@@ -94,22 +90,29 @@ def work_on(store: StateStore, times: int) -> dict[str, Callable[[int], object]]
     }
 
 
-def growth(make: Callable[[int], StateStore]) -> Iterator[list[object]]:
-    stores = {times: make(times) for times in (1, 10)}
-    small, large = (work_on(store, times) for times, store in stores.items())
-    for store in stores.values():
+@contextmanager
+def settled(stores: Iterable[StateStore]) -> Iterator[None]:
+    """For comparing stores that have just been filled."""
+    for store in stores:
         if isinstance(store, DatabaseStore):
             servers.sql(store.using, "VACUUM ANALYZE")
             servers.sql(store.using, "CHECKPOINT")
             # Left to the scheduler, one of the two would share our core, and so seem faster.
             os.sched_setaffinity(servers.sql(store.using, "SELECT pg_backend_pid()"), {max(CORES)})
     os.sched_setaffinity(0, {min(CORES)})
-    for name in small:
-        one, ten = interleave(
-            {"1": blocking(small[name]), "10": blocking(large[name])}, 100, 10
-        ).values()
-        yield [name, one, ten, f"{ten.median / one.median:.2f}"]
+    yield
     os.sched_setaffinity(0, CORES)
+
+
+def growth(make: Callable[[int], StateStore]) -> Iterator[list[object]]:
+    stores = {times: make(times) for times in (1, 10)}
+    small, large = (work_on(store, times) for times, store in stores.items())
+    with settled(stores.values()):
+        for name in small:
+            one, ten = interleave(
+                {"1": blocking(small[name]), "10": blocking(large[name])}, 100, 10
+            ).values()
+            yield [name, one, ten, f"{ten.median / one.median:.2f}"]
 
 
 def memory(channel: Channel) -> Iterator[str]:

@@ -1,13 +1,20 @@
 """Direct access to the throwaway servers: to fill, measure and empty them."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from importlib.resources import files
 from typing import Any
+from unittest import mock
 
 from django.apps import apps
+from django.conf import settings
+from django.core.management import call_command
 from django.db import connections
-from redis import Redis
+from django.db.backends.utils import CursorWrapper
+from redis import Connection, Redis
 
 from chat_state.runtime import registry
+from chat_state.stores import DatabaseStore, RedisStore, StateStore
 from chat_state.stores.records import Scope
 from tests.support import backends
 
@@ -42,14 +49,45 @@ def reset() -> None:
     sql("postgres", f"TRUNCATE {', '.join(set(tables))}")
 
 
-def fill(alias: str, table: str, count: int, **columns: object) -> None:
+def empty_store(backend: str, number: int) -> StateStore:
+    """A store on a new database of PostgreSQL, or on Redis's database with this number."""
+    alias = f"database{number}"
+    if backend == "redis":
+        settings.CACHES[alias] = backends.redis_cache(f"{backends.urls['redis'][:-1]}{number}")
+        return RedisStore(cache_alias=alias)
+    sql("postgres", f"CREATE DATABASE {alias}")
+    connections.settings[alias] = connections.settings["postgres"] | {"NAME": alias}
+    call_command("migrate", "chat_state", database=alias, verbosity=0)
+    return DatabaseStore(using=alias)
+
+
+@contextmanager
+def counted(store: StateStore) -> Iterator[list[object]]:
+    """The statements or commands that any thread of this process sends meanwhile."""
+    owner, method = (
+        (CursorWrapper, "execute")
+        if isinstance(store, DatabaseStore)
+        else (Connection, "send_packed_command")
+    )
+    with mock.patch.object(owner, method, autospec=True, side_effect=getattr(owner, method)) as spy:
+        yield spy.call_args_list  # type: ignore[misc]
+
+
+def copy(alias: str, table: str, count: int, **changed: object) -> None:
+    """Copy a PostgreSQL table's rows, with some columns as in ``fill``."""
+    fields = apps.get_model("chat_state", table)._meta.fields
+    columns = {f.column: changed.get(f.column, f'"{f.column}"') for f in fields if not f.generated}
+    fill(alias, table, count, f"chat_state_{table}, ", **columns)
+
+
+def fill(alias: str, table: str, count: int, source: str = "", /, **columns: object) -> None:
     """Insert rows whose columns are SQL expressions of their number, ``n``."""
     quote = connections[alias].ops.quote_name
     numbers = _NUMBERS[connections[alias].vendor].format(count=count)
     sql(
         alias,
         f"INSERT INTO chat_state_{table} ({', '.join(map(quote, columns))}) "
-        f"SELECT {', '.join(map(str, columns.values()))} FROM {numbers}",
+        f"SELECT {', '.join(map(str, columns.values()))} FROM {source}{numbers}",
     )
 
 

@@ -2,7 +2,7 @@
 
 from chat_state.runtime.channel import Channel
 from chat_state.runtime.config import StoreConfig, TranscriptsConfig
-from chat_state.runtime.events import Action, Click, FailedTurn, Message, Outcome
+from chat_state.runtime.events import Action, Click, FailedTurn, Message, Outcome, Timer
 from chat_state.runtime.retry import Retry
 from chat_state.runtime.thread import Thread
 from chat_state.stores import get_store
@@ -17,6 +17,7 @@ __all__ = [
     "Retry",
     "StoreConfig",
     "Thread",
+    "Timer",
     "TranscriptsConfig",
     "get_store",
 ]

@@ -2,10 +2,28 @@
 
 from typing import Any
 
+from django.conf import settings
 from django.core.checks import CheckMessage, Error, Warning
 from django.core.exceptions import ImproperlyConfigured
 
+from chat_state.exceptions import InvalidValue
+from chat_state.process.threads import SIZED_POOLS
 from chat_state.runtime import registry
+from chat_state.stores.arguments import check_count, seconds
+
+
+def check_settings(**kwargs: Any) -> list[CheckMessage]:
+    threads = getattr(settings, "CHAT_STATE_THREADS", {})
+    try:
+        if not isinstance(threads, dict) or threads.keys() - SIZED_POOLS:
+            raise InvalidValue(f"CHAT_STATE_THREADS must be a dict with keys among {SIZED_POOLS}.")
+        for name, size in threads.items():
+            check_count(size, f"CHAT_STATE_THREADS[{name!r}]")
+        grace = getattr(settings, "CHAT_STATE_SHUTDOWN_GRACE", 0)
+        seconds(grace, "CHAT_STATE_SHUTDOWN_GRACE", allow_zero=True)
+    except InvalidValue as error:
+        return [Error(str(error), id="chat_state.E009")]
+    return []
 
 
 def check_stores(**kwargs: Any) -> list[CheckMessage]:

@@ -107,6 +107,9 @@ class Conversation(Row):
     waiting = models.IntegerField(_("waiting turns"))
     expires_at = MomentField()
     due_at = MomentField(null=True)
+    timers = models.IntegerField(db_default=0)
+    timer_at = MomentField(null=True)
+    woken_for = MomentField(null=True)
     trail = models.CharField(max_length=255, db_default="")
 
     class Meta:
@@ -151,6 +154,8 @@ class Turn(InConversation):
             ("held", _("waiting for a subscription")),
             ("running", _("running")),
             ("failed", _("failed")),
+            ("pending", _("pending timer")),
+            ("merged", _("merged into a later message")),
         ],
     )
     position = models.BigIntegerField(null=True)
@@ -169,6 +174,7 @@ class Turn(InConversation):
     kind = models.CharField(max_length=16, db_default="message")
     dedup_ttl = models.FloatField()
     user_ref = DigestField()
+    actor_ref = DigestField(db_default="")
     subject_ref = DigestField()
     arrived_at = MomentField(null=True)
     queued_at = MomentField(_("queued"))
@@ -179,6 +185,7 @@ class Turn(InConversation):
     error = AnyTextField(_("error"))
     failure_reported = models.BooleanField(db_default=False)
     follow_ups = models.TextField(db_default="")
+    merged = models.TextField(db_default="")
     payload = JSONTextField()
 
     class Meta:

@@ -6,7 +6,6 @@ from typing import Any
 from celery import current_app, shared_task
 from celery.signals import beat_init
 from django.conf import settings
-from django.core.exceptions import ImproperlyConfigured
 from django.utils.timezone import now
 
 from chat_state.runtime import registry, sweeps
@@ -20,13 +19,9 @@ _periodic = shared_task(ignore_result=True, time_limit=86400, soft_time_limit=86
 
 @shared_task(name=RUN_TURN, ignore_result=True)
 def run_turn(channel: str, conversation: str, turn_id: str) -> None:
-    if channel not in registry.channels:
-        raise ImproperlyConfigured(
-            f"This worker knows no channel {channel!r}. Define it in an installed app's bots.py."
-        )
-    setup = registry.channels[channel].setup
-    if turn_id:
-        recovery.run_one(setup, conversation, turn_id)
+    setup = registry.setup_of(channel)
+    if conversation:
+        recovery.answer_as_worker(setup, conversation, turn_id)
     else:
         end_of_round(setup.store, setup.scope)
 

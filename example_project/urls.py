@@ -9,7 +9,7 @@ urlpatterns = [
     path("api/<mode>/", views.feed),
     path("api/<mode>/message/", views.send),
     path("api/<mode>/click/", views.click),
-    path("api/<mode>/resume/", views.resume),
+    path("api/<mode>/stop/", views.stop),
     path("admin/", admin.site.urls),
     # A real site serves these from its web server.
     path("static/<path:path>", serve, {"insecure": True}),

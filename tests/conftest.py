@@ -16,6 +16,8 @@ from tests.support.gate import Gate
 from tests.support.platforms import MockAPI
 from tests.support.processes import Children, Tape
 from tests.support.proxy import Proxy
+from tests.support.servers import Redis
+from tests.support.sites import need
 
 cleanup = ExitStack()
 
@@ -141,3 +143,12 @@ def gate():
 def api():
     with MockAPI() as mock:
         yield mock
+
+
+@pytest.fixture
+def broker():
+    """A Redis of its own, and this process's Celery app pointed at it."""
+    celery = pytest.importorskip("celery")
+    with need(Redis)("--appendonly", "no") as server, celery.Celery(broker=server.url) as app:
+        app.set_default()
+        yield server

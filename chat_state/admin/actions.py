@@ -73,7 +73,7 @@ class ActionAdmin(ConversationColumn, OperableAdmin):
     def status(self, action: Any) -> str:
         if action.decided_at is None:
             return display.badge(gettext("pending"), "")
-        return display.badge(display.text(action.choice), "good")
+        return display.badge(display.text(action.choice or gettext("timed out")), "good")
 
     @admin.display(description=_("decided"), ordering="decided_at")
     def decided(self, action: Any) -> str | None:

@@ -102,7 +102,7 @@ class ConversationAdmin(ReadOnlyAdmin):
         using, readable = where.database(), display.may_read_text(request)
         turns = models.Turn.objects.using(using).filter(live(), conversation_ref=conversation.id)
         turns = turns.annotate(now=Now())
-        queue = list(turns.exclude(status="failed").order_by("position")[:_QUEUE_SHOWN])
+        queue = list(turns.exclude(position=None).order_by("position")[:_QUEUE_SHOWN])
         failed = turns.filter(status="failed").order_by("-failed_at").first()
         subscribed = models.Subscription.objects.using(using).filter(id=conversation.id).exists()
         state = models.ThreadState.objects.using(using).filter(id=conversation.id).first()

@@ -11,7 +11,7 @@ from django.utils.html import format_html
 from django.utils.safestring import SafeString
 from django.utils.translation import gettext
 
-from chat_state.runtime.events import Action
+from chat_state.runtime.events import Action, Timer
 from chat_state.runtime.payloads import Payload
 from chat_state.runtime.tokens import redact
 
@@ -41,8 +41,14 @@ def json_block(value: Any) -> SafeString:
 
 def event(payload: str, limit: int = LINE) -> SafeString:
     subject = Payload.for_listing(payload, "?", "?").cause
+    if isinstance(subject, Timer):
+        return text(gettext("Timer: %(name)s") % {"name": subject.name}, limit)
     if isinstance(subject, Action):
-        label = gettext("Click: %(name)s %(choice)s")
+        label = (
+            gettext("Timeout: %(name)s")
+            if subject.timed_out
+            else gettext("Click: %(name)s %(choice)s")
+        )
         return text(label % {"name": subject.name, "choice": subject.choice or ""}, limit)
     return text(subject.text, limit)
 

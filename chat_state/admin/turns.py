@@ -27,7 +27,9 @@ def status_badge(turn: Any) -> str:
 
 def wait_time(turn: Any) -> str:
     is_waiting = turn.status in ("waiting", AWAITS_SUBSCRIPTION)
-    return display.between(turn.queued_at, turn.now if is_waiting else turn.started_at)
+    return display.between(
+        turn.queued_at, turn.now if is_waiting else turn.started_at or turn.queued_at
+    )
 
 
 def _retry(turn: Turn) -> bool:
@@ -63,19 +65,25 @@ DISCARD = _on_failed("discard", _("Discard"), _("The message is deleted, unanswe
 
 
 class StatusFilter(admin.SimpleListFilter):
-    """Waiting, running or failed."""
+    """Waiting, running, failed, or a pending timer."""
 
     title = _("status")
     parameter_name = "status"
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
-        return [("waiting", _("waiting")), ("running", _("running")), ("failed", _("failed"))]
+        return [
+            ("waiting", _("waiting")),
+            ("running", _("running")),
+            ("failed", _("failed")),
+            ("pending", _("pending timer")),
+        ]
 
     def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
         wanted = {
             "waiting": ["waiting", AWAITS_SUBSCRIPTION],
             "running": ["running"],
             "failed": ["failed"],
+            "pending": ["pending"],
         }
         return queryset.filter(status__in=wanted.get(v, [])) if (v := self.value()) else queryset
 

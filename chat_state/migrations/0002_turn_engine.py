@@ -43,6 +43,27 @@ class Migration(migrations.Migration):
         migrations.AddField(
             "conversation", "trail", models.CharField(max_length=255, db_default="")
         ),
+        migrations.AddField("turn", "merged", models.TextField(db_default="")),
+        migrations.AddField("turn", "actor_ref", DigestField(db_default="")),
+        migrations.AlterField(
+            "turn",
+            "status",
+            models.CharField(
+                "status",
+                max_length=7,
+                choices=[
+                    ("waiting", "waiting"),
+                    ("held", "waiting for a subscription"),
+                    ("running", "running"),
+                    ("failed", "failed"),
+                    ("pending", "pending timer"),
+                    ("merged", "merged into a later message"),
+                ],
+            ),
+        ),
+        migrations.AddField("conversation", "timers", models.IntegerField(db_default=0)),
+        migrations.AddField("conversation", "timer_at", MomentField(null=True)),
+        migrations.AddField("conversation", "woken_for", MomentField(null=True)),
         migrations.AddField("conversation", "due_at", MomentField(null=True)),
         migrations.AddField("transcriptentry", "turn_id", DigestField(db_default="")),
         migrations.AddField("transcriptentry", "step_id", DigestField(db_default="")),

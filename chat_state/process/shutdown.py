@@ -5,18 +5,20 @@ import signal
 import threading
 from collections.abc import Callable
 from concurrent.futures import wait
+from datetime import timedelta
 from time import monotonic, sleep
 from types import FrameType
-from typing import Protocol
+from typing import Any, Protocol
 
 from django.conf import settings
 
 from chat_state.internals import before_threads_end
-from chat_state.process.threads import helper_pool
+from chat_state.process.threads import background_pool, helper_pool
 
 # Under the 10 s after which Docker, the least patient of the usual supervisors, kills.
 _GRACE = 8.0
-_RELEASE_WAIT = 1.5
+_RELEASE_WAIT = 1.0
+_HEAD_START = 0.5
 
 
 class Work(Protocol):
@@ -75,11 +77,16 @@ class Shutdown:
         signal.signal(signal.SIGTERM, handler)
 
     def _at_exit(self) -> None:
+        # A script may end just after its dispatch, before the pool has claimed the turn.
+        deadline = monotonic() + _HEAD_START
+        while background_pool.load and not self.has_begun and monotonic() < deadline:
+            sleep(0.01)
         self.has_begun = True
         self._finish(lambda work: True)
 
     def _finish(self, ends_here: Callable[[Work], bool]) -> None:
-        deadline = monotonic() + getattr(settings, "CHAT_STATE_SHUTDOWN_GRACE", _GRACE)
+        grace: Any = getattr(settings, "CHAT_STATE_SHUTDOWN_GRACE", _GRACE)
+        deadline = monotonic() + (grace.total_seconds() if isinstance(grace, timedelta) else grace)
         while (left := list(filter(ends_here, list(self.running)))) and monotonic() < deadline:
             sleep(0.02)
         self.running.difference_update(left)

@@ -12,7 +12,8 @@ from time import monotonic
 from typing import Any, TypeVar
 from weakref import WeakSet
 
-from django.db import connections
+from django.conf import settings
+from django.db import close_old_connections, connections
 
 from chat_state.exceptions import StoreUnavailable
 from chat_state.process.heartbeat import heartbeat
@@ -23,6 +24,8 @@ logger = logging.getLogger("chat_state")
 # A store call that takes this long is waiting for something other than the processor.
 _STUCK_AFTER = 0.05
 _IDLE_LIFE = 10.0
+SIZED_POOLS = ("background", "handler", "resume", "store")
+"""The keys of the ``CHAT_STATE_THREADS`` setting."""
 
 
 class _Ownership(threading.local):
@@ -37,6 +40,14 @@ _pools: WeakSet["Pool"] = WeakSet()
 def in_own_thread() -> bool:
     """Whether no request cycle will ever close this thread's connections."""
     return _thread.ours
+
+
+def close_unattended_connections() -> None:
+    """After code that may have used the ORM, do in our threads what the end of a request does."""
+    if _thread.ours and not any(
+        each.in_atomic_block for each in connections.all(initialized_only=True)
+    ):
+        close_old_connections()
 
 
 @contextmanager
@@ -75,8 +86,7 @@ class Pool:
     """Has at most ``limit`` threads. Beyond ``usual`` it adds them only while all are stuck."""
 
     def __init__(self, name: str, limit: int, *, usual: int = 0, renews: bool = False) -> None:
-        self._name, self._renews = f"chat_state-{name}", renews
-        self.limit, self.usual = limit, usual or limit
+        self._name, self._limit, self._usual, self._renews = name, limit, usual, renews
         self._reset()
         _pools.add(self)
 
@@ -85,6 +95,12 @@ class Pool:
         self._queue: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
         self._threads = 0
         self._busy_since: dict[int, float] = {}
+
+    @property
+    def limit(self) -> int:
+        """The project's number for this pool, or else ours."""
+        own = getattr(settings, "CHAT_STATE_THREADS", {}) if self._name in SIZED_POOLS else {}
+        return int(own.get(self._name, self._limit))
 
     @property
     def load(self) -> int:
@@ -98,7 +114,7 @@ class Pool:
             self._queue.append((future, call))
             if self.load <= self._threads:
                 self._changed.notify()
-            elif self._threads < self.usual:
+            elif self._threads < min(self._usual or self.limit, self.limit):
                 self._add_thread()
             elif self._threads < self.limit:
                 heartbeat.after(_STUCK_AFTER, self._relieve)
@@ -116,7 +132,7 @@ class Pool:
                 heartbeat.after(_STUCK_AFTER, self._relieve)
 
     def _add_thread(self) -> None:
-        threading.Thread(target=self._work, name=self._name, daemon=True).start()
+        threading.Thread(target=self._work, name=f"chat_state-{self._name}", daemon=True).start()
         self._threads += 1
 
     def _work(self) -> None:
@@ -161,7 +177,7 @@ os.register_at_fork(after_in_child=_reset_pools)
 def one_for(owner: object, name: str, make: Callable[[], T]) -> T:
     """This process's object of that name for ``owner``, such as one store's pool."""
     key, kept = f"_chat_state {name} {os.getpid()}", vars(owner)
-    return kept.get(key) or kept.setdefault(key, make())  # type: ignore[no-any-return]
+    return kept[key] if key in kept else kept.setdefault(key, make())  # type: ignore[no-any-return]
 
 
 def store_pool(store: object) -> Pool:

@@ -23,6 +23,8 @@ class Terms(NamedTuple):
     """By the digest of each token. A callback has one token, whose choice is None."""
     allowed: list[str] | None
     platform: str | None
+    anywhere: bool = False
+    times_out: bool = False
 
     def pack(self) -> str:
         """As JSON."""
@@ -60,6 +62,24 @@ def check_allowed(allowed: Allowed, own_actor: str | None) -> list[str] | None:
     return actors
 
 
+def timeout_id(action_id: str) -> str:
+    """The id of the timer that ends this approval."""
+    return digest(action_id, "timeout")
+
+
+def open_action(snapshot: Snapshot) -> StoredAction | None:
+    """The snapshot's action, if it is this conversation's, and can still be clicked."""
+    action = snapshot.action
+    if action is None or action.conversation.id != snapshot.conversation.id:
+        return None
+    return action if action.decided_at is None and action.expires_at > snapshot.clock else None
+
+
+def decided(action: StoredAction, now: float, retention: float) -> StoredAction:
+    """The action, decided now and so far by nobody."""
+    return action._replace(decided_at=now, expires_at=now + retention)
+
+
 def judge(snapshot: Snapshot, click: Click) -> Outcome | tuple[StoredAction, Terms, str | None]:
     """Why this click is refused, or else its action and its choice."""
     action = snapshot.action
@@ -68,7 +88,8 @@ def judge(snapshot: Snapshot, click: Click) -> Outcome | tuple[StoredAction, Ter
     terms, token = Terms.unpack(action.terms), digest(click.token)
     if terms is None or token not in terms.choices:
         return Outcome.EXPIRED
-    if action.conversation.id != snapshot.conversation.id:
+    is_in_reach = terms.anywhere and action.conversation.scope == snapshot.conversation.scope
+    if action.conversation.id != snapshot.conversation.id and not is_in_reach:
         return Outcome.FORBIDDEN
     on_platform = terms.platform in (None, click.platform)
     if terms.allowed is not None and not (on_platform and click.actor in terms.allowed):

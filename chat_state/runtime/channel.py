@@ -18,17 +18,20 @@ from chat_state.runtime.events import (
     FailedTurn,
     Message,
     Outcome,
+    Timer,
     identifier,
     label,
     optional_identifier,
 )
-from chat_state.runtime.handlers import Handlers, action_decorator
-from chat_state.runtime.setup import Setup
+from chat_state.runtime.handlers import Handlers, named
+from chat_state.runtime.setup import Setup, channels
 from chat_state.runtime.steps.log import StepLog
 from chat_state.runtime.thread import Speaker, Thread
 from chat_state.runtime.transcripts import Transcripts
 from chat_state.runtime.turns import operations, recovery
 from chat_state.runtime.turns.dispatch import Dispatch
+from chat_state.runtime.turns.execution import make_thread
+from chat_state.runtime.turns.runner import Runner
 from chat_state.runtime.user_data import UserData
 from chat_state.stores import StateStore
 from chat_state.stores.arguments import check_key, options_of
@@ -37,10 +40,8 @@ from chat_state.stores.registry import configured
 
 OnMessage = TypeVar("OnMessage", bound=Callable[[Thread, Message], object])
 OnAction = TypeVar("OnAction", bound=Callable[[Thread, Action], object])
+OnTimer = TypeVar("OnTimer", bound=Callable[[Thread, Timer], object])
 OnFailure = TypeVar("OnFailure", bound=Callable[[Thread, FailedTurn], object])
-
-channels: dict[str, "Channel"] = {}
-"""Every channel of the project, by name."""
 
 
 class Channel(Generic[StateT]):
@@ -56,14 +57,16 @@ class Channel(Generic[StateT]):
         store: StoreConfig[StateT] | None = None,
         identify_user: Literal["platform"] | Callable[[Any], object] = "platform",
         agent: Any = None,
-        delivery: Literal["inline", "celery"] = "inline",
+        delivery: Literal["inline", "background", "celery", "tasks"] = "inline",
     ) -> None:
         self.config: StoreConfig[StateT] = StoreConfig() if store is None else store
         self.delivery = delivery
         with options_of(f"Channel {name!r}"):
             self.name = check_key(name, "name")
             _check_options(self.config, identify_user)
-            delivered_by = delivery_named(delivery, self.config.rules)
+            delivered_by = delivery_named(
+                delivery, self.config.rules, lambda *wake: recovery.answer(self.setup, *wake)
+            )
             self.setup = Setup(
                 name=self.name,
                 adapter=self.config.adapter,
@@ -105,10 +108,17 @@ class Channel(Generic[StateT]):
 
     def on_action(self, name: str) -> Callable[[OnAction], OnAction]:
         """Clicks on the callbacks and approvals that have this name."""
-        with options_of(f"Channel {self.name!r}"):
-            decorator = action_decorator(check_key(name, "The name in @on_action(name)"))
+        return self._named("on_action", name)
 
-        def register(handler: OnAction) -> OnAction:
+    def on_timer(self, name: str) -> Callable[[OnTimer], OnTimer]:
+        """The timers that ``thread.schedule`` set with this name."""
+        return self._named("on_timer", name)
+
+    def _named(self, decorator: str, name: str) -> Callable[[Any], Any]:
+        with options_of(f"Channel {self.name!r}"):
+            decorator = named(decorator, check_key(name, f"The name in @{decorator}(name)"))
+
+        def register(handler: Any) -> Any:
             self.setup.handlers.add(decorator, handler)
             return handler
 
@@ -132,13 +142,18 @@ class Channel(Generic[StateT]):
         key = identifier(conversation, "conversation")
         platform = None if platform is None else label(platform, "platform")
         speaker = Speaker(optional_identifier(user_id, "user_id"), None, platform)
-        return Thread(self.setup, self.scope.conversation(key), speaker, StepLog())
+        runner = Runner(self.setup, where := self.scope.conversation(key))
+        return make_thread(self.setup, where, speaker, StepLog(), runner.wake_for_timer)
 
     # Operations
 
     def resume(self) -> int:
         """Run, in this process, the turns that are due. Returns how many ran."""
         return run_blocking(partial(recovery.resume, self.setup))
+
+    def cancel(self, conversation: str) -> int:
+        """Stop the running turn, discard the waiting messages, and count both. Clicks stay."""
+        return run_blocking(partial(operations.cancel, self.setup, conversation))
 
     def failed(self) -> list[FailedTurn]:
         """The turns that wait for ``retry`` or ``discard``, oldest first."""
@@ -173,6 +188,12 @@ class Channel(Generic[StateT]):
     async def aresume(self) -> int:
         """The async twin of ``resume``."""
         return await run_to_its_end(self.store, partial(recovery.resume, self.setup))
+
+    async def acancel(self, conversation: str) -> int:
+        """The async twin of ``cancel``."""
+        return await run_to_its_end(
+            self.store, partial(operations.cancel, self.setup, conversation)
+        )
 
     async def afailed(self) -> list[FailedTurn]:
         """The async twin of ``failed``."""

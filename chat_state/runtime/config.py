@@ -5,7 +5,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
 from inspect import signature
-from typing import Any, Generic, Literal, NamedTuple, cast
+from typing import Any, Generic, Literal, NamedTuple, cast, get_args
 
 from typing_extensions import TypeVar
 
@@ -24,8 +24,8 @@ from chat_state.stores.arguments import (
 )
 
 StateT = TypeVar("StateT", default=Any)
-Concurrency = Literal["parallel", "serial", "drop"]
-Overlap = Literal["drop", "force"]
+Concurrency = Literal["parallel", "serial", "interrupt", "drop"]
+Overlap = Literal["drop", "force", "queue"]
 OnOverlap = Callable[[str, Message], Overlap | Awaitable[Overlap]]
 
 
@@ -71,6 +71,7 @@ class Rules(NamedTuple):
     retention: float | None
     max_per_user: int | None
     retry: Retry | None
+    debounce: float | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -82,13 +83,14 @@ class StoreConfig(Generic[StateT]):
     transcripts: TranscriptsConfig | None = None
     action_retention: Duration = timedelta(days=7)
     concurrency: Concurrency = cast(Concurrency, _NotGiven("parallel"))  # noqa: RUF009
-    on_lock_conflict: Overlap | OnOverlap | None = None
+    on_lock_conflict: Literal["drop", "force"] | OnOverlap | None = None
     lock_ttl: Duration = 60
     dedup_ttl: Duration = 300
     turn_timeout: Duration = timedelta(minutes=15)
     max_pending: int = 1000
     failed_retention: Duration | None = None
     retry: Retry | None = None
+    debounce: Duration | None = None
     rules: Rules = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -113,12 +115,17 @@ class StoreConfig(Generic[StateT]):
                 retention=optional_seconds(transcripts.retention),
                 max_per_user=optional_count(transcripts.max_per_user, "max_per_user"),
                 retry=self.retry,
+                debounce=optional_seconds(self.debounce, "debounce"),
             )
+            if self.debounce and self.rules.mode not in ("serial", "interrupt"):
+                raise InvalidValue("debounce needs concurrency='serial' or 'interrupt'.")
 
     def _mode(self) -> tuple[Concurrency, OnOverlap | None]:
         mode, conflict = self.concurrency, self.on_lock_conflict
-        if mode not in ("parallel", "serial", "drop"):
-            raise InvalidValue(f"concurrency must be 'parallel', 'serial' or 'drop', not {mode!r}.")
+        if mode not in get_args(Concurrency):
+            raise InvalidValue(
+                f"concurrency must be 'parallel', 'serial', 'interrupt' or 'drop', not {mode!r}."
+            )
         if callable(conflict):
             check_callable(conflict, "on_lock_conflict", "conversation", "message")
         elif conflict not in (None, "drop", "force"):

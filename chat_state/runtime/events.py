@@ -74,10 +74,16 @@ class Message:
     data: Any = None
     dedup_ttl: Duration | None = None
     """How long the platform may redeliver. The longer of this and the channel's holds."""
+    earlier: tuple["Message", ...] = ()
+    """The other messages of its burst, and those of a turn that it interrupted, oldest first."""
 
     def __post_init__(self) -> None:
         _clean(self)
         vars(self).update(text=check_text(self.text), is_mention=bool(self.is_mention))
+        if not isinstance(self.earlier, tuple) or not all(
+            isinstance(m, Message) for m in self.earlier
+        ):
+            raise InvalidValue("Message.earlier must be a tuple of messages.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,9 +110,23 @@ class Action:
     name: str
     data: Any
     choice: str | None
-    """None for a callback."""
+    """None for a callback, and after a timeout."""
     actor: str | None
     click: Click
+    """After a timeout, a stand-in with the conversation and platform, and no data."""
+    timed_out: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timer:
+    """What ``thread.schedule`` was given, and whose turn that was."""
+
+    name: str
+    data: Any
+    key: str | None
+    conversation: str
+    actor: str | None
+    platform: str
 
 
 Event: TypeAlias = Message | Click
@@ -118,7 +138,7 @@ class FailedTurn:
 
     turn_id: str
     conversation: str
-    event: Event
+    event: Event | Timer
     user_id: str | None
     attempt: int
     error: str

@@ -7,7 +7,7 @@ from django.core.exceptions import ImproperlyConfigured
 
 from chat_state.exceptions import ChatStateError
 from chat_state.runtime.config import check_callable
-from chat_state.runtime.events import Action, FailedTurn, Message
+from chat_state.runtime.events import Action, FailedTurn, Message, Timer
 from chat_state.runtime.payloads import Subject
 from chat_state.stores.arguments import options_of
 
@@ -48,13 +48,15 @@ class Handlers:
         )
 
 
-def action_decorator(name: str) -> str:
-    return f"on_action({name!r})"
+def named(decorator: str, name: str) -> str:
+    """How a decorator that takes a name is written."""
+    return f"{decorator}({name!r})"
 
 
 def _decorators(subject: Subject) -> tuple[str, ...]:
     if isinstance(subject, FailedTurn):
         return ("on_failure",)
-    if isinstance(subject, Action):
-        return (action_decorator(subject.name),)
-    return ("on_mention", "on_message") if subject.is_mention else ("on_message",)
+    if isinstance(subject, Action | Timer):
+        return (named("on_action" if isinstance(subject, Action) else "on_timer", subject.name),)
+    has_mention = any(message.is_mention for message in (*subject.earlier, subject))
+    return ("on_mention", "on_message") if has_mention else ("on_message",)

@@ -6,6 +6,7 @@ from concurrent.futures import Future, InvalidStateError
 from contextlib import suppress
 from time import monotonic
 from typing import TypeVar
+from weakref import WeakValueDictionary
 
 from chat_state.exceptions import LeaseLost, StoreUnavailable
 from chat_state.process.heartbeat import heartbeat
@@ -23,6 +24,16 @@ PATIENCE = 5.0
 # An async handler is timed out by its own caller, which then goes on with the conversation on
 # the same event loop. The heartbeat steps in this much later, for handlers that block.
 _GRACE = 0.25
+
+
+# By owner, so that a turn which is ended in this process hears of it at once.
+_held: WeakValueDictionary[str, "Lease"] = WeakValueDictionary()
+
+
+def tell_holder(owner: str) -> None:
+    """This owner's lease has been ended. In another process its keeper finds that out."""
+    if lease := _held.get(owner):
+        lease.mark_lost()
 
 
 def lease_length(store: StateStore, rules: Rules) -> float:
@@ -50,6 +61,7 @@ class Lease:
         self._deadline = math.inf
         self._unsaved: list[Step] = []
         self._keeper = Keeper.of(store) if self.length == rules.lock_ttl else None
+        _held[turn.owner] = self
         if self._keeper:
             self._keeper.add(self)
 

@@ -5,14 +5,14 @@ from datetime import UTC, datetime
 from typing import Any, NamedTuple, TypeVar
 
 from chat_state.exceptions import InvalidValue
-from chat_state.runtime.events import Action, Click, Event, FailedTurn, Message
+from chat_state.runtime.events import Action, Click, Event, FailedTurn, Message, Timer
 from chat_state.stores import damage
 from chat_state.stores.codec import MAX_BYTES, decode, dump, encode
 from chat_state.stores.records import Turn
 
-T = TypeVar("T", Message, Click, Action)
+T = TypeVar("T", Message, Click, Action, Timer)
 
-Subject = Message | Action | FailedTurn
+Subject = Message | Action | Timer | FailedTurn
 """A handler's second argument."""
 
 
@@ -33,25 +33,24 @@ class Failure(NamedTuple):
 class Payload(NamedTuple):
     """What caused a turn, and for which user. With a ``failure``, the turn reports that."""
 
-    cause: Message | Action
+    cause: Message | Action | Timer
     user_id: str | None
     failure: Failure | None = None
 
     @property
-    def event(self) -> Event:
-        """The event as it was dispatched."""
+    def event(self) -> Event | Timer:
+        """The event as it was dispatched, or the timer."""
         return self.cause.click if isinstance(self.cause, Action) else self.cause
 
-    @property
-    def subject(self) -> Subject:
+    def subject(self, conversation: str) -> Subject:
         """What the handler is called with."""
-        return self.failed(self.failure) if self.failure else self.cause
+        return self.failed(self.failure, conversation) if self.failure else self.cause
 
-    def failed(self, failure: Failure) -> FailedTurn:
+    def failed(self, failure: Failure, conversation: str) -> FailedTurn:
         """This payload's turn, having failed so."""
         return FailedTurn(
             turn_id=failure.turn_id,
-            conversation=self.event.conversation,
+            conversation=conversation,
             event=self.event,
             user_id=self.user_id,
             attempt=failure.attempt,
@@ -61,9 +60,12 @@ class Payload(NamedTuple):
 
     def pack(self) -> str:
         """As JSON."""
-        fields = {"user_id": self.user_id, "event": vars(self.event)}
+        fields: dict[str, Any] = {"user_id": self.user_id, "event": _fields_of(self.event)}
         if isinstance(action := self.cause, Action):
             fields["action"] = {"name": action.name, "data": action.data, "choice": action.choice}
+            fields["action"] |= {"timed_out": True} if action.timed_out else {}
+        if isinstance(self.cause, Timer):
+            fields["is_timer"] = True
         if self.failure:
             fields["failure"] = self.failure._asdict()
         return dump(fields)
@@ -73,14 +75,9 @@ class Payload(NamedTuple):
         """Fields that a newer release added are left out."""
         with damage.passing_over("The event of a turn"):
             fields = decode(text)
-            failure = fields.get("failure") and Failure(
-                **known_fields(Failure._fields, fields["failure"])
-            )
-            if "action" not in fields:
-                return cls(_build(Message, fields["event"]), fields["user_id"], failure)
-            click = _build(Click, fields["event"])
-            action = _build(Action, fields["action"] | {"actor": click.actor, "click": click})
-            return cls(action, fields["user_id"], failure)
+            failure = fields.get("failure")
+            failure = failure and Failure(**known_fields(Failure._fields, failure))
+            return cls(_cause(fields), fields["user_id"], failure)
         raise InvalidValue("The turn's stored event is missing or damaged. Discard the turn.")
 
     @classmethod
@@ -102,6 +99,28 @@ def check_size(event: Event) -> None:
 def known_fields(names: Collection[str], stored: dict[str, Any]) -> dict[str, Any]:
     """Those of a stored object's fields that have one of these names."""
     return {name: value for name, value in stored.items() if name in names}
+
+
+def _fields_of(event: Event | Timer) -> dict[str, Any]:
+    fields = dict(vars(event))
+    if earlier := fields.pop("earlier", None):
+        fields["earlier"] = [_fields_of(message) for message in earlier]
+    return fields
+
+
+def _message(stored: dict[str, Any]) -> Message:
+    return _build(Message, stored | {"earlier": tuple(map(_message, stored.get("earlier", ())))})
+
+
+def _cause(fields: dict[str, Any]) -> Message | Action | Timer:
+    if fields.get("is_timer"):
+        return _build(Timer, fields["event"])
+    if (action := fields.get("action")) is None:
+        return _message(fields["event"])
+    click = _build(Click, fields["event"])
+    return _build(
+        Action, action | {"actor": None if action.get("timed_out") else click.actor, "click": click}
+    )
 
 
 def _build(kind: type[T], stored: dict[str, Any]) -> T:

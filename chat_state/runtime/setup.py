@@ -42,3 +42,12 @@ class Setup:
     def turns(self) -> TurnStorage:
         """Where its turns are kept."""
         return self.store.storage.turns
+
+
+channels: dict[str, Any] = {}
+"""Every ``Channel`` by name. Code above ``Channel`` gets it from ``registry``, with its type."""
+
+
+def all_setups() -> list[Setup]:
+    """Those of all the project's channels."""
+    return [channel.setup for channel in list(channels.values())]

@@ -7,7 +7,7 @@ from django.utils.translation import gettext
 from chat_state.exceptions import StoreUnavailable
 from chat_state.runtime import registry, sweeps
 from chat_state.runtime.channel import Channel
-from chat_state.runtime.turns import recovery, transitions
+from chat_state.runtime.turns import order, recovery
 from chat_state.runtime.turns.operations import live_failures
 from chat_state.stores import StateStore
 
@@ -65,14 +65,14 @@ class Status:
             found.append(
                 gettext(
                     "Nothing is resuming turns, so a crash leaves a conversation silent. "
-                    "Run Celery beat, or schedule manage.py resume_turns."
+                    "Use background delivery, Celery beat, or manage.py resume_turns --watch."
                 )
             )
         if late - {recovery.JOB}:
             found.append(
                 gettext(
                     "No sweep is running, so expired data stays on disk. "
-                    "Run Celery beat, or schedule manage.py cleanup_expired."
+                    "Use background delivery or Celery beat, or schedule manage.py cleanup_expired."
                 )
             )
         return found
@@ -101,11 +101,11 @@ def _channel_status(channel: Channel, store_name: str) -> ChannelStatus:
                 status.waiting += 1
                 age = round(snapshot.clock - turn.queued_at, 3)
                 status.oldest_waiting_seconds = max(age, status.oldest_waiting_seconds or 0)
-            elif transitions.is_dead(turn, snapshot.clock):
+            elif order.is_dead(turn, snapshot.clock):
                 dead += 1
             else:
                 status.running += 1
-        free = transitions.next_turn(snapshot, rules)
+        free = order.next_turn(snapshot, rules)
         neglected = (
             free is not None
             and snapshot.clock - max(free.queued_at, free.due_at or 0) > rules.lock_ttl

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 from chat_state import signals
 from chat_state.exceptions import StoreUnavailable
-from chat_state.runtime import registry
+from chat_state.runtime.setup import all_setups
 from chat_state.stores import StateStore
 from chat_state.stores.base import BATCH_SIZE, KINDS, Progress
 
@@ -30,10 +30,10 @@ def sweep(
     counts = store.cleanup_expired(
         batch_size=batch_size, dry_run=dry_run, kinds=kinds, progress=progress
     )
-    for channel in list(registry.channels.values()) if "transcripts" in kinds else ():
-        if channel.store is store and (retention := channel.config.rules.retention):
+    for setup in all_setups() if "transcripts" in kinds else ():
+        if setup.store is store and (retention := setup.rules.retention):
             older = store.storage.transcripts.sweep_older
-            for removed in older(channel.scope, retention, batch_size, dry_run):
+            for removed in older(setup.scope, retention, batch_size, dry_run):
                 counts["transcripts"] += removed
                 if progress:
                     progress("transcripts", counts["transcripts"])

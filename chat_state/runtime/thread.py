@@ -1,15 +1,16 @@
 """What a handler can do with its conversation."""
 
-from collections.abc import Awaitable, Callable, Iterable, Sequence
+from collections.abc import Awaitable, Callable, Iterable
+from datetime import datetime
 from functools import cached_property, partial
-from typing import Any, Generic, NamedTuple, TypeVar, cast, overload
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast, overload
 
 from django.core.exceptions import ImproperlyConfigured
 
-from chat_state.exceptions import StateConflict
+from chat_state.exceptions import InvalidValue, StateConflict
 from chat_state.process.callers import Caller, run_blocking, run_on_loop
 from chat_state.process.offload import offload
-from chat_state.runtime.actions import Allowed, check_allowed, check_choices
+from chat_state.runtime.actions import Allowed, Terms, check_allowed, check_choices
 from chat_state.runtime.config import StateT
 from chat_state.runtime.setup import Setup
 from chat_state.runtime.steps.log import StepLog
@@ -17,7 +18,7 @@ from chat_state.runtime.steps.minting import Minter
 from chat_state.runtime.steps.once import Once
 from chat_state.runtime.steps.replay import Replay
 from chat_state.runtime.transcripts import ThreadTranscript
-from chat_state.stores.arguments import check_key
+from chat_state.stores.arguments import Duration, check_key, optional_seconds
 from chat_state.stores.records import Conversation, Fence
 from chat_state.stores.storage import ThreadStorage
 
@@ -32,6 +33,24 @@ class Speaker(NamedTuple):
     user_id: str | None
     actor: str | None
     platform: str | None
+
+
+class Schedules(Protocol):
+    """The turn engine's part in a thread, which changes the conversation's later turns."""
+
+    def schedule(
+        self, name: str, data: Any, after: Duration | None, at: datetime | None, key: object
+    ) -> None:
+        """Add or replace a timer."""
+
+    def unschedule(self, name: str, key: object) -> None:
+        """Remove a timer."""
+
+    def time_out(self, name: str, data: Any, token: str, timeout: float) -> None:
+        """Give an approval its timeout."""
+
+    def revoke(self, token: str) -> bool:
+        """End an action."""
 
 
 def _state_of(conversation: Conversation, threads: ThreadStorage, log: StepLog) -> Replay:
@@ -59,7 +78,12 @@ class Thread(Generic[StateT]):
     """
 
     def __init__(
-        self, setup: Setup, conversation: Conversation, speaker: Speaker, log: StepLog
+        self,
+        setup: Setup,
+        conversation: Conversation,
+        speaker: Speaker,
+        log: StepLog,
+        scheduler: Schedules,
     ) -> None:
         self.conversation = conversation.key
         self.user_id = speaker.user_id
@@ -72,6 +96,7 @@ class Thread(Generic[StateT]):
         self._setup, self._store, self._speaker = setup, store, speaker
         self._state = _state_of(conversation, store.storage.threads, log)
         self._subscription = _subscription_of(conversation, store.storage.threads, log)
+        self._lease, self._scheduler = log.lease, scheduler
         self._once = Once(log, store)
         self._minter = Minter(log, setup, conversation, speaker.user_id)
 
@@ -81,6 +106,11 @@ class Thread(Generic[StateT]):
         if self._setup.make_agent is None:
             raise ImproperlyConfigured(f"Channel {self._setup.name!r} was given no agent.")
         return self._setup.make_agent(self.conversation)
+
+    @property
+    def cancelled(self) -> bool:
+        """Whether the turn has been stopped, or has lost its lease. Long sync work should ask."""
+        return self._lease is not None and self._lease.stop.done()
 
     # Subscription
 
@@ -154,20 +184,57 @@ class Thread(Generic[StateT]):
 
     def callback(self, name: str, data: Any, *, allowed: Allowed = None) -> str:
         """A token that runs ``on_action(name)`` on every click."""
-        return self._mint(name, data, [None], allowed)[0]
+        terms = self._terms(data, allowed)
+        return self._minter.mint(check_key(name, "An action's name"), terms, [None], 0)[0]
 
     def approval(
-        self, name: str, data: Any, *, choices: Iterable[str], allowed: Allowed = None
+        self,
+        name: str,
+        data: Any,
+        *,
+        choices: Iterable[str],
+        allowed: Allowed = None,
+        timeout: Duration | None = None,
+        anywhere: bool = False,
     ) -> dict[str, str]:
-        """A token for each choice. The first click on any of them decides."""
-        names = check_choices(choices)
-        return dict(zip(names, self._mint(name, data, names, allowed), strict=True))
+        """A token for each choice. The first click on any of them decides, or else the ``timeout``.
 
-    def _mint(
-        self, name: str, data: Any, choices: Sequence[str | None], allowed: Allowed
-    ) -> list[str]:
-        name, (_, actor, platform) = check_key(name, "An action's name"), self._speaker
-        return self._minter.mint(name, data, choices, check_allowed(allowed, actor), platform)
+        With ``anywhere``, the ``allowed`` actors may click from other conversations too.
+        """
+        name, names = check_key(name, "An action's name"), check_choices(choices)
+        if anywhere and (allowed is None or allowed == "anyone"):
+            raise InvalidValue("anywhere=True needs allowed to be a list of actors.")
+        limit = optional_seconds(timeout, "timeout")
+        terms = self._terms(data, allowed)._replace(anywhere=bool(anywhere), times_out=bool(limit))
+        minted = self._minter.mint(name, terms, names, limit or 0)
+        if limit:
+            self._scheduler.time_out(name, data, minted[0], limit)
+        return dict(zip(names, minted, strict=True))
+
+    def revoke(self, token: str) -> bool:
+        """End the callback or approval behind a token. False if it was decided or gone already."""
+        return self._scheduler.revoke(token)
+
+    def _terms(self, data: Any, allowed: Allowed) -> Terms:
+        return Terms(data, {}, check_allowed(allowed, self._speaker.actor), self._speaker.platform)
+
+    # Timers
+
+    def schedule(
+        self,
+        name: str,
+        data: Any = None,
+        *,
+        after: Duration | None = None,
+        at: datetime | None = None,
+        key: str | int | None = None,
+    ) -> None:
+        """Run ``on_timer(name)`` later, as a turn. It replaces a timer of the same name and key."""
+        self._scheduler.schedule(name, data, after, at, key)
+
+    def unschedule(self, name: str, key: str | int | None = None) -> None:
+        """Remove the timer, if it is pending."""
+        self._scheduler.unschedule(name, key)
 
     # Async twins
 
@@ -226,9 +293,35 @@ class Thread(Generic[StateT]):
         return await offload(self._store, self.callback, name, data, allowed=allowed)
 
     async def aapproval(
-        self, name: str, data: Any, *, choices: Iterable[str], allowed: Allowed = None
+        self,
+        name: str,
+        data: Any,
+        *,
+        choices: Iterable[str],
+        allowed: Allowed = None,
+        timeout: Duration | None = None,
+        anywhere: bool = False,
     ) -> dict[str, str]:
         """The async twin of ``approval``."""
-        return await offload(
-            self._store, self.approval, name, data, choices=choices, allowed=allowed
-        )
+        call = partial(self.approval, name, data, choices=choices, allowed=allowed)
+        return await offload(self._store, call, timeout=timeout, anywhere=anywhere)
+
+    async def arevoke(self, token: str) -> bool:
+        """The async twin of ``revoke``."""
+        return await offload(self._store, self.revoke, token)
+
+    async def aschedule(
+        self,
+        name: str,
+        data: Any = None,
+        *,
+        after: Duration | None = None,
+        at: datetime | None = None,
+        key: str | int | None = None,
+    ) -> None:
+        """The async twin of ``schedule``."""
+        await offload(self._store, self.schedule, name, data, after=after, at=at, key=key)
+
+    async def aunschedule(self, name: str, key: str | int | None = None) -> None:
+        """The async twin of ``unschedule``."""
+        await offload(self._store, self.unschedule, name, key)

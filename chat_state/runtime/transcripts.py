@@ -1,6 +1,6 @@
 """A user's history in a channel, and the part of it that a thread sees."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, fields
 from datetime import UTC, datetime
 from functools import partial
@@ -9,14 +9,14 @@ from itertools import islice
 from django.core.exceptions import ImproperlyConfigured
 
 from chat_state.process.offload import offload
-from chat_state.runtime.events import check_text, identifier, label
+from chat_state.runtime.events import Message, check_text, identifier, label
 from chat_state.runtime.setup import Setup
 from chat_state.runtime.steps.entries import TurnEntries
 from chat_state.runtime.steps.log import StepLog
 from chat_state.stores import StateStore
 from chat_state.stores.arguments import check_count, optional_count
 from chat_state.stores.codec import encode
-from chat_state.stores.records import Conversation, Entry, EntryQuery, Fence
+from chat_state.stores.records import Conversation, Entry, EntryQuery, Fence, TurnContents
 
 # Small enough that a page of the largest entries still fits in memory.
 _PAGE = 200
@@ -190,6 +190,13 @@ class ThreadTranscript:
             where = (self._setup, self._conversation, self._query.user_id)
             self._own.append(_entry(*where, text, role, self._platform), partial(_add, self._setup))
 
+    def _append_merged(self, text: str, turn_id: str, its_steps: Collection[str]) -> None:
+        if self._is_kept:
+            entry = _entry(
+                self._setup, self._conversation, self._query.user_id, text, "user", self._platform
+            )
+            self._own.append_merged(entry, partial(_add, self._setup), turn_id, its_steps)
+
     def last(self, n: int, across_conversations: bool = False) -> Entries:
         """This user's newest ``n`` entries, oldest first.
 
@@ -217,3 +224,12 @@ class ThreadTranscript:
     async def alast(self, n: int, across_conversations: bool = False) -> Entries:
         """The async twin of ``last``."""
         return await offload(self._setup.store, self.last, n, across_conversations)
+
+
+def record_incoming(
+    transcript: ThreadTranscript, message: Message, merged: Mapping[str, TurnContents]
+) -> None:
+    """Append a turn's messages. ``merged`` has the stored turns of those in ``message.earlier``."""
+    for (turn_id, contents), earlier in zip(merged.items(), message.earlier, strict=False):
+        transcript._append_merged(earlier.text, turn_id, contents.steps)
+    transcript.append(message.text, role="user")

@@ -143,6 +143,7 @@ def _action(action: StoredAction) -> Record:
         "choice": action.choice or None,
         "decided_by": action.decided_by or None,
         "decided_at": _iso(action.decided_at),
+        "timed_out": action.decided_at is not None and not action.choice,
     }
 
 

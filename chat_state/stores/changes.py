@@ -20,14 +20,17 @@ def change(
     """
     added, updated = tuple(turn for turn, _ in add), tuple(new for _, new in update)
     removed = (*finish, *forget)
-    entering = [turn for turn in (*added, *updated) if turn.position is not None]
-    leaving = [
-        turn for turn in (*removed, *(old for old, _ in update)) if turn.position is not None
-    ]
+    arriving, departing = (*added, *updated), (*removed, *(old for old, _ in update))
+    entering, leaving = (
+        [t for t in turns if t.position is not None] for turns in (arriving, departing)
+    )
     head, now = snapshot.head, snapshot.now()
     finished_events = {turn.id: now + turn.dedup_ttl for turn in finish}
     unfinished = head.unfinished + len(entering) - len(leaving)
-    due_at = snapshot.clock if entering or leaving else head.due_at
+    new_timers = [turn.ready_at or 0 for turn in arriving if turn.status == "pending"]
+    timers = head.timers + len(new_timers) - sum(turn.status == "pending" for turn in departing)
+    timer_at = _earliest(head.timer_at, *new_timers) if timers > 0 else None
+    due_at = snapshot.clock if entering or leaving else _earliest(head.due_at, *new_timers)
     head = head.next_version()._replace(
         last=max([head.last, *(turn.position or 0 for turn in entering)]),
         unfinished=unfinished,
@@ -35,7 +38,9 @@ def change(
         # The head outlives every finished event. Were it swept earlier, a stalled process that saw
         # neither could commit against "no head" again, and record that event a second time.
         expires_at=max(head.expires_at, *(finished_events.values() or [now + 1])),
-        due_at=due_at if unfinished else None,
+        due_at=due_at if unfinished else timer_at,
+        timers=max(timers, 0),
+        timer_at=timer_at,
     )
     payloads = {turn.id: payload for turn, payload in add}
     return Change(head, added, payloads, updated, removed, finished_events, action)
@@ -47,9 +52,13 @@ def recount(snapshot: Snapshot, queue: list[Turn]) -> Change:
         last=max([snapshot.head.last, *(turn.position or 0 for turn in queue)]),
         unfinished=len(queue),
         waiting=_waiting(queue),
-        due_at=snapshot.clock if queue else None,
+        due_at=snapshot.clock if queue or snapshot.soonest else None,
     )
     return Change(head)
+
+
+def _earliest(*times: float | None) -> float | None:
+    return min((time for time in times if time is not None), default=None)
 
 
 def _waiting(turns: list[Turn]) -> int:

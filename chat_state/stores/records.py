@@ -12,8 +12,9 @@ from typing import Any, Final, Literal, NamedTuple
 
 from chat_state.stores.ids import digest, nonce
 
-Status = Literal["waiting", "held", "running", "failed"]
-Kind = Literal["message", "click", "failure"]
+Status = Literal["waiting", "held", "running", "failed", "pending", "merged"]
+"""A timer is ``pending`` until it fires. A ``merged`` message is answered by another's turn."""
+Kind = Literal["message", "click", "failure", "timer", "timeout"]
 AWAITS_SUBSCRIPTION: Final = "held"
 """The status of a follow-up that runs only if the turns before it leave a subscription."""
 
@@ -53,6 +54,11 @@ class Conversation(NamedTuple):
     channel: str
     key: str
 
+    @property
+    def in_scope(self) -> Scope:
+        """Its channel."""
+        return Scope(self.scope, self.channel)
+
 
 class Head(NamedTuple):
     """The summary of a conversation's turns. It may be removed once idle and expired."""
@@ -65,6 +71,11 @@ class Head(NamedTuple):
     expires_at: float = 0.0
     due_at: float | None = None
     """No turn can be claimed before this. It may be early, as after a renewal, but never late."""
+    timers: int = 0
+    timer_at: float | None = None
+    """No timer is due before this. It too may be early."""
+    woken_for: float | None = None
+    """The time of the last wake that the delivery was asked to put off."""
     trail: str = ""
     """The last few versions, by which a commit whose reply was lost can tell that it was made."""
     unknown: Unknown = EMPTY
@@ -86,7 +97,7 @@ class Turn(NamedTuple):
     id: str
     status: Status
     position: int | None = None
-    """Its number in the conversation's queue. None while it is failed, or waits for one that is."""
+    """Its number in the conversation's queue. None if it is outside the queue."""
     ready_at: float | None = None
     """While it waits: the earliest time at which it may start."""
     lease_until: float | None = None
@@ -100,6 +111,7 @@ class Turn(NamedTuple):
     kind: Kind = "message"
     dedup_ttl: float = 0.0
     user_ref: str = ""
+    actor_ref: str = ""
     subject_ref: str = ""
     """For a click: the user whose action it is, and whose data the turn therefore holds."""
     arrived_at: float | None = None
@@ -112,6 +124,8 @@ class Turn(NamedTuple):
     failure_reported: bool = False
     follow_ups: str = ""
     """While it is failed: the ids, between spaces, of the follow-ups that wait for it."""
+    merged: str = ""
+    """The ids, likewise, of the earlier messages that it answers too."""
     unknown: Unknown = EMPTY
 
     @property
@@ -123,6 +137,18 @@ class Turn(NamedTuple):
     def arrival(self) -> float:
         """When its event was accepted."""
         return self.arrived_at or self.queued_at
+
+    @property
+    def message_count(self) -> int:
+        """Its own message, and those merged into it."""
+        return 1 + len(self.merged.split())
+
+    def is_by_author_of(self, other: "Turn") -> bool:
+        """Whether both are known to be one actor's, as one user."""
+        return bool(self.actor_ref) and (self.actor_ref, self.user_ref) == (
+            other.actor_ref,
+            other.user_ref,
+        )
 
     def is_expired(self, clock: float) -> bool:
         """Whether it failed, and its retention has passed."""
@@ -235,13 +261,15 @@ class Change(NamedTuple):
     head: Head
     added: tuple[Turn, ...] = ()
     payloads: Mapping[str, str] = EMPTY
-    """By the id of each added turn."""
+    """By the id of each added turn, and of an updated one whose payload is replaced."""
     updated: tuple[Turn, ...] = ()
     removed: tuple[Turn, ...] = ()
     finished_events: Mapping[str, float] = EMPTY
     """By the id of a removed turn: until when its event counts as a duplicate."""
     action: StoredAction | None = None
     """Saves the ``DECISION_FIELDS`` of an action, if it still exists."""
+    fence: Fence | None = None
+    """If a handler makes the change."""
 
     @property
     def saved(self) -> tuple[Turn, ...]:

@@ -126,16 +126,22 @@ class TurnStorage(ABC):
         """Those of these turns that exist, in this order, in whichever conversations."""
 
     @abstractmethod
-    def due(self, scopes: Sequence[Scope], limit: int | None = None) -> list[Conversation]:
-        """The conversations whose head's ``due_at`` has come, earliest first, from one index."""
+    def due(
+        self, scopes: Sequence[Scope], limit: int | None = None, *, within: float = 0
+    ) -> list[Conversation]:
+        """The conversations whose head is due ``within`` so long, earliest first, by an index."""
 
     @abstractmethod
     def busy(self, scope: Scope) -> Iterable[Conversation]:
         """The conversations that have unfinished turns."""
 
     @abstractmethod
-    def unfinished(self, conversation: Conversation) -> list[Turn]:
+    def unfinished(self, conversation: Conversation, limit: int | None = None) -> list[Turn]:
         """A conversation's queue, by position."""
+
+    @abstractmethod
+    def by_due_time(self, conversation: Conversation) -> list[Turn]:
+        """A conversation's turns that have a ``due_at``, which its timers do, in that order."""
 
     @abstractmethod
     def failed(self, scope: Scope) -> Iterable[Turn]:

@@ -1,11 +1,21 @@
-"""``StateStoreContract``: the pytest suite that every store must pass. Needs pytest."""
+"""``advance`` for a bot's tests, and ``StateStoreContract``, which needs pytest, for a store's."""
 
-import pytest
+from importlib import import_module
+from typing import TYPE_CHECKING
 
-pytest.register_assert_rewrite(
-    *(f"{__name__}.{part}" for part in ("channels", "locks", "races", "sequences", "values"))
-)
+from chat_state.testing.time_travel import aadvance, advance
 
-from chat_state.testing.contract import StateStoreContract  # noqa: E402
+if TYPE_CHECKING:
+    from chat_state.testing.contract import StateStoreContract
 
-__all__ = ["StateStoreContract"]
+__all__ = ["StateStoreContract", "aadvance", "advance"]
+
+_SUITES = ("channels", "locks", "races", "sequences", "values")
+
+
+def __getattr__(name: str) -> object:
+    if name != "StateStoreContract":
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    import_module("pytest").register_assert_rewrite(*(f"{__name__}.{suite}" for suite in _SUITES))
+    globals()[name] = import_module(f"{__name__}.contract").StateStoreContract
+    return globals()[name]

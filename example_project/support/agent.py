@@ -21,17 +21,30 @@ class Draft(TypedDict):
     refund: int | None
     """The order for which to ask approval."""
     needs_order: bool
+    remind_after: int | None
+    """In seconds."""
+
+
+class Overloaded(Exception):
+    """As a model's 529."""
 
 
 class RuleAgent:
     def __init__(self, conversation: str) -> None:
         self.conversation = conversation
 
-    def run(self, text: str, ticket: Ticket, earlier: list[str]) -> Draft:
-        time.sleep(settings.THINKING_SECONDS)
-        words = re.sub(r"<@\w+>|@\w+", "", text).strip()
+    def run(self, text: str, ticket: Ticket, earlier: list[str], attempt: int) -> Draft:
+        time.sleep(settings.THINKING_SECONDS * (10 if "slowly" in text else 1))
+        if "overloaded" in text.lower():
+            if attempt < 3:
+                raise Overloaded
+            return _say(f"I was, but attempt {attempt} got through.")
+        words = re.sub(r"<@\w+>|(?<!\S)@\w+", "", text).strip()
         number = re.search(r"\b\d{1,9}\b", words)
         wants_refund = "refund" in words.lower()
+        if "remind" in words.lower():
+            delay = int(number[0]) if number else 5
+            return _say(f"I will remind you in {delay} seconds.", remind_after=delay)
         if number and (wants_refund or ticket.stage == "needs_order"):
             order = int(number[0])
             return _say(f"I can refund order {order}, once that is approved.", refund=order)
@@ -45,5 +58,16 @@ class RuleAgent:
         return _say(f"Noted: \u201c{words[:200]}\u201d")
 
 
-def _say(text: str, *, refund: int | None = None, needs_order: bool = False) -> Draft:
-    return {"text": text, "refund": refund, "needs_order": needs_order}
+def _say(
+    text: str,
+    *,
+    refund: int | None = None,
+    needs_order: bool = False,
+    remind_after: int | None = None,
+) -> Draft:
+    return {
+        "text": text,
+        "refund": refund,
+        "needs_order": needs_order,
+        "remind_after": remind_after,
+    }

@@ -7,14 +7,15 @@ from urllib.request import Request, urlopen
 
 from django.conf import settings
 
-from chat_state import Click, Message
+from chat_state import Click, Message, Timer
 from chat_state.contrib import slack, telegram
 from example_project.support.models import Line
 
+Cause = Message | Click | Timer
 LABELS = {"approve": "Approve", "deny": "Deny"}
 
 
-def post(event: Message | Click, text: str, buttons: dict[str, str]) -> None:
+def post(event: Cause, text: str, buttons: dict[str, str]) -> None:
     {"web": _to_page, "slack": _to_slack, "telegram": _to_telegram}[event.platform](
         event, text, buttons
     )
@@ -26,13 +27,11 @@ def slack_client() -> Any:
     return WebClient(settings.SLACK_BOT_TOKEN, base_url=settings.SLACK_API_URL)
 
 
-def _to_page(event: Message | Click, text: str, buttons: dict[str, str]) -> None:
-    Line.objects.create(
-        conversation=event.conversation, event_id=event.id, kind="bot", text=text, buttons=buttons
-    )
+def _to_page(event: Cause, text: str, buttons: dict[str, str]) -> None:
+    Line.objects.create(conversation=event.conversation, kind="bot", text=text, buttons=buttons)
 
 
-def _to_slack(event: Message | Click, text: str, buttons: dict[str, str]) -> None:
+def _to_slack(event: Cause, text: str, buttons: dict[str, str]) -> None:
     # The reply quotes the user, whose "<!channel>" must not become the bot's.
     text = html.escape(html.unescape(text), quote=False)
     section = {"type": "section", "text": {"type": "plain_text", "text": text}}
@@ -44,7 +43,7 @@ def _to_slack(event: Message | Click, text: str, buttons: dict[str, str]) -> Non
     )
 
 
-def _to_telegram(event: Message | Click, text: str, buttons: dict[str, str]) -> None:
+def _to_telegram(event: Cause, text: str, buttons: dict[str, str]) -> None:
     fields = {
         "chat_id": event.data["chat_id"],
         "message_thread_id": event.data["message_thread_id"],

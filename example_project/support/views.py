@@ -96,11 +96,12 @@ def click(
 
 @require_POST
 @api
-def resume(
+def stop(
     request: HttpRequest, channel: Channel[Ticket], conversation: str, visitor: str
 ) -> dict[str, object]:
-    """Without Celery beat the open page stands in for cron, so that a crash heals here too."""
-    return {"ran": channel.resume() if channel.delivery == "inline" else 0}
+    text = "Stopped." if (stopped := channel.cancel(conversation)) else "There was nothing to stop."
+    Line.objects.create(conversation=conversation, kind="note", text=text)
+    return {"stopped": stopped}
 
 
 def _event_id(request: HttpRequest) -> str:

@@ -59,20 +59,27 @@ def outcomes(page, *expected):
     expect(page.locator("#lines .outcome")).to_have_text(list(expected))
 
 
+def replies(page, *beginnings):
+    expect(page.locator(".bot .bubble")).to_have_text(
+        [re.compile(f"^{each}") for each in beginnings]
+    )
+
+
 def test_a_refund_survives_a_restart_and_is_paid_once(page, demo):
     page.goto(demo.start())
     say(page, "Refund order 42")
-    outcomes(page, "handled")
+    replies(page, "I can refund")
     page.click("#twice")
-    outcomes(page, "handled", "handled", "duplicate")
+    outcomes(page, "queued", "queued", "duplicate")
+    replies(page, "I can refund", "Noted")
     demo.crash()
     demo.start()
     page.reload()
     expect(page.locator("#state")).to_contain_text(re.compile(r"review.*42.*messages=2", re.S))
-    before = ["handled", "handled", "duplicate"]
+    before = ["queued", "queued", "duplicate"]
     for button, outcome in [
         ("#stranger", "forbidden"),
-        (".choices .primary", "handled"),
+        (".choices .primary", "queued"),
         (".choices .primary", "already_decided"),
     ]:
         page.click(button)
@@ -94,18 +101,38 @@ def test_a_message_whose_server_is_killed_mid_turn_is_answered(page, demo):
     wait_until(lambda: "1 running" in demo.manage("chat_state_status"))
     demo.crash()
     demo.start()
-    expect(page.locator(".bot .bubble")).to_have_text([re.compile("^Hello!")])
+    replies(page, "Hello!")
 
 
 def test_a_burst_under_each_mode(page, demo):
     page.goto(demo.start(THINKING_SECONDS="2"))
-    for mode, later in (("drop", "dropped"), ("parallel", "handled"), ("serial", "queued")):
+    one_answer = ["Noted: “One Two Three Four”"]
+    for mode, expected in [
+        ("drop", ["Noted: “One”"]),
+        ("parallel", ["Noted"] * 4),
+        ("interrupt", one_answer),
+        ("serial", one_answer),
+    ]:
         page.check(f"[value={mode}]")
         outcomes(page)
         page.click("#burst")
-        expect(page.locator(f"#lines .outcome.{later}")).to_have_count(3 + (later == "handled"))
-        expect(page.locator("#lines .outcome.handled")).to_have_count(1 + 3 * (later == "handled"))
-    expect(page.locator(".bot .bubble")).to_have_count(4)
+        outcomes(page, "queued", *["dropped" if mode == "drop" else "queued"] * 3)
+        replies(page, *expected)
+
+
+def test_a_model_that_recovers_a_stop_and_a_reminder(page, demo):
+    page.goto(demo.start(THINKING_SECONDS="0.5"))
+    page.click("#burst")
+    replies(page, "Noted")
+    page.click("#overload")
+    replies(page, "Noted", "I was, but attempt 3")
+    say(page, "Think slowly")
+    wait_until(lambda: "1 running" in demo.manage("chat_state_status"))
+    page.click("#stop")
+    notes = [re.compile(f"^{each}") for each in ("Attempt 1 failed", "Attempt 2 failed", "Stopped")]
+    expect(page.locator(".note")).to_have_text(notes)
+    say(page, "Remind me in 5 seconds")
+    replies(page, "Noted", "I was", "I will remind", "Here is your reminder")
     shoot(page, "burst")
 
 
@@ -113,19 +140,20 @@ def test_an_operator_finds_out_why_a_conversation_is_silent(page, demo):
     site = demo.start()
     page.goto(site)
     say(page, "Refund order 42")
-    outcomes(page, "handled")
+    replies(page, "I can refund")
+    wait_until(lambda: "0 running" in demo.manage("chat_state_status"))
     demo.crash()
     demo.start(THINKING_SECONDS="600")
     say(page, "Are you still there?")
-    expect(page.locator("#lines .user")).to_have_count(2)
+    wait_until(lambda: "1 running" in demo.manage("chat_state_status"))
     say(page, "Hello?")
-    expect(page.locator("#lines .outcome.queued")).to_have_count(1)
+    expect(page.locator("#lines .outcome.queued")).to_have_count(3)
 
     page.get_by_role("link", name="Admin").click()
     page.fill("#id_username", "demo")
     page.fill("#id_password", demo.manage("demo_admin").split()[-1])
     page.keyboard.press("Enter")
-    expect(page.locator("#content")).to_contain_text("No sweep is running")
+    expect(page.locator("#content")).to_contain_text("support")
     shoot(page, "overview")
     for name in ("transcriptentry", "action", "turn", "conversation", "lock"):
         page.goto(f"{site}admin/chat_state/{name}/")
@@ -137,7 +165,9 @@ def test_an_operator_finds_out_why_a_conversation_is_silent(page, demo):
     shoot(page, "confirm")
     page.get_by_role("button", name="sure").click()
     expect(page.locator(".messagelist")).to_contain_text("1 done")
-    assert "support: ran 2 turns" in demo.manage("resume_turns")
+    demo.crash()
+    demo.start()
+    wait_until(lambda: "0 running, 0 waiting" in demo.manage("chat_state_status"))
 
     page.emulate_media(color_scheme="dark")
     page.goto(f"{site}admin/chat_state/transcriptentry/")

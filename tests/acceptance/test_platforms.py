@@ -56,8 +56,8 @@ def test_one_reply_in_order_and_one_refund(example, children, api, state_in, thi
         together(slack, *(slack_event("<@UBOT> refund 42", kind) for kind in kinds))
         together(telegram, *[telegram_update("refund 7")] * 2)
         sites.celery(children, "example_project", env, *sites.WORKER, "-c", "2")
-        for ts, text in (("2.0", "<!channel>"), ("3.0", "two")):
-            assert slack(slack_event(text, ts=ts, thread_ts="1.000100")) == 200
+        for ts, user, text in (("2.0", "U2", "<!channel>"), ("3.0", "U1", "two")):
+            assert slack(slack_event(text, ts=ts, user=user, thread_ts="1.000100")) == 200
 
         approve = api.sent("chat.postMessage", 1)[0]["blocks"][1]["elements"][0]
         together(slack, slack_click(approve), slack_click(approve))

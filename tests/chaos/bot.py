@@ -18,7 +18,7 @@ class Overloaded(Exception):
 
 
 def advance(state, **changes):
-    state = {"messages": 0, "order": "", "paid": 0} | (state or {})
+    state = {"messages": 0, "order": "", "paid": 0, "reminded": 0} | (state or {})
     return state | {key: change(state[key]) for key, change in changes.items()}
 
 
@@ -31,6 +31,7 @@ def make_bot(store, tape, delivery, lease):
         retry=Retry(attempts=10, delay=0.05),
         lock_ttl=lease,
         dedup_ttl=3600,
+        debounce=None if delivery == "inline" else 0.02,
     )
     registry.channels.pop("chaos", None)
     bot = Channel("chaos", store=config, delivery=delivery)
@@ -73,7 +74,9 @@ def make_bot(store, tape, delivery, lease):
         strike(thread, message, 1)
         add_row(thread, text)
         post(thread, text)
-        thread.transcript.append(text)
+        thread.transcript.append(f"re {text}")
+        if message.data["timer"]:
+            thread.schedule("remind", text, after=0.1, key=text)
         if message.data["approval"]:
             tokens = thread.approval("pay", text, choices=["approve", "deny"])
             tape.add("tokens", thread.conversation, text, tokens)
@@ -82,7 +85,15 @@ def make_bot(store, tape, delivery, lease):
     @bot.on_message
     def answer(thread, message):
         tape.add("start", thread.conversation, thread.turn_id, thread.attempt, time.monotonic())
-        answer_one(thread, message)
+        tape.add("burst", len(message.earlier))
+        for each in (*message.earlier, message):
+            answer_one(thread, each)
+
+    @bot.on_timer("remind")
+    def remind(thread, timer):
+        tape.add("rang", timer.data)
+        thread.update_state(lambda state: advance(state, reminded=lambda n: n + 1))
+        add_row(thread, f"reminded {timer.data}")
 
     @bot.on_action("pay")
     def pay(thread, action):

@@ -3,9 +3,11 @@
 from collections import Counter, defaultdict
 
 from chat_state.stores import DatabaseStore, MemoryStore
+from chat_state.testing import advance
 from tests.chaos.bot import make_bot
 from tests.chaos.platform import clicks
 from tests.reruns.flaky import Rows
+from tests.support.events import texts
 
 VIOLATIONS = (
     *("wrong state", "wrong transcript", "wrong rows"),
@@ -32,7 +34,11 @@ def endings(bot, conversations, rows):
     return {
         key: {
             "wrong state": bot.thread(key).state(),
-            "wrong transcript": [(e.role, e.text) for e in bot.transcripts.list(f"web:{key}")],
+            # By role, since a burst's messages all come before its replies.
+            "wrong transcript": [
+                texts(bot.transcripts.list(f"web:{key}", roles=[role]))
+                for role in ("user", "assistant")
+            ],
             "wrong rows": by_conversation[key],
         }
         for key in conversations
@@ -46,6 +52,7 @@ def with_no_fault(messages, conversations, has_rows):
         bot.dispatch(message)
     for asked in notes["tokens"]:
         bot.dispatch(clicks(*asked)[0])
+    advance(bot, 1)
     return endings(bot, conversations, [row for [row] in notes["row"]] * has_rows)
 
 
@@ -62,6 +69,8 @@ def check(history, messages, bot, killed):
     return {
         "messages": sum((each["wrong state"] or {}).get("messages", 0) for each in found.values()),
         "approvals": len(decisions),
+        "timers": len(set(notes["rang"])),
+        "merged": sum(count for [count] in notes["burst"]),
         **{k: sum(found[c][k] != expected[c][k] for c in conversations) for k in VIOLATIONS[:3]},
         "lost-lease writes": _stale_writes(history),
         "decided twice": sum(count > 1 for count in decisions.values()),

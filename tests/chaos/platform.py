@@ -20,7 +20,11 @@ class Platform:
         """The same messages in their order, with no fault planned."""
         for number in range(events):
             key = f"c{rng.randrange(conversations)}"
-            data = {"fault": faults.get(number), "approval": number % 10 == 0}
+            data = {
+                "fault": faults.get(number),
+                "approval": number % 10 == 0,
+                "timer": number % 10 == 5,
+            }
             fields = {"id": str(number), "text": str(number), "conversation": key, "actor": key}
             self._scripts[key].append(message := Message(is_mention=True, data=data, **fields))
             self.harmless.append(replace(message, data=data | {"fault": None}))

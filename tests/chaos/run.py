@@ -20,7 +20,7 @@ from tests.support.processes import FORK
 from tests.support.proxy import Proxy
 from tests.support.servers import Redis
 
-DELIVERIES = ("inline", "celery")
+DELIVERIES = ("inline", "background", "celery")
 RESUME_EVERY = 0.25
 LOST_REPLIES = 0.005
 RAISING = 0.03
@@ -132,6 +132,8 @@ class Chaos:
     def resume(self):
         if self.delivery == "celery":
             return self.celery.send_task("chat_state.tasks.resume_turns", expires=1)
+        if self.delivery == "background":  # It only lets a new process know that it serves.
+            return [self.hand(each, None) for each in self.free()]
         return any(self.hand(each, None) for each in self.free()[:1])
 
     def is_drained(self):

@@ -22,6 +22,7 @@ def test_a_short_run_has_reruns_and_no_violation(chaos, delivery):
     assert {key: report[key] for key in VIOLATIONS} == NONE
     assert (report["messages"] == 150 or report["set aside"]) and report["approvals"] == 15
     assert report["reruns"] > report["raise"] > 0
+    assert report["timers"] == 15 and bool(report["merged"]) == (delivery != "inline")
 
 
 @pytest.mark.slow

@@ -6,7 +6,9 @@ from contextlib import suppress
 
 from chat_state.exceptions import LeaseLost, StoreUnavailable
 from chat_state.runtime import lease
-from chat_state.runtime.turns import admission, transitions
+from chat_state.runtime.steps.log import StepLog
+from chat_state.runtime.turns import admission, order
+from chat_state.runtime.turns.watcher import watcher
 from tests.chaos.bot import Overloaded
 
 SABOTAGE = ("fencing", "recovery", "steps")
@@ -17,11 +19,12 @@ def sabotage(what):
         lease.Lease.fenced = lambda self, operation, step=None: operation(None)
         lease.Lease.renew = lease.Lease.mark_lost = lease.Lease.record = lambda *arguments: None
     elif what == "recovery":
-        due_at = transitions.due_at
-        transitions.due_at = lambda turn, clock: due_at(turn, clock) + 3600 * bool(turn.owner)
+        due_at = order.due_at
+        order.due_at = lambda turn, clock: due_at(turn, clock) + 3600 * bool(turn.owner)
     elif what == "steps":
         contents = lease.Lease.contents
         lease.Lease.contents = lambda self: contents(self)._replace(steps={})
+        StepLog.step = lambda *arguments, **fields: None
 
 
 def serve(channel, pipe):
@@ -39,7 +42,12 @@ def serve(channel, pipe):
         pipe.send("idle")
         event = pipe.recv()
         with suppress(LeaseLost, StoreUnavailable, Overloaded):
-            channel.dispatch(event) if event else channel.resume()
+            if event:
+                channel.dispatch(event)
+            elif channel.delivery == "background":
+                watcher.start()
+            else:
+                channel.resume()
 
 
 def work_for_celery():
@@ -47,9 +55,8 @@ def work_for_celery():
 
     import chat_state.tasks  # noqa: F401
 
-    os.environ["CELERY_SKIP_CHECKS"] = (
-        "1"  # They use the database, and would not survive its faults.
-    )
+    # They use the database, and would not survive its faults.
+    os.environ["CELERY_SKIP_CHECKS"] = "1"
     quiet = {"without_mingle": True, "without_gossip": True, "without_heartbeat": True}
     options = {"pool": "threads", "concurrency": 2, "prefetch_multiplier": 1, "quiet": True}
     current_app.Worker(

@@ -59,14 +59,14 @@ def test_a_platforms_page_gives_a_bot_that_replies(project, api, page):
         pytest.skip("chat-sdk needs Python 3.12")
     module, request, method = PLATFORMS[page]
     pytest.importorskip(module)
-    project.follow(page, then=POST + request)
+    project.follow(page, then=POST + request)  # A process that exits lets its turns end.
     assert len(api.sent(method)) == 1
 
 
 def test_the_testing_page_passes_its_own_tests(project):
     project.follow("docs/testing.md")
-    assert "Found 5 test(s)" in project.run("manage.py", "test")
-    assert "2 passed" in project.run("-m", "pytest", "-q", "--ds", "mysite.settings")
+    assert "Found 6 test(s)" in project.run("manage.py", "test")
+    assert "3 passed" in project.run("-m", "pytest", "-q", "--ds", "mysite.settings")
 
 
 def test_the_custom_store_passes_the_contract(project):

@@ -6,8 +6,10 @@ from django.conf import settings
 from django.db import connection
 
 from chat_state import Channel, StoreConfig
+from chat_state.exceptions import RetryLater
 from chat_state.models import Subscription
 from chat_state.testing.helpers import wait_until
+from tests.support.events import burst
 from tests.support.processes import Tape
 
 tape = Tape(settings.TAPE)
@@ -29,6 +31,26 @@ def answer(thread, message):
     tape.add("end", message.text)
 
 
+async def converse(thread, message):
+    """The agent of tests/later/test_processes.py."""
+    orders = message.data or {}
+    tape.add("start", message.text, thread.attempt, os.getpid(), time.monotonic())
+    if "fail" in orders and thread.attempt == 1:
+        raise RetryLater(orders["fail"])
+    if "remind" in orders:
+        await thread.aschedule("remind", time.time() + orders["remind"], after=orders["remind"])
+    if "ask" in orders:
+        tokens = await thread.aapproval("pay", message.text, choices=["yes"], timeout=orders["ask"])
+        tape.add("asked", thread.conversation, tokens["yes"], time.monotonic() + orders["ask"])
+    try:
+        while "until" in orders and not tape.read(orders["until"]):  # noqa: ASYNC110
+            await asyncio.sleep(0.02)
+    except asyncio.CancelledError:
+        tape.add("cancelled", message.text)
+        raise
+    tape.add("end", *burst(message))
+
+
 async def answer_on_the_loop(thread, message):
     async def reply():
         tape.add("start", message.text, thread.attempt, os.getpid(), time.monotonic())
@@ -42,6 +64,7 @@ async def answer_on_the_loop(thread, message):
 
 
 for name, (delivery, options) in settings.BOTS.items():
-    Channel(name, delivery=delivery, store=StoreConfig(**options)).on_message(
-        answer_on_the_loop if name == "async" else answer
-    )
+    channel = Channel(name, delivery=delivery, store=StoreConfig(**options))
+    channel.on_message({"async": answer_on_the_loop, "agent": converse}.get(name, answer))
+    channel.on_timer("remind")(lambda thread, timer: tape.add("late", time.time() - timer.data))
+    channel.on_action("pay")(lambda thread, action: tape.add("decided", action.data, action.choice))

@@ -1,6 +1,7 @@
 import asyncio
 import json
 import threading
+from importlib import import_module
 
 from django.core.asgi import get_asgi_application
 from django.core.wsgi import get_wsgi_application
@@ -9,7 +10,7 @@ from django.urls import path
 
 from chat_state import get_store
 from chat_state.runtime.registry import channels
-from tests.support.events import mention
+from tests.support.events import click, mention
 
 background = set()
 
@@ -23,7 +24,11 @@ def event(request):
 
 
 def sync_view(request):
-    return HttpResponse(channels["bot"].dispatch(event(request)))
+    return HttpResponse(channels[request.GET.get("channel", "bot")].dispatch(event(request)))
+
+
+def click_view(request):
+    return HttpResponse(channels["agent"].dispatch(click(**request.GET.dict())))
 
 
 async def async_view(request):
@@ -49,6 +54,7 @@ def threads(request):
 
 urlpatterns = [
     path("sync", sync_view),
+    path("click", click_view),
     path("async", async_view),
     path("later", after_the_response),
     path("threads", threads),
@@ -64,4 +70,9 @@ def preloaded():
             await get_store().aset("warm", 1)
 
     asyncio.run(use())
+    return wsgi
+
+
+def with_celery():
+    import_module("tests.project.celery").app.set_default()
     return wsgi

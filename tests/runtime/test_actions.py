@@ -44,7 +44,7 @@ def test_an_approval_survives_a_deploy_and_is_decided_once(make_bot, actions):
     outcomes = [bot.dispatch(event) for event in events]
     assert outcomes == ["handled", "duplicate", "already_decided", "already_decided"]
     assert [tuple(vars(action).values()) for action in actions] == [
-        ("refund", data, "deny", "U1", first)
+        ("refund", data, "deny", "U1", first, False)
     ]
     [kept] = bot.export_user("web:U1")["actions"]
     assert (kept["choice"], kept["decided_by"], bool(kept["decided_at"])) == ("deny", "U1", True)

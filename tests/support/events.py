@@ -19,3 +19,7 @@ def click(token, **fields):
 
 def texts(entries):
     return [entry.text for entry in entries]
+
+
+def burst(message):
+    return texts([*message.earlier, message])

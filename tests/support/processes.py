@@ -95,8 +95,7 @@ class Children:
         for child in self._forked:
             child.process.kill()
             child.process.join()
-        for process in self._started:
-            self.kill(process)
+        self.kill_all()
 
     def fork(self, work: Callable[[], Any]) -> Child:
         self._forked.append(Child(work))
@@ -129,6 +128,10 @@ class Children:
             with suppress(ProcessLookupError):
                 os.killpg(process.pid, signal.SIGKILL)
             process.wait()
+
+    def kill_all(self) -> None:
+        for process in self._started:
+            self.kill(process)
 
     def terminate_all(self) -> None:
         for process in self._started:

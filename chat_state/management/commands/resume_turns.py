@@ -1,9 +1,14 @@
-from typing import Any
+import sys
+import threading
+from contextlib import suppress
+from typing import Any, NoReturn
 
 from django.core.management.base import CommandError, CommandParser
 
 from chat_state.management.base import ChatStateCommand
+from chat_state.process.shutdown import shutdown
 from chat_state.runtime import registry, sweeps
+from chat_state.runtime.turns.watcher import watcher
 
 
 class Command(ChatStateCommand):
@@ -13,14 +18,36 @@ class Command(ChatStateCommand):
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument("--channel", action="append", help="Only this one. May be repeated.")
+        parser.add_argument(
+            "--watch", action="store_true", help="Keep running them as they fall due, and sweep."
+        )
 
-    def handle(self, *, channel: list[str] | None, verbosity: int, **options: Any) -> None:
+    def handle(
+        self, *, channel: list[str] | None, watch: bool, verbosity: int, **options: Any
+    ) -> None:
         if unknown := set(channel or ()) - registry.channels.keys():
             raise CommandError(f"No bots.py defines the channel {min(unknown)!r}.")
+
+        names = channel or list(registry.channels)
+        if watch:
+            self._watch(names, verbosity)
 
         def resume(name: str) -> None:
             count = registry.channels[name].resume()
             if verbosity:
                 self.stdout.write(f"{name}: ran {count} turn{'' if count == 1 else 's'}")
 
-        sweeps.despite_outages(channel or list(registry.channels), resume)
+        sweeps.despite_outages(names, resume)
+
+    def _watch(self, names: list[str], verbosity: int) -> NoReturn:
+        if not names:
+            raise CommandError("No bots.py defines a channel.")
+        if threading.current_thread() is threading.main_thread():
+            shutdown.on_sigterm(lambda number, frame: sys.exit(0))
+        watcher.take_over([registry.setup_of(name) for name in names])
+        if verbosity:
+            self.stdout.write(f"Watching {', '.join(names)}. Stop with Ctrl-C.")
+            self.stdout.flush()
+        with suppress(KeyboardInterrupt):
+            threading.Event().wait()
+        sys.exit(0)

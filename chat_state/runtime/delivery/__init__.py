@@ -2,17 +2,19 @@
 
 from chat_state.exceptions import InvalidValue
 from chat_state.runtime.config import Rules
-from chat_state.runtime.delivery.base import Delivery
+from chat_state.runtime.delivery.background import BackgroundDelivery
+from chat_state.runtime.delivery.base import Answer, Delivery
 from chat_state.runtime.delivery.celery import CeleryDelivery
 from chat_state.runtime.delivery.inline import InlineDelivery
+from chat_state.runtime.delivery.tasks import TasksDelivery
 
-_KINDS = (InlineDelivery, CeleryDelivery)
+_KINDS = (InlineDelivery, BackgroundDelivery, CeleryDelivery, TasksDelivery)
 
 
-def delivery_named(name: str, rules: Rules) -> Delivery:
+def delivery_named(name: str, rules: Rules, answer: Answer) -> Delivery:
     """A channel's own instance of the delivery with this name."""
     for kind in _KINDS:
         if kind.name == name:
-            return kind(rules)
+            return kind(rules, answer)
     names = ", ".join(repr(kind.name) for kind in _KINDS)
     raise InvalidValue(f"delivery must be one of {names}, not {name!r}.")

@@ -12,9 +12,9 @@ from typing import Any
 from chat_state.exceptions import InvalidValue
 from chat_state.process.threads import Pool
 from chat_state.runtime.config import Rules
-from chat_state.runtime.delivery.base import Delivery
+from chat_state.runtime.delivery.base import Answer, Delivery
 from chat_state.stores import StateStore
-from chat_state.stores.records import Scope, Turn
+from chat_state.stores.records import Conversation, Scope
 
 logger = logging.getLogger("chat_state")
 
@@ -45,16 +45,20 @@ class CeleryDelivery(Delivery):
     name = "celery"
     needs_shared_store = True
 
-    def __init__(self, rules: Rules) -> None:
+    def __init__(self, rules: Rules, answer: Answer) -> None:
         if not find_spec("celery"):
             raise InvalidValue("delivery='celery' needs Celery: install the 'celery' extra.")
-        super().__init__(rules)
+        super().__init__(rules, answer)
 
     def runs_in_caller(self) -> bool:
         return bool(_app().conf.task_always_eager)
 
-    def wake(self, turn: Turn, at: float) -> None:
-        self._send(turn.conversation.channel, turn.conversation.key, turn.id, at - monotonic())
+    def horizon(self) -> float:
+        """Workers hold delayed messages in memory, and brokers take them back within an hour."""
+        return 600
+
+    def wake(self, conversation: Conversation, turn_id: str, at: float) -> None:
+        self._send(conversation.channel, conversation.key, turn_id, at - monotonic())
 
     def wake_again(
         self, store: StateStore, scope: Scope, wakes: Sequence[Callable[[], None]]

@@ -1,7 +1,7 @@
 """``delivery="inline"``."""
 
 from chat_state.runtime.delivery.base import Delivery
-from chat_state.stores.records import Turn
+from chat_state.stores.records import Conversation
 
 
 class InlineDelivery(Delivery):
@@ -13,5 +13,8 @@ class InlineDelivery(Delivery):
     def runs_in_caller(self) -> bool:
         return True
 
-    def wake(self, turn: Turn, at: float) -> None:
+    def horizon(self) -> float:
+        return 0
+
+    def wake(self, conversation: Conversation, turn_id: str, at: float) -> None:
         """There is no worker. The conversation's next event, or resume, finds the turn."""

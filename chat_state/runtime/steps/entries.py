@@ -1,12 +1,19 @@
 """Lets a rerun's transcript entries take the places of those from the earlier attempts."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import cached_property, partial
 
 from chat_state.runtime.steps.log import StepLog
 from chat_state.stores.ids import digest
 from chat_state.stores.records import Entry, EntryQuery, Fence
 from chat_state.stores.storage import TranscriptStorage
+
+Add = Callable[[Fence | None, Entry], None]
+
+
+def first_entry_id(turn_id: str) -> str:
+    """The step that appends a turn's own message, in whichever turn it is made."""
+    return digest(turn_id, "", "entry", "0")
 
 
 class TurnEntries:
@@ -25,7 +32,7 @@ class TurnEntries:
         """The steps of earlier entries that this attempt has not appended again."""
         return self._earlier & self._log.unreached
 
-    def append(self, entry: Entry, add: Callable[[Fence | None, Entry], None]) -> None:
+    def append(self, entry: Entry, add: Add) -> None:
         """Call ``add``, unless an earlier attempt appended at this point."""
         step_id = self._log.next_id("entry")
         while step_id in self._withdrawn:
@@ -42,6 +49,17 @@ class TurnEntries:
             if entry != stored:
                 self._log.write(partial(self._storage.replace, entry=entry))
         self._log.unreached.discard(step_id)
+
+    def append_merged(
+        self, entry: Entry, add: Add, turn_id: str, its_steps: Collection[str]
+    ) -> None:
+        """Append a message whose own turn was merged into this one, unless it has been."""
+        step_id = first_entry_id(turn_id)
+        if step_id not in its_steps and step_id not in self._log.earlier:
+            entry = entry._replace(turn_id=self._log.turn_id, step_id=step_id)
+            self._log.write(
+                lambda fence: add(fence, entry), self._log.step(step_id, "merged entry")
+            )
 
     @cached_property
     def _stored(self) -> dict[str, Entry]:

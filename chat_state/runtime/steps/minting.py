@@ -4,7 +4,6 @@ import json
 from collections.abc import Sequence
 from functools import partial
 from itertools import count
-from typing import Any
 
 from chat_state.runtime import tokens
 from chat_state.runtime.actions import Terms
@@ -21,7 +20,7 @@ def _meaning(name: str, terms: Terms) -> str:
     """Equal for the same terms in another order, which a set or a model's JSON may well have."""
     allowed = terms.allowed and sorted(set(terms.allowed))
     choices = sorted(choice or "" for choice in terms.choices.values())
-    return digest(json.dumps([name, terms.data, choices, allowed], sort_keys=True))
+    return digest(json.dumps([name, terms.data, choices, allowed, terms.anywhere], sort_keys=True))
 
 
 class Minter:
@@ -34,18 +33,11 @@ class Minter:
         self._conversation, self._user_id = conversation, user_id
         self._reused: set[str] = set()
 
-    def mint(
-        self,
-        name: str,
-        data: Any,
-        choices: Sequence[Choice],
-        allowed: list[str] | None,
-        platform: str | None,
-    ) -> list[str]:
-        """A token for each choice."""
-        encode(data)
+    def mint(self, name: str, terms: Terms, choices: Sequence[Choice], timeout: float) -> list[str]:
+        """A token for each choice, on these terms. The action outlasts its ``timeout``."""
+        encode(terms.data)
         minted = tokens.mint(len(choices))
-        terms = Terms(data, dict(zip(map(digest, minted), choices, strict=True)), allowed, platform)
+        terms = terms._replace(choices=dict(zip(map(digest, minted), choices, strict=True)))
         meaning = _meaning(name, terms)
         step_id = self._log.next_id(f"action {meaning}")
         if record := self._log.earlier.get(step_id):
@@ -57,7 +49,7 @@ class Minter:
         action = StoredAction(self._conversation, self._id_of(minted), name, terms.pack(), user_ref)
         self._log.write(
             lambda fence: setup.store.storage.actions.add(
-                fence, action, setup.rules.action_retention
+                fence, action, setup.rules.action_retention + timeout
             ),
             self._log.step(step_id, "action", tokens=list(zip(choices, minted, strict=True))),
         )

@@ -4,19 +4,22 @@ from enum import Enum
 from typing import NamedTuple
 
 from chat_state.exceptions import InvalidValue
-from chat_state.runtime import actions, tokens
+from chat_state.runtime import actions, lease, tokens
 from chat_state.runtime.events import Action, Click, Event, Message, Outcome
 from chat_state.runtime.payloads import Payload, check_size
 from chat_state.runtime.setup import Setup
-from chat_state.runtime.turns import failures, transitions
+from chat_state.runtime.turns import order, overlap, transitions
+from chat_state.runtime.turns.dependents import dependents_of
 from chat_state.runtime.turns.execution import Claim
-from chat_state.runtime.turns.transitions import LeaseTerms
+from chat_state.runtime.turns.transitions import Arrival, LeaseTerms
 from chat_state.stores.arguments import optional_seconds
 from chat_state.stores.ids import digest
 from chat_state.stores.records import AWAITS_SUBSCRIPTION, Change, Snapshot, StoredAction, Turn
 
 # The second makes up for a first that was lost. More would only fill the broker in an outage.
 _MOST_WAKES = 2
+# A platform redelivers for as long as it gets errors, which from a broken handler is for ever.
+_MAX_ATTEMPTS_BY_REDELIVERY = 5
 
 
 class Ask(Enum):
@@ -40,12 +43,17 @@ class Verdict(NamedTuple):
     """None if the queue is full."""
     claim: Claim | None = None
     runnable: bool = False
-    """Whether the conversation now has a turn that anyone may claim."""
-    to_wake: Turn | None = None
-    """That turn, unless a worker has most likely been woken for it already."""
+    """Whether the conversation may now have a turn that anyone can claim."""
+    needs_wake: bool = False
+    """Whether no worker is likely to have been woken for its next turn."""
+    next_turn: Turn | None = None
+    """That turn, if it is known and due."""
+    fenced_off: str = ""
+    """The owner of the lease that this event has ended."""
 
 
-Ruling = tuple[Verdict | Question, Change | None]
+Ruling = tuple[Verdict | Question | None, Change | None]
+"""With None, the event is to be judged afresh."""
 
 
 class Admission:
@@ -58,6 +66,7 @@ class Admission:
         self._setup, self._rules, self._scope = setup, setup.rules, setup.scope
         self.event = event
         self.conversation = self._scope.conversation(event.conversation)
+        """Where its turn is. For a click from elsewhere, that changes to its action's."""
         self.turn_id = digest(self.conversation.id, event.platform, event.id)
         self.answers: dict[Ask, str | None] = {}
         if setup.identify_user is None:
@@ -65,122 +74,123 @@ class Admission:
         self._lease: LeaseTerms | None = None
 
     def admit(
-        self, lease: LeaseTerms | None = None, earlier: Snapshot | None = None
+        self, terms: LeaseTerms | None = None, earlier: Snapshot | None = None
     ) -> Verdict | Question:
-        """With a ``lease``, a turn that may run at once is claimed in the same step."""
-        self._lease, action_id = lease, ""
+        """With the ``terms`` of a lease, a turn that may run at once is claimed as well."""
+        self._lease, action_id = terms, ""
         if isinstance(self.event, Click):
             action_id = tokens.action_id(self._setup.store.key_prefix, self.event.token)
         transact = self._setup.turns.transact
         decided = transact(self.conversation, self._decide, self.turn_id, action_id, earlier)
-        return decided or self.admit(lease)
+        if isinstance(decided, Verdict):
+            lease.tell_holder(decided.fenced_off)
+        return decided or self.admit(terms)
 
-    def _decide(self, snapshot: Snapshot) -> tuple[Verdict | Question | None, Change | None]:
+    def _decide(self, snapshot: Snapshot) -> Ruling:
         known = snapshot.turn
         if known and known.is_expired(snapshot.clock):
             return None, transitions.forget(snapshot, known)
-        if known and transitions.is_rerun_by_redelivery(known):
-            return self._enqueue(snapshot, known)
+        if known and _is_rerun_by_redelivery(known):
+            arrival = Arrival(known, None, dependents_of(self._setup.turns, [known]))
+            return self._overlap_verdict(snapshot) or self._enqueue(snapshot, arrival)
         if known or snapshot.event_finished:
             return self._refuse(snapshot, Outcome.DUPLICATE)
         if isinstance(self.event, Click):
             return self._decide_click(snapshot, self.event)
-        routed = self.event.is_mention or snapshot.subscribed
-        if not self._setup.handlers.takes(self.event) or not (routed or snapshot.head.unfinished):
+        return self._decide_message(snapshot, self.event)
+
+    def _decide_message(self, snapshot: Snapshot, message: Message) -> Ruling:
+        routed = message.is_mention or snapshot.subscribed
+        if not self._setup.handlers.takes(message) or not (routed or snapshot.head.unfinished):
             return self._refuse(snapshot, Outcome.IGNORED)
-        return self._enqueue(snapshot, self.event, awaits_subscription=not routed)
+        if ruling := self._overlap_verdict(snapshot) or self._ask_for_user(snapshot):
+            return ruling
+        turn, payload = self._new_turn(message)
+        turn = turn if routed else turn._replace(status=AWAITS_SUBSCRIPTION)
+        return self._enqueue(snapshot, Arrival(turn, payload))
 
     def _decide_click(self, snapshot: Snapshot, click: Click) -> Ruling:
         found = actions.judge(snapshot, click)
         if isinstance(found, Outcome):
             return self._refuse(snapshot, found)
         stored, terms, choice = found
-        action = Action(
-            name=stored.name, data=terms.data, choice=choice, actor=click.actor, click=click
+        if stored.conversation.id != self.conversation.id:
+            self.conversation = stored.conversation
+            return None, None
+        if terms.times_out and self._has_timed_out(snapshot, stored):
+            return self._refuse(snapshot, Outcome.ALREADY_DECIDED)
+        if ruling := self._ask_for_user(snapshot):
+            return ruling
+        turn, payload = self._new_turn(
+            Action(name=stored.name, data=terms.data, choice=choice, actor=click.actor, click=click)
         )
-        return self._enqueue(snapshot, action, stored=stored)
+        turn = turn._replace(kind="click", subject_ref=stored.user_ref)
+        decided = None
+        if choice is not None:
+            decided = actions.decided(stored, snapshot.now(), self._rules.action_retention)
+            decided = decided._replace(
+                choice=choice, decided_by=click.actor or "", decider_ref=turn.user_ref
+            )
+        return self._enqueue(snapshot, Arrival(turn, payload, decided=decided))
 
-    def _enqueue(
-        self,
-        snapshot: Snapshot,
-        what: Turn | Message | Action,
-        *,
-        awaits_subscription: bool = False,
-        stored: StoredAction | None = None,
-    ) -> Ruling:
-        """Apply the concurrency mode to a new event, or to a failed turn that came again."""
-        rival = self._rival(snapshot)
-        if rival and self._rules.on_overlap and Ask.OVERLAP not in self.answers:
-            return Question(Ask.OVERLAP, snapshot), None
-        if rival and self.answers.get(Ask.OVERLAP) != "force":
-            return self._refuse(snapshot, Outcome.DROPPED)
-        # A decided click must run, and a follow-up that may yet be ignored must not end a turn.
-        superseded = (
-            rival if rival and rival.kind == "message" and not awaits_subscription else None
-        )
-        alone = snapshot.head.unfinished == bool(superseded)
-        may_run = not awaits_subscription and (alone or self._rules.mode == "parallel")
-        lease = self._lease if may_run else None
-        if not lease and snapshot.head.waiting >= self._rules.max_pending and not superseded:
-            return self._refuse(snapshot, None)
-        if not isinstance(what, Turn) and Ask.USER not in self.answers:
-            return Question(Ask.USER, snapshot), None
+    def _has_timed_out(self, snapshot: Snapshot, action: StoredAction) -> bool:
+        """So that a click cannot approve after the limit, only because no worker was free."""
+        timers = self._setup.turns.find([actions.timeout_id(action.id)])
+        return any((timer.ready_at or 0) <= snapshot.clock for timer in timers)
 
-        turn = what if isinstance(what, Turn) else self._new_turn(stored, awaits_subscription)
-        payload = None if isinstance(what, Turn) else Payload(what, self.answers[Ask.USER]).pack()
-        writes = transitions.enqueue(
-            snapshot,
-            self._rules,
-            turn,
-            payload=payload,
-            follow_ups=failures.follow_ups_of(self._setup.turns, [turn]),
-            lease=lease,
-            superseded=superseded,
-            decided=stored and self._decided(snapshot, stored, what, turn),
-        )
-        claim = Claim.after(snapshot, writes) if lease else None
-        earlier = None if superseded else transitions.next_turn(snapshot, self._rules)
-        if earlier:
-            to_wake = earlier if writes.head.waiting <= _MOST_WAKES else None
-        elif superseded and not alone:
-            [to_wake] = self._setup.turns.unfinished(self.conversation)[1:2] or [superseded]
-        else:
-            to_wake = writes.saved[0] if may_run else None
-        return Verdict(Outcome.QUEUED, claim, bool(earlier or to_wake), to_wake), writes
-
-    def _rival(self, snapshot: Snapshot) -> Turn | None:
-        """The turn for whose sake drop mode would drop this event."""
-        front = snapshot.front
-        if self._rules.mode != "drop" or isinstance(self.event, Click) or front is None:
+    def _overlap_verdict(self, snapshot: Snapshot) -> Ruling | None:
+        if isinstance(self.event, Click) or not overlap.rival(snapshot, self._rules):
             return None
-        return None if transitions.is_dead(front, snapshot.clock) else front
+        if self._rules.on_overlap and Ask.OVERLAP not in self.answers:
+            return Question(Ask.OVERLAP, snapshot), None
+        is_dropped = self.answers.get(Ask.OVERLAP, "drop") == "drop"
+        return self._refuse(snapshot, Outcome.DROPPED) if is_dropped else None
 
-    def _new_turn(self, stored: StoredAction | None, awaits_subscription: bool) -> Turn:
-        return Turn(
+    def _ask_for_user(self, snapshot: Snapshot) -> Ruling | None:
+        return None if Ask.USER in self.answers else (Question(Ask.USER, snapshot), None)
+
+    def _new_turn(self, cause: Message | Action) -> tuple[Turn, str]:
+        event, user_id = self.event, self.answers[Ask.USER]
+        turn = Turn(
             self.conversation,
             self.turn_id,
-            AWAITS_SUBSCRIPTION if awaits_subscription else "waiting",
-            kind="click" if stored else "message",
-            dedup_ttl=max(self._rules.dedup_ttl, optional_seconds(self.event.dedup_ttl) or 0),
-            user_ref=self._scope.user_ref(self.answers[Ask.USER]),
-            subject_ref=stored.user_ref if stored else "",
+            "waiting",
+            dedup_ttl=max(self._rules.dedup_ttl, optional_seconds(event.dedup_ttl) or 0),
+            user_ref=self._scope.user_ref(user_id),
+            actor_ref=digest(self._scope.id, event.platform, event.actor or ""),
         )
+        return turn, Payload(cause, user_id).pack()
 
-    def _decided(
-        self, snapshot: Snapshot, stored: StoredAction, action: object, turn: Turn
-    ) -> StoredAction | None:
-        if not isinstance(action, Action) or action.choice is None:
-            return None
-        now = snapshot.now()
-        return stored._replace(
-            choice=action.choice,
-            decided_by=action.actor or "",
-            decider_ref=turn.user_ref,
-            decided_at=now,
-            expires_at=now + self._rules.action_retention,
+    def _enqueue(self, snapshot: Snapshot, arrival: Arrival) -> Ruling:
+        rules, head, forced = self._rules, snapshot.head, self.answers.get(Ask.OVERLAP) == "force"
+        arrival = overlap.with_effects(self._setup.turns, snapshot, rules, arrival, forced=forced)
+        ended = arrival.interrupted or next(iter(arrival.superseded), None)
+        due = None if ended else order.next_turn(snapshot, rules)
+        is_first = (head.unfinished == bool(ended) and not due) or rules.mode == "parallel"
+        may_run = is_first and arrival.turn.status != AWAITS_SUBSCRIPTION
+        terms = self._lease if may_run else None
+        if not terms and not ended and head.waiting >= rules.max_pending:
+            return self._refuse(snapshot, None)
+
+        writes = transitions.enqueue(snapshot, rules, arrival, terms)
+        changes_front = may_run or bool(ended or arrival.hurried)
+        is_next = may_run and not (rules.debounce and arrival.turn.kind == "message")
+        verdict = Verdict(
+            Outcome.QUEUED,
+            Claim.after(snapshot, writes) if terms else None,
+            runnable=bool(due) or changes_front,
+            needs_wake=writes.head.waiting <= _MOST_WAKES if due else changes_front,
+            next_turn=due or (writes.saved[0] if is_next else None),
+            fenced_off=ended.owner if ended else "",
         )
+        return verdict, writes
 
     def _refuse(self, snapshot: Snapshot, outcome: Outcome | None) -> Ruling:
-        turn = transitions.next_turn(snapshot, self._rules)
-        is_stranded = turn and turn.status == "running" and snapshot.head.waiting < _MOST_WAKES
-        return Verdict(outcome, None, bool(turn), turn if is_stranded else None), None
+        due = order.next_turn(snapshot, self._rules)
+        is_stranded = bool(due and due.status == "running" and snapshot.head.waiting < _MOST_WAKES)
+        return Verdict(outcome, None, bool(due), is_stranded, due), None
+
+
+def _is_rerun_by_redelivery(turn: Turn) -> bool:
+    is_open = not turn.needs_operator and turn.attempt < _MAX_ATTEMPTS_BY_REDELIVERY
+    return turn.status == "failed" and is_open

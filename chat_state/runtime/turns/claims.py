@@ -9,10 +9,12 @@ from typing import NamedTuple
 
 from chat_state import signals
 from chat_state.exceptions import LeaseLost
+from chat_state.runtime import actions
 from chat_state.runtime.lease import lease_length
 from chat_state.runtime.payloads import Payload
 from chat_state.runtime.setup import Setup
-from chat_state.runtime.turns import failures, transitions, wrapper
+from chat_state.runtime.turns import failures, order, transitions, wrapper
+from chat_state.runtime.turns.dependents import payload_of
 from chat_state.runtime.turns.execution import Claim
 from chat_state.runtime.turns.transitions import MAX_DEATHS, LeaseTerms
 from chat_state.stores.ids import new_owner
@@ -37,53 +39,95 @@ def lease_terms(setup: Setup) -> LeaseTerms:
 class Blocked(Enum):
     """Why the next turn was not claimed."""
 
-    TOO_EARLY = "a worker was woken for a turn that is not due yet"
-    NEEDS_QUARANTINE = "the turn has lost two workers"
+    TOO_EARLY = "it is not due yet"
+    NEEDS_QUARANTINE = "it has lost two workers"
 
 
 class _ClearedAway(NamedTuple):
-    announce: Callable[[], None]
+    announce: Callable[[], None] = lambda: None
+
+
+Ruling = tuple[Claim | Blocked | _ClearedAway | None, Change | None]
 
 
 def claim_next(
-    setup: Setup, conversation: Conversation, only: str | None, *, in_quarantine: bool
+    setup: Setup, conversation: Conversation, only: str, *, in_quarantine: bool
 ) -> Claim | Blocked | None:
-    """With ``only``, do nothing unless that turn is next."""
+    """If ``only`` names a turn, do nothing unless that is the next."""
     while True:
         found = setup.turns.transact(conversation, partial(_decide, setup, only, in_quarantine))
         if not isinstance(found, _ClearedAway):
             return found
         found.announce()
-        only = None
+        only = ""
 
 
-def _decide(
-    setup: Setup, only: str | None, in_quarantine: bool, snapshot: Snapshot
-) -> tuple[Claim | Blocked | _ClearedAway | None, Change | None]:
-    if (turn := transitions.next_turn(snapshot, setup.rules)) is None:
-        turn = transitions.upcoming(snapshot, setup.rules)
-        is_early = turn and turn.id == only and turn.status != "running"
-        return Blocked.TOO_EARLY if is_early else None, transitions.postpone_due_time(
-            snapshot, setup.rules
-        )
-    if only not in (None, turn.id):
+def _decide(setup: Setup, only: str, in_quarantine: bool, snapshot: Snapshot) -> Ruling:
+    rules = setup.rules
+    if (turn := order.next_turn(snapshot, rules)) is None:
+        turn = order.upcoming(snapshot, rules)
+        is_early = turn and turn.status != "running"
+        return Blocked.TOO_EARLY if is_early else None, transitions.note_times(snapshot, rules)
+    # A timer can fall due between a wake and its answer, and has then had no wake of its own.
+    if only not in ("", turn.id) and turn.status != "pending":
         return None, None
+    if turn.status == "pending":
+        return _fire(setup, snapshot, turn)
     if turn.status == AWAITS_SUBSCRIPTION and not snapshot.subscribed:
-        return _ignored(setup, turn), transitions.forget(snapshot, turn)
-    if (lives := transitions.lives_left(turn)) <= 0:
-        error, dead = LeaseLost(_DIED), transitions.with_death_counted(turn)
+        return _ignore(setup, snapshot, turn)
+    if rules.debounce and order.is_fresh_message(turn):
+        return _claim_burst(setup, snapshot, turn, rules.debounce)
+    counted = transitions.with_death_counted(turn)
+    if counted.deaths >= MAX_DEATHS:
+        error = LeaseLost(_DIED)
         announce = partial(wrapper.notify_turn, signals.turn_failed, setup, turn, error=error)
         return _ClearedAway(announce), failures.fail(
-            setup, snapshot, dead, error, needs_operator=True
+            setup, snapshot, counted, error, needs_operator=True
         )
-    if lives == 1 and not in_quarantine:
+    if counted.deaths == MAX_DEATHS - 1 and not in_quarantine:
         return Blocked.NEEDS_QUARANTINE, None
-    writes = transitions.claim(snapshot, setup.rules, turn, lease_terms(setup))
+    return _claimed(snapshot, transitions.claim(snapshot, rules, turn, lease_terms(setup)))
+
+
+def _claimed(snapshot: Snapshot, writes: Change) -> Ruling:
     return Claim.after(snapshot, writes), writes
 
 
-def _ignored(setup: Setup, turn: Turn) -> _ClearedAway:
-    contents, key = setup.turns.contents(turn.id), turn.conversation.key
-    event = Payload.for_listing(contents.payload if contents else "", turn.id, key).event
-    about = {"conversation": key, "turn_id": turn.id, "event": event}
-    return _ClearedAway(partial(wrapper.notify, signals.event_ignored, setup, **about))
+def _claim_burst(setup: Setup, snapshot: Snapshot, front: Turn, debounce: float) -> Ruling:
+    behind = (
+        setup.turns.unfinished(front.conversation, order.MAX_BURST)
+        if snapshot.head.waiting > 1
+        else []
+    )
+    burst = order.burst([front, *behind[1:]], debounce)
+    if burst.ready_at > snapshot.clock:
+        return Blocked.TOO_EARLY, transitions.await_burst(snapshot, setup.rules, burst)
+    return _claimed(
+        snapshot, transitions.claim_burst(snapshot, setup.rules, burst, lease_terms(setup))
+    )
+
+
+def _fire(setup: Setup, snapshot: Snapshot, timer: Turn) -> Ruling:
+    contents, decided = setup.turns.contents(timer.id), None
+    payload = (contents and contents.payload) or "{}"
+    if timer.kind == "timeout":
+        action_id = getattr(Payload.for_listing(payload, timer.id, "?").event, "id", "")
+        action = actions.open_action(setup.turns.load(timer.conversation, action_id=action_id))
+        if action is None:
+            return _ClearedAway(), transitions.forget(snapshot, timer)
+        decided = actions.decided(action, snapshot.now(), setup.rules.action_retention)
+    return _claimed(
+        snapshot,
+        transitions.fire(snapshot, setup.rules, timer, payload, lease_terms(setup), decided),
+    )
+
+
+def _ignore(setup: Setup, snapshot: Snapshot, turn: Turn) -> Ruling:
+    payload = payload_of(setup.turns, turn)
+    about = {
+        "conversation": turn.conversation.key,
+        "turn_id": turn.id,
+        "event": payload and payload.event,
+    }
+    announce = partial(wrapper.notify, signals.event_ignored, setup, **about)
+    return _ClearedAway(announce), transitions.forget(snapshot, turn)

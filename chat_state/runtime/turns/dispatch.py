@@ -1,10 +1,14 @@
 """``Channel.dispatch``: record the event, then run it or wake someone who will."""
 
+from functools import cached_property
+from typing import get_args
+
 from django.dispatch import Signal
 
 from chat_state import signals
 from chat_state.exceptions import InvalidValue, QueueFull
 from chat_state.process.callers import Caller
+from chat_state.runtime.config import Overlap
 from chat_state.runtime.events import Event, Outcome, optional_identifier
 from chat_state.runtime.setup import Setup
 from chat_state.runtime.turns import wrapper
@@ -12,7 +16,9 @@ from chat_state.runtime.turns.admission import Admission, Ask, Question, Verdict
 from chat_state.runtime.turns.claims import lease_terms
 from chat_state.runtime.turns.execution import Attempt
 from chat_state.runtime.turns.runner import Runner
+from chat_state.runtime.turns.watcher import watcher
 from chat_state.stores.records import Snapshot
+from chat_state.stores.transaction import CommitUnknown
 
 _SIGNALS: dict[Outcome | None, Signal] = {
     Outcome.DUPLICATE: signals.event_duplicate,
@@ -25,10 +31,14 @@ class Dispatch:
 
     def __init__(self, setup: Setup, event: Event) -> None:
         self._setup, self._event = setup, event
-        self._admission = admission = Admission(setup, event)
-        self._runner = Runner(setup, admission.conversation, admission.turn_id)
+        self._admission = Admission(setup, event)
         self._attempt: Attempt | None = None
         self._runs_here = False
+
+    @cached_property
+    def _runner(self) -> Runner:
+        """Not before the verdict, which may be in another conversation than the event's."""
+        return Runner(self._setup, self._admission.conversation, self._admission.turn_id)
 
     async def run(self, caller: Caller) -> Outcome:
         """Admit the event, get its conversation going, and say what became of it."""
@@ -42,8 +52,8 @@ class Dispatch:
                 await self._runner.proceed(caller)
         elif self._runs_here and verdict.runnable:
             await self._runner.proceed(caller)
-        elif verdict.to_wake:
-            await self._runner.proceed(caller, verdict.to_wake)
+        elif verdict.needs_wake:
+            await self._runner.proceed(caller, verdict.next_turn)
 
         if verdict.outcome is None:
             raise QueueFull(
@@ -53,7 +63,7 @@ class Dispatch:
         own = self._runner.own
         if not (own and verdict.outcome == Outcome.QUEUED and self._setup.delivery.answers_caller):
             return verdict.outcome
-        if own.will_retry:
+        if own.runs_again:
             return Outcome.QUEUED
         if own.error:
             raise own.error
@@ -65,8 +75,13 @@ class Dispatch:
         lease = (
             lease_terms(self._setup) if delivery.answers_caller and wrapper.may_start() else None
         )
-        with self._runner.releasing_an_unknown_claim(lambda found: getattr(found, "claim", None)):
+        if delivery.is_watched:
+            watcher.start()
+        try:
             verdict = self._admission.admit(lease, earlier)
+        except CommitUnknown as unknown:
+            self._runner.release_unconfirmed(getattr(unknown.result, "claim", None))
+            raise
         if isinstance(verdict, Verdict):
             self._attempt = verdict.claim and self._runner.attempt(verdict.claim)
             if signal := _SIGNALS.get(verdict.outcome):
@@ -78,9 +93,9 @@ class Dispatch:
         identify, on_overlap = self._setup.identify_user, self._setup.rules.on_overlap
         if ask is Ask.OVERLAP and on_overlap:
             answer = await caller.user(on_overlap, self._event.conversation, self._event)
-            if answer not in ("drop", "force"):
+            if answer not in get_args(Overlap):
                 raise InvalidValue(
-                    f"on_lock_conflict must return 'drop' or 'force', not {answer!r}."
+                    f"on_lock_conflict must return 'drop', 'force' or 'queue', not {answer!r}."
                 )
             return str(answer)
         assert identify

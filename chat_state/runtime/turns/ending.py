@@ -14,10 +14,10 @@ from chat_state.runtime import lease as leases
 from chat_state.runtime.lease import Lease
 from chat_state.runtime.retry import pause_after
 from chat_state.runtime.setup import Setup
-from chat_state.runtime.turns import failures, transitions
+from chat_state.runtime.turns import dependents, failures, order, transitions
 from chat_state.runtime.turns.wrapper import notify_turn
 from chat_state.stores.outages import persistently
-from chat_state.stores.records import Change, Snapshot, Turn
+from chat_state.stores.records import Change, Head, Snapshot, Turn
 from chat_state.stores.transaction import Transaction
 
 logger = logging.getLogger("chat_state")
@@ -35,7 +35,8 @@ class Ending(NamedTuple):
     error: BaseException | None
     more: bool
     """Whether to go on with the conversation."""
-    will_retry: bool = False
+    runs_again: bool = False
+    """Whether it waits for a retry, or its messages for the turn that interrupted it."""
 
 
 class Fate(NamedTuple):
@@ -69,7 +70,7 @@ def fate_of(setup: Setup, lease: Lease, error: BaseException | None) -> Fate:
     if is_lost:
         return Fate(None, error)
     if error is None:
-        return Fate(transitions.finish, signal=signals.turn_finished)
+        return Fate(partial(dependents.finish, setup.turns), signal=signals.turn_finished)
     pause = pause_after(setup.rules.retry, error, lease.turn.failures + 1)
     if pause is None:
         return _failed(setup, error, needs_operator=False)
@@ -116,26 +117,37 @@ class Conclusion:
 
     def _try(self, earlier: Snapshot | None, patience: float) -> Ending:
         self._lease.save_records()
-        was_ours, more = self._transaction.run(earlier, patience)
+        was_ours, ending = self._transaction.run(earlier, patience)
         self._lease.close()
-        fate = self._fate
         if not was_ours:
             notify_turn(signals.lease_lost, self._setup, self._turn)
-        elif fate.signal:
-            notify_turn(fate.signal, self._setup, self._turn, **fate.details or {})
-        will_retry = was_ours and fate.signal is signals.turn_retrying
-        return Ending(fate.error, more and fate.goes_on, will_retry)
+        elif signal := self._fate.signal:
+            notify_turn(signal, self._setup, self._turn, **self._fate.details or {})
+        return ending
 
-    def _decide(self, snapshot: Snapshot) -> tuple[tuple[bool, bool], Change | None]:
-        turn, transition = snapshot.turn, self._fate.transition
+    def _decide(self, snapshot: Snapshot) -> tuple[tuple[bool, Ending], Change | None]:
+        turn, fate = snapshot.turn, self._fate
         if turn and turn.owner == self._turn.owner:
-            writes = transition and transition(snapshot, turn)
-            return (bool(writes), bool(writes and writes.head.unfinished)), writes
+            writes = fate.transition and fate.transition(snapshot, turn)
+            more = bool(writes and fate.goes_on and self._has_more(writes.head, snapshot.now()))
+            return (
+                bool(writes),
+                Ending(fate.error, more, fate.signal is signals.turn_retrying),
+            ), writes
         # Whoever took the turn over counted us as dead, but it was the store that was away.
         wronged = turn and turn.deaths > self._turn.deaths and self._lease.saw_outage
         if turn and wronged and turn.attempt < _MAX_INTERRUPTIONS:
-            follow_ups = failures.follow_ups_of(self._setup.turns, [turn])
-            return (False, True), transitions.pardon(snapshot, turn, follow_ups)
+            writes = transitions.pardon(
+                snapshot, turn, dependents.dependents_of(self._setup.turns, [turn])
+            )
+            return (False, Ending(fate.error, more=True)), writes
+        status = turn and turn.status
         # A turn that an operator has released from us is not for us to claim again.
-        is_released = turn and turn.status == "waiting"
-        return (False, snapshot.head.waiting > 0 and not is_released), None
+        more = snapshot.head.waiting > 0 and status != "waiting" and fate.goes_on
+        return (False, Ending(fate.error, more, status == "merged")), None
+
+    def _has_more(self, head: Head, now: float) -> bool:
+        if head.unfinished or head.timer_at is None:
+            return bool(head.unfinished)
+        horizon = self._setup.delivery.horizon()
+        return head.timer_at <= now or order.needs_wake(head, head.timer_at, now, horizon)

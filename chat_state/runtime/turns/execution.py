@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 from chat_state import signals
 from chat_state.process.callers import Caller, Stopped
@@ -14,9 +14,12 @@ from chat_state.runtime.payloads import Payload, Subject
 from chat_state.runtime.setup import Setup
 from chat_state.runtime.steps.log import StepLog
 from chat_state.runtime.thread import Speaker, Thread
+from chat_state.runtime.transcripts import record_incoming
+from chat_state.runtime.turns.dependents import merged_into, with_earlier
 from chat_state.runtime.turns.ending import RELEASED, Conclusion, Ending, Fate, fate_of
+from chat_state.runtime.turns.scheduler import Scheduler
 from chat_state.runtime.turns.wrapper import notify_turn
-from chat_state.stores.records import Change, Snapshot, Turn, TurnContents
+from chat_state.stores.records import Change, Conversation, Snapshot, Turn, TurnContents
 from chat_state.stores.storage import lease_lost
 
 
@@ -36,13 +39,35 @@ class Claim(NamedTuple):
         return cls(turn, after, writes.payloads.get(turn.id))
 
 
+class GoesOn(Protocol):
+    """What an attempt needs of its conversation's runner."""
+
+    def hand_over(self) -> None:
+        """Go on in the background."""
+
+    def wake_for_timer(self) -> None:
+        """A timer has been set."""
+
+
+def make_thread(
+    setup: Setup,
+    conversation: Conversation,
+    speaker: Speaker,
+    log: StepLog,
+    wake: Callable[[], None],
+) -> Thread:
+    """A thread, with the engine's part in it."""
+    return Thread(
+        setup, conversation, speaker, log, Scheduler(setup, conversation, speaker, log, wake)
+    )
+
+
 class Attempt:
     """Holds a claim's lease from when it is made, runs the handler, and commits the ending."""
 
-    def __init__(self, setup: Setup, claim: Claim, hand_over: Callable[[], None]) -> None:
-        """``hand_over`` has the conversation go on in the background, where no caller can."""
+    def __init__(self, setup: Setup, claim: Claim, runner: GoesOn) -> None:
         self._setup, self.claim, self.turn = setup, claim, claim.turn
-        self._hand_over = hand_over
+        self._runner = runner
         self._caller: Caller | None = None
         self.has_started = False
         self.lease = Lease(setup.store, setup.rules, claim.turn)
@@ -76,12 +101,12 @@ class Attempt:
         """Give the turn back unfinished, at no cost to it."""
         self.lease.mark_lost()
         self._conclude(RELEASED)
-        self._hand_over()
+        self._runner.hand_over()
 
     def _conclude(self, fate: Fate) -> Ending:
         try:
             conclusion = Conclusion(self._setup, self.lease, fate)
-            return conclusion.commit(self.claim.snapshot, if_late=self._hand_over)
+            return conclusion.commit(self.claim.snapshot, if_late=self._runner.hand_over)
         finally:
             shutdown.running.discard(self)
 
@@ -106,9 +131,16 @@ class Attempt:
         turn, payload = self.turn, self.claim.payload
         notify_turn(signals.turn_started, self._setup, turn)
         contents = TurnContents(payload, {}) if payload else self.lease.contents()
-        stored, log = Payload.unpack(contents.payload), StepLog(self.lease, contents.steps)
+        merged = self.lease.call(lambda: merged_into(self._setup.turns, turn))
+        stored = with_earlier(Payload.unpack(contents.payload), merged)
+        log, subject = StepLog(self.lease, contents.steps), stored.subject(turn.conversation.key)
         speaker = Speaker(stored.user_id, stored.event.actor, stored.event.platform)
-        thread, subject = Thread(self._setup, turn.conversation, speaker, log), stored.subject
+        thread = make_thread(self._setup, turn.conversation, speaker, log, self._on_timer)
         if isinstance(subject, Message):
-            thread.transcript.append(subject.text, role="user")
+            record_incoming(thread.transcript, subject, merged)
         return self._setup.handlers.find(subject), (thread, subject), log
+
+    def _on_timer(self) -> None:
+        # Unless turns overlap, no timer can fire before this turn's end, which sees to the wake.
+        if self._setup.rules.mode == "parallel":
+            self._runner.wake_for_timer()

@@ -5,12 +5,14 @@ Those that take a store, and no ``Setup``, also reach the data of a channel that
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator
+from functools import partial
 
 from chat_state.process.callers import Caller
+from chat_state.runtime import actions, lease
 from chat_state.runtime.events import FailedTurn, identifier
-from chat_state.runtime.payloads import Failure, Payload
+from chat_state.runtime.payloads import Failure
 from chat_state.runtime.setup import Setup
-from chat_state.runtime.turns import failures, recovery, transitions
+from chat_state.runtime.turns import dependents, recovery, transitions
 from chat_state.runtime.turns.runner import Runner
 from chat_state.stores import StateStore
 from chat_state.stores.arguments import check_key
@@ -31,9 +33,8 @@ def failed(setup: Setup) -> list[FailedTurn]:
     """The same with their events, oldest first."""
     found = []
     for turn in live_failures(setup.store, setup.scope):
-        if contents := setup.turns.contents(turn.id):
-            payload = Payload.for_listing(contents.payload, turn.id, turn.conversation.key)
-            found.append(payload.failed(Failure.of(turn)))
+        if payload := dependents.payload_of(setup.turns, turn):
+            found.append(payload.failed(Failure.of(turn), turn.conversation.key))
     return sorted(found, key=lambda turn: turn.failed_at)
 
 
@@ -72,10 +73,8 @@ def _requeue(turns: TurnStorage, conversation: Conversation, ids: list[str]) -> 
         found = still_failed(ids)
         reports = still_failed([transitions.report_id(t) for t in found if t.failure_reported])
         found = [turn for turn in found if turn.id not in {report.id for report in reports}]
-        follow_ups = failures.follow_ups_of(turns, found)
-        return len(found), transitions.requeue(
-            snapshot, found, follow_ups, reports
-        ) if found else None
+        theirs = dependents.dependents_of(turns, found)
+        return len(found), transitions.requeue(snapshot, found, theirs, reports) if found else None
 
     return turns.transact(conversation, decide, ids[0])
 
@@ -92,6 +91,25 @@ async def discard_and_proceed(setup: Setup, turn_id: str, caller: Caller) -> boo
     if turn and turn.follow_ups:
         await recovery.proceed_all(setup, caller, [turn.conversation])
     return turn is not None
+
+
+async def cancel(setup: Setup, key: str, caller: Caller) -> int:
+    """End a conversation's running turns and waiting messages, but no click's turn. Counts them."""
+    conversation = setup.scope.conversation(identifier(key, "conversation"))
+
+    def decide(snapshot: Snapshot) -> tuple[list[Turn], Change | None]:
+        queue = setup.turns.unfinished(conversation) if snapshot.head.unfinished else []
+        ended = [
+            t for t in queue if t.kind == "message" or (t.status == "running" and t.kind != "click")
+        ]
+        return ended, dependents.finish(setup.turns, snapshot, *ended) if ended else None
+
+    ended = await caller.store(setup.turns.transact, conversation, decide)
+    for turn in ended:
+        lease.tell_holder(turn.owner)
+    if ended:
+        await recovery.proceed_all(setup, caller, [conversation])
+    return len(ended)
 
 
 def erase(store: StateStore, turn: Turn) -> bool:
@@ -117,10 +135,8 @@ def revoke(store: StateStore, conversation: Conversation, action_id: str) -> boo
     """Expire an undecided action."""
 
     def decide(snapshot: Snapshot) -> tuple[bool, Change | None]:
-        action = snapshot.action
-        if action is None or action.decided_at is not None or action.expires_at <= snapshot.clock:
-            return False, None
-        return True, transitions.revoke(snapshot, action)
+        action = actions.open_action(snapshot)
+        return action is not None, action and transitions.revoke(snapshot, action)
 
     return store.storage.turns.transact(conversation, decide, action_id=action_id)
 
@@ -135,11 +151,8 @@ def _find(store: StateStore, scope: Scope, turn_id: str) -> Turn | None:
 
 
 def _remove(store: StateStore, turn: Turn, applies: Callable[[Turn, float], bool]) -> bool:
-    def transition(snapshot: Snapshot, turn: Turn) -> Change:
-        follow_ups = failures.follow_ups_of(store.storage.turns, [turn])
-        return transitions.discard(snapshot, turn, follow_ups)
-
-    return _change(store, turn.conversation, turn.id, transition, applies)
+    finish = partial(dependents.finish, store.storage.turns)
+    return _change(store, turn.conversation, turn.id, finish, applies)
 
 
 def _change(

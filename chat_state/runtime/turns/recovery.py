@@ -38,8 +38,14 @@ def resume_by_delivery(setup: Setup) -> None:
         setup.delivery.wake_again(setup.store, setup.scope, wakes)
 
 
-def run_one(setup: Setup, key: str, turn_id: str) -> None:
-    """For a worker that was woken. After one turn it wakes again, so that others get theirs."""
+def answer(setup: Setup, key: str, turn_id: str) -> None:
+    """Answer a wake in the background pool."""
+    runner = Runner(setup, setup.scope.conversation(key))
+    run_blocking(partial(runner.answer_wake, turn_id=turn_id))
+
+
+def answer_as_worker(setup: Setup, key: str, turn_id: str) -> None:
+    """Answer a wake in a task of Celery's or Django's, whose thread is the turn's to use."""
     runner = Runner(setup, setup.scope.conversation(key), is_worker=True)
     with adopting_thread():
         run_blocking(partial(runner.answer_wake, turn_id=turn_id))

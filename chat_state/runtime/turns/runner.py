@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import Context
 from time import monotonic
@@ -13,7 +13,7 @@ from chat_state.process.callers import Caller, LoopCaller, detach, run_blocking,
 from chat_state.process.testing import in_isolated_test
 from chat_state.process.threads import background_pool, helper_pool
 from chat_state.runtime.setup import Setup
-from chat_state.runtime.turns import claims, transitions, wrapper
+from chat_state.runtime.turns import claims, order, transitions, wrapper
 from chat_state.runtime.turns.ending import Ending
 from chat_state.runtime.turns.execution import Attempt, Claim
 from chat_state.stores.records import Change, Conversation, Snapshot, Turn
@@ -23,6 +23,8 @@ logger = logging.getLogger("chat_state")
 
 # A third of the 30 s after which gunicorn, by default, kills a request.
 CALLERS_TIME = 10.0
+# By how much a worker's clock may make a delayed wake early.
+_CLOCK_SLACK = 2.0
 
 
 class Runner:
@@ -32,11 +34,12 @@ class Runner:
         self, setup: Setup, conversation: Conversation, own_id: str = "", *, is_worker: bool = False
     ) -> None:
         """``own_id`` is the turn of the caller's own event."""
-        self._setup, self._conversation = setup, conversation
+        self._setup, self._conversation, self._rules = setup, conversation, setup.rules
         self._own_id, self._is_worker = own_id, is_worker
         self.own: Ending | None = None
         """How the caller's own turn ended, if it ran here."""
         self.count = 0
+        self._was_woken = False
         self._time_for_others = CALLERS_TIME if own_id else math.inf
 
     # Getting turns going
@@ -52,23 +55,35 @@ class Runner:
         fresh = Runner(self._setup, self._conversation)
         background_pool.start(lambda: run_blocking(fresh.proceed))
 
-    def wake(self, turn: Turn | None = None) -> None:
-        """Tell the delivery of the next turn, and when it is due."""
+    def wake(self, turn: Turn | None = None, *, was_woken: bool = False) -> None:
+        """Tell the delivery of the next turn, and when it is due.
 
-        def decide(snapshot: Snapshot) -> tuple[tuple[Turn, float] | None, Change | None]:
-            rules, clock = self._setup.rules, snapshot.clock
-            if turn := transitions.next_turn(snapshot, rules):
-                return (turn, snapshot.read_at), None
-            turn, found = transitions.upcoming(snapshot, rules), None
-            if turn and turn.status != "running":
-                found = turn, snapshot.read_at + transitions.due_at(turn, clock) - clock
-            return found, transitions.postpone_due_time(snapshot, rules)
+        ``was_woken``: we are answering a wake, which may have come a moment early.
+        """
+        delivery, rules = self._setup.delivery, self._rules
+
+        def decide(snapshot: Snapshot) -> tuple[tuple[str, float] | None, Change | None]:
+            if turn := order.next_turn(snapshot, rules):
+                return (turn.id, 0.0), None
+            turn, clock, head = order.upcoming(snapshot, rules), snapshot.clock, snapshot.head
+            if was_woken and (head.woken_for or 0) < clock + _CLOCK_SLACK:
+                head = head._replace(woken_for=None)
+            at = order.due_at(turn, clock) if turn and turn.status != "running" else None
+            if at is None or not order.needs_wake(head, at, clock, delivery.horizon()):
+                return None, transitions.note_times(snapshot, rules)
+            # It names no turn, since by then another may be the next.
+            return ("", snapshot.read_at + at - clock), transitions.note_times(snapshot, rules, at)
 
         if wrapper.put_off(self.wake):
             return
-        found = (turn, 0.0) if turn else self._setup.turns.transact(self._conversation, decide)
+        found = (turn.id, 0.0) if turn else self._setup.turns.transact(self._conversation, decide)
         if found:
-            self._setup.delivery.wake(*found)
+            delivery.wake(self._conversation, *found)
+
+    def wake_for_timer(self) -> None:
+        """A timer has been set. Where turns run in their caller, resume finds it."""
+        with self._leaving_an_outage_to_resume():
+            self._wake_unless_run_here(None)
 
     def _wake_unless_run_here(self, turn: Turn | None) -> bool:
         if not (runs_here := self._setup.delivery.runs_in_caller()):
@@ -94,7 +109,7 @@ class Runner:
         else:
             self.hand_over()
 
-    async def run_next(self, caller: Caller, only: str | None = None) -> bool:
+    async def run_next(self, caller: Caller, only: str = "") -> bool:
         """Run the next turn, unless ``only`` names another, and say whether to go on."""
         found = await caller.store(self._claim, only, False)
         if found is not claims.Blocked.NEEDS_QUARANTINE:
@@ -111,9 +126,14 @@ class Runner:
             quarantine.release()
 
     async def answer_wake(self, caller: Caller, turn_id: str) -> None:
-        """Run the turn that a delivery named. A wake that comes late or twice does nothing."""
-        if await self.run_next(caller, turn_id):
-            await self.proceed(caller)
+        """Run one turn, and wake again, so that other conversations get theirs in between.
+
+        A wake that comes late or twice does nothing.
+        """
+        self._was_woken = True
+        with self._leaving_an_outage_to_resume():
+            if await self.run_next(caller, turn_id):
+                await self.proceed(caller)
 
     async def run(self, caller: Caller, attempt: Attempt) -> bool:
         """Run one claimed turn, and say whether to go on."""
@@ -131,34 +151,33 @@ class Runner:
 
     def attempt(self, claim: Claim) -> Attempt:
         """Call this in the thread that made the claim, so that renewal starts at once."""
-        return Attempt(self._setup, claim, self.hand_over)
+        return Attempt(self._setup, claim, self)
 
-    @contextmanager
-    def releasing_an_unknown_claim(self, claim_in: Callable[[object], object]) -> Iterator[None]:
+    def release_unconfirmed(self, claim: object) -> None:
         """A claim that was made, with its reply lost, would else be counted as a worker's death."""
-        try:
-            yield
-        except CommitUnknown as unknown:
-            if isinstance(claim := claim_in(unknown.result), Claim):
-                helper_pool.start(self.attempt(claim).release)
-            raise
+        if isinstance(claim, Claim):
+            helper_pool.start(self.attempt(claim).release)
 
-    def _claim(self, only: str | None, in_quarantine: bool) -> Attempt | claims.Blocked | None:
+    def _claim(self, only: str, in_quarantine: bool) -> Attempt | claims.Blocked | None:
         if wrapper.put_off(lambda: run_blocking(self.drain)) or not wrapper.may_start():
             return None
         if in_isolated_test():
             self._time_for_others = math.inf
-        with self.releasing_an_unknown_claim(lambda result: result):
+        try:
             found = claims.claim_next(
                 self._setup, self._conversation, only, in_quarantine=in_quarantine
             )
-        if found is claims.Blocked.TOO_EARLY:
-            self.wake()
+        except CommitUnknown as unknown:
+            self.release_unconfirmed(unknown.result)
+            raise
+        if found is claims.Blocked.TOO_EARLY and not self._setup.delivery.runs_in_caller():
+            self.wake(was_woken=self._was_woken and not only)
         if not isinstance(found, Claim):
             return found
         attempt = self.attempt(found)
         # Workers wake one another for parallel turns, so a backlog needs few messages.
-        if only and self._setup.rules.mode == "parallel" and found.snapshot.head.waiting:
+        head = found.snapshot.head
+        if self._was_woken and self._rules.mode == "parallel" and (head.waiting or head.timers):
             with self._leaving_an_outage_to_resume():
                 self.wake()
         return attempt

@@ -15,7 +15,7 @@ from chat_state.internals import keeping_the_waiting_thread
 from chat_state.process.callers import Caller, Logic, LoopCaller, detach, run_blocking, run_on_loop
 from chat_state.process.shutdown import shutdown
 from chat_state.process.testing import in_isolated_test
-from chat_state.process.threads import helper_pool, in_own_thread
+from chat_state.process.threads import close_unattended_connections, helper_pool
 from chat_state.process.transactions import (
     after_commit,
     open_transactions,
@@ -85,8 +85,7 @@ async def _cleanly(turn: Coroutine[Any, Any, T]) -> T:
 def notify(signal: Signal, setup: Setup, **arguments: Any) -> None:
     """Send a signal. Call this off the event loop: receivers may use the ORM."""
     signal.send_robust(setup.sender, **arguments)
-    if in_own_thread() and not open_transactions() and not in_isolated_test():
-        close_old_connections()
+    close_unattended_connections()
 
 
 def notify_turn(signal: Signal, setup: Setup, turn: Turn, **more: Any) -> None:

@@ -155,7 +155,8 @@ class Turns(_Postgres, turns.Turns):
         return turns.to_snapshot(conversation, row[:3], [part and decode(part) for part in row[3:]])
 
     def commit(self, snapshot: Snapshot, change: Change) -> bool:
-        if len(effects := _effects(change)) > _MOST_EFFECTS:
+        is_unusual = change.fence or len(change.payloads) > len(change.added)
+        if is_unusual or len(effects := _effects(change)) > _MOST_EFFECTS:
             return super().commit(snapshot, change)
         params = self.inside(snapshot.conversation) | _prefixed("head_", HEAD.for_sql(change.head))
         params["seen"] = snapshot.head.version

@@ -38,9 +38,10 @@ SELECT {snapshot_facts(vendor)}, {", ".join(columns)}
 FROM (SELECT 1) AS one {" ".join(joins)}"""
 
 
-def due(vendor: str, channels: int, limit: int) -> str:
+def due(vendor: str, channels: int, limit: int, within: float) -> str:
     """Takes each channel's scope. A branch for each lets every one end early on the index."""
     branch = f"""SELECT * FROM (
   SELECT head.due_at, head.id, head.scope, head.channel, head.key FROM chat_state_conversation head
-  WHERE scope = %s AND due_at <= {NOW_SQL[vendor]} ORDER BY due_at LIMIT {limit:d}) AS due"""
+  WHERE scope = %s AND due_at <= {NOW_SQL[vendor]} + {within:f}
+  ORDER BY due_at LIMIT {limit:d}) AS due"""
     return " UNION ALL ".join([branch] * channels)

@@ -88,12 +88,15 @@ class Turns(Table, TurnStorage):
     def commit(self, using: str, snapshot: Snapshot, change: Change) -> bool:
         if not self._swap_head(using, snapshot, change.head):
             return False
+        pass_fence(using, change.fence)
         for turn in change.added:
             started = Now() if turn.status == "running" else None
             own = {"payload": change.payloads[turn.id], "first_started_at": started}
             insert(using, models.Turn(prefix=self.prefix, **own, **TURN.for_orm(turn)))
         for turn in change.updated:
             fields = {name: getattr(turn, name) for name in TURN.fields if name != "id"}
+            if turn.id in change.payloads:
+                fields["payload"] = change.payloads[turn.id]
             if turn.status == "running":
                 fields["first_started_at"] = Coalesce("first_started_at", Now())
             models.Turn.objects.using(using).filter(id=turn.id).update(**fields)
@@ -171,9 +174,9 @@ class Turns(Table, TurnStorage):
 
     @autocommit
     def due(
-        self, using: str, scopes: Sequence[Scope], limit: int | None = None
+        self, using: str, scopes: Sequence[Scope], limit: int | None = None, *, within: float = 0
     ) -> list[Conversation]:
-        statement = reads.due(connections[using].vendor, len(scopes), limit or MAX_COUNT)
+        statement = reads.due(connections[using].vendor, len(scopes), limit or MAX_COUNT, within)
         rows = fetch(using, statement, [scope.id for scope in scopes]) if scopes else []
         return [
             Conversation(id_, scope, unescape(channel), unescape(key))
@@ -186,9 +189,16 @@ class Turns(Table, TurnStorage):
             yield from map(Conversation._make, page)
 
     @autocommit
-    def unfinished(self, using: str, conversation: Conversation) -> list[Turn]:
+    def unfinished(
+        self, using: str, conversation: Conversation, limit: int | None = None
+    ) -> list[Turn]:
         queue = _rows(Q(conversation_ref=conversation.id, position__isnull=False))
-        return list(map(TURN.from_orm, queue.using(using).order_by("position")))
+        return list(map(TURN.from_orm, queue.using(using).order_by("position")[:limit]))
+
+    @autocommit
+    def by_due_time(self, using: str, conversation: Conversation) -> list[Turn]:
+        turns = _rows(Q(conversation_ref=conversation.id, due_at__isnull=False))
+        return list(map(TURN.from_orm, turns.using(using).order_by("due_at", "id")))
 
     def failed(self, scope: Scope) -> Iterator[Turn]:
         return self._all(Q(scope=scope.id, status="failed"))

@@ -110,6 +110,7 @@ class Turns(Journaled, TurnStorage):
         with self._journal.transaction() as tx:
             if (head := read_head(tx, conversation)).version != snapshot.head.version:
                 return False
+            pass_fence(tx, change.fence)
             _replace_head(tx, conversation, head, change.head)
             for turn in change.saved:
                 _replace(tx, conversation, turn.id, turn)
@@ -154,12 +155,16 @@ class Turns(Journaled, TurnStorage):
         with self._journal.transaction() as tx:
             return list(filter(None, (read_turn(tx, turn_id) for turn_id in turn_ids)))
 
-    def due(self, scopes: Sequence[Scope], limit: int | None = None) -> list[Conversation]:
+    def due(
+        self, scopes: Sequence[Scope], limit: int | None = None, *, within: float = 0
+    ) -> list[Conversation]:
         found: list[tuple[float, Conversation]] = []
         with self._journal.transaction() as tx:
             for scope in scopes:
                 move_channel(tx, scope)
-                come = takewhile(lambda pair: pair[0] <= tx.now, Ranking(tx, "due in", scope.id))
+                come = takewhile(
+                    lambda pair: pair[0] <= tx.now + within, Ranking(tx, "due in", scope.id)
+                )
                 found += [(at, scope.conversation(key)) for at, key in islice(come, limit)]
         return [conversation for _, conversation in sorted(found)[:limit]]
 
@@ -168,10 +173,11 @@ class Turns(Journaled, TurnStorage):
             move_channel(tx, scope)
             return [scope.conversation(key) for key in Index(tx, "busy in", scope.id)]
 
-    def unfinished(self, conversation: Conversation) -> list[Turn]:
-        with self._journal.transaction() as tx:
-            read_head(tx, conversation)
-            return list(_ranked(tx, "queue", conversation))
+    def unfinished(self, conversation: Conversation, limit: int | None = None) -> list[Turn]:
+        return self._first_by("queue", conversation, limit)
+
+    def by_due_time(self, conversation: Conversation) -> list[Turn]:
+        return self._first_by("due", conversation, None)
 
     def failed(self, scope: Scope) -> list[Turn]:
         return self._list("failed", scope.id)
@@ -186,6 +192,11 @@ class Turns(Journaled, TurnStorage):
             ]
         for start in range(0, len(due), batch_size):
             yield due[start : start + batch_size]
+
+    def _first_by(self, by: str, conversation: Conversation, limit: int | None) -> list[Turn]:
+        with self._journal.transaction() as tx:
+            read_head(tx, conversation)
+            return list(islice(_ranked(tx, by, conversation), limit))
 
     def _list(self, *name: str) -> list[Turn]:
         with self._journal.transaction() as tx:

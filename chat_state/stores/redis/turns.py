@@ -100,7 +100,7 @@ class Turns(OnClient, TurnStorage):
         saved = [_saving(turn, change.payloads.get(turn.id)) for turn in change.saved]
         for rows in (removed, saved, [_deciding(change.action)] if change.action else []):
             arguments += [len(rows), *(argument for row in rows for argument in row)]
-        return bool(self._client.run("turn_commit", *arguments))
+        return bool(self._client.run_fenced("turn_commit", change.fence, *arguments))
 
     def renew(self, fence: Fence, ttl: float) -> None:
         self._client.run_fenced("turn_renew", fence, ttl)
@@ -122,9 +122,11 @@ class Turns(OnClient, TurnStorage):
     def find(self, turn_ids: Sequence[str]) -> list[Turn]:
         return list(self._read([raw(turn_id) for turn_id in turn_ids]))
 
-    def due(self, scopes: Sequence[Scope], limit: int | None = None) -> list[Conversation]:
+    def due(
+        self, scopes: Sequence[Scope], limit: int | None = None, *, within: float = 0
+    ) -> list[Conversation]:
         ids = (scope.id for scope in scopes)
-        by_scope = self._client.run("turn_due", -1 if limit is None else limit, *ids)
+        by_scope = self._client.run("turn_due", -1 if limit is None else limit, within, *ids)
         found = sorted(
             (float(due_at), _conversation(scope, key))
             for scope, ranked in zip(scopes, by_scope, strict=True)
@@ -136,9 +138,11 @@ class Turns(OnClient, TurnStorage):
         self.due([scope], 1)  # It moves the conversations of format 1 into the set.
         return [_conversation(scope, key) for key in self._members(f"busy-in:{scope.id}")]
 
-    def unfinished(self, conversation: Conversation) -> list[Turn]:
-        ids = self._client.send("ZRANGE", f"{self._prefix}order:{conversation.id}", 0, -1)
-        return list(self._read(ids, conversation))
+    def unfinished(self, conversation: Conversation, limit: int | None = None) -> list[Turn]:
+        return self._ranked("order", conversation, limit)
+
+    def by_due_time(self, conversation: Conversation) -> list[Turn]:
+        return self._ranked("due", conversation, None)
 
     def failed(self, scope: Scope) -> Iterator[Turn]:
         return self._read(list(self._members(f"failed:{scope.id}")))
@@ -162,6 +166,12 @@ class Turns(OnClient, TurnStorage):
         arguments = (part for f, length in lengths.items() for part in (f.turn_id, f.owner, length))
         left = decode(self._client.run("turn_leases", *arguments))
         return {fence: seconds for fence, seconds in zip(lengths, left, strict=True) if seconds}
+
+    def _ranked(self, by: str, conversation: Conversation, limit: int | None) -> list[Turn]:
+        index = f"{self._prefix}{by}:{conversation.id}"
+        return list(
+            self._read(self._client.send("ZRANGE", index, 0, (limit or 0) - 1), conversation)
+        )
 
     def _members(self, key: str) -> set[bytes]:
         return {member for page in self._client.scan("SSCAN", key) for member in page}

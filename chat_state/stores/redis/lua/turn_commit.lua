@@ -1,5 +1,5 @@
--- After the head come three lists, each led by its length: removed turns, saved turns and actions.
-local cursor = 1
+-- After the fence and the head come three lists, each led by its length: removed turns, saved turns and actions.
+local cursor = 5
 local function take(count)
   cursor = cursor + count
   return unpack(ARGV, cursor - count + 1, cursor)
@@ -13,6 +13,8 @@ local conversation, scope, key, seen, adds = take(5)
 local version, head_record, is_busy, head_due, idle_until = take(5)
 local head = prefix .. 'head:' .. conversation
 if (call('HGET', head, 'version') or '') ~= seen then return 0 end
+local refused = ARGV[2] ~= '' and refusal(clock())
+if refused then return refused end
 if adds == '' then allow_when_full() end
 call('HSET', head, 'version', version, 'record', head_record)
 if head_due == '' then call('PEXPIREAT', head, idle_until) else call('PERSIST', head) end
@@ -40,6 +42,9 @@ end
 for _ = 1, take(1) do
   local id, record, status, owner, due, position, expires, user, subject, payload = take(10)
   local turn = prefix .. 'turn:' .. id
+  if status == 'pending' then -- It may replace another user's timer.
+    file(id, '', '', '', false, fields(turn, 'user', 'subject'), 'SREM')
+  end
   call('HSET', turn, 'record', record, 'owner', owner, 'due', due,
     'conversation', conversation, 'user', user, 'subject', subject)
   if payload ~= '' then call('HSET', turn, 'payload', payload) end
@@ -57,4 +62,4 @@ for _ = 1, take(1) do
     if decider ~= '' then call('SADD', prefix .. 'actions-of:' .. decider, id) end
   end
 end
-return 1
+return record_step()

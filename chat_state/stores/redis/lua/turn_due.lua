@@ -1,6 +1,6 @@
 -- For each channel, the keys of its due conversations, each followed by its time.
-local limit, now, found = ARGV[2], text(clock()), {}
-for i = 3, #ARGV do
+local limit, cutoff, found = ARGV[2], text(clock() + ARGV[3]), {}
+for i = 4, #ARGV do
   local scope = ARGV[i]
   -- Format 1 listed the conversations that had unfinished turns in this hash, and had no due times.
   local listed = call('HGETALL', prefix .. 'busy:' .. scope)
@@ -11,7 +11,7 @@ for i = 3, #ARGV do
     end
   end
   if #listed > 0 then call('DEL', prefix .. 'busy:' .. scope) end
-  found[i - 2] = call('ZRANGEBYSCORE', prefix .. 'due-in:' .. scope, '-inf', now, 'WITHSCORES',
+  found[i - 3] = call('ZRANGEBYSCORE', prefix .. 'due-in:' .. scope, '-inf', cutoff, 'WITHSCORES',
     'LIMIT', 0, limit)
 end
 return found

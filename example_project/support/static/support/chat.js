@@ -1,6 +1,7 @@
 const $ = (selector) => document.querySelector(selector);
 const HELP = {
-  serial: "One turn at a time. Later messages wait, and run in order.",
+  serial: "One turn at a time. A burst gets one answer, and later messages wait.",
+  interrupt: "A new message stops the answer under way, and both get one answer.",
   parallel: "Every message runs at once, so turns overlap.",
   drop: "A message that arrives during a turn is dropped.",
 };
@@ -62,7 +63,7 @@ function render({ lines, state, refunds }) {
     }
     const item = element("li", kind);
     item.append(Object.assign(element("div", "bubble", text), { dir: "auto" }));
-    if (kind !== "bot") {
+    if (kind === "user" || kind === "click") {
       const badge = item.appendChild(element("span", "outcome pending", "…"));
       awaiting.set(id, [...(awaiting.get(id) ?? []), badge]);
     } else if (buttons.approve) {
@@ -111,6 +112,8 @@ $("#burst").onclick = async () => {
     await pause(150);
   }
 };
+$("#stop").onclick = () => post("stop");
+$("#overload").onclick = () => say("Are you overloaded?");
 $("#stranger").onclick = () => post("click", { token: lastApproval, choice: "approve", stranger: 1 });
 $("#modes").onchange = refresh;
 $("#reset").onclick = () => {
@@ -118,7 +121,6 @@ $("#reset").onclick = () => {
   location.reload();
 };
 
-setInterval(() => send("resume").catch(() => null), 3000);
 (async () => {
   for (;; await pause(500)) if (!document.hidden) await refresh().catch(() => null);
 })();

@@ -1,0 +1,63 @@
+"""``delivery="tasks"``: Django's task framework, on its default backend."""
+
+import logging
+import math
+from datetime import timedelta
+from importlib.util import find_spec
+from time import monotonic
+from typing import Any
+
+import django
+from django.utils import timezone
+from django.utils.module_loading import import_string
+
+from chat_state.exceptions import InvalidValue
+from chat_state.fields import escape
+from chat_state.process.threads import close_unattended_connections
+from chat_state.runtime.config import Rules
+from chat_state.runtime.delivery.base import Answer, Delivery
+from chat_state.stores.records import Conversation
+
+logger = logging.getLogger("chat_state")
+
+
+def _task() -> Any:
+    return import_string("chat_state.django_tasks.run_turn")
+
+
+class TasksDelivery(Delivery):
+    """Turns run on the workers of the project's task backend."""
+
+    name = "tasks"
+    needs_shared_store = True
+
+    def __init__(self, rules: Rules, answer: Answer) -> None:
+        if not find_spec("django.tasks"):
+            raise InvalidValue(
+                "delivery='tasks' needs the task framework of Django 6.0 or later, and this is "
+                f"Django {django.get_version()}. Upgrade, or use delivery='background'."
+            )
+        super().__init__(rules, answer)
+
+    def runs_in_caller(self) -> bool:
+        """The immediate backend would run each turn inside the one before it."""
+        immediate = import_string("django.tasks.backends.immediate.ImmediateBackend")
+        return isinstance(_task().get_backend(), immediate)
+
+    def horizon(self) -> float:
+        return math.inf if _task().get_backend().supports_defer else 0
+
+    def wake(self, conversation: Conversation, turn_id: str, at: float) -> None:
+        delay = at - monotonic()
+        try:
+            task = (
+                _task().using(run_after=timezone.now() + timedelta(seconds=delay))
+                if delay > 0
+                else _task()
+            )
+            # A backend may keep its arguments as PostgreSQL's JSON, which refuses some text.
+            task.enqueue(escape(conversation.channel), escape(conversation.key), turn_id)
+        except Exception as error:
+            message = "No task was enqueued for channel %r; its turns wait for resume_turns: %s"
+            logger.warning(message, conversation.channel, type(error).__name__)
+        close_unattended_connections()

@@ -1,0 +1,164 @@
+from datetime import UTC, datetime, timedelta
+
+import pytest
+
+from chat_state import Retry
+from chat_state.exceptions import InvalidValue
+from chat_state.testing import aadvance, advance
+from tests.support.events import mention
+
+MEMORY = pytest.mark.backends("memory")
+
+
+@pytest.fixture
+def make(make_bot, ran):
+    """Each attempt of a message's turn runs the next of ``attempts``, and all but the last fail."""
+
+    def make(*attempts, **options):
+        bot = make_bot(retry=Retry(delay=10), **options)
+        bot.on_timer("ring")(lambda thread, timer: ran.append(timer.data))
+
+        @bot.on_message
+        def answer(thread, message):
+            if message.text != "hi":
+                ran.append(message.text)
+                return
+            attempts[thread.attempt - 1](thread)
+            if thread.attempt < len(attempts):
+                raise OSError
+
+        return bot
+
+    return make
+
+
+def ring(data="rang", **when):
+    return lambda thread: thread.schedule("ring", data, **when or {"after": 1000})
+
+
+@pytest.mark.parametrize("mode", ["serial", "parallel", "drop", "interrupt"])
+def test_a_timer_fires_once_never_early_and_is_in_nobodys_way(make, ran, mode):
+    bot = make(ring(), concurrency=mode, max_pending=1)
+    bot.dispatch(mention()), bot.dispatch(mention("a")), bot.dispatch(mention("b"))
+    assert (ran, advance(bot, 900), advance(bot, 100), advance(bot, 5000)) == (
+        ["a", "b", "rang"],
+        0,
+        1,
+        0,
+    )
+    assert list(bot.store.storage.turns.busy(bot.scope)) == []
+
+
+def test_it_is_a_turn_of_the_same_conversation_and_user(make, ran):
+    bot = make(
+        lambda t: t.schedule("bell", {"n": 1}, at=datetime.now(UTC) + timedelta(days=9), key=7)
+    )
+    bot.on_timer("bell")(
+        lambda thread, timer: ran.append((thread.conversation, thread.user_id, timer))
+    )
+    bot.dispatch(mention())
+    assert (advance(bot, timedelta(days=8)), advance(bot, timedelta(days=1))) == (0, 1)
+    [(conversation, user, timer)] = ran
+    assert (conversation, user, timer.name, timer.data, timer.key) == (
+        "c",
+        "web:U1",
+        "bell",
+        {"n": 1},
+        "7",
+    )
+
+
+def test_the_same_name_and_key_replace_and_unschedule_removes(make, ran):
+    bot = make()
+    thread = bot.thread("c")
+    for data, after, key in [
+        ("old", 100, None),
+        ("new", 400, None),
+        ("a", 300, "a"),
+        ("b", 200, "b"),
+    ]:
+        thread.schedule("ring", data, after=after, key=key)
+    thread.unschedule("ring", "b"), thread.unschedule("never set")
+    assert (advance(bot, 1000), ran) == (2, ["a", "new"])
+
+
+def test_a_timer_may_schedule_itself(make, ran):
+    bot = make()
+
+    @bot.on_timer("tick")
+    def tick(thread, timer):
+        ran.append(timer.data)
+        thread.schedule("tick", timer.data + 1, after=100)
+
+    bot.thread("c").schedule("tick", 1, after=100)
+    assert (advance(bot, 350), ran) == (3, [1, 2, 3])
+
+
+@pytest.mark.parametrize(
+    ("attempts", "expected"),
+    [
+        ([ring(), ring()], ["rang"]),
+        ([ring(after=1), ring(after=1)], ["rang"]),
+        ([ring("first"), ring("second")], ["second"]),
+        ([ring(), lambda thread: None], []),
+        ([ring(), lambda thread: None, ring()], ["rang"]),
+        ([lambda thread: thread.once("step", lambda: ring()(thread))] * 2, ["rang"]),
+        ([lambda thread: (ring()(thread), thread.unschedule("ring"))] * 2, []),
+        ([lambda thread: (thread.unschedule("ring"), ring()(thread))] * 2, ["rang"]),
+    ],
+)
+def test_a_rerun_leaves_the_timers_of_a_clean_run(make, ran, attempts, expected):
+    bot = make(*attempts)
+    bot.dispatch(mention())
+    advance(bot, 5000)
+    assert (ran, bot.failed()) == (expected, [])
+
+
+def test_a_timer_that_fails_is_retried_and_then_kept_for_an_operator(make):
+    bot = make()
+    bot.on_timer("bad")(lambda thread, timer: 1 / 0)
+    bot.thread("c").schedule("bad", "data", after=100)
+    advance(bot, 5000)
+    [failed] = bot.failed()
+    assert (failed.attempt, failed.event.data) == (Retry().attempts, "data")
+
+
+def test_it_is_exported_and_erased_with_its_user(make, ran):
+    bot = make(ring("private"))
+    bot.dispatch(mention())
+    assert "private" in str(bot.export_user("web:U1")["turns"])
+    bot.erase_user("web:U1")
+    assert (advance(bot, 5000), ran) == (0, [])
+
+
+def test_a_sweep_leaves_it(make, ran):
+    bot = make(ring())
+    bot.dispatch(mention())
+    bot.store.cleanup_expired()
+    assert advance(bot, 1000) == 1
+
+
+@pytest.mark.asyncio
+async def test_the_async_twins(make, ran):
+    bot = make()
+    thread = bot.thread("c")
+    await thread.aschedule("ring", 1, after=100)
+    await thread.aschedule("ring", 2, after=100, key="gone")
+    await thread.aunschedule("ring", "gone")
+    assert (await aadvance(bot, 100), ran) == (1, [1])
+
+
+@MEMORY
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        ({}, "either after= or at="),
+        ({"after": 1, "at": datetime.now(UTC)}, "either after= or at="),
+        ({"at": datetime(2030, 1, 1)}, "time zone"),
+        ({"after": -1}, "after"),
+        ({"after": 1, "data": object()}, "object"),
+    ],
+)
+def test_bad_arguments_are_named(make, arguments, cause):
+    with pytest.raises(InvalidValue, match=cause):
+        make().thread("c").schedule("ring", **arguments)
