@@ -41,8 +41,9 @@ def filled_redis(times: int) -> StateStore:
     )
     servers.redis(times).eval(fill, 0, "value:", KEYS * times)
     servers.redis(times).eval(fill, 0, "receipt:", CONVERSATIONS * times)
-    servers.repeat_script(times, "chat_state", "save_state", CONVERSATIONS * times, "#", 1, "t")
-    servers.repeat_script(times, "chat_state", "set_subscribed", CONVERSATIONS * times, "#", "on")
+    for name, *values in (("save_state", "1", "t"), ("set_subscribed", "on")):
+        count = CONVERSATIONS * times
+        servers.repeat_script(times, "chat_state", name, count, "#", "s", "#", *values)
     return servers.empty_store("redis", times)
 
 
@@ -77,6 +78,7 @@ def on_a_history(store: StateStore, size: int) -> dict[str, Callable[[int], obje
             thread.transcript.append(TEXT)
     return {
         "transcript: last 20": lambda number: thread.transcript.last(20)[19],
+        "transcript: everyone's last 20": lambda _: thread.transcript.last(20, everyone=True)[19],
         "transcript: append at the cap": lambda number: thread.transcript.append(TEXT),
     }
 

@@ -33,7 +33,15 @@ def measure(children: Children, backend: str) -> Iterator[str]:
                 store.using, store.key_prefix, scope, count, created_at="n", expires_at="n"
             )
         else:
-            entry = (scope.user_ref("u"), scope.id, scope.conversation("c").id, TEXT, 0.001, "")
+            entry = (
+                scope.conversation("c").id,
+                scope.id,
+                "c",
+                scope.user_ref("u"),
+                TEXT,
+                0.001,
+                "",
+            )
             servers.repeat_script(0, store.key_prefix, "entry_append", count, *entry)
         yield from children.fork(lambda: sweep(store, count)).result()  # noqa: B023
 

@@ -5,6 +5,7 @@ from chat_state.runtime.config import StoreConfig, TranscriptsConfig
 from chat_state.runtime.events import Action, Click, FailedTurn, Message, Outcome, Timer
 from chat_state.runtime.retry import Retry
 from chat_state.runtime.thread import Thread
+from chat_state.runtime.transcripts import TranscriptEntry
 from chat_state.stores import get_store
 
 __all__ = [
@@ -18,6 +19,7 @@ __all__ = [
     "StoreConfig",
     "Thread",
     "Timer",
+    "TranscriptEntry",
     "TranscriptsConfig",
     "get_store",
 ]

@@ -28,13 +28,16 @@ class Row(models.Model):
 class Subscription(Row):
     """A channel's subscription to a conversation, or a store's own if it has no channel."""
 
+    scope = DigestField(db_default="")
     channel = AnyTextField(_("channel"), default="")
     key = AnyTextField(_("key"))
+    active_at = MomentField(null=True)
 
     class Meta:
         verbose_name = _("subscription")
         verbose_name_plural = _("subscriptions")
         default_permissions = ("view",)
+        indexes = (models.Index(fields=["scope", "id"], name="chat_state_subscription_scope"),)
 
 
 class Lock(Row):
@@ -125,10 +128,15 @@ class Conversation(Row):
 class ThreadState(Row):
     """A conversation's state, with the tag by which a write knows that it is unchanged."""
 
+    scope = DigestField(db_default="")
     channel = AnyTextField()
     key = AnyTextField()
     value = JSONTextField()
     tag = DigestField()
+    active_at = MomentField(null=True)
+
+    class Meta(Row.Meta):
+        indexes = (models.Index(fields=["scope", "id"], name="chat_state_state_scope"),)
 
 
 class InConversation(Row):
@@ -270,6 +278,8 @@ class TranscriptEntry(models.Model):
     text = AnyTextField(_("text"))
     turn_id = DigestField(db_default="")
     step_id = DigestField(db_default="")
+    actor = AnyTextField(_("actor"), db_default="")
+    data = JSONTextField(db_default="")
     created_at = MomentField(_("time"))
     expires_at = MomentField(_("expires"), null=True, db_index=True)
 
@@ -288,6 +298,7 @@ class TranscriptEntry(models.Model):
             models.Index(
                 fields=["conversation_ref", "user_ref", "position"], name="chat_state_entry_conv"
             ),
+            models.Index(fields=["conversation_ref", "id"], name="chat_state_entry_group"),
             models.Index(fields=["scope", "created_at"], name="chat_state_entry_age"),
             models.Index(fields=["platform", "role"], name="chat_state_entry_source"),
         )

@@ -8,11 +8,14 @@ from django.db import connections
 from chat_state import Channel, StoreConfig
 from chat_state.process.threads import background_pool
 from chat_state.runtime import registry
+from chat_state.runtime.delivery import background
+from chat_state.runtime.turns import watcher
 from chat_state.stores import MemoryStore
 from chat_state.testing.helpers import wait_until
 from tests.support import backends
 from tests.support.eleven import FileStore
 from tests.support.gate import Gate
+from tests.support.models import MockModel
 from tests.support.platforms import MockAPI
 from tests.support.processes import Children, Tape
 from tests.support.proxy import Proxy
@@ -152,3 +155,20 @@ def broker():
     with need(Redis)("--appendonly", "no") as server, celery.Celery(broker=server.url) as app:
         app.set_default()
         yield server
+
+
+@pytest.fixture
+def make_bot(make_channel, monkeypatch):
+    """Background delivery as a test case has it: no thread, and ``advance`` moves time."""
+    for module in (background, watcher):
+        monkeypatch.setattr(module, "in_isolated_test", lambda: True)
+    defaults = {"delivery": "background", "concurrency": "serial"}
+    return lambda **options: make_channel(**defaults | options)
+
+
+@pytest.fixture
+def model(monkeypatch):
+    with MockModel() as mock:
+        for name, value in mock.environment.items():
+            monkeypatch.setenv(name, value)
+        yield mock

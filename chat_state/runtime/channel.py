@@ -1,7 +1,8 @@
 """``Channel``: one bot's handlers and options, and every operation on its conversations."""
 
-from collections.abc import Callable
+from collections.abc import AsyncIterator, Callable, Iterator
 from functools import partial
+from itertools import islice
 from typing import Any, Generic, Literal, TypeVar
 
 from django.core.exceptions import ImproperlyConfigured
@@ -9,6 +10,7 @@ from django.core.exceptions import ImproperlyConfigured
 from chat_state.exceptions import InvalidValue
 from chat_state.process.callers import run_blocking, run_to_its_end
 from chat_state.process.offload import offload
+from chat_state.runtime import conversation_data
 from chat_state.runtime.agents import agent_factory
 from chat_state.runtime.config import StateT, StoreConfig, check_callable
 from chat_state.runtime.delivery import delivery_named
@@ -18,6 +20,7 @@ from chat_state.runtime.events import (
     FailedTurn,
     Message,
     Outcome,
+    Speaker,
     Timer,
     identifier,
     label,
@@ -26,7 +29,7 @@ from chat_state.runtime.events import (
 from chat_state.runtime.handlers import Handlers, named
 from chat_state.runtime.setup import Setup, channels
 from chat_state.runtime.steps.log import StepLog
-from chat_state.runtime.thread import Speaker, Thread
+from chat_state.runtime.thread import Thread
 from chat_state.runtime.transcripts import Transcripts
 from chat_state.runtime.turns import operations, recovery
 from chat_state.runtime.turns.dispatch import Dispatch
@@ -179,6 +182,15 @@ class Channel(Generic[StateT]):
         """Delete a user's transcripts, stored turns and actions, and count them."""
         return UserData.in_channel(self.setup, user_id).erase()
 
+    def conversations(self, prefix: str = "", *, user_id: str | None = None) -> Iterator[str]:
+        """The keys for which anything is stored, or anything of this user's, in no order."""
+        return conversation_data.keys(self.setup, prefix, user_id)
+
+    def erase_conversation(self, conversation: str) -> dict[str, int]:
+        """Delete its state, subscription, turns, timers, actions and entries, and count them."""
+        where = self.scope.conversation(identifier(conversation, "conversation"))
+        return conversation_data.erase(self.store, where)
+
     # Async twins
 
     async def adispatch(self, event: Event) -> Outcome:
@@ -224,6 +236,19 @@ class Channel(Generic[StateT]):
         return await run_to_its_end(
             self.store, UserData.in_channel(self.setup, user_id).erase_and_proceed
         )
+
+    async def aconversations(
+        self, prefix: str = "", *, user_id: str | None = None
+    ) -> AsyncIterator[str]:
+        """The async twin of ``conversations``."""
+        keys = self.conversations(prefix, user_id=user_id)
+        while page := await offload(self.store, lambda: list(islice(keys, 1000))):
+            for key in page:
+                yield key
+
+    async def aerase_conversation(self, conversation: str) -> dict[str, int]:
+        """The async twin of ``erase_conversation``."""
+        return await offload(self.store, self.erase_conversation, conversation)
 
 
 def _check_options(config: object, identify_user: object) -> None:

@@ -72,6 +72,7 @@ class Rules(NamedTuple):
     max_per_user: int | None
     retry: Retry | None
     debounce: float | None
+    state_retention: float | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,6 +92,7 @@ class StoreConfig(Generic[StateT]):
     failed_retention: Duration | None = None
     retry: Retry | None = None
     debounce: Duration | None = None
+    state_retention: Duration | None = None
     rules: Rules = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -116,6 +118,7 @@ class StoreConfig(Generic[StateT]):
                 max_per_user=optional_count(transcripts.max_per_user, "max_per_user"),
                 retry=self.retry,
                 debounce=optional_seconds(self.debounce, "debounce"),
+                state_retention=optional_seconds(self.state_retention, "state_retention"),
             )
             if self.debounce and self.rules.mode not in ("serial", "interrupt"):
                 raise InvalidValue("debounce needs concurrency='serial' or 'interrupt'.")

@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, field
 from datetime import datetime
 from enum import StrEnum
-from typing import Any, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 from uuid import UUID
 
 from chat_state.exceptions import InvalidValue
@@ -127,6 +127,14 @@ class Timer:
     conversation: str
     actor: str | None
     platform: str
+
+
+class Speaker(NamedTuple):
+    """Whose turn it is."""
+
+    user_id: str | None
+    actor: str | None
+    platform: str | None
 
 
 Event: TypeAlias = Message | Click

@@ -1,10 +1,11 @@
-"""Retention: a store's own expiry, and on top of it each channel's current transcript retention."""
+"""Sweeps: a store's own expiry, and on top of it each channel's current retention."""
 
 from collections.abc import Callable, Iterable
 from typing import TypeVar
 
 from chat_state import signals
 from chat_state.exceptions import StoreUnavailable
+from chat_state.runtime import retention
 from chat_state.runtime.setup import all_setups
 from chat_state.stores import StateStore
 from chat_state.stores.base import BATCH_SIZE, KINDS, Progress
@@ -16,6 +17,7 @@ JOBS = {
     "sweep_transcripts": ("transcripts",),
     "cleanup_expired": KINDS,
 }
+_BY_CHANNEL = {"transcripts": retention.old_entries, "conversations": retention.idle_conversations}
 
 
 def sweep(
@@ -30,13 +32,12 @@ def sweep(
     counts = store.cleanup_expired(
         batch_size=batch_size, dry_run=dry_run, kinds=kinds, progress=progress
     )
-    for setup in all_setups() if "transcripts" in kinds else ():
-        if setup.store is store and (retention := setup.rules.retention):
-            older = store.storage.transcripts.sweep_older
-            for removed in older(setup.scope, retention, batch_size, dry_run):
-                counts["transcripts"] += removed
+    for kind, remove in _BY_CHANNEL.items():
+        for setup in (each for each in all_setups() if kind in kinds and each.store is store):
+            for removed in remove(setup, batch_size, dry_run):
+                counts[kind] += removed
                 if progress:
-                    progress("transcripts", counts["transcripts"])
+                    progress(kind, counts[kind])
     if not dry_run:
         for covered, its_kinds in JOBS.items():
             if set(its_kinds) <= set(kinds):

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Iterable
 from datetime import datetime
 from functools import cached_property, partial
-from typing import Any, Generic, NamedTuple, Protocol, TypeVar, cast, overload
+from typing import Any, Generic, Protocol, TypeVar, cast, overload
 
 from django.core.exceptions import ImproperlyConfigured
 
@@ -12,6 +12,8 @@ from chat_state.process.callers import Caller, run_blocking, run_on_loop
 from chat_state.process.offload import offload
 from chat_state.runtime.actions import Allowed, Terms, check_allowed, check_choices
 from chat_state.runtime.config import StateT
+from chat_state.runtime.events import Speaker
+from chat_state.runtime.retention import note_activity
 from chat_state.runtime.setup import Setup
 from chat_state.runtime.steps.log import StepLog
 from chat_state.runtime.steps.minting import Minter
@@ -20,19 +22,10 @@ from chat_state.runtime.steps.replay import Replay
 from chat_state.runtime.transcripts import ThreadTranscript
 from chat_state.stores.arguments import Duration, check_key, optional_seconds
 from chat_state.stores.records import Conversation, Fence
-from chat_state.stores.storage import ThreadStorage
 
 T = TypeVar("T")
 
 _SUBSCRIBED = "subscribed"
-
-
-class Speaker(NamedTuple):
-    """Whose turn it is."""
-
-    user_id: str | None
-    actor: str | None
-    platform: str | None
 
 
 class Schedules(Protocol):
@@ -53,18 +46,26 @@ class Schedules(Protocol):
         """End an action."""
 
 
-def _state_of(conversation: Conversation, threads: ThreadStorage, log: StepLog) -> Replay:
+def _state_of(setup: Setup, conversation: Conversation, log: StepLog) -> Replay:
+    threads = setup.store.storage.threads
+
     def save(fence: Fence | None, text: str | None, seen: str | None) -> bool:
+        if fence is None:
+            note_activity(setup, conversation)
         return threads.save_state(fence, conversation, text, seen)
 
     return Replay(log, "state", partial(threads.state, conversation), save)
 
 
-def _subscription_of(conversation: Conversation, threads: ThreadStorage, log: StepLog) -> Replay:
+def _subscription_of(setup: Setup, conversation: Conversation, log: StepLog) -> Replay:
+    threads = setup.store.storage.threads
+
     def load() -> str | None:
         return _SUBSCRIBED if threads.is_subscribed(conversation) else None
 
     def save(fence: Fence | None, text: str | None, seen: str | None) -> bool:
+        if fence is None:
+            note_activity(setup, conversation)
         threads.set_subscribed(fence, conversation, text is not None)
         return True
 
@@ -91,11 +92,11 @@ class Thread(Generic[StateT]):
         """The same on every attempt. With a step's name, it makes an idempotency key."""
         self.attempt = log.attempt
         """1 on the first run."""
-        platform, store = speaker.platform or "web", setup.store
-        self.transcript = ThreadTranscript(setup, log, conversation, speaker.user_id, platform)
+        store = setup.store
+        self.transcript = ThreadTranscript(setup, log, conversation, speaker)
         self._setup, self._store, self._speaker = setup, store, speaker
-        self._state = _state_of(conversation, store.storage.threads, log)
-        self._subscription = _subscription_of(conversation, store.storage.threads, log)
+        self._state = _state_of(setup, conversation, log)
+        self._subscription = _subscription_of(setup, conversation, log)
         self._lease, self._scheduler = log.lease, scheduler
         self._once = Once(log, store)
         self._minter = Minter(log, setup, conversation, speaker.user_id)

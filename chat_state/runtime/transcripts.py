@@ -5,17 +5,19 @@ from dataclasses import dataclass, fields
 from datetime import UTC, datetime
 from functools import partial
 from itertools import islice
+from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 
+from chat_state.exceptions import InvalidValue
 from chat_state.process.offload import offload
-from chat_state.runtime.events import Message, check_text, identifier, label
+from chat_state.runtime.events import Message, Speaker, check_text, identifier, label
 from chat_state.runtime.setup import Setup
 from chat_state.runtime.steps.entries import TurnEntries
 from chat_state.runtime.steps.log import StepLog
 from chat_state.stores import StateStore
 from chat_state.stores.arguments import check_count, optional_count
-from chat_state.stores.codec import encode
+from chat_state.stores.codec import decode, encode
 from chat_state.stores.records import Conversation, Entry, EntryQuery, Fence, TurnContents
 
 # Small enough that a page of the largest entries still fits in memory.
@@ -32,6 +34,10 @@ class TranscriptEntry:
     conversation: str
     user_id: str
     created_at: datetime
+    actor: str | None = None
+    """Whose turn appended it."""
+    turn_id: str | None = None
+    data: Any = None
 
 
 Entries = list[TranscriptEntry]
@@ -43,6 +49,8 @@ def public(entry: Entry) -> TranscriptEntry:
     shown = {field.name: getattr(entry, field.name) for field in _FIELDS}
     shown["conversation"] = entry.conversation.key
     shown["created_at"] = datetime.fromtimestamp(entry.created_at, UTC)
+    shown["data"] = decode(entry.data) if entry.data else None
+    shown["actor"], shown["turn_id"] = entry.actor or None, entry.turn_id or None
     return TranscriptEntry(**shown)
 
 
@@ -62,11 +70,20 @@ def _oldest_first(newest_first: Iterable[Entry], limit: int | None) -> Entries:
 
 
 def _entry(
-    setup: Setup, conversation: Conversation, user_id: str, text: str, role: str, platform: str
+    setup: Setup,
+    conversation: Conversation,
+    user_id: str,
+    text: str,
+    role: str,
+    platform: str,
+    data: Any,
 ) -> Entry:
     encode(text := check_text(text))
+    packed = "" if data is None else encode(data)
     role, platform = label(role, "role"), label(platform, "platform")
-    return Entry(conversation, user_id, setup.scope.user_ref(user_id), role, platform, text)
+    return Entry(
+        conversation, user_id, setup.scope.user_ref(user_id), role, platform, text, data=packed
+    )
 
 
 def _add(setup: Setup, fence: Fence | None, entry: Entry) -> None:
@@ -85,7 +102,14 @@ class Transcripts:
         self._setup, self._rules = setup, setup.rules
 
     def append(
-        self, user_id: str, text: str, *, role: str, conversation: str, platform: str
+        self,
+        user_id: str,
+        text: str,
+        *,
+        role: str,
+        conversation: str,
+        platform: str,
+        data: Any = None,
     ) -> None:
         """Add an entry to a user's history."""
         if not self._rules.keeps_transcripts:
@@ -94,7 +118,9 @@ class Transcripts:
                 "Give it StoreConfig(transcripts=TranscriptsConfig())."
             )
         where = self._setup.scope.conversation(identifier(conversation, "conversation"))
-        entry = _entry(self._setup, where, identifier(user_id, "user_id"), text, role, platform)
+        entry = _entry(
+            self._setup, where, identifier(user_id, "user_id"), text, role, platform, data
+        )
         _add(self._setup, None, entry)
 
     def list(
@@ -127,7 +153,14 @@ class Transcripts:
         return self._setup.store.storage.transcripts.delete(user_ref)
 
     async def aappend(
-        self, user_id: str, text: str, *, role: str, conversation: str, platform: str
+        self,
+        user_id: str,
+        text: str,
+        *,
+        role: str,
+        conversation: str,
+        platform: str,
+        data: Any = None,
     ) -> None:
         """The async twin of ``append``."""
         await offload(
@@ -138,6 +171,7 @@ class Transcripts:
             role=role,
             conversation=conversation,
             platform=platform,
+            data=data,
         )
 
     async def alist(
@@ -166,70 +200,81 @@ class Transcripts:
 
 
 class ThreadTranscript:
-    """``thread.transcript``. With no user, or no transcripts, it stores and reads nothing."""
+    """``thread.transcript``. With no transcripts it keeps nothing, nor does it with no user."""
 
     def __init__(
-        self,
-        setup: Setup,
-        log: StepLog,
-        conversation: Conversation,
-        user_id: str | None,
-        platform: str,
+        self, setup: Setup, log: StepLog, conversation: Conversation, speaker: Speaker
     ) -> None:
-        self._setup, self._conversation, self._platform = setup, conversation, platform
-        self._is_kept = user_id is not None and setup.rules.keeps_transcripts
+        self._setup, self._conversation, self._speaker = setup, conversation, speaker
         self._query = EntryQuery(
-            setup.scope, user_id or "", max_age=setup.rules.retention, turn_id=log.turn_id
+            setup.scope, speaker.user_id, max_age=setup.rules.retention, turn_id=log.turn_id
         )
-        self._log = log
+        self._log, self._add = log, partial(_add, setup)
         self._own = TurnEntries(log, setup.store.storage.transcripts, self._query)
 
-    def append(self, text: str, role: str = "assistant") -> None:
-        """Add an entry to this user's history. A rerun's text replaces the earlier attempt's."""
-        if self._is_kept:
-            where = (self._setup, self._conversation, self._query.user_id)
-            self._own.append(_entry(*where, text, role, self._platform), partial(_add, self._setup))
+    def append(self, text: str, role: str = "assistant", *, data: Any = None) -> None:
+        """Add an entry to this user's history. A rerun's replaces the earlier attempt's."""
+        if entry := self._entry(text, role, data):
+            self._own.append(entry, self._add)
 
     def _append_merged(self, text: str, turn_id: str, its_steps: Collection[str]) -> None:
-        if self._is_kept:
-            entry = _entry(
-                self._setup, self._conversation, self._query.user_id, text, "user", self._platform
-            )
-            self._own.append_merged(entry, partial(_add, self._setup), turn_id, its_steps)
+        if entry := self._entry(text, "user", None):
+            self._own.append_merged(entry, self._add, turn_id, its_steps)
 
-    def last(self, n: int, across_conversations: bool = False) -> Entries:
-        """This user's newest ``n`` entries, oldest first.
+    def _entry(self, text: str, role: str, data: Any) -> Entry | None:
+        user_id, actor, platform = self._speaker
+        if user_id is None or not self._setup.rules.keeps_transcripts:
+            return None
+        entry = _entry(
+            self._setup, self._conversation, user_id, text, role, platform or "web", data
+        )
+        return entry._replace(actor=actor or "")
+
+    def last(
+        self, n: int, across_conversations: bool = False, *, everyone: bool = False
+    ) -> Entries:
+        """This user's newest ``n`` entries, or ``everyone``'s in this conversation, oldest first.
 
         A turn sees what was there when it first started, and what this attempt has appended.
         """
         limit = check_count(n, "n", least=0)
-        return (
-            self._log.read(partial(self._last, limit, across_conversations))
-            if self._is_kept
-            else []
-        )
-
-    def _last(self, limit: int, across_conversations: bool) -> Entries:
-        hidden = self._own.abandoned
+        if everyone and across_conversations:
+            raise InvalidValue("everyone=True reads one conversation, never across them.")
+        if not (self._setup.rules.keeps_transcripts and (everyone or self._speaker.user_id)):
+            return []
         query = self._query._replace(
-            conversation=None if across_conversations else self._conversation
+            user_id=None if everyone else self._speaker.user_id,
+            conversation=None if across_conversations else self._conversation,
         )
+        return self._log.read(partial(self._last, query, limit))
+
+    def _last(self, query: EntryQuery, limit: int) -> Entries:
+        hidden = self._own.abandoned
         found = read(self._setup.store, query, min(limit + len(hidden), _PAGE))
         return _oldest_first((entry for entry in found if entry.step_id not in hidden), limit)
 
-    async def aappend(self, text: str, role: str = "assistant") -> None:
+    async def aappend(self, text: str, role: str = "assistant", *, data: Any = None) -> None:
         """The async twin of ``append``."""
-        await offload(self._setup.store, self.append, text, role)
+        await offload(self._setup.store, self.append, text, role, data=data)
 
-    async def alast(self, n: int, across_conversations: bool = False) -> Entries:
+    async def alast(
+        self, n: int, across_conversations: bool = False, *, everyone: bool = False
+    ) -> Entries:
         """The async twin of ``last``."""
-        return await offload(self._setup.store, self.last, n, across_conversations)
+        return await offload(
+            self._setup.store, self.last, n, across_conversations, everyone=everyone
+        )
 
 
 def record_incoming(
     transcript: ThreadTranscript, message: Message, merged: Mapping[str, TurnContents]
 ) -> None:
-    """Append a turn's messages. ``merged`` has the stored turns of those in ``message.earlier``."""
+    """Append those of a turn's messages that have text.
+
+    ``merged`` has the stored turns of those in ``message.earlier``.
+    """
     for (turn_id, contents), earlier in zip(merged.items(), message.earlier, strict=False):
-        transcript._append_merged(earlier.text, turn_id, contents.steps)
-    transcript.append(message.text, role="user")
+        if earlier.text.strip():
+            transcript._append_merged(earlier.text, turn_id, contents.steps)
+    if message.text.strip():
+        transcript.append(message.text, role="user")

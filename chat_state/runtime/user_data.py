@@ -92,6 +92,7 @@ class UserData(NamedTuple):
         for entry in map(transcripts.public, transcripts.read(self.store, query)):
             yield asdict(entry) | {
                 "text": redact(entry.text),
+                "data": decode(redact(json.dumps(entry.data))),
                 "created_at": entry.created_at.isoformat(),
             }
 

@@ -213,13 +213,17 @@ class Entry(NamedTuple):
     turn_id: str = ""
     step_id: str = ""
     """The step that appended it, by which a rerun of its turn knows it."""
+    actor: str = ""
+    data: str = ""
+    """JSON, if it has any."""
 
 
 class EntryQuery(NamedTuple):
-    """Which of a user's entries to read."""
+    """Which entries to read."""
 
     scope: Scope
-    user_id: str
+    user_id: str | None
+    """None for everyone's in ``conversation``, which are read newest first."""
     conversation: Conversation | None = None
     max_age: float | None = None
     newest_first: bool = True

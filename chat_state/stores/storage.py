@@ -218,6 +218,20 @@ class ThreadStorage(ABC):
     def set_subscribed(self, fence: Fence | None, conversation: Conversation, on: bool) -> None:
         """Subscribe or unsubscribe."""
 
+    @abstractmethod
+    def touch(self, conversation: Conversation) -> None:
+        """Note that its state and subscription are in use. Making one of them does so too."""
+
+    @abstractmethod
+    def conversations(self, scope: Scope, idle_for: float = 0) -> Iterable[str]:
+        """The keys with a state or subscription that is untouched for so long. They may repeat."""
+
+    @abstractmethod
+    def erase_conversation(
+        self, conversation: Conversation, idle_for: float = 0
+    ) -> tuple[int, int]:
+        """Delete the state and the subscription, if untouched for so long, and count each."""
+
 
 class ActionStorage(ABC):
     """``TurnStorage`` reads and decides actions, in the step that records the click."""
@@ -233,6 +247,14 @@ class ActionStorage(ABC):
     @abstractmethod
     def erase(self, user_ref: str) -> int:
         """Delete the user's actions, and take their name off those that they decided."""
+
+    @abstractmethod
+    def conversations(self, scope: Scope) -> Iterable[str]:
+        """The keys of the conversations that have actions. They may repeat."""
+
+    @abstractmethod
+    def erase_conversation(self, conversation: Conversation) -> int:
+        """Delete a conversation's actions, and count them."""
 
 
 class TranscriptStorage(ABC):
@@ -260,6 +282,14 @@ class TranscriptStorage(ABC):
     @abstractmethod
     def delete(self, user_ref: str) -> int:
         """Delete all of a user's entries, and count them."""
+
+    @abstractmethod
+    def conversations(self, scope: Scope) -> Iterable[str]:
+        """The keys of the conversations that have entries. They may repeat."""
+
+    @abstractmethod
+    def erase_conversation(self, conversation: Conversation) -> int:
+        """Delete everyone's entries in a conversation, and count them."""
 
     @abstractmethod
     def sweep_older(

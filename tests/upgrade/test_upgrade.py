@@ -81,7 +81,7 @@ def upgraded(backend, store, release, empty_database):
 
 
 @pytest.mark.parametrize("found_by", ["resume", "the next event"])
-def test_format_1_opens_and_its_turns_finish_with_nothing_repeated(upgraded, found_by):
+def test_format_1_opens_and_its_turns_finish_with_nothing_repeated(backend, upgraded, found_by):
     store, bot = upgraded, format_1.make_bot(upgraded, lambda bot, subject: None)
     assert (store.get("value"), store.list_range("list")) == ({"odd": "\0\ud800"}, [1, 2])
     assert (store.is_subscribed("own"), store.dequeue("queue")) == (True, 1)
@@ -89,6 +89,10 @@ def test_format_1_opens_and_its_turns_finish_with_nothing_repeated(upgraded, fou
     assert store.release_lock("lock", owner="old")
     assert (bot.thread("pending").state(), bot.thread("pending").is_subscribed()) == (1, True)
     assert bot.dispatch(message("pending", "pending")) == "duplicate"
+    if backend in backends.DATABASES:
+        assert len(bot.thread("pending").transcript.last(9, everyone=True)) == 4
+        assert "pending" in store.storage.threads.conversations(bot.scope)
+        assert sorted(bot.conversations()) == ["busy", "decided", "failed", "pay fails", "pending"]
 
     def press(text):
         return bot.dispatch(click("second", text, store.list_range(f"tokens of {text}")[0]["no"]))

@@ -7,13 +7,14 @@ from typing import NamedTuple, Protocol
 from chat_state import signals
 from chat_state.process.callers import Caller, Stopped
 from chat_state.process.shutdown import shutdown
-from chat_state.runtime.events import Message
+from chat_state.runtime.events import Message, Speaker
 from chat_state.runtime.handlers import Handler
 from chat_state.runtime.lease import Lease
 from chat_state.runtime.payloads import Payload, Subject
+from chat_state.runtime.retention import note_activity
 from chat_state.runtime.setup import Setup
 from chat_state.runtime.steps.log import StepLog
-from chat_state.runtime.thread import Speaker, Thread
+from chat_state.runtime.thread import Thread
 from chat_state.runtime.transcripts import record_incoming
 from chat_state.runtime.turns.dependents import merged_into, with_earlier
 from chat_state.runtime.turns.ending import RELEASED, Conclusion, Ending, Fate, fate_of
@@ -130,6 +131,7 @@ class Attempt:
     def _begin(self) -> tuple[Handler, tuple[Thread, Subject], StepLog]:
         turn, payload = self.turn, self.claim.payload
         notify_turn(signals.turn_started, self._setup, turn)
+        self.lease.call(lambda: note_activity(self._setup, turn.conversation))
         contents = TurnContents(payload, {}) if payload else self.lease.contents()
         merged = self.lease.call(lambda: merged_into(self._setup.turns, turn))
         stored = with_earlier(Payload.unpack(contents.payload), merged)

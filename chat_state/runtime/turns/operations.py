@@ -117,6 +117,23 @@ def erase(store: StateStore, turn: Turn) -> bool:
     return _remove(store, turn, lambda turn, clock: True)
 
 
+def erase_all(turns: TurnStorage, conversation: Conversation) -> list[Turn]:
+    """Delete all of a conversation's turns and timers in one step, and return them."""
+
+    def decide(snapshot: Snapshot) -> tuple[list[Turn], Change | None]:
+        failures = (
+            t for t in turns.failed(conversation.in_scope) if t.conversation == conversation
+        )
+        found = [*turns.unfinished(conversation), *turns.by_due_time(conversation), *failures]
+        ended = list({t.id: t for t in (*found, *dependents.dependents_of(turns, found))}.values())
+        return ended, transitions.finish(snapshot, ended, []) if ended else None
+
+    ended = turns.transact(conversation, decide)
+    for turn in ended:
+        lease.tell_holder(turn.owner)
+    return ended
+
+
 def release(
     store: StateStore, conversation: Conversation, turn_id: str, owner: str, setup: Setup | None
 ) -> bool:

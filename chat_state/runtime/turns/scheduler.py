@@ -8,11 +8,10 @@ from django.conf import settings
 
 from chat_state.exceptions import InvalidValue
 from chat_state.runtime import actions, tokens
-from chat_state.runtime.events import Action, Click, Timer, optional_identifier
+from chat_state.runtime.events import Action, Click, Speaker, Timer, optional_identifier
 from chat_state.runtime.payloads import Payload
 from chat_state.runtime.setup import Setup
 from chat_state.runtime.steps.log import StepLog
-from chat_state.runtime.thread import Speaker
 from chat_state.runtime.turns import transitions
 from chat_state.stores.arguments import Duration, check_key, seconds
 from chat_state.stores.codec import encode

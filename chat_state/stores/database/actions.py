@@ -6,9 +6,9 @@ from chat_state.models import Action
 from chat_state.stores.database.clock import Now, after
 from chat_state.stores.database.database import Table, atomic
 from chat_state.stores.database.fence import pass_fence
-from chat_state.stores.database.queries import delete, in_pages, insert
+from chat_state.stores.database.queries import conversation_keys, delete, in_pages, insert
 from chat_state.stores.database.rows import ACTION
-from chat_state.stores.records import Fence, StoredAction
+from chat_state.stores.records import Conversation, Fence, Scope, StoredAction
 from chat_state.stores.storage import ActionStorage
 
 
@@ -33,3 +33,10 @@ class Actions(Table, ActionStorage):
         actions = Action.objects.using(using)
         deleted = delete(actions.filter(user_ref=user_ref))
         return deleted + actions.filter(decider_ref=user_ref).update(decided_by="", decider_ref="")
+
+    def conversations(self, scope: Scope) -> Iterator[str]:
+        return conversation_keys(self.database, Action.objects.filter(scope=scope.id))
+
+    @atomic
+    def erase_conversation(self, using: str, conversation: Conversation) -> int:
+        return delete(Action.objects.using(using).filter(conversation_ref=conversation.id))

@@ -204,6 +204,8 @@ class Transcripts(_Postgres, transcripts.Transcripts):
             super().append(fence, entry, ttl, cap)
 
     def page(self, query: EntryQuery, past: int | None, limit: int) -> list[Entry]:
+        if query.user_id is None:
+            return super().page(query, past, limit)
         params = {
             "user_ref": query.user_ref,
             "conversation_ref": query.conversation and query.conversation.id,

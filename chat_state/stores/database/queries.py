@@ -5,7 +5,7 @@ from datetime import datetime
 from typing import Any, TypeVar
 
 from django.db import connections
-from django.db.models import F, Model, QuerySet
+from django.db.models import F, Min, Model, QuerySet
 
 from chat_state.internals import delete_in_one_statement
 from chat_state.stores.database.database import Database
@@ -61,3 +61,12 @@ def in_pages(database: Database, rows: QuerySet[M, Any], size: int = 1000) -> It
 def plain(row: tuple[Any, ...]) -> list[Any]:
     """A row with its moments as Unix times."""
     return [value.timestamp() if isinstance(value, datetime) else value for value in row]
+
+
+def conversation_keys(database: Database, rows: QuerySet[Any]) -> Iterator[str]:
+    """The conversations that these rows are in, a page at a time."""
+    grouped = rows.values_list("conversation_ref").annotate(key=Min("conversation"))
+    page = grouped = grouped.order_by("conversation_ref")
+    while found := database.run(lambda c: list(page.using(c.alias)[:1000]), long=True):  # noqa: B023
+        yield from (key for _, key in found)
+        page = grouped.filter(conversation_ref__gt=found[-1][0])

@@ -155,19 +155,22 @@ def fenced(write: str, has_fence: bool, has_step: bool) -> str:
     return f"WITH fence AS (SELECT {fence}), {write} {_STEP if has_step else 'SELECT FROM done'}"
 
 
-SUBSCRIBE = """done AS (
-  INSERT INTO chat_state_subscription (id, prefix, channel, key)
-  SELECT %(conversation_ref)s, %(prefix)s, %(channel)s, %(conversation)s FROM fence
+_THREAD_COLUMNS = "id, prefix, scope, channel, key, active_at"
+_THREAD_VALUES = (
+    f"%(conversation_ref)s, %(prefix)s, %(scope)s, %(channel)s, %(conversation)s, {NOW}"
+)
+SUBSCRIBE = f"""done AS (
+  INSERT INTO chat_state_subscription ({_THREAD_COLUMNS})
+  SELECT {_THREAD_VALUES} FROM fence
   ON CONFLICT (id) DO UPDATE SET key = excluded.key RETURNING 1)"""
 
 STATE = "SELECT value FROM chat_state_threadstate WHERE id = %(id)s"
 SWAP_STATE = """done AS (
   UPDATE chat_state_threadstate SET value = %(value)s, tag = %(tag)s
   WHERE id = %(conversation_ref)s AND tag = %(seen)s AND EXISTS (SELECT FROM fence) RETURNING 1)"""
-PUT_STATE = """done AS (
-  INSERT INTO chat_state_threadstate (id, prefix, channel, key, value, tag)
-  SELECT %(conversation_ref)s, %(prefix)s, %(channel)s, %(conversation)s, %(value)s, %(tag)s
-  FROM fence
+PUT_STATE = f"""done AS (
+  INSERT INTO chat_state_threadstate ({_THREAD_COLUMNS}, value, tag)
+  SELECT {_THREAD_VALUES}, %(value)s, %(tag)s FROM fence
   ON CONFLICT (id) DO UPDATE SET value = excluded.value, tag = excluded.tag WHERE %(blind)s
   RETURNING 1)"""
 

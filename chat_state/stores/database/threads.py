@@ -1,12 +1,22 @@
+from collections.abc import Iterator
+from typing import Any
+
 from django.db.models import QuerySet
 
 from chat_state.models import Subscription, ThreadState
+from chat_state.stores.database.clock import Now, after
 from chat_state.stores.database.database import Table, atomic, autocommit
 from chat_state.stores.database.fence import pass_fence, take_back_step
-from chat_state.stores.database.queries import before_reading_to_write, delete, insert
+from chat_state.stores.database.queries import before_reading_to_write, delete, in_pages, insert
 from chat_state.stores.ids import state_tag
-from chat_state.stores.records import Conversation, Fence
+from chat_state.stores.records import Conversation, Fence, Scope
 from chat_state.stores.storage import ThreadStorage
+
+
+def _kept(idle_for: float, **which: object) -> tuple[QuerySet[Any], QuerySet[Any]]:
+    if idle_for:
+        which["active_at__lte"] = after(-idle_for)
+    return ThreadState.objects.filter(**which), Subscription.objects.filter(**which)
 
 
 class Threads(Table, ThreadStorage):
@@ -48,6 +58,23 @@ class Threads(Table, ThreadStorage):
         else:
             delete(Subscription.objects.using(using).filter(id=conversation.id))
 
+    @atomic
+    def touch(self, using: str, conversation: Conversation) -> None:
+        for rows in _kept(0, id=conversation.id):
+            rows.using(using).update(active_at=Now())
+
+    def conversations(self, scope: Scope, idle_for: float = 0) -> Iterator[str]:
+        for rows in _kept(idle_for, scope=scope.id):
+            for page in in_pages(self.database, rows.values_list("pk", "key")):
+                yield from (key for _, key in page)
+
+    @atomic
+    def erase_conversation(
+        self, using: str, conversation: Conversation, idle_for: float = 0
+    ) -> tuple[int, int]:
+        states, subscriptions = _kept(idle_for, id=conversation.id)
+        return delete(states.using(using)), delete(subscriptions.using(using))
+
     def _replace(
         self,
         row: QuerySet[ThreadState],
@@ -65,6 +92,5 @@ class Threads(Table, ThreadStorage):
             insert(row.db, ThreadState(value=value, tag=tag, **self._names(conversation)))
         return True
 
-    def _names(self, conversation: Conversation) -> dict[str, str]:
-        id_, _, channel, key = conversation
-        return {"id": id_, "prefix": self.prefix, "channel": channel, "key": key}
+    def _names(self, conversation: Conversation) -> dict[str, Any]:
+        return conversation._asdict() | {"prefix": self.prefix, "active_at": Now()}

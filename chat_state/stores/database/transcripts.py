@@ -8,10 +8,10 @@ from chat_state.models import TranscriptEntry, TranscriptHead, Turn
 from chat_state.stores.database.clock import Now, after, live
 from chat_state.stores.database.database import Table, atomic, autocommit
 from chat_state.stores.database.fence import pass_fence
-from chat_state.stores.database.queries import delete, hold, insert, plain
+from chat_state.stores.database.queries import conversation_keys, delete, hold, insert, plain
 from chat_state.stores.database.rows import ENTRY
 from chat_state.stores.database.sweep import purge
-from chat_state.stores.records import Entry, EntryQuery, Fence, Scope
+from chat_state.stores.records import Conversation, Entry, EntryQuery, Fence, Scope
 from chat_state.stores.storage import TranscriptStorage
 
 
@@ -48,9 +48,16 @@ class Transcripts(Table, TranscriptStorage):
 
     @autocommit
     def page(self, using: str, query: EntryQuery, past: int | None, limit: int) -> list[Entry]:
-        rows = TranscriptEntry.objects.using(using).filter(live(), user_ref=query.user_ref)
-        if query.conversation:
-            rows = rows.filter(conversation_ref=query.conversation.id)
+        rows = TranscriptEntry.objects.using(using).filter(live())
+        order, where = ["position"], query.conversation and query.conversation.id
+        if query.user_id is None:
+            # As a range, so that no planner takes the primary key's index for this order.
+            rows, order = (
+                rows.filter(conversation_ref__range=(where, where)),
+                ["conversation_ref", "id"],
+            )
+        else:
+            rows = rows.filter(Q(conversation_ref=where) if where else Q(), user_ref=query.user_ref)
         if query.max_age:
             rows = rows.filter(created_at__gt=after(-query.max_age))
         if query.turn_id:
@@ -58,9 +65,10 @@ class Transcripts(Table, TranscriptStorage):
             earlier = Q(created_at__lte=Coalesce(Subquery(first_start), Now()))
             rows = rows.filter(earlier | Q(turn_id=query.turn_id))
         if past is not None:
-            rows = rows.filter(**{"position__lt" if query.newest_first else "position__gt": past})
-        rows = rows.order_by("-position" if query.newest_first else "position")
-        return list(map(ENTRY.from_orm, rows.values_list(*ENTRY.columns)[:limit]))
+            rows = rows.filter(**{f"{order[-1]}__{'lt' if query.newest_first else 'gt'}": past})
+        rows = rows.order_by(*("-" * query.newest_first + column for column in order))
+        columns = [order[-1] if column == "position" else column for column in ENTRY.columns]
+        return list(map(ENTRY.from_orm, rows.values_list(*columns)[:limit]))
 
     @atomic
     def replace(self, using: str, fence: Fence | None, entry: Entry) -> None:
@@ -80,6 +88,13 @@ class Transcripts(Table, TranscriptStorage):
             return delete(TranscriptEntry.objects.using(connection.alias).filter(user_ref=user_ref))
 
         return self.database.run(work, atomic=True, long=True)
+
+    def conversations(self, scope: Scope) -> Iterator[str]:
+        return conversation_keys(self.database, TranscriptEntry.objects.filter(scope=scope.id))
+
+    def erase_conversation(self, conversation: Conversation) -> int:
+        rows = TranscriptEntry.objects.filter(conversation_ref=conversation.id)
+        return self.database.run(lambda c: delete(rows.using(c.alias)), long=True)
 
     def sweep_older(
         self, scope: Scope, max_age: float, batch_size: int, dry_run: bool

@@ -1,10 +1,10 @@
 from collections.abc import Iterator
 
 from chat_state.stores.defaults.fence import pass_fence
-from chat_state.stores.defaults.index import Index, in_batches
+from chat_state.stores.defaults.index import Index, found_in, in_batches
 from chat_state.stores.defaults.journal import Journaled, Name, Transaction
 from chat_state.stores.packing import pack
-from chat_state.stores.records import DECISION_FIELDS, Fence, StoredAction
+from chat_state.stores.records import DECISION_FIELDS, Conversation, Fence, Scope, StoredAction
 from chat_state.stores.storage import ActionStorage
 
 _ALL = ("actions",)
@@ -20,7 +20,8 @@ def save_decision(tx: Transaction, action: StoredAction) -> None:
 
 
 def _indexes(action: StoredAction) -> list[Name]:
-    return [_ALL, *(("actions of", ref) for ref in (action.user_ref, action.decider_ref) if ref)]
+    refs = filter(None, (action.user_ref, action.decider_ref, action.conversation.id))
+    return [_ALL, *(("actions of", ref) for ref in refs)]
 
 
 def _save(tx: Transaction, action: StoredAction) -> None:
@@ -35,8 +36,8 @@ def _remove(tx: Transaction, action: StoredAction) -> None:
         Index(tx, *name).remove(action.id)
 
 
-def _of_user(tx: Transaction, user_ref: str) -> list[StoredAction]:
-    return list(filter(None, (read_action(tx, id_) for id_ in Index(tx, "actions of", user_ref))))
+def _of(tx: Transaction, ref: str) -> list[StoredAction]:
+    return list(filter(None, (read_action(tx, id_) for id_ in Index(tx, "actions of", ref))))
 
 
 class Actions(Journaled, ActionStorage):
@@ -49,15 +50,33 @@ class Actions(Journaled, ActionStorage):
 
     def of_user(self, user_ref: str) -> list[StoredAction]:
         with self._journal.transaction() as tx:
-            return [action for action in _of_user(tx, user_ref) if action.expires_at > tx.now]
+            return [action for action in _of(tx, user_ref) if action.expires_at > tx.now]
 
     def erase(self, user_ref: str) -> int:
         with self._journal.transaction() as tx:
-            actions = _of_user(tx, user_ref)
+            actions = _of(tx, user_ref)
             for action in actions:
                 _remove(tx, action)
                 if action.user_ref != user_ref:
                     _save(tx, action._replace(decided_by="", decider_ref=""))
+            return len(actions)
+
+    def conversations(self, scope: Scope) -> Iterator[str]:
+        def key(tx: Transaction, action_id: str) -> str | None:
+            action = read_action(tx, action_id)
+            return (
+                action.conversation.key
+                if action and action.conversation.scope == scope.id
+                else None
+            )
+
+        return found_in(self._journal, _ALL, key)
+
+    def erase_conversation(self, conversation: Conversation) -> int:
+        with self._journal.transaction() as tx:
+            actions = _of(tx, conversation.id)
+            for action in actions:
+                _remove(tx, action)
             return len(actions)
 
     def sweep(self, batch_size: int, dry_run: bool) -> Iterator[int]:

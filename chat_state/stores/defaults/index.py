@@ -1,10 +1,12 @@
 """An ordered set of ids in pages, since the eleven methods cannot list keys."""
 
 from collections.abc import Callable, Iterator
-from itertools import islice
+from itertools import chain, islice
+from typing import TypeVar
 
 from chat_state.stores.defaults.journal import Journal, Name, Transaction
 
+T = TypeVar("T")
 # Every add and remove rewrites one page.
 PAGE = 64
 
@@ -69,12 +71,25 @@ def in_batches(
     journal: Journal, name: Name, batch_size: int, visit: Callable[[Transaction, str], bool]
 ) -> Iterator[int]:
     """Visit a whole index, a transaction for each batch, and count the visits that say true."""
+    return map(sum, _visits(journal, name, batch_size, visit))
+
+
+def found_in(
+    journal: Journal, name: Name, visit: Callable[[Transaction, str], str | None]
+) -> Iterator[str]:
+    """The same, for what the visits find."""
+    return filter(None, chain.from_iterable(_visits(journal, name, 1000, visit)))
+
+
+def _visits(
+    journal: Journal, name: Name, batch_size: int, visit: Callable[[Transaction, str], T]
+) -> Iterator[list[T]]:
     after = None
     while True:
         with journal.transaction() as tx:
             batch = list(islice(Index(tx, *name).items(after), batch_size))
-            count = sum(visit(tx, member) for _, member in batch)
+            results = [visit(tx, member) for _, member in batch]
         if not batch:
             return
-        yield count
+        yield results
         after = batch[-1][0]

@@ -1,8 +1,32 @@
+from collections.abc import Iterator
+
 from chat_state.stores.defaults.fence import pass_fence
-from chat_state.stores.defaults.journal import Journaled
+from chat_state.stores.defaults.index import Index, found_in
+from chat_state.stores.defaults.journal import Journaled, Transaction
 from chat_state.stores.ids import state_tag
-from chat_state.stores.records import Conversation, Fence
+from chat_state.stores.records import Conversation, Fence, Scope
 from chat_state.stores.storage import ThreadStorage
+
+
+def _counts(tx: Transaction, conversation: Conversation) -> tuple[int, int]:
+    state, subscribed = (tx.get(kind, conversation.id) for kind in ("state", "subscribed"))
+    return int(bool(state)), int(bool(subscribed))
+
+
+def _list(tx: Transaction, conversation: Conversation, *, touch: bool = False) -> None:
+    """A conversation is in its channel's index for as long as it has a state or a subscription."""
+    index = Index(tx, "threads in", conversation.scope)
+    if not any(_counts(tx, conversation)):
+        index.remove(conversation.id)
+        tx.delete("thread", conversation.id)
+    elif touch or tx.get("thread", conversation.id) is None:
+        index.add(conversation.id)
+        tx.put(("thread", conversation.id), [conversation.key, tx.now])
+
+
+def _is_idle(tx: Transaction, conversation_id: str, idle_for: float) -> bool:
+    _, touched = tx.get("thread", conversation_id) or ("", 0)
+    return not idle_for or touched <= tx.now - idle_for
 
 
 class Threads(Journaled, ThreadStorage):
@@ -22,6 +46,7 @@ class Threads(Journaled, ThreadStorage):
                 tx.roll_back()
                 return False
             tx.put(("state", conversation.id), value)
+            _list(tx, conversation)
             return True
 
     def is_subscribed(self, conversation: Conversation) -> bool:
@@ -32,3 +57,26 @@ class Threads(Journaled, ThreadStorage):
         with self._journal.transaction() as tx:
             pass_fence(tx, fence)
             tx.put(("subscribed", conversation.id), on or None)
+            _list(tx, conversation)
+
+    def touch(self, conversation: Conversation) -> None:
+        with self._journal.transaction() as tx:
+            _list(tx, conversation, touch=True)
+
+    def conversations(self, scope: Scope, idle_for: float = 0) -> Iterator[str]:
+        def key_if_idle(tx: Transaction, id_: str) -> str | None:
+            return tx.get("thread", id_)[0] if _is_idle(tx, id_, idle_for) else None
+
+        return found_in(self._journal, ("threads in", scope.id), key_if_idle)
+
+    def erase_conversation(
+        self, conversation: Conversation, idle_for: float = 0
+    ) -> tuple[int, int]:
+        with self._journal.transaction() as tx:
+            if not _is_idle(tx, conversation.id, idle_for):
+                return 0, 0
+            counts = _counts(tx, conversation)
+            tx.delete("state", conversation.id)
+            tx.delete("subscribed", conversation.id)
+            _list(tx, conversation)
+            return counts

@@ -4,7 +4,7 @@ from itertools import islice
 
 from chat_state.stores import damage
 from chat_state.stores.defaults.fence import pass_fence
-from chat_state.stores.defaults.index import Index, in_batches
+from chat_state.stores.defaults.index import Index, found_in, in_batches
 from chat_state.stores.defaults.journal import Journaled, Name, Transaction
 from chat_state.stores.ids import nonce
 from chat_state.stores.packing import pack, unpack
@@ -15,7 +15,8 @@ _ALL = ("entries",)
 
 
 def _indexes(entry: Entry) -> list[Name]:
-    return [_ALL, (*_ALL, entry.user_ref), (*_ALL, entry.user_ref, entry.conversation.id)]
+    user, conversation = entry.user_ref, entry.conversation.id
+    return [_ALL, (*_ALL, user), (*_ALL, user, conversation), (*_ALL, conversation)]
 
 
 def _read(tx: Transaction, entry_id: str) -> tuple[Entry, bool]:
@@ -32,15 +33,16 @@ def _find(tx: Transaction, entry: Entry) -> str | None:
 
 
 def note_first_start(tx: Transaction, turn: Turn) -> None:
-    """Never before the user's newest entry, whose writer's clock may be ahead of ours."""
-    if turn.user_ref and tx.get("first start", turn.id) is None:
-        newest = islice(Index(tx, *_ALL, turn.user_ref).items(reverse=True), 1)
-        times = [_read(tx, entry_id)[0].created_at for _, entry_id in newest]
+    """Never before the newest entry that it can read, whose writer's clock may be ahead of ours."""
+    if tx.get("first start", turn.id) is None:
+        indexes = (Index(tx, *_ALL, ref) for ref in (turn.user_ref, turn.conversation.id))
+        newest = (id_ for index in indexes for _, id_ in islice(index.items(reverse=True), 1))
+        times = [_read(tx, entry_id)[0].created_at for entry_id in newest]
         tx.put(("first start", turn.id), max([tx.now, *times]))
 
 
-def _remove(tx: Transaction, entry_id: str, user_ref: str = "") -> None:
-    for name in {*_indexes(_read(tx, entry_id)[0]), (*_ALL, user_ref)}:
+def _remove(tx: Transaction, entry_id: str, found_by: str = "") -> None:
+    for name in {*_indexes(_read(tx, entry_id)[0]), (*_ALL, found_by)}:
         Index(tx, *name).remove(entry_id)
     tx.delete("entry", entry_id)
 
@@ -60,7 +62,10 @@ class Transcripts(Journaled, TranscriptStorage):
                 _remove(tx, next(iter(own)), entry.user_ref)
 
     def page(self, query: EntryQuery, past: int | None, limit: int) -> list[Entry]:
-        name = [*_ALL, query.user_ref, *([query.conversation.id] if query.conversation else [])]
+        name = [
+            *_ALL,
+            *filter(None, (query.user_ref, query.conversation and query.conversation.id)),
+        ]
         found: list[Entry] = []
         with self._journal.transaction() as tx:
             oldest = tx.now - (query.max_age or math.inf)
@@ -89,11 +94,24 @@ class Transcripts(Journaled, TranscriptStorage):
                 _remove(tx, entry_id)
 
     def delete(self, user_ref: str) -> int:
+        return self._delete(user_ref)
+
+    def erase_conversation(self, conversation: Conversation) -> int:
+        return self._delete(conversation.id)
+
+    def _delete(self, ref: str) -> int:
         def visit(tx: Transaction, entry_id: str) -> bool:
-            _remove(tx, entry_id, user_ref)
+            _remove(tx, entry_id, ref)
             return True
 
-        return sum(in_batches(self._journal, (*_ALL, user_ref), 1000, visit))
+        return sum(in_batches(self._journal, (*_ALL, ref), 1000, visit))
+
+    def conversations(self, scope: Scope) -> Iterator[str]:
+        def key(tx: Transaction, entry_id: str) -> str | None:
+            conversation = _read(tx, entry_id)[0].conversation
+            return conversation.key if conversation.scope == scope.id else None
+
+        return found_in(self._journal, _ALL, key)
 
     def sweep_older(
         self, scope: Scope, max_age: float, batch_size: int, dry_run: bool

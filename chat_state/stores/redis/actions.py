@@ -2,10 +2,10 @@ from collections.abc import Iterator
 from typing import Any
 
 from chat_state.stores import damage
-from chat_state.stores.codec import dump
+from chat_state.stores.codec import decode, dump
 from chat_state.stores.packing import pack, unpack
-from chat_state.stores.records import DECISION_FIELDS, Fence, StoredAction
-from chat_state.stores.redis.client import OnClient, records
+from chat_state.stores.records import DECISION_FIELDS, Conversation, Fence, Scope, StoredAction
+from chat_state.stores.redis.client import OnClient, named, records
 from chat_state.stores.storage import ActionStorage
 
 
@@ -24,7 +24,8 @@ class Actions(OnClient, ActionStorage):
 
     def add(self, fence: Fence | None, action: StoredAction, ttl: float) -> None:
         fixed = dump(pack(action, without=("created_at", *DECISION_FIELDS)))
-        self._client.run_fenced("action_add", fence, action.id, fixed, action.user_ref, ttl)
+        where = named(action.conversation)
+        self._client.run_fenced("action_add", fence, *where, action.id, fixed, action.user_ref, ttl)
 
     def of_user(self, user_ref: str) -> Iterator[StoredAction]:
         now, seen = self._client.now(), set[bytes]()
@@ -36,6 +37,14 @@ class Actions(OnClient, ActionStorage):
 
     def erase(self, user_ref: str) -> int:
         return sum(self._client.run_until_done("action_erase", user_ref))
+
+    def conversations(self, scope: Scope) -> Iterator[str]:
+        return (decode(key) for _, key in self._client.listed("HSCAN", f"with-actions:{scope.id}"))
+
+    def erase_conversation(self, conversation: Conversation) -> int:
+        return sum(
+            self._client.run_until_done("action_erase_in", conversation.id, conversation.scope)
+        )
 
     def sweep(self, batch_size: int, dry_run: bool) -> Iterator[int]:
         """Remove the expired actions."""

@@ -15,8 +15,8 @@ from redis.exceptions import NoScriptError, RedisError
 from chat_state.exceptions import StoreUnavailable
 from chat_state.process.threads import Slots, one_for
 from chat_state.stores import damage
-from chat_state.stores.codec import decode
-from chat_state.stores.records import Fence
+from chat_state.stores.codec import decode, dump
+from chat_state.stores.records import Conversation, Fence
 from chat_state.stores.redis.checks import configuration_errors
 from chat_state.stores.storage import StepRecorded, lease_lost
 
@@ -109,6 +109,11 @@ class Client:
             cursor, page = self.send(command, self.prefix + key, cursor or 0, "COUNT", BATCH)
             yield page
 
+    def listed(self, command: str, key: str) -> Iterator[tuple[bytes, bytes]]:
+        """The pairs of one hash or sorted set of ours. Redis may repeat one."""
+        for page in self.scan(command, key):
+            yield from zip(page[::2], page[1::2], strict=True)
+
     def now(self) -> float:
         """The server's time."""
         seconds, microseconds = self.send("TIME")
@@ -157,6 +162,11 @@ def pairs(reply: list[bytes] | dict[bytes, bytes]) -> dict[str, str]:
     """A hash, which version 2 of the protocol sends as a list and version 3 as a map."""
     items = reply.items() if isinstance(reply, dict) else zip(reply[::2], reply[1::2], strict=True)
     return {field.decode(): value.decode(errors="replace") for field, value in items}
+
+
+def named(conversation: Conversation) -> tuple[str, str, str]:
+    """The arguments by which a script can list a conversation in its channel."""
+    return conversation.id, conversation.scope, dump(conversation.key)
 
 
 class OnClient:

@@ -2,14 +2,14 @@ from collections.abc import Iterator
 from typing import Any
 
 from chat_state.stores import damage
-from chat_state.stores.codec import dump
+from chat_state.stores.codec import decode, dump
 from chat_state.stores.packing import pack, unpack
-from chat_state.stores.records import Entry, EntryQuery, Fence, Scope
-from chat_state.stores.redis.client import OnClient, records
+from chat_state.stores.records import Conversation, Entry, EntryQuery, Fence, Scope
+from chat_state.stores.redis.client import OnClient, named, records
 from chat_state.stores.storage import TranscriptStorage
 
 # The query or the entry's header has these, and Redis keeps every byte in memory.
-_KEPT_BESIDE = ("conversation", "user_id", "user_ref", "created_at", "position", "turn_id")
+_KEPT_BESIDE = ("conversation", "user_ref", "created_at", "position", "turn_id")
 _FORMAT_1 = ("key", "role", "platform", "text")
 
 
@@ -21,7 +21,14 @@ def _entry(query: EntryQuery, user_ref: str, row: list[Any]) -> Entry:
     conversation_id, turn_id, created_at, position, *stored = row
     fields = stored[0] if len(stored) == 1 else dict(zip(_FORMAT_1, stored, strict=True))
     conversation = (conversation_id, *query.scope, fields.pop("key"))
-    beside = (conversation, query.user_id, user_ref, created_at, position, turn_id)
+    user_id = fields.setdefault("user_id", query.user_id)  # Format 1 did not keep it.
+    beside = (
+        conversation,
+        user_ref or query.scope.user_ref(user_id),
+        created_at,
+        position,
+        turn_id,
+    )
     return unpack(Entry, fields, **dict(zip(_KEPT_BESIDE, beside, strict=True)))
 
 
@@ -29,7 +36,7 @@ class Transcripts(OnClient, TranscriptStorage):
     """A hash of entries for each user, and a sorted set that orders them."""
 
     def append(self, fence: Fence | None, entry: Entry, ttl: float | None, cap: int | None) -> None:
-        where = (entry.user_ref, entry.conversation.scope, entry.conversation.id)
+        where = (*named(entry.conversation), entry.user_ref)
         body = entry.turn_id + _json(entry)
         self._client.run_fenced("entry_append", fence, *where, body, ttl, cap)
 
@@ -71,6 +78,14 @@ class Transcripts(OnClient, TranscriptStorage):
 
     def delete(self, user_ref: str) -> int:
         return sum(self._client.run_until_done("entry_delete", user_ref))
+
+    def conversations(self, scope: Scope) -> Iterator[str]:
+        return (decode(key) for _, key in self._client.listed("HSCAN", f"with-entries:{scope.id}"))
+
+    def erase_conversation(self, conversation: Conversation) -> int:
+        return sum(
+            self._client.run_until_done("entry_erase_in", conversation.id, conversation.scope)
+        )
 
     def sweep_older(
         self, scope: Scope, max_age: float, batch_size: int, dry_run: bool

@@ -34,3 +34,12 @@ local function allow_when_full()
   call('DEL', prefix .. 'nothing')
 end
 
+-- Lists a conversation for as long as it has a state or a subscription. ARGV[6] to ARGV[8] name it.
+local function list_thread(now, how)
+  local id, scope, key = unpack(ARGV, 6, 8)
+  if call('EXISTS', prefix .. 'state:' .. id, prefix .. 'subscribed:' .. id) == 0 then
+    return call('ZREM', prefix .. 'threads-in:' .. scope, key)
+  end
+  call('ZADD', prefix .. 'threads-in:' .. scope, how, text(now), key)
+end
+

@@ -38,7 +38,23 @@ local function action_json(id)
     .. ',"choice":' .. part[4] .. ',"by":[' .. part[5] .. '],"decided_at":' .. part[6] .. '}]'
 end
 
+-- A channel lists the conversations that have entries, or actions, for as long as they have.
+local function list_conversation(kind, scope, id, key)
+  call('HSET', prefix .. 'with-' .. kind .. ':' .. scope, id, key)
+end
+
+local function unlist_if_empty(kind, scope, id)
+  if call('EXISTS', prefix .. kind .. '-in:' .. id) == 0 then
+    call('HDEL', prefix .. 'with-' .. kind .. ':' .. scope, id)
+  end
+end
+
 local function drop_action(id)
+  local scope, conversation = unpack(fields(prefix .. 'action:' .. id, 'scope', 'conversation'))
+  if scope and conversation then
+    call('SREM', prefix .. 'actions-in:' .. conversation, id)
+    unlist_if_empty('actions', scope, conversation)
+  end
   for _, user in ipairs(fields(prefix .. 'action:' .. id, 'user', 'decider')) do
     if user and user ~= '' then call('SREM', prefix .. 'actions-of:' .. user, id) end
   end
@@ -58,6 +74,10 @@ local function drop_entry(user, position)
   call('ZREM', order, '*' .. position, (conversation or '') .. position)
   call('ZREM', prefix .. 'entry-ages:' .. (scope or ''), user .. position)
   call('ZREM', prefix .. 'expiring-entries', user .. position)
+  if conversation then
+    call('ZREM', prefix .. 'entries-in:' .. conversation, user .. position)
+    unlist_if_empty('entries', scope, conversation)
+  end
   if not call('ZRANGEBYLEX', order, '[*', '(*:', 'LIMIT', 0, 1)[1] then call('DEL', entries, order) end
 end
 

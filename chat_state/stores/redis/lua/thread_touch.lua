@@ -1,0 +1,2 @@
+list_thread(clock(), 'GT')
+return 1

@@ -1,0 +1,201 @@
+"""Both frameworks, with their real clients, against a mock of the model's API."""
+
+import base64
+from datetime import date
+from decimal import Decimal
+
+import pytest
+from django.core.exceptions import ImproperlyConfigured
+
+from chat_state import Retry, TranscriptsConfig
+from chat_state.testing import advance
+from tests.support.events import click, mention, texts
+from tests.support.models import calls, lines, says
+
+pydantic_ai = pytest.importorskip("pydantic_ai")
+agents = pytest.importorskip("agents")
+from chat_state.contrib import openai_agents as ours_openai  # noqa: E402
+from chat_state.contrib import pydantic_ai as ours_pydantic  # noqa: E402
+
+agents.set_tracing_disabled(True)
+pytestmark = pytest.mark.backends("postgres", "redis")
+PIXELS = b"\x89PNG\r\n\x1a\n\xff\x00"
+IMAGE = f"data:image/png;base64,{base64.b64encode(PIXELS).decode()}"
+
+
+class Shop:
+    """One agent in either framework, and what its tools and its bot did."""
+
+    def __init__(self, framework, make_bot):
+        self.framework, self.make_bot = framework, make_bot
+        self.ran, self.posted, self.failures, self.is_guarded = [], [], 0, True
+
+    def agent(self):
+        async def look_up(order: int):
+            self.ran.append(f"look_up {order}")
+            if order < 0:
+                raise pydantic_ai.ModelRetry("No such order")
+            return {"total": Decimal("19.90"), "sent": date(2030, 1, 2)}
+
+        async def refund(order: int, note: str):
+            self.ran.append(f"refund {order}")
+            return "paid"
+
+        async def photo():
+            if self.framework is ours_openai:
+                return agents.ToolOutputImage(image_url=IMAGE)
+            return pydantic_ai.BinaryContent(PIXELS, media_type="image/png")
+
+        if self.framework is ours_pydantic:
+            tools = [look_up, photo, pydantic_ai.Tool(refund, requires_approval=self.is_guarded)]
+            return pydantic_ai.Agent("openai-responses:gpt-4o", tools=tools)
+        tools = [*map(agents.function_tool, (look_up, photo))]
+        tools.append(agents.function_tool(refund, needs_approval=self.is_guarded))
+        billing = agents.Agent("billing", model="gpt-4o", tools=tools)
+        return agents.Agent("shop", model="gpt-4o", tools=tools, handoffs=[agents.handoff(billing)])
+
+    def deploy(self, kept=None, **options):
+        bot = self.make_bot(transcripts=kept or TranscriptsConfig(), retry=Retry(delay=10))
+
+        @bot.on_message
+        @bot.on_action("agent")
+        async def answer(thread, event):
+            reply = await self.framework.run(thread, self.agent(), event, **options)
+            await thread.aonce("post", lambda: self.posted.append(reply))
+            if thread.attempt <= self.failures:
+                raise OSError
+
+        return bot
+
+
+@pytest.fixture(params=[ours_pydantic, ours_openai], ids=["pydantic_ai", "openai_agents"])
+def shop(request, make_bot, model):
+    return Shop(request.param, make_bot)
+
+
+def test_history_has_tool_calls_and_every_speaker(shop, model):
+    model.script += [calls("look_up", order=1), says("It was sent"), says("Yes")]
+    bot = shop.deploy()
+    bot.dispatch(mention("Where is it?")), bot.dispatch(mention("Really?", actor="U2"))
+    first, call, result, *rest = lines(model.requests[-1])
+    assert (first, call) == ("user: U1: Where is it?", "call look_up")
+    assert result == lines(model.requests[1])[-1] and "19.90" in result and "2030" in result
+    assert rest == ["assistant: It was sent", "user: U2: Really?"]
+    assert texts(shop.posted) == ["It was sent", "Yes"]
+    assert "look_up" in str(bot.export_user("web:U1")["transcripts"][1]["data"])
+
+
+def test_a_rerun_repeats_no_history_no_model_call_and_no_tool(shop, model):
+    both = [calls("look_up", order=-1), calls("look_up", order=2)]
+    model.script += [both, 529, says("Done"), says("Fine")]
+    shop.failures, bot = 2, shop.deploy()
+    bot.dispatch(mention("a")), advance(bot, 100)
+    assert (sorted(shop.ran), len(model.requests)) == (["look_up -1", "look_up 2"], 3)
+    assert sorted(lines(model.requests[1])) == sorted(lines(model.requests[2]))
+    assert (texts(bot.transcripts.list("web:U1")), texts(shop.posted)) == (["a", "Done"], ["Done"])
+
+
+def test_retry_after_names_the_pause(shop, model):
+    model.script += [429, says("Here")]
+    bot = shop.deploy()
+    bot.dispatch(mention())
+    assert (advance(bot, 450), advance(bot, 50), texts(shop.posted)) == (0, 1, ["Here"])
+
+
+@pytest.mark.parametrize("failures", [0, 1])
+@pytest.mark.parametrize("choice", ["approve", "deny", "timeout"])
+def test_a_tool_runs_once_as_shown_and_only_if_approved(shop, model, choice, failures):
+    both = [calls("look_up", order=1), calls("refund", order=42, note="é\u202e")]
+    model.script += [both, says("Hello"), says("Settled"), says("Bye")]
+    terms = {"approval": {"timeout": 1000, "allowed": ["boss"]}}
+    shop.failures, bot = failures, shop.deploy(**terms)
+    bot.dispatch(mention("Refund 42")), bot.dispatch(mention("Hi")), advance(bot, 100)
+    asked = shop.posted[0]
+    assert asked.text == 'May I run refund({"order": 42, "note": "é\\u202e"})?'
+    bot = shop.deploy(**terms)
+    for _ in range(2 * (choice != "timeout")):
+        bot.dispatch(click(asked.buttons[choice], actor="boss"))
+    advance(bot, 5000), bot.dispatch(mention("Thanks")), advance(bot, 100)
+    assert shop.ran == ["look_up 1", *["refund 42"] * (choice == "approve")]
+    assert texts(shop.posted[1:]) == ["Hello", "Settled", "Bye"]
+    results = [line for line in lines(model.requests[-1]) if line.startswith("result")]
+    assert len(results) == 2 and ("paid" if choice == "approve" else "not approved") in str(results)
+
+
+def test_two_approvals_in_one_run_and_a_denial_that_outlives_the_guard(shop, model):
+    model.script += [
+        calls("refund", order=1, note=""),
+        calls("refund", order=2, note=""),
+        says("Ok"),
+    ]
+    bot = shop.deploy()
+    bot.dispatch(mention()), bot.dispatch(click(shop.posted[0].buttons["approve"]))
+    shop.is_guarded = False
+    bot.dispatch(click(shop.posted[1].buttons["deny"]))
+    assert (shop.ran, shop.posted[-1].text) == (["refund 1"], "Ok")
+
+
+@pytest.mark.parametrize("size", [1, 2, 3])
+@pytest.mark.parametrize("limit", ["window", "cap"])
+def test_no_window_cap_or_erasure_parts_a_call_from_its_result(shop, model, limit, size):
+    bot = (
+        shop.deploy(history=size)
+        if limit == "window"
+        else shop.deploy(TranscriptsConfig(max_per_user=size))
+    )
+    for number, actor in enumerate(["U1", "U2", "U1", "U1"]):
+        model.script += [calls("look_up", order=number), says("Found")]
+        bot.erase_user("web:U2" if number == 3 else "nobody")
+        bot.dispatch(mention(str(number), actor=actor))
+    assert (len(shop.posted), len(model.requests)) == (4, 8)
+    assert "U2" not in str(model.requests[-1])
+
+
+def test_images_round_trip(shop, model):
+    image = pydantic_ai.BinaryContent(PIXELS, media_type="image/png")
+    if shop.framework is ours_openai:
+        image = {"type": "input_image", "image_url": IMAGE}
+    model.script += [calls("photo"), says("Alike"), says("Yes")]
+    shop.deploy(prompt=[image]).dispatch(mention("", id="1"))
+    shop.deploy().dispatch(mention("Sure?"))
+    assert [str(request["input"]).count(IMAGE) for request in model.requests] == [1, 2, 2]
+
+
+@pytest.mark.parametrize("shop", [ours_openai], indirect=True)
+def test_an_approval_after_a_handoff(shop, model):
+    model.script += [calls("transfer_to_billing"), calls("refund", order=1, note=""), says("Ok")]
+    bot = shop.deploy()
+    bot.dispatch(mention()), bot.dispatch(click(shop.posted[0].buttons["approve"]))
+    assert (shop.ran, shop.posted[-1].text, len(model.requests)) == (["refund 1"], "Ok", 3)
+
+
+def test_it_names_the_transcripts_that_it_needs(shop, make_channel):
+    bot = make_channel()
+
+    @bot.on_message
+    async def answer(thread, message):
+        await shop.framework.run(thread, shop.agent(), message)
+
+    with pytest.raises(ImproperlyConfigured, match="TranscriptsConfig"):
+        bot.dispatch(mention())
+
+
+def test_the_session(make_bot, model):
+    bot, seen = make_bot(transcripts=TranscriptsConfig()), []
+    model.script += [calls("look_up", order=1), says("Sent"), says("Yes")]
+
+    @bot.on_message
+    async def answer(thread, message):
+        session = ours_openai.Session(thread)
+        await agents.Runner.run(Shop(ours_openai, None).agent(), message.text, session=session)
+        if message.text == "b":
+            seen.append(len(await session.get_items(4)))
+            seen.append((await session.pop_item())["role"])
+            seen.append(lines({"input": await session.get_items()})[-1])
+            await session.clear_session()
+            seen.append(await session.get_items())
+
+    bot.dispatch(mention("a")), bot.dispatch(mention("b"))
+    first, call, _, *rest = lines(model.requests[-1])
+    assert [first, call, *rest] == ["user: a", "call look_up", "assistant: Sent", "user: b"]
+    assert seen == [3, "assistant", "user: b", []]
