@@ -17,6 +17,14 @@ class InvalidValue(ChatStateError, ValueError):
     """A key, value, duration or event was refused. Nothing was written."""
 
 
+class ReplyRefused(InvalidValue):
+    """The platform will never take this reply, as when the user has blocked the bot."""
+
+
+class PlatformUnavailable(ChatStateError):
+    """The platform failed, or did not answer. A later attempt may get through."""
+
+
 class InvalidState(ChatStateError):
     """A thread's state does not fit the channel's state type."""
 

@@ -16,7 +16,7 @@ from tests.support import backends
 from tests.support.eleven import FileStore
 from tests.support.gate import Gate
 from tests.support.models import MockModel
-from tests.support.platforms import MockAPI
+from tests.support.platform_api import MockAPI
 from tests.support.processes import Children, Tape
 from tests.support.proxy import Proxy
 from tests.support.servers import Redis

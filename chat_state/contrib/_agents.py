@@ -7,6 +7,7 @@ replays them, so the tool gets the very call that was shown.
 import json
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from typing import Any, TypeVar
 
 from django.core.exceptions import ImproperlyConfigured
@@ -85,10 +86,15 @@ class Run:
             else []
         )
         entries = await history(self._thread, limit + len(own))
+        if self._thread.user_id is None:  # Nobody's transcript has them.
+            now = datetime.now(UTC)
+            entries += [
+                TranscriptEntry("user", m.text, m.platform, m.conversation, "", now) for m in own
+            ]
         if own and not entries:
             raise ImproperlyConfigured(
                 "An agent reads its messages from the transcript. Give the channel "
-                "StoreConfig(transcripts=TranscriptsConfig()), and each event an actor."
+                "StoreConfig(transcripts=TranscriptsConfig())."
             )
         return entries
 

@@ -1,6 +1,6 @@
 """What the platform modules have in common."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from datetime import timedelta
 from typing import Any, TypeVar
 
@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from chat_state import Outcome
 from chat_state.exceptions import InvalidValue
+from chat_state.runtime.tokens import redact
 
 Shape = TypeVar("Shape", bound=BaseModel)
 View = Callable[[HttpRequest], HttpResponse]
@@ -32,6 +33,15 @@ def parse(shape: type[Shape], payload: Any, platform: str) -> Shape:
         first = error.errors()[0]
         where = ".".join(map(str, first["loc"])) or "the body"
         raise InvalidValue(f"Malformed {platform} payload: {where}: {first['msg']}.") from None
+
+
+def without(keys: Container[str], value: Any) -> Any:
+    """JSON, with these keys left out at every depth, and without the tokens of quoted buttons."""
+    if isinstance(value, str):
+        return redact(value)
+    if isinstance(value, dict):
+        return {key: without(keys, each) for key, each in value.items() if key not in keys}
+    return [without(keys, each) for each in value] if isinstance(value, list) else value
 
 
 def plain_response(text: str, status: int) -> HttpResponse:

@@ -25,6 +25,8 @@ class Terms(NamedTuple):
     platform: str | None
     anywhere: bool = False
     times_out: bool = False
+    posted: Any = None
+    """The message that shows its buttons, if a platform module has posted one."""
 
     def pack(self) -> str:
         """As JSON."""
@@ -36,6 +38,11 @@ class Terms(NamedTuple):
         with damage.passing_over("The terms of an action"):
             return cls(**known_fields(cls._fields, decode(text)))
         return None
+
+
+def with_terms(action: StoredAction, **terms: Any) -> StoredAction:
+    """The action with these terms replaced. Those that a newer release added stay."""
+    return action._replace(terms=dump(decode(action.terms) | terms))
 
 
 def check_choices(choices: Iterable[str]) -> list[str]:
@@ -88,8 +95,8 @@ def judge(snapshot: Snapshot, click: Click) -> Outcome | tuple[StoredAction, Ter
     terms, token = Terms.unpack(action.terms), digest(click.token)
     if terms is None or token not in terms.choices:
         return Outcome.EXPIRED
-    is_in_reach = terms.anywhere and action.conversation.scope == snapshot.conversation.scope
-    if action.conversation.id != snapshot.conversation.id and not is_in_reach:
+    is_in_reach = terms.anywhere or click.may_be_in(action.conversation.key)
+    if action.conversation.scope != snapshot.conversation.scope or not is_in_reach:
         return Outcome.FORBIDDEN
     on_platform = terms.platform in (None, click.platform)
     if terms.allowed is not None and not (on_platform and click.actor in terms.allowed):

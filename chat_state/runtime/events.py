@@ -97,10 +97,17 @@ class Click:
     platform: str = "web"
     data: Any = None
     dedup_ttl: Duration | None = None
+    is_partial: bool = False
+    """Whether the platform told only the start of the conversation's key, up to a colon."""
 
     def __post_init__(self) -> None:
         _clean(self)
         check_key(self.token, "Click.token")
+
+    def may_be_in(self, conversation: str) -> bool:
+        """Whether what the platform told agrees with this key."""
+        is_start = self.is_partial and conversation.startswith(f"{self.conversation}:")
+        return is_start or conversation == self.conversation
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -20,6 +20,8 @@ class Handlers:
     def __init__(self, channel: str) -> None:
         self._channel = channel
         self._by_decorator: dict[str, Handler] = {}
+        self.on_decision: dict[str, Handler] = {}
+        """By platform: called with the thread, before the handler of a decided approval."""
 
     def add(self, decorator: str, handler: Handler) -> None:
         """Register the one handler of this decorator."""
@@ -37,6 +39,11 @@ class Handlers:
         """Whether there is an ``on_failure`` handler."""
         return "on_failure" in self._by_decorator
 
+    def hook_for(self, subject: Subject) -> Handler | None:
+        """What a platform module does before this subject's handler."""
+        decision = decision_in(subject)
+        return self.on_decision.get(decision.click.platform) if decision else None
+
     def find(self, subject: Subject) -> Handler:
         """The handler for this subject."""
         names = _decorators(subject)
@@ -46,6 +53,13 @@ class Handlers:
         raise ChatStateError(
             f"Channel {self._channel!r} has no {names[-1]} handler. Add one, then retry this turn."
         )
+
+
+def decision_in(subject: object) -> Action | None:
+    """The subject, if it is an approval that was decided or has timed out."""
+    if isinstance(subject, Action) and (subject.choice is not None or subject.timed_out):
+        return subject
+    return None
 
 
 def named(decorator: str, name: str) -> str:

@@ -12,7 +12,7 @@ from chat_state.process.callers import Caller, run_blocking, run_on_loop
 from chat_state.process.offload import offload
 from chat_state.runtime.actions import Allowed, Terms, check_allowed, check_choices
 from chat_state.runtime.config import StateT
-from chat_state.runtime.events import Speaker
+from chat_state.runtime.events import Action, Speaker
 from chat_state.runtime.retention import note_activity
 from chat_state.runtime.setup import Setup
 from chat_state.runtime.steps.log import StepLog
@@ -44,6 +44,12 @@ class Schedules(Protocol):
 
     def revoke(self, token: str) -> bool:
         """End an action."""
+
+    def note_posted(self, token: str, posted: Any) -> None:
+        """Keep with an action where its buttons are."""
+
+    def posted(self, action: Action) -> Any:
+        """What ``note_posted`` has kept with the action."""
 
 
 def _state_of(setup: Setup, conversation: Conversation, log: StepLog) -> Replay:
@@ -85,6 +91,7 @@ class Thread(Generic[StateT]):
         speaker: Speaker,
         log: StepLog,
         scheduler: Schedules,
+        subject: object = None,
     ) -> None:
         self.conversation = conversation.key
         self.user_id = speaker.user_id
@@ -98,7 +105,7 @@ class Thread(Generic[StateT]):
         self._state = _state_of(setup, conversation, log)
         self._subscription = _subscription_of(setup, conversation, log)
         self._lease, self._scheduler = log.lease, scheduler
-        self._once = Once(log, store)
+        self._log, self._subject, self._once = log, subject, Once(log, store)
         self._minter = Minter(log, setup, conversation, speaker.user_id)
 
     @cached_property

@@ -16,7 +16,13 @@ def mint(count: int) -> list[str]:
     return [stem + secrets.token_urlsafe(9)[:9] for _ in range(count)]
 
 
+def is_token(text: str) -> bool:
+    """Whether it has the form of one, which another feature's button will not."""
+    return bool(_TOKEN.fullmatch(text))
+
+
 def action_id(key_prefix: str, token: str) -> str:
+    """What the token's action is found by."""
     return digest(key_prefix, "action", token[:_STEM_LENGTH])
 
 

@@ -211,11 +211,19 @@ class ThreadTranscript:
         )
         self._log, self._add = log, partial(_add, setup)
         self._own = TurnEntries(log, setup.store.storage.transcripts, self._query)
+        self._run_ended_with: str | None = None
 
     def append(self, text: str, role: str = "assistant", *, data: Any = None) -> None:
         """Add an entry to this user's history. A rerun's replaces the earlier attempt's."""
         if entry := self._entry(text, role, data):
             self._own.append(entry, self._add)
+        self._run_ended_with = None if data is None else text
+
+    def _append_posted(self, asked: object, text: str) -> None:
+        """An agent's run has appended its answer already, with its tool calls as ``data``."""
+        if asked != self._run_ended_with:
+            self.append(text)
+        self._run_ended_with = None
 
     def _append_merged(self, text: str, turn_id: str, its_steps: Collection[str]) -> None:
         if entry := self._entry(text, "user", None):

@@ -195,6 +195,7 @@ class StoredAction(NamedTuple):
 
 
 DECISION_FIELDS = ("expires_at", "choice", "decided_by", "decider_ref", "decided_at")
+CHANGING_FIELDS = (*DECISION_FIELDS, "terms")
 """The fields of a ``StoredAction`` that can change."""
 
 
@@ -271,7 +272,7 @@ class Change(NamedTuple):
     finished_events: Mapping[str, float] = EMPTY
     """By the id of a removed turn: until when its event counts as a duplicate."""
     action: StoredAction | None = None
-    """Saves the ``DECISION_FIELDS`` of an action, if it still exists."""
+    """Saves the ``CHANGING_FIELDS`` of an action, if it still exists."""
     fence: Fence | None = None
     """If a handler makes the change."""
 

@@ -121,6 +121,37 @@ def test_a_real_chat_dedupes_subscribes_queues_and_remembers(store):
 
 
 @pytest.mark.backends("sqlite")
+@pytest.mark.parametrize(
+    ("options", "expected"),
+    [({"concurrency": "queue"}, "ac"), ({"concurrency": "queue", "lock_scope": "thread"}, "abc")],
+)
+def test_the_docs_set_up_answers_each_thread_of_a_channel(store, options, expected):
+    platform, heard = create_mock_adapter(), []
+    platform.lock_scope = "channel"  # As Telegram's and WhatsApp's adapters have it.
+    config = ChatConfig(
+        {"slack": platform}, DjangoStateAdapter(store), "bot", logger="silent", **options
+    )
+    chat = Chat(config)
+
+    async def receive(id_):
+        message = create_test_message(id_, "@bot", thread_id=f"slack:C1:{id_}", is_mention=True)
+        await chat.handle_incoming_message(platform, message.thread_id, message)
+
+    @chat.on_mention
+    async def mentioned(thread, message, context=None):
+        heard.append(message.id)
+        if message.id == "a":
+            await receive("b"), await receive("c")
+
+    async def main():
+        await chat.initialize()
+        await receive("a")
+
+    asyncio.run(main())
+    assert "".join(heard) == expected
+
+
+@pytest.mark.backends("sqlite")
 @pytest.mark.parametrize("server", ["wsgi", "asgi"])
 def test_the_view_answers_first_and_the_handler_lives_on(
     backend, store, tape, children, api, server

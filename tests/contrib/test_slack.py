@@ -1,10 +1,12 @@
+import asyncio
+
 import pytest
-from django.test import RequestFactory
 
 from chat_state.contrib import slack
 from chat_state.exceptions import InvalidValue, StoreUnavailable
 from chat_state.stores import MemoryStore
-from tests.support.platforms import SIGNING_SECRET, signed, slack_click, slack_event
+from tests.support.platform_api import Refusal
+from tests.support.platforms import SIGNING_SECRET, TOKEN, signed, slack_click, slack_event
 
 pytestmark = pytest.mark.backends("memory")
 [BUTTON] = slack.buttons({"approve": "token"})["elements"]
@@ -40,12 +42,39 @@ def test_what_counts_as_a_mention(text, channel, expected):
         slack_event(kind="app_mention", edited={"ts": "2"}),
         slack_event(kind="channel_created", channel={"id": "C2"}),
         {"type": "url_verification", "challenge": "x"},
+        {"command": "/refund", "text": "42", "team_id": "T1"},
+        slack_click({"type": "button", "action_id": "report", "value": "bug"}),
         slack_click(BUTTON | {"type": "static_select"}),
         slack_click(BUTTON, container={"type": "view"}, message={}),
     ],
 )
 def test_other_payloads_are_neither_message_nor_click(body):
     assert slack.message(body) is slack.click(body) is None
+
+
+def test_a_forward_reaches_the_handler_with_its_files_and_no_secret():
+    file = {"id": "F1", "name": "log.txt", "permalink_public": "pub_secret"}
+    share = {"is_share": True, "text": "It is\n<@UBOT> down", "files": [file], "author_id": "U2"}
+    preview = {"text": "A page", "blocks": [slack.buttons({"yes": TOKEN})]}
+    event = slack.message(slack_event("", attachments=[share, preview]))
+    assert (event.text, event.is_mention) == ("> It is\n> <@UBOT> down", False)
+    assert event.data["files"] == [{"id": "F1", "name": "log.txt"}]
+    assert event.data["attachments"][0]["author_id"] == "U2"
+    assert "pub_secret" not in str(event.data) and TOKEN not in str(event.data)
+    assert slack.message(slack_event("Why?", attachments=[share])).text.startswith("Why?\n> It")
+
+
+@pytest.mark.parametrize(
+    "block",
+    [
+        {"type": "file", "file_id": "F1", "file": {"id": "F1", "name": "a.png"}},
+        {"type": "image", "slack_file": {"id": "F1"}},
+        {"type": "rich_text", "elements": [{"elements": [{"type": "file", "file_id": "F1"}]}]},
+    ],
+)
+def test_a_file_that_is_only_in_the_blocks(block):
+    event = slack.message(slack_event(kind="app_mention", blocks=[block]))
+    assert [file["id"] for file in event.data["files"]] == ["F1"]
 
 
 def test_conversations():
@@ -67,6 +96,10 @@ def test_conversations():
     assert in_org.conversation == key(envelope=installed(enterprise_id="E1", **org))
 
 
+def test_our_token_on_a_button_of_the_users_own_is_a_click():
+    assert slack.click(slack_click({"action_id": "own", "value": TOKEN})).token == TOKEN
+
+
 def test_buttons_past_slacks_limits_are_refused():
     for tokens in ({}, {"x" * 76: "t"}, {str(n): "t" for n in range(26)}):
         with pytest.raises(InvalidValue):
@@ -86,31 +119,38 @@ def bot(make_channel, heard):
     return channel
 
 
-@pytest.fixture(params=[False, True], ids=["bolt's default", "process_before_response"])
+@pytest.fixture(params=["bolt's default", "process_before_response", "AsyncApp"])
 def post(bot, api, request):
     bolt = pytest.importorskip("slack_bolt")
-    from slack_bolt.adapter.django import SlackRequestHandler
-    from slack_sdk import WebClient
+    options = {"signing_secret": SIGNING_SECRET}
+    if is_async := request.param == "AsyncApp":
+        pytest.importorskip("aiohttp")
+        from slack_bolt.async_app import AsyncApp, AsyncBoltRequest
+        from slack_sdk.web.async_client import AsyncWebClient
 
-    client = WebClient("xoxb-1", base_url=api.url)
-    app = bolt.App(
-        client=client, signing_secret=SIGNING_SECRET, process_before_response=request.param
-    )
+        app = AsyncApp(client=AsyncWebClient("xoxb-1", base_url=api.url), **options)
+    else:
+        from slack_sdk import WebClient
+
+        options["process_before_response"] = request.param == "process_before_response"
+        client = WebClient("xoxb-1", base_url=api.url)
+        app = bolt.App(client=client, token_verification_enabled=False, **options)
     slack.connect(app, bot)
 
     def send(payload, **signing):
         body, headers = signed(payload, **signing)
-        kind = headers.pop("Content-Type")
-        return SlackRequestHandler(app).handle(
-            RequestFactory().post("/", body, kind, headers=headers)
-        )
+        if is_async:
+            return asyncio.run(
+                app.async_dispatch(AsyncBoltRequest(body=body.decode(), headers=headers))
+            )
+        return app.dispatch(bolt.BoltRequest(body=body.decode(), headers=headers))
 
     return send
 
 
 @pytest.mark.parametrize("kinds", [("message", "app_mention"), ("app_mention", "message")])
 def test_twins_in_either_order_give_one_turn(post, heard, kinds):
-    assert [post(slack_event(kind=kind)).status_code for kind in kinds] == [200, 200]
+    assert [post(slack_event(kind=kind)).status for kind in kinds] == [200, 200]
     assert [message.is_mention for message in heard] == [True]
 
 
@@ -118,14 +158,14 @@ def test_a_retry_after_368_seconds_is_a_duplicate(post, store, heard, monkeypatc
     post(slack_event())
     later = store.now() + 368
     monkeypatch.setattr(store, "now", lambda: later)
-    assert (post(slack_event()).status_code, len(heard)) == (200, 1)
+    assert (post(slack_event()).status, len(heard)) == (200, 1)
 
 
 def test_refusals_store_nothing(post, store, heard):
-    assert post(slack_event(), secret="wrong").status_code == 401
+    assert post(slack_event(), secret="wrong").status == 401
     malformed = post(slack_event(ts=None))
-    assert (malformed.status_code, b"event.ts" in malformed.content) == (400, True)
-    assert post(slack_event(subtype="channel_join")).status_code == 200
+    assert (malformed.status, "event.ts" in malformed.body) == (400, True)
+    assert post(slack_event(subtype="channel_join")).status == 200
     assert (heard, store._values) == ([], {})
 
 
@@ -135,8 +175,8 @@ def test_an_outage_is_a_500_and_the_retry_runs(post, heard, monkeypatch):
 
     with monkeypatch.context() as patch:
         patch.setattr(MemoryStore, "acquire_lock", down)
-        assert post(slack_event()).status_code == 500
-    assert (post(slack_event()).status_code, len(heard)) == (200, 1)
+        assert post(slack_event()).status == 500
+    assert (post(slack_event()).status, len(heard)) == (200, 1)
 
 
 def test_a_refused_clicker_is_told_why(post, bot, api, heard):
@@ -144,9 +184,57 @@ def test_a_refused_clicker_is_told_why(post, bot, api, heard):
     tokens = thread.approval("pay", 1, choices=["approve", "deny"], allowed=["U1"])
     approve, deny = slack.buttons(tokens)["elements"]
     for button, user in ((approve, "U2"), (approve, "U1"), (deny, "U1"), (BUTTON, "U1")):
-        assert post(slack_click(button, user)).status_code == 200
+        assert post(slack_click(button, user)).status == 200
     told = [(each["user"], each["text"].split()[-1]) for each in api.sent("chat.postEphemeral")]
     assert (heard, told) == (
         ["approve"],
         [("U2", "button."), ("U1", "decided."), ("U1", "expired.")],
     )
+
+
+def test_one_send_with_two_timestamps_is_one_turn(post, heard):
+    for ts, send in (("1.0", "a"), ("2.0", "a"), ("3.0", "b")):
+        assert post(slack_event(ts=ts, client_msg_id=send)).status == 200
+    assert [message.data["ts"] for message in heard] == ["1.0", "3.0"]
+
+
+def test_two_installations_in_a_shared_channel_have_one_conversation(post, bot, heard):
+    def through(team, **event):
+        installs = [{"team_id": team, "user_id": "UBOT", "is_bot": True}]
+        envelope = {"authorizations": installs, "is_ext_shared_channel": "channel" not in event}
+        post(slack_event(envelope=envelope, **event))
+
+    through("T1"), through("T2", kind="app_mention"), through("T2", ts="2.0", thread_ts="1.000100")
+    through("T1", channel="C2"), through("T2", channel="C2")
+    shared = "slack:A1:T1:C1:1.000100"
+    assert [(message.conversation[:14], message.data["team_id"]) for message in heard] == [
+        *[(shared[:14], "T1"), (shared[:14], "T2")],
+        *[("slack:A1:T1:C2", "T1"), ("slack:A1:T2:C2", "T2")],
+    ]
+    tokens = bot.thread(shared).approval("pay", 1, choices=["yes"], allowed=["U1"])
+    post(slack_click(slack.buttons(tokens)["elements"][0], team={"id": "T2"}))
+    assert heard[-1] == "yes"
+
+
+def test_a_click_on_an_ephemeral_message_needs_only_its_channel(post, bot, heard):
+    tokens = bot.thread("slack:A1:T1:C1:1.0").approval("pay", 1, choices=["yes"], allowed=["U1"])
+    where = {"container": {"message_ts": "9.0", "is_ephemeral": True}, "message": {}}
+    for channel, expected in (("C", []), ("C1", ["yes"])):
+        post(slack_click(slack.buttons(tokens)["elements"][0], channel=channel, **where))
+        assert heard == expected
+
+
+def test_a_failed_authorization_is_sent_again(post, api, heard):
+    api.script["auth.test"] = [Refusal(500, "internal_error")]
+    assert ([post(slack_event()).status for _ in range(2)], len(heard)) == ([503, 200], 1)
+    assert post({"type": "url_verification", "challenge": "x"}).status == 200
+
+
+def test_buttons_are_replaced_though_the_handler_does_not_reply(post, bot, api):
+    from slack_sdk import WebClient
+
+    thread = bot.thread(slack.message(slack_event()).conversation)
+    tokens = thread.approval("pay", 1, choices=["yes"], allowed=["U1"])
+    slack.reply(thread, WebClient("xoxb-1", base_url=api.url), "Pay?", buttons=tokens)
+    post(slack_click(slack.buttons(tokens)["elements"][0]))
+    assert api.chat() == ["Pay?\n\nDecided: yes"]

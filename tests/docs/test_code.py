@@ -5,6 +5,7 @@ import pytest
 
 from tests.docs.project import Project, python_blocks
 from tests.support import backends
+from tests.support.models import calls, lines, says
 from tests.support.platforms import BOT, SIGNING_SECRET
 from tests.support.processes import ROOT
 
@@ -26,7 +27,7 @@ PLATFORMS = {
     "docs/chat-sdk.md": ("aiohttp", SLACK, "chat.postMessage"),
     "docs/telegram.md": ("pydantic", TELEGRAM, "sendMessage"),
 }
-SPECIAL = [*PLATFORMS, "docs/testing.md", "docs/custom-store.md", "docs/production.md"]
+SPECIAL = [*PLATFORMS, "docs/agents.md", "docs/testing.md", "docs/custom-store.md", "docs/production.md"]
 
 
 @pytest.fixture
@@ -61,6 +62,35 @@ def test_a_platforms_page_gives_a_bot_that_replies(project, api, page):
     pytest.importorskip(module)
     project.follow(page, then=POST + request)  # A process that exits lets its turns end.
     assert len(api.sent(method)) == 1
+
+
+AGENT = """
+import json, os, re, urllib.request
+from chat_state.testing.helpers import wait_until
+
+def send(update):
+    post("/telegram/", update, {"X-Telegram-Bot-Api-Secret-Token": "secret"})
+
+def seen():
+    with urllib.request.urlopen(os.environ["TELEGRAM_API_URL"] + "history") as response:
+        return response.read().decode()
+
+send(telegram_update("Refund")), send(telegram_update("order 42", message_id=2))
+wait_until(lambda: "cs_" in seen(), 60)
+send(telegram_click(re.search(r"cs_[\\w-]{21}", seen())[0]))
+wait_until(lambda: "Done" in seen(), 60)
+"""
+
+
+def test_the_agents_page_gives_a_whole_bot_in_40_lines(project, api, model):
+    pytest.importorskip("pydantic_ai")
+    page, project.env = "docs/agents.md", project.env | model.environment
+    model.script += [529, calls("refund", order=42), says("Done")]
+    assert project.follow(page, then=POST + AGENT).splitlines() == promised(page)
+    assert api.chat() == ['May I run refund({"order": 42})?\n\nDecided: approve', "Done"]
+    history = ["user: Refund", "user: order 42", "call refund", "result: Order 42 is refunded."]
+    assert lines(model.requests[-1])[-4:] == history
+    assert sum(block.count("\n") for block in python_blocks(page)[:2]) <= 40
 
 
 def test_the_testing_page_passes_its_own_tests(project):

@@ -1,17 +1,14 @@
-"""Slack and Telegram: their payloads, their signatures, and a mock of their APIs on loopback."""
+"""Slack and Telegram: their payloads and their signatures."""
 
 import hashlib
 import hmac
 import json
-import threading
 import time
-from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qsl, urlencode
-
-from chat_state.testing.helpers import wait_until
+from urllib.parse import urlencode
 
 SIGNING_SECRET = "signing-secret"
 BOT = "support_bot"
+TOKEN = "cs_" + "t" * 21
 
 
 def slack_event(text="<@UBOT> hi", kind="message", envelope=None, **event):
@@ -67,39 +64,3 @@ def telegram_update(*arguments, **fields):
 def telegram_click(data, user=7, **fields):
     query = {"id": str(time.monotonic_ns()), "from": {"id": user}, "data": data}
     return {"update_id": 2, "callback_query": query | {"message": telegram_post(**fields)}}
-
-
-class _Handler(BaseHTTPRequestHandler):
-    def do_POST(self):
-        body = self.rfile.read(int(self.headers.get("Content-Length") or 0)).decode()
-        fields = json.loads(body) if body.startswith("{") else dict(parse_qsl(body))
-        self.server.calls.append((self.path.split("?")[0].rsplit("/", 1)[-1], fields))
-        answer = {"ok": True, "user_id": "UBOT", "bot_id": "B1", "team_id": "T1", "ts": "9.0"}
-        answer |= {"user": {"id": "U1", "name": "test", "profile": {}}, "channel": {"id": "C1"}}
-        self.send_response(200)
-        self.send_header("Content-Type", "application/json")
-        self.end_headers()
-        self.wfile.write(json.dumps(answer).encode())
-
-    do_GET = do_POST
-
-    def log_message(self, *arguments):
-        pass
-
-
-class MockAPI(ThreadingHTTPServer):
-    def __init__(self):
-        super().__init__(("127.0.0.1", 0), _Handler)
-        self.calls, self.url = [], f"http://127.0.0.1:{self.server_port}/"
-        threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
-
-    def __exit__(self, *details):
-        self.shutdown()
-        self.server_close()
-
-    def sent(self, method, at_least=0):
-        def found():
-            return [fields for name, fields in self.calls if name == method]
-
-        wait_until(lambda: len(found()) >= at_least, 90)
-        return found()

@@ -1,50 +1,101 @@
+"""A slack-bolt app, sync or async, wired to a channel."""
+
 import logging
 import re
+from functools import partial
+from inspect import iscoroutinefunction
 from typing import TYPE_CHECKING, Any
 
 from django.core.exceptions import ImproperlyConfigured
 
 from chat_state import Channel, Click
+from chat_state.contrib._outlet import show_outcomes
 from chat_state.contrib._shared import REFUSALS
 from chat_state.contrib.slack.events import ACTION_PREFIX, click, message
-from chat_state.exceptions import InvalidValue
+from chat_state.contrib.slack.replies import SlackOutlet
+from chat_state.contrib.slack.twins import as_first_seen
+from chat_state.exceptions import InvalidValue, ReplyRefused
+from chat_state.process.callers import Caller, LoopCaller, run_blocking, run_on_loop
 
 if TYPE_CHECKING:
     from slack_bolt import App
+    from slack_bolt.async_app import AsyncApp
 
 logger = logging.getLogger("chat_state")
 
 
-def connect(app: "App", channel: Channel[Any]) -> None:
+def connect(app: "App | AsyncApp", channel: Channel[Any]) -> None:
     """Send the app's messages, mentions and our buttons' clicks to ``channel``."""
-    from slack_bolt import App, BoltResponse  # noqa: PLC0415  # The rest works without the extra.
-
-    if not isinstance(app, App):
-        raise ImproperlyConfigured("connect(app, channel) takes a slack_bolt.App, not an AsyncApp.")
+    bolt: Any = app
+    is_async = iscoroutinefunction(getattr(app, "async_dispatch", None))
+    if not (is_async or hasattr(app, "middleware")):
+        raise ImproperlyConfigured("connect(app, channel) takes a slack_bolt App or AsyncApp.")
 
     # As a listener's middleware this runs after the signature check and before the response,
     # whatever process_before_response says. So an outage is a 500, which Slack sends again.
-    def deliver(body: dict[str, Any], context: Any) -> BoltResponse:
-        try:
-            event = message(body, bot_user_id=context.bot_user_id) or click(body)
-        except InvalidValue as error:
-            headers = {"content-type": "text/plain; charset=utf-8", "x-slack-no-retry": "1"}
-            return BoltResponse(status=400, body=str(error), headers=dict(headers))
-        refusal = event and REFUSALS.get(channel.dispatch(event))
-        if refusal and isinstance(event, Click):
-            _tell(context.client, event, str(refusal))
-        return BoltResponse(status=200)
+    def deliver(body: dict[str, Any], context: Any) -> Any:
+        return run_blocking(partial(_deliver, channel, body, context))
 
-    def never_reached() -> None:
-        pass
+    async def adeliver(body: dict[str, Any], context: Any) -> Any:
+        return await run_on_loop(channel.store, partial(_deliver, channel, body, context))
 
-    app.event(re.compile("^(message|app_mention)$"), middleware=[deliver])(never_reached)
-    app.action(re.compile(f"^{ACTION_PREFIX}"), middleware=[deliver])(never_reached)
+    middleware = adeliver if is_async else deliver
+    bolt.event(re.compile("^(message|app_mention)$"), middleware=[middleware])(middleware)
+    bolt.action(re.compile(f"^{ACTION_PREFIX}"), middleware=[middleware])(middleware)
+
+    # Bolt has no hook for a failed authorization.
+    dispatch = bolt.async_dispatch if is_async else bolt.dispatch
+
+    async def adispatch(request: Any) -> Any:
+        return _unless_unauthorized(request, await dispatch(request))
+
+    if is_async:
+        bolt.async_dispatch = adispatch
+    else:
+        bolt.dispatch = lambda request: _unless_unauthorized(request, dispatch(request))
+    if app.client.token:
+        show_outcomes(channel, "slack", partial(SlackOutlet, app.client))
 
 
-def _tell(client: Any, event: Click, text: str) -> None:
-    where = {"channel": event.data["channel"], "thread_ts": event.data["thread_ts"]}
+async def _deliver(
+    channel: Channel[Any], body: dict[str, Any], context: Any, caller: Caller
+) -> Any:
     try:
-        client.chat_postEphemeral(user=event.actor, text=text, **where)
+        event = message(body, bot_user_id=context.bot_user_id) or click(body)
+    except InvalidValue as error:
+        return _response(400, str(error), **{"x-slack-no-retry": "1"})
+    if event is None:
+        return _response(200)
+    event = await caller.store(as_first_seen, channel, event, body)
+    dispatch = channel.adispatch if isinstance(caller, LoopCaller) else channel.dispatch
+    try:
+        refusal = REFUSALS.get(await caller.user(dispatch, event))
+    except ReplyRefused:  # An inline turn has failed for good. To send it again would not help.
+        return _response(200)
+    if refusal and isinstance(event, Click):
+        await _tell(caller, context.client, event, str(refusal))
+    return _response(200)
+
+
+async def _tell(caller: Caller, client: Any, event: Click, text: str) -> None:
+    thread_ts = None if event.is_partial else event.data["thread_ts"]
+    where = {"channel": event.data["channel"], "thread_ts": thread_ts, "user": event.actor}
+    try:
+        await caller.user(partial(client.chat_postEphemeral, text=text, **where))
     except Exception as error:
         logger.warning("Slack did not show why a click was refused: %s", type(error).__name__)
+
+
+def _unless_unauthorized(request: Any, response: Any) -> Any:
+    """When ``auth.test`` or ``authorize`` fails, Bolt drops the event and answers 200."""
+    is_event = request.body.get("type") in ("event_callback", "block_actions")
+    if is_event and response.status == 200 and request.context.authorize_result is None:
+        return _response(503, "The app could not be authorized: send it again later.")
+    return response
+
+
+def _response(status: int, text: str = "", **headers: Any) -> Any:
+    from slack_bolt import BoltResponse  # noqa: PLC0415  # The rest works without the extra.
+
+    headers["content-type"] = "text/plain; charset=utf-8"
+    return BoltResponse(status=status, body=text, headers=headers)

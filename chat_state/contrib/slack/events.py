@@ -1,16 +1,19 @@
+"""Slack's payloads as events."""
+
 import re
 from collections.abc import Mapping
 from typing import Any
 
 from chat_state import Click, Message
 from chat_state.contrib._shared import REDELIVERY_WINDOW, parse
-from chat_state.contrib.slack import shapes
+from chat_state.contrib.slack import contents, shapes
+from chat_state.contrib.slack.address import Address
 from chat_state.exceptions import InvalidValue
+from chat_state.runtime.tokens import is_token
 
 ACTION_PREFIX = "chat_state:"
 # The other subtypes are edits, deletions, joins and other news of the channel.
 _WRITTEN_BY_A_PERSON = (None, "file_share", "thread_broadcast", "me_message")
-_MAX_BUTTONS, _MAX_LABEL = 25, 75
 
 
 def message(body: Mapping[str, Any], *, bot_user_id: str | None = None) -> Message | None:
@@ -44,17 +47,17 @@ def message(body: Mapping[str, Any], *, bot_user_id: str | None = None) -> Messa
     return Message(
         id=post.ts,
         conversation=conversation,
-        text=text,
+        text=contents.text_of(post),
         actor=post.user,
         platform="slack",
         is_mention=names_bot or post.type == "app_mention" or _is_direct(post.channel),
-        data=data | {"files": [file.model_dump(exclude_none=True) for file in post.files]},
+        data=data | contents.data_of(post),
         dedup_ttl=REDELIVERY_WINDOW,
     )
 
 
 def click(body: Mapping[str, Any]) -> Click | None:
-    """A ``block_actions`` payload as a ``Click``, or None if it is no button on a message."""
+    """A ``block_actions`` payload as a ``Click``, or None if it is no button of ours."""
     if parse(shapes.Kind, body, "Slack").type != "block_actions":
         return None
     payload = parse(shapes.BlockActions, body, "Slack")
@@ -62,6 +65,9 @@ def click(body: Mapping[str, Any]) -> Click | None:
     ts = payload.container.message_ts or payload.message.ts
     if button is None or not button.value or payload.channel is None or ts is None:
         return None
+    if not (button.action_id.startswith(ACTION_PREFIX) or is_token(button.value)):
+        return None
+    thread_ts = payload.container.thread_ts or payload.message.thread_ts
     conversation, data = _conversation(
         payload.api_app_id,
         payload.team.id if payload.team else None,
@@ -69,8 +75,11 @@ def click(body: Mapping[str, Any]) -> Click | None:
         payload.is_enterprise_install,
         payload.channel.id,
         ts,
-        payload.container.thread_ts or payload.message.thread_ts,
+        thread_ts,
     )
+    # Of an ephemeral message Slack may tell the channel alone.
+    if is_partial := payload.container.is_ephemeral and not thread_ts:
+        conversation = Address.of(conversation)._replace(thread_ts=None).key
     return Click(
         id=f"click:{payload.user.id}:{button.action_ts}",
         conversation=conversation,
@@ -79,24 +88,8 @@ def click(body: Mapping[str, Any]) -> Click | None:
         platform="slack",
         data=data,
         dedup_ttl=REDELIVERY_WINDOW,
+        is_partial=is_partial,
     )
-
-
-def buttons(tokens: Mapping[str, str], labels: Mapping[str, str] | None = None) -> dict[str, Any]:
-    """The Block Kit block for ``{choice: token}``. A button is labelled with its choice."""
-    texts = [(labels or {}).get(choice, choice) for choice in tokens]
-    if not 0 < len(texts) <= _MAX_BUTTONS or not all(0 < len(t) <= _MAX_LABEL for t in texts):
-        raise InvalidValue("Slack takes 1 to 25 buttons, with labels of 1 to 75 characters.")
-    elements = [
-        {
-            "type": "button",
-            "action_id": f"{ACTION_PREFIX}{number}",
-            "text": {"type": "plain_text", "text": text},
-            "value": token,
-        }
-        for number, (text, token) in enumerate(zip(texts, tokens.values(), strict=True))
-    ]
-    return {"type": "actions", "elements": elements}
 
 
 def _is_direct(channel: str) -> bool:
@@ -123,6 +116,6 @@ def _conversation(
     thread: str | None = thread_ts or ts
     if _is_direct(channel) and thread == ts:
         thread = None
-    key = ":".join(["slack", app, workspace, channel, *([thread] if thread else [])])
+    key = Address(app, workspace, channel, thread).key
     install = {"app_id": app, "team_id": team, "enterprise_id": enterprise}
     return key, install | {"channel": channel, "thread_ts": thread, "ts": ts}

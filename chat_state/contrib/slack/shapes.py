@@ -16,9 +16,9 @@ class Authorization(BaseModel):
 
 
 class Kind(BaseModel):
-    """Any object that has a type."""
+    """Any payload. A slash command's has no type."""
 
-    type: str
+    type: str = ""
 
 
 class EventKind(Kind):
@@ -38,8 +38,9 @@ class Envelope(BaseModel):
 class File(BaseModel):
     """A file that was shared in a message."""
 
-    id: str
+    id: str | None = None
     name: str | None = None
+    title: str | None = None
     mimetype: str | None = None
     size: int | None = None
     url_private: str | None = None
@@ -54,7 +55,10 @@ class Post(Kind):
     ts: str
     thread_ts: str | None = None
     text: str | None = None
-    files: list[File] = []
+    client_msg_id: str | None = None
+    files: list[dict[str, Any]] = []
+    attachments: list[dict[str, Any]] = []
+    blocks: list[dict[str, Any]] = []
 
 
 class MessageEnvelope(BaseModel):
@@ -63,6 +67,7 @@ class MessageEnvelope(BaseModel):
     api_app_id: str = ""
     team_id: str | None = None
     authorizations: list[Authorization] = []
+    is_ext_shared_channel: bool = False
     event: Post
 
 
@@ -76,6 +81,7 @@ class Element(BaseModel):
     """The control that was used."""
 
     type: str = "button"
+    action_id: str = ""
     value: str | None = None
     action_ts: str
 
@@ -85,6 +91,7 @@ class Position(BaseModel):
 
     ts: str | None = None
     message_ts: str | None = None
+    is_ephemeral: bool = False
     thread_ts: str | None = None
 
 

@@ -1,77 +1,121 @@
+"""The Bot API's updates as events."""
+
 from collections.abc import Mapping
 from typing import Any
 
 from chat_state import Click, Message
-from chat_state.contrib._shared import REDELIVERY_WINDOW, parse
+from chat_state.contrib._shared import REDELIVERY_WINDOW, parse, without
 from chat_state.contrib.telegram import shapes
+from chat_state.contrib.telegram.address import Address
+from chat_state.runtime.tokens import is_token
 
+# Telegram sends these only to the bot that they are meant for.
+_FOR_THE_BOT = (
+    "web_app_data",
+    "successful_payment",
+    "refunded_payment",
+    "users_shared",
+    "chat_shared",
+)
 # A message with none of these and no text is a service message, such as a join or a pin.
 _ATTACHMENTS = (
-    *("animation", "audio", "document", "photo", "sticker", "video", "video_note", "voice"),
-    *("contact", "dice", "location", "poll", "venue"),
+    *("animation", "audio", "document", "live_photo", "paid_media", "photo", "sticker", "story"),
+    *("video", "video_note", "voice", "rich_message", "checklist", "checklist_tasks_added"),
+    *("contact", "dice", "game", "giveaway", "giveaway_winners", "invoice", "location", "poll"),
+    *("poll_option_added", "venue", *_FOR_THE_BOT),
 )
+_CONTEXT = (
+    *("entities", "caption_entities", "media_group_id", "sender_chat", "via_bot", "forward_origin"),
+    *(
+        "reply_to_message",
+        "external_reply",
+        "quote",
+        "reply_to_story",
+        "reply_to_checklist_task_id",
+    ),
+    *("reply_to_poll_option_id", "suggested_post_info"),
+)
+_SECRETS = ("passport_data", "reply_markup")
 
 
 def message(update: Mapping[str, Any], *, bot_username: str) -> Message | None:
     """An update as a ``Message``, or None if it is no new message from a person."""
-    post, bot = parse(shapes.Update, update, "Telegram").message, _name(bot_username)
-    # An anonymous admin writes as the chat, with a stand-in bot in "from".
-    author = (post.sender_chat or post.sender) if post else None
-    if post is None or author is None or (isinstance(author, shapes.User) and author.is_bot):
+    parsed, bot = parse(shapes.Update, update, "Telegram"), _name(bot_username)
+    if (post := parsed.message or parsed.business_message) is None or not _is_by_a_person(post):
         return None
-    attachments = {k: v for k, v in (post.model_extra or {}).items() if k in _ATTACHMENTS}
+    fields = update["message" if parsed.message else "business_message"]
+    attachments, context = (
+        without(_SECRETS, {name: fields[name] for name in names if name in fields})
+        for names in (_ATTACHMENTS, _CONTEXT)
+    )
     text = post.text or post.caption or ""
     if not text and not attachments:
         return None
-    conversation, data = _conversation(bot, post)
+    address = _address(post)
+    is_direct = post.chat.type == "private" or post.direct_messages_topic is not None
+    is_for_bot = is_direct or not attachments.keys().isdisjoint(_FOR_THE_BOT)
     return Message(
-        id=str(post.message_id),
-        conversation=conversation,
+        # A video that Telegram is still processing has no id yet.
+        id=str(post.message_id or f"update:{parsed.update_id}"),
+        conversation=address.key(bot),
         text=text,
-        actor=str(author.id),
+        actor=_actor(post),
         platform="telegram",
-        is_mention=post.chat.type == "private" or _replies_to(bot, post) or _names(bot, post, text),
-        data=data | {"attachments": attachments},
+        is_mention=is_for_bot or _replies_to(bot, post) or _names(bot, post, text),
+        data=address._asdict()
+        | {"message_id": post.message_id, "attachments": attachments}
+        | context,
         dedup_ttl=REDELIVERY_WINDOW,
     )
 
 
 def click(update: Mapping[str, Any], *, bot_username: str) -> Click | None:
-    """An update as a ``Click``, or None if it is no button on a message in a chat."""
+    """An update as a ``Click``, or None if it is no button of ours on a message in a chat."""
     query = parse(shapes.Update, update, "Telegram").callback_query
-    if query is None or query.message is None or not query.data:
+    if query is None or (post := query.message) is None or not is_token(query.data):
         return None
-    conversation, data = _conversation(_name(bot_username), query.message)
+    address = _address(post)
     return Click(
         id=f"click:{query.id}",
-        conversation=conversation,
+        conversation=address.key(_name(bot_username)),
         token=query.data,
         actor=str(query.sender.id),
         platform="telegram",
-        data=data | {"callback_query_id": query.id},
+        data=address._asdict() | {"message_id": post.message_id, "callback_query_id": query.id},
         dedup_ttl=REDELIVERY_WINDOW,
+        # Of a message that the bot can no longer read, Telegram tells only the chat.
+        is_partial=post.date == 0
+        or (post.chat.is_direct_messages and not post.direct_messages_topic),
     )
-
-
-def buttons(tokens: Mapping[str, str], labels: Mapping[str, str] | None = None) -> dict[str, Any]:
-    """The ``reply_markup`` for ``{choice: token}``. A button is labelled with its choice."""
-    row = [
-        {"text": (labels or {}).get(choice, choice), "callback_data": token}
-        for choice, token in tokens.items()
-    ]
-    return {"inline_keyboard": [row[start : start + 4] for start in range(0, len(row), 4)]}
 
 
 def _name(username: str | None) -> str:
     return (username or "").strip().removeprefix("@").lower()
 
 
-def _conversation(bot: str, post: shapes.Post) -> tuple[str, dict[str, Any]]:
-    """The bot is in the key because a private chat has the same id for every bot."""
+def _is_by_a_person(post: shapes.Post) -> bool:
+    """Nor is it for us if the bot's own side wrote it, or if a reply would make it public."""
+    if post.is_automatic_forward or post.ephemeral_message_id is not None:
+        return False
+    if post.sender_chat:  # Its "from" is a stand-in bot.
+        return not post.chat.is_direct_messages
+    if post.sender is None or post.sender.is_bot:
+        return False
+    return not post.business_connection_id or post.sender.id == post.chat.id
+
+
+def _actor(post: shapes.Post) -> str | None:
+    """An anonymous admin acts as the group. Nobody can be known to have written as a channel."""
+    author = post.sender_chat or post.sender
+    is_channel = isinstance(author, shapes.Chat) and author.type == "channel"
+    return None if author is None or is_channel else str(author.id)
+
+
+def _address(post: shapes.Post) -> Address:
     # A plain reply in a supergroup has a message_thread_id too, and is no topic.
     topic = post.message_thread_id if post.is_topic_message else None
-    key = f"telegram:{bot}:{post.chat.id}" + (f":{topic}" if topic else "")
-    return key, {"chat_id": post.chat.id, "message_thread_id": topic, "message_id": post.message_id}
+    direct = post.direct_messages_topic.topic_id if post.direct_messages_topic else None
+    return Address(post.chat.id, None if direct else topic, direct, post.business_connection_id)
 
 
 def _replies_to(bot: str, post: shapes.Post) -> bool:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, Field
 
 
 class User(BaseModel):
@@ -18,6 +18,13 @@ class Chat(BaseModel):
 
     id: int
     type: str
+    is_direct_messages: bool = False
+
+
+class DirectTopic(BaseModel):
+    """One person's direct messages to a channel. All such topics are in one chat."""
+
+    topic_id: int
 
 
 class Entity(BaseModel):
@@ -37,16 +44,19 @@ class Replied(BaseModel):
 
 
 class Post(BaseModel):
-    """A message. Its attachments are among the extra fields."""
-
-    model_config = ConfigDict(extra="allow")
+    """A message, without its attachments."""
 
     message_id: int
+    date: int | None = None
     chat: Chat
     sender: User | None = Field(None, alias="from")
     sender_chat: Chat | None = None
     message_thread_id: int | None = None
     is_topic_message: bool = False
+    direct_messages_topic: DirectTopic | None = None
+    business_connection_id: str | None = None
+    is_automatic_forward: bool = False
+    ephemeral_message_id: int | None = None
     reply_to_message: Replied | None = None
     text: str | None = None
     entities: list[Entity] = []
@@ -60,7 +70,7 @@ class CallbackQuery(BaseModel):
     id: str
     sender: User = Field(alias="from")
     message: Post | None = None
-    data: str | None = None
+    data: str = ""
 
 
 class Update(BaseModel):
@@ -68,4 +78,5 @@ class Update(BaseModel):
 
     update_id: int
     message: Post | None = None
+    business_message: Post | None = None
     callback_query: CallbackQuery | None = None

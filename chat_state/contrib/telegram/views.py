@@ -1,5 +1,11 @@
+"""The webhook. Telegram holds a chat behind any answer but 2xx, so only a delay gets another."""
+
 import json
+import logging
 import re
+from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
@@ -7,18 +13,40 @@ from django.http import HttpRequest, HttpResponse, JsonResponse
 from django.utils.crypto import constant_time_compare
 from django.views.decorators.http import require_POST
 
-from chat_state import Channel, Click
+from chat_state import Channel, Click, Message, Outcome
+from chat_state.contrib._outlet import show_outcomes
 from chat_state.contrib._shared import REFUSALS, View, plain_response, webhook
+from chat_state.contrib.telegram.client import Client
 from chat_state.contrib.telegram.events import click, message
-from chat_state.exceptions import QueueFull, StoreUnavailable
+from chat_state.contrib.telegram.replies import TelegramOutlet
+from chat_state.exceptions import (
+    InvalidValue,
+    PlatformUnavailable,
+    QueueFull,
+    ReplyRefused,
+    RetryLater,
+    StoreUnavailable,
+)
+
+logger = logging.getLogger("chat_state")
+
+# The photos of an album come within seconds, unless the webhook is down meanwhile.
+_ALBUM_TTL = 3600
 
 
-def webhook_view(channel: Channel[Any], *, secret_token: str, bot_username: str) -> View:
-    """``secret_token`` is the one given to ``setWebhook``."""
+def webhook_view(
+    channel: Channel[Any], *, secret_token: str, bot_username: str, client: Client | None = None
+) -> View:
+    """``secret_token`` is the one given to ``setWebhook``.
+
+    With a ``client``, anonymous admins can click, and an outcome is shown without a ``reply``.
+    """
     if not re.fullmatch(r"[A-Za-z0-9_-]{1,256}", secret_token or ""):
         raise ImproperlyConfigured("secret_token must be 1 to 256 of A-Z, a-z, 0-9, _ and -.")
     if not bot_username:
         raise ImproperlyConfigured("bot_username must be the bot's name, such as 'support_bot'.")
+    if client:
+        show_outcomes(channel, "telegram", partial(TelegramOutlet, client))
 
     @require_POST
     def view(request: HttpRequest) -> HttpResponse:
@@ -27,27 +55,56 @@ def webhook_view(channel: Channel[Any], *, secret_token: str, bot_username: str)
             return plain_response("Wrong secret token.", 403)
         try:
             update = json.loads(request.body)
-            event = message(update, bot_username=bot_username)
-            pressed = click(update, bot_username=bot_username)
-        except (ValueError, RecursionError) as error:
+            if "update_id" not in update:
+                raise InvalidValue("It has no update_id.")
+        except (ValueError, TypeError, RecursionError) as error:
             return plain_response(f"Not a Telegram update. {error}", 400)
         try:
-            return _answer(channel, pressed) if pressed else _accept(channel, event)
-        except (StoreUnavailable, QueueFull) as error:
+            if pressed := click(update, bot_username=bot_username):
+                return _answer(pressed, _press(channel, pressed, client))
+            if event := message(update, bot_username=bot_username):
+                channel.dispatch(_with_its_album(channel, event))
+        except InvalidValue as error:
+            logger.error(
+                "Telegram's update %r cannot be answered: %s",
+                update["update_id"],
+                type(error).__name__,
+            )
+            return plain_response(str(error), 200)
+        except (StoreUnavailable, QueueFull, PlatformUnavailable, RetryLater) as error:
             return plain_response(f"{type(error).__name__}: send it again later.", 503)
+        return HttpResponse()
 
     return webhook(view)
 
 
-def _accept(channel: Channel[Any], event: Any) -> HttpResponse:
-    if event:
-        channel.dispatch(event)
-    return HttpResponse()
+def _with_its_album(channel: Channel[Any], event: Message) -> Message:
+    """Only an album's first photo has the caption, and so the mention."""
+    if not (channel.config.debounce and (album := event.data.get("media_group_id"))):
+        return event
+    key = f"chat_state:album:{event.conversation}:{album}"
+    if event.is_mention:
+        channel.store.set(key, True, _ALBUM_TTL)
+        return event
+    return replace(event, is_mention=channel.store.get(key, False))
 
 
-def _answer(channel: Channel[Any], pressed: Click) -> HttpResponse:
+def _press(channel: Channel[Any], pressed: Click, client: Client | None) -> Outcome:
+    """An anonymous admin writes as the group, but clicks as themselves."""
+    outcome, chat = channel.dispatch(pressed), pressed.data["chat_id"]
+    if outcome is not Outcome.FORBIDDEN or client is None or chat > 0:
+        return outcome
+    member = {}
+    with suppress(ReplyRefused):
+        member = client.call("getChatMember", chat_id=chat, user_id=int(pressed.actor or 0))
+    if member.get("status") not in ("creator", "administrator"):
+        return outcome
+    return channel.dispatch(replace(pressed, actor=str(chat)))
+
+
+def _answer(pressed: Click, outcome: Outcome) -> HttpResponse:
     """A webhook's response may be an API call. Without this one the button keeps spinning."""
     call = {"method": "answerCallbackQuery", "callback_query_id": pressed.data["callback_query_id"]}
-    if refusal := REFUSALS.get(channel.dispatch(pressed)):
+    if refusal := REFUSALS.get(outcome):
         call |= {"text": str(refusal), "show_alert": True}
     return JsonResponse(call)

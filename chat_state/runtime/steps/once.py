@@ -41,7 +41,7 @@ class Once:
         name = check_key(name, "A step's name")
         if not callable(fn):
             raise InvalidValue(f"once({name!r}, fn) takes a function: write lambda: ... around it.")
-        result, step_id = Result(name, returns), digest(self._log.turn_id, "once", name)
+        result, step_id = Result(name, returns), self._id_of(name)
         self._take(name, atomic)
         try:
             await caller.store(self._prepare, lease, name, atomic)
@@ -60,6 +60,13 @@ class Once:
             record = result.keep(value)
             await caller.store(lease.record, self._step(name, step_id, record))
         return result.give(record)
+
+    def has_run(self, name: str) -> bool:
+        """Whether an earlier attempt completed this step."""
+        return self._id_of(name) in self._log.earlier
+
+    def _id_of(self, name: str) -> str:
+        return digest(self._log.turn_id, "once", name)
 
     def _take(self, name: str, atomic: bool) -> None:
         with self._mutex:

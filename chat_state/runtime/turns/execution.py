@@ -56,11 +56,11 @@ def make_thread(
     speaker: Speaker,
     log: StepLog,
     wake: Callable[[], None],
+    subject: Subject | None = None,
 ) -> Thread:
     """A thread, with the engine's part in it."""
-    return Thread(
-        setup, conversation, speaker, log, Scheduler(setup, conversation, speaker, log, wake)
-    )
+    scheduler = Scheduler(setup, conversation, speaker, log, wake)
+    return Thread(setup, conversation, speaker, log, scheduler, subject)
 
 
 class Attempt:
@@ -115,6 +115,8 @@ class Attempt:
         try:
             handler, arguments, log = await caller.store(self._begin)
             try:
+                if hook := self._setup.handlers.hook_for(arguments[1]):
+                    await caller.user(hook, arguments[0])
                 await caller.user(handler, *arguments, leash=self.lease)
             finally:
                 self.lease.stop_clock()
@@ -137,7 +139,7 @@ class Attempt:
         stored = with_earlier(Payload.unpack(contents.payload), merged)
         log, subject = StepLog(self.lease, contents.steps), stored.subject(turn.conversation.key)
         speaker = Speaker(stored.user_id, stored.event.actor, stored.event.platform)
-        thread = make_thread(self._setup, turn.conversation, speaker, log, self._on_timer)
+        thread = make_thread(self._setup, turn.conversation, speaker, log, self._on_timer, subject)
         if isinstance(subject, Message):
             record_incoming(thread.transcript, subject, merged)
         return self._setup.handlers.find(subject), (thread, subject), log

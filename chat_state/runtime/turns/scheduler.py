@@ -93,6 +93,24 @@ class Scheduler:
             return True
         return self._commit(revoking, self._log.step(step_id, "revoke"), action_id=action_id)
 
+    def note_posted(self, token: str, posted: Any) -> None:
+        """Keep with an action where its buttons are."""
+
+        def noting(snapshot: Snapshot) -> Change | None:
+            action = snapshot.action
+            if action is None or action.conversation.id != self._conversation.id:
+                return None
+            return transitions.amend(snapshot, actions.with_terms(action, posted=posted))
+
+        self._commit(noting, None, action_id=self._action_id(token))
+
+    def posted(self, action: Action) -> Any:
+        """What ``note_posted`` has kept with the action."""
+        id_ = action.click.id if action.timed_out else self._action_id(action.click.token)
+        snapshot = self._log.read(lambda: self._setup.turns.load(self._conversation, "", id_))
+        terms = snapshot.action and actions.Terms.unpack(snapshot.action.terms)
+        return terms and terms.posted
+
     def _change_timer(self, timer_id: str, meaning: str, transition: Transition) -> None:
         call = self._log.next_id(f"timer {timer_id}")
         earlier = {
@@ -141,7 +159,7 @@ class Scheduler:
         return lambda snapshot: transitions.schedule(snapshot, timer, payload, when(snapshot))
 
     def _commit(
-        self, transition: Transition, step: Step, turn_id: str = "", action_id: str = ""
+        self, transition: Transition, step: Step | None, turn_id: str = "", action_id: str = ""
     ) -> bool:
         def write(fence: Fence | None) -> bool:
             def decide(snapshot: Snapshot) -> tuple[bool, Change | None]:

@@ -229,6 +229,11 @@ def revoke(snapshot: Snapshot, action: StoredAction) -> Change:
     return change(snapshot, action=action._replace(expires_at=snapshot.clock))
 
 
+def amend(snapshot: Snapshot, action: StoredAction) -> Change:
+    """Save an action's new terms. That too goes through the head, or it could undo a decision."""
+    return change(snapshot, action=action)
+
+
 # Times alone
 
 

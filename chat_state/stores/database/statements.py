@@ -10,7 +10,7 @@ from functools import cache
 from chat_state.stores.database.clock import NOW_SQL
 from chat_state.stores.database.reads import SNAPSHOT_PARTS, snapshot_facts
 from chat_state.stores.database.rows import ENTRY, HEAD, TURN
-from chat_state.stores.records import DECISION_FIELDS
+from chat_state.stores.records import CHANGING_FIELDS
 
 NOW = NOW_SQL["postgresql"]
 LATER = f"{NOW} + %(ttl)s::float8"
@@ -113,7 +113,7 @@ INSERT INTO chat_state_finishedevent (id, prefix, expires_at)
 SELECT %(#id)s, %(prefix)s, %(#until)s FROM head
 ON CONFLICT (id) DO UPDATE SET expires_at = excluded.expires_at"""
 _DECIDE = f"""
-UPDATE chat_state_action SET {_listed(DECISION_FIELDS, "{0} = %(#{0})s")}
+UPDATE chat_state_action SET {_listed(CHANGING_FIELDS, "{0} = %(#{0})s")}
 WHERE id = %(#id)s AND {_SWAPPED}"""
 _EFFECTS = {
     "add": [_ADD_TURN],

@@ -33,7 +33,7 @@ from chat_state.stores.database.rows import HEAD, TURN
 from chat_state.stores.database.side_connections import side_connections
 from chat_state.stores.database.sweep import due_batches
 from chat_state.stores.records import (
-    DECISION_FIELDS,
+    CHANGING_FIELDS,
     Change,
     Conversation,
     Fence,
@@ -106,7 +106,7 @@ class Turns(Table, TurnStorage):
             event = models.FinishedEvent(id=turn_id, prefix=self.prefix, expires_at=until)
             insert(using, event, replace=("expires_at",))
         if action := change.action:
-            decision = {name: getattr(action, name) for name in DECISION_FIELDS}
+            decision = {name: getattr(action, name) for name in CHANGING_FIELDS}
             models.Action.objects.using(using).filter(id=action.id).update(**decision)
         return True
 

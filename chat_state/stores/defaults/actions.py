@@ -4,7 +4,7 @@ from chat_state.stores.defaults.fence import pass_fence
 from chat_state.stores.defaults.index import Index, found_in, in_batches
 from chat_state.stores.defaults.journal import Journaled, Name, Transaction
 from chat_state.stores.packing import pack
-from chat_state.stores.records import DECISION_FIELDS, Conversation, Fence, Scope, StoredAction
+from chat_state.stores.records import CHANGING_FIELDS, Conversation, Fence, Scope, StoredAction
 from chat_state.stores.storage import ActionStorage
 
 _ALL = ("actions",)
@@ -16,7 +16,7 @@ def read_action(tx: Transaction, action_id: str) -> StoredAction | None:
 
 def save_decision(tx: Transaction, action: StoredAction) -> None:
     if stored := read_action(tx, action.id):
-        _save(tx, stored._replace(**{name: getattr(action, name) for name in DECISION_FIELDS}))
+        _save(tx, stored._replace(**{name: getattr(action, name) for name in CHANGING_FIELDS}))
 
 
 def _indexes(action: StoredAction) -> list[Name]:

@@ -19,12 +19,16 @@ def to_action(found: list[Any] | None) -> StoredAction | None:
     return None
 
 
+def undecided(action: StoredAction) -> str:
+    """The JSON of the fields that no script sets."""
+    return dump(pack(action, without=("created_at", *DECISION_FIELDS)))
+
+
 class Actions(OnClient, ActionStorage):
     """A hash for each action, and a set for each user's."""
 
     def add(self, fence: Fence | None, action: StoredAction, ttl: float) -> None:
-        fixed = dump(pack(action, without=("created_at", *DECISION_FIELDS)))
-        where = named(action.conversation)
+        fixed, where = undecided(action), named(action.conversation)
         self._client.run_fenced("action_add", fence, *where, action.id, fixed, action.user_ref, ttl)
 
     def of_user(self, user_ref: str) -> Iterator[StoredAction]:

@@ -17,7 +17,7 @@ from chat_state.stores.records import (
     Turn,
     TurnContents,
 )
-from chat_state.stores.redis.actions import to_action
+from chat_state.stores.redis.actions import to_action, undecided
 from chat_state.stores.redis.client import (
     BATCH,
     Argument,
@@ -59,7 +59,7 @@ def _saving(turn: Turn, payload: str | None) -> list[Argument]:
 def _deciding(action: StoredAction) -> list[Argument]:
     by = dump([action.decided_by, action.decider_ref])[1:-1]
     decision = (dump(action.choice), by, dump(action.decided_at), action.decider_ref)
-    return [action.id, action.expires_at, *decision]
+    return [action.id, undecided(action), action.expires_at, *decision]
 
 
 def _conversation(scope: Scope, key: bytes) -> Conversation:

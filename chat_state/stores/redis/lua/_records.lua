@@ -26,7 +26,7 @@ local function turn_lines(id, order)
   return '["' .. id .. '",' .. due .. ',' .. (position or 'null') .. ']\n' .. one_line(turn[1] or '?')
 end
 
--- The fields that never change, then those that do.
+-- The fields that no script sets, then the others.
 local function action_json(id)
   if id == '' then return 'null' end
   local part = fields(prefix .. 'action:' .. id,

@@ -53,11 +53,11 @@ for _ = 1, take(1) do
 end
 
 for _ = 1, take(1) do
-  local id, expires, choice, by, decided, decider = take(6)
+  local id, fixed, expires, choice, by, decided, decider = take(7)
   local action = prefix .. 'action:' .. id
   if call('EXISTS', action) == 1 then
-    call('HSET', action, 'expires', expires, 'choice', choice, 'by', by, 'decided', decided,
-      'decider', decider)
+    call('HSET', action, 'fixed', fixed, 'expires', expires, 'choice', choice, 'by', by,
+      'decided', decided, 'decider', decider)
     rank('expiring-actions', id, expires)
     if decider ~= '' then call('SADD', prefix .. 'actions-of:' .. decider, id) end
   end

@@ -1,0 +1,48 @@
+"""All that a person put into a message: forwards, files and blocks, wherever Slack nests them."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from chat_state.contrib._shared import parse, without
+from chat_state.contrib.slack import shapes
+
+# With this link, anyone can open the file.
+_SECRETS = ("permalink_public",)
+
+
+def text_of(post: shapes.Post) -> str:
+    """What they wrote, and then what they forwarded, as a quote."""
+    shared = (each.get("text") for each in post.attachments if _is_message(each))
+    quotes = (
+        "> " + text.replace("\n", "\n> ") for text in shared if text and isinstance(text, str)
+    )
+    return "\n".join(filter(None, [post.text, *quotes]))
+
+
+def data_of(post: shapes.Post) -> dict[str, Any]:
+    """The message's ``files``, ``attachments`` and ``blocks``."""
+    files: dict[str | None, dict[str, Any]] = {}
+    for found in _files([{"files": post.files}, post.blocks, post.attachments]):
+        file = parse(shapes.File, found, "Slack").model_dump(exclude_none=True)
+        key = file.get("id") or file.get("url_private")
+        files[key] = file | files.get(key, {})
+    nested = {"attachments": post.attachments, "blocks": post.blocks}
+    return {"files": list(filter(None, files.values())), **without(_SECRETS, nested)}
+
+
+def _is_message(attachment: dict[str, Any]) -> bool:
+    """The others are previews of links."""
+    return bool(attachment.get("is_share") or attachment.get("is_msg_unfurl"))
+
+
+def _files(value: Any) -> Iterator[Any]:
+    if isinstance(value, dict):
+        yield from value.get("files") or ()
+        if isinstance(file := value.get("slack_file") or value.get("file"), dict):
+            yield {"url_private": file.get("url")} | file
+        if id_ := value.get("file_id"):
+            yield {"id": id_}
+        value = list(value.values())
+    if isinstance(value, list):
+        for each in value:
+            yield from _files(each)

@@ -1,0 +1,56 @@
+"""Calls to the Bot API. Its URLs hold the token, so no error of urllib's is passed on."""
+
+import json
+import re
+from http.client import HTTPException
+from typing import Any
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
+
+from django.core.exceptions import ImproperlyConfigured
+
+from chat_state.exceptions import PlatformUnavailable, ReplyRefused, RetryLater
+from chat_state.runtime.tokens import redact
+
+
+class Client:
+    """One bot's token. ``api_url`` is for a Bot API server of your own."""
+
+    def __init__(
+        self, token: str, *, api_url: str = "https://api.telegram.org", timeout: float = 15
+    ) -> None:
+        if not re.fullmatch(r"\d+:[\w-]+", token := str(token).strip(), re.ASCII):
+            raise ImproperlyConfigured("A Telegram token is BotFather's, such as '123:ABC-def'.")
+        if not re.fullmatch(r"https?://\S+", api_url):
+            raise ImproperlyConfigured("api_url must start with https:// or http://.")
+        self._token, self._api_url, self._timeout = token, api_url.rstrip("/"), timeout
+
+    def call(self, method: str, **fields: Any) -> Any:
+        """The result of any method of the Bot API. Fields that are None are left out.
+
+        It raises ``RetryLater``, ``PlatformUnavailable`` or ``ReplyRefused``, and retries nothing.
+        """
+        body = json.dumps({name: value for name, value in fields.items() if value is not None})
+        answer = self._send(method, body.encode())
+        if answer.get("ok"):
+            return answer.get("result")
+        status = answer.get("error_code", 500)
+        reason = redact(str(answer.get("description"))).replace(self._token, "[token]")
+        if status == 429:
+            raise RetryLater(answer.get("parameters", {}).get("retry_after", 30))
+        if status >= 500:
+            raise PlatformUnavailable(f"Telegram failed at {method}: {reason}")
+        raise ReplyRefused(f"Telegram refused {method}: {reason}")
+
+    def _send(self, method: str, body: bytes) -> Any:
+        url = f"{self._api_url}/bot{self._token}/{method}"
+        try:
+            try:
+                request = Request(url, body, {"Content-Type": "application/json"})
+                response = urlopen(request, timeout=self._timeout)
+            except HTTPError as refusal:
+                response = refusal
+            with response:
+                return json.load(response)
+        except (OSError, HTTPException, ValueError) as error:
+            return {"description": type(error).__name__}
