@@ -14,7 +14,7 @@ $(VENV)/.demo: pyproject.toml
 
 $(VENV)/.test: $(VENV)/.demo
 	$(PIP) 'pip>=25.1'
-	$(PIP) -e '.[redis,celery,slack,chat-sdk,pydantic-ai,openai-agents]' --group test --group agents
+	$(PIP) -e '.[redis,celery,slack,chat-sdk,pydantic-ai,openai-agents]' --group test --group agents --group telemetry
 	-$(PIP) --group postgres --group peers --group tasks
 	-if command -v mariadb_config >/dev/null; then $(PIP) --group mariadb; fi
 	@touch $@
@@ -23,8 +23,8 @@ $(VENV)/.dev: $(VENV)/.test
 	$(PIP) --group lint --group browser
 	@touch $@
 
-# The example project, on SQLite. Slack and Celery need their extras.
-demo: $(VENV)/$(if $(SLACK_BOT_TOKEN)$(CELERY_BROKER_URL)$(REDIS_URL)$(DATABASE_URL),.test,.demo)
+# The example project, on SQLite. A model, Slack and Celery need their extras.
+demo: $(VENV)/$(if $(AGENT_MODEL)$(SLACK_BOT_TOKEN)$(CELERY_BROKER_URL)$(REDIS_URL)$(DATABASE_URL),.test,.demo)
 	$(BIN)/python manage.py migrate --verbosity 0
 	@$(BIN)/python manage.py demo_admin
 	@echo "Chat at http://127.0.0.1:$(PORT)/ and the admin at http://127.0.0.1:$(PORT)/admin/"

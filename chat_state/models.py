@@ -119,6 +119,7 @@ class Conversation(Row):
         verbose_name = _("conversation")
         verbose_name_plural = _("conversations")
         default_permissions = ("view",)
+        permissions = (("erase_conversation", "Can erase a conversation"),)
         indexes = (
             models.Index(fields=["unfinished", "expires_at"], name="chat_state_conv_idle"),
             models.Index(fields=["scope", "due_at"], name="chat_state_conv_due"),
@@ -186,6 +187,11 @@ class Turn(InConversation):
     subject_ref = DigestField()
     arrived_at = MomentField(null=True)
     queued_at = MomentField(_("queued"))
+    arrival = models.GeneratedField(
+        expression=Coalesce("arrived_at", "queued_at"),
+        output_field=MomentField(),
+        db_persist=True,
+    )
     first_started_at = MomentField(null=True)
     started_at = MomentField(_("started"), null=True)
     failed_at = MomentField(_("failed"), null=True)
@@ -208,6 +214,7 @@ class Turn(InConversation):
             models.Index(fields=["conversation_ref", "position"], name="chat_state_turn_order"),
             models.Index(fields=["conversation_ref", "due_at", "id"], name="chat_state_turn_due"),
             models.Index(fields=["scope", "status", "id"], name="chat_state_turn_status"),
+            models.Index(fields=["status", "arrival", "id"], name="chat_state_turn_arrival"),
             models.Index(fields=["user_ref", "id"], name="chat_state_turn_user"),
             models.Index(fields=["subject_ref", "id"], name="chat_state_turn_subject"),
         )

@@ -6,9 +6,9 @@ from django.dispatch import Signal
 turn_started = Signal()
 turn_finished = Signal()
 lease_lost = Signal()
-# As above, and error: the exception.
+# As above, error: the exception, and event: None if the stored one could not be read.
 turn_failed = Signal()
-# As above, and pause: the seconds until the next attempt.
+# As the first three, error, and pause: the seconds until the next attempt.
 turn_retrying = Signal()
 
 # The sender is the Channel. Arguments: conversation, turn_id, event.

@@ -30,10 +30,10 @@ if "sqlite" in DATABASES["default"]["ENGINE"]:
     DATABASES["default"]["OPTIONS"] = {"transaction_mode": "IMMEDIATE", "timeout": 20}
 
 CACHES: dict[str, Any] = {"default": {"BACKEND": "django.core.cache.backends.locmem.LocMemCache"}}
-if env("REDIS_URL"):
+if REDIS_URL := env("REDIS_URL", ""):
     CACHES["chat_state"] = {
         "BACKEND": "django_redis.cache.RedisCache",
-        "LOCATION": env("REDIS_URL"),
+        "LOCATION": REDIS_URL,
     }
     CHAT_STATE = {"default": {"BACKEND": "chat_state.stores.RedisStore"}}
 
@@ -43,7 +43,9 @@ CELERY_WORKER_PREFETCH_MULTIPLIER = 1
 CELERY_DB_REUSE_MAX = 1000
 DATABASES["default"]["CONN_MAX_AGE"] = 600 if CELERY_BROKER_URL else 0
 
-# The agent answers at once. This pause stands for a model's, so that turns can overlap.
+# A model as pydantic-ai names it, such as "anthropic:claude-sonnet-4-5". Without one, rules answer.
+AGENT_MODEL = env("AGENT_MODEL", "")
+# The rules answer at once. This pause stands for a model's, so that turns can overlap.
 THINKING_SECONDS = float(env("THINKING_SECONDS", "0.8"))
 
 SLACK_BOT_TOKEN = env("SLACK_BOT_TOKEN", "")

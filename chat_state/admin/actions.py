@@ -1,3 +1,4 @@
+import json
 from typing import Any
 
 from django.contrib import admin
@@ -37,16 +38,16 @@ class DecidedFilter(admin.SimpleListFilter):
 class ActionAdmin(ConversationColumn, OperableAdmin):
     """Live callbacks and approvals, never with their tokens."""
 
-    list_display = ("name_", "status", "conversation_", "decided", "time_left")
+    list_display = ("name_", "status", "conversation_", "created")
     list_filter = (DecidedFilter, ChannelFilter)
     search_fields = ("name", "conversation", "decided_by")
     ordering = ("-expires_at",)
     operations = (
         Operation(
-            "revoke",
-            _("Revoke"),
-            "revoke_action",
-            _("Its buttons will answer that they have expired."),
+            name="revoke",
+            label=_("Revoke"),
+            permission="revoke_action",
+            warning=_("Its buttons will answer that they have expired."),
             rows=lambda: Action.objects.using(where.database()),
             describe=lambda row: format_html(
                 "{}: {}", display.text(row.conversation), display.text(row.name)
@@ -55,38 +56,46 @@ class ActionAdmin(ConversationColumn, OperableAdmin):
                 where.store_of(row.prefix), conversation_of(row), row.id
             ),
             applies=lambda row: row.decided_at is None,
+            only_for=_("Only an undecided action can be revoked."),
         ),
     )
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
-        return super().get_queryset(request).filter(expires_at__gt=Now()).defer("terms")
+        return super().get_queryset(request).filter(expires_at__gt=Now())
 
     def get_fields(self, request: HttpRequest, obj: Any = None) -> Any:
         data = ["data"] if display.may_read_text(request) else []
-        return [*self.list_display, "created", "allowed", *data]
+        return [*self.list_display, "user", "decided", "allowed", *data]
 
     @admin.display(description=_("name"))
     def name_(self, action: Any) -> str:
-        return display.text(action.name)
+        """With what tells two of one name apart."""
+        terms = Terms.unpack(action.terms) if display.may_read_text(action.request) else None
+        data = json.dumps(terms.data, ensure_ascii=False) if terms else ""
+        return display.with_note(
+            display.text(action.name), display.text(f"{action.id[:6]} {data}", 60)
+        )
+
+    @admin.display(description=_("user"))
+    def user(self, action: Any) -> str:
+        terms = Terms.unpack(action.terms)
+        return display.user_link(self.admin_site, action.request, terms and terms.user_id)
 
     @admin.display(description=_("status"))
     def status(self, action: Any) -> str:
         if action.decided_at is None:
             return display.badge(gettext("pending"), "")
-        return display.badge(display.text(action.choice or gettext("timed out")), "good")
+        choice = display.badge(display.text(action.choice or gettext("timed out")), "plain")
+        return display.with_note(choice, display.text(action.decided_by))
 
-    @admin.display(description=_("decided"), ordering="decided_at")
-    def decided(self, action: Any) -> str | None:
-        when = display.moment(action.decided_at)
-        return when and display.with_note(display.text(action.decided_by), when)
+    @admin.display(description=_("decided"))
+    def decided(self, action: Any) -> str:
+        return display.moment(action.decided_at)
 
-    @admin.display(description=_("created"))
-    def created(self, action: Any) -> str | None:
-        return display.moment(action.created_at)
-
-    @admin.display(description=_("time left"), ordering="expires_at")
-    def time_left(self, action: Any) -> str:
-        return display.time_left(action.expires_at, action.now)
+    @admin.display(description=_("created"), ordering="expires_at")
+    def created(self, action: Any) -> str:
+        left = gettext("expires in %s") % display.time_left(action.expires_at, action.now)
+        return display.with_note(display.moment(action.created_at), left)
 
     @admin.display(description=_("who may click"))
     def allowed(self, action: Any) -> str:

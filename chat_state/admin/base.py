@@ -1,6 +1,6 @@
 """What all our admin pages share: read-only rows, and lists that never count."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Any, ClassVar
 
 from django.contrib import admin
@@ -12,12 +12,19 @@ from django.http import HttpRequest, HttpResponse
 from django.template.response import TemplateResponse
 from django.urls import URLPattern, path, reverse
 
-from chat_state.admin import where
+from chat_state.admin import display, where
 from chat_state.fields import DigestField, escape
 from chat_state.stores.database.clock import Now
 from chat_state.stores.ids import is_digest
 
 _LAST_PAGE = 100_000
+_MOST_WORDS = 20
+
+
+def having_words(term: str, fields: Iterable[str]) -> Q:
+    """Each word must be in one of the fields, in the form in which it is stored."""
+    words = escape(term).split()[:_MOST_WORDS]
+    return Q(*(Q(*((f"{f}__icontains", word) for f in fields), _connector=Q.OR) for word in words))
 
 
 class UncountedList(ChangeList):
@@ -29,6 +36,8 @@ class UncountedList(ChangeList):
         start = (self.page_num - 1) * self.list_per_page
         rows = list(self.queryset[start : start + self.list_per_page + 1])
         self.result_list = rows[: self.list_per_page]
+        for row in self.result_list:
+            row.request = request  # For the columns that depend on who is looking.
         self.result_count = self.full_result_count = len(self.result_list)
         self.show_admin_actions = bool(rows)
         self.show_full_result_count = self.can_show_all = self.multi_page = False
@@ -74,29 +83,31 @@ class ReadOnlyAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
     def get_object(self, request: HttpRequest, object_id: str, from_field: Any = None) -> Any:
         if isinstance(self.opts.pk, DigestField) and not is_digest(object_id):
             return None
-        return super().get_object(request, object_id, from_field)
+        if row := super().get_object(request, object_id, from_field):
+            row.request = request
+        return row
 
     def get_search_results(
         self, request: HttpRequest, queryset: QuerySet[Any], search_term: str
     ) -> tuple[QuerySet[Any], bool]:
-        """As one phrase, in the form in which it is stored."""
-        phrase = escape(search_term.strip())
-        matches = [(f"{name}__icontains", phrase) for name in self.search_fields if phrase]
-        if is_digest(phrase) and isinstance(self.opts.pk, DigestField):
-            matches.append(("pk", phrase))
-        return queryset.filter(Q(*matches, _connector=Q.OR)), False
+        term = search_term.strip()
+        is_id = is_digest(term) and isinstance(self.opts.pk, DigestField)
+        if is_id and (row := queryset.filter(pk=term)).exists():
+            return row, False
+        return queryset.filter(having_words(term, self.search_fields)), False
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         elsewhere = [(each.name, type(each.store).__name__) for each in where.channels_elsewhere()]
         title = self.opts.verbose_name_plural
         context = {"elsewhere": elsewhere, "title": str(title).capitalize()}
+        context |= {"user_page": display.user_page(self.admin_site, request)}
         return super().changelist_view(request, context | (extra_context or {}))
 
     def route(self, name: str, view: Callable[..., Any], permission: str = "") -> URLPattern:
         """A page under this model, for those who may view it and have ``permission``."""
 
         def guarded(request: HttpRequest) -> Any:
-            if not self.has_view_permission(request) or not self.may(request, permission):
+            if not self.may(request, permission):
                 raise PermissionDenied
             return view(request)
 
@@ -104,8 +115,9 @@ class ReadOnlyAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         return path(f"{name}/", self.admin_site.admin_view(guarded), name=url_name)
 
     def may(self, request: HttpRequest, permission: str) -> bool:
-        """Whether the user has this permission of ours, if one is named."""
-        return not permission or request.user.has_perm(f"chat_state.{permission}")
+        """Whether the user may view this model, and has this permission of ours if one is named."""
+        is_granted = not permission or request.user.has_perm(f"chat_state.{permission}")
+        return is_granted and self.has_view_permission(request)
 
     def url(self, name: str, **query: Any) -> str:
         """The address of one of this model's pages."""
@@ -116,4 +128,5 @@ class ReadOnlyAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         """One of our templates, inside the admin's frame."""
         request.current_app = self.admin_site.name
         shared = {**self.admin_site.each_context(request), "opts": self.opts, "media": self.media}
+        shared["user_page"] = display.user_page(self.admin_site, request)
         return TemplateResponse(request, f"admin/chat_state/{template}.html", shared | context)

@@ -3,7 +3,9 @@
 import json
 from datetime import datetime
 from typing import Any
+from urllib.parse import urlencode
 
+from django.contrib.admin import AdminSite
 from django.http import HttpRequest
 from django.urls import reverse
 from django.utils import formats, timezone
@@ -11,6 +13,7 @@ from django.utils.html import format_html
 from django.utils.safestring import SafeString
 from django.utils.translation import gettext
 
+from chat_state.models import TranscriptEntry
 from chat_state.runtime.events import Action, Timer
 from chat_state.runtime.payloads import Payload
 from chat_state.runtime.tokens import redact
@@ -40,7 +43,10 @@ def json_block(value: Any) -> SafeString:
 
 
 def event(payload: str, limit: int = LINE) -> SafeString:
-    subject = Payload.for_listing(payload, "?", "?").cause
+    stored = Payload.for_listing(payload, "?", "?")
+    subject = stored.cause
+    if stored.failure:
+        return text(gettext("The on_failure handler"), limit)
     if isinstance(subject, Timer):
         return text(gettext("Timer: %(name)s") % {"name": subject.name}, limit)
     if isinstance(subject, Action):
@@ -50,12 +56,12 @@ def event(payload: str, limit: int = LINE) -> SafeString:
             else gettext("Click: %(name)s %(choice)s")
         )
         return text(label % {"name": subject.name, "choice": subject.choice or ""}, limit)
-    return text(subject.text, limit)
+    return text(subject.text or gettext("(no text)"), limit)
 
 
-def moment(value: datetime | None) -> str | None:
+def moment(value: datetime | None) -> str:
     if value is None:
-        return None
+        return "-"
     local = timezone.localtime(value)
     return f"{formats.date_format(local, 'DATE_FORMAT')}, {local:%H:%M:%S}"
 
@@ -101,6 +107,25 @@ def holder(owner: str) -> SafeString:
     return text(owner)
 
 
+def conversation_url(site: str, ref: str) -> str:
+    return reverse("admin:chat_state_conversation_change", args=[ref], current_app=site)
+
+
 def conversation_link(site: str, ref: str, key: str) -> SafeString:
-    url = reverse("admin:chat_state_conversation_change", args=[ref], current_app=site)
-    return format_html('<a href="{}">{}</a>', url, text(key, 60))
+    return format_html('<a href="{}">{}</a>', conversation_url(site, ref), text(key, 60))
+
+
+def user_page(site: AdminSite, request: HttpRequest) -> str:
+    """The address of the page of any user, or nothing for someone who may not see it."""
+    if site.is_registered(TranscriptEntry) and request.user.has_perm(
+        "chat_state.view_transcriptentry"
+    ):
+        return reverse("admin:chat_state_transcriptentry_chat", current_app=site.name)
+    return ""
+
+
+def user_link(site: AdminSite, request: HttpRequest, user_id: str | None) -> SafeString:
+    if not (user_id and (page := user_page(site, request))):
+        return text(user_id or "-", 60)
+    query = urlencode({"user": user_id.encode(errors="backslashreplace")})
+    return format_html('<a href="{}?{}">{}</a>', page, query, text(user_id, 60))

@@ -49,8 +49,17 @@ def scopes(request: HttpRequest) -> dict[Scope, str]:
     return dict(vars(request)["chat_state_scopes"])
 
 
-def of_user(request: HttpRequest, user_id: str) -> Q:
-    return Q(user_ref__in=[scope.user_ref(user_id) for scope in scopes(request)])
+def ids_meant_by(actor: str) -> list[str]:
+    """The user ids of an actor that was typed without its platform."""
+    rows = TranscriptEntry.objects.using(where.database()).order_by("platform")
+    platforms, last = {"slack", "telegram", "web"}, ""
+    while last := rows.filter(platform__gt=last).values_list("platform", flat=True).first() or "":
+        platforms.add(last)
+    return [f"{platform}:{actor.strip()}" for platform in sorted(platforms)] + [actor.strip()]
+
+
+def of_user(request: HttpRequest, *ids: str) -> Q:
+    return Q(user_ref__in=[scope.user_ref(id_) for scope in scopes(request) for id_ in ids])
 
 
 def in_conversation(request: HttpRequest, key: str) -> Q:

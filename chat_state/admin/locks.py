@@ -10,8 +10,8 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from chat_state.admin import display, where
+from chat_state.admin.base import having_words
 from chat_state.admin.operations import OperableAdmin, Operation
-from chat_state.fields import escape
 from chat_state.models import Lock, Turn
 from chat_state.runtime.turns import operations as engine
 from chat_state.stores.database.clock import Now
@@ -59,20 +59,20 @@ class LockAdmin(OperableAdmin):
     ordering = ("-expires_at",)
     operations = (
         Operation(
-            "release",
-            _("Release"),
-            "release_lock",
-            _("Its holder may still be at work, and someone else can then take the lock."),
+            name="release",
+            label=_("Release"),
+            permission="release_lock",
+            warning=_("Its holder may still be at work, and someone else can then take the lock."),
             rows=_locks,
             describe=lambda lock: _held(lock.key, lock.owner),
             perform=_release_lock,
             version=lambda lock: digest(lock.owner, lock.acquired_at.isoformat()),
         ),
         Operation(
-            "release_lease",
-            _("Release"),
-            "release_lock",
-            _(
+            name="release_lease",
+            label=_("Release"),
+            permission="release_lock",
+            warning=_(
                 "The holder can write no more, and the turn runs again: on a worker, at the next "
                 "resume, or with the conversation's next event."
             ),
@@ -85,8 +85,8 @@ class LockAdmin(OperableAdmin):
     )
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        phrase = escape(request.GET.get("q", "").strip())
-        turns = _leases().filter(conversation__icontains=phrase).annotate(now=Now())
+        sought = having_words(request.GET.get("q", ""), ["conversation"])
+        turns = _leases().filter(sought).annotate(now=Now())
         leases = [
             (
                 display.conversation_link(self.admin_site.name, t.conversation_ref, t.conversation),
@@ -95,7 +95,7 @@ class LockAdmin(OperableAdmin):
                 display.between(t.started_at, t.now),
                 display.time_left(t.lease_until, t.now),
                 display.liveness(t.lease_until, t.now),
-                self.links(request, t),
+                self.links(request, t, request.get_full_path()),
             )
             for t in turns.order_by("lease_until")[:_LEASES_SHOWN]
         ]

@@ -1,67 +1,92 @@
+"""The list of unfinished and failed turns and timers, and the page of one."""
+
 from typing import Any
 
 from django.contrib import admin
-from django.db.models import QuerySet
-from django.http import HttpRequest, HttpResponse
-from django.utils.html import format_html
+from django.db.models import Q, QuerySet
+from django.http import HttpRequest
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from chat_state.admin import display, where
 from chat_state.admin.columns import ConversationColumn
-from chat_state.admin.filters import ChannelFilter
-from chat_state.admin.operations import OperableAdmin, Operation
-from chat_state.exceptions import ChatStateError
+from chat_state.admin.failures import DISCARD, RETRY, FailuresAdmin, describe
+from chat_state.admin.filters import ChannelFilter, InputFilter
+from chat_state.admin.operations import Operation
 from chat_state.models import Turn
+from chat_state.runtime.payloads import Payload
 from chat_state.runtime.turns import operations as engine
 from chat_state.stores.database.clock import live
-from chat_state.stores.records import AWAITS_SUBSCRIPTION, Scope
+from chat_state.stores.database.rows import conversation_of
+from chat_state.stores.records import AWAITS_SUBSCRIPTION
+
+_STATUSES = {
+    "waiting": (_("waiting"), ["waiting", AWAITS_SUBSCRIPTION, "merged"]),
+    "running": (_("running"), ["running"]),
+    "failed": (_("failed"), ["failed"]),
+    "pending": (_("pending timer"), ["pending"]),
+}
 
 
-def status_badge(turn: Any) -> str:
+def is_put_off(turn: Any) -> bool:
+    """Whether it waits for its next attempt, or for the rest of its burst."""
+    return bool(turn.status == "waiting" and turn.ready_at and turn.ready_at > turn.now)
+
+
+def status_of(turn: Any) -> str:
+    """A badge, and under it when the turn failed or will run."""
+    label, tone = (
+        turn.get_status_display(),
+        {"running": "good", "failed": "bad"}.get(turn.status, ""),
+    )
     if turn.status == "running" and turn.lease_until <= turn.now:
-        return display.badge(gettext("stalled"), "bad")
-    tone = {"running": "good", "failed": "bad"}.get(turn.status, "")
-    return display.badge(turn.get_status_display(), tone)
+        label, tone = gettext("stalled"), "bad"
+    elif turn.status in ("merged", AWAITS_SUBSCRIPTION):
+        label = gettext("in a burst") if turn.status == "merged" else gettext("follow-up")
+    return display.with_note(display.badge(label, tone), _when(turn))
 
 
-def wait_time(turn: Any) -> str:
-    is_waiting = turn.status in ("waiting", AWAITS_SUBSCRIPTION)
-    return display.between(
-        turn.queued_at, turn.now if is_waiting else turn.started_at or turn.queued_at
+def _when(turn: Any) -> str:
+    if turn.status == "failed":
+        return display.moment(turn.failed_at)
+    if turn.status == "pending" and turn.ready_at <= turn.now:
+        return gettext("due for %s") % display.between(turn.ready_at, turn.now)
+    if turn.status == "pending":
+        return gettext("fires in %s") % display.between(turn.now, turn.ready_at)
+    if is_put_off(turn):
+        form = gettext("next attempt in %s") if turn.attempt else gettext("burst ends in %s")
+        return form % display.between(turn.now, turn.ready_at)
+    return gettext("for %s") % display.between(
+        turn.started_at if turn.status == "running" else turn.queued_at, turn.now
     )
 
 
-def _retry(turn: Turn) -> bool:
-    if (channel := where.channel_of(turn.scope)) is None:
-        raise ChatStateError(gettext("The turn's channel is no longer in this project."))
-    return channel.retry(turn.id)
+def event_of(turn: Any, limit: int = display.LINE) -> str:
+    """Its event, and under it its burst and its last error."""
+    earlier = len(turn.merged.split())
+    notes = [gettext("A burst of %d.") % (earlier + 1)] * bool(earlier)
+    notes.append(_exception(turn.error))
+    return display.with_note(display.event(turn.payload, limit), display.text(" ".join(notes), 100))
 
 
-def _discard(turn: Turn) -> bool:
-    store = where.store_of(turn.prefix)
-    return engine.discard(store, Scope(turn.scope, turn.channel), turn.id) is not None
+def _exception(error: str) -> str:
+    """The last exception, with the first line of its message."""
+    lines = error.rpartition("Traceback (most recent call last):")[2].splitlines()
+    return next((line for line in lines if line[:1].strip()), "")
 
 
-def _on_failed(name: str, label: Any, warning: Any, perform: Any) -> Operation:
-    return Operation(
-        name,
-        label,
-        f"{name}_turn",
-        warning,
-        rows=lambda: Turn.objects.using(where.database()),
-        describe=lambda turn: format_html(
-            "{}: {}", display.text(turn.conversation), display.event(turn.payload)
-        ),
-        perform=perform,
-        applies=lambda turn: turn.status == "failed",
-    )
-
-
-RETRY = _on_failed(
-    "retry", _("Retry"), _("The handler runs again, without the steps that it completed."), _retry
+CANCEL = Operation(
+    name="cancel",
+    label=_("Cancel"),
+    permission="discard_turn",
+    warning=_("The timer is deleted, and its handler will not run."),
+    rows=lambda: Turn.objects.using(where.database()),
+    describe=describe,
+    perform=lambda t: engine.cancel_timer(where.store_of(t.prefix), conversation_of(t), t.id),
+    applies=lambda turn: (turn.status, turn.kind) == ("pending", "timer"),
+    only_for=_("Only a pending timer can be cancelled."),
+    version=lambda turn: f"{turn.queued_at.timestamp():.3f}",
 )
-DISCARD = _on_failed("discard", _("Discard"), _("The message is deleted, unanswered."), _discard)
 
 
 class StatusFilter(admin.SimpleListFilter):
@@ -71,83 +96,87 @@ class StatusFilter(admin.SimpleListFilter):
     parameter_name = "status"
 
     def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, Any]]:
-        return [
-            ("waiting", _("waiting")),
-            ("running", _("running")),
-            ("failed", _("failed")),
-            ("pending", _("pending timer")),
-        ]
+        return [(name, label) for name, (label, _) in _STATUSES.items()]
 
     def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
-        wanted = {
-            "waiting": ["waiting", AWAITS_SUBSCRIPTION],
-            "running": ["running"],
-            "failed": ["failed"],
-            "pending": ["pending"],
-        }
-        return queryset.filter(status__in=wanted.get(v, [])) if (v := self.value()) else queryset
+        _, wanted = _STATUSES.get(self.value() or "", ("", []))
+        return queryset.filter(status__in=wanted) if self.value() else queryset
+
+
+class ConversationFilter(InputFilter):
+    """By a conversation's whole key."""
+
+    title = _("conversation")
+    parameter_name = "conversation"
+
+    def narrow(self, request: HttpRequest, rows: QuerySet[Any], value: str) -> QuerySet[Any]:
+        return rows.filter(_in_conversation(value))
+
+
+def _in_conversation(key: str) -> Q:
+    return Q(
+        conversation_ref__in=[each.scope.conversation(key).id for each in where.channels_here()]
+    )
 
 
 @admin.register(Turn)
-class TurnAdmin(ConversationColumn, OperableAdmin):
-    """Unfinished and failed turns."""
+class TurnAdmin(ConversationColumn, FailuresAdmin):
+    """Failed turns come first, and each status is in the order of arrival."""
 
-    list_display = ("event", "status_", "conversation_", "attempt", "waited")
+    list_display = ("event", "status_", "conversation_")
     fields = (
-        *("id", "status_", "conversation_", "message", "queued", "waited"),
+        *("id", "status_", "conversation_", "user", "message", "arrived"),
         *("attempt", "deaths", "holder", "traceback"),
     )
-    list_filter = (StatusFilter, ChannelFilter)
-    search_fields = ("conversation",)
-    search_help_text = _("A conversation, or a turn's id from the log.")
-    ordering = ("-queued_at",)
-    operations = (RETRY, DISCARD)
-    actions = ("retry", "discard")
+    list_filter = (StatusFilter, ChannelFilter, ConversationFilter)
+    search_fields = ("conversation", "error")
+    search_help_text = _("Words from an error or a conversation's key, or a turn's id.")
+    ordering = ("status", "arrival", "id")
+    sortable_by = ()
+    operations = (RETRY, DISCARD, CANCEL)
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
         return super().get_queryset(request).filter(live())
 
-    def has_retry_permission(self, request: HttpRequest) -> bool:
-        """The admin asks this before it offers the bulk retry."""
-        return self.may(request, RETRY.permission)
-
-    def has_discard_permission(self, request: HttpRequest) -> bool:
-        """The admin asks this before it offers the bulk discard."""
-        return self.may(request, DISCARD.permission)
-
-    @admin.action(description=_("Retry the selected failed turns"), permissions=["retry"])
-    def retry(self, request: HttpRequest, turns: QuerySet[Turn]) -> HttpResponse:
-        return self.confirm(request, RETRY, list(turns.filter(status="failed")))
-
-    @admin.action(description=_("Discard the selected failed turns"), permissions=["discard"])
-    def discard(self, request: HttpRequest, turns: QuerySet[Turn]) -> HttpResponse:
-        return self.confirm(request, DISCARD, list(turns.filter(status="failed")))
+    def get_search_results(
+        self, request: HttpRequest, queryset: QuerySet[Any], search_term: str
+    ) -> tuple[QuerySet[Any], bool]:
+        """Timers have no error, and there may be millions, so they are searched only if chosen."""
+        if search_term and request.GET.get("status") != "pending":
+            others = [
+                status
+                for name, (_, all_) in _STATUSES.items()
+                if name != "pending"
+                for status in all_
+            ]
+            queryset = queryset.filter(status__in=others)
+        return super().get_search_results(request, queryset, search_term)
 
     @admin.display(description=_("event"))
     def event(self, turn: Any) -> str:
-        cause = display.text(turn.error.strip().rpartition("\n")[2], 80)
-        return display.with_note(display.event(turn.payload, 60), cause)
+        return event_of(turn, 60)
 
     @admin.display(description=_("event"))
     def message(self, turn: Any) -> str:
-        return display.event(turn.payload, display.PAGE)
+        return event_of(turn, display.PAGE)
 
-    @admin.display(description=_("status"), ordering="status")
+    @admin.display(description=_("status"))
     def status_(self, turn: Any) -> str:
-        return status_badge(turn)
+        return status_of(turn)
 
-    @admin.display(description=_("queued"))
-    def queued(self, turn: Any) -> str | None:
-        return display.moment(turn.queued_at)
+    @admin.display(description=_("user"))
+    def user(self, turn: Any) -> str:
+        user_id = Payload.for_listing(turn.payload, "?", "?").user_id
+        return display.user_link(self.admin_site, turn.request, user_id)
 
-    @admin.display(description=_("waited"))
-    def waited(self, turn: Any) -> str:
-        return wait_time(turn)
+    @admin.display(description=_("arrived"))
+    def arrived(self, turn: Any) -> str:
+        return display.moment(turn.arrived_at or turn.queued_at)
 
     @admin.display(description=_("holder"))
     def holder(self, turn: Any) -> str:
-        return display.holder(turn.owner)
+        return display.holder(turn.owner or "-")
 
     @admin.display(description=_("last error"))
     def traceback(self, turn: Any) -> str:
-        return turn.error and display.block(turn.error)
+        return display.block(turn.error) if turn.error else "-"

@@ -20,6 +20,12 @@ class ChatStateCommand(BaseCommand):
         except (ChatStateError, ImproperlyConfigured) as error:
             raise CommandError(error) from error
 
+    def channel_names(self, named: list[str] | None) -> list[str]:
+        """Those that were named, or else all."""
+        if unknown := set(named or ()) - registry.channels.keys():
+            raise CommandError(f"No bots.py defines the channel {min(unknown)!r}.")
+        return named or list(registry.channels)
+
 
 class UserCommand(ChatStateCommand):
     """A command about one user's data."""

@@ -120,9 +120,11 @@ class Pool:
                 heartbeat.after(_STUCK_AFTER, self._relieve)
         return future
 
-    def start(self, call: Callable[[], object]) -> None:
-        """As ``submit``, for a call that nobody waits for. Its error is logged."""
-        self.submit(call).add_done_callback(_log_error)
+    def start(self, call: Callable[[], T]) -> Future[T]:
+        """As ``submit``, for a call that nobody need wait for. Its error is logged."""
+        future = self.submit(call)
+        future.add_done_callback(_log_error)
+        return future
 
     def _relieve(self) -> None:
         with self._changed:

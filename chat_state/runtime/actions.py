@@ -25,6 +25,8 @@ class Terms(NamedTuple):
     platform: str | None
     anywhere: bool = False
     times_out: bool = False
+    user_id: str | None = None
+    """Whose turn made it."""
     posted: Any = None
     """The message that shows its buttons, if a platform module has posted one."""
 

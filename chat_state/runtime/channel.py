@@ -31,7 +31,7 @@ from chat_state.runtime.setup import Setup, channels
 from chat_state.runtime.steps.log import StepLog
 from chat_state.runtime.thread import Thread
 from chat_state.runtime.transcripts import Transcripts
-from chat_state.runtime.turns import operations, recovery
+from chat_state.runtime.turns import operations, recovery, set_aside
 from chat_state.runtime.turns.dispatch import Dispatch
 from chat_state.runtime.turns.execution import make_thread
 from chat_state.runtime.turns.runner import Runner
@@ -160,19 +160,19 @@ class Channel(Generic[StateT]):
 
     def failed(self) -> list[FailedTurn]:
         """The turns that wait for ``retry`` or ``discard``, oldest first."""
-        return operations.failed(self.setup)
+        return set_aside.failed(self.setup)
 
     def retry(self, turn_id: str) -> bool:
         """Queue a failed turn again. False if this channel has no such failed turn."""
-        return run_blocking(partial(operations.retry, self.setup, turn_id))
+        return run_blocking(partial(set_aside.retry, self.setup, turn_id))
 
     def retry_failed(self, conversation: str | None = None) -> int:
         """Queue all failed turns again, in their order of arrival, and count them."""
-        return run_blocking(partial(operations.retry_failed, self.setup, conversation))
+        return run_blocking(partial(set_aside.retry_failed, self.setup, conversation))
 
     def discard(self, turn_id: str) -> bool:
         """Delete a failed turn, unanswered. False if this channel has no such failed turn."""
-        return run_blocking(partial(operations.discard_and_proceed, self.setup, turn_id))
+        return run_blocking(partial(set_aside.discard, self.setup, turn_id))
 
     def export_user(self, user_id: str) -> dict[str, Any]:
         """A user's transcripts, stored turns and actions, as JSON."""
@@ -213,19 +213,17 @@ class Channel(Generic[StateT]):
 
     async def aretry(self, turn_id: str) -> bool:
         """The async twin of ``retry``."""
-        return await run_to_its_end(self.store, partial(operations.retry, self.setup, turn_id))
+        return await run_to_its_end(self.store, partial(set_aside.retry, self.setup, turn_id))
 
     async def aretry_failed(self, conversation: str | None = None) -> int:
         """The async twin of ``retry_failed``."""
         return await run_to_its_end(
-            self.store, partial(operations.retry_failed, self.setup, conversation)
+            self.store, partial(set_aside.retry_failed, self.setup, conversation)
         )
 
     async def adiscard(self, turn_id: str) -> bool:
         """The async twin of ``discard``."""
-        return await run_to_its_end(
-            self.store, partial(operations.discard_and_proceed, self.setup, turn_id)
-        )
+        return await run_to_its_end(self.store, partial(set_aside.discard, self.setup, turn_id))
 
     async def aexport_user(self, user_id: str) -> dict[str, Any]:
         """The async twin of ``export_user``."""

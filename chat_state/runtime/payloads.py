@@ -36,6 +36,8 @@ class Payload(NamedTuple):
     cause: Message | Action | Timer
     user_id: str | None
     failure: Failure | None = None
+    trace: str = ""
+    """The span that caused it."""
 
     @property
     def event(self) -> Event | Timer:
@@ -68,6 +70,8 @@ class Payload(NamedTuple):
             fields["is_timer"] = True
         if self.failure:
             fields["failure"] = self.failure._asdict()
+        if self.trace:
+            fields["trace"] = self.trace
         return dump(fields)
 
     @classmethod
@@ -77,7 +81,7 @@ class Payload(NamedTuple):
             fields = decode(text)
             failure = fields.get("failure")
             failure = failure and Failure(**known_fields(Failure._fields, failure))
-            return cls(_cause(fields), fields["user_id"], failure)
+            return cls(_cause(fields), fields["user_id"], failure, fields.get("trace", ""))
         raise InvalidValue("The turn's stored event is missing or damaged. Discard the turn.")
 
     @classmethod

@@ -8,11 +8,12 @@ from chat_state.exceptions import StoreUnavailable
 from chat_state.runtime import registry, sweeps
 from chat_state.runtime.channel import Channel
 from chat_state.runtime.turns import order, recovery
-from chat_state.runtime.turns.operations import live_failures
 from chat_state.stores import StateStore
 
 # Resuming by cron, every minute, is in good time; so is an hourly sweep that misses one run.
 _LATE_AFTER = {recovery.JOB: 300} | dict.fromkeys(sweeps.JOBS, 3 * 3600)
+# Of the conversations that look overdue. Each takes a read, and one is enough for an alarm.
+_MOST_CHECKED = 100
 
 
 @dataclass
@@ -90,29 +91,31 @@ def read_status() -> Status:
     return status
 
 
+def is_resumed(store: StateStore) -> bool:
+    """Whether something has looked for this store's due turns lately."""
+    return not any(
+        job.late for job in _job_statuses(store, "", resumes=True) if job.job == recovery.JOB
+    )
+
+
 def _channel_status(channel: Channel, store_name: str) -> ChannelStatus:
-    turns, rules = channel.store.storage.turns, channel.config.rules
-    status = ChannelStatus(channel.name, store_name)
-    status.failed = sum(1 for _ in live_failures(channel.store, channel.scope))
-    for conversation in turns.busy(channel.scope):
-        snapshot, dead = turns.load(conversation), 0
-        for turn in turns.unfinished(conversation):
-            if turn.status != "running":
-                status.waiting += 1
-                age = round(snapshot.clock - turn.queued_at, 3)
-                status.oldest_waiting_seconds = max(age, status.oldest_waiting_seconds or 0)
-            elif order.is_dead(turn, snapshot.clock):
-                dead += 1
-            else:
-                status.running += 1
-        free = order.next_turn(snapshot, rules)
-        neglected = (
-            free is not None
-            and snapshot.clock - max(free.queued_at, free.due_at or 0) > rules.lock_ttl
-        )
-        status.stalled_leases += dead
-        status.stalled_conversations += bool(dead or neglected)
-    return status
+    turns, rules, now = channel.setup.turns, channel.config.rules, channel.store.now()
+    census = turns.census(channel.scope, now)
+    stalled = set(census.dead)
+    for conversation in turns.due([channel.scope], _MOST_CHECKED, within=-rules.lock_ttl):
+        free = order.next_turn(turns.load(conversation), rules)
+        if free and now - max(free.queued_at, free.due_at or 0) > rules.lock_ttl:
+            stalled.add(conversation.id)
+    return ChannelStatus(
+        channel.name,
+        store_name,
+        waiting=census.waiting,
+        oldest_waiting_seconds=census.first_queued_at and round(now - census.first_queued_at, 3),
+        running=census.running,
+        failed=census.failed,
+        stalled_leases=len(census.dead),
+        stalled_conversations=len(stalled),
+    )
 
 
 def _job_statuses(store: StateStore, name: str, *, resumes: bool) -> list[JobStatus]:

@@ -224,7 +224,8 @@ class Thread(Generic[StateT]):
         return self._scheduler.revoke(token)
 
     def _terms(self, data: Any, allowed: Allowed) -> Terms:
-        return Terms(data, {}, check_allowed(allowed, self._speaker.actor), self._speaker.platform)
+        user_id, actor, platform = self._speaker
+        return Terms(data, {}, check_allowed(allowed, actor), platform, user_id=user_id)
 
     # Timers
 

@@ -14,8 +14,9 @@ from chat_state.runtime.setup import Setup
 from chat_state.runtime.steps.log import read_step
 from chat_state.runtime.tokens import redact
 from chat_state.runtime.turns import operations, recovery
+from chat_state.runtime.turns.dependents import payload_of
 from chat_state.stores import StateStore, damage
-from chat_state.stores.codec import decode
+from chat_state.stores.codec import decode, dump
 from chat_state.stores.records import (
     Conversation,
     EntryQuery,
@@ -77,14 +78,42 @@ class UserData(NamedTuple):
 
     def _erase(self) -> tuple[dict[str, int], list[Conversation]]:
         storage = self.store.storage
+        # While the records that tell their actors are there, so that this can be done again.
+        disallowed = self._leave_allowed_lists()
         # Turns go first: that fences off a running one, which could otherwise write again.
         stored = list(storage.turns.of_user(self._ref))
         turns = sum(operations.erase(self.store, turn) for turn in stored)
-        actions = storage.actions.erase(self._ref)
+        actions = disallowed + storage.actions.erase(self._ref)
         entries = storage.transcripts.delete(self._ref)
         return {"transcripts": entries, "turns": turns, "actions": actions}, [
             *{t.conversation for t in stored}
         ]
+
+    def _leave_allowed_lists(self) -> int:
+        """Counts the actions that nothing else of the erasure will."""
+        storage, changed = self.store.storage, set[str]()
+        for platform, actor in self._actors():
+            for action in storage.actions.containing(self.scope, dump(actor)):
+                terms = Terms.unpack(action.terms)
+                is_same_platform = terms and terms.platform in (None, platform)
+                if is_same_platform and operations.disallow(storage.turns, action, actor):
+                    changed.add(action.id)
+        changed -= {action.id for action in storage.actions.of_user(self._ref)}
+        return len(changed)
+
+    def _actors(self) -> set[tuple[str, str]]:
+        """Each platform and actor that is known to be this user."""
+        platform, _, actor = self.user_id.partition(":")
+        found = {(platform, actor)}
+        if self.setup is None or self.setup.identify_user:
+            entries = transcripts.read(self.store, EntryQuery(self.scope, self.user_id))
+            found |= {(entry.platform, entry.actor) for entry in entries}
+            turns = self.store.storage.turns
+            own = (
+                payload_of(turns, t) for t in turns.of_user(self._ref) if t.user_ref == self._ref
+            )
+            found |= {(each.event.platform, each.event.actor or "") for each in own if each}
+        return {(platform, actor) for platform, actor in found if actor}
 
     def _entries(self) -> Iterator[Record]:
         retention = self.setup.rules.retention if self.setup else None

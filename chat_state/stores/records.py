@@ -155,6 +155,18 @@ class Turn(NamedTuple):
         return self.expires_at is not None and self.expires_at <= clock
 
 
+class Census(NamedTuple):
+    """A channel's turns, counted."""
+
+    waiting: int
+    first_queued_at: float | None
+    """Of those that wait."""
+    running: int
+    failed: int
+    dead: list[str]
+    """For each running turn whose lease has ended, its conversation's id."""
+
+
 class TurnContents(NamedTuple):
     """The bulky parts of a turn, which only an attempt needs."""
 

@@ -16,6 +16,7 @@ from typing import Literal, NamedTuple, TypeVar
 from chat_state.exceptions import LeaseLost, StoreUnavailable
 from chat_state.stores.changes import change
 from chat_state.stores.records import (
+    Census,
     Change,
     Conversation,
     Entry,
@@ -155,6 +156,15 @@ class TurnStorage(ABC):
     def expired(self, batch_size: int) -> Iterable[list[Turn]]:
         """Batches of the failed turns that are past their expiry."""
 
+    def census(self, scope: Scope, now: float) -> Census:
+        """Count a channel's turns. A store that can do so without reading them all overrides it."""
+        turns = [turn for each in self.busy(scope) for turn in self.unfinished(each)]
+        waiting = [turn.queued_at for turn in turns if turn.status != "running"]
+        dead = [t.conversation.id for t in turns if t.lease_until and t.lease_until <= now]
+        failed = sum(not turn.is_expired(now) for turn in self.failed(scope))
+        running = len(turns) - len(waiting) - len(dead)
+        return Census(len(waiting), min(waiting, default=None), running, failed, dead)
+
     def users_transaction(self, turn_id: str) -> AbstractContextManager[Callable[[Fence], None]]:
         """A transaction on ``using`` for a user's writes. It gives the call that adds a step.
 
@@ -243,6 +253,10 @@ class ActionStorage(ABC):
     @abstractmethod
     def of_user(self, user_ref: str) -> Iterable[StoredAction]:
         """The live actions with this ``user_ref`` or ``decider_ref``."""
+
+    @abstractmethod
+    def containing(self, scope: Scope, text: str) -> Iterable[StoredAction]:
+        """A channel's actions whose terms have this text, and perhaps others. It needs no index."""
 
     @abstractmethod
     def erase(self, user_ref: str) -> int:

@@ -1,10 +1,11 @@
-"""A few rules, and no AI. This class is where your LLM call would go."""
+"""A few rules, and no AI. With AGENT_MODEL set, ``model`` answers instead."""
 
 import re
 import time
 from typing import Literal, TypedDict
 
 from django.conf import settings
+from django.utils.text import Truncator
 from pydantic import BaseModel
 
 Stage = Literal["new", "needs_order", "review", "refunded", "declined"]
@@ -40,22 +41,32 @@ class RuleAgent:
                 raise Overloaded
             return _say(f"I was, but attempt {attempt} got through.")
         words = re.sub(r"<@\w+>|(?<!\S)@\w+", "", text).strip()
-        number = re.search(r"\b\d{1,9}\b", words)
+        number = _number_in(words)
         wants_refund = "refund" in words.lower()
         if "remind" in words.lower():
-            delay = int(number[0]) if number else 5
+            delay = 5 if number is None else number
             return _say(f"I will remind you in {delay} seconds.", remind_after=delay)
-        if number and (wants_refund or ticket.stage == "needs_order"):
-            order = int(number[0])
-            return _say(f"I can refund order {order}, once that is approved.", refund=order)
+        if number is not None and (wants_refund or ticket.stage == "needs_order"):
+            return _say(f"I can refund order {number}, once that is approved.", refund=number)
         if wants_refund:
             return _say("Which order is it? Send me its number.", needs_order=True)
         if re.search(r"\b(remember|history|said|say)\b", words, re.IGNORECASE):
-            quotes = ", ".join(f"\u201c{line[:80]}\u201d" for line in earlier[-3:])
+            quotes = ", ".join(_quote(line, 80) for line in earlier[-3:])
             return _say(f"You said {quotes}." if earlier else "This is your first message.")
         if re.match(r"(hi|hello|hey|/start)\b", words, re.IGNORECASE):
             return _say("Hello! I can refund an order, or tell you what you said before.")
-        return _say(f"Noted: \u201c{words[:200]}\u201d")
+        return _say(f"Noted: {_quote(words, 200)}")
+
+
+def _number_in(words: str) -> int | None:
+    """The one order that is named, or else the one number. With several, it is better to ask."""
+    numbers = re.findall(r"(?:\border\W*(?:(?:no|number)\W*)?|#)(\d{1,9})\b", words, re.IGNORECASE)
+    found = {*map(int, numbers or re.findall(r"\b\d{1,9}\b", words))}
+    return found.pop() if len(found) == 1 else None
+
+
+def _quote(text: str, length: int) -> str:
+    return f"\u201c{Truncator(text).chars(length)}\u201d"
 
 
 def _say(

@@ -1,6 +1,7 @@
 """The support bot. A real project has one channel; the page compares the four modes."""
 
 from datetime import timedelta
+from functools import partial
 
 from django.conf import settings
 from django.dispatch import receiver
@@ -8,6 +9,7 @@ from django.dispatch import receiver
 from chat_state import (
     Action,
     Channel,
+    FailedTurn,
     Message,
     Retry,
     StoreConfig,
@@ -16,12 +18,19 @@ from chat_state import (
     TranscriptsConfig,
 )
 from chat_state.signals import turn_retrying
+from example_project.support import page, refunds
 from example_project.support.agent import Draft, RuleAgent, Ticket
-from example_project.support.models import Line, Refund
-from example_project.support.replies import post
+from example_project.support.replies import ATOMIC, reply, show_received
+
+OUTCOMES = {
+    "refunded": "Order {} is refunded.",
+    "refunded earlier": "Order {} was refunded earlier, and is not paid twice.",
+    "declined": "Order {} will not be refunded.",
+}
 
 
 def answer(thread: Thread[Ticket], message: Message) -> None:
+    thread.once("show", lambda: show_received(message), atomic=ATOMIC)
     thread.subscribe()
     burst = [each.text for each in (*message.earlier, message)]
     history = thread.transcript.last(20 + len(burst))[: -len(burst)]
@@ -42,33 +51,30 @@ def answer(thread: Thread[Ticket], message: Message) -> None:
 
     thread.update_state(advance)
     if draft["remind_after"] is not None:
-        thread.schedule("remind", message.data, after=draft["remind_after"])
+        thread.schedule("remind", after=draft["remind_after"])
     buttons = {}
     if draft["refund"] is not None:
         # Whoever asked may approve. A real shop would pass allowed=MANAGERS.
         buttons = thread.approval("refund", {"order": draft["refund"]}, choices=["approve", "deny"])
-    thread.once("post", lambda: post(message, draft["text"], buttons))
-    thread.transcript.append(draft["text"])
+    reply(thread, draft["text"], buttons)
 
 
 def remind(thread: Thread[Ticket], timer: Timer) -> None:
-    text = "Here is your reminder."
-    thread.once("post", lambda: post(timer, text, {}))
-    thread.transcript.append(text)
+    reply(thread, "Here is your reminder.")
 
 
 def refund(thread: Thread[Ticket], action: Action) -> None:
+    thread.once("show", lambda: show_received(action), atomic=ATOMIC)
     order, approved = action.data["order"], action.choice == "approve"
-    if approved:
-        key = f"{thread.turn_id}:refund"  # Each payment of a turn needs a key of its own.
-        Refund.objects.get_or_create(
-            idempotency_key=key, conversation=thread.conversation, order=order
-        )
-    outcome = {"stage": "refunded" if approved else "declined", "order": order}
-    thread.update_state(lambda ticket: (ticket or Ticket()).model_copy(update=outcome))
-    text = f"Order {order} is refunded." if approved else f"Order {order} will not be refunded."
-    thread.once("post", lambda: post(action.click, text, {}))
-    thread.transcript.append(text)
+    settle = partial(refunds.settle, thread, str(thread.user_id), order, approved=approved)
+    outcome = thread.once("pay", settle, atomic=ATOMIC)
+    changes = {"stage": "declined" if outcome == "declined" else "refunded", "order": order}
+    thread.update_state(lambda ticket: (ticket or Ticket()).model_copy(update=changes))
+    reply(thread, OUTCOMES[outcome].format(order))
+
+
+def apologise(thread: Thread[Ticket], failure: FailedTurn) -> None:
+    reply(thread, "Sorry, I could not answer that. An operator can retry it in the admin.")
 
 
 channels: dict[str, Channel[Ticket]] = {}
@@ -86,7 +92,14 @@ for mode in ("serial", "interrupt", "parallel", "drop"):
             transcripts=TranscriptsConfig(retention=timedelta(days=30), max_per_user=500),
         ),
     )
-    channel.on_message(answer)
+    if settings.AGENT_MODEL:
+        from example_project.support import model
+
+        channel.on_message(model.answer)
+        channel.on_action("agent")(model.answer)
+    else:
+        channel.on_message(answer)
+    channel.on_failure(apologise)
     channel.on_timer("remind")(remind)
     channel.on_action("refund")(refund)
 
@@ -96,5 +109,4 @@ support = channels["serial"]
 @receiver(turn_retrying)
 def show_retry(conversation: str, attempt: int, pause: float, **kwargs: object) -> None:
     if conversation.startswith("web:"):
-        text = f"Attempt {attempt} failed. The next is in {pause:.1f} s."
-        Line.objects.create(conversation=conversation, kind="note", text=text)
+        page.show_note(conversation, f"Attempt {attempt} failed. The next is in {pause:.1f} s.")

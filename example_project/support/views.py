@@ -1,10 +1,11 @@
-"""The web page as a chat platform. A cookie names the visitor, and so their conversations."""
+"""The web page's API. A cookie names the visitor, and so their conversations."""
 
 import re
 import secrets
 from collections.abc import Callable
 from functools import wraps
 
+from django.conf import settings
 from django.http import Http404, HttpRequest, HttpResponse, JsonResponse
 from django.shortcuts import render
 from django.views.decorators.csrf import ensure_csrf_cookie
@@ -15,6 +16,7 @@ from chat_state.exceptions import InvalidValue, QueueFull, StoreUnavailable
 from example_project.support.agent import Ticket
 from example_project.support.bots import channels
 from example_project.support.models import Line, Refund
+from example_project.support.page import show_event, show_note
 
 MAX_TEXT = 2000
 
@@ -26,7 +28,7 @@ def _visitor(request: HttpRequest) -> str | None:
 
 @ensure_csrf_cookie
 def page(request: HttpRequest) -> HttpResponse:
-    response = render(request, "support/chat.html", {"max_text": MAX_TEXT})
+    response = render(request, "support/chat.html", {"model": settings.AGENT_MODEL})
     if not _visitor(request):
         response.set_cookie("visitor", secrets.token_hex(8), max_age=30 * 86400, samesite="Lax")
     return response
@@ -58,9 +60,9 @@ def feed(
     lines = Line.objects.filter(conversation=conversation).order_by("-id")[:300]
     ticket = channel.thread(conversation).state()
     return {
-        "lines": list(lines.values("id", "event_id", "kind", "text", "buttons"))[::-1],
+        "lines": list(lines.values("id", "event_id", "kind", "text", "outcome", "buttons"))[::-1],
         "state": ticket and ticket.model_dump(),
-        "refunds": Refund.objects.filter(conversation=conversation).count(),
+        "refunds": Refund.objects.filter(conversation__endswith=f":{visitor}").count(),
     }
 
 
@@ -71,11 +73,11 @@ def send(
 ) -> dict[str, object]:
     text = request.POST.get("text", "")
     if not 0 < len(text) <= MAX_TEXT:
-        raise InvalidValue(f"A message has 1 to {MAX_TEXT} characters.")
+        raise InvalidValue(f"A message has 1 to {MAX_TEXT:,} characters. This has {len(text):,}.")
     message = Message(
         id=_event_id(request), conversation=conversation, text=text, actor=visitor, is_mention=True
     )
-    return _dispatch(channel, message, "user", text)
+    return _dispatch(channel, message)
 
 
 @require_POST
@@ -83,15 +85,15 @@ def send(
 def click(
     request: HttpRequest, channel: Channel[Ticket], conversation: str, visitor: str
 ) -> dict[str, object]:
-    stranger = "stranger" in request.POST
+    stranger, choice = "stranger" in request.POST, request.POST.get("choice", "")[:20]
     event = Click(
         id=_event_id(request),
         conversation=conversation,
         token=request.POST.get("token", ""),
         actor="a stranger" if stranger else visitor,
+        data=f"{'A stranger' if stranger else 'You'}: {choice}",
     )
-    choice = request.POST.get("choice", "")[:20]
-    return _dispatch(channel, event, "click", f"{'A stranger' if stranger else 'You'}: {choice}")
+    return _dispatch(channel, event)
 
 
 @require_POST
@@ -100,7 +102,7 @@ def stop(
     request: HttpRequest, channel: Channel[Ticket], conversation: str, visitor: str
 ) -> dict[str, object]:
     text = "Stopped." if (stopped := channel.cancel(conversation)) else "There was nothing to stop."
-    Line.objects.create(conversation=conversation, kind="note", text=text)
+    show_note(conversation, text)
     return {"stopped": stopped}
 
 
@@ -110,11 +112,7 @@ def _event_id(request: HttpRequest) -> str:
     return id_
 
 
-def _dispatch(
-    channel: Channel[Ticket], event: Message | Click, kind: str, text: str
-) -> dict[str, object]:
-    where = {"conversation": event.conversation, "event_id": event.id}
-    Line.objects.create(kind=kind, text=text, **where)
-    outcome = channel.dispatch(event)
-    Line.objects.create(kind="outcome", text=outcome.value, **where)
+def _dispatch(channel: Channel[Ticket], event: Message | Click) -> dict[str, object]:
+    outcome = channel.dispatch(event)  # First, so that whatever the page shows is answered.
+    show_event(event, outcome)
     return {"outcome": outcome}

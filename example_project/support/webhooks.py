@@ -6,7 +6,7 @@ from django.views.decorators.csrf import csrf_exempt
 
 from chat_state.contrib import slack, telegram
 from example_project.support.bots import support
-from example_project.support.replies import slack_client
+from example_project.support.replies import slack_client, telegram_client
 
 urlpatterns: list[URLPattern] = []
 
@@ -26,6 +26,7 @@ if settings.SLACK_BOT_TOKEN:
 if settings.TELEGRAM_BOT_TOKEN:
     view = telegram.webhook_view(
         support,
+        client=telegram_client(),
         secret_token=settings.TELEGRAM_SECRET_TOKEN,
         bot_username=settings.TELEGRAM_BOT_USERNAME,
     )

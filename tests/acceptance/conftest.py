@@ -12,7 +12,7 @@ def example(tmp_path):
     """Migrates the example project, with only these of its variables set."""
 
     def prepare(**variables):
-        theirs = ("DJANGO_", "SLACK_", "TELEGRAM_", "CELERY_", "REDIS_URL", "SECRET_KEY")
+        theirs = ("AGENT_", "DJANGO_", "SLACK_", "TELEGRAM_", "CELERY_", "REDIS_URL", "SECRET_KEY")
         env = {name: value for name, value in os.environ.items() if not name.startswith(theirs)}
         env |= {"DATABASE_URL": f"sqlite:///{tmp_path}/db.sqlite3", **variables}
 

@@ -1,4 +1,4 @@
-"""The example bot on Slack and Telegram: gunicorn with two workers, Celery, and a slow handler."""
+"""The example bot on Slack and Telegram: gunicorn with two workers, and a slow handler."""
 
 import json
 from concurrent.futures import ThreadPoolExecutor
@@ -6,6 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support import sites
+from tests.support.platform_api import Refusal
 from tests.support.platforms import (
     BOT,
     SIGNING_SECRET,
@@ -20,16 +21,18 @@ from tests.support.servers import Postgres, Redis
 WEB = "example_project.wsgi"
 
 
-@pytest.mark.parametrize(("state_in", "thinking"), [("postgres", "5"), ("redis", "0.2")])
-def test_one_reply_in_order_and_one_refund(example, children, api, state_in, thinking):
+@pytest.mark.parametrize(
+    ("state_in", "delivery"), [("postgres", "celery"), ("redis", "background")]
+)
+def test_one_reply_in_order_and_one_refund(example, children, api, state_in, delivery):
     pytest.importorskip("slack_bolt")
     pytest.importorskip("celery")
     with sites.need(Postgres)() as postgres, sites.need(Redis)() as redis:
         env, manage = example(
             DATABASE_URL=postgres.url,
-            CELERY_BROKER_URL=redis.url,
+            CELERY_BROKER_URL=redis.url * (delivery == "celery"),
             REDIS_URL=redis.url[:-1] + "1" if state_in == "redis" else "",
-            THINKING_SECONDS=thinking,
+            THINKING_SECONDS="2",
             SLACK_API_URL=api.url,
             SLACK_BOT_TOKEN="xoxb-1",
             SLACK_SIGNING_SECRET=SIGNING_SECRET,
@@ -51,11 +54,13 @@ def test_one_reply_in_order_and_one_refund(example, children, api, state_in, thi
             with ThreadPoolExecutor() as pool:
                 assert set(pool.map(send, payloads)) == {200}
 
-        # No worker runs yet, so these answers cannot have waited for a handler.
+        api.script["chat.postMessage"] = [Refusal(429, "ratelimited"), "lost"]
+        api.script["sendMessage"] = [Refusal(502, "Bad Gateway")]
         kinds = ("message", "app_mention") * 2
         together(slack, *(slack_event("<@UBOT> refund 42", kind) for kind in kinds))
         together(telegram, *[telegram_update("refund 7")] * 2)
-        sites.celery(children, "example_project", env, *sites.WORKER, "-c", "2")
+        if delivery == "celery":
+            sites.celery(children, "example_project", env, *sites.WORKER, "-c", "2")
         for ts, user, text in (("2.0", "U2", "<!channel>"), ("3.0", "U1", "two")):
             assert slack(slack_event(text, ts=ts, user=user, thread_ts="1.000100")) == 200
 
@@ -72,6 +77,7 @@ def test_one_reply_in_order_and_one_refund(example, children, api, state_in, thi
         ]
         assert [post["text"] for post in api.sent("sendMessage", 2)][1:] == ["Order 7 is refunded."]
         assert len(api.sent("chat.postEphemeral")) == 1
+        assert (sum(text.endswith("Decided: Approve") for text in api.chat()), api.pings) == (2, [])
         refunds = json.loads(manage("dumpdata", "support.Refund"))
         assert sorted(refund["fields"]["order"] for refund in refunds) == [7, 42]
 

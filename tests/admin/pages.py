@@ -1,6 +1,8 @@
 import html
 import re
 
+from chat_state.testing.helpers import wait_until
+
 BASE = "/admin/chat_state/"
 HOSTILE = "<script>alert(1)</script>"
 
@@ -22,3 +24,10 @@ def confirm(client, form):
     action = html.unescape(re.search(r'<form method="post" action="(/admin/chat[^"]*)"', form)[1])
     targets = re.findall(r'name="target" value="([^"]*)"', form)
     return client.post(action, {"target": targets}, follow=True).content.decode()
+
+
+def outcome(client, after_confirming):
+    """The page of a batch, once it is over."""
+    [url] = links(after_confirming, "/batch/")
+    wait_until(lambda: "It is over" in page(client, url), 120)
+    return page(client, url)

@@ -1,11 +1,12 @@
+import re
 from contextlib import suppress
 
 import pytest
 from django.contrib.admin.models import LogEntry
 
 from chat_state.exceptions import LeaseLost
-from chat_state.testing.helpers import outlast
-from tests.admin.pages import BASE, HOSTILE, confirm, links, page
+from chat_state.testing.helpers import outlast, wait_until
+from tests.admin.pages import BASE, HOSTILE, confirm, links, outcome, page
 from tests.support.backends import DATABASES
 from tests.support.events import click, mention
 
@@ -71,13 +72,16 @@ def bot(empty, make_channel):
 
 def test_retry_and_discard_one_or_many(staff, bot):
     client = staff()
-    confirm(client, page(client, links(page(client, "turn/"), "/retry/")[0]))
-    assert (len(bot.failed()), bot.thread("c").state()) == (2, 1)
+    confirm(client, page(client, links(page(client, "turn/"), "/retry/?target")[0]))
+    wait_until(lambda: bot.thread("c").state() == 1)
+    assert len(bot.failed()) == 2
     chosen = {"action": "discard", "_selected_action": [turn.turn_id for turn in bot.failed()]}
     form = client.post(f"{BASE}turn/", chosen).content.decode()
     assert len(bot.failed()) == 2
-    assert "Discard: 2 done" in confirm(client, form)
+    assert "Discarded</th><td>2<" in outcome(client, confirm(client, form))
     assert (bot.failed(), audit()) == ([], ["Retry", "Discard", "Discard"])
+    recent = page(client, "/admin/")
+    assert (recent.count("Retry: turn"), recent.count("Discard: turn")) == (1, 2)
 
 
 def test_revoke(staff, bot):
@@ -111,3 +115,47 @@ def test_not_even_a_superuser_adds_edits_or_deletes(staff, bot):
     client, turn = staff(), bot.failed()[0].turn_id
     for path in ("turn/add/", "lock/add/", f"turn/{turn}/change/", f"turn/{turn}/delete/"):
         assert client.post(BASE + path, {"post": "yes"}).status_code == 403
+
+
+def test_a_button_is_on_the_rows_page_and_only_for_those_who_may_use_it(staff, bot):
+    for name, button in (("turn", "/retry/"), ("action", "/revoke/")):
+        detail = page(staff(), links(page(staff(), f"{name}/"), "/change/")[0])
+        assert links(detail, button) and ">None<" not in detail
+    shown = page(
+        staff("view_conversation", "retry_turn"), "conversation/open/", channel="bot", key="c"
+    )
+    assert links(shown, "/retry/") == []
+
+
+def test_a_timer_is_cancelled_and_cannot_be_discarded(staff, bot):
+    client = staff()
+    bot.thread("c").schedule("nudge", after=7200)
+    listing = page(client, "turn/", status="pending")
+    assert "Timer: nudge" in listing and "fires in" in listing
+    chosen = {"action": "discard", "_selected_action": re.findall(r"turn/(\w{40})/change", listing)}
+    assert b"Only a failed turn" in client.post(f"{BASE}turn/", chosen, follow=True).content
+    assert "Cancel: 1 done" in confirm(client, page(client, links(listing, "/cancel/")[0]))
+    assert "Timer: nudge" not in page(client, "turn/")
+
+
+def test_a_conversation_is_erased(staff, bot):
+    client = staff("view_conversation", "erase_conversation")
+    [erase] = links(page(client, "conversation/open/", channel="bot", key="c"), "/erase/")
+    assert staff("view_conversation").post(erase).status_code == 403
+    assert "turns: 3, timers: 0, actions: 1" in confirm(client, page(client, erase))
+    assert list(bot.conversations()) == []
+
+
+def test_a_user_with_no_transcript_has_a_page_and_erasure_says_what_it_leaves(staff, bot):
+    client = staff()
+    shown = client.get(
+        f"{BASE}transcriptentry/chat/", {"user": "U1 "}, follow=True
+    ).content.decode()
+    assert "<bdi>web:U1</bdi>" in shown and links(shown, "/conversation/")
+    done = confirm(client, page(client, links(shown, "/erase/")[0]))
+    assert "turns: 3" in done and "It leaves the state" in done and bot.failed() == []
+
+
+def test_it_leads_back_only_to_this_site(staff, bot):
+    response = staff().post(f"{BASE}turn/retry/?back=//example.com/")
+    assert response.url == f"{BASE}turn/"

@@ -8,10 +8,11 @@ from django.test import override_settings
 from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
-from chat_state import TranscriptsConfig, models
+from chat_state import Retry, TranscriptsConfig, models
 from chat_state.admin import display
 from chat_state.runtime import registry
 from chat_state.stores import MemoryStore
+from chat_state.testing import advance
 from chat_state.testing.helpers import outlast
 from tests.admin.pages import BASE, HOSTILE, confirm, links, page
 from tests.stores.test_database import Router
@@ -107,13 +108,59 @@ def test_the_conversation_page_says_why_it_is_silent(staff, make_channel, gate):
     def shown():
         return page(client, "conversation/open/", channel="bot", key="c")
 
-    assert "only mentions are answered" in shown()
+    make_channel("other").thread("c").set_state(1)
+    assert "Nothing is stored under this key" in shown() and "<bdi>other</bdi> has it" in shown()
+    with suppress(ZeroDivisionError):
+        channel.dispatch(mention("bad"))
     with gate.holding(channel, mention("slow")):
         channel.dispatch(mention("behind it"))
-        assert all(
-            part in shown() for part in ("A turn is running", "Queue (2)", "behind it", "pid")
+        reasons = ["A turn failed", "1 waits behind it", "not subscribed", "Nothing is resuming"]
+        assert [part for part in (*reasons, "Queue (2)", "pid") if part not in shown()] == []
+        assert 'class="success"' not in shown()
+    assert all(part in shown() for part in ("2 turns failed", "ZeroDivisionError"))
+    models.Conversation.objects.using(channel.store.using).all().delete()
+    assert links(page(client, "conversation/"), channel.scope.conversation("c").id)
+
+
+def test_the_conversation_page_has_retries_bursts_timers_and_tool_calls(staff, make_bot):
+    bot = make_bot(
+        debounce=60, retry=Retry(delay=7200, max_delay=7200), transcripts=TranscriptsConfig()
+    )
+
+    @bot.on_message
+    def answer(thread, message):
+        thread.transcript.append("Looking", data={"tool": f"look_up {HOSTILE}"})
+        thread.schedule("nudge", after=100_000)
+        raise OSError
+
+    def shown():
+        return page(staff(), "conversation/open/", channel="bot", key="c")
+
+    bot.dispatch(mention("a")), bot.dispatch(mention("b"))
+    assert "A burst is being gathered" in shown()
+    advance(bot, 60)
+    parts = ("its next attempt is in", "A burst of 2", "Timer: nudge", "/cancel/", "look_up &lt;")
+    assert [part for part in parts if part not in shown()] == []
+
+
+def test_two_approvals_of_one_conversation_differ(staff, make_channel):
+    for order in (41, 42):
+        make_channel().thread("c").approval(
+            "pay", {"order": order}, choices=["y"], allowed="anyone"
         )
-    assert all(part in shown() for part in ("A turn failed", "ZeroDivisionError"))
+    assert all(f"order&quot;: {order}" in page(staff(), "action/") for order in (41, 42))
+
+
+def test_a_search_takes_words_apart_a_bare_id_and_a_word_that_is_a_key(staff, make_channel):
+    channel = make_channel(transcripts=TranscriptsConfig())
+    add(channel, 1, "refund my parcel", user="teams:U9", platform="teams")
+    add(channel, 1, "hello", conversation="refund")
+
+    def found(term):
+        shown = page(staff(), "transcriptentry/", q=term)
+        return "parcel 0." in shown, "hello 0." in shown
+
+    assert [*map(found, ("parcel  REFUND", "U9", "refund"))] == [(True, False)] * 2 + [(True, True)]
 
 
 def test_a_channel_on_another_store_is_named_and_counted(staff, make_channel):
@@ -173,7 +220,7 @@ def test_history_and_lists_page_at_a_fixed_number_of_queries(staff, make_channel
         add(channel, count, f"of {count}")
         for query in ({}, {"user": "ann"}, {"role": "user"}, {"channel": "bot"}):
             assert queries("transcriptentry/", **query) == 3
-        assert queries("transcriptentry/chat/", user="ann") == 3
+        assert queries("transcriptentry/chat/", user="ann") == 7
     newest = page(client, "transcriptentry/chat/", user="ann")
     assert newest.index("of 60 10.") < newest.index("of 60 59.")
     older = page(client, links(newest, "before=")[0])
@@ -184,7 +231,7 @@ def test_history_and_lists_page_at_a_fixed_number_of_queries(staff, make_channel
 def test_export_and_erase_are_audited_without_the_user(staff, bot):
     client = staff("view_transcriptentry", "export_user", "erase_user")
     history = page(client, links(page(client, "transcriptentry/"), "/chat/")[0])
-    [erase] = links(history, "/erase/")
+    [erase] = links(history, "transcriptentry/erase/")
     export = b"".join(client.post(erase.replace("/erase/", "/export/")).streaming_content)
     assert json.loads(export)["channels"][0]["transcripts"][0]["text"] == f"private {ODD}"
     assert "Entries: 2, turns: 2, actions: 1" in confirm(client, page(client, erase))

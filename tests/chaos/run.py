@@ -138,7 +138,7 @@ class Chaos:
 
     def is_drained(self):
         with suppress(StoreUnavailable):
-            busy = list(self.store.storage.turns.busy(self.bot.scope))
+            busy = self.store.storage.turns.due([self.bot.scope], 1, within=3600)  # Timers too.
             return not busy and not self.read_tape()
 
     def hand(self, to, event):

@@ -27,7 +27,13 @@ PLATFORMS = {
     "docs/chat-sdk.md": ("aiohttp", SLACK, "chat.postMessage"),
     "docs/telegram.md": ("pydantic", TELEGRAM, "sendMessage"),
 }
-SPECIAL = [*PLATFORMS, "docs/agents.md", "docs/testing.md", "docs/custom-store.md", "docs/production.md"]
+SPECIAL = [
+    *PLATFORMS,
+    "docs/agents.md",
+    "docs/testing.md",
+    "docs/custom-store.md",
+    "docs/production.md",
+]
 
 
 @pytest.fixture

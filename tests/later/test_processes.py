@@ -183,6 +183,7 @@ def test_a_retry_a_burst_and_a_timer_outlive_a_kill(deployment, tape, children):
     children.kill_all()
     assert (answered(tape), tape.read("late")) == (["reminds"], [])
     deployment.start(debounce=1)
+    tape.wait_for("late")
     wait_until(deployment.is_idle)
     assert sorted(tape.read("end")) == [["one", "two"], ["reminds"], ["retried"]]
     [[late]] = tape.read("late")

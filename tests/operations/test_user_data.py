@@ -93,7 +93,8 @@ def test_after_erasure_nothing_holds_the_users_text(bot, backend, store, secret)
 
 
 def test_erasing_a_decider_keeps_the_decision(bot):
-    assert bot.erase_user("web:boss") == {"transcripts": 0, "turns": 1, "actions": 1}
+    # The one that they decided, and another that they might have.
+    assert bot.erase_user("web:boss") == {"transcripts": 0, "turns": 1, "actions": 2}
     [action] = bot.export_user("web:U1")["actions"]
     assert (action["choice"], action["decided_by"]) == ("yes", None)
     assert bot.dispatch(click(bot.tokens["U1"], actor="boss")) == "already_decided"
@@ -122,3 +123,24 @@ def test_a_removed_channel_can_still_be_erased(bot, make_channel, backend, store
     make_channel("successor")
     command("erase_chat_user", "web:U1", "--channel", "bot")
     assert secret not in everything_stored(backend, store)
+
+
+@pytest.mark.parametrize("user_id", ["web:U1", "17"])
+def test_erasure_takes_the_user_out_of_allowed_lists(make_channel, store, user_id):
+    options = {"identify_user": lambda event: "17"} if user_id == "17" else {}
+    channel = make_channel(transcripts=TranscriptsConfig(), **options)
+    channel.on_message(lambda thread, message: None), channel.on_action("go")(lambda t, a: None)
+    channel.dispatch(mention())
+    shared, alone, elsewhere = (
+        channel.thread("c", user_id="other", platform=platform).callback("go", 1, allowed=allowed)
+        for platform, allowed in [("web", ["U1", "U2"]), (None, ["U1"]), ("slack", ["U1"])]
+    )
+    assert channel.erase_user(user_id)["actions"] == 2
+    assert len(list(store.storage.actions.containing(channel.scope, '"U1"'))) == 1
+    clicks = [
+        click(shared),
+        click(alone),
+        click(shared, actor="U2"),
+        click(elsewhere, platform="slack"),
+    ]
+    assert [channel.dispatch(each) for each in clicks] == ["forbidden"] * 2 + ["handled"] * 2

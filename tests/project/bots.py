@@ -23,6 +23,10 @@ def answer(thread, message):
     time.sleep(orders.get("work", 0))
     if "fail" in orders and thread.attempt <= orders["fail"]:
         raise ConnectionError("529")
+    if "trace" in orders:
+        from opentelemetry.trace import get_current_span
+
+        tape.add("trace", get_current_span().get_span_context().trace_id)
     if "orm" in orders:
         with connection.cursor() as cursor:
             cursor.execute("SELECT pg_backend_pid()")

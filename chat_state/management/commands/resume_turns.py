@@ -25,10 +25,7 @@ class Command(ChatStateCommand):
     def handle(
         self, *, channel: list[str] | None, watch: bool, verbosity: int, **options: Any
     ) -> None:
-        if unknown := set(channel or ()) - registry.channels.keys():
-            raise CommandError(f"No bots.py defines the channel {min(unknown)!r}.")
-
-        names = channel or list(registry.channels)
+        names = self.channel_names(channel)
         if watch:
             self._watch(names, verbosity)
 

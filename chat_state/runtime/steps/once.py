@@ -9,6 +9,7 @@ from typing import Any
 from chat_state.exceptions import ChatStateError, InvalidValue
 from chat_state.process.callers import Caller
 from chat_state.process.transactions import open_transactions
+from chat_state.runtime import telemetry
 from chat_state.runtime.lease import Lease
 from chat_state.runtime.steps.log import Record, StepLog, read_step
 from chat_state.runtime.steps.results import Result
@@ -50,7 +51,7 @@ class Once:
             elif atomic:
                 record = await caller.user(self._run_atomically, lease, name, step_id, fn, result)
             else:
-                with self._log.inside(name):
+                with self._log.inside(name), telemetry.step(name):
                     value = await caller.user(fn)
         except BaseException:
             self._taken.discard(name)
@@ -112,7 +113,7 @@ class Once:
             if next(tries) and (stored := lease.contents().steps.get(step_id)):
                 return read_step(stored)
             with self._turns.users_transaction(lease.turn.id) as add_step:
-                with self._log.inside(name):
+                with self._log.inside(name), telemetry.step(name):
                     value = _not_awaitable(name, fn())
                 record = result.keep(value)
                 result.give(record)  # If this raises, the rows go too, and the step can run again.

@@ -4,7 +4,7 @@ from enum import Enum
 from typing import NamedTuple
 
 from chat_state.exceptions import InvalidValue
-from chat_state.runtime import actions, lease, tokens
+from chat_state.runtime import actions, lease, telemetry, tokens
 from chat_state.runtime.events import Action, Click, Event, Message, Outcome
 from chat_state.runtime.payloads import Payload, check_size
 from chat_state.runtime.setup import Setup
@@ -72,6 +72,7 @@ class Admission:
         if setup.identify_user is None:
             self.answers[Ask.USER] = event.actor and f"{event.platform}:{event.actor}"
         self._lease: LeaseTerms | None = None
+        self._trace = telemetry.current_trace()
 
     def admit(
         self, terms: LeaseTerms | None = None, earlier: Snapshot | None = None
@@ -159,7 +160,7 @@ class Admission:
             user_ref=self._scope.user_ref(user_id),
             actor_ref=digest(self._scope.id, event.platform, event.actor or ""),
         )
-        return turn, Payload(cause, user_id).pack()
+        return turn, Payload(cause, user_id, trace=self._trace).pack()
 
     def _enqueue(self, snapshot: Snapshot, arrival: Arrival) -> Ruling:
         rules, head, forced = self._rules, snapshot.head, self.answers.get(Ask.OVERLAP) == "force"

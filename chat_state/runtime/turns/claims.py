@@ -80,7 +80,9 @@ def _decide(setup: Setup, only: str, in_quarantine: bool, snapshot: Snapshot) ->
     counted = transitions.with_death_counted(turn)
     if counted.deaths >= MAX_DEATHS:
         error = LeaseLost(_DIED)
-        announce = partial(wrapper.notify_turn, signals.turn_failed, setup, turn, error=error)
+        payload = payload_of(setup.turns, turn)
+        about = {"error": error, "event": payload and payload.event}
+        announce = partial(wrapper.notify_turn, signals.turn_failed, setup, turn, **about)
         return _ClearedAway(announce), failures.fail(
             setup, snapshot, counted, error, needs_operator=True
         )

@@ -48,6 +48,12 @@ class Fate(NamedTuple):
     details: dict[str, Any] | None = None
     goes_on: bool = True
 
+    def about(self, event: object) -> "Fate":
+        """With the turn's event, if its signal carries that."""
+        if self.signal is not signals.turn_failed:
+            return self
+        return self._replace(details={"error": self.error, "event": event})
+
 
 RELEASED = Fate(transitions.release)
 
@@ -80,7 +86,7 @@ def fate_of(setup: Setup, lease: Lease, error: BaseException | None) -> Fate:
 
 def _failed(setup: Setup, error: BaseException, *, needs_operator: bool) -> Fate:
     fail = partial(failures.fail, setup, error=error, needs_operator=needs_operator)
-    return Fate(fail, error, signals.turn_failed, {"error": error})
+    return Fate(fail, error, signals.turn_failed)
 
 
 class Conclusion:

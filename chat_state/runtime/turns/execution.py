@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 from chat_state import signals
 from chat_state.process.callers import Caller, Stopped
 from chat_state.process.shutdown import shutdown
+from chat_state.runtime import telemetry
 from chat_state.runtime.events import Message, Speaker
 from chat_state.runtime.handlers import Handler
 from chat_state.runtime.lease import Lease
@@ -70,6 +71,7 @@ class Attempt:
         self._setup, self.claim, self.turn = setup, claim, claim.turn
         self._runner = runner
         self._caller: Caller | None = None
+        self._payload: Payload | None = None
         self.has_started = False
         self.lease = Lease(setup.store, setup.rules, claim.turn)
         shutdown.running.add(self)
@@ -96,7 +98,8 @@ class Attempt:
 
     def end(self, error: BaseException | None = None) -> Ending:
         """Commit what follows from the handler's error, or from its having outrun its time."""
-        return self._conclude(fate_of(self._setup, self.lease, error))
+        fate = fate_of(self._setup, self.lease, error)
+        return self._conclude(fate.about(self._payload and self._payload.event))
 
     def release(self) -> None:
         """Give the turn back unfinished, at no cost to it."""
@@ -113,11 +116,12 @@ class Attempt:
 
     async def _handle(self, caller: Caller) -> BaseException | None:
         try:
-            handler, arguments, log = await caller.store(self._begin)
+            handler, thread, subject, log = await caller.store(self._begin)
             try:
-                if hook := self._setup.handlers.hook_for(arguments[1]):
-                    await caller.user(hook, arguments[0])
-                await caller.user(handler, *arguments, leash=self.lease)
+                with telemetry.attempt(self.turn, self._payload.trace if self._payload else ""):
+                    if hook := self._setup.handlers.hook_for(subject):
+                        await caller.user(hook, thread)
+                    await caller.user(handler, thread, subject, leash=self.lease)
             finally:
                 self.lease.stop_clock()
             if log.earlier:
@@ -130,19 +134,19 @@ class Attempt:
             return error
         return None
 
-    def _begin(self) -> tuple[Handler, tuple[Thread, Subject], StepLog]:
+    def _begin(self) -> tuple[Handler, Thread, Subject, StepLog]:
         turn, payload = self.turn, self.claim.payload
         notify_turn(signals.turn_started, self._setup, turn)
         self.lease.call(lambda: note_activity(self._setup, turn.conversation))
         contents = TurnContents(payload, {}) if payload else self.lease.contents()
         merged = self.lease.call(lambda: merged_into(self._setup.turns, turn))
-        stored = with_earlier(Payload.unpack(contents.payload), merged)
+        self._payload = stored = with_earlier(Payload.unpack(contents.payload), merged)
         log, subject = StepLog(self.lease, contents.steps), stored.subject(turn.conversation.key)
         speaker = Speaker(stored.user_id, stored.event.actor, stored.event.platform)
         thread = make_thread(self._setup, turn.conversation, speaker, log, self._on_timer, subject)
         if isinstance(subject, Message):
             record_incoming(thread.transcript, subject, merged)
-        return self._setup.handlers.find(subject), (thread, subject), log
+        return self._setup.handlers.find(subject), thread, subject, log
 
     def _on_timer(self) -> None:
         # Unless turns overlap, no timer can fire before this turn's end, which sees to the wake.

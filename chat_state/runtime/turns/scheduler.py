@@ -7,7 +7,7 @@ from typing import Any
 from django.conf import settings
 
 from chat_state.exceptions import InvalidValue
-from chat_state.runtime import actions, tokens
+from chat_state.runtime import actions, telemetry, tokens
 from chat_state.runtime.events import Action, Click, Speaker, Timer, optional_identifier
 from chat_state.runtime.payloads import Payload
 from chat_state.runtime.setup import Setup
@@ -155,7 +155,7 @@ class Scheduler:
             user_ref=user_ref,
             subject_ref=subject,
         )
-        payload = Payload(cause, user_id).pack()
+        payload = Payload(cause, user_id, trace=telemetry.current_trace()).pack()
         return lambda snapshot: transitions.schedule(snapshot, timer, payload, when(snapshot))
 
     def _commit(

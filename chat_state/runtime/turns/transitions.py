@@ -9,6 +9,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 from chat_state.runtime.config import Rules
+from chat_state.runtime.tokens import redact
 from chat_state.runtime.turns.order import Burst, due_at, upcoming
 from chat_state.stores.changes import change
 from chat_state.stores.ids import digest
@@ -332,7 +333,7 @@ def _with_due_time(snapshot: Snapshot, rules: Rules, writes: Change) -> Change:
 
 
 def _traceback(error: BaseException) -> str:
-    text = "".join(traceback.format_exception(error))
+    text = redact("".join(traceback.format_exception(error)))
     if len(text) > _MAX_ERROR_LENGTH:
         text = f"{text[: _MAX_ERROR_LENGTH // 2]}\n[...]\n{text[-_MAX_ERROR_LENGTH // 2 :]}"
     return text.encode(errors="backslashreplace").decode()

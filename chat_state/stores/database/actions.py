@@ -28,6 +28,11 @@ class Actions(Table, ActionStorage):
         for page in in_pages(self.database, rows.values_list(*ACTION.columns), 100):
             yield from map(ACTION.from_orm, page)
 
+    def containing(self, scope: Scope, text: str) -> Iterator[StoredAction]:
+        rows = Action.objects.filter(scope=scope.id, terms__contains=text)
+        found = rows.values_list(*ACTION.columns)
+        return map(ACTION.from_orm, self.database.run(lambda c: [*found.using(c.alias)], long=True))
+
     @atomic
     def erase(self, using: str, user_ref: str) -> int:
         actions = Action.objects.using(using)

@@ -9,7 +9,7 @@ from typing import Any, TypeVar
 
 from django.db import Error, InterfaceError, OperationalError, connections, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.models import Q, QuerySet
+from django.db.models import Count, Min, Q, QuerySet
 from django.db.models.functions import Coalesce
 
 from chat_state import models
@@ -29,11 +29,13 @@ from chat_state.stores.database.queries import (
     in_pages,
     insert,
 )
-from chat_state.stores.database.rows import HEAD, TURN
+from chat_state.stores.database.rows import HEAD, TURN, seconds
 from chat_state.stores.database.side_connections import side_connections
 from chat_state.stores.database.sweep import due_batches
 from chat_state.stores.records import (
+    AWAITS_SUBSCRIPTION,
     CHANGING_FIELDS,
+    Census,
     Change,
     Conversation,
     Fence,
@@ -199,6 +201,17 @@ class Turns(Table, TurnStorage):
     def by_due_time(self, using: str, conversation: Conversation) -> list[Turn]:
         turns = _rows(Q(conversation_ref=conversation.id, due_at__isnull=False))
         return list(map(TURN.from_orm, turns.using(using).order_by("due_at", "id")))
+
+    @autocommit
+    def census(self, using: str, scope: Scope, now: float) -> Census:
+        turns = models.Turn.objects.using(using).filter(scope=scope.id)
+        waiting = turns.filter(status__in=["waiting", AWAITS_SUBSCRIPTION], position__isnull=False)
+        count, first = waiting.aggregate(Count("pk"), Min("queued_at")).values()
+        running, failed = turns.filter(status="running"), turns.filter(status="failed")
+        dead = running.filter(lease_until__lte=now).values_list("conversation_ref", flat=True)
+        live = running.filter(lease_until__gt=now).count()
+        kept = failed.count() - failed.filter(expires_at__lte=now).count()
+        return Census(count, seconds(first), live, kept, list(dead))
 
     def failed(self, scope: Scope) -> Iterator[Turn]:
         return self._all(Q(scope=scope.id, status="failed"))

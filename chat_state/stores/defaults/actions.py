@@ -61,16 +61,12 @@ class Actions(Journaled, ActionStorage):
                     _save(tx, action._replace(decided_by="", decider_ref=""))
             return len(actions)
 
-    def conversations(self, scope: Scope) -> Iterator[str]:
-        def key(tx: Transaction, action_id: str) -> str | None:
-            action = read_action(tx, action_id)
-            return (
-                action.conversation.key
-                if action and action.conversation.scope == scope.id
-                else None
-            )
+    def containing(self, scope: Scope, text: str) -> Iterator[StoredAction]:
+        actions = found_in(self._journal, _ALL, read_action)
+        return (a for a in actions if a.conversation.scope == scope.id and text in a.terms)
 
-        return found_in(self._journal, _ALL, key)
+    def conversations(self, scope: Scope) -> Iterator[str]:
+        return (action.conversation.key for action in self.containing(scope, ""))
 
     def erase_conversation(self, conversation: Conversation) -> int:
         with self._journal.transaction() as tx:

@@ -75,8 +75,8 @@ def in_batches(
 
 
 def found_in(
-    journal: Journal, name: Name, visit: Callable[[Transaction, str], str | None]
-) -> Iterator[str]:
+    journal: Journal, name: Name, visit: Callable[[Transaction, str], T | None]
+) -> Iterator[T]:
     """The same, for what the visits find."""
     return filter(None, chain.from_iterable(_visits(journal, name, 1000, visit)))
 

@@ -39,6 +39,13 @@ class Actions(OnClient, ActionStorage):
             actions = filter(None, map(to_action, found))
             yield from (action for action in actions if action.expires_at > now)
 
+    def containing(self, scope: Scope, text: str) -> Iterator[StoredAction]:
+        for page in self._client.scan("ZSCAN", "expiring-actions"):
+            found = filter(
+                None, map(to_action, records(self._client.run("action_read", *page[::2])))
+            )
+            yield from (a for a in found if a.conversation.scope == scope.id and text in a.terms)
+
     def erase(self, user_ref: str) -> int:
         return sum(self._client.run_until_done("action_erase", user_ref))
 

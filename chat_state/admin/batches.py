@@ -1,0 +1,98 @@
+"""A retry or discard of many failed turns, which goes on after its request has been answered."""
+
+from collections import Counter
+from concurrent.futures import wait
+from functools import partial
+from itertools import groupby
+from typing import Any, NamedTuple
+
+from django.db.models import Q
+from django.utils.translation import gettext
+
+from chat_state.admin import where
+from chat_state.exceptions import ChatStateError
+from chat_state.models import Turn
+from chat_state.process.callers import run_blocking
+from chat_state.process.testing import in_isolated_test
+from chat_state.process.threads import helper_pool
+from chat_state.runtime.turns import recovery, set_aside
+from chat_state.stores import StateStore
+from chat_state.stores.ids import nonce
+
+MAX_TURNS = 100_000
+"""Their ids are one stored value."""
+# A small batch is over by then, and the next page can show how it ended.
+_PATIENCE = 0.25
+_KEPT_FOR = 7 * 86400
+_IDS_AT_ONCE = 900
+
+
+def _store() -> StateStore:
+    return where.store_of("chat_state")
+
+
+class Batch(NamedTuple):
+    """It is kept in the database, so that any process can say how it is going."""
+
+    operation: str
+    ids: list[str]
+    started_at: float
+
+    @classmethod
+    def find(cls, key: str) -> "Batch | None":
+        """By its key, while it is kept."""
+        stored = (
+            _store().get(f"chat_state:batch:{key}") if key.isalnum() and len(key) < 99 else None
+        )
+        return stored and cls(*stored)
+
+    @classmethod
+    def start(cls, operation: str, rows: list[tuple[str, str, str]]) -> tuple[str, "Batch"]:
+        """``rows`` has each turn's scope, key prefix and id. It returns a key for ``find`` too."""
+        if operation == "retry" and not all(map(where.channel_of, {row[0] for row in rows})):
+            raise ChatStateError(
+                gettext("A turn's channel is no longer in this project. Filter by channel.")
+            )
+        key, batch = nonce(), cls(operation, [row[2] for row in rows], _store().now())
+        _store().set(f"chat_state:batch:{key}", list(batch), _KEPT_FOR)
+        work = [
+            partial(_work, operation, scope, prefix, [row[2] for row in its_own])
+            for (scope, prefix), its_own in groupby(sorted(rows), lambda row: row[:2])
+        ]
+        if in_isolated_test():
+            for each in work:
+                each()
+        else:
+            wait([helper_pool.start(each) for each in work], _PATIENCE)
+        return key, batch
+
+    def progress(self) -> Counter[str]:
+        """How many turns are at each ``set_aside.Progress``."""
+        turns, counts = Turn.objects.using(where.database()), Counter[str]()
+        since: Any = Q(failed_at__gt=self.started_at)
+        for start in range(0, len(self.ids), _IDS_AT_ONCE):
+            rows = turns.filter(pk__in=self.ids[start : start + _IDS_AT_ONCE])
+            found = Counter(rows.values_list("status", "failures", since))
+            for (status, failures, is_new), count in found.items():
+                counts[set_aside.progress(status, failures, has_failed_since=is_new)] += count
+        return +(counts + Counter(ended=len(self.ids) - counts.total()))
+
+    def report(self, progress: Counter[str]) -> list[tuple[str, int]]:
+        """The same in words."""
+        is_retry = self.operation == "retry"
+        words = {
+            "ended": gettext("finished") if is_retry else gettext("discarded"),
+            "failed again": gettext("failed again"),
+            "put off": gettext("raised again, and waiting for another attempt"),
+            "under way": gettext("queued or running"),
+            "untouched": gettext("not reached yet"),
+        }
+        return [(label, progress[name]) for name, label in words.items() if progress[name]]
+
+
+def _work(operation: str, scope: str, prefix: str, ids: list[str]) -> None:
+    turns = where.store_of(prefix).storage.turns
+    change = set_aside.requeue if operation == "retry" else set_aside.remove
+    changed = change(turns, turns.find(ids))
+    if channel := where.channel_of(scope):
+        run_blocking(partial(recovery.proceed_all, channel.setup, conversations=list(changed)))

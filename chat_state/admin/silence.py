@@ -1,0 +1,92 @@
+"""Every reason for which a conversation may get no answer."""
+
+from collections.abc import Iterator
+from typing import Any, NamedTuple
+
+from django.utils.translation import gettext, ngettext
+
+from chat_state.admin import display
+from chat_state.admin.turns import is_put_off
+from chat_state.exceptions import InvalidState
+from chat_state.runtime.channel import Channel
+from chat_state.runtime.events import Message
+from chat_state.runtime.status import is_resumed
+
+Reason = tuple[str, str]
+"""A sentence, and its tone."""
+
+
+class Facts(NamedTuple):
+    """What is stored for one conversation. The turns are rows with the store's time in ``now``."""
+
+    channel: Channel | None
+    queue: list[Any]
+    waiting: int
+    timers: list[Any]
+    failed: int
+    open_actions: int
+    subscribed: bool
+    state: str | None
+
+
+def reasons(facts: Facts) -> list[Reason]:
+    """The worst first. With none, that all is well."""
+    found = [*_of_channel(facts), *_of_queue(facts), *_of_the_rest(facts)]
+    found.sort(key=lambda reason: ("error", "warning", "info").index(reason[1]))
+    return found or [(gettext("It is subscribed, and nothing is waiting."), "success")]
+
+
+def _of_channel(facts: Facts) -> Iterator[Reason]:
+    if (channel := facts.channel) is None:
+        yield gettext("Its channel is no longer in this project, so nothing answers."), "error"
+        return
+    rules, takes = channel.config.rules, channel.setup.handlers.takes
+    if not takes(Message(id="?", conversation="?", is_mention=True)):
+        yield gettext("Its channel has no handler for messages."), "error"
+    elif facts.subscribed and not takes(Message(id="?", conversation="?")):
+        yield gettext("Its channel has no on_message, so only mentions are answered."), "warning"
+    if facts.waiting >= rules.max_pending:
+        yield gettext("Its queue is full, so new messages are refused."), "error"
+    if facts.queue and rules.mode == "drop":
+        yield gettext("New messages are dropped while a turn is unfinished."), "warning"
+    if (facts.queue or facts.timers) and not is_resumed(channel.store):
+        yield gettext("Nothing is resuming turns, so those that are due may not run."), "warning"
+    try:
+        rules.state.load(facts.state)
+    except InvalidState:
+        yield gettext("Its state does not fit the channel's type, so reading it fails."), "error"
+
+
+def _of_queue(facts: Facts) -> Iterator[Reason]:
+    running = [turn for turn in facts.queue if turn.status == "running"]
+    if any(turn.lease_until <= turn.now for turn in running):
+        yield gettext("The worker of a turn is gone. The turn waits to be resumed."), "error"
+    if live := [turn for turn in running if turn.lease_until > turn.now]:
+        spent = display.between(min(turn.started_at for turn in live), live[0].now)
+        said = gettext("A turn is running, and has been for %s.") % spent
+        behind = ngettext("%d waits behind it.", "%d wait behind it.", facts.waiting)
+        yield (f"{said} {behind % facts.waiting}", "warning") if facts.waiting else (said, "info")
+    if later := next(filter(is_put_off, facts.queue), None):
+        left = display.between(later.now, later.ready_at)
+        if later.attempt:
+            yield gettext("A turn raised, and its next attempt is in %s.") % left, "warning"
+        elif not running:
+            yield gettext("A burst is being gathered, for %s more.") % left, "info"
+    if facts.queue and not running and not is_put_off(facts.queue[0]):
+        yield gettext("Turns are waiting, and no worker has taken them yet."), "warning"
+
+
+def _of_the_rest(facts: Facts) -> Iterator[Reason]:
+    if count := facts.failed:
+        said = ngettext(
+            "A turn failed, and has not been retried or discarded.",
+            "%(count)d turns failed, and have not been retried or discarded.",
+            count,
+        )
+        yield said % {"count": count}, "error"
+    if not facts.subscribed:
+        yield gettext("It is not subscribed, so only mentions are answered."), "warning"
+    if any(timer.ready_at <= timer.now for timer in facts.timers):
+        yield gettext("A timer is due, and has not fired yet."), "warning"
+    if facts.open_actions:
+        yield gettext("Buttons are open, so the bot may be waiting for a click."), "info"

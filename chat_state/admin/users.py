@@ -1,0 +1,146 @@
+"""One page for each user: their conversations and history, export and erasure."""
+
+from collections import Counter
+from typing import Any
+
+from django.contrib import messages
+from django.db.models import Max, Q
+from django.http import (
+    Http404,
+    HttpRequest,
+    HttpResponse,
+    HttpResponseRedirect,
+    StreamingHttpResponse,
+)
+from django.http.response import HttpResponseBase
+from django.urls import URLPattern
+from django.utils.html import format_html, format_html_join
+from django.utils.translation import gettext
+from django.views.decorators.http import require_POST
+
+from chat_state import models
+from chat_state.admin import display, entries, history, where
+from chat_state.admin.base import ReadOnlyAdmin
+from chat_state.admin.operations import audit
+from chat_state.runtime.user_data import UserData, stream_export
+from chat_state.stores.arguments import MAX_KEY_LENGTH
+
+_CONVERSATIONS_SHOWN, _CONVERSATIONS_NAMED = 100, 10
+
+
+def _user(request: HttpRequest) -> str:
+    user_id = request.GET.get("user", "")
+    if not 0 < len(user_id) <= MAX_KEY_LENGTH:
+        raise Http404(gettext("No user was named."))
+    return user_id
+
+
+def _by_channel(request: HttpRequest) -> list[UserData]:
+    """Every channel of the project, on any store, and removed ones that left entries here."""
+    current = where.channels_here() + where.channels_elsewhere()
+    removed = entries.scopes(request).items()
+    return [UserData.in_channel(channel.setup, _user(request)) for channel in current] + [
+        UserData.left_by(where.store_of(prefix), scope.channel, _user(request))
+        for scope, prefix in removed
+        if where.channel_of(scope.id) is None
+    ]
+
+
+def _rows_of(request: HttpRequest, user_id: str) -> list[Any]:
+    """Their entries, turns and actions."""
+    scopes = {*entries.scopes(request), *(channel.scope for channel in where.channels_here())}
+    refs = [scope.user_ref(user_id) for scope in scopes]
+    conditions: dict[Any, Q] = {
+        models.TranscriptEntry: Q(user_ref__in=refs),
+        models.Turn: Q(user_ref__in=refs) | Q(subject_ref__in=refs),
+        models.Action: Q(user_ref__in=refs) | Q(decider_ref__in=refs),
+    }
+    return [model.objects.using(where.database()).filter(q) for model, q in conditions.items()]
+
+
+class UsersAdmin(ReadOnlyAdmin):
+    """The part of the transcripts' page that is about one user."""
+
+    def get_urls(self) -> list[URLPattern]:
+        return [
+            self.route("chat", self._show),
+            self.route("export", require_POST(self._export), "export_user"),
+            self.route("erase", self._erase, "erase_user"),
+            *super().get_urls(),
+        ]
+
+    def _conversations(self, request: HttpRequest, user_id: str) -> list[str]:
+        names = {}
+        for rows in _rows_of(request, user_id):
+            newest = rows.values("conversation_ref").annotate(last=Max("pk")).order_by("-last")
+            ids = [group["last"] for group in newest[:_CONVERSATIONS_SHOWN]]
+            named = rows.filter(pk__in=ids).order_by("-pk")
+            for ref, key, channel in named.values_list(
+                "conversation_ref", "conversation", "channel"
+            ):
+                link = display.conversation_link(self.admin_site.name, ref, key)
+                names[ref] = format_html("{} ({})", link, display.text(channel))
+        return list(names.values())
+
+    def _show(self, request: HttpRequest) -> HttpResponse:
+        user_id = _user(request)
+        conversations = self._conversations(request, user_id)
+        meant = [
+            other
+            for other in ([] if conversations else entries.ids_meant_by(user_id))
+            if any(rows.exists() for rows in _rows_of(request, other))
+        ]
+        if len(meant) == 1 and not where.channels_elsewhere():
+            return HttpResponseRedirect(self.url("chat", user=meant[0]))
+        said = self.get_queryset(request).filter(entries.of_user(request, user_id))
+        return self.page(
+            request,
+            "user",
+            title=gettext("User"),
+            user_id=display.text(user_id, 400),
+            meant=[display.user_link(self.admin_site, request, other) for other in meant],
+            conversations=conversations,
+            history=history.as_chat(self.admin_site, request, said),
+            export=self.may(request, "export_user") and self.url("export", user=user_id),
+            erase=self.may(request, "erase_user") and self.url("erase", user=user_id),
+        )
+
+    def _export(self, request: HttpRequest) -> HttpResponseBase:
+        pieces = stream_export(_user(request), _by_channel(request))
+        what = gettext("Export: a user's chat data")
+        audit(request, models.TranscriptEntry, None, what, gettext("Export"))
+        headers = {"Content-Disposition": 'attachment; filename="chat-user.json"'}
+        return StreamingHttpResponse(pieces, content_type="application/json", headers=headers)
+
+    def _erase(self, request: HttpRequest) -> HttpResponse:
+        user_id = _user(request)
+        conversations = self._conversations(request, user_id)
+        left = gettext(
+            "It leaves the state, subscription and key of their conversations, which may hold "
+            "their id, and what others said there. Erase a conversation on its own page."
+        )
+        if request.method != "POST":
+            return self.page(
+                request,
+                "confirm",
+                title=gettext("Erase"),
+                subject=display.text(user_id, 400),
+                warning=gettext(
+                    "This user's transcripts, stored turns and actions are deleted for good, in "
+                    "every channel, and they can no longer click other people's buttons."
+                )
+                + f" {left}",
+                lines=conversations,
+                action=self.url("erase", user=user_id),
+                back=self.url("chat", user=user_id),
+            )
+        counts = Counter({"transcripts": 0, "turns": 0, "actions": 0})
+        for data in _by_channel(request):
+            counts.update(data.erase())
+        done = gettext("Erased. Entries: %(transcripts)d, turns: %(turns)d, actions: %(actions)d.")
+        what = gettext("Erase: a user's chat data")
+        audit(request, models.TranscriptEntry, None, what, done % counts)
+        self.message_user(request, done % counts)
+        named = format_html_join(", ", "{}", zip(conversations[:_CONVERSATIONS_NAMED]))
+        self.message_user(request, format_html("{} {}", left, named), messages.WARNING)
+        return HttpResponseRedirect(self.url("changelist"))
