@@ -20,7 +20,7 @@ $(VENV)/.test: $(VENV)/.demo
 	@touch $@
 
 $(VENV)/.dev: $(VENV)/.test
-	$(PIP) --group lint --group browser
+	$(PIP) --group lint --group browser --group rivals
 	@touch $@
 
 # The example project, on SQLite. A model, Slack and Celery need their extras.
@@ -34,8 +34,16 @@ demo: $(VENV)/$(if $(AGENT_MODEL)$(SLACK_BOT_TOKEN)$(CELERY_BROKER_URL)$(REDIS_U
 stack: $(VENV)/.test
 	@BIN=$(BIN) PORT=$(PORT) exec bash example_project/stack.sh
 
+# The tests mostly wait, so they run in several processes, each with servers of its own.
+JOBS ?= $(if $(ARGS)$(TEST_POSTGRES_URL)$(TEST_MARIADB_URL),1,3)
+SHARDS = $(addprefix shard-,$(shell seq $(JOBS)))
+.PHONY: $(SHARDS)
+
 test: $(VENV)/.test
-	$(BIN)/python -m pytest -q -rsfE $(ARGS)
+	@$(MAKE) --no-print-directory --keep-going --jobs $(JOBS) $(SHARDS)
+
+$(SHARDS): shard-%:
+	$(BIN)/python -m pytest -q -rsfE -p no:cacheprovider --shard $*/$(JOBS) $(ARGS)
 
 dev: $(VENV)/.dev
 
@@ -51,4 +59,5 @@ chaos: $(VENV)/.test
 
 bench: $(VENV)/.test
 	@$(BIN)/python -c 'import sys; sys.version_info < (3, 12) and sys.exit("chat-sdk needs Python 3.12: make bench PYTHON=python3.12 VENV=.venv-bench")'
+	$(PIP) --group rivals
 	$(BIN)/python -m benchmarks $(ARGS)

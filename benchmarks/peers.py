@@ -106,6 +106,5 @@ def run() -> None:
         for label, name in (("Store turn", "store turn"), ("Whole dispatch", DISPATCH))
         for setup, _, _ in SETUPS[::2]
     }
-    Path("build").mkdir(exist_ok=True)
-    Path("build/benchmark.svg").write_text(chart.draw(groups))
-    print("\nThe chart is in build/benchmark.svg.")
+    Path("benchmark.svg").write_text(chart.draw(groups))
+    print("\nThe chart is in benchmark.svg.")

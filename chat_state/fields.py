@@ -23,6 +23,8 @@ _ESCAPED = re.compile("\ufdd0([0-9a-f]{4})")
 
 def escape(text: str) -> str:
     """Spell out NUL and lone surrogates, which databases and their drivers refuse."""
+    if text.isascii() and "\0" not in text:
+        return text
     return _UNSTORABLE.sub(lambda found: f"\ufdd0{ord(found[0]):04x}", text)
 
 

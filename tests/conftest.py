@@ -25,6 +25,16 @@ from tests.support.sites import need
 cleanup = ExitStack()
 
 
+def pytest_addoption(parser):
+    parser.addoption("--shard", default="1/1", help="K/N runs every Nth test, from the Kth")
+
+
+@pytest.hookimpl(trylast=True)
+def pytest_collection_modifyitems(config, items):
+    first, step = map(int, config.getoption("shard").split("/"))
+    items[:] = items[first - 1 :: step]
+
+
 def pytest_configure(config):
     config.addinivalue_line("markers", "backends(*names): the stores to run on, instead of all")
     config.addinivalue_line(

@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any, ParamSpec, TypeVar
 
@@ -37,8 +38,24 @@ def offload_user_code(fn: Callable[..., T], /, *args: Any) -> asyncio.Future[T]:
 
 
 def _in_pool(pool: Pool, call: Callable[[], T]) -> asyncio.Future[T]:
-    context = contextvars.copy_context()
-    return asyncio.wrap_future(pool.submit(lambda: context.run(call)))
+    """As ``wrap_future`` of ``submit``, at half the cost."""
+    loop, context = asyncio.get_running_loop(), contextvars.copy_context()
+    future: asyncio.Future[T] = loop.create_future()
+
+    def settle(result: T, error: BaseException | None) -> None:
+        if isinstance(error, StopIteration):  # No future takes that.
+            error = RuntimeError("The call raised StopIteration.").with_traceback(
+                error.__traceback__
+            )
+        if not future.done():
+            future.set_exception(error) if error else future.set_result(result)
+
+    def finish(result: T, error: BaseException | None) -> None:
+        with suppress(RuntimeError):  # The loop has closed, so nobody waits.
+            loop.call_soon_threadsafe(settle, result, error)
+
+    pool.put(lambda: future.cancelled() or context.run(call), finish)
+    return future
 
 
 def _in_transaction(call: Callable[[], T]) -> asyncio.Future[T] | None:

@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterator
 from concurrent.futures import Future
 from contextlib import contextmanager
 from contextvars import Context
+from queue import Empty, SimpleQueue
 from time import monotonic
 from typing import Any, TypeVar
 from weakref import WeakSet
@@ -19,6 +20,8 @@ from chat_state.exceptions import StoreUnavailable
 from chat_state.process.heartbeat import heartbeat
 
 T = TypeVar("T")
+Finish = Callable[[Any, BaseException | None], object]
+Job = tuple[Callable[[], Any], Finish]
 logger = logging.getLogger("chat_state")
 
 # A store call that takes this long is waiting for something other than the processor.
@@ -64,22 +67,25 @@ class Slots:
     """Bounds the calls that hold a connection. Renewals pass: their small pools bound them."""
 
     def __init__(self, count: int) -> None:
-        self._count, self._free = count, threading.Semaphore(count)
+        # A queue, since a semaphore is written in Python, and costs ten times as much.
+        self._count, self._free = count, SimpleQueue[None]()
+        for _ in range(count):
+            self._free.put(None)
 
-    @contextmanager
-    def take(self, timeout: float) -> Iterator[None]:
-        """Hold one for a block."""
-        if _thread.renews:
-            yield
-            return
-        if not self._free.acquire(timeout=timeout):
+    def acquire(self, timeout: float) -> None:
+        """Hold one, until the same thread calls ``release``."""
+        try:
+            if not _thread.renews:
+                self._free.get(timeout=timeout)
+        except Empty:
             raise StoreUnavailable(
                 f"All {self._count} of our connections to the store stayed busy for {timeout:g} s."
-            )
-        try:
-            yield
-        finally:
-            self._free.release()
+            ) from None
+
+    def release(self) -> None:
+        """Let the next caller have it."""
+        if not _thread.renews:
+            self._free.put(None)
 
 
 class Pool:
@@ -91,8 +97,10 @@ class Pool:
         _pools.add(self)
 
     def _reset(self) -> None:
-        self._changed = threading.Condition()
-        self._queue: deque[tuple[Future[Any], Callable[[], Any]]] = deque()
+        self._mutex = threading.Lock()
+        self._queue: deque[Job] = deque()
+        self._sleepers: list[threading.Lock] = []
+        """A held lock for each idle thread. The last to fall asleep is woken first."""
         self._threads = 0
         self._busy_since: dict[int, float] = {}
 
@@ -110,15 +118,26 @@ class Pool:
     def submit(self, call: Callable[[], T]) -> Future[T]:
         """Run ``call`` in an empty context."""
         future: Future[T] = Future()
-        with self._changed:
-            self._queue.append((future, call))
-            if self.load <= self._threads:
-                self._changed.notify()
+
+        def finish(result: T, error: BaseException | None) -> None:
+            if not future.cancelled():
+                future.set_exception(error) if error else future.set_result(result)
+
+        self.put(lambda: future.set_running_or_notify_cancel() and Context().run(call), finish)
+        return future
+
+    def put(self, call: Callable[[], Any], finish: Finish) -> None:
+        """Run ``call``, and give ``finish`` its result or its error, with no future between."""
+        with self._mutex:
+            self._queue.append((call, finish))
+            if self._sleepers:
+                self._sleepers.pop().release()
+            elif self.load <= self._threads:
+                pass  # A thread is on its way to the queue.
             elif self._threads < min(self._usual or self.limit, self.limit):
                 self._add_thread()
             elif self._threads < self.limit:
                 heartbeat.after(_STUCK_AFTER, self._relieve)
-        return future
 
     def start(self, call: Callable[[], T]) -> Future[T]:
         """As ``submit``, for a call that nobody need wait for. Its error is logged."""
@@ -127,7 +146,7 @@ class Pool:
         return future
 
     def _relieve(self) -> None:
-        with self._changed:
+        with self._mutex:
             if self.load > self._threads and self._threads < self.limit:
                 if max(self._busy_since.values(), default=0) < monotonic() - _STUCK_AFTER:
                     self._add_thread()
@@ -139,28 +158,39 @@ class Pool:
 
     def _work(self) -> None:
         _thread.ours, _thread.renews = True, self._renews
-        while self._run_next():
-            pass
+        while job := self._next_job():
+            self._run(*job)
+            del job  # An idle thread must keep nothing alive.
         connections.close_all()
 
-    def _run_next(self) -> bool:
-        with self._changed:
-            if not self._changed.wait_for(lambda: self._queue, _IDLE_LIFE):
-                self._threads -= 1
-                return False
-            future, call = self._queue.popleft()
-            self._busy_since[threading.get_ident()] = monotonic()
-        wanted, result, error = future.set_running_or_notify_cancel(), None, None
+    def _next_job(self) -> Job | None:
+        """None once there has been none for a while, which ends the thread."""
+        alarm = threading.Lock()
+        while True:
+            with self._mutex:
+                is_tired = alarm in self._sleepers
+                if is_tired:
+                    self._sleepers.remove(alarm)
+                if self._queue:
+                    self._busy_since[threading.get_ident()] = monotonic()
+                    return self._queue.popleft()
+                if is_tired:
+                    self._threads -= 1
+                    return None
+                alarm.acquire(blocking=False)
+                self._sleepers.append(alarm)
+            alarm.acquire(timeout=_IDLE_LIFE)
+
+    def _run(self, call: Callable[[], Any], finish: Finish) -> None:
+        result, error = None, None
         try:
-            result = Context().run(call) if wanted else None
+            result = call()
         except BaseException as raised:
             error = raised
         # Before the waiter wakes, or its next call would find this thread busy and start another.
-        with self._changed:
+        with self._mutex:
             del self._busy_since[threading.get_ident()]
-        if wanted:
-            future.set_exception(error) if error else future.set_result(result)
-        return True
+        finish(result, error)
 
 
 def _log_error(future: Future[Any]) -> None:

@@ -24,6 +24,8 @@ PATIENCE = 5.0
 # An async handler is timed out by its own caller, which then goes on with the conversation on
 # the same event loop. The heartbeat steps in this much later, for handlers that block.
 _GRACE = 0.25
+# A write that passed the fence this lately says as much as a check, which takes about as long.
+_JUST_NOW = 0.005
 
 
 # By owner, so that a turn which is ended in this process hears of it at once.
@@ -59,6 +61,7 @@ class Lease:
         """Whether the store has failed us since the last renewal."""
         self._turns, self._timeout = store.storage.turns, rules.turn_timeout
         self._deadline = math.inf
+        self._confirmed_at = -math.inf
         self._unsaved: list[Step] = []
         self._keeper = Keeper.of(store) if self.length == rules.lock_ttl else None
         _held[turn.owner] = self
@@ -128,7 +131,10 @@ class Lease:
         try:
             if self.time_left() <= 0:
                 raise self.timeout_error()
-            return operation(self.fence._replace(step=step) if step else self.fence)
+            asked_at = monotonic()
+            result = operation(self.fence._replace(step=step) if step else self.fence)
+            self._confirmed_at = asked_at if step and result is not False else self._confirmed_at
+            return result
         except LeaseLost:
             self.refused = True
             self.mark_lost()
@@ -141,9 +147,15 @@ class Lease:
         except StepRecorded:
             return True
 
-    def renew(self) -> None:
-        """Extend the lease now, or raise ``LeaseLost``."""
-        self.write(self._extend)
+    def confirm(self) -> None:
+        """Raise ``LeaseLost`` unless the lease is live, and renew one that is half gone."""
+
+        def check(fence: Fence) -> None:
+            if self._turns.time_left([fence]).get(fence, 0) < self.length / 2:
+                self._extend(fence)
+
+        if self.stop.done() or monotonic() - self._confirmed_at > _JUST_NOW:
+            self.write(check)
 
     def record(self, step: Step) -> None:
         """Record an effect that has happened. If the store is away, ``save_records`` will."""

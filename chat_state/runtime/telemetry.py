@@ -44,6 +44,11 @@ if _IS_ON:
         _counters[signal].add(1, {"chat_state.channel": sender.name, **_type_of(error)})
 
 
+def _is_tracing() -> bool:
+    """The API often comes with another package. With no provider, spans would only cost time."""
+    return _IS_ON and not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
+
+
 def current_trace() -> str:
     """The current span as a W3C ``traceparent``, or nothing."""
     carrier: dict[str, str] = {}
@@ -61,11 +66,14 @@ def attempt(turn: Turn, parent: str) -> Iterator[None]:
     about = {"chat_state.channel": turn.conversation.channel, "chat_state.kind": turn.kind}
     if turn.attempt == 1 and turn.started_at:
         _wait.record(max(0, turn.started_at - turn.queued_at), about)
-    context = _propagator.extract({"traceparent": parent}, Context())
     own = {"chat_state.turn_id": turn.id, "chat_state.attempt": turn.attempt}
     started_at = monotonic()
     try:
-        with _span("chat_state.attempt", about | own, context):
+        if parent or _is_tracing():
+            context = _propagator.extract({"traceparent": parent}, Context())
+            with _span("chat_state.attempt", about | own, context):
+                yield
+        else:
             yield
     finally:
         _duration.record(monotonic() - started_at, about)
@@ -74,7 +82,7 @@ def attempt(turn: Turn, parent: str) -> Iterator[None]:
 @contextmanager
 def step(name: str) -> Iterator[None]:
     """Around the function of a ``once`` step."""
-    if not _IS_ON:
+    if not _is_tracing():
         yield
         return
     with _span("chat_state.step", {"chat_state.step": redact(name)}, None):

@@ -10,6 +10,7 @@ from django.core.exceptions import ImproperlyConfigured
 from chat_state.exceptions import InvalidValue, StateConflict
 from chat_state.process.callers import Caller, run_blocking, run_on_loop
 from chat_state.process.offload import offload
+from chat_state.runtime import claimed_state
 from chat_state.runtime.actions import Allowed, Terms, check_allowed, check_choices
 from chat_state.runtime.config import StateT
 from chat_state.runtime.events import Action, Speaker
@@ -55,12 +56,17 @@ class Schedules(Protocol):
 def _state_of(setup: Setup, conversation: Conversation, log: StepLog) -> Replay:
     threads = setup.store.storage.threads
 
+    def load() -> str | None:
+        known = log.claimed_state
+        return known.text if known and known.is_current() else threads.state(conversation)
+
     def save(fence: Fence | None, text: str | None, seen: str | None) -> bool:
+        claimed_state.forget(conversation.id)
         if fence is None:
             note_activity(setup, conversation)
         return threads.save_state(fence, conversation, text, seen)
 
-    return Replay(log, "state", partial(threads.state, conversation), save)
+    return Replay(log, "state", load, save)
 
 
 def _subscription_of(setup: Setup, conversation: Conversation, log: StepLog) -> Replay:
@@ -102,8 +108,8 @@ class Thread(Generic[StateT]):
         store = setup.store
         self.transcript = ThreadTranscript(setup, log, conversation, speaker)
         self._setup, self._store, self._speaker = setup, store, speaker
-        self._state = _state_of(setup, conversation, log)
         self._subscription = _subscription_of(setup, conversation, log)
+        self._state = _state_of(setup, conversation, log)
         self._lease, self._scheduler = log.lease, scheduler
         self._log, self._subject, self._once = log, subject, Once(log, store)
         self._minter = Minter(log, setup, conversation, speaker.user_id)
@@ -138,7 +144,10 @@ class Thread(Generic[StateT]):
 
     def state(self) -> StateT | None:
         """The conversation's state, as the channel's type, or None."""
-        return cast("StateT | None", self._setup.rules.state.load(self._state.read()))
+        return self._typed(self._state.read())
+
+    def _typed(self, text: str | None) -> StateT | None:
+        return cast("StateT | None", self._setup.rules.state.load(text))
 
     def set_state(self, value: StateT | None) -> None:
         """Replace the whole state. None clears it."""
@@ -159,12 +168,12 @@ class Thread(Generic[StateT]):
         kind = self._setup.rules.state
         call, earlier = self._state.begin_update()
         if earlier:
-            return cast("StateT | None", kind.load(earlier["value"]))
+            return self._typed(earlier["value"])
         while True:
             before = await caller.store(self._state.present)
             after = kind.dump_over(before, await caller.user(fn, kind.load(before)))
             if await caller.store(self._state.update, call, before, after):
-                return cast("StateT | None", kind.load(after))
+                return self._typed(after)
 
     # Steps and actions
 
@@ -261,6 +270,8 @@ class Thread(Generic[StateT]):
 
     async def astate(self) -> StateT | None:
         """The async twin of ``state``."""
+        if (known := self._log.claimed_state) and known.is_current():
+            return self._typed(self._state.read(lambda: known.text))
         return await offload(self._store, self.state)
 
     async def aset_state(self, value: StateT | None) -> None:

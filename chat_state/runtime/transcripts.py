@@ -1,7 +1,7 @@
 """A user's history in a channel, and the part of it that a thread sees."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 from itertools import islice
@@ -13,18 +13,26 @@ from chat_state.exceptions import InvalidValue
 from chat_state.process.offload import offload
 from chat_state.runtime.events import Message, Speaker, check_text, identifier, label
 from chat_state.runtime.setup import Setup
-from chat_state.runtime.steps.entries import TurnEntries
-from chat_state.runtime.steps.log import StepLog
+from chat_state.runtime.steps.entries import TurnEntries, first_entry_id
+from chat_state.runtime.steps.log import StepLog, make_step
 from chat_state.stores import StateStore
 from chat_state.stores.arguments import check_count, optional_count
 from chat_state.stores.codec import decode, encode
-from chat_state.stores.records import Conversation, Entry, EntryQuery, Fence, TurnContents
+from chat_state.stores.records import (
+    Append,
+    Conversation,
+    Entry,
+    EntryQuery,
+    Fence,
+    Turn,
+    TurnContents,
+)
 
 # Small enough that a page of the largest entries still fits in memory.
 _PAGE = 200
 
 
-@dataclass(frozen=True, slots=True)
+@dataclass(frozen=True)
 class TranscriptEntry:
     """One line of a user's history."""
 
@@ -41,17 +49,24 @@ class TranscriptEntry:
 
 
 Entries = list[TranscriptEntry]
-_FIELDS = fields(TranscriptEntry)
 
 
 def public(entry: Entry) -> TranscriptEntry:
     """A stored entry as users see it."""
-    shown = {field.name: getattr(entry, field.name) for field in _FIELDS}
-    shown["conversation"] = entry.conversation.key
-    shown["created_at"] = datetime.fromtimestamp(entry.created_at, UTC)
-    shown["data"] = decode(entry.data) if entry.data else None
-    shown["actor"], shown["turn_id"] = entry.actor or None, entry.turn_id or None
-    return TranscriptEntry(**shown)
+    shown = object.__new__(TranscriptEntry)  # A frozen class's own __init__ takes thrice as long.
+    fields = {
+        "role": entry.role,
+        "text": entry.text,
+        "platform": entry.platform,
+        "conversation": entry.conversation.key,
+        "user_id": entry.user_id,
+        "created_at": datetime.fromtimestamp(entry.created_at, UTC),
+        "actor": entry.actor or None,
+        "turn_id": entry.turn_id or None,
+        "data": decode(entry.data) if entry.data else None,
+    }
+    object.__setattr__(shown, "__dict__", fields)
+    return shown
 
 
 def read(store: StateStore, query: EntryQuery, page_size: int = _PAGE) -> Iterator[Entry]:
@@ -70,20 +85,37 @@ def _oldest_first(newest_first: Iterable[Entry], limit: int | None) -> Entries:
 
 
 def _entry(
-    setup: Setup,
-    conversation: Conversation,
-    user_id: str,
-    text: str,
-    role: str,
-    platform: str,
-    data: Any,
+    setup: Setup, conversation: Conversation, speaker: Speaker, text: str, role: str, data: Any
 ) -> Entry:
+    user_id, actor, platform = speaker.user_id or "", speaker.actor or "", speaker.platform
     encode(text := check_text(text))
     packed = "" if data is None else encode(data)
     role, platform = label(role, "role"), label(platform, "platform")
-    return Entry(
-        conversation, user_id, setup.scope.user_ref(user_id), role, platform, text, data=packed
+    user_ref = setup.scope.user_ref(user_id)
+    return Entry(conversation, user_id, user_ref, role, platform, text, actor=actor, data=packed)
+
+
+def _entry_of(
+    setup: Setup, conversation: Conversation, speaker: Speaker, text: str, role: str, data: Any
+) -> Entry | None:
+    if speaker.user_id is None or not setup.rules.keeps_transcripts:
+        return None
+    speaker = speaker if speaker.platform else speaker._replace(platform="web")
+    return _entry(setup, conversation, speaker, text, role, data)
+
+
+def with_the_claim(
+    setup: Setup, turn: Turn, user_id: str | None, message: Message
+) -> Append | None:
+    """What ``record_incoming`` would append first, for a store that does so with the claim."""
+    speaker, step_id = Speaker(user_id, message.actor, message.platform), first_entry_id(turn.id)
+    entry = message.text.strip() and _entry_of(
+        setup, turn.conversation, speaker, message.text, "user", None
     )
+    if not entry:
+        return None
+    entry, rules = entry._replace(turn_id=turn.id, step_id=step_id), setup.rules
+    return Append(entry, make_step(step_id, "entry", ()), rules.retention, rules.max_per_user)
 
 
 def _add(setup: Setup, fence: Fence | None, entry: Entry) -> None:
@@ -118,10 +150,8 @@ class Transcripts:
                 "Give it StoreConfig(transcripts=TranscriptsConfig())."
             )
         where = self._setup.scope.conversation(identifier(conversation, "conversation"))
-        entry = _entry(
-            self._setup, where, identifier(user_id, "user_id"), text, role, platform, data
-        )
-        _add(self._setup, None, entry)
+        speaker = Speaker(identifier(user_id, "user_id"), None, platform)
+        _add(self._setup, None, _entry(self._setup, where, speaker, text, role, data))
 
     def list(
         self,
@@ -230,13 +260,7 @@ class ThreadTranscript:
             self._own.append_merged(entry, self._add, turn_id, its_steps)
 
     def _entry(self, text: str, role: str, data: Any) -> Entry | None:
-        user_id, actor, platform = self._speaker
-        if user_id is None or not self._setup.rules.keeps_transcripts:
-            return None
-        entry = _entry(
-            self._setup, self._conversation, user_id, text, role, platform or "web", data
-        )
-        return entry._replace(actor=actor or "")
+        return _entry_of(self._setup, self._conversation, self._speaker, text, role, data)
 
     def last(
         self, n: int, across_conversations: bool = False, *, everyone: bool = False
@@ -259,7 +283,8 @@ class ThreadTranscript:
     def _last(self, query: EntryQuery, limit: int) -> Entries:
         hidden = self._own.abandoned
         found = read(self._setup.store, query, min(limit + len(hidden), _PAGE))
-        return _oldest_first((entry for entry in found if entry.step_id not in hidden), limit)
+        shown = (entry for entry in found if entry.step_id not in hidden) if hidden else found
+        return _oldest_first(shown, limit)
 
     async def aappend(self, text: str, role: str = "assistant", *, data: Any = None) -> None:
         """The async twin of ``append``."""
@@ -275,14 +300,20 @@ class ThreadTranscript:
 
 
 def record_incoming(
-    transcript: ThreadTranscript, message: Message, merged: Mapping[str, TurnContents]
+    transcript: ThreadTranscript,
+    message: Message,
+    merged: Mapping[str, TurnContents],
+    *,
+    is_done: bool,
 ) -> None:
     """Append those of a turn's messages that have text.
 
-    ``merged`` has the stored turns of those in ``message.earlier``.
+    ``merged`` has the stored turns of those in ``message.earlier``. ``is_done``: the claim did it.
     """
     for (turn_id, contents), earlier in zip(merged.items(), message.earlier, strict=False):
         if earlier.text.strip():
             transcript._append_merged(earlier.text, turn_id, contents.steps)
-    if message.text.strip():
+    if is_done:
+        transcript._own.skip_first()
+    elif message.text.strip():
         transcript.append(message.text, role="user")

@@ -18,21 +18,20 @@ def change(
 
     ``finish`` and ``forget`` both remove turns. Only a forgotten turn's event is new again.
     """
-    added, updated = tuple(turn for turn, _ in add), tuple(new for _, new in update)
+    added, updated = tuple([turn for turn, _ in add]), tuple([new for _, new in update])
     removed = (*finish, *forget)
-    arriving, departing = (*added, *updated), (*removed, *(old for old, _ in update))
-    entering, leaving = (
-        [t for t in turns if t.position is not None] for turns in (arriving, departing)
-    )
+    arriving, departing = (*added, *updated), (*removed, *[old for old, _ in update])
+    entering = [turn for turn in arriving if turn.position is not None]
+    leaving = [turn for turn in departing if turn.position is not None]
     head, now = snapshot.head, snapshot.now()
     finished_events = {turn.id: now + turn.dedup_ttl for turn in finish}
     unfinished = head.unfinished + len(entering) - len(leaving)
     new_timers = [turn.ready_at or 0 for turn in arriving if turn.status == "pending"]
-    timers = head.timers + len(new_timers) - sum(turn.status == "pending" for turn in departing)
+    timers = head.timers + len(new_timers) - [turn.status for turn in departing].count("pending")
     timer_at = _earliest(head.timer_at, *new_timers) if timers > 0 else None
     due_at = snapshot.clock if entering or leaving else _earliest(head.due_at, *new_timers)
-    head = head.next_version()._replace(
-        last=max([head.last, *(turn.position or 0 for turn in entering)]),
+    head = head.next_version(
+        last=max([head.last, *[turn.position or 0 for turn in entering]]),
         unfinished=unfinished,
         waiting=head.waiting + _waiting(entering) - _waiting(leaving),
         # The head outlives every finished event. Were it swept earlier, a stalled process that saw
@@ -62,4 +61,4 @@ def _earliest(*times: float | None) -> float | None:
 
 
 def _waiting(turns: list[Turn]) -> int:
-    return sum(turn.status != "running" for turn in turns)
+    return len([turn for turn in turns if turn.status != "running"])

@@ -29,8 +29,7 @@ def encode(value: object) -> str:
     return text
 
 
-def decode(text: str | bytes) -> Any:
-    return json.loads(text)
+decode = json.loads
 
 
 def dump(value: object) -> str:

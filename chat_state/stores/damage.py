@@ -6,13 +6,16 @@ from contextlib import contextmanager
 
 logger = logging.getLogger("chat_state")
 
+ERRORS = (ValueError, TypeError, LookupError, AttributeError)
+"""What reading damaged data raises."""
+
 
 @contextmanager
 def passing_over(what: str) -> Iterator[None]:
     """End the block quietly if it meets damaged data. ``what`` must quote none of that data."""
     try:
         yield
-    except (ValueError, TypeError, LookupError, AttributeError) as error:
+    except ERRORS as error:
         report(f"{what} is damaged ({type(error).__name__})")
 
 

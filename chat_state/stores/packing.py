@@ -7,16 +7,23 @@ from chat_state.stores.records import Conversation, Entry, Head, StoredAction, T
 
 Record = Head | Turn | StoredAction | Entry
 RecordT = TypeVar("RecordT", Head, Turn, StoredAction, Entry)
+_DEFAULTS: dict[type, list[object]] = {
+    kind: [kind._field_defaults.get(name, ...) for name in kind._fields]
+    for kind in (Head, Turn, StoredAction, Entry)
+}
 
 
 def pack(record: Record, *, without: tuple[str, ...] = ()) -> dict[str, Any]:
     """Its fields by name, but for those that have their defaults."""
-    defaults = record._field_defaults
     fields: dict[str, Any] = {
         name: value
-        for name, value in zip(record._fields, record, strict=True)
-        if name not in without and (name not in defaults or value != defaults[name])
+        for name, value, default in zip(
+            record._fields, record, _DEFAULTS[type(record)], strict=True
+        )
+        if value != default
     }
+    for name in without:
+        fields.pop(name, None)
     if "conversation" in fields:
         fields["conversation"] = list(fields["conversation"])
     return {**fields.pop("unknown", {}), **fields}

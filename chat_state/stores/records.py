@@ -6,6 +6,7 @@ and a column of the same name in ``models``.
 """
 
 from collections.abc import Mapping
+from functools import lru_cache
 from time import monotonic
 from types import MappingProxyType
 from typing import Any, Final, Literal, NamedTuple
@@ -23,7 +24,7 @@ Unknown = Mapping[str, Any]
 EMPTY: Mapping[str, Any] = MappingProxyType({})
 
 # Sixteen commits. After more, a claim whose reply was lost waits for its lease to end.
-_TRAIL_LENGTH = 16 * 9
+TRAIL_LENGTH = 16 * 9
 
 
 class Scope(NamedTuple):
@@ -33,6 +34,7 @@ class Scope(NamedTuple):
     channel: str
 
     @classmethod
+    @lru_cache(maxsize=1024)
     def of(cls, key_prefix: str, channel: str) -> "Scope":
         """The scope of the channel with this name."""
         return cls(digest(key_prefix, "channel", channel), channel)
@@ -80,10 +82,11 @@ class Head(NamedTuple):
     """The last few versions, by which a commit whose reply was lost can tell that it was made."""
     unknown: Unknown = EMPTY
 
-    def next_version(self) -> "Head":
-        """The same head, for a new commit."""
+    def next_version(self, **changes: Any) -> "Head":
+        """The head for a new commit."""
         version = nonce()
-        return self._replace(version=version, trail=f"{version[:8]} {self.trail}"[:_TRAIL_LENGTH])
+        trail = f"{version[:8]} {self.trail}"[:TRAIL_LENGTH]
+        return self._replace(version=version, trail=trail, **changes)
 
     def descends_from(self, other: "Head") -> bool:
         """Whether ``other`` was committed, and is this head or one of the last few."""
@@ -266,6 +269,8 @@ class Snapshot(NamedTuple):
     soonest: Turn | None = None
     """The turn with the lowest ``due_at``, and among those the lowest id."""
     action: StoredAction | None = None
+    is_assumed: bool = False
+    """Whether it was not read, but is what an idle, subscribed conversation's would be."""
 
     def now(self) -> float:
         """An estimate of the store's time, for setting times rather than judging them."""
@@ -292,3 +297,23 @@ class Change(NamedTuple):
     def saved(self) -> tuple[Turn, ...]:
         """The added and the updated turns."""
         return self.added + self.updated
+
+
+class Append(NamedTuple):
+    """A turn's first transcript entry, with its step and its limits."""
+
+    entry: Entry
+    step: Step
+    ttl: float | None
+    cap: int | None
+
+
+class Opened(NamedTuple):
+    """An assumed snapshot was right, and its change is committed."""
+
+    head: Head
+    """As it is stored, with the trail and the expiry of the head that it replaced."""
+    has_entry: bool
+    knows_state: bool
+    """False if the state is too large to send along unasked."""
+    state: str | None

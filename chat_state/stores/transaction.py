@@ -1,6 +1,7 @@
 """One change to a conversation's turns: load, decide, compare and swap, until that has worked."""
 
 from collections.abc import Callable
+from functools import partial
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from chat_state.exceptions import StoreUnavailable
@@ -11,6 +12,8 @@ from chat_state.stores.records import Change, Conversation, Head, Snapshot, Turn
 
 T = TypeVar("T")
 Decision = Callable[[Snapshot], tuple[T, Change | None]]
+Attempted = Callable[[Snapshot, Change], Snapshot | None]
+"""Commits against an assumed snapshot, or else gives the real one."""
 
 # Each lost race is someone else's progress, so only a broken store keeps one caller out so long.
 _MAX_RACES = 5000
@@ -57,16 +60,22 @@ class Transaction(Generic[T]):
 
     def run(self, earlier: Snapshot | None = None, patience: float = PATIENCE) -> T:
         """What ``decide`` said of the snapshot that held."""
-        saved = [earlier] if earlier else []
+        return self._run([partial(self._try_once, earlier)] if earlier else [], patience)
+
+    def run_assuming(self, assume: Callable[[], Snapshot], commit: Attempted) -> T:
+        """The same, but decide first on a snapshot that is only assumed."""
+        return self._run([lambda: self._try_assuming(assume(), commit)], PATIENCE)
+
+    def _run(self, shortcut: list[Callable[[], _Settled[T] | None]], patience: float) -> T:
         try:
-            return persistently(lambda: self._settle(saved), patience)
+            return persistently(lambda: self._settle(shortcut), patience)
         except StoreUnavailable as error:
             if not self._unconfirmed:
                 raise
             raise CommitUnknown(error, self._unconfirmed[-1][1]) from error
 
-    def _settle(self, saved: list[Snapshot]) -> T:
-        settled = (saved and self._try_once(saved.pop())) or self._try_once()
+    def _settle(self, shortcut: list[Callable[[], _Settled[T] | None]]) -> T:
+        settled = (shortcut and shortcut.pop()()) or self._try_once()
         for _ in range(_MAX_RACES):
             if settled := settled or self._turns.contended(self._conversation, self._try_once):
                 return settled.result
@@ -74,8 +83,20 @@ class Transaction(Generic[T]):
             f"The store refused {_MAX_RACES} writes to one conversation in a row."
         )
 
-    def _try_once(self, given: Snapshot | None = None) -> _Settled[T] | None:
-        snapshot = given or self._turns.load(self._conversation, *self._ids)
+    def _try_assuming(self, assumed: Snapshot, commit: Attempted) -> _Settled[T] | None:
+        result, writes = self._decide(assumed)
+        if writes is None:
+            return None
+        self._unconfirmed.append((writes.head, result))
+        if (found := commit(assumed, writes)) is None:
+            return _Settled(result)
+        self._unconfirmed.pop()
+        return self._try_once(loaded=found)
+
+    def _try_once(
+        self, given: Snapshot | None = None, *, loaded: Snapshot | None = None
+    ) -> _Settled[T] | None:
+        snapshot = given or loaded or self._turns.load(self._conversation, *self._ids)
         for head, result in self._unconfirmed:
             if snapshot.head.descends_from(head):
                 return _Settled(result)

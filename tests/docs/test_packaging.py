@@ -11,7 +11,7 @@ from tests.docs.project import Project
 from tests.docs.test_code import promised
 from tests.support.processes import ROOT
 
-pytest.importorskip("build", reason="`make dev` installs it")
+pytest.importorskip("build.env", reason="`make dev` installs it")  # Any folder can be `build`.
 PACKAGE = ROOT / "chat_state"
 
 

@@ -7,14 +7,18 @@ from django.db import connections
 from django.test.utils import CaptureQueriesContext
 
 from chat_state import TranscriptsConfig
-from chat_state.stores import DatabaseStore
 from tests.support.events import click, follow_up, mention
 
 pytestmark = pytest.mark.backends("postgres", "redis")
 
 
 @pytest.fixture
-def trips(backend, store, monkeypatch):
+def trips(backend, store, make_channel, monkeypatch):
+    """With the windows of time so wide that a busy machine changes no count."""
+    monkeypatch.setattr("chat_state.runtime.claimed_state._LIFE", 600)
+    monkeypatch.setattr("chat_state.runtime.lease._JUST_NOW", 600)
+    make_channel("first contact").dispatch(mention())
+
     @contextmanager
     def expect(count):
         if backend == "postgres":
@@ -23,15 +27,14 @@ def trips(backend, store, monkeypatch):
         else:
             from redis.connection import AbstractConnection
 
-            sent, send = [], AbstractConnection.send_command
+            sent, send = [], AbstractConnection.send_packed_command
 
-            def counted(self, *command, **options):
-                sent.extend(command[:1] if command[0] != "EVAL" else [])  # Once for each script.
-                return send(self, *command, **options)
+            def counted(self, packed, *arguments, **options):
+                sent.extend([] if b"\r\nEVAL\r\n" in packed[0] else packed)  # Once for each script.
+                return send(self, packed, *arguments, **options)
 
-            store.get("connect first")
             with monkeypatch.context() as patch:
-                patch.setattr(AbstractConnection, "send_command", counted)
+                patch.setattr(AbstractConnection, "send_packed_command", counted)
                 yield
         assert len(sent) == count, list(sent)
 
@@ -54,12 +57,12 @@ def test_each_hot_store_operation_is_one(store, trips):
                 call()
 
 
-def test_a_dispatch_is_three_and_a_refusal_is_one(make_channel, trips):
+def test_a_dispatch_is_two_and_a_refusal_is_one(make_channel, trips):
     channel = make_channel(concurrency="serial")
     channel.on_message(lambda thread, message: None)
     for event, count, outcome in [
-        (mention("first"), 3, "handled"),
-        (mention("second"), 3, "handled"),
+        (mention("first"), 2, "handled"),
+        (mention("second"), 2, "handled"),
         (mention("second"), 1, "duplicate"),
         (follow_up("third"), 1, "ignored"),
         (click("unknown"), 1, "expired"),
@@ -91,8 +94,48 @@ def test_each_call_on_a_thread_is_one(make_channel, trips):
         thread.transcript.append("reply")
 
     for text in "ab":
-        with trips(3 + 1 + 5):
+        with trips(2 + 5):
             channel.dispatch(mention(text))
+
+
+def test_a_serial_dispatch_with_state_and_transcript_is_five(make_channel, trips):
+    channel = make_channel(concurrency="serial", transcripts=TranscriptsConfig(600, 2))
+
+    @channel.on_message
+    def answer(thread, message):
+        thread.set_state((thread.state() or 0) + 1)
+        assert thread.transcript.last(20)[-1].text == message.text
+        thread.transcript.append("reply")
+
+    for text in "abc":
+        with trips(5):
+            channel.dispatch(mention(text))
+    assert channel.thread("c").state() == 3
+
+
+@pytest.mark.backends("postgres")
+@pytest.mark.parametrize("steps", [0, 3])
+def test_that_dispatch_is_four_commits_and_a_step_is_one(make_channel, store, trips, steps):
+    channel = make_channel(concurrency="serial", transcripts=TranscriptsConfig())
+
+    @channel.on_message
+    def answer(thread, message):
+        thread.set_state([thread.state(), len(thread.transcript.last(20))])
+        for number in range(steps):
+            thread.once(str(number), list)
+        thread.transcript.append("reply")
+
+    def next_transaction():
+        with connections[store.using].cursor() as cursor:
+            return int(cursor.execute("SELECT pg_current_xact_id()::text").fetchone()[0])
+
+    def commits(text):
+        before = next_transaction()
+        with trips(5 + steps):
+            channel.dispatch(mention(text))
+        return next_transaction() - before - 1
+
+    assert min(map(commits, "abc")) == 4 + steps  # The least, since autovacuum commits too.
 
 
 def test_a_click_is_three_and_a_rerun_sends_nothing_for_what_it_replays(make_channel, trips):
@@ -109,8 +152,7 @@ def test_a_click_is_three_and_a_rerun_sends_nothing_for_what_it_replays(make_cha
 
     with pytest.raises(AssertionError):
         channel.dispatch(mention())
-    contents = 2 if isinstance(channel.store, DatabaseStore) else 1
-    with trips(3 + contents + 1):  # The one more reads the turn's own entries.
+    with trips(3 + 2):  # Those two read the turn's steps, and its own entries.
         assert channel.dispatch(mention()) == "handled"
     with trips(3):
         assert channel.dispatch(click(tokens["yes"])) == "handled"

@@ -22,6 +22,10 @@ class BackgroundDelivery(Delivery):
     def runs_in_caller(self) -> bool:
         return in_isolated_test()
 
+    def may_claim(self) -> bool:
+        has_room = background_pool.load < background_pool.limit
+        return has_room and not self.rules.debounce and not self.runs_in_caller()
+
     def horizon(self) -> float:
         return 60
 

@@ -41,6 +41,10 @@ class Delivery(ABC):
     def runs_in_caller(self) -> bool:
         """Whether whoever finds a due turn runs it, instead of calling ``wake``."""
 
+    def may_claim(self) -> bool:
+        """Whether ``dispatch`` should claim a turn as it records it, to start it here now."""
+        return self.answers_caller
+
     @abstractmethod
     def horizon(self) -> float:
         """For how many seconds it can put a wake off. Later turns are found when they are due."""

@@ -50,6 +50,11 @@ class TurnEntries:
                 self._log.write(partial(self._storage.replace, entry=entry))
         self._log.unreached.discard(step_id)
 
+    def skip_first(self) -> None:
+        """The turn's claim has appended its message."""
+        self._log.next_id("entry")
+        self._added += 1
+
     def append_merged(
         self, entry: Entry, add: Add, turn_id: str, its_steps: Collection[str]
     ) -> None:

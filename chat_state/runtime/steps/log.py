@@ -7,6 +7,7 @@ from contextvars import ContextVar
 from itertools import count
 from typing import Any, TypeVar
 
+from chat_state.runtime.claimed_state import ClaimedState
 from chat_state.runtime.lease import Lease
 from chat_state.stores.codec import decode, dump
 from chat_state.stores.ids import digest
@@ -32,6 +33,11 @@ def read_step(text: str) -> Record:
     return {"step_kind": FORMAT_1, "within": [], "result": value}
 
 
+def make_step(step_id: str, kind: str, within: tuple[str, ...], /, **fields: Any) -> Step:
+    """A step, as ``read_step`` reads it."""
+    return Step(step_id, dump({"step_kind": kind, "within": within, **fields}))
+
+
 def _order(record: Record) -> list[int]:
     return list(record.get("order", ()))
 
@@ -43,6 +49,7 @@ class StepLog:
         self.lease = lease
         self.turn_id = lease.turn.id if lease else ""
         self.attempt = lease.turn.attempt if lease else 0
+        self.claimed_state: ClaimedState | None = None
         self.earlier = {step_id: read_step(text) for step_id, text in stored.items()}
         self.unreached = set(self.earlier)
         """The earlier steps that this attempt has not come to, and may never."""
@@ -80,7 +87,7 @@ class StepLog:
 
     def step(self, step_id: str, kind: str, **fields: Any) -> Step:
         """A step of this attempt, to give to ``write``."""
-        return Step(step_id, dump({"step_kind": kind, "within": self.within, **fields}))
+        return make_step(step_id, kind, self.within, **fields)
 
     def write(self, operation: Callable[[Fence | None], T], step: Step | None = None) -> T | bool:
         """Call a storage method under the lease. True if it finds its step recorded already."""

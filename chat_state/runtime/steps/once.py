@@ -101,7 +101,7 @@ class Once:
                 f"once({name!r}, atomic=True) commits on the store's database {using!r}, but is "
                 f"inside an atomic() block on {min(others)!r}. Move it out of the block."
             )
-        lease.renew()
+        lease.confirm()
 
     def _run_atomically(
         self, lease: Lease, name: str, step_id: str, fn: Callable[[], Any], result: Result

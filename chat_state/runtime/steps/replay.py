@@ -58,7 +58,7 @@ class Replay:
         """The stored value, whatever the earlier attempts read."""
         return self._log.read(self._load)
 
-    def read(self) -> str | None:
+    def read(self, present: Callable[[], str | None] | None = None) -> str | None:
         """What an earlier attempt read at this point, or else the stored value."""
         with self._mutex:
             if (reads := self._reads.get(self._log.within)) is None:
@@ -67,7 +67,7 @@ class Replay:
         if earlier:
             text = earlier[bisect_right(earlier, reads.count, key=itemgetter(0)) - 1][1]
         else:
-            text = self.present()
+            text = (present or self.present)()
         with self._mutex:
             self._seen = state_tag(text)
             if self._log.lease:

@@ -1,6 +1,7 @@
 """Decides what becomes of an arriving event, and records it, in one atomic step."""
 
 from enum import Enum
+from functools import partial
 from typing import NamedTuple
 
 from chat_state.exceptions import InvalidValue
@@ -8,13 +9,23 @@ from chat_state.runtime import actions, lease, telemetry, tokens
 from chat_state.runtime.events import Action, Click, Event, Message, Outcome
 from chat_state.runtime.payloads import Payload, check_size
 from chat_state.runtime.setup import Setup
+from chat_state.runtime.transcripts import with_the_claim
 from chat_state.runtime.turns import order, overlap, transitions
 from chat_state.runtime.turns.dependents import dependents_of
 from chat_state.runtime.turns.execution import Claim
 from chat_state.runtime.turns.transitions import Arrival, LeaseTerms
 from chat_state.stores.arguments import optional_seconds
 from chat_state.stores.ids import digest
-from chat_state.stores.records import AWAITS_SUBSCRIPTION, Change, Snapshot, StoredAction, Turn
+from chat_state.stores.opening import Opening
+from chat_state.stores.records import (
+    AWAITS_SUBSCRIPTION,
+    Change,
+    Opened,
+    Snapshot,
+    StoredAction,
+    Turn,
+)
+from chat_state.stores.transaction import Transaction
 
 # The second makes up for a first that was lost. More would only fill the broker in an outage.
 _MOST_WAKES = 2
@@ -52,8 +63,9 @@ class Verdict(NamedTuple):
     """The owner of the lease that this event has ended."""
 
 
-Ruling = tuple[Verdict | Question | None, Change | None]
+Decided = Verdict | Question | None
 """With None, the event is to be judged afresh."""
+Ruling = tuple[Decided, Change | None]
 
 
 class Admission:
@@ -81,11 +93,37 @@ class Admission:
         self._lease, action_id = terms, ""
         if isinstance(self.event, Click):
             action_id = tokens.action_id(self._setup.store.key_prefix, self.event.token)
-        transact = self._setup.turns.transact
-        decided = transact(self.conversation, self._decide, self.turn_id, action_id, earlier)
+        turns = self._setup.turns
+        transaction = Transaction(turns, self.conversation, self._decide, self.turn_id, action_id)
+        if isinstance(self.event, Message) and isinstance(turns, Opening) and earlier is None:
+            decided = self._admit_assuming(transaction, turns, self.event)
+        else:
+            decided = transaction.run(earlier)
         if isinstance(decided, Verdict):
             lease.tell_holder(decided.fenced_off)
         return decided or self.admit(terms)
+
+    def _admit_assuming(
+        self, transaction: Transaction[Decided], turns: Opening, message: Message
+    ) -> Decided:
+        """Most messages come to an idle conversation, and then need only one round trip."""
+        opened: list[Opened] = []
+
+        def commit(assumed: Snapshot, writes: Change) -> Snapshot | None:
+            [turn], user_id = writes.added, self.answers[Ask.USER]
+            is_claim = turn.status == "running"
+            entry = with_the_claim(self._setup, turn, user_id, message) if is_claim else None
+            found = turns.open(assumed, writes, entry, needs_subscription=not message.is_mention)
+            if isinstance(found, Snapshot):
+                return found
+            opened.append(found)
+            return None
+
+        decided = transaction.run_assuming(partial(turns.assume_idle, self.conversation), commit)
+        if opened and isinstance(decided, Verdict) and (claim := decided.claim):
+            is_alone = self._rules.mode != "parallel"
+            return decided._replace(claim=claim.opened(opened[0], is_alone=is_alone))
+        return decided
 
     def _decide(self, snapshot: Snapshot) -> Ruling:
         known = snapshot.turn

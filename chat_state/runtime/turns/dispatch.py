@@ -47,7 +47,9 @@ class Dispatch:
             self._admission.answers[verdict.ask] = await self._ask(caller, verdict.ask)
             verdict = await caller.store(self._admit, verdict.snapshot)
 
-        if self._attempt:
+        if self._attempt and not self._setup.delivery.answers_caller:
+            Runner(self._setup, self._admission.conversation).start(self._attempt)
+        elif self._attempt:
             if await self._runner.run(caller, self._attempt):
                 await self._runner.proceed(caller)
         elif self._runs_here and verdict.runnable:
@@ -72,9 +74,7 @@ class Dispatch:
     def _admit(self, earlier: Snapshot | None) -> Verdict | Question:
         delivery = self._setup.delivery
         self._runs_here = delivery.runs_in_caller()
-        lease = (
-            lease_terms(self._setup) if delivery.answers_caller and wrapper.may_start() else None
-        )
+        lease = lease_terms(self._setup) if delivery.may_claim() and wrapper.may_start() else None
         if delivery.is_watched:
             watcher.start()
         try:
@@ -84,6 +84,8 @@ class Dispatch:
             raise
         if isinstance(verdict, Verdict):
             self._attempt = verdict.claim and self._runner.attempt(verdict.claim)
+            if self._attempt and delivery.answers_caller:
+                self._attempt.begin_here()
             if signal := _SIGNALS.get(verdict.outcome):
                 about = {"conversation": self._event.conversation, "event": self._event}
                 wrapper.notify(signal, self._setup, turn_id=self._admission.turn_id, **about)

@@ -104,7 +104,7 @@ class Conclusion:
         is_enough = self._fate.signal is not signals.turn_failed or claimed.head.unfinished == 1
         try:
             patience = 0 if self._lease.outage else leases.PATIENCE
-            return self._try(claimed if is_enough else None, patience)
+            return self._try(claimed if is_enough and not claimed.is_assumed else None, patience)
         except StoreUnavailable as error:
             logger.warning("The end of turn %s waits for its store: %s", self._turn.id, error)
             helper_pool.start(partial(self._keep_trying, if_late))

@@ -8,6 +8,7 @@ from chat_state import signals
 from chat_state.process.callers import Caller, Stopped
 from chat_state.process.shutdown import shutdown
 from chat_state.runtime import telemetry
+from chat_state.runtime.claimed_state import ClaimedState
 from chat_state.runtime.events import Message, Speaker
 from chat_state.runtime.handlers import Handler
 from chat_state.runtime.lease import Lease
@@ -21,8 +22,10 @@ from chat_state.runtime.turns.dependents import merged_into, with_earlier
 from chat_state.runtime.turns.ending import RELEASED, Conclusion, Ending, Fate, fate_of
 from chat_state.runtime.turns.scheduler import Scheduler
 from chat_state.runtime.turns.wrapper import notify_turn
-from chat_state.stores.records import Change, Conversation, Snapshot, Turn, TurnContents
+from chat_state.stores.records import Change, Conversation, Opened, Snapshot, Turn, TurnContents
 from chat_state.stores.storage import lease_lost
+
+_Begun = tuple[Handler, Thread, Subject, StepLog]
 
 
 class Claim(NamedTuple):
@@ -32,13 +35,30 @@ class Claim(NamedTuple):
     snapshot: Snapshot
     payload: str | None
     """Known only if the same commit added the turn."""
+    has_entry: bool = False
+    """Whether that commit appended its message to the transcript."""
+    state: ClaimedState | None = None
 
     @classmethod
     def after(cls, before: Snapshot, writes: Change) -> "Claim":
         """The claim that committing ``writes`` makes."""
         [turn] = (turn for turn in writes.saved if turn.status == "running")
-        after = Snapshot(before.conversation, before.clock, before.read_at, writes.head, turn=turn)
+        after = Snapshot(
+            before.conversation,
+            before.clock,
+            before.read_at,
+            writes.head,
+            turn=turn,
+            is_assumed=before.is_assumed,
+        )
         return cls(turn, after, writes.payloads.get(turn.id))
+
+    def opened(self, opened: Opened, *, is_alone: bool) -> "Claim":
+        """With what the store said as it committed. ``is_alone``: no other turn can run now."""
+        snapshot = self.snapshot._replace(head=opened.head, is_assumed=False)
+        is_known = is_alone and opened.knows_state
+        state = ClaimedState(self.turn.conversation.id, opened.state) if is_known else None
+        return Claim(self.turn, snapshot, self.payload, opened.has_entry, state)
 
 
 class GoesOn(Protocol):
@@ -72,6 +92,7 @@ class Attempt:
         self._runner = runner
         self._caller: Caller | None = None
         self._payload: Payload | None = None
+        self._begun: _Begun | Exception | None = None
         self.has_started = False
         self.lease = Lease(setup.store, setup.rules, claim.turn)
         shutdown.running.add(self)
@@ -80,6 +101,13 @@ class Attempt:
     def is_attended(self) -> bool:
         """Whether the caller whose event it is still waits for it."""
         return self._caller is not None and not self._caller.has_left
+
+    def begin_here(self) -> None:
+        """Prepare the handler's call in this thread, which saves an async caller a hop."""
+        try:
+            self._begun = self._begin()
+        except Exception as error:
+            self._begun = error
 
     async def run(self, caller: Caller, *, own: bool = False) -> Ending:
         """``own``: it is the turn of this caller's event."""
@@ -116,7 +144,10 @@ class Attempt:
 
     async def _handle(self, caller: Caller) -> BaseException | None:
         try:
-            handler, thread, subject, log = await caller.store(self._begin)
+            begun = self._begun or await caller.store(self._begin)
+            if isinstance(begun, Exception):
+                raise begun
+            handler, thread, subject, log = begun
             try:
                 with telemetry.attempt(self.turn, self._payload.trace if self._payload else ""):
                     if hook := self._setup.handlers.hook_for(subject):
@@ -134,7 +165,7 @@ class Attempt:
             return error
         return None
 
-    def _begin(self) -> tuple[Handler, Thread, Subject, StepLog]:
+    def _begin(self) -> _Begun:
         turn, payload = self.turn, self.claim.payload
         notify_turn(signals.turn_started, self._setup, turn)
         self.lease.call(lambda: note_activity(self._setup, turn.conversation))
@@ -142,10 +173,11 @@ class Attempt:
         merged = self.lease.call(lambda: merged_into(self._setup.turns, turn))
         self._payload = stored = with_earlier(Payload.unpack(contents.payload), merged)
         log, subject = StepLog(self.lease, contents.steps), stored.subject(turn.conversation.key)
+        log.claimed_state = self.claim.state
         speaker = Speaker(stored.user_id, stored.event.actor, stored.event.platform)
         thread = make_thread(self._setup, turn.conversation, speaker, log, self._on_timer, subject)
         if isinstance(subject, Message):
-            record_incoming(thread.transcript, subject, merged)
+            record_incoming(thread.transcript, subject, merged, is_done=self.claim.has_entry)
         return self._setup.handlers.find(subject), thread, subject, log
 
     def _on_timer(self) -> None:

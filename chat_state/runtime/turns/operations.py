@@ -70,6 +70,8 @@ def release(
         return turn.status == "running" and turn.owner == owner
 
     done = _change(store, conversation, turn_id, transitions.release, is_theirs)
+    if done:
+        lease.tell_holder(owner)
     if done and setup:
         Runner(setup, conversation).wake()
     return done

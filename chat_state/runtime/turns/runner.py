@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import Context
+from functools import partial
 from time import monotonic
 
 from chat_state.exceptions import StoreUnavailable
@@ -54,6 +55,15 @@ class Runner:
         """Go on in the background, for a caller that cannot."""
         fresh = Runner(self._setup, self._conversation)
         background_pool.start(lambda: run_blocking(fresh.proceed))
+
+    def start(self, attempt: Attempt) -> None:
+        """Run a claimed turn in the background pool, as if a wake had found it."""
+
+        async def run(caller: Caller) -> None:
+            if await self.run(caller, attempt):
+                await self.proceed(caller)
+
+        background_pool.start(partial(run_blocking, run))
 
     def wake(self, turn: Turn | None = None, *, was_woken: bool = False) -> None:
         """Tell the delivery of the next turn, and when it is due.

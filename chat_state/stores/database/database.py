@@ -6,7 +6,7 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import wraps
-from typing import Concatenate, ParamSpec, TypeVar
+from typing import Any, Concatenate, ParamSpec, TypeVar
 
 from django.db import Error, connections, router, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -15,7 +15,7 @@ from chat_state.fields import escape
 from chat_state.models import CacheEntry
 from chat_state.process.threads import in_own_thread
 from chat_state.process.transactions import in_test_case
-from chat_state.stores.database import errors
+from chat_state.stores.database import errors, prepared
 from chat_state.stores.database.clock import read_clock
 from chat_state.stores.database.deadlines import deadline
 from chat_state.stores.database.side_connections import side_connections
@@ -114,10 +114,24 @@ class Table:
     def __init__(self, database: Database, prefix: str) -> None:
         self.database, self.prefix = database, prefix
         self.escaped_prefix = escape(prefix)
+        self.vendor = connections[database.alias].vendor
 
     def id_of(self, *parts: str) -> str:
         """The id of a row under this prefix."""
         return digest(self.prefix, *parts)
+
+    def read(self, statement: str, params: Any) -> list[Any]:
+        """The rows of a statement of our own."""
+        return self.database.run(lambda connection: prepared.run(connection, statement, params))[0]
+
+    def write(self, statement: str, params: Any) -> bool:
+        """Whether a statement of our own has changed or returned a row."""
+        return bool(self.database.run(lambda c: prepared.run(c, statement, params))[1])
+
+    def scalar(self, statement: str, params: Any) -> Any:
+        """The first value that it returns, or None."""
+        rows = self.read(statement, params)
+        return rows[0][0] if rows else None
 
 
 TableT = TypeVar("TableT", bound=Table)

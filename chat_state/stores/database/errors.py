@@ -10,7 +10,8 @@ _KEY_TAKEN = {"23505", "23503", 1062, 1451}
 _NO_TABLE = {"42P01", 1146}
 
 
-def _code(error: Error) -> object:
+def code_of(error: Error) -> object:
+    """PostgreSQL's state, or MySQL's number."""
     cause = error.__cause__
     state = getattr(getattr(cause, "diag", None), "sqlstate", None)
     return state or (error.args[0] if error.args else None)
@@ -19,15 +20,15 @@ def _code(error: Error) -> object:
 def tries_worth(error: Error) -> int:
     """How often to run work that ends with this error. Each lost race is a rival's success."""
     # Threads that share one in-memory SQLite database get the second instead of waiting.
-    if _code(error) in _DEADLOCK or "database table is locked" in str(error):
+    if code_of(error) in _DEADLOCK or "database table is locked" in str(error):
         return 50
     # The next try sees the rival's row, so it takes yet another rival to fail that too.
-    return 12 if _code(error) in _KEY_TAKEN or "UNIQUE constraint" in str(error) else 1
+    return 12 if code_of(error) in _KEY_TAKEN or "UNIQUE constraint" in str(error) else 1
 
 
 def unavailable(error: Error, alias: str) -> StoreUnavailable | None:
     """The outage that this error stands for. None if it is a fault in the query or the schema."""
-    if _code(error) in _NO_TABLE or "no such table" in str(error):
+    if code_of(error) in _NO_TABLE or "no such table" in str(error):
         option = "" if alias == "default" else f" --database {alias}"
         return StoreUnavailable(
             f"The database {alias!r} lacks chat_state's tables. "

@@ -2,18 +2,25 @@
 
 from typing import Any
 
-from django.db.backends.base.base import BaseDatabaseWrapper
-
 from chat_state.fields import escape
-from chat_state.stores.arguments import MAX_COUNT, MAX_SECONDS
-from chat_state.stores.codec import decode
+from chat_state.stores.arguments import MAX_COUNT
+from chat_state.stores.codec import decode, dump
 from chat_state.stores.database import keyed, sequences, threads, transcripts, turns
 from chat_state.stores.database import statements as sql
 from chat_state.stores.database.database import Table
-from chat_state.stores.database.queries import fetch
 from chat_state.stores.database.rows import ACTION, ENTRY, HEAD, TURN
 from chat_state.stores.ids import digest, state_tag
-from chat_state.stores.records import Change, Conversation, Entry, EntryQuery, Fence, Snapshot, Turn
+from chat_state.stores.opening import Opening
+from chat_state.stores.records import (
+    Append,
+    Change,
+    Conversation,
+    Entry,
+    Fence,
+    Opened,
+    Snapshot,
+    Turn,
+)
 from chat_state.stores.storage import SequenceKind
 
 Params = dict[str, Any]
@@ -23,21 +30,6 @@ _MOST_EFFECTS = 3
 
 
 class _Postgres(Table):
-    def read(self, statement: str, params: Params) -> list[Any]:
-        return self.database.run(lambda connection: fetch(connection.alias, statement, params))
-
-    def write(self, statement: str, params: Params) -> bool:
-        def work(connection: BaseDatabaseWrapper) -> bool:
-            with connection.cursor() as cursor:
-                cursor.execute(statement, params)
-                return bool(cursor.rowcount)
-
-        return self.database.run(work)
-
-    def scalar(self, statement: str, params: Params) -> Any:
-        rows = self.read(statement, params)
-        return rows[0][0] if rows else None
-
     def write_fenced(self, fence: Fence | None, write: str, params: Params) -> bool:
         statement = sql.fenced(write, bool(fence), bool(fence and fence.step))
         return self.write(statement, params | _fence_params(fence) if fence else params)
@@ -65,7 +57,11 @@ def _prefixed(prefix: str, params: Params) -> Params:
 
 
 def _saving(turn: Turn) -> Params:
-    return TURN.for_sql(turn) | {"starts": turn.status == "running"}
+    return {"id": turn.id, "turn": dump(TURN.for_sql(turn)), "starts": turn.status == "running"}
+
+
+def _appending(entry: Entry, ttl: float | None, cap: int | None) -> Params:
+    return {"entry": dump(ENTRY.for_sql(entry)), "user_ref": entry.user_ref, "ttl": ttl, "cap": cap}
 
 
 def _effects(change: Change) -> list[tuple[str, Params]]:
@@ -146,19 +142,43 @@ class Sequences(_Postgres, sequences.Sequences):
         return ",".join([row[0] for row in self.read(sql.slice_(start < 0, stop < 0), params)])
 
 
-class Turns(_Postgres, turns.Turns):
+class Turns(_Postgres, turns.Turns, Opening):
     """A load, a renewal and a small commit are one statement each."""
 
     def load(self, conversation: Conversation, turn_id: str = "", action_id: str = "") -> Snapshot:
         ids = {"conversation_ref": conversation.id, "turn_id": turn_id, "action_id": action_id}
         [row] = self.read(sql.load(bool(action_id)), ids)
+        return self._snapshot(conversation, row)
+
+    def now(self) -> float:
+        return self.database.now()
+
+    def open(
+        self, assumed: Snapshot, change: Change, append: Append | None, *, needs_subscription: bool
+    ) -> Opened | Snapshot:
+        [(_, turn)] = _effects(change)
+        params = self.inside(assumed.conversation) | {"head": dump(HEAD.for_sql(change.head))}
+        params |= _prefixed("e0_", turn) | {"turn_id": turn["id"], "clock": assumed.clock}
+        if append:
+            params |= _appending(append.entry, append.ttl, append.cap)
+            params["step_id"], params["step"] = append.step
+        statement = sql.open_(needs_subscription, bool(append), bool(append and append.cap))
+        [(trail, expires_at, has_entry, state, *row)] = self.read(statement, params)
+        if trail is None:
+            return self._snapshot(assumed.conversation, row)
+        self.note_clock(row[0])
+        head = change.head._replace(trail=trail, expires_at=expires_at)
+        return Opened(head, has_entry, state != "", state)
+
+    def _snapshot(self, conversation: Conversation, row: Any) -> Snapshot:
+        self.note_clock(row[0])
         return turns.to_snapshot(conversation, row[:3], [part and decode(part) for part in row[3:]])
 
     def commit(self, snapshot: Snapshot, change: Change) -> bool:
         is_unusual = change.fence or len(change.payloads) > len(change.added)
         if is_unusual or len(effects := _effects(change)) > _MOST_EFFECTS:
             return super().commit(snapshot, change)
-        params = self.inside(snapshot.conversation) | _prefixed("head_", HEAD.for_sql(change.head))
+        params = self.inside(snapshot.conversation) | {"head": dump(HEAD.for_sql(change.head))}
         params["seen"] = snapshot.head.version
         for number, (_, values) in enumerate(effects):
             params |= _prefixed(f"e{number}_", values)
@@ -173,9 +193,6 @@ class Turns(_Postgres, turns.Turns):
 
 class Threads(_Postgres, threads.Threads):
     """A write that goes through is one statement, with its fence and its step."""
-
-    def state(self, conversation: Conversation) -> Any:
-        return self.scalar(sql.STATE, {"id": conversation.id})
 
     def save_state(
         self, fence: Fence | None, conversation: Conversation, value: str | None, seen: str | None
@@ -195,26 +212,9 @@ class Threads(_Postgres, threads.Threads):
 
 
 class Transcripts(_Postgres, transcripts.Transcripts):
-    """An append that meets no rival, and a page, are one statement each."""
+    """An append that meets no rival is one statement."""
 
     def append(self, fence: Fence | None, entry: Entry, ttl: float | None, cap: int | None) -> None:
-        params = _prefixed("entry_", ENTRY.for_sql(entry))
-        params |= {"prefix": self.escaped_prefix, "ttl": ttl, "cap": cap}
+        params = _appending(entry, ttl, cap) | {"prefix": self.escaped_prefix}
         if not self.write_fenced(fence, sql.append_entry(bool(cap)), params):
             super().append(fence, entry, ttl, cap)
-
-    def page(self, query: EntryQuery, past: int | None, limit: int) -> list[Entry]:
-        if query.user_id is None:
-            return super().page(query, past, limit)
-        params = {
-            "user_ref": query.user_ref,
-            "conversation_ref": query.conversation and query.conversation.id,
-            "turn_id": query.turn_id,
-            "past": (MAX_COUNT if query.newest_first else -1) if past is None else past,
-            "max_age": query.max_age or MAX_SECONDS,
-            "limit": limit,
-        }
-        statement = sql.entry_page(
-            bool(query.conversation), bool(query.turn_id), query.newest_first
-        )
-        return list(map(ENTRY.from_sql, self.read(statement, params)))

@@ -5,6 +5,7 @@ from datetime import datetime
 from typing import Any, TypeVar
 
 from django.db import connections
+from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import F, Min, Model, QuerySet
 
 from chat_state.internals import delete_in_one_statement
@@ -29,23 +30,15 @@ def delete(rows: QuerySet[Any]) -> int:
     return delete_in_one_statement(rows)
 
 
-def fetch(using: str, statement: str, params: Any) -> list[Any]:
-    """The rows of a statement of our own."""
-    with connections[using].cursor() as cursor:
-        cursor.execute(statement, params)
-        return list(cursor.fetchall())
-
-
 def hold(rows: QuerySet[Any]) -> bool:
     """Lock rows until the transaction ends. Unlike FOR UPDATE, this works on SQLite."""
     return bool(rows.update(prefix=F("prefix")))
 
 
-def before_reading_to_write(rows: QuerySet[Any]) -> None:
+def before_reading_to_write(connection: BaseDatabaseWrapper, model: type[Model], id_: str) -> None:
     """Inside a caller's SQLite transaction, become the writer now, while waiting is allowed."""
-    connection = connections[rows.db]
     if connection.vendor == "sqlite" and connection.in_atomic_block:
-        hold(rows)
+        hold(model._default_manager.using(connection.alias).filter(pk=id_))
 
 
 def in_pages(database: Database, rows: QuerySet[M, Any], size: int = 1000) -> Iterator[list[Any]]:

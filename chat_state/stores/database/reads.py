@@ -1,10 +1,10 @@
-"""Two reads that are one statement on every database, which the ORM cannot spell."""
+"""The hot reads, as one statement on every database. The ORM takes longer to build them."""
 
 from functools import cache
 from typing import Any
 
 from chat_state.stores.database.clock import NOW_SQL
-from chat_state.stores.database.rows import ACTION, HEAD, TURN, Layout
+from chat_state.stores.database.rows import ACTION, ENTRY, HEAD, TURN, Layout
 
 _FIRST_BY = """(SELECT id FROM chat_state_turn WHERE conversation_ref = %(conversation_ref)s
   AND {0} IS NOT NULL ORDER BY {0}{1} LIMIT 1)"""
@@ -45,3 +45,38 @@ def due(vendor: str, channels: int, limit: int, within: float) -> str:
   WHERE scope = %s AND due_at <= {NOW_SQL[vendor]} + {within:f}
   ORDER BY due_at LIMIT {limit:d}) AS due"""
     return " UNION ALL ".join([branch] * channels)
+
+
+STATE = "SELECT value FROM chat_state_threadstate WHERE id = %(id)s"
+CONTENTS = """SELECT id, payload FROM chat_state_turn WHERE id = %(id)s
+UNION ALL SELECT id, value FROM chat_state_turnstep WHERE turn_id = %(id)s"""
+
+
+@cache
+def lease(vendor: str) -> str:
+    """The seconds that one lease has left."""
+    return f"""SELECT lease_until - {NOW_SQL[vendor]} FROM chat_state_turn
+WHERE id = %(turn_id)s AND owner = %(owner)s AND lease_until > {NOW_SQL[vendor]}"""
+
+
+@cache
+def entry_page(
+    vendor: str, by_user: bool, by_conversation: bool, by_turn: bool, newest_first: bool
+) -> str:
+    """The ages are written so that no index fits them: the one that gives the order ends early."""
+    now, order, down = NOW_SQL[vendor], "position" if by_user else "id", "DESC" * newest_first
+    started = "(SELECT first_started_at FROM chat_state_turn WHERE id = %(turn_id)s)"
+    conditions = [
+        "user_ref = %(user_ref)s" * by_user,
+        "conversation_ref = %(ref)s" * (by_user and by_conversation),
+        # As a range, so that no planner takes the primary key's index for this order.
+        "conversation_ref BETWEEN %(ref)s AND %(ref)s" * (not by_user),
+        f"{order} {'<' if newest_first else '>'} %(past)s",
+        f"coalesce(expires_at, {now} + 1) > {now} AND created_at + %(max_age)s > {now}",
+        f"(turn_id = %(turn_id)s OR created_at <= coalesce({started}, {now}))" * by_turn,
+    ]
+    columns = (order if column == "position" else column for column in ENTRY.columns)
+    return f"""
+SELECT {", ".join(columns)} FROM chat_state_transcriptentry
+WHERE {" AND ".join(filter(None, conditions))}
+ORDER BY {"" if by_user else f"conversation_ref {down}, "}{order} {down} LIMIT %(limit)s"""

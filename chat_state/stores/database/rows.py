@@ -1,6 +1,6 @@
 """Between records and rows. A record's field is kept in the column of the same name."""
 
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable
 from datetime import datetime
 from typing import Any, Generic, TypeVar
 
@@ -13,6 +13,8 @@ from chat_state.stores.records import Conversation, Entry, Head, StoredAction, T
 R = TypeVar("R", Head, Turn, StoredAction, Entry)
 
 CONVERSATION_COLUMNS = ("conversation_ref", "scope", "channel", "conversation")
+
+_CONVERSATION = slice(-len(CONVERSATION_COLUMNS), None)
 
 
 def conversation_columns(conversation: Conversation) -> dict[str, Any]:
@@ -41,44 +43,51 @@ class Layout(Generic[R]):
         self._model = model
         self.fields = tuple(f for f in kind._fields if f not in ("conversation", "unknown"))
         self.columns = self.fields + CONVERSATION_COLUMNS * ("conversation" in kind._fields)
-        self._texts = self._of_type(AnyTextField)
-        self._from_orm = dict.fromkeys(self._of_type(MomentField), seconds)
-        self._from_sql = dict.fromkeys(self._texts, unescape) | dict.fromkeys(
-            self._of_type(BooleanField), bool
+        self._is_in_conversation = "conversation" in kind._fields
+        self._own: slice = slice(
+            self._is_in_conversation, self._is_in_conversation + len(self.fields)
+        )
+        self._texts, self._moments, self._flags = map(
+            self._of_type, (AnyTextField, MomentField, BooleanField)
         )
 
     def for_orm(self, record: R) -> dict[str, Any]:
         """The record by column."""
-        values: dict[str, Any] = {name: getattr(record, name) for name in self.fields}
-        if isinstance(record, Head):
-            return values
-        return values | conversation_columns(record.conversation)
+        return dict(zip(self.columns, self._values(record), strict=True))
 
     def for_sql(self, record: R) -> dict[str, Any]:
         """The record by column, as parameters."""
-        values = self.for_orm(record)
-        return values | {name: escape(values[name]) for name in self._texts}
+        values = _converted(self._values(record), self._texts, escape)
+        return dict(zip(self.columns, values, strict=True))
 
     def from_orm(self, row: Iterable[Any]) -> R:
         """From ``values_list(*columns)``."""
-        return self._build(row, self._from_orm)
+        return self._build(_converted(list(row), self._moments, seconds))
 
     def from_sql(self, row: Iterable[Any]) -> R:
         """From a cursor's values of ``columns``."""
-        return self._build(row, self._from_sql)
+        values = _converted(list(row), self._texts, unescape)
+        return self._build(_converted(values, self._flags, bool))
 
-    def _build(self, row: Iterable[Any], converters: Mapping[str, Callable[[Any], Any]]) -> R:
-        values = dict(zip(self.columns, row, strict=True))
-        for name, convert in converters.items():
-            values[name] = convert(values[name])
-        if "conversation" in values:
-            values["conversation"] = Conversation(*map(values.pop, CONVERSATION_COLUMNS))
-        return self._kind(**values)
+    def _values(self, record: R) -> list[Any]:
+        conversation: Any = record[0] if self._is_in_conversation else ()
+        fields: tuple[Any, ...] = record
+        return [*fields[self._own], *conversation]
 
-    def _of_type(self, kind: type) -> list[str]:
-        return [
-            name for name in self.columns if isinstance(self._model._meta.get_field(name), kind)
-        ]
+    def _build(self, values: list[Any]) -> R:
+        if self._is_in_conversation:
+            values = [Conversation._make(values[_CONVERSATION]), *values[: _CONVERSATION.start]]
+        return self._kind(*values)
+
+    def _of_type(self, kind: type) -> list[int]:
+        fields = map(self._model._meta.get_field, self.columns)
+        return [at for at, field in enumerate(fields) if isinstance(field, kind)]
+
+
+def _converted(values: list[Any], places: list[int], convert: Callable[[Any], Any]) -> list[Any]:
+    for at in places:
+        values[at] = convert(values[at])
+    return values
 
 
 HEAD = Layout(Head, models.Conversation)

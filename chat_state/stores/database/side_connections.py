@@ -45,20 +45,20 @@ class SideConnections:
         pass_guard(original.alias)
         key = (original.alias, *(str(original.settings_dict[k]) for k in ("HOST", "PORT", "NAME")))
         slots = self._slots.get(key) or self._slots.setdefault(key, Slots(MAX_CONNECTIONS))
-        with slots.take(timeout):
-            with self._mutex:
-                idle = self._idle.setdefault(key, [])
-                side = idle.pop()[0] if idle else None
-            side = side or _copy(original)
-            connections[side.alias] = side
-            try:
-                yield side
-            finally:
-                del connections[side.alias]
-                if side.connection is None:
-                    self.close_idle(original.alias)  # What broke this one may have broken those.
-                else:
-                    self._give_back(key, side)
+        slots.acquire(timeout)
+        with self._mutex:
+            idle = self._idle.setdefault(key, [])
+            side = idle.pop()[0] if idle else _copy(original)
+        connections[side.alias] = side
+        try:
+            yield side
+        finally:
+            del connections[side.alias]
+            if side.connection is None:
+                self.close_idle(original.alias)  # What broke this one may have broken those.
+            else:
+                self._give_back(key, side)
+            slots.release()
 
     def close_idle(self, alias: str | None = None, *, expired_by: float = math.inf) -> None:
         """Close the idle connections to one database, or to all."""

@@ -1,7 +1,7 @@
 """PostgreSQL's hot operations, as one statement each.
 
 A statement that writes either does all of its operation and returns a row, or does nothing;
-``postgres`` then lets the portable code find out why. None needs session state or preparing.
+``postgres`` then lets the portable code find out why.
 """
 
 from collections.abc import Iterable
@@ -10,7 +10,8 @@ from functools import cache
 from chat_state.stores.database.clock import NOW_SQL
 from chat_state.stores.database.reads import SNAPSHOT_PARTS, snapshot_facts
 from chat_state.stores.database.rows import ENTRY, HEAD, TURN
-from chat_state.stores.records import CHANGING_FIELDS
+from chat_state.stores.opening import MAX_LAG, MAX_STATE
+from chat_state.stores.records import CHANGING_FIELDS, TRAIL_LENGTH
 
 NOW = NOW_SQL["postgresql"]
 LATER = f"{NOW} + %(ttl)s::float8"
@@ -77,34 +78,47 @@ def _listed(names: Iterable[str], form: str = "{}") -> str:
     return ", ".join(form.format(name) for name in names)
 
 
-@cache
-def load(with_action: bool) -> str:
+def _snapshot(with_action: bool, when: str = "true") -> str:
     """As ``reads.snapshot``, with each part as JSON: subqueries are quicker to plan than joins."""
     parts = [
-        f"(SELECT json_build_array({_listed(layout.columns)})::text FROM {table} WHERE id = {id_})"
+        f"(SELECT json_build_array({_listed(layout.columns)})::text FROM {table} "
+        f"WHERE id = {id_} AND {when})"
         for layout, table, id_ in SNAPSHOT_PARTS[: None if with_action else -1]
     ]
-    return f"SELECT {snapshot_facts('postgresql')}, {_listed(parts)}"
+    return f"{snapshot_facts('postgresql')}, {_listed(parts)}"
 
 
-_NEW_HEAD = f"""
-INSERT INTO chat_state_conversation (id, prefix, scope, channel, key, {_listed(HEAD.columns)})
-VALUES (%(conversation_ref)s, %(prefix)s, %(scope)s, %(channel)s, %(conversation)s,
-  {_listed(HEAD.columns, "%(head_{})s")})
-ON CONFLICT DO NOTHING RETURNING 1"""
+@cache
+def load(with_action: bool) -> str:
+    return f"SELECT {_snapshot(with_action)}"
+
+
+def _record(table: str, parameter: str) -> str:
+    """A record as one parameter, which is far quicker to send than one for each column."""
+    return f"json_populate_record(NULL::chat_state_{table}, %({parameter})s::json) AS new"
+
+
+_ADD_HEAD = f"""
+INSERT INTO chat_state_conversation AS old
+  (id, prefix, scope, channel, key, {_listed(HEAD.columns)})
+SELECT %(conversation_ref)s, %(prefix)s, %(scope)s, %(channel)s, %(conversation)s,
+  {_listed(HEAD.columns, "new.{}")} FROM {_record("conversation", "head")}"""
+_NEW_HEAD = f"{_ADD_HEAD} ON CONFLICT DO NOTHING RETURNING 1"
 _SWAP_HEAD = f"""
-UPDATE chat_state_conversation SET {_listed(HEAD.columns, "{0} = %(head_{0})s")}
-WHERE id = %(conversation_ref)s AND version = %(seen)s RETURNING 1"""
+UPDATE chat_state_conversation AS old SET {_listed(HEAD.columns, "{0} = new.{0}")}
+FROM {_record("conversation", "head")}
+WHERE old.id = %(conversation_ref)s AND old.version = %(seen)s RETURNING 1"""
 _SWAPPED = "EXISTS (SELECT FROM head)"
 _FIRST_START = f"CASE WHEN %(#starts)s THEN {NOW} END"
 # In these, "#" stands for the prefix of one turn's parameters.
 _ADD_TURN = f"""
 INSERT INTO chat_state_turn (prefix, payload, first_started_at, {_listed(TURN.columns)})
-SELECT %(prefix)s, %(#payload)s, {_FIRST_START}, {_listed(TURN.columns, "%(#{})s")} FROM head"""
+SELECT %(prefix)s, %(#payload)s, {_FIRST_START}, {_listed(TURN.columns, "new.{}")}
+FROM head, {_record("turn", "#turn")}"""
 _UPDATE_TURN = f"""
-UPDATE chat_state_turn SET {_listed(TURN.fields[1:], "{0} = %(#{0})s")},
-  first_started_at = coalesce(first_started_at, {_FIRST_START})
-WHERE id = %(#id)s AND {_SWAPPED}"""
+UPDATE chat_state_turn AS old SET {_listed(TURN.fields[1:], "{0} = new.{0}")},
+  first_started_at = coalesce(old.first_started_at, {_FIRST_START})
+FROM {_record("turn", "#turn")} WHERE old.id = %(#id)s AND {_SWAPPED}"""
 # A step that this snapshot misses trips the foreign key, and the statement is run again.
 _REMOVE_STEPS = f"DELETE FROM chat_state_turnstep WHERE turn_id = %(#id)s AND {_SWAPPED}"
 _REMOVE_TURN = f"DELETE FROM chat_state_turn WHERE id = %(#id)s AND {_SWAPPED}"
@@ -164,7 +178,6 @@ SUBSCRIBE = f"""done AS (
   SELECT {_THREAD_VALUES} FROM fence
   ON CONFLICT (id) DO UPDATE SET key = excluded.key RETURNING 1)"""
 
-STATE = "SELECT value FROM chat_state_threadstate WHERE id = %(id)s"
 SWAP_STATE = """done AS (
   UPDATE chat_state_threadstate SET value = %(value)s, tag = %(tag)s
   WHERE id = %(conversation_ref)s AND tag = %(seen)s AND EXISTS (SELECT FROM fence) RETURNING 1)"""
@@ -174,9 +187,9 @@ PUT_STATE = f"""done AS (
   ON CONFLICT (id) DO UPDATE SET value = excluded.value, tag = excluded.tag WHERE %(blind)s
   RETURNING 1)"""
 
-_ENTRY_VALUES = {name: f"%(entry_{name})s" for name in ENTRY.columns} | {
+_ENTRY_VALUES = {name: f"new.{name}" for name in ENTRY.columns} | {
     "prefix": "%(prefix)s",
-    "position": "stop - 1",
+    "position": "numbered.stop - 1",
     "created_at": NOW,
     "expires_at": LATER,
 }
@@ -186,13 +199,13 @@ _ENTRY_VALUES = {name: f"%(entry_{name})s" for name in ENTRY.columns} | {
 def append_entry(capped: bool) -> str:
     """Guards its head as ``PUSH`` does."""
     evict = """evicted AS (
-  DELETE FROM chat_state_transcriptentry WHERE user_ref = %(entry_user_ref)s
-    AND position >= (SELECT start FROM seen) AND position < (SELECT start FROM head)),"""
+  DELETE FROM chat_state_transcriptentry WHERE user_ref = %(user_ref)s
+    AND position >= (SELECT start FROM seen) AND position < (SELECT start FROM numbered)),"""
     return f"""
-seen AS (SELECT start, stop FROM chat_state_transcripthead WHERE id = %(entry_user_ref)s),
-head AS (
+seen AS (SELECT start, stop FROM chat_state_transcripthead WHERE id = %(user_ref)s),
+numbered AS (
   INSERT INTO chat_state_transcripthead AS old (id, prefix, start, stop, expires_at)
-  SELECT %(entry_user_ref)s, %(prefix)s, 0, 1, {LATER} FROM fence
+  SELECT %(user_ref)s, %(prefix)s, 0, 1, {LATER} FROM fence
   ON CONFLICT (id) DO UPDATE SET stop = old.stop + 1,
     start = greatest(old.start, old.stop + 1 - %(cap)s::int8),
     expires_at = CASE WHEN old.expires_at IS NULL OR old.expires_at > excluded.expires_at
@@ -201,18 +214,42 @@ head AS (
   RETURNING start, stop), {evict if capped else ""}
 done AS (
   INSERT INTO chat_state_transcriptentry ({_listed(_ENTRY_VALUES)})
-  SELECT {_listed(_ENTRY_VALUES.values())} FROM head RETURNING 1)"""
+  SELECT {_listed(_ENTRY_VALUES.values())} FROM numbered, {_record("transcriptentry", "entry")}
+  RETURNING 1)"""
+
+
+# An event's way into an idle conversation
+
+_REPLACED_HEAD = {name: f"excluded.{name}" for name in HEAD.columns} | {
+    "trail": f"left(excluded.trail || old.trail, {TRAIL_LENGTH})",
+    "expires_at": "greatest(old.expires_at, excluded.expires_at)",
+}
+_SMALL_STATE = f"""(SELECT CASE WHEN octet_length(value) > {MAX_STATE} THEN '' ELSE value END
+  FROM chat_state_threadstate WHERE id = %(conversation_ref)s AND {_SWAPPED})"""
 
 
 @cache
-def entry_page(in_conversation: bool, in_turn: bool, newest_first: bool) -> str:
-    """The age is written so that no index fits it: the one in position order ends early."""
-    seen_by_turn = f"""AND (turn_id = %(turn_id)s OR created_at <= coalesce(
-    (SELECT first_started_at FROM chat_state_turn WHERE id = %(turn_id)s), {NOW}))"""
+def open_(needs_subscription: bool, with_entry: bool, capped: bool) -> str:
+    """For ``Opening.open``. Its row has no trail unless it committed, and else the snapshot.
+
+    The head must be the one in the statement's snapshot, or a rival could have run and finished
+    the same event unseen.
+    """
+    subscribed = "AND EXISTS (SELECT FROM chat_state_subscription WHERE id = %(conversation_ref)s)"
+    entry = f", fence AS (SELECT FROM head), {append_entry(capped)}, step AS ({_STEP})"
     return f"""
-SELECT {_listed(ENTRY.columns)} FROM chat_state_transcriptentry
-WHERE user_ref = %(user_ref)s
-  {"AND conversation_ref = %(conversation_ref)s" if in_conversation else ""}
-  AND position {"<" if newest_first else ">"} %(past)s
-  AND least(expires_at, created_at + %(max_age)s::float8) > {NOW} {seen_by_turn if in_turn else ""}
-ORDER BY position {"DESC" if newest_first else ""} LIMIT %(limit)s"""
+WITH before AS (
+  SELECT version, unfinished + timers AS busy FROM chat_state_conversation
+  WHERE id = %(conversation_ref)s),
+head AS ({_ADD_HEAD}
+  WHERE {NOW} - %(clock)s::float8 BETWEEN 0 AND {MAX_LAG} {subscribed if needs_subscription else ""}
+    AND NOT EXISTS (SELECT FROM before WHERE busy > 0)
+    AND NOT EXISTS (SELECT FROM chat_state_turn WHERE id = %(turn_id)s)
+    AND NOT EXISTS (SELECT FROM chat_state_finishedevent WHERE id = %(turn_id)s AND {LIVE})
+  ON CONFLICT (id) DO UPDATE SET {", ".join(f"{k} = {v}" for k, v in _REPLACED_HEAD.items())}
+  WHERE old.version = (SELECT version FROM before)
+  RETURNING trail, expires_at),
+added AS ({_ADD_TURN.replace("#", "e0_")}){entry if with_entry else ""}
+SELECT (SELECT trail FROM head), (SELECT expires_at FROM head),
+  {"EXISTS (SELECT FROM done)" if with_entry else "false"}, {_SMALL_STATE},
+  {_snapshot(False, f"NOT {_SWAPPED}")}"""

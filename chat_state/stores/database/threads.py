@@ -1,9 +1,11 @@
 from collections.abc import Iterator
 from typing import Any
 
+from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import QuerySet
 
 from chat_state.models import Subscription, ThreadState
+from chat_state.stores.database import prepared, reads
 from chat_state.stores.database.clock import Now, after
 from chat_state.stores.database.database import Table, atomic, autocommit
 from chat_state.stores.database.fence import pass_fence, take_back_step
@@ -22,11 +24,12 @@ def _kept(idle_for: float, **which: object) -> tuple[QuerySet[Any], QuerySet[Any
 class Threads(Table, ThreadStorage):
     """``ThreadStorage`` on any of the databases."""
 
-    @autocommit
-    def state(self, using: str, conversation: Conversation) -> str | None:
-        row = ThreadState.objects.using(using).filter(id=conversation.id)
-        before_reading_to_write(row)
-        return row.values_list("value", flat=True).first()
+    def state(self, conversation: Conversation) -> str | None:
+        def read(connection: BaseDatabaseWrapper) -> Any:
+            before_reading_to_write(connection, ThreadState, conversation.id)
+            return prepared.run(connection, reads.STATE, {"id": conversation.id})[0]
+
+        return next((value for (value,) in self.database.run(read)), None)
 
     @atomic
     def save_state(

@@ -1,12 +1,13 @@
 from collections.abc import Iterator
 
 from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.models import Q, QuerySet, Subquery
-from django.db.models.functions import Coalesce
+from django.db.models import QuerySet
 
-from chat_state.models import TranscriptEntry, TranscriptHead, Turn
-from chat_state.stores.database.clock import Now, after, live
-from chat_state.stores.database.database import Table, atomic, autocommit
+from chat_state.models import TranscriptEntry, TranscriptHead
+from chat_state.stores.arguments import MAX_SECONDS
+from chat_state.stores.database import reads
+from chat_state.stores.database.clock import Now, live
+from chat_state.stores.database.database import Table, atomic
 from chat_state.stores.database.fence import pass_fence
 from chat_state.stores.database.queries import conversation_keys, delete, hold, insert, plain
 from chat_state.stores.database.rows import ENTRY
@@ -46,29 +47,17 @@ class Transcripts(Table, TranscriptStorage):
         lasts = None if lasts is None or expires_at is None else max(lasts, expires_at)
         head.update(start=start, stop=stop + 1, expires_at=lasts)
 
-    @autocommit
-    def page(self, using: str, query: EntryQuery, past: int | None, limit: int) -> list[Entry]:
-        rows = TranscriptEntry.objects.using(using).filter(live())
-        order, where = ["position"], query.conversation and query.conversation.id
-        if query.user_id is None:
-            # As a range, so that no planner takes the primary key's index for this order.
-            rows, order = (
-                rows.filter(conversation_ref__range=(where, where)),
-                ["conversation_ref", "id"],
-            )
-        else:
-            rows = rows.filter(Q(conversation_ref=where) if where else Q(), user_ref=query.user_ref)
-        if query.max_age:
-            rows = rows.filter(created_at__gt=after(-query.max_age))
-        if query.turn_id:
-            first_start = Turn.objects.filter(id=query.turn_id).values("first_started_at")
-            earlier = Q(created_at__lte=Coalesce(Subquery(first_start), Now()))
-            rows = rows.filter(earlier | Q(turn_id=query.turn_id))
-        if past is not None:
-            rows = rows.filter(**{f"{order[-1]}__{'lt' if query.newest_first else 'gt'}": past})
-        rows = rows.order_by(*("-" * query.newest_first + column for column in order))
-        columns = [order[-1] if column == "position" else column for column in ENTRY.columns]
-        return list(map(ENTRY.from_orm, rows.values_list(*columns)[:limit]))
+    def page(self, query: EntryQuery, past: int | None, limit: int) -> list[Entry]:
+        params = {
+            "user_ref": query.user_ref,
+            "ref": query.conversation and query.conversation.id,
+            "turn_id": query.turn_id,
+            "past": (2**62 if query.newest_first else -(2**62)) if past is None else past,
+            "max_age": query.max_age or MAX_SECONDS,
+            "limit": limit,
+        }
+        shape = map(bool, (query.user_id, query.conversation, query.turn_id, query.newest_first))
+        return list(map(ENTRY.from_sql, self.read(reads.entry_page(self.vendor, *shape), params)))
 
     @atomic
     def replace(self, using: str, fence: Fence | None, entry: Entry) -> None:

@@ -15,7 +15,7 @@ from django.db.models.functions import Coalesce
 from chat_state import models
 from chat_state.fields import unescape
 from chat_state.stores.arguments import MAX_COUNT
-from chat_state.stores.database import reads
+from chat_state.stores.database import prepared, reads
 from chat_state.stores.database.clock import Now
 from chat_state.stores.database.database import Database, Table, atomic, autocommit
 from chat_state.stores.database.deadlines import deadline
@@ -24,7 +24,6 @@ from chat_state.stores.database.leases import renew_unlocked, time_left
 from chat_state.stores.database.queries import (
     before_reading_to_write,
     delete,
-    fetch,
     hold,
     in_pages,
     insert,
@@ -79,9 +78,9 @@ class Turns(Table, TurnStorage):
     def load(
         self, using: str, conversation: Conversation, turn_id: str = "", action_id: str = ""
     ) -> Snapshot:
-        before_reading_to_write(self._head(using, conversation))
+        before_reading_to_write(connections[using], models.Conversation, conversation.id)
         ids = {"conversation_ref": conversation.id, "turn_id": turn_id, "action_id": action_id}
-        row = iter(fetch(using, reads.snapshot(connections[using].vendor), ids)[0])
+        row = iter(prepared.run(connections[using], reads.snapshot(self.vendor), ids)[0][0])
         facts = list(islice(row, 3))
         parts = [list(islice(row, len(layout.columns))) for layout, _, _ in reads.SNAPSHOT_PARTS]
         return to_snapshot(conversation, facts, [part[0] and part for part in parts])
@@ -129,7 +128,7 @@ class Turns(Table, TurnStorage):
                 connection.ensure_connection()
             driver = connection.connection
             with transaction.atomic(using):
-                before_reading_to_write(models.Turn.objects.using(using).filter(id=turn_id))
+                before_reading_to_write(connection, models.Turn, turn_id)
                 yield partial(pass_fence_without_lock, using)
         except (OperationalError, InterfaceError) as error:
             # Django replaces or drops a connection on which it could not roll back.
@@ -147,9 +146,14 @@ class Turns(Table, TurnStorage):
         all_renewed = renew_unlocked(using, leases) == len(leases)
         return dict(leases) if all_renewed else time_left(using, leases)
 
-    @autocommit
-    def time_left(self, using: str, fences: Collection[Fence]) -> dict[Fence, float]:
-        return time_left(using, fences)
+    def time_left(self, fences: Collection[Fence]) -> dict[Fence, float]:
+        if len(fences) != 1:
+            return self.database.run(lambda connection: time_left(connection.alias, fences))
+        [fence] = fences  # As before each step.
+        left = self.scalar(
+            reads.lease(self.vendor), {"turn_id": fence.turn_id, "owner": fence.owner}
+        )
+        return {fence: float(left)} if left else {}
 
     def reconnect(self) -> None:
         side_connections.close_idle(self.using)
@@ -158,13 +162,9 @@ class Turns(Table, TurnStorage):
     def renew(self, using: str, fence: Fence, ttl: float) -> None:
         pass_fence(using, fence, ttl)
 
-    @autocommit
-    def contents(self, using: str, turn_id: str) -> TurnContents | None:
-        steps = models.TurnStep.objects.using(using).filter(turn_id=turn_id)
-        done = dict(steps.values_list("id", "value"))
-        turn = models.Turn.objects.using(using).filter(id=turn_id)
-        payload = turn.values_list("payload", flat=True).first()
-        return None if payload is None else TurnContents(payload, done)
+    def contents(self, turn_id: str) -> TurnContents | None:
+        steps = dict(self.read(reads.CONTENTS, {"id": turn_id}))
+        return TurnContents(steps.pop(turn_id), steps) if turn_id in steps else None
 
     def find(self, turn_ids: Sequence[str]) -> list[Turn]:
         found = {
@@ -174,12 +174,11 @@ class Turns(Table, TurnStorage):
         }
         return [found[turn_id] for turn_id in turn_ids if turn_id in found]
 
-    @autocommit
     def due(
-        self, using: str, scopes: Sequence[Scope], limit: int | None = None, *, within: float = 0
+        self, scopes: Sequence[Scope], limit: int | None = None, *, within: float = 0
     ) -> list[Conversation]:
-        statement = reads.due(connections[using].vendor, len(scopes), limit or MAX_COUNT, within)
-        rows = fetch(using, statement, [scope.id for scope in scopes]) if scopes else []
+        statement = reads.due(self.vendor, len(scopes), limit or MAX_COUNT, within)
+        rows = self.read(statement, [scope.id for scope in scopes]) if scopes else []
         return [
             Conversation(id_, scope, unescape(channel), unescape(key))
             for _, id_, scope, channel, key in sorted(rows)[:limit]

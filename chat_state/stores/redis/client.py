@@ -1,4 +1,4 @@
-"""Talks to the primary on django-redis's connections, and never sends anything twice."""
+"""Talks to the primary with django-redis's settings, and never sends anything twice."""
 
 import math
 from collections.abc import Iterator
@@ -13,25 +13,24 @@ from django_redis import get_redis_connection
 from redis.exceptions import NoScriptError, RedisError
 
 from chat_state.exceptions import StoreUnavailable
-from chat_state.process.threads import Slots, one_for
+from chat_state.process.threads import one_for
 from chat_state.stores import damage
 from chat_state.stores.codec import decode, dump
 from chat_state.stores.records import Conversation, Fence
 from chat_state.stores.redis.checks import configuration_errors
+from chat_state.stores.redis.connections import Connections
 from chat_state.stores.storage import StepRecorded, lease_lost
 
 Argument = str | bytes | float | None
 # Keeps each script to a few milliseconds, during which Redis serves nobody else.
 BATCH = 500
-MAX_CONNECTIONS = 32
 _LEASE_LOST = -1
 
 
 @cache
 def _script(name: str) -> tuple[str, str]:
-    shared = (
-        ["_common", "_records"] if name.startswith(("turn", "action", "entry")) else ["_common"]
-    )
+    parts = ["_common", "_records"] if name.startswith(("turn", "action", "entry")) else ["_common"]
+    shared = [*parts, "_turns"] if name.startswith("turn") else parts
     lua = files(__package__) / "lua"
     source = "".join((lua / f"{part}.lua").read_text() for part in [*shared, name])
     return sha1(source.encode(), usedforsecurity=False).hexdigest(), source
@@ -40,6 +39,15 @@ def _script(name: str) -> tuple[str, str]:
 def raw(text: str) -> bytes:
     """A user's key as bytes. Unlike JSON from the codec, it may hold lone surrogates."""
     return text.encode(errors="surrogatepass")
+
+
+def _packed(command: tuple[Any, ...]) -> bytes:
+    """As redis-py would pack it, in a quarter of the time. None is the empty string."""
+    parts = [
+        each if type(each) is bytes else b"" if each is None else str(each).encode()
+        for each in command
+    ]
+    return b"*%d\r\n%b" % (len(parts), b"".join([b"$%d\r\n%b\r\n" % (len(p), p) for p in parts]))
 
 
 def milliseconds(seconds: float | None) -> int | None:
@@ -68,7 +76,7 @@ class Client:
 
     def reconnect(self) -> None:
         """Close the idle connections."""
-        self._pool.disconnect(inuse_connections=False)
+        self._connections().close_idle()
 
     def send(self, *command: str | bytes | float) -> Any:
         """Send one command, and return its reply undecoded."""
@@ -80,7 +88,7 @@ class Client:
     def run(self, name: str, *arguments: Argument) -> Any:
         """Run a script from ``lua/``. None is sent as the empty string."""
         sha, source = _script(name)
-        rest = (0, self.prefix, *["" if each is None else each for each in arguments])
+        rest = (0, self.prefix, *arguments)
         try:
             try:
                 return self._send(("EVALSHA", sha, *rest))
@@ -120,22 +128,25 @@ class Client:
         return int(seconds) + int(microseconds) / 1e6
 
     def _send(self, command: tuple[Any, ...]) -> Any:
-        with one_for(self, "slots", lambda: Slots(MAX_CONNECTIONS)).take(self._timeout):
-            # Not execute_command, which may retry, and so pop or append twice.
-            connection = self._pool.get_connection()
-            try:
-                connection.send_command(*command)
-                return connection.read_response(disable_decoding=True)
-            except NoScriptError:
-                raise
-            except BaseException:
-                # A late reply would go to the next caller, and after a failover the server may be
-                # a replica. Only some of redis-py's connections close themselves for these.
-                connection.disconnect()
-                self.reconnect()
-                raise
-            finally:
-                self._pool.release(connection)
+        # Not execute_command, which may retry, and so pop or append twice.
+        connections, packed = self._connections(), _packed(command)
+        connection = connections.take()
+        is_sound = True
+        try:
+            connection.send_packed_command([packed])
+            return connection.read_response(disable_decoding=True)
+        except NoScriptError:
+            raise
+        except BaseException:
+            # A late reply would go to the next caller, and after a failover the server may be
+            # a replica. Only some of redis-py's connections close themselves for these.
+            is_sound = False
+            raise
+        finally:
+            connections.give_back(connection, is_sound=is_sound)
+
+    def _connections(self) -> Connections:
+        return one_for(self, "connections", lambda: Connections(self._pool, self._timeout))
 
     def _unavailable(self, error: RedisError) -> StoreUnavailable:
         return StoreUnavailable(f"Redis (cache alias {self._alias!r}) is unavailable: {error}")

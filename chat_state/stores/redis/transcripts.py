@@ -1,15 +1,21 @@
+import re
 from collections.abc import Iterator
-from typing import Any
+from contextlib import suppress
+from operator import itemgetter
 
 from chat_state.stores import damage
 from chat_state.stores.codec import decode, dump
-from chat_state.stores.packing import pack, unpack
+from chat_state.stores.packing import pack
 from chat_state.stores.records import Conversation, Entry, EntryQuery, Fence, Scope
-from chat_state.stores.redis.client import OnClient, named, records
+from chat_state.stores.redis.client import Argument, OnClient, named
 from chat_state.stores.storage import TranscriptStorage
 
 # The query or the entry's header has these, and Redis keeps every byte in memory.
 _KEPT_BESIDE = ("conversation", "user_ref", "created_at", "position", "turn_id")
+_BY_NAME, _DEFAULTS = itemgetter(*Entry._fields), Entry._field_defaults
+Row = tuple[str, str, str, str, str]
+"""An entry's place, conversation, time, turn and JSON."""
+_ROW = re.compile(r"([0-9]+)\n(?:.{40} (.{40}) ([^ \n]+) [^ \n]* ([0-9a-f]*))?(.*)")
 _FORMAT_1 = ("key", "role", "platform", "text")
 
 
@@ -17,46 +23,62 @@ def _json(entry: Entry) -> str:
     return dump(pack(entry, without=_KEPT_BESIDE) | {"key": entry.conversation.key})
 
 
-def _entry(query: EntryQuery, user_ref: str, row: list[Any]) -> Entry:
-    conversation_id, turn_id, created_at, position, *stored = row
-    fields = stored[0] if len(stored) == 1 else dict(zip(_FORMAT_1, stored, strict=True))
-    conversation = (conversation_id, *query.scope, fields.pop("key"))
-    user_id = fields.setdefault("user_id", query.user_id)  # Format 1 did not keep it.
-    beside = (
-        conversation,
-        user_ref or query.scope.user_ref(user_id),
-        created_at,
-        position,
-        turn_id,
+def appending(entry: Entry, ttl: float | None, cap: int | None) -> tuple[Argument, ...]:
+    """The arguments of the script's ``append_entry``."""
+    return *named(entry.conversation), entry.user_ref, entry.turn_id + _json(entry), ttl, cap
+
+
+def _entries(query: EntryQuery, rows: list[Row]) -> list[Entry]:
+    """All at once, which is quicker. One that is damaged spoils them all."""
+    # Format 1 had the values of the fields, with nothing around them.
+    bodies = decode(
+        f"[{','.join([row[4] if row[4][0] == '{' else f'[{row[4]}]' for row in rows])}]"
     )
-    return unpack(Entry, fields, **dict(zip(_KEPT_BESIDE, beside, strict=True)))
+    own_ref, wanted, entries = query.user_ref, query.conversation, []
+    for (place, conversation_id, created_at, turn_id, _), body in zip(rows, bodies, strict=True):
+        fields = body if type(body) is dict else dict(zip(_FORMAT_1, body, strict=True))
+        key = fields.pop("key")
+        if wanted and wanted.id != conversation_id:
+            raise LookupError("The index names another conversation's entry.")
+        fields["conversation"] = wanted or Conversation(conversation_id, *query.scope, key)
+        fields["user_ref"] = own_ref or query.scope.user_ref(fields["user_id"])
+        fields["user_id"] = query.user_id or fields["user_id"]
+        fields["created_at"], fields["position"] = float(created_at), int(place)
+        fields["turn_id"] = turn_id
+        entries.append(Entry._make(_BY_NAME({**_DEFAULTS, **fields})))
+    return entries
+
+
+def _readable(query: EntryQuery, rows: list[Row]) -> list[Entry]:
+    with suppress(*damage.ERRORS):
+        return _entries(query, rows)
+    entries = []
+    for row in rows:
+        with damage.passing_over("A transcript entry"):
+            entries += _entries(query, [row])
+    return entries
 
 
 class Transcripts(OnClient, TranscriptStorage):
     """A hash of entries for each user, and a sorted set that orders them."""
 
     def append(self, fence: Fence | None, entry: Entry, ttl: float | None, cap: int | None) -> None:
-        where = (*named(entry.conversation), entry.user_ref)
-        body = entry.turn_id + _json(entry)
-        self._client.run_fenced("entry_append", fence, *where, body, ttl, cap)
+        self._client.run_fenced("entry_append", fence, *appending(entry, ttl, cap))
 
     def page(self, query: EntryQuery, past: int | None, limit: int) -> list[Entry]:
-        user_ref, asked = query.user_ref, limit
+        asked = limit
         while True:
-            rows, entries = self._rows(query, user_ref, past, asked), []
-            for row in filter(None, rows):
-                with damage.passing_over("A transcript entry"):
-                    entries.append(_entry(query, user_ref, row))
+            entries = _readable(query, rows := self._rows(query, past, asked))
             # A short page says that there are no more, so damaged entries must be made up for.
             if len(entries) >= limit or len(rows) < asked:
                 return entries[:limit]
             asked *= 2
 
-    def _rows(self, query: EntryQuery, user_ref: str, past: int | None, limit: int) -> list[Any]:
+    def _rows(self, query: EntryQuery, past: int | None, limit: int) -> list[Row]:
         edge = ":" if query.newest_first else ""
         found = self._client.run(
             "entry_page",
-            user_ref,
+            query.user_ref,
             query.conversation.id if query.conversation else "*",
             edge if past is None else f"{past:016d}",
             edge,
@@ -64,7 +86,7 @@ class Transcripts(OnClient, TranscriptStorage):
             query.max_age,
             query.turn_id,
         )
-        return records(found)
+        return _ROW.findall(found.decode(errors="surrogateescape"))
 
     def replace(self, fence: Fence | None, entry: Entry) -> None:
         self._replace(fence, entry, _json(entry))

@@ -5,12 +5,16 @@ from typing import Any
 
 from chat_state.stores import damage
 from chat_state.stores.codec import decode, dump
+from chat_state.stores.opening import MAX_LAG, MAX_STATE, Opening
 from chat_state.stores.packing import pack, unpack
 from chat_state.stores.records import (
+    TRAIL_LENGTH,
+    Append,
     Change,
     Conversation,
     Fence,
     Head,
+    Opened,
     Scope,
     Snapshot,
     StoredAction,
@@ -27,6 +31,7 @@ from chat_state.stores.redis.client import (
     raw,
     records,
 )
+from chat_state.stores.redis.transcripts import appending
 from chat_state.stores.storage import TurnStorage
 
 
@@ -66,12 +71,41 @@ def _conversation(scope: Scope, key: bytes) -> Conversation:
     return scope.conversation(key.decode(errors="surrogatepass"))
 
 
-class Turns(OnClient, TurnStorage):
+class Turns(OnClient, TurnStorage, Opening):
     """A hash for each turn and head, with sets and sorted sets as their indexes."""
 
     def load(self, conversation: Conversation, turn_id: str = "", action_id: str = "") -> Snapshot:
-        reply = records(self._client.run("turn_load", conversation.id, turn_id, action_id))
-        (clock, subscribed, event_finished, version), head, *turns, action = reply
+        return self._snapshot(
+            conversation, self._client.run("turn_load", conversation.id, turn_id, action_id)
+        )
+
+    def now(self) -> float:
+        return self._client.now()
+
+    def open(
+        self, assumed: Snapshot, change: Change, append: Append | None, *, needs_subscription: bool
+    ) -> Opened | Snapshot:
+        conversation, head, [turn] = assumed.conversation, change.head, change.added
+        record = dump(pack(head, without=("trail", "expires_at")))[:-1]
+        reply = self._client.run(
+            "turn_open",
+            *(turn.id, "", *(append.step if append else ("", ""))),
+            *(conversation.id, conversation.scope, raw(conversation.key), assumed.clock),
+            *(MAX_LAG, MAX_STATE, "yes" if needs_subscription else None),
+            *(head.version, record, head.trail, TRAIL_LENGTH, head.expires_at, head.due_at),
+            *_saving(turn, change.payloads[turn.id]),
+            *(appending(append.entry, append.ttl, append.cap) if append else ()),
+        )
+        if not reply.startswith(b"opened"):
+            return self._snapshot(conversation, reply)
+        _, trail, expires_at, clock, state = reply.decode(errors="replace").split("\n", 4)
+        self.note_clock(float(clock))
+        head = head._replace(trail=trail, expires_at=float(expires_at))
+        return Opened(head, bool(append), bool(state), state[1:] or None)
+
+    def _snapshot(self, conversation: Conversation, reply: bytes) -> Snapshot:
+        (clock, subscribed, event_finished, version), head, *turns, action = records(reply)
+        self.note_clock(clock)
         return Snapshot(
             conversation,
             clock,

@@ -5,46 +5,43 @@ local oldest = ARGV[7] ~= '' and now - ARGV[7] or 0
 local own_turn = ARGV[8]
 local newest = tonumber(call('HGET', prefix .. 'turn:' .. own_turn, 'first-start')) or math.huge
 
--- Each of these gives the next entries, as pairs of a place in the order and a packed entry.
+-- Each of these gives the next entries: their places in the order, and the entries as packed.
 local function of_user(count)
   -- A colon sorts after every digit.
   local command, far_end = 'ZRANGEBYLEX', '(' .. group .. ':'
   if newest_first then command, far_end = 'ZREVRANGEBYLEX', '(' .. group end
-  local found = call(command, prefix .. 'entry-order:' .. user, '(' .. group .. past, far_end, 'LIMIT', 0, count)
-  for i, member in ipairs(found) do
-    local position = string.sub(member, -16)
-    found[i] = {position, call('HGET', prefix .. 'entries:' .. user, position)}
-  end
-  return found
+  local places = call(command, prefix .. 'entry-order:' .. user, '(' .. group .. past, far_end, 'LIMIT', '0', count)
+  for i = 1, #places do places[i] = string.sub(places[i], -16) end
+  return places, places[1] and call('HMGET', prefix .. 'entries:' .. user, unpack(places))
 end
 
 local function of_everyone(count)
-  local from, found = tonumber(past) and '(' .. past or '+inf', {}
-  local members = call('ZREVRANGEBYSCORE', prefix .. 'entries-in:' .. group, from, '-inf', 'WITHSCORES', 'LIMIT', 0, count)
-  for i = 1, #members, 2 do
-    local entries = prefix .. 'entries:' .. string.sub(members[i], 1, -17)
-    found[#found + 1] = {members[i + 1], call('HGET', entries, string.sub(members[i], -16))}
+  local from, places, entries = tonumber(past) and '(' .. past or '+inf', {}, {}
+  local members = call('ZREVRANGEBYSCORE', prefix .. 'entries-in:' .. group, from, '-inf', 'WITHSCORES', 'LIMIT', '0', count)
+  for i = 1, #members / 2 do
+    local member = members[2 * i - 1]
+    places[i] = members[2 * i]
+    entries[i] = call('HGET', prefix .. 'entries:' .. string.sub(member, 1, -17), string.sub(member, -16))
   end
-  return found
+  return places, entries
 end
 
-local found = {}
+-- Two lines for each entry: its place, and the entry as it is packed. Lua is slow to build strings.
+local found, count, find, match = {}, 0, string.find, string.match
 repeat
-  local batch = (user == '' and of_everyone or of_user)(limit - #found)
-  local more = #batch > 0
-  for _, pair in ipairs(batch) do
-    local packed
-    past, packed = unpack(pair)
-    local _, conversation, created, expires, turn, json = entry_header(packed)
-    if not tonumber(created) or (group ~= '*' and conversation ~= group) then
-      found[#found + 1] = '?'
-    elseif tonumber(created) <= oldest then
+  local places, entries = (user == '' and of_everyone or of_user)(math.min(limit - count, 1000))
+  local more = #places > 0
+  for i = 1, #places do
+    local packed = entries[i] or ''
+    local created, expires, turn_at = match(packed, '^(%S+) (%S*) ()', 83)
+    past, created = places[i], tonumber(created)
+    if created and created <= oldest then
       more = not newest_first
-    elseif (expires == '' or (tonumber(expires) or 0) > now)
-      and (tonumber(created) <= newest or turn == own_turn) then
-      found[#found + 1] = '["' .. conversation .. '","' .. turn .. '",' .. created .. ','
-        .. string.match(past, '[1-9]%d*') .. ',' .. one_line(string.sub(packed, json)) .. ']'
+    elseif not created or ((expires == '' or (tonumber(expires) or 0) > now)
+      and (created <= newest or find(packed, own_turn, turn_at, true) == turn_at)) then
+      count = count + 1
+      found[2 * count - 1], found[2 * count] = past, find(packed, '\n', 1, true) and '?' or packed
     end
   end
-until #found == limit or not more
+until count == limit or not more
 return lines(found)

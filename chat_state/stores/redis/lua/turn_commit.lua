@@ -1,14 +1,4 @@
 -- After the fence and the head come three lists, each led by its length: removed turns, saved turns and actions.
-local cursor = 5
-local function take(count)
-  cursor = cursor + count
-  return unpack(ARGV, cursor - count + 1, cursor)
-end
-
-local function rank(index, member, score)
-  if score == '' then call('ZREM', prefix .. index, member) else call('ZADD', prefix .. index, score, member) end
-end
-
 local conversation, scope, key, seen, adds = take(5)
 local version, head_record, is_busy, head_due, idle_until = take(5)
 local head = prefix .. 'head:' .. conversation
@@ -17,40 +7,16 @@ local refused = ARGV[2] ~= '' and refusal(clock())
 if refused then return refused end
 if adds == '' then allow_when_full() end
 call('HSET', head, 'version', version, 'record', head_record)
-if head_due == '' then call('PEXPIREAT', head, idle_until) else call('PERSIST', head) end
-call(is_busy ~= '' and 'SADD' or 'SREM', prefix .. 'busy-in:' .. scope, key)
-rank('due-in:' .. scope, key, head_due)
-
-local function file(id, position, due, expires, failed, users, membership)
-  rank('order:' .. conversation, id, position)
-  rank('due:' .. conversation, id, due)
-  rank('expiring-turns', id, expires)
-  call(failed and 'SADD' or 'SREM', prefix .. 'failed:' .. scope, id)
-  for _, ref in ipairs(users) do
-    if ref and ref ~= '' then call(membership, prefix .. 'turns-of:' .. ref, id) end
-  end
-end
+file_head(conversation, scope, key, is_busy, head_due, idle_until)
 
 for _ = 1, take(1) do
   local id, duplicate_until = take(2)
-  local turn = prefix .. 'turn:' .. id
-  file(id, '', '', '', false, fields(turn, 'user', 'subject'), 'SREM')
-  call('DEL', turn)
+  unfile_turn(conversation, scope, id)
+  call('DEL', prefix .. 'turn:' .. id)
   if duplicate_until ~= '' then call('SET', prefix .. 'receipt:' .. id, 1, 'PXAT', duplicate_until) end
 end
 
-for _ = 1, take(1) do
-  local id, record, status, owner, due, position, expires, user, subject, payload = take(10)
-  local turn = prefix .. 'turn:' .. id
-  if status == 'pending' then -- It may replace another user's timer.
-    file(id, '', '', '', false, fields(turn, 'user', 'subject'), 'SREM')
-  end
-  call('HSET', turn, 'record', record, 'owner', owner, 'due', due,
-    'conversation', conversation, 'user', user, 'subject', subject)
-  if payload ~= '' then call('HSET', turn, 'payload', payload) end
-  if status == 'running' then call('HSETNX', turn, 'first-start', text(clock())) end
-  file(id, position, due, expires, status == 'failed', {user, subject}, 'SADD')
-end
+for _ = 1, take(1) do save_turn(conversation, scope) end
 
 for _ = 1, take(1) do
   local id, fixed, expires, choice, by, decided, decider = take(7)

@@ -1,0 +1,93 @@
+"""Has PostgreSQL keep the plans of our statements, which take longer to plan than to run.
+
+A statement's name is a digest of its text, so a pooler that mixes sessions up can cause an error,
+but never the wrong statement. After that error the process prepares no more on that database.
+"""
+
+import re
+from collections.abc import Mapping
+from functools import lru_cache
+from typing import Any, NamedTuple
+
+from django.db import Error
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from chat_state.stores.database.errors import code_of
+from chat_state.stores.ids import digest
+
+_PARAMETER = re.compile(r"%\((\w+)\)s")
+# As two more arguments, which are worked out before the statement is planned, and last as long as
+# it does. A plan that is made while a table is empty would else read all of it as it grows.
+_SETTINGS = (
+    "set_config('enable_seqscan', 'off', true)",
+    "set_config('plan_cache_mode', 'force_generic_plan', true)",
+)
+# The name is unknown, it is taken, or a migration has changed the statement's columns.
+_OTHER_SESSION = {"26000", "42P05", "0A000"}
+
+_pooled: set[tuple[object, ...]] = set()
+
+
+class _Statement(NamedTuple):
+    name: str
+    parameters: tuple[str, ...]
+    body: str
+    execution: str
+
+
+@lru_cache(maxsize=1024)
+def _parse(text: str) -> _Statement:
+    names = tuple(dict.fromkeys(_PARAMETER.findall(text)))
+    body = _PARAMETER.sub(lambda found: f"${names.index(found[1]) + 1}", text)
+    name = f"chat_state_{digest(text)[:24]}"
+    arguments = ", ".join(["%s"] * len(names) + [*_SETTINGS])
+    return _Statement(name, names, body, f"EXECUTE {name}({arguments})")
+
+
+def run(connection: BaseDatabaseWrapper, text: str, params: Any) -> tuple[list[Any], int]:
+    """A statement's rows, and how many it has changed. Its parameters decide how it is sent."""
+    if isinstance(params, Mapping) and (known := _prepared_on(connection)) is not None:
+        try:
+            return _execute(connection, _parse(text), params, known)
+        except Error as error:
+            if code_of(error) not in _OTHER_SESSION:
+                raise
+            _pooled.add(_address(connection))
+    with connection.cursor() as cursor:
+        cursor.execute(text, params)
+        return list(cursor.fetchall()) if cursor.description else [], cursor.rowcount
+
+
+def _execute(
+    connection: BaseDatabaseWrapper,
+    statement: _Statement,
+    params: Mapping[str, Any],
+    known: set[str],
+) -> tuple[list[Any], int]:
+    values, sent = [params[name] for name in statement.parameters], statement.execution
+    if statement.name not in known:
+        types = ", ".join("text" if isinstance(value, str) else "unknown" for value in values)
+        sent = f"PREPARE {statement.name}({types}, text, text) AS {statement.body}; {sent}"
+        known.add(statement.name)  # It stays prepared, even if this execution fails.
+    with connection.cursor() as wrapper:
+        wrapper.execute(sent, values)
+        cursor = wrapper.cursor
+        cursor.nextset()  # Past the result of PREPARE, if there was one.
+        return cursor.fetchall() if cursor.pgresult.nfields else [], cursor.rowcount
+
+
+def _address(connection: BaseDatabaseWrapper) -> tuple[object, ...]:
+    settings = connection.settings_dict
+    return settings["HOST"], settings["PORT"], settings["NAME"]
+
+
+def _prepared_on(connection: BaseDatabaseWrapper) -> set[str] | None:
+    """None where it cannot be done: an error or a setting would outlast us in a transaction."""
+    driver = connection.connection
+    if not hasattr(driver, "pgconn") or connection.in_atomic_block:  # Only psycopg 3 has that.
+        return None
+    if connection.settings_dict["OPTIONS"].get("server_side_binding"):
+        return None
+    if _pooled and _address(connection) in _pooled:
+        return None
+    return vars(driver).setdefault("chat_state_prepared", set())  # type: ignore[no-any-return]

@@ -1,0 +1,55 @@
+"""Our connections to one Redis. The pool's own bookkeeping costs as much as a round trip."""
+
+from collections import deque
+from contextlib import suppress
+from time import monotonic
+from typing import Any
+
+from redis.exceptions import RedisError
+
+from chat_state.process.threads import Slots
+
+MAX_CONNECTIONS = 32
+# To close in this time is no likelier than to close during the call itself.
+_JUST_USED = 0.001
+
+
+class Connections:
+    """They are made as the pool would make them, Sentinel's included, and are never its own."""
+
+    def __init__(self, pool: Any, timeout: float) -> None:
+        self._pool, self._timeout = pool, timeout
+        self._slots, self._idle = Slots(MAX_CONNECTIONS), deque[tuple[Any, float]]()
+
+    def take(self) -> Any:
+        """One that connects as it is used, if it has to. It must be given back."""
+        self._slots.acquire(self._timeout)
+        connection, used_at = self._next_idle()
+        if connection is None:
+            return self._pool.connection_class(**self._pool.connection_kwargs)
+        with suppress(RedisError, OSError):
+            # A server that has closed an idle connection has made it readable.
+            if monotonic() - used_at < _JUST_USED or not connection.can_read():
+                return connection
+        connection.disconnect()
+        return connection
+
+    def give_back(self, connection: Any, *, is_sound: bool) -> None:
+        """Keep it for the next call. What has broken one may have broken the others."""
+        if is_sound:
+            self._idle.append((connection, monotonic()))
+        self._slots.release()
+        if not is_sound:
+            connection.disconnect()
+            self.close_idle()
+
+    def close_idle(self) -> None:
+        """Have the next calls connect afresh."""
+        while connection := self._next_idle()[0]:
+            connection.disconnect()
+
+    def _next_idle(self) -> tuple[Any, float]:
+        try:
+            return self._idle.pop()
+        except IndexError:
+            return None, 0

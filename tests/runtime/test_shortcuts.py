@@ -1,0 +1,90 @@
+"""The fast paths assume things. Whenever one is wrong, nothing may show."""
+
+import pytest
+from django.db import connections
+
+from chat_state import TranscriptsConfig
+from chat_state.exceptions import LeaseLost
+from chat_state.runtime.turns import operations
+from chat_state.testing.helpers import outlast
+from tests.support.events import follow_up, mention, texts
+
+pytestmark = pytest.mark.backends("postgres", "redis")
+
+
+@pytest.fixture
+def bot(make_channel):
+    return make_channel(concurrency="serial", transcripts=TranscriptsConfig())
+
+
+@pytest.mark.parametrize("error", [-3600, 3600])
+def test_a_wrong_guess_of_the_stores_clock_is_not_stored(bot, store, error):
+    turns, seen = store.storage.turns, []
+    bot.on_message(lambda thread, message: seen.extend(turns.find([thread.turn_id])))
+    turns.note_clock(store.now() + error)
+    assert bot.dispatch(mention()) == "handled"
+    assert abs(seen[0].lease_until - 60 - store.now()) < 30
+    assert texts(bot.transcripts.list("web:U1")) == ["hi"]
+
+
+def test_an_idle_head_keeps_its_trail_and_its_expiry(bot, store):
+    bot.on_message(lambda thread, message: None)
+    bot.dispatch(mention("a", dedup_ttl=86400))
+    before = store.storage.turns.load(conversation := bot.scope.conversation("c")).head
+    bot.dispatch(mention("b"))
+    after = store.storage.turns.load(conversation).head
+    assert after.descends_from(before) and after.expires_at > before.expires_at - 1
+
+
+def test_a_subscription_and_a_timer_are_not_assumed(bot):
+    ran = []
+    bot.on_message(lambda thread, message: ran.append(message.text))
+    bot.on_timer("ring")(lambda thread, timer: ran.append("timer"))
+    bot.dispatch(follow_up("unheard")), bot.thread("c").subscribe(), bot.dispatch(follow_up("a"))
+    bot.thread("c").schedule("ring", after=0), bot.dispatch(mention("b"))
+    assert ran == ["a", "timer", "b"]
+
+
+@pytest.mark.parametrize("size", [1, 100_000])
+@pytest.mark.parametrize("writer", ["nobody", "this process", "another"])
+def test_the_first_read_of_the_state_is_the_present(bot, store, children, size, writer):
+    bot.thread("c").set_state(expected := "x\n" * size)
+    seen = []
+
+    @bot.on_message
+    def answer(thread, message):
+        if writer == "this process":
+            bot.thread("c").set_state("new")
+        elif writer == "another":
+            children.fork(lambda: bot.thread("c").set_state("new")).result()
+            outlast(store, 0.05)
+        seen.append(thread.state())
+
+    bot.dispatch(mention())
+    assert seen == [expected if writer == "nobody" else "new"]
+
+
+def test_no_step_starts_once_its_lease_is_gone(bot, store):
+    ran = []
+
+    @bot.on_message
+    def answer(thread, message):
+        thread.set_state(1)
+        [turn] = store.storage.turns.find([thread.turn_id])
+        operations.release(store, turn.conversation, turn.id, turn.owner, None)
+        thread.once("pay", lambda: ran.append(1))
+
+    with pytest.raises(LeaseLost):
+        bot.dispatch(mention())
+    assert ran == []
+
+
+@pytest.mark.backends("postgres")
+def test_plans_are_kept_with_no_setting_left_behind_and_may_vanish(store, monkeypatch):
+    monkeypatch.setattr("chat_state.stores.database.prepared._pooled", set())
+    store.set("k", 1), store.get("k")
+    with connections[store.using].cursor() as cursor:
+        assert cursor.execute("SELECT count(*) FROM pg_prepared_statements").fetchone() == (2,)
+        assert cursor.execute("SHOW enable_seqscan").fetchone() == ("on",)
+        cursor.execute("DEALLOCATE ALL")
+    assert (store.get("k"), store.set_if_absent("k", 2)) == (1, False)
