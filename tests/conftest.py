@@ -1,6 +1,7 @@
 import os
 from contextlib import ExitStack
 from uuid import uuid4
+from zlib import crc32
 
 import pytest
 from django.db import connections
@@ -26,13 +27,13 @@ cleanup = ExitStack()
 
 
 def pytest_addoption(parser):
-    parser.addoption("--shard", default="1/1", help="K/N runs every Nth test, from the Kth")
+    parser.addoption("--shard", default="1/1", help="K/N runs the Kth of N parts of the tests")
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     first, step = map(int, config.getoption("shard").split("/"))
-    items[:] = items[first - 1 :: step]
+    items[:] = [item for item in items if crc32(item.nodeid.encode()) % step == first - 1]
 
 
 def pytest_configure(config):

@@ -2,25 +2,21 @@
 
 from abc import ABC, abstractmethod
 from time import monotonic
+from typing import Any, TypeVar
 
-from chat_state.stores.records import Append, Change, Conversation, Head, Opened, Snapshot
+from chat_state.stores.records import Append, Change, Conversation, Head, Opened, Snapshot, Turn
 
-MAX_LAG = 0.25
-"""By how much an assumed clock may be behind the store's. It may never be ahead."""
+R = TypeVar("R", Head, Turn)
+
+ASSUMED_CLOCK = 1.0
+"""Stands for the store's time. The store moves each of the ``TIMES`` on by the difference."""
+TIMES = ("ready_at", "lease_until", "queued_at", "started_at", "due_at", "expires_at")
 MAX_STATE = 32_768
 """The largest state, in bytes, that comes back with a claim."""
-# Two clocks drift apart by a few milliseconds in this time.
-_CLOCK_LIFE = 60.0
 
 
 class Opening(ABC):
     """For a ``TurnStorage`` whose server can check an assumption and commit in one round trip."""
-
-    _clock = (0.0, -float("inf"))
-
-    @abstractmethod
-    def now(self) -> float:
-        """The store's time."""
 
     @abstractmethod
     def open(
@@ -28,17 +24,24 @@ class Opening(ABC):
     ) -> Opened | Snapshot:
         """Commit a change that adds one turn, or else give the snapshot as it really is.
 
-        It commits if the conversation has no unfinished turn or timer, the turn's event is new,
-        and the assumed clock is within ``MAX_LAG``. ``append`` may be left undone.
+        It commits if the conversation has no unfinished turn or timer, and the turn's event is
+        new. ``append`` may be left undone.
         """
 
-    def note_clock(self, clock: float) -> None:
-        """The store has just told its time."""
-        self._clock = clock, monotonic()
 
-    def assume_idle(self, conversation: Conversation) -> Snapshot:
-        """A snapshot to decide on, and then give to ``open``."""
-        if monotonic() - self._clock[1] > _CLOCK_LIFE:
-            self.note_clock(self.now())
-        (clock, read_at), at = self._clock, monotonic()
-        return Snapshot(conversation, clock + at - read_at, at, Head(), True, is_assumed=True)
+def assume_idle(conversation: Conversation) -> Snapshot:
+    """A snapshot to decide on, and then give to ``open``."""
+    return Snapshot(conversation, ASSUMED_CLOCK, monotonic(), Head(), True, is_assumed=True)
+
+
+def times_of(record: Head | Turn) -> dict[str, float]:
+    """Those of the ``TIMES`` that it has."""
+    named = (name for name in TIMES if name in record._fields)
+    return {name: time for name in named if (time := getattr(record, name)) is not None}
+
+
+def as_stored(record: R, clock: float, **others: Any) -> R:
+    """The record as ``open`` has stored it at this time."""
+    moved = {name: time - ASSUMED_CLOCK + clock for name, time in times_of(record).items()}
+    changes: dict[str, Any] = moved | others
+    return record._replace(**changes)

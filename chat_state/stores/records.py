@@ -274,7 +274,7 @@ class Snapshot(NamedTuple):
 
     def now(self) -> float:
         """An estimate of the store's time, for setting times rather than judging them."""
-        return self.clock + monotonic() - self.read_at
+        return self.clock if self.is_assumed else self.clock + monotonic() - self.read_at
 
 
 class Change(NamedTuple):
@@ -311,8 +311,11 @@ class Append(NamedTuple):
 class Opened(NamedTuple):
     """An assumed snapshot was right, and its change is committed."""
 
-    head: Head
-    """As it is stored, with the trail and the expiry of the head that it replaced."""
+    clock: float
+    trail: str
+    """With that of the head which it replaced."""
+    expires_at: float
+    """The head's, or that one's if it was later."""
     has_entry: bool
     knows_state: bool
     """False if the state is too large to send along unasked."""

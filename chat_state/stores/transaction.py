@@ -62,9 +62,9 @@ class Transaction(Generic[T]):
         """What ``decide`` said of the snapshot that held."""
         return self._run([partial(self._try_once, earlier)] if earlier else [], patience)
 
-    def run_assuming(self, assume: Callable[[], Snapshot], commit: Attempted) -> T:
+    def run_assuming(self, assumed: Snapshot, commit: Attempted) -> T:
         """The same, but decide first on a snapshot that is only assumed."""
-        return self._run([lambda: self._try_assuming(assume(), commit)], PATIENCE)
+        return self._run([partial(self._try_assuming, assumed, commit)], PATIENCE)
 
     def _run(self, shortcut: list[Callable[[], _Settled[T] | None]], patience: float) -> T:
         try:

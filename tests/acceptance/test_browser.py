@@ -6,6 +6,8 @@ import re
 import shutil
 import sys
 from collections import defaultdict
+from contextlib import suppress
+from subprocess import CalledProcessError
 
 import pytest
 
@@ -42,6 +44,14 @@ def demo(example, children):
             serve = ("manage.py", "runserver", "--noreload", str(self.port))
             self.server = children.start(*serve, env=self.env | variables)
             return sites.wait_for_site(f"http://127.0.0.1:{self.port}/")
+
+        def wait_for(self, **figures):
+            def reached():
+                with suppress(CalledProcessError):  # It fails while a turn is stalled.
+                    serial = json.loads(self.manage("chat_state_status", "--json"))["channels"][0]
+                    return serial.items() >= figures.items()
+
+            wait_until(reached, 90)
 
         def crash(self):
             children.kill(self.server)
@@ -131,7 +141,7 @@ def test_a_message_whose_server_is_killed_and_that_is_sent_again_is_paid_once(pa
 
     def lose_the_answer(route):
         route.fetch()
-        wait_until(lambda: "1 running" in demo.manage("chat_state_status"))
+        demo.wait_for(running=1)
         demo.crash()
         route.abort()
 
@@ -214,7 +224,7 @@ def test_a_model_that_recovers_a_stop_and_a_reminder(page, demo):
     page.click("#overload")
     replies(page, "Noted", "I was, but attempt 3")
     say(page, "Think slowly")
-    wait_until(lambda: "1 running" in demo.manage("chat_state_status"))
+    demo.wait_for(running=1)
     page.click("#stop")
     notes = [re.compile(f"^{each}") for each in ("Attempt 1 failed", "Attempt 2 failed", "Stopped")]
     expect(page.locator(".note")).to_have_text(notes)
@@ -228,11 +238,11 @@ def test_an_operator_finds_out_why_a_conversation_is_silent(page, demo):
     page.goto(site)
     say(page, "Refund order 42")
     replies(page, "I can refund")
-    wait_until(lambda: "0 running" in demo.manage("chat_state_status"))
+    demo.wait_for(running=0)
     demo.crash()
     demo.start(THINKING_SECONDS="600")
     say(page, "Are you still there?")
-    wait_until(lambda: "1 running" in demo.manage("chat_state_status"))
+    demo.wait_for(running=1)
     say(page, "Hello?")
     expect(page.locator("#lines .outcome.queued")).to_have_count(3)
 
@@ -251,7 +261,7 @@ def test_an_operator_finds_out_why_a_conversation_is_silent(page, demo):
     expect(page.locator(".messagelist").first).to_contain_text("1 done")
     demo.crash()
     demo.start()
-    wait_until(lambda: "0 running, 0 waiting" in demo.manage("chat_state_status"))
+    demo.wait_for(running=0, waiting=0, stalled_leases=0)
 
     page.emulate_media(color_scheme="dark")
     page.goto(f"{site}admin/chat_state/transcriptentry/")

@@ -32,6 +32,8 @@ def die_at_commit(store, condition, *, after):
         return commit(snapshot, change)
 
     turns.commit = deadly
+    if (open_ := getattr(turns, "open", None)) and after:
+        turns.open = lambda *args, **options: (open_(*args, **options), die())
 
 
 @pytest.mark.parametrize("step", ["recorded", "claimed", "mid-handler", "before the finish"])

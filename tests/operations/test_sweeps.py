@@ -137,7 +137,7 @@ def test_sweeps_and_transcript_reads_walk_an_index(litter, store, make_channel):
         run_sweep(store, "cleanup_expired")
         channel.transcripts.list("web:U1", limit=20)
         channel.transcripts.list("web:U1", limit=20, conversation="600:1")
-    selects = [query["sql"] for query in queries if "ORDER BY" in query["sql"]]
+    selects = [q["sql"].rpartition("; ")[2] for q in queries if "ORDER BY" in q["sql"]]
     assert len(selects) == 12
     for sql in selects:
         found = plan(connection, sql)
@@ -158,7 +158,7 @@ def test_due_failed_and_a_users_turns_are_read_from_an_index(store, make_channel
             cursor.execute(f"{analyze} chat_state_{table}")
     for indexes, read in [
         (["conv_due"], lambda: turns.due([other], 10)),
-        (["turn_status"], lambda: list(turns.failed(channel.scope))),
+        (["turn_(status|arrival)"], lambda: list(turns.failed(channel.scope))),
         (
             ["turn_user", "turn_subject"],
             lambda: list(turns.of_user(channel.scope.user_ref("web:U1"))),
@@ -167,4 +167,4 @@ def test_due_failed_and_a_users_turns_are_read_from_an_index(store, make_channel
         with CaptureQueriesContext(connection) as queries:
             read()
         for index, query in zip(indexes, queries, strict=True):
-            assert f"chat_state_{index}" in plan(connection, query["sql"], bitmaps=True)
+            assert re.search(f"chat_state_{index}", plan(connection, query["sql"], bitmaps=True))

@@ -97,7 +97,7 @@ def test_erasing_a_decider_keeps_the_decision(bot):
     assert bot.erase_user("web:boss") == {"transcripts": 0, "turns": 1, "actions": 2}
     [action] = bot.export_user("web:U1")["actions"]
     assert (action["choice"], action["decided_by"]) == ("yes", None)
-    assert bot.dispatch(click(bot.tokens["U1"], actor="boss")) == "already_decided"
+    assert bot.dispatch(click(bot.tokens["U1"], actor="boss")) == "forbidden"
 
 
 def test_erasure_fences_off_a_running_turn(make_channel, gate):

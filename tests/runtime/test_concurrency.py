@@ -131,15 +131,16 @@ def test_a_message_recorded_just_as_the_holder_leaves_still_runs(make_bot, ran, 
 def test_a_stalled_twin_cannot_record_a_finished_event_again(make_bot, ran, monkeypatch):
     bot = make_bot()
     turns = bot.store.storage.turns
-    commit = turns.commit
+    method = "open" if hasattr(turns, "open") else "commit"
+    commit = getattr(turns, method)
 
-    def commit_after_the_twin_and_a_sweep(snapshot, change):
+    def commit_after_the_twin_and_a_sweep(*arguments, **options):
         monkeypatch.undo()
         bot.dispatch(mention())
         bot.store.cleanup_expired()
-        return commit(snapshot, change)
+        return commit(*arguments, **options)
 
-    monkeypatch.setattr(turns, "commit", commit_after_the_twin_and_a_sweep)
+    monkeypatch.setattr(turns, method, commit_after_the_twin_and_a_sweep)
     assert (bot.dispatch(mention()), ran) == ("duplicate", ["hi"])
 
 

@@ -152,3 +152,15 @@ def test_each_call_that_does_io_has_an_async_twin_with_the_same_parameters(kind)
         if name[0] != "_" and name not in without and name[1:] not in methods:
             twin = inspect.signature(methods[f"a{name}"])
             assert list(twin.parameters) == list(inspect.signature(method).parameters)
+
+
+@pytest.mark.parametrize(
+    "setting", [{"CHAT_STATE_THREADS": {"backgrund": 4}}, {"CHAT_STATE_SHUTDOWN_GRACE": "soon"}]
+)
+def test_a_wrong_setting_fails_a_check(setting):
+    from django.test import override_settings
+
+    from chat_state.checks import check_settings
+
+    with override_settings(**setting):
+        assert [error.id for error in check_settings()] == ["chat_state.E009"]

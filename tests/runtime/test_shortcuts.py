@@ -1,7 +1,10 @@
 """The fast paths assume things. Whenever one is wrong, nothing may show."""
 
+import re
+
 import pytest
 from django.db import connections
+from django.test.utils import CaptureQueriesContext
 
 from chat_state import TranscriptsConfig
 from chat_state.exceptions import LeaseLost
@@ -17,13 +20,22 @@ def bot(make_channel):
     return make_channel(concurrency="serial", transcripts=TranscriptsConfig())
 
 
-@pytest.mark.parametrize("error", [-3600, 3600])
-def test_a_wrong_guess_of_the_stores_clock_is_not_stored(bot, store, error):
-    turns, seen = store.storage.turns, []
-    bot.on_message(lambda thread, message: seen.extend(turns.find([thread.turn_id])))
-    turns.note_clock(store.now() + error)
-    assert bot.dispatch(mention()) == "handled"
-    assert abs(seen[0].lease_until - 60 - store.now()) < 30
+def test_times_are_the_stores_own(bot, store):
+    def answer(thread, message):
+        [turn] = store.storage.turns.find([thread.turn_id])
+        assert before <= turn.queued_at + 1e-5 <= store.now() + 2e-5
+        assert turn.lease_until == pytest.approx(turn.queued_at + 60, abs=1e-3)
+        assert store.storage.turns.load(turn.conversation).head.due_at == pytest.approx(
+            turn.lease_until, abs=1e-3
+        )
+        raise OSError
+
+    bot.on_message(answer)
+    before = store.now()
+    with pytest.raises(OSError):
+        bot.dispatch(mention())
+    [failed] = store.storage.turns.failed(bot.scope)
+    assert before - 1e-5 <= failed.queued_at < failed.failed_at <= store.now()
     assert texts(bot.transcripts.list("web:U1")) == ["hi"]
 
 
@@ -88,3 +100,19 @@ def test_plans_are_kept_with_no_setting_left_behind_and_may_vanish(store, monkey
         assert cursor.execute("SHOW enable_seqscan").fetchone() == ("on",)
         cursor.execute("DEALLOCATE ALL")
     assert (store.get("k"), store.set_if_absent("k", 2)) == (1, False)
+
+
+@pytest.mark.backends("postgres")
+def test_every_kept_plan_is_served_by_an_index(bot, store):
+    @bot.on_message
+    def answer(thread, message):
+        thread.subscribe(), thread.set_state(thread.state()), thread.once("step", list)
+        thread.transcript.last(1), thread.transcript.last(1, True)
+        thread.transcript.last(1, everyone=True), thread.schedule("ring", after=600)
+
+    with CaptureQueriesContext(connection := connections[store.using]) as sent:
+        bot.dispatch(mention("a")), bot.dispatch(mention("b")), store.list_range("k", -5)
+    executions = {q["sql"].rpartition("; ")[2] for q in sent if "EXECUTE" in q["sql"]}
+    with connection.cursor() as cursor:
+        plans = str([cursor.execute(f"EXPLAIN {sql}").fetchall() for sql in executions])
+    assert len(executions) > 10 and not re.search("Seq Scan|Sort|JIT", plans)

@@ -84,7 +84,7 @@ def with_step(fence, name):
 
 def test_a_conversation_that_was_never_seen(turns, conversation):
     snapshot = turns.load(conversation, digest("turn"), digest("action"))
-    assert snapshot[3:] == (Head(), False, False, None, None, None, None)
+    assert snapshot[3:-1] == (Head(), False, False, None, None, None, None)
     assert (turns.find([digest("turn")]), turns.contents(digest("turn"))) == ([], None)
 
 
@@ -328,3 +328,36 @@ def test_many_leases_are_renewed_together_and_the_lost_are_left_out(store, turns
     assert turns.renew_all(lengths) == pytest.approx({first: 2000, second: 4000}, abs=100)
     left = {first: 2000, second: 4000, taken: 600}
     assert turns.time_left([*fences, taken]) == pytest.approx(left, abs=100)
+
+
+def test_turns_by_position_by_time_and_counted(store, turns, scope, conversation):
+    now, fields = round(store.now()), {"ready_at": None, "queued_at": 7.0}
+    first = waiting(conversation, "a", 1, status="running", lease_until=5.0, **fields)
+    second = waiting(conversation, "b", 2, ready_at=3.0, queued_at=3.0)
+    timer = waiting(conversation, "c", None, status="pending", ready_at=now + 600.0)
+    failed = waiting(conversation, "d", None, status="failed", **fields)
+    commit(turns, conversation, now + 600, add=[(t, "{}") for t in (failed, timer, second, first)])
+    assert turns.unfinished(conversation, 1) == [first]
+    assert turns.by_due_time(conversation) == [second, first, timer]
+    assert [turns.due([scope], within=within) for within in (-9, 300, 900)] == [
+        [],
+        [],
+        [conversation],
+    ]
+    assert turns.census(scope, now) == (1, 3.0, 0, 1, [conversation.id])
+
+
+def test_a_change_can_be_fenced_and_replace_a_payload(turns, conversation, fence):
+    def replace(payload, fence):
+        snapshot = turns.load(conversation, fence.turn_id)
+        built = change(snapshot, update=[(snapshot.turn, snapshot.turn)])
+        return turns.commit(
+            snapshot, built._replace(payloads={fence.turn_id: payload}, fence=fence)
+        )
+
+    assert replace("1", with_step(fence, "a"))
+    with pytest.raises(StepRecorded):
+        replace("2", with_step(fence, "a"))
+    with pytest.raises(LeaseLost):
+        replace("3", fence._replace(owner="another"))
+    assert turns.contents(fence.turn_id).payload == "1"

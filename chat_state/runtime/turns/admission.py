@@ -1,7 +1,6 @@
 """Decides what becomes of an arriving event, and records it, in one atomic step."""
 
 from enum import Enum
-from functools import partial
 from typing import NamedTuple
 
 from chat_state.exceptions import InvalidValue
@@ -16,7 +15,7 @@ from chat_state.runtime.turns.execution import Claim
 from chat_state.runtime.turns.transitions import Arrival, LeaseTerms
 from chat_state.stores.arguments import optional_seconds
 from chat_state.stores.ids import digest
-from chat_state.stores.opening import Opening
+from chat_state.stores.opening import Opening, assume_idle
 from chat_state.stores.records import (
     AWAITS_SUBSCRIPTION,
     Change,
@@ -119,7 +118,7 @@ class Admission:
             opened.append(found)
             return None
 
-        decided = transaction.run_assuming(partial(turns.assume_idle, self.conversation), commit)
+        decided = transaction.run_assuming(assume_idle(self.conversation), commit)
         if opened and isinstance(decided, Verdict) and (claim := decided.claim):
             is_alone = self._rules.mode != "parallel"
             return decided._replace(claim=claim.opened(opened[0], is_alone=is_alone))

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from time import monotonic
 from typing import NamedTuple, Protocol
 
 from chat_state import signals
@@ -22,6 +23,7 @@ from chat_state.runtime.turns.dependents import merged_into, with_earlier
 from chat_state.runtime.turns.ending import RELEASED, Conclusion, Ending, Fate, fate_of
 from chat_state.runtime.turns.scheduler import Scheduler
 from chat_state.runtime.turns.wrapper import notify_turn
+from chat_state.stores.opening import as_stored
 from chat_state.stores.records import Change, Conversation, Opened, Snapshot, Turn, TurnContents
 from chat_state.stores.storage import lease_lost
 
@@ -55,10 +57,14 @@ class Claim(NamedTuple):
 
     def opened(self, opened: Opened, *, is_alone: bool) -> "Claim":
         """With what the store said as it committed. ``is_alone``: no other turn can run now."""
-        snapshot = self.snapshot._replace(head=opened.head, is_assumed=False)
+        clock, turn = opened.clock, as_stored(self.turn, opened.clock)
+        head = as_stored(
+            self.snapshot.head, clock, trail=opened.trail, expires_at=opened.expires_at
+        )
+        snapshot = Snapshot(turn.conversation, clock, monotonic(), head, turn=turn)
         is_known = is_alone and opened.knows_state
-        state = ClaimedState(self.turn.conversation.id, opened.state) if is_known else None
-        return Claim(self.turn, snapshot, self.payload, opened.has_entry, state)
+        state = ClaimedState(turn.conversation.id, opened.state) if is_known else None
+        return Claim(turn, snapshot, self.payload, opened.has_entry, state)
 
 
 class GoesOn(Protocol):

@@ -150,15 +150,12 @@ class Turns(_Postgres, turns.Turns, Opening):
         [row] = self.read(sql.load(bool(action_id)), ids)
         return self._snapshot(conversation, row)
 
-    def now(self) -> float:
-        return self.database.now()
-
     def open(
         self, assumed: Snapshot, change: Change, append: Append | None, *, needs_subscription: bool
     ) -> Opened | Snapshot:
         [(_, turn)] = _effects(change)
         params = self.inside(assumed.conversation) | {"head": dump(HEAD.for_sql(change.head))}
-        params |= _prefixed("e0_", turn) | {"turn_id": turn["id"], "clock": assumed.clock}
+        params |= _prefixed("e0_", turn) | {"turn_id": turn["id"]}
         if append:
             params |= _appending(append.entry, append.ttl, append.cap)
             params["step_id"], params["step"] = append.step
@@ -166,12 +163,9 @@ class Turns(_Postgres, turns.Turns, Opening):
         [(trail, expires_at, has_entry, state, *row)] = self.read(statement, params)
         if trail is None:
             return self._snapshot(assumed.conversation, row)
-        self.note_clock(row[0])
-        head = change.head._replace(trail=trail, expires_at=expires_at)
-        return Opened(head, has_entry, state != "", state)
+        return Opened(row[0], trail, expires_at, has_entry, state != "", state)
 
     def _snapshot(self, conversation: Conversation, row: Any) -> Snapshot:
-        self.note_clock(row[0])
         return turns.to_snapshot(conversation, row[:3], [part and decode(part) for part in row[3:]])
 
     def commit(self, snapshot: Snapshot, change: Change) -> bool:

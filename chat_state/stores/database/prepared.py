@@ -16,10 +16,11 @@ from chat_state.stores.database.errors import code_of
 from chat_state.stores.ids import digest
 
 _PARAMETER = re.compile(r"%\((\w+)\)s")
-# As two more arguments, which are worked out before the statement is planned, and last as long as
-# it does. A plan that is made while a table is empty would else read all of it as it grows.
+# These go as more arguments, which are worked out before the statement is planned, and last as long
+# as it does. A plan that is made for few rows would else read or sort them all once they are many.
 _SETTINGS = (
     "set_config('enable_seqscan', 'off', true)",
+    "set_config('enable_sort', 'off', true)",
     "set_config('plan_cache_mode', 'force_generic_plan', true)",
 )
 # The name is unknown, it is taken, or a migration has changed the statement's columns.
@@ -67,7 +68,7 @@ def _execute(
     values, sent = [params[name] for name in statement.parameters], statement.execution
     if statement.name not in known:
         types = ", ".join("text" if isinstance(value, str) else "unknown" for value in values)
-        sent = f"PREPARE {statement.name}({types}, text, text) AS {statement.body}; {sent}"
+        sent = f"PREPARE {statement.name}({types}{', text' * len(_SETTINGS)}) AS {statement.body}; {sent}"
         known.add(statement.name)  # It stays prepared, even if this execution fails.
     with connection.cursor() as wrapper:
         wrapper.execute(sent, values)

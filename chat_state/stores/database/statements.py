@@ -10,7 +10,7 @@ from functools import cache
 from chat_state.stores.database.clock import NOW_SQL
 from chat_state.stores.database.reads import SNAPSHOT_PARTS, snapshot_facts
 from chat_state.stores.database.rows import ENTRY, HEAD, TURN
-from chat_state.stores.opening import MAX_LAG, MAX_STATE
+from chat_state.stores.opening import ASSUMED_CLOCK, MAX_STATE, TIMES
 from chat_state.stores.records import CHANGING_FIELDS, TRAIL_LENGTH
 
 NOW = NOW_SQL["postgresql"]
@@ -98,12 +98,27 @@ def _record(table: str, parameter: str) -> str:
     return f"json_populate_record(NULL::chat_state_{table}, %({parameter})s::json) AS new"
 
 
-_ADD_HEAD = f"""
+def _values(columns: Iterable[str], *, is_assumed: bool) -> str:
+    later = f" + ({NOW} - {ASSUMED_CLOCK})" if is_assumed else ""
+    return ", ".join(f"new.{name}{later if name in TIMES else ''}" for name in columns)
+
+
+def _add_head(*, is_assumed: bool) -> str:
+    return f"""
 INSERT INTO chat_state_conversation AS old
   (id, prefix, scope, channel, key, {_listed(HEAD.columns)})
 SELECT %(conversation_ref)s, %(prefix)s, %(scope)s, %(channel)s, %(conversation)s,
-  {_listed(HEAD.columns, "new.{}")} FROM {_record("conversation", "head")}"""
-_NEW_HEAD = f"{_ADD_HEAD} ON CONFLICT DO NOTHING RETURNING 1"
+  {_values(HEAD.columns, is_assumed=is_assumed)} FROM {_record("conversation", "head")}"""
+
+
+def _add_turn(*, is_assumed: bool) -> str:
+    return f"""
+INSERT INTO chat_state_turn (prefix, payload, first_started_at, {_listed(TURN.columns)})
+SELECT %(prefix)s, %(#payload)s, {_FIRST_START}, {_values(TURN.columns, is_assumed=is_assumed)}
+FROM head, {_record("turn", "#turn")}"""
+
+
+_NEW_HEAD = f"{_add_head(is_assumed=False)} ON CONFLICT DO NOTHING RETURNING 1"
 _SWAP_HEAD = f"""
 UPDATE chat_state_conversation AS old SET {_listed(HEAD.columns, "{0} = new.{0}")}
 FROM {_record("conversation", "head")}
@@ -111,10 +126,6 @@ WHERE old.id = %(conversation_ref)s AND old.version = %(seen)s RETURNING 1"""
 _SWAPPED = "EXISTS (SELECT FROM head)"
 _FIRST_START = f"CASE WHEN %(#starts)s THEN {NOW} END"
 # In these, "#" stands for the prefix of one turn's parameters.
-_ADD_TURN = f"""
-INSERT INTO chat_state_turn (prefix, payload, first_started_at, {_listed(TURN.columns)})
-SELECT %(prefix)s, %(#payload)s, {_FIRST_START}, {_listed(TURN.columns, "new.{}")}
-FROM head, {_record("turn", "#turn")}"""
 _UPDATE_TURN = f"""
 UPDATE chat_state_turn AS old SET {_listed(TURN.fields[1:], "{0} = new.{0}")},
   first_started_at = coalesce(old.first_started_at, {_FIRST_START})
@@ -130,7 +141,7 @@ _DECIDE = f"""
 UPDATE chat_state_action SET {_listed(CHANGING_FIELDS, "{0} = %(#{0})s")}
 WHERE id = %(#id)s AND {_SWAPPED}"""
 _EFFECTS = {
-    "add": [_ADD_TURN],
+    "add": [_add_turn(is_assumed=False)],
     "update": [_UPDATE_TURN],
     "forget": [_REMOVE_STEPS, _REMOVE_TURN],
     "finish": [_REMOVE_STEPS, _REMOVE_TURN, _FINISH_EVENT],
@@ -241,15 +252,16 @@ def open_(needs_subscription: bool, with_entry: bool, capped: bool) -> str:
 WITH before AS (
   SELECT version, unfinished + timers AS busy FROM chat_state_conversation
   WHERE id = %(conversation_ref)s),
-head AS ({_ADD_HEAD}
-  WHERE {NOW} - %(clock)s::float8 BETWEEN 0 AND {MAX_LAG} {subscribed if needs_subscription else ""}
-    AND NOT EXISTS (SELECT FROM before WHERE busy > 0)
+head AS ({_add_head(is_assumed=True)}
+  WHERE NOT EXISTS (SELECT FROM before WHERE busy > 0) {subscribed if needs_subscription else ""}
+    AND NOT EXISTS (SELECT FROM chat_state_turn
+      WHERE conversation_ref = %(conversation_ref)s AND position IS NOT NULL)
     AND NOT EXISTS (SELECT FROM chat_state_turn WHERE id = %(turn_id)s)
     AND NOT EXISTS (SELECT FROM chat_state_finishedevent WHERE id = %(turn_id)s AND {LIVE})
   ON CONFLICT (id) DO UPDATE SET {", ".join(f"{k} = {v}" for k, v in _REPLACED_HEAD.items())}
   WHERE old.version = (SELECT version FROM before)
   RETURNING trail, expires_at),
-added AS ({_ADD_TURN.replace("#", "e0_")}){entry if with_entry else ""}
+added AS ({_add_turn(is_assumed=True).replace("#", "e0_")}){entry if with_entry else ""}
 SELECT (SELECT trail FROM head), (SELECT expires_at FROM head),
   {"EXISTS (SELECT FROM done)" if with_entry else "false"}, {_SMALL_STATE},
   {_snapshot(False, f"NOT {_SWAPPED}")}"""

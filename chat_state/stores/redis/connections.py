@@ -22,16 +22,28 @@ class Connections:
         self._slots, self._idle = Slots(MAX_CONNECTIONS), deque[tuple[Any, float]]()
 
     def take(self) -> Any:
-        """One that connects as it is used, if it has to. It must be given back."""
+        """One that is connected. It must be given back."""
         self._slots.acquire(self._timeout)
+        try:
+            return self._connected()
+        except BaseException:
+            self._slots.release()
+            raise
+
+    def _connected(self) -> Any:
         connection, used_at = self._next_idle()
-        if connection is None:
-            return self._pool.connection_class(**self._pool.connection_kwargs)
-        with suppress(RedisError, OSError):
-            # A server that has closed an idle connection has made it readable.
-            if monotonic() - used_at < _JUST_USED or not connection.can_read():
-                return connection
-        connection.disconnect()
+        if connection:
+            with suppress(RedisError, OSError):
+                # A server that has closed an idle connection has made it readable.
+                if monotonic() - used_at < _JUST_USED or not connection.can_read():
+                    return connection
+            connection.disconnect()
+        connection = self._pool.connection_class(**self._pool.connection_kwargs)
+        try:
+            connection.connect()
+        except BaseException:
+            connection.disconnect()
+            raise
         return connection
 
     def give_back(self, connection: Any, *, is_sound: bool) -> None:

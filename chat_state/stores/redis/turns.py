@@ -5,7 +5,7 @@ from typing import Any
 
 from chat_state.stores import damage
 from chat_state.stores.codec import decode, dump
-from chat_state.stores.opening import MAX_LAG, MAX_STATE, Opening
+from chat_state.stores.opening import ASSUMED_CLOCK, MAX_STATE, Opening, times_of
 from chat_state.stores.packing import pack, unpack
 from chat_state.stores.records import (
     TRAIL_LENGTH,
@@ -79,33 +79,30 @@ class Turns(OnClient, TurnStorage, Opening):
             conversation, self._client.run("turn_load", conversation.id, turn_id, action_id)
         )
 
-    def now(self) -> float:
-        return self._client.now()
-
     def open(
         self, assumed: Snapshot, change: Change, append: Append | None, *, needs_subscription: bool
     ) -> Opened | Snapshot:
         conversation, head, [turn] = assumed.conversation, change.head, change.added
-        record = dump(pack(head, without=("trail", "expires_at")))[:-1]
+        head_times, turn_times = times_of(head), times_of(turn)
         reply = self._client.run(
             "turn_open",
             *(turn.id, "", *(append.step if append else ("", ""))),
-            *(conversation.id, conversation.scope, raw(conversation.key), assumed.clock),
-            *(MAX_LAG, MAX_STATE, "yes" if needs_subscription else None),
-            *(head.version, record, head.trail, TRAIL_LENGTH, head.expires_at, head.due_at),
-            *_saving(turn, change.payloads[turn.id]),
+            *(conversation.id, conversation.scope, raw(conversation.key), ASSUMED_CLOCK, MAX_STATE),
+            *("yes" if needs_subscription else None, head.version, head.trail, TRAIL_LENGTH),
+            *(head.expires_at, head.due_at, dump(pack(head, without=("trail", *head_times)))[:-1]),
+            *(dump(pack(turn, without=(*turn_times,)))[:-1], dump(turn_times)[1:-1]),
+            *(turn.status, turn.owner, turn.due_at, turn.position, turn.user_ref),
+            change.payloads[turn.id],
             *(appending(append.entry, append.ttl, append.cap) if append else ()),
         )
         if not reply.startswith(b"opened"):
             return self._snapshot(conversation, reply)
         _, trail, expires_at, clock, state = reply.decode(errors="replace").split("\n", 4)
-        self.note_clock(float(clock))
-        head = head._replace(trail=trail, expires_at=float(expires_at))
-        return Opened(head, bool(append), bool(state), state[1:] or None)
+        about_state = bool(state), state[1:] or None
+        return Opened(float(clock), trail, float(expires_at), bool(append), *about_state)
 
     def _snapshot(self, conversation: Conversation, reply: bytes) -> Snapshot:
         (clock, subscribed, event_finished, version), head, *turns, action = records(reply)
-        self.note_clock(clock)
         return Snapshot(
             conversation,
             clock,

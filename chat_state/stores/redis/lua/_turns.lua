@@ -60,8 +60,7 @@ local function unfile_turn(conversation, scope, id)
   file_turn(conversation, scope, id, '', '', '', false, users, 'SREM')
 end
 
-local function save_turn(conversation, scope)
-  local id, record, status, owner, due, position, expires, user, subject, payload = take(10)
+local function save_turn(conversation, scope, id, record, status, owner, due, position, expires, user, subject, payload)
   local turn = prefix .. 'turn:' .. id
   if status == 'pending' then unfile_turn(conversation, scope, id) end -- It may replace another user's.
   call('HSET', turn, 'record', record, 'owner', owner, 'due', due,

@@ -16,7 +16,7 @@ for _ = 1, take(1) do
   if duplicate_until ~= '' then call('SET', prefix .. 'receipt:' .. id, 1, 'PXAT', duplicate_until) end
 end
 
-for _ = 1, take(1) do save_turn(conversation, scope) end
+for _ = 1, take(1) do save_turn(conversation, scope, take(10)) end
 
 for _ = 1, take(1) do
   local id, fixed, expires, choice, by, decided, decider = take(7)

@@ -1,22 +1,29 @@
 -- For Opening.open. Its fence names the new turn, and the step of the entry that may follow it.
 -- It answers "opened" and the head's trail, expiry, time and state, or else with the snapshot.
 local id, now = ARGV[2], clock()
-local conversation, scope, key, assumed, max_lag, max_state, needs_subscription = take(7)
+local conversation, scope, key, assumed_clock, max_state, needs_subscription = take(6)
 local in_the_way = call('EXISTS', prefix .. 'order:' .. conversation, prefix .. 'due:' .. conversation,
   prefix .. 'turn:' .. id, prefix .. 'receipt:' .. id)
-if in_the_way > 0 or now < tonumber(assumed) or now > assumed + max_lag
-  or (needs_subscription ~= '' and call('EXISTS', prefix .. 'subscribed:' .. conversation) == 0) then
+if in_the_way > 0 or (needs_subscription ~= '' and call('EXISTS', prefix .. 'subscribed:' .. conversation) == 0) then
   return snapshot(conversation, id, '')
 end
 
--- Of an idle head only these two matter. The record comes without them, and without its end.
-local version, record, trail, trail_length, expires, due = take(6)
+local function real(time)
+  return time ~= '' and text(time - assumed_clock + now) or ''
+end
+
+-- Both records come without their times and their last brace. An idle head leaves two things to keep.
+local version, trail, trail_length, expires, head_due, head_record = take(6)
 local head = prefix .. 'head:' .. conversation
 trail = string.sub(trail .. (string.match(fields(head, 'record')[1] or '', '"trail":"([%x ]*)"') or ''), 1, trail_length)
-expires = text(math.max(expires, now + call('PTTL', head) / 1000))
-call('HSET', head, 'version', version, 'record', record .. ',"trail":"' .. trail .. '","expires_at":' .. expires .. '}')
-file_head(conversation, scope, key, 'busy', due, '')
-save_turn(conversation, scope)
+expires, head_due = text(math.max(real(expires), now + call('PTTL', head) / 1000)), real(head_due)
+call('HSET', head, 'version', version, 'record',
+  head_record .. ',"trail":"' .. trail .. '","expires_at":' .. expires .. ',"due_at":' .. head_due .. '}')
+file_head(conversation, scope, key, 'busy', head_due, '')
+
+local record, times, status, owner, due, position, user, payload = take(8)
+record = record .. ',' .. string.gsub(times, '%d[%d.]*', real) .. '}'
+save_turn(conversation, scope, id, record, status, owner, real(due), position, '', user, '', payload)
 if ARGV[4] ~= '' then
   append_entry(now, take(7))
   record_step()
