@@ -7,7 +7,6 @@ import time
 from chat_state import Channel, Retry, StoreConfig, TranscriptsConfig
 from chat_state.exceptions import LeaseLost, StoreUnavailable
 from chat_state.runtime import registry
-from chat_state.stores import DatabaseStore
 from chat_state.stores.ids import digest
 from tests.reruns.flaky import Rows
 from tests.support.processes import die
@@ -38,7 +37,7 @@ def make_bot(store, tape, delivery, lease):
 
     def add_row(thread, name):
         row = f"{thread.conversation}/{name}"
-        if isinstance(store, DatabaseStore):
+        if store.storage.turns.using:
             thread.once(f"row {name}", lambda: Rows(store).add(row), atomic=True)
         elif not store.durable:
             tape.add("row", row)

@@ -2,7 +2,7 @@
 
 from collections import Counter, defaultdict
 
-from chat_state.stores import DatabaseStore, MemoryStore
+from chat_state.stores import MemoryStore
 from chat_state.testing import advance
 from tests.chaos.bot import make_bot
 from tests.chaos.platform import clicks
@@ -57,7 +57,7 @@ def with_no_fault(messages, conversations, has_rows):
 
 
 def check(history, messages, bot, killed):
-    notes, has_rows = Notes(history), isinstance(bot.store, DatabaseStore)
+    notes, has_rows = Notes(history), bool(bot.store.storage.turns.using)
     # A turn whose worker died three times is set aside for an operator, by design.
     set_aside = {turn.conversation for turn in bot.failed() if "died" in turn.error}
     conversations = {message.conversation for message in messages} - set_aside

@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from tests.chaos.checker import VIOLATIONS
@@ -43,3 +46,9 @@ def test_the_checker_notices_what_is_taken_out(chaos, gone, found):
     run = chaos(sabotage=gone)
     run.blind.clear()  # One could kill the frozen worker's successor, or block it.
     assert run.run()[found] > 0
+
+
+def test_the_command_runs():
+    small = "--store sqlite --delivery inline --events 20 --conversations 2 --faults 0"
+    said = subprocess.check_output([sys.executable, "-m", "tests.chaos", *small.split()], text=True)
+    assert said.endswith("No violation.\n")

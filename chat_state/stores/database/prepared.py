@@ -67,8 +67,9 @@ def _execute(
 ) -> tuple[list[Any], int]:
     values, sent = [params[name] for name in statement.parameters], statement.execution
     if statement.name not in known:
-        types = ", ".join("text" if isinstance(value, str) else "unknown" for value in values)
-        sent = f"PREPARE {statement.name}({types}{', text' * len(_SETTINGS)}) AS {statement.body}; {sent}"
+        given = (*values, *_SETTINGS)
+        types = ", ".join("text" if isinstance(value, str) else "unknown" for value in given)
+        sent = f"PREPARE {statement.name}({types}) AS {statement.body}; {sent}"
         known.add(statement.name)  # It stays prepared, even if this execution fails.
     with connection.cursor() as wrapper:
         wrapper.execute(sent, values)
