@@ -10,23 +10,19 @@ from django.core.exceptions import ImproperlyConfigured
 from chat_state.exceptions import InvalidValue, StateConflict
 from chat_state.process.callers import Caller, run_blocking, run_on_loop
 from chat_state.process.offload import offload
-from chat_state.runtime import claimed_state
 from chat_state.runtime.actions import Allowed, Terms, check_allowed, check_choices
 from chat_state.runtime.config import StateT
 from chat_state.runtime.events import Action, Speaker
-from chat_state.runtime.retention import note_activity
 from chat_state.runtime.setup import Setup
 from chat_state.runtime.steps.log import StepLog
 from chat_state.runtime.steps.minting import Minter
 from chat_state.runtime.steps.once import Once
-from chat_state.runtime.steps.replay import Replay
-from chat_state.runtime.transcripts import ThreadTranscript
+from chat_state.runtime.thread_transcript import ThreadTranscript
+from chat_state.runtime.thread_values import SUBSCRIBED, state_of, subscription_of
 from chat_state.stores.arguments import Duration, check_key, optional_seconds
-from chat_state.stores.records import Conversation, Fence
+from chat_state.stores.records import Conversation
 
 T = TypeVar("T")
-
-_SUBSCRIBED = "subscribed"
 
 
 class Schedules(Protocol):
@@ -53,37 +49,6 @@ class Schedules(Protocol):
         """What ``note_posted`` has kept with the action."""
 
 
-def _state_of(setup: Setup, conversation: Conversation, log: StepLog) -> Replay:
-    threads = setup.store.storage.threads
-
-    def load() -> str | None:
-        known = log.claimed_state
-        return known.text if known and known.is_current() else threads.state(conversation)
-
-    def save(fence: Fence | None, text: str | None, seen: str | None) -> bool:
-        claimed_state.forget(conversation.id)
-        if fence is None:
-            note_activity(setup, conversation)
-        return threads.save_state(fence, conversation, text, seen)
-
-    return Replay(log, "state", load, save)
-
-
-def _subscription_of(setup: Setup, conversation: Conversation, log: StepLog) -> Replay:
-    threads = setup.store.storage.threads
-
-    def load() -> str | None:
-        return _SUBSCRIBED if threads.is_subscribed(conversation) else None
-
-    def save(fence: Fence | None, text: str | None, seen: str | None) -> bool:
-        if fence is None:
-            note_activity(setup, conversation)
-        threads.set_subscribed(fence, conversation, text is not None)
-        return True
-
-    return Replay(log, "subscription", load, save)
-
-
 class Thread(Generic[StateT]):
     """One turn's handle on a conversation. Once the lease is lost, writes raise ``LeaseLost``.
 
@@ -108,8 +73,8 @@ class Thread(Generic[StateT]):
         store = setup.store
         self.transcript = ThreadTranscript(setup, log, conversation, speaker)
         self._setup, self._store, self._speaker = setup, store, speaker
-        self._subscription = _subscription_of(setup, conversation, log)
-        self._state = _state_of(setup, conversation, log)
+        self._subscription = subscription_of(setup, conversation, log)
+        self._state = state_of(setup, conversation, log)
         self._lease, self._scheduler = log.lease, scheduler
         self._log, self._subject, self._once = log, subject, Once(log, store)
         self._minter = Minter(log, setup, conversation, speaker.user_id)
@@ -130,7 +95,7 @@ class Thread(Generic[StateT]):
 
     def subscribe(self) -> None:
         """From now on, messages that are no mention reach ``on_message`` too."""
-        self._subscription.set(_SUBSCRIBED)
+        self._subscription.set(SUBSCRIBED)
 
     def unsubscribe(self) -> None:
         """From now on, only mentions are answered."""

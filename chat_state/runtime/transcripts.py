@@ -1,35 +1,28 @@
-"""A user's history in a channel, and the part of it that a thread sees."""
+"""A user's history in a channel."""
 
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import partial
 from itertools import islice
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 
-from chat_state.exceptions import InvalidValue
 from chat_state.process.offload import offload
-from chat_state.runtime.events import Message, Speaker, check_text, identifier, label
+from chat_state.runtime.events import Speaker, check_text, identifier, label
 from chat_state.runtime.setup import Setup
-from chat_state.runtime.steps.entries import TurnEntries, first_entry_id
-from chat_state.runtime.steps.log import StepLog, make_step
 from chat_state.stores import StateStore
-from chat_state.stores.arguments import check_count, optional_count
+from chat_state.stores.arguments import optional_count
 from chat_state.stores.codec import decode, encode
 from chat_state.stores.records import (
-    Append,
     Conversation,
     Entry,
     EntryQuery,
     Fence,
-    Turn,
-    TurnContents,
 )
 
 # Small enough that a page of the largest entries still fits in memory.
-_PAGE = 200
+PAGE = 200
 
 
 @dataclass(frozen=True)
@@ -69,7 +62,7 @@ def public(entry: Entry) -> TranscriptEntry:
     return shown
 
 
-def read(store: StateStore, query: EntryQuery, page_size: int = _PAGE) -> Iterator[Entry]:
+def read(store: StateStore, query: EntryQuery, page_size: int = PAGE) -> Iterator[Entry]:
     """The entries that a query finds, a page at a time."""
     past = None
     while True:
@@ -80,11 +73,11 @@ def read(store: StateStore, query: EntryQuery, page_size: int = _PAGE) -> Iterat
         past = page[-1].position
 
 
-def _oldest_first(newest_first: Iterable[Entry], limit: int | None) -> Entries:
+def oldest_first(newest_first: Iterable[Entry], limit: int | None) -> Entries:
     return [*map(public, islice(newest_first, limit))][::-1]
 
 
-def _entry(
+def make_entry(
     setup: Setup, conversation: Conversation, speaker: Speaker, text: str, role: str, data: Any
 ) -> Entry:
     user_id, actor, platform = speaker.user_id or "", speaker.actor or "", speaker.platform
@@ -95,30 +88,7 @@ def _entry(
     return Entry(conversation, user_id, user_ref, role, platform, text, actor=actor, data=packed)
 
 
-def _entry_of(
-    setup: Setup, conversation: Conversation, speaker: Speaker, text: str, role: str, data: Any
-) -> Entry | None:
-    if speaker.user_id is None or not setup.rules.keeps_transcripts:
-        return None
-    speaker = speaker if speaker.platform else speaker._replace(platform="web")
-    return _entry(setup, conversation, speaker, text, role, data)
-
-
-def with_the_claim(
-    setup: Setup, turn: Turn, user_id: str | None, message: Message
-) -> Append | None:
-    """What ``record_incoming`` would append first, for a store that does so with the claim."""
-    speaker, step_id = Speaker(user_id, message.actor, message.platform), first_entry_id(turn.id)
-    entry = message.text.strip() and _entry_of(
-        setup, turn.conversation, speaker, message.text, "user", None
-    )
-    if not entry:
-        return None
-    entry, rules = entry._replace(turn_id=turn.id, step_id=step_id), setup.rules
-    return Append(entry, make_step(step_id, "entry", ()), rules.retention, rules.max_per_user)
-
-
-def _add(setup: Setup, fence: Fence | None, entry: Entry) -> None:
+def add(setup: Setup, fence: Fence | None, entry: Entry) -> None:
     rules = setup.rules
     setup.store.storage.transcripts.append(fence, entry, rules.retention, rules.max_per_user)
 
@@ -151,7 +121,7 @@ class Transcripts:
             )
         where = self._setup.scope.conversation(identifier(conversation, "conversation"))
         speaker = Speaker(identifier(user_id, "user_id"), None, platform)
-        _add(self._setup, None, _entry(self._setup, where, speaker, text, role, data))
+        add(self._setup, None, make_entry(self._setup, where, speaker, text, role, data))
 
     def list(
         self,
@@ -169,13 +139,13 @@ class Transcripts:
             where = scope.conversation(identifier(conversation, "conversation"))
         query = EntryQuery(scope, identifier(user_id, "user_id"), where, self._rules.retention)
         on, by = _names(platforms), _names(roles)
-        size = min(limit, _PAGE) if limit and on is None and by is None else _PAGE
+        size = min(limit, PAGE) if limit and on is None and by is None else PAGE
         matching = (
             entry
             for entry in read(self._setup.store, query, size)
             if (on is None or entry.platform in on) and (by is None or entry.role in by)
         )
-        return _oldest_first(matching, limit)
+        return oldest_first(matching, limit)
 
     def delete(self, user_id: str) -> int:
         """Delete a user's whole history, and count its entries."""
@@ -227,93 +197,3 @@ class Transcripts:
     async def adelete(self, user_id: str) -> int:
         """The async twin of ``delete``."""
         return await offload(self._setup.store, self.delete, user_id)
-
-
-class ThreadTranscript:
-    """``thread.transcript``. With no transcripts it keeps nothing, nor does it with no user."""
-
-    def __init__(
-        self, setup: Setup, log: StepLog, conversation: Conversation, speaker: Speaker
-    ) -> None:
-        self._setup, self._conversation, self._speaker = setup, conversation, speaker
-        self._query = EntryQuery(
-            setup.scope, speaker.user_id, max_age=setup.rules.retention, turn_id=log.turn_id
-        )
-        self._log, self._add = log, partial(_add, setup)
-        self._own = TurnEntries(log, setup.store.storage.transcripts, self._query)
-        self._run_ended_with: str | None = None
-
-    def append(self, text: str, role: str = "assistant", *, data: Any = None) -> None:
-        """Add an entry to this user's history. A rerun's replaces the earlier attempt's."""
-        if entry := self._entry(text, role, data):
-            self._own.append(entry, self._add)
-        self._run_ended_with = None if data is None else text
-
-    def _append_posted(self, asked: object, text: str) -> None:
-        """An agent's run has appended its answer already, with its tool calls as ``data``."""
-        if asked != self._run_ended_with:
-            self.append(text)
-        self._run_ended_with = None
-
-    def _append_merged(self, text: str, turn_id: str, its_steps: Collection[str]) -> None:
-        if entry := self._entry(text, "user", None):
-            self._own.append_merged(entry, self._add, turn_id, its_steps)
-
-    def _entry(self, text: str, role: str, data: Any) -> Entry | None:
-        return _entry_of(self._setup, self._conversation, self._speaker, text, role, data)
-
-    def last(
-        self, n: int, across_conversations: bool = False, *, everyone: bool = False
-    ) -> Entries:
-        """This user's newest ``n`` entries, or ``everyone``'s in this conversation, oldest first.
-
-        A turn sees what was there when it first started, and what this attempt has appended.
-        """
-        limit = check_count(n, "n", least=0)
-        if everyone and across_conversations:
-            raise InvalidValue("everyone=True reads one conversation, never across them.")
-        if not (self._setup.rules.keeps_transcripts and (everyone or self._speaker.user_id)):
-            return []
-        query = self._query._replace(
-            user_id=None if everyone else self._speaker.user_id,
-            conversation=None if across_conversations else self._conversation,
-        )
-        return self._log.read(partial(self._last, query, limit))
-
-    def _last(self, query: EntryQuery, limit: int) -> Entries:
-        hidden = self._own.abandoned
-        found = read(self._setup.store, query, min(limit + len(hidden), _PAGE))
-        shown = (entry for entry in found if entry.step_id not in hidden) if hidden else found
-        return _oldest_first(shown, limit)
-
-    async def aappend(self, text: str, role: str = "assistant", *, data: Any = None) -> None:
-        """The async twin of ``append``."""
-        await offload(self._setup.store, self.append, text, role, data=data)
-
-    async def alast(
-        self, n: int, across_conversations: bool = False, *, everyone: bool = False
-    ) -> Entries:
-        """The async twin of ``last``."""
-        return await offload(
-            self._setup.store, self.last, n, across_conversations, everyone=everyone
-        )
-
-
-def record_incoming(
-    transcript: ThreadTranscript,
-    message: Message,
-    merged: Mapping[str, TurnContents],
-    *,
-    is_done: bool,
-) -> None:
-    """Append those of a turn's messages that have text.
-
-    ``merged`` has the stored turns of those in ``message.earlier``. ``is_done``: the claim did it.
-    """
-    for (turn_id, contents), earlier in zip(merged.items(), message.earlier, strict=False):
-        if earlier.text.strip():
-            transcript._append_merged(earlier.text, turn_id, contents.steps)
-    if is_done:
-        transcript._own.skip_first()
-    elif message.text.strip():
-        transcript.append(message.text, role="user")

@@ -8,6 +8,7 @@ from django.test.utils import CaptureQueriesContext
 
 from chat_state import TranscriptsConfig
 from tests.support.events import click, follow_up, mention
+from tests.support.processes import ROOT
 
 pytestmark = pytest.mark.backends("postgres", "redis")
 
@@ -174,3 +175,28 @@ def test_the_portable_code_has_a_budget_too(make_channel, store):
         with CaptureQueriesContext(connections[store.using]) as sent:
             channel.dispatch(mention("second"))
         assert len(sent) <= most
+
+
+@pytest.mark.backends("eleven")
+def test_an_eleven_method_store_costs_what_its_page_says(make_channel, store, monkeypatch):
+    empty, full = make_channel("empty"), make_channel(transcripts=TranscriptsConfig())
+    empty.on_message(lambda thread, message: None)
+
+    @full.on_message
+    def answer(thread, message):
+        thread.set_state([thread.state() and 1, len(thread.transcript.last(20))])
+        thread.transcript.append("reply")
+
+    work = {
+        "`list_append`": lambda n: store.list_append("list", n, max_len=5),
+        "A duplicate event": lambda n: empty.dispatch(mention("same")),
+        "A dispatch with an empty handler": lambda n: empty.dispatch(mention(str(n))),
+        "A dispatch with state and transcript": lambda n: full.dispatch(mention(str(n))),
+    }
+    calls, run, rows = [], store.run, []
+    monkeypatch.setattr(store, "run", lambda *arguments: (calls.append(1), run(*arguments))[1])
+    for name, each in work.items():
+        for number in range(12):
+            calls.clear(), each(number)
+        rows.append(f"| {name} | {len(calls)} |")
+    assert "\n".join(rows) in (ROOT / "docs/custom-store.md").read_text(), rows

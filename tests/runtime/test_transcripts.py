@@ -87,7 +87,7 @@ def test_any_text_comes_back(make_bot):
 
 
 def test_filters_apply_before_the_limit(make_bot, monkeypatch):
-    monkeypatch.setattr("chat_state.runtime.transcripts._PAGE", 3)
+    monkeypatch.setattr("chat_state.runtime.thread_transcript.PAGE", 3)
     bot = make_bot()
     add(bot, "a", "b", "c", role="tool", platform="slack", conversation="x")
     add(bot, *"defghij")

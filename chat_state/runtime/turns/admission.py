@@ -8,7 +8,7 @@ from chat_state.runtime import actions, lease, telemetry, tokens
 from chat_state.runtime.events import Action, Click, Event, Message, Outcome
 from chat_state.runtime.payloads import Payload, check_size
 from chat_state.runtime.setup import Setup
-from chat_state.runtime.transcripts import with_the_claim
+from chat_state.runtime.thread_transcript import with_the_claim
 from chat_state.runtime.turns import order, overlap, transitions
 from chat_state.runtime.turns.dependents import dependents_of
 from chat_state.runtime.turns.execution import Claim

@@ -18,7 +18,7 @@ from chat_state.runtime.retention import note_activity
 from chat_state.runtime.setup import Setup
 from chat_state.runtime.steps.log import StepLog
 from chat_state.runtime.thread import Thread
-from chat_state.runtime.transcripts import record_incoming
+from chat_state.runtime.thread_transcript import record_incoming
 from chat_state.runtime.turns.dependents import merged_into, with_earlier
 from chat_state.runtime.turns.ending import RELEASED, Conclusion, Ending, Fate, fate_of
 from chat_state.runtime.turns.scheduler import Scheduler
