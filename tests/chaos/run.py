@@ -1,9 +1,11 @@
 """Keeps the workers fed, and hurts them, their connections and their server."""
 
+import faulthandler
 import json
 import os
 import random
 import signal
+import sys
 import time
 from collections import Counter
 from contextlib import ExitStack, suppress
@@ -94,6 +96,7 @@ class Chaos:
         ours, theirs = FORK.Pipe()
 
         def work():
+            faulthandler.enable(sys.__stderr__)
             worker.sabotage(self.sabotage)
             store = self.proxy.store if self.proxy else self.store
             bot = make_bot(store, self.tape, self.delivery, self.lease)
@@ -178,7 +181,7 @@ class Chaos:
         for number, each in enumerate(self.processes):
             process = each.child.process
             if not process.is_alive():
-                assert each.child.was_killed(), each.child.result()
+                assert each.child.was_killed(), process.exitcode or each.child.result()
                 self.killed.add(process.pid)
                 self.settle(each, answered=False)
                 self.processes[number] = self.spawn(bool(each.pipe))
