@@ -97,6 +97,7 @@ class Chaos:
 
         def work():
             faulthandler.enable(sys.__stderr__)
+            worker.size_for_one_machine()
             worker.sabotage(self.sabotage)
             store = self.proxy.store if self.proxy else self.store
             bot = make_bot(store, self.tape, self.delivery, self.lease)

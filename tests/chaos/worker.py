@@ -4,6 +4,9 @@ import logging
 import os
 from contextlib import suppress
 
+from django.conf import settings
+from django.db import connections
+
 from chat_state.exceptions import LeaseLost, StoreUnavailable
 from chat_state.runtime import lease
 from chat_state.runtime.steps.log import StepLog
@@ -25,6 +28,13 @@ def sabotage(what):
         contents = lease.Lease.contents
         lease.Lease.contents = lambda self: contents(self)._replace(steps={})
         StepLog.step = lambda *arguments, **fields: None
+
+
+def size_for_one_machine():
+    """Each atomic step uses its thread's connection, and PostgreSQL allows 100 for all workers."""
+    settings.CHAT_STATE_THREADS = {"background": 4}
+    for database in connections.settings.values():
+        database["CONN_MAX_AGE"] = 600
 
 
 def serve(channel, pipe):
