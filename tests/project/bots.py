@@ -5,7 +5,8 @@ import time
 from django.conf import settings
 from django.db import connection
 
-from chat_state import Channel, StoreConfig
+from chat_state import Channel, Message, StoreConfig
+from chat_state.contrib import slack, telegram
 from chat_state.exceptions import RetryLater
 from chat_state.models import Subscription
 from chat_state.testing.helpers import wait_until
@@ -67,8 +68,35 @@ async def answer_on_the_loop(thread, message):
     tape.add("end", message.text)
 
 
+def reply_at_length(thread, event):
+    """The bot of tests/contrib/test_reply_deliveries.py. Its first stream breaks."""
+
+    def chunks():
+        for number in range(60):
+            time.sleep(0.03)
+            yield "<!here> @all " + "word " * 11
+            if (thread.attempt, number) == (1, 5):
+                raise RetryLater(1.5)
+
+    if thread.conversation.startswith("slack"):
+        from slack_sdk import WebClient
+
+        platform, client = slack, WebClient("xoxb-1", base_url=settings.API_URL)
+    else:
+        platform, client = telegram, telegram.Client("1:a", api_url=settings.API_URL)
+    if isinstance(event, Message):
+        buttons = thread.approval("ask", None, choices=["yes"], timeout=1)
+        platform.reply(thread, client, chunks(), buttons=buttons)
+    else:
+        time.sleep(1)  # Another turn's calls are no part of this one's pace.
+        platform.reply(thread, client, "Too late")
+        tape.add("end")
+
+
+HANDLERS = {"async": answer_on_the_loop, "agent": converse, "replier": reply_at_length}
 for name, (delivery, options) in settings.BOTS.items():
     channel = Channel(name, delivery=delivery, store=StoreConfig(**options))
-    channel.on_message({"async": answer_on_the_loop, "agent": converse}.get(name, answer))
+    channel.on_message(HANDLERS.get(name, answer))
+    channel.on_action("ask")(reply_at_length)
     channel.on_timer("remind")(lambda thread, timer: tape.add("late", time.time() - timer.data))
     channel.on_action("pay")(lambda thread, action: tape.add("decided", action.data, action.choice))
