@@ -99,6 +99,8 @@ class Pool:
     def _reset(self) -> None:
         self._mutex = threading.Lock()
         self._queue: deque[Job] = deque()
+        self._ahead = 0
+        """How many of the first in the queue were let past the others."""
         self._sleepers: list[threading.Lock] = []
         """A held lock for each idle thread. The last to fall asleep is woken first."""
         self._threads = 0
@@ -115,21 +117,25 @@ class Pool:
         """How many calls are running or queued."""
         return len(self._busy_since) + len(self._queue)
 
-    def submit(self, call: Callable[[], T]) -> Future[T]:
-        """Run ``call`` in an empty context."""
+    def submit(self, call: Callable[[], T], *, ahead: bool = False) -> Future[T]:
+        """Run ``call`` in an empty context. ``ahead``: before all that were not given so."""
         future: Future[T] = Future()
 
         def finish(result: T, error: BaseException | None) -> None:
             if not future.cancelled():
                 future.set_exception(error) if error else future.set_result(result)
 
-        self.put(lambda: future.set_running_or_notify_cancel() and Context().run(call), finish)
+        def run() -> object:
+            return future.set_running_or_notify_cancel() and Context().run(call)
+
+        self.put(run, finish, ahead=ahead)
         return future
 
-    def put(self, call: Callable[[], Any], finish: Finish) -> None:
+    def put(self, call: Callable[[], Any], finish: Finish, *, ahead: bool = False) -> None:
         """Run ``call``, and give ``finish`` its result or its error, with no future between."""
         with self._mutex:
-            self._queue.append((call, finish))
+            self._queue.insert(self._ahead if ahead else len(self._queue), (call, finish))
+            self._ahead += ahead
             if self._sleepers:
                 self._sleepers.pop().release()
             elif self.load <= self._threads:
@@ -139,9 +145,9 @@ class Pool:
             elif self._threads < self.limit:
                 heartbeat.after(_STUCK_AFTER, self._relieve)
 
-    def start(self, call: Callable[[], T]) -> Future[T]:
+    def start(self, call: Callable[[], T], *, ahead: bool = False) -> Future[T]:
         """As ``submit``, for a call that nobody need wait for. Its error is logged."""
-        future = self.submit(call)
+        future = self.submit(call, ahead=ahead)
         future.add_done_callback(_log_error)
         return future
 
@@ -173,6 +179,7 @@ class Pool:
                     self._sleepers.remove(alarm)
                 if self._queue:
                     self._busy_since[threading.get_ident()] = monotonic()
+                    self._ahead = max(self._ahead - 1, 0)
                     return self._queue.popleft()
                 if is_tired:
                     self._threads -= 1

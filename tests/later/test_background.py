@@ -4,6 +4,7 @@ import subprocess
 import sys
 import threading
 from importlib.util import find_spec
+from itertools import count
 
 import pytest
 from django.core.exceptions import ImproperlyConfigured
@@ -94,6 +95,32 @@ def test_the_pool_is_as_large_as_the_setting_says(backend, store, children, tape
     tape.add("go")
     tape.wait_for("end", 3)
     assert [kind for kind, *_ in tape.read()].index("end") == 3
+
+
+def test_a_turn_left_behind_runs_while_new_ones_keep_the_pool_full(make_channel, settings):
+    settings.CHAT_STATE_THREADS = {"background": 1}
+    bot, numbers, ran = make_channel(delivery="background"), count(), []
+    is_full, is_over = threading.Event(), threading.Event()
+
+    def another():
+        bot.dispatch(mention("new", conversation=f"c{next(numbers)}"))
+
+    @bot.on_message
+    def answer(thread, message):
+        assert is_full.wait(30)
+        ran.append(message.text)
+        if not is_over.is_set():
+            another()
+
+    for _ in range(5):
+        another()
+    is_full.set()
+    wait_until(lambda: len(ran) > 20)
+    Admission(bot.setup, mention("left behind")).admit()
+    try:
+        wait_until(lambda: "left behind" in ran)
+    finally:
+        is_over.set()
 
 
 def test_commands_start_no_thread(backend, store, tape):

@@ -32,16 +32,19 @@ class BackgroundDelivery(Delivery):
     def wake(self, conversation: Conversation, turn_id: str, at: float) -> None:
         if at > monotonic():
             heartbeat.after(at - monotonic(), partial(self.wake, conversation, turn_id, 0))
-            return
-        queued, wake = (
-            one_for(self, "queued", dict[tuple[str, str], None]),
-            (conversation.key, turn_id),
-        )
+        else:
+            self._queue((conversation.key, turn_id), ahead=False)
+
+    def wake_overdue(self, conversation: Conversation) -> None:
+        self._queue((conversation.key, ""), ahead=True)
+
+    def _queue(self, wake: tuple[str, str], *, ahead: bool) -> None:
+        queued = one_for(self, "queued", dict[tuple[str, str], None])
 
         def answer() -> None:
             queued.pop(wake, None)
             self.answer(*wake)
 
-        if wake not in queued and len(queued) < _MAX_QUEUED:
+        if wake not in queued and (ahead or len(queued) < _MAX_QUEUED):
             queued[wake] = None
-            background_pool.start(answer)
+            background_pool.start(answer, ahead=ahead)

@@ -56,6 +56,10 @@ class Delivery(ABC):
         It never raises and never waits long, since resume makes up for a call that is lost.
         """
 
+    def wake_overdue(self, conversation: Conversation) -> None:
+        """Wake for one of those that have been due longest: before newer ones, if that can be."""
+        self.wake(conversation, "", 0)
+
     def wake_again(
         self, store: StateStore, scope: Scope, wakes: Sequence[Callable[[], None]]
     ) -> None:

@@ -20,6 +20,7 @@ from chat_state.runtime.delivery.background import BackgroundDelivery
 from chat_state.runtime.setup import Setup, all_setups
 from chat_state.runtime.turns import recovery
 from chat_state.stores import StateStore
+from chat_state.stores.records import Conversation, Scope
 
 logger = logging.getLogger("chat_state")
 
@@ -70,7 +71,7 @@ class _Watch:
     def __init__(self, store: StateStore) -> None:
         self._store, self._setups = store, list[Setup]()
         self._looks, self._sweeps = Pool("watch", 1), Pool("sweep", 1)
-        self._chores_at, self._is_away = 0.0, False
+        self._looked_at, self._chores_at, self._is_away = 0.0, 0.0, False
 
     def look_soon(self, setups: list[Setup] | None = None) -> None:
         self._setups = setups or self._setups
@@ -89,9 +90,12 @@ class _Watch:
     def _look(self) -> None:
         by_scope = {setup.scope: setup for setup in self._setups}
         room = 2 * background_pool.limit - background_pool.load
-        due = self._store.storage.turns.due(list(by_scope), room) if room > 0 else []
+        # A stream of new events can keep the pool full, and must not starve what only we find.
+        if room <= 0 and monotonic() > self._looked_at + _EVERY:
+            room = background_pool.limit
+        due = self._due(list(by_scope), room) if room > 0 else []
         for conversation in due:
-            by_scope[conversation.in_scope].delivery.wake(conversation, "", 0)
+            by_scope[conversation.in_scope].delivery.wake_overdue(conversation)
         if len(due) >= room and not shutdown.has_begun:
             heartbeat.after(_EVERY_WHEN_BEHIND, self.look_soon)
         if monotonic() > self._chores_at:
@@ -99,6 +103,10 @@ class _Watch:
             self._store.storage.jobs.mark(recovery.JOB)
             if not self._sweeps.load and self._needs_sweep():
                 self._sweeps.start(self._sweep)
+
+    def _due(self, scopes: list[Scope], limit: int) -> list[Conversation]:
+        self._looked_at = monotonic()
+        return self._store.storage.turns.due(scopes, limit)
 
     def _needs_sweep(self) -> bool:
         last = self._store.storage.jobs.last_runs().get("cleanup_expired")
