@@ -7,7 +7,8 @@ from django.core.exceptions import ImproperlyConfigured
 from django.test import override_settings
 
 from chat_state import Channel, StoreConfig, Thread, TranscriptsConfig, get_store
-from chat_state.runtime.transcripts import ThreadTranscript, Transcripts
+from chat_state.runtime.thread_transcript import ThreadTranscript
+from chat_state.runtime.transcripts import Transcripts
 from chat_state.stores import DatabaseStore, MemoryStore, StateStore
 from tests.support.events import mention
 
