@@ -11,6 +11,9 @@ from django.db import connections, transaction
 from chat_state import TranscriptsConfig, models
 from chat_state.exceptions import StoreUnavailable
 from chat_state.runtime.renewal import Keeper
+from chat_state.runtime.turns.admission import Admission
+from chat_state.runtime.turns.claims import lease_terms
+from chat_state.stores.records import Fence
 from chat_state.testing.helpers import outlast, wait_until
 from tests.reruns.flaky import Rows
 from tests.support.events import mention
@@ -180,6 +183,53 @@ def test_a_locked_row_holds_up_no_other_lease(make_channel, store, gate, ten_tur
             turns.select_for_update().get(id=turn_id)
             outlast(store, 1.5 * LEASE)
         finish()
+
+
+@SERVERS
+@pytest.mark.parametrize("count", [2, 4, 11, 40])
+def test_a_renewal_passes_over_each_locked_row_in_a_small_table(make_channel, store, count):
+    """There MariaDB would rather scan the table than use its key."""
+    bot, turns = make_channel(), store.storage.turns
+    bot.on_message(lambda thread, message: None)
+    admissions = (Admission(bot.setup, mention(conversation=str(n))) for n in range(count))
+    claimed = [each.admit(lease_terms(bot.setup)).claim.turn for each in admissions]
+    fences = [Fence(turn.id, turn.owner) for turn in claimed]
+    rows = models.Turn.objects.using(store.using)
+    rows.exclude(scope=bot.scope.id).delete()
+    for length, locked in enumerate(fences[:4], 1):
+        for asked in (fences, [fence for fence in fences if fence != locked]):
+            with transaction.atomic(store.using):
+                rows.select_for_update().get(id=locked.turn_id)
+                left = turns.renew_all(dict.fromkeys(asked, 1000 * length))
+            assert {f for f in asked if left[f] < 1000 * length - 500} <= {locked}
+
+
+@SERVERS
+@pytest.mark.parametrize("count", [1, 3, 30])
+def test_locked_rows_in_small_tables_hold_up_no_other_conversation(make_channel, store, count):
+    bot = make_channel(concurrency="serial", transcripts=TranscriptsConfig(max_per_user=2))
+
+    @bot.on_message
+    def answer(thread, message):
+        for number in range(count):
+            thread.once(str(number), lambda: None)
+            thread.transcript.append("an answer")
+        assert message.conversation == "free", "It keeps its rows."
+
+    tables = (models.TurnStep, models.Turn, models.TranscriptEntry)
+    for model in tables:
+        model.objects.using(store.using).all().delete()
+    with pytest.raises(AssertionError):
+        bot.dispatch(mention(conversation="locked", actor="other"))
+    with transaction.atomic(store.using), ThreadPoolExecutor(1) as pool:
+        for model in tables:
+            assert list(model.objects.using(store.using).select_for_update())
+        sending = pool.submit(bot.dispatch, mention(conversation="free"))
+        assert sending.result() == "handled"
+        for number in range(count + 1):
+            Admission(bot.setup, mention(str(number), conversation="free")).admit()
+        assert pool.submit(bot.cancel, "free").result() == count + 1
+        pool.submit(connections.close_all)
 
 
 @pytest.mark.parametrize("was_connected", [False, True])

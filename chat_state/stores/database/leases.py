@@ -22,17 +22,20 @@ def renew_unlocked(using: str, leases: Mapping[Fence, float]) -> int:
         by_length[length].append(fence.owner)
     cases = " ".join(f"WHEN owner IN ({_marks(of)}) THEN {n:f}" for n, of in by_length.items())
     leased = f"id IN ({_marks(leases)}) AND owner IN ({_marks(leases)}) AND lease_until > {now}"
-    free = f"SELECT id FROM chat_state_turn WHERE {leased}"
     later = f"SET lease_until = {now} + CASE {cases} END"
     owners = [owner for same_length in by_length.values() for owner in same_length]
     which = [*(fence.turn_id for fence in leases), *owners]
     if connection.vendor == "mysql":
-        # The limit keeps the subquery from being merged into the update, which would wait.
+        # The update would wait if the subquery were merged into it, which the limit prevents, or
+        # if it scanned the table, as MariaDB likes to do with a small one.
         skip = "SKIP LOCKED" if connection.features.has_select_for_update_skip_locked else ""
-        joined = f"JOIN ({free} LIMIT {len(leases)} FOR UPDATE {skip}) AS free USING (id)"
-        statement, params = f"UPDATE chat_state_turn {joined} {later}", which + owners
+        turns = "chat_state_turn FORCE INDEX (PRIMARY)"
+        free = f"SELECT id AS free_id FROM {turns} WHERE {leased} LIMIT {len(leases)}"
+        joined = f"({free} FOR UPDATE {skip}) AS free STRAIGHT_JOIN {turns} ON id = free_id"
+        statement, params = f"UPDATE {joined} {later}", which + owners
     else:
         skip = "FOR NO KEY UPDATE SKIP LOCKED" if connection.vendor == "postgresql" else ""
+        free = f"SELECT id FROM chat_state_turn WHERE {leased}"
         statement = f"UPDATE chat_state_turn {later} WHERE id IN ({free} {skip})"
         params = owners + which
     with connection.cursor() as cursor:

@@ -1,6 +1,6 @@
 """Single statements that the ORM does not spell briefly. None of them sends model signals."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from datetime import datetime
 from typing import Any, TypeVar
 
@@ -27,7 +27,17 @@ def insert(using: str, row: Model, *, replace: tuple[str, ...] = ()) -> None:
 
 def delete(rows: QuerySet[Any]) -> int:
     """Delete the rows, and count them."""
-    return delete_in_one_statement(rows)
+    connection = connections[rows.db]
+    if not getattr(connection, "mysql_is_mariadb", False):
+        return delete_in_one_statement(rows)
+    with connection.execute_wrapper(_by_an_index):
+        return delete_in_one_statement(rows)
+
+
+def _by_an_index(execute: Callable[..., Any], statement: str, *rest: Any) -> Any:
+    """MariaDB would scan a small table, and so wait for every row that another has locked."""
+    # Safe mode takes any index that fits. The limit lets it go on if there is none.
+    return execute(f"SET STATEMENT sql_safe_updates = 1 FOR {statement} LIMIT {2**62}", *rest)
 
 
 def hold(rows: QuerySet[Any]) -> bool:
