@@ -185,7 +185,17 @@ def test_a_locked_row_holds_up_no_other_lease(make_channel, store, gate, ten_tur
         finish()
 
 
+@pytest.fixture
+def small_tables(store):
+    """Without what earlier tests left in them."""
+    tables = (models.TurnStep, models.Turn, models.TranscriptEntry)
+    for model in tables:
+        model.objects.using(store.using).all().delete()
+    return tables
+
+
 @SERVERS
+@pytest.mark.usefixtures("small_tables")
 @pytest.mark.parametrize("count", [2, 4, 11, 40])
 def test_a_renewal_passes_over_each_locked_row_in_a_small_table(make_channel, store, count):
     """There MariaDB would rather scan the table than use its key."""
@@ -195,7 +205,6 @@ def test_a_renewal_passes_over_each_locked_row_in_a_small_table(make_channel, st
     claimed = [each.admit(lease_terms(bot.setup)).claim.turn for each in admissions]
     fences = [Fence(turn.id, turn.owner) for turn in claimed]
     rows = models.Turn.objects.using(store.using)
-    rows.exclude(scope=bot.scope.id).delete()
     for length, locked in enumerate(fences[:4], 1):
         for asked in (fences, [fence for fence in fences if fence != locked]):
             with transaction.atomic(store.using):
@@ -206,7 +215,9 @@ def test_a_renewal_passes_over_each_locked_row_in_a_small_table(make_channel, st
 
 @SERVERS
 @pytest.mark.parametrize("count", [1, 3, 30])
-def test_locked_rows_in_small_tables_hold_up_no_other_conversation(make_channel, store, count):
+def test_locked_rows_in_small_tables_hold_up_no_other_conversation(
+    make_channel, store, small_tables, count
+):
     bot = make_channel(concurrency="serial", transcripts=TranscriptsConfig(max_per_user=2))
 
     @bot.on_message
@@ -216,13 +227,10 @@ def test_locked_rows_in_small_tables_hold_up_no_other_conversation(make_channel,
             thread.transcript.append("an answer")
         assert message.conversation == "free", "It keeps its rows."
 
-    tables = (models.TurnStep, models.Turn, models.TranscriptEntry)
-    for model in tables:
-        model.objects.using(store.using).all().delete()
     with pytest.raises(AssertionError):
         bot.dispatch(mention(conversation="locked", actor="other"))
     with transaction.atomic(store.using), ThreadPoolExecutor(1) as pool:
-        for model in tables:
+        for model in small_tables:
             assert list(model.objects.using(store.using).select_for_update())
         sending = pool.submit(bot.dispatch, mention(conversation="free"))
         assert sending.result() == "handled"

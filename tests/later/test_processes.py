@@ -104,6 +104,7 @@ def test_answers_bursts_stops_and_timeouts(deployment, tape, store):
     for part in (webhook, repeated_burst, steady_stream, stop, interruption, races):
         tape.path.write_text("")
         part(deployment, tape, store)
+        wait_until(deployment.is_idle)  # Or the next part would interrupt this one's last turn.
 
 
 def webhook(deployment, tape, store):

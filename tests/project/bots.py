@@ -53,6 +53,7 @@ async def converse(thread, message):
     except asyncio.CancelledError:
         tape.add("cancelled", message.text)
         raise
+    await thread.aset_state(message.text)  # An interrupted turn that has yet to notice ends here.
     tape.add("end", *burst(message))
 
 
