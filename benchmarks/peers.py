@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator
 from importlib.metadata import version
 from pathlib import Path
+from statistics import median
+from time import perf_counter, thread_time
 
 from django.core.cache.backends.db import DatabaseCache
 from django.core.management import call_command
@@ -86,6 +88,17 @@ def rows(results: Results) -> Iterator[list[object]]:
         yield [name, *(times.get(column, "") for column in COLUMNS), *ratios]
 
 
+def shares(backend: str) -> list[str]:
+    """Our thread's time on the processor, and the rest, which is the server's and the wire's."""
+    channel, own, waiting = bot(new_store(backend), workloads.converse), [], []
+    for number in range(1000):
+        started_at, used = perf_counter(), thread_time()
+        channel.dispatch(message(number))
+        own.append(thread_time() - used)
+        waiting.append(perf_counter() - started_at - own[-1])
+    return [backend, *(f"{1000 * median(times):.2f}" for times in (own, waiting))]
+
+
 def run() -> None:
     results = {}
     for name, backend, fsync in SETUPS:
@@ -95,6 +108,8 @@ def run() -> None:
             results[name] = contest(backend)
         title = f"{name}, beside chat-sdk {version('chat-sdk')}: median (p99) in ms"
         table(title, ["Work", *COLUMNS, "chat-sdk ÷ ours", "ours ÷ floor"], rows(results[name]))
+    header = ["Store", "In our process", "Waiting for the server"]
+    table(f"A {DISPATCH}: median in ms", header, map(shares, ("postgres", "redis")))
     fields = {backend: ours(backend) for backend in ("sqlite", "mariadb")}
     alone = (
         [name, *interleave({b: field[name]["ours"] for b, field in fields.items()}, 10).values()]

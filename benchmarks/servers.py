@@ -56,7 +56,8 @@ def empty_store(backend: str, number: int) -> StateStore:
         settings.CACHES[alias] = backends.redis_cache(f"{backends.urls['redis'][:-1]}{number}")
         return RedisStore(cache_alias=alias)
     sql("postgres", f"CREATE DATABASE {alias}")
-    connections.settings[alias] = connections.settings["postgres"] | {"NAME": alias}
+    own = {"NAME": alias, "CONN_MAX_AGE": None}  # Or a worker would connect for each turn.
+    connections.settings[alias] = connections.settings["postgres"] | own
     call_command("migrate", "chat_state", database=alias, verbosity=0)
     return DatabaseStore(using=alias)
 
