@@ -1,7 +1,6 @@
 """Keeps the workers fed, and hurts them, their connections and their server."""
 
 import faulthandler
-import json
 import os
 import random
 import signal
@@ -80,7 +79,6 @@ class Chaos:
                 self.celery = stack.enter_context(Celery(broker=broker.url))
                 self.celery.set_default()
             self.bot = make_bot(self.store, self.tape, self.delivery, self.lease)
-            self.history = stack.enter_context(self.tape.path.open("rb"))
             kinds = [True, True, *[self.delivery != "celery"] * 2]
             self.processes = [self.spawn(takes_events) for takes_events in kinds]
             started = time.monotonic()
@@ -163,15 +161,13 @@ class Chaos:
         source.event = None
 
     def read_tape(self):
-        lines = self.history.readlines()
-        if lines and not lines[-1].endswith(b"\n"):
-            self.history.seek(-len(lines.pop()), os.SEEK_CUR)
-        for kind, *details in map(json.loads, lines):
+        entries = self.tape.read_on()
+        for kind, *details in entries:
             if kind == "tokens":
                 self.platform.on_tokens(*details)
             elif kind in ("kill", "freeze", "raise"):
                 self.count(kind, *details)
-        return bool(lines)
+        return bool(entries)
 
     def count(self, kind, pid=None):
         self.faults[kind] += 1

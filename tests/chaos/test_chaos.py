@@ -52,3 +52,15 @@ def test_the_command_runs():
     small = "--store sqlite --delivery inline --events 20 --conversations 2 --faults 0"
     said = subprocess.check_output([sys.executable, "-m", "tests.chaos", *small.split()], text=True)
     assert said.endswith("No violation.\n")
+
+
+def test_the_tape_gives_only_whole_entries(tape):
+    tape.add("first")
+    entry = tape.path.read_bytes()
+    with tape.path.open("ab", buffering=0) as file:
+        file.write(entry[:4])
+        assert tape.read_on() == [["first"]]
+        file.write(entry[4:] + entry[:4])  # The second writer is killed.
+    tape.add("last")
+    assert tape.read_on() == [["first"], ["last"]]
+    assert tape.read() == [["first"], ["first"], ["last"]]

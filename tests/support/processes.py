@@ -3,6 +3,7 @@
 import json
 import multiprocessing
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -22,23 +23,39 @@ FORK = multiprocessing.get_context("fork")
 
 
 class Tape:
-    """A log that all processes append to. It outlives a SIGKILL, and is in true order."""
+    """A log that all processes append to. It outlives a SIGKILL, and is in true order.
+
+    A write that crosses a page can be seen, or killed, half done. So each entry is marked at both
+    ends, and only whole ones are read.
+    """
 
     def __init__(self, path: Path | str) -> None:
-        self.path = Path(path)
+        self.path, self._position = Path(path), 0
         self.path.touch()
 
     def add(self, *entry: Any) -> None:
         with self.path.open("ab", buffering=0) as file:
-            file.write(json.dumps(entry).encode() + b"\n")
+            file.write(f"\t{json.dumps(entry)}\n".encode())
 
     def read(self, kind: str | None = None) -> list[list[Any]]:
-        entries = [json.loads(line) for line in self.path.read_text().split("\n")[:-1]]
+        entries = _whole_entries(self.path.read_bytes())
         return entries if kind is None else [rest for first, *rest in entries if first == kind]
+
+    def read_on(self) -> list[list[Any]]:
+        """The entries since the last call."""
+        with self.path.open("rb") as file:
+            file.seek(self._position)
+            written = file.read()
+        self._position += written.rfind(b"\n") + 1
+        return _whole_entries(written)
 
     def wait_for(self, kind: str, count: int = 1, timeout: float = 60) -> list[list[Any]]:
         wait_until(lambda: len(self.read(kind)) >= count, timeout)
         return self.read(kind)
+
+
+def _whole_entries(written: bytes) -> list[list[Any]]:
+    return [json.loads(entry) for entry in re.findall(rb"\t([^\t\n]*)\n", written)]
 
 
 class Child:
