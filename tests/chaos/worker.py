@@ -2,6 +2,7 @@
 
 import logging
 import os
+import warnings
 from contextlib import suppress
 
 from django.conf import settings
@@ -62,9 +63,11 @@ def serve(channel, pipe):
 
 def work_for_celery():
     from celery import current_app
+    from celery.exceptions import SecurityWarning
 
     import chat_state.tasks  # noqa: F401
 
+    warnings.simplefilter("ignore", SecurityWarning)  # About running as root, at each restart.
     # They use the database, and would not survive its faults.
     os.environ["CELERY_SKIP_CHECKS"] = "1"
     quiet = {"without_mingle": True, "without_gossip": True, "without_heartbeat": True}
