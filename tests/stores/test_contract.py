@@ -1,9 +1,10 @@
-import time
+from threading import Barrier, current_thread, main_thread
 
 import pytest
 
 from chat_state.stores import MemoryStore, StateStore
 from chat_state.testing import StateStoreContract
+from chat_state.testing.races import THREADS
 from tests.support.eleven import FileStore
 
 
@@ -19,25 +20,26 @@ def test_the_file_store_has_only_the_eleven_methods():
     assert len(overridden) == 11
 
 
-class ChecksThenSets(MemoryStore):
+class ChecksThenActs(MemoryStore):
+    """All rivals check before any acts, as a round trip to a server can have it."""
+
+    all_have_checked = Barrier(THREADS, timeout=60)
+
     def set_if_absent(self, key, value, ttl=None):
-        if self.get(key, self) is not self:
-            return False
-        self.set(key, value, ttl)
-        return True
+        is_absent = self.get(key, self) is self
+        self.all_have_checked.wait()
+        if is_absent:
+            self.set(key, value, ttl)
+        return is_absent
 
-
-class ChecksThenLocks(MemoryStore):
     def acquire_lock(self, key, *, owner, ttl):
-        free = self._live(self._locks, key) is None
-        time.sleep(0)  # A round trip to a server would let other threads run, too.
-        return free and self.force_lock(key, owner=owner, ttl=ttl)
+        is_free = self._live(self._locks, key) is None
+        if current_thread() is not main_thread():
+            self.all_have_checked.wait()
+        return is_free and self.force_lock(key, owner=owner, ttl=ttl)
 
 
-@pytest.mark.parametrize(
-    ("broken", "check"),
-    [(ChecksThenSets, "test_one_wins_an_absent_key"), (ChecksThenLocks, "test_one_wins_a_lock")],
-)
-def test_the_contract_catches_a_store_that_is_not_atomic(broken, check):
+@pytest.mark.parametrize("check", ["test_one_wins_an_absent_key", "test_one_wins_a_lock"])
+def test_the_contract_catches_a_store_that_is_not_atomic(check):
     with pytest.raises(AssertionError):
-        getattr(StateStoreContract(), check)(broken(), [f"k{n}" for n in range(400)])
+        getattr(StateStoreContract(), check)(ChecksThenActs(), ["expired", "new"])
