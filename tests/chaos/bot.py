@@ -3,6 +3,7 @@
 import os
 import signal
 import time
+from contextlib import contextmanager
 
 from chat_state import Channel, Retry, StoreConfig, TranscriptsConfig
 from chat_state.exceptions import LeaseLost, StoreUnavailable
@@ -35,6 +36,14 @@ def make_bot(store, tape, delivery, lease):
     registry.channels.pop("chaos", None)
     bot = Channel("chaos", store=config, delivery=delivery)
 
+    @contextmanager
+    def watched():
+        tape.add("handlers", os.getpid(), 1)
+        try:
+            yield
+        finally:
+            tape.add("handlers", os.getpid(), -1)
+
     def add_row(thread, name):
         row = f"{thread.conversation}/{name}"
         if store.storage.turns.using:
@@ -42,46 +51,53 @@ def make_bot(store, tape, delivery, lease):
         elif not store.durable:
             tape.add("row", row)
 
-    def post(thread, name):
-        run = (f"{thread.conversation}/{name}", thread.attempt, os.getpid())
+    def post(thread, message):
+        run = (f"{thread.conversation}/{message.text}", thread.attempt, os.getpid())
+
+        def effect():
+            tape.add("effect", *run)
+            strike(message, "before the record")
+
         try:
-            thread.once(f"post {name}", lambda: tape.add("effect", *run))
+            thread.once(f"post {message.text}", effect)
         except (LeaseLost, StoreUnavailable):
             tape.add("lease lost", *run)
             raise
         tape.add("recorded", *run)
 
-    def strike(thread, message, moment):
+    def strike(message, moment):
         """The fault that was planned for this message, on the first attempt that gets here."""
         fault, when = message.data["fault"] or (None, None)
-        if thread.attempt > 1 or when != moment:
+        if when != moment or (struck := tape.path.with_name(f"struck {message.id}")).exists():
             return
         tape.add(fault, os.getpid())
+        struck.touch()
         if fault == "raise":
             raise Overloaded
         die() if fault == "kill" else os.kill(os.getpid(), signal.SIGSTOP)
 
     def answer_one(thread, message):
         run, text = (thread.conversation, thread.turn_id, thread.attempt), message.text
-        strike(thread, message, 0)
+        strike(message, "at the start")
         tape.add("writing", *run)
         thread.update_state(
             lambda state: advance(state, messages=lambda n: n + 1, order=lambda o: digest(o, text))
         )
         if thread.attempt == 1:  # A later one may only replay it.
             tape.add("wrote", *run)
-        strike(thread, message, 1)
+        strike(message, "after the state")
         add_row(thread, text)
-        post(thread, text)
+        post(thread, message)
         thread.transcript.append(f"re {text}")
         if message.data["timer"]:
             thread.schedule("remind", text, after=0.1, key=text)
         if message.data["approval"]:
             tokens = thread.approval("pay", text, choices=["approve", "deny"])
             tape.add("tokens", thread.conversation, text, tokens)
-        strike(thread, message, 2)
+        strike(message, "at the end")
 
     @bot.on_message
+    @watched()
     def answer(thread, message):
         tape.add("start", thread.conversation, thread.turn_id, thread.attempt, time.monotonic())
         tape.add("burst", len(message.earlier))
@@ -89,12 +105,14 @@ def make_bot(store, tape, delivery, lease):
             answer_one(thread, each)
 
     @bot.on_timer("remind")
+    @watched()
     def remind(thread, timer):
         tape.add("rang", timer.data)
         thread.update_state(lambda state: advance(state, reminded=lambda n: n + 1))
         add_row(thread, f"reminded {timer.data}")
 
     @bot.on_action("pay")
+    @watched()
     def pay(thread, action):
         tape.add("decided", action.data, action.choice, action.click.id)
         thread.update_state(lambda state: advance(state, paid=lambda n: n + 1))

@@ -58,8 +58,10 @@ def with_no_fault(messages, conversations, has_rows):
 
 def check(history, messages, bot, killed):
     notes, has_rows = Notes(history), bool(bot.store.storage.turns.using)
-    # A turn whose worker died three times is set aside for an operator, by design.
-    set_aside = {turn.conversation for turn in bot.failed() if "died" in turn.error}
+    # A turn that lost three workers is set aside, by design. If one of them had only been kept
+    # from the store, the turn has since run at the back of its queue, and only the tape knows.
+    failures = [*notes["failed"], *((turn.conversation, turn.error) for turn in bot.failed())]
+    set_aside = {conversation for conversation, error in failures if "died" in error}
     conversations = {message.conversation for message in messages} - set_aside
     found = endings(bot, conversations, Rows(bot.store).names() if has_rows else [])
     expected = with_no_fault(messages, conversations, has_rows)

@@ -6,12 +6,14 @@ from itertools import islice
 
 from chat_state import Click, Message
 
+MOMENTS = ("at the start", "after the state", "at the end")
+
 
 class Platform:
     def __init__(self, rng, events, conversations, planned_faults):
         struck = rng.sample(range(events), len(planned_faults))
         faults = {
-            n: [fault, rng.randrange(3)] for n, fault in zip(struck, planned_faults, strict=True)
+            n: [fault, rng.choice(MOMENTS)] for n, fault in zip(struck, planned_faults, strict=True)
         }
         self._rng, self._asked = rng, set()
         self._twice = {str(number) for number in rng.sample(range(events), events // 5)}

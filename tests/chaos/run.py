@@ -64,6 +64,8 @@ class Chaos:
         blind = signals + (["cut"] * (faults // 2) + ["restart"]) * (backend != "sqlite")
         self.blind = sorted(zip(rng.sample(range(events), len(blind)), blind, strict=True))
         self.faults, self.killed, self.thaw_at = Counter(), set(), {}
+        self.handlers = Counter()
+        """How many are running, by process."""
 
     def run(self):
         with ExitStack() as stack:
@@ -97,6 +99,7 @@ class Chaos:
             faulthandler.enable(sys.__stderr__)
             worker.size_for_one_machine()
             worker.sabotage(self.sabotage)
+            worker.tape_failures(self.tape)
             store = self.proxy.store if self.proxy else self.store
             bot = make_bot(store, self.tape, self.delivery, self.lease)
             worker.serve(bot, theirs) if takes_events else worker.work_for_celery()
@@ -141,7 +144,11 @@ class Chaos:
     def is_drained(self):
         with suppress(StoreUnavailable):
             busy = self.store.storage.turns.due([self.bot.scope], 1, within=3600)  # Timers too.
-            return not busy and not self.read_tape()
+            return not (busy or self.read_tape() or self.has_running_handler())
+
+    def has_running_handler(self):
+        """A thawed worker goes on with a turn that the store may have seen finished long ago."""
+        return any(self.handlers[each.child.process.pid] for each in self.processes)
 
     def hand(self, to, event):
         to.idle, to.event = False, event
@@ -165,6 +172,8 @@ class Chaos:
         for kind, *details in entries:
             if kind == "tokens":
                 self.platform.on_tokens(*details)
+            elif kind == "handlers":
+                self.handlers[details[0]] += details[1]
             elif kind in ("kill", "freeze", "raise"):
                 self.count(kind, *details)
         return bool(entries)

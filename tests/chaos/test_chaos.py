@@ -23,9 +23,20 @@ def chaos(backend, store, children, tape):
 def test_a_short_run_has_reruns_and_no_violation(chaos, delivery):
     report = chaos(delivery=delivery).run()
     assert {key: report[key] for key in VIOLATIONS} == NONE
-    assert (report["messages"] == 150 or report["set aside"]) and report["approvals"] == 15
-    assert report["reruns"] > report["raise"] > 0
-    assert report["timers"] == 15 and bool(report["merged"]) == (delivery != "inline")
+    assert report["reruns"] > 0 and bool(report["merged"]) == (delivery != "inline")
+    if not report["set aside"]:
+        assert (report["messages"], report["approvals"], report["timers"]) == (150, 15, 15)
+        assert report["reruns"] >= report["raise"] >= 4
+
+
+@pytest.mark.backends("sqlite")
+def test_a_run_waits_for_the_worker_that_it_has_thawed(chaos, tape):
+    run = chaos(delivery="background", events=1, conversations=1, faults=0)
+    run.platform.ready[0].data["fault"] = ["freeze", "before the record"]
+    report = run.run()
+    assert {key: report[key] for key in VIOLATIONS} == NONE and report["freeze"] == 1
+    outcomes = tape.read("recorded") + tape.read("lease lost")
+    assert tape.read("effect")[0] in outcomes
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ from contextlib import suppress
 from django.conf import settings
 from django.db import connections
 
+from chat_state import signals
 from chat_state.exceptions import LeaseLost, StoreUnavailable
 from chat_state.runtime import lease
 from chat_state.runtime.steps.log import StepLog
@@ -21,7 +22,7 @@ SABOTAGE = ("fencing", "recovery", "steps")
 def sabotage(what):
     if what == "fencing":
         lease.Lease.fenced = lambda self, operation, step=None: operation(None)
-        lease.Lease.renew = lease.Lease.mark_lost = lease.Lease.record = lambda *arguments: None
+        lease.Lease.mark_lost = lease.Lease.record = lambda *arguments: None
     elif what == "recovery":
         due_at = order.due_at
         order.due_at = lambda turn, clock: due_at(turn, clock) + 3600 * bool(turn.owner)
@@ -36,6 +37,13 @@ def size_for_one_machine():
     settings.CHAT_STATE_THREADS = {"background": 4}
     for database in connections.settings.values():
         database["CONN_MAX_AGE"] = 600
+
+
+def tape_failures(tape):
+    def note(conversation, error, **_):
+        tape.add("failed", conversation, str(error))
+
+    signals.turn_failed.connect(note, weak=False)
 
 
 def serve(channel, pipe):
