@@ -5,6 +5,7 @@ import pytest
 
 from tests.chaos.checker import VIOLATIONS
 from tests.chaos.run import DELIVERIES, Chaos
+from tests.chaos.worker import SABOTAGE
 from tests.support.backends import DURABLE
 
 SMALL = {"seed": 1, "events": 150, "conversations": 6, "faults": 4}
@@ -16,13 +17,27 @@ def chaos(backend, store, children, tape):
     return lambda **options: Chaos(backend, store, children, tape, **SMALL | options)
 
 
+@pytest.fixture
+def one_message(chaos):
+    def run(fault, **options):
+        planned = chaos(events=1, conversations=1, faults=0, **options)
+        planned.platform.ready[0].data["fault"] = fault
+        return planned.run()
+
+    return run
+
+
+def violations(report):
+    return {key: report[key] for key in VIOLATIONS}
+
+
 @pytest.mark.backends(*DURABLE)
 @pytest.mark.parametrize(
     "delivery", [DELIVERIES[0], *(pytest.param(d, marks=pytest.mark.slow) for d in DELIVERIES[1:])]
 )
 def test_a_short_run_has_reruns_and_no_violation(chaos, delivery):
     report = chaos(delivery=delivery).run()
-    assert {key: report[key] for key in VIOLATIONS} == NONE
+    assert violations(report) == NONE
     assert report["reruns"] > 0 and bool(report["merged"]) == (delivery != "inline")
     if not report["set aside"]:
         assert (report["messages"], report["approvals"], report["timers"]) == (150, 15, 15)
@@ -30,11 +45,9 @@ def test_a_short_run_has_reruns_and_no_violation(chaos, delivery):
 
 
 @pytest.mark.backends("sqlite")
-def test_a_run_waits_for_the_worker_that_it_has_thawed(chaos, tape):
-    run = chaos(delivery="background", events=1, conversations=1, faults=0)
-    run.platform.ready[0].data["fault"] = ["freeze", "before the record"]
-    report = run.run()
-    assert {key: report[key] for key in VIOLATIONS} == NONE and report["freeze"] == 1
+def test_a_run_waits_for_the_worker_that_it_has_thawed(one_message, tape):
+    report = one_message(["freeze", "before the record"], delivery="background")
+    assert violations(report) == NONE and report["freeze"] == 1
     outcomes = tape.read("recorded") + tape.read("lease lost")
     assert tape.read("effect")[0] in outcomes
 
@@ -43,20 +56,28 @@ def test_a_run_waits_for_the_worker_that_it_has_thawed(chaos, tape):
 @pytest.mark.backends("postgres", "mariadb", "redis")
 def test_with_no_kill_or_freeze_no_effect_repeats(chaos):
     report = chaos(calm=True).run()
-    assert {key: report[key] for key in VIOLATIONS} == NONE
+    assert violations(report) == NONE
     assert (report["messages"], report["repeats after a death or lost lease"]) == (150, 0)
 
 
 @pytest.mark.slow
 @pytest.mark.backends("sqlite")
 @pytest.mark.parametrize(
-    ("gone", "found"),
-    [("fencing", "wrong state"), ("recovery", "wrong transcript"), ("steps", "needless repeats")],
+    ("gone", "fault", "found"),
+    [
+        ("fencing", ["freeze", "at the start"], "wrong state"),
+        ("recovery", ["kill", "at the start"], "wrong transcript"),
+        ("steps", ["raise", "at the end"], "needless repeats"),
+    ],
 )
-def test_the_checker_notices_what_is_taken_out(chaos, gone, found):
-    run = chaos(sabotage=gone)
-    run.blind.clear()  # One could kill the frozen worker's successor, or block it.
-    assert run.run()[found] > 0
+def test_the_checker_notices_what_is_taken_out(one_message, gone, fault, found):
+    assert one_message(fault, sabotage=gone)[found] == 1
+
+
+@pytest.mark.backends("sqlite")
+@pytest.mark.parametrize("gone", SABOTAGE)
+def test_a_sabotage_does_no_harm_without_a_fault(one_message, gone):
+    assert violations(one_message(None, sabotage=gone)) == NONE
 
 
 def test_the_command_runs():

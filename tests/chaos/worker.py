@@ -21,8 +21,15 @@ SABOTAGE = ("fencing", "recovery", "steps")
 
 def sabotage(what):
     if what == "fencing":
-        lease.Lease.fenced = lambda self, operation, step=None: operation(None)
-        lease.Lease.mark_lost = lease.Lease.record = lambda *arguments: None
+        write = StepLog.write
+
+        def write_anyway(self, operation, step=None):
+            try:
+                return write(self, operation, step)
+            except LeaseLost:
+                return operation(None)
+
+        StepLog.write = write_anyway
     elif what == "recovery":
         due_at = order.due_at
         order.due_at = lambda turn, clock: due_at(turn, clock) + 3600 * bool(turn.owner)
