@@ -76,15 +76,22 @@ def make_bot(store, tape, delivery, lease):
             raise Overloaded
         die() if fault == "kill" else os.kill(os.getpid(), signal.SIGSTOP)
 
-    def answer_one(thread, message):
-        run, text = (thread.conversation, thread.turn_id, thread.attempt), message.text
-        strike(message, "at the start")
+    def count(thread, text):
+        run, seen = (thread.conversation, thread.turn_id, thread.attempt), []
+
+        def counted(state):
+            seen.append(state)
+            return advance(state, messages=lambda n: n + 1, order=lambda o: digest(o, text))
+
         tape.add("writing", *run)
-        thread.update_state(
-            lambda state: advance(state, messages=lambda n: n + 1, order=lambda o: digest(o, text))
-        )
-        if thread.attempt == 1:  # A later one may only replay it.
+        thread.update_state(counted)
+        if seen:  # Or it was replayed. Even a first attempt, if it begins late, finds steps.
             tape.add("wrote", *run)
+
+    def answer_one(thread, message):
+        text = message.text
+        strike(message, "at the start")
+        count(thread, text)
         strike(message, "after the state")
         add_row(thread, text)
         post(thread, message)

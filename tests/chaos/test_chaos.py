@@ -1,8 +1,12 @@
+import os
+import signal
 import subprocess
 import sys
 
 import pytest
 
+from chat_state import Retry
+from chat_state.signals import turn_started
 from tests.chaos.checker import VIOLATIONS
 from tests.chaos.run import DELIVERIES, Chaos
 from tests.chaos.worker import SABOTAGE
@@ -50,6 +54,20 @@ def test_a_run_waits_for_the_worker_that_it_has_thawed(one_message, tape):
     assert violations(report) == NONE and report["freeze"] == 1
     outcomes = tape.read("recorded") + tape.read("lease lost")
     assert tape.read("effect")[0] in outcomes
+
+
+@pytest.mark.slow
+@pytest.mark.backends("sqlite")
+def test_what_a_late_first_attempt_replays_is_no_write(one_message, tape, monkeypatch):
+    def freeze(attempt, **_):
+        if attempt == 1:
+            tape.add("freeze", os.getpid())
+            os.kill(os.getpid(), signal.SIGSTOP)
+
+    # It thaws while the second attempt's steps wait for the third.
+    monkeypatch.setattr("tests.chaos.bot.Retry", lambda **_: Retry(delay=3))
+    monkeypatch.setattr("tests.chaos.worker.sabotage", lambda _: turn_started.connect(freeze))
+    assert violations(one_message(["raise", "at the end"], delivery="background")) == NONE
 
 
 @pytest.mark.slow

@@ -68,6 +68,7 @@ def ten_turns(gate):
     pool.shutdown()
 
 
+@pytest.mark.timeout(400)
 @pytest.mark.parametrize(
     ("count", "loss"), [(40, 0.05), pytest.param(1000, 0.03, marks=pytest.mark.slow)]
 )
