@@ -1,7 +1,6 @@
 """The bot of the chaos run. Whatever strikes it, each conversation must end in one way."""
 
 import os
-import signal
 import time
 from contextlib import contextmanager
 
@@ -10,7 +9,7 @@ from chat_state.exceptions import LeaseLost, StoreUnavailable
 from chat_state.runtime import registry
 from chat_state.stores.ids import digest
 from tests.reruns.flaky import Rows
-from tests.support.processes import die
+from tests.support.processes import die, freeze
 
 
 class Overloaded(Exception):
@@ -74,7 +73,7 @@ def make_bot(store, tape, delivery, lease):
         struck.touch()
         if fault == "raise":
             raise Overloaded
-        die() if fault == "kill" else os.kill(os.getpid(), signal.SIGSTOP)
+        die() if fault == "kill" else freeze()
 
     def count(thread, text):
         run, seen = (thread.conversation, thread.turn_id, thread.attempt), []

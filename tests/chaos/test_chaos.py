@@ -1,5 +1,4 @@
 import os
-import signal
 import subprocess
 import sys
 
@@ -11,6 +10,7 @@ from tests.chaos.checker import VIOLATIONS
 from tests.chaos.run import DELIVERIES, Chaos
 from tests.chaos.worker import SABOTAGE
 from tests.support.backends import DURABLE
+from tests.support.processes import freeze
 
 SMALL = {"seed": 1, "events": 150, "conversations": 6, "faults": 4}
 NONE = dict.fromkeys(VIOLATIONS, 0)
@@ -59,14 +59,14 @@ def test_a_run_waits_for_the_worker_that_it_has_thawed(one_message, tape):
 @pytest.mark.slow
 @pytest.mark.backends("sqlite")
 def test_what_a_late_first_attempt_replays_is_no_write(one_message, tape, monkeypatch):
-    def freeze(attempt, **_):
+    def on_start(attempt, **_):
         if attempt == 1:
             tape.add("freeze", os.getpid())
-            os.kill(os.getpid(), signal.SIGSTOP)
+            freeze()
 
     # It thaws while the second attempt's steps wait for the third.
     monkeypatch.setattr("tests.chaos.bot.Retry", lambda **_: Retry(delay=3))
-    monkeypatch.setattr("tests.chaos.worker.sabotage", lambda _: turn_started.connect(freeze))
+    monkeypatch.setattr("tests.chaos.worker.sabotage", lambda _: turn_started.connect(on_start))
     assert violations(one_message(["raise", "at the end"], delivery="background")) == NONE
 
 

@@ -13,7 +13,7 @@ from chat_state.exceptions import LeaseLost
 from chat_state.testing.helpers import outlast, wait_until
 from tests.support.backends import DURABLE, SHARED
 from tests.support.events import click, mention, texts
-from tests.support.processes import die
+from tests.support.processes import die, freeze
 
 pytestmark = pytest.mark.backends(*SHARED)
 # Long enough that a healthy worker on a busy machine keeps it.
@@ -111,7 +111,7 @@ def test_a_worker_frozen_past_its_lease_writes_nothing(make_channel, children, t
         if thread.attempt > 1:
             return thread.set_state("successor")
         tape.add("frozen")
-        os.kill(os.getpid(), signal.SIGSTOP)
+        freeze()
         for write in (
             lambda: thread.set_state("stale"),
             lambda: thread.set_state(None),

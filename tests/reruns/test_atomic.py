@@ -1,7 +1,6 @@
 """``once(..., atomic=True)`` writes the user's rows exactly once."""
 
 import asyncio
-import os
 import signal
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -16,7 +15,7 @@ from chat_state.testing.helpers import outlast, wait_until
 from tests.reruns.flaky import Flaky, Rows, fail_first, rerun
 from tests.support.backends import DATABASES
 from tests.support.events import mention
-from tests.support.processes import die
+from tests.support.processes import die, freeze
 
 pytestmark = pytest.mark.backends(*DATABASES)
 SERVERS = pytest.mark.backends("postgres", "mariadb")
@@ -68,13 +67,13 @@ def test_a_kill_leaves_one_row(make_bot, rows, children, tape, moment):
 
 @pytest.mark.parametrize("moment", MOMENTS)
 def test_a_freeze_past_the_lease_leaves_one_row(make_bot, backend, rows, children, tape, moment):
-    def freeze():
+    def note_and_freeze():
         tape.add("frozen")
-        os.kill(os.getpid(), signal.SIGSTOP)
+        freeze()
 
     def victim():
         with suppress(LeaseLost):
-            make_bot(moment, freeze).dispatch(mention())
+            make_bot(moment, note_and_freeze).dispatch(mention())
 
     frozen, channel = children.fork(victim), make_bot()
     tape.wait_for("frozen")
