@@ -35,15 +35,16 @@ stack: $(VENV)/.test
 	@BIN=$(BIN) PORT=$(PORT) exec bash example_project/stack.sh
 
 # The tests mostly wait, so they run in several processes, each with servers of its own.
-JOBS ?= $(if $(ARGS)$(TEST_POSTGRES_URL)$(TEST_MARIADB_URL),1,3)
+JOBS ?= $(if $(ARGS)$(TEST_POSTGRES_URL)$(TEST_MARIADB_URL),1,4)
 SHARDS = $(addprefix shard-,$(shell seq $(JOBS)))
 .PHONY: $(SHARDS)
 
 test: $(VENV)/.test
 	@$(MAKE) --no-print-directory --keep-going --jobs $(JOBS) $(SHARDS)
 
+# The tests start hundreds of processes, which should not each compile the package.
 $(SHARDS): shard-%:
-	$(BIN)/python -m pytest -q -rsfE -p no:cacheprovider --shard $*/$(JOBS) $(ARGS)
+	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q -rsfE -p no:cacheprovider --shard $*/$(JOBS) $(ARGS)
 
 dev: $(VENV)/.dev
 
@@ -54,7 +55,9 @@ lint: dev
 	$(BIN)/lint-imports
 	DATABASE_URL=sqlite:///:memory: $(BIN)/python manage.py makemigrations --check --dry-run
 
+# With no ARGS, the tests of volume come first.
 chaos: $(VENV)/.test
+	$(if $(ARGS),,@$(MAKE) --no-print-directory test JOBS=2 ARGS=--volume)
 	$(BIN)/python -m tests.chaos $(ARGS)
 
 bench: $(VENV)/.test

@@ -12,8 +12,8 @@ from benchmarks.timing import blocking, interleave, table
 from benchmarks.workloads import TEXT, TTL, bot, message, new_store
 from chat_state import Channel
 from chat_state.process.callers import run_blocking
-from chat_state.runtime.turns.admission import Admission
-from chat_state.runtime.turns.runner import Runner
+from chat_state.runtime.engine.admission import Admission
+from chat_state.runtime.engine.runner import Runner
 from chat_state.stores import DatabaseStore, StateStore
 
 KEYS, CONVERSATIONS, WAITING = 100_000, 10_000, 100
@@ -56,7 +56,7 @@ def through_a_queue(store: StateStore, depth: int) -> Callable[[int], object]:
     def record_one_and_run_one(number: int) -> None:
         record(number)
         assert run_blocking(
-            Runner(channel.setup, channel.scope.conversation("queue"), is_worker=True).run_next
+            Runner(channel.setup, channel.scope.conversation("queue"), is_task=True).run_next
         )
 
     for number in range(-depth, 0):

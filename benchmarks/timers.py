@@ -9,7 +9,7 @@ from benchmarks.timing import Timing, blocking, interleave, table
 from benchmarks.workloads import bot, message, new_store
 from chat_state import Channel, StoreConfig
 from chat_state.runtime import registry
-from chat_state.runtime.turns.watcher import watcher
+from chat_state.runtime.upkeep.watcher import watcher
 from chat_state.stores import DatabaseStore, RedisStore, StateStore
 from chat_state.testing.helpers import wait_until
 from tests.support import backends

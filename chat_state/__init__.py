@@ -2,7 +2,11 @@
 
 from chat_state.runtime.channel import Channel
 from chat_state.runtime.config import StoreConfig, TranscriptsConfig
-from chat_state.runtime.events import Action, Click, FailedTurn, Message, Outcome, Timer
+from chat_state.runtime.events.click import Action, Click
+from chat_state.runtime.events.failure import FailedTurn
+from chat_state.runtime.events.message import Message
+from chat_state.runtime.events.payload import Outcome
+from chat_state.runtime.events.timer import Timer
 from chat_state.runtime.retry import Retry
 from chat_state.runtime.thread import Thread
 from chat_state.runtime.transcripts import TranscriptEntry

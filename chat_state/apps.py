@@ -3,12 +3,15 @@ from importlib import import_module
 from django.apps import AppConfig
 from django.core import checks
 from django.core.signals import request_started
+from django.db.models.signals import post_migrate
 from django.utils.module_loading import autodiscover_modules
 from django.utils.translation import gettext_lazy as _
 
 from chat_state.checks import check_settings, check_stores, check_stores_for_deploy
-from chat_state.process.shutdown import shutdown
-from chat_state.runtime.turns.watcher import watcher
+from chat_state.internals import before_threads_end
+from chat_state.runtime.engine.shutdown import shutdown
+from chat_state.runtime.upkeep.conversion import convert_all
+from chat_state.runtime.upkeep.watcher import watcher
 
 
 class ChatStateConfig(AppConfig):
@@ -23,6 +26,7 @@ class ChatStateConfig(AppConfig):
         checks.register(check_stores, "chat_state")
         checks.register(check_stores_for_deploy, "chat_state", deploy=True)
         checks.register(check_settings, "chat_state")
-        shutdown.listen()
+        before_threads_end(shutdown.at_exit)
+        post_migrate.connect(convert_all, sender=self)
         request_started.connect(watcher.start)
         autodiscover_modules("bots")

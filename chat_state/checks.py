@@ -9,6 +9,7 @@ from django.core.exceptions import ImproperlyConfigured
 from chat_state.exceptions import InvalidValue
 from chat_state.process.threads import SIZED_POOLS
 from chat_state.runtime import registry
+from chat_state.runtime.setup import all_stores
 from chat_state.stores.arguments import check_count, seconds
 
 
@@ -28,7 +29,7 @@ def check_settings(**kwargs: Any) -> list[CheckMessage]:
 
 def check_stores(**kwargs: Any) -> list[CheckMessage]:
     try:
-        stores = registry.all_stores().values()
+        stores = all_stores().values()
     except ImproperlyConfigured as error:
         return [Error(str(error), id="chat_state.E001")]
     return [message for store in stores for message in store.check(deploy=False)]
@@ -36,7 +37,7 @@ def check_stores(**kwargs: Any) -> list[CheckMessage]:
 
 def check_stores_for_deploy(**kwargs: Any) -> list[CheckMessage]:
     try:
-        stores = registry.all_stores()
+        stores = all_stores()
     except ImproperlyConfigured:
         return []  # check_stores reports it.
     found = [message for store in stores.values() for message in store.check(deploy=True)]

@@ -4,10 +4,10 @@ from django.tasks import task
 
 from chat_state.fields import unescape
 from chat_state.runtime import registry
-from chat_state.runtime.turns import recovery
+from chat_state.runtime.engine import workers
 
 
 @task
 def run_turn(channel: str, conversation: str, turn_id: str) -> None:
     """Run one turn of the conversation, if one is due."""
-    recovery.answer_as_worker(registry.setup_of(unescape(channel)), unescape(conversation), turn_id)
+    workers.answer_in_task(registry.setup_of(unescape(channel)), unescape(conversation), turn_id)

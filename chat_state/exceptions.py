@@ -33,6 +33,10 @@ class StateConflict(ChatStateError):
     """Someone else changed the state between this turn's read and its write."""
 
 
+class ReplayConflict(StateConflict):
+    """The same, where an earlier attempt made the read. Only ``retry(fresh=True)`` can help."""
+
+
 class LeaseLost(ChatStateError):
     """The turn's lease, or a held lock, is no longer ours."""
 

@@ -1,10 +1,12 @@
 """Every private name of Python, Django and asgiref that we rely on. Each has a test."""
 
 import asyncio
+import ctypes
 import os
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
 from contextlib import contextmanager
+from functools import cache
 from typing import Any, TypeVar
 
 from asgiref.sync import AsyncToSync, SyncToAsync
@@ -59,6 +61,20 @@ def before_threads_end(hook: Callable[[], object]) -> None:
     import concurrent.futures.thread  # noqa: F401, PLC0415  # Its own hook must run after ours.
 
     threading._register_atexit(hook)  # type: ignore[attr-defined]
+
+
+def call_in_main_thread(call: Callable[[], object]) -> None:
+    """Have the main thread call it before the next Python code that it runs. Does not wait."""
+    ctypes.pythonapi.Py_AddPendingCall(_as_c_function(call), None)
+
+
+@cache  # It must stay alive until it has been called.
+def _as_c_function(call: Callable[[], object]) -> object:
+    def run(argument: object) -> int:
+        call()
+        return 0
+
+    return ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(run)
 
 
 def database_guard() -> object:

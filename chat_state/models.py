@@ -165,6 +165,7 @@ class Turn(InConversation):
             ("failed", _("failed")),
             ("pending", _("pending timer")),
             ("merged", _("merged into a later message")),
+            ("backup", _("backup of a timer")),
         ],
     )
     position = models.BigIntegerField(null=True)
@@ -179,6 +180,7 @@ class Turn(InConversation):
     attempt = models.IntegerField(_("attempts"))
     deaths = models.IntegerField(_("workers lost"))
     failures = models.IntegerField(db_default=0)
+    releases = models.IntegerField(db_default=0)
     needs_operator = models.BooleanField()
     kind = models.CharField(max_length=16, db_default="message")
     dedup_ttl = models.FloatField()
@@ -200,6 +202,11 @@ class Turn(InConversation):
     failure_reported = models.BooleanField(db_default=False)
     follow_ups = models.TextField(db_default="")
     merged = models.TextField(db_default="")
+    backups = models.TextField(db_default="")
+    first_id = DigestField(db_default="")
+    has_own_step = models.BooleanField(db_default=False)
+    fresh_from = models.IntegerField(db_default=0)
+    set_by = DigestField(db_default="")
     payload = JSONTextField()
 
     class Meta:
@@ -284,6 +291,7 @@ class TranscriptEntry(models.Model):
     platform = models.CharField(_("platform"), max_length=64)
     text = AnyTextField(_("text"))
     turn_id = DigestField(db_default="")
+    first_turn_id = DigestField(db_default="")
     step_id = DigestField(db_default="")
     actor = AnyTextField(_("actor"), db_default="")
     data = JSONTextField(db_default="")

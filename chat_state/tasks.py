@@ -8,9 +8,11 @@ from celery.signals import beat_init
 from django.conf import settings
 from django.utils.timezone import now
 
-from chat_state.runtime import registry, sweeps
+from chat_state.runtime import registry
 from chat_state.runtime.delivery.celery import RUN_TURN, end_of_round
-from chat_state.runtime.turns import recovery
+from chat_state.runtime.engine import recovery, workers
+from chat_state.runtime.setup import all_setups, all_stores
+from chat_state.runtime.upkeep import sweeps
 
 _SCHEDULE = {"resume_turns": 15} | dict.fromkeys(sweeps.JOBS, 3600)
 # The project's limits for all tasks would cut short a long sweep, or an inline channel's turn.
@@ -21,15 +23,14 @@ _periodic = shared_task(ignore_result=True, time_limit=86400, soft_time_limit=86
 def run_turn(channel: str, conversation: str, turn_id: str) -> None:
     setup = registry.setup_of(channel)
     if conversation:
-        recovery.answer_as_worker(setup, conversation, turn_id)
+        workers.answer_in_task(setup, conversation, turn_id)
     else:
         end_of_round(setup.store, setup.scope)
 
 
 @_periodic
 def resume_turns() -> None:
-    setups = [channel.setup for channel in registry.channels.values()]
-    sweeps.despite_outages(setups, recovery.resume_by_delivery)
+    sweeps.despite_outages(all_setups(), recovery.resume_by_delivery)
 
 
 @_periodic
@@ -48,7 +49,7 @@ def cleanup_expired() -> None:
 
 
 def _sweep(job: str) -> None:
-    sweeps.despite_outages(registry.all_stores().values(), lambda store: sweeps.sweep(store, job))
+    sweeps.despite_outages(all_stores().values(), lambda store: sweeps.sweep(store, job))
 
 
 def _entries() -> dict[str, dict[str, Any]]:

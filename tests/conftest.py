@@ -1,16 +1,16 @@
+import gc
 import os
 from contextlib import ExitStack
+from types import SimpleNamespace
 from uuid import uuid4
-from zlib import crc32
 
 import pytest
 from django.db import connections
 
 from chat_state import Channel, StoreConfig
-from chat_state.process.threads import background_pool
 from chat_state.runtime import registry
 from chat_state.runtime.delivery import background
-from chat_state.runtime.turns import watcher
+from chat_state.runtime.upkeep import watcher
 from chat_state.stores import MemoryStore
 from chat_state.testing.helpers import wait_until
 from tests.support import backends
@@ -28,19 +28,36 @@ cleanup = ExitStack()
 
 def pytest_addoption(parser):
     parser.addoption("--shard", default="1/1", help="K/N runs the Kth of N parts of the tests")
+    parser.addoption("--every-store", action="store_true", help="leave no store to --volume")
+    parser.addoption("--volume", action="store_true", help="run the tests of volume, and no others")
+
+
+def is_volume(item):
+    """``quick_for`` lists the cases that `make test` runs, each by some of its parameters."""
+    quick = item.get_closest_marker("quick_for")
+    given = [*getattr(item, "callspec", SimpleNamespace(params={})).params.values()]
+    is_left_out = quick and not any(all(each in given for each in case) for case in quick.args)
+    # Above the storage layer, MariaDB runs the same code as SQLite, and "eleven" as memory.
+    is_on_all = not (
+        quick or item.get_closest_marker("backends") or item.path.parent.name == "stores"
+    )
+    if is_on_all and not item.config.getoption("every_store"):
+        is_left_out = "mariadb" in given or "eleven" in given
+    return bool(is_left_out or item.get_closest_marker("volume"))
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     first, step = map(int, config.getoption("shard").split("/"))
-    items[:] = [item for item in items if crc32(item.nodeid.encode()) % step == first - 1]
+    chosen = [item for item in items if is_volume(item) == config.getoption("volume")]
+    items[:] = chosen[first - 1 :: step]
+    gc.freeze()  # Or each collection would walk all that the frameworks have imported.
 
 
 def pytest_configure(config):
     config.addinivalue_line("markers", "backends(*names): the stores to run on, instead of all")
-    config.addinivalue_line(
-        "markers", "slow: a run at full size, which CI makes on one Python only"
-    )
+    config.addinivalue_line("markers", "volume: a run at full size, for `make chaos`")
+    config.addinivalue_line("markers", "quick_for(*cases): all other cases are of volume")
     config.add_cleanup(cleanup.close)
     backends.configure(cleanup)
 
@@ -124,7 +141,7 @@ def make_channel(store):
 @pytest.fixture(autouse=True)
 def isolation(django_db_setup):
     yield
-    wait_until(lambda: not background_pool.load)
+    wait_until(lambda: not background.wakes.load)
     registry.channels.clear()
     connections.close_all()
 

@@ -13,8 +13,8 @@ from chat_state.admin.columns import ConversationColumn
 from chat_state.admin.filters import ChannelFilter
 from chat_state.admin.operations import OperableAdmin, Operation
 from chat_state.models import Action
-from chat_state.runtime.actions import Terms
-from chat_state.runtime.turns import operations as engine
+from chat_state.runtime.events.terms import Terms
+from chat_state.runtime.upkeep import operations as engine
 from chat_state.stores.database.clock import Now
 from chat_state.stores.database.rows import conversation_of
 
@@ -53,7 +53,7 @@ class ActionAdmin(ConversationColumn, OperableAdmin):
                 "{}: {}", display.text(row.conversation), display.text(row.name)
             ),
             perform=lambda row: engine.revoke(
-                where.store_of(row.prefix), conversation_of(row), row.id
+                where.turns_of(row.prefix), conversation_of(row), row.id
             ),
             applies=lambda row: row.decided_at is None,
             only_for=_("Only an undecided action can be revoked."),
@@ -85,7 +85,9 @@ class ActionAdmin(ConversationColumn, OperableAdmin):
     def status(self, action: Any) -> str:
         if action.decided_at is None:
             return display.badge(gettext("pending"), "")
-        choice = display.badge(display.text(action.choice or gettext("timed out")), "plain")
+        terms = Terms.unpack(action.terms)
+        unchosen = gettext("superseded") if terms and terms.superseded else gettext("timed out")
+        choice = display.badge(display.text(action.choice or unchosen), "plain")
         return display.with_note(choice, display.text(action.decided_by))
 
     @admin.display(description=_("decided"))

@@ -15,7 +15,8 @@ from chat_state.models import Turn
 from chat_state.process.callers import run_blocking
 from chat_state.process.testing import in_isolated_test
 from chat_state.process.threads import helper_pool
-from chat_state.runtime.turns import recovery, set_aside
+from chat_state.runtime.engine import recovery
+from chat_state.runtime.upkeep import failed
 from chat_state.stores import StateStore
 from chat_state.stores.ids import nonce
 
@@ -49,7 +50,7 @@ class Batch(NamedTuple):
     @classmethod
     def start(cls, operation: str, rows: list[tuple[str, str, str]]) -> tuple[str, "Batch"]:
         """``rows`` has each turn's scope, key prefix and id. It returns a key for ``find`` too."""
-        if operation == "retry" and not all(map(where.channel_of, {row[0] for row in rows})):
+        if operation != "discard" and not all(map(where.channel_of, {row[0] for row in rows})):
             raise ChatStateError(
                 gettext("A turn's channel is no longer in this project. Filter by channel.")
             )
@@ -67,19 +68,19 @@ class Batch(NamedTuple):
         return key, batch
 
     def progress(self) -> Counter[str]:
-        """How many turns are at each ``set_aside.Progress``."""
+        """How many turns are at each ``failed.Progress``."""
         turns, counts = Turn.objects.using(where.database()), Counter[str]()
         since: Any = Q(failed_at__gt=self.started_at)
         for start in range(0, len(self.ids), _IDS_AT_ONCE):
             rows = turns.filter(pk__in=self.ids[start : start + _IDS_AT_ONCE])
             found = Counter(rows.values_list("status", "failures", since))
             for (status, failures, is_new), count in found.items():
-                counts[set_aside.progress(status, failures, has_failed_since=is_new)] += count
+                counts[failed.progress(status, failures, has_failed_since=is_new)] += count
         return +(counts + Counter(ended=len(self.ids) - counts.total()))
 
     def report(self, progress: Counter[str]) -> list[tuple[str, int]]:
         """The same in words."""
-        is_retry = self.operation == "retry"
+        is_retry = self.operation != "discard"
         words = {
             "ended": gettext("finished") if is_retry else gettext("discarded"),
             "failed again": gettext("failed again"),
@@ -91,8 +92,10 @@ class Batch(NamedTuple):
 
 
 def _work(operation: str, scope: str, prefix: str, ids: list[str]) -> None:
-    turns = where.store_of(prefix).storage.turns
-    change = set_aside.requeue if operation == "retry" else set_aside.remove
-    changed = change(turns, turns.find(ids))
+    turns = where.turns_of(prefix)
+    if operation == "discard":
+        changed = failed.remove(turns, turns.find(ids))
+    else:
+        changed = failed.requeue(turns, turns.find(ids), fresh=operation == "retry_fresh")
     if channel := where.channel_of(scope):
         run_blocking(partial(recovery.proceed_all, channel.setup, conversations=list(changed)))

@@ -15,8 +15,8 @@ from chat_state.admin.base import ReadOnlyAdmin, having_words
 from chat_state.admin.filters import ChannelFilter
 from chat_state.admin.operations import OperableAdmin, audit
 from chat_state.admin.turns import event_of, status_of
-from chat_state.runtime import conversation_data
-from chat_state.stores.codec import decode
+from chat_state.runtime.upkeep import conversations
+from chat_state.stores.codec import from_stored, load_json
 from chat_state.stores.database.clock import Now, live
 from chat_state.stores.ids import is_digest
 from chat_state.stores.records import Conversation, Scope
@@ -154,13 +154,13 @@ class ConversationAdmin(ReadOnlyAdmin):
             reasons=silence.reasons(facts),
             facts=facts,
             readable=readable,
-            state=state and readable and display.json_block(decode(state.value)),
+            state=state and readable and display.json_block(load_json(state.value)),
             unfinished=head.unfinished if head else 0,
             queue=self._table(request, facts.queue),
             timers=self._table(request, facts.timers),
             failed=self._table(request, failed[:_TURNS_SHOWN]),
             all_failed=self._turn_list(request, status="failed", **own),
-            error=last and readable and display.block(last.error),
+            error=last and readable and display.block(from_stored(last.error)),
             history=has_history and history.as_chat(self.admin_site, request, said),
             erase=self.may(request, "erase_conversation") and self.url("erase", ref=ref),
         )
@@ -199,7 +199,7 @@ class ConversationAdmin(ReadOnlyAdmin):
         done = gettext(
             "Erased. States: %(states)d, subscriptions: %(subscriptions)d, turns: %(turns)d, "
             "timers: %(timers)d, actions: %(actions)d, entries: %(transcripts)d."
-        ) % conversation_data.erase(where.store_of(prefix), conversation)
+        ) % conversations.erase(where.store_of(prefix).storage, conversation)
         audit(request, models.Conversation, None, gettext("Erase: a conversation"), done)
         self.message_user(request, done)
         return HttpResponseRedirect(self.url("changelist"))

@@ -14,9 +14,8 @@ from django.utils.safestring import SafeString
 from django.utils.translation import gettext
 
 from chat_state.models import TranscriptEntry
-from chat_state.runtime.events import Action, Timer
-from chat_state.runtime.payloads import Payload
-from chat_state.runtime.tokens import redact
+from chat_state.runtime import events
+from chat_state.stores.tokens import redact
 
 LINE, PAGE = 120, 20_000
 
@@ -43,20 +42,7 @@ def json_block(value: Any) -> SafeString:
 
 
 def event(payload: str, limit: int = LINE) -> SafeString:
-    stored = Payload.for_listing(payload, "?", "?")
-    subject = stored.cause
-    if stored.failure:
-        return text(gettext("The on_failure handler"), limit)
-    if isinstance(subject, Timer):
-        return text(gettext("Timer: %(name)s") % {"name": subject.name}, limit)
-    if isinstance(subject, Action):
-        label = (
-            gettext("Timeout: %(name)s")
-            if subject.timed_out
-            else gettext("Click: %(name)s %(choice)s")
-        )
-        return text(label % {"name": subject.name, "choice": subject.choice or ""}, limit)
-    return text(subject.text or gettext("(no text)"), limit)
+    return text(events.for_listing(payload).describe(), limit)
 
 
 def moment(value: datetime | None) -> str:

@@ -13,7 +13,7 @@ from chat_state.admin import where
 from chat_state.admin.filters import ChannelFilter, InputFilter
 from chat_state.exceptions import InvalidValue
 from chat_state.models import TranscriptEntry
-from chat_state.runtime.events import label
+from chat_state.runtime.events.fields import label
 from chat_state.stores.database.clock import after, live
 from chat_state.stores.records import Scope
 

@@ -1,5 +1,6 @@
 """Retrying and discarding failed turns: one, a selection, or all that a list has on any page."""
 
+from dataclasses import replace
 from typing import Any
 
 from django.contrib import admin, messages
@@ -46,12 +47,24 @@ RETRY = _on_failed(
     ),
     _("Only a failed turn can be retried."),
 )
+RETRY_FRESH = replace(
+    RETRY,
+    name="retry_fresh",
+    label=_("Retry fresh"),
+    warning=_(
+        "The handler runs again on the present state, not on the state that it read before. The "
+        "steps that it completed are not repeated, but each set_state is."
+    ),
+)
 DISCARD = _on_failed(
     "discard",
     _("Discard"),
     _("The message is deleted, unanswered."),
     _("Only a failed turn can be discarded."),
 )
+
+
+_ON_FAILED = (RETRY, RETRY_FRESH, DISCARD)
 
 
 def _count(failed: QuerySet[Turn]) -> int:
@@ -63,7 +76,7 @@ class FailuresAdmin(OperableAdmin):
     """The part of the turns' page that acts on failed ones."""
 
     change_list_template = "admin/chat_state/turns.html"
-    actions = ("retry", "discard")
+    actions = ("retry", "retry_fresh", "discard")
 
     def has_retry_permission(self, request: HttpRequest) -> bool:
         """The admin asks this before it offers the bulk retry."""
@@ -76,6 +89,10 @@ class FailuresAdmin(OperableAdmin):
     @admin.action(description=_("Retry the selected failed turns"), permissions=["retry"])
     def retry(self, request: HttpRequest, turns: QuerySet[Turn]) -> HttpResponse:
         return self._confirm_selected(request, RETRY, turns)
+
+    @admin.action(description=_("Retry them on the present state"), permissions=["retry"])
+    def retry_fresh(self, request: HttpRequest, turns: QuerySet[Turn]) -> HttpResponse:
+        return self._confirm_selected(request, RETRY_FRESH, turns)
 
     @admin.action(description=_("Discard the selected failed turns"), permissions=["discard"])
     def discard(self, request: HttpRequest, turns: QuerySet[Turn]) -> HttpResponse:
@@ -92,7 +109,7 @@ class FailuresAdmin(OperableAdmin):
                 "failed": f"{min(count, MAX_TURNS):,}{'+' * (count > MAX_TURNS)}" if count else "",
                 "for_all": [
                     (self.url(op.name, all=1, back=back), op.label)
-                    for op in (RETRY, DISCARD)
+                    for op in _ON_FAILED
                     if self.may(request, op.permission)
                 ],
             }
@@ -174,7 +191,7 @@ class FailuresAdmin(OperableAdmin):
         return self.page(
             request,
             "batch",
-            title=(RETRY if batch.operation == "retry" else DISCARD).label,
+            title=next(op.label for op in _ON_FAILED if op.name == batch.operation),
             total=len(batch.ids),
             report=batch.report(progress),
             is_going_on=not progress.keys() <= {"ended", "failed again"},

@@ -13,7 +13,7 @@ from chat_state.admin import display, where
 from chat_state.admin.base import having_words
 from chat_state.admin.operations import OperableAdmin, Operation
 from chat_state.models import Lock, Turn
-from chat_state.runtime.turns import operations as engine
+from chat_state.runtime.upkeep import operations as engine
 from chat_state.stores.database.clock import Now
 from chat_state.stores.database.queries import delete
 from chat_state.stores.database.rows import conversation_of
@@ -38,9 +38,9 @@ def _release_lock(lock: Lock) -> bool:
 
 
 def _release_lease(turn: Turn) -> bool:
-    store, channel = where.store_of(turn.prefix), where.channel_of(turn.scope)
+    turns, channel = where.turns_of(turn.prefix), where.channel_of(turn.scope)
     return engine.release(
-        store, conversation_of(turn), turn.id, turn.owner, channel.setup if channel else None
+        turns, conversation_of(turn), turn.id, turn.owner, channel.setup if channel else None
     )
 
 

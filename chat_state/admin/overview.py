@@ -8,7 +8,7 @@ from django.utils.translation import gettext
 from chat_state.admin import display, where
 from chat_state.admin.base import ReadOnlyAdmin
 from chat_state.models import Overview
-from chat_state.runtime.status import read_status
+from chat_state.runtime.upkeep.status import read_status
 
 
 @admin.register(Overview)

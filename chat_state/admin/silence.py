@@ -9,8 +9,7 @@ from chat_state.admin import display
 from chat_state.admin.turns import is_put_off
 from chat_state.exceptions import InvalidState
 from chat_state.runtime.channel import Channel
-from chat_state.runtime.events import Message
-from chat_state.runtime.status import is_resumed
+from chat_state.runtime.upkeep.status import is_resumed
 
 Reason = tuple[str, str]
 """A sentence, and its tone."""
@@ -40,14 +39,14 @@ def _of_channel(facts: Facts) -> Iterator[Reason]:
     if (channel := facts.channel) is None:
         yield gettext("Its channel is no longer in this project, so nothing answers."), "error"
         return
-    rules, takes = channel.config.rules, channel.setup.handlers.takes
-    if not takes(Message(id="?", conversation="?", is_mention=True)):
+    rules, handlers = channel.config.rules, channel.setup.handlers
+    if not handlers.has(["on_mention", "on_message"]):
         yield gettext("Its channel has no handler for messages."), "error"
-    elif facts.subscribed and not takes(Message(id="?", conversation="?")):
+    elif facts.subscribed and not handlers.has(["on_message"]):
         yield gettext("Its channel has no on_message, so only mentions are answered."), "warning"
     if facts.waiting >= rules.max_pending:
         yield gettext("Its queue is full, so new messages are refused."), "error"
-    if facts.queue and rules.mode == "drop":
+    if facts.queue and rules.mode.drops:
         yield gettext("New messages are dropped while a turn is unfinished."), "warning"
     if (facts.queue or facts.timers) and not is_resumed(channel.store):
         yield gettext("Nothing is resuming turns, so those that are due may not run."), "warning"

@@ -10,12 +10,13 @@ from django.utils.translation import gettext_lazy as _
 
 from chat_state.admin import display, where
 from chat_state.admin.columns import ConversationColumn
-from chat_state.admin.failures import DISCARD, RETRY, FailuresAdmin, describe
+from chat_state.admin.failures import DISCARD, RETRY, RETRY_FRESH, FailuresAdmin, describe
 from chat_state.admin.filters import ChannelFilter, InputFilter
 from chat_state.admin.operations import Operation
 from chat_state.models import Turn
-from chat_state.runtime.payloads import Payload
-from chat_state.runtime.turns import operations as engine
+from chat_state.runtime import events
+from chat_state.runtime.upkeep import operations as engine
+from chat_state.stores.codec import from_stored
 from chat_state.stores.database.clock import live
 from chat_state.stores.database.rows import conversation_of
 from chat_state.stores.records import AWAITS_SUBSCRIPTION
@@ -65,7 +66,7 @@ def event_of(turn: Any, limit: int = display.LINE) -> str:
     """Its event, and under it its burst and its last error."""
     earlier = len(turn.merged.split())
     notes = [gettext("A burst of %d.") % (earlier + 1)] * bool(earlier)
-    notes.append(_exception(turn.error))
+    notes.append(_exception(from_stored(turn.error)))
     return display.with_note(display.event(turn.payload, limit), display.text(" ".join(notes), 100))
 
 
@@ -82,7 +83,7 @@ CANCEL = Operation(
     warning=_("The timer is deleted, and its handler will not run."),
     rows=lambda: Turn.objects.using(where.database()),
     describe=describe,
-    perform=lambda t: engine.cancel_timer(where.store_of(t.prefix), conversation_of(t), t.id),
+    perform=lambda t: engine.cancel_timer(where.turns_of(t.prefix), conversation_of(t), t.id),
     applies=lambda turn: (turn.status, turn.kind) == ("pending", "timer"),
     only_for=_("Only a pending timer can be cancelled."),
     version=lambda turn: f"{turn.queued_at.timestamp():.3f}",
@@ -133,10 +134,10 @@ class TurnAdmin(ConversationColumn, FailuresAdmin):
     search_help_text = _("Words from an error or a conversation's key, or a turn's id.")
     ordering = ("status", "arrival", "id")
     sortable_by = ()
-    operations = (RETRY, DISCARD, CANCEL)
+    operations = (RETRY, RETRY_FRESH, DISCARD, CANCEL)
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
-        return super().get_queryset(request).filter(live())
+        return super().get_queryset(request).filter(live()).exclude(status="backup")
 
     def get_search_results(
         self, request: HttpRequest, queryset: QuerySet[Any], search_term: str
@@ -166,7 +167,7 @@ class TurnAdmin(ConversationColumn, FailuresAdmin):
 
     @admin.display(description=_("user"))
     def user(self, turn: Any) -> str:
-        user_id = Payload.for_listing(turn.payload, "?", "?").user_id
+        user_id = events.for_listing(turn.payload).user_id
         return display.user_link(self.admin_site, turn.request, user_id)
 
     @admin.display(description=_("arrived"))
@@ -179,4 +180,4 @@ class TurnAdmin(ConversationColumn, FailuresAdmin):
 
     @admin.display(description=_("last error"))
     def traceback(self, turn: Any) -> str:
-        return display.block(turn.error) if turn.error else "-"
+        return display.block(from_stored(turn.error)) if turn.error else "-"

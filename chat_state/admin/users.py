@@ -22,7 +22,7 @@ from chat_state import models
 from chat_state.admin import display, entries, history, where
 from chat_state.admin.base import ReadOnlyAdmin
 from chat_state.admin.operations import audit
-from chat_state.runtime.user_data import UserData, stream_export
+from chat_state.runtime.upkeep.users import UserData, stream_export
 from chat_state.stores.arguments import MAX_KEY_LENGTH
 
 _CONVERSATIONS_SHOWN, _CONVERSATIONS_NAMED = 100, 10

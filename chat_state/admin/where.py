@@ -4,11 +4,13 @@ from typing import Any
 
 from chat_state.runtime import registry
 from chat_state.runtime.channel import Channel
+from chat_state.runtime.setup import all_stores
 from chat_state.stores import DatabaseStore, StateStore
+from chat_state.stores.turn_storage import TurnStorage
 
 
 def database() -> str:
-    stores = [store for store in registry.all_stores().values() if isinstance(store, DatabaseStore)]
+    stores = [store for store in all_stores().values() if isinstance(store, DatabaseStore)]
     in_use = [each.store for each in registry.channels.values() if each.store in stores]
     chosen: Any = next(iter(in_use + stores), None) or DatabaseStore()
     return str(chosen.using)
@@ -34,4 +36,8 @@ def channel_of(scope_id: str) -> Channel | None:
 
 
 def store_of(prefix: str) -> DatabaseStore:
-    return DatabaseStore(using=database(), key_prefix=prefix)
+    return DatabaseStore(using=database(), key_prefix=prefix, prepare=False)
+
+
+def turns_of(prefix: str) -> TurnStorage:
+    return store_of(prefix).storage.turns

@@ -8,12 +8,14 @@ import json
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any, TypeVar
 
 from django.core.exceptions import ImproperlyConfigured
 from pydantic_core import to_json
 
 from chat_state import Action, Message, Thread, Timer, TranscriptEntry
+from chat_state.process.callers import run_on_loop
 
 T = TypeVar("T")
 Event = Message | Action | Timer
@@ -140,7 +142,9 @@ class Run:
 
     async def _step(self, key: str, work: Callable[[], Awaitable[Any]]) -> Any:
         if key not in self._steps:
-            self._steps[key] = await self._thread.aonce(f"{self._name}: {key}", work)
+            effects, name = self._thread.effects, f"{self._name}: {key}"
+            run = partial(effects.steps.run, name=name, fn=work, is_own=False)
+            self._steps[key] = await run_on_loop(effects.context.setup.store, run)
         return self._steps[key]
 
     def _key(self, call_id: str) -> str:

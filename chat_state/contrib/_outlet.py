@@ -8,10 +8,10 @@ from typing import Any, NamedTuple
 
 from django.utils.translation import gettext as _
 
-from chat_state import Channel, Thread
+from chat_state import Action, Channel, Thread
+from chat_state.contrib._turn import Replies
 from chat_state.exceptions import PlatformUnavailable, ReplyRefused, RetryLater
 from chat_state.process.callers import Caller, run_blocking
-from chat_state.runtime.inside import Inside
 
 logger = logging.getLogger("chat_state")
 
@@ -57,11 +57,11 @@ class Outlet(ABC):
         return None
 
 
-async def show_outcome(inside: Inside, outlet: Outlet, caller: Caller) -> None:
+async def show_outcome(replies: Replies, outlet: Outlet, caller: Caller) -> None:
     """If this turn decides an approval that ``reply`` posted, replace its buttons."""
 
-    def replace() -> None:
-        if (posted := inside.posted()) and (action := inside.decision):
+    def replace(action: Action) -> None:
+        for posted in replies.posted():
             label = posted["labels"].get(action.choice, action.choice)
             outcome = _("Timed out") if action.timed_out else _("Decided: %s") % label[:MAX_LABEL]
             try:
@@ -69,8 +69,8 @@ async def show_outcome(inside: Inside, outlet: Outlet, caller: Caller) -> None:
             except ReplyRefused as error:  # Someone may have deleted it.
                 logger.info("An approval keeps its buttons. %s", error)
 
-    if inside.decision:
-        await inside.step(caller, "chat_state: outcome", replace)
+    if replies.decision:
+        await replies.step(caller, "chat_state: outcome", partial(replace, replies.decision))
 
 
 def show_outcomes(channel: Channel[Any], platform: str, outlet: Callable[[str], Outlet]) -> None:
@@ -78,7 +78,7 @@ def show_outcomes(channel: Channel[Any], platform: str, outlet: Callable[[str], 
 
     def hook(thread: Thread) -> None:
         try:
-            run_blocking(partial(show_outcome, Inside.of(thread), outlet(thread.conversation)))
+            run_blocking(partial(show_outcome, Replies.of(thread), outlet(thread.conversation)))
         except PLATFORM_ERRORS as error:
             logger.warning("An approval keeps its buttons until the turn replies. %s", error)
 

@@ -11,9 +11,9 @@ from typing import Any, TypeAlias, cast
 from chat_state import Thread
 from chat_state.contrib._outlet import PLATFORM_ERRORS, Outlet, Part, show_outcome
 from chat_state.contrib._splitting import split
+from chat_state.contrib._turn import Replies
 from chat_state.exceptions import InvalidValue, LeaseLost, ReplyRefused, RetryLater
 from chat_state.process.callers import Caller, run_blocking, run_on_loop
-from chat_state.runtime.inside import Inside
 
 Content: TypeAlias = str | Iterable[str] | AsyncIterable[str]
 Whole: TypeAlias = dict[str, Any]
@@ -27,14 +27,14 @@ _LONGEST_WAIT = 5.0
 _END = object()
 
 
-class Reply:
+class Posting:
     """``markup`` shows the ``tokens`` with their ``labels``, in the platform's form."""
 
     def __init__(
         self, thread: Thread, outlet: Outlet, tokens: Names, labels: Names, markup: Any
     ) -> None:
-        self._thread, self._inside, self._outlet = thread, Inside.of(thread), outlet
-        self._name = self._inside.next_name("reply")
+        self._thread, self._replies, self._outlet = thread, Replies.of(thread), outlet
+        self._name = self._replies.next_name()
         self._buttons = {
             "tokens": list((tokens or {}).values()),
             "labels": {choice: str(label) for choice, label in (labels or {}).items()},
@@ -54,24 +54,24 @@ class Reply:
 
     async def asend(self, content: Content) -> str:
         """The async twin of ``send``."""
-        return await run_on_loop(self._inside.store, partial(self._send, content))
+        return await run_on_loop(self._replies.store, partial(self._send, content))
 
     async def _send(self, content: Content, caller: Caller) -> str:
         if not isinstance(content, Iterable | AsyncIterable):
             raise _not_text(content)
-        await show_outcome(self._inside, self._outlet, caller)
+        await show_outcome(self._replies, self._outlet, caller)
         whole = await self._recorded(caller) or await self._record(caller, content)
         await self._complete(caller, whole)
         if whole["text"].strip():
-            await caller.store(self._inside.append_posted, content, whole["text"])
+            await caller.store(self._replies.append_posted, content, whole["text"])
         return str(whole["text"])
 
     # Once a reply has been begun in full, that text and those buttons stand for every attempt.
 
     async def _recorded(self, caller: Caller) -> Whole | None:
         for step in (f"{self._name} text", self._step_of(0)):
-            if self._inside.has_run(step):
-                return cast("Whole | None", (await self._inside.step(caller, step))["whole"])
+            if self._replies.has_run(step):
+                return cast("Whole | None", (await self._replies.step(caller, step))["whole"])
         return None
 
     async def _record(self, caller: Caller, content: Content) -> Whole:
@@ -81,10 +81,10 @@ class Reply:
             raise InvalidValue("A reply with buttons needs some text.")
         whole = {"text": text, **self._buttons}
         parts = self._parts(text, whole["markup"])
-        if isinstance(content, str) and parts and not self._inside.has_run(self._step_of(0)):
+        if isinstance(content, str) and parts and not self._replies.has_run(self._step_of(0)):
             await self._post(caller, parts[0], whole=whole)  # It saves a step of its own.
         else:
-            await self._inside.step(caller, f"{self._name} text", lambda: {"whole": whole})
+            await self._replies.step(caller, f"{self._name} text", lambda: {"whole": whole})
         return whole
 
     # Messages
@@ -102,16 +102,16 @@ class Reply:
             if self._shown.get(number) != part:
                 await self._paced(caller, step, partial(self._outlet.edit, self._ids[number], part))
             elif number in self._drafts:
-                await self._inside.step(caller, step)
+                await self._replies.step(caller, step)
         for number in count(len(parts)):  # An earlier attempt's stream may have been longer.
-            if not self._inside.has_run(self._step_of(number)):
+            if not self._replies.has_run(self._step_of(number)):
                 break
-            id_ = (await self._inside.step(caller, self._step_of(number)))["id"]
+            id_ = (await self._replies.step(caller, self._step_of(number)))["id"]
             await self._paced(caller, f"{self._name} delete {number}", partial(self._delete, id_))
         if whole["tokens"]:
             last = {"id": self._ids[len(parts) - 1], "text": parts[-1].text}
             posted = last | {"labels": whole["labels"]}
-            await caller.store(self._inside.note_posted, whole["tokens"], posted)
+            await caller.store(self._replies.note_posted, whole["tokens"], posted)
 
     async def _post(
         self, caller: Caller, part: Part, *, whole: Whole | None = None, is_draft: bool = False
@@ -141,13 +141,13 @@ class Reply:
         return f"{self._name} post {number}"
 
     async def _paced(self, caller: Caller, name: str, call: Callable[[], Any]) -> Any:
-        if self._inside.has_run(name):
-            return await self._inside.step(caller, name)
-        if (wait := self._inside.quiet_until - monotonic()) > _LONGEST_WAIT:
+        if self._replies.has_run(name):
+            return await self._replies.step(caller, name)
+        if (wait := self._replies.quiet_until - monotonic()) > _LONGEST_WAIT:
             raise RetryLater(wait)
         await caller.sleep(max(0, wait))
-        result = await self._inside.step(caller, name, call)
-        self._inside.quiet_until = monotonic() + self._outlet.pause
+        result = await self._replies.step(caller, name, call)
+        self._replies.quiet_until = monotonic() + self._outlet.pause
         return result
 
     # Streams
@@ -162,7 +162,7 @@ class Reply:
             _check_length(text.tell())
             if self._thread.cancelled:
                 raise LeaseLost(f"Turn {self._thread.turn_id} was stopped, so its stream ends.")
-            if chunk.strip() and monotonic() >= self._inside.quiet_until:
+            if chunk.strip() and monotonic() >= self._replies.quiet_until:
                 await self._show_so_far(caller, text.getvalue())
 
         if isinstance(chunks, AsyncIterable):
@@ -192,7 +192,7 @@ class Reply:
         except PLATFORM_ERRORS:
             if number == len(self._ids):  # To post again blindly could show it twice.
                 raise
-        self._inside.quiet_until = monotonic() + pause
+        self._replies.quiet_until = monotonic() + pause
 
 
 def _check_length(length: int) -> None:

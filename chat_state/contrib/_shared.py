@@ -11,7 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from chat_state import Outcome
 from chat_state.exceptions import InvalidValue
-from chat_state.runtime.tokens import redact
+from chat_state.stores.tokens import redact
 
 Shape = TypeVar("Shape", bound=BaseModel)
 View = Callable[[HttpRequest], HttpResponse]

@@ -8,7 +8,8 @@ from django.core.management.base import BaseCommand, CommandError, CommandParser
 
 from chat_state.exceptions import ChatStateError
 from chat_state.runtime import registry
-from chat_state.runtime.user_data import UserData
+from chat_state.runtime.setup import all_stores
+from chat_state.runtime.upkeep.users import UserData
 
 
 class ChatStateCommand(BaseCommand):
@@ -44,7 +45,7 @@ class UserCommand(ChatStateCommand):
             if channel := registry.channels.get(name):
                 yield UserData.in_channel(channel.setup, user_id)
             else:
-                stores = registry.all_stores().values()
+                stores = all_stores().values()
                 yield from (UserData.left_by(store, name, user_id) for store in stores)
 
 

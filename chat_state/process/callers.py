@@ -8,15 +8,16 @@ import asyncio
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Coroutine
-from concurrent.futures import Future
+from functools import partial
 from inspect import isawaitable
-from typing import Any, ParamSpec, Protocol, TypeVar, cast
+from typing import Any, ParamSpec, TypeVar, cast
 
 from asgiref.sync import iscoroutinefunction
 
 from chat_state.internals import thread_waiting_for_loop
 from chat_state.process.loop import shared_loop
 from chat_state.process.offload import offload, offload_user_code
+from chat_state.process.time_limit import TimeLimit
 from chat_state.process.transactions import transactions_around_loop
 
 P = ParamSpec("P")
@@ -31,21 +32,9 @@ class Stopped(Exception):
     """A user's coroutine was told to stop, and has been cancelled."""
 
 
-class Leash(Protocol):
-    """When a user's coroutine must stop."""
-
-    stop: Future[None]
-
-    def start_clock(self) -> None:
-        """The function starts now."""
-
-    def time_left(self) -> float:
-        """Seconds until it must stop in any case."""
-
-
-def _call(leash: Leash | None, fn: Callable[..., T], args: tuple[Any, ...]) -> T:
-    if leash:
-        leash.start_clock()
+def _call(limit: TimeLimit | None, fn: Callable[..., T], args: tuple[Any, ...]) -> T:
+    if limit:
+        limit.start_clock()
     return fn(*args)
 
 
@@ -62,10 +51,10 @@ class Caller(ABC):
         """Call a function of ours that talks to a store."""
 
     @abstractmethod
-    async def user(self, fn: Callable[..., Any], *args: Any, leash: Leash | None = None) -> Any:
+    async def user(self, fn: Callable[..., Any], *args: Any, limit: TimeLimit | None = None) -> Any:
         """Call a user's function, sync or async.
 
-        With a ``leash``, a coroutine is cancelled by that, and not by our own cancellation.
+        With a ``limit``, a coroutine is cancelled by that, and not by our own cancellation.
         """
 
     @abstractmethod
@@ -79,57 +68,61 @@ class BlockingCaller(Caller):
     async def store(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
         return fn(*args, **kwargs)
 
-    async def user(self, fn: Callable[..., Any], *args: Any, leash: Leash | None = None) -> Any:
-        result = _call(leash, fn, args)
+    async def user(self, fn: Callable[..., Any], *args: Any, limit: TimeLimit | None = None) -> Any:
+        result = _call(limit, fn, args)
         if not isawaitable(result):
             return result
         # The task comes back whole: a cancellation that escaped would lose its type and traceback.
-        return shared_loop.call(LoopCaller(None).settle, result, leash).result()
+        return shared_loop.call(LoopCaller(None).settle, result, limit).result()
 
     async def sleep(self, seconds: float) -> None:
         time.sleep(seconds)  # noqa: ASYNC251  # There is no loop to block.
 
 
 class LoopCaller(Caller):
-    """Never walks away from a thread: it would go on, holding a lease that nobody ends."""
+    """Waits for a thread even when cancelled, so that the thread's lease is released."""
 
     def __init__(self, store: object) -> None:
         self._store = store
 
     async def store(self, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-        return await self.outlast(offload(self._store, fn, *args, **kwargs))
+        return await self.wait_out(offload(self._store, fn, *args, **kwargs))
 
-    async def user(self, fn: Callable[..., Any], *args: Any, leash: Leash | None = None) -> Any:
+    async def user(self, fn: Callable[..., Any], *args: Any, limit: TimeLimit | None = None) -> Any:
         if iscoroutinefunction(fn):
-            result = _call(leash, fn, args)
+            result = _call(limit, fn, args)
         else:
-            result = await self.outlast(offload_user_code(_call, leash, fn, args))
+            outcome = await self.wait_out(offload_user_code(partial(_call, limit, fn, args)))
+            # On some Pythons, ``result()`` takes an exception that is false for none.
+            if (error := outcome.exception()) is not None:
+                raise error
+            result = outcome.result()
         if not isawaitable(result):
             return result
-        return (await self.settle(result, leash)).result()
+        return (await self.settle(result, limit)).result()
 
     async def sleep(self, seconds: float) -> None:
         if self.cancellation:
             raise self.cancellation
         await asyncio.sleep(seconds)
 
-    async def settle(self, work: Awaitable[T], leash: Leash | None) -> asyncio.Future[T]:
-        """Wait until ``work`` is done, or its leash says to stop it."""
+    async def settle(self, work: Awaitable[T], limit: TimeLimit | None) -> asyncio.Future[T]:
+        """Wait until ``work`` is done, or its limit says to stop it."""
         task = asyncio.ensure_future(work)
-        if leash is None:
+        if limit is None:
             while not task.done():
                 if not await self._wait([task]):
                     task.cancel()
             return task
-        stop = asyncio.wrap_future(leash.stop)
+        stop = asyncio.wrap_future(limit.stopped)
         while not task.done():
-            if leash.stop.done() or (left := leash.time_left()) <= 0:
+            if limit.stopped.done() or (left := limit.time_left()) <= 0:
                 task.cancel()
                 raise Stopped
             await self._wait([task, stop], left)
         return task
 
-    async def outlast(self, future: asyncio.Future[T]) -> T:
+    async def wait_out(self, future: asyncio.Future[T]) -> T:
         """The future's result, whatever cancellation comes meanwhile."""
         while not future.done():
             await self._wait([future])

@@ -4,15 +4,23 @@ import asyncio
 import os
 import threading
 from collections.abc import Callable, Coroutine
+from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import Context
 from typing import Any, TypeVar
 
 from asgiref.sync import async_to_sync
+from django.core.exceptions import ImproperlyConfigured
 
 from chat_state.internals import async_to_sync_on
 
 T = TypeVar("T")
+
+_GREEN_THREADS = (
+    "Async handlers cannot run under gevent or eventlet: their event loop would share one thread "
+    "with the whole site, and Django would refuse all its ORM calls. Write the handler as a plain "
+    "function, or use real threads, as with `gunicorn -k gthread`."
+)
 
 
 class SharedLoop:
@@ -34,23 +42,28 @@ class SharedLoop:
         with async_to_sync_on(self._started()):
             return async_to_sync(fn)(*args)
 
-    def run_apart(self, work: Coroutine[Any, Any, T]) -> T:
+    def run_detached(self, work: Coroutine[Any, Any, T]) -> T:
         """Run ``work`` in an empty context, so that the tasks which it starts can outlive us."""
         return Context().run(asyncio.run_coroutine_threadsafe, work, self._started()).result()
 
     def _started(self) -> asyncio.AbstractEventLoop:
         with self._starting:
             if self._loop is None:
-                loop, running = asyncio.new_event_loop(), threading.Event()
-                loop.call_soon(running.set)
-                name = "chat_state-loop"
-                threading.Thread(target=_run, args=[loop], name=name, daemon=True).start()
-                running.wait()
-                self._loop = loop
+                started: Future[asyncio.AbstractEventLoop] = Future()
+                args = started, threading.get_native_id()
+                threading.Thread(
+                    target=_run, args=args, name="chat_state-loop", daemon=True
+                ).start()
+                self._loop = started.result()
             return self._loop
 
 
-def _run(loop: asyncio.AbstractEventLoop) -> None:
+def _run(started: Future[asyncio.AbstractEventLoop], starters_thread: int) -> None:
+    if threading.get_native_id() == starters_thread:
+        started.set_exception(ImproperlyConfigured(_GREEN_THREADS))
+        return
+    loop = asyncio.new_event_loop()
+    loop.call_soon(started.set_result, loop)
     while True:
         # A handler that raises one of these stops the loop, though its task keeps the error.
         with suppress(SystemExit, KeyboardInterrupt):

@@ -1,11 +1,11 @@
 """One hop from a coroutine to a thread."""
 
 import asyncio
-import contextvars
 from collections.abc import Callable
-from contextlib import suppress
+from concurrent.futures import Future
+from contextvars import copy_context
 from functools import partial
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar
 
 from asgiref.sync import sync_to_async
 from django.db import close_old_connections
@@ -25,37 +25,31 @@ def offload(
     return _in_transaction(call) or _in_pool(store_pool(store), call)
 
 
-def offload_user_code(fn: Callable[..., T], /, *args: Any) -> asyncio.Future[T]:
-    """Start a user's sync function, which may block for long and may use the ORM."""
+def offload_user_code(fn: Callable[[], T]) -> asyncio.Future[Future[T]]:
+    """Start a user's sync function, which may block for long and may use the ORM.
 
-    def call() -> T:
+    Its outcome comes wrapped, since asyncio would replace or refuse some kinds of exception.
+    """
+
+    def call() -> Future[T]:
+        outcome: Future[T] = Future()
         try:
-            return fn(*args)
+            outcome.set_result(fn())
+        except BaseException as error:
+            outcome.set_exception(error)
+        return outcome
+
+    def call_and_clean_up() -> Future[T]:
+        try:
+            return call()
         finally:
             close_old_connections()
 
-    return _in_transaction(partial(fn, *args)) or _in_pool(handler_pool, call)
+    return _in_transaction(call) or _in_pool(handler_pool, call_and_clean_up)
 
 
 def _in_pool(pool: Pool, call: Callable[[], T]) -> asyncio.Future[T]:
-    """As ``wrap_future`` of ``submit``, at half the cost."""
-    loop, context = asyncio.get_running_loop(), contextvars.copy_context()
-    future: asyncio.Future[T] = loop.create_future()
-
-    def settle(result: T, error: BaseException | None) -> None:
-        if isinstance(error, StopIteration):  # No future takes that.
-            error = RuntimeError("The call raised StopIteration.").with_traceback(
-                error.__traceback__
-            )
-        if not future.done():
-            future.set_exception(error) if error else future.set_result(result)
-
-    def finish(result: T, error: BaseException | None) -> None:
-        with suppress(RuntimeError):  # The loop has closed, so nobody waits.
-            loop.call_soon_threadsafe(settle, result, error)
-
-    pool.put(lambda: future.cancelled() or context.run(call), finish)
-    return future
+    return asyncio.wrap_future(pool.submit(partial(copy_context().run, call)))
 
 
 def _in_transaction(call: Callable[[], T]) -> asyncio.Future[T] | None:

@@ -1,13 +1,14 @@
-"""What a test framework around us means."""
+"""The one place that finds out whether a test is running, and what kind."""
 
 from functools import cache
 
 from django.core import mail
+from django.core.exceptions import SynchronousOnlyOperation
 from django.db import DEFAULT_DB_ALIAS, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from chat_state.internals import database_guard
-from chat_state.process.transactions import in_test_case
+from chat_state.process.transactions import in_test_case, transactions_around_loop
 
 
 def in_test_run() -> bool:
@@ -26,7 +27,14 @@ def in_isolated_test() -> bool:
         pass_guard(DEFAULT_DB_ALIAS)
     except (AssertionError, RuntimeError):  # Django's refusal, and pytest-django's.
         return True
+    except SynchronousOnlyOperation:  # It is past the guard, and on an event loop.
+        return any(map(in_test_case, transactions_around_loop()))
     return any(map(in_test_case, connections.all(initialized_only=True)))
+
+
+def current_test() -> object:
+    """Something that changes when a test that limits the use of databases begins or ends."""
+    return database_guard()
 
 
 def pass_guard(alias: str) -> None:

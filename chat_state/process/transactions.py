@@ -37,10 +37,10 @@ def open_transactions() -> list[BaseDatabaseWrapper]:
     ]
 
 
-def after_commit(work: Callable[[], object]) -> None:
-    """Call ``work`` once every open transaction has committed, and never after a rollback."""
+def defer_to_commit(work: Callable[[], object]) -> bool:
+    """Whether any transaction is open. If so, ``work`` is called once all have committed."""
     if not (waiting := set(open_transactions())):
-        work()
+        return False
 
     def committed(connection: BaseDatabaseWrapper) -> Callable[[], None]:
         def hook() -> None:
@@ -52,6 +52,7 @@ def after_commit(work: Callable[[], object]) -> None:
 
     for connection in list(waiting):
         connection.on_commit(committed(connection), robust=True)
+    return True
 
 
 def transactions_around_loop() -> list[BaseDatabaseWrapper]:

@@ -5,37 +5,33 @@ from functools import partial
 from itertools import islice
 from typing import Any, Generic, Literal, TypeVar
 
+from asgiref.sync import iscoroutinefunction
 from django.core.exceptions import ImproperlyConfigured
 
 from chat_state.exceptions import InvalidValue
 from chat_state.process.callers import run_blocking, run_to_its_end
 from chat_state.process.offload import offload
-from chat_state.runtime import conversation_data
-from chat_state.runtime.agents import agent_factory
-from chat_state.runtime.config import StateT, StoreConfig, check_callable
+from chat_state.runtime.config import StateT, StoreConfig
 from chat_state.runtime.delivery import delivery_named
-from chat_state.runtime.events import (
-    Action,
-    Event,
-    FailedTurn,
-    Message,
-    Outcome,
-    Speaker,
-    Timer,
-    identifier,
-    label,
-    optional_identifier,
-)
-from chat_state.runtime.handlers import Handlers, named
+from chat_state.runtime.effects import Effects
+from chat_state.runtime.effects.base import Context
+from chat_state.runtime.effects.log import StepLog
+from chat_state.runtime.engine import recovery, workers
+from chat_state.runtime.engine.dispatch import Dispatch
+from chat_state.runtime.events.click import Action
+from chat_state.runtime.events.failure import FailedTurn
+from chat_state.runtime.events.fields import identifier, label, optional_identifier
+from chat_state.runtime.events.handlers import Handlers, check_callable, named
+from chat_state.runtime.events.kinds import Event
+from chat_state.runtime.events.message import Message
+from chat_state.runtime.events.payload import Outcome, Speaker
+from chat_state.runtime.events.timer import Timer
 from chat_state.runtime.setup import Setup, channels
-from chat_state.runtime.steps.log import StepLog
 from chat_state.runtime.thread import Thread
 from chat_state.runtime.transcripts import Transcripts
-from chat_state.runtime.turns import operations, recovery, set_aside
-from chat_state.runtime.turns.dispatch import Dispatch
-from chat_state.runtime.turns.execution import make_thread
-from chat_state.runtime.turns.runner import Runner
-from chat_state.runtime.user_data import UserData
+from chat_state.runtime.upkeep import conversations, failed, operations
+from chat_state.runtime.upkeep.users import UserData
+from chat_state.runtime.upkeep.watcher import watcher
 from chat_state.stores import StateStore
 from chat_state.stores.arguments import check_key, options_of
 from chat_state.stores.records import Scope
@@ -67,9 +63,7 @@ class Channel(Generic[StateT]):
         with options_of(f"Channel {name!r}"):
             self.name = check_key(name, "name")
             _check_options(self.config, identify_user)
-            delivered_by = delivery_named(
-                delivery, self.config.rules, lambda *wake: recovery.answer(self.setup, *wake)
-            )
+            delivered_by = delivery_named(delivery, self.config.rules)
             self.setup = Setup(
                 name=self.name,
                 adapter=self.config.adapter,
@@ -77,7 +71,7 @@ class Channel(Generic[StateT]):
                 handlers=Handlers(self.name),
                 delivery=delivered_by,
                 identify_user=identify_user if callable(identify_user) else None,
-                make_agent=agent_factory(agent),
+                make_agent=_agent_factory(agent),
                 sender=self,
             )
         self.transcripts = Transcripts(self.setup)
@@ -136,7 +130,13 @@ class Channel(Generic[StateT]):
 
     def dispatch(self, event: Event) -> Outcome:
         """Record the event, then run it or have it run. Never waits for a turn elsewhere."""
-        return run_blocking(Dispatch(self.setup, event).run)
+        return run_blocking(self._dispatch(event).run)
+
+    def _dispatch(self, event: Event) -> Dispatch:
+        dispatch = Dispatch(self.setup, event)
+        if self.setup.delivery.runs_in_pool:
+            watcher.start()
+        return dispatch
 
     def thread(
         self, conversation: str, *, user_id: str | None = None, platform: str | None = None
@@ -145,8 +145,10 @@ class Channel(Generic[StateT]):
         key = identifier(conversation, "conversation")
         platform = None if platform is None else label(platform, "platform")
         speaker = Speaker(optional_identifier(user_id, "user_id"), None, platform)
-        runner = Runner(self.setup, where := self.scope.conversation(key))
-        return make_thread(self.setup, where, speaker, StepLog(), runner.wake_for_timer)
+        workers.start(self.setup)
+        return Thread(
+            Effects(Context(self.setup, self.scope.conversation(key), speaker, StepLog()))
+        )
 
     # Operations
 
@@ -154,25 +156,31 @@ class Channel(Generic[StateT]):
         """Run, in this process, the turns that are due. Returns how many ran."""
         return run_blocking(partial(recovery.resume, self.setup))
 
-    def cancel(self, conversation: str) -> int:
-        """Stop the running turn, discard the waiting messages, and count both. Clicks stay."""
-        return run_blocking(partial(operations.cancel, self.setup, conversation))
+    def cancel(self, conversation: str, *, turn_id: str | None = None) -> int:
+        """Stop the running turn, discard the waiting messages, and count both. Clicks stay.
+
+        With a ``turn_id``, only that turn ends, so a Stop that comes late ends no newer one.
+        """
+        return run_blocking(partial(operations.cancel, self.setup, conversation, turn_id))
 
     def failed(self) -> list[FailedTurn]:
         """The turns that wait for ``retry`` or ``discard``, oldest first."""
-        return set_aside.failed(self.setup)
+        return failed.failed(self.setup)
 
-    def retry(self, turn_id: str) -> bool:
-        """Queue a failed turn again. False if this channel has no such failed turn."""
-        return run_blocking(partial(set_aside.retry, self.setup, turn_id))
+    def retry(self, turn_id: str, *, fresh: bool = False) -> bool:
+        """Queue a failed turn again. False if this channel has no such failed turn.
 
-    def retry_failed(self, conversation: str | None = None) -> int:
+        With ``fresh`` it reads the present state, not what it read before. Its steps stay done.
+        """
+        return run_blocking(partial(failed.retry, self.setup, turn_id, fresh))
+
+    def retry_failed(self, conversation: str | None = None, *, fresh: bool = False) -> int:
         """Queue all failed turns again, in their order of arrival, and count them."""
-        return run_blocking(partial(set_aside.retry_failed, self.setup, conversation))
+        return run_blocking(partial(failed.retry_failed, self.setup, conversation, fresh))
 
     def discard(self, turn_id: str) -> bool:
         """Delete a failed turn, unanswered. False if this channel has no such failed turn."""
-        return run_blocking(partial(set_aside.discard, self.setup, turn_id))
+        return run_blocking(partial(failed.discard, self.setup, turn_id))
 
     def export_user(self, user_id: str) -> dict[str, Any]:
         """A user's transcripts, stored turns and actions, as JSON."""
@@ -184,46 +192,46 @@ class Channel(Generic[StateT]):
 
     def conversations(self, prefix: str = "", *, user_id: str | None = None) -> Iterator[str]:
         """The keys for which anything is stored, or anything of this user's, in no order."""
-        return conversation_data.keys(self.setup, prefix, user_id)
+        return conversations.keys(self.setup, prefix, user_id)
 
     def erase_conversation(self, conversation: str) -> dict[str, int]:
         """Delete its state, subscription, turns, timers, actions and entries, and count them."""
         where = self.scope.conversation(identifier(conversation, "conversation"))
-        return conversation_data.erase(self.store, where)
+        return conversations.erase(self.setup.storage, where)
 
     # Async twins
 
     async def adispatch(self, event: Event) -> Outcome:
         """The async twin of ``dispatch``."""
-        return await run_to_its_end(self.store, Dispatch(self.setup, event).run)
+        return await run_to_its_end(self.store, self._dispatch(event).run)
 
     async def aresume(self) -> int:
         """The async twin of ``resume``."""
         return await run_to_its_end(self.store, partial(recovery.resume, self.setup))
 
-    async def acancel(self, conversation: str) -> int:
+    async def acancel(self, conversation: str, *, turn_id: str | None = None) -> int:
         """The async twin of ``cancel``."""
         return await run_to_its_end(
-            self.store, partial(operations.cancel, self.setup, conversation)
+            self.store, partial(operations.cancel, self.setup, conversation, turn_id)
         )
 
     async def afailed(self) -> list[FailedTurn]:
         """The async twin of ``failed``."""
         return await offload(self.store, self.failed)
 
-    async def aretry(self, turn_id: str) -> bool:
+    async def aretry(self, turn_id: str, *, fresh: bool = False) -> bool:
         """The async twin of ``retry``."""
-        return await run_to_its_end(self.store, partial(set_aside.retry, self.setup, turn_id))
+        return await run_to_its_end(self.store, partial(failed.retry, self.setup, turn_id, fresh))
 
-    async def aretry_failed(self, conversation: str | None = None) -> int:
+    async def aretry_failed(self, conversation: str | None = None, *, fresh: bool = False) -> int:
         """The async twin of ``retry_failed``."""
         return await run_to_its_end(
-            self.store, partial(set_aside.retry_failed, self.setup, conversation)
+            self.store, partial(failed.retry_failed, self.setup, conversation, fresh)
         )
 
     async def adiscard(self, turn_id: str) -> bool:
         """The async twin of ``discard``."""
-        return await run_to_its_end(self.store, partial(set_aside.discard, self.setup, turn_id))
+        return await run_to_its_end(self.store, partial(failed.discard, self.setup, turn_id))
 
     async def aexport_user(self, user_id: str) -> dict[str, Any]:
         """The async twin of ``export_user``."""
@@ -256,3 +264,20 @@ def _check_options(config: object, identify_user: object) -> None:
         raise InvalidValue(f"adapter {alias!r} is not an alias in the CHAT_STATE setting.")
     if identify_user != "platform":
         check_callable(identify_user, "identify_user, unless it is 'platform',", "event")
+
+
+def _agent_factory(agent: Any) -> Callable[[str], Any] | None:
+    if agent is None:
+        return None
+    clone = None if isinstance(agent, type) else getattr(agent, "clone", None)
+    maker = clone or agent
+    if not callable(maker) or iscoroutinefunction(maker):
+        raise InvalidValue(
+            "agent must be a sync factory that takes the conversation, or have a sync clone() "
+            "method: turns that shared one instance would see each other's messages."
+        )
+    if clone:
+        check_callable(clone, "agent.clone")
+        return lambda conversation: clone()
+    check_callable(agent, "agent", "conversation")
+    return maker  # type: ignore[no-any-return]

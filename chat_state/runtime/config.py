@@ -1,18 +1,17 @@
 """A channel's options. They are checked where they are written, so at start-up."""
 
 import warnings
-from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from datetime import timedelta
-from inspect import signature
-from typing import Any, Generic, Literal, NamedTuple, cast, get_args
+from typing import Any, Generic, Literal, cast, get_args
 
 from typing_extensions import TypeVar
 
 from chat_state.exceptions import InvalidValue
-from chat_state.runtime.events import Message
+from chat_state.runtime.events.handlers import check_callable
+from chat_state.runtime.policy.modes import MODES
+from chat_state.runtime.policy.rules import OnOverlap, Rules
 from chat_state.runtime.retry import Retry
-from chat_state.runtime.state import StateType
 from chat_state.stores import StateStore
 from chat_state.stores.arguments import (
     Duration,
@@ -22,24 +21,14 @@ from chat_state.stores.arguments import (
     options_of,
     seconds,
 )
+from chat_state.stores.state_type import StateType
 
 StateT = TypeVar("StateT", default=Any)
 Concurrency = Literal["parallel", "serial", "interrupt", "drop"]
-Overlap = Literal["drop", "force", "queue"]
-OnOverlap = Callable[[str, Message], Overlap | Awaitable[Overlap]]
 
 
 class _NotGiven(str):
     __slots__ = ()
-
-
-def check_callable(fn: Any, name: str, *parameters: str) -> None:
-    try:
-        signature(fn).bind(*parameters)
-    except TypeError:
-        raise InvalidValue(f"{name} must be callable with ({', '.join(parameters)}).") from None
-    except ValueError:
-        pass  # Some built-in callables publish no signature.
 
 
 @dataclass(frozen=True)
@@ -53,26 +42,6 @@ class TranscriptsConfig:
         with options_of("TranscriptsConfig"):
             optional_seconds(self.retention, "retention")
             optional_count(self.max_per_user, "max_per_user")
-
-
-class Rules(NamedTuple):
-    """A ``StoreConfig`` with its spellings settled, and its durations in seconds."""
-
-    mode: Concurrency
-    on_overlap: OnOverlap | None
-    state: StateType
-    lock_ttl: float
-    dedup_ttl: float
-    turn_timeout: float
-    max_pending: int
-    failed_retention: float | None
-    action_retention: float
-    keeps_transcripts: bool
-    retention: float | None
-    max_per_user: int | None
-    retry: Retry | None
-    debounce: float | None
-    state_retention: float | None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,8 +73,10 @@ class StoreConfig(Generic[StateT]):
             if not isinstance(self.retry, Retry | None):
                 raise InvalidValue("retry must be a Retry. Retry(attempts=1) turns retries off.")
             transcripts = self.transcripts or TranscriptsConfig()
+            mode, on_overlap = self._mode()
             vars(self)["rules"] = Rules(
-                *self._mode(),
+                MODES[mode],
+                on_overlap,
                 state=StateType(self.state),
                 lock_ttl=seconds(self.lock_ttl, "lock_ttl"),
                 dedup_ttl=seconds(self.dedup_ttl, "dedup_ttl"),
@@ -120,7 +91,7 @@ class StoreConfig(Generic[StateT]):
                 debounce=optional_seconds(self.debounce, "debounce"),
                 state_retention=optional_seconds(self.state_retention, "state_retention"),
             )
-            if self.debounce and self.rules.mode not in ("serial", "interrupt"):
+            if self.debounce and not self.rules.mode.has_bursts:
                 raise InvalidValue("debounce needs concurrency='serial' or 'interrupt'.")
 
     def _mode(self) -> tuple[Concurrency, OnOverlap | None]:

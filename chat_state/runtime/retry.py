@@ -8,10 +8,11 @@ from typing import Any
 
 from asgiref.sync import iscoroutinefunction
 
-from chat_state.exceptions import InvalidValue, RetryLater
+from chat_state.exceptions import InvalidValue, ReplayConflict, RetryLater
 from chat_state.stores.arguments import Duration, check_count, options_of, seconds
 
 Errors = type[BaseException] | tuple[type[BaseException], ...]
+_NEVER_PASS = (InvalidValue, ReplayConflict)
 
 
 def _is_errors(on: object) -> bool:
@@ -46,7 +47,7 @@ class Retry:
 
 def pause_after(retry: Retry | None, error: BaseException, failures: int) -> float | None:
     """Seconds until the next attempt of a turn that has now raised so often. None for never."""
-    if retry is None or failures >= retry.attempts or isinstance(error, InvalidValue):
+    if retry is None or failures >= retry.attempts or isinstance(error, _NEVER_PASS):
         return None
     if isinstance(error, RetryLater):
         return error.seconds

@@ -4,13 +4,15 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
-from chat_state.runtime.config import Rules
 from chat_state.runtime.delivery.base import Delivery
-from chat_state.runtime.events import Event
-from chat_state.runtime.handlers import Handlers
+from chat_state.runtime.events.handlers import Handlers
+from chat_state.runtime.events.payload import Reception
+from chat_state.runtime.policy.rules import Rules
 from chat_state.stores import StateStore, get_store
-from chat_state.stores.records import Scope
-from chat_state.stores.storage import TurnStorage
+from chat_state.stores.records import Conversation, Scope, Snapshot, Turn
+from chat_state.stores.registry import configured
+from chat_state.stores.storage import Storage
+from chat_state.stores.turn_storage import TurnStorage
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,7 +24,7 @@ class Setup:
     rules: Rules
     handlers: Handlers
     delivery: Delivery
-    identify_user: Callable[[Event], object] | None
+    identify_user: Callable[[Any], object] | None
     """None if the user is the platform's actor."""
     make_agent: Callable[[str], Any] | None
     sender: object
@@ -39,9 +41,27 @@ class Setup:
         return Scope.of(self.store.key_prefix, self.name)
 
     @property
+    def storage(self) -> Storage:
+        """The first use may have to convert old records, so keep it off the event loop."""
+        storage = self.store.storage
+        storage.conversion.complete(self.scope)
+        return storage
+
+    @property
     def turns(self) -> TurnStorage:
-        """Where its turns are kept."""
-        return self.store.storage.turns
+        return self.storage.turns
+
+    def reception(self, snapshot: Snapshot, user_id: str | None = None) -> Reception:
+        return Reception(snapshot, self.turns, self.handlers, self.rules.action_retention, user_id)
+
+    def wake(self, conversation: Conversation, turn: Turn | None = None) -> None:
+        """Wake a worker for the next turn, if the delivery has any. ``turn`` saves a load."""
+        self.delivery.wake_next(self.turns, conversation, turn)
+
+    def note_activity(self, conversation: Conversation) -> None:
+        """Start its ``state_retention`` afresh. A channel that has none pays nothing."""
+        if self.rules.state_retention:
+            self.storage.threads.touch(conversation)
 
 
 channels: dict[str, Any] = {}
@@ -51,3 +71,12 @@ channels: dict[str, Any] = {}
 def all_setups() -> list[Setup]:
     """Those of all the project's channels."""
     return [channel.setup for channel in list(channels.values())]
+
+
+def all_stores() -> dict[str, StateStore]:
+    """Every store of the settings by its alias, then those that only a channel knows."""
+    stores = {alias: get_store(alias) for alias in configured()}
+    for setup in all_setups():
+        if setup.store not in stores.values():
+            stores[f"channel {setup.name}"] = setup.store
+    return stores

@@ -3,50 +3,22 @@
 from collections.abc import Awaitable, Callable, Iterable
 from datetime import datetime
 from functools import cached_property, partial
-from typing import Any, Generic, Protocol, TypeVar, cast, overload
+from typing import Any, Generic, TypeVar, cast, overload
 
 from django.core.exceptions import ImproperlyConfigured
 
-from chat_state.exceptions import InvalidValue, StateConflict
+from chat_state.exceptions import InvalidValue
 from chat_state.process.callers import Caller, run_blocking, run_on_loop
 from chat_state.process.offload import offload
-from chat_state.runtime.actions import Allowed, Terms, check_allowed, check_choices
 from chat_state.runtime.config import StateT
-from chat_state.runtime.events import Action, Speaker
-from chat_state.runtime.setup import Setup
-from chat_state.runtime.steps.log import StepLog
-from chat_state.runtime.steps.minting import Minter
-from chat_state.runtime.steps.once import Once
-from chat_state.runtime.thread_transcript import ThreadTranscript
-from chat_state.runtime.thread_values import SUBSCRIBED, state_of, subscription_of
+from chat_state.runtime.effects import Effects
+from chat_state.runtime.effects.state import Write
+from chat_state.runtime.effects.timeouts import Timeout
+from chat_state.runtime.events.terms import Allowed, check_choices
+from chat_state.runtime.transcripts import ThreadTranscript
 from chat_state.stores.arguments import Duration, check_key, optional_seconds
-from chat_state.stores.records import Conversation
 
 T = TypeVar("T")
-
-
-class Schedules(Protocol):
-    """The turn engine's part in a thread, which changes the conversation's later turns."""
-
-    def schedule(
-        self, name: str, data: Any, after: Duration | None, at: datetime | None, key: object
-    ) -> None:
-        """Add or replace a timer."""
-
-    def unschedule(self, name: str, key: object) -> None:
-        """Remove a timer."""
-
-    def time_out(self, name: str, data: Any, token: str, timeout: float) -> None:
-        """Give an approval its timeout."""
-
-    def revoke(self, token: str) -> bool:
-        """End an action."""
-
-    def note_posted(self, token: str, posted: Any) -> None:
-        """Keep with an action where its buttons are."""
-
-    def posted(self, action: Action) -> Any:
-        """What ``note_posted`` has kept with the action."""
 
 
 class Thread(Generic[StateT]):
@@ -55,29 +27,18 @@ class Thread(Generic[StateT]):
     If the turn runs again, it reads what it read before, and repeats none of its writes.
     """
 
-    def __init__(
-        self,
-        setup: Setup,
-        conversation: Conversation,
-        speaker: Speaker,
-        log: StepLog,
-        scheduler: Schedules,
-        subject: object = None,
-    ) -> None:
+    def __init__(self, effects: Effects) -> None:
+        self._setup, conversation, speaker, log = effects.context
+        self._store, self._lease = self._setup.store, log.lease
         self.conversation = conversation.key
         self.user_id = speaker.user_id
-        self.turn_id = log.turn_id or None
+        self.turn_id = log.lease.turn.public_id if log.lease else None
         """The same on every attempt. With a step's name, it makes an idempotency key."""
         self.attempt = log.attempt
         """1 on the first run."""
-        store = setup.store
-        self.transcript = ThreadTranscript(setup, log, conversation, speaker)
-        self._setup, self._store, self._speaker = setup, store, speaker
-        self._subscription = subscription_of(setup, conversation, log)
-        self._state = state_of(setup, conversation, log)
-        self._lease, self._scheduler = log.lease, scheduler
-        self._log, self._subject, self._once = log, subject, Once(log, store)
-        self._minter = Minter(log, setup, conversation, speaker.user_id)
+        self.transcript = ThreadTranscript(effects.context, effects.entries)
+        self.effects = effects
+        """For the engine and the modules in ``contrib``. It may change in any release."""
 
     @cached_property
     def agent(self) -> Any:
@@ -89,38 +50,34 @@ class Thread(Generic[StateT]):
     @property
     def cancelled(self) -> bool:
         """Whether the turn has been stopped, or has lost its lease. Long sync work should ask."""
-        return self._lease is not None and self._lease.stop.done()
+        return self._lease is not None and self._lease.stopped.done()
 
     # Subscription
 
     def subscribe(self) -> None:
         """From now on, messages that are no mention reach ``on_message`` too."""
-        self._subscription.set(SUBSCRIBED)
+        self.effects.subscription.set(True)
 
     def unsubscribe(self) -> None:
         """From now on, only mentions are answered."""
-        self._subscription.set(None)
+        self.effects.subscription.set(False)
 
     def is_subscribed(self) -> bool:
         """Whether this channel is subscribed to the conversation."""
-        return self._subscription.read() is not None
+        return self.effects.subscription.read() is not None
 
     # State
 
     def state(self) -> StateT | None:
         """The conversation's state, as the channel's type, or None."""
-        return self._typed(self._state.read())
+        return self._typed(self.effects.state.read())
 
     def _typed(self, text: str | None) -> StateT | None:
         return cast("StateT | None", self._setup.rules.state.load(text))
 
     def set_state(self, value: StateT | None) -> None:
         """Replace the whole state. None clears it."""
-        if not self._state.set(self._setup.rules.state.dump(value)):
-            raise StateConflict(
-                "The state has changed since it was read here, so this write would undo another. "
-                'Use thread.update_state(fn), or concurrency="serial".'
-            )
+        self.effects.state.set(self._setup.rules.state.dump(value))
 
     def update_state(self, fn: Callable[[StateT | None], StateT | None]) -> StateT | None:
         """Read, change and write atomically. After a race ``fn`` runs again, so keep it pure.
@@ -130,14 +87,14 @@ class Thread(Generic[StateT]):
         return run_blocking(lambda caller: self._update_state(caller, fn))
 
     async def _update_state(self, caller: Caller, fn: Callable[..., Any]) -> StateT | None:
-        kind = self._setup.rules.state
-        call, earlier = self._state.begin_update()
+        kind, state = self._setup.rules.state, self.effects.state
+        call, earlier = state.begin(Write("update"))
         if earlier:
-            return self._typed(earlier["value"])
+            return self._typed(await caller.store(state.result_of, earlier))
         while True:
-            before = await caller.store(self._state.present)
-            after = kind.dump_over(before, await caller.user(fn, kind.load(before)))
-            if await caller.store(self._state.update, call, before, after):
+            before = await caller.store(state.present)
+            after = kind.dump(await caller.user(fn, kind.load(before)), over=before)
+            if await caller.store(state.finish, Write("update", after, before), call):
                 return self._typed(after)
 
     # Steps and actions
@@ -162,12 +119,13 @@ class Thread(Generic[StateT]):
         The result is JSON, unless ``returns`` is its type, or None to keep none. With ``atomic``,
         ``fn`` shares a transaction with the step's record, so its rows are written exactly once.
         """
-        return run_blocking(lambda caller: self._once.run(caller, name, fn, returns, atomic))
+        return run_blocking(
+            lambda caller: self.effects.steps.run(caller, name, fn, returns, atomic=atomic)
+        )
 
     def callback(self, name: str, data: Any, *, allowed: Allowed = None) -> str:
         """A token that runs ``on_action(name)`` on every click."""
-        terms = self._terms(data, allowed)
-        return self._minter.mint(check_key(name, "An action's name"), terms, [None], 0)[0]
+        return self.effects.actions.add(name, data, [None], allowed)[0]
 
     def approval(
         self,
@@ -183,23 +141,18 @@ class Thread(Generic[StateT]):
 
         With ``anywhere``, the ``allowed`` actors may click from other conversations too.
         """
-        name, names = check_key(name, "An action's name"), check_choices(choices)
+        names = check_choices(choices)
         if anywhere and (allowed is None or allowed == "anyone"):
             raise InvalidValue("anywhere=True needs allowed to be a list of actors.")
         limit = optional_seconds(timeout, "timeout")
-        terms = self._terms(data, allowed)._replace(anywhere=bool(anywhere), times_out=bool(limit))
-        minted = self._minter.mint(name, terms, names, limit or 0)
+        minted = self.effects.actions.add(name, data, names, allowed, anywhere=bool(anywhere))
         if limit:
-            self._scheduler.time_out(name, data, minted[0], limit)
+            self.effects.timeouts.perform(Timeout(self.effects.actions.id_of(minted[0]), limit))
         return dict(zip(names, minted, strict=True))
 
     def revoke(self, token: str) -> bool:
         """End the callback or approval behind a token. False if it was decided or gone already."""
-        return self._scheduler.revoke(token)
-
-    def _terms(self, data: Any, allowed: Allowed) -> Terms:
-        user_id, actor, platform = self._speaker
-        return Terms(data, {}, check_allowed(allowed, actor), platform, user_id=user_id)
+        return bool(self.effects.revocations.perform(check_key(token, "token")))
 
     # Timers
 
@@ -213,11 +166,11 @@ class Thread(Generic[StateT]):
         key: str | int | None = None,
     ) -> None:
         """Run ``on_timer(name)`` later, as a turn. It replaces a timer of the same name and key."""
-        self._scheduler.schedule(name, data, after, at, key)
+        self.effects.timers.schedule(name, data, after, at, key)
 
     def unschedule(self, name: str, key: str | int | None = None) -> None:
         """Remove the timer, if it is pending."""
-        self._scheduler.unschedule(name, key)
+        self.effects.timers.unschedule(name, key)
 
     # Async twins
 
@@ -235,8 +188,6 @@ class Thread(Generic[StateT]):
 
     async def astate(self) -> StateT | None:
         """The async twin of ``state``."""
-        if (known := self._log.claimed_state) and known.is_current():
-            return self._typed(self._state.read(lambda: known.text))
         return await offload(self._store, self.state)
 
     async def aset_state(self, value: StateT | None) -> None:
@@ -270,7 +221,8 @@ class Thread(Generic[StateT]):
     ) -> Any:
         """The async twin of ``once``. ``fn`` may be async too, unless the step is atomic."""
         return await run_on_loop(
-            self._store, lambda caller: self._once.run(caller, name, fn, returns, atomic)
+            self._store,
+            lambda caller: self.effects.steps.run(caller, name, fn, returns, atomic=atomic),
         )
 
     async def acallback(self, name: str, data: Any, *, allowed: Allowed = None) -> str:

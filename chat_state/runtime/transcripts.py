@@ -1,6 +1,6 @@
 """A user's history in a channel."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from itertools import islice
@@ -8,21 +8,18 @@ from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 
+from chat_state.exceptions import InvalidValue
 from chat_state.process.offload import offload
-from chat_state.runtime.events import Speaker, check_text, identifier, label
+from chat_state.runtime.effects import entries
+from chat_state.runtime.effects.base import Context
+from chat_state.runtime.effects.log import StepLog
+from chat_state.runtime.events.fields import identifier, label
+from chat_state.runtime.events.payload import Speaker
 from chat_state.runtime.setup import Setup
-from chat_state.stores import StateStore
-from chat_state.stores.arguments import optional_count
-from chat_state.stores.codec import decode, encode
-from chat_state.stores.records import (
-    Conversation,
-    Entry,
-    EntryQuery,
-    Fence,
-)
-
-# Small enough that a page of the largest entries still fits in memory.
-PAGE = 200
+from chat_state.stores.arguments import check_count, optional_count
+from chat_state.stores.codec import from_stored, load_json
+from chat_state.stores.records import Entry, EntryQuery
+from chat_state.stores.storage import PAGE
 
 
 @dataclass(frozen=True)
@@ -49,56 +46,65 @@ def public(entry: Entry) -> TranscriptEntry:
     shown = object.__new__(TranscriptEntry)  # A frozen class's own __init__ takes thrice as long.
     fields = {
         "role": entry.role,
-        "text": entry.text,
+        "text": from_stored(entry.text),
         "platform": entry.platform,
         "conversation": entry.conversation.key,
         "user_id": entry.user_id,
         "created_at": datetime.fromtimestamp(entry.created_at, UTC),
         "actor": entry.actor or None,
-        "turn_id": entry.turn_id or None,
-        "data": decode(entry.data) if entry.data else None,
+        "turn_id": entry.first_turn_id or entry.turn_id or None,
+        "data": load_json(entry.data) if entry.data else None,
     }
     object.__setattr__(shown, "__dict__", fields)
     return shown
 
 
-def read(store: StateStore, query: EntryQuery, page_size: int = PAGE) -> Iterator[Entry]:
-    """The entries that a query finds, a page at a time."""
-    past = None
-    while True:
-        page = store.storage.transcripts.page(query, past, page_size)
-        yield from page
-        if len(page) < page_size:
-            return
-        past = page[-1].position
-
-
-def oldest_first(newest_first: Iterable[Entry], limit: int | None) -> Entries:
+def _oldest_first(newest_first: Iterable[Entry], limit: int | None) -> Entries:
     return [*map(public, islice(newest_first, limit))][::-1]
-
-
-def make_entry(
-    setup: Setup, conversation: Conversation, speaker: Speaker, text: str, role: str, data: Any
-) -> Entry:
-    user_id, actor, platform = speaker.user_id or "", speaker.actor or "", speaker.platform
-    encode(text := check_text(text))
-    packed = "" if data is None else encode(data)
-    role, platform = label(role, "role"), label(platform, "platform")
-    user_ref = setup.scope.user_ref(user_id)
-    return Entry(conversation, user_id, user_ref, role, platform, text, actor=actor, data=packed)
-
-
-def add(setup: Setup, fence: Fence | None, entry: Entry) -> None:
-    rules = setup.rules
-    setup.store.storage.transcripts.append(fence, entry, rules.retention, rules.max_per_user)
 
 
 def _names(names: Iterable[str] | None) -> set[str] | None:
     return None if names is None else {names} if isinstance(names, str) else set(names)
 
 
+class ThreadTranscript:
+    """``thread.transcript``. With no transcripts it keeps nothing, nor does it with no user."""
+
+    def __init__(self, context: Context, own: entries.Entries) -> None:
+        self._setup, self._log, self._own = context.setup, context.log, own
+
+    def append(self, text: str, role: str = "assistant", *, data: Any = None) -> None:
+        """Add an entry to this user's history. A rerun's replaces the earlier attempt's."""
+        self._own.append(text, role, data)
+
+    def last(
+        self, n: int, across_conversations: bool = False, *, everyone: bool = False
+    ) -> Entries:
+        """This user's newest ``n`` entries, or ``everyone``'s in this conversation, oldest first.
+
+        A turn sees what was there when it first started, and what this attempt has appended.
+        """
+        limit = check_count(n, "n", least=0)
+        if everyone and across_conversations:
+            raise InvalidValue("everyone=True reads one conversation, never across them.")
+        which = {"across_conversations": across_conversations, "everyone": everyone}
+        return self._log.read(lambda: _oldest_first(self._own.newest_first(limit, **which), limit))
+
+    async def aappend(self, text: str, role: str = "assistant", *, data: Any = None) -> None:
+        """The async twin of ``append``."""
+        await offload(self._setup.store, self.append, text, role, data=data)
+
+    async def alast(
+        self, n: int, across_conversations: bool = False, *, everyone: bool = False
+    ) -> Entries:
+        """The async twin of ``last``."""
+        return await offload(
+            self._setup.store, self.last, n, across_conversations, everyone=everyone
+        )
+
+
 class Transcripts:
-    """``channel.transcripts``."""
+    """``channel.transcripts``: users' histories, outside a turn."""
 
     def __init__(self, setup: Setup) -> None:
         self._setup, self._rules = setup, setup.rules
@@ -120,8 +126,8 @@ class Transcripts:
                 "Give it StoreConfig(transcripts=TranscriptsConfig())."
             )
         where = self._setup.scope.conversation(identifier(conversation, "conversation"))
-        speaker = Speaker(identifier(user_id, "user_id"), None, platform)
-        add(self._setup, None, make_entry(self._setup, where, speaker, text, role, data))
+        speaker = Speaker(identifier(user_id, "user_id"), None, label(platform, "platform"))
+        entries.Entries(Context(self._setup, where, speaker, StepLog())).append(text, role, data)
 
     def list(
         self,
@@ -139,18 +145,18 @@ class Transcripts:
             where = scope.conversation(identifier(conversation, "conversation"))
         query = EntryQuery(scope, identifier(user_id, "user_id"), where, self._rules.retention)
         on, by = _names(platforms), _names(roles)
-        size = min(limit, PAGE) if limit and on is None and by is None else PAGE
+        size = limit if limit and on is None and by is None else PAGE
         matching = (
             entry
-            for entry in read(self._setup.store, query, size)
+            for entry in self._setup.storage.transcripts.find(query, size)
             if (on is None or entry.platform in on) and (by is None or entry.role in by)
         )
-        return oldest_first(matching, limit)
+        return _oldest_first(matching, limit)
 
     def delete(self, user_id: str) -> int:
         """Delete a user's whole history, and count its entries."""
         user_ref = self._setup.scope.user_ref(identifier(user_id, "user_id"))
-        return self._setup.store.storage.transcripts.delete(user_ref)
+        return self._setup.storage.transcripts.delete(user_ref)
 
     async def aappend(
         self,

@@ -134,6 +134,7 @@ class StateStore(Primitives):
         """Remove what has expired, and count it. ``progress`` gets a kind's count so far."""
         batch_size = check_count(batch_size, "batch_size")
         counts = dict.fromkeys(kinds, 0)
+        self.storage.conversion.complete()
         for kind in kinds:
             sweep = self.storage.turns.sweep if kind == "turns" else partial(self.sweep, kind)
             for removed in sweep(batch_size, dry_run):

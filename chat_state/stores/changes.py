@@ -8,17 +8,20 @@ from chat_state.stores.records import Change, Snapshot, StoredAction, Turn
 def change(
     snapshot: Snapshot,
     *,
-    add: Sequence[tuple[Turn, str]] = (),
+    put: Sequence[tuple[Turn | None, Turn, str]] = (),
     update: Sequence[tuple[Turn, Turn]] = (),
     finish: Sequence[Turn] = (),
     forget: Sequence[Turn] = (),
-    action: StoredAction | None = None,
+    actions: Sequence[StoredAction] = (),
 ) -> Change:
-    """``add`` has turns with their payloads, and ``update`` turns as they are and as they will be.
+    """``update`` has turns as they are and as they will be. ``put`` has their payloads too, and
+    None for a turn that is not there yet.
 
     ``finish`` and ``forget`` both remove turns. Only a forgotten turn's event is new again.
+    Any change to the queue makes the conversation due at once. Its mode can then say better.
     """
-    added, updated = tuple([turn for turn, _ in add]), tuple([new for _, new in update])
+    update = [*update, *((old, new) for old, new, _ in put if old)]
+    added, updated = tuple(new for old, new, _ in put if not old), tuple(new for _, new in update)
     removed = (*finish, *forget)
     arriving, departing = (*added, *updated), (*removed, *[old for old, _ in update])
     entering = [turn for turn in arriving if turn.position is not None]
@@ -41,8 +44,8 @@ def change(
         timers=max(timers, 0),
         timer_at=timer_at,
     )
-    payloads = {turn.id: payload for turn, payload in add}
-    return Change(head, added, payloads, updated, removed, finished_events, action)
+    payloads = {turn.id: payload for _, turn, payload in put}
+    return Change(head, added, payloads, updated, removed, finished_events, tuple(actions))
 
 
 def recount(snapshot: Snapshot, queue: list[Turn]) -> Change:

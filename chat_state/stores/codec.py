@@ -1,4 +1,8 @@
-"""The one way in which values become text. What it accepts comes back equal."""
+"""The one way in which values become text. What it accepts comes back equal.
+
+A channel's content (events, state, steps, actions, entries and errors) enters and leaves a store
+only through ``to_stored`` and ``from_stored``. Keys, ids and times do not pass through them.
+"""
 
 import json
 import re
@@ -45,6 +49,26 @@ def dump(value: object) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
+def to_stored(content: str) -> str:
+    """Content in the form in which a store keeps it, which is the text itself."""
+    return content
+
+
+def from_stored(stored: str) -> str:
+    """The content that ``to_stored`` was given."""
+    return stored
+
+
+def store_json(value: object) -> str:
+    """``to_stored`` for JSON whose limits have been checked."""
+    return to_stored(dump(value))
+
+
+def load_json(stored: str) -> Any:
+    """The value that ``store_json`` was given."""
+    return decode(from_stored(stored))
+
+
 def _check_shape(value: object) -> None:
     """Refuse what JSON would silently change, and what is too big to be worth encoding."""
     level, size = [value], 0
@@ -54,6 +78,8 @@ def _check_shape(value: object) -> None:
         for item in level:
             if isinstance(item, str):
                 size += len(item)
+            elif isinstance(item, int):
+                size += item.bit_length() * 3 // 10  # Its digits, at least.
             elif isinstance(item, dict | list | tuple):
                 nested = True
                 size += len(item)

@@ -1,8 +1,11 @@
-"""Reads the records of format 1, which were arrays, with their fields in these orders."""
+"""Format 1 had records as arrays, and steps as bare values. Only conversions read it."""
 
 from typing import Any
 
+from chat_state.stores.codec import decode, dump
+from chat_state.stores.packing import RecordT, unpack
 from chat_state.stores.records import Entry, Head, StoredAction, Turn
+from chat_state.stores.tokens import is_token
 
 _FIELDS: dict[type, str] = {
     Head: "version last unfinished waiting expires_at",
@@ -14,14 +17,26 @@ _FIELDS: dict[type, str] = {
 }
 
 
-def by_name(kind: type, values: list[Any]) -> dict[str, Any]:
-    """The array as today's fields. It may stop short of the last ones."""
+def read(kind: type[RecordT], values: list[Any]) -> RecordT:
+    """The array may stop short of the last fields."""
     fields = dict(zip(_FIELDS[kind].split(), values, strict=False))
     if kind is Turn:
-        fields["lease_until" if fields["status"] == "running" else "ready_at"] = fields.pop(
-            "due_at"
-        )
+        due = "lease_until" if fields["status"] == "running" else "ready_at"
+        fields[due] = fields.pop("due_at")
         fields["kind"] = "click" if fields.pop("is_click") else "message"
     if kind is Head and fields.get("unfinished"):
         fields["due_at"] = 0.0
-    return fields
+    return unpack(kind, fields)
+
+
+def converted_step(stored: str) -> str | None:
+    """None if it needs no conversion. A rerun finds a step by its id, whatever its kind."""
+    value = decode(stored)
+    if isinstance(value, dict) and "step_kind" in value:
+        return None
+    step = {"step_kind": "result", "within": [], "result": value}
+    if value and isinstance(value, list) and all(is_token(str(each)) for each in value):
+        # It does not say which ``once`` it was in, so only a call with the same terms may take it.
+        tokens = [[None, token] for token in value]
+        step |= {"step_kind": "action", "within": [""], "tokens": tokens}
+    return dump(step)

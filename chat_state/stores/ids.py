@@ -5,6 +5,8 @@ import re
 import socket
 from hashlib import blake2b
 
+from chat_state.stores.codec import from_stored
+
 
 def digest(*parts: str) -> str:
     """40 hex digits. Each part carries its length, so ("a", "b:c") is not ("a:b", "c")."""
@@ -26,6 +28,6 @@ def new_owner() -> str:
     return f"{socket.gethostname()}:{os.getpid()}:{nonce()}"
 
 
-def state_tag(value: str | None) -> str:
+def state_tag(stored: str | None) -> str:
     """Stands for a stored state in a comparison. No state has the empty tag."""
-    return "" if value is None else digest(value)
+    return "" if stored is None else digest(from_stored(stored))

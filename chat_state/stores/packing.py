@@ -1,8 +1,8 @@
 """Records as JSON objects, for the stores that have no columns."""
 
+from collections.abc import Collection
 from typing import Any, TypeVar
 
-from chat_state.stores import format_1
 from chat_state.stores.records import Conversation, Entry, Head, StoredAction, Turn
 
 Record = Head | Turn | StoredAction | Entry
@@ -29,12 +29,16 @@ def pack(record: Record, *, without: tuple[str, ...] = ()) -> dict[str, Any]:
     return {**fields.pop("unknown", {}), **fields}
 
 
-def unpack(kind: type[RecordT], stored: dict[str, Any] | list[Any], **beside: Any) -> RecordT:
+def unpack(kind: type[RecordT], stored: dict[str, Any], **beside: Any) -> RecordT:
     """``beside`` has the fields that the store keeps outside the object."""
-    named = (format_1.by_name(kind, stored) if isinstance(stored, list) else stored) | beside
+    named = stored | beside
     if "conversation" in named:
         named["conversation"] = Conversation(*named["conversation"])
     unknown = {name: named.pop(name) for name in named.keys() - kind._fields}
     if unknown and "unknown" in kind._fields:
         named["unknown"] = unknown
     return kind(**named)
+
+
+def known_fields(names: Collection[str], stored: dict[str, Any]) -> dict[str, Any]:
+    return {name: value for name, value in stored.items() if name in names}

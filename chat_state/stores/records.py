@@ -13,9 +13,9 @@ from typing import Any, Final, Literal, NamedTuple
 
 from chat_state.stores.ids import digest, nonce
 
-Status = Literal["waiting", "held", "running", "failed", "pending", "merged"]
-"""A timer is ``pending`` until it fires. A ``merged`` message is answered by another's turn."""
-Kind = Literal["message", "click", "failure", "timer", "timeout"]
+Status = Literal["waiting", "held", "running", "failed", "pending", "merged", "backup"]
+"""A timer is ``pending`` until it fires. A ``merged`` message is answered by another's turn. A
+``backup`` is a timer that an unfinished turn has replaced or removed, and may have to put back."""
 AWAITS_SUBSCRIPTION: Final = "held"
 """The status of a follow-up that runs only if the turns before it leave a subscription."""
 
@@ -106,12 +106,17 @@ class Turn(NamedTuple):
     lease_until: float | None = None
     """While it runs: when its lease ends, unless that is renewed."""
     owner: str = ""
+    """While it runs: who holds its lease. For a backup: the id of the turn that keeps it."""
     attempt: int = 0
+    """How often it has been claimed. The next three count why attempts ended."""
     deaths: int = 0
+    """How many workers it has lost, since it was last queued."""
     failures: int = 0
     """How many attempts have raised, since it arrived or an operator last retried it."""
+    releases: int = 0
+    """How many attempts an outage or an exit has cut short, since it was last queued."""
     needs_operator: bool = False
-    kind: Kind = "message"
+    kind: str = "message"
     dedup_ttl: float = 0.0
     user_ref: str = ""
     actor_ref: str = ""
@@ -129,7 +134,22 @@ class Turn(NamedTuple):
     """While it is failed: the ids, between spaces, of the follow-ups that wait for it."""
     merged: str = ""
     """The ids, likewise, of the earlier messages that it answers too."""
+    backups: str = ""
+    """The ids, likewise, of the backups that it keeps."""
+    first_id: str = ""
+    """The ``public_id`` of the interrupted turn that it has taken over from, if any."""
+    has_own_step: bool = False
+    """Whether its handler has completed a ``once`` step. Noted only where turns are interrupted."""
+    fresh_from: int = 0
+    """The first attempt after the last ``retry(fresh=True)``."""
+    set_by: str = ""
+    """For a timer: the id of the turn that set it."""
     unknown: Unknown = EMPTY
+
+    @property
+    def public_id(self) -> str:
+        """The ``turn_id`` that users see. An interruption does not change it."""
+        return self.first_id or self.id
 
     @property
     def due_at(self) -> float | None:
@@ -232,6 +252,8 @@ class Entry(NamedTuple):
     actor: str = ""
     data: str = ""
     """JSON, if it has any."""
+    first_turn_id: str = ""
+    """The ``first_id`` of its turn."""
 
 
 class EntryQuery(NamedTuple):
@@ -269,12 +291,33 @@ class Snapshot(NamedTuple):
     soonest: Turn | None = None
     """The turn with the lowest ``due_at``, and among those the lowest id."""
     action: StoredAction | None = None
-    is_assumed: bool = False
-    """Whether it was not read, but is what an idle, subscribed conversation's would be."""
 
     def now(self) -> float:
         """An estimate of the store's time, for setting times rather than judging them."""
-        return self.clock if self.is_assumed else self.clock + monotonic() - self.read_at
+        return self.clock + monotonic() - self.read_at
+
+    def after(self, change: "Change") -> "Snapshot":
+        """The head, ``front`` and ``soonest`` once the change is committed, with no new read.
+
+        Where a turn that was not read could now be in front, ``front`` is None. Where one could
+        be the soonest, the old ``soonest`` stays, since none of them is due before it.
+        """
+        head, turns = change.head, {turn.id: turn for turn in (self.front, self.soonest) if turn}
+        turns |= {turn.id: turn for turn in change.saved}
+        for turn in change.removed:
+            turns.pop(turn.id, None)
+        queued = [turn for turn in turns.values() if turn.position is not None]
+        timed = [turn for turn in turns.values() if turn.due_at is not None]
+        front = min(queued, key=lambda turn: turn.position or 0, default=None)
+        unread = head.unfinished - len(queued)
+        if front and unread and (front.position or 0) > ((self.front or front).position or 0):
+            front = None
+        if self.soonest and (unread or head.timers > sum(t.status == "pending" for t in timed)):
+            timed.append(self.soonest)
+        soonest = min(timed, key=lambda turn: turn.due_at or 0, default=None)
+        return Snapshot(
+            self.conversation, self.clock, self.read_at, head, front=front, soonest=soonest
+        )
 
 
 class Change(NamedTuple):
@@ -288,8 +331,8 @@ class Change(NamedTuple):
     removed: tuple[Turn, ...] = ()
     finished_events: Mapping[str, float] = EMPTY
     """By the id of a removed turn: until when its event counts as a duplicate."""
-    action: StoredAction | None = None
-    """Saves the ``CHANGING_FIELDS`` of an action, if it still exists."""
+    actions: tuple[StoredAction, ...] = ()
+    """Saves the ``CHANGING_FIELDS`` of those that still exist."""
     fence: Fence | None = None
     """If a handler makes the change."""
 
@@ -297,26 +340,3 @@ class Change(NamedTuple):
     def saved(self) -> tuple[Turn, ...]:
         """The added and the updated turns."""
         return self.added + self.updated
-
-
-class Append(NamedTuple):
-    """A turn's first transcript entry, with its step and its limits."""
-
-    entry: Entry
-    step: Step
-    ttl: float | None
-    cap: int | None
-
-
-class Opened(NamedTuple):
-    """An assumed snapshot was right, and its change is committed."""
-
-    clock: float
-    trail: str
-    """With that of the head which it replaced."""
-    expires_at: float
-    """The head's, or that one's if it was later."""
-    has_entry: bool
-    knows_state: bool
-    """False if the state is too large to send along unasked."""
-    state: str | None

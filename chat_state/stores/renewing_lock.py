@@ -8,7 +8,7 @@ from time import monotonic
 from chat_state.exceptions import LeaseLost, LockTimeout, StoreUnavailable
 from chat_state.process.callers import Caller, run_blocking, run_on_loop
 from chat_state.process.heartbeat import heartbeat
-from chat_state.process.threads import Pool, one_for
+from chat_state.process.threads import Pool, per_process
 from chat_state.stores.arguments import MAX_SECONDS
 from chat_state.stores.ids import new_owner
 from chat_state.stores.primitives import Primitives
@@ -70,7 +70,7 @@ class RenewingLock:
         heartbeat.after(retry_delay(self._ttl), self._beat)
         self._renewals = [renewal for renewal in self._renewals if not renewal.done()]
         if len(self._renewals) < 2:  # The second is for when the first one's connection is silent.
-            pool = one_for(self._store, "locks", lambda: Pool("locks", 8, usual=2, renews=True))
+            pool = per_process(self._store, "locks", lambda: Pool("locks", 8, renews=True))
             self._renewals.append(pool.submit(self._renew))
 
     def _renew(self) -> None:

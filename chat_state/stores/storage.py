@@ -3,43 +3,26 @@
 ``defaults`` builds them on a store's eleven methods; the database and Redis stores have their
 own. Values are JSON text here, and arguments have been checked. A method that takes a
 ``Fence`` writes nothing and raises ``LeaseLost`` unless that lease is live. It writes nothing and
-raises ``StepRecorded`` if the fence's step is there already.
+raises ``StepRecorded`` if the fence's step is there already. The turns' interface is in
+``turn_storage``.
 """
 
-import random
-import time
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import AbstractContextManager
-from typing import Literal, NamedTuple, TypeVar
+from collections.abc import Iterable, Iterator
+from typing import Literal, NamedTuple
 
-from chat_state.exceptions import LeaseLost, StoreUnavailable
-from chat_state.stores.changes import change
-from chat_state.stores.records import (
-    Census,
-    Change,
-    Conversation,
-    Entry,
-    EntryQuery,
-    Fence,
-    Scope,
-    Snapshot,
-    StoredAction,
-    Turn,
-    TurnContents,
-)
-from chat_state.stores.transaction import Decision, Transaction
+from chat_state.exceptions import LeaseLost
+from chat_state.stores.conversion import Conversion
+from chat_state.stores.records import Conversation, Entry, EntryQuery, Fence, Scope, StoredAction
+from chat_state.stores.turn_storage import TurnStorage
 
-T = TypeVar("T")
 SequenceKind = Literal["list", "queue"]
+# Small enough that a page of the largest entries still fits in memory.
+PAGE = 200
 
 
 class StepRecorded(Exception):
     """The write was made before, along with its step, so it was not made again."""
-
-
-class TransactionLost(StoreUnavailable):
-    """A user's transaction lost its connection. It has either rolled back or committed."""
 
 
 def lease_lost(fence: Fence) -> LeaseLost:
@@ -81,127 +64,6 @@ class SequenceStorage(ABC):
     @abstractmethod
     def depth(self, key: str) -> int:
         """The length of a queue."""
-
-
-class TurnStorage(ABC):
-    """Turns change by compare-and-swap on their conversation's head."""
-
-    using: str | None = None
-    """The Django database that has the turns, if they are in one."""
-
-    @abstractmethod
-    def load(self, conversation: Conversation, turn_id: str = "", action_id: str = "") -> Snapshot:
-        """The conversation at one moment, with the turn and the action that have these ids."""
-
-    @abstractmethod
-    def commit(self, snapshot: Snapshot, change: Change) -> bool:
-        """Apply ``change`` if the head still has the version in ``snapshot``.
-
-        The store notes when a turn is first saved as running, for ``EntryQuery.turn_id``.
-        """
-
-    @abstractmethod
-    def renew(self, fence: Fence, ttl: float) -> None:
-        """Make the lease end ``ttl`` from now. The head stays as it is."""
-
-    @abstractmethod
-    def renew_all(self, leases: Mapping[Fence, float]) -> dict[Fence, float]:
-        """Renew each for its length, in one round trip, and give what ``time_left`` would.
-
-        It waits for no turn that someone has locked. That one's lease stays as it is.
-        """
-
-    @abstractmethod
-    def time_left(self, fences: Collection[Fence]) -> dict[Fence, float]:
-        """The seconds for which each of these leases that is live will last."""
-
-    def reconnect(self) -> None:  # noqa: B027  # Only a store that keeps connections needs it.
-        """Have the next call use a new connection: the last one has gone silent."""
-
-    @abstractmethod
-    def contents(self, turn_id: str) -> TurnContents | None:
-        """A turn's payload and steps."""
-
-    @abstractmethod
-    def find(self, turn_ids: Sequence[str]) -> list[Turn]:
-        """Those of these turns that exist, in this order, in whichever conversations."""
-
-    @abstractmethod
-    def due(
-        self, scopes: Sequence[Scope], limit: int | None = None, *, within: float = 0
-    ) -> list[Conversation]:
-        """The conversations whose head is due ``within`` so long, earliest first, by an index."""
-
-    @abstractmethod
-    def busy(self, scope: Scope) -> Iterable[Conversation]:
-        """The conversations that have unfinished turns."""
-
-    @abstractmethod
-    def unfinished(self, conversation: Conversation, limit: int | None = None) -> list[Turn]:
-        """A conversation's queue, by position."""
-
-    @abstractmethod
-    def by_due_time(self, conversation: Conversation) -> list[Turn]:
-        """A conversation's turns that have a ``due_at``, which its timers do, in that order."""
-
-    @abstractmethod
-    def failed(self, scope: Scope) -> Iterable[Turn]:
-        """A channel's failed turns, in any order."""
-
-    @abstractmethod
-    def of_user(self, user_ref: str) -> Iterable[Turn]:
-        """The turns with this ``user_ref`` or ``subject_ref``."""
-
-    @abstractmethod
-    def expired(self, batch_size: int) -> Iterable[list[Turn]]:
-        """Batches of the failed turns that are past their expiry."""
-
-    def census(self, scope: Scope, now: float) -> Census:
-        """Count a channel's turns. A store that can do so without reading them all overrides it."""
-        turns = [turn for each in self.busy(scope) for turn in self.unfinished(each)]
-        waiting = [turn.queued_at for turn in turns if turn.status != "running"]
-        dead = [t.conversation.id for t in turns if t.lease_until and t.lease_until <= now]
-        failed = sum(not turn.is_expired(now) for turn in self.failed(scope))
-        running = len(turns) - len(waiting) - len(dead)
-        return Census(len(waiting), min(waiting, default=None), running, failed, dead)
-
-    def users_transaction(self, turn_id: str) -> AbstractContextManager[Callable[[Fence], None]]:
-        """A transaction on ``using`` for a user's writes. It gives the call that adds a step.
-
-        It raises ``TransactionLost`` where it can be run again.
-        """
-        raise NotImplementedError(f"{type(self).__name__} is not in a Django database.")
-
-    def transact(
-        self,
-        conversation: Conversation,
-        decide: Decision[T],
-        turn_id: str = "",
-        action_id: str = "",
-        earlier: Snapshot | None = None,
-    ) -> T:
-        """Load, decide and commit, again and again until nobody came between.
-
-        An ``earlier`` snapshot saves the first load, but only a commit proves it current.
-        """
-        return Transaction(self, conversation, decide, turn_id, action_id).run(earlier)
-
-    def contended(self, conversation: Conversation, try_again: Callable[[], T]) -> T:
-        """Try again after a lost race. A store that can make rivals queue does so here."""
-        time.sleep(random.uniform(0, 0.004))
-        return try_again()
-
-    def sweep(self, batch_size: int, dry_run: bool) -> Iterator[int]:
-        """Remove expired failed turns, each through its head, since a retry may race for it."""
-
-        def remove(snapshot: Snapshot) -> tuple[bool, Change | None]:
-            turn = snapshot.turn
-            if turn is None or not turn.is_expired(snapshot.clock):
-                return False, None
-            return True, change(snapshot, forget=[turn])
-
-        for batch in self.expired(batch_size):
-            yield sum(dry_run or self.transact(t.conversation, remove, t.id) for t in batch)
 
 
 class ThreadStorage(ABC):
@@ -282,6 +144,15 @@ class TranscriptStorage(ABC):
     def page(self, query: EntryQuery, past: int | None, limit: int) -> list[Entry]:
         """The next live entries after position ``past``. Fewer than ``limit`` is the end."""
 
+    def find(self, query: EntryQuery, page_size: int = PAGE) -> Iterator[Entry]:
+        """All that a query finds, a page at a time."""
+        past, page_size = None, max(1, min(page_size, PAGE))
+        while True:
+            yield from (page := self.page(query, past, page_size))
+            if len(page) < page_size:
+                return
+            past = page[-1].position
+
     @abstractmethod
     def replace(self, fence: Fence | None, entry: Entry) -> None:
         """Rewrite an entry where it is, if it is still there. Its times stay.
@@ -333,3 +204,4 @@ class Storage(NamedTuple):
     actions: ActionStorage
     transcripts: TranscriptStorage
     jobs: JobStorage
+    conversion: Conversion = Conversion()

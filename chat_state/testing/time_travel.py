@@ -6,8 +6,11 @@ from typing import Any
 
 from chat_state import Channel
 from chat_state.process.callers import Caller, run_blocking, run_on_loop
+from chat_state.runtime.engine import recovery, transitions
+from chat_state.runtime.engine.dependents import dependents_of
+from chat_state.runtime.engine.isolation import may_start
+from chat_state.runtime.policy.modes import due_at
 from chat_state.runtime.setup import Setup
-from chat_state.runtime.turns import order, recovery, transitions
 from chat_state.stores import arguments
 from chat_state.stores.records import AWAITS_SUBSCRIPTION, Change, Conversation, Snapshot
 
@@ -35,26 +38,28 @@ async def _advance(setup: Setup, seconds: arguments.Duration, caller: Caller) ->
 
 
 def _skip_to_next_turn(setup: Setup, at_most: float) -> float:
-    conversations = setup.turns.due([setup.scope], within=2 * arguments.MAX_SECONDS)
-    step = min([at_most, *(_wait_of(setup, conversation) for conversation in conversations)])
+    turns = setup.turns
+    conversations = turns.due([setup.scope], within=2 * arguments.MAX_SECONDS)
+    # Where no turn can run, as inside a transaction, one that is due must not keep time standing.
+    waits = [_wait_of(setup, each) for each in conversations] if may_start() else []
+    step, failed = min([at_most, *waits]), list(turns.failed(setup.scope))
 
     def skip(snapshot: Snapshot) -> tuple[None, Change]:
-        conversation = snapshot.conversation
-        turns = [turn for turn in setup.turns.by_due_time(conversation) if not turn.lease_until]
-        turns += [
-            t for t in setup.turns.unfinished(conversation) if t.status == AWAITS_SUBSCRIPTION
-        ]
-        return None, transitions.skip_time(snapshot, turns, step)
+        queue = turns.unfinished(conversation := snapshot.conversation)
+        leaders = queue + [turn for turn in failed if turn.conversation == conversation]
+        aging = [turn for turn in turns.by_due_time(conversation) if not turn.lease_until]
+        aging += [turn for turn in queue if turn.status == AWAITS_SUBSCRIPTION]
+        aging += [turn for turn in dependents_of(turns, leaders) if turn.status == "backup"]
+        return None, transitions.skip_time(snapshot, aging, step)
 
-    for conversation in conversations:
-        setup.turns.transact(conversation, skip)
+    for conversation in {*conversations, *(turn.conversation for turn in failed if turn.backups)}:
+        turns.transact(conversation, skip)
     return step
 
 
 def _wait_of(setup: Setup, conversation: Conversation) -> float:
     snapshot = setup.turns.load(conversation)
-    turn = order.upcoming(snapshot, setup.rules)
+    turn = setup.rules.mode.upcoming(snapshot)
     if turn is None or turn.status == "running":
         return math.inf
-    # A turn that is due and did not run, as inside a transaction, must not keep time standing.
-    return max(order.due_at(turn, snapshot.clock) - snapshot.clock, 0) or math.inf
+    return max(due_at(turn, snapshot.clock) - snapshot.clock, 0)

@@ -316,7 +316,6 @@ def test_an_operator_retries_several_pages_of_failures_in_order(page, demo):
     expect(page.locator("#all-failed")).to_have_count(0)
 
 
-@pytest.mark.slow
 def test_the_demo_under_make_stack(page, example, children):
     pytest.importorskip("celery")
     with sites.need(Postgres)() as postgres, sites.need(Redis)() as redis:

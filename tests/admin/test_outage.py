@@ -80,8 +80,8 @@ def test_a_turn_that_fails_after_the_question_is_left_alone(staff, make_channel)
     assert [turn.event.text for turn in channel.failed()] == ["later"]
 
 
-@pytest.mark.slow
 @pytest.mark.backends("postgres", "mariadb")
+@pytest.mark.quick_for(["postgres"])
 def test_under_celery(staff, make_channel, backend, store, tape, children, broker):
     leave_failures(make_channel, 70, 3)
     channel, client = make_channel(concurrency="serial", delivery="celery"), staff()

@@ -11,7 +11,7 @@ from tests.support.events import texts
 
 VIOLATIONS = (
     *("wrong state", "wrong transcript", "wrong rows"),
-    *("lost-lease writes", "decided twice", "needless repeats"),
+    *("lost-lease writes", "decided twice", "needless repeats", "missing"),
 )
 
 
@@ -56,22 +56,30 @@ def with_no_fault(messages, conversations, has_rows):
     return endings(bot, conversations, [row for [row] in notes["row"]] * has_rows)
 
 
+def set_aside_in(history, bot):
+    """The conversations in which a turn lost three workers, and so by design ran late or never.
+
+    If one of them had only been kept from the store, it has run since, and only the tape knows.
+    """
+    failures = [*Notes(history)["failed"], *((t.conversation, t.error) for t in bot.failed())]
+    return {conversation for conversation, error in failures if "died" in error}
+
+
 def check(history, messages, bot, killed):
     notes, has_rows = Notes(history), bool(bot.store.storage.turns.using)
-    # A turn that lost three workers is set aside, by design. If one of them had only been kept
-    # from the store, the turn has since run at the back of its queue, and only the tape knows.
-    failures = [*notes["failed"], *((turn.conversation, turn.error) for turn in bot.failed())]
-    set_aside = {conversation for conversation, error in failures if "died" in error}
+    set_aside = set_aside_in(history, bot)
     conversations = {message.conversation for message in messages} - set_aside
     found = endings(bot, conversations, Rows(bot.store).names() if has_rows else [])
     expected = with_no_fault(messages, conversations, has_rows)
     decisions = Counter(approval for approval, _ in {(a, c) for a, c, _ in notes["decided"]})
+    compared = {message.text for message in messages if message.conversation in conversations}
     starts = {(turn, attempt): at for _, turn, attempt, at in notes["start"]}
     recoveries = [at - starts[t, n - 1] for (t, n), at in starts.items() if (t, n - 1) in starts]
     return {
         "messages": sum((each["wrong state"] or {}).get("messages", 0) for each in found.values()),
-        "approvals": len(decisions),
-        "timers": len(set(notes["rang"])),
+        "approvals": len(compared & decisions.keys()),
+        "timers": len(compared & {text for [text] in notes["rang"]}),
+        "missing": _missing(messages, compared, decisions, notes),
         "merged": sum(count for [count] in notes["burst"]),
         **{k: sum(found[c][k] != expected[c][k] for c in conversations) for k in VIOLATIONS[:3]},
         "lost-lease writes": _stale_writes(history),
@@ -81,6 +89,15 @@ def check(history, messages, bot, killed):
         "reruns": sum(attempt > 1 for _, attempt in starts),
         "longest recovery": round(max(recoveries, default=0), 1),
     }
+
+
+def _missing(messages, compared, decisions, notes):
+    """Approvals that nobody decided, and timers that never fired, in the compared conversations."""
+    done = {"approval": decisions.keys(), "timer": {text for [text] in notes["rang"]}}
+    asked = [
+        (kind, m.text) for m in messages for kind in done if m.data[kind] and m.text in compared
+    ]
+    return sum(text not in done[kind] for kind, text in asked)
 
 
 def _repeats(notes, killed):

@@ -14,7 +14,7 @@ from multiprocessing.connection import wait
 from chat_state.exceptions import StoreUnavailable
 from tests.chaos import worker
 from tests.chaos.bot import make_bot
-from tests.chaos.checker import check
+from tests.chaos.checker import check, set_aside_in
 from tests.chaos.platform import Platform
 from tests.support import backends
 from tests.support.processes import FORK
@@ -89,6 +89,7 @@ class Chaos:
                 each.child.process.kill()
             self.faults["lost replies"] = self.proxy and self.proxy.lost.value
         seconds = round(time.monotonic() - started)
+        self.set_aside = set_aside_in(self.tape.read(), self.bot)
         report = check(self.tape.read(), self.platform.harmless, self.bot, self.killed)
         return report | self.faults | {"seconds": seconds}
 

@@ -6,7 +6,7 @@ import pytest
 
 from chat_state import Retry
 from chat_state.signals import turn_started
-from tests.chaos.checker import VIOLATIONS
+from tests.chaos.checker import VIOLATIONS, check
 from tests.chaos.run import DELIVERIES, Chaos
 from tests.chaos.worker import SABOTAGE
 from tests.support.backends import DURABLE
@@ -35,17 +35,39 @@ def violations(report):
     return {key: report[key] for key in VIOLATIONS}
 
 
+QUICK = [
+    ("sqlite", "inline"),
+    ("postgres", "background"),
+    ("mariadb", "inline"),
+    ("redis", "celery"),
+]
+
+
 @pytest.mark.backends(*DURABLE)
-@pytest.mark.parametrize(
-    "delivery", [DELIVERIES[0], *(pytest.param(d, marks=pytest.mark.slow) for d in DELIVERIES[1:])]
-)
+@pytest.mark.parametrize("delivery", DELIVERIES)
+@pytest.mark.quick_for(*QUICK)
 def test_a_short_run_has_reruns_and_no_violation(chaos, delivery):
-    report = chaos(delivery=delivery).run()
+    run = chaos(delivery=delivery)
+    report = run.run()
     assert violations(report) == NONE
     assert report["reruns"] > 0 and bool(report["merged"]) == (delivery != "inline")
-    if not report["set aside"]:
-        assert (report["messages"], report["approvals"], report["timers"]) == (150, 15, 15)
-        assert report["reruns"] >= report["raise"] >= 4
+    compared = [m for m in run.platform.harmless if m.conversation not in run.set_aside]
+    asked = [sum(m.data[kind] for m in compared) for kind in ("approval", "timer")]
+    assert [report["messages"], report["approvals"], report["timers"]] == [len(compared), *asked]
+    assert (
+        report["set aside"] < 6 and report["reruns"] >= report["raise"] >= 4 - report["set aside"]
+    )
+
+
+@pytest.mark.backends("sqlite")
+def test_a_turn_that_is_set_aside_excuses_no_other_conversation(chaos, tape):
+    run = chaos(events=20, conversations=2, faults=0)
+    tape.add("failed", "c0", "The turn's worker died 3 times while running it.")
+    assert violations(run.run()) == NONE
+    asking = next(m for m in run.platform.harmless if m.conversation == "c1")
+    asking.data["timer"] = asking.data["approval"] = True
+    report = check(tape.read(), run.platform.harmless, run.bot, run.killed)
+    assert (report["set aside"], report["missing"] > 0, report["wrong state"]) == (1, True, 1)
 
 
 @pytest.mark.backends("sqlite")
@@ -56,7 +78,6 @@ def test_a_run_waits_for_the_worker_that_it_has_thawed(one_message, tape):
     assert tape.read("effect")[0] in outcomes
 
 
-@pytest.mark.slow
 @pytest.mark.backends("sqlite")
 def test_what_a_late_first_attempt_replays_is_no_write(one_message, tape, monkeypatch):
     def on_start(attempt, **_):
@@ -70,15 +91,14 @@ def test_what_a_late_first_attempt_replays_is_no_write(one_message, tape, monkey
     assert violations(one_message(["raise", "at the end"], delivery="background")) == NONE
 
 
-@pytest.mark.slow
 @pytest.mark.backends("postgres", "mariadb", "redis")
+@pytest.mark.quick_for(["redis"])
 def test_with_no_kill_or_freeze_no_effect_repeats(chaos):
     report = chaos(calm=True).run()
     assert violations(report) == NONE
     assert (report["messages"], report["repeats after a death or lost lease"]) == (150, 0)
 
 
-@pytest.mark.slow
 @pytest.mark.backends("sqlite")
 @pytest.mark.parametrize(
     ("gone", "fault", "found"),

@@ -10,10 +10,11 @@ from django.db import connections
 
 from chat_state import signals
 from chat_state.exceptions import LeaseLost, StoreUnavailable
-from chat_state.runtime import lease
-from chat_state.runtime.steps.log import StepLog
-from chat_state.runtime.turns import admission, order
-from chat_state.runtime.turns.watcher import watcher
+from chat_state.runtime.effects import lease
+from chat_state.runtime.effects.log import StepLog
+from chat_state.runtime.engine import admission
+from chat_state.runtime.policy import modes
+from chat_state.runtime.upkeep.watcher import watcher
 from tests.chaos.bot import Overloaded
 
 SABOTAGE = ("fencing", "recovery", "steps")
@@ -23,16 +24,16 @@ def sabotage(what):
     if what == "fencing":
         write = StepLog.write
 
-        def write_anyway(self, operation, step=None):
+        def write_anyway(self, operation, record):
             try:
-                return write(self, operation, step)
+                return write(self, operation, record)
             except LeaseLost:
                 return operation(None)
 
         StepLog.write = write_anyway
     elif what == "recovery":
-        due_at = order.due_at
-        order.due_at = lambda turn, clock: due_at(turn, clock) + 3600 * bool(turn.owner)
+        due_at = modes.due_at
+        modes.due_at = lambda turn, clock: due_at(turn, clock) + 1800 * bool(turn.owner)
     elif what == "steps":
         contents = lease.Lease.contents
         lease.Lease.contents = lambda self: contents(self)._replace(steps={})

@@ -7,7 +7,7 @@ import pytest
 from tests.support import sites
 from tests.support.platform_api import Refusal
 
-pytestmark = [pytest.mark.backends("postgres"), pytest.mark.slow]
+pytestmark = pytest.mark.backends("postgres")
 
 
 @pytest.mark.parametrize("delivery", ["background", "celery"])

@@ -10,6 +10,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+from django.core.management import call_command
+
 from tests.support.processes import ROOT
 
 
@@ -23,8 +25,9 @@ class Project:
         self.env = {
             k: v for k, v in os.environ.items() if k != "DJANGO_SETTINGS_MODULE"
         } | variables
-        self.run("-m", "django", "startproject", "mysite", ".")
-        self.run("manage.py", "startapp", "support")
+        call_command("startproject", "mysite", self.folder)
+        (self.folder / "support").mkdir()
+        call_command("startapp", "support", self.folder / "support")
 
     def run(self, *arguments):
         done = subprocess.run(

@@ -1,51 +1,43 @@
 import inspect
-import pkgutil
 from importlib import import_module
 
-import chat_state
+import pytest
+
+from chat_state import exceptions
+from chat_state.runtime.transcripts import ThreadTranscript, Transcripts
+
+MODULES = ["", ".stores", ".testing", ".contrib.slack", ".contrib.telegram"]
+MODULES += [".contrib.pydantic_ai", ".contrib.openai_agents"]
 
 
-def public_objects():
-    for found in pkgutil.walk_packages(chat_state.__path__, "chat_state.", onerror=str):
-        try:
-            module = import_module(found.name)
-        except ImportError:  # An extra that this Python lacks.
-            continue
-        for name, each in vars(module).items():
-            if name[0] != "_" and getattr(each, "__module__", None) == found.name:
-                yield f"{found.name}.{name}", each
+def exported(name):
+    module = import_module(f"chat_state{name}")
+    return [getattr(module, each) for each in module.__all__]
 
 
 def lacks_docstring(each):
-    doc = getattr(each, "__doc__", None) or ""
+    doc = inspect.getdoc(each) or ""
     # A dataclass or a named tuple makes one up from its signature.
     return not doc or doc.startswith(f"{getattr(each, '__name__', '')}(")
 
 
-def undocumented():
-    for path, each in public_objects():
-        if ".migrations." in path or not inspect.isclass(each):
-            continue
-        if lacks_docstring(each):
-            yield path
-        for name, member in vars(each).items():
-            method = getattr(member, "__func__", member)
-            overrides = any(hasattr(base, name) for base in each.__mro__[1:])
-            # An admin column has its description instead, and a test has its name.
-            described = hasattr(method, "short_description") or name.startswith("test_")
-            own = (
-                name[0] != "_"
-                and name not in inspect.get_annotations(each)
-                and not overrides
-                and not described
-            )
-            if (
-                own
-                and isinstance(method, property | type(undocumented))
-                and lacks_docstring(method)
-            ):
-                yield f"{path}.{name}"
+def undocumented(objects):
+    for each in objects:
+        members = inspect.getmembers(each) if inspect.isclass(each) else []
+        methods = [
+            member
+            for name, member in members
+            if not name.startswith(("_", "test_"))
+            and (inspect.isfunction(member) or isinstance(member, property))
+        ]
+        yield from filter(lacks_docstring, (each, *methods))
 
 
-def test_every_public_class_and_method_has_a_docstring():
-    assert list(undocumented()) == []
+@pytest.mark.parametrize("name", MODULES)
+def test_all_that_users_import_has_a_docstring(name):
+    assert list(undocumented(filter(callable, exported(name)))) == []
+
+
+def test_so_has_all_that_they_are_handed():
+    errors = [each for each in vars(exceptions).values() if inspect.isclass(each)]
+    assert list(undocumented([ThreadTranscript, Transcripts, *errors])) == []

@@ -42,6 +42,7 @@ def git_url(folder):
 
 
 @pytest.mark.timeout(400)
+@pytest.mark.quick_for([wheel])
 @pytest.mark.parametrize("source", [wheel, git_url])
 def test_it_installs_and_runs_the_readme(tmp_path, source):
     python = tmp_path / "venv/bin/python"

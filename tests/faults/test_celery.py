@@ -8,7 +8,7 @@ from django.db import connections, transaction
 
 from chat_state import TranscriptsConfig
 from chat_state.runtime.delivery.celery import RUN_TURN
-from chat_state.runtime.turns.recovery import resume_by_delivery
+from chat_state.runtime.engine.recovery import resume_by_delivery
 from chat_state.testing.helpers import outlast, wait_until
 from tests.support import sites
 from tests.support.backends import DURABLE

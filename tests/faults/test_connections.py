@@ -10,9 +10,9 @@ from django.db import connections, transaction
 
 from chat_state import TranscriptsConfig, models
 from chat_state.exceptions import StoreUnavailable
-from chat_state.runtime.renewal import Keeper
-from chat_state.runtime.turns.admission import Admission
-from chat_state.runtime.turns.claims import lease_terms
+from chat_state.runtime.engine.admission import Admission
+from chat_state.runtime.engine.claims import lease_terms
+from chat_state.runtime.engine.renewal import Renewals
 from chat_state.stores.records import Fence
 from chat_state.testing.helpers import outlast, wait_until
 from tests.reruns.flaky import Rows
@@ -70,7 +70,7 @@ def ten_turns(gate):
 
 @pytest.mark.timeout(400)
 @pytest.mark.parametrize(
-    ("count", "loss"), [(40, 0.05), pytest.param(1000, 0.03, marks=pytest.mark.slow)]
+    ("count", "loss"), [(40, 0.05), pytest.param(1000, 0.03, marks=pytest.mark.volume)]
 )
 def test_lost_replies_repeat_nothing(make_channel, backend, store, proxy, count, loss):
     channel = make_channel(
@@ -108,7 +108,7 @@ def test_connections_that_are_cut_during_a_step_repeat_no_reply(make_channel, pr
 def test_a_step_that_ends_during_a_long_outage_is_recorded_after_it(
     make_channel, proxy, monkeypatch
 ):
-    monkeypatch.setattr("chat_state.runtime.lease.PATIENCE", 0.05)
+    monkeypatch.setattr("chat_state.runtime.effects.lease.PATIENCE", 0.05)
     channel, replies = make_channel(adapter=proxy.store), []
 
     def reply():
@@ -169,7 +169,7 @@ def test_a_frozen_store_holds_up_no_other(make_channel, store, proxy, ten_turns,
         proxy.cut()
         proxy.silence()
         finish()
-    wait_until(lambda: not Keeper.of(proxy.store)._renew_at)
+    wait_until(lambda: not Renewals.of(proxy.store)._renew_at)
 
 
 @SERVERS
@@ -262,10 +262,12 @@ def test_an_idle_connection_that_the_server_closed_fails_no_call(proxy):
     assert proxy.store.list_append("k", 2) == asyncio.run(proxy.store.alist_append("other", 2)) == 2
 
 
-@pytest.mark.slow
 @pytest.mark.timeout(400)
-def test_2000_running_turns_10_ms_away_lose_no_lease(make_channel, store, proxy):
-    channel, started = make_channel(adapter=proxy.store, lock_ttl=5), Counter()
+@pytest.mark.parametrize(
+    ("count", "lease"), [(60, 2), pytest.param(2000, 5, marks=pytest.mark.volume)]
+)
+def test_many_running_turns_10_ms_away_lose_no_lease(make_channel, store, proxy, count, lease):
+    channel, started = make_channel(adapter=proxy.store, lock_ttl=lease), Counter()
     proxy.delay.value = 0.01
 
     async def main():
@@ -274,13 +276,15 @@ def test_2000_running_turns_10_ms_away_lose_no_lease(make_channel, store, proxy)
         @channel.on_message
         async def answer(thread, message):
             started[thread.conversation] += 1
-            if len(started) == 2000:
-                await asyncio.to_thread(lambda: (outlast(store, 7.5), connections.close_all()))
+            if len(started) == count:
+                await asyncio.to_thread(
+                    lambda: (outlast(store, 1.5 * lease), connections.close_all())
+                )
                 go.set()
             await go.wait()
             await thread.asubscribe()
 
-        events = [mention(conversation=str(number)) for number in range(2000)]
+        events = [mention(conversation=str(number)) for number in range(count)]
         return await asyncio.gather(*map(channel.adispatch, events))
 
     assert set(asyncio.run(main())) == {"handled"}

@@ -7,8 +7,8 @@ import pytest
 from django.core.management import CommandError, call_command
 
 from chat_state import TranscriptsConfig, models
-from chat_state.runtime.sweeps import sweep
-from chat_state.runtime.turns.admission import Admission
+from chat_state.runtime.engine.admission import Admission
+from chat_state.runtime.upkeep.sweeps import sweep
 from chat_state.stores.defaults.journal import _key
 from chat_state.testing.helpers import outlast
 from tests.support.backends import DATABASES

@@ -1,15 +1,19 @@
 """SIGTERM, clients that give up, and a turn that kills its neighbours."""
 
+import os
 import signal
+from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
+from urllib.parse import urlencode
 
 import pytest
 
-from chat_state.runtime.turns.admission import Admission
+from chat_state.runtime.engine.admission import Admission
 from chat_state.testing.helpers import outlast, wait_until
 from tests.support import sites
 from tests.support.events import mention
 from tests.support.processes import die
+from tests.support.servers import free_port
 
 pytestmark = pytest.mark.backends("postgres")
 SERIAL = {"concurrency": "serial"}
@@ -81,3 +85,86 @@ def test_a_turn_that_kills_its_process_fails_alone(make_channel, store, children
         outlast(store, 1.1)
     assert [turn.conversation for turn in channel.failed()] == ["0"]
     assert (tape.read("told"), list(store.storage.turns.busy(channel.scope))) == ([["0"]], [])
+
+
+SERVERS = {
+    "uvicorn": lambda *site: sites.uvicorn(site[0], "tests.project.web:asgi", site[1]),
+    "uvicorn, 2 workers": lambda *site: sites.uvicorn(
+        site[0], "tests.project.web:asgi", site[1], "--workers=2"
+    ),
+    "gunicorn": lambda *site: sites.gunicorn(site[0], "tests.project.web:wsgi", site[1], "-w2"),
+    "gunicorn, threads": lambda *site: sites.gunicorn(
+        site[0], "tests.project.web:wsgi", site[1], "--threads=4", "--preload"
+    ),
+}
+
+
+def running_turns(store, channel):
+    turns = store.storage.turns
+    return [turn for each in turns.busy(channel.scope) for turn in turns.unfinished(each)]
+
+
+@pytest.mark.parametrize(
+    ("server", "send"),
+    [(server, send) for server in SERVERS for send in (os.kill, os.killpg)],
+)
+def test_a_server_releases_the_turns_that_outlast_the_grace(
+    backend, store, make_channel, children, tape, server, send
+):
+    settings = {"CHAT_STATE_SHUTDOWN_GRACE": 1, "CHAT_STATE_THREADS": {"background": 40}}
+    env = sites.project(backend, store, tape, {"bot": ("background", SERIAL)}, **settings)
+    site = SERVERS[server](children, env)
+    for number in range(40):
+        query = {"conversation": number, "text": number, "data": '{"work": 600}'}
+        assert sites.fetch(f"{site}sync?{urlencode(query)}") == (200, "queued")
+    tape.wait_for("start", 40)
+    send(children.last.pid, signal.SIGTERM)
+    children.last.wait(60)
+    left = running_turns(store, make_channel(**SERIAL))
+    assert Counter((turn.status, turn.deaths) for turn in left) == {("waiting", 0): 40}
+
+
+def test_so_does_runserver(backend, store, make_channel, children, tape):
+    env = sites.project(
+        backend, store, tape, {"bot": ("background", SERIAL)}, CHAT_STATE_SHUTDOWN_GRACE=0
+    )
+    address = f"127.0.0.1:{free_port()}"
+    process = children.start("-m", "django", "runserver", "--noreload", address, env=env)
+    site = sites.wait_for_site(f"http://{address}/")
+    sites.fetch(f"{site}sync?" + urlencode({"conversation": 1, "text": 1, "data": '{"work": 600}'}))
+    tape.wait_for("start")
+    process.terminate()
+    assert process.wait(30) == -signal.SIGTERM
+    assert [turn.status for turn in running_turns(store, make_channel())] == ["waiting"]
+
+
+@pytest.mark.backends("sqlite")
+@pytest.mark.parametrize("before", ["import django; django.setup()", sites.DISPATCH])
+def test_a_process_that_runs_no_turn_dies_of_sigterm_in_a_long_query(
+    backend, store, children, tape, before
+):
+    code = f"""{before}
+from django.db import connection
+from tests.project.bots import tape
+connection.ensure_connection()
+connection.connection.create_function("begun", 0, lambda: tape.add("querying"))
+forever = "WITH RECURSIVE n(i) AS (SELECT begun() UNION ALL SELECT 1 FROM n) SELECT count(*) FROM n"
+connection.cursor().execute(forever)"""
+    env = sites.project(backend, store, tape, {"bot": ("inline", SERIAL)})
+    process = children.start("-c", code, env=env)
+    tape.wait_for("querying")
+    process.terminate()
+    assert process.wait(20) == -signal.SIGTERM
+
+
+def test_under_gevent_an_async_handler_is_refused_and_the_site_goes_on(
+    backend, store, make_channel, children, tape
+):
+    pytest.importorskip("gevent")
+    env = sites.project(backend, store, tape, dict.fromkeys(("async", "bot"), ("inline", SERIAL)))
+    site = sites.gunicorn(children, "tests.project.web:wsgi", env, "-k", "gevent")
+    tape.add("go")
+    assert sites.fetch(f"{site}sync?channel=async&conversation=c&text=a")[0] == 500
+    assert "gunicorn -k gthread" in make_channel("async").failed()[0].error
+    assert sites.fetch(f"{site}orm") == (200, "0")
+    assert sites.fetch(f"{site}sync?conversation=c&text=a") == (200, "handled")

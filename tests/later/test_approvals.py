@@ -1,8 +1,9 @@
 import pytest
 
+from chat_state import Retry, TranscriptsConfig
 from chat_state.exceptions import InvalidValue
 from chat_state.testing import advance
-from tests.support.events import click, mention
+from tests.support.events import click, mention, texts
 
 
 @pytest.fixture
@@ -83,3 +84,77 @@ def test_without_it_they_may_not(bot, ask, ran):
 def test_anywhere_needs_a_list(bot, allowed):
     with pytest.raises(InvalidValue, match="list of actors"):
         bot.thread("c").approval("pay", 1, choices=["yes"], allowed=allowed, anywhere=True)
+
+
+@pytest.mark.parametrize("mode", ["serial", "parallel"])
+def test_a_redelivered_click_from_elsewhere_runs_in_its_own_conversation(make_bot, ran, gate, mode):
+    bot = make_bot(retry=Retry(attempts=1), concurrency=mode)
+    bot.on_message(lambda thread, message: (gate.wait(), ran.append("message")))
+
+    @bot.on_action("pay")
+    def pay(thread, action):
+        assert thread.attempt > 1
+        ran.append(thread.conversation)
+
+    tokens = bot.thread("c").approval("pay", 1, choices=["yes"], allowed=["boss"], anywhere=True)
+    pressed = click(tokens["yes"], conversation="managers", actor="boss")
+    bot.dispatch(pressed)
+    with gate.holding(bot, mention()):
+        assert bot.dispatch(pressed) == "queued"
+    assert ran == (["message", "c"] if mode == "serial" else ["c", "message"])
+    assert (bot.failed(), list(bot.store.storage.turns.busy(bot.scope))) == ([], [])
+
+
+class TestWhoseTurn:
+    @pytest.fixture
+    def bot(self, make_bot, ran):
+        bot = make_bot(transcripts=TranscriptsConfig(), retry=Retry(attempts=1))
+        bot.tokens, bot.broken = {}, False
+
+        @bot.on_message
+        def answer(thread, message):
+            bot.tokens |= thread.approval("pay", "secret", choices=["yes"], allowed=["boss"])
+            bot.tokens["callback"] = thread.callback("pay", "open", allowed=["boss"])
+
+        @bot.on_action("pay")
+        def pay(thread, action):
+            ran.append((thread.user_id, action.actor))
+            thread.transcript.append(thread.once("pay", lambda: f"paid {action.data}"))
+            assert not bot.broken
+            thread.schedule("later", action.data, after=100)
+            if action.actor:
+                bot.tokens["next"] = thread.callback("other", action.data)
+
+        bot.on_action("other")(lambda thread, action: None)
+        bot.dispatch(mention())
+        return bot
+
+    def test_an_approvals_is_the_askers_with_all_that_it_stores(self, bot, ran):
+        bot.dispatch(click(bot.tokens["yes"], actor="boss"))
+        entry = bot.transcripts.list("web:U1")[-1]
+        assert (ran, entry.text, entry.actor) == ([("web:U1", "boss")], "paid secret", "U1")
+        assert "secret" not in str(bot.export_user("web:boss"))
+        clicks = [click(bot.tokens["next"], actor=actor) for actor in ("U1", "boss")]
+        assert [bot.dispatch(each) for each in clicks] == ["forbidden", "queued"]
+        assert bot.erase_user("web:U1") == {"transcripts": 2, "turns": 1, "actions": 3}
+        assert advance(bot, 1000) == 0
+
+    def test_a_callbacks_is_the_clickers(self, bot, ran):
+        bot.dispatch(click(bot.tokens["callback"], actor="boss"))
+        assert (ran, texts(bot.transcripts.list("web:boss"))) == (
+            [("web:boss", "boss")],
+            ["paid open"],
+        )
+
+    def test_the_deciders_erasure_takes_their_name_and_leaves_the_turn(self, bot, ran):
+        bot.broken = True
+        bot.dispatch(click(bot.tokens["yes"], actor="boss", data={"name": "the boss"}))
+        assert bot.export_user("web:U1")["turns"][0]["steps"] == ["paid secret"]
+        assert "secret" not in str(bot.export_user("web:boss"))
+        assert (bot.erase_user("web:boss")["turns"], bot.export_user("web:boss")["turns"]) == (
+            1,
+            [],
+        )
+        assert "boss" not in str(bot.failed()[0].event)
+        bot.broken = False
+        assert (bot.retry_failed(), ran[-1], bot.failed()) == (1, ("web:U1", None), [])

@@ -9,7 +9,7 @@ from itertools import count
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 
-from chat_state.runtime.turns.admission import Admission
+from chat_state.runtime.engine.admission import Admission
 from chat_state.testing.helpers import wait_until
 from tests.support import sites
 from tests.support.events import mention

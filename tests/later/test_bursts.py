@@ -115,3 +115,19 @@ def test_erasure_takes_a_failed_burst_whole(make, broken):
 def test_debounce_names_what_it_needs(make, options, cause):
     with pytest.raises(ImproperlyConfigured, match=cause):
         make(**options)
+
+
+@pytest.mark.backends("memory", "sqlite")
+def test_advance_skips_no_retry_of_a_burst(make_bot):
+    bot, answered = make_bot(debounce=1), []
+
+    @bot.on_message
+    def answer(thread, message):
+        assert thread.attempt > 1
+        answered.append(thread.conversation)
+
+    for number in range(25):
+        for text in "ab":
+            bot.dispatch(mention(text, conversation=str(number)))
+            advance(bot, number / 3000)  # So that the burst can end while `advance` is at work.
+        assert (advance(bot, 600), len(answered)) == (2, number + 1)

@@ -12,7 +12,10 @@ from chat_state import Channel, StoreConfig
 from chat_state.testing.helpers import outlast, wait_until
 from tests.support import backends, sites
 
-pytestmark = pytest.mark.backends(*backends.DURABLE)
+pytestmark = [
+    pytest.mark.backends(*backends.DURABLE),
+    pytest.mark.quick_for(("sqlite", "background"), ("redis", "celery"), ("postgres", "tasks")),
+]
 AGENT = {"concurrency": "interrupt", "debounce": 0.3}
 
 
@@ -74,9 +77,7 @@ class Deployment:
         return any(t.owner for each in busy for t in self.store.storage.turns.unfinished(each))
 
 
-@pytest.fixture(
-    params=["background", *(pytest.param(d, marks=pytest.mark.slow) for d in ("celery", "tasks"))]
-)
+@pytest.fixture(params=["background", "celery", "tasks"])
 def deployment(request, backend, store, children, tape):
     settings = {}
     if request.param == "celery":

@@ -81,3 +81,22 @@ def test_on_lock_conflict_may_queue(make_channel, gate, ran):
     with gate.holding(bot, mention("slow")):
         assert [bot.dispatch(mention(text)) for text in ("queue", "drop")] == ["queued", "dropped"]
     wait_until(lambda: ran == ["queue"])
+
+
+def test_a_stop_that_names_its_turn_ends_no_other(make_bot, gate, ran):
+    bot, ids = make_bot(), {}
+
+    @bot.on_message
+    def answer(thread, message):
+        ids[message.text] = thread.turn_id
+        if message.text == "slow":
+            gate.wait()
+        ran.append((message.text, thread.cancelled))
+
+    bot.dispatch(mention("early"))
+    with gate.holding(bot, mention("slow")):
+        bot.dispatch(mention("waits"))
+        assert bot.cancel("c", turn_id=ids["early"]) == 0
+        assert bot.cancel("another", turn_id=ids["slow"]) == 0
+        assert bot.cancel("c", turn_id=ids["slow"]) == 1
+    assert ran == [("early", False), ("waits", False), ("slow", True)]

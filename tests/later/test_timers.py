@@ -5,6 +5,7 @@ import pytest
 from chat_state import Retry
 from chat_state.exceptions import InvalidValue
 from chat_state.testing import aadvance, advance
+from chat_state.testing.helpers import outlast
 from tests.support.events import mention
 
 MEMORY = pytest.mark.backends("memory")
@@ -34,6 +35,22 @@ def make(make_bot, ran):
 
 def ring(data="rang", **when):
     return lambda thread: thread.schedule("ring", data, **when or {"after": 1000})
+
+
+def remove(thread):
+    thread.unschedule("ring")
+
+
+def nothing(thread):
+    pass
+
+
+def boom(thread):
+    raise OSError
+
+
+def both(first, second):
+    return lambda thread: (first(thread), second(thread))
 
 
 @pytest.mark.parametrize("mode", ["serial", "parallel", "drop", "interrupt"])
@@ -105,6 +122,11 @@ def test_a_timer_may_schedule_itself(make, ran):
         ([lambda thread: thread.once("step", lambda: ring()(thread))] * 2, ["rang"]),
         ([lambda thread: (ring()(thread), thread.unschedule("ring"))] * 2, []),
         ([lambda thread: (thread.unschedule("ring"), ring()(thread))] * 2, ["rang"]),
+        ([both(ring(), remove), ring()], ["rang"]),
+        ([both(ring(), remove), ring("other")], ["other"]),
+        ([both(ring(), ring("abandoned")), ring()], ["rang"]),
+        ([both(ring(), remove), ring("other"), both(ring("other"), remove)], []),
+        ([lambda thread: thread.once("step", lambda: both(ring(), boom)(thread)), nothing], []),
     ],
 )
 def test_a_rerun_leaves_the_timers_of_a_clean_run(make, ran, attempts, expected):
@@ -112,6 +134,69 @@ def test_a_rerun_leaves_the_timers_of_a_clean_run(make, ran, attempts, expected)
     bot.dispatch(mention())
     advance(bot, 5000)
     assert (ran, bot.failed()) == (expected, [])
+
+
+@pytest.mark.parametrize("mode", ["serial", "parallel"])
+@pytest.mark.parametrize("abandoned", [ring("abandoned"), remove, both(remove, ring("abandoned"))])
+def test_a_timer_that_only_a_failed_attempt_changed_is_back_at_its_time(make, ran, abandoned, mode):
+    bot = make(abandoned, nothing, concurrency=mode)
+    bot.thread("c", user_id="web:U1").schedule("ring", "first", after=500)
+    bot.dispatch(mention())
+    assert (advance(bot, 495), ran) == (1, [])
+    assert (advance(bot, 6), advance(bot, 5000), ran) == (1, 0, ["first"])
+    assert bot.export_user("web:U1")["turns"] == []
+
+
+@pytest.fixture
+def failed_turn(make_bot, ran):
+    """U1's turn has run ``abandoned`` and failed. Its retry runs ``rerun``."""
+
+    def fail(abandoned, rerun=nothing, **options):
+        bot = make_bot(retry=Retry(attempts=1), **options)
+        bot.on_timer("ring")(lambda thread, timer: ran.append(timer.data))
+
+        @bot.on_message
+        def answer(thread, message):
+            if message.text != "hi":
+                {"set": ring(message.actor), "remove": remove}[message.text](thread)
+            else:
+                (both(abandoned, boom) if thread.attempt == 1 else rerun)(thread)
+
+        bot.dispatch(mention("set", id="0", actor="U2")), bot.dispatch(mention())
+        return bot
+
+    return fail
+
+
+@pytest.mark.parametrize("abandoned", [ring("abandoned"), remove])
+@pytest.mark.parametrize("reruns_it", [False, True])
+@pytest.mark.parametrize(("later", "expected"), [("set", ["U3"]), ("remove", [])])
+def test_what_a_later_turn_has_written_is_left_alone(
+    failed_turn, ran, abandoned, reruns_it, later, expected
+):
+    bot = failed_turn(abandoned, abandoned if reruns_it else nothing)
+    bot.dispatch(mention(later, actor="U3"))
+    assert (bot.retry_failed(), bot.failed()) == (1, [])
+    advance(bot, 5000)
+    assert ran == expected
+
+
+def test_an_erased_users_timer_does_not_come_back(failed_turn, ran):
+    bot = failed_turn(ring("abandoned"))
+    assert "abandoned" not in str(bot.export_user("web:U2"))
+    bot.erase_user("web:U2")
+    assert (bot.retry_failed(), advance(bot, 5000), ran) == (1, 0, [])
+
+
+@pytest.mark.parametrize("ending", ["discard", "erase_conversation", "erase_user", "expiry"])
+def test_a_backup_ends_with_its_turn(failed_turn, store, ending):
+    bot = failed_turn(remove, failed_retention=0.05 if ending == "expiry" else None)
+    if ending == "expiry":
+        outlast(store, 0.05), store.cleanup_expired()
+    else:
+        [failed] = bot.failed()
+        getattr(bot, ending)({"discard": failed.turn_id, "erase_user": "web:U1"}.get(ending, "c"))
+    assert list(store.storage.turns.of_user(bot.scope.user_ref("web:U2"))) == []
 
 
 def test_a_timer_that_fails_is_retried_and_then_kept_for_an_operator(make):

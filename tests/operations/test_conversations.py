@@ -2,7 +2,7 @@ import pytest
 
 from chat_state import Retry, TranscriptsConfig
 from chat_state.exceptions import InvalidValue
-from chat_state.runtime import sweeps
+from chat_state.runtime.upkeep import sweeps
 from chat_state.testing import advance
 from chat_state.testing.helpers import outlast
 from tests.support.events import click, follow_up, mention, texts
@@ -41,7 +41,7 @@ def test_everyones_entries_are_in_order_and_of_one_conversation(bot):
 
 
 def test_everyones_entries_are_read_in_pages(bot, monkeypatch):
-    monkeypatch.setattr("chat_state.runtime.thread_transcript.PAGE", 2)
+    monkeypatch.setattr("chat_state.stores.storage.PAGE", 2)
     for n in range(12):
         bot.thread("c", user_id=f"u{n % 3}").transcript.append(str(n))
     assert texts(bot.thread("c").transcript.last(11, everyone=True)) == [*map(str, range(1, 12))]

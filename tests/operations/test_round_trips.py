@@ -16,9 +16,8 @@ pytestmark = pytest.mark.backends("postgres", "redis")
 @pytest.fixture
 def trips(backend, store, make_channel, monkeypatch):
     """With the windows of time so wide that a busy machine changes no count."""
-    monkeypatch.setattr("chat_state.runtime.claimed_state._LIFE", 600)
-    monkeypatch.setattr("chat_state.runtime.lease._JUST_NOW", 600)
-    make_channel("first contact").dispatch(mention())
+    monkeypatch.setattr("chat_state.runtime.effects.lease._JUST_NOW", 600)
+    make_channel().dispatch(mention())  # It connects, and finds nothing to convert.
 
     @contextmanager
     def expect(count):
@@ -58,12 +57,12 @@ def test_each_hot_store_operation_is_one(store, trips):
                 call()
 
 
-def test_a_dispatch_is_two_and_a_refusal_is_one(make_channel, trips):
+def test_a_dispatch_is_three_and_a_refusal_is_one(make_channel, trips):
     channel = make_channel(concurrency="serial")
     channel.on_message(lambda thread, message: None)
     for event, count, outcome in [
-        (mention("first"), 2, "handled"),
-        (mention("second"), 2, "handled"),
+        (mention("first"), 3, "handled"),
+        (mention("second"), 3, "handled"),
         (mention("second"), 1, "duplicate"),
         (follow_up("third"), 1, "ignored"),
         (click("unknown"), 1, "expired"),
@@ -95,11 +94,11 @@ def test_each_call_on_a_thread_is_one(make_channel, trips):
         thread.transcript.append("reply")
 
     for text in "ab":
-        with trips(2 + 5):
+        with trips(3 + 1 + 5):
             channel.dispatch(mention(text))
 
 
-def test_a_serial_dispatch_with_state_and_transcript_is_five(make_channel, trips):
+def test_a_serial_dispatch_with_state_and_transcript_is_eight(make_channel, trips):
     channel = make_channel(concurrency="serial", transcripts=TranscriptsConfig(600, 2))
 
     @channel.on_message
@@ -109,14 +108,14 @@ def test_a_serial_dispatch_with_state_and_transcript_is_five(make_channel, trips
         thread.transcript.append("reply")
 
     for text in "abc":
-        with trips(5):
+        with trips(8):
             channel.dispatch(mention(text))
     assert channel.thread("c").state() == 3
 
 
 @pytest.mark.backends("postgres")
 @pytest.mark.parametrize("steps", [0, 3])
-def test_that_dispatch_is_four_commits_and_a_step_is_one(make_channel, store, trips, steps):
+def test_that_dispatch_is_five_commits_and_a_step_is_one(make_channel, store, trips, steps):
     channel = make_channel(concurrency="serial", transcripts=TranscriptsConfig())
 
     @channel.on_message
@@ -132,11 +131,11 @@ def test_that_dispatch_is_four_commits_and_a_step_is_one(make_channel, store, tr
 
     def commits(text):
         before = next_transaction()
-        with trips(5 + steps):
+        with trips(8 + steps):
             channel.dispatch(mention(text))
         return next_transaction() - before - 1
 
-    assert min(map(commits, "abc")) == 4 + steps  # The least, since autovacuum commits too.
+    assert min(map(commits, "abc")) == 5 + steps  # The least, since autovacuum commits too.
 
 
 def test_a_click_is_three_and_a_rerun_sends_nothing_for_what_it_replays(make_channel, trips):

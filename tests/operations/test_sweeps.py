@@ -8,7 +8,7 @@ from django.test import override_settings
 from django.test.utils import CaptureQueriesContext
 
 from chat_state import TranscriptsConfig, models, signals
-from chat_state.runtime.turns.admission import Admission
+from chat_state.runtime.engine.admission import Admission
 from chat_state.stores.database import sweep
 from chat_state.testing.helpers import outlast
 from tests.support.backends import DATABASES, store_setting
@@ -126,7 +126,7 @@ def plan(connection, sql, bitmaps=False):
 
 @pytest.mark.backends(*DATABASES)
 def test_sweeps_and_transcript_reads_walk_an_index(litter, store, make_channel):
-    from chat_state.runtime.sweeps import sweep as run_sweep
+    from chat_state.runtime.upkeep.sweeps import sweep as run_sweep
 
     channel = litter(150, 600)
     connection = connections[store.using]

@@ -3,6 +3,7 @@ import json
 import threading
 from importlib import import_module
 
+from django.apps import apps
 from django.core.asgi import get_asgi_application
 from django.core.wsgi import get_wsgi_application
 from django.http import HttpResponse
@@ -35,6 +36,12 @@ async def async_view(request):
     return HttpResponse(await channels["async"].adispatch(event(request)))
 
 
+def orm_view(request):
+    return HttpResponse(
+        apps.get_model("chat_state.Subscription").objects.filter(key="none").count()
+    )
+
+
 async def after_the_response(request):
     async def later(message):
         await asyncio.sleep(0.05)
@@ -56,6 +63,7 @@ urlpatterns = [
     path("sync", sync_view),
     path("click", click_view),
     path("async", async_view),
+    path("orm", orm_view),
     path("later", after_the_response),
     path("threads", threads),
 ]

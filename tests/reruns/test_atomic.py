@@ -10,7 +10,7 @@ from asgiref.sync import async_to_sync
 from django.db import connections, transaction
 
 from chat_state.exceptions import InvalidValue, LeaseLost
-from chat_state.runtime.turns.admission import Admission
+from chat_state.runtime.engine.admission import Admission
 from chat_state.testing.helpers import outlast, wait_until
 from tests.reruns.flaky import Flaky, Rows, fail_first, rerun
 from tests.support.backends import DATABASES

@@ -2,19 +2,22 @@
 
 import random
 from contextlib import suppress
+from functools import partial
 from itertools import count
 
 import pytest
 
 from chat_state import TranscriptsConfig
 from chat_state.exceptions import LeaseLost
+from chat_state.testing import advance
 from chat_state.testing.helpers import wait_until
-from tests.reruns.flaky import Flaky, Rows, data_behind, keep_data
+from tests.reruns.flaky import Flaky, Rows
 from tests.support.backends import DATABASES
-from tests.support.events import mention, texts
+from tests.support.events import click, mention, texts
 from tests.support.processes import die
 
 CALLS = ["read", "set", "add", "update", "append", "last", "approval", "toggle", "atomic"]
+CALLS += ["approval", "revoke", "schedule", "schedule", "unschedule"]
 
 
 def generate(rng, numbers, size, depth=0):
@@ -31,15 +34,15 @@ def generate(rng, numbers, size, depth=0):
 class Run:
     """One attempt. A doomed one drafts other text than the last will, as a model would."""
 
-    def __init__(self, thread, rows, stop_after=None, stop=None):
+    def __init__(self, thread, rows, tape, stop_after=None, stop=None):
         self.thread, self.rows, self.stop_after, self.stop = thread, rows, stop_after, stop
+        self.tape, self.is_draft = tape, False
         self.calls, self.in_step, self.seen, self.tokens = 0, False, [], []
 
     def after_call(self, result=None):
         self.calls += 1
         if self.calls == self.stop_after:
-            self.thread.transcript.append("never to be kept")
-            self.stop()
+            self.stop(self.thread)
         return result
 
     def play(self, program):
@@ -49,7 +52,7 @@ class Run:
                 self.seen.append(seen)
 
     def draft(self, number):
-        return f"abandoned {number}" if self.stop and not self.in_step else f"final {number}"
+        return f"abandoned {number}" if self.is_draft and not self.in_step else f"final {number}"
 
     def read(self, number):
         return self.thread.state()
@@ -78,7 +81,19 @@ class Run:
         return texts(self.thread.transcript.last(3))
 
     def approval(self, number):
-        self.tokens.append(self.thread.approval("pay", self.draft(number), choices=["yes"])["yes"])
+        data = [number, self.draft(number)]
+        token = self.thread.approval("pay", data, choices=["yes"], timeout=5000)["yes"]
+        self.tape.add("token", self.thread.conversation, number, token)
+        self.tokens.append(token)
+
+    def revoke(self, number):
+        return bool(self.tokens) and self.thread.revoke(self.tokens.pop())
+
+    def schedule(self, number):
+        self.thread.schedule("ring", self.draft(number), after=1000, key=number % 2)
+
+    def unschedule(self, number):
+        self.thread.unschedule("ring", key=number % 2)
 
     def once(self, number, body):
         def step():
@@ -86,6 +101,8 @@ class Run:
             self.tokens = own = []
             self.play(body)
             self.in_step, self.tokens = outer
+            if not self.thread.cancelled:
+                self.tape.add("step", self.thread.conversation, number)
             return own
 
         tokens = self.thread.once(f"step {number}", step)
@@ -99,64 +116,157 @@ class Run:
             self.thread.once(f"row {number}", write, atomic=True)
 
 
+def doomed(end):
+    """Before it ends so, it makes writes that no clean run has."""
+
+    def stop(thread):
+        thread.transcript.append("never to be kept")
+        thread.schedule("ring", "never to fire", after=1000, key="later")
+        thread.unschedule("ring", key="earlier")
+        end()
+
+    return stop
+
+
 def raise_(error):
     raise error
 
 
-@pytest.mark.parametrize("fault", ["raises", "is killed"])
-@pytest.mark.parametrize("seed", range(4))
-def test_a_rerun_ends_as_a_clean_run(make_channel, backend, store, children, seed, fault):
-    rng = random.Random(seed)
-    program = generate(rng, count(1), 7)
-    rows, finished = Rows(store) if backend in DATABASES else None, {}
+class Scene:
+    """One program, and a conversation for each point at which it can be stopped."""
 
-    def deploy(stop_after=None, stop=None, **options):
-        channel = make_channel(concurrency="serial", transcripts=TranscriptsConfig(), **options)
-        channel.on_action("pay")(keep_data(channel))
+    def __init__(self, make_channel, rows, tape, seed, mode="serial"):
+        self.make_channel, self.rows, self.tape, self.mode = make_channel, rows, tape, mode
+        self.seed, self.rng, self.finished, self.later = seed, random.Random(seed), {}, {}
+        self.program = generate(self.rng, count(1), 8)
+        self.begin("clean")
+        self.send("clean"), self.send_another_users("clean")
+        self.points = range(1, self.finished["clean"].calls + 1)
+
+    def deploy(self, stop_after=None, stop=None, **options):
+        channel = self.make_channel(
+            concurrency=self.mode, transcripts=TranscriptsConfig(), **options
+        )
+
+        @channel.on_action("pay")
+        def pay(thread, action):
+            self.later[thread.conversation].append(
+                action.data if action.timed_out else action.data[0]
+            )
+
+        channel.on_timer("ring")(lambda t, timer: self.later[t.conversation].append(timer.data))
 
         @channel.on_message
         def answer(thread, message):
-            run = Run(thread, rows, stop_after, stop)
-            run.play(program)
-            if stop:  # A later attempt has fewer calls, for it skips the finished steps.
-                stop()
-            finished[thread.conversation] = run
+            if message.actor == "another":
+                thread.schedule("ring", "theirs", after=1000, key="later")
+            elif message.text == "q" or message.earlier:
+                if self.mode == "interrupt":  # What an interrupted turn wrote stays written.
+                    thread.set_state([self.seed]), thread.unsubscribe()
+                is_stopped = stop and not message.earlier
+                run = Run(thread, self.rows, self.tape, *(stop_after, stop) if is_stopped else ())
+                run.is_draft = bool(stop) and self.mode == "serial"
+                run.play(self.program)
+                if run.is_draft:  # A later attempt has fewer calls, for it skips finished steps.
+                    stop(thread)
+                if not thread.cancelled:
+                    self.finished[thread.conversation] = run
 
         return channel
 
-    def send(channel, name):
-        with suppress(Flaky, SystemExit, LeaseLost):
-            channel.dispatch(mention("q", conversation=name, actor=name))
+    def begin(self, name):
+        thread, self.later[name] = self.deploy().thread(name), []
+        thread.set_state([self.seed])
+        thread.schedule("ring", "from before", after=1000, key="earlier")
 
-    def ending(channel, name):
-        thread, run = channel.thread(name), finished[name]
+    def send(self, name, *stopping, text="q", **options):
+        with suppress(Flaky, SystemExit, LeaseLost):
+            self.deploy(*stopping, **options).dispatch(mention(text, conversation=name, actor=name))
+
+    def send_another_users(self, name):
+        self.deploy().dispatch(mention("theirs", conversation=name, actor="another"))
+
+    def endings(self):
+        """Every attempt's buttons of the even approvals are clicked. The rest time out."""
+        channel, tokens = self.deploy(), self.tape.read("token")
+        self.rng.shuffle(tokens)
+        for name, number, token in tokens:
+            if number % 2 == 0:
+                channel.dispatch(click(token, conversation=name, actor=name))
+        advance(channel, 10_000)
+        assert channel.failed() == []
         return {
-            "state": (thread.state(), thread.is_subscribed()),
-            "seen": run.seen,
-            "transcript": texts(channel.transcripts.list(f"web:{name}")),
-            "tokens": [data_behind(channel, token, name, name) for token in run.tokens],
-            "rows": rows and rows.names(f"{name}/"),
+            name: {
+                "state": (channel.thread(name).state(), channel.thread(name).is_subscribed()),
+                "timers and decisions": sorted(map(str, self.later[name])),
+                "steps": [number for at, number in self.tape.read("step") if at == name],
+                "rows": self.rows and self.rows.names(f"{name}/"),
+                "seen": run.seen,
+                "transcript": texts(channel.transcripts.list(f"web:{name}")),
+            }
+            for name, run in self.finished.items()
         }
 
-    deploy().thread("clean").set_state([seed])
-    send(deploy(), "clean")
-    calls = finished["clean"].calls
-    for point in range(1, calls + 1):
-        name = f"c{point}"
-        deploy().thread(name).set_state([seed])
-        if fault == "raises":
-            for stop_after in (point, rng.randint(1, calls)):
-                send(deploy(stop_after, lambda: raise_(Flaky)), name)
-        elif backend == "memory":  # It would die with the process.
-            send(deploy(point, lambda: raise_(SystemExit)), name)
-        else:
-            children.fork(lambda: send(deploy(point, die, lock_ttl=1), name)).was_killed()  # noqa: B023
 
-    channel = deploy()
-    for turn in channel.failed():
-        channel.retry(turn.turn_id)
-    wait_until(lambda: channel.resume() >= 0 and len(finished) == calls + 1)
-    clean = ending(channel, "clean")
-    for point in range(1, calls + 1):
-        assert finished[f"c{point}"].thread.attempt > 1
-        assert ending(channel, f"c{point}") == clean, (point, program)
+@pytest.fixture
+def make_scene(make_channel, backend, store, tape):
+    return partial(Scene, make_channel, Rows(store) if backend in DATABASES else None, tape)
+
+
+def seeds(quick, more):
+    volume = [pytest.param(seed, marks=pytest.mark.volume) for seed in range(quick, quick + more)]
+    return pytest.mark.parametrize("seed", [*range(quick), *volume])
+
+
+def rerun_at_each_point(scene, backend, children, fault):
+    for point in scene.points:
+        scene.begin(name := f"c{point}")
+        if fault == "raises":
+            scene.send(name, point, doomed(lambda: raise_(Flaky)))
+            scene.send(name, scene.rng.choice(scene.points), doomed(lambda: raise_(Flaky)))
+            scene.send_another_users(name)
+        elif backend == "memory":  # It would die with the process.
+            scene.send(name, point, doomed(lambda: raise_(SystemExit)))
+        else:
+            children.fork(partial(scene.send, name, point, doomed(die), lock_ttl=1)).was_killed()
+
+    channel = scene.deploy()
+    channel.retry_failed()
+    wait_until(lambda: channel.resume() >= 0 and len(scene.finished) == len(scene.points) + 1)
+    for point in scene.points:
+        scene.send_another_users(f"c{point}")  # A duplicate, if it came between the attempts.
+    endings = scene.endings()
+    for point in scene.points:
+        assert scene.finished[f"c{point}"].thread.attempt > 1
+        assert endings[f"c{point}"] == endings["clean"], (point, scene.program)
+
+
+def interrupt_at_each_point(scene):
+    for point in scene.points:
+        scene.begin(name := f"c{point}")
+        scene.send(name, point, lambda thread: scene.send(thread.conversation, text="and thanks"))
+        scene.send_another_users(name)
+    endings = scene.endings()
+    for point in scene.points:
+        for ending in (endings["clean"], endings[f"c{point}"]):
+            ending["seen"] = ending["transcript"] = None  # They have the second message too.
+        assert endings[f"c{point}"] == endings["clean"], (point, scene.program)
+
+
+@pytest.mark.parametrize("fault", ["raises", "is killed"])
+@pytest.mark.quick_for(["raises"], ["postgres"], ["redis"])
+@seeds(1, 5)
+def test_a_rerun_ends_as_a_clean_run(make_scene, backend, children, seed, fault):
+    rerun_at_each_point(make_scene(seed), backend, children, fault)
+
+
+@pytest.mark.quick_for(["postgres"], ["redis"], ["memory"])
+@seeds(1, 5)
+def test_so_does_an_interrupted_run(make_scene, seed):
+    interrupt_at_each_point(make_scene(seed, "interrupt"))
+
+
+@pytest.mark.backends("memory")
+@seeds(6, 60)
+def test_many_more_programs(make_scene, tape, backend, children, seed):
+    rerun_at_each_point(make_scene(100 + seed), backend, children, "raises")

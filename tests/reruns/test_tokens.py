@@ -4,6 +4,7 @@ import pytest
 from django.db import connections
 
 from tests.reruns.flaky import data_behind, fail_first, keep_data, rerun
+from tests.support.events import click
 
 TERMS = {"name": "refund", "data": {"amount": 500}, "choices": ["yes", "no"], "allowed": ["U1"]}
 
@@ -20,10 +21,16 @@ def ask_twice(flaky, first, second):
     return channel, *tokens
 
 
-def test_what_is_shown_is_what_is_paid(flaky):
-    channel, first, second = ask_twice(flaky, {}, {"data": {"amount": 50}})
-    assert data_behind(channel, second["yes"]) == {"amount": 50}
-    assert data_behind(channel, first["yes"]) == {"amount": 500}
+@pytest.mark.parametrize(("clicked", "amount"), [(0, 500), (1, 50)])
+def test_what_is_shown_is_what_is_paid_and_only_once(flaky, clicked, amount):
+    channel, *tokens = ask_twice(flaky, {}, {"data": {"amount": 50}})
+    assert data_behind(channel, tokens[clicked]["yes"]) == {"amount": amount}
+    assert channel.dispatch(click(tokens[1 - clicked]["yes"])) == "already_decided"
+    actions = channel.export_user("web:U1")["actions"]
+    assert {(a["data"]["amount"], a["choice"], a["timed_out"]) for a in actions} == {
+        (amount, "yes", False),
+        (550 - amount, None, False),
+    }
 
 
 @pytest.mark.backends("memory")

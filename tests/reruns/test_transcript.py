@@ -92,3 +92,14 @@ def test_a_withdrawn_entry_can_be_appended_by_a_still_later_attempt(flaky, store
     assert history(channel) == ["q1"]
     rerun(channel)
     assert history(channel) == ["q1", "draft 3"]
+
+
+def test_an_abandoned_entry_gives_no_later_one_an_early_place(flaky):
+    def answer(thread, message):
+        if thread.attempt > 1:
+            thread.once("step", lambda: thread.transcript.append("first"))
+        thread.transcript.append("second")
+        fail_first(thread)
+
+    rerun(channel := flaky(answer))
+    assert texts(channel.transcripts.list("web:U1")) == ["q1", "first", "second"]

@@ -4,7 +4,7 @@ import time
 import pytest
 
 from chat_state.exceptions import InvalidValue, LeaseLost, QueueFull
-from chat_state.runtime.turns.admission import Admission
+from chat_state.runtime.engine.admission import Admission
 from tests.support.backends import DATABASES, SHARED
 from tests.support.events import click, follow_up, mention
 

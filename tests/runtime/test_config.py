@@ -7,8 +7,8 @@ from django.core.exceptions import ImproperlyConfigured
 from django.test import override_settings
 
 from chat_state import Channel, StoreConfig, Thread, TranscriptsConfig, get_store
-from chat_state.runtime.thread_transcript import ThreadTranscript
-from chat_state.runtime.transcripts import Transcripts
+from chat_state.runtime.policy.modes import MODES
+from chat_state.runtime.transcripts import ThreadTranscript, Transcripts
 from chat_state.stores import DatabaseStore, MemoryStore, StateStore
 from tests.support.events import mention
 
@@ -21,7 +21,7 @@ async def async_factory(conversation):
 
 def test_the_defaults():
     config = StoreConfig()
-    assert (config.concurrency, config.rules.mode, config.transcripts) == ("parallel",) * 2 + (
+    assert (config.concurrency, config.rules.mode.name, config.transcripts) == ("parallel",) * 2 + (
         None,
     )
     assert config.rules[3:9] == (60, 300, 900, 1000, None, timedelta(days=7).total_seconds())
@@ -93,9 +93,12 @@ def test_names_and_handlers_are_unique_and_handlers_take_two_arguments():
 @pytest.mark.parametrize(("old", "mode"), [("drop", "drop"), ("force", "parallel")])
 def test_the_old_spellings_count_only_without_concurrency(old, mode):
     with pytest.deprecated_call():
-        assert StoreConfig(on_lock_conflict=old).rules.mode == mode
+        assert StoreConfig(on_lock_conflict=old).rules.mode.name == mode
     for given in ("serial", "parallel"):
-        assert StoreConfig(on_lock_conflict=old, concurrency=given).rules[:2] == (given, None)
+        assert StoreConfig(on_lock_conflict=old, concurrency=given).rules[:2] == (
+            MODES[given],
+            None,
+        )
 
 
 @pytest.mark.parametrize(

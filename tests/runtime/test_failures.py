@@ -123,12 +123,11 @@ def test_a_turn_that_first_ran_inside_anothers_step_repeats_no_entry(make_bot, m
 
 def test_a_failed_transcript_write_loses_no_message(make_bot, store, runs, monkeypatch):
     bot = make_bot(transcripts=TranscriptsConfig())
-    monkeypatch.setattr("chat_state.runtime.turns.admission.with_the_claim", lambda *args: None)
 
     def down(*args):
         raise StoreUnavailable("down")
 
-    monkeypatch.setattr("chat_state.runtime.lease.PATIENCE", 0.05)
+    monkeypatch.setattr("chat_state.runtime.effects.lease.PATIENCE", 0.05)
     monkeypatch.setattr(store.storage.transcripts, "append", down)
     with pytest.raises(StoreUnavailable):
         bot.dispatch(mention())

@@ -11,6 +11,7 @@ from django.db import connection, transaction
 
 from chat_state import internals, models
 from chat_state.process.loop import shared_loop
+from chat_state.testing.helpers import wait_until
 
 
 def test_a_test_cases_block_is_told_from_a_users(db):
@@ -53,3 +54,13 @@ def test_a_hook_at_exit_can_still_use_an_executor():
 
 def test_a_test_cases_guard_is_found(db):
     assert "test" in internals.database_guard().__module__
+
+
+def test_another_thread_can_have_the_main_thread_make_a_call():
+    callers = []
+    call = threading.Thread(
+        target=internals.call_in_main_thread,
+        args=[lambda: callers.append(threading.current_thread())],
+    )
+    call.start(), call.join()
+    assert wait_until(lambda: callers) == [threading.main_thread()]

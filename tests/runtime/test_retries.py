@@ -210,11 +210,11 @@ def test_interruptions_are_no_deaths_but_do_not_go_on_for_ever(make_bot, ran, br
     assert (len(ran), "SystemExit" in bot.failed()[0].error) == (20, True)
 
 
-@pytest.mark.slow
+@pytest.mark.parametrize("count", [30, pytest.param(200, marks=pytest.mark.volume)])
 @pytest.mark.backends("postgres")
-def test_a_model_that_fails_30_percent_of_its_calls(make_channel):
+def test_a_model_that_fails_30_percent_of_its_calls(make_channel, count):
     channel = make_channel(concurrency="serial", retry=Retry(attempts=3, delay=0.02))
-    posted = {f"c{number}": [] for number in range(200)}
+    posted = {f"c{number}": [] for number in range(count)}
 
     @channel.on_message
     def answer(thread, message):
@@ -230,7 +230,48 @@ def test_a_model_that_fails_30_percent_of_its_calls(make_channel):
         for conversation in posted:
             with suppress(ConnectionError):
                 channel.dispatch(mention(text, conversation=conversation))
-    wait_until(lambda: channel.resume() >= 0 and sum(map(len, posted.values())) >= 600, 120)
+    wait_until(lambda: channel.resume() >= 0 and sum(map(len, posted.values())) >= 3 * count, 120)
     assert {"".join(text for text, _ in own) for own in posted.values()} == {"abc"}
     kinds = Counter(kind for own in posted.values() for _, kind in own)
     assert kinds["sorry"] == len(channel.failed()) > 0
+
+
+@pytest.mark.backends("memory", "sqlite")
+def test_errors_are_not_counted_as_interruptions(make_channel):
+    bot = make_channel(retry=Retry(attempts=100, delay=0))
+
+    @bot.on_message
+    def answer(thread, message):
+        if thread.attempt <= 25:
+            raise SystemExit if thread.attempt in (20, 25) else OSError
+        thread.set_state(thread.attempt)
+
+    for _ in range(3):
+        with suppress(SystemExit):
+            bot.dispatch(mention())
+    assert (bot.failed(), bot.thread("c").state()) == ([], 26)
+
+
+class Errors(Exception):
+    def __len__(self):
+        return 0
+
+
+@pytest.mark.backends("memory")
+@pytest.mark.parametrize("error", [Errors, TimeoutError])
+@pytest.mark.parametrize("where", ["sync", "async", "a step"])
+@pytest.mark.parametrize("entry", ["dispatch", "adispatch"])
+def test_any_exception_reaches_the_caller_as_it_was_raised(make_channel, entry, where, error):
+    channel, raised = make_channel(), error()
+
+    def fail(*arguments):
+        raise raised
+
+    async def fail_on_the_loop(thread, message):
+        await thread.aonce("step", fail) if where == "a step" else fail()
+
+    channel.on_message(fail if where == "sync" else fail_on_the_loop)
+    with pytest.raises(error) as caught:
+        outcome = getattr(channel, entry)(mention())
+        asyncio.run(outcome)
+    assert (caught.value is raised, len(channel.failed())) == (True, 1)

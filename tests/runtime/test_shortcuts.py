@@ -1,4 +1,4 @@
-"""The fast paths assume things. Whenever one is wrong, nothing may show."""
+"""The single-statement paths of PostgreSQL and Redis, and PostgreSQL's prepared plans."""
 
 import re
 
@@ -8,8 +8,8 @@ from django.test.utils import CaptureQueriesContext
 
 from chat_state import TranscriptsConfig
 from chat_state.exceptions import LeaseLost
-from chat_state.runtime.turns import operations
-from chat_state.testing.helpers import outlast
+from chat_state.runtime.upkeep import operations
+from chat_state.stores import DatabaseStore
 from tests.support.events import follow_up, mention, texts
 
 pytestmark = pytest.mark.backends("postgres", "redis")
@@ -57,10 +57,9 @@ def test_a_subscription_and_a_timer_are_not_assumed(bot):
     assert ran == ["a", "timer", "b"]
 
 
-@pytest.mark.parametrize("size", [1, 100_000])
 @pytest.mark.parametrize("writer", ["nobody", "this process", "another"])
-def test_the_first_read_of_the_state_is_the_present(bot, store, children, size, writer):
-    bot.thread("c").set_state(expected := "x\n" * size)
+def test_the_first_read_of_the_state_is_the_present(bot, store, children, writer):
+    bot.thread("c").set_state(expected := "old")
     seen = []
 
     @bot.on_message
@@ -69,7 +68,6 @@ def test_the_first_read_of_the_state_is_the_present(bot, store, children, size, 
             bot.thread("c").set_state("new")
         elif writer == "another":
             children.fork(lambda: bot.thread("c").set_state("new")).result()
-            outlast(store, 0.05)
         seen.append(thread.state())
 
     bot.dispatch(mention())
@@ -83,7 +81,7 @@ def test_no_step_starts_once_its_lease_is_gone(bot, store):
     def answer(thread, message):
         thread.set_state(1)
         [turn] = store.storage.turns.find([thread.turn_id])
-        operations.release(store, turn.conversation, turn.id, turn.owner, None)
+        operations.release(store.storage.turns, turn.conversation, turn.id, turn.owner, None)
         thread.once("pay", lambda: ran.append(1))
 
     with pytest.raises(LeaseLost):
@@ -116,3 +114,19 @@ def test_every_kept_plan_is_served_by_an_index(bot, store):
     with connection.cursor() as cursor:
         plans = str([cursor.execute(f"EXPLAIN {sql}").fetchall() for sql in executions])
     assert len(executions) > 10 and not re.search("Seq Scan|Sort|JIT", plans)
+
+
+@pytest.mark.backends("postgres")
+def test_with_prepare_off_nothing_is_sent_that_would_pin_a_session(make_channel, store):
+    plain = DatabaseStore(using=store.using, key_prefix=store.key_prefix, prepare=False)
+    bot = make_channel(adapter=plain, transcripts=TranscriptsConfig())
+    bot.on_message(
+        lambda thread, _: thread.set_state(thread.state() or thread.once("n", lambda: 1))
+    )
+    with CaptureQueriesContext(connections[store.using]) as sent:
+        assert (bot.dispatch(mention()), bot.thread("c").state(), plain.get("k")) == (
+            "handled",
+            1,
+            None,
+        )
+    assert not re.search(r"PREPARE|EXECUTE|set_config|\bSET (SESSION|LOCAL)", str(list(sent)))

@@ -9,7 +9,7 @@ from django.db import connections
 
 from chat_state import models
 from chat_state.process.threads import handler_pool
-from chat_state.runtime.turns.admission import Admission
+from chat_state.runtime.engine.admission import Admission
 from chat_state.testing.helpers import outlast, wait_until
 from tests.support.events import mention
 
@@ -65,7 +65,7 @@ def test_async_handlers_under_sync_entry_points_share_one_loop(make_channel):
 def test_a_caller_hands_a_long_queue_to_the_background(
     make_channel, store, gate, monkeypatch, entry
 ):
-    monkeypatch.setattr("chat_state.runtime.turns.runner.CALLERS_TIME", 0.05)
+    monkeypatch.setattr("chat_state.runtime.engine.runner.CALLERS_TIME", 0.05)
     channel, ran = make_channel(concurrency="serial"), []
 
     @channel.on_message

@@ -6,7 +6,7 @@ from django.core.exceptions import ImproperlyConfigured
 
 from chat_state import TranscriptsConfig, models
 from chat_state.exceptions import InvalidValue
-from chat_state.runtime.sweeps import sweep
+from chat_state.runtime.upkeep.sweeps import sweep
 from chat_state.testing.helpers import outlast
 from tests.support.backends import DATABASES, SHARED
 from tests.support.events import mention, texts
@@ -87,7 +87,7 @@ def test_any_text_comes_back(make_bot):
 
 
 def test_filters_apply_before_the_limit(make_bot, monkeypatch):
-    monkeypatch.setattr("chat_state.runtime.thread_transcript.PAGE", 3)
+    monkeypatch.setattr("chat_state.stores.storage.PAGE", 3)
     bot = make_bot()
     add(bot, "a", "b", "c", role="tool", platform="slack", conversation="x")
     add(bot, *"defghij")

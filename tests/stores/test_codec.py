@@ -44,3 +44,9 @@ def test_an_enum_key_means_its_value(store):
     Name = Enum("Name", {"A": "a"}, type=str)
     store.set(Name.A, 1)
     assert store.get("a") == 1
+
+
+def test_large_integers_are_refused_before_they_are_written_out(monkeypatch):
+    monkeypatch.setattr("chat_state.stores.codec.dump", None)
+    with pytest.raises(InvalidValue, match="8 MiB"):
+        encode([10**4000] * 1_000_000)

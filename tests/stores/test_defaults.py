@@ -7,7 +7,7 @@ import pytest
 
 from chat_state import TranscriptsConfig
 from chat_state.exceptions import StoreUnavailable
-from chat_state.runtime.turns.admission import Admission
+from chat_state.runtime.engine.admission import Admission
 from chat_state.stores import MemoryStore
 from tests.support.events import mention, texts
 

@@ -6,12 +6,13 @@ import pytest
 from django.db import migrations
 from django.db.migrations.loader import MigrationLoader
 
-from chat_state.runtime.actions import Terms
-from chat_state.runtime.payloads import Payload
-from chat_state.runtime.tokens import action_id
+from chat_state.runtime import events
+from chat_state.runtime.events.message import MessagePayload
+from chat_state.runtime.events.terms import Terms
 from chat_state.stores.ids import digest
 from chat_state.stores.packing import pack, unpack
 from chat_state.stores.records import Entry, Head, Scope, StoredAction, Turn
+from chat_state.stores.tokens import action_id
 from tests.support.events import mention
 
 SCOPE = Scope.of("chat_state", "bot")
@@ -42,11 +43,15 @@ def test_a_record_is_read_by_name_whatever_it_lacks_or_adds(record):
 
 
 def test_events_and_terms_take_fields_of_a_newer_release():
-    payload, terms = Payload(mention(), "u"), Terms(1, {"digest": "yes"}, ["U1"], "web")
+    payload, terms = (
+        MessagePayload(event=mention(), user_id="u"),
+        Terms(1, {"digest": "yes"}, ["U1"], "web"),
+    )
     stored = json.loads(payload.pack())
     stored["colour"] = stored["event"]["colour"] = "red"
-    assert Payload.unpack(json.dumps(stored)) == payload
-    assert Terms.unpack(json.dumps(json.loads(terms.pack()) | {"colour": "red"})) == terms
+    assert events.unpack(json.dumps(stored)) == payload
+    newer = json.dumps(json.loads(terms.pack()) | {"colour": "red"})
+    assert Terms.unpack(newer).pack() == terms.pack()
 
 
 def test_a_worker_that_knows_no_new_column_can_still_insert():

@@ -1,3 +1,5 @@
+import re
+
 import pytest
 from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
@@ -5,10 +7,11 @@ from django.test import override_settings
 
 from chat_state import TranscriptsConfig
 from chat_state.exceptions import StoreUnavailable
-from chat_state.runtime.sweeps import sweep
+from chat_state.runtime.upkeep.sweeps import sweep
 from chat_state.testing.helpers import outlast, wait_until
 from tests.support import backends
 from tests.support.events import click, mention
+from tests.support.processes import ROOT
 from tests.support.servers import Redis, free_port
 
 pytestmark = [pytest.mark.backends("redis"), pytest.mark.usefixtures("backend")]
@@ -78,7 +81,7 @@ def test_an_outage_is_no_duplicate_even_with_ignore_exceptions():
 
 
 @pytest.mark.parametrize("protocol", [2, 3])
-def test_all_expires_to_nothing_without_listing_keys(make_channel, protocol):
+def test_all_but_the_formats_mark_expires_without_listing_keys(make_channel, protocol):
     from django_redis import get_redis_connection
 
     pool = {"CONNECTION_POOL_KWARGS": {"decode_responses": True, "protocol": protocol}}
@@ -93,7 +96,8 @@ def test_all_expires_to_nothing_without_listing_keys(make_channel, protocol):
             with pytest.raises(Exception, match="no on_action"):
                 channel.dispatch(click(tokens["yes"]))
             assert channel.export_user("web:U1")["actions"]
-            wait_until(lambda: store.cleanup_expired() and client.dbsize() == 0)
+            wait_until(lambda: store.cleanup_expired() and client.dbsize() == 1)
+            assert client.exists(f"{store.key_prefix}:conversion")
         assert "cmdstat_keys" not in client.info("commandstats")
 
 
@@ -131,3 +135,55 @@ def test_a_full_server_can_still_be_emptied(make_channel):
 def fail(thread, message):
     thread.callback("more", None)
     raise ZeroDivisionError
+
+
+def lets_a_bot_run(make_channel, store):
+    bot = make_channel(adapter=store, transcripts=TranscriptsConfig())
+    bot.on_message(lambda thread, message: thread.approval("a", 1, choices=["y"], timeout=9))
+    return bot.dispatch(mention()) == "handled" and bot.erase_conversation("c")["timers"] == 1
+
+
+def deploy_errors(store):
+    return {each.id: each.msg for each in store.check(deploy=True) if each.is_serious()}
+
+
+def test_a_cluster_is_named_by_the_check_and_by_a_dispatch(make_channel):
+    cluster = ("--cluster-enabled", "yes", "--cluster-port", str(free_port()))
+    with Redis(*cluster) as server, caches(chat_state=backends.redis_cache(server.url)):
+        assert list(deploy_errors(redis_store())) == ["chat_state.E010"]
+        with pytest.raises(StoreUnavailable, match="is a cluster"):
+            lets_a_bot_run(make_channel, redis_store())
+
+
+@pytest.mark.parametrize("change", ["", "-time", "-zrangebylex", "-@scripting"])
+def test_the_documented_acl_is_enough_and_what_one_lacks_is_named(make_channel, change):
+    import redis
+
+    [rules] = re.findall(r"^ACL SETUSER .*", (ROOT / "docs/production.md").read_text(), re.M)
+    with Redis("--appendonly", "no") as server:
+        redis.Redis(port=server.port).execute_command(*rules.split(), *change.split())
+        url = server.url.replace("//", "//bot:password@")
+        with caches(chat_state=backends.redis_cache(url)):
+            store = redis_store(key_prefix="chat_state")
+            if not change:
+                assert (deploy_errors(store), lets_a_bot_run(make_channel, store)) == ({}, True)
+                return
+            said = deploy_errors(store)["chat_state.E011"]
+            assert change == "-@scripting" or said.endswith(f"refused {change[1:].upper()}.")
+            with pytest.raises(StoreUnavailable, match="refuses its user a command"):
+                lets_a_bot_run(make_channel, store)
+
+
+def test_the_check_and_the_docs_list_every_command_that_is_sent():
+    from chat_state.stores.redis.checks import COMMANDS
+
+    source = "".join(
+        path.read_text()
+        for path in (ROOT / "chat_state/stores/redis").rglob("*")
+        if path.suffix in (".py", ".lua") and path.name != "checks.py"
+    )
+    words = set(re.findall(r"""['"]([A-Z]{3,})['"]""", source))
+    outside_scripts = {"EVAL", "EVALSHA", "INFO"}
+    assert words - {"COUNT", "LIMIT", "WITHSCORES", "PXAT", "ACL"} == {*COMMANDS, *outside_scripts}
+    page = (ROOT / "docs/production.md").read_text()
+    assert [name for name in (*COMMANDS, *outside_scripts) if f"`{name}`" not in page] == []

@@ -74,7 +74,7 @@ def fence(store, turns, scope, conversation):
     """That of a running turn of the user "u"."""
     lease = {"status": "running", "owner": "me", "ready_at": None, "user_ref": scope.user_ref("u")}
     turn = waiting(conversation, "fenced", lease_until=round(store.now()) + 600, **lease)
-    commit(turns, conversation, add=[(turn, "{}")])
+    commit(turns, conversation, put=[(None, turn, "{}")])
     return Fence(turn.id, "me")
 
 
@@ -84,7 +84,7 @@ def with_step(fence, name):
 
 def test_a_conversation_that_was_never_seen(turns, conversation):
     snapshot = turns.load(conversation, digest("turn"), digest("action"))
-    assert snapshot[3:-1] == (Head(), False, False, None, None, None, None)
+    assert snapshot[3:] == (Head(), False, False, None, None, None, None)
     assert (turns.find([digest("turn")]), turns.contents(digest("turn"))) == ([], None)
 
 
@@ -93,7 +93,7 @@ def test_a_commit_needs_the_version_that_was_loaded(turns, conversation):
         stale = turns.load(conversation)
         commit(turns, conversation)
         turn = waiting(conversation, name)
-        assert not turns.commit(stale, change(stale, add=[(turn, "{}")]))
+        assert not turns.commit(stale, change(stale, put=[(None, turn, "{}")]))
         assert turns.find([turn.id]) == []
 
 
@@ -134,7 +134,7 @@ def test_any_change_to_several_turns_reads_back_as_a_model_says(turns, scope, co
         built = commit(
             turns,
             conversation,
-            add=[(model[name], f'"{name}"') for name in new],
+            put=[(None, model[name], f'"{name}"') for name in new],
             update=[(old, model[name]) for name, old in before.items()],
             finish=[turn._replace(dedup_ttl=600) for turn in gone[:1]],
             forget=gone[1:],
@@ -166,7 +166,7 @@ def test_what_is_due_comes_earliest_first_and_what_is_not_stays_out(store, turns
     random.Random(1).shuffle(times)
     conversations = {at: (other if at % 3 else scope).conversation(str(at)) for at in times}
     for at, conversation in conversations.items():
-        commit(turns, conversation, at, add=[(waiting(conversation, "t"), "{}")])
+        commit(turns, conversation, at, put=[(None, waiting(conversation, "t"), "{}")])
     for at in range(1, 101):
         commit(turns, conversations[at], store.now() + 600)
     assert turns.due([scope, other]) == [conversations[at] for at in range(101, 151)]
@@ -178,7 +178,7 @@ def test_what_is_due_comes_earliest_first_and_what_is_not_stays_out(store, turns
 def test_a_conversation_with_a_turn_that_is_not_due_keeps_its_head(store, turns, conversation):
     later = round(store.now()) + 600
     turn = waiting(conversation, "t", ready_at=later)
-    commit(turns, conversation, later, add=[(turn, "{}")])
+    commit(turns, conversation, later, put=[(None, turn, "{}")])
     outlast(store, 1)
     store.cleanup_expired()
     assert turns.load(conversation).soonest == turn
@@ -186,7 +186,7 @@ def test_a_conversation_with_a_turn_that_is_not_due_keeps_its_head(store, turns,
 
 def test_a_renewal_moves_the_lease_and_leaves_the_head(store, turns, conversation, fence):
     other = waiting(conversation, "other", 2, ready_at=round(store.now()) + 900)
-    head = commit(turns, conversation, add=[(other, "{}")]).head
+    head = commit(turns, conversation, put=[(None, other, "{}")]).head
     assert turns.load(conversation).soonest.id == fence.turn_id
     turns.renew(fence, 2000)
     snapshot = turns.load(conversation)
@@ -198,7 +198,7 @@ def test_expired_turns_are_all_listed_even_when_they_tie(store, turns, conversat
     failed = {"status": "failed", "position": None, "ready_at": None}
     lives = [5.0] * 5 + [store.now() + 600, None]
     added = [waiting(conversation, str(n), expires_at=at, **failed) for n, at in enumerate(lives)]
-    commit(turns, conversation, add=[(turn, "{}") for turn in added])
+    commit(turns, conversation, put=[(None, turn, "{}") for turn in added])
     assert sum(turns.sweep(2, dry_run=True)) == sum(turns.sweep(2, dry_run=False)) == 5
 
 
@@ -256,11 +256,11 @@ def test_an_action_is_read_and_decided_with_a_turn(store, turns, scope, conversa
     assert loaded._replace(created_at=0, expires_at=0) == action
     assert loaded.expires_at - loaded.created_at == pytest.approx(600, abs=1)
     decided = loaded._replace(choice=ODD, decided_by=ODD, decider_ref=bob, decided_at=5.0)
-    commit(turns, conversation, action=decided)
+    commit(turns, conversation, actions=[decided])
     [theirs] = store.storage.actions.of_user(bob)
     assert theirs[7:] == turns.load(conversation, action_id=action.id).action[7:] == decided[7:]
     assert store.storage.actions.erase(ann) == 1
-    commit(turns, conversation, action=decided)
+    commit(turns, conversation, actions=[decided])
     assert turns.load(conversation, action_id=action.id).action is None
 
 
@@ -296,7 +296,7 @@ def test_a_turn_sees_its_own_entries_and_those_from_before_it_first_ran(
 
     queued = waiting(conversation, "t", user_ref=scope.user_ref("u"))
     running = queued._replace(status="running", ready_at=None, lease_until=5.0)
-    commit(turns, conversation, add=[(queued, "{}")])
+    commit(turns, conversation, put=[(None, queued, "{}")])
     append("before")
     commit(turns, conversation, update=[(queued, running)])
     outlast(store, 0.001)
@@ -320,7 +320,7 @@ def test_many_leases_are_renewed_together_and_the_lost_are_left_out(store, turns
         conversation = scope.conversation(str(number))
         fields = {"status": "running", "ready_at": None, "owner": f"owner {number}"}
         turn = waiting(conversation, "t", lease_until=lease_until, **fields)
-        commit(turns, conversation, add=[(turn, "{}")])
+        commit(turns, conversation, put=[(None, turn, "{}")])
         fences.append(Fence(turn.id, turn.owner))
     first, second, taken, _ = fences
     fences[2] = taken._replace(owner="an earlier one")
@@ -336,7 +336,12 @@ def test_turns_by_position_by_time_and_counted(store, turns, scope, conversation
     second = waiting(conversation, "b", 2, ready_at=3.0, queued_at=3.0)
     timer = waiting(conversation, "c", None, status="pending", ready_at=now + 600.0)
     failed = waiting(conversation, "d", None, status="failed", **fields)
-    commit(turns, conversation, now + 600, add=[(t, "{}") for t in (failed, timer, second, first)])
+    commit(
+        turns,
+        conversation,
+        now + 600,
+        put=[(None, t, "{}") for t in (failed, timer, second, first)],
+    )
     assert turns.unfinished(conversation, 1) == [first]
     assert turns.by_due_time(conversation) == [second, first, timer]
     assert [turns.due([scope], within=within) for within in (-9, 300, 900)] == [

@@ -144,6 +144,10 @@ class Children:
         self._started.append(process)
         return process
 
+    @property
+    def last(self) -> "subprocess.Popen[bytes]":
+        return self._started[-1]
+
     def kill(self, process: "subprocess.Popen[bytes]") -> None:
         if process.returncode is None:
             with suppress(ProcessLookupError):

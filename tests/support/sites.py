@@ -49,8 +49,9 @@ def fetch(url, body=None, headers=None, timeout=60):
             return error.code, error.read().decode()
 
 
-def wait_for_site(url):
+def wait_for_site(url, process=None):
     def answers():
+        assert process is None or process.poll() is None, "The server has ended"
         try:
             return fetch(url)
         except OSError:
@@ -63,13 +64,13 @@ def wait_for_site(url):
 def gunicorn(children, app, env, *options):
     address = f"127.0.0.1:{free_port()}"
     children.start("-m", "gunicorn", "-b", address, "--no-control-socket", *options, app, env=env)
-    return wait_for_site(f"http://{address}/")
+    return wait_for_site(f"http://{address}/", children.last)
 
 
-def uvicorn(children, app, env):
+def uvicorn(children, app, env, *options):
     port = free_port()
-    children.start("-m", "uvicorn", "--port", str(port), "--no-access-log", app, env=env)
-    return wait_for_site(f"http://127.0.0.1:{port}/")
+    children.start("-m", "uvicorn", "--port", str(port), "--no-access-log", *options, app, env=env)
+    return wait_for_site(f"http://127.0.0.1:{port}/", children.last)
 
 
 def celery(children, app, env, *command):

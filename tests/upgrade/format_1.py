@@ -10,6 +10,8 @@ from contextlib import suppress
 
 from chat_state import Channel, Click, Message, StoreConfig, TranscriptsConfig, get_store
 
+COMMIT = "7260f39"
+
 
 def message(text, conversation, is_mention=True):
     return Message(id=text, conversation=conversation, text=text, actor="U1", is_mention=is_mention)
@@ -71,14 +73,23 @@ def fill(store):
     bot.dispatch(message("running", "busy"))
 
 
+def use_as_format_2(store):
+    """That release read format 1 where it lay, and so left a mixture."""
+    bot = make_bot(store, stop)
+    bot.thread("pending", user_id="web:U2").transcript.append("newer")
+    store.storage.turns.busy(bot.scope)
+
+
 if __name__ == "__main__":
     import django
     from django.conf import settings
     from django.core.management import call_command
 
     assert sys.modules["chat_state"].__file__.startswith(os.getcwd())
-    settings.configure(INSTALLED_APPS=["chat_state"], **json.loads(sys.argv[1]))
+    settings.configure(**json.loads(sys.argv[1]))
     django.setup()
     call_command("migrate", verbosity=0)
+    if sys.argv[2:]:
+        sys.exit(use_as_format_2(get_store()))
     fill(get_store())
     sys.exit("The running turn did not stop the process")

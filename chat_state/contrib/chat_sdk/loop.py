@@ -24,7 +24,7 @@ def keep(handler: Awaitable[Any]) -> None:
 
 def _finish() -> None:
     if running := set(_handlers):
-        shared_loop.run_apart(asyncio.wait(running, timeout=_SHUTDOWN_WAIT))
+        shared_loop.run_detached(asyncio.wait(running, timeout=_SHUTDOWN_WAIT))
 
 
 before_threads_end(_finish)

@@ -48,7 +48,7 @@ def webhook_view(chat: Chat, adapter_name: str) -> View:
         headers = _Headers({name.lower(): value for name, value in request.headers.items()})
         given = _Request(request.method or "", request.build_absolute_uri(), headers, request.body)
         try:
-            answer = shared_loop.run_apart(handle(given))
+            answer = shared_loop.run_detached(handle(given))
         except UnicodeDecodeError:
             return plain_response("The body is not UTF-8.", 400)
         except StoreUnavailable:

@@ -11,9 +11,9 @@ from django.core.exceptions import ImproperlyConfigured
 from chat_state import Channel, Click
 from chat_state.contrib._outlet import show_outcomes
 from chat_state.contrib._shared import REFUSALS
+from chat_state.contrib.slack.duplicates import as_first_seen
 from chat_state.contrib.slack.events import ACTION_PREFIX, click, message
 from chat_state.contrib.slack.replies import SlackOutlet
-from chat_state.contrib.slack.twins import as_first_seen
 from chat_state.exceptions import InvalidValue, ReplyRefused
 from chat_state.process.callers import Caller, LoopCaller, run_blocking, run_on_loop
 

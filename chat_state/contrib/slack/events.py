@@ -9,7 +9,7 @@ from chat_state.contrib._shared import REDELIVERY_WINDOW, parse
 from chat_state.contrib.slack import contents, shapes
 from chat_state.contrib.slack.address import Address
 from chat_state.exceptions import InvalidValue
-from chat_state.runtime.tokens import is_token
+from chat_state.stores.tokens import is_token
 
 ACTION_PREFIX = "chat_state:"
 # The other subtypes are edits, deletions, joins and other news of the channel.

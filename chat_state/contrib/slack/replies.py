@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any, TypeAlias
 
 from chat_state import Thread
 from chat_state.contrib._outlet import MAX_LABEL, PLATFORM_ERRORS, Outlet, Part
-from chat_state.contrib._replies import Content, Names, Reply
+from chat_state.contrib._replies import Content, Names, Posting
 from chat_state.contrib.slack.address import Address
 from chat_state.contrib.slack.events import ACTION_PREFIX
 from chat_state.exceptions import (
@@ -51,9 +51,9 @@ async def areply(
     return await _reply(thread, client, buttons, labels).asend(text)
 
 
-def _reply(thread: Thread, client: Client, tokens: Names, labels: Names) -> Reply:
+def _reply(thread: Thread, client: Client, tokens: Names, labels: Names) -> Posting:
     markup = buttons(tokens, labels) if tokens else None
-    return Reply(thread, SlackOutlet(client, thread.conversation), tokens, labels, markup)
+    return Posting(thread, SlackOutlet(client, thread.conversation), tokens, labels, markup)
 
 
 def buttons(tokens: Mapping[str, str], labels: Names = None) -> dict[str, Any]:

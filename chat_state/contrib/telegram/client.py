@@ -10,7 +10,7 @@ from urllib.request import Request, urlopen
 from django.core.exceptions import ImproperlyConfigured
 
 from chat_state.exceptions import PlatformUnavailable, ReplyRefused, RetryLater
-from chat_state.runtime.tokens import redact
+from chat_state.stores.tokens import redact
 
 
 class Client:

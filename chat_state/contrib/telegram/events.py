@@ -7,7 +7,7 @@ from chat_state import Click, Message
 from chat_state.contrib._shared import REDELIVERY_WINDOW, parse, without
 from chat_state.contrib.telegram import shapes
 from chat_state.contrib.telegram.address import Address
-from chat_state.runtime.tokens import is_token
+from chat_state.stores.tokens import is_token
 
 # Telegram sends these only to the bot that they are meant for.
 _FOR_THE_BOT = (

@@ -6,7 +6,7 @@ from typing import Any
 
 from chat_state import Thread
 from chat_state.contrib._outlet import Outlet, Part
-from chat_state.contrib._replies import Content, Names, Reply
+from chat_state.contrib._replies import Content, Names, Posting
 from chat_state.contrib.telegram.address import Address
 from chat_state.contrib.telegram.client import Client
 from chat_state.exceptions import InvalidValue, ReplyRefused
@@ -33,9 +33,9 @@ async def areply(
     return await _reply(thread, client, buttons, labels).asend(text)
 
 
-def _reply(thread: Thread, client: Client, tokens: Names, labels: Names) -> Reply:
+def _reply(thread: Thread, client: Client, tokens: Names, labels: Names) -> Posting:
     markup = buttons(tokens, labels) if tokens else None
-    return Reply(thread, TelegramOutlet(client, thread.conversation), tokens, labels, markup)
+    return Posting(thread, TelegramOutlet(client, thread.conversation), tokens, labels, markup)
 
 
 def buttons(tokens: Mapping[str, str], labels: Names = None) -> dict[str, Any]:

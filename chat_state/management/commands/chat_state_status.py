@@ -5,7 +5,7 @@ from typing import Any
 from django.core.management.base import CommandError, CommandParser
 
 from chat_state.management.base import ChatStateCommand
-from chat_state.runtime.status import Status, read_status
+from chat_state.runtime.upkeep.status import Status, read_status
 
 
 class Command(ChatStateCommand):

@@ -4,7 +4,8 @@ from typing import Any
 from django.core.management.base import CommandParser
 
 from chat_state.management.base import ChatStateCommand, describe
-from chat_state.runtime import registry, sweeps
+from chat_state.runtime.setup import all_stores
+from chat_state.runtime.upkeep import sweeps
 from chat_state.stores import get_store
 from chat_state.stores.base import BATCH_SIZE
 
@@ -24,7 +25,7 @@ class Command(ChatStateCommand):
     def handle(
         self, *, dry_run: bool, batch_size: int, store: str | None, verbosity: int, **options: Any
     ) -> None:
-        stores = {store: get_store(store)} if store else registry.all_stores()
+        stores = {store: get_store(store)} if store else all_stores()
         reported_at = monotonic()
 
         def progress(kind: str, count: int) -> None:

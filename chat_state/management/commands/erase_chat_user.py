@@ -1,8 +1,8 @@
 from typing import Any
 
 from chat_state.management.base import UserCommand, describe
-from chat_state.runtime.sweeps import despite_outages
-from chat_state.runtime.user_data import UserData
+from chat_state.runtime.upkeep.sweeps import despite_outages
+from chat_state.runtime.upkeep.users import UserData
 
 
 class Command(UserCommand):

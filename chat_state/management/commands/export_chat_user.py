@@ -1,7 +1,7 @@
 from typing import Any
 
 from chat_state.management.base import UserCommand
-from chat_state.runtime.user_data import stream_export
+from chat_state.runtime.upkeep.users import stream_export
 
 
 class Command(UserCommand):

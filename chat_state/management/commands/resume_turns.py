@@ -1,3 +1,4 @@
+import signal
 import sys
 import threading
 from contextlib import suppress
@@ -6,9 +7,10 @@ from typing import Any, NoReturn
 from django.core.management.base import CommandError, CommandParser
 
 from chat_state.management.base import ChatStateCommand
-from chat_state.process.shutdown import shutdown
-from chat_state.runtime import registry, sweeps
-from chat_state.runtime.turns.watcher import watcher
+from chat_state.runtime import registry
+from chat_state.runtime.engine import workers
+from chat_state.runtime.upkeep import sweeps
+from chat_state.runtime.upkeep.watcher import watcher
 
 
 class Command(ChatStateCommand):
@@ -40,8 +42,9 @@ class Command(ChatStateCommand):
         if not names:
             raise CommandError("No bots.py defines a channel.")
         if threading.current_thread() is threading.main_thread():
-            shutdown.on_sigterm(lambda number, frame: sys.exit(0))
-        watcher.take_over([registry.setup_of(name) for name in names])
+            signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
+        workers.take_over([registry.setup_of(name) for name in names])
+        watcher.start()
         if verbosity:
             self.stdout.write(f"Watching {', '.join(names)}. Stop with Ctrl-C.")
             self.stdout.flush()

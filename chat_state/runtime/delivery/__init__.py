@@ -1,20 +1,20 @@
 """One class for each value of a channel's ``delivery``."""
 
 from chat_state.exceptions import InvalidValue
-from chat_state.runtime.config import Rules
 from chat_state.runtime.delivery.background import BackgroundDelivery
-from chat_state.runtime.delivery.base import Answer, Delivery
+from chat_state.runtime.delivery.base import Delivery
 from chat_state.runtime.delivery.celery import CeleryDelivery
 from chat_state.runtime.delivery.inline import InlineDelivery
 from chat_state.runtime.delivery.tasks import TasksDelivery
+from chat_state.runtime.policy.rules import Rules
 
 _KINDS = (InlineDelivery, BackgroundDelivery, CeleryDelivery, TasksDelivery)
 
 
-def delivery_named(name: str, rules: Rules, answer: Answer) -> Delivery:
+def delivery_named(name: str, rules: Rules) -> Delivery:
     """A channel's own instance of the delivery with this name."""
     for kind in _KINDS:
         if kind.name == name:
-            return kind(rules, answer)
+            return kind(rules)
     names = ", ".join(repr(kind.name) for kind in _KINDS)
     raise InvalidValue(f"delivery must be one of {names}, not {name!r}.")

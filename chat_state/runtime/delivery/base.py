@@ -1,17 +1,24 @@
 """What the turn engine asks of a delivery."""
 
+import logging
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from functools import partial
 from typing import ClassVar
 
-from chat_state.exceptions import InvalidValue
-from chat_state.runtime.config import Rules
+from chat_state.exceptions import InvalidValue, StoreUnavailable
+from chat_state.process.transactions import defer_to_commit
+from chat_state.runtime.policy.modes import due_at
+from chat_state.runtime.policy.rules import Rules
 from chat_state.runtime.retry import Retry
 from chat_state.stores import StateStore
-from chat_state.stores.records import Conversation, Scope
+from chat_state.stores.records import Change, Conversation, Head, Scope, Snapshot, Turn
+from chat_state.stores.turn_storage import TurnStorage
 
-Answer = Callable[[str, str], None]
-"""What a woken worker calls, with the conversation's key and the turn's id."""
+logger = logging.getLogger("chat_state")
+
+# By how much a worker's clock may make a delayed wake early.
+_CLOCK_SLACK = 2.0
 
 
 class Delivery(ABC):
@@ -22,10 +29,10 @@ class Delivery(ABC):
     """Whether ``dispatch`` gives its caller the outcome of the handler."""
     needs_shared_store: ClassVar[bool] = False
     """Whether its turns run in other processes."""
-    is_watched: ClassVar[bool] = False
-    """Whether each process looks for its due turns by itself."""
+    runs_in_pool: ClassVar[bool] = False
+    """Whether each process answers its own wakes, and looks for due turns by itself."""
 
-    def __init__(self, rules: Rules, answer: Answer) -> None:
+    def __init__(self, rules: Rules) -> None:
         if rules.debounce and self.answers_caller:
             raise InvalidValue(
                 "debounce needs a worker that comes back when the burst is over. "
@@ -35,7 +42,6 @@ class Delivery(ABC):
         retry = rules.retry or (None if self.answers_caller else Retry())
         self.rules = rules._replace(retry=retry)
         """The channel's rules, with the defaults that depend on its delivery."""
-        self.answer = answer
 
     @abstractmethod
     def runs_in_caller(self) -> bool:
@@ -56,13 +62,48 @@ class Delivery(ABC):
         It never raises and never waits long, since resume makes up for a call that is lost.
         """
 
-    def wake_overdue(self, conversation: Conversation) -> None:
-        """Wake for one of those that have been due longest: before newer ones, if that can be."""
-        self.wake(conversation, "", 0)
+    def wake_again(self, store: StateStore, scope: Scope, due: Sequence[Conversation]) -> None:
+        """Make up for lost wakes, in these conversations."""
+        for conversation in due:
+            self.wake_next(store.storage.turns, conversation)
 
-    def wake_again(
-        self, store: StateStore, scope: Scope, wakes: Sequence[Callable[[], None]]
+    def wake_next(
+        self,
+        turns: TurnStorage,
+        conversation: Conversation,
+        turn: Turn | None = None,
+        *,
+        was_woken: bool = False,
     ) -> None:
-        """Make up for lost wakes. Each of these calls ``wake`` for a conversation that is due."""
-        for wake in wakes:
-            wake()
+        """Wake a worker for the conversation's next turn, at its time. If that fails, resume will.
+
+        ``turn`` is that turn, if it is known and due. ``was_woken``: the caller is answering a
+        wake, which may have come a moment early.
+        """
+        if self.runs_in_caller() or defer_to_commit(partial(self.wake_next, turns, conversation)):
+            return
+        try:
+            decide = partial(self._next_wake, was_woken)
+            if found := (turn.id, 0.0) if turn else turns.transact(conversation, decide):
+                self.wake(conversation, *found)
+        except StoreUnavailable as error:
+            logger.warning("Turns of channel %r wait for resume: %s", conversation.channel, error)
+
+    def needs_wake(self, head: Head, at: float, now: float) -> bool:
+        """Not for a time past its horizon, nor if it will wake a worker sooner anyway."""
+        return at - now <= self.horizon() and not now < (head.woken_for or 0) <= at
+
+    def _next_wake(
+        self, was_woken: bool, snapshot: Snapshot
+    ) -> tuple[tuple[str, float] | None, Change | None]:
+        mode, clock, head = self.rules.mode, snapshot.clock, snapshot.head
+        if turn := mode.next_turn(snapshot):
+            return (turn.id, 0.0), None
+        if was_woken and (head.woken_for or 0) < clock + _CLOCK_SLACK:
+            head = head._replace(woken_for=None)
+        turn = mode.upcoming(snapshot)
+        at = due_at(turn, clock) if turn and turn.status != "running" else None
+        if at is None or not self.needs_wake(head, at, clock):
+            return None, mode.corrected(snapshot)
+        # It names no turn, since by then another may be the next.
+        return ("", snapshot.read_at + at - clock), mode.corrected(snapshot, at)

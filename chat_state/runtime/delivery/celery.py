@@ -2,7 +2,7 @@
 
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from concurrent.futures import Future, wait
 from functools import partial
 from importlib.util import find_spec
@@ -11,8 +11,8 @@ from typing import Any
 
 from chat_state.exceptions import InvalidValue
 from chat_state.process.threads import Pool
-from chat_state.runtime.config import Rules
-from chat_state.runtime.delivery.base import Answer, Delivery
+from chat_state.runtime.delivery.base import Delivery
+from chat_state.runtime.policy.rules import Rules
 from chat_state.stores import StateStore
 from chat_state.stores.records import Conversation, Scope
 
@@ -45,10 +45,10 @@ class CeleryDelivery(Delivery):
     name = "celery"
     needs_shared_store = True
 
-    def __init__(self, rules: Rules, answer: Answer) -> None:
+    def __init__(self, rules: Rules) -> None:
         if not find_spec("celery"):
             raise InvalidValue("delivery='celery' needs Celery: install the 'celery' extra.")
-        super().__init__(rules, answer)
+        super().__init__(rules)
 
     def runs_in_caller(self) -> bool:
         return bool(_app().conf.task_always_eager)
@@ -60,9 +60,7 @@ class CeleryDelivery(Delivery):
     def wake(self, conversation: Conversation, turn_id: str, at: float) -> None:
         self._send(conversation.channel, conversation.key, turn_id, at - monotonic())
 
-    def wake_again(
-        self, store: StateStore, scope: Scope, wakes: Sequence[Callable[[], None]]
-    ) -> None:
+    def wake_again(self, store: StateStore, scope: Scope, due: Sequence[Conversation]) -> None:
         """Only once the last round has left the broker, or a backlog would grow with every beat.
 
         A round ends with an empty message, whose arrival shows that. So does a short queue.
@@ -72,10 +70,10 @@ class CeleryDelivery(Delivery):
         if sent_at > runs.get(_received(scope), 0):
             length = _queue_length()
             is_recent = store.now() - sent_at < _ROUND_LOST_AFTER
-            if is_recent if length is None else length >= len(wakes):
+            if is_recent if length is None else length >= len(due):
                 return
         store.storage.jobs.mark(f"round sent {scope.id}")
-        super().wake_again(store, scope, wakes)
+        super().wake_again(store, scope, due)
         self._send(scope.channel, "", "", 0)
 
     def _send(self, channel: str, key: str, turn_id: str, delay: float) -> None:

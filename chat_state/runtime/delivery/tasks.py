@@ -14,8 +14,8 @@ from django.utils.module_loading import import_string
 from chat_state.exceptions import InvalidValue
 from chat_state.fields import escape
 from chat_state.process.threads import close_unattended_connections
-from chat_state.runtime.config import Rules
-from chat_state.runtime.delivery.base import Answer, Delivery
+from chat_state.runtime.delivery.base import Delivery
+from chat_state.runtime.policy.rules import Rules
 from chat_state.stores.records import Conversation
 
 logger = logging.getLogger("chat_state")
@@ -31,13 +31,13 @@ class TasksDelivery(Delivery):
     name = "tasks"
     needs_shared_store = True
 
-    def __init__(self, rules: Rules, answer: Answer) -> None:
+    def __init__(self, rules: Rules) -> None:
         if not find_spec("django.tasks"):
             raise InvalidValue(
                 "delivery='tasks' needs the task framework of Django 6.0 or later, and this is "
                 f"Django {django.get_version()}. Upgrade, or use delivery='background'."
             )
-        super().__init__(rules, answer)
+        super().__init__(rules)
 
     def runs_in_caller(self) -> bool:
         """The immediate backend would run each turn inside the one before it."""

@@ -35,8 +35,9 @@ class _Underway(threading.local):
 class Database:
     """One Django database, as a store uses it."""
 
-    def __init__(self, using: str | None, timeout: float) -> None:
-        self._using, self.timeout, self._underway = using, timeout, _Underway()
+    def __init__(self, using: str | None, timeout: float, prepare: bool) -> None:
+        self._using, self.timeout, self.prepare = using, timeout, prepare
+        self._underway = _Underway()
 
     @property
     def alias(self) -> str:
@@ -120,13 +121,18 @@ class Table:
         """The id of a row under this prefix."""
         return digest(self.prefix, *parts)
 
+    def execute(
+        self, connection: BaseDatabaseWrapper, statement: str, params: Any
+    ) -> tuple[list[Any], int]:
+        return prepared.run(connection, statement, params, prepare=self.database.prepare)
+
     def read(self, statement: str, params: Any) -> list[Any]:
         """The rows of a statement of our own."""
-        return self.database.run(lambda connection: prepared.run(connection, statement, params))[0]
+        return self.database.run(lambda c: self.execute(c, statement, params))[0]
 
     def write(self, statement: str, params: Any) -> bool:
         """Whether a statement of our own has changed or returned a row."""
-        return bool(self.database.run(lambda c: prepared.run(c, statement, params))[1])
+        return bool(self.database.run(lambda c: self.execute(c, statement, params))[1])
 
     def scalar(self, statement: str, params: Any) -> Any:
         """The first value that it returns, or None."""

@@ -21,8 +21,11 @@ def deadline(connection: BaseDatabaseWrapper, timeout: float) -> Iterator[None]:
     if connection.vendor == "sqlite" or connection.in_atomic_block:
         yield
         return
-    with _Watchdog(connection, timeout) as watchdog, connection.execute_wrapper(watchdog.feed):
-        if _is_hung_up(connection):
+    with (
+        _Watchdog(connection, timeout) as watchdog,
+        connection.execute_wrapper(watchdog.note_statement),
+    ):
+        if _is_closed_by_server(connection):
             with suppress(Error):
                 connection.close()
         if connection.connection is None:
@@ -31,8 +34,8 @@ def deadline(connection: BaseDatabaseWrapper, timeout: float) -> Iterator[None]:
         yield
 
 
-def _is_hung_up(connection: BaseDatabaseWrapper) -> bool:
-    """A server speaks unasked when it closes an idle connection, so this takes no round trip."""
+def _is_closed_by_server(connection: BaseDatabaseWrapper) -> bool:
+    """A server that closes an idle connection makes it readable, so this takes no round trip."""
     if connection.connection is None:
         return False
     try:
@@ -62,7 +65,7 @@ class _Watchdog:
 
     def __init__(self, connection: BaseDatabaseWrapper, timeout: float) -> None:
         self._connection, self._timeout = connection, timeout
-        self._fed_at: float | None = monotonic()
+        self._active_at: float | None = monotonic()
         self._mutex = threading.Lock()
         self._driver: Any = None
         self._socket = -1
@@ -73,11 +76,11 @@ class _Watchdog:
 
     def __exit__(self, *details: object) -> None:
         with self._mutex:
-            self._fed_at = None
+            self._active_at = None
         heartbeat.cancel(self._check)
 
-    def feed(self, execute: Callable[..., Any], *statement: Any) -> Any:
-        self._fed_at = monotonic()
+    def note_statement(self, execute: Callable[..., Any], *statement: Any) -> Any:
+        self._active_at = monotonic()
         self.note_socket()
         return execute(*statement)
 
@@ -89,10 +92,10 @@ class _Watchdog:
 
     def _check(self) -> None:
         with self._mutex:
-            if self._fed_at is None:
+            if self._active_at is None:
                 return
-            left = self._fed_at + self._timeout - monotonic()
+            left = self._active_at + self._timeout - monotonic()
             heartbeat.after(left if left > 0 else self._timeout, self._check)
             if left <= 0 and self._driver is self._connection.connection is not None:
-                with suppress(OSError), socket.socket(fileno=os.dup(self._socket)) as twin:
-                    twin.shutdown(socket.SHUT_RDWR)
+                with suppress(OSError), socket.socket(fileno=os.dup(self._socket)) as duplicate:
+                    duplicate.shutdown(socket.SHUT_RDWR)

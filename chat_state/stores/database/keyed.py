@@ -14,18 +14,15 @@ class Subscriptions(Table):
 
     @autocommit
     def add(self, using: str, key: str) -> None:
-        """For ``subscribe``."""
         row = Subscription(id=self.id_of(key), prefix=self.prefix, key=key)
         insert(using, row, replace=("key",))
 
     @autocommit
     def remove(self, using: str, key: str) -> None:
-        """For ``unsubscribe``."""
         delete(Subscription.objects.using(using).filter(id=self.id_of(key)))
 
     @autocommit
     def contains(self, using: str, key: str) -> bool:
-        """For ``is_subscribed``."""
         return Subscription.objects.using(using).filter(id=self.id_of(key)).exists()
 
 
@@ -50,22 +47,18 @@ class Locks(Table):
 
     @autocommit
     def acquire(self, using: str, key: str, owner: str, ttl: float) -> bool:
-        """For ``acquire_lock``."""
         return _claim(using, self._row(key, owner, ttl), self._HOLDER)
 
     @autocommit
     def force(self, using: str, key: str, owner: str, ttl: float) -> None:
-        """For ``force_lock``."""
         insert(using, self._row(key, owner, ttl), replace=self._HOLDER)
 
     @autocommit
     def extend(self, using: str, key: str, owner: str, ttl: float) -> bool:
-        """For ``extend_lock``."""
         return bool(self._held(using, key, owner).update(expires_at=after(ttl)))
 
     @autocommit
     def release(self, using: str, key: str, owner: str) -> bool:
-        """For ``release_lock``."""
         return bool(delete(self._held(using, key, owner)))
 
     def _row(self, key: str, owner: str, ttl: float) -> Lock:
@@ -102,12 +95,10 @@ class Values(Table):
 
     @autocommit
     def add(self, using: str, key: str, value: str, ttl: float | None) -> bool:
-        """For ``set_if_absent``."""
         return _claim(using, self._row(key, value, ttl), self._CONTENT)
 
     @autocommit
     def remove(self, using: str, key: str) -> None:
-        """For ``delete``."""
         delete(CacheEntry.objects.using(using).filter(id=self.id_of(key)))
 
     @atomic

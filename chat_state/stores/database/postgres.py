@@ -10,17 +10,7 @@ from chat_state.stores.database import statements as sql
 from chat_state.stores.database.database import Table
 from chat_state.stores.database.rows import ACTION, ENTRY, HEAD, TURN
 from chat_state.stores.ids import digest, state_tag
-from chat_state.stores.opening import Opening
-from chat_state.stores.records import (
-    Append,
-    Change,
-    Conversation,
-    Entry,
-    Fence,
-    Opened,
-    Snapshot,
-    Turn,
-)
+from chat_state.stores.records import Change, Conversation, Entry, Fence, Snapshot, Turn
 from chat_state.stores.storage import SequenceKind
 
 Params = dict[str, Any]
@@ -60,10 +50,6 @@ def _saving(turn: Turn) -> Params:
     return {"id": turn.id, "turn": dump(TURN.for_sql(turn)), "starts": turn.status == "running"}
 
 
-def _appending(entry: Entry, ttl: float | None, cap: int | None) -> Params:
-    return {"entry": dump(ENTRY.for_sql(entry)), "user_ref": entry.user_ref, "ttl": ttl, "cap": cap}
-
-
 def _effects(change: Change) -> list[tuple[str, Params]]:
     until = change.finished_events
     return [
@@ -76,7 +62,7 @@ def _effects(change: Change) -> list[tuple[str, Params]]:
             )
             for turn in change.removed
         ),
-        *([("decide", ACTION.for_sql(change.action))] if change.action else []),
+        *(("decide", ACTION.for_sql(action)) for action in change.actions),
     ]
 
 
@@ -142,30 +128,12 @@ class Sequences(_Postgres, sequences.Sequences):
         return ",".join([row[0] for row in self.read(sql.slice_(start < 0, stop < 0), params)])
 
 
-class Turns(_Postgres, turns.Turns, Opening):
+class Turns(_Postgres, turns.Turns):
     """A load, a renewal and a small commit are one statement each."""
 
     def load(self, conversation: Conversation, turn_id: str = "", action_id: str = "") -> Snapshot:
         ids = {"conversation_ref": conversation.id, "turn_id": turn_id, "action_id": action_id}
         [row] = self.read(sql.load(bool(action_id)), ids)
-        return self._snapshot(conversation, row)
-
-    def open(
-        self, assumed: Snapshot, change: Change, append: Append | None, *, needs_subscription: bool
-    ) -> Opened | Snapshot:
-        [(_, turn)] = _effects(change)
-        params = self.inside(assumed.conversation) | {"head": dump(HEAD.for_sql(change.head))}
-        params |= _prefixed("e0_", turn) | {"turn_id": turn["id"]}
-        if append:
-            params |= _appending(append.entry, append.ttl, append.cap)
-            params["step_id"], params["step"] = append.step
-        statement = sql.open_(needs_subscription, bool(append), bool(append and append.cap))
-        [(trail, expires_at, has_entry, state, *row)] = self.read(statement, params)
-        if trail is None:
-            return self._snapshot(assumed.conversation, row)
-        return Opened(row[0], trail, expires_at, has_entry, state != "", state)
-
-    def _snapshot(self, conversation: Conversation, row: Any) -> Snapshot:
         return turns.to_snapshot(conversation, row[:3], [part and decode(part) for part in row[3:]])
 
     def commit(self, snapshot: Snapshot, change: Change) -> bool:
@@ -209,6 +177,7 @@ class Transcripts(_Postgres, transcripts.Transcripts):
     """An append that meets no rival is one statement."""
 
     def append(self, fence: Fence | None, entry: Entry, ttl: float | None, cap: int | None) -> None:
-        params = _appending(entry, ttl, cap) | {"prefix": self.escaped_prefix}
+        params: Params = {"entry": dump(ENTRY.for_sql(entry)), "user_ref": entry.user_ref}
+        params |= {"prefix": self.escaped_prefix, "ttl": ttl, "cap": cap}
         if not self.write_fenced(fence, sql.append_entry(bool(cap)), params):
             super().append(fence, entry, ttl, cap)

@@ -45,9 +45,11 @@ def _parse(text: str) -> _Statement:
     return _Statement(name, names, body, f"EXECUTE {name}({arguments})")
 
 
-def run(connection: BaseDatabaseWrapper, text: str, params: Any) -> tuple[list[Any], int]:
-    """A statement's rows, and how many it has changed. Its parameters decide how it is sent."""
-    if isinstance(params, Mapping) and (known := _prepared_on(connection)) is not None:
+def run(
+    connection: BaseDatabaseWrapper, text: str, params: Any, *, prepare: bool
+) -> tuple[list[Any], int]:
+    """A statement's rows, and how many it has changed. Only one with named params is prepared."""
+    if prepare and isinstance(params, Mapping) and (known := _prepared_on(connection)) is not None:
         try:
             return _execute(connection, _parse(text), params, known)
         except Error as error:

@@ -10,8 +10,7 @@ from functools import cache
 from chat_state.stores.database.clock import NOW_SQL
 from chat_state.stores.database.reads import SNAPSHOT_PARTS, snapshot_facts
 from chat_state.stores.database.rows import ENTRY, HEAD, TURN
-from chat_state.stores.opening import ASSUMED_CLOCK, MAX_STATE, TIMES
-from chat_state.stores.records import CHANGING_FIELDS, TRAIL_LENGTH
+from chat_state.stores.records import CHANGING_FIELDS
 
 NOW = NOW_SQL["postgresql"]
 LATER = f"{NOW} + %(ttl)s::float8"
@@ -78,19 +77,14 @@ def _listed(names: Iterable[str], form: str = "{}") -> str:
     return ", ".join(form.format(name) for name in names)
 
 
-def _snapshot(with_action: bool, when: str = "true") -> str:
-    """As ``reads.snapshot``, with each part as JSON: subqueries are quicker to plan than joins."""
-    parts = [
-        f"(SELECT json_build_array({_listed(layout.columns)})::text FROM {table} "
-        f"WHERE id = {id_} AND {when})"
-        for layout, table, id_ in SNAPSHOT_PARTS[: None if with_action else -1]
-    ]
-    return f"{snapshot_facts('postgresql')}, {_listed(parts)}"
-
-
 @cache
 def load(with_action: bool) -> str:
-    return f"SELECT {_snapshot(with_action)}"
+    """As ``reads.snapshot``, with each part as JSON: subqueries are quicker to plan than joins."""
+    parts = [
+        f"(SELECT json_build_array({_listed(layout.columns)})::text FROM {table} WHERE id = {id_})"
+        for layout, table, id_ in SNAPSHOT_PARTS[: None if with_action else -1]
+    ]
+    return f"SELECT {snapshot_facts('postgresql')}, {_listed(parts)}"
 
 
 def _record(table: str, parameter: str) -> str:
@@ -98,27 +92,11 @@ def _record(table: str, parameter: str) -> str:
     return f"json_populate_record(NULL::chat_state_{table}, %({parameter})s::json) AS new"
 
 
-def _values(columns: Iterable[str], *, is_assumed: bool) -> str:
-    later = f" + ({NOW} - {ASSUMED_CLOCK})" if is_assumed else ""
-    return ", ".join(f"new.{name}{later if name in TIMES else ''}" for name in columns)
-
-
-def _add_head(*, is_assumed: bool) -> str:
-    return f"""
-INSERT INTO chat_state_conversation AS old
-  (id, prefix, scope, channel, key, {_listed(HEAD.columns)})
+_NEW_HEAD = f"""
+INSERT INTO chat_state_conversation (id, prefix, scope, channel, key, {_listed(HEAD.columns)})
 SELECT %(conversation_ref)s, %(prefix)s, %(scope)s, %(channel)s, %(conversation)s,
-  {_values(HEAD.columns, is_assumed=is_assumed)} FROM {_record("conversation", "head")}"""
-
-
-def _add_turn(*, is_assumed: bool) -> str:
-    return f"""
-INSERT INTO chat_state_turn (prefix, payload, first_started_at, {_listed(TURN.columns)})
-SELECT %(prefix)s, %(#payload)s, {_FIRST_START}, {_values(TURN.columns, is_assumed=is_assumed)}
-FROM head, {_record("turn", "#turn")}"""
-
-
-_NEW_HEAD = f"{_add_head(is_assumed=False)} ON CONFLICT DO NOTHING RETURNING 1"
+  {_listed(HEAD.columns, "new.{}")} FROM {_record("conversation", "head")}
+ON CONFLICT DO NOTHING RETURNING 1"""
 _SWAP_HEAD = f"""
 UPDATE chat_state_conversation AS old SET {_listed(HEAD.columns, "{0} = new.{0}")}
 FROM {_record("conversation", "head")}
@@ -126,6 +104,10 @@ WHERE old.id = %(conversation_ref)s AND old.version = %(seen)s RETURNING 1"""
 _SWAPPED = "EXISTS (SELECT FROM head)"
 _FIRST_START = f"CASE WHEN %(#starts)s THEN {NOW} END"
 # In these, "#" stands for the prefix of one turn's parameters.
+_ADD_TURN = f"""
+INSERT INTO chat_state_turn (prefix, payload, first_started_at, {_listed(TURN.columns)})
+SELECT %(prefix)s, %(#payload)s, {_FIRST_START}, {_listed(TURN.columns, "new.{}")}
+FROM head, {_record("turn", "#turn")}"""
 _UPDATE_TURN = f"""
 UPDATE chat_state_turn AS old SET {_listed(TURN.fields[1:], "{0} = new.{0}")},
   first_started_at = coalesce(old.first_started_at, {_FIRST_START})
@@ -141,7 +123,7 @@ _DECIDE = f"""
 UPDATE chat_state_action SET {_listed(CHANGING_FIELDS, "{0} = %(#{0})s")}
 WHERE id = %(#id)s AND {_SWAPPED}"""
 _EFFECTS = {
-    "add": [_add_turn(is_assumed=False)],
+    "add": [_ADD_TURN],
     "update": [_UPDATE_TURN],
     "forget": [_REMOVE_STEPS, _REMOVE_TURN],
     "finish": [_REMOVE_STEPS, _REMOVE_TURN, _FINISH_EVENT],
@@ -227,41 +209,3 @@ done AS (
   INSERT INTO chat_state_transcriptentry ({_listed(_ENTRY_VALUES)})
   SELECT {_listed(_ENTRY_VALUES.values())} FROM numbered, {_record("transcriptentry", "entry")}
   RETURNING 1)"""
-
-
-# An event's way into an idle conversation
-
-_REPLACED_HEAD = {name: f"excluded.{name}" for name in HEAD.columns} | {
-    "trail": f"left(excluded.trail || old.trail, {TRAIL_LENGTH})",
-    "expires_at": "greatest(old.expires_at, excluded.expires_at)",
-}
-_SMALL_STATE = f"""(SELECT CASE WHEN octet_length(value) > {MAX_STATE} THEN '' ELSE value END
-  FROM chat_state_threadstate WHERE id = %(conversation_ref)s AND {_SWAPPED})"""
-
-
-@cache
-def open_(needs_subscription: bool, with_entry: bool, capped: bool) -> str:
-    """For ``Opening.open``. Its row has no trail unless it committed, and else the snapshot.
-
-    The head must be the one in the statement's snapshot, or a rival could have run and finished
-    the same event unseen.
-    """
-    subscribed = "AND EXISTS (SELECT FROM chat_state_subscription WHERE id = %(conversation_ref)s)"
-    entry = f", fence AS (SELECT FROM head), {append_entry(capped)}, step AS ({_STEP})"
-    return f"""
-WITH before AS (
-  SELECT version, unfinished + timers AS busy FROM chat_state_conversation
-  WHERE id = %(conversation_ref)s),
-head AS ({_add_head(is_assumed=True)}
-  WHERE NOT EXISTS (SELECT FROM before WHERE busy > 0) {subscribed if needs_subscription else ""}
-    AND NOT EXISTS (SELECT FROM chat_state_turn
-      WHERE conversation_ref = %(conversation_ref)s AND position IS NOT NULL)
-    AND NOT EXISTS (SELECT FROM chat_state_turn WHERE id = %(turn_id)s)
-    AND NOT EXISTS (SELECT FROM chat_state_finishedevent WHERE id = %(turn_id)s AND {LIVE})
-  ON CONFLICT (id) DO UPDATE SET {", ".join(f"{k} = {v}" for k, v in _REPLACED_HEAD.items())}
-  WHERE old.version = (SELECT version FROM before)
-  RETURNING trail, expires_at),
-added AS ({_add_turn(is_assumed=True).replace("#", "e0_")}){entry if with_entry else ""}
-SELECT (SELECT trail FROM head), (SELECT expires_at FROM head),
-  {"EXISTS (SELECT FROM done)" if with_entry else "false"}, {_SMALL_STATE},
-  {_snapshot(False, f"NOT {_SWAPPED}")}"""

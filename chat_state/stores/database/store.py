@@ -6,6 +6,7 @@ from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
 from django.db import connections
 
+from chat_state.exceptions import InvalidValue
 from chat_state.process.transactions import in_test_case
 from chat_state.stores.arguments import Duration, check_key, optional_seconds, options_of, seconds
 from chat_state.stores.base import StateStore
@@ -65,7 +66,10 @@ class _Tables(NamedTuple):
 
 
 class DatabaseStore(StateStore):
-    """On the project's own database. Without ``using``, the routers choose which."""
+    """On the project's own database. Without ``using``, the routers choose which.
+
+    ``prepare=False`` leaves nothing in a PostgreSQL session, for a proxy that would pin it.
+    """
 
     def __init__(
         self,
@@ -73,12 +77,15 @@ class DatabaseStore(StateStore):
         using: str | None = None,
         key_prefix: str = "chat_state",
         timeout: Duration = TIMEOUT,
+        prepare: bool = True,
     ) -> None:
         super().__init__(key_prefix=key_prefix)
         if using is not None and using not in settings.DATABASES:
             raise ImproperlyConfigured(f"DatabaseStore(using={using!r}): not in DATABASES.")
         with options_of("DatabaseStore"):
-            self._database = Database(using, seconds(timeout, "timeout"))
+            if not isinstance(prepare, bool):
+                raise InvalidValue(f"prepare must be True or False, not {prepare!r}.")
+            self._database = Database(using, seconds(timeout, "timeout"), prepare)
         self._by_alias: dict[str, _Tables] = {}
 
     @property
@@ -91,7 +98,7 @@ class DatabaseStore(StateStore):
         if (alias := self.using) not in self._by_alias:
             if _is_tenant_app():
                 raise ImproperlyConfigured(_TENANT_APP)
-            database = Database(alias, self._database.timeout)
+            database = Database(alias, self._database.timeout, self._database.prepare)
             self._by_alias[alias] = _Tables.for_alias(alias, database, self.key_prefix)
         return self._by_alias[alias]
 

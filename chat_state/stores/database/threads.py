@@ -5,7 +5,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import QuerySet
 
 from chat_state.models import Subscription, ThreadState
-from chat_state.stores.database import prepared, reads
+from chat_state.stores.database import reads
 from chat_state.stores.database.clock import Now, after
 from chat_state.stores.database.database import Table, atomic, autocommit
 from chat_state.stores.database.fence import pass_fence, take_back_step
@@ -27,7 +27,7 @@ class Threads(Table, ThreadStorage):
     def state(self, conversation: Conversation) -> str | None:
         def read(connection: BaseDatabaseWrapper) -> Any:
             before_reading_to_write(connection, ThreadState, conversation.id)
-            return prepared.run(connection, reads.STATE, {"id": conversation.id})[0]
+            return self.execute(connection, reads.STATE, {"id": conversation.id})[0]
 
         return next((value for (value,) in self.database.run(read)), None)
 

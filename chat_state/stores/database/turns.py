@@ -15,7 +15,7 @@ from django.db.models.functions import Coalesce
 from chat_state import models
 from chat_state.fields import unescape
 from chat_state.stores.arguments import MAX_COUNT
-from chat_state.stores.database import prepared, reads
+from chat_state.stores.database import reads
 from chat_state.stores.database.clock import Now
 from chat_state.stores.database.database import Database, Table, atomic, autocommit
 from chat_state.stores.database.deadlines import deadline
@@ -44,7 +44,7 @@ from chat_state.stores.records import (
     Turn,
     TurnContents,
 )
-from chat_state.stores.storage import TransactionLost, TurnStorage
+from chat_state.stores.turn_storage import TransactionLost, TurnStorage
 
 T = TypeVar("T")
 
@@ -80,7 +80,7 @@ class Turns(Table, TurnStorage):
     ) -> Snapshot:
         before_reading_to_write(connections[using], models.Conversation, conversation.id)
         ids = {"conversation_ref": conversation.id, "turn_id": turn_id, "action_id": action_id}
-        row = iter(prepared.run(connections[using], reads.snapshot(self.vendor), ids)[0][0])
+        row = iter(self.execute(connections[using], reads.snapshot(self.vendor), ids)[0][0])
         facts = list(islice(row, 3))
         parts = [list(islice(row, len(layout.columns))) for layout, _, _ in reads.SNAPSHOT_PARTS]
         return to_snapshot(conversation, facts, [part[0] and part for part in parts])
@@ -106,7 +106,7 @@ class Turns(Table, TurnStorage):
         for turn_id, until in change.finished_events.items():
             event = models.FinishedEvent(id=turn_id, prefix=self.prefix, expires_at=until)
             insert(using, event, replace=("expires_at",))
-        if action := change.action:
+        for action in change.actions:
             decision = {name: getattr(action, name) for name in CHANGING_FIELDS}
             models.Action.objects.using(using).filter(id=action.id).update(**decision)
         return True

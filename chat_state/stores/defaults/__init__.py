@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 
 from chat_state.stores.defaults.actions import Actions
+from chat_state.stores.defaults.conversion import JournalConversion
 from chat_state.stores.defaults.jobs import Jobs
 from chat_state.stores.defaults.journal import Journal
 from chat_state.stores.defaults.sequences import Sequences
@@ -19,8 +20,9 @@ class Defaults:
     def __init__(self, store: Primitives) -> None:
         self.journal = journal = Journal(store)
         lists, actions, transcripts = Sequences(journal), Actions(journal), Transcripts(journal)
+        turns, threads, jobs = Turns(journal), Threads(journal), Jobs(journal)
         self.storage = Storage(
-            lists, Turns(journal), Threads(journal), actions, transcripts, Jobs(journal)
+            lists, turns, threads, actions, transcripts, jobs, JournalConversion(journal)
         )
         # Finished events and idle heads are values with a TTL, which the store expires by itself.
         self._sweeps = {

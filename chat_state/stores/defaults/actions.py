@@ -16,7 +16,9 @@ def read_action(tx: Transaction, action_id: str) -> StoredAction | None:
 
 def save_decision(tx: Transaction, action: StoredAction) -> None:
     if stored := read_action(tx, action.id):
-        _save(tx, stored._replace(**{name: getattr(action, name) for name in CHANGING_FIELDS}))
+        save_action(
+            tx, stored._replace(**{name: getattr(action, name) for name in CHANGING_FIELDS})
+        )
 
 
 def _indexes(action: StoredAction) -> list[Name]:
@@ -24,7 +26,7 @@ def _indexes(action: StoredAction) -> list[Name]:
     return [_ALL, *(("actions of", ref) for ref in refs)]
 
 
-def _save(tx: Transaction, action: StoredAction) -> None:
+def save_action(tx: Transaction, action: StoredAction) -> None:
     tx.put(("action", action.id), pack(action))
     for name in _indexes(action):
         Index(tx, *name).add(action.id)
@@ -46,7 +48,7 @@ class Actions(Journaled, ActionStorage):
     def add(self, fence: Fence | None, action: StoredAction, ttl: float) -> None:
         with self._journal.transaction() as tx:
             pass_fence(tx, fence)
-            _save(tx, action._replace(created_at=tx.now, expires_at=tx.now + ttl))
+            save_action(tx, action._replace(created_at=tx.now, expires_at=tx.now + ttl))
 
     def of_user(self, user_ref: str) -> list[StoredAction]:
         with self._journal.transaction() as tx:
@@ -58,7 +60,7 @@ class Actions(Journaled, ActionStorage):
             for action in actions:
                 _remove(tx, action)
                 if action.user_ref != user_ref:
-                    _save(tx, action._replace(decided_by="", decider_ref=""))
+                    save_action(tx, action._replace(decided_by="", decider_ref=""))
             return len(actions)
 
     def containing(self, scope: Scope, text: str) -> Iterator[StoredAction]:

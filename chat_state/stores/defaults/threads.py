@@ -13,7 +13,7 @@ def _counts(tx: Transaction, conversation: Conversation) -> tuple[int, int]:
     return int(bool(state)), int(bool(subscribed))
 
 
-def _list(tx: Transaction, conversation: Conversation, *, touch: bool = False) -> None:
+def list_thread(tx: Transaction, conversation: Conversation, *, touch: bool = False) -> None:
     """A conversation is in its channel's index for as long as it has a state or a subscription."""
     index = Index(tx, "threads in", conversation.scope)
     if not any(_counts(tx, conversation)):
@@ -46,7 +46,7 @@ class Threads(Journaled, ThreadStorage):
                 tx.roll_back()
                 return False
             tx.put(("state", conversation.id), value)
-            _list(tx, conversation)
+            list_thread(tx, conversation)
             return True
 
     def is_subscribed(self, conversation: Conversation) -> bool:
@@ -57,11 +57,11 @@ class Threads(Journaled, ThreadStorage):
         with self._journal.transaction() as tx:
             pass_fence(tx, fence)
             tx.put(("subscribed", conversation.id), on or None)
-            _list(tx, conversation)
+            list_thread(tx, conversation)
 
     def touch(self, conversation: Conversation) -> None:
         with self._journal.transaction() as tx:
-            _list(tx, conversation, touch=True)
+            list_thread(tx, conversation, touch=True)
 
     def conversations(self, scope: Scope, idle_for: float = 0) -> Iterator[str]:
         def key_if_idle(tx: Transaction, id_: str) -> str | None:
@@ -78,5 +78,5 @@ class Threads(Journaled, ThreadStorage):
             counts = _counts(tx, conversation)
             tx.delete("state", conversation.id)
             tx.delete("subscribed", conversation.id)
-            _list(tx, conversation)
+            list_thread(tx, conversation)
             return counts

@@ -9,7 +9,6 @@ from chat_state.stores.defaults.index import Index
 from chat_state.stores.defaults.journal import Journaled, Name, Transaction
 from chat_state.stores.defaults.ranking import Ranking
 from chat_state.stores.defaults.transcripts import note_first_start
-from chat_state.stores.defaults.upgrade import move_channel, read_head
 from chat_state.stores.packing import pack
 from chat_state.stores.records import (
     Change,
@@ -21,7 +20,7 @@ from chat_state.stores.records import (
     Turn,
     TurnContents,
 )
-from chat_state.stores.storage import TurnStorage
+from chat_state.stores.turn_storage import TurnStorage
 
 
 def _indexes(turn: Turn | None) -> set[Name]:
@@ -49,7 +48,9 @@ def _ranked(tx: Transaction, by: str, conversation: Conversation) -> Iterator[Tu
             ranking.move(turn_id, score, None)
 
 
-def _replace(tx: Transaction, conversation: Conversation, turn_id: str, new: Turn | None) -> None:
+def replace_turn(
+    tx: Transaction, conversation: Conversation, turn_id: str, new: Turn | None
+) -> None:
     old = read_turn(tx, turn_id)
     before, after = _indexes(old), _indexes(new)
     for name in before - after:
@@ -63,7 +64,7 @@ def _replace(tx: Transaction, conversation: Conversation, turn_id: str, new: Tur
 
 
 def _remove(tx: Transaction, turn: Turn) -> None:
-    _replace(tx, turn.conversation, turn.id, None)
+    replace_turn(tx, turn.conversation, turn.id, None)
     tx.delete("payload", turn.id)
     tx.delete("first start", turn.id)
     steps = Index(tx, "steps", turn.id)
@@ -77,7 +78,11 @@ def _leased(tx: Transaction, fences: Collection[Fence]) -> dict[Fence, Turn]:
     return {fence: turn for fence, turn in turns.items() if turn and is_leased(tx, turn, fence)}
 
 
-def _replace_head(tx: Transaction, conversation: Conversation, old: Head, new: Head) -> None:
+def read_head(tx: Transaction, conversation: Conversation) -> Head:
+    return tx.record(Head, "head", conversation.id) or Head()
+
+
+def replace_head(tx: Transaction, conversation: Conversation, old: Head, new: Head) -> None:
     if bool(old.unfinished) != bool(new.unfinished):
         busy = Index(tx, "busy in", conversation.scope)
         (busy.add if new.unfinished else busy.remove)(conversation.key)
@@ -111,9 +116,9 @@ class Turns(Journaled, TurnStorage):
             if (head := read_head(tx, conversation)).version != snapshot.head.version:
                 return False
             pass_fence(tx, change.fence)
-            _replace_head(tx, conversation, head, change.head)
+            replace_head(tx, conversation, head, change.head)
             for turn in change.saved:
-                _replace(tx, conversation, turn.id, turn)
+                replace_turn(tx, conversation, turn.id, turn)
                 if turn.status == "running":
                     note_first_start(tx, turn)
             for turn_id, payload in change.payloads.items():
@@ -123,21 +128,23 @@ class Turns(Journaled, TurnStorage):
             for turn_id, until in change.finished_events.items():
                 if until > tx.now:
                     tx.put(("receipt", turn_id), True, until - tx.now)
-            if change.action:
-                save_decision(tx, change.action)
+            for action in change.actions:
+                save_decision(tx, action)
             return True
 
     def renew(self, fence: Fence, ttl: float) -> None:
         with self._journal.transaction() as tx:
             if turn := pass_fence(tx, fence):
-                _replace(tx, turn.conversation, turn.id, turn._replace(lease_until=tx.now + ttl))
+                replace_turn(
+                    tx, turn.conversation, turn.id, turn._replace(lease_until=tx.now + ttl)
+                )
 
     def renew_all(self, leases: Mapping[Fence, float]) -> dict[Fence, float]:
         with self._journal.transaction() as tx:
             live = _leased(tx, leases)
             for fence, turn in live.items():
                 renewed = turn._replace(lease_until=tx.now + leases[fence])
-                _replace(tx, turn.conversation, turn.id, renewed)
+                replace_turn(tx, turn.conversation, turn.id, renewed)
             return {fence: leases[fence] for fence in live}
 
     def time_left(self, fences: Collection[Fence]) -> dict[Fence, float]:
@@ -161,7 +168,6 @@ class Turns(Journaled, TurnStorage):
         found: list[tuple[float, Conversation]] = []
         with self._journal.transaction() as tx:
             for scope in scopes:
-                move_channel(tx, scope)
                 come = takewhile(
                     lambda pair: pair[0] <= tx.now + within, Ranking(tx, "due in", scope.id)
                 )
@@ -170,7 +176,6 @@ class Turns(Journaled, TurnStorage):
 
     def busy(self, scope: Scope) -> list[Conversation]:
         with self._journal.transaction() as tx:
-            move_channel(tx, scope)
             return [scope.conversation(key) for key in Index(tx, "busy in", scope.id)]
 
     def unfinished(self, conversation: Conversation, limit: int | None = None) -> list[Turn]:
@@ -195,7 +200,6 @@ class Turns(Journaled, TurnStorage):
 
     def _first_by(self, by: str, conversation: Conversation, limit: int | None) -> list[Turn]:
         with self._journal.transaction() as tx:
-            read_head(tx, conversation)
             return list(islice(_ranked(tx, by, conversation), limit))
 
     def _list(self, *name: str) -> list[Turn]:

@@ -10,12 +10,12 @@ from chat_state.stores.storage import ActionStorage
 
 
 def to_action(found: list[Any] | None) -> StoredAction | None:
-    """From what ``action_json`` gives. In format 1 the fixed fields were in no object."""
+    """From what ``action_json`` gives."""
     with damage.passing_over("An action"):
         if found:
             fixed, changing = found
             changing["decided_by"], changing["decider_ref"] = changing.pop("by")
-            return unpack(StoredAction, fixed[0] if len(fixed) == 1 else fixed, **changing)
+            return unpack(StoredAction, fixed, **changing)
     return None
 
 

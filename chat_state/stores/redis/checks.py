@@ -1,5 +1,6 @@
 """What must be true of the cache alias, and of the server, for state to be safe there."""
 
+import re
 from typing import Any
 from urllib.parse import parse_qs, urlsplit
 
@@ -7,6 +8,62 @@ from django.conf import settings
 from django.core.checks import CheckMessage, Error, Warning
 from django.utils.module_loading import import_string
 from django_redis.client import ShardClient
+from redis.exceptions import AskError, ClusterError, NoPermissionError, RedisError, ResponseError
+
+# Each with a number of arguments that it takes, so that ``refused_commands.lua`` can try it.
+COMMANDS = {
+    "TIME": 0,
+    **dict.fromkeys(
+        ["DEL", "EXISTS", "GET", "GETDEL", "HGETALL", "LLEN", "LPOP", "PERSIST", "SPOP"], 1
+    ),
+    **dict.fromkeys(
+        [
+            "HDEL",
+            "HEXISTS",
+            "HGET",
+            "HMGET",
+            "HSCAN",
+            "PEXPIRE",
+            "PEXPIREAT",
+            "RPUSH",
+            "SADD",
+            "SET",
+        ],
+        2,
+    ),
+    **dict.fromkeys(["SREM", "SSCAN", "ZREM", "ZSCAN", "ZSCORE"], 2),
+    **dict.fromkeys(
+        ["HINCRBY", "HSET", "HSETNX", "LRANGE", "LTRIM", "ZADD", "ZCOUNT", "ZINCRBY", "ZRANGE"], 3
+    ),
+    **dict.fromkeys(["ZRANGEBYLEX", "ZRANGEBYSCORE", "ZREVRANGEBYLEX", "ZREVRANGEBYSCORE"], 3),
+}
+_CLUSTER = "is a cluster, where RedisStore's scripts cannot run. Use one primary, or Sentinel"
+_ACL = (
+    "refuses its user a command or a key. Allow the keys under the store's key_prefix, "
+    "and +@read +@write +@connection +@scripting +time +info"
+)
+
+
+def refusal_in(error: RedisError) -> str | None:
+    """What is wrong with the server's set-up, if that is why it has sent this error."""
+    said = str(error)
+    if isinstance(error, AskError | ClusterError) or re.search("non local key|cluster node", said):
+        return _CLUSTER
+    is_in_script = isinstance(error, ResponseError) and re.search("ACL|user executing", said)
+    return _ACL if is_in_script or isinstance(error, NoPermissionError) else None
+
+
+def failed_check(alias: str, problem: str) -> CheckMessage:
+    """For what a ``StoreUnavailable`` has said."""
+    for text, id_ in ((_CLUSTER, "E010"), (_ACL, "E011")):
+        if text in problem:
+            return Error(problem, id=f"chat_state.{id_}")
+    return Warning(f"CACHES[{alias!r}] was not checked in full. {problem}", id="chat_state.W004")
+
+
+def acl_errors(alias: str, refused: str) -> list[CheckMessage]:
+    problem = f"Redis (cache alias {alias!r}) {_ACL}: it refused {refused}."
+    return [failed_check(alias, problem)] if refused else []
 
 
 def configuration_errors(alias: str) -> list[CheckMessage]:
@@ -68,9 +125,11 @@ def _database(location: str, default: int) -> tuple[str, int]:
     return f"{host}:{url.port or 6379}", int(in_query or url.path.strip("/") or default)
 
 
-def server_warnings(alias: str, info: str) -> list[CheckMessage]:
+def server_problems(alias: str, info: str) -> list[CheckMessage]:
     """From ``INFO``, which hosted servers allow even where they forbid ``CONFIG``."""
     facts = dict(line.partition(":")[::2] for line in info.splitlines())
+    if facts.get("cluster_enabled") == "1":
+        return [failed_check(alias, f"Redis (cache alias {alias!r}) {_CLUSTER}.")]
     warnings: list[CheckMessage] = []
     if (policy := facts.get("maxmemory_policy")) != "noeviction":
         message = f"Redis behind CACHES[{alias!r}] evicts by {policy}, and may drop live locks."

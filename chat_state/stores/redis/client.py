@@ -13,11 +13,11 @@ from django_redis import get_redis_connection
 from redis.exceptions import NoScriptError, RedisError
 
 from chat_state.exceptions import StoreUnavailable
-from chat_state.process.threads import one_for
+from chat_state.process.threads import per_process
 from chat_state.stores import damage
 from chat_state.stores.codec import decode, dump
 from chat_state.stores.records import Conversation, Fence
-from chat_state.stores.redis.checks import configuration_errors
+from chat_state.stores.redis.checks import configuration_errors, refusal_in
 from chat_state.stores.redis.connections import Connections
 from chat_state.stores.storage import StepRecorded, lease_lost
 
@@ -29,8 +29,10 @@ _LEASE_LOST = -1
 
 @cache
 def _script(name: str) -> tuple[str, str]:
-    parts = ["_common", "_records"] if name.startswith(("turn", "action", "entry")) else ["_common"]
-    shared = [*parts, "_turns"] if name.startswith("turn") else parts
+    shared = (
+        ["_common", "_records"] if name.startswith(("turn", "action", "entry")) else ["_common"]
+    )
+    shared += ["_turns"] if name in ("turn_load", "turn_read") else []
     lua = files(__package__) / "lua"
     source = "".join((lua / f"{part}.lua").read_text() for part in [*shared, name])
     return sha1(source.encode(), usedforsecurity=False).hexdigest(), source
@@ -146,10 +148,11 @@ class Client:
             connections.give_back(connection, is_sound=is_sound)
 
     def _connections(self) -> Connections:
-        return one_for(self, "connections", lambda: Connections(self._pool, self._timeout))
+        return per_process(self, "connections", lambda: Connections(self._pool, self._timeout))
 
     def _unavailable(self, error: RedisError) -> StoreUnavailable:
-        return StoreUnavailable(f"Redis (cache alias {self._alias!r}) is unavailable: {error}")
+        problem = refusal_in(error) or "is unavailable"
+        return StoreUnavailable(f"Redis (cache alias {self._alias!r}) {problem}: {error}")
 
 
 def records(reply: bytes) -> list[Any]:

@@ -9,8 +9,16 @@ from chat_state.stores.base import StateStore
 from chat_state.stores.codec import decode, encode
 from chat_state.stores.outages import TIMEOUT
 from chat_state.stores.redis.actions import Actions
-from chat_state.stores.redis.checks import configuration_errors, prefix_problems, server_warnings
+from chat_state.stores.redis.checks import (
+    COMMANDS,
+    acl_errors,
+    configuration_errors,
+    failed_check,
+    prefix_problems,
+    server_problems,
+)
 from chat_state.stores.redis.client import Client, milliseconds, raw
+from chat_state.stores.redis.conversion import RedisConversion
 from chat_state.stores.redis.jobs import Jobs
 from chat_state.stores.redis.sequences import Sequences
 from chat_state.stores.redis.threads import Threads
@@ -36,8 +44,9 @@ class RedisStore(StateStore):
         with options_of("RedisStore"):
             self._client = client = Client(cache_alias, key_prefix, seconds(timeout, "timeout"))
         actions, transcripts = Actions(client), Transcripts(client)
+        lists, turns, threads = Sequences(client), Turns(client), Threads(client)
         self._storage = Storage(
-            Sequences(client), Turns(client), Threads(client), actions, transcripts, Jobs(client)
+            lists, turns, threads, actions, transcripts, Jobs(client), RedisConversion(client)
         )
         # Redis expires the other kinds by itself.
         self._sweeps = {"actions": actions.sweep, "transcripts": transcripts.sweep}
@@ -99,11 +108,14 @@ class RedisStore(StateStore):
             return errors or prefix_problems(self.cache_alias, self.key_prefix)
         if errors:
             return []
+        found, commands = [], (part for command in COMMANDS.items() for part in command)
         try:
-            return server_warnings(self.cache_alias, self._client.send("INFO").decode())
+            refused = self._client.run("refused_commands", *commands).decode()
+            found += acl_errors(self.cache_alias, refused)
+            found += server_problems(self.cache_alias, self._client.send("INFO").decode())
         except StoreUnavailable as error:
-            message = f"Eviction and persistence were not checked. {error}"
-            return [checks.Warning(message, id="chat_state.W004")]
+            return found or [failed_check(self.cache_alias, str(error))]
+        return found
 
     def _key(self, keyspace: str, key: str) -> bytes:
         return raw(f"{self._client.prefix}{keyspace}:{check_key(key)}")

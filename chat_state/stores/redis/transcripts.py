@@ -7,7 +7,7 @@ from chat_state.stores import damage
 from chat_state.stores.codec import decode, dump
 from chat_state.stores.packing import pack
 from chat_state.stores.records import Conversation, Entry, EntryQuery, Fence, Scope
-from chat_state.stores.redis.client import Argument, OnClient, named
+from chat_state.stores.redis.client import OnClient, named
 from chat_state.stores.storage import TranscriptStorage
 
 # The query or the entry's header has these, and Redis keeps every byte in memory.
@@ -16,27 +16,17 @@ _BY_NAME, _DEFAULTS = itemgetter(*Entry._fields), Entry._field_defaults
 Row = tuple[str, str, str, str, str]
 """An entry's place, conversation, time, turn and JSON."""
 _ROW = re.compile(r"([0-9]+)\n(?:.{40} (.{40}) ([^ \n]+) [^ \n]* ([0-9a-f]*))?(.*)")
-_FORMAT_1 = ("key", "role", "platform", "text")
 
 
 def _json(entry: Entry) -> str:
     return dump(pack(entry, without=_KEPT_BESIDE) | {"key": entry.conversation.key})
 
 
-def appending(entry: Entry, ttl: float | None, cap: int | None) -> tuple[Argument, ...]:
-    """The arguments of the script's ``append_entry``."""
-    return *named(entry.conversation), entry.user_ref, entry.turn_id + _json(entry), ttl, cap
-
-
 def _entries(query: EntryQuery, rows: list[Row]) -> list[Entry]:
     """All at once, which is quicker. One that is damaged spoils them all."""
-    # Format 1 had the values of the fields, with nothing around them.
-    bodies = decode(
-        f"[{','.join([row[4] if row[4][0] == '{' else f'[{row[4]}]' for row in rows])}]"
-    )
+    bodies = decode(f"[{','.join([row[4] for row in rows])}]")
     own_ref, wanted, entries = query.user_ref, query.conversation, []
-    for (place, conversation_id, created_at, turn_id, _), body in zip(rows, bodies, strict=True):
-        fields = body if type(body) is dict else dict(zip(_FORMAT_1, body, strict=True))
+    for (place, conversation_id, created_at, turn_id, _), fields in zip(rows, bodies, strict=True):
         key = fields.pop("key")
         if wanted and wanted.id != conversation_id:
             raise LookupError("The index names another conversation's entry.")
@@ -63,7 +53,8 @@ class Transcripts(OnClient, TranscriptStorage):
     """A hash of entries for each user, and a sorted set that orders them."""
 
     def append(self, fence: Fence | None, entry: Entry, ttl: float | None, cap: int | None) -> None:
-        self._client.run_fenced("entry_append", fence, *appending(entry, ttl, cap))
+        where, body = (*named(entry.conversation), entry.user_ref), entry.turn_id + _json(entry)
+        self._client.run_fenced("entry_append", fence, *where, body, ttl, cap)
 
     def page(self, query: EntryQuery, past: int | None, limit: int) -> list[Entry]:
         asked = limit

@@ -5,16 +5,12 @@ from typing import Any
 
 from chat_state.stores import damage
 from chat_state.stores.codec import decode, dump
-from chat_state.stores.opening import ASSUMED_CLOCK, MAX_STATE, Opening, times_of
 from chat_state.stores.packing import pack, unpack
 from chat_state.stores.records import (
-    TRAIL_LENGTH,
-    Append,
     Change,
     Conversation,
     Fence,
     Head,
-    Opened,
     Scope,
     Snapshot,
     StoredAction,
@@ -31,8 +27,7 @@ from chat_state.stores.redis.client import (
     raw,
     records,
 )
-from chat_state.stores.redis.transcripts import appending
-from chat_state.stores.storage import TurnStorage
+from chat_state.stores.turn_storage import TurnStorage
 
 
 def _turn(conversation: Conversation | None, facts: list[Any] | None, record: Any) -> Turn | None:
@@ -71,37 +66,11 @@ def _conversation(scope: Scope, key: bytes) -> Conversation:
     return scope.conversation(key.decode(errors="surrogatepass"))
 
 
-class Turns(OnClient, TurnStorage, Opening):
+class Turns(OnClient, TurnStorage):
     """A hash for each turn and head, with sets and sorted sets as their indexes."""
 
     def load(self, conversation: Conversation, turn_id: str = "", action_id: str = "") -> Snapshot:
-        return self._snapshot(
-            conversation, self._client.run("turn_load", conversation.id, turn_id, action_id)
-        )
-
-    def open(
-        self, assumed: Snapshot, change: Change, append: Append | None, *, needs_subscription: bool
-    ) -> Opened | Snapshot:
-        conversation, head, [turn] = assumed.conversation, change.head, change.added
-        head_times, turn_times = times_of(head), times_of(turn)
-        reply = self._client.run(
-            "turn_open",
-            *(turn.id, "", *(append.step if append else ("", ""))),
-            *(conversation.id, conversation.scope, raw(conversation.key), ASSUMED_CLOCK, MAX_STATE),
-            *("yes" if needs_subscription else None, head.version, head.trail, TRAIL_LENGTH),
-            *(head.expires_at, head.due_at, dump(pack(head, without=("trail", *head_times)))[:-1]),
-            *(dump(pack(turn, without=(*turn_times,)))[:-1], dump(turn_times)[1:-1]),
-            *(turn.status, turn.owner, turn.due_at, turn.position, turn.user_ref),
-            change.payloads[turn.id],
-            *(appending(append.entry, append.ttl, append.cap) if append else ()),
-        )
-        if not reply.startswith(b"opened"):
-            return self._snapshot(conversation, reply)
-        _, trail, expires_at, clock, state = reply.decode(errors="replace").split("\n", 4)
-        about_state = bool(state), state[1:] or None
-        return Opened(float(clock), trail, float(expires_at), bool(append), *about_state)
-
-    def _snapshot(self, conversation: Conversation, reply: bytes) -> Snapshot:
+        reply = self._client.run("turn_load", conversation.id, turn_id, action_id)
         (clock, subscribed, event_finished, version), head, *turns, action = records(reply)
         return Snapshot(
             conversation,
@@ -129,7 +98,7 @@ class Turns(OnClient, TurnStorage, Opening):
             [turn.id, milliseconds(until.get(turn.id))] for turn in change.removed
         ]
         saved = [_saving(turn, change.payloads.get(turn.id)) for turn in change.saved]
-        for rows in (removed, saved, [_deciding(change.action)] if change.action else []):
+        for rows in (removed, saved, [*map(_deciding, change.actions)]):
             arguments += [len(rows), *(argument for row in rows for argument in row)]
         return bool(self._client.run_fenced("turn_commit", change.fence, *arguments))
 
@@ -166,7 +135,6 @@ class Turns(OnClient, TurnStorage, Opening):
         return [conversation for _, conversation in found[:limit]]
 
     def busy(self, scope: Scope) -> list[Conversation]:
-        self.due([scope], 1)  # It moves the conversations of format 1 into the set.
         return [_conversation(scope, key) for key in self._members(f"busy-in:{scope.id}")]
 
     def unfinished(self, conversation: Conversation, limit: int | None = None) -> list[Turn]:

@@ -1,0 +1,218 @@
+"""Callbacks and approvals. A token never changes its meaning, so other terms get other tokens.
+
+An approval with new terms becomes a sibling of the one that an earlier attempt made in its place.
+"""
+
+import threading
+from collections.abc import Iterator, Sequence
+from functools import cached_property, partial
+from typing import Any, NamedTuple
+
+from chat_state.runtime.effects.base import Context, Effect
+from chat_state.runtime.effects.log import Record
+from chat_state.runtime.events import decisions
+from chat_state.runtime.events.click import Action
+from chat_state.runtime.events.terms import Allowed, Terms, check_allowed, with_terms
+from chat_state.stores import tokens
+from chat_state.stores.arguments import check_key
+from chat_state.stores.changes import change
+from chat_state.stores.codec import encode
+from chat_state.stores.ids import digest
+from chat_state.stores.records import Change, Snapshot, StoredAction
+
+
+class NewAction(NamedTuple):
+    name: str
+    terms: Terms
+    tokens: dict[str | None, str]
+    meaning: str
+
+
+class _Earlier(NamedTuple):
+    record: Record
+    action: StoredAction
+    terms: Terms
+    meaning: str
+
+
+class Actions(Effect[NewAction]):
+    """They are matched by their terms, in whatever order they are made."""
+
+    kind = "action"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._mutex = threading.Lock()
+        self.made: dict[str, str] = {}
+        """The names of this attempt's actions, by their ids."""
+        self._followed: set[str] = set()
+        self._has_siblings = any(record.get("follows") for record in self._log.earlier)
+
+    def add(
+        self,
+        name: str,
+        data: Any,
+        choices: Sequence[str | None],
+        allowed: Allowed,
+        *,
+        anywhere: bool = False,
+    ) -> list[str]:
+        """A token for each choice. A callback has the one choice None."""
+        encode(data)
+        user_id, actor, platform, default_allowed = self._speaker
+        minted = dict(zip(choices, tokens.mint(len(choices)), strict=True))
+        terms = Terms(
+            data,
+            {digest(token): choice for choice, token in minted.items()},
+            check_allowed(allowed, default_allowed),
+            platform,
+            anywhere=anywhere,
+            user_id=user_id,
+            actor=actor,
+        )
+        name = check_key(name, "An action's name")
+        with self._mutex:
+            record = self.perform(NewAction(name, terms, minted, terms.meaning(name)))
+            assert record
+            if None not in choices:
+                self._settle_siblings(record)
+        by_choice = dict(record["tokens"])
+        return [by_choice[choice] for choice in choices]
+
+    def id_of(self, token: str) -> str:
+        return tokens.action_id(self._setup.store.key_prefix, token)
+
+    def identify(self, request: NewAction) -> str:
+        return self._log.next_id(f"action {request.meaning}")
+
+    def apply(self, request: NewAction, call: str) -> Record:
+        # The same terms can be recorded under another id, as by an interrupted turn.
+        for record, _, terms, meaning in self._unreached():
+            if meaning == request.meaning:
+                pairs = [(terms.choices[digest(token)], token) for _, token in record["tokens"]]
+                return record | {"tokens": pairs}
+        record = self._log.record(
+            self.kind,
+            call,
+            name=request.name,
+            tokens=list(request.tokens.items()),
+            follows=None if None in request.tokens else self._predecessor(request.name),
+        )
+        user_ref = self._setup.scope.user_ref(self._speaker.user_id)
+        action = StoredAction(
+            self._conversation, self._id_in(record), request.name, request.terms.pack(), user_ref
+        )
+        retention = self._setup.rules.action_retention
+        self._log.write(lambda f: self._setup.storage.actions.add(f, action, retention), record)
+        return record
+
+    def mark_done(self, record: Record) -> None:
+        super().mark_done(record)
+        self.made[self._id_in(record)] = record.get("name", "")
+
+    # Where its buttons are
+
+    def note_posted(self, token: str, posted: Any) -> None:
+        def transition(snapshot: Snapshot) -> Change | None:
+            action = snapshot.action
+            if action is None or action.conversation.id != self._conversation.id:
+                return None
+            return change(snapshot, actions=[with_terms(action, posted=posted)])
+
+        self._change_turns(transition, None, action_id=self.id_of(token))
+
+    def posted(self, decided: Action) -> list[Any]:
+        """What ``note_posted`` has kept with the approval and with its siblings."""
+        click = decided.click
+        action = self._load(click.id if decided.timed_out else self.id_of(click.token))
+        group = [action, *self._siblings_of(action)] if action else []
+        return [t.posted for each in group if (t := Terms.unpack(each.terms)) and t.posted]
+
+    # Siblings
+
+    def _predecessor(self, name: str) -> str | None:
+        """The first approval of this name that only earlier attempts made, in the same step."""
+        for record, action, terms, _ in self._unreached():
+            is_same_call = action.name == name and tuple(record["within"]) == self._log.within
+            is_taken = action.id in self._followed or not self.made.keys().isdisjoint(
+                terms.siblings
+            )
+            if is_same_call and not is_taken and None not in terms.choices.values():
+                self._followed |= {action.id, *terms.siblings}
+                return action.id
+        return None
+
+    def _settle_siblings(self, record: Record) -> None:
+        """Join the predecessor, again in each attempt, since the last may have died before that.
+
+        If this attempt turns out to make that one too, they are two calls, and part again.
+        """
+        action_id, follows = self._id_in(record), record.get("follows")
+        action = self._load(action_id) if self._has_siblings else None
+        siblings = self._siblings_of(action) if action else []
+        if others := [each.id for each in siblings if each.id in self.made]:
+            self._change_turns(self._parting, None, action_id=action_id)
+            if len(siblings) == 1:
+                self._join(others[0], self._predecessor(self.made[others[0]]))
+        elif follows not in self.made:
+            self._join(action_id, follows)
+
+    def _join(self, action_id: str, predecessor: str | None) -> None:
+        def transition(snapshot: Snapshot) -> Change | None:
+            pair = [*filter(None, (snapshot.action, self._load(predecessor or "")))]
+            group = {a.id: a for each in pair for a in (each, *self._siblings_of(each))}
+            return change(snapshot, actions=decisions.grouped([*group.values()])) if pair else None
+
+        if predecessor:
+            self._has_siblings = True
+            self._followed.add(predecessor)
+            self._change_turns(transition, None, action_id=action_id)
+
+    def _parting(self, snapshot: Snapshot) -> Change | None:
+        if (action := snapshot.action) is None:
+            return None
+        parts = ([action], self._siblings_of(action))
+        return change(snapshot, actions=[a for part in parts for a in decisions.grouped(part)])
+
+    def _unreached(self) -> Iterator[_Earlier]:
+        return (each for each in self._earlier if each.record["call"] in self._log.unreached)
+
+    @cached_property
+    def _earlier(self) -> list[_Earlier]:
+        return [
+            _Earlier(record, action, terms, terms.meaning(action.name))
+            for record in self._log.unreached_of(self.kind)
+            if (action := self._load(self._id_in(record))) and (terms := Terms.unpack(action.terms))
+        ]
+
+    def _id_in(self, record: Record) -> str:
+        return self.id_of(record["tokens"][0][1])
+
+    def _load(self, action_id: str) -> StoredAction | None:
+        load = partial(self._setup.turns.load, self._conversation, action_id=action_id)
+        return self._log.read(load).action
+
+    def _siblings_of(self, action: StoredAction) -> list[StoredAction]:
+        return self._log.read(partial(decisions.siblings_of, self._setup.turns, action))
+
+
+class Revocations(Effect[str]):
+    """Of tokens. None is undone: the user may have been told that the request is withdrawn."""
+
+    kind = "revoke"
+
+    def identify(self, request: str) -> str:
+        return self._log.next_id(f"revoke {self._action_id(request)}")
+
+    def apply(self, request: str, call: str) -> Record | None:
+        def transition(snapshot: Snapshot) -> Change | None:
+            terms = snapshot.action and Terms.unpack(snapshot.action.terms)
+            is_its_token = terms and digest(request) in terms.choices
+            return decisions.revoke(self._setup.turns, snapshot) if is_its_token else None
+
+        record = self._log.record(self.kind, call)
+        is_revoked = self._change_turns(transition, record, action_id=self._action_id(request))
+        return record if is_revoked else None
+
+    def _action_id(self, token: str) -> str:
+        return tokens.action_id(self._setup.store.key_prefix, token)

@@ -1,0 +1,126 @@
+"""Transcript entries. A rerun's take the places of those from the earlier attempts."""
+
+from collections.abc import Iterator
+from functools import cached_property, partial
+from typing import Any
+
+from chat_state.runtime.effects.base import Context, Effect
+from chat_state.runtime.effects.log import Record
+from chat_state.runtime.events.fields import check_text, label
+from chat_state.stores.codec import encode, from_stored, to_stored
+from chat_state.stores.ids import digest
+from chat_state.stores.records import Entry, EntryQuery
+
+
+class Entries(Effect[Entry]):
+    """They are matched by their order. With no transcripts, or no user, none is kept."""
+
+    kind = "entry"
+
+    def __init__(self, context: Context) -> None:
+        super().__init__(context)
+        self._added = 0
+        self._last_order: list[int] = []
+        """Of the newest entry that this attempt has appended or skipped."""
+        self.last: Entry | None = None
+        """The entry that this attempt has appended last."""
+
+    def append(self, text: str, role: str, data: Any = None) -> None:
+        if entry := self._entry(text, role, data):
+            self.perform(entry)
+            self.last = entry
+
+    def append_merged(self, text: str, turn_id: str) -> None:
+        """Append a message whose own turn was merged into this one, unless either has done so."""
+        call = digest(turn_id, "", self.kind, "0")  # What ``identify`` gives first in that turn.
+        if call not in self._log.stored_ids and (entry := self._entry(text, "user", None)):
+            self._add(entry, self._log.record("merged entry", call))
+
+    def newest_first(
+        self, count: int, *, across_conversations: bool, everyone: bool
+    ) -> Iterator[Entry]:
+        """What the turn sees, read ``count`` at a time. Abandoned entries are left out."""
+        if not (self._setup.rules.keeps_transcripts and (everyone or self._speaker.user_id)):
+            return iter(())
+        query = self._query()._replace(
+            user_id=None if everyone else self._speaker.user_id,
+            conversation=None if across_conversations else self._conversation,
+        )
+        hidden = {record["call"] for record in self._log.unreached_of(self.kind)}
+        found = self._setup.storage.transcripts.find(query, count + len(hidden))
+        return (entry for entry in found if entry.step_id not in hidden) if hidden else found
+
+    def identify(self, request: Entry) -> str:
+        return self._log.next_id(self.kind)
+
+    def is_same(self, request: Entry, earlier: Record) -> bool:
+        # An entry that is not found has been capped or erased since, and must not come back.
+        stored = self._stored.get(earlier["call"])
+        return not stored or (self._is_in_place(earlier) and _content(stored) == _content(request))
+
+    def apply(self, request: Entry, call: str) -> Record:
+        earlier = self._log.unreached.get(call)
+        if earlier and self._is_in_place(earlier):
+            entry = self._stored[call]._replace(
+                role=request.role, text=request.text, data=request.data
+            )
+            self._log.write(partial(self._setup.storage.transcripts.replace, entry=entry), None)
+            return earlier
+        if earlier:
+            self.undo(earlier)
+        self._added += 1
+        return self._add(request, self._log.record(self.kind, self._log.current(call)))
+
+    def mark_done(self, record: Record) -> None:
+        super().mark_done(record)
+        self._last_order = max(self._last_order, record["order"])
+
+    def undo(self, record: Record) -> None:
+        if stored := self._stored.get(record["call"]):
+            remove = partial(self._setup.storage.transcripts.remove, entry=stored)
+            self._log.write(remove, self._log.withdraw(record))
+
+    def _is_in_place(self, earlier: Record) -> bool:
+        """Whether it comes after all that this attempt has appended, in any ``once`` step."""
+        return bool(earlier["order"] >= self._last_order)
+
+    def _entry(self, text: str, role: str, data: Any) -> Entry | None:
+        user_id, actor, platform, _ = self._speaker
+        if user_id is None or not self._setup.rules.keeps_transcripts:
+            return None
+        encode(text := check_text(text))
+        return Entry(
+            self._conversation,
+            user_id,
+            self._setup.scope.user_ref(user_id),
+            label(role, "role"),
+            platform or "web",
+            to_stored(text),
+            actor=actor or "",
+            data="" if data is None else to_stored(encode(data)),
+        )
+
+    def _add(self, entry: Entry, record: Record) -> Record:
+        if lease := self._log.lease:
+            turn = lease.turn
+            entry = entry._replace(
+                turn_id=turn.id, first_turn_id=turn.first_id, step_id=record["call"]
+            )
+        rules, append = self._setup.rules, self._setup.storage.transcripts.append
+        self._log.write(lambda f: append(f, entry, rules.retention, rules.max_per_user), record)
+        return record
+
+    def _query(self) -> EntryQuery:
+        scope, retention = self._conversation.in_scope, self._setup.rules.retention
+        return EntryQuery(scope, self._speaker.user_id, None, retention, turn_id=self._log.turn_id)
+
+    @cached_property
+    def _stored(self) -> dict[str, Entry]:
+        """The turn's own entries. It sees no later ones, so they are the newest."""
+        own = sum(record["step_kind"] == self.kind for record in self._log.earlier) + self._added
+        page = partial(self._setup.storage.transcripts.page, self._query(), None, own)
+        return {entry.step_id: entry for entry in self._log.read(page)} if own else {}
+
+
+def _content(entry: Entry) -> tuple[str, str, str]:
+    return entry.role, from_stored(entry.text), entry.data and from_stored(entry.data)

@@ -1,0 +1,117 @@
+"""One attempt's right to write, and its way to the store."""
+
+import math
+from collections.abc import Callable
+from time import monotonic
+from typing import TypeVar
+from weakref import WeakValueDictionary
+
+from chat_state.exceptions import LeaseLost, StoreUnavailable
+from chat_state.process.time_limit import TimeLimit
+from chat_state.runtime.setup import Setup
+from chat_state.stores.outages import persistently
+from chat_state.stores.records import Fence, Step, Turn, TurnContents
+from chat_state.stores.storage import StepRecorded, lease_lost
+
+T = TypeVar("T")
+
+# Long enough for most restarts and failovers. After it the turn is released, to run again.
+PATIENCE = 5.0
+# A write that passed the fence this lately says as much as a check, which takes about as long.
+_JUST_NOW = 0.005
+
+
+# By owner, so that a turn which is ended in this process hears of it at once.
+_held: WeakValueDictionary[str, "Lease"] = WeakValueDictionary()
+
+
+def tell_holder(owner: str) -> None:
+    """This owner's lease has been ended. In another process, its renewal finds that out."""
+    if lease := _held.get(owner):
+        lease.stop()
+
+
+def lease_length(setup: Setup) -> float:
+    """Where nothing can renew a lease, as in a test case, it lasts as long as a turn may."""
+    rules = setup.rules
+    return rules.lock_ttl if setup.store.can_renew() else rules.lock_ttl + rules.turn_timeout
+
+
+class Lease(TimeLimit):
+    """Every write checks it. It is ``stopped`` once the turn is no longer ours."""
+
+    def __init__(self, setup: Setup, turn: Turn) -> None:
+        self.turn, self.fence = turn, Fence(turn.id, turn.owner)
+        self.length = lease_length(setup)
+        self.needs_renewal = self.length == setup.rules.lock_ttl
+        super().__init__(setup.rules.turn_timeout, watch=self.needs_renewal)
+        self.refused = False
+        """Whether a write was refused. The turn is then incomplete, whatever its handler says."""
+        self.outage: StoreUnavailable | None = None
+        """The error of a call that we gave up on. That too leaves the turn incomplete."""
+        self.saw_outage = False
+        """Whether the store has failed us since the last renewal."""
+        self._turns, self._confirmed_at = setup.turns, -math.inf
+        _held[turn.owner] = self
+
+    def timeout_error(self) -> LeaseLost:
+        return LeaseLost(
+            f"Turn {self.turn.public_id} timed out: it ran for longer than turn_timeout "
+            f"({self.seconds:g} s), and was fenced off."
+        )
+
+    def call(self, call: Callable[[], T], on: type[StoreUnavailable] = StoreUnavailable) -> T:
+        """Make a store call that is safe to repeat, through a lost connection or a short outage."""
+
+        def noting_failure() -> T:
+            try:
+                return call()
+            except on:
+                self.saw_outage = True
+                raise
+
+        try:
+            return persistently(noting_failure, PATIENCE, on)
+        except on as error:
+            self.outage = error
+            raise
+
+    def fenced(self, operation: Callable[[Fence], T], step: Step | None = None) -> T:
+        """Call a storage method with this lease's fence, once."""
+        try:
+            if self.time_left() <= 0:
+                raise self.timeout_error()
+            asked_at = monotonic()
+            result = operation(self.fence._replace(step=step) if step else self.fence)
+            self._confirmed_at = asked_at if step and result is not False else self._confirmed_at
+            return result
+        except LeaseLost:
+            self.refused = True
+            self.stop()
+            raise
+
+    def write(self, operation: Callable[[Fence], T], step: Step | None = None) -> T | bool:
+        """The same through ``call``. True if the step shows that an earlier try was committed."""
+        try:
+            return self.call(lambda: self.fenced(operation, step))
+        except StepRecorded:
+            return True
+
+    def confirm(self) -> None:
+        """Raise ``LeaseLost`` unless the lease is live, and renew one that is half gone."""
+
+        def check(fence: Fence) -> None:
+            if self._turns.time_left([fence]).get(fence, 0) < self.length / 2:
+                self.renew(fence)
+
+        if self.stopped.done() or monotonic() - self._confirmed_at > _JUST_NOW:
+            self.write(check)
+
+    def contents(self) -> TurnContents:
+        """The turn's payload and steps, as they are stored now."""
+        if contents := self.call(lambda: self._turns.contents(self.turn.id)):
+            return contents
+        raise lease_lost(self.fence)
+
+    def renew(self, fence: Fence) -> None:
+        self._turns.renew(fence, self.length)

@@ -1,0 +1,205 @@
+"""``thread.once``: a named piece of a handler that no rerun repeats."""
+
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from inspect import isawaitable, iscoroutine
+from itertools import count
+from typing import Any, NamedTuple
+
+from chat_state import telemetry
+from chat_state.exceptions import ChatStateError, InvalidValue, LeaseLost
+from chat_state.process.callers import Caller
+from chat_state.process.transactions import open_transactions
+from chat_state.runtime.effects.base import Context, Effect
+from chat_state.runtime.effects.lease import Lease
+from chat_state.runtime.effects.log import Record, read_step
+from chat_state.runtime.effects.results import Result
+from chat_state.stores.arguments import check_key
+from chat_state.stores.changes import change
+from chat_state.stores.ids import digest
+from chat_state.stores.records import Change, Snapshot
+from chat_state.stores.storage import StepRecorded
+from chat_state.stores.turn_storage import TransactionLost
+
+
+class Once(NamedTuple):
+    name: str
+    is_own: bool = True
+    """False for the steps of our own modules, which do not keep a turn from being interrupted."""
+    result: Record | None = None
+
+
+class Steps(Effect[Once]):
+    """They are matched by their names. To skip one is to skip all that was done inside it."""
+
+    kind = "once"
+
+    def __init__(self, context: Context, others: Mapping[str, Effect[Any]]) -> None:
+        super().__init__(context)
+        self._others, self._mutex = others, threading.Lock()
+        self._taken: set[str] = set()
+        self._provisional: set[str] = set()
+        """Atomic steps that ran in the handler's own transaction, which may have rolled back."""
+        self._unsaved: list[tuple[Once, Record]] = []
+        self._has_own_step = bool(self._log.lease and self._log.lease.turn.has_own_step)
+
+    async def run(
+        self,
+        caller: Caller,
+        name: str,
+        fn: Callable[[], Any],
+        returns: Any = ...,
+        *,
+        atomic: bool = False,
+        is_own: bool = True,
+    ) -> Any:
+        """Call ``fn`` and record that, unless an earlier attempt did."""
+        if (lease := self._log.lease) is None:
+            raise ChatStateError(
+                "once() belongs to a turn. Outside one, use store.set_if_absent()."
+            )
+        name = check_key(name, "A step's name")
+        if not callable(fn):
+            raise InvalidValue(f"once({name!r}, fn) takes a function: write lambda: ... around it.")
+        request, result = Once(name, is_own), Result(name, returns)
+        self._take(name, atomic)
+        try:
+            await caller.store(self._prepare, lease, name, atomic)
+            call, record = self.begin(request)
+            if not record and atomic:
+                # Before it runs, since its commit cannot go through the conversation's head.
+                await caller.store(self._prevent_interruption, request)
+                record = await caller.user(self._run_atomically, lease, name, call, fn, result)
+            elif not record:
+                with self._log.inside(name), telemetry.step(name):
+                    value = await caller.user(fn)
+        except BaseException:
+            self._taken.discard(name)
+            raise
+        if record is None:
+            # Even with no result to keep: the effect has happened, and must not repeat.
+            record = result.keep(value)
+            await caller.store(self.finish, request._replace(result=record), call)
+        return result.give(record)
+
+    def has_run(self, name: str) -> bool:
+        """Whether an earlier attempt completed this step."""
+        return self.identify(Once(name)) in self._log.stored_ids
+
+    def identify(self, request: Once) -> str:
+        return digest(self._log.turn_id, self.kind, request.name)
+
+    def apply(self, request: Once, call: str) -> Record:
+        """Record an effect that has happened. If the store is away, ``save_unsaved`` will."""
+        assert self._log.lease and request.result
+        record = self._record(request.name, call, request.result)
+        self._unsaved.append((request, record))
+        self._prevent_interruption(request)
+        self._log.write(self._log.lease.renew, record)  # type: ignore[arg-type]
+        self._unsaved.remove((request, record))
+        return record
+
+    def save_unsaved(self, lease: Lease) -> None:
+        for request, record in self._unsaved:
+            with suppress(LeaseLost, StepRecorded):
+                self._prevent_interruption(request)
+                lease.renew(lease.fence._replace(step=self._log.step(record)))
+
+    def mark_done(self, record: Record) -> None:
+        super().mark_done(record)
+        for inner in self._log.unreached_inside(record["name"]) if "name" in record else ():
+            if inner["id"] in record.get("unreached", ()):
+                continue
+            if effect := self._others.get(inner["step_kind"]):
+                effect.mark_done(inner)
+            elif inner["step_kind"] == self.kind:
+                self._log.forget(inner["call"])
+                self._taken.add(inner["name"])
+
+    def _record(self, name: str, call: str, result: Record) -> Record:
+        """It lists what only failed runs of the step have made."""
+        unreached = [record["id"] for record in self._log.unreached_inside(name)]
+        return self._log.record(self.kind, call, name=name, unreached=unreached, **result)
+
+    def _prevent_interruption(self, request: Once) -> None:
+        """Through the head, so that a message which arrives now comes wholly before or after."""
+
+        def transition(snapshot: Snapshot) -> Change:
+            update = [(turn, turn._replace(has_own_step=True))] if (turn := snapshot.turn) else []
+            return change(snapshot, update=update)
+
+        if request.is_own and self._setup.rules.mode.interrupts and not self._has_own_step:
+            self._has_own_step = self._change_turns(transition, None, self._log.turn_id)
+
+    def _take(self, name: str, atomic: bool) -> None:
+        with self._mutex:
+            if name in self._taken or (name in self._provisional and not atomic):
+                raise _used_twice(name)
+            self._taken.add(name)
+
+    def _prepare(self, lease: Lease, name: str, atomic: bool) -> None:
+        using, inside = self._setup.turns.using, {each.alias for each in open_transactions()}
+        if atomic and using is None:
+            raise InvalidValue(
+                f"once({name!r}, atomic=True) needs a DatabaseStore. A "
+                f"{type(self._setup.store).__name__} cannot record the step in the same "
+                "transaction as your rows."
+            )
+        if inside and not atomic:
+            raise InvalidValue(
+                f"once({name!r}) is inside an atomic() block, whose rollback would undo the step's "
+                "rows and leave it recorded. Move it out of the block, or pass atomic=True."
+            )
+        if others := inside - {using}:
+            raise InvalidValue(
+                f"once({name!r}, atomic=True) commits on the store's database {using!r}, but is "
+                f"inside an atomic() block on {min(others)!r}. Move it out of the block."
+            )
+        lease.confirm()
+
+    def _run_atomically(
+        self, lease: Lease, name: str, call: str, fn: Callable[[], Any], result: Result
+    ) -> Record:
+        tries = count()
+
+        def transaction() -> Record:
+            # The connection may have been lost after the commit.
+            if next(tries) and (stored := lease.contents().steps.get(call)):
+                return read_step(call, stored)
+            with self._setup.turns.users_transaction(lease.turn.id) as add_step:
+                with self._log.inside(name), telemetry.step(name):
+                    value = _not_awaitable(name, fn())
+                record = result.keep(value)
+                result.give(record)  # If this raises, the rows go too, and the step can run again.
+                lease.fenced(add_step, self._log.step(self._record(name, call, record)))
+            return record
+
+        try:
+            record = lease.call(transaction, on=TransactionLost)
+        except StepRecorded:
+            if name in self._provisional:
+                raise _used_twice(name) from None
+            # A worker that we took for dead has committed the step after all. Ours rolled back.
+            return read_step(call, lease.contents().steps[call])
+        if open_transactions():
+            self._provisional.add(name)
+            self._taken.discard(name)
+        return record
+
+
+def _not_awaitable(name: str, value: object) -> object:
+    if not isawaitable(value):
+        return value
+    if iscoroutine(value):
+        value.close()
+    raise InvalidValue(
+        f"once({name!r}, atomic=True) takes a sync function: Django has no async transactions."
+    )
+
+
+def _used_twice(name: str) -> InvalidValue:
+    return InvalidValue(
+        f"This turn has a step named {name!r} already. Give each its own name, "
+        'such as f"refund {order}".'
+    )

@@ -1,0 +1,197 @@
+"""Decides what becomes of an arriving event, and records it, in one atomic step."""
+
+from enum import Enum
+from typing import NamedTuple
+
+from chat_state import telemetry
+from chat_state.runtime import events
+from chat_state.runtime.effects.lease import tell_holder
+from chat_state.runtime.engine import transitions
+from chat_state.runtime.engine.claims import Claim
+from chat_state.runtime.engine.dependents import dependents_of
+from chat_state.runtime.engine.transitions import Arrival, LeaseTerms
+from chat_state.runtime.events.fields import check_size
+from chat_state.runtime.events.kinds import Event
+from chat_state.runtime.events.payload import Accepted, Outcome
+from chat_state.runtime.policy import bursts
+from chat_state.runtime.setup import Setup
+from chat_state.stores.arguments import optional_seconds
+from chat_state.stores.ids import digest
+from chat_state.stores.records import AWAITS_SUBSCRIPTION, Change, Conversation, Snapshot, Turn
+from chat_state.stores.turn_storage import CompareAndSwap
+
+# The second makes up for a first that was lost. More would only fill the broker in an outage.
+_MOST_WAKES = 2
+# A platform redelivers for as long as it gets errors, which from a broken handler is for ever.
+_MAX_ATTEMPTS_BY_REDELIVERY = 5
+
+
+class Ask(Enum):
+    """A callable of the user's must answer first. It may be async, so it is not called here."""
+
+    USER = "user"
+    OVERLAP = "overlap"
+
+
+class Question(NamedTuple):
+    """Nothing is decided yet. Answer, and try again from this snapshot."""
+
+    ask: Ask
+    snapshot: Snapshot
+
+
+class Verdict(NamedTuple):
+    """What became of the event."""
+
+    outcome: Outcome | None
+    """None if the queue is full."""
+    claim: Claim | None = None
+    runnable: bool = False
+    """Whether the conversation may now have a turn that anyone can claim."""
+    needs_wake: bool = False
+    """Whether no worker is likely to have been woken for its next turn."""
+    next_turn: Turn | None = None
+    """That turn, if it is known and due."""
+    fenced_off: str = ""
+    """The owner of the lease that this event has ended."""
+
+
+Ruling = tuple[Verdict | Question | None, Change | None]
+"""With no verdict and no question, the event is to be judged again."""
+
+
+class Admission:
+    """One event on its way in."""
+
+    def __init__(self, setup: Setup, event: Event) -> None:
+        self._kind = events.kind_for(event)
+        check_size(event)
+        self._setup, self._rules, self._mode, self.event = (
+            setup,
+            setup.rules,
+            setup.rules.mode,
+            event,
+        )
+        self.conversation = setup.scope.conversation(event.conversation)
+        """Where its turn is. For a click from elsewhere, that changes to its action's."""
+        self.turn_id = digest(self.conversation.id, event.platform, event.id)
+        self.answers: dict[Ask, str | None] = {}
+        if setup.identify_user is None:
+            self.answers[Ask.USER] = event.actor and f"{event.platform}:{event.actor}"
+        self._lease: LeaseTerms | None = None
+        self._trace = telemetry.current_trace()
+
+    def admit(
+        self, terms: LeaseTerms | None = None, earlier: Snapshot | None = None
+    ) -> Verdict | Question:
+        """With the ``terms`` of a lease, a turn that may run at once is claimed as well."""
+        self._lease = terms
+        ids = self.turn_id, self._kind.action_id(self.event, self._setup.store.key_prefix)
+        swap = CompareAndSwap(self._setup.turns, self.conversation, self._decide, *ids)
+        decided = swap.run(earlier)
+        if isinstance(decided, Verdict):
+            tell_holder(decided.fenced_off)
+        return decided or self.admit(terms)
+
+    def _decide(self, snapshot: Snapshot) -> Ruling:
+        if known := snapshot.turn:
+            return self._move_to(known.conversation) or self._decide_again(snapshot, known)
+        if snapshot.event_finished:
+            return self._refuse(snapshot, Outcome.DUPLICATE)
+        reception = self._setup.reception(snapshot, self.answers.get(Ask.USER))
+        if isinstance(accepted := self._kind.receive(self.event, reception), Outcome):
+            return self._refuse(snapshot, accepted)
+        if ruling := self._move_to(accepted.conversation) or self._drop_or_ask(snapshot):
+            return ruling
+        if Ask.USER not in self.answers:
+            return Question(Ask.USER, snapshot), None
+        return self._enqueue(snapshot, self._arrival(accepted))
+
+    def _decide_again(self, snapshot: Snapshot, known: Turn) -> Ruling:
+        """The event has a turn already. A redelivery runs one that has failed."""
+        is_open = not known.needs_operator and known.attempt < _MAX_ATTEMPTS_BY_REDELIVERY
+        is_expired = known.is_expired(snapshot.clock)
+        if not (is_expired or (known.status == "failed" and is_open)):
+            return self._refuse(snapshot, Outcome.DUPLICATE)
+        dependents = dependents_of(self._setup.turns, [known])
+        if is_expired:
+            return None, transitions.forget(snapshot, known, dependents)
+        arrival = Arrival(known, None, dependents)
+        return self._drop_or_ask(snapshot) or self._enqueue(snapshot, arrival)
+
+    def _move_to(self, conversation: Conversation | None) -> Ruling | None:
+        """A turn is changed only through the head of its own conversation."""
+        if conversation is None or conversation.id == self.conversation.id:
+            return None
+        self.conversation = conversation
+        return None, None
+
+    def _drop_or_ask(self, snapshot: Snapshot) -> Ruling | None:
+        if not (self._kind.is_message and self._mode.in_the_way(snapshot)):
+            return None
+        if self._rules.on_overlap and Ask.OVERLAP not in self.answers:
+            return Question(Ask.OVERLAP, snapshot), None
+        is_dropped = self.answers.get(Ask.OVERLAP, "drop") == "drop"
+        return self._refuse(snapshot, Outcome.DROPPED) if is_dropped else None
+
+    def _arrival(self, accepted: Accepted) -> Arrival:
+        event, scope = self.event, self.conversation.in_scope
+        turn = Turn(
+            self.conversation,
+            self.turn_id,
+            AWAITS_SUBSCRIPTION if accepted.awaits_subscription else "waiting",
+            kind=self._kind.kind,
+            dedup_ttl=max(self._rules.dedup_ttl, optional_seconds(event.dedup_ttl) or 0),
+            user_ref=scope.user_ref(self.answers[Ask.USER]),
+            actor_ref=digest(scope.id, event.platform, event.actor or ""),
+            subject_ref=accepted.subject_ref,
+        )
+        accepted.payload.trace = self._trace
+        return Arrival(turn, accepted.payload.pack(), decision=accepted.decision)
+
+    def _among_others(self, snapshot: Snapshot, arrival: Arrival) -> Arrival:
+        """A message's arrival, with what it does to the turn at the front."""
+        turns, turn, is_new = self._setup.turns, arrival.turn, arrival.payload is not None
+        if debounce := self._rules.debounce:
+            full_burst = bursts.maybe_full(snapshot)
+            arrival = arrival._replace(debounce=debounce if is_new else None, full_burst=full_burst)
+        is_forced = self.answers.get(Ask.OVERLAP) == "force"
+        if is_forced and (rival := self._mode.forced_out(snapshot, turn)):
+            return arrival._replace(
+                forced_out=rival, their_dependents=dependents_of(turns, [rival])
+            )
+        if is_new and (running := self._mode.interrupted(snapshot, turn)):
+            queue = turns.unfinished(self.conversation) if snapshot.head.waiting else []
+            return arrival._replace(
+                interrupted=running,
+                their_dependents=dependents_of(turns, [running]),
+                next_message=bursts.next_message(queue, running),
+            )
+        return arrival
+
+    def _enqueue(self, snapshot: Snapshot, arrival: Arrival) -> Ruling:
+        arrival = self._among_others(snapshot, arrival) if self._kind.is_message else arrival
+        ended = arrival.interrupted or arrival.forced_out
+        writes = transitions.enqueue(snapshot, self._rules, arrival, None)
+        after, queued = snapshot.after(writes), writes.saved[0]
+        may_start = self._mode.may_start(after, queued)
+        if may_start and self._lease:
+            writes = transitions.enqueue(snapshot, self._rules, arrival, self._lease)
+        elif not ended and snapshot.head.waiting >= self._rules.max_pending:
+            return self._refuse(snapshot, None)
+        due = None if ended else self._mode.next_turn(snapshot)
+        is_news = may_start or after.front != snapshot.front
+        verdict = Verdict(
+            Outcome.QUEUED,
+            Claim.after(snapshot, writes) if may_start and self._lease else None,
+            runnable=bool(due) or is_news,
+            needs_wake=writes.head.waiting <= _MOST_WAKES if due else is_news,
+            next_turn=due or (queued if may_start else None),
+            fenced_off=ended.owner if ended else "",
+        )
+        return verdict, writes
+
+    def _refuse(self, snapshot: Snapshot, outcome: Outcome | None) -> Ruling:
+        due = self._mode.next_turn(snapshot)
+        is_stranded = bool(due and due.status == "running" and snapshot.head.waiting < _MOST_WAKES)
+        return Verdict(outcome, None, bool(due), is_stranded, due), None

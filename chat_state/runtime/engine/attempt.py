@@ -1,0 +1,170 @@
+"""One run of one claimed turn: its handler, and the commit of how that ended."""
+
+import logging
+from concurrent.futures import Future
+from functools import partial
+
+from chat_state import signals, telemetry
+from chat_state.exceptions import StoreUnavailable
+from chat_state.process.callers import Caller, Stopped
+from chat_state.process.threads import helper_pool
+from chat_state.runtime import events
+from chat_state.runtime.effects import Effects
+from chat_state.runtime.effects import lease as leases
+from chat_state.runtime.effects.base import Context
+from chat_state.runtime.effects.log import StepLog
+from chat_state.runtime.engine import dependents
+from chat_state.runtime.engine.claims import Claim
+from chat_state.runtime.engine.ending import Ending, judge, settle
+from chat_state.runtime.engine.notify import notify_turn
+from chat_state.runtime.engine.renewal import Renewals
+from chat_state.runtime.events.payload import Payload
+from chat_state.runtime.setup import Setup
+from chat_state.runtime.thread import Thread
+from chat_state.stores.outages import persistently
+from chat_state.stores.records import Snapshot, TurnContents
+from chat_state.stores.storage import lease_lost
+from chat_state.stores.turn_storage import CompareAndSwap
+
+logger = logging.getLogger("chat_state")
+
+# An ending that the store has not taken after this long is left to the next claim.
+_LONG_PATIENCE = 24 * 3600
+
+
+class Attempt:
+    """Its lease is renewed from when it is made until its ending is committed."""
+
+    def __init__(self, setup: Setup, claim: Claim) -> None:
+        self.setup, self.claim, self.turn = setup, claim, claim.turn
+        self.lease = leases.Lease(setup, claim.turn)
+        self.has_started = False
+        self.waiting_caller: Caller | None = None
+        """The request or the task whose own turn it is."""
+        self.late_commit: Future[Ending] | None = None
+        """If the store was away at its end: the commit, which goes on in a thread of its own."""
+        self._payload: Payload | None = None
+        self._thread: Thread | Exception | None = None
+        self._renewals = Renewals.of(setup.store)
+        if self.lease.needs_renewal:
+            self._renewals.add(self.lease)
+
+    # Running
+
+    def prepare(self) -> None:
+        """Read the turn, and make its thread. ``handle`` does so unless this has been called."""
+        try:
+            self._thread = self._make_thread()
+        except Exception as error:
+            self._thread = error
+
+    async def handle(self, caller: Caller) -> BaseException | None:
+        """Call the handler, and give its error."""
+        self.has_started = True
+        try:
+            if self._thread is None:
+                await caller.store(self.prepare)
+            if isinstance(thread := self._thread, Exception):
+                raise thread
+            assert thread and self._payload
+            await self._call_handler(caller, thread, self._payload)
+            if thread.effects.log.unreached:
+                await caller.store(thread.effects.undo_abandoned)
+        except GeneratorExit:
+            self._stop_renewing()
+            raise
+        except Stopped:
+            return lease_lost(self.lease.fence)
+        except BaseException as error:
+            return error
+        return None
+
+    def _make_thread(self) -> Thread:
+        setup, turn, lease = self.setup, self.turn, self.lease
+        notify_turn(signals.turn_started, setup, turn)
+        lease.call(lambda: setup.note_activity(turn.conversation))
+        contents = TurnContents(self.claim.payload, {}) if self.claim.payload else lease.contents()
+        merged = lease.call(lambda: dependents.merged_into(setup.turns, turn))
+        earlier = dependents.payloads_in(merged, turn)
+        self._payload = payload = events.unpack(contents.payload).with_earlier(earlier)
+        log = StepLog(lease, contents.steps, [each.steps for each in merged.values()])
+        effects = Effects(Context(setup, turn.conversation, payload.speaker, log), payload)
+        for turn_id, message in zip(merged, earlier, strict=True):
+            if message.words.strip():
+                effects.entries.append_merged(message.words, turn_id)
+        if payload.words.strip():
+            effects.entries.append(payload.words, "user")
+        return Thread(effects)
+
+    async def _call_handler(self, caller: Caller, thread: Thread, payload: Payload) -> None:
+        handlers = self.setup.handlers
+        handler = handlers.find(payload.handler_names)
+        try:
+            with telemetry.attempt(self.turn, payload.trace):
+                hook = payload.decides_approval and handlers.on_decision.get(payload.event.platform)
+                if hook:
+                    await caller.user(hook, thread)
+                await caller.user(handler, thread, payload.subject, limit=self.lease)
+        finally:
+            self.lease.stop_clock()
+
+    # Ending
+
+    def end(self, error: BaseException | None) -> Ending:
+        """Commit what follows from the handler's error, or from its having outrun its time."""
+        return self._commit(judge(self.setup, self.lease, error))
+
+    def release(self) -> Ending:
+        """Give the turn back unfinished, at no cost to it."""
+        self.lease.stop()
+        return self._commit(Ending("released"))
+
+    def _commit(self, ending: Ending) -> Ending:
+        decide = partial(settle, self.setup, self.lease, ending)
+        swap = CompareAndSwap(self.setup.turns, self.turn.conversation, decide, self.turn.id)
+        # The claim's snapshot saves a load, but a failure may need to know of the subscription.
+        claimed = self.claim.snapshot
+        is_enough = ending.result != "failed" or claimed.head.unfinished == 1
+        try:
+            patience = 0 if self.lease.outage else leases.PATIENCE
+            return self._try_commit(swap, claimed if is_enough else None, patience)
+        except StoreUnavailable as error:
+            logger.warning("The end of turn %s waits for its store: %s", self.turn.id, error)
+            self.late_commit = helper_pool.start(partial(self._keep_trying, swap))
+            return ending
+        except BaseException:
+            self._stop_renewing()
+            raise
+
+    def _keep_trying(self, swap: CompareAndSwap[Ending]) -> Ending:
+        self.lease.saw_outage = True
+        try:
+            return persistently(lambda: self._try_commit(swap, None, 0), _LONG_PATIENCE)
+        finally:
+            self._stop_renewing()
+
+    def _try_commit(
+        self, swap: CompareAndSwap[Ending], earlier: Snapshot | None, patience: float
+    ) -> Ending:
+        if isinstance(self._thread, Thread):
+            self._thread.effects.steps.save_unsaved(self.lease)
+        ending = swap.run(earlier, patience)
+        self._stop_renewing()
+        self._announce(ending)
+        return ending
+
+    def _announce(self, ending: Ending) -> None:
+        about, error = (self.setup, self.turn), ending.error
+        if ending.result == "finished":
+            notify_turn(signals.turn_finished, *about)
+        elif ending.result == "retrying":
+            notify_turn(signals.turn_retrying, *about, error=error, pause=ending.pause)
+        elif ending.result == "failed":
+            event = self._payload and self._payload.event
+            notify_turn(signals.turn_failed, *about, error=error, event=event)
+        elif ending.result != "released":
+            notify_turn(signals.lease_lost, *about)
+
+    def _stop_renewing(self) -> None:
+        self.lease.stop_clock()
+        self._renewals.remove(self.lease)

@@ -1,0 +1,130 @@
+"""Takes a conversation's next turn, and first clears away those that are not to run."""
+
+from collections.abc import Callable
+from enum import Enum
+from functools import partial
+from typing import NamedTuple
+
+from chat_state import signals
+from chat_state.exceptions import LeaseLost
+from chat_state.runtime import events
+from chat_state.runtime.effects.lease import lease_length
+from chat_state.runtime.engine import ending, transitions
+from chat_state.runtime.engine.dependents import payload_of
+from chat_state.runtime.engine.notify import notify, notify_turn
+from chat_state.runtime.engine.transitions import MAX_DEATHS, LeaseTerms
+from chat_state.runtime.policy import bursts
+from chat_state.runtime.setup import Setup
+from chat_state.stores.ids import new_owner
+from chat_state.stores.records import AWAITS_SUBSCRIPTION, Change, Conversation, Snapshot, Turn
+
+
+class Claim(NamedTuple):
+    """A turn whose lease we hold, with the conversation as that commit left it."""
+
+    turn: Turn
+    snapshot: Snapshot
+    payload: str | None
+    """Known only if the same commit added the turn."""
+
+    @classmethod
+    def after(cls, before: Snapshot, writes: Change) -> "Claim":
+        """The claim that committing ``writes`` makes."""
+        [turn] = (turn for turn in writes.saved if turn.status == "running")
+        after = Snapshot(before.conversation, before.clock, before.read_at, writes.head, turn=turn)
+        return cls(turn, after, writes.payloads.get(turn.id))
+
+
+class Blocked(Enum):
+    """Why the next turn was not claimed."""
+
+    TOO_EARLY = "it is not due yet"
+    MUST_RUN_ALONE = "it has lost two workers, and may be what kills them"
+
+
+class _ClearedAway(NamedTuple):
+    announce: Callable[[], None] = lambda: None
+
+
+Ruling = tuple[Claim | Blocked | _ClearedAway | None, Change | None]
+
+
+def lease_terms(setup: Setup) -> LeaseTerms:
+    return LeaseTerms(new_owner(), lease_length(setup))
+
+
+def claim_next(
+    setup: Setup, conversation: Conversation, only: str, *, alone: bool
+) -> Claim | Blocked | None:
+    """If ``only`` names a turn, do nothing unless that is the next."""
+    while True:
+        found = setup.turns.transact(conversation, partial(_decide, setup, only, alone))
+        if not isinstance(found, _ClearedAway):
+            return found
+        found.announce()
+        only = ""
+
+
+def _decide(setup: Setup, only: str, alone: bool, snapshot: Snapshot) -> Ruling:
+    rules = setup.rules
+    if (turn := rules.mode.next_turn(snapshot)) is None:
+        turn = rules.mode.upcoming(snapshot)
+        is_early = turn and turn.status != "running"
+        return Blocked.TOO_EARLY if is_early else None, rules.mode.corrected(snapshot)
+    # A timer can fall due between a wake and its answer, and has then had no wake of its own.
+    if turn.status == "pending":
+        return _fire(setup, snapshot, turn)
+    if only not in ("", turn.id):
+        return None, None
+    if turn.status == AWAITS_SUBSCRIPTION and not snapshot.subscribed:
+        return _ignore(setup, snapshot, turn)
+    if rules.debounce and bursts.can_merge(turn):
+        return _claim_burst(setup, snapshot, turn, rules.debounce)
+    counted = transitions.with_death_counted(turn)
+    if counted.deaths >= MAX_DEATHS:
+        return _give_up(setup, snapshot, counted)
+    if counted.deaths == MAX_DEATHS - 1 and not alone:
+        return Blocked.MUST_RUN_ALONE, None
+    return _claimed(snapshot, transitions.claim(snapshot, rules, turn, lease_terms(setup)))
+
+
+def _claimed(snapshot: Snapshot, writes: Change) -> Ruling:
+    return Claim.after(snapshot, writes), writes
+
+
+def _claim_burst(setup: Setup, snapshot: Snapshot, front: Turn, debounce: float) -> Ruling:
+    has_others = snapshot.head.waiting > 1
+    queue = setup.turns.unfinished(front.conversation, bursts.MAX_BURST) if has_others else []
+    burst = bursts.gather([front, *queue[1:]], debounce)
+    if burst.ready_at > snapshot.clock:
+        return Blocked.TOO_EARLY, transitions.await_burst(snapshot, setup.rules, burst)
+    writes = transitions.claim_burst(snapshot, setup.rules, burst, lease_terms(setup))
+    return _claimed(snapshot, writes)
+
+
+def _fire(setup: Setup, snapshot: Snapshot, timer: Turn) -> Ruling:
+    contents = setup.turns.contents(timer.id)
+    stored = (contents and contents.payload) or "{}"
+    payload = events.for_listing(stored)
+    if (decision := payload.fire(setup.reception(snapshot))) is None:
+        return _ClearedAway(), transitions.forget(snapshot, timer)
+    lease = lease_terms(setup)
+    writes = transitions.fire(snapshot, setup.rules, timer, payload.kind, stored, decision, lease)
+    return _claimed(snapshot, writes)
+
+
+def _ignore(setup: Setup, snapshot: Snapshot, turn: Turn) -> Ruling:
+    payload = payload_of(setup.turns, turn)
+    about = {"conversation": turn.conversation.key, "turn_id": turn.public_id}
+    announce = partial(
+        notify, signals.event_ignored, setup, event=payload and payload.event, **about
+    )
+    return _ClearedAway(announce), transitions.forget(snapshot, turn)
+
+
+def _give_up(setup: Setup, snapshot: Snapshot, turn: Turn) -> Ruling:
+    error = LeaseLost(f"The turn's worker died {MAX_DEATHS} times while running it.")
+    payload = payload_of(setup.turns, turn)
+    about = {"error": error, "event": payload and payload.event}
+    announce = partial(notify_turn, signals.turn_failed, setup, turn, **about)
+    return _ClearedAway(announce), ending.fail(setup, snapshot, turn, error, needs_operator=True)

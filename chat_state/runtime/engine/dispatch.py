@@ -1,0 +1,108 @@
+"""``Channel.dispatch``: record the event, then run it or wake someone who will."""
+
+from functools import cached_property
+from typing import get_args
+
+from django.dispatch import Signal
+
+from chat_state import signals
+from chat_state.exceptions import InvalidValue, QueueFull
+from chat_state.process.callers import Caller
+from chat_state.runtime.engine import workers
+from chat_state.runtime.engine.admission import Admission, Ask, Question, Verdict
+from chat_state.runtime.engine.attempt import Attempt
+from chat_state.runtime.engine.claims import lease_terms
+from chat_state.runtime.engine.isolation import may_start
+from chat_state.runtime.engine.notify import notify
+from chat_state.runtime.engine.runner import Runner
+from chat_state.runtime.events.fields import optional_identifier
+from chat_state.runtime.events.kinds import Event
+from chat_state.runtime.events.payload import Outcome
+from chat_state.runtime.policy.rules import Overlap
+from chat_state.runtime.setup import Setup
+from chat_state.stores.records import Snapshot
+from chat_state.stores.turn_storage import CommitUnknown
+
+_SIGNALS: dict[Outcome | None, Signal] = {
+    Outcome.DUPLICATE: signals.event_duplicate,
+    Outcome.DROPPED: signals.event_dropped,
+}
+
+
+class Dispatch:
+    """One call of ``dispatch`` or ``adispatch``."""
+
+    def __init__(self, setup: Setup, event: Event) -> None:
+        self._setup, self._event = setup, event
+        self._admission = Admission(setup, event)
+        self._attempt: Attempt | None = None
+        self._runs_here = False
+
+    @cached_property
+    def _runner(self) -> Runner:
+        """Not before the verdict, which may be in another conversation than the event's."""
+        return Runner(self._setup, self._admission.conversation, self._admission.turn_id)
+
+    async def run(self, caller: Caller) -> Outcome:
+        """Admit the event, get its conversation going, and say what became of it."""
+        verdict = await caller.store(self._admit, None)
+        while isinstance(verdict, Question):
+            self._admission.answers[verdict.ask] = await self._ask(caller, verdict.ask)
+            verdict = await caller.store(self._admit, verdict.snapshot)
+
+        if self._attempt and not self._setup.delivery.answers_caller:
+            Runner(self._setup, self._admission.conversation).start(self._attempt)
+        elif self._attempt:
+            if await self._runner.run(caller, self._attempt):
+                await self._runner.proceed(caller)
+        elif self._runs_here and verdict.runnable:
+            await self._runner.proceed(caller)
+        elif verdict.needs_wake:
+            await self._runner.proceed(caller, verdict.next_turn)
+
+        if verdict.outcome is None:
+            raise QueueFull(
+                f"The conversation has {self._setup.rules.max_pending} waiting turns, which is "
+                f"max_pending of channel {self._setup.name!r}. The event was not recorded."
+            )
+        own = self._runner.own
+        if not (own and verdict.outcome == Outcome.QUEUED and self._setup.delivery.answers_caller):
+            return verdict.outcome
+        if own.runs_again:
+            return Outcome.QUEUED
+        if own.error is not None:
+            raise own.error
+        return Outcome.HANDLED
+
+    def _admit(self, earlier: Snapshot | None) -> Verdict | Question:
+        delivery = self._setup.delivery
+        self._runs_here = delivery.runs_in_caller()
+        lease = lease_terms(self._setup) if delivery.may_claim() and may_start() else None
+        workers.start(self._setup)
+        try:
+            verdict = self._admission.admit(lease, earlier)
+        except CommitUnknown as unknown:
+            self._runner.release_unconfirmed(getattr(unknown.result, "claim", None))
+            raise
+        if isinstance(verdict, Verdict):
+            self._attempt = verdict.claim and self._runner.begin(verdict.claim)
+            if self._attempt and delivery.answers_caller:
+                self._attempt.prepare()  # In this thread, which saves an async caller a hop.
+            if signal := _SIGNALS.get(verdict.outcome):
+                about = {"conversation": self._event.conversation, "event": self._event}
+                notify(signal, self._setup, turn_id=self._admission.turn_id, **about)
+        return verdict
+
+    async def _ask(self, caller: Caller, ask: Ask) -> str | None:
+        identify, on_overlap = self._setup.identify_user, self._setup.rules.on_overlap
+        if ask is Ask.OVERLAP and on_overlap:
+            answer = await caller.user(on_overlap, self._event.conversation, self._event)
+            if answer not in get_args(Overlap):
+                raise InvalidValue(
+                    f"on_lock_conflict must return 'drop', 'force' or 'queue', not {answer!r}."
+                )
+            return str(answer)
+        assert identify
+        return optional_identifier(
+            await caller.user(identify, self._event), "identify_user's result"
+        )

@@ -1,0 +1,122 @@
+"""What becomes of a turn when an attempt has ended."""
+
+from itertools import takewhile
+from typing import Literal, NamedTuple
+
+from chat_state.exceptions import ReplayConflict, StoreUnavailable
+from chat_state.runtime.effects.lease import Lease
+from chat_state.runtime.engine import dependents, transitions
+from chat_state.runtime.events import kind_of
+from chat_state.runtime.events.failure import FailurePayload
+from chat_state.runtime.retry import pause_after
+from chat_state.runtime.setup import Setup
+from chat_state.stores.records import AWAITS_SUBSCRIPTION, Change, Head, Snapshot, Turn
+
+# A release costs a turn nothing. One that meets this many is causing them, as by a write that the
+# store always refuses, and must fail where it is seen.
+_MAX_RELEASES = 20
+
+
+class Ending(NamedTuple):
+    """``judge`` proposes one, and ``settle`` says what came of that."""
+
+    result: Literal["finished", "retrying", "failed", "released", "lost", "interrupted"]
+    error: BaseException | None = None
+    pause: float = 0
+    needs_operator: bool = False
+    more: bool = False
+    """Whether whoever ran the attempt should go on with the conversation."""
+
+    @property
+    def runs_again(self) -> bool:
+        """Whether it waits for a retry, or its messages for the turn that interrupted it."""
+        return self.result in ("retrying", "interrupted")
+
+
+def judge(setup: Setup, lease: Lease, error: BaseException | None) -> Ending:
+    """From how the handler ended, and from what its lease has met."""
+    if lease.time_left() <= 0:
+        return Ending("failed", lease.timeout_error(), needs_operator=True)
+    is_lost = lease.refused or (error is not None and lease.stopped.done())
+    is_exiting = isinstance(error, SystemExit | KeyboardInterrupt)
+    if lease.outage or is_exiting or (is_lost and lease.saw_outage):
+        if not is_exiting:
+            error = lease.outage or StoreUnavailable(
+                f"Turn {lease.turn.id} lost its lease while the store was away, and will run again."
+            )
+        return Ending("released" if lease.turn.releases + 1 < _MAX_RELEASES else "failed", error)
+    if is_lost:
+        return Ending("lost", error)
+    if error is None:
+        return Ending("finished")
+    if (pause := pause_after(setup.rules.retry, error, lease.turn.failures + 1)) is None:
+        return Ending("failed", error, needs_operator=isinstance(error, ReplayConflict))
+    return Ending("retrying", error, pause)
+
+
+def settle(
+    setup: Setup, lease: Lease, ending: Ending, snapshot: Snapshot
+) -> tuple[Ending, Change | None]:
+    """The change that makes the ending so, if the turn is still ours."""
+    turn = snapshot.turn
+    # After an outage or an exit, a caller that went on would only meet the same trouble again.
+    is_troubled = ending.result == "released" and ending.error is not None
+    may_go_on = not (is_troubled and setup.delivery.runs_in_caller())
+    if turn and turn.owner == lease.turn.owner:
+        writes = _transition(setup, snapshot, turn, ending)
+        more = bool(writes and may_go_on and _has_more(setup, writes.head, snapshot.now()))
+        return ending._replace(more=more), writes
+    was_taken_for_dead = turn and turn.deaths > lease.turn.deaths and lease.saw_outage
+    if turn and was_taken_for_dead and turn.releases < _MAX_RELEASES:
+        theirs = dependents.dependents_of(setup.turns, [turn])
+        lost = Ending("lost", ending.error, more=True)
+        return lost, transitions.uncount_death(snapshot, turn, theirs)
+    status = turn and turn.status
+    # A turn that an operator has released from us is not for us to claim again.
+    more = snapshot.head.waiting > 0 and status != "waiting" and may_go_on
+    return Ending("interrupted" if status == "merged" else "lost", ending.error, more=more), None
+
+
+def fail(
+    setup: Setup, snapshot: Snapshot, turn: Turn, error: BaseException, *, needs_operator: bool
+) -> Change:
+    """The change that ends a turn as failed."""
+    turns, is_news = setup.turns, turn.kind != FailurePayload.kind and not turn.failure_reported
+    is_reported = is_news and setup.handlers.has(["on_failure"])
+    return transitions.fail(
+        snapshot,
+        setup.rules,
+        turn,
+        error,
+        needs_operator=needs_operator,
+        dependents=dependents.dependents_of(turns, [turn]) + _follow_ups(setup, snapshot, turn),
+        report=dependents.payload_of(turns, turn) if is_reported else None,
+    )
+
+
+def _transition(setup: Setup, snapshot: Snapshot, turn: Turn, ending: Ending) -> Change | None:
+    result, error = ending.result, ending.error
+    if result == "finished":
+        return dependents.finish(setup.turns, snapshot, turn)
+    if result == "released":
+        return transitions.release(snapshot, turn, counted=error is not None)
+    if result == "lost" or error is None:
+        return None
+    if result == "retrying":
+        return transitions.retry_later(snapshot, setup.rules, turn, error, ending.pause)
+    return fail(setup, snapshot, turn, error, needs_operator=ending.needs_operator)
+
+
+def _follow_ups(setup: Setup, snapshot: Snapshot, turn: Turn) -> list[Turn]:
+    """Those that it leaves with no subscription, up to the next message that may yet make one."""
+    if not kind_of(turn).is_message or snapshot.subscribed or snapshot.head.unfinished < 2:
+        return []
+    messages = (t for t in setup.turns.unfinished(turn.conversation) if kind_of(t).is_message)
+    behind = (each for each in messages if (each.position or 0) > (turn.position or 0))
+    return list(takewhile(lambda each: each.status == AWAITS_SUBSCRIPTION, behind))
+
+
+def _has_more(setup: Setup, head: Head, now: float) -> bool:
+    if head.unfinished or head.timer_at is None:
+        return bool(head.unfinished)
+    return head.timer_at <= now or setup.delivery.needs_wake(head, head.timer_at, now)

@@ -1,0 +1,226 @@
+"""Runs a conversation's turns one after another, or has a worker woken for them."""
+
+import asyncio
+import logging
+import math
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from contextvars import Context
+from functools import partial
+from time import monotonic
+
+from chat_state.exceptions import StoreUnavailable
+from chat_state.process.callers import Caller, LoopCaller, detach, run_blocking, run_on_loop
+from chat_state.process.testing import in_isolated_test
+from chat_state.process.threads import background_pool, helper_pool, per_process
+from chat_state.process.transactions import defer_to_commit
+from chat_state.runtime.engine.attempt import Attempt
+from chat_state.runtime.engine.claims import Blocked, Claim, claim_next
+from chat_state.runtime.engine.ending import Ending
+from chat_state.runtime.engine.isolation import may_start, run_isolated
+from chat_state.runtime.engine.shutdown import shutdown
+from chat_state.runtime.setup import Setup
+from chat_state.stores.records import Conversation, Turn
+from chat_state.stores.turn_storage import CommitUnknown
+
+logger = logging.getLogger("chat_state")
+
+# A third of the 30 s after which gunicorn, by default, kills a request.
+CALLERS_TIME = 10.0
+
+
+class Runner:
+    """Works on one conversation, for a caller that has its own things to do, or for a worker."""
+
+    def __init__(
+        self, setup: Setup, conversation: Conversation, own_id: str = "", *, is_task: bool = False
+    ) -> None:
+        """``own_id`` is the turn of the caller's own event. ``is_task``: the caller is a task of
+        Celery's or Django's, whose thread is the turn's to use, and whose worker handles SIGTERM.
+        """
+        self._setup, self._conversation = setup, conversation
+        self._own_id, self._is_task = own_id, is_task
+        self.own: Ending | None = None
+        """How the caller's own turn ended, if it ran here."""
+        self.count = 0
+        self._was_woken = False
+        self._time_for_others = CALLERS_TIME if own_id else math.inf
+
+    # Getting turns going
+
+    async def proceed(self, caller: Caller, turn: Turn | None = None) -> None:
+        """Run or wake, as the delivery says. If that fails, resume will. ``turn`` saves a load."""
+        with self._leaving_an_outage_to_resume():
+            if await caller.store(self._wake_unless_run_here, turn):
+                await self.drain(caller)
+
+    def hand_over(self) -> None:
+        """Go on in the background, for a caller that cannot."""
+        successor = Runner(self._setup, self._conversation)
+        background_pool.start(lambda: run_blocking(successor.proceed))
+
+    def start(self, attempt: Attempt) -> None:
+        """Run a claimed turn in the background pool, as if a wake had found it."""
+
+        async def run(caller: Caller) -> None:
+            if await self.run(caller, attempt):
+                await self.proceed(caller)
+
+        background_pool.start(partial(run_blocking, run))
+
+    async def answer_wake(self, caller: Caller, turn_id: str) -> None:
+        """Run one turn, and wake again, so that other conversations get theirs in between.
+
+        A wake that comes late or twice does nothing.
+        """
+        self._was_woken = True
+        with self._leaving_an_outage_to_resume():
+            if await self.run_next(caller, turn_id):
+                await self.proceed(caller)
+
+    async def drain(self, caller: Caller) -> None:
+        """Run turns until none is due, or until the caller has given enough of its time."""
+        while not caller.cancellation and self._time_for_others > 0:
+            if not await self.run_next(caller):
+                return
+        if isinstance(caller, LoopCaller) and not caller.cancellation:
+            detach(self._go_on_on_this_loop(), context=Context())
+        else:
+            self.hand_over()
+
+    def _wake_unless_run_here(self, turn: Turn | None) -> bool:
+        self._setup.wake(self._conversation, turn)
+        return self._setup.delivery.runs_in_caller()
+
+    async def _go_on_on_this_loop(self) -> None:
+        """The handlers' clients may be bound to it. But a loop that served one call now closes."""
+        try:
+            await asyncio.sleep(0.1)
+        except asyncio.CancelledError:
+            self.hand_over()
+            raise
+        await run_on_loop(self._setup.store, Runner(self._setup, self._conversation).proceed)
+
+    @contextmanager
+    def _leaving_an_outage_to_resume(self) -> Iterator[None]:
+        try:
+            yield
+        except StoreUnavailable as error:
+            logger.warning("Turns of channel %r wait for resume: %s", self._setup.name, error)
+
+    # Claiming
+
+    async def run_next(self, caller: Caller, only: str = "") -> bool:
+        """Run the next turn, unless ``only`` names another, and say whether to go on."""
+        found = await caller.store(self._claim, only, False)
+        if found is not Blocked.MUST_RUN_ALONE:
+            return isinstance(found, Attempt) and await self.run(caller, found)
+        suspect_is_running = per_process(shutdown, "suspect", threading.Lock)
+        if not suspect_is_running.acquire(blocking=False):
+            self._time_for_others -= 0.1
+            await caller.sleep(0.1)
+            return True
+        try:
+            found = await caller.store(self._claim, only, True)
+            return isinstance(found, Attempt) and await self.run(caller, found)
+        finally:
+            suspect_is_running.release()
+
+    def begin(self, claim: Claim) -> Attempt:
+        """Call this in the thread that made the claim, so that renewal starts at once."""
+        attempt = Attempt(self._setup, claim)
+        shutdown.add(attempt, listen=not self._is_task)
+        return attempt
+
+    def release_unconfirmed(self, claim: object) -> None:
+        """A claim that was made, with its reply lost, would else be counted as a worker's death."""
+        if isinstance(claim, Claim):
+            helper_pool.start(partial(self._release, self.begin(claim)))
+
+    def _claim(self, only: str, alone: bool) -> Attempt | Blocked | None:
+        setup, conversation = self._setup, self._conversation
+        if defer_to_commit(lambda: run_blocking(self.drain)) or not may_start():
+            return None
+        if in_isolated_test():
+            self._time_for_others = math.inf
+        try:
+            found = claim_next(setup, conversation, only, alone=alone)
+        except CommitUnknown as unknown:
+            self.release_unconfirmed(unknown.result)
+            raise
+        if found is Blocked.TOO_EARLY:
+            was_woken = self._was_woken and not only
+            setup.delivery.wake_next(setup.turns, conversation, was_woken=was_woken)
+        if not isinstance(found, Claim):
+            return found
+        attempt, head = self.begin(found), found.snapshot.head
+        # Workers wake one another for parallel turns, so a backlog needs few messages.
+        if self._was_woken and setup.rules.mode.overlaps and (head.waiting or head.timers):
+            setup.wake(conversation)
+        return attempt
+
+    # Running
+
+    async def run(self, caller: Caller, attempt: Attempt) -> bool:
+        """Run one claimed turn, and say whether to go on."""
+        is_own = attempt.turn.id == self._own_id
+        attempt.waiting_caller = caller if is_own or self._is_task else None
+        if is_own:
+            self._end_when_overrun(attempt)
+            self.own = ending = await self._handle_and_end(attempt, caller)
+        else:
+            started_at = monotonic()
+            ending = await self._run_isolated(caller, attempt)
+            self._time_for_others -= monotonic() - started_at
+        self.count += 1
+        if isinstance(ending.error, SystemExit | KeyboardInterrupt):
+            raise ending.error
+        return ending.more
+
+    async def _handle_and_end(self, attempt: Attempt, caller: Caller) -> Ending:
+        try:
+            error = await attempt.handle(caller)
+        except GeneratorExit:
+            shutdown.discard(attempt)
+            raise
+        # We pass no cancellation on to a handler, so it reaches both only as their loop closes.
+        if isinstance(error, asyncio.CancelledError) and caller.cancellation:
+            await caller.store(self._release, attempt)
+            return Ending("released", error)
+        return await caller.store(self._end, attempt, partial(attempt.end, error))
+
+    async def _run_isolated(self, caller: Caller, attempt: Attempt) -> Ending:
+        in_this_thread = self._is_task or isinstance(caller, LoopCaller)
+        if in_this_thread:
+            self._end_when_overrun(attempt)
+        overrun = None if in_this_thread else attempt.lease.overrun
+        try:
+            run = partial(self._handle_and_end, attempt)
+            ending = await run_isolated(caller, self._setup, run, overrun)
+            return ending or self._end(attempt, partial(attempt.end, None))
+        except asyncio.CancelledError:
+            if not attempt.has_started:  # The loop is closing.
+                helper_pool.start(partial(self._release, attempt))
+            raise
+
+    def _end_when_overrun(self, attempt: Attempt) -> None:
+        """A handler that blocks cannot be stopped, so another thread ends its turn and goes on."""
+
+        def end() -> None:
+            if self._end(attempt, partial(attempt.end, None)).more:
+                self.hand_over()
+
+        attempt.lease.overrun.add_done_callback(lambda overrun: helper_pool.start(end))
+
+    def _release(self, attempt: Attempt) -> None:
+        self._end(attempt, attempt.release)
+        self.hand_over()
+
+    def _end(self, attempt: Attempt, commit: Callable[[], Ending]) -> Ending:
+        try:
+            return commit()
+        finally:
+            shutdown.discard(attempt)
+            if attempt.late_commit:
+                attempt.late_commit.add_done_callback(lambda committed: self.hand_over())

@@ -1,0 +1,334 @@
+"""Every change of a turn's status. Nothing here does any I/O.
+
+A transition takes a ``Snapshot`` and gives the ``Change`` to commit against it. A turn's
+``dependents`` are the messages merged into it, the backups of timers that it keeps, and the
+follow-ups that wait while it is failed.
+"""
+
+import traceback
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from chat_state.runtime.events.decisions import Decision
+from chat_state.runtime.events.failure import FailurePayload
+from chat_state.runtime.events.payload import Payload
+from chat_state.runtime.policy.bursts import Burst
+from chat_state.runtime.policy.rules import Rules
+from chat_state.stores.changes import change
+from chat_state.stores.codec import to_stored
+from chat_state.stores.ids import digest
+from chat_state.stores.records import AWAITS_SUBSCRIPTION, Change, Snapshot, Turn
+from chat_state.stores.tokens import redact
+
+# Twice can be bad luck, such as two deploys. The third time, the turn itself is the suspect.
+MAX_DEATHS = 3
+_MAX_ERROR_LENGTH = 20_000
+
+Updates = list[tuple[Turn, Turn]]
+
+
+class LeaseTerms(NamedTuple):
+    """What a worker asks for when it claims a turn."""
+
+    owner: str
+    length: float
+
+
+class Arrival(NamedTuple):
+    """A turn on its way into the queue, and what that does to the others."""
+
+    turn: Turn
+    payload: str | None
+    """None for a failed turn whose event came again."""
+    dependents: Sequence[Turn] = ()
+    decision: Decision = Decision()
+    debounce: float | None = None
+    """For how long it waits for the rest of its burst."""
+    full_burst: Turn | None = None
+    """A message that is to wait no longer."""
+    forced_out: Turn | None = None
+    interrupted: Turn | None = None
+    their_dependents: Sequence[Turn] = ()
+    """Of the turn that is forced out or interrupted."""
+    next_message: Turn | None = None
+    """The waiting message that answers the interrupted ones, if it is not this one."""
+
+
+# Into the queue
+
+
+def enqueue(snapshot: Snapshot, rules: Rules, arrival: Arrival, lease: LeaseTerms | None) -> Change:
+    """Put a turn at the back of the queue, and with a ``lease`` start it at once.
+
+    It is the first of the change's ``saved`` turns.
+    """
+    queued, others = _queued(snapshot, arrival.turn), _back_in(snapshot, arrival.dependents, 1)
+    if arrival.debounce and queued.ready_at:
+        queued = queued._replace(ready_at=queued.queued_at + arrival.debounce)
+    if first := arrival.full_burst:
+        others.append((first, _waiting(first)))
+    if stopped := arrival.interrupted:
+        others.append((stopped, _merged(stopped)))
+        if waiting := arrival.next_message:
+            others.append((waiting, _holding([stopped], waiting)))
+        else:
+            queued = _holding([stopped], queued)
+    queued = _started(snapshot, queued, lease) if lease else queued
+    merged, backups, _ = _by_status(arrival.their_dependents)
+    writes = change(
+        snapshot,
+        put=[(None, queued, arrival.payload)] if arrival.payload else [],
+        update=others if arrival.payload else [(arrival.turn, queued), *others],
+        finish=[arrival.forced_out, *merged] if arrival.forced_out else [],
+        forget=[*backups, *arrival.decision.timeouts],
+        actions=arrival.decision.actions,
+    )
+    return rules.mode.timed(snapshot, writes)
+
+
+def requeue(
+    snapshot: Snapshot,
+    failed: Sequence[Turn],
+    dependents: Sequence[Turn],
+    reports: Sequence[Turn] = (),
+    *,
+    fresh: bool = False,
+) -> Change:
+    """Give failed turns a new set of attempts, at the back and in their order of arrival.
+
+    ``reports`` are failed ``on_failure`` turns about them, which now have nothing to say.
+    """
+    update = [
+        (old, new._replace(fresh_from=new.attempt + 1) if fresh else new)
+        for old, new in _back_in(snapshot, [*failed, *dependents])
+    ]
+    return change(snapshot, update=update, finish=reports)
+
+
+# Running
+
+
+def with_death_counted(turn: Turn) -> Turn:
+    """Of a turn that is due: if it is running, its worker has died."""
+    return turn._replace(deaths=turn.deaths + (turn.status == "running"))
+
+
+def claim(snapshot: Snapshot, rules: Rules, turn: Turn, lease: LeaseTerms) -> Change:
+    """Start a turn that waits, or take over one whose worker has died."""
+    started = _started(snapshot, with_death_counted(turn), lease)
+    return rules.mode.timed(snapshot, change(snapshot, update=[(turn, started)]))
+
+
+def claim_burst(snapshot: Snapshot, rules: Rules, burst: Burst, lease: LeaseTerms) -> Change:
+    """Start a burst's newest message, with the others merged into it for good."""
+    *earlier, newest = burst.turns
+    started = _started(snapshot, _holding(earlier, newest), lease)
+    update = [*((turn, _merged(turn)) for turn in earlier), (newest, started)]
+    return rules.mode.timed(snapshot, change(snapshot, update=update))
+
+
+def await_burst(snapshot: Snapshot, rules: Rules, burst: Burst) -> Change:
+    """Put off a burst whose actor is still writing."""
+    front = burst.turns[0]
+    later = front._replace(status="waiting", ready_at=burst.ready_at)
+    return rules.mode.timed(snapshot, change(snapshot, update=[(front, later)]))
+
+
+def fire(
+    snapshot: Snapshot,
+    rules: Rules,
+    timer: Turn,
+    kind: str,
+    payload: str,
+    decision: Decision,
+    lease: LeaseTerms,
+) -> Change:
+    """Start a timer as a turn with an id of its own, so that its name is free to schedule again."""
+    turn = _queued(snapshot, timer._replace(id=digest(timer.id, lease.owner), queued_at=0))
+    turn = turn._replace(kind=kind, position=rules.mode.position_of_timer(snapshot))
+    put = [(None, _started(snapshot, turn, lease), payload)]
+    writes = change(snapshot, put=put, forget=[timer], actions=decision.actions)
+    return rules.mode.timed(snapshot, writes)
+
+
+def retry_later(
+    snapshot: Snapshot, rules: Rules, turn: Turn, error: BaseException, pause: float
+) -> Change:
+    """Back to waiting, at the same position, and not due until the pause has passed."""
+    waiting = _waiting(turn)._replace(failures=turn.failures + 1, error=_traceback(error))
+    waiting = waiting._replace(ready_at=snapshot.now() + pause) if pause else waiting
+    return rules.mode.timed(snapshot, change(snapshot, update=[(turn, waiting)]))
+
+
+def release(snapshot: Snapshot, turn: Turn, *, counted: bool = False) -> Change:
+    """Back to waiting, at the same position. ``counted``: the turn itself may be the cause."""
+    waiting = _waiting(turn)._replace(releases=turn.releases + counted)
+    return change(snapshot, update=[(turn, waiting)])
+
+
+def uncount_death(snapshot: Snapshot, turn: Turn, dependents: Sequence[Turn]) -> Change:
+    """What was taken for a death was an outage. If the turn failed of it, queue it again."""
+    if turn.status == "failed" and turn.deaths >= MAX_DEATHS:
+        update = _back_in(snapshot, [turn, *dependents])
+    else:
+        update = [(turn, turn._replace(deaths=turn.deaths - 1))]
+    counted = [(old, new._replace(releases=old.releases + (old is turn))) for old, new in update]
+    return change(snapshot, update=counted)
+
+
+# Out of the queue
+
+
+def finish(snapshot: Snapshot, turns: Sequence[Turn], dependents: Sequence[Turn]) -> Change:
+    """Remove turns, answered or not. Their events stay duplicates for the dedup window.
+
+    The follow-ups that waited for them are judged without them. Their other dependents go too.
+    """
+    merged, backups, follow_ups = _by_status(dependents)
+    update = _back_in(snapshot, follow_ups)
+    return change(snapshot, finish=[*turns, *merged], forget=backups, update=update)
+
+
+def forget(snapshot: Snapshot, turn: Turn, dependents: Sequence[Turn] = ()) -> Change:
+    """Remove the turn as if its event had never come."""
+    return change(snapshot, forget=[turn, *_by_status(dependents)[1]])
+
+
+def fail(
+    snapshot: Snapshot,
+    rules: Rules,
+    turn: Turn,
+    error: BaseException,
+    *,
+    needs_operator: bool,
+    dependents: Sequence[Turn],
+    report: Payload | None,
+) -> Change:
+    """Set the turn aside with its dependents, and let the conversation move on.
+
+    With the turn's payload as ``report``, an ``on_failure`` turn takes over its position.
+    """
+    now = snapshot.now()
+    expires_at = rules.failed_retention and now + rules.failed_retention
+    failed = _waiting(turn)._replace(
+        status="failed",
+        position=None,
+        ready_at=None,
+        failures=turn.failures + 1,
+        needs_operator=needs_operator,
+        failed_at=now,
+        expires_at=expires_at,
+        error=_traceback(error),
+        failure_reported=turn.failure_reported or report is not None,
+        follow_ups=" ".join(each.id for each in _by_status(dependents)[2]),
+    )
+    aside = [(each, each._replace(position=None, expires_at=expires_at)) for each in dependents]
+    reporting = Turn(
+        turn.conversation,
+        report_id(turn),
+        "waiting",
+        turn.position,
+        ready_at=now,
+        kind=FailurePayload.kind,
+        user_ref=turn.user_ref,
+        subject_ref=turn.subject_ref,
+        queued_at=now,
+    )
+    put = [(None, reporting, FailurePayload.about(failed, report).pack())] if report else []
+    return change(snapshot, put=put, update=[(turn, failed), *aside])
+
+
+def report_id(turn: Turn) -> str:
+    """The id of the ``on_failure`` turn about this one."""
+    return digest(turn.id, "failure", f"{turn.arrival:.0f}")
+
+
+# For operators and tests
+
+
+def disown(snapshot: Snapshot, turn: Turn, payload: Payload) -> Change:
+    """Take the user who caused it out of a turn that belongs to another."""
+    nobodys = turn._replace(user_ref="", actor_ref="")
+    return change(snapshot, put=[(turn, nobodys, payload.without_actor().pack())])
+
+
+def skip_time(snapshot: Snapshot, turns: Sequence[Turn], seconds: float) -> Change:
+    """As if these turns had waited so much longer."""
+
+    def aged(turn: Turn) -> Turn:
+        return turn._replace(
+            arrived_at=turn.arrival,
+            queued_at=turn.queued_at - seconds,
+            ready_at=turn.ready_at and turn.ready_at - seconds,
+            started_at=turn.started_at and turn.started_at - seconds,
+        )
+
+    return change(snapshot, update=[(turn, aged(turn)) for turn in turns])
+
+
+def _by_status(dependents: Sequence[Turn]) -> tuple[list[Turn], list[Turn], list[Turn]]:
+    """The merged messages, the backups, and the turns that have a place in the queue."""
+    return (
+        [turn for turn in dependents if turn.status == "merged"],
+        [turn for turn in dependents if turn.status == "backup"],
+        [turn for turn in dependents if turn.status not in ("merged", "backup")],
+    )
+
+
+def _waiting(turn: Turn) -> Turn:
+    return turn._replace(status="waiting", owner="", lease_until=None, ready_at=turn.queued_at)
+
+
+def _merged(turn: Turn) -> Turn:
+    waiting = _waiting(turn)
+    return waiting._replace(status="merged", position=None, ready_at=None, merged="", backups="")
+
+
+def _holding(earlier: Sequence[Turn], turn: Turn) -> Turn:
+    ids = [id_ for each in earlier for id_ in (*each.merged.split(), each.id)]
+    begun = (each.public_id for each in (*earlier, turn) if each.attempt or each.first_id)
+    return turn._replace(merged=" ".join([*ids, *turn.merged.split()]), first_id=next(begun, ""))
+
+
+def _queued(snapshot: Snapshot, turn: Turn, places_on: int = 1) -> Turn:
+    now, is_follow_up = snapshot.now(), turn.status == AWAITS_SUBSCRIPTION
+    return turn._replace(
+        status=AWAITS_SUBSCRIPTION if is_follow_up else "waiting",
+        position=snapshot.head.last + places_on,
+        ready_at=None if is_follow_up else now,
+        arrived_at=turn.arrival or None,
+        queued_at=now,
+        deaths=0,
+        releases=0,
+        needs_operator=False,
+        expires_at=None,
+        follow_ups="",
+    )
+
+
+def _back_in(snapshot: Snapshot, turns: Sequence[Turn], after: int = 0) -> Updates:
+    merged, backups, queue = _by_status(turns)
+    queue.sort(key=lambda turn: turn.arrival)
+    return [(turn, turn._replace(expires_at=None)) for turn in (*merged, *backups)] + [
+        (turn, _queued(snapshot, turn, places_on)._replace(failures=0))
+        for places_on, turn in enumerate(queue, after + 1)
+    ]
+
+
+def _started(snapshot: Snapshot, turn: Turn, lease: LeaseTerms) -> Turn:
+    now = snapshot.now()
+    return turn._replace(
+        status="running",
+        owner=lease.owner,
+        ready_at=None,
+        lease_until=now + lease.length,
+        started_at=now,
+        attempt=turn.attempt + 1,
+    )
+
+
+def _traceback(error: BaseException) -> str:
+    text = redact("".join(traceback.format_exception(error)))
+    if len(text) > _MAX_ERROR_LENGTH:
+        text = f"{text[: _MAX_ERROR_LENGTH // 2]}\n[...]\n{text[-_MAX_ERROR_LENGTH // 2 :]}"
+    return to_stored(text.encode(errors="backslashreplace").decode())

@@ -1,0 +1,60 @@
+"""Answers wakes: those of a task, and those that background delivery has queued in this process."""
+
+import threading
+from dataclasses import replace
+from functools import partial
+
+from chat_state.process.callers import run_blocking
+from chat_state.process.threads import adopting_thread, background_pool, per_process
+from chat_state.runtime.delivery.background import BackgroundDelivery, Wake, wakes
+from chat_state.runtime.engine.runner import Runner
+from chat_state.runtime.setup import Setup, all_setups
+
+_taken_over: list[Setup] = []
+
+
+def answer_in_task(setup: Setup, key: str, turn_id: str) -> None:
+    runner = Runner(setup, setup.scope.conversation(key), is_task=True)
+    with adopting_thread():
+        run_blocking(partial(runner.answer_wake, turn_id=turn_id))
+
+
+def take_over(setups: list[Setup]) -> None:
+    """From now on, run these channels' turns in this process's pool, whatever their delivery."""
+    _taken_over[:] = [replace(each, delivery=BackgroundDelivery(each.rules)) for each in setups]
+
+
+def in_pool() -> list[Setup]:
+    """The channels whose due turns this process looks for."""
+    return _taken_over or [setup for setup in all_setups() if setup.delivery.runs_in_pool]
+
+
+def start(setup: Setup) -> None:
+    """Call this before anything that may wake a worker for the channel."""
+    if setup.delivery.runs_in_pool and not setup.delivery.runs_in_caller():
+        per_process(wakes, "answering", _start_answering)
+
+
+def _start_answering() -> bool:
+    threading.Thread(target=_answer_all, name="chat_state-wakes", daemon=True).start()
+    return True
+
+
+def _answer_all() -> None:
+    while True:
+        has_begun = threading.Event()
+        background_pool.start(partial(_answer, wakes.take(), has_begun))
+        # The others stay in the queue meanwhile, where one that is overdue can pass them.
+        if background_pool.load > background_pool.limit:
+            has_begun.wait()
+
+
+def _answer(wake: Wake, has_begun: threading.Event) -> None:
+    wakes.answered(wake)
+    has_begun.set()
+    for setup in (*_taken_over, *all_setups()):
+        if setup.name == wake.conversation.channel and setup.scope.id == wake.conversation.scope:
+            run_blocking(
+                partial(Runner(setup, wake.conversation).answer_wake, turn_id=wake.turn_id)
+            )
+            return

@@ -1,0 +1,46 @@
+"""One class for each kind of event, which knows how it is accepted, stored, routed and merged."""
+
+from chat_state.exceptions import InvalidValue
+from chat_state.runtime.events.failure import FailurePayload
+from chat_state.runtime.events.kinds import KINDS
+from chat_state.runtime.events.message import Message, MessagePayload
+from chat_state.runtime.events.payload import Payload
+from chat_state.stores import damage
+from chat_state.stores.codec import load_json
+from chat_state.stores.records import Turn
+
+_ALL: dict[str, type[Payload]] = {FailurePayload.kind: FailurePayload}
+_ALL |= {kind.kind: kind for kind in KINDS}
+
+
+def kind_of(turn: Turn) -> type[Payload]:
+    """The base class stands for an approval's timeout, and for a kind that is newer than us."""
+    return _ALL.get(turn.kind, Payload)
+
+
+def kind_for(event: object) -> type[Payload]:
+    """The kind of an event that is given to ``dispatch``."""
+    for kind in KINDS:
+        if kind.dispatched_as and isinstance(event, kind.dispatched_as):
+            return kind
+    names = [kind.dispatched_as.__name__ for kind in reversed(KINDS) if kind.dispatched_as]
+    raise InvalidValue(f"dispatch takes a {' or a '.join(names)}, not {type(event).__name__}.")
+
+
+def unpack(stored: str) -> Payload:
+    """The payload that ``Payload.pack`` gave this text for."""
+    with damage.passing_over("The event of a turn"):
+        fields = load_json(stored)
+        [kind, *_] = (kind for kind in _ALL.values() if kind.marker in fields)
+        payload = kind.read(fields)
+        payload.trace = fields.get("trace", "")
+        return payload
+    raise InvalidValue("The turn's stored event is missing or damaged. Discard the turn.")
+
+
+def for_listing(stored: str, turn_id: str = "?", conversation: str = "?") -> Payload:
+    """As ``unpack``, but a damaged event is an empty message, so that its turn is seen."""
+    try:
+        return unpack(stored)
+    except InvalidValue:
+        return MessagePayload(event=Message(id=turn_id, conversation=conversation), user_id=None)

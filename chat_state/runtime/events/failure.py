@@ -1,0 +1,88 @@
+"""The turn that reports another's failure to ``on_failure``."""
+
+from dataclasses import dataclass, replace
+from datetime import UTC, datetime
+from typing import Any, Self
+
+from django.utils.translation import gettext
+
+from chat_state.runtime.events.kinds import KINDS, AnyEvent
+from chat_state.runtime.events.payload import Payload, Speaker
+from chat_state.stores.codec import from_stored
+from chat_state.stores.records import Turn
+
+
+@dataclass(frozen=True)
+class FailedTurn:
+    """A turn that has ended as failed, and waits for ``retry`` or ``discard``."""
+
+    turn_id: str
+    conversation: str
+    event: AnyEvent
+    user_id: str | None
+    attempt: int
+    error: str
+    """The traceback."""
+    failed_at: datetime
+
+
+@dataclass(kw_only=True)
+class FailurePayload(Payload):
+    """It is stored as the failed turn's payload, with how that failed beside it."""
+
+    kind = marker = "failure"
+    can_be_cancelled = True
+
+    cause: Payload
+    failure: dict[str, Any]
+
+    @classmethod
+    def about(cls, failed: Turn, cause: Payload) -> Self:
+        failure = {
+            "turn_id": failed.public_id,
+            "conversation": failed.conversation.key,
+            "attempt": failed.attempt,
+            "error": from_stored(failed.error),
+            "failed_at": failed.failed_at,
+        }
+        return cls._around(cause.cause if isinstance(cause, cls) else cause, failure)
+
+    @classmethod
+    def _around(cls, cause: Payload, failure: dict[str, Any]) -> Self:
+        shared = {"event": cause.event, "user_id": cause.user_id, "trace": cause.trace}
+        return cls(cause=cause, failure=failure, **shared)
+
+    @classmethod
+    def read(cls, stored: dict[str, Any]) -> Self:
+        [kind, *_] = (kind for kind in KINDS if kind.marker in stored)
+        return cls._around(kind.read(stored), stored["failure"])
+
+    def fields(self) -> dict[str, Any]:
+        return self.cause.fields() | {"failure": self.failure}
+
+    @property
+    def handler_names(self) -> tuple[str, ...]:
+        return ("on_failure",)
+
+    @property
+    def subject(self) -> FailedTurn:
+        return FailedTurn(
+            turn_id=self.failure["turn_id"],
+            conversation=self.failure.get("conversation", self.event.conversation),
+            event=self.event,
+            user_id=self.user_id,
+            attempt=self.failure["attempt"],
+            error=self.failure["error"],
+            failed_at=datetime.fromtimestamp(self.failure["failed_at"], UTC),
+        )
+
+    @property
+    def speaker(self) -> Speaker:
+        return self.cause.speaker
+
+    def describe(self) -> str:
+        return gettext("The on_failure handler")
+
+    def without_actor(self) -> Self:
+        cause = self.cause.without_actor()
+        return replace(self, cause=cause, event=cause.event)

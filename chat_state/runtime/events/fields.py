@@ -1,0 +1,53 @@
+"""The checks that the fields of all events share."""
+
+import re
+from typing import Any
+from uuid import UUID
+
+from chat_state.exceptions import InvalidValue
+from chat_state.stores.arguments import check_key, optional_seconds
+from chat_state.stores.codec import MAX_BYTES, encode
+
+_LABEL = re.compile(r"[!-~]([ -~]{0,62}[!-~])?")
+
+
+def identifier(value: object, name: str) -> str:
+    """Platforms and primary keys give numbers and UUIDs, which mean the same as their text."""
+    if isinstance(value, int | UUID) and not isinstance(value, bool):
+        value = str(value)
+    return check_key(value, name)
+
+
+def optional_identifier(value: object, name: str) -> str | None:
+    return None if value is None or value == "" else identifier(value, name)
+
+
+def label(value: object, name: str) -> str:
+    if not isinstance(value, str) or not _LABEL.fullmatch(value):
+        raise InvalidValue(f"{name} must be a name of 1 to 64 printable ASCII characters.")
+    return str.__str__(value)
+
+
+def check_text(text: object) -> str:
+    if not isinstance(text, str):
+        raise InvalidValue(f"text must be a string, not {type(text).__name__}.")
+    return str.__str__(text)
+
+
+def clean(event: Any) -> None:
+    """Check the fields that every dispatched event has, and give them one form."""
+    kind = type(event).__name__
+    vars(event).update(
+        id=identifier(event.id, f"{kind}.id"),
+        conversation=identifier(event.conversation, f"{kind}.conversation"),
+        actor=optional_identifier(event.actor, f"{kind}.actor"),
+        platform=label(event.platform, f"{kind}.platform"),
+        dedup_ttl=optional_seconds(event.dedup_ttl, f"{kind}.dedup_ttl"),
+    )
+
+
+def check_size(event: Any) -> None:
+    """Refuse, before any copy is made of it, an event that could not be stored or handled."""
+    parts = [event.data, getattr(event, "text", None) or None]
+    if sum(len(encode(part).encode()) for part in parts if part is not None) > MAX_BYTES:
+        raise InvalidValue("An event's text and data may take at most 8 MiB together as JSON.")

@@ -1,0 +1,53 @@
+"""A channel's handlers, by the decorators that registered them."""
+
+from collections.abc import Callable, Sequence
+from inspect import signature
+from typing import Any
+
+from django.core.exceptions import ImproperlyConfigured
+
+from chat_state.exceptions import ChatStateError, InvalidValue
+from chat_state.stores.arguments import options_of
+
+Handler = Callable[..., Any]
+
+
+class Handlers:
+    """A payload's ``handler_names`` say which of them is its own."""
+
+    def __init__(self, channel: str) -> None:
+        self._channel = channel
+        self._by_decorator: dict[str, Handler] = {}
+        self.on_decision: dict[str, Handler] = {}
+        """By platform: called with the thread, before the handler of a decided approval."""
+
+    def add(self, decorator: str, handler: Handler) -> None:
+        with options_of(f"Channel {self._channel!r}"):
+            check_callable(handler, f"The {decorator} handler", "thread", "event")
+        if self._by_decorator.setdefault(decorator, handler) is not handler:
+            raise ImproperlyConfigured(f"Channel {self._channel!r} has two {decorator} handlers.")
+
+    def has(self, names: Sequence[str]) -> bool:
+        return not self._by_decorator.keys().isdisjoint(names)
+
+    def find(self, names: Sequence[str]) -> Handler:
+        for name in names:
+            if name in self._by_decorator:
+                return self._by_decorator[name]
+        raise ChatStateError(
+            f"Channel {self._channel!r} has no {names[-1]} handler. Add one, then retry this turn."
+        )
+
+
+def named(decorator: str, name: str) -> str:
+    """How a decorator that takes a name is written."""
+    return f"{decorator}({name!r})"
+
+
+def check_callable(fn: Any, name: str, *parameters: str) -> None:
+    try:
+        signature(fn).bind(*parameters)
+    except TypeError:
+        raise InvalidValue(f"{name} must be callable with ({', '.join(parameters)}).") from None
+    except ValueError:
+        pass  # Some built-in callables publish no signature.

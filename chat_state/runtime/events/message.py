@@ -1,0 +1,91 @@
+"""Messages: what people write."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Self
+
+from django.utils.translation import gettext
+
+from chat_state.exceptions import InvalidValue
+from chat_state.runtime.events.fields import check_text, clean
+from chat_state.runtime.events.payload import Accepted, Outcome, Payload, Reception, build
+from chat_state.stores.arguments import Duration
+
+
+@dataclass(frozen=True, kw_only=True)
+class Message:
+    """What someone wrote. The same platform, conversation and id make it the same event."""
+
+    id: str
+    conversation: str
+    text: str = ""
+    actor: str | None = None
+    platform: str = "web"
+    is_mention: bool = False
+    """True for direct messages too."""
+    data: Any = None
+    dedup_ttl: Duration | None = None
+    """How long the platform may redeliver. The longer of this and the channel's holds."""
+    earlier: tuple["Message", ...] = ()
+    """The other messages of its burst, and those of a turn that it interrupted, oldest first."""
+
+    def __post_init__(self) -> None:
+        clean(self)
+        vars(self).update(text=check_text(self.text), is_mention=bool(self.is_mention))
+        if not isinstance(self.earlier, tuple) or not all(
+            isinstance(m, Message) for m in self.earlier
+        ):
+            raise InvalidValue("Message.earlier must be a tuple of messages.")
+
+
+@dataclass(kw_only=True)
+class MessagePayload(Payload):
+    """A mention always runs. Any other message needs a subscription."""
+
+    kind, marker, dispatched_as = "message", "event", Message
+    is_message = can_be_cancelled = can_be_forced_out = True
+
+    event: Message
+
+    @classmethod
+    def receive(cls, event: Message, at: Reception) -> Accepted | Outcome:
+        payload = cls(event=event, user_id=at.user_id)
+        is_routed = event.is_mention or at.snapshot.subscribed
+        # An unfinished turn may be about to subscribe.
+        if at.handlers.has(payload.handler_names) and (is_routed or at.snapshot.head.unfinished):
+            return Accepted(payload, awaits_subscription=not is_routed)
+        return Outcome.IGNORED
+
+    @classmethod
+    def read(cls, stored: dict[str, Any]) -> Self:
+        return cls(event=_read(stored["event"]), user_id=stored["user_id"])
+
+    def fields(self) -> dict[str, Any]:
+        return super().fields() | {"event": _fields(self.event)}
+
+    @property
+    def handler_names(self) -> tuple[str, ...]:
+        has_mention = any(message.is_mention for message in (*self.event.earlier, self.event))
+        return ("on_mention", "on_message") if has_mention else ("on_message",)
+
+    @property
+    def words(self) -> str:
+        return self.event.text
+
+    def describe(self) -> str:
+        return self.event.text or gettext("(no text)")
+
+    def with_earlier(self, earlier: Sequence[Payload]) -> Self:
+        messages = (*(payload.event for payload in earlier), *self.event.earlier)
+        return replace(self, event=replace(self.event, earlier=messages))
+
+
+def _fields(message: Message) -> dict[str, Any]:
+    fields = dict(vars(message))
+    if earlier := fields.pop("earlier"):
+        fields["earlier"] = [*map(_fields, earlier)]
+    return fields
+
+
+def _read(stored: dict[str, Any]) -> Message:
+    return build(Message, stored | {"earlier": tuple(map(_read, stored.get("earlier", ())))})

@@ -1,0 +1,158 @@
+"""What every kind of event must say about itself, and the words in which it says so."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import StrEnum
+from typing import Any, ClassVar, NamedTuple, Self, TypeVar
+
+from chat_state.runtime.events.decisions import Decision
+from chat_state.runtime.events.handlers import Handlers
+from chat_state.stores.codec import store_json
+from chat_state.stores.packing import known_fields
+from chat_state.stores.records import Conversation, Snapshot
+from chat_state.stores.turn_storage import TurnStorage
+
+T = TypeVar("T")
+
+
+class Outcome(StrEnum):
+    """What ``dispatch`` did with an event. Each member equals its value."""
+
+    HANDLED = "handled"
+    QUEUED = "queued"
+    DUPLICATE = "duplicate"
+    DROPPED = "dropped"
+    IGNORED = "ignored"
+    FORBIDDEN = "forbidden"
+    EXPIRED = "expired"
+    ALREADY_DECIDED = "already_decided"
+
+
+class Speaker(NamedTuple):
+    """Whose turn it is."""
+
+    user_id: str | None
+    actor: str | None
+    platform: str | None
+    default_allowed: str | None = None
+    """The actor who may click its buttons, unless the handler names others."""
+
+
+class Reception(NamedTuple):
+    """What a kind may consult to accept or refuse an event."""
+
+    snapshot: Snapshot
+    turns: TurnStorage
+    handlers: Handlers
+    action_retention: float
+    user_id: str | None = None
+    """The event's user. It may be None only because the channel has not been asked yet."""
+
+
+class Accepted(NamedTuple):
+    """An event that is to become a turn."""
+
+    payload: "Payload"
+    conversation: Conversation | None = None
+    """Where the turn belongs, if that may be another conversation than the event's."""
+    awaits_subscription: bool = False
+    subject_ref: str = ""
+    """Another user whose data the turn holds."""
+    decision: Decision = Decision()
+
+
+@dataclass(kw_only=True)
+class Payload(ABC):
+    """An event as its turn keeps it. There is one subclass for each kind of event."""
+
+    kind: ClassVar[str]
+    """The ``kind`` of its turns."""
+    marker: ClassVar[str]
+    """A key of its stored JSON that the kinds after it in ``KINDS`` do not have."""
+    dispatched_as: ClassVar[type | None] = None
+    """The class that ``dispatch`` takes, unless the engine makes these events itself."""
+    is_message: ClassVar[bool] = False
+    """Whether it can be dropped, join a burst, interrupt, and be interrupted."""
+    can_be_cancelled: ClassVar[bool] = False
+    can_be_forced_out: ClassVar[bool] = False
+
+    event: Any
+    user_id: str | None
+    trace: str = ""
+    """The span that caused it."""
+
+    # How it is accepted
+
+    @classmethod
+    def action_id(cls, event: Any, key_prefix: str) -> str:
+        """The action that ``receive`` needs in its snapshot, if any."""
+        return ""
+
+    @classmethod
+    def receive(cls, event: Any, at: Reception) -> Accepted | Outcome:
+        """Accept or refuse an event that is no duplicate. It may be called more than once."""
+        return Accepted(cls(event=event, user_id=at.user_id))
+
+    def fire(self, at: Reception) -> Decision | None:
+        """For one that has waited as a timer: what firing decides, or None if it must not fire."""
+        return Decision()
+
+    # How it is stored
+
+    @classmethod
+    @abstractmethod
+    def read(cls, stored: dict[str, Any]) -> Self:
+        """From what ``fields`` gave. Fields that a newer release added are left out."""
+
+    def fields(self) -> dict[str, Any]:
+        """The stored JSON. A subclass adds its ``marker``."""
+        traced = {"trace": self.trace} if self.trace else {}
+        return {"user_id": self.user_id, "event": dict(vars(self.event)), **traced}
+
+    def pack(self) -> str:
+        return store_json(self.fields())
+
+    # How it is routed
+
+    @property
+    @abstractmethod
+    def handler_names(self) -> tuple[str, ...]:
+        """The decorators whose handler may take it. The first that has one wins."""
+
+    @property
+    def subject(self) -> Any:
+        """The handler's second argument."""
+        return self.event
+
+    @property
+    def speaker(self) -> Speaker:
+        return Speaker(self.user_id, self.event.actor, self.event.platform, self.event.actor)
+
+    @property
+    def words(self) -> str:
+        """What its user wrote, which goes into the transcript when the turn starts."""
+        return ""
+
+    @property
+    def decides_approval(self) -> bool:
+        return False
+
+    @abstractmethod
+    def describe(self) -> str:
+        """A line for the admin."""
+
+    # How it is merged and erased
+
+    def with_earlier(self, earlier: Sequence["Payload"]) -> Self:
+        """With the events whose turns were merged into its own, oldest first."""
+        return self
+
+    def without_actor(self) -> Self:
+        """For a turn that stays with its user, when the other user who caused it is erased."""
+        return self
+
+
+def build(kind: type[T], stored: dict[str, Any]) -> T:
+    """A dataclass from those of the stored fields that it has."""
+    return kind(**known_fields(kind.__dataclass_fields__, stored))  # type: ignore[attr-defined]

@@ -1,0 +1,84 @@
+"""What the tokens of a callback or an approval mean, and who may use them."""
+
+import json
+from collections.abc import Iterable, Sequence
+from typing import Any, Literal, NamedTuple, TypeAlias
+
+from chat_state.exceptions import InvalidValue
+from chat_state.runtime.events.fields import identifier
+from chat_state.stores import damage
+from chat_state.stores.arguments import check_key
+from chat_state.stores.codec import load_json, store_json
+from chat_state.stores.ids import digest
+from chat_state.stores.packing import known_fields
+from chat_state.stores.records import StoredAction
+
+Allowed: TypeAlias = Iterable[str] | Literal["anyone"] | None
+
+
+class Terms(NamedTuple):
+    """The content of a ``StoredAction``."""
+
+    data: Any
+    choices: dict[str, str | None]
+    """By the digest of each token. A callback has one token, whose choice is None."""
+    allowed: list[str] | None
+    platform: str | None
+    anywhere: bool = False
+    times_out: bool = False
+    user_id: str | None = None
+    """Whose turn made it."""
+    actor: str | None = None
+    posted: Any = None
+    """The message that shows its buttons, if a platform module has posted one."""
+    siblings: Sequence[str] = ()
+    """The ids of the approvals that other attempts made for its call. They share one decision."""
+    superseded: bool = False
+    """Whether that decision was made on one of its siblings."""
+
+    def meaning(self, name: str) -> str:
+        """Equal for the same terms in another order, which a set or a model's JSON may have."""
+        allowed = self.allowed and sorted(set(self.allowed))
+        choices = sorted(choice or "" for choice in self.choices.values())
+        return digest(
+            json.dumps([name, self.data, choices, allowed, self.anywhere], sort_keys=True)
+        )
+
+    def pack(self) -> str:
+        return store_json(self._asdict())
+
+    @classmethod
+    def unpack(cls, text: str) -> "Terms | None":
+        """None if it is damaged. Fields that a newer release added are left out."""
+        with damage.passing_over("The terms of an action"):
+            return cls(**known_fields(cls._fields, load_json(text)))
+        return None
+
+
+def with_terms(action: StoredAction, **terms: Any) -> StoredAction:
+    """The action with these terms replaced. Those that a newer release added stay."""
+    return action._replace(terms=store_json(load_json(action.terms) | terms))
+
+
+def check_choices(choices: Iterable[str]) -> list[str]:
+    if isinstance(choices, str) or not isinstance(choices, Iterable):
+        raise InvalidValue("choices must be a list of names, such as ['approve', 'deny'].")
+    names = [check_key(choice, "A choice") for choice in choices]
+    if not names or len(set(names)) < len(names):
+        raise InvalidValue("choices must hold at least one name, and none twice.")
+    return names
+
+
+def check_allowed(allowed: Allowed, own_actor: str | None) -> list[str] | None:
+    """The actors who may click, or None for anyone."""
+    if allowed == "anyone":
+        return None
+    if allowed is None:
+        if own_actor is None:
+            raise InvalidValue("With no actor to default to, allowed must be a list or 'anyone'.")
+        return [own_actor]
+    if isinstance(allowed, str | bytes) or not isinstance(allowed, Iterable):
+        raise InvalidValue("allowed must be a list of actors, or 'anyone'. Write one as ['U1'].")
+    if not (actors := [identifier(actor, "An allowed actor") for actor in allowed]):
+        raise InvalidValue("allowed is empty, so nobody could ever click.")
+    return actors

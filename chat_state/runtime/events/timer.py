@@ -1,0 +1,45 @@
+"""Timers: what ``thread.schedule`` leaves for later."""
+
+from dataclasses import dataclass
+from typing import Any, Self
+
+from django.utils.translation import gettext
+
+from chat_state.runtime.events.handlers import named
+from chat_state.runtime.events.payload import Payload, build
+
+
+@dataclass(frozen=True, kw_only=True)
+class Timer:
+    """What ``thread.schedule`` was given, and whose turn that was."""
+
+    name: str
+    data: Any
+    key: str | None
+    conversation: str
+    actor: str | None
+    platform: str
+
+
+@dataclass(kw_only=True)
+class TimerPayload(Payload):
+    """It belongs to the user whose turn set it."""
+
+    kind, marker = "timer", "is_timer"
+    can_be_cancelled = can_be_forced_out = True
+
+    event: Timer
+
+    @classmethod
+    def read(cls, stored: dict[str, Any]) -> Self:
+        return cls(event=build(Timer, stored["event"]), user_id=stored["user_id"])
+
+    def fields(self) -> dict[str, Any]:
+        return super().fields() | {"is_timer": True}
+
+    @property
+    def handler_names(self) -> tuple[str, ...]:
+        return (named("on_timer", self.event.name),)
+
+    def describe(self) -> str:
+        return gettext("Timer: %(name)s") % {"name": self.event.name}

@@ -1,1 +1,0 @@
-"""The turn engine. It gets all that it needs as a ``Setup``, and does not know ``Channel``."""

@@ -1,0 +1,1 @@
+"""What operators and schedules do: failed turns, erasure, export, status and sweeps."""

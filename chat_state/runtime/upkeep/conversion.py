@@ -1,0 +1,21 @@
+"""Has ``migrate`` convert the stores that are in no database."""
+
+import logging
+import math
+from typing import Any
+
+from chat_state.exceptions import StoreUnavailable
+from chat_state.process.testing import in_test_run
+from chat_state.runtime.setup import all_setups
+
+logger = logging.getLogger("chat_state")
+
+
+def convert_all(**kwargs: Any) -> None:
+    """A store that is away fails no migration. Its first use says what is left to do."""
+    # A test run migrates its own database, and the stores of the settings may be real ones.
+    for setup in [] if in_test_run() else all_setups():
+        try:
+            setup.store.storage.conversion.complete(setup.scope, patience=math.inf)
+        except StoreUnavailable as error:
+            logger.warning("The records of channel %r were not converted: %s", setup.name, error)

@@ -1,0 +1,90 @@
+"""What an operator can do to a conversation, an unfinished turn or an action.
+
+Those that take the turns' storage, and no ``Setup``, also reach a channel that was removed.
+"""
+
+from collections.abc import Callable
+
+from chat_state.process.callers import Caller
+from chat_state.runtime.effects.lease import tell_holder
+from chat_state.runtime.engine import dependents, recovery, transitions, workers
+from chat_state.runtime.events import decisions, kind_of
+from chat_state.runtime.events.fields import identifier
+from chat_state.runtime.setup import Setup
+from chat_state.stores.arguments import check_key
+from chat_state.stores.records import Change, Conversation, Snapshot, Turn
+from chat_state.stores.turn_storage import TurnStorage
+
+
+async def cancel(setup: Setup, key: str, turn_id: str | None, caller: Caller) -> int:
+    """End the named turn, or else the running turns and the waiting messages. Counts them."""
+    conversation = setup.scope.conversation(identifier(key, "conversation"))
+    named = None if turn_id is None else check_key(turn_id, "turn_id")
+
+    def is_meant(turn: Turn) -> bool:
+        if named:
+            return named in (turn.id, *turn.merged.split())
+        return turn.status == "running" or kind_of(turn).is_message
+
+    def decide(snapshot: Snapshot) -> tuple[list[Turn], Change | None]:
+        queue = setup.turns.unfinished(conversation) if snapshot.head.unfinished else []
+        ended = [turn for turn in queue if kind_of(turn).can_be_cancelled and is_meant(turn)]
+        return ended, dependents.finish(setup.turns, snapshot, *ended) if ended else None
+
+    ended = await caller.store(lambda: setup.turns.transact(conversation, decide))
+    for turn in ended:
+        tell_holder(turn.owner)
+    if ended:
+        await recovery.proceed_all(setup, caller, [conversation])
+    return len(ended)
+
+
+def release(
+    turns: TurnStorage, conversation: Conversation, turn_id: str, owner: str, setup: Setup | None
+) -> bool:
+    """Take a lease from this holder and no other. The turn waits for a worker, or for resume."""
+
+    def transition(snapshot: Snapshot, turn: Turn) -> Change | None:
+        is_theirs = turn.status == "running" and turn.owner == owner
+        return transitions.release(snapshot, turn) if is_theirs else None
+
+    if done := change_turn(turns, conversation, turn_id, transition):
+        tell_holder(owner)
+    if done and setup:
+        workers.start(setup)
+        setup.wake(conversation)
+    return done
+
+
+def revoke(turns: TurnStorage, conversation: Conversation, action_id: str) -> bool:
+    """End an undecided action, and its timeout."""
+
+    def decide(snapshot: Snapshot) -> tuple[bool, Change | None]:
+        writes = decisions.revoke(turns, snapshot)
+        return writes is not None, writes
+
+    return turns.transact(conversation, decide, action_id=action_id)
+
+
+def cancel_timer(turns: TurnStorage, conversation: Conversation, turn_id: str) -> bool:
+    """Remove a timer that has not fired."""
+
+    def transition(snapshot: Snapshot, turn: Turn) -> Change | None:
+        return transitions.forget(snapshot, turn) if turn.status == "pending" else None
+
+    return change_turn(turns, conversation, turn_id, transition)
+
+
+def change_turn(
+    turns: TurnStorage,
+    conversation: Conversation,
+    turn_id: str,
+    transition: Callable[[Snapshot, Turn], Change | None],
+) -> bool:
+    """False if the turn is gone, or the transition leaves it alone."""
+
+    def decide(snapshot: Snapshot) -> tuple[bool, Change | None]:
+        writes = snapshot.turn and transition(snapshot, snapshot.turn)
+        return writes is not None, writes
+
+    return turns.transact(conversation, decide, turn_id)

@@ -1,0 +1,128 @@
+"""The figures behind the admin's overview and ``chat_state_status``."""
+
+from dataclasses import dataclass
+
+from django.utils.translation import gettext
+
+from chat_state.exceptions import StoreUnavailable
+from chat_state.runtime.engine import recovery
+from chat_state.runtime.setup import Setup, all_setups, all_stores
+from chat_state.runtime.upkeep import sweeps
+from chat_state.stores import StateStore
+
+# Resuming by cron, every minute, is in good time; so is an hourly sweep that misses one run.
+_LATE_AFTER = {recovery.JOB: 300} | dict.fromkeys(sweeps.JOBS, 3 * 3600)
+# Of the conversations that look overdue. Each takes a read, and one is enough for an alarm.
+_MOST_CHECKED = 100
+
+
+@dataclass
+class ChannelStatus:
+    """One channel's turns, counted."""
+
+    channel: str
+    store: str
+    waiting: int = 0
+    oldest_waiting_seconds: float | None = None
+    running: int = 0
+    failed: int = 0
+    stalled_leases: int = 0
+    """Turns whose worker is gone."""
+    stalled_conversations: int = 0
+    """Conversations with a stalled lease, or with a turn that was free for a whole ``lock_ttl``."""
+
+
+@dataclass
+class JobStatus:
+    """When a periodic job last ran on one store."""
+
+    store: str
+    job: str
+    seconds_ago: float | None
+    late: bool
+
+
+@dataclass
+class Status:
+    """The whole project's figures."""
+
+    channels: list[ChannelStatus]
+    jobs: list[JobStatus]
+    outages: list[str]
+
+    @property
+    def stalled(self) -> bool:
+        """Whether any conversation waits for a worker that is not coming."""
+        return any(channel.stalled_conversations for channel in self.channels)
+
+    @property
+    def warnings(self) -> list[str]:
+        """What an operator should know, in sentences."""
+        late = {job.job for job in self.jobs if job.late}
+        found = list(self.outages)
+        if self.stalled:
+            found.append(gettext("Some turns are stalled: nobody is running them."))
+        if recovery.JOB in late:
+            found.append(
+                gettext(
+                    "Nothing is resuming turns, so a crash leaves a conversation silent. "
+                    "Use background delivery, Celery beat, or manage.py resume_turns --watch."
+                )
+            )
+        if late - {recovery.JOB}:
+            found.append(
+                gettext(
+                    "No sweep is running, so expired data stays on disk. "
+                    "Use background delivery or Celery beat, or schedule manage.py cleanup_expired."
+                )
+            )
+        return found
+
+
+def read_status() -> Status:
+    status = Status([], [], [])
+    for name, store in all_stores().items():
+        own = [setup for setup in all_setups() if setup.store is store]
+        try:
+            status.channels += [_channel_status(setup, name) for setup in own]
+            status.jobs += _job_statuses(store, name, resumes=bool(own))
+        except StoreUnavailable as error:
+            status.outages.append(str(error))
+    return status
+
+
+def is_resumed(store: StateStore) -> bool:
+    """Whether something has looked for this store's due turns lately."""
+    return not any(
+        job.late for job in _job_statuses(store, "", resumes=True) if job.job == recovery.JOB
+    )
+
+
+def _channel_status(setup: Setup, store_name: str) -> ChannelStatus:
+    turns, rules, now = setup.turns, setup.rules, setup.store.now()
+    census = turns.census(setup.scope, now)
+    stalled = set(census.dead)
+    for conversation in turns.due([setup.scope], _MOST_CHECKED, within=-rules.lock_ttl):
+        free = rules.mode.next_turn(turns.load(conversation))
+        if free and now - max(free.queued_at, free.due_at or 0) > rules.lock_ttl:
+            stalled.add(conversation.id)
+    return ChannelStatus(
+        setup.name,
+        store_name,
+        waiting=census.waiting,
+        oldest_waiting_seconds=census.first_queued_at and round(now - census.first_queued_at, 3),
+        running=census.running,
+        failed=census.failed,
+        stalled_leases=len(census.dead),
+        stalled_conversations=len(stalled),
+    )
+
+
+def _job_statuses(store: StateStore, name: str, *, resumes: bool) -> list[JobStatus]:
+    runs, now = store.storage.jobs.last_runs(), store.now()
+    ages = {job: round(now - runs[job], 3) if job in runs else None for job in _LATE_AFTER}
+    return [
+        JobStatus(name, job, age, late=age is None or age > _LATE_AFTER[job])
+        for job, age in ages.items()
+        if resumes or job != recovery.JOB
+    ]

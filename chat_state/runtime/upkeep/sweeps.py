@@ -1,0 +1,75 @@
+"""Sweeps: a store's own expiry, and on top of it each channel's current retention."""
+
+from collections.abc import Callable, Iterable, Iterator
+from typing import TypeVar
+
+from chat_state import signals
+from chat_state.exceptions import StoreUnavailable
+from chat_state.runtime.setup import Setup, all_setups
+from chat_state.stores import StateStore
+from chat_state.stores.base import BATCH_SIZE, KINDS, Progress
+
+T = TypeVar("T")
+
+JOBS = {
+    "sweep_actions": ("actions",),
+    "sweep_transcripts": ("transcripts",),
+    "cleanup_expired": KINDS,
+}
+
+
+def sweep(
+    store: StateStore,
+    job: str,
+    *,
+    batch_size: int = BATCH_SIZE,
+    dry_run: bool = False,
+    progress: Progress | None = None,
+) -> dict[str, int]:
+    kinds = JOBS[job]
+    counts = store.cleanup_expired(
+        batch_size=batch_size, dry_run=dry_run, kinds=kinds, progress=progress
+    )
+    for kind, remove in (("transcripts", _old_entries), ("conversations", _idle_conversations)):
+        for setup in (each for each in all_setups() if kind in kinds and each.store is store):
+            for removed in remove(setup, batch_size, dry_run):
+                counts[kind] += removed
+                if progress:
+                    progress(kind, counts[kind])
+    if not dry_run:
+        for covered, its_kinds in JOBS.items():
+            if set(its_kinds) <= set(kinds):
+                store.storage.jobs.mark(covered)
+        signals.sweep_finished.send_robust(type(store), store=store, counts=counts)
+    return counts
+
+
+def despite_outages(items: Iterable[T], work: Callable[[T], object]) -> None:
+    """One store's outage must not keep the others from their turn. It is raised at the end."""
+    outages = []
+    for item in items:
+        try:
+            work(item)
+        except StoreUnavailable as error:
+            outages.append(error)
+    if outages:
+        raise outages[0]
+
+
+def _old_entries(setup: Setup, batch_size: int, dry_run: bool) -> Iterator[int]:
+    """Remove the entries that a shortened retention has overtaken."""
+    if max_age := setup.rules.retention:
+        yield from setup.storage.transcripts.sweep_older(setup.scope, max_age, batch_size, dry_run)
+
+
+def _idle_conversations(setup: Setup, batch_size: int, dry_run: bool) -> Iterator[int]:
+    """Remove the state and subscription of those with no turn for ``state_retention``."""
+    store, limit = setup.store, setup.rules.state_retention
+    # Turns are noted only while the option is on, so nothing is known to be idle for longer.
+    since = f"chat_state:state_retention:{setup.scope.id}"
+    if not dry_run:
+        store.set_if_absent(since, store.now()) if limit else store.delete(since)
+    if limit and store.get(since, store.now()) <= store.now() - limit:
+        threads = setup.storage.threads
+        for key in set(threads.conversations(setup.scope, limit)):
+            yield dry_run or any(threads.erase_conversation(setup.scope.conversation(key), limit))

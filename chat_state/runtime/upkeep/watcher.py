@@ -1,0 +1,115 @@
+"""Looks for due turns each second, and runs the sweeps, for background delivery and ``--watch``."""
+
+import logging
+import os
+from collections import defaultdict
+from contextlib import suppress
+from functools import partial
+from time import monotonic
+
+from chat_state.exceptions import LockTimeout, StoreUnavailable
+from chat_state.process.heartbeat import heartbeat
+from chat_state.process.testing import current_test, in_isolated_test
+from chat_state.process.threads import Pool, background_pool, per_process
+from chat_state.runtime.delivery.background import Wake, wakes
+from chat_state.runtime.engine import recovery, workers
+from chat_state.runtime.engine.shutdown import shutdown
+from chat_state.runtime.setup import Setup
+from chat_state.runtime.upkeep import sweeps
+from chat_state.stores import StateStore
+from chat_state.stores.records import Conversation
+
+logger = logging.getLogger("chat_state")
+
+_EVERY = 1.0
+# While more is due than the pool has room for.
+_EVERY_WHEN_BEHIND = 0.05
+_CHORES_EVERY = 60.0
+_SWEEP_EVERY = 3600.0
+
+
+class Watcher:
+    """It needs no thread of its own: the heartbeat hands each look to the store's own pool."""
+
+    def __init__(self) -> None:
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._started_in: object = None
+
+    def start(self, **kwargs: object) -> None:
+        """Watch the channels whose turns run in this process's pool, unless that is being done."""
+        is_watching = self._started_in is current_test()
+        if not is_watching and (setups := workers.in_pool()) and not in_isolated_test():
+            self._started_in = current_test()
+            workers.start(setups[0])
+            shutdown.listen(self)
+            heartbeat.after(0, self._beat)
+
+    def _beat(self) -> None:
+        setups = workers.in_pool()
+        # Once the test that started us has ended, its database may go.
+        if not setups or shutdown.has_begun or self._started_in is not current_test():
+            self._started_in = None
+            return
+        heartbeat.after(_EVERY, self._beat)
+        by_store: defaultdict[StateStore, list[Setup]] = defaultdict(list)
+        for setup in setups:
+            by_store[setup.store].append(setup)
+        for store, its_own in by_store.items():
+            per_process(store, "watch", partial(_Watch, store)).look_soon(its_own)
+
+
+class _Watch:
+    def __init__(self, store: StateStore) -> None:
+        self._store, self._setups = store, list[Setup]()
+        self._looks, self._sweeps = Pool("watch", 1), Pool("sweep", 1)
+        self._looked_at, self._chores_at, self._is_away = 0.0, 0.0, False
+
+    def look_soon(self, setups: list[Setup] | None = None) -> None:
+        self._setups = setups or self._setups
+        if not self._looks.load:
+            self._looks.start(self._look_despite_outages)
+
+    def _look_despite_outages(self) -> None:
+        try:
+            self._look()
+            self._is_away = False
+        except StoreUnavailable as error:
+            if not self._is_away:
+                logger.warning("Due turns cannot be looked for: %s", error)
+            self._is_away = True
+
+    def _look(self) -> None:
+        room = 2 * background_pool.limit - wakes.load
+        # A stream of new events can keep the pool full, and must not starve what only we find.
+        if room <= 0 and monotonic() > self._looked_at + _EVERY:
+            room = background_pool.limit
+        due = self._due(room) if room > 0 else []
+        for conversation in due:
+            wakes.put(Wake(conversation, ""), is_overdue=True)
+        if len(due) >= room and not shutdown.has_begun:
+            heartbeat.after(_EVERY_WHEN_BEHIND, self.look_soon)
+        if monotonic() > self._chores_at:
+            self._chores_at = monotonic() + _CHORES_EVERY
+            self._store.storage.jobs.mark(recovery.JOB)
+            if not self._sweeps.load and self._needs_sweep():
+                self._sweeps.start(self._sweep)
+
+    def _due(self, limit: int) -> list[Conversation]:
+        self._looked_at = monotonic()
+        [turns, *_] = [setup.turns for setup in self._setups]
+        return turns.due([setup.scope for setup in self._setups], limit)
+
+    def _needs_sweep(self) -> bool:
+        last = self._store.storage.jobs.last_runs().get("cleanup_expired")
+        return last is None or self._store.now() - last > _SWEEP_EVERY
+
+    def _sweep(self) -> None:
+        with suppress(LockTimeout, StoreUnavailable), self._store.lock("chat_state:sweep"):
+            if self._needs_sweep():
+                sweeps.sweep(self._store, "cleanup_expired")
+
+
+watcher = Watcher()
