@@ -60,17 +60,23 @@ class Slots:
     """Bounds the calls that hold a connection. Renewals pass: their small pools bound them."""
 
     def __init__(self, count: int) -> None:
-        self._count, self._free = count, threading.Semaphore(count)
+        # A queue, since a semaphore is written in Python, and costs ten times as much.
+        self._count, self._free = count, SimpleQueue[None]()
+        for _ in range(count):
+            self._free.put(None)
 
     def acquire(self, timeout: float) -> None:
-        if not (_thread.renews or self._free.acquire(timeout=timeout)):
+        try:
+            if not _thread.renews:
+                self._free.get(timeout=timeout)
+        except Empty:
             raise StoreUnavailable(
                 f"All {self._count} of our connections to the store stayed busy for {timeout:g} s."
-            )
+            ) from None
 
     def release(self) -> None:
         if not _thread.renews:
-            self._free.release()
+            self._free.put(None)
 
 
 class Pool:

@@ -43,8 +43,8 @@ class Setup:
     @property
     def storage(self) -> Storage:
         """The first use may have to convert old records, so keep it off the event loop."""
-        storage = self.store.storage
-        storage.conversion.complete(self.scope)
+        store = self.store
+        (storage := store.storage).conversion.complete(Scope.of(store.key_prefix, self.name))
         return storage
 
     @property

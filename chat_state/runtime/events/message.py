@@ -77,7 +77,7 @@ class MessagePayload(Payload):
 
     def with_earlier(self, earlier: Sequence[Payload]) -> Self:
         messages = (*(payload.event for payload in earlier), *self.event.earlier)
-        return replace(self, event=replace(self.event, earlier=messages))
+        return replace(self, event=replace(self.event, earlier=messages)) if earlier else self
 
 
 def _fields(message: Message) -> dict[str, Any]:
