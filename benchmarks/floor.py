@@ -7,11 +7,14 @@ import psycopg
 
 from benchmarks import servers
 from chat_state.stores.arguments import MAX_COUNT
-from chat_state.stores.database import statements
+from chat_state.stores.database import reads, statements
+
+_GET = f"SELECT value FROM chat_state_cacheentry WHERE id = %(id)s AND {statements.LIVE}"
+_RELEASE = "DELETE FROM chat_state_lock WHERE id = %(id)s AND owner_ref = %(owner_ref)s"
 
 
 class PostgresFloor:
-    """Our statements on our tables, so the gap is Django's, planning's and our own Python's."""
+    """Statements on our tables, so the gap is Django's, planning's and our own Python's."""
 
     def __init__(self) -> None:
         self._cursor = psycopg.connect(servers.postgres_url(), autocommit=True).cursor()
@@ -21,7 +24,7 @@ class PostgresFloor:
         return self._cursor.execute(sql, params, prepare=True)
 
     def get(self, key: str) -> Any:
-        row = self._run(statements.GET, key).fetchone()
+        row = self._run(_GET, key).fetchone()
         return row and json.loads(row[0])
 
     def set(self, key: str, value: Any, ttl: float) -> None:
@@ -31,13 +34,13 @@ class PostgresFloor:
         return self._run(statements.SET_IF_ABSENT, key, value=json.dumps(value), ttl=ttl).rowcount
 
     def is_subscribed(self, key: str) -> Any:
-        return self._run(statements.IS_SUBSCRIBED, key).fetchone()
+        return self._run(reads.IS_SUBSCRIBED, key).fetchone()
 
     def acquire_lock(self, key: str, *, owner: str, ttl: float) -> Any:
         return self._run(statements.ACQUIRE, key, owner=owner, owner_ref=owner, ttl=ttl).rowcount
 
     def release_lock(self, key: str, *, owner: str) -> None:
-        self._run(statements.RELEASE, key, owner_ref=owner)
+        self._run(_RELEASE, key, owner_ref=owner)
 
     def list_append(self, key: str, value: Any, *, max_len: int, ttl: float) -> Any:
         bounds = {"cap": max_len, "limit": MAX_COUNT, "ttl": ttl}

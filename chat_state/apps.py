@@ -1,5 +1,3 @@
-from importlib import import_module
-
 from django.apps import AppConfig
 from django.core import checks
 from django.core.signals import request_started
@@ -22,7 +20,6 @@ class ChatStateConfig(AppConfig):
     default_auto_field = "django.db.models.BigAutoField"
 
     def ready(self) -> None:
-        import_module("chat_state.log")
         checks.register(check_stores, "chat_state")
         checks.register(check_stores_for_deploy, "chat_state", deploy=True)
         checks.register(check_settings, "chat_state")

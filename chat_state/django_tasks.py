@@ -9,5 +9,4 @@ from chat_state.runtime.engine import workers
 
 @task
 def run_turn(channel: str, conversation: str, turn_id: str) -> None:
-    """Run one turn of the conversation, if one is due."""
     workers.answer_in_task(registry.setup_of(unescape(channel)), unescape(conversation), turn_id)

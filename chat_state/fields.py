@@ -64,7 +64,6 @@ class AnyTextField(JSONTextField):
         return escape(value) if isinstance(value, str) else value
 
     def from_db_value(self, value: str | None, *args: Any) -> str | None:
-        """Undo the escaping."""
         return value and unescape(value)
 
     def value_to_string(self, obj: models.Model) -> str:
@@ -85,5 +84,4 @@ class MomentField(_FloatField):
         return datetime.fromisoformat(value) if isinstance(value, str) else value
 
     def from_db_value(self, value: float | None, *args: Any) -> datetime | None:
-        """The Unix time as a ``datetime`` in UTC."""
         return None if value is None else datetime.fromtimestamp(value, UTC)

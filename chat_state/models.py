@@ -57,8 +57,6 @@ class Lock(Row):
 
 
 class CacheEntry(Row):
-    """A value that was set on a store."""
-
     key = AnyTextField(_("key"))
     value = JSONTextField()
     expires_at = MomentField(_("expires"), null=True, db_index=True)
@@ -80,8 +78,6 @@ class Sequence(Row):
 
 
 class SequenceItem(models.Model):
-    """One item of a list or queue."""
-
     sequence = models.ForeignKey(
         Sequence, models.DO_NOTHING, db_constraint=False, db_index=False, related_name="+"
     )
@@ -141,8 +137,6 @@ class ThreadState(Row):
 
 
 class InConversation(Row):
-    """A row that names its conversation."""
-
     scope = DigestField()
     channel = AnyTextField(_("channel"))
     conversation = AnyTextField(_("conversation"))
@@ -165,7 +159,6 @@ class Turn(InConversation):
             ("failed", _("failed")),
             ("pending", _("pending timer")),
             ("merged", _("merged into a later message")),
-            ("backup", _("backup of a timer")),
         ],
     )
     position = models.BigIntegerField(null=True)
@@ -277,8 +270,6 @@ class TranscriptHead(Row):
 
 
 class TranscriptEntry(models.Model):
-    """One line of a user's transcript."""
-
     prefix = AnyTextField(_("key prefix"))
     scope = DigestField()
     channel = AnyTextField(_("channel"))

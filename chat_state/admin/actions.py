@@ -20,8 +20,6 @@ from chat_state.stores.database.rows import conversation_of
 
 
 class DecidedFilter(admin.SimpleListFilter):
-    """Pending or decided."""
-
     title = _("status")
     parameter_name = "status"
 

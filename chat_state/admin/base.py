@@ -49,8 +49,6 @@ class UncountedList(ChangeList):
 
 
 class ReadOnlyAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
-    """A page whose rows cannot be added, edited or deleted by hand."""
-
     change_list_template = "admin/chat_state/list.html"
     list_per_page = 50
     show_facets = admin.ShowFacets.NEVER
@@ -120,12 +118,10 @@ class ReadOnlyAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         return is_granted and self.has_view_permission(request)
 
     def url(self, name: str, **query: Any) -> str:
-        """The address of one of this model's pages."""
         url_name = f"admin:chat_state_{self.opts.model_name}_{name}"
         return reverse(url_name, query=query, current_app=self.admin_site.name)
 
     def page(self, request: HttpRequest, template: str, **context: Any) -> TemplateResponse:
-        """One of our templates, inside the admin's frame."""
         request.current_app = self.admin_site.name
         shared = {**self.admin_site.each_context(request), "opts": self.opts, "media": self.media}
         shared["user_page"] = display.user_page(self.admin_site, request)

@@ -41,7 +41,6 @@ class Batch(NamedTuple):
 
     @classmethod
     def find(cls, key: str) -> "Batch | None":
-        """By its key, while it is kept."""
         stored = (
             _store().get(f"chat_state:batch:{key}") if key.isalnum() and len(key) < 99 else None
         )
@@ -79,7 +78,6 @@ class Batch(NamedTuple):
         return +(counts + Counter(ended=len(self.ids) - counts.total()))
 
     def report(self, progress: Counter[str]) -> list[tuple[str, int]]:
-        """The same in words."""
         is_retry = self.operation != "discard"
         words = {
             "ended": gettext("finished") if is_retry else gettext("discarded"),

@@ -9,8 +9,6 @@ from chat_state.admin import display
 
 
 class ConversationColumn:
-    """Links a row to its conversation's page."""
-
     admin_site: admin.AdminSite
 
     @admin.display(description=_("conversation"))

@@ -55,8 +55,6 @@ def _stored(ref: str) -> tuple[Conversation, str]:
 
 @admin.register(models.Conversation)
 class ConversationAdmin(ReadOnlyAdmin):
-    """The list of conversations, and the page of one."""
-
     change_list_template = "admin/chat_state/conversations.html"
     list_display = ("conversation", "channel_", "unfinished", "waiting")
     list_display_links = None

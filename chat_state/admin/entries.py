@@ -67,8 +67,6 @@ def in_conversation(request: HttpRequest, key: str) -> Q:
 
 
 class UserFilter(InputFilter):
-    """By a user's whole id."""
-
     title = _("user")
     parameter_name = "user"
 
@@ -77,8 +75,6 @@ class UserFilter(InputFilter):
 
 
 class ConversationFilter(InputFilter):
-    """By a conversation's whole key."""
-
     title = _("conversation")
     parameter_name = "conversation"
 
@@ -99,8 +95,6 @@ class ScopeFilter(ChannelFilter):
 
 
 class PlatformFilter(InputFilter):
-    """By a platform's name."""
-
     title = _("platform")
     parameter_name = "platform"
 
@@ -112,15 +106,11 @@ class PlatformFilter(InputFilter):
 
 
 class RoleFilter(PlatformFilter):
-    """By a role's name."""
-
     title = _("role")
     parameter_name = "role"
 
 
 class DayFilter(InputFilter):
-    """By a day in the viewer's time zone."""
-
     title = _("date")
     parameter_name = "date"
     input_type = "date"

@@ -73,17 +73,13 @@ def _count(failed: QuerySet[Turn]) -> int:
 
 
 class FailuresAdmin(OperableAdmin):
-    """The part of the turns' page that acts on failed ones."""
-
     change_list_template = "admin/chat_state/turns.html"
     actions = ("retry", "retry_fresh", "discard")
 
     def has_retry_permission(self, request: HttpRequest) -> bool:
-        """The admin asks this before it offers the bulk retry."""
         return self.may(request, RETRY.permission)
 
     def has_discard_permission(self, request: HttpRequest) -> bool:
-        """The admin asks this before it offers the bulk discard."""
         return self.may(request, DISCARD.permission)
 
     @admin.action(description=_("Retry the selected failed turns"), permissions=["retry"])

@@ -12,8 +12,6 @@ from chat_state.runtime import registry
 
 
 class ChannelFilter(admin.SimpleListFilter):
-    """By one of the project's channels."""
-
     title = _("channel")
     parameter_name = "channel"
 
@@ -48,5 +46,4 @@ class InputFilter(admin.SimpleListFilter):
         return self.narrow(request, queryset, value) if value else queryset
 
     def narrow(self, request: HttpRequest, rows: QuerySet[Any], value: str) -> QuerySet[Any]:
-        """The rows that match what was typed."""
         raise NotImplementedError

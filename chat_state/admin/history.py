@@ -14,7 +14,6 @@ _PER_PAGE = 50
 
 
 def data_of(entry: Any) -> str:
-    """What an agent keeps with the entry, such as its tool calls."""
     with damage.passing_over(f"The data of entry {entry.pk}"):
         return display.json_block(load_json(entry.data)) if entry.data else ""
     return ""

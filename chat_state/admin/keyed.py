@@ -23,8 +23,6 @@ class _Bytes(Func):
 
 
 class KeyedAdmin(ReadOnlyAdmin):
-    """A list of rows that each have a key and a prefix."""
-
     list_display_links = None
     search_fields = ("key",)
 
@@ -39,8 +37,6 @@ class KeyedAdmin(ReadOnlyAdmin):
 
 @admin.register(Subscription)
 class SubscriptionAdmin(KeyedAdmin):
-    """Channels' subscriptions, and those made on a store directly."""
-
     list_display = fields = ("conversation", "channel_", "prefix_")
     list_filter = (ChannelFilter,)
 
@@ -57,8 +53,6 @@ class SubscriptionAdmin(KeyedAdmin):
 
 @admin.register(CacheEntry)
 class CacheEntryAdmin(KeyedAdmin):
-    """Each value's key, size and expiry."""
-
     list_display = fields = ("key_", "size", "time_left", "prefix_")
 
     def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:

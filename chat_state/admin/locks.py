@@ -50,8 +50,6 @@ def _held(key: str, owner: str) -> str:
 
 @admin.register(Lock)
 class LockAdmin(OperableAdmin):
-    """Who holds what, with a button to release it."""
-
     change_list_template = "admin/chat_state/locks.html"
     list_display = fields = ("key_", "holder", "age", "time_left", "status")
     list_display_links = None

@@ -61,8 +61,6 @@ class Operation:
 
 
 class OperableAdmin(ReadOnlyAdmin):
-    """A read-only page whose rows have ``operations``."""
-
     change_form_template = "admin/chat_state/row.html"
     operations: ClassVar[tuple[Operation, ...]] = ()
 
@@ -129,7 +127,6 @@ class OperableAdmin(ReadOnlyAdmin):
     def confirm(
         self, request: HttpRequest, op: Operation, rows: list[Any], back: str
     ) -> HttpResponse:
-        """The page that asks before an operation."""
         if not (rows := self._applicable(request, op, rows)):
             return HttpResponseRedirect(back)
         return self.page(
@@ -144,7 +141,6 @@ class OperableAdmin(ReadOnlyAdmin):
         )
 
     def perform(self, request: HttpRequest, op: Operation, rows: list[Any]) -> None:
-        """Act on each row, and tell the operator."""
         done = 0
         for row in rows:
             if op.perform and op.perform(row):

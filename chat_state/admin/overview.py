@@ -13,8 +13,6 @@ from chat_state.runtime.upkeep.status import read_status
 
 @admin.register(Overview)
 class OverviewAdmin(ReadOnlyAdmin):
-    """The figures of ``chat_state_status``, as a page."""
-
     fields = ("job",)
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:

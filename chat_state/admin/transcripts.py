@@ -21,8 +21,6 @@ _TEXT_BESIDE_AN_ID, _MATCHES_BESIDE_AN_ID = 50_000, 900
 
 @admin.register(TranscriptEntry)
 class TranscriptAdmin(ConversationColumn, UsersAdmin):
-    """Entries, by their filters or their words."""
-
     list_display = ("excerpt", "user", "conversation_")
     fields = ("time", "user", "role", "whole", "data_", "conversation_", "platform", "time_left")
     list_filter = entries.FILTERS

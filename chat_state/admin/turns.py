@@ -91,8 +91,6 @@ CANCEL = Operation(
 
 
 class StatusFilter(admin.SimpleListFilter):
-    """Waiting, running, failed, or a pending timer."""
-
     title = _("status")
     parameter_name = "status"
 
@@ -105,8 +103,6 @@ class StatusFilter(admin.SimpleListFilter):
 
 
 class ConversationFilter(InputFilter):
-    """By a conversation's whole key."""
-
     title = _("conversation")
     parameter_name = "conversation"
 

@@ -47,7 +47,6 @@ def _by_channel(request: HttpRequest) -> list[UserData]:
 
 
 def _rows_of(request: HttpRequest, user_id: str) -> list[Any]:
-    """Their entries, turns and actions."""
     scopes = {*entries.scopes(request), *(channel.scope for channel in where.channels_here())}
     refs = [scope.user_ref(user_id) for scope in scopes]
     conditions: dict[Any, Q] = {
@@ -59,8 +58,6 @@ def _rows_of(request: HttpRequest, user_id: str) -> list[Any]:
 
 
 class UsersAdmin(ReadOnlyAdmin):
-    """The part of the transcripts' page that is about one user."""
-
     def get_urls(self) -> list[URLPattern]:
         return [
             self.route("chat", self._show),

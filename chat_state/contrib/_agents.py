@@ -62,7 +62,6 @@ def from_first_prompt(messages: list[T], is_prompt: Callable[[T], bool]) -> list
 
 
 def stored_by(framework: str, entry: TranscriptEntry) -> Any:
-    """What this framework's module keeps in the entry, or None."""
     return entry.data.get(framework) if isinstance(entry.data, dict) else None
 
 

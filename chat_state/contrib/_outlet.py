@@ -1,6 +1,5 @@
 """What a platform does for a reply, and how an approval's outcome is shown there."""
 
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from functools import partial
@@ -11,17 +10,14 @@ from django.utils.translation import gettext as _
 from chat_state import Action, Channel, Thread
 from chat_state.contrib._turn import Replies
 from chat_state.exceptions import PlatformUnavailable, ReplyRefused, RetryLater
+from chat_state.log import logger
 from chat_state.process.callers import Caller, run_blocking
-
-logger = logging.getLogger("chat_state")
 
 MAX_LABEL = 75
 PLATFORM_ERRORS = (PlatformUnavailable, ReplyRefused, RetryLater)
 
 
 class Part(NamedTuple):
-    """One message."""
-
     text: str
     buttons: Any = None
     """In the platform's form."""

@@ -47,13 +47,11 @@ class Posting:
         """What each message says, where this attempt knows."""
 
     def send(self, content: Content) -> str:
-        """Post it, and return the whole text."""
         if isinstance(content, AsyncIterable):
             return str(run_blocking(lambda caller: caller.user(self.asend, content)))
         return run_blocking(partial(self._send, content))
 
     async def asend(self, content: Content) -> str:
-        """The async twin of ``send``."""
         return await run_on_loop(self._replies.store, partial(self._send, content))
 
     async def _send(self, content: Content, caller: Caller) -> str:

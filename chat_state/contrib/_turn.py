@@ -34,7 +34,6 @@ class Replies:
         return self._effects.log.next_id("reply")
 
     def has_run(self, name: str) -> bool:
-        """Whether this step has been completed, by any attempt."""
         return name in self._results or self._effects.steps.has_run(name)
 
     async def step(self, caller: Caller, name: str, fn: Callable[[], Any] = lambda: None) -> Any:

@@ -29,8 +29,6 @@ class ChatStateCommand(BaseCommand):
 
 
 class UserCommand(ChatStateCommand):
-    """A command about one user's data."""
-
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument("user_id", help='As identify_user gives it, such as "slack:U123".')
         parser.add_argument(

@@ -29,23 +29,6 @@ class Migration(migrations.Migration):
         migrations.AddField("turn", "fresh_from", models.IntegerField(db_default=0)),
         migrations.AddField("turn", "set_by", DigestField(db_default="")),
         migrations.AddField("transcriptentry", "first_turn_id", DigestField(db_default="")),
-        migrations.AlterField(
-            "turn",
-            "status",
-            models.CharField(
-                "status",
-                max_length=7,
-                choices=[
-                    ("waiting", "waiting"),
-                    ("held", "waiting for a subscription"),
-                    ("running", "running"),
-                    ("failed", "failed"),
-                    ("pending", "pending timer"),
-                    ("merged", "merged into a later message"),
-                    ("backup", "backup of a timer"),
-                ],
-            ),
-        ),
         migrations.RunPython(
             convert_steps, migrations.RunPython.noop, hints={"model_name": "turnstep"}
         ),

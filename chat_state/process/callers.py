@@ -138,7 +138,6 @@ class LoopCaller(Caller):
 
 
 def run_blocking(logic: Logic[T]) -> T:
-    """Run the logic in this thread."""
     try:
         logic(BlockingCaller()).send(None)
     except StopIteration as done:

@@ -1,13 +1,12 @@
 """The one thread that keeps time, out of reach of a blocked handler or event loop."""
 
-import logging
 import math
 import os
 import threading
 from collections.abc import Callable
 from time import monotonic
 
-logger = logging.getLogger("chat_state")
+from chat_state.log import logger
 
 Beat = Callable[[], object]
 """It must not wait for anything, since all others would be late. It hands I/O to a pool."""

@@ -20,7 +20,6 @@ T = TypeVar("T")
 def offload(
     store: object, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
 ) -> asyncio.Future[T]:
-    """Start a call that talks to this store."""
     call = partial(fn, *args, **kwargs)
     return _in_transaction(call) or _in_pool(store_pool(store), call)
 

@@ -1,6 +1,5 @@
 """Bounded pools of threads, which survive ``fork`` and never keep a process from exiting."""
 
-import logging
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -15,9 +14,9 @@ from django.conf import settings
 from django.db import close_old_connections, connections
 
 from chat_state.exceptions import StoreUnavailable
+from chat_state.log import logger
 
 T = TypeVar("T")
-logger = logging.getLogger("chat_state")
 
 _IDLE_LIFE = 10.0
 SIZED_POOLS = ("background", "handler", "resume", "store")

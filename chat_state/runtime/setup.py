@@ -4,6 +4,9 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
+from django.dispatch import Signal
+
+from chat_state.process.threads import close_unattended_connections
 from chat_state.runtime.delivery.base import Delivery
 from chat_state.runtime.events.handlers import Handlers
 from chat_state.runtime.events.payload import Reception
@@ -17,8 +20,6 @@ from chat_state.stores.turn_storage import TurnStorage
 
 @dataclass(frozen=True, kw_only=True)
 class Setup:
-    """One channel's store, rules, handlers and delivery."""
-
     name: str
     adapter: str | StateStore
     rules: Rules
@@ -37,7 +38,6 @@ class Setup:
 
     @property
     def scope(self) -> Scope:
-        """The channel within its store."""
         return Scope.of(self.store.key_prefix, self.name)
 
     @property
@@ -58,6 +58,15 @@ class Setup:
         """Wake a worker for the next turn, if the delivery has any. ``turn`` saves a load."""
         self.delivery.wake_next(self.turns, conversation, turn)
 
+    def notify(self, signal: Signal, **arguments: Any) -> None:
+        """Call this off the event loop: receivers may use the ORM."""
+        signal.send_robust(self.sender, **arguments)
+        close_unattended_connections()
+
+    def notify_turn(self, signal: Signal, turn: Turn, **more: Any) -> None:
+        about = {"conversation": turn.conversation.key, "turn_id": turn.public_id}
+        self.notify(signal, **about, attempt=turn.attempt, **more)
+
     def note_activity(self, conversation: Conversation) -> None:
         """Start its ``state_retention`` afresh. A channel that has none pays nothing."""
         if self.rules.state_retention:
@@ -69,7 +78,6 @@ channels: dict[str, Any] = {}
 
 
 def all_setups() -> list[Setup]:
-    """Those of all the project's channels."""
     return [channel.setup for channel in list(channels.values())]
 
 

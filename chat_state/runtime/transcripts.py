@@ -3,6 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from itertools import islice
 from typing import Any
 
@@ -42,7 +43,6 @@ Entries = list[TranscriptEntry]
 
 
 def public(entry: Entry) -> TranscriptEntry:
-    """A stored entry as users see it."""
     shown = object.__new__(TranscriptEntry)  # A frozen class's own __init__ takes thrice as long.
     fields = {
         "role": entry.role,
@@ -169,16 +169,8 @@ class Transcripts:
         data: Any = None,
     ) -> None:
         """The async twin of ``append``."""
-        await offload(
-            self._setup.store,
-            self.append,
-            user_id,
-            text,
-            role=role,
-            conversation=conversation,
-            platform=platform,
-            data=data,
-        )
+        append = partial(self.append, user_id, text, role=role, conversation=conversation)
+        await offload(self._setup.store, append, platform=platform, data=data)
 
     async def alist(
         self,
@@ -190,15 +182,8 @@ class Transcripts:
         roles: Iterable[str] | None = None,
     ) -> Entries:
         """The async twin of ``list``."""
-        return await offload(
-            self._setup.store,
-            self.list,
-            user_id,
-            limit=limit,
-            conversation=conversation,
-            platforms=platforms,
-            roles=roles,
-        )
+        read = partial(self.list, user_id, limit=limit, conversation=conversation)
+        return await offload(self._setup.store, read, platforms=platforms, roles=roles)
 
     async def adelete(self, user_id: str) -> int:
         """The async twin of ``delete``."""

@@ -24,7 +24,7 @@ from chat_state.stores.codec import decode, encode
 from chat_state.stores.defaults import Defaults
 from chat_state.stores.primitives import Primitives
 from chat_state.stores.renewing_lock import RenewingLock
-from chat_state.stores.storage import Storage
+from chat_state.stores.storage import Bounds, Storage
 
 T = TypeVar("T")
 OnFull = Literal["raise", "drop-oldest", "drop-newest"]
@@ -62,10 +62,8 @@ class StateStore(Primitives):
         self, key: str, value: Any, *, max_len: int | None = None, ttl: Duration | None = None
     ) -> int:
         """Append, keep the newest ``max_len``, and return the length. ``ttl`` covers the list."""
-        cap, lifetime = optional_count(max_len, "max_len"), optional_seconds(ttl)
-        return self.storage.sequences.push(
-            "list", check_key(key), encode(value), cap=cap, evict=True, ttl=lifetime
-        )[1]
+        bounds = Bounds(optional_count(max_len, "max_len"), True, optional_seconds(ttl))
+        return self.storage.sequences.push("list", check_key(key), encode(value), bounds)[1]
 
     def list_range(self, key: str, start: int = 0, stop: int | None = None) -> list[Any]:
         """``list[start:stop]``, oldest first."""
@@ -89,10 +87,8 @@ class StateStore(Primitives):
             raise InvalidValue(
                 f"on_full must be 'raise', 'drop-oldest' or 'drop-newest', not {on_full!r}."
             )
-        cap = optional_count(max_size, "max_size")
-        stored, depth = self.storage.sequences.push(
-            "queue", check_key(key), encode(value), cap=cap, evict=on_full == "drop-oldest"
-        )
+        bounds = Bounds(optional_count(max_size, "max_size"), evict=on_full == "drop-oldest")
+        stored, depth = self.storage.sequences.push("queue", check_key(key), encode(value), bounds)
         if not stored and on_full == "raise":
             raise QueueFull(f"The queue {key!r} holds {depth} items, and max_size is {max_size}.")
         return depth
@@ -253,11 +249,5 @@ class StateStore(Primitives):
         progress: Progress | None = None,
     ) -> dict[str, int]:
         """The async twin of ``cleanup_expired``."""
-        return await offload(
-            self,
-            self.cleanup_expired,
-            batch_size=batch_size,
-            dry_run=dry_run,
-            kinds=kinds,
-            progress=progress,
-        )
+        clean_up = partial(self.cleanup_expired, batch_size=batch_size, dry_run=dry_run)
+        return await offload(self, clean_up, kinds=kinds, progress=progress)

@@ -65,7 +65,6 @@ def store_json(value: object) -> str:
 
 
 def load_json(stored: str) -> Any:
-    """The value that ``store_json`` was given."""
     return decode(from_stored(stored))
 
 

@@ -1,10 +1,9 @@
 """A record that cannot be read is logged and passed over, so that it stops nothing else."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 
-logger = logging.getLogger("chat_state")
+from chat_state.log import logger
 
 ERRORS = (ValueError, TypeError, LookupError, AttributeError)
 """What reading damaged data raises."""
@@ -20,5 +19,4 @@ def passing_over(what: str) -> Iterator[None]:
 
 
 def report(finding: str) -> None:
-    """Log that something stored is not as we left it."""
     logger.error("%s, and was passed over.", finding)

@@ -36,11 +36,9 @@ class Scope(NamedTuple):
     @classmethod
     @lru_cache(maxsize=1024)
     def of(cls, key_prefix: str, channel: str) -> "Scope":
-        """The scope of the channel with this name."""
         return cls(digest(key_prefix, "channel", channel), channel)
 
     def conversation(self, key: str) -> "Conversation":
-        """This channel's conversation with this key."""
         return Conversation(digest(self.id, "conversation", key), self.id, self.channel, key)
 
     def user_ref(self, user_id: str | None) -> str:
@@ -58,7 +56,6 @@ class Conversation(NamedTuple):
 
     @property
     def in_scope(self) -> Scope:
-        """Its channel."""
         return Scope(self.scope, self.channel)
 
 
@@ -83,7 +80,6 @@ class Head(NamedTuple):
     unknown: Unknown = EMPTY
 
     def next_version(self, **changes: Any) -> "Head":
-        """The head for a new commit."""
         version = nonce()
         trail = f"{version[:8]} {self.trail}"[:TRAIL_LENGTH]
         return self._replace(version=version, trail=trail, **changes)
@@ -163,7 +159,6 @@ class Turn(NamedTuple):
 
     @property
     def message_count(self) -> int:
-        """Its own message, and those merged into it."""
         return 1 + len(self.merged.split())
 
     def is_by_author_of(self, other: "Turn") -> bool:
@@ -179,8 +174,6 @@ class Turn(NamedTuple):
 
 
 class Census(NamedTuple):
-    """A channel's turns, counted."""
-
     waiting: int
     first_queued_at: float | None
     """Of those that wait."""
@@ -198,8 +191,6 @@ class TurnContents(NamedTuple):
 
 
 class Step(NamedTuple):
-    """The record of something that a turn has done."""
-
     id: str
     value: str
 
@@ -235,8 +226,6 @@ CHANGING_FIELDS = (*DECISION_FIELDS, "terms")
 
 
 class Entry(NamedTuple):
-    """One line of a user's transcript."""
-
     conversation: Conversation
     user_id: str
     user_ref: str
@@ -257,8 +246,6 @@ class Entry(NamedTuple):
 
 
 class EntryQuery(NamedTuple):
-    """Which entries to read."""
-
     scope: Scope
     user_id: str | None
     """None for everyone's in ``conversation``, which are read newest first."""
@@ -338,5 +325,4 @@ class Change(NamedTuple):
 
     @property
     def saved(self) -> tuple[Turn, ...]:
-        """The added and the updated turns."""
         return self.added + self.updated

@@ -17,6 +17,7 @@ from chat_state.stores.records import Conversation, Entry, EntryQuery, Fence, Sc
 from chat_state.stores.turn_storage import TurnStorage
 
 SequenceKind = Literal["list", "queue"]
+Pushed = tuple[bool, int]
 # Small enough that a page of the largest entries still fits in memory.
 PAGE = 200
 
@@ -33,21 +34,19 @@ def lease_lost(fence: Fence) -> LeaseLost:
     )
 
 
+class Bounds(NamedTuple):
+    cap: int | None
+    evict: bool
+    """Whether a full sequence drops its oldest item, or refuses the new one."""
+    ttl: float | None = None
+
+
 class SequenceStorage(ABC):
     """Lists and queues."""
 
     @abstractmethod
-    def push(
-        self,
-        kind: SequenceKind,
-        key: str,
-        value: str,
-        *,
-        cap: int | None,
-        evict: bool,
-        ttl: float | None = None,
-    ) -> tuple[bool, int]:
-        """Append, and return whether it was stored and the length. If full, evict or refuse."""
+    def push(self, kind: SequenceKind, key: str, value: str, bounds: Bounds) -> Pushed:
+        """Append, and return whether it was stored and the length."""
 
     @abstractmethod
     def slice(self, key: str, start: int, stop: int) -> str:
@@ -124,9 +123,9 @@ class ActionStorage(ABC):
     def erase(self, user_ref: str) -> int:
         """Delete the user's actions, and take their name off those that they decided."""
 
-    @abstractmethod
     def conversations(self, scope: Scope) -> Iterable[str]:
         """The keys of the conversations that have actions. They may repeat."""
+        return (action.conversation.key for action in self.containing(scope, ""))
 
     @abstractmethod
     def erase_conversation(self, conversation: Conversation) -> int:

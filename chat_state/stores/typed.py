@@ -20,7 +20,6 @@ class Typed:
             raise InvalidValue(f"{option} must be a type that pydantic takes: {error}") from None
 
     def load(self, text: str) -> Any:
-        """The stored text as the type."""
         try:
             return self._adapter.validate_json(text)
         except ValidationError as error:

@@ -15,12 +15,10 @@ class Address(NamedTuple):
 
     @property
     def key(self) -> str:
-        """The conversation's."""
         return ":".join(["slack", *(part for part in self if part is not None)])
 
     @classmethod
     def of(cls, key: str) -> "Address":
-        """From that key."""
         platform, *parts = key.split(":")
         if platform != "slack" or len(parts) not in (3, 4):
             raise InvalidValue("This conversation's key was not made by chat_state.contrib.slack.")

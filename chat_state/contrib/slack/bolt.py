@@ -1,6 +1,5 @@
 """A slack-bolt app, sync or async, wired to a channel."""
 
-import logging
 import re
 from functools import partial
 from inspect import iscoroutinefunction
@@ -15,13 +14,12 @@ from chat_state.contrib.slack.duplicates import as_first_seen
 from chat_state.contrib.slack.events import ACTION_PREFIX, click, message
 from chat_state.contrib.slack.replies import SlackOutlet
 from chat_state.exceptions import InvalidValue, ReplyRefused
+from chat_state.log import logger
 from chat_state.process.callers import Caller, LoopCaller, run_blocking, run_on_loop
 
 if TYPE_CHECKING:
     from slack_bolt import App
     from slack_bolt.async_app import AsyncApp
-
-logger = logging.getLogger("chat_state")
 
 
 def connect(app: "App | AsyncApp", channel: Channel[Any]) -> None:

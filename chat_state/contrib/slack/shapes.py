@@ -6,8 +6,6 @@ from pydantic import BaseModel
 
 
 class Authorization(BaseModel):
-    """The installation for which an event was sent."""
-
     team_id: str | None = None
     enterprise_id: str | None = None
     user_id: str | None = None
@@ -30,14 +28,10 @@ class EventKind(Kind):
 
 
 class Envelope(BaseModel):
-    """Any Events API payload."""
-
     event: EventKind
 
 
 class File(BaseModel):
-    """A file that was shared in a message."""
-
     id: str | None = None
     name: str | None = None
     title: str | None = None
@@ -62,8 +56,6 @@ class Post(Kind):
 
 
 class MessageEnvelope(BaseModel):
-    """The payload around a ``Post``."""
-
     api_app_id: str = ""
     team_id: str | None = None
     authorizations: list[Authorization] = []
@@ -78,8 +70,6 @@ class Identified(BaseModel):
 
 
 class Element(BaseModel):
-    """The control that was used."""
-
     type: str = "button"
     action_id: str = ""
     value: str | None = None
@@ -87,8 +77,6 @@ class Element(BaseModel):
 
 
 class Position(BaseModel):
-    """Where a clicked message is."""
-
     ts: str | None = None
     message_ts: str | None = None
     is_ephemeral: bool = False
@@ -96,8 +84,6 @@ class Position(BaseModel):
 
 
 class BlockActions(BaseModel):
-    """The payload of a click."""
-
     api_app_id: str = ""
     team: Identified | None = None
     enterprise: Identified | None = None

@@ -23,7 +23,6 @@ class Address(NamedTuple):
 
     @classmethod
     def of(cls, key: str) -> "Address":
-        """From that key."""
         if not (found := _KEY.fullmatch(key)):
             raise InvalidValue(
                 "This conversation's key was not made by chat_state.contrib.telegram."

@@ -6,16 +6,12 @@ from pydantic import BaseModel, Field
 
 
 class User(BaseModel):
-    """A person or a bot."""
-
     id: int
     is_bot: bool = False
     username: str | None = None
 
 
 class Chat(BaseModel):
-    """A private chat, a group or a channel."""
-
     id: int
     type: str
     is_direct_messages: bool = False
@@ -37,15 +33,11 @@ class Entity(BaseModel):
 
 
 class Replied(BaseModel):
-    """The message that another one answers."""
-
     sender: User | None = Field(None, alias="from")
     forum_topic_created: Any = None
 
 
 class Post(BaseModel):
-    """A message, without its attachments."""
-
     message_id: int
     date: int | None = None
     chat: Chat
@@ -65,8 +57,6 @@ class Post(BaseModel):
 
 
 class CallbackQuery(BaseModel):
-    """A click on an inline button."""
-
     id: str
     sender: User = Field(alias="from")
     message: Post | None = None
@@ -74,8 +64,6 @@ class CallbackQuery(BaseModel):
 
 
 class Update(BaseModel):
-    """The body of a webhook."""
-
     update_id: int
     message: Post | None = None
     business_message: Post | None = None

@@ -1,7 +1,6 @@
 """The webhook. Telegram holds a chat behind any answer but 2xx, so only a delay gets another."""
 
 import json
-import logging
 import re
 from contextlib import suppress
 from dataclasses import replace
@@ -27,8 +26,7 @@ from chat_state.exceptions import (
     RetryLater,
     StoreUnavailable,
 )
-
-logger = logging.getLogger("chat_state")
+from chat_state.log import logger
 
 # The photos of an album come within seconds, unless the webhook is down meanwhile.
 _ALBUM_TTL = 3600

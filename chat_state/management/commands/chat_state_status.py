@@ -9,8 +9,6 @@ from chat_state.runtime.upkeep.status import Status, read_status
 
 
 class Command(ChatStateCommand):
-    """``manage.py chat_state_status``."""
-
     help = "Show each channel's turns. Exits with 1 if turns are stalled, 2 if a store is down."
 
     def add_arguments(self, parser: CommandParser) -> None:

@@ -13,8 +13,6 @@ _PROGRESS_EVERY = 2.0
 
 
 class Command(ChatStateCommand):
-    """``manage.py cleanup_expired``."""
-
     help = "Remove all that has expired, in every store. Safe beside live traffic and itself."
 
     def add_arguments(self, parser: CommandParser) -> None:

@@ -6,8 +6,6 @@ from chat_state.runtime.upkeep.users import UserData
 
 
 class Command(UserCommand):
-    """``manage.py erase_chat_user``."""
-
     help = "Delete one user's transcripts, stored turns and actions. Thread state is not covered."
 
     def handle(self, *, user_id: str, channel: list[str] | None, **options: Any) -> None:

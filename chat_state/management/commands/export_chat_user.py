@@ -5,8 +5,6 @@ from chat_state.runtime.upkeep.users import stream_export
 
 
 class Command(UserCommand):
-    """``manage.py export_chat_user``."""
-
     help = "Write one user's transcripts, stored turns and actions to standard output, as JSON."
 
     def handle(self, *, user_id: str, channel: list[str] | None, **options: Any) -> None:

@@ -14,8 +14,6 @@ from chat_state.runtime.upkeep.watcher import watcher
 
 
 class Command(ChatStateCommand):
-    """``manage.py resume_turns``."""
-
     help = "Run the turns that are due, such as those of a worker that died."
 
     def add_arguments(self, parser: CommandParser) -> None:

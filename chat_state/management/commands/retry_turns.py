@@ -15,8 +15,6 @@ from chat_state.stores.records import Turn
 
 
 class Command(ChatStateCommand):
-    """``manage.py retry_turns``."""
-
     help = "Queue failed turns again, each conversation's in their order of arrival."
 
     def add_arguments(self, parser: CommandParser) -> None:

@@ -12,7 +12,6 @@ _KINDS = (InlineDelivery, BackgroundDelivery, CeleryDelivery, TasksDelivery)
 
 
 def delivery_named(name: str, rules: Rules) -> Delivery:
-    """A channel's own instance of the delivery with this name."""
     for kind in _KINDS:
         if kind.name == name:
             return kind(rules)

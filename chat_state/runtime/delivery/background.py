@@ -55,8 +55,6 @@ wakes = Wakes()
 
 
 class BackgroundDelivery(Delivery):
-    """Turns run in a bounded pool of this process."""
-
     name = "background"
     runs_in_pool = True
 

@@ -1,12 +1,12 @@
 """What the turn engine asks of a delivery."""
 
-import logging
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from functools import partial
 from typing import ClassVar
 
 from chat_state.exceptions import InvalidValue, StoreUnavailable
+from chat_state.log import logger
 from chat_state.process.transactions import defer_to_commit
 from chat_state.runtime.policy.modes import due_at
 from chat_state.runtime.policy.rules import Rules
@@ -14,8 +14,6 @@ from chat_state.runtime.retry import Retry
 from chat_state.stores import StateStore
 from chat_state.stores.records import Change, Conversation, Head, Scope, Snapshot, Turn
 from chat_state.stores.turn_storage import TurnStorage
-
-logger = logging.getLogger("chat_state")
 
 # By how much a worker's clock may make a delayed wake early.
 _CLOCK_SLACK = 2.0

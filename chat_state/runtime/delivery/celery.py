@@ -1,6 +1,5 @@
 """``delivery="celery"``. A message names a turn, and carries nothing that could be lost."""
 
-import logging
 import os
 from collections.abc import Sequence
 from concurrent.futures import Future, wait
@@ -10,13 +9,12 @@ from time import monotonic
 from typing import Any
 
 from chat_state.exceptions import InvalidValue
+from chat_state.log import logger
 from chat_state.process.threads import Pool
 from chat_state.runtime.delivery.base import Delivery
 from chat_state.runtime.policy.rules import Rules
 from chat_state.stores import StateStore
 from chat_state.stores.records import Conversation, Scope
-
-logger = logging.getLogger("chat_state")
 
 RUN_TURN = "chat_state.tasks.run_turn"
 # Slack waits 3 s for the webhook, and a broker that is down can take a client far longer.
@@ -40,8 +38,6 @@ def _app() -> Any:
 
 
 class CeleryDelivery(Delivery):
-    """Turns run on Celery workers."""
-
     name = "celery"
     needs_shared_store = True
 

@@ -1,6 +1,5 @@
 """``delivery="tasks"``: Django's task framework, on its default backend."""
 
-import logging
 import math
 from datetime import timedelta
 from importlib.util import find_spec
@@ -13,12 +12,11 @@ from django.utils.module_loading import import_string
 
 from chat_state.exceptions import InvalidValue
 from chat_state.fields import escape
+from chat_state.log import logger
 from chat_state.process.threads import close_unattended_connections
 from chat_state.runtime.delivery.base import Delivery
 from chat_state.runtime.policy.rules import Rules
 from chat_state.stores.records import Conversation
-
-logger = logging.getLogger("chat_state")
 
 
 def _task() -> Any:
@@ -26,8 +24,6 @@ def _task() -> Any:
 
 
 class TasksDelivery(Delivery):
-    """Turns run on the workers of the project's task backend."""
-
     name = "tasks"
     needs_shared_store = True
 

@@ -108,7 +108,6 @@ class Lease(TimeLimit):
             self.write(check)
 
     def contents(self) -> TurnContents:
-        """The turn's payload and steps, as they are stored now."""
         if contents := self.call(lambda: self._turns.contents(self.turn.id)):
             return contents
         raise lease_lost(self.fence)

@@ -97,7 +97,6 @@ class StepLog:
         return call
 
     def forget(self, *calls: str) -> None:
-        """These calls are no longer ``unreached``."""
         for call in calls:
             self.unreached.pop(call, None)
 
@@ -111,7 +110,6 @@ class StepLog:
     # Steps
 
     def record(self, kind: str, call: str, /, **fields: Any) -> Record:
-        """The record of a call that this attempt makes."""
         order = [self.attempt, next(self._order)]
         return {"step_kind": kind, "within": self.within, "call": call, "order": order, **fields}
 

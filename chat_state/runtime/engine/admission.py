@@ -41,8 +41,6 @@ class Question(NamedTuple):
 
 
 class Verdict(NamedTuple):
-    """What became of the event."""
-
     outcome: Outcome | None
     """None if the queue is full."""
     claim: Claim | None = None
@@ -61,8 +59,6 @@ Ruling = tuple[Verdict | Question | None, Change | None]
 
 
 class Admission:
-    """One event on its way in."""
-
     def __init__(self, setup: Setup, event: Event) -> None:
         self._kind = events.kind_for(event)
         check_size(event)

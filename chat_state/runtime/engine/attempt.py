@@ -1,11 +1,11 @@
 """One run of one claimed turn: its handler, and the commit of how that ended."""
 
-import logging
 from concurrent.futures import Future
 from functools import partial
 
 from chat_state import signals, telemetry
 from chat_state.exceptions import StoreUnavailable
+from chat_state.log import logger
 from chat_state.process.callers import Caller, Stopped
 from chat_state.process.threads import helper_pool
 from chat_state.runtime import events
@@ -16,7 +16,6 @@ from chat_state.runtime.effects.log import StepLog
 from chat_state.runtime.engine import dependents
 from chat_state.runtime.engine.claims import Claim
 from chat_state.runtime.engine.ending import Ending, judge, settle
-from chat_state.runtime.engine.notify import notify_turn
 from chat_state.runtime.engine.renewal import Renewals
 from chat_state.runtime.events.payload import Payload
 from chat_state.runtime.setup import Setup
@@ -25,8 +24,6 @@ from chat_state.stores.outages import persistently
 from chat_state.stores.records import Snapshot, TurnContents
 from chat_state.stores.storage import lease_lost
 from chat_state.stores.turn_storage import CompareAndSwap
-
-logger = logging.getLogger("chat_state")
 
 # An ending that the store has not taken after this long is left to the next claim.
 _LONG_PATIENCE = 24 * 3600
@@ -81,7 +78,7 @@ class Attempt:
 
     def _make_thread(self) -> Thread:
         setup, turn, lease = self.setup, self.turn, self.lease
-        notify_turn(signals.turn_started, setup, turn)
+        setup.notify_turn(signals.turn_started, turn)
         lease.call(lambda: setup.note_activity(turn.conversation))
         contents = TurnContents(self.claim.payload, {}) if self.claim.payload else lease.contents()
         merged = lease.call(lambda: dependents.merged_into(setup.turns, turn))
@@ -154,16 +151,15 @@ class Attempt:
         return ending
 
     def _announce(self, ending: Ending) -> None:
-        about, error = (self.setup, self.turn), ending.error
+        notify, error = partial(self.setup.notify_turn, turn=self.turn), ending.error
         if ending.result == "finished":
-            notify_turn(signals.turn_finished, *about)
+            notify(signals.turn_finished)
         elif ending.result == "retrying":
-            notify_turn(signals.turn_retrying, *about, error=error, pause=ending.pause)
+            notify(signals.turn_retrying, error=error, pause=ending.pause)
         elif ending.result == "failed":
-            event = self._payload and self._payload.event
-            notify_turn(signals.turn_failed, *about, error=error, event=event)
+            notify(signals.turn_failed, error=error, event=self._payload and self._payload.event)
         elif ending.result != "released":
-            notify_turn(signals.lease_lost, *about)
+            notify(signals.lease_lost)
 
     def _stop_renewing(self) -> None:
         self.lease.stop_clock()

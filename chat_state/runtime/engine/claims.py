@@ -11,7 +11,6 @@ from chat_state.runtime import events
 from chat_state.runtime.effects.lease import lease_length
 from chat_state.runtime.engine import ending, transitions
 from chat_state.runtime.engine.dependents import payload_of
-from chat_state.runtime.engine.notify import notify, notify_turn
 from chat_state.runtime.engine.transitions import MAX_DEATHS, LeaseTerms
 from chat_state.runtime.policy import bursts
 from chat_state.runtime.setup import Setup
@@ -29,15 +28,12 @@ class Claim(NamedTuple):
 
     @classmethod
     def after(cls, before: Snapshot, writes: Change) -> "Claim":
-        """The claim that committing ``writes`` makes."""
         [turn] = (turn for turn in writes.saved if turn.status == "running")
         after = Snapshot(before.conversation, before.clock, before.read_at, writes.head, turn=turn)
         return cls(turn, after, writes.payloads.get(turn.id))
 
 
 class Blocked(Enum):
-    """Why the next turn was not claimed."""
-
     TOO_EARLY = "it is not due yet"
     MUST_RUN_ALONE = "it has lost two workers, and may be what kills them"
 
@@ -117,7 +113,7 @@ def _ignore(setup: Setup, snapshot: Snapshot, turn: Turn) -> Ruling:
     payload = payload_of(setup.turns, turn)
     about = {"conversation": turn.conversation.key, "turn_id": turn.public_id}
     announce = partial(
-        notify, signals.event_ignored, setup, event=payload and payload.event, **about
+        setup.notify, signals.event_ignored, event=payload and payload.event, **about
     )
     return _ClearedAway(announce), transitions.forget(snapshot, turn)
 
@@ -126,5 +122,5 @@ def _give_up(setup: Setup, snapshot: Snapshot, turn: Turn) -> Ruling:
     error = LeaseLost(f"The turn's worker died {MAX_DEATHS} times while running it.")
     payload = payload_of(setup.turns, turn)
     about = {"error": error, "event": payload and payload.event}
-    announce = partial(notify_turn, signals.turn_failed, setup, turn, **about)
+    announce = partial(setup.notify_turn, signals.turn_failed, turn, **about)
     return _ClearedAway(announce), ending.fail(setup, snapshot, turn, error, needs_operator=True)

@@ -13,7 +13,6 @@ from chat_state.runtime.engine.admission import Admission, Ask, Question, Verdic
 from chat_state.runtime.engine.attempt import Attempt
 from chat_state.runtime.engine.claims import lease_terms
 from chat_state.runtime.engine.isolation import may_start
-from chat_state.runtime.engine.notify import notify
 from chat_state.runtime.engine.runner import Runner
 from chat_state.runtime.events.fields import optional_identifier
 from chat_state.runtime.events.kinds import Event
@@ -30,8 +29,6 @@ _SIGNALS: dict[Outcome | None, Signal] = {
 
 
 class Dispatch:
-    """One call of ``dispatch`` or ``adispatch``."""
-
     def __init__(self, setup: Setup, event: Event) -> None:
         self._setup, self._event = setup, event
         self._admission = Admission(setup, event)
@@ -90,7 +87,7 @@ class Dispatch:
                 self._attempt.prepare()  # In this thread, which saves an async caller a hop.
             if signal := _SIGNALS.get(verdict.outcome):
                 about = {"conversation": self._event.conversation, "event": self._event}
-                notify(signal, self._setup, turn_id=self._admission.turn_id, **about)
+                self._setup.notify(signal, turn_id=self._admission.turn_id, **about)
         return verdict
 
     async def _ask(self, caller: Caller, ask: Ask) -> str | None:

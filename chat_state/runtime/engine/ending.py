@@ -80,7 +80,6 @@ def settle(
 def fail(
     setup: Setup, snapshot: Snapshot, turn: Turn, error: BaseException, *, needs_operator: bool
 ) -> Change:
-    """The change that ends a turn as failed."""
     turns, is_news = setup.turns, turn.kind != FailurePayload.kind and not turn.failure_reported
     is_reported = is_news and setup.handlers.has(["on_failure"])
     return transitions.fail(

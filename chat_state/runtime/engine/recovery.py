@@ -1,12 +1,12 @@
 """Finds the turns that are due, and gets them going."""
 
 import asyncio
-import logging
 from collections.abc import Iterable
 from contextlib import suppress
 from functools import partial
 
 from chat_state.exceptions import StoreUnavailable
+from chat_state.log import logger
 from chat_state.process.callers import Caller, LoopCaller, run_blocking
 from chat_state.process.testing import in_isolated_test
 from chat_state.process.threads import resume_pool
@@ -18,8 +18,6 @@ from chat_state.runtime.setup import Setup
 from chat_state.stores.outages import persistently
 from chat_state.stores.records import Conversation
 from chat_state.stores.turn_storage import PATIENCE
-
-logger = logging.getLogger("chat_state")
 
 JOB = "resume_turns"
 # One conversation can time out on a row that is locked. This many mean that the store is away.

@@ -1,7 +1,6 @@
 """Runs a conversation's turns one after another, or has a worker woken for them."""
 
 import asyncio
-import logging
 import math
 import threading
 from collections.abc import Callable, Iterator
@@ -11,6 +10,7 @@ from functools import partial
 from time import monotonic
 
 from chat_state.exceptions import StoreUnavailable
+from chat_state.log import logger
 from chat_state.process.callers import Caller, LoopCaller, detach, run_blocking, run_on_loop
 from chat_state.process.testing import in_isolated_test
 from chat_state.process.threads import background_pool, helper_pool, per_process
@@ -23,8 +23,6 @@ from chat_state.runtime.engine.shutdown import shutdown
 from chat_state.runtime.setup import Setup
 from chat_state.stores.records import Conversation, Turn
 from chat_state.stores.turn_storage import CommitUnknown
-
-logger = logging.getLogger("chat_state")
 
 # A third of the 30 s after which gunicorn, by default, kills a request.
 CALLERS_TIME = 10.0

@@ -30,8 +30,6 @@ _HEAD_START = 0.5
 
 
 class Shutdown:
-    """Knows this process's running turns."""
-
     def __init__(self) -> None:
         self._before: Any = signal.SIG_DFL
         """The SIGTERM handler that ours has replaced."""

@@ -28,8 +28,6 @@ Updates = list[tuple[Turn, Turn]]
 
 
 class LeaseTerms(NamedTuple):
-    """What a worker asks for when it claims a turn."""
-
     owner: str
     length: float
 

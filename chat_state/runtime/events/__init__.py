@@ -19,16 +19,14 @@ def kind_of(turn: Turn) -> type[Payload]:
 
 
 def kind_for(event: object) -> type[Payload]:
-    """The kind of an event that is given to ``dispatch``."""
     for kind in KINDS:
-        if kind.dispatched_as and isinstance(event, kind.dispatched_as):
+        if kind.is_dispatched and isinstance(event, kind.event_class):
             return kind
-    names = [kind.dispatched_as.__name__ for kind in reversed(KINDS) if kind.dispatched_as]
+    names = [kind.event_class.__name__ for kind in reversed(KINDS) if kind.is_dispatched]
     raise InvalidValue(f"dispatch takes a {' or a '.join(names)}, not {type(event).__name__}.")
 
 
 def unpack(stored: str) -> Payload:
-    """The payload that ``Payload.pack`` gave this text for."""
     with damage.passing_over("The event of a turn"):
         fields = load_json(stored)
         [kind, *_] = (kind for kind in _ALL.values() if kind.marker in fields)

@@ -62,9 +62,8 @@ class ClickPayload(Payload):
     A callback's turn belongs to whoever clicked, and an approval's to the user who was asking.
     """
 
-    kind, marker, dispatched_as = "click", "action", Click
+    kind, marker, event_class = "click", "action", Click
 
-    event: Click
     name: str
     data: Any
     choice: str | None = None

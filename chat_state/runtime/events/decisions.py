@@ -22,7 +22,6 @@ class Decision(NamedTuple):
 
 
 def timeout_id(action_id: str) -> str:
-    """The id of the timer that ends this approval."""
     return digest(action_id, "timeout")
 
 

@@ -42,10 +42,8 @@ class Message:
 class MessagePayload(Payload):
     """A mention always runs. Any other message needs a subscription."""
 
-    kind, marker, dispatched_as = "message", "event", Message
+    kind, marker, event_class = "message", "event", Message
     is_message = can_be_cancelled = can_be_forced_out = True
-
-    event: Message
 
     @classmethod
     def receive(cls, event: Message, at: Reception) -> Accepted | Outcome:
@@ -70,7 +68,7 @@ class MessagePayload(Payload):
 
     @property
     def words(self) -> str:
-        return self.event.text
+        return str(self.event.text)
 
     def describe(self) -> str:
         return self.event.text or gettext("(no text)")

@@ -51,8 +51,6 @@ class Reception(NamedTuple):
 
 
 class Accepted(NamedTuple):
-    """An event that is to become a turn."""
-
     payload: "Payload"
     conversation: Conversation | None = None
     """Where the turn belongs, if that may be another conversation than the event's."""
@@ -70,8 +68,9 @@ class Payload(ABC):
     """The ``kind`` of its turns."""
     marker: ClassVar[str]
     """A key of its stored JSON that the kinds after it in ``KINDS`` do not have."""
-    dispatched_as: ClassVar[type | None] = None
-    """The class that ``dispatch`` takes, unless the engine makes these events itself."""
+    event_class: ClassVar[type]
+    is_dispatched: ClassVar[bool] = True
+    """False if the engine makes these events itself."""
     is_message: ClassVar[bool] = False
     """Whether it can be dropped, join a burst, interrupt, and be interrupted."""
     can_be_cancelled: ClassVar[bool] = False
@@ -101,14 +100,13 @@ class Payload(ABC):
     # How it is stored
 
     @classmethod
-    @abstractmethod
     def read(cls, stored: dict[str, Any]) -> Self:
         """From what ``fields`` gave. Fields that a newer release added are left out."""
+        return cls(event=build(cls.event_class, stored["event"]), user_id=stored["user_id"])
 
     def fields(self) -> dict[str, Any]:
-        """The stored JSON. A subclass adds its ``marker``."""
-        traced = {"trace": self.trace} if self.trace else {}
-        return {"user_id": self.user_id, "event": dict(vars(self.event)), **traced}
+        stored = {self.marker: True, "user_id": self.user_id, "event": dict(vars(self.event))}
+        return stored | ({"trace": self.trace} if self.trace else {})
 
     def pack(self) -> str:
         return store_json(self.fields())

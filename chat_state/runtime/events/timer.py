@@ -1,12 +1,12 @@
 """Timers: what ``thread.schedule`` leaves for later."""
 
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any
 
 from django.utils.translation import gettext
 
 from chat_state.runtime.events.handlers import named
-from chat_state.runtime.events.payload import Payload, build
+from chat_state.runtime.events.payload import Payload
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -25,17 +25,8 @@ class Timer:
 class TimerPayload(Payload):
     """It belongs to the user whose turn set it."""
 
-    kind, marker = "timer", "is_timer"
+    kind, marker, event_class, is_dispatched = "timer", "is_timer", Timer, False
     can_be_cancelled = can_be_forced_out = True
-
-    event: Timer
-
-    @classmethod
-    def read(cls, stored: dict[str, Any]) -> Self:
-        return cls(event=build(Timer, stored["event"]), user_id=stored["user_id"])
-
-    def fields(self) -> dict[str, Any]:
-        return super().fields() | {"is_timer": True}
 
     @property
     def handler_names(self) -> tuple[str, ...]:

@@ -48,7 +48,6 @@ class Serial:
         return self.next_turn(snapshot) is turn
 
     def position_of_timer(self, snapshot: Snapshot) -> int:
-        """Where a timer that fires enters the queue."""
         return (snapshot.front.position or 0) - 1 if snapshot.front else snapshot.head.last + 1
 
     # When that is due

@@ -62,8 +62,6 @@ def erase(storage: Storage, conversation: Conversation) -> dict[str, int]:
 
 
 def _erase_turns(turns: TurnStorage, conversation: Conversation) -> list[Turn]:
-    """All of its turns and timers, in one step."""
-
     def decide(snapshot: Snapshot) -> tuple[list[Turn], Change | None]:
         failed = (t for t in turns.failed(conversation.in_scope) if t.conversation == conversation)
         found = [*turns.unfinished(conversation), *turns.by_due_time(conversation), *failed]

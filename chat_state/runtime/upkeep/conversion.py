@@ -1,14 +1,12 @@
 """Has ``migrate`` convert the stores that are in no database."""
 
-import logging
 import math
 from typing import Any
 
 from chat_state.exceptions import StoreUnavailable
+from chat_state.log import logger
 from chat_state.process.testing import in_test_run
 from chat_state.runtime.setup import all_setups
-
-logger = logging.getLogger("chat_state")
 
 
 def convert_all(**kwargs: Any) -> None:

@@ -37,7 +37,6 @@ def failed(setup: Setup) -> list[FailedTurn]:
 
 
 async def retry(setup: Setup, turn_id: str, fresh: bool, caller: Caller) -> bool:
-    """Queue a failed turn again, and get it going."""
     return bool(
         await _and_proceed(
             setup, caller, lambda: requeue(setup.turns, _find(setup, turn_id), fresh)

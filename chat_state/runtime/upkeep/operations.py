@@ -67,8 +67,6 @@ def revoke(turns: TurnStorage, conversation: Conversation, action_id: str) -> bo
 
 
 def cancel_timer(turns: TurnStorage, conversation: Conversation, turn_id: str) -> bool:
-    """Remove a timer that has not fired."""
-
     def transition(snapshot: Snapshot, turn: Turn) -> Change | None:
         return transitions.forget(snapshot, turn) if turn.status == "pending" else None
 

@@ -18,8 +18,6 @@ _MOST_CHECKED = 100
 
 @dataclass
 class ChannelStatus:
-    """One channel's turns, counted."""
-
     channel: str
     store: str
     waiting: int = 0
@@ -34,8 +32,6 @@ class ChannelStatus:
 
 @dataclass
 class JobStatus:
-    """When a periodic job last ran on one store."""
-
     store: str
     job: str
     seconds_ago: float | None
@@ -44,8 +40,6 @@ class JobStatus:
 
 @dataclass
 class Status:
-    """The whole project's figures."""
-
     channels: list[ChannelStatus]
     jobs: list[JobStatus]
     outages: list[str]
@@ -57,7 +51,6 @@ class Status:
 
     @property
     def warnings(self) -> list[str]:
-        """What an operator should know, in sentences."""
         late = {job.job for job in self.jobs if job.late}
         found = list(self.outages)
         if self.stalled:

@@ -50,7 +50,6 @@ class UserData(NamedTuple):
 
     @classmethod
     def in_channel(cls, setup: Setup, user_id: str) -> "UserData":
-        """In a channel of the project."""
         return cls(setup.store, setup.scope, identifier(user_id, "user_id"), setup)
 
     @classmethod
@@ -68,7 +67,6 @@ class UserData(NamedTuple):
         return self.store.storage
 
     def export(self) -> Record:
-        """All of it, as JSON."""
         sections = {name: list(records) for name, records in self.sections().items()}
         return {"channel": self.scope.channel, "user_id": self.user_id, **sections}
 
@@ -77,7 +75,6 @@ class UserData(NamedTuple):
         return {"transcripts": self._entries(), "turns": self._turns(), "actions": self._actions()}
 
     def erase(self) -> dict[str, int]:
-        """Delete all of it, and count each kind."""
         return run_blocking(self.erase_and_proceed)
 
     async def erase_and_proceed(self, caller: Caller) -> dict[str, int]:

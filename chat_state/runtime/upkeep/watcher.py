@@ -1,6 +1,5 @@
 """Looks for due turns each second, and runs the sweeps, for background delivery and ``--watch``."""
 
-import logging
 import os
 from collections import defaultdict
 from contextlib import suppress
@@ -8,6 +7,7 @@ from functools import partial
 from time import monotonic
 
 from chat_state.exceptions import LockTimeout, StoreUnavailable
+from chat_state.log import logger
 from chat_state.process.heartbeat import heartbeat
 from chat_state.process.testing import current_test, in_isolated_test
 from chat_state.process.threads import Pool, background_pool, per_process
@@ -18,8 +18,6 @@ from chat_state.runtime.setup import Setup
 from chat_state.runtime.upkeep import sweeps
 from chat_state.stores import StateStore
 from chat_state.stores.records import Conversation
-
-logger = logging.getLogger("chat_state")
 
 _EVERY = 1.0
 # While more is due than the pool has room for.

@@ -13,8 +13,6 @@ from chat_state.stores.storage import ActionStorage
 
 
 class Actions(Table, ActionStorage):
-    """``ActionStorage`` on any of the databases."""
-
     @atomic
     def add(self, using: str, fence: Fence | None, action: StoredAction, ttl: float) -> None:
         pass_fence(using, fence)

@@ -33,8 +33,6 @@ class _Underway(threading.local):
 
 
 class Database:
-    """One Django database, as a store uses it."""
-
     def __init__(self, using: str | None, timeout: float, prepare: bool) -> None:
         self._using, self.timeout, self.prepare = using, timeout, prepare
         self._underway = _Underway()
@@ -57,7 +55,6 @@ class Database:
             return self._retry(side, work, atomic, timeout)
 
     def now(self) -> float:
-        """The database's time."""
         return self.run(lambda connection: read_clock(connection.alias))
 
     def run_together(self, work: Callable[[BaseDatabaseWrapper], T]) -> T:
@@ -118,7 +115,6 @@ class Table:
         self.vendor = connections[database.alias].vendor
 
     def id_of(self, *parts: str) -> str:
-        """The id of a row under this prefix."""
         return digest(self.prefix, *parts)
 
     def execute(
@@ -127,7 +123,6 @@ class Table:
         return prepared.run(connection, statement, params, prepare=self.database.prepare)
 
     def read(self, statement: str, params: Any) -> list[Any]:
-        """The rows of a statement of our own."""
         return self.database.run(lambda c: self.execute(c, statement, params))[0]
 
     def write(self, statement: str, params: Any) -> bool:

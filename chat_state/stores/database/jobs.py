@@ -6,8 +6,6 @@ from chat_state.stores.storage import JobStorage
 
 
 class Jobs(Table, JobStorage):
-    """``JobStorage`` on any of the databases."""
-
     @autocommit
     def mark(self, using: str, job: str) -> None:
         row = JobRun(id=self.id_of(job), prefix=self.prefix, job=job, ran_at=Now())

@@ -1,17 +1,16 @@
 """Subscriptions, locks and values: one row for each key."""
 
-from django.db.models import QuerySet
+from typing import Any
 
 from chat_state.models import CacheEntry, Lock, Subscription
-from chat_state.stores.database.clock import Now, after, live
+from chat_state.stores.database import reads
+from chat_state.stores.database.clock import NOW_SQL, Now, after, live
 from chat_state.stores.database.database import Table, atomic, autocommit
 from chat_state.stores.database.queries import delete, hold, insert
 from chat_state.stores.ids import digest
 
 
 class Subscriptions(Table):
-    """A store's own subscriptions."""
-
     @autocommit
     def add(self, using: str, key: str) -> None:
         row = Subscription(id=self.id_of(key), prefix=self.prefix, key=key)
@@ -21,9 +20,8 @@ class Subscriptions(Table):
     def remove(self, using: str, key: str) -> None:
         delete(Subscription.objects.using(using).filter(id=self.id_of(key)))
 
-    @autocommit
-    def contains(self, using: str, key: str) -> bool:
-        return Subscription.objects.using(using).filter(id=self.id_of(key)).exists()
+    def contains(self, key: str) -> bool:
+        return bool(self.read(reads.IS_SUBSCRIBED, {"id": self.id_of(key)}))
 
 
 def _claim(using: str, row: Lock | CacheEntry, fields: tuple[str, ...]) -> bool:
@@ -41,8 +39,6 @@ def _claim(using: str, row: Lock | CacheEntry, fields: tuple[str, ...]) -> bool:
 
 
 class Locks(Table):
-    """A store's locks."""
-
     _HOLDER = ("owner", "owner_ref", "acquired_at", "expires_at")
 
     @autocommit
@@ -53,13 +49,12 @@ class Locks(Table):
     def force(self, using: str, key: str, owner: str, ttl: float) -> None:
         insert(using, self._row(key, owner, ttl), replace=self._HOLDER)
 
-    @autocommit
-    def extend(self, using: str, key: str, owner: str, ttl: float) -> bool:
-        return bool(self._held(using, key, owner).update(expires_at=after(ttl)))
+    def extend(self, key: str, owner: str, ttl: float) -> bool:
+        extend = f"UPDATE chat_state_lock SET expires_at = {NOW_SQL[self.vendor]} + %(ttl)s"
+        return self._if_held(extend, key, owner, ttl=ttl)
 
-    @autocommit
-    def release(self, using: str, key: str, owner: str) -> bool:
-        return bool(delete(self._held(using, key, owner)))
+    def release(self, key: str, owner: str) -> bool:
+        return self._if_held("DELETE FROM chat_state_lock", key, owner)
 
     def _row(self, key: str, owner: str, ttl: float) -> Lock:
         return Lock(
@@ -72,25 +67,22 @@ class Locks(Table):
             expires_at=after(ttl),
         )
 
-    def _held(self, using: str, key: str, owner: str) -> QuerySet[Lock]:
-        return Lock.objects.using(using).filter(
-            id=self.id_of(key), owner_ref=digest(owner), expires_at__gt=Now()
-        )
+    def _if_held(self, statement: str, key: str, owner: str, **params: float) -> bool:
+        held = f"id = %(id)s AND owner_ref = %(owner)s AND expires_at > {NOW_SQL[self.vendor]}"
+        whose = {"id": self.id_of(key), "owner": digest(owner)}
+        return self.write(f"{statement} WHERE {held}", whose | params)
 
 
 class Values(Table):
-    """A store's values, as JSON text."""
-
     _CONTENT = ("value", "expires_at")
 
-    @autocommit
-    def get(self, using: str, key: str) -> str | None:
-        """The live value."""
-        return self._live(using, key).values_list("value", flat=True).first()
+    def get(self, key: str) -> Any:
+        live = f"id = %(id)s AND (expires_at IS NULL OR expires_at > {NOW_SQL[self.vendor]})"
+        get = f"SELECT value FROM chat_state_cacheentry WHERE {live}"
+        return self.scalar(get, {"id": self.id_of(key)})
 
     @autocommit
     def set(self, using: str, key: str, value: str, ttl: float | None) -> None:
-        """Replace the value and its expiry."""
         insert(using, self._row(key, value, ttl), replace=self._CONTENT)
 
     @autocommit
@@ -103,10 +95,9 @@ class Values(Table):
 
     @atomic
     def consume(self, using: str, key: str) -> str | None:
-        """Get and delete, with one winner."""
-        if not hold(self._live(using, key)):
-            return None
         row = CacheEntry.objects.using(using).filter(id=self.id_of(key))
+        if not hold(row.filter(live())):
+            return None
         value = row.values_list("value", flat=True).get()
         delete(row)
         return value
@@ -115,6 +106,3 @@ class Values(Table):
         return CacheEntry(
             id=self.id_of(key), prefix=self.prefix, key=key, value=value, expires_at=after(ttl)
         )
-
-    def _live(self, using: str, key: str) -> QuerySet[CacheEntry]:
-        return CacheEntry.objects.using(using).filter(live(), id=self.id_of(key))

@@ -11,7 +11,7 @@ from chat_state.stores.database.database import Table
 from chat_state.stores.database.rows import ACTION, ENTRY, HEAD, TURN
 from chat_state.stores.ids import digest, state_tag
 from chat_state.stores.records import Change, Conversation, Entry, Fence, Snapshot, Turn
-from chat_state.stores.storage import SequenceKind
+from chat_state.stores.storage import Bounds, Pushed, SequenceKind
 
 Params = dict[str, Any]
 
@@ -66,34 +66,13 @@ def _effects(change: Change) -> list[tuple[str, Params]]:
     ]
 
 
-class Subscriptions(_Postgres, keyed.Subscriptions):
-    """The check is one statement."""
-
-    def contains(self, key: str) -> bool:
-        return bool(self.read(sql.IS_SUBSCRIBED, {"id": self.id_of(key)}))
-
-
 class Locks(_Postgres, keyed.Locks):
-    """Acquiring, extending and releasing are one statement each."""
-
     def acquire(self, key: str, owner: str, ttl: float) -> bool:
         holder = {"owner": escape(owner), "owner_ref": digest(owner), "ttl": ttl}
         return self.write(sql.ACQUIRE, self.named(key) | holder)
 
-    def extend(self, key: str, owner: str, ttl: float) -> bool:
-        params = {"id": self.id_of(key), "owner_ref": digest(owner), "ttl": ttl}
-        return self.write(sql.EXTEND, params)
-
-    def release(self, key: str, owner: str) -> bool:
-        return self.write(sql.RELEASE, {"id": self.id_of(key), "owner_ref": digest(owner)})
-
 
 class Values(_Postgres, keyed.Values):
-    """Each operation is one statement."""
-
-    def get(self, key: str) -> Any:
-        return self.scalar(sql.GET, {"id": self.id_of(key)})
-
     def set(self, key: str, value: str, ttl: float | None) -> None:
         self.write(sql.SET, self.named(key) | {"value": value, "ttl": ttl})
 
@@ -105,23 +84,13 @@ class Values(_Postgres, keyed.Values):
 
 
 class Sequences(_Postgres, sequences.Sequences):
-    """An append that meets no rival, and a slice, are one statement each."""
-
-    def push(
-        self,
-        kind: SequenceKind,
-        key: str,
-        value: str,
-        *,
-        cap: int | None,
-        evict: bool,
-        ttl: float | None = None,
-    ) -> tuple[bool, int]:
+    def push(self, kind: SequenceKind, key: str, value: str, bounds: Bounds) -> Pushed:
+        cap, evict, ttl = bounds
         limit = cap if cap and not evict else MAX_COUNT
         params = {"kind": kind, "value": value, "cap": cap, "limit": limit, "ttl": ttl}
         if length := self.scalar(sql.PUSH, self.named(key, kind) | params):
             return True, length
-        return super().push(kind, key, value, cap=cap, evict=evict, ttl=ttl)
+        return super().push(kind, key, value, bounds)
 
     def slice(self, key: str, start: int, stop: int) -> str:
         params = {"id": self.id_of("list", key), "start": start, "stop": stop}
@@ -129,8 +98,6 @@ class Sequences(_Postgres, sequences.Sequences):
 
 
 class Turns(_Postgres, turns.Turns):
-    """A load, a renewal and a small commit are one statement each."""
-
     def load(self, conversation: Conversation, turn_id: str = "", action_id: str = "") -> Snapshot:
         ids = {"conversation_ref": conversation.id, "turn_id": turn_id, "action_id": action_id}
         [row] = self.read(sql.load(bool(action_id)), ids)
@@ -154,8 +121,6 @@ class Turns(_Postgres, turns.Turns):
 
 
 class Threads(_Postgres, threads.Threads):
-    """A write that goes through is one statement, with its fence and its step."""
-
     def save_state(
         self, fence: Fence | None, conversation: Conversation, value: str | None, seen: str | None
     ) -> bool:
@@ -165,17 +130,12 @@ class Threads(_Postgres, threads.Threads):
             return True
         return super().save_state(fence, conversation, value, seen)
 
-    def is_subscribed(self, conversation: Conversation) -> bool:
-        return bool(self.read(sql.IS_SUBSCRIBED, {"id": conversation.id}))
-
     def set_subscribed(self, fence: Fence | None, conversation: Conversation, on: bool) -> None:
         if not (on and self.write_fenced(fence, sql.SUBSCRIBE, self.inside(conversation))):
             super().set_subscribed(fence, conversation, on)
 
 
 class Transcripts(_Postgres, transcripts.Transcripts):
-    """An append that meets no rival is one statement."""
-
     def append(self, fence: Fence | None, entry: Entry, ttl: float | None, cap: int | None) -> None:
         params: Params = {"entry": dump(ENTRY.for_sql(entry)), "user_ref": entry.user_ref}
         params |= {"prefix": self.escaped_prefix, "ttl": ttl, "cap": cap}

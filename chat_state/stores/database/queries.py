@@ -26,7 +26,6 @@ def insert(using: str, row: Model, *, replace: tuple[str, ...] = ()) -> None:
 
 
 def delete(rows: QuerySet[Any]) -> int:
-    """Delete the rows, and count them."""
     connection = connections[rows.db]
     if not getattr(connection, "mysql_is_mariadb", False):
         return delete_in_one_statement(rows)
@@ -67,7 +66,6 @@ def plain(row: tuple[Any, ...]) -> list[Any]:
 
 
 def conversation_keys(database: Database, rows: QuerySet[Any]) -> Iterator[str]:
-    """The conversations that these rows are in, a page at a time."""
     grouped = rows.values_list("conversation_ref").annotate(key=Min("conversation"))
     page = grouped = grouped.order_by("conversation_ref")
     while found := database.run(lambda c: list(page.using(c.alias)[:1000]), long=True):  # noqa: B023

@@ -47,6 +47,7 @@ def due(vendor: str, channels: int, limit: int, within: float) -> str:
     return " UNION ALL ".join([branch] * channels)
 
 
+IS_SUBSCRIBED = "SELECT 1 FROM chat_state_subscription WHERE id = %(id)s"
 STATE = "SELECT value FROM chat_state_threadstate WHERE id = %(id)s"
 CONTENTS = """SELECT id, payload FROM chat_state_turn WHERE id = %(id)s
 UNION ALL SELECT id, value FROM chat_state_turnstep WHERE turn_id = %(id)s"""
@@ -54,7 +55,6 @@ UNION ALL SELECT id, value FROM chat_state_turnstep WHERE turn_id = %(id)s"""
 
 @cache
 def lease(vendor: str) -> str:
-    """The seconds that one lease has left."""
     return f"""SELECT lease_until - {NOW_SQL[vendor]} FROM chat_state_turn
 WHERE id = %(turn_id)s AND owner = %(owner)s AND lease_until > {NOW_SQL[vendor]}"""
 

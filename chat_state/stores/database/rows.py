@@ -18,17 +18,14 @@ _CONVERSATION = slice(-len(CONVERSATION_COLUMNS), None)
 
 
 def conversation_columns(conversation: Conversation) -> dict[str, Any]:
-    """The columns that say which conversation a row is in."""
     return dict(zip(CONVERSATION_COLUMNS, conversation, strict=True))
 
 
 def conversation_of(row: models.InConversation) -> Conversation:
-    """The conversation that a model instance is in."""
     return Conversation(*(getattr(row, name) for name in CONVERSATION_COLUMNS))
 
 
 def seconds(moment: datetime | None) -> float | None:
-    """A ``MomentField``'s value as a record has it."""
     return None if moment is None else moment.timestamp()
 
 
@@ -52,20 +49,16 @@ class Layout(Generic[R]):
         )
 
     def for_orm(self, record: R) -> dict[str, Any]:
-        """The record by column."""
         return dict(zip(self.columns, self._values(record), strict=True))
 
     def for_sql(self, record: R) -> dict[str, Any]:
-        """The record by column, as parameters."""
         values = _converted(self._values(record), self._texts, escape)
         return dict(zip(self.columns, values, strict=True))
 
     def from_orm(self, row: Iterable[Any]) -> R:
-        """From ``values_list(*columns)``."""
         return self._build(_converted(list(row), self._moments, seconds))
 
     def from_sql(self, row: Iterable[Any]) -> R:
-        """From a cursor's values of ``columns``."""
         values = _converted(list(row), self._texts, unescape)
         return self._build(_converted(values, self._flags, bool))
 

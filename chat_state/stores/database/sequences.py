@@ -6,7 +6,7 @@ from chat_state.models import Sequence, SequenceItem
 from chat_state.stores.database.clock import Now, after
 from chat_state.stores.database.database import Table, atomic, autocommit
 from chat_state.stores.database.queries import delete, hold, insert
-from chat_state.stores.storage import SequenceKind, SequenceStorage
+from chat_state.stores.storage import Bounds, Pushed, SequenceKind, SequenceStorage
 
 
 def _read(head: QuerySet[Sequence]) -> tuple[int, int, bool]:
@@ -21,20 +21,9 @@ def _bound(index: int) -> object:
 
 
 class Sequences(Table, SequenceStorage):
-    """``SequenceStorage`` on any of the databases."""
-
     @atomic
-    def push(
-        self,
-        using: str,
-        kind: SequenceKind,
-        key: str,
-        value: str,
-        *,
-        cap: int | None,
-        evict: bool,
-        ttl: float | None = None,
-    ) -> tuple[bool, int]:
+    def push(self, using: str, kind: SequenceKind, key: str, value: str, bounds: Bounds) -> Pushed:
+        cap, evict, ttl = bounds
         id_ = self.id_of(kind, key)
         head = Sequence.objects.using(using).filter(id=id_)
         if not hold(head):

@@ -61,7 +61,6 @@ class SideConnections:
             slots.release()
 
     def close_idle(self, alias: str | None = None, *, expired_by: float = math.inf) -> None:
-        """Close the idle connections to one database, or to all."""
         stale = []
         with self._mutex:
             for key, idle in self._idle.items():

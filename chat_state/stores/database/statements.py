@@ -16,9 +16,6 @@ NOW = NOW_SQL["postgresql"]
 LATER = f"{NOW} + %(ttl)s::float8"
 LIVE = f"(expires_at IS NULL OR expires_at > {NOW})"
 
-IS_SUBSCRIBED = "SELECT 1 FROM chat_state_subscription WHERE id = %(id)s"
-
-GET = f"SELECT value FROM chat_state_cacheentry WHERE id = %(id)s AND {LIVE}"
 SET = f"""
 INSERT INTO chat_state_cacheentry AS old (id, prefix, key, value, expires_at)
 VALUES (%(id)s, %(prefix)s, %(key)s, %(value)s, {LATER})
@@ -32,9 +29,6 @@ VALUES (%(id)s, %(prefix)s, %(key)s, %(owner)s, %(owner_ref)s, {NOW}, {LATER})
 ON CONFLICT (id) DO UPDATE SET owner = excluded.owner, owner_ref = excluded.owner_ref,
   acquired_at = excluded.acquired_at, expires_at = excluded.expires_at
 WHERE old.expires_at <= excluded.acquired_at"""
-_HELD = f"id = %(id)s AND owner_ref = %(owner_ref)s AND expires_at > {NOW}"
-EXTEND = f"UPDATE chat_state_lock SET expires_at = {LATER} WHERE {_HELD}"
-RELEASE = f"DELETE FROM chat_state_lock WHERE {_HELD}"
 
 # The DELETE sees the statement's snapshot, and would miss an item that a rival added since.
 # So the head must still be the one in that snapshot.

@@ -51,7 +51,7 @@ class _Tables(NamedTuple):
     def for_alias(cls, alias: str, database: Database, prefix: str) -> "_Tables":
         fast, args = connections[alias].vendor == "postgresql", (database, prefix)
         return cls(
-            (postgres.Subscriptions if fast else keyed.Subscriptions)(*args),
+            keyed.Subscriptions(*args),
             (postgres.Locks if fast else keyed.Locks)(*args),
             (postgres.Values if fast else keyed.Values)(*args),
             Storage(

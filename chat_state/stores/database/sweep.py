@@ -63,10 +63,7 @@ def _delete(database: Database, rows: QuerySet[Any], ids: list[Any]) -> int:
 
 
 class Sweeper(Table):
-    """Sweeps one key prefix."""
-
     def sweep(self, kind: str, size: int, dry_run: bool) -> Iterator[int]:
-        """As ``StateStore.sweep``."""
         expired = {
             "prefix": self.prefix,
             "expires_at__lte": self.database.now(),

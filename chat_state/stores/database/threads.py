@@ -7,7 +7,7 @@ from django.db.models import QuerySet
 from chat_state.models import Subscription, ThreadState
 from chat_state.stores.database import reads
 from chat_state.stores.database.clock import Now, after
-from chat_state.stores.database.database import Table, atomic, autocommit
+from chat_state.stores.database.database import Table, atomic
 from chat_state.stores.database.fence import pass_fence, take_back_step
 from chat_state.stores.database.queries import before_reading_to_write, delete, in_pages, insert
 from chat_state.stores.ids import state_tag
@@ -22,8 +22,6 @@ def _kept(idle_for: float, **which: object) -> tuple[QuerySet[Any], QuerySet[Any
 
 
 class Threads(Table, ThreadStorage):
-    """``ThreadStorage`` on any of the databases."""
-
     def state(self, conversation: Conversation) -> str | None:
         def read(connection: BaseDatabaseWrapper) -> Any:
             before_reading_to_write(connection, ThreadState, conversation.id)
@@ -47,9 +45,8 @@ class Threads(Table, ThreadStorage):
         take_back_step(using, fence)
         return False
 
-    @autocommit
-    def is_subscribed(self, using: str, conversation: Conversation) -> bool:
-        return Subscription.objects.using(using).filter(id=conversation.id).exists()
+    def is_subscribed(self, conversation: Conversation) -> bool:
+        return bool(self.read(reads.IS_SUBSCRIBED, {"id": conversation.id}))
 
     @atomic
     def set_subscribed(

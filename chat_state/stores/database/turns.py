@@ -68,8 +68,6 @@ def _rows(condition: Q) -> QuerySet[models.Turn, tuple[Any, ...]]:
 
 
 class Turns(Table, TurnStorage):
-    """``TurnStorage`` on any of the databases."""
-
     def __init__(self, database: Database, prefix: str) -> None:
         super().__init__(database, prefix)
         self.using = database.alias

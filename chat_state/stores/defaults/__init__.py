@@ -15,8 +15,6 @@ from chat_state.stores.storage import Storage
 
 
 class Defaults:
-    """The default ``Storage`` of one store, and its sweeps."""
-
     def __init__(self, store: Primitives) -> None:
         self.journal = journal = Journal(store)
         lists, actions, transcripts = Sequences(journal), Actions(journal), Transcripts(journal)
@@ -32,6 +30,5 @@ class Defaults:
         }
 
     def sweep(self, kind: str, batch_size: int, dry_run: bool) -> Iterator[int]:
-        """As ``StateStore.sweep``."""
         if kind in self._sweeps:
             yield from self._sweeps[kind](batch_size, dry_run)

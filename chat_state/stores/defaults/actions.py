@@ -43,8 +43,6 @@ def _of(tx: Transaction, ref: str) -> list[StoredAction]:
 
 
 class Actions(Journaled, ActionStorage):
-    """``ActionStorage`` on the journal."""
-
     def add(self, fence: Fence | None, action: StoredAction, ttl: float) -> None:
         with self._journal.transaction() as tx:
             pass_fence(tx, fence)
@@ -67,9 +65,6 @@ class Actions(Journaled, ActionStorage):
         actions = found_in(self._journal, _ALL, read_action)
         return (a for a in actions if a.conversation.scope == scope.id and text in a.terms)
 
-    def conversations(self, scope: Scope) -> Iterator[str]:
-        return (action.conversation.key for action in self.containing(scope, ""))
-
     def erase_conversation(self, conversation: Conversation) -> int:
         with self._journal.transaction() as tx:
             actions = _of(tx, conversation.id)
@@ -78,8 +73,6 @@ class Actions(Journaled, ActionStorage):
             return len(actions)
 
     def sweep(self, batch_size: int, dry_run: bool) -> Iterator[int]:
-        """Remove the expired actions."""
-
         def visit(tx: Transaction, action_id: str) -> bool:
             action = read_action(tx, action_id)
             if action is None or action.expires_at > tx.now:

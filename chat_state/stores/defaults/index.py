@@ -30,7 +30,6 @@ class Index:
         self._resize(1)
 
     def remove(self, member: str) -> None:
-        """Remove a member, if it is there."""
         page = self._tx.get(*self._name, "member", member)
         if page is None:
             return

@@ -3,8 +3,6 @@ from chat_state.stores.storage import JobStorage
 
 
 class Jobs(Journaled, JobStorage):
-    """``JobStorage`` on the journal."""
-
     def mark(self, job: str) -> None:
         with self._journal.transaction() as tx:
             tx.put(("jobs",), {**(tx.get("jobs") or {}), job: tx.now})

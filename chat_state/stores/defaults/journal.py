@@ -40,7 +40,6 @@ class Transaction:
         self.now = store.now()
 
     def get(self, *name: str) -> Any:
-        """The value with this name, as this transaction has left it."""
         key = _key(name)
         if key in self._writes:
             return self._writes[key][0]
@@ -58,15 +57,12 @@ class Transaction:
         return None
 
     def put(self, name: Name, value: Any, ttl: float | None = None) -> None:
-        """Write a value when the transaction ends."""
         self._writes[_key(name)] = (value, ttl)
 
     def delete(self, *name: str) -> None:
-        """Remove a value when the transaction ends."""
         self.put(name, None)
 
     def roll_back(self) -> None:
-        """Drop the writes so far."""
         self._writes.clear()
 
     def recover(self) -> None:
@@ -131,7 +127,5 @@ class Journal:
 
 
 class Journaled:
-    """The base of the storage classes that work on a journal."""
-
     def __init__(self, journal: Journal) -> None:
         self._journal = journal

@@ -2,7 +2,7 @@ from collections.abc import Iterator
 
 from chat_state.stores.defaults.index import Index, in_batches
 from chat_state.stores.defaults.journal import Journaled, Transaction
-from chat_state.stores.storage import SequenceKind, SequenceStorage
+from chat_state.stores.storage import Bounds, Pushed, SequenceKind, SequenceStorage
 
 _EXPIRING = ("expiring lists",)
 
@@ -45,18 +45,8 @@ class _Sequence:
 
 
 class Sequences(Journaled, SequenceStorage):
-    """``SequenceStorage`` on the journal."""
-
-    def push(
-        self,
-        kind: SequenceKind,
-        key: str,
-        value: str,
-        *,
-        cap: int | None,
-        evict: bool,
-        ttl: float | None = None,
-    ) -> tuple[bool, int]:
+    def push(self, kind: SequenceKind, key: str, value: str, bounds: Bounds) -> Pushed:
+        cap, evict, ttl = bounds
         with self._journal.transaction() as tx:
             sequence = _Sequence(tx, kind, key)
             if cap and len(sequence) >= cap and not evict:
@@ -87,8 +77,6 @@ class Sequences(Journaled, SequenceStorage):
             return len(_Sequence(tx, "queue", key))
 
     def sweep(self, batch_size: int, dry_run: bool) -> Iterator[int]:
-        """Remove the expired lists."""
-
         def visit(tx: Transaction, key: str) -> bool:
             sequence = _Sequence(tx, "list", key)
             expired = sequence.expired

@@ -30,8 +30,6 @@ def _is_idle(tx: Transaction, conversation_id: str, idle_for: float) -> bool:
 
 
 class Threads(Journaled, ThreadStorage):
-    """``ThreadStorage`` on the journal."""
-
     def state(self, conversation: Conversation) -> str | None:
         with self._journal.transaction() as tx:
             value: str | None = tx.get("state", conversation.id)

@@ -48,8 +48,6 @@ def _remove(tx: Transaction, entry_id: str, found_by: str = "") -> None:
 
 
 class Transcripts(Journaled, TranscriptStorage):
-    """``TranscriptStorage`` on the journal."""
-
     def append(self, fence: Fence | None, entry: Entry, ttl: float | None, cap: int | None) -> None:
         entry_id = nonce() + nonce()
         with self._journal.transaction() as tx:
@@ -123,7 +121,6 @@ class Transcripts(Journaled, TranscriptStorage):
         return self._sweep(too_old, batch_size, dry_run)
 
     def sweep(self, batch_size: int, dry_run: bool) -> Iterator[int]:
-        """Remove the expired entries."""
         return self._sweep(lambda entry, expired, now: expired, batch_size, dry_run)
 
     def _sweep(

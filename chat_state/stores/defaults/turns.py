@@ -92,8 +92,6 @@ def replace_head(tx: Transaction, conversation: Conversation, old: Head, new: He
 
 
 class Turns(Journaled, TurnStorage):
-    """``TurnStorage`` on the journal."""
-
     def load(self, conversation: Conversation, turn_id: str = "", action_id: str = "") -> Snapshot:
         with self._journal.transaction() as tx:
             head = read_head(tx, conversation)

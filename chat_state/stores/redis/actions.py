@@ -58,7 +58,6 @@ class Actions(OnClient, ActionStorage):
         )
 
     def sweep(self, batch_size: int, dry_run: bool) -> Iterator[int]:
-        """Remove the expired actions."""
         now = self._client.now()
         if dry_run:
             yield self._client.send("ZCOUNT", f"{self._prefix}expiring-actions", "-inf", now)

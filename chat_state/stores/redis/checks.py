@@ -10,33 +10,15 @@ from django.utils.module_loading import import_string
 from django_redis.client import ShardClient
 from redis.exceptions import AskError, ClusterError, NoPermissionError, RedisError, ResponseError
 
-# Each with a number of arguments that it takes, so that ``refused_commands.lua`` can try it.
-COMMANDS = {
-    "TIME": 0,
-    **dict.fromkeys(
-        ["DEL", "EXISTS", "GET", "GETDEL", "HGETALL", "LLEN", "LPOP", "PERSIST", "SPOP"], 1
-    ),
-    **dict.fromkeys(
-        [
-            "HDEL",
-            "HEXISTS",
-            "HGET",
-            "HMGET",
-            "HSCAN",
-            "PEXPIRE",
-            "PEXPIREAT",
-            "RPUSH",
-            "SADD",
-            "SET",
-        ],
-        2,
-    ),
-    **dict.fromkeys(["SREM", "SSCAN", "ZREM", "ZSCAN", "ZSCORE"], 2),
-    **dict.fromkeys(
-        ["HINCRBY", "HSET", "HSETNX", "LRANGE", "LTRIM", "ZADD", "ZCOUNT", "ZINCRBY", "ZRANGE"], 3
-    ),
-    **dict.fromkeys(["ZRANGEBYLEX", "ZRANGEBYSCORE", "ZREVRANGEBYLEX", "ZREVRANGEBYSCORE"], 3),
-}
+# By a number of arguments that they take, so that ``refused_commands.lua`` can try them.
+_COMMANDS = [
+    "TIME",
+    "DEL EXISTS GET GETDEL HGETALL LLEN LPOP PERSIST SPOP",
+    "HDEL HEXISTS HGET HMGET HSCAN PEXPIRE PEXPIREAT RPUSH SADD SET SREM SSCAN ZREM ZSCAN ZSCORE",
+    "HINCRBY HSET HSETNX LRANGE LTRIM ZADD ZCOUNT ZINCRBY "
+    "ZRANGE ZRANGEBYLEX ZRANGEBYSCORE ZREVRANGEBYLEX ZREVRANGEBYSCORE",
+]
+COMMANDS = {name: count for count, names in enumerate(_COMMANDS) for name in names.split()}
 _CLUSTER = "is a cluster, where RedisStore's scripts cannot run. Use one primary, or Sentinel"
 _ACL = (
     "refuses its user a command or a key. Allow the keys under the store's key_prefix, "

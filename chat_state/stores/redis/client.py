@@ -57,8 +57,6 @@ def milliseconds(seconds: float | None) -> int | None:
 
 
 class Client:
-    """One key prefix on one cache alias."""
-
     def __init__(self, cache_alias: str, key_prefix: str, timeout: float) -> None:
         self._alias, self._timeout = cache_alias, timeout
         # Quoted, so that the first colon always ends it.
@@ -77,7 +75,6 @@ class Client:
         return pool
 
     def reconnect(self) -> None:
-        """Close the idle connections."""
         self._connections().close_idle()
 
     def send(self, *command: str | bytes | float) -> Any:
@@ -125,7 +122,6 @@ class Client:
             yield from zip(page[::2], page[1::2], strict=True)
 
     def now(self) -> float:
-        """The server's time."""
         seconds, microseconds = self.send("TIME")
         return int(seconds) + int(microseconds) / 1e6
 
@@ -184,7 +180,5 @@ def named(conversation: Conversation) -> tuple[str, str, str]:
 
 
 class OnClient:
-    """The base of the storage classes that work on a client."""
-
     def __init__(self, client: Client) -> None:
         self._client, self._prefix = client, client.prefix

@@ -56,7 +56,6 @@ class Connections:
             self.close_idle()
 
     def close_idle(self) -> None:
-        """Have the next calls connect afresh."""
         while connection := self._next_idle()[0]:
             connection.disconnect()
 

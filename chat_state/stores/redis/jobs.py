@@ -3,8 +3,6 @@ from chat_state.stores.storage import JobStorage
 
 
 class Jobs(OnClient, JobStorage):
-    """One hash of all jobs."""
-
     def mark(self, job: str) -> None:
         self._client.run("mark_job", raw(job))
 

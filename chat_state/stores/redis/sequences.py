@@ -1,20 +1,10 @@
 from chat_state.stores.redis.client import OnClient, milliseconds, raw
-from chat_state.stores.storage import SequenceKind, SequenceStorage
+from chat_state.stores.storage import Bounds, Pushed, SequenceKind, SequenceStorage
 
 
 class Sequences(OnClient, SequenceStorage):
-    """Redis's own lists."""
-
-    def push(
-        self,
-        kind: SequenceKind,
-        key: str,
-        value: str,
-        *,
-        cap: int | None,
-        evict: bool,
-        ttl: float | None = None,
-    ) -> tuple[bool, int]:
+    def push(self, kind: SequenceKind, key: str, value: str, bounds: Bounds) -> Pushed:
+        cap, evict, ttl = bounds
         length = self._client.run(
             "push", raw(f"{kind}:{key}"), value, cap, "evict" if evict else "", milliseconds(ttl)
         )

@@ -1,22 +1,15 @@
 from collections.abc import Iterator
 from typing import Any, TypeVar
 
-from django.core import checks
+from django.core.checks import CheckMessage
 
 from chat_state.exceptions import StoreUnavailable
 from chat_state.stores.arguments import Duration, check_key, optional_seconds, options_of, seconds
 from chat_state.stores.base import StateStore
 from chat_state.stores.codec import decode, encode
 from chat_state.stores.outages import TIMEOUT
+from chat_state.stores.redis import checks
 from chat_state.stores.redis.actions import Actions
-from chat_state.stores.redis.checks import (
-    COMMANDS,
-    acl_errors,
-    configuration_errors,
-    failed_check,
-    prefix_problems,
-    server_problems,
-)
 from chat_state.stores.redis.client import Client, milliseconds, raw
 from chat_state.stores.redis.conversion import RedisConversion
 from chat_state.stores.redis.jobs import Jobs
@@ -102,19 +95,19 @@ class RedisStore(StateStore):
     def now(self) -> float:
         return self._client.now()
 
-    def check(self, *, deploy: bool) -> list[checks.CheckMessage]:
-        errors = configuration_errors(self.cache_alias)
+    def check(self, *, deploy: bool) -> list[CheckMessage]:
+        errors = checks.configuration_errors(self.cache_alias)
         if not deploy:
-            return errors or prefix_problems(self.cache_alias, self.key_prefix)
+            return errors or checks.prefix_problems(self.cache_alias, self.key_prefix)
         if errors:
             return []
-        found, commands = [], (part for command in COMMANDS.items() for part in command)
+        found, commands = [], (part for command in checks.COMMANDS.items() for part in command)
         try:
             refused = self._client.run("refused_commands", *commands).decode()
-            found += acl_errors(self.cache_alias, refused)
-            found += server_problems(self.cache_alias, self._client.send("INFO").decode())
+            found += checks.acl_errors(self.cache_alias, refused)
+            found += checks.server_problems(self.cache_alias, self._client.send("INFO").decode())
         except StoreUnavailable as error:
-            return found or [failed_check(self.cache_alias, str(error))]
+            return found or [checks.failed_check(self.cache_alias, str(error))]
         return found
 
     def _key(self, keyspace: str, key: str) -> bytes:

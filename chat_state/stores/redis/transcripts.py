@@ -114,7 +114,6 @@ class Transcripts(OnClient, TranscriptStorage):
             )
 
     def sweep(self, batch_size: int, dry_run: bool) -> Iterator[int]:
-        """Remove the expired entries."""
         index, now = "expiring-entries", self._client.now()
         if dry_run:
             yield self._client.send("ZCOUNT", self._prefix + index, "-inf", now)
