@@ -84,6 +84,28 @@ def test_retry_and_discard_one_or_many(staff, bot):
     assert (recent.count("Retry: turn"), recent.count("Discard: turn")) == (1, 2)
 
 
+def test_a_turn_whose_state_has_moved_on_finishes_when_it_is_retried_fresh(staff, make_channel):
+    client, bot = staff("view_turn", "retry_turn"), make_channel()
+
+    @bot.on_message
+    def answer(thread, message):
+        thread.set_state(asked := [*(thread.state() or []), "asked"])
+        thread.set_state([*asked, 1 / (thread.attempt - 1)])
+
+    def press(button):
+        form = page(client, links(page(client, "turn/"), f"/{button}/?target")[0])
+        return outcome(client, confirm(client, form))
+
+    with suppress(ZeroDivisionError):
+        bot.dispatch(mention())
+    bot.thread("c").set_state(["later"])
+    press("retry")
+    assert "fresh=True" in bot.failed()[0].error
+    press("retry_fresh")
+    assert (bot.failed(), bot.thread("c").state()) == ([], ["later", "asked", 0.5])
+    assert audit() == ["Retry", "Retry fresh"]
+
+
 def test_revoke(staff, bot):
     client = staff("view_action", "revoke_action")
     confirm(client, page(client, links(page(client, "action/"), "/revoke/")[0]))
