@@ -119,7 +119,7 @@ def test_debounce_names_what_it_needs(make, options, cause):
 
 @pytest.mark.backends("memory", "sqlite")
 def test_advance_skips_no_retry_of_a_burst(make_bot):
-    bot, answered = make_bot(debounce=1), []
+    bot, answered = make_bot(debounce=30), []
 
     @bot.on_message
     def answer(thread, message):

@@ -20,6 +20,7 @@ _COMMANDS = [
 ]
 COMMANDS = {name: count for count, names in enumerate(_COMMANDS) for name in names.split()}
 _CLUSTER = "is a cluster, where RedisStore's scripts cannot run. Use one primary, or Sentinel"
+_CLUSTER_SAYS = re.compile("^(CLUSTERDOWN|CROSSSLOT|MOVED|ASK) |non local key|cluster node")
 _ACL = (
     "refuses its user a command or a key. Allow the keys under the store's key_prefix, "
     "and +@read +@write +@connection +@scripting +time +info"
@@ -29,7 +30,7 @@ _ACL = (
 def refusal_in(error: RedisError) -> str | None:
     """What is wrong with the server's set-up, if that is why it has sent this error."""
     said = str(error)
-    if isinstance(error, AskError | ClusterError) or re.search("non local key|cluster node", said):
+    if isinstance(error, AskError | ClusterError) or _CLUSTER_SAYS.search(said):
         return _CLUSTER
     is_in_script = isinstance(error, ResponseError) and re.search("ACL|user executing", said)
     return _ACL if is_in_script or isinstance(error, NoPermissionError) else None
