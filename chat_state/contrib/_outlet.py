@@ -54,19 +54,26 @@ class Outlet(ABC):
 
 
 async def show_outcome(replies: Replies, outlet: Outlet, caller: Caller) -> None:
-    """If this turn decides an approval that ``reply`` posted, replace its buttons."""
+    """If this turn decides or replaces an approval that ``reply`` posted, take its buttons away."""
 
-    def replace(action: Action) -> None:
+    def show(posted: Any, outcome: str) -> None:
+        try:
+            outlet.edit(posted["id"], Part(posted["text"], outcome=outcome))
+        except ReplyRefused as error:  # Someone may have deleted it.
+            logger.info("An approval keeps its buttons. %s", error)
+
+    def show_decision(action: Action) -> None:
         for posted in replies.posted():
             label = posted["labels"].get(action.choice, action.choice)
-            outcome = _("Timed out") if action.timed_out else _("Decided: %s") % label[:MAX_LABEL]
-            try:
-                outlet.edit(posted["id"], Part(posted["text"], outcome=outcome))
-            except ReplyRefused as error:  # Someone may have deleted it.
-                logger.info("An approval keeps its buttons. %s", error)
+            show(
+                posted, _("Timed out") if action.timed_out else _("Decided: %s") % label[:MAX_LABEL]
+            )
 
     if replies.decision:
-        await replies.step(caller, "chat_state: outcome", partial(replace, replies.decision))
+        await replies.step(caller, "chat_state: outcome", partial(show_decision, replies.decision))
+    for posted in replies.replaced():
+        step = f"chat_state: replaced {posted['id']}"
+        await replies.step(caller, step, partial(show, posted, _("Replaced by a newer request")))
 
 
 def show_outcomes(channel: Channel[Any], platform: str, outlet: Callable[[str], Outlet]) -> None:

@@ -62,5 +62,9 @@ class Replies:
         """What ``note_posted`` has kept with the approval that this turn decides."""
         return self._effects.actions.posted(self.decision) if self.decision else []
 
+    def replaced(self) -> list[Any]:
+        """The same for the approvals that a newer one of this turn has replaced."""
+        return [*filter(None, self._effects.replacements.posted)]
+
 
 _by_thread: WeakKeyDictionary[Thread, Replies] = WeakKeyDictionary()

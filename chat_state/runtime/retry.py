@@ -12,7 +12,7 @@ from chat_state.exceptions import InvalidValue, ReplayConflict, RetryLater
 from chat_state.stores.arguments import Duration, check_count, options_of, seconds
 
 Errors = type[BaseException] | tuple[type[BaseException], ...]
-_NEVER_PASS = (InvalidValue, ReplayConflict)
+_FINAL = "_chat_state_is_final"
 
 
 def _is_errors(on: object) -> bool:
@@ -45,9 +45,18 @@ class Retry:
                 )
 
 
+def mark_final(error: BaseException) -> None:
+    """Say that no further attempt can get past this error. It keeps its type."""
+    vars(error)[_FINAL] = True
+
+
+def is_final(error: BaseException) -> bool:
+    return isinstance(error, InvalidValue | ReplayConflict) or _FINAL in vars(error)
+
+
 def pause_after(retry: Retry | None, error: BaseException, failures: int) -> float | None:
     """Seconds until the next attempt of a turn that has now raised so often. None for never."""
-    if retry is None or failures >= retry.attempts or isinstance(error, _NEVER_PASS):
+    if retry is None or failures >= retry.attempts or is_final(error):
         return None
     if isinstance(error, RetryLater):
         return error.seconds

@@ -68,7 +68,7 @@ def _names(names: Iterable[str] | None) -> set[str] | None:
 
 
 class ThreadTranscript:
-    """``thread.transcript``. With no transcripts it keeps nothing, nor does it with no user."""
+    """``thread.transcript``. It keeps nothing with no transcripts, or in a turn of no user."""
 
     def __init__(self, context: Context, own: entries.Entries) -> None:
         self._setup, self._log, self._own = context.setup, context.log, own

@@ -116,6 +116,10 @@ class ActionStorage(ABC):
         """The live actions with this ``user_ref`` or ``decider_ref``."""
 
     @abstractmethod
+    def open_in(self, conversation: Conversation) -> Iterable[StoredAction]:
+        """Its live actions that are undecided."""
+
+    @abstractmethod
     def containing(self, scope: Scope, text: str) -> Iterable[StoredAction]:
         """A channel's actions whose terms have this text, and perhaps others. It needs no index."""
 

@@ -4,6 +4,7 @@ from contextlib import suppress
 import pytest
 from django.contrib.admin.models import LogEntry
 
+from chat_state import TranscriptsConfig
 from chat_state.exceptions import LeaseLost
 from chat_state.testing.helpers import outlast, wait_until
 from tests.admin.pages import BASE, HOSTILE, confirm, links, outcome, page
@@ -104,6 +105,17 @@ def test_a_turn_whose_state_has_moved_on_finishes_when_it_is_retried_fresh(staff
     press("retry_fresh")
     assert (bot.failed(), bot.thread("c").state()) == ([], ["later", "asked", 0.5])
     assert audit() == ["Retry", "Retry fresh"]
+
+
+def test_an_entry_of_no_user_is_shown(staff, make_channel):
+    client = staff()
+    make_channel(transcripts=TranscriptsConfig()).thread("c").transcript.append("On its way")
+    listing = page(client, "transcriptentry/")
+    for shown in (listing, page(client, "conversation/open/", channel="bot", key="c")):
+        assert "On its way" in shown
+        assert all(
+            page(client, url) for url in links(shown, "/transcriptentry/") if "export" not in url
+        )
 
 
 def test_revoke(staff, bot):

@@ -97,6 +97,7 @@ def test_the_agents_page_gives_a_whole_bot_in_40_lines(project, api, model):
     history = ["user: Refund", "user: order 42", "call refund", "result: Order 42 is refunded."]
     assert lines(model.requests[-1])[-4:] == history
     assert sum(block.count("\n") for block in python_blocks(page)[:2]) <= 40
+    assert "1 passed" in project.run("-m", "pytest", "-q", "--ds", "mysite.settings")
 
 
 def test_the_testing_page_passes_its_own_tests(project):

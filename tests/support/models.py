@@ -1,9 +1,16 @@
-"""OpenAI's Responses API on loopback. Like the real one, it refuses a call without its result."""
+"""OpenAI's Responses API on loopback. It refuses what the real one does."""
 
 import json
 import threading
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from uuid import uuid4
+
+USAGE = {"input_tokens": 90, "output_tokens": 10, "total_tokens": 100}
+USAGE |= {
+    "input_tokens_details": {"cached_tokens": 0},
+    "output_tokens_details": {"reasoning_tokens": 0},
+}
 
 
 def says(text):
@@ -17,9 +24,17 @@ def says(text):
     }
 
 
-def calls(name, **arguments):
+def calls(name, /, **arguments):
     ids = {"id": f"fc_{uuid4().hex}", "call_id": f"call_{uuid4().hex}"}
     return {"type": "function_call", "name": name, "arguments": json.dumps(arguments), **ids}
+
+
+def thinks():
+    return {"type": "reasoning", "id": f"rs_{uuid4().hex}", "summary": [], "encrypted_content": "x"}
+
+
+def summary():
+    return {"type": "compaction", "id": f"cmp_{uuid4().hex}", "encrypted_content": "so far"}
 
 
 def lines(request):
@@ -28,6 +43,8 @@ def lines(request):
     def line(item):
         if item.get("type") == "function_call":
             return f"call {item['name']}"
+        if item.get("type") in ("reasoning", "compaction"):
+            return item["type"]
         content = item.get("content", item.get("output"))
         if isinstance(content, list):
             content = " ".join(part.get("text") or part["image_url"] for part in content)
@@ -36,39 +53,66 @@ def lines(request):
     return [line(item) for item in request["input"]]
 
 
+def is_malformed(items):
+    """A call or a result is alone, or reasoning is not followed by what it led to."""
+    waiting = set()
+    for item, following in zip(items, [*items[1:], {"role": "user"}], strict=True):
+        kind = item.get("type")
+        if kind == "function_call":
+            waiting.add(item["call_id"])
+        elif kind == "function_call_output":
+            if item["call_id"] not in waiting:
+                return True
+            waiting.remove(item["call_id"])
+        elif kind == "reasoning" and following.get("role") == "user":
+            return True
+    return bool(waiting)
+
+
+def _events(body):
+    events = [{"type": "response.created", "response": body | {"output": []}}]
+    for index, item in enumerate(body["output"]):
+        where = {"output_index": index, "item_id": item["id"], "content_index": 0}
+        events.append({"type": "response.output_item.added", "item": item, **where})
+        for part in item.get("content", ()):
+            events.append({"type": "response.output_text.delta", "delta": part["text"], **where})
+    events.append({"type": "response.completed", "response": body})
+    return "".join(f"data: {json.dumps(event)}\n\n" for event in events)
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
-        request = json.loads(self.rfile.read(int(self.headers["Content-Length"])))
-        self.server.requests.append(request)
-        asked, answered = (
-            sorted(item["call_id"] for item in request["input"] if item.get("type") == kind)
-            for kind in ("function_call", "function_call_output")
-        )
-        answer = self.server.script.pop(0) if asked == answered and self.server.script else 400
+        server, sent = self.server, self.rfile.read(int(self.headers["Content-Length"]))
+        server.requests.append(request := json.loads(sent))
+        is_refused = is_malformed(request["input"]) or server.refuses(sent.decode())
+        answer = 400 if is_refused or not server.script else server.script.pop(0)
+        answer = answer() if callable(answer) else answer
         if isinstance(answer, int):
             status, body = answer, {"error": {"message": "no", "type": "error"}}
         else:
             status, body = 200, {"id": f"resp_{uuid4().hex}", "object": "response", "created_at": 1}
-            body |= {"model": request["model"], "status": "completed"}
+            body |= {"model": request["model"], "status": "completed", "usage": USAGE}
             body["output"] = answer if isinstance(answer, list) else [answer]
         self.send_response(status)
-        self.send_header("Content-Type", "application/json")
-        self.send_header("x-should-retry", "false")  # So that the client leaves it to us.
+        is_stream = request.get("stream") and status == 200
+        self.send_header("Content-Type", "text/event-stream" if is_stream else "application/json")
         if status == 429:
             self.send_header("Retry-After", "500")
         self.end_headers()
-        self.wfile.write(json.dumps(body).encode())
+        with suppress(ConnectionError):  # A stopped turn has hung up.
+            self.wfile.write((_events(body) if is_stream else json.dumps(body)).encode())
 
     def log_message(self, *arguments):
         pass
 
 
 class MockModel(ThreadingHTTPServer):
-    """``script`` has its next answers: an output item, a list of them, or a status."""
+    """``script`` has its next answers: an item, a list of them, a status, or a function for one."""
 
     def __init__(self):
         super().__init__(("127.0.0.1", 0), _Handler)
         self.script, self.requests = [], []
+        self.refuses = lambda text: False
         self.environment = {
             "OPENAI_BASE_URL": f"http://127.0.0.1:{self.server_port}/v1",
             "OPENAI_API_KEY": "none",

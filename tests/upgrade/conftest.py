@@ -12,7 +12,7 @@ from django.conf import settings
 from django.core.management import call_command
 from django.db import connections
 
-from chat_state.stores import DatabaseStore
+from chat_state import stores
 from tests.support import backends
 from tests.support.processes import ROOT
 
@@ -92,6 +92,6 @@ def upgrade(backend, store, empty_database):
         if backend not in backends.DATABASES:
             return store
         call_command("migrate", "chat_state", database=empty_database, verbosity=0)
-        return DatabaseStore(using=empty_database, key_prefix=store.key_prefix)
+        return stores.DatabaseStore(using=empty_database, key_prefix=store.key_prefix)
 
     return upgrade

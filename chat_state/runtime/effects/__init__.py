@@ -3,6 +3,7 @@
 from chat_state.runtime.effects.actions import Actions, Revocations
 from chat_state.runtime.effects.base import Context
 from chat_state.runtime.effects.entries import Entries
+from chat_state.runtime.effects.replacements import Replacements
 from chat_state.runtime.effects.state import State, Subscription
 from chat_state.runtime.effects.steps import Steps
 from chat_state.runtime.effects.timeouts import Timeouts
@@ -18,9 +19,9 @@ class Effects:
         self.state, self.subscription = State(context), Subscription(context)
         self.entries, self.timers = Entries(context), Timers(context)
         self.actions, self.revocations = Actions(context), Revocations(context)
-        self.timeouts = Timeouts(context, self.actions)
+        self.timeouts, self.replacements = Timeouts(context, self.actions), Replacements(context)
         writes = (self.state, self.subscription, self.entries, self.timers)
-        writes_of_actions = (self.actions, self.revocations, self.timeouts)
+        writes_of_actions = (self.actions, self.revocations, self.timeouts, self.replacements)
         self._by_kind = {effect.kind: effect for effect in (*writes, *writes_of_actions)}
         self.steps = Steps(context, self._by_kind)
 

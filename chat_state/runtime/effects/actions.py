@@ -124,7 +124,7 @@ class Actions(Effect[NewAction]):
     def posted(self, decided: Action) -> list[Any]:
         """What ``note_posted`` has kept with the approval and with its siblings."""
         click = decided.click
-        action = self._load(click.id if decided.timed_out else self.id_of(click.token))
+        action = self.load(click.id if decided.timed_out else self.id_of(click.token))
         group = [action, *self._siblings_of(action)] if action else []
         return [t.posted for each in group if (t := Terms.unpack(each.terms)) and t.posted]
 
@@ -148,7 +148,7 @@ class Actions(Effect[NewAction]):
         If this attempt turns out to make that one too, they are two calls, and part again.
         """
         action_id, follows = self._id_in(record), record.get("follows")
-        action = self._load(action_id) if self._has_siblings else None
+        action = self.load(action_id) if self._has_siblings else None
         siblings = self._siblings_of(action) if action else []
         if others := [each.id for each in siblings if each.id in self.made]:
             self._change_turns(self._parting, None, action_id=action_id)
@@ -159,7 +159,7 @@ class Actions(Effect[NewAction]):
 
     def _join(self, action_id: str, predecessor: str | None) -> None:
         def transition(snapshot: Snapshot) -> Change | None:
-            pair = [*filter(None, (snapshot.action, self._load(predecessor or "")))]
+            pair = [*filter(None, (snapshot.action, self.load(predecessor or "")))]
             group = {a.id: a for each in pair for a in (each, *self._siblings_of(each))}
             return change(snapshot, actions=decisions.grouped([*group.values()])) if pair else None
 
@@ -182,13 +182,13 @@ class Actions(Effect[NewAction]):
         return [
             _Earlier(record, action, terms, terms.meaning(action.name))
             for record in self._log.unreached_of(self.kind)
-            if (action := self._load(self._id_in(record))) and (terms := Terms.unpack(action.terms))
+            if (action := self.load(self._id_in(record))) and (terms := Terms.unpack(action.terms))
         ]
 
     def _id_in(self, record: Record) -> str:
         return self.id_of(record["tokens"][0][1])
 
-    def _load(self, action_id: str) -> StoredAction | None:
+    def load(self, action_id: str) -> StoredAction | None:
         load = partial(self._setup.turns.load, self._conversation, action_id=action_id)
         return self._log.read(load).action
 

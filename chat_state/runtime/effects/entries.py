@@ -11,9 +11,11 @@ from chat_state.stores.codec import encode, from_stored, to_stored
 from chat_state.stores.ids import digest
 from chat_state.stores.records import Entry, EntryQuery
 
+_LASTING = "lasting entry"
+
 
 class Entries(Effect[Entry]):
-    """They are matched by their order. With no transcripts, or no user, none is kept."""
+    """They are matched by their order. None is kept without transcripts, or in no user's turn."""
 
     kind = "entry"
 
@@ -36,6 +38,15 @@ class Entries(Effect[Entry]):
         if call not in self._log.stored_ids and (entry := self._entry(text, "user", None)):
             self._add(entry, self._log.record("merged entry", call))
 
+    def append_lasting(self, key: str, role: str, data: Any) -> None:
+        """Append an entry that no rerun replaces or deletes. It is matched by ``key``."""
+        call = digest(self._log.turn_id, _LASTING, key)
+        if call in self._log.stored_ids:
+            self._log.forget(call)
+        elif entry := self._entry("", role, data):
+            self._added += 1
+            self._add(entry, self._log.record(_LASTING, call))
+
     def newest_first(
         self, count: int, *, across_conversations: bool, everyone: bool
     ) -> Iterator[Entry]:
@@ -46,7 +57,7 @@ class Entries(Effect[Entry]):
             user_id=None if everyone else self._speaker.user_id,
             conversation=None if across_conversations else self._conversation,
         )
-        hidden = {record["call"] for record in self._log.unreached_of(self.kind)}
+        hidden = {record["call"] for record in self._log.unreached_of(self.kind, _LASTING)}
         found = self._setup.storage.transcripts.find(query, count + len(hidden))
         return (entry for entry in found if entry.step_id not in hidden) if hidden else found
 
@@ -86,13 +97,14 @@ class Entries(Effect[Entry]):
 
     def _entry(self, text: str, role: str, data: Any) -> Entry | None:
         user_id, actor, platform, _ = self._speaker
-        if user_id is None or not self._setup.rules.keeps_transcripts:
+        if (user_id is None and self._log.lease) or not self._setup.rules.keeps_transcripts:
             return None
         encode(text := check_text(text))
         return Entry(
             self._conversation,
-            user_id,
-            self._setup.scope.user_ref(user_id),
+            user_id or "",
+            # An entry of no user belongs to its conversation, and has that one's cap.
+            self._setup.scope.user_ref(user_id) or digest(self._conversation.id, "no user"),
             label(role, "role"),
             platform or "web",
             to_stored(text),
@@ -117,7 +129,8 @@ class Entries(Effect[Entry]):
     @cached_property
     def _stored(self) -> dict[str, Entry]:
         """The turn's own entries. It sees no later ones, so they are the newest."""
-        own = sum(record["step_kind"] == self.kind for record in self._log.earlier) + self._added
+        kinds = (record["step_kind"] for record in self._log.earlier)
+        own = sum(kind in (self.kind, _LASTING) for kind in kinds) + self._added
         page = partial(self._setup.storage.transcripts.page, self._query(), None, own)
         return {entry.step_id: entry for entry in self._log.read(page)} if own else {}
 

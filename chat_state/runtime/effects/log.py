@@ -100,8 +100,8 @@ class StepLog:
         for call in calls:
             self.unreached.pop(call, None)
 
-    def unreached_of(self, kind: str) -> list[Record]:
-        return [record for record in list(self.unreached.values()) if record["step_kind"] == kind]
+    def unreached_of(self, *kinds: str) -> list[Record]:
+        return [record for record in list(self.unreached.values()) if record["step_kind"] in kinds]
 
     def unreached_inside(self, name: str) -> list[Record]:
         records = self._inside.get(name, ())

@@ -55,9 +55,12 @@ def revoke(turns: TurnStorage, snapshot: Snapshot) -> Change | None:
     """Expire the snapshot's action and its siblings, if it is open, and remove their timeouts."""
     if (action := open_action(snapshot)) is None:
         return None
-    group = [action, *siblings_of(turns, action)]
-    expired = [each._replace(expires_at=snapshot.clock) for each in group]
-    return change(snapshot, actions=expired, forget=_timeouts(turns, group))
+    return expire(turns, snapshot, [action, *siblings_of(turns, action)])
+
+
+def expire(turns: TurnStorage, snapshot: Snapshot, actions: Sequence[StoredAction]) -> Change:
+    expired = [each._replace(expires_at=snapshot.clock) for each in actions]
+    return change(snapshot, actions=expired, forget=_timeouts(turns, actions))
 
 
 def grouped(actions: Sequence[StoredAction]) -> list[StoredAction]:

@@ -21,8 +21,13 @@ class Actions(Table, ActionStorage):
         insert(using, Action(**fields))
 
     def of_user(self, user_ref: str) -> Iterator[StoredAction]:
-        theirs = Q(user_ref=user_ref) | Q(decider_ref=user_ref)
-        rows = Action.objects.filter(theirs, expires_at__gt=Now())
+        return self._live(Q(user_ref=user_ref) | Q(decider_ref=user_ref))
+
+    def open_in(self, conversation: Conversation) -> Iterator[StoredAction]:
+        return self._live(Q(conversation_ref=conversation.id, decided_at=None))
+
+    def _live(self, condition: Q) -> Iterator[StoredAction]:
+        rows = Action.objects.filter(condition, expires_at__gt=Now())
         for page in in_pages(self.database, rows.values_list(*ACTION.columns), 100):
             yield from map(ACTION.from_orm, page)
 

@@ -52,6 +52,11 @@ class Actions(Journaled, ActionStorage):
         with self._journal.transaction() as tx:
             return [action for action in _of(tx, user_ref) if action.expires_at > tx.now]
 
+    def open_in(self, conversation: Conversation) -> list[StoredAction]:
+        with self._journal.transaction() as tx:
+            actions = _of(tx, conversation.id)
+            return [each for each in actions if each.expires_at > tx.now and not each.decided_at]
+
     def erase(self, user_ref: str) -> int:
         with self._journal.transaction() as tx:
             actions = _of(tx, user_ref)

@@ -32,8 +32,14 @@ class Actions(OnClient, ActionStorage):
         self._client.run_fenced("action_add", fence, *where, action.id, fixed, action.user_ref, ttl)
 
     def of_user(self, user_ref: str) -> Iterator[StoredAction]:
+        return self._live(f"actions-of:{user_ref}")
+
+    def open_in(self, conversation: Conversation) -> Iterator[StoredAction]:
+        return (a for a in self._live(f"actions-in:{conversation.id}") if a.decided_at is None)
+
+    def _live(self, index: str) -> Iterator[StoredAction]:
         now, seen = self._client.now(), set[bytes]()
-        for page in self._client.scan("SSCAN", f"actions-of:{user_ref}"):
+        for page in self._client.scan("SSCAN", index):
             found = records(self._client.run("action_read", *(set(page) - seen)))
             seen.update(page)
             actions = filter(None, map(to_action, found))

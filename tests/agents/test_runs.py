@@ -1,76 +1,18 @@
-"""Both frameworks, with their real clients, against a mock of the model's API."""
+"""A run from its message to its reply, in both frameworks."""
 
-import base64
-from datetime import date
-from decimal import Decimal
-
+import agents
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 
-from chat_state import Retry, TranscriptsConfig
+from chat_state import TranscriptsConfig
 from chat_state.testing import advance
+from chat_state.testing.helpers import wait_until
+from tests.agents.shop import IMAGE, Shop, ours_openai
 from tests.support.events import click, mention, texts
-from tests.support.models import calls, lines, says
+from tests.support.models import calls, lines, says, thinks
+from tests.support.processes import die
 
-pydantic_ai = pytest.importorskip("pydantic_ai")
-agents = pytest.importorskip("agents")
-from chat_state.contrib import openai_agents as ours_openai  # noqa: E402
-from chat_state.contrib import pydantic_ai as ours_pydantic  # noqa: E402
-
-agents.set_tracing_disabled(True)
 pytestmark = pytest.mark.backends("postgres", "redis")
-PIXELS = b"\x89PNG\r\n\x1a\n\xff\x00"
-IMAGE = f"data:image/png;base64,{base64.b64encode(PIXELS).decode()}"
-
-
-class Shop:
-    """One agent in either framework, and what its tools and its bot did."""
-
-    def __init__(self, framework, make_bot):
-        self.framework, self.make_bot = framework, make_bot
-        self.ran, self.posted, self.failures, self.is_guarded = [], [], 0, True
-
-    def agent(self):
-        async def look_up(order: int):
-            self.ran.append(f"look_up {order}")
-            if order < 0:
-                raise pydantic_ai.ModelRetry("No such order")
-            return {"total": Decimal("19.90"), "sent": date(2030, 1, 2)}
-
-        async def refund(order: int, note: str):
-            self.ran.append(f"refund {order}")
-            return "paid"
-
-        async def photo():
-            if self.framework is ours_openai:
-                return agents.ToolOutputImage(image_url=IMAGE)
-            return pydantic_ai.BinaryContent(PIXELS, media_type="image/png")
-
-        if self.framework is ours_pydantic:
-            tools = [look_up, photo, pydantic_ai.Tool(refund, requires_approval=self.is_guarded)]
-            return pydantic_ai.Agent("openai-responses:gpt-4o", tools=tools)
-        tools = [*map(agents.function_tool, (look_up, photo))]
-        tools.append(agents.function_tool(refund, needs_approval=self.is_guarded))
-        billing = agents.Agent("billing", model="gpt-4o", tools=tools)
-        return agents.Agent("shop", model="gpt-4o", tools=tools, handoffs=[agents.handoff(billing)])
-
-    def deploy(self, kept=None, **options):
-        bot = self.make_bot(transcripts=kept or TranscriptsConfig(), retry=Retry(delay=10))
-
-        @bot.on_message
-        @bot.on_action("agent")
-        async def answer(thread, event):
-            reply = await self.framework.run(thread, self.agent(), event, **options)
-            await thread.aonce("post", lambda: self.posted.append(reply))
-            if thread.attempt <= self.failures:
-                raise OSError
-
-        return bot
-
-
-@pytest.fixture(params=[ours_pydantic, ours_openai], ids=["pydantic_ai", "openai_agents"])
-def shop(request, make_bot, model):
-    return Shop(request.param, make_bot)
 
 
 def test_history_has_tool_calls_and_every_speaker(shop, model):
@@ -92,7 +34,30 @@ def test_a_rerun_repeats_no_history_no_model_call_and_no_tool(shop, model):
     bot.dispatch(mention("a")), advance(bot, 100)
     assert (sorted(shop.ran), len(model.requests)) == (["look_up -1", "look_up 2"], 3)
     assert sorted(lines(model.requests[1])) == sorted(lines(model.requests[2]))
-    assert (texts(bot.transcripts.list("web:U1")), texts(shop.posted)) == (["a", "Done"], ["Done"])
+    entries = [(entry.role, entry.text) for entry in bot.transcripts.list("web:U1")]
+    assert entries == [("user", "a"), *[("tool", "")] * 3, ("assistant", "Done")]
+    assert texts(shop.posted) == ["Done"]
+
+
+def test_a_killed_worker_repeats_no_request_and_no_call_that_had_completed(
+    shop, model, children, tape
+):
+    @shop.tool
+    def book(day: int):
+        if day == 2 and shop.thread.attempt == 1:
+            die()
+        tape.add("book", day)
+
+    model.script += [calls("book", day=1), calls("book", day=2), says("Booked")]
+    bot = shop.deploy(lock_ttl=1)
+    assert children.fork(lambda: bot.dispatch(mention())).was_killed()
+    wait_until(lambda: bot.resume() and shop.posted)
+    assert (tape.read(), len(model.requests)) == ([["book", 1], ["book", 2]], 3)
+    assert [entry.role for entry in bot.transcripts.list("web:U1")] == [
+        "user",
+        *["tool"] * 4,
+        "assistant",
+    ]
 
 
 def test_retry_after_names_the_pause(shop, model):
@@ -151,17 +116,17 @@ def test_no_window_cap_or_erasure_parts_a_call_from_its_result(shop, model, limi
     assert "U2" not in str(model.requests[-1])
 
 
-def test_images_round_trip(shop, model):
-    image = pydantic_ai.BinaryContent(PIXELS, media_type="image/png")
-    if shop.framework is ours_openai:
-        image = {"type": "input_image", "image_url": IMAGE}
+def test_images_reach_the_model_in_their_own_turn_and_are_named_later(shop, model):
     model.script += [calls("photo"), says("Alike"), says("Yes")]
-    shop.deploy(prompt=[image]).dispatch(mention("", id="1"))
+    link = "https://files.example/cat.png?signature=secret"
+    shop.deploy(prompt=[shop.image(), shop.image(link)]).dispatch(mention("", id="1"))
     shop.deploy().dispatch(mention("Sure?"))
-    assert [str(request["input"]).count(IMAGE) for request in model.requests] == [1, 2, 2]
+    assert [str(request["input"]).count(IMAGE) for request in model.requests] == [1, 2, 0]
+    last = str(model.requests[-1]["input"])
+    assert (last.count("not attached"), "cat.png" in last, "signature" in last) == (3, True, False)
 
 
-@pytest.mark.parametrize("shop", [ours_openai], indirect=True)
+@pytest.mark.parametrize("shop", ["openai_agents"], indirect=True)
 def test_an_approval_after_a_handoff(shop, model):
     model.script += [calls("transfer_to_billing"), calls("refund", order=1, note=""), says("Ok")]
     bot = shop.deploy()
@@ -199,3 +164,21 @@ def test_the_session(make_bot, model):
     first, call, _, *rest = lines(model.requests[-1])
     assert [first, call, *rest] == ["user: a", "call look_up", "assistant: Sent", "user: b"]
     assert seen == [3, "assistant", "user: b", []]
+
+
+def test_the_session_leaves_no_reasoning_without_its_call_and_takes_settings(make_bot, model):
+    bot, seen = make_bot(transcripts=TranscriptsConfig()), []
+    later = calls("research") | {"async": True}
+
+    @bot.on_message
+    async def answer(thread, message):
+        session = ours_openai.Session(thread)
+        result = {"type": "function_call_output", "call_id": (call := calls("a"))["call_id"]}
+        await session.add_items([later, thinks(), call, result | {"output": "done"}])
+        await session.pop_item()
+        seen.append(await session.get_items())
+        limited = ours_openai.Session(thread, session_settings=agents.SessionSettings(limit=1))
+        seen.append(await limited.get_items())
+
+    bot.dispatch(mention("a"))
+    assert seen == [[{"role": "user", "content": "a"}, later], [later]]

@@ -1,0 +1,1 @@
+"""What the modules for agent frameworks share: history, steps, approvals and errors."""

@@ -1,0 +1,79 @@
+"""A run that needs approval is not suspended. Its steps go into the approval, and the click's turn
+replays them, so the tool gets the very call that was shown.
+"""
+
+from collections.abc import Mapping
+from typing import Any
+
+from django.utils.translation import gettext as _
+
+from chat_state import Action, Thread
+from chat_state.contrib._agents.reply import Call
+from chat_state.process.offload import offload
+
+DENIED = "This call was not approved, so it did not run."
+UNKNOWN = (
+    "This call was cut short, and its outcome is unknown: it may or may not have taken effect. "
+    "Find out before you make it again."
+)
+_WAITING = (
+    "This call waits for a person's approval, and has not run yet. "
+    "If you make another call that needs approval, that withdraws this request."
+)
+_APPROVED = "This call has been approved, and is about to run. Do not make it again."
+_WITHDRAWN = "This call did not run: its request for approval was withdrawn, or has expired."
+
+
+class NeedsApproval(Exception):
+    """Ends a run. It has the calls by their keys."""
+
+    def __init__(self, calls: Mapping[str, Call]) -> None:
+        super().__init__()
+        self.calls = calls
+
+
+class Approvals:
+    """What people have decided about one run's calls."""
+
+    def __init__(self, thread: Thread, event: object, name: str) -> None:
+        self._thread, self._name = thread, name
+        self.carried: dict[str, Any] = {}
+        """What the run's last turn has left, if this turn decides its approval."""
+        self.is_approved = False
+        if isinstance(event, Action) and event.name == name and isinstance(event.data, dict):
+            self.carried, self.is_approved = event.data, event.choice == "approve"
+        asked = dict.fromkeys(self.carried.get("asked", ()), self.is_approved)
+        self.decisions: dict[str, bool] = self.carried.get("decisions", {}) | asked
+        self.not_run = set(asked) if self.is_approved else set()
+        """The keys of the calls that were just approved, until their tools have taken them."""
+
+    def warning(self) -> str:
+        """For the user, if what they approved was not done."""
+        shown = self.carried.get("shown", {})
+        calls = " and ".join(shown.get(key, _("the call")) for key in sorted(self.not_run))
+        return calls and _("Approved, but not run, as its tool no longer takes it: %s") % calls
+
+    async def ask(
+        self, calls: Mapping[str, Call], carry: Mapping[str, Any], terms: Mapping[str, Any]
+    ) -> tuple[dict[str, str], str]:
+        """Make the approval that replaces any open one. Gives its tokens and its id."""
+        shown = {key: str(call) for key, call in calls.items()}
+        data = {**carry, "decisions": self.decisions, "asked": list(calls), "shown": shown}
+        thread, effects = self._thread, self._thread.effects
+        tokens = await thread.aapproval(self._name, data, choices=["approve", "deny"], **terms)
+        await offload(effects.context.setup.store, effects.replacements.keep_newest, self._name)
+        return tokens, effects.actions.id_of(tokens["approve"])
+
+
+def question(calls: list[Call]) -> str:
+    return _("May I run %s?") % " and ".join(map(str, calls))
+
+
+def standing_of(thread: Thread, action_id: str) -> str:
+    """What to tell the model of calls whose approval's turn has not run. It blocks."""
+    action, store = thread.effects.actions.load(action_id), thread.effects.context.setup.store
+    if action is None or action.expires_at <= thread.effects.log.read(store.now):
+        return _WITHDRAWN
+    if action.decided_at is None:
+        return _WAITING
+    return _APPROVED if action.choice == "approve" else DENIED

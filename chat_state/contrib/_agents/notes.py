@@ -1,0 +1,104 @@
+"""A run's transcript entries. It writes them as it goes, since a stopped turn cannot write.
+
+Each has a note in its ``data``, with ``parts`` that are the framework's messages or results, and
+perhaps a ``mark``. Calls and results are separate entries, which ``history`` pairs.
+"""
+
+from collections.abc import Iterable
+from typing import Any
+
+from chat_state import Thread, TranscriptEntry
+from chat_state.contrib._agents.dialect import Dialect, Result, as_text, clip
+from chat_state.process.offload import offload
+
+Note = dict[str, Any]
+ROLE = "tool"
+"""Of all but the entry with a run's reply."""
+PROMPT, COMPACTED, LEFT_OUT, SHORT = "prompt", "compacted", "left out", "short"
+"""The marks: for ``prompt=``, for messages that stand for all before them, for a turn whose words
+were refused, and for a reply to a short history."""
+_KEY = "agent_run"
+_CALL_LENGTH = 500
+
+
+def note_of(entry: TranscriptEntry) -> Note:
+    note = entry.data.get(_KEY) if isinstance(entry.data, dict) else None
+    return note if isinstance(note, dict) else {}
+
+
+def parts_of(note: Note) -> list[Any]:
+    return [Result(**p["result"]) if "result" in p else p["message"] for p in note.get("parts", ())]
+
+
+class Notes:
+    """``written`` has the keys of the notes that the run made in its earlier turns."""
+
+    def __init__(
+        self, thread: Thread, dialect: Dialect, run_id: str, written: Iterable[str], size: int
+    ) -> None:
+        self._thread, self._dialect, self._size = thread, dialect, size
+        self._run_id, self.written = run_id, set(written)
+        self._calls: dict[str, tuple[int, str]] = {}
+        """By id: the number of the newest response with that call, and how the call reads."""
+        self._held: tuple[str, list[Any]] | None = None
+
+    async def response(self, number: int, messages: list[Any]) -> None:
+        """One with no call is held back, as it may be the reply, or a guardrail may refuse it."""
+        await self.release()
+        calls = [each for message in messages for each in self._dialect.calls_in(message)]
+        self._calls |= {each.id: (number, clip(str(each.call), _CALL_LENGTH)) for each in calls}
+        self._held = f"response {number}", messages
+        if calls:
+            await self.release()
+
+    async def request(self, number: int, messages: list[Any]) -> None:
+        """What the framework sends in answer to that response."""
+        await self.release()
+        parts = self._split(messages)
+        for result in parts:
+            if isinstance(result, Result):
+                await self.result(result)
+        await self.messages(f"request {number}", [p for p in parts if not isinstance(p, Result)])
+
+    async def result(self, result: Result) -> None:
+        """The first for each call counts. No history could hold more of it than ``size``."""
+        if result.id in self._calls:
+            number, call = self._calls[result.id]
+            if len(text := as_text(result.value)) > self._size:
+                result = Result(result.id, clip(text, self._size))
+            await self.write(f"result {number} {result.id}", [result], call=call)
+
+    async def release(self) -> None:
+        if held := self._held:
+            self._held = None
+            await self.messages(*held)
+
+    async def messages(self, key: str, messages: list[Any], **note: Any) -> None:
+        if parts := self._split(messages):
+            await self.write(key, parts, **note)
+
+    async def write(self, key: str, parts: Iterable[Any] = (), **note: Any) -> None:
+        if key not in self.written:
+            self.written.add(key)
+            effects = self._thread.effects
+            append, store = effects.entries.append_lasting, effects.context.setup.store
+            await offload(store, append, f"{self._run_id} {key}", ROLE, self._data(parts, note))
+
+    async def reply(self, text: str, **note: Any) -> None:
+        """The entry that people read. It has the response that was held back, if any."""
+        parts = self._split(self._held[1] if self._held else [])
+        await self._thread.transcript.aappend(text, data=self._data(parts, note))
+
+    def _split(self, messages: list[Any]) -> list[Any]:
+        return [part for message in messages for part in self._dialect.split(message)]
+
+    def _data(self, parts: Iterable[Any], note: Note) -> dict[str, Note]:
+        stored = [
+            {"result": {**part._asdict(), "fields": dict(part.fields)}}
+            if isinstance(part, Result)
+            else {"message": part}
+            for part in parts
+        ]
+        return {
+            _KEY: {"run": self._run_id, "framework": self._dialect.name, "parts": stored} | note
+        }

@@ -1,0 +1,80 @@
+"""Makes messages of the pieces of a history, so that each call is followed by a result."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+from typing import Any
+
+from chat_state.contrib._agents.dialect import Asked, Dialect, Result, as_text, clip
+
+SHORT_RESULT = 1000
+
+
+@dataclass
+class Piece:
+    """Words, the framework's messages, or a result. ``room`` is how many characters it may have."""
+
+    run: str = ""
+    role: str = ""
+    text: str = ""
+    speaker: tuple[str, str] | None = None
+    messages: list[Any] = field(default_factory=list)
+    calls: list[Asked] = field(default_factory=list)
+    result: Result | None = None
+    call: str = ""
+    """How the call of that result reads."""
+    room: int = 0
+    size: int = 0
+
+    def shown(self) -> Result | None:
+        if self.result and self.room < self.size:
+            return Result(self.result.id, clip(as_text(self.result.value), self.room))
+        return self.result
+
+
+def messages_of(
+    pieces: list[Piece], dialect: Dialect, standing: Callable[[str], str]
+) -> Iterator[Any]:
+    """``standing`` says, for a run, why its calls have no result.
+
+    A result follows its call, wherever its entry is. If the call is not sent, both become text.
+    """
+
+    def told(call: str, result: Result) -> Any:
+        return dialect.said("user", f"[You called {call}. Its result: {as_text(result.value)}]")
+
+    results, unpaired = _pair(pieces)
+    is_group = len({piece.speaker[0] for piece in pieces if piece.speaker}) > 1
+    for piece in pieces:
+        if piece.text:
+            name = f"{piece.speaker[1]}: " if is_group and piece.speaker else ""
+            text = clip(piece.text, piece.room) if piece.room < piece.size else piece.text
+            yield dialect.said(piece.role, name + text)
+        if id(piece) in unpaired and (result := piece.shown()):
+            yield told(piece.call or "a tool", result)
+        answered = [
+            (each, results.get((id(piece), each.id)) or Result(each.id, standing(piece.run)))
+            for each in piece.calls
+            if (id(piece), each.id) in results or not each.may_stay_open
+        ]
+        yield from piece.messages
+        if answered and piece.messages:
+            yield from dialect.answers(answered)
+        else:
+            yield from (told(reading(each), result) for each, result in answered)
+
+
+def reading(asked: Asked) -> str:
+    return clip(str(asked.call), SHORT_RESULT)
+
+
+def _pair(pieces: list[Piece]) -> tuple[dict[tuple[int, str], Result], set[int]]:
+    """A result belongs to the last call before it that has its run and its id."""
+    callers: dict[tuple[str, str], Piece] = {}
+    results, unpaired = {}, set()
+    for piece in pieces:
+        callers |= {(piece.run, each.id): piece for each in piece.calls}
+        if (result := piece.shown()) and (caller := callers.get((piece.run, result.id))):
+            results[id(caller), result.id] = result
+        elif result:
+            unpaired.add(id(piece))
+    return results, unpaired

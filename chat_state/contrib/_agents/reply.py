@@ -1,0 +1,48 @@
+"""What ``run`` gives its caller."""
+
+import json
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+
+class Call(NamedTuple):
+    """A model's call of a tool. Its ``str`` shows exactly what would run."""
+
+    name: str
+    arguments: Any
+    """A dict, unless the model's JSON was broken."""
+
+    def __str__(self) -> str:
+        text = f"{self.name}({json.dumps(self.arguments, ensure_ascii=False)})"
+        return "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text)
+
+
+def call_of(name: str, arguments: Any) -> Call:
+    """From arguments as a provider sends them, which is mostly JSON text."""
+    try:
+        return Call(
+            name, json.loads(arguments or "{}") if isinstance(arguments, str | None) else arguments
+        )
+    except ValueError:
+        return Call(name, arguments)
+
+
+@dataclass(frozen=True)
+class Usage:
+    """What one turn's part of a run asked of the model. A run's parts add up to its whole."""
+
+    requests: int = 0
+    input_tokens: int = 0
+    output_tokens: int = 0
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What to post. It is in the transcript already."""
+
+    text: str
+    buttons: dict[str, str] = field(default_factory=dict)
+    """Tokens for "approve" and "deny", if ``text`` asks for an approval."""
+    output: Any = None
+    """The agent's own output, once it has finished."""
+    usage: Usage = Usage()

@@ -1,0 +1,112 @@
+"""A run's model requests and tool calls, each of which is made once.
+
+A step's record is a dict. Its ``result`` is JSON, its ``usage`` is what it asked of a model, and
+its ``fields`` are those of a ``Result``. A framework's module may add more.
+"""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from functools import partial
+from itertools import count
+from typing import Any, TypeVar
+
+from chat_state import Thread
+from chat_state.contrib._agents.dialect import Dialect, as_text, clip
+from chat_state.contrib._agents.reply import Usage
+from chat_state.exceptions import InvalidValue
+from chat_state.process.callers import detach, run_on_loop
+from chat_state.stores.codec import MAX_BYTES, dump, encode
+
+T = TypeVar("T")
+Record = dict[str, Any]
+_VERSION = "record_version"
+_ROOM_IN_APPROVAL = MAX_BYTES * 7 // 8
+_SHORT_RESULT = 4000
+
+
+def _is_tool(key: str) -> bool:
+    """The key of a step inside another agent's tool starts with that call's, and a slash."""
+    return key.rpartition(" / ")[2].startswith("tool ")
+
+
+class Steps:
+    """``carried`` has those of the run's earlier turns."""
+
+    def __init__(
+        self, thread: Thread, name: str, dialect: Dialect, carried: Mapping[str, Any]
+    ) -> None:
+        self._effects, self._name, self._dialect = thread.effects, name, dialect
+        self.carried, self._stored = carried, dict(carried)
+        self._tasks: set[asyncio.Task[Any]] = set()
+
+    async def find(self, key: str) -> Record | None:
+        is_made = key in self._stored or self._effects.steps.has_run(f"{self._name}: {key}")
+        return await self.keep(key, {}) if is_made else None
+
+    async def recall_requests(self, key: str) -> None:
+        """Count those of the agent behind a call, whose run is not replayed."""
+        for number in count(1):
+            if not await self.find(f"{key} / model {number}"):
+                return
+
+    async def keep(self, key: str, record: Record) -> Record:
+        """For a request, which does nothing inside its step."""
+        return await self.make(key, lambda: asyncio.sleep(0, record))
+
+    async def make(self, key: str, work: Callable[[], Awaitable[Record]]) -> Record:
+        async def keepable() -> Record:
+            record = await work() | {_VERSION: 3}
+            try:
+                encode(record)
+            except InvalidValue as error:
+                return {_VERSION: 3, "not_kept": str(error)}
+            return record
+
+        if key not in self._stored:
+            name, store = f"{self._name}: {key}", self._effects.context.setup.store
+            run = partial(self._effects.steps.run, name=name, fn=keepable, is_own=False)
+            self._stored[key] = await run_on_loop(store, run)
+        return self._read(key)
+
+    def _read(self, key: str) -> Record:
+        stored = self._stored[key]
+        if isinstance(stored, dict) and _VERSION in stored:
+            return stored
+        return self._dialect.tool_record_of_0_2(stored) if _is_tool(key) else {"result": stored}
+
+    def shortened(self, record: Record) -> Record:
+        """A tool's record, as a little plain text. It is the same object if it was that."""
+        result = record.get("result")
+        named = self._dialect.named(result)
+        if named == result and len(as_text(result)) <= _SHORT_RESULT and "files" not in record:
+            return record
+        return {_VERSION: 3, "result": clip(as_text(named), _SHORT_RESULT)}
+
+    def to_carry(self) -> dict[str, Any]:
+        """Sorted, since tools end in any order, and a rerun must ask with the same data."""
+        stored = dict(sorted(self._stored.items()))
+        sizes = {key: len(dump(value).encode()) for key, value in stored.items()}
+        excess = sum(sizes.values()) - _ROOM_IN_APPROVAL
+        for key in sorted(sizes, key=lambda key: -sizes[key]):
+            if excess > 0 and _is_tool(key):
+                stored[key], excess = self.shortened(self._read(key)), excess - sizes[key]
+        return stored
+
+    def usage(self) -> Usage:
+        own = (self._read(key) for key in self._stored if key not in self.carried)
+        return Usage(*map(sum, zip(*(r["usage"] for r in own if "usage" in r), strict=True)))
+
+    # A framework cancels a call when another fails. It could then have had its effect, unrecorded.
+
+    async def to_its_end(self, work: Coroutine[Any, Any, T]) -> T:
+        self._tasks.add(task := detach(work))
+        task.add_done_callback(self._tasks.discard)
+        return await asyncio.shield(task)
+
+    async def wait(self) -> None:
+        while running := [task for task in self._tasks if not task.done()]:
+            await asyncio.wait(running)
+
+    def cancel(self) -> None:
+        for task in self._tasks:
+            task.cancel()

@@ -1,0 +1,91 @@
+"""Runs an agent of the OpenAI Agents SDK in a turn, on the conversation's history."""
+
+from collections.abc import Mapping, Sequence
+from copy import copy
+from typing import Any
+
+from agents import Agent, RunConfig, Runner, RunResult
+from pydantic_core import to_jsonable_python
+
+from chat_state import Thread
+from chat_state.contrib._agents.approvals import DENIED
+from chat_state.contrib._agents.reply import Call, Reply, Usage, call_of
+from chat_state.contrib._agents.run import Ask, Event, Options, Run
+from chat_state.contrib.openai_agents import interception
+from chat_state.contrib.openai_agents.dialect import OpenAIAgents
+from chat_state.contrib.openai_agents.levels import Level
+from chat_state.contrib.openai_agents.session import Session
+
+__all__ = ["Call", "Reply", "Session", "Usage", "run"]
+
+
+async def run(
+    thread: Thread,
+    agent: Agent[Any],
+    event: Event,
+    *,
+    prompt: Sequence[Any] | str = (),
+    history: int = 50,
+    history_size: int = 200_000,
+    name: str = "agent",
+    approval: Mapping[str, Any] | None = None,
+    ask: Ask | None = None,
+    run_config: RunConfig | dict[str, Any] | None = None,
+    **options: Any,
+) -> Reply:
+    """Answer a message, or go on after a click on ``on_action(name)``.
+
+    ``prompt`` adds to the turn's messages, as images do. ``approval`` has options for
+    ``thread.approval``, ``ask`` words its question, and the rest are ``Runner.run``'s.
+    """
+    content = to_jsonable_python(prompt)
+    ours = Run(
+        thread, event, OpenAIAgents(), Options(content, history, history_size, name, approval, ask)
+    )
+    # One of its own, by which this run's requests are told from those of a guardrail's agent.
+    config = (
+        copy(run_config) if isinstance(run_config, RunConfig) else RunConfig(**run_config or {})
+    )
+    options["run_config"] = config
+
+    async def framework(items: list[Any]) -> Any:
+        if config.reasoning_item_id_policy == "omit":
+            items = [_without_id(i) if i.get("type") == "reasoning" else i for i in items]
+        with interception.inside(top := Level(ours, config)):
+            try:
+                result = await Runner.run(agent, items, **options)
+                while await _go_on(top, result):
+                    result = await Runner.run(agent, await _decided(top, result), **options)
+            except Exception as error:
+                raise top.error_for_the_turn or error  # noqa: B904  # The SDK wraps it.
+        return result.final_output
+
+    return await ours.answer(framework)
+
+
+def _without_id(item: dict[str, Any]) -> dict[str, Any]:
+    return {key: value for key, value in item.items() if key != "id"}
+
+
+async def _go_on(top: Level, result: RunResult) -> bool:
+    outputs = (item for item in result.new_items if item.type != "tool_approval_item")
+    await top.note_results([item.to_input_item() for item in outputs])
+    return bool(result.interruptions)
+
+
+async def _decided(top: Level, result: RunResult) -> Any:
+    """The run's state, with what people have said of each call that it waits for."""
+    calls = [call_of(str(each.name), each.arguments) for each in result.interruptions]
+    keys = top.keys_of(
+        [(str(e.call_id), c) for e, c in zip(result.interruptions, calls, strict=True)]
+    )
+    decisions, state = (
+        await top.run.decisions(dict(zip(keys, calls, strict=True))),
+        result.to_state(),
+    )
+    for key, interruption in zip(keys, result.interruptions, strict=True):
+        if decisions[key]:
+            state.approve(interruption)
+        else:
+            state.reject(interruption, rejection_message=DENIED)
+    return state

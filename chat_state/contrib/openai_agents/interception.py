@@ -1,0 +1,171 @@
+"""Wraps four functions of the SDK, which has no hook that can stand in for a request or a call.
+
+The agents, tools and models stay the user's own, so the SDK checks and configures them as it always
+does. Outside ``run`` each wrapper only calls the function that it wraps.
+"""
+
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+from copy import copy
+from functools import partial, wraps
+from inspect import signature
+from types import ModuleType
+from typing import Any, NamedTuple
+
+import agents.tool
+from agents import ItemHelpers, ModelBehaviorError, ModelTimeoutError
+from agents.run_internal import run_loop, tool_execution
+from agents.run_internal.turn_preparation import get_model
+from django.db.models import Model
+from openai import APIConnectionError
+from pydantic_core import to_jsonable_python
+
+from chat_state.contrib._agents import errors, values
+from chat_state.contrib._agents.approvals import DENIED
+from chat_state.contrib._agents.steps import Record
+from chat_state.contrib.openai_agents.levels import Level
+from chat_state.process.callers import LoopCaller
+
+_Outcome = agents.tool._FunctionToolInvocationResult
+_FOR_THE_TURN = (*errors.OUTAGES, errors.CannotReplay, APIConnectionError, ModelTimeoutError)
+_REQUEST = signature(run_loop.get_new_response)
+
+
+class _Place(NamedTuple):
+    level: Level
+    failures: list[BaseException]
+    """Those that the model is told of, in the call that this is inside."""
+    is_in_function: bool = False
+
+
+_place: ContextVar[_Place | None] = ContextVar("chat_state_agents", default=None)
+
+
+@contextmanager
+def inside(level: Level, *, is_in_function: bool = False) -> Iterator[list[BaseException]]:
+    outer = _place.set(place := _Place(level, [], is_in_function))
+    try:
+        yield place.failures
+    finally:
+        _place.reset(outer)
+
+
+def _wrapping(module: ModuleType, name: str) -> Callable[[Callable[..., Any]], None]:
+    def install(ours: Callable[..., Any]) -> None:
+        theirs = getattr(module, name)
+
+        @wraps(theirs)
+        def wrapper(*args: Any, **kwargs: Any) -> Any:
+            place = _place.get()
+            return ours(theirs, place, *args, **kwargs) if place else theirs(*args, **kwargs)
+
+        setattr(module, name, wrapper)
+
+    return install
+
+
+@_wrapping(run_loop, "get_new_response")
+async def _request(theirs: Any, place: _Place, /, *args: Any, **kwargs: Any) -> Any:
+    given = _REQUEST.bind(*args, **kwargs).arguments
+    level, config = place.level, given["run_config"]
+    if place.is_in_function or not level.owns(config, given["context_wrapper"].usage):
+        return await theirs(*args, **kwargs)
+    await level.note_results(given["input"])
+    model = given.get("model") or get_model(given["bindings"].execution_agent, config)
+    given["tool_use_tracker"].record_model(model)
+    stepped: Any = copy(model)
+    stepped.get_response = lambda **request: level.request(partial(model.get_response, **request))
+    return await theirs(*args, **kwargs | {"model": stepped})
+
+
+@_wrapping(tool_execution, "_invoke_function_tool_with_metadata")
+async def _call(theirs: Any, place: _Place, /, **given: Any) -> Any:
+    level, context, invoke = place.level, given["context"], partial(theirs, **given)
+    if place.is_in_function or not level.owns(context.run_config, context.usage):
+        return await invoke()
+    try:
+        return await _call_once(level, given["function_tool"], context, invoke)
+    except _FOR_THE_TURN as error:
+        level.top.error_for_the_turn = error
+        raise
+
+
+async def _call_once(level: Level, tool: Any, context: Any, invoke: Callable[[], Any]) -> Any:
+    run, key = level.run, level.key_of(context.tool_call_id)
+    if run.is_denied(key):
+        return _Outcome(DENIED, is_sdk_generated_error=True)
+    outcomes, failures = [], list[BaseException]()
+
+    async def work(inner: Level, is_in_function: bool) -> Record:
+        with inside(inner, is_in_function=is_in_function) as failed:
+            outcomes.append(await invoke())
+        failures.extend(failed)
+        is_misfit = is_in_function and any(isinstance(e, ModelBehaviorError) for e in failed)
+        return _record(tool, context, outcomes[0]) | {"is_misfit": is_misfit}
+
+    perform: Callable[[], Awaitable[Record]] = partial(work, level, True)
+    if tool._is_agent_tool and not await run.steps.find(key):
+        # Its own steps replay it, unless it has failed, and the model has been told so.
+        run.approvals.not_run.discard(key)
+        perform = partial(_given, await work(level.below(key, context.usage), False))
+        if not failures:
+            return outcomes[0]
+    elif tool._is_agent_tool:
+        await run.steps.recall_requests(key)
+    # A guardrail may hide the result, so the history then takes it from the next request.
+    is_noted = level.top is level and not tool.tool_output_guardrails
+    record, is_new = await run.tool(key, perform, context.tool_call_id if is_noted else None)
+    if not record.get("is_misfit"):
+        run.approvals.not_run.discard(key)
+    return outcomes[0] if is_new else _replay(record)
+
+
+async def _given(record: Record) -> Record:
+    return record
+
+
+@_wrapping(agents.tool, "maybe_invoke_function_tool_failure_error_function")
+async def _failure(theirs: Any, place: _Place, /, **given: Any) -> Any:
+    """With None the SDK raises the error, instead of telling the model."""
+    top, error = place.level.top, given["error"]
+    if isinstance(error, _FOR_THE_TURN) or errors.is_busy(error):
+        top.error_for_the_turn = top.error_for_the_turn or error
+    if top.error_for_the_turn:
+        return None
+    place.failures.append(error)
+    return await theirs(**given)
+
+
+@_wrapping(agents.tool, "run_sync_tool")
+async def _sync_tool(theirs: Any, place: _Place, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """As a sync handler is run, so that it can use the ORM."""
+    return await LoopCaller(None).user(partial(fn, *args, **kwargs))
+
+
+def _record(tool: Any, context: Any, outcome: Any) -> Record:
+    output, is_error = outcome.output, outcome.is_sdk_generated_error
+    schema = {
+        "output_json_schema": tool.output_json_schema,
+        "output_type_adapter": tool._output_type_adapter,
+    }
+    try:
+        sent = ItemHelpers.tool_call_output_item(
+            context.tool_call, output, **{} if is_error else schema
+        )["output"]
+    except Exception as error:
+        return {"not_kept": str(error)}
+    if not isinstance(sent, str):
+        return {"result": to_jsonable_python(output, exclude_none=True)}
+    # A row's text may need a query, which a replay on the event loop could not make.
+    kept = {} if isinstance(output, str | Model) else values.keep(output)
+    return {"result": sent, "value": kept, "is_error": is_error}
+
+
+def _replay(record: Record) -> Any:
+    """The tool's own value, if it can be made again, or else its text."""
+    try:
+        value = values.restore(record["value"])
+    except LookupError:
+        value = record["result"]
+    return _Outcome(value, is_sdk_generated_error=record.get("is_error", False))

@@ -1,0 +1,67 @@
+"""Runs a pydantic-ai agent in a turn, on the conversation's history."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+from pydantic_ai import Agent, ModelRequest, RunUsage, UserContent, UserPromptPart
+from pydantic_ai.capabilities import ReinjectSystemPrompt
+
+from chat_state import Thread
+from chat_state.contrib._agents.reply import Call, Reply, Usage
+from chat_state.contrib._agents.run import Ask, Event, Options, Run
+from chat_state.contrib.pydantic_ai.dialect import PydanticAI, dump, load
+from chat_state.contrib.pydantic_ai.requests import Requests
+from chat_state.contrib.pydantic_ai.tools import Tools, UserCodeExecutor
+
+__all__ = ["Call", "Reply", "Usage", "run"]
+
+
+async def run(
+    thread: Thread,
+    agent: Agent[Any, Any],
+    event: Event,
+    *,
+    prompt: Sequence[UserContent] | str = (),
+    history: int = 50,
+    history_size: int = 200_000,
+    name: str = "agent",
+    approval: Mapping[str, Any] | None = None,
+    ask: Ask | None = None,
+    **options: Any,
+) -> Reply:
+    """Answer a message, or go on after a click on ``on_action(name)``.
+
+    ``prompt`` adds to the turn's messages, as images do. ``approval`` has options for
+    ``thread.approval``, ``ask`` words its question, and the rest are ``agent.run``'s.
+    """
+    content = prompt and dump([ModelRequest([UserPromptPart(prompt)])])[0]["parts"][0]["content"]
+    ours = Run(
+        thread, event, PydanticAI(), Options(content, history, history_size, name, approval, ask)
+    )
+    theirs, counted = options.pop("capabilities", None) or (), options.pop("usage", None)
+
+    async def framework(messages: list[Any]) -> Any:
+        # A replay must not count again what an earlier turn has added to the caller's usage.
+        usage = RunUsage() + (RunUsage() if ours.steps.carried else counted or RunUsage())
+        requests = Requests(ours, messages, usage)
+        capabilities = [Tools(ours, requests), ReinjectSystemPrompt(), *theirs, requests]
+        try:
+            with Agent.using_thread_executor(UserCodeExecutor()):
+                result = await agent.run(
+                    message_history=load(messages),
+                    capabilities=capabilities,
+                    usage=usage,
+                    **options,
+                )
+        finally:
+            spent[:] = [usage - requests.usage_before]
+        if isinstance(last := result.all_messages()[-1], ModelRequest):
+            await ours.notes.request(requests.count, dump([last]))
+        return result.output
+
+    spent: list[RunUsage] = []
+    try:
+        return await ours.answer(framework)
+    finally:
+        if counted is not None and spent:
+            counted.incr(spent[0])

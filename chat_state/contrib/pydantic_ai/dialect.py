@@ -1,0 +1,92 @@
+"""pydantic-ai's messages and errors."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+from pydantic_ai import ModelMessage, ModelMessagesTypeAdapter
+from pydantic_ai.durable_exec import NON_RETRYABLE_ERRORS
+from pydantic_ai.exceptions import ContentFilterError, RunCancelled, ToolRetriesExceeded
+
+from chat_state.contrib._agents.dialect import Asked, Dialect, Result, file_name
+from chat_state.contrib._agents.reply import call_of
+
+_FILES = ("binary", "image-url", "audio-url", "video-url", "document-url", "uploaded-file")
+_RESULTS = ("tool-return", "retry-prompt")
+_RESULT_FIELDS = ("outcome", "retry", "tool_kind", "metadata")
+_CONVERSATION = ("user-prompt", "retry-prompt", "retry-feedback", "compaction")
+_AVAILABILITY = ("tool-availability-delta", "capability-load-delta")
+"""With those above, the parts of a request that are kept. Others hold the instructions."""
+
+
+def dump(messages: Sequence[ModelMessage]) -> Any:
+    return ModelMessagesTypeAdapter.dump_python(list(messages), mode="json")
+
+
+def load(messages: Any) -> list[Any]:
+    return ModelMessagesTypeAdapter.validate_python(messages)
+
+
+def fields_of(part: Any) -> dict[str, Any]:
+    """Of a result, beside its content."""
+    fields = {name: part[name] for name in _RESULT_FIELDS if part.get(name) is not None}
+    return {"outcome": "retried"} | fields
+
+
+class PydanticAI(Dialect):
+    name = "pydantic_ai"
+    final_errors = (*NON_RETRYABLE_ERRORS, RunCancelled)
+    guard_errors = (ContentFilterError,)
+    stop_errors = (RunCancelled,)
+    misfit_errors = (ToolRetriesExceeded,)
+
+    def is_prompt(self, message: Any) -> bool:
+        return all(part["part_kind"] == "user-prompt" for part in message["parts"])
+
+    def said(self, role: str, content: Any) -> Any:
+        kind, part_kind = ("request", "user-prompt") if role == "user" else ("response", "text")
+        return {"kind": kind, "parts": [{"part_kind": part_kind, "content": content}]}
+
+    def split(self, message: Any) -> Iterator[Any]:
+        parts = []
+        for part in message["parts"]:
+            if part["part_kind"] in _RESULTS and part.get("tool_name"):
+                yield Result(part["tool_call_id"], self.named(part["content"]), fields_of(part))
+            elif part["part_kind"] == "file":
+                parts.append({"part_kind": "text", "content": self.named(part["content"])})
+            elif part["part_kind"] == "user-prompt":
+                parts.append(part | {"content": self.named(part["content"])})
+            elif (
+                message["kind"] == "response" or part["part_kind"] in _CONVERSATION + _AVAILABILITY
+            ):
+                parts.append(part)
+        if parts:
+            yield {k: v for k, v in message.items() if k != "instructions"} | {"parts": parts}
+
+    def calls_in(self, message: Any) -> list[Asked]:
+        return [
+            Asked(part["tool_call_id"], call_of(part["tool_name"], part["args"]), part)
+            for part in message["parts"]
+            if part["part_kind"] == "tool-call"
+        ]
+
+    def answers(self, results: list[tuple[Asked, Result]]) -> list[Any]:
+        parts = [
+            {"part_kind": "tool-return", "tool_name": asked.call.name, "tool_call_id": asked.id}
+            | {"content": result.value, **result.fields}
+            for asked, result in results
+        ]
+        return [{"kind": "request", "parts": parts}]
+
+    def named(self, content: Any) -> Any:
+        if isinstance(content, list):
+            return [self.named(each) for each in content]
+        if not isinstance(content, dict):
+            return content
+        if content.get("kind") in _FILES and content.keys() & {"media_type", "url", "file_id"}:
+            return file_name(content.get("media_type") or "file", content.get("url"))
+        return {key: self.named(value) for key, value in content.items()}
+
+    def tool_record_of_0_2(self, stored: Any) -> dict[str, Any]:
+        part, *extra = stored[0]["parts"]
+        files = {"files": extra[0]["content"]} if extra and extra[0]["content"] else {}
+        return {"result": part["content"], "fields": fields_of(part)} | files

@@ -1,0 +1,188 @@
+"""The capability that makes each request to the model a step, and asks for approvals."""
+
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import asynccontextmanager
+from copy import copy
+from dataclasses import dataclass, field
+from functools import partial
+from typing import Any
+
+from pydantic_ai import (
+    CallToolsNode,
+    DeferredToolRequests,
+    DeferredToolResults,
+    ModelRequestNode,
+    ModelResponse,
+    RunUsage,
+    ToolDenied,
+)
+from pydantic_ai.capabilities import AbstractCapability
+from pydantic_ai.messages import CompactionPart
+from pydantic_ai.models import CompletedStreamedResponse, Model
+from pydantic_ai.models.wrapper import WrapperModel
+
+from chat_state.contrib._agents import notes
+from chat_state.contrib._agents.approvals import DENIED
+from chat_state.contrib._agents.errors import CannotReplay
+from chat_state.contrib._agents.reply import call_of
+from chat_state.contrib._agents.run import Run
+from chat_state.contrib._agents.steps import Record
+from chat_state.contrib.pydantic_ai.dialect import dump, load
+from chat_state.stores import codec
+from chat_state.stores.ids import digest
+
+
+@dataclass
+class Requests(AbstractCapability[Any]):
+    """It comes after the user's capabilities, which may decide an approval themselves."""
+
+    run: Run
+    history: list[Any]
+    usage: RunUsage
+    count: int = 0
+    """Of the responses so far."""
+    _summaries: set[str] = field(default_factory=set)
+
+    def __post_init__(self) -> None:
+        self.usage_before = copy(self.usage)
+        """At the end of what earlier turns did."""
+        self.usage_seen = copy(self.usage)
+        """When the last step ended."""
+
+    def key_of(self, call_id: str) -> str:
+        return f"tool {self.count} {call_id}"
+
+    def get_wrapper_model(self, model: Model) -> Model:
+        return _Stepped(model, self)
+
+    async def prepare_model_request(self, ctx: Any, request_context: Any) -> Any:
+        """A compaction asks this model, and not its wrapper."""
+        if not isinstance(request_context.model, _Compacting):
+            request_context.model = _Compacting(request_context.model, self)
+        return request_context
+
+    async def once(self, key: str, request: Callable[[], Awaitable[ModelResponse]]) -> Any:
+        if record := await self.run.steps.find(key):
+            return _response(record)
+        self.run.is_requesting = True
+        response = await request()
+        usage = [1, response.usage.input_tokens, response.usage.output_tokens]
+        await self.run.steps.keep(key, {"result": dump([response]), "usage": usage})
+        return response
+
+    async def before_node_run(self, ctx: Any, *, node: Any) -> Any:
+        if isinstance(node, ModelRequestNode) and self.count:
+            await self.run.notes.request(self.count, dump([node.request]))
+        elif isinstance(node, ModelRequestNode):
+            self._summaries = _summaries_in(ctx.messages)
+        elif isinstance(node, CallToolsNode):
+            self.usage_seen = copy(self.usage)
+            if f"model {self.count}" in self.run.steps.carried:
+                self.usage_before = self.usage_seen
+            await self._note_response(ctx.messages[:-1], node.model_response)
+        return node
+
+    async def _note_response(self, before: list[Any], response: ModelResponse) -> None:
+        if (summaries := _summaries_in(before)) - self._summaries:
+            await self.run.notes.messages(
+                f"compacted {self.count}", dump(before), mark=notes.COMPACTED
+            )
+        self._summaries = summaries | _summaries_in([response])
+        await self.run.notes.response(self.count, dump([response]))
+
+    async def handle_deferred_tool_calls(
+        self, ctx: Any, *, requests: DeferredToolRequests
+    ) -> DeferredToolResults:
+        keys = {call.tool_call_id: self.key_of(call.tool_call_id) for call in requests.approvals}
+        calls = {keys[c.tool_call_id]: call_of(c.tool_name, c.args) for c in requests.approvals}
+        decisions = await self.run.decisions(calls)
+        return requests.build_results(
+            approvals={id_: decisions[key] or ToolDenied(DENIED) for id_, key in keys.items()}
+        )
+
+
+def _summaries_in(messages: list[Any]) -> set[str]:
+    parts = (part for message in messages for part in message.parts)
+    return {repr(part) for part in parts if isinstance(part, CompactionPart)}
+
+
+class _Compacting(WrapperModel):
+    def __init__(self, wrapped: Model, requests: Requests) -> None:
+        super().__init__(wrapped)
+        self._requests = requests
+
+    async def compact_messages(self, request_context: Any, *, instructions: Any = None) -> Any:
+        """After a click the history may be longer, and then needs another summary."""
+        history = digest(codec.dump(self._requests.history))[:16]
+        compact = partial(self.wrapped.compact_messages, request_context, instructions=instructions)
+        return await self._requests.once(f"compaction {self._requests.count} {history}", compact)
+
+
+class _Stepped(WrapperModel):
+    def __init__(self, wrapped: Model, requests: Requests) -> None:
+        super().__init__(wrapped)
+        self._requests, self._run = requests, requests.run
+
+    async def request(
+        self, messages: Any, model_settings: Any, model_request_parameters: Any
+    ) -> Any:
+        arguments = messages, self._with_no_retries(model_settings), model_request_parameters
+        return await self._next(partial(self.wrapped.request, *arguments))
+
+    @asynccontextmanager
+    async def request_stream(
+        self,
+        messages: Any,
+        model_settings: Any,
+        model_request_parameters: Any,
+        run_context: Any = None,
+    ) -> AsyncIterator[Any]:
+        if record := await self._run.steps.find(self._next_key()):
+            self._got_response()
+            yield CompletedStreamedResponse(
+                _response(record),
+                model_request_parameters=model_request_parameters,
+                replay_events=True,
+            )
+            return
+        self._run.is_requesting = True
+        arguments = (
+            messages,
+            self._with_no_retries(model_settings),
+            model_request_parameters,
+            run_context,
+        )
+        async with self.wrapped.request_stream(*arguments) as stream:
+            yield stream
+
+        async def whole() -> ModelResponse:
+            return stream.get()
+
+        await self._next(whole)
+
+    async def _next(self, request: Callable[[], Awaitable[ModelResponse]]) -> ModelResponse:
+        response: ModelResponse = await self._requests.once(self._next_key(), request)
+        self._got_response()
+        return response
+
+    def _next_key(self) -> str:
+        return f"model {self._requests.count + 1}"
+
+    def _got_response(self) -> None:
+        self._requests.count += 1
+        self._run.is_requesting, self._run.has_response = False, True
+
+    def _with_no_retries(self, settings: Any) -> Any:
+        given = {**(self.wrapped.settings or {}), **(settings or {})}
+        is_left = "max_retries" in (*given, *self.wrapped.unsupported_settings)
+        return (
+            settings
+            if is_left or not self._run.is_retried
+            else {**(settings or {}), "max_retries": 0}
+        )
+
+
+def _response(record: Record) -> Any:
+    if "not_kept" in record:
+        raise CannotReplay(f"The model's response could not be kept. {record['not_kept']}")
+    return load(record["result"])[0]

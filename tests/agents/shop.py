@@ -1,0 +1,80 @@
+"""One agent in either framework, with the real clients, and what its tools and its bot did."""
+
+import base64
+from datetime import date
+from decimal import Decimal
+
+import agents
+import pydantic_ai
+
+from chat_state import Retry, TranscriptsConfig
+from chat_state.contrib import openai_agents as ours_openai
+from chat_state.contrib import pydantic_ai as ours_pydantic
+
+FRAMEWORKS = {"pydantic_ai": ours_pydantic, "openai_agents": ours_openai}
+PIXELS = b"\x89PNG\r\n\x1a\n\xff\x00"
+IMAGE = f"data:image/png;base64,{base64.b64encode(PIXELS).decode()}"
+
+
+class Shop:
+    def __init__(self, framework, make_bot):
+        self.framework, self.make_bot = framework, make_bot
+        self.is_openai = framework is ours_openai
+        self.ran, self.posted, self.failures, self.is_guarded = [], [], 0, True
+        self.tools, self.options, self.thread = {}, {}, None
+
+    def tool(self, fn):
+        """Adds it, or replaces the one of its name."""
+        self.tools[fn.__name__] = fn
+
+    def agent(self):
+        async def look_up(order: int):
+            self.ran.append(f"look_up {order}")
+            if order < 0:
+                raise pydantic_ai.ModelRetry("No such order")
+            return {"total": Decimal("19.90"), "sent": date(2030, 1, 2)}
+
+        async def refund(order: int, note: str):
+            self.ran.append(f"refund {order}")
+            return "paid"
+
+        async def photo():
+            if self.is_openai:
+                return agents.ToolOutputImage(image_url=IMAGE)
+            return pydantic_ai.BinaryContent(PIXELS, media_type="image/png")
+
+        named = {"look_up": look_up, "refund": refund, "photo": photo} | self.tools
+        guards = {fn: self.is_guarded and name == "refund" for name, fn in named.items() if fn}
+        options = {"instructions": "The secret rules.", **self.options}
+        if not self.is_openai:
+            tools = [pydantic_ai.Tool(fn, requires_approval=each) for fn, each in guards.items()]
+            return pydantic_ai.Agent("openai-responses:gpt-4o", tools=tools, **options)
+        tools = [agents.function_tool(fn, needs_approval=each) for fn, each in guards.items()]
+        billing = agents.handoff(agents.Agent("billing", model="gpt-4o", tools=tools))
+        return agents.Agent("shop", model="gpt-4o", tools=tools, handoffs=[billing], **options)
+
+    def image(self, url=None):
+        if self.is_openai:
+            return {"type": "input_image", "image_url": url or IMAGE}
+        if url:
+            return pydantic_ai.ImageUrl(url)
+        return pydantic_ai.BinaryContent(PIXELS, media_type="image/png")
+
+    def deploy(self, kept=None, concurrency="serial", lock_ttl=60, **options):
+        bot = self.make_bot(
+            transcripts=kept or TranscriptsConfig(),
+            retry=Retry(delay=10),
+            concurrency=concurrency,
+            lock_ttl=lock_ttl,
+        )
+
+        @bot.on_message
+        @bot.on_action("agent")
+        async def answer(thread, event):
+            self.thread = thread
+            reply = await self.framework.run(thread, self.agent(), event, **options)
+            await thread.aonce("post", lambda: self.posted.append(reply))
+            if thread.attempt <= self.failures:
+                raise OSError
+
+        return bot

@@ -1,0 +1,186 @@
+"""Each case in the plain framework, in ``run``, and in ``run`` with a failure after each step."""
+
+import asyncio
+import threading
+from contextlib import AsyncExitStack, asynccontextmanager
+from copy import deepcopy
+from itertools import count
+
+import agents
+import pydantic_ai
+import pytest
+import uvicorn
+from mcp.server import MCPServer
+from pydantic_ai.capabilities import HandleDeferredToolCalls
+
+from chat_state import Retry, TranscriptsConfig
+from chat_state.contrib._agents.approvals import DENIED
+from chat_state.contrib._agents.reply import call_of
+from chat_state.exceptions import RetryLater
+from chat_state.runtime.effects.steps import Steps
+from chat_state.testing import advance
+from chat_state.testing.helpers import wait_until
+from tests.agents.cases import CASES, OPENAI, Kit
+from tests.agents.shop import FRAMEWORKS
+from tests.support.events import click, mention
+from tests.support.servers import free_port
+
+pytestmark = pytest.mark.backends("memory")
+RAN = []
+
+
+@pytest.fixture(scope="module")
+def mcp_url():
+    tools = MCPServer("calendar", log_level="ERROR")
+
+    @tools.tool()
+    def book(day: int) -> str:
+        RAN.append(f"book {day}")
+        return "booked"
+
+    config = uvicorn.Config(tools.streamable_http_app(), port=free_port(), log_config=None)
+    thread = threading.Thread(target=(server := uvicorn.Server(config)).run, daemon=True)
+    thread.start()
+    wait_until(lambda: server.started)
+    yield f"http://127.0.0.1:{config.port}/mcp"
+    server.should_exit = True
+    thread.join()
+
+
+@asynccontextmanager
+async def connected(case):
+    async with AsyncExitStack() as stack:
+        for server in case.servers:
+            await stack.enter_async_context(server)
+        yield
+
+
+class Story:
+    """What was asked, and how each message ended."""
+
+    def __init__(self, case):
+        self.case, self.asked, self.endings, self.tokens = case, [], [], 0
+
+    def approves(self, calls):
+        self.asked.append(calls)
+        return not any(call.arguments.get("amount") in self.case.denied for call in calls)
+
+    async def in_pydantic_ai(self):
+        def decide(ctx, requests):
+            is_approved = self.approves([call_of(c.tool_name, c.args) for c in requests.approvals])
+            decision = is_approved or pydantic_ai.ToolDenied(DENIED)
+            return requests.build_results(
+                approvals={c.tool_call_id: decision for c in requests.approvals}
+            )
+
+        history, options = (
+            [],
+            {"capabilities": [HandleDeferredToolCalls(decide)], **self.case.options},
+        )
+        for text in self.case.messages:
+            result = await self.case.agent.run(text, message_history=history, **options)
+            history = result.all_messages()
+            self.endings.append(result.output)
+            self.tokens += result.usage.input_tokens + result.usage.output_tokens
+
+    async def in_openai_agents(self):
+        items, agent, options = [], self.case.agent, self.case.options
+        for text in self.case.messages:
+            result = await agents.Runner.run(
+                agent, [*items, {"role": "user", "content": text}], **options
+            )
+            while asked := result.interruptions:
+                state, is_approved = (
+                    result.to_state(),
+                    self.approves([call_of(c.name, c.arguments) for c in asked]),
+                )
+                for each in asked:
+                    state.approve(each) if is_approved else state.reject(
+                        each, rejection_message=DENIED
+                    )
+                result = await agents.Runner.run(agent, state, **options)
+            items = result.to_input_list()
+            self.endings.append(result.final_output)
+            self.tokens += result.context_wrapper.usage.total_tokens
+
+    async def plainly(self, framework):
+        async with connected(self.case):
+            try:
+                await (self.in_openai_agents() if framework == OPENAI else self.in_pydantic_ai())
+            except Exception as error:
+                self.endings.append(type(error).__name__)
+                self.tokens = None
+
+    def in_run(self, framework, make_bot, conversation):
+        bot, replies, calls = make_bot(transcripts=TranscriptsConfig(), retry=Retry()), [], []
+
+        def ask(asked):
+            calls[:] = asked
+            return "May I?"
+
+        @bot.on_message
+        @bot.on_action("agent")
+        async def answer(thread, event):
+            async with connected(self.case):
+                run = FRAMEWORKS[framework].run
+                replies.append(
+                    await run(thread, self.case.agent, event, ask=ask, **self.case.options)
+                )
+
+        events = [mention(text, conversation=conversation) for text in self.case.messages]
+        while events:
+            bot.dispatch(events.pop(0)), advance(bot, 1000)
+            if failed := [turn for turn in bot.failed() if turn.conversation == conversation]:
+                self.endings.append(failed[0].error)
+                self.tokens = None
+                return
+            [reply], replies[:] = replies, []
+            self.tokens += reply.usage.input_tokens + reply.usage.output_tokens
+            if reply.buttons:
+                token = reply.buttons["approve" if self.approves([*calls]) else "deny"]
+                events.insert(0, click(token, conversation=conversation))
+            else:
+                self.endings.append(reply.output)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_run_does_what_the_plain_framework_does(name, make_bot, model, mcp_url, monkeypatch):
+    framework, make = CASES[name]
+    script = make(Kit(framework, RAN, mcp_url)).script
+
+    def outcome(tell):
+        RAN.clear(), model.requests.clear()
+        model.script[:] = deepcopy(script)
+        tell(story := Story(make(Kit(framework, RAN, mcp_url))))
+        requests = [
+            {k: v for k, v in each.items() if k != "prompt_cache_key"} for each in model.requests
+        ]
+        return story, {
+            "requests": requests,
+            "ran": sorted(RAN),
+            "asked": story.asked,
+            "tokens": story.tokens,
+        }
+
+    plain, expected = outcome(lambda story: asyncio.run(story.plainly(framework)))
+    assert not model.script, plain.endings
+    record = Steps.apply
+    for failing in count():  # The first round has no failure.
+        steps = count(1)
+
+        def record_and_fail(*arguments, steps=steps, failing=failing):
+            recorded = record(*arguments)
+            if next(steps) == failing:
+                raise RetryLater(1)
+            return recorded
+
+        monkeypatch.setattr(Steps, "apply", record_and_fail)
+        ours, found = outcome(lambda story, c=str(failing): story.in_run(framework, make_bot, c))
+        if plain.tokens is None:
+            assert plain.endings[-1] in ours.endings[-1]
+            ours.endings[-1] = plain.endings[-1]
+        assert ours.endings == plain.endings, failing
+        for what in expected:
+            assert found[what] == expected[what], (what, failing)
+        if next(steps) <= failing:
+            break

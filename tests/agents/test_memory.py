@@ -1,0 +1,196 @@
+"""What the model is told of earlier turns, however they ended."""
+
+import asyncio
+import threading
+from concurrent.futures import wait
+from functools import partial
+
+import pytest
+from asgiref.sync import sync_to_async
+
+from chat_state import TranscriptsConfig
+from chat_state.exceptions import RetryLater
+from chat_state.process.threads import helper_pool
+from chat_state.testing import advance
+from chat_state.testing.helpers import wait_until
+from tests.agents.shop import FRAMEWORKS, Shop
+from tests.support import backends
+from tests.support.events import click, mention, texts
+from tests.support.models import calls, lines, says
+
+pytestmark = pytest.mark.backends("postgres")
+
+
+def results(request):
+    return [line for line in lines(request) if line.startswith("result")]
+
+
+@pytest.mark.backends(*backends.ALL)
+@pytest.mark.quick_for(("postgres",), ("redis", "stop"), ("memory", "interrupt"))
+@pytest.mark.parametrize("ending", ["stop", "interrupt", "fail"])
+def test_a_call_that_completed_is_remembered_and_one_that_was_cut_short_is_unknown(
+    shop, model, ending
+):
+    bot = shop.deploy(concurrency="interrupt")
+    did_it_work, elsewhere = mention("Did it work?"), []
+
+    @shop.tool
+    async def book():
+        shop.ran.append("book")
+        # Until its sibling has completed.
+        await sync_to_async(wait_until)(lambda: len(bot.transcripts.list("web:U1")) >= 3)
+        if ending == "fail":
+            raise RetryLater(1)
+        end = partial(bot.cancel, "c") if ending == "stop" else partial(bot.dispatch, did_it_work)
+        elsewhere.append(helper_pool.submit(end))
+        await asyncio.Event().wait()
+
+    model.script += [[calls("look_up", order=1), calls("book")], says("Let me see")]
+    bot.dispatch(mention("Book it")), advance(bot, 1000)
+    wait(elsewhere), bot.dispatch(did_it_work)
+    assert texts(shop.posted) == ["Let me see"]
+    looked, booked = results(model.requests[-1])
+    assert "19.90" in looked and shop.ran.count("look_up 1") == 1
+    assert "outcome is unknown" in booked
+    assert lines(model.requests[-1])[-1] == "user: Did it work?"
+
+
+def test_a_sibling_of_a_call_that_raises_is_not_repeated(shop, model):
+    has_begun, has_raised = threading.Event(), threading.Event()
+
+    @shop.tool
+    def pay():
+        has_begun.set(), has_raised.wait(30)
+        shop.ran.append("pay")
+
+    @shop.tool
+    async def flaky():
+        await asyncio.to_thread(has_begun.wait, 30)
+        if shop.thread.attempt < 3:
+            asyncio.get_running_loop().call_later(0.05, has_raised.set)
+            raise RetryLater(5)
+
+    model.script += [[calls("pay"), calls("flaky")], says("Paid")]
+    bot = shop.deploy()
+    bot.dispatch(mention()), advance(bot, 100)
+    assert (shop.ran, texts(shop.posted), len(model.requests)) == (["pay"], ["Paid"], 2)
+
+
+def test_large_results_are_shortened_oldest_first_and_no_message_is_lost(shop, model):
+    @shop.tool
+    async def fetch(page: int):
+        return f"page {page} " + "x" * 125_000
+
+    model.refuses = lambda text: len(text) > 400_000
+    bot = shop.deploy()
+    for page in range(4):
+        model.script += [calls("fetch", page=page), says(f"Read {page}")]
+        bot.dispatch(mention(f"Read page {page}"))
+    assert (len(model.requests), len(shop.posted)) == (8, 4)
+    assert [len(line) > 125_000 for line in results(model.requests[-1])] == [
+        False,
+        False,
+        True,
+        True,
+    ]
+    assert "page 0" in results(model.requests[-1])[0]
+    assert lines(model.requests[-1])[0] == "user: Read page 0"
+
+
+@pytest.mark.parametrize("size", [10, 3000, 9000])
+def test_history_size_bounds_the_characters_of_earlier_turns(shop, model, size):
+    bot = shop.deploy(history_size=size)
+    for number in range(8):
+        model.script.append(says("y" * 1000))
+        bot.dispatch(mention(f"{number} " + "x" * 1000, id=number))
+    *earlier, own = lines(model.requests[-1])
+    assert size / 2 - 100 < len("".join(earlier)) < size + 500 and len(own) > 1000
+
+
+def test_history_counts_what_people_read_however_many_calls_come_with_it(shop, model):
+    bot = shop.deploy(history=2)
+    model.script += [
+        says("A"),
+        *(calls("look_up", order=n) for n in range(8)),
+        says("B"),
+        says("C"),
+    ]
+    for text in "abc":
+        bot.dispatch(mention(text))
+    first, *_, reply, own = lines(model.requests[-1])
+    assert (first, reply, own, len(results(model.requests[-1]))) == (
+        "user: b",
+        "assistant: B",
+        "user: c",
+        8,
+    )
+
+
+def test_a_result_whose_call_was_capped_away_is_still_told(shop, model):
+    bot = shop.deploy(TranscriptsConfig(max_per_user=3))
+    model.script += [calls("look_up", order=7), says("Sent"), says("Yes")]
+    bot.dispatch(mention("a")), bot.dispatch(mention("b"))
+    told = lines(model.requests[-1])[0]
+    assert 'look_up({"order": 7})' in told and "19.90" in told
+
+
+def test_a_rerun_has_its_message_when_its_own_calls_have_capped_that_away(shop, model):
+    bot = shop.deploy(TranscriptsConfig(max_per_user=2))
+    model.script += [calls("look_up", order=7), 529, says("Sent")]
+    bot.dispatch(mention("a")), advance(bot, 100)
+    assert model.requests[1]["input"] == model.requests[2]["input"]
+
+
+def test_more_than_fits_in_one_entry_or_one_approval(shop, model):
+    @shop.tool
+    async def fetch(page: int):
+        shop.ran.append(page)
+        return "x" * 2**20
+
+    model.script += [[calls("fetch", page=n) for n in range(9)], calls("refund", order=1, note="")]
+    model.script += [says("Done"), says("Bye")]
+    huge = shop.image("data:image/png;base64," + "A" * 8_700_000)
+    shop.deploy(prompt=[huge]).dispatch(mention("a"))
+    bot = shop.deploy()
+    bot.dispatch(click(shop.posted[0].buttons["approve"])), bot.dispatch(mention("b"))
+    assert (texts(shop.posted[1:]), len(shop.ran)) == (["Done", "Bye"], 10)
+    assert len(str(model.requests[-1])) < 220_000
+
+
+@pytest.mark.backends(*backends.ALL)
+def test_an_operators_words_reach_the_model_as_a_persons(shop, model):
+    bot = shop.deploy()
+    model.script += [says("A"), says("B")]
+    bot.dispatch(mention("a"))
+    bot.transcripts.append("web:U1", "I sent it", role="operator", conversation="c", platform="web")
+    bot.thread("c").transcript.append("It is on its way")
+    bot.dispatch(mention("b"))
+    first, _, *theirs, _ = lines(model.requests[-1])
+    assert first == "user: a" and all("A person" in line for line in theirs)
+    assert [line.rpartition("] ")[2] for line in theirs] == ["I sent it", "It is on its way"]
+    assert bot.erase_conversation("c")["transcripts"] == 6
+
+
+def test_the_instructions_are_not_stored_and_erasure_takes_the_calls(shop, model):
+    if not shop.is_openai:
+        shop.options["system_prompt"] = "More secret rules."
+    bot = shop.deploy()
+    model.script += [calls("look_up", order=1), calls("refund", order=1, note=""), says("Hi")]
+    bot.dispatch(mention("a"))
+    export = str(bot.export_user("web:U1"))
+    assert (
+        "secret rules" in str(model.requests[1])
+        and "secret rules" not in export
+        and "19.90" in export
+    )
+    bot.erase_user("web:U1"), bot.dispatch(mention("b"))
+    assert [line for line in lines(model.requests[-1]) if "rules" not in line] == ["user: b"]
+
+
+def test_the_other_frameworks_calls_are_told_as_text(shop, model):
+    model.script += [calls("look_up", order=1), says("Sent"), says("Yes")]
+    [other] = (each for each in FRAMEWORKS.values() if each is not shop.framework)
+    Shop(other, shop.make_bot).deploy().dispatch(mention("a"))
+    shop.deploy().dispatch(mention("b"))
+    _, told, reply, _ = lines(model.requests[-1])
+    assert "19.90" in told and reply == "assistant: Sent"
