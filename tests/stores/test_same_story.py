@@ -148,7 +148,7 @@ class Story:
 
 @pytest.mark.backends(*SHARED)
 @pytest.mark.parametrize(
-    "seed", [0, 4, *(pytest.param(seed, marks=pytest.mark.volume) for seed in range(5, 23))]
+    "seed", [16, 18, *(pytest.param(n, marks=pytest.mark.volume) for n in (*range(16), 19, 22))]
 )
 def test_it_ends_as_on_the_memory_store(make_bot, store, seed):
     expected = Story(make_bot, MemoryStore(), seed).tell(40)

@@ -29,6 +29,10 @@ def read_step(step_id: str, stored: str) -> Record:
     return {"call": step_id, "order": [], **load_json(stored), "id": step_id}
 
 
+def _in_order(stored: Mapping[str, str]) -> list[Record]:
+    return sorted((read_step(*step) for step in stored.items()), key=lambda r: r["order"])
+
+
 class StepLog:
     """Outside a turn it has no lease: nothing is fenced or recorded, and nothing came earlier."""
 
@@ -42,8 +46,7 @@ class StepLog:
         self.lease = lease
         self.turn_id = lease.turn.id if lease else ""
         self.attempt = lease.turn.attempt if lease else 0
-        own = sorted((read_step(*step) for step in stored.items()), key=lambda r: r["order"])
-        theirs = (read_step(*step) for steps in interrupted for step in steps.items())
+        own, theirs = _in_order(stored), (r for steps in interrupted for r in _in_order(steps))
         inherited = [r | {"inherited": True} for r in theirs if r["step_kind"] in _INHERITED]
         self.stored_ids = {step_id for steps in (stored, *interrupted) for step_id in steps}
         self._undone = {record["step"] for record in own if record["step_kind"] == "withdrawal"}

@@ -90,12 +90,12 @@ class UserData(NamedTuple):
         disallowed = self._leave_allowed_lists()
         # Turns go first: that fences off a running one, which could otherwise write again.
         stored = list(storage.turns.of_user(self._ref))
-        turns = sum(change_turn(storage.turns, t.conversation, t.id, self._erasing) for t in stored)
+        for turn in stored:  # Some go with another, as a merged message does.
+            change_turn(storage.turns, turn.conversation, turn.id, self._erasing)
         actions = disallowed + storage.actions.erase(self._ref)
         entries = storage.transcripts.delete(self._ref)
-        return {"transcripts": entries, "turns": turns, "actions": actions}, [
-            *{t.conversation for t in stored}
-        ]
+        counts = {"transcripts": entries, "turns": len(stored), "actions": actions}
+        return counts, [*{turn.conversation for turn in stored}]
 
     def _erasing(self, snapshot: Snapshot, turn: Turn) -> Change:
         """The turn of another user's approval stays, and loses only who decided it."""
