@@ -188,7 +188,7 @@ def test_the_page_keeps_its_mode_focus_and_scroll_and_cuts_no_text(page, demo):
 
 def test_a_real_models_tool_waits_for_its_approval_through_a_restart(page, demo, model):
     pytest.importorskip("pydantic_ai")
-    variables = model.environment | {"AGENT_MODEL": "openai-responses:gpt-5"}
+    variables = model.environment | {"AGENT_MODEL": "openai-responses:gpt-5.2"}
     model.script += [529, calls("refund", order=42), says("It is paid.")]
     page.goto(demo.start(**variables))
     say(page, "Refund order 42")

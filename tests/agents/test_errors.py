@@ -123,6 +123,8 @@ def test_an_outage_in_a_tool_reaches_the_turn_and_not_the_model(shop, model):
             raise RetryLater(500)
         return "paid"
 
+    if not shop.is_openai:  # The other framework tells the model of errors by default.
+        shop.options["capabilities"] = [Hooks(tool_execute_error=lambda ctx, **_: "It broke")]
     model.script += [calls("pay"), says("Paid")]
     bot = shop.deploy()
     bot.dispatch(mention())

@@ -175,8 +175,9 @@ def test_the_instructions_are_not_stored_and_erasure_takes_the_calls(shop, model
     if not shop.is_openai:
         shop.options["system_prompt"] = "More secret rules."
     bot = shop.deploy()
-    model.script += [calls("look_up", order=1), calls("refund", order=1, note=""), says("Hi")]
-    bot.dispatch(mention("a"))
+    model.script += [calls("look_up", order=1), says("Sent"), calls("refund", order=1, note="")]
+    model.script += [says("Hi")]
+    bot.dispatch(mention("a")), bot.dispatch(mention("Refund it"))
     export = str(bot.export_user("web:U1"))
     assert (
         "secret rules" in str(model.requests[1])

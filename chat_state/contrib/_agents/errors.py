@@ -12,7 +12,7 @@ from chat_state.exceptions import (
     StoreUnavailable,
 )
 
-OUTAGES = (
+_OUTAGES = (
     LeaseLost,
     PlatformUnavailable,
     RetryLater,
@@ -38,6 +38,10 @@ def _statuses(error: BaseException) -> list[int]:
 
 def is_busy(error: BaseException) -> bool:
     return any(status in _MAY_PASS or status >= 500 for status in _statuses(error))
+
+
+def is_outage(error: BaseException) -> bool:
+    return isinstance(error, _OUTAGES) or is_busy(error)
 
 
 def is_rejection(error: BaseException) -> bool:

@@ -219,4 +219,6 @@ class Run:
             return True
         if self.is_requesting:
             return errors.is_refusal(error)
-        return not (self.has_response or isinstance(error, (ChatStateError, *errors.OUTAGES)))
+        return not (
+            self.has_response or isinstance(error, ChatStateError) or errors.is_outage(error)
+        )

@@ -14,21 +14,19 @@ from types import ModuleType
 from typing import Any, NamedTuple
 
 import agents.tool
-from agents import ItemHelpers, ModelBehaviorError, ModelTimeoutError
+from agents import ItemHelpers, ModelBehaviorError
 from agents.run_internal import run_loop, tool_execution
 from agents.run_internal.turn_preparation import get_model
 from django.db.models import Model
-from openai import APIConnectionError
 from pydantic_core import to_jsonable_python
 
-from chat_state.contrib._agents import errors, values
+from chat_state.contrib._agents import values
 from chat_state.contrib._agents.approvals import DENIED
 from chat_state.contrib._agents.steps import Record
 from chat_state.contrib.openai_agents.levels import Level
 from chat_state.process.callers import LoopCaller
 
 _Outcome = agents.tool._FunctionToolInvocationResult
-_FOR_THE_TURN = (*errors.OUTAGES, errors.CannotReplay, APIConnectionError, ModelTimeoutError)
 _REQUEST = signature(run_loop.get_new_response)
 
 
@@ -86,8 +84,8 @@ async def _call(theirs: Any, place: _Place, /, **given: Any) -> Any:
         return await invoke()
     try:
         return await _call_once(level, given["function_tool"], context, invoke)
-    except _FOR_THE_TURN as error:
-        level.top.error_for_the_turn = error
+    except Exception as error:
+        level.top.note_error(error)
         raise
 
 
@@ -129,8 +127,7 @@ async def _given(record: Record) -> Record:
 async def _failure(theirs: Any, place: _Place, /, **given: Any) -> Any:
     """With None the SDK raises the error, instead of telling the model."""
     top, error = place.level.top, given["error"]
-    if isinstance(error, _FOR_THE_TURN) or errors.is_busy(error):
-        top.error_for_the_turn = top.error_for_the_turn or error
+    top.note_error(error)
     if top.error_for_the_turn:
         return None
     place.failures.append(error)

@@ -3,17 +3,18 @@
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
-from agents import ModelResponse, RunConfig, Usage
+from agents import ModelResponse, ModelTimeoutError, RunConfig, Usage
 from agents.models._retry_runtime import (
     provider_managed_retries_disabled,
     should_disable_provider_managed_retries,
 )
+from openai import APIConnectionError
 from openai.types.responses import Response
 from pydantic import TypeAdapter
 from pydantic_core import to_jsonable_python
 
 from chat_state.contrib._agents.dialect import Asked, Result
-from chat_state.contrib._agents.errors import CannotReplay
+from chat_state.contrib._agents.errors import CannotReplay, is_outage
 from chat_state.contrib._agents.reply import Call
 from chat_state.contrib._agents.run import Run
 from chat_state.contrib._agents.steps import Record
@@ -51,6 +52,11 @@ class Level:
         level = self._below.setdefault(key, Level(self.run, None, self, f"{key} / "))
         level.usage = usage
         return level
+
+    def note_error(self, error: Exception) -> None:
+        is_ours = isinstance(error, CannotReplay | APIConnectionError | ModelTimeoutError)
+        if self.error_for_the_turn is None and (is_ours or is_outage(error)):
+            self.error_for_the_turn = error
 
     # Calls
 

@@ -23,7 +23,7 @@ from pydantic_ai.models.wrapper import WrapperModel
 
 from chat_state.contrib._agents import notes
 from chat_state.contrib._agents.approvals import DENIED
-from chat_state.contrib._agents.errors import CannotReplay
+from chat_state.contrib._agents.errors import CannotReplay, is_outage
 from chat_state.contrib._agents.reply import call_of
 from chat_state.contrib._agents.run import Run
 from chat_state.contrib._agents.steps import Record
@@ -41,6 +41,8 @@ class Requests(AbstractCapability[Any]):
     usage: RunUsage
     count: int = 0
     """Of the responses so far."""
+    outages: dict[str, Exception] = field(default_factory=dict)
+    """By the id of a call: one that its tool has raised, which no hook of the user's may hide."""
     _summaries: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
@@ -89,6 +91,13 @@ class Requests(AbstractCapability[Any]):
             )
         self._summaries = summaries | _summaries_in([response])
         await self.run.notes.response(self.count, dump([response]))
+
+    async def on_tool_execute_error(
+        self, ctx: Any, *, call: Any, tool_def: Any, args: Any, error: Exception
+    ) -> Any:
+        if is_outage(error):
+            self.outages[call.tool_call_id] = error
+        raise error
 
     async def handle_deferred_tool_calls(
         self, ctx: Any, *, requests: DeferredToolRequests

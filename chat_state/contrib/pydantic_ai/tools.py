@@ -74,10 +74,16 @@ class Tools(AbstractCapability[Any]):
         if ctx.tool_call_approved or not is_deferred:
             self.run.approvals.not_run.discard(key)
             step += " approved" * is_deferred
+
+        async def execute() -> Any:
+            try:
+                return await handler(args)
+            finally:
+                if (outage := self.requests.outages.get(call.tool_call_id)) is not None:
+                    raise outage
+
         describe = partial(_record_of_result, call)
-        return await self._once(
-            step, call.tool_call_id, partial(handler, args), describe, partial(_replay, call)
-        )
+        return await self._once(step, call.tool_call_id, execute, describe, partial(_replay, call))
 
     async def wrap_output_process(
         self, ctx: Any, *, output_context: Any, output: Any, handler: Any
