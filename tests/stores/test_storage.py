@@ -255,8 +255,10 @@ def test_an_action_is_read_and_decided_with_a_turn(store, turns, scope, conversa
     loaded = turns.load(conversation, action_id=action.id).action
     assert loaded._replace(created_at=0, expires_at=0) == action
     assert loaded.expires_at - loaded.created_at == pytest.approx(600, abs=1)
+    assert [*store.storage.actions.open_in(conversation)] == [loaded]
     decided = loaded._replace(choice=ODD, decided_by=ODD, decider_ref=bob, decided_at=5.0)
     commit(turns, conversation, actions=[decided])
+    assert not [*store.storage.actions.open_in(conversation)]
     [theirs] = store.storage.actions.of_user(bob)
     assert theirs[7:] == turns.load(conversation, action_id=action.id).action[7:] == decided[7:]
     assert store.storage.actions.erase(ann) == 1
