@@ -67,6 +67,10 @@ class Dialect(ABC):
     def named(self, content: Any) -> Any:
         """A prompt's or a result's content, with a name in the place of each file."""
 
+    def parts(self, messages: list[Any]) -> list[Any]:
+        """All that ``split`` gives for these messages."""
+        return [part for message in messages for part in self.split(message)]
+
     def tool_record_of_0_2(self, stored: Any) -> dict[str, Any]:
         """From a tool's step as that release stored it."""
         return {"result": stored}

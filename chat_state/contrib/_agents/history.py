@@ -120,9 +120,7 @@ class History:
         return entry.data.get(self._dialect.name) if isinstance(entry.data, dict) else None
 
     def _split(self, messages: Any) -> list[Any]:
-        if not isinstance(messages, list):
-            return [messages]
-        return [part for message in messages for part in self._dialect.split(message)]
+        return self._dialect.parts(messages) if isinstance(messages, list) else [messages]
 
     def _is_native(self, note: Note) -> bool:
         return note.get("framework") == self._dialect.name

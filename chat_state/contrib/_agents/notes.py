@@ -54,11 +54,12 @@ class Notes:
     async def request(self, number: int, messages: list[Any]) -> None:
         """What the framework sends in answer to that response."""
         await self.release()
-        parts = self._split(messages)
+        parts = self._dialect.parts(messages)
         for result in parts:
             if isinstance(result, Result):
                 await self.result(result)
-        await self.messages(f"request {number}", [p for p in parts if not isinstance(p, Result)])
+        if rest := [part for part in parts if not isinstance(part, Result)]:
+            await self.write(f"request {number}", rest)
 
     async def result(self, result: Result) -> None:
         """The first for each call counts. No history could hold more of it than ``size``."""
@@ -74,7 +75,7 @@ class Notes:
             await self.messages(*held)
 
     async def messages(self, key: str, messages: list[Any], **note: Any) -> None:
-        if parts := self._split(messages):
+        if parts := self._dialect.parts(messages):
             await self.write(key, parts, **note)
 
     async def write(self, key: str, parts: Iterable[Any] = (), **note: Any) -> None:
@@ -86,11 +87,8 @@ class Notes:
 
     async def reply(self, text: str, **note: Any) -> None:
         """The entry that people read. It has the response that was held back, if any."""
-        parts = self._split(self._held[1] if self._held else [])
+        parts = self._dialect.parts(self._held[1] if self._held else [])
         await self._thread.transcript.aappend(text, data=self._data(parts, note))
-
-    def _split(self, messages: list[Any]) -> list[Any]:
-        return [part for message in messages for part in self._dialect.split(message)]
 
     def _data(self, parts: Iterable[Any], note: Note) -> dict[str, Note]:
         stored = [

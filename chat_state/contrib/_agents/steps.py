@@ -12,6 +12,7 @@ from typing import Any, TypeVar
 
 from chat_state import Thread
 from chat_state.contrib._agents.dialect import Dialect, as_text, clip
+from chat_state.contrib._agents.errors import CannotReplay
 from chat_state.contrib._agents.reply import Usage
 from chat_state.exceptions import InvalidValue
 from chat_state.process.callers import detach, run_on_loop
@@ -42,6 +43,11 @@ class Steps:
     async def find(self, key: str) -> Record | None:
         is_made = key in self._stored or self._effects.steps.has_run(f"{self._name}: {key}")
         return await self.keep(key, {}) if is_made else None
+
+    async def find_response(self, key: str) -> Record | None:
+        if (record := await self.find(key)) and "not_kept" in record:
+            raise CannotReplay(f"The model's response could not be kept. {record['not_kept']}")
+        return record
 
     async def recall_requests(self, key: str) -> None:
         """Count those of the agent behind a call, whose run is not replayed."""

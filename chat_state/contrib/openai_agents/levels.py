@@ -28,6 +28,10 @@ _OTHER_LOCAL_CALLS = (
     "local_shell_call",
     "apply_patch_call",
 )
+_STREAMED = (
+    "In run(), an agent with as_tool(on_stream=...) can call no tool, "
+    "since a rerun would repeat the call."
+)
 
 
 class Level:
@@ -62,10 +66,7 @@ class Level:
 
     def key_of(self, call_id: str) -> str:
         if call_id not in self._calls:
-            raise CannotReplay(
-                "In run(), an agent with as_tool(on_stream=...) can call no tool, "
-                "since a rerun would repeat the call."
-            )
+            raise CannotReplay(_STREAMED)
         return f"{self._prefix}tool {self._count} {call_id}"
 
     def keys_of(self, calls: list[tuple[str, Call]]) -> list[str]:
@@ -73,7 +74,9 @@ class Level:
         keys: list[str] = []
         for call_id, call in calls:
             found = (key for key in self._keys(call_id, call) if key not in keys)
-            keys.append(next(found, None) or Level(self.run, None).key_of(call_id))
+            if (key := next(found, None)) is None:
+                raise CannotReplay(_STREAMED)
+            keys.append(key)
         return keys
 
     def _keys(self, call_id: str, call: Call) -> Iterator[str]:
@@ -98,7 +101,7 @@ class Level:
 
     async def request(self, send: Callable[[], Awaitable[ModelResponse]]) -> ModelResponse:
         run, is_top, key = self.run, self.top is self, f"{self._prefix}model {self._count + 1}"
-        if record := await run.steps.find(key):
+        if record := await run.steps.find_response(key):
             response = _response(record)
         else:
             run.is_requesting |= is_top
@@ -146,8 +149,6 @@ def _record(response: ModelResponse) -> Record:
 
 def _response(record: Record) -> ModelResponse:
     """It is built as the client builds one, with no validation."""
-    if "not_kept" in record:
-        raise CannotReplay(f"The model's response could not be kept. {record['not_kept']}")
     output, usage, response_id = record["result"]
     return ModelResponse._from_provider_output(
         output=Response.construct(output=output).output,

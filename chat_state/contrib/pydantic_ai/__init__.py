@@ -42,7 +42,7 @@ async def run(
 
     async def framework(messages: list[Any]) -> Any:
         # A replay must not count again what an earlier turn has added to the caller's usage.
-        usage = RunUsage() + (RunUsage() if ours.steps.carried else counted or RunUsage())
+        usage = RunUsage() + counted if counted and not ours.steps.carried else RunUsage()
         requests = Requests(ours, messages, usage)
         capabilities = [Tools(ours, requests), ReinjectSystemPrompt(), *theirs, requests]
         try:

@@ -23,7 +23,7 @@ from pydantic_ai.models.wrapper import WrapperModel
 
 from chat_state.contrib._agents import notes
 from chat_state.contrib._agents.approvals import DENIED
-from chat_state.contrib._agents.errors import CannotReplay, is_outage
+from chat_state.contrib._agents.errors import is_outage
 from chat_state.contrib._agents.reply import call_of
 from chat_state.contrib._agents.run import Run
 from chat_state.contrib._agents.steps import Record
@@ -64,7 +64,7 @@ class Requests(AbstractCapability[Any]):
         return request_context
 
     async def once(self, key: str, request: Callable[[], Awaitable[ModelResponse]]) -> Any:
-        if record := await self.run.steps.find(key):
+        if record := await self.run.steps.find_response(key):
             return _response(record)
         self.run.is_requesting = True
         response = await request()
@@ -146,7 +146,7 @@ class _Stepped(WrapperModel):
         model_request_parameters: Any,
         run_context: Any = None,
     ) -> AsyncIterator[Any]:
-        if record := await self._run.steps.find(self._next_key()):
+        if record := await self._run.steps.find_response(self._next_key()):
             self._got_response()
             yield CompletedStreamedResponse(
                 _response(record),
@@ -192,6 +192,4 @@ class _Stepped(WrapperModel):
 
 
 def _response(record: Record) -> Any:
-    if "not_kept" in record:
-        raise CannotReplay(f"The model's response could not be kept. {record['not_kept']}")
     return load(record["result"])[0]
