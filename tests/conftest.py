@@ -143,6 +143,7 @@ def isolation(django_db_setup):
     yield
     wait_until(lambda: not background.wakes.load)
     registry.channels.clear()
+    watcher.watcher._reset()  # Or it would go on, and run the next test's turns behind its back.
     connections.close_all()
 
 
