@@ -4,9 +4,10 @@ from chat_state.runtime.channel import Channel
 from chat_state.runtime.config import StoreConfig, TranscriptsConfig
 from chat_state.runtime.events.click import Action, Click
 from chat_state.runtime.events.failure import FailedTurn
-from chat_state.runtime.events.message import Message
+from chat_state.runtime.events.message import File, Message
 from chat_state.runtime.events.payload import Outcome
 from chat_state.runtime.events.timer import Timer
+from chat_state.runtime.outlet import Outlet, Part
 from chat_state.runtime.retry import Retry
 from chat_state.runtime.thread import Thread
 from chat_state.runtime.transcripts import TranscriptEntry
@@ -17,8 +18,11 @@ __all__ = [
     "Channel",
     "Click",
     "FailedTurn",
+    "File",
     "Message",
     "Outcome",
+    "Outlet",
+    "Part",
     "Retry",
     "StoreConfig",
     "Thread",

@@ -8,6 +8,8 @@ import pytest
 from django.db import connections
 
 from chat_state import Channel, StoreConfig
+from chat_state.contrib.slack.outlet import SlackOutlet
+from chat_state.contrib.telegram.outlet import TelegramOutlet
 from chat_state.runtime import registry
 from chat_state.runtime.delivery import background
 from chat_state.runtime.upkeep import watcher
@@ -201,3 +203,10 @@ def model(monkeypatch):
         for name, value in mock.environment.items():
             monkeypatch.setenv(name, value)
         yield mock
+
+
+@pytest.fixture
+def quick_pace(monkeypatch):
+    """The platforms' rate limits, scaled down to 0.02 s for a Slack channel or a Telegram group."""
+    monkeypatch.setattr(SlackOutlet, "pause", 0.02)
+    monkeypatch.setattr(TelegramOutlet, "pause", 0.02 / 3)

@@ -26,6 +26,7 @@ from chat_state.runtime.events.kinds import Event
 from chat_state.runtime.events.message import Message
 from chat_state.runtime.events.payload import Outcome, Speaker
 from chat_state.runtime.events.timer import Timer
+from chat_state.runtime.outlet import MakeOutlet
 from chat_state.runtime.setup import Setup, channels
 from chat_state.runtime.thread import Thread
 from chat_state.runtime.transcripts import Transcripts
@@ -125,6 +126,14 @@ class Channel(Generic[StateT]):
         """Runs as a turn of its own, once for each turn that ends as failed."""
         self.setup.handlers.add("on_failure", handler)
         return handler
+
+    def add_outlet(self, prefix: str, outlet: MakeOutlet) -> None:
+        """Send the replies of all conversations whose keys start so to this ``Outlet`` class."""
+        with options_of(f"Channel {self.name!r}"):
+            if not isinstance(prefix, str):
+                raise InvalidValue("add_outlet takes the start of its keys, such as 'sms:'.")
+            check_callable(outlet, "An outlet, such as a subclass of Outlet,", "channel", "key")
+        self.setup.outlets.by_prefix[prefix] = outlet
 
     # Conversations
 

@@ -1,7 +1,7 @@
 """What a channel is made of, for the code below ``Channel`` that works on its behalf."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from django.dispatch import Signal
@@ -10,6 +10,7 @@ from chat_state.process.threads import close_unattended_connections
 from chat_state.runtime.delivery.base import Delivery
 from chat_state.runtime.events.handlers import Handlers
 from chat_state.runtime.events.payload import Reception
+from chat_state.runtime.outlet import MakeOutlet, Outlet, Outlets
 from chat_state.runtime.policy.rules import Rules
 from chat_state.stores import StateStore, get_store
 from chat_state.stores.records import Conversation, Scope, Snapshot, Turn
@@ -29,7 +30,8 @@ class Setup:
     """None if the user is the platform's actor."""
     make_agent: Callable[[str], Any] | None
     sender: object
-    """The sender of its signals."""
+    """The channel, which sends its signals."""
+    outlets: Outlets = field(default_factory=Outlets)
 
     @property
     def store(self) -> StateStore:
@@ -50,6 +52,10 @@ class Setup:
     @property
     def turns(self) -> TurnStorage:
         return self.storage.turns
+
+    def outlet(self, conversation: str, given: MakeOutlet | None = None) -> Outlet | None:
+        make = self.outlets.find(conversation, given)
+        return make(self.sender, conversation) if make else None
 
     def reception(self, snapshot: Snapshot, user_id: str | None = None) -> Reception:
         return Reception(snapshot, self.turns, self.handlers, self.rules.action_retention, user_id)

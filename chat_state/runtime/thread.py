@@ -14,7 +14,10 @@ from chat_state.runtime.config import StateT
 from chat_state.runtime.effects import Effects
 from chat_state.runtime.effects.state import Write
 from chat_state.runtime.effects.timeouts import Timeout
+from chat_state.runtime.events.message import File
 from chat_state.runtime.events.terms import Allowed, check_choices
+from chat_state.runtime.replies import Replies, Request, files
+from chat_state.runtime.replies.content import Content, Names
 from chat_state.runtime.transcripts import ThreadTranscript
 from chat_state.stores.arguments import Duration, check_key, optional_seconds
 
@@ -38,7 +41,8 @@ class Thread(Generic[StateT]):
         """1 on the first run."""
         self.transcript = ThreadTranscript(effects.context, effects.entries)
         self.effects = effects
-        """For the engine and the modules in ``contrib``. It may change in any release."""
+        self.replies = Replies(effects)
+        """These two are for the engine and ``contrib``. They may change in any release."""
 
     @cached_property
     def agent(self) -> Any:
@@ -51,6 +55,26 @@ class Thread(Generic[StateT]):
     def cancelled(self) -> bool:
         """Whether the turn has been stopped, or has lost its lease. Long sync work should ask."""
         return self._lease is not None and self._lease.stopped.done()
+
+    # Replies
+
+    def reply(
+        self,
+        content: Content,
+        *,
+        buttons: Names = None,
+        labels: Names = None,
+        markdown: bool = False,
+    ) -> str:
+        """Post a text, or stream its chunks, on the conversation's platform. Returns all of it.
+
+        It goes into the transcript, and no rerun repeats it. ``buttons`` is ``{choice: token}``.
+        """
+        return self.replies.send(Request(content, buttons, labels, markdown))
+
+    def download(self, file: File, *, limit: int = files.MAX_DOWNLOAD) -> bytes:
+        """The bytes of one of ``message.files``. Past the ``limit`` it raises ``InvalidValue``."""
+        return files.download(self.replies.shared.outlet(), file, limit)
 
     # Subscription
 
@@ -173,6 +197,22 @@ class Thread(Generic[StateT]):
         self.effects.timers.unschedule(name, key)
 
     # Async twins
+
+    async def areply(
+        self,
+        content: Content,
+        *,
+        buttons: Names = None,
+        labels: Names = None,
+        markdown: bool = False,
+    ) -> str:
+        """The async twin of ``reply``."""
+        return await self.replies.asend(Request(content, buttons, labels, markdown))
+
+    async def adownload(self, file: File, *, limit: int = files.MAX_DOWNLOAD) -> bytes:
+        """The async twin of ``download``."""
+        download = partial(self.download, file, limit=limit)
+        return cast(bytes, await run_on_loop(self._store, lambda caller: caller.user(download)))
 
     async def asubscribe(self) -> None:
         """The async twin of ``subscribe``."""

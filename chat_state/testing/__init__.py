@@ -1,14 +1,15 @@
-"""``advance`` for a bot's tests, and ``StateStoreContract``, which needs pytest, for a store's."""
+"""Helpers for a bot's tests, and ``StateStoreContract``, which needs pytest, for a store's."""
 
 from importlib import import_module
 from typing import TYPE_CHECKING
 
+from chat_state.testing.replies import capture_replies
 from chat_state.testing.time_travel import aadvance, advance
 
 if TYPE_CHECKING:
     from chat_state.testing.contract import StateStoreContract
 
-__all__ = ["StateStoreContract", "aadvance", "advance"]
+__all__ = ["StateStoreContract", "aadvance", "advance", "capture_replies"]
 
 _SUITES = ("channels", "locks", "races", "sequences", "values")
 

@@ -6,7 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 
 from tests.support import sites
-from tests.support.platform_api import Refusal
+from tests.support.platform_rules import Refusal
 from tests.support.platforms import (
     BOT,
     SIGNING_SECRET,

@@ -13,7 +13,7 @@ import uvicorn
 from mcp.server import MCPServer
 from pydantic_ai.capabilities import HandleDeferredToolCalls
 
-from chat_state import Retry, TranscriptsConfig
+from chat_state import Outlet, Retry, TranscriptsConfig
 from chat_state.contrib._agents.approvals import DENIED
 from chat_state.contrib._agents.reply import call_of
 from chat_state.exceptions import RetryLater
@@ -53,6 +53,11 @@ async def connected(case):
         for server in case.servers:
             await stack.enter_async_context(server)
         yield
+
+
+class Nowhere(Outlet):
+    def post(self, part):
+        pass
 
 
 class Story:
@@ -111,7 +116,7 @@ class Story:
                 self.endings.append(type(error).__name__)
                 self.tokens = None
 
-    def in_run(self, framework, make_bot, conversation):
+    def in_run(self, framework, make_bot, conversation, streams=False):
         bot, replies, calls = make_bot(transcripts=TranscriptsConfig(), retry=Retry()), [], []
 
         def ask(asked):
@@ -122,11 +127,16 @@ class Story:
         @bot.on_action("agent")
         async def answer(thread, event):
             async with connected(self.case):
-                run = FRAMEWORKS[framework].run
-                replies.append(
-                    await run(thread, self.case.agent, event, ask=ask, **self.case.options)
-                )
+                module, options = FRAMEWORKS[framework], {"ask": ask, **self.case.options}
+                if streams:
+                    await thread.areply(
+                        said := module.stream(thread, self.case.agent, event, **options)
+                    )
+                    replies.append(said.reply)
+                else:
+                    replies.append(await module.run(thread, self.case.agent, event, **options))
 
+        bot.add_outlet("", Nowhere)
         events = [mention(text, conversation=conversation) for text in self.case.messages]
         while events:
             bot.dispatch(events.pop(0)), advance(bot, 1000)
@@ -143,8 +153,11 @@ class Story:
                 self.endings.append(reply.output)
 
 
+@pytest.mark.parametrize("streams", [False, True], ids=["run", "stream"])
 @pytest.mark.parametrize("name", CASES)
-def test_run_does_what_the_plain_framework_does(name, make_bot, model, mcp_url, monkeypatch):
+def test_run_does_what_the_plain_framework_does(
+    name, streams, make_bot, model, mcp_url, monkeypatch
+):
     framework, make = CASES[name]
     script = make(Kit(framework, RAN, mcp_url)).script
 
@@ -153,7 +166,8 @@ def test_run_does_what_the_plain_framework_does(name, make_bot, model, mcp_url, 
         model.script[:] = deepcopy(script)
         tell(story := Story(make(Kit(framework, RAN, mcp_url))))
         requests = [
-            {k: v for k, v in each.items() if k != "prompt_cache_key"} for each in model.requests
+            {k: v for k, v in each.items() if k not in ("prompt_cache_key", "stream")}
+            for each in model.requests
         ]
         return story, {
             "requests": requests,
@@ -175,7 +189,9 @@ def test_run_does_what_the_plain_framework_does(name, make_bot, model, mcp_url, 
             return recorded
 
         monkeypatch.setattr(Steps, "apply", record_and_fail)
-        ours, found = outcome(lambda story, c=str(failing): story.in_run(framework, make_bot, c))
+        ours, found = outcome(
+            lambda story, c=str(failing): story.in_run(framework, make_bot, c, streams)
+        )
         if plain.tokens is None:
             assert plain.endings[-1] in ours.endings[-1]
             ours.endings[-1] = plain.endings[-1]

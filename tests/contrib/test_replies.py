@@ -4,70 +4,15 @@ import asyncio
 import time
 
 import pytest
-from hypothesis import given, settings
-from hypothesis import strategies as st
+from django.core.exceptions import ImproperlyConfigured
 
-from chat_state import Retry, TranscriptsConfig
-from chat_state.contrib import slack, telegram
-from chat_state.contrib._splitting import split
-from chat_state.contrib.slack.replies import SlackOutlet
-from chat_state.contrib.telegram.replies import TelegramOutlet
 from chat_state.exceptions import InvalidValue
 from chat_state.testing import advance
-from tests.support.events import click, mention, texts
-from tests.support.platform_api import Refusal
+from tests.contrib.chats import SECRET, slowly
+from tests.support.platform_rules import Refusal
 
 pytestmark = pytest.mark.backends("postgres")
-SECRET = "123:very-secret"
 LONG = "".join(f"{n} <é&> \U0001f600\n" for n in range(700))
-
-
-class Chat:
-    """One conversation, whose handlers call ``work(thread, event, reply)``."""
-
-    def __init__(self, name, is_async, api, bot):
-        self.name, self.is_async, self.api, self.bot = name, is_async, api, bot
-        if name == "slack":
-            self.module, self.key = slack, "slack:A1:T1:C1:1.0"
-            self.client = pytest.importorskip("slack_sdk").WebClient(SECRET, base_url=api.url)
-            self.post, self.edit = "chat.postMessage", "chat.update"
-        else:
-            self.module, self.key = telegram, "telegram:bot:7:5"
-            self.client = telegram.Client(SECRET, api_url=api.url)
-            self.post, self.edit = "sendMessage", "editMessageText"
-
-    def reply(self, thread, text, **options):
-        if self.is_async:
-            return asyncio.run(self.module.areply(thread, self.client, text, **options))
-        return self.module.reply(thread, self.client, text, **options)
-
-    def run(self, handler, seconds=100):
-        self.bot.on_message(lambda thread, message: handler(thread))
-        self.bot.dispatch(mention(conversation=self.key, platform=self.name))
-        advance(self.bot, seconds)
-
-    def press(self, token):
-        return self.bot.dispatch(click(token, conversation=self.key, platform=self.name))
-
-    def transcript(self):
-        return texts(self.bot.transcripts.list(f"{self.name}:U1", roles=["assistant"]))
-
-
-@pytest.fixture(params=["slack", "slack async", "telegram", "telegram async"])
-def chat(request, api, make_bot, monkeypatch):
-    for outlet in (SlackOutlet, TelegramOutlet):
-        monkeypatch.setattr(outlet, "pause", 0.02)
-    bot = make_bot(transcripts=TranscriptsConfig(), retry=Retry(delay=10))
-    yield Chat(request.param.split()[0], "async" in request.param, api, bot)
-    assert (api.pings, api.too_fast) == ([], 0)
-
-
-def slowly(*chunks):
-    for chunk in chunks:
-        time.sleep(0.025)  # A model's pace, which is past the pause between two edits.
-        if isinstance(chunk, Exception):
-            raise chunk
-        yield chunk
 
 
 def test_a_rerun_posts_nothing_again_and_records_what_was_seen(chat, api):
@@ -81,7 +26,7 @@ def test_a_rerun_posts_nothing_again_and_records_what_was_seen(chat, api):
     calls = []
     chat.run(handler)
     assert api.chat() == chat.transcript() == ["one", "attempt 1", "three"]
-    assert calls == [4, 4, 4]
+    assert calls == [5, 5, 5]  # With the sign that the bot is working.
     where = api.sent(chat.post)[0]
     assert (where.get("thread_ts"), where.get("message_thread_id")) in [("1.0", None), (None, 5)]
 
@@ -237,15 +182,7 @@ def test_bad_replies_are_refused_by_name(chat, api):
     ]:
         with pytest.raises(InvalidValue, match=cause):
             chat.reply(thread, text, **options)
-    with pytest.raises(InvalidValue, match="key was not made by"):
+    error, cause = (ImproperlyConfigured, "add_outlet") if chat.is_async else (InvalidValue, "key")
+    with pytest.raises(error, match=cause):
         chat.reply(chat.bot.thread("web:1"), "hi")
-    assert api.calls == []
-
-
-@settings(derandomize=True, database=None, deadline=None)
-@given(st.text("ab \n\U0001f600"), st.text("ab \n"))
-def test_parts_fit_lose_nothing_and_stay_as_the_text_grows(text, more):
-    parts, later = (list(split(each, 8, lambda t: len(t.encode()))) for each in (text, text + more))
-    assert all(part.strip() and len(part.encode()) <= 8 for part in parts)
-    assert "".join("".join(parts).split()) == "".join(text.split())
-    assert later[: len(parts[:-1])] == parts[:-1]
+    assert api.chat() == []

@@ -5,7 +5,7 @@ from urllib.parse import urlencode
 import pytest
 
 from tests.support import sites
-from tests.support.platform_api import Refusal
+from tests.support.platform_rules import Refusal
 
 pytestmark = pytest.mark.backends("postgres")
 

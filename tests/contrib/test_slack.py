@@ -5,7 +5,7 @@ import pytest
 from chat_state.contrib import slack
 from chat_state.exceptions import InvalidValue, StoreUnavailable
 from chat_state.stores import MemoryStore
-from tests.support.platform_api import Refusal
+from tests.support.platform_rules import Refusal
 from tests.support.platforms import SIGNING_SECRET, TOKEN, signed, slack_click, slack_event
 
 pytestmark = pytest.mark.backends("memory")

@@ -8,10 +8,10 @@ from django.test import RequestFactory
 from chat_state.contrib import telegram
 from chat_state.exceptions import StoreUnavailable
 from chat_state.testing import advance
-from tests.support.platform_api import Refusal
+from tests.support.platform_rules import Refusal
 from tests.support.platforms import BOT, TOKEN, telegram_click, telegram_post, telegram_update
 
-pytestmark = pytest.mark.backends("memory")
+pytestmark = [pytest.mark.backends("memory"), pytest.mark.usefixtures("quick_pace")]
 message = partial(telegram.message, bot_username="@Support_Bot")
 click = partial(telegram.click, bot_username=BOT)
 FROM_BOT = {"from": {"id": 1, "is_bot": True, "username": BOT}}

@@ -1,12 +1,24 @@
+import json
 import re
 import sys
+import threading
+from functools import partial
 
 import pytest
 
+from chat_state.testing.helpers import wait_until
 from tests.docs.project import Project, python_blocks
-from tests.support import backends
-from tests.support.models import calls, lines, says
-from tests.support.platforms import BOT, SIGNING_SECRET
+from tests.support import backends, sites
+from tests.support.models import Slow, calls, lines, says
+from tests.support.platforms import (
+    BOT,
+    SIGNING_SECRET,
+    signed,
+    slack_click,
+    slack_event,
+    telegram_click,
+    telegram_update,
+)
 from tests.support.processes import ROOT
 
 PAGES = ["README.md", *sorted(f"docs/{page.name}" for page in (ROOT / "docs").glob("*.md"))]
@@ -21,6 +33,11 @@ def post(path, body, headers):
     return response
 """
 SLACK = 'post("/slack/", *signed(slack_event(kind="app_mention")))'
+MANY_WORKSPACES = """
+import os, chat_state, support.installed
+os.environ |= {"SLACK_CLIENT_ID": "1", "SLACK_CLIENT_SECRET": "2"}
+assert support.installed.connect(chat_state.Channel("many")).installation_store
+"""
 TELEGRAM = 'post("/telegram/", telegram_update(), {"X-Telegram-Bot-Api-Secret-Token": "secret"})'
 PLATFORMS = {
     "docs/slack.md": ("slack_bolt", SLACK, "chat.postMessage"),
@@ -30,6 +47,7 @@ PLATFORMS = {
 SPECIAL = [
     *PLATFORMS,
     "docs/agents.md",
+    "docs/outlets.md",
     "docs/testing.md",
     "docs/custom-store.md",
     "docs/production.md",
@@ -66,38 +84,54 @@ def test_a_platforms_page_gives_a_bot_that_replies(project, api, page):
         pytest.skip("chat-sdk needs Python 3.12")
     module, request, method = PLATFORMS[page]
     pytest.importorskip(module)
+    if page == "docs/slack.md":
+        request += MANY_WORKSPACES
     project.follow(page, then=POST + request)  # A process that exits lets its turns end.
     assert len(api.sent(method)) == 1
 
 
-AGENT = """
-import json, os, re, urllib.request
-from chat_state.testing.helpers import wait_until
-
-def send(update):
-    post("/telegram/", update, {"X-Telegram-Bot-Api-Secret-Token": "secret"})
-
-def seen():
-    with urllib.request.urlopen(os.environ["TELEGRAM_API_URL"] + "history") as response:
-        return response.read().decode()
-
-send(telegram_update("Refund")), send(telegram_update("order 42", message_id=2))
-wait_until(lambda: "cs_" in seen(), 60)
-send(telegram_click(re.search(r"cs_[\\w-]{21}", seen())[0]))
-wait_until(lambda: "Done" in seen(), 60)
-"""
-
-
-def test_the_agents_page_gives_a_whole_bot_in_40_lines(project, api, model):
+def test_the_agents_page_streams_on_both_platforms_through_a_kill(project, api, model, children):
     pytest.importorskip("pydantic_ai")
     page, project.env = "docs/agents.md", project.env | model.environment
-    model.script += [529, calls("refund", order=42), says("Done")]
-    assert project.follow(page, then=POST + AGENT).splitlines() == promised(page)
-    assert api.chat() == ['May I run refund({"order": 42})?\n\nDecided: approve', "Done"]
-    history = ["user: Refund", "user: order 42", "call refund", "result: Order 42 is refunded."]
-    assert lines(model.requests[-1])[-4:] == history
-    assert sum(block.count("\n") for block in python_blocks(page)[:2]) <= 40
+    assert project.follow(page).splitlines() == promised(page)
+    assert sum(block.count("\n") for block in python_blocks(page)[:2]) < 60
     assert "1 passed" in project.run("-m", "pytest", "-q", "--ds", "mysite.settings")
+    project.add("mysite/settings.py", 'ALLOWED_HOSTS = ["127.0.0.1"]')
+    bots = project.folder / "support/bots.py"
+    bots.write_text(bots.read_text().replace("debounce=1.5", "lock_ttl=2"))
+    start = partial(sites.gunicorn, children, "mysite.wsgi", project.env, "--chdir", project.folder)
+    site, killed = start(), threading.Event()
+
+    def send(update, payload):
+        secret = {"X-Telegram-Bot-Api-Secret-Token": "secret"}
+        assert sites.fetch(f"{site}telegram/", json.dumps(update).encode(), secret)[0] == 200
+        assert sites.fetch(f"{site}slack/", *signed(payload))[0] == 200
+
+    def hang(words):
+        return words != " lost" or not killed.wait(60)
+
+    model.script += [Slow(says("This is lost"), between=hang) for _ in range(2)]
+    send(telegram_update("Refund"), slack_event("<@UBOT> refund"))
+    wait_until(lambda: api.chat() == ["This is lost"] and api.sent("sendMessageDraft"), 60)
+    children.kill_all(), killed.set()
+    model.script += [[says("**Sure**, @ann."), calls("refund", order=42)] for _ in range(2)]
+    model.script += [says("# Done") for _ in range(2)]
+    site, asked = start(), 'Sure, @ann.\n\nMay I run refund({"order": 42})?'
+    wait_until(lambda: api.chat() == [f"{asked}[approve][deny]"] * 2, 60)
+    on_slack, on_telegram = api.messages.values()
+    [[button, _]] = on_telegram["reply_markup"]["inline_keyboard"]
+    send(telegram_click(button["callback_data"]), slack_click(on_slack["blocks"][1]["elements"][0]))
+    wait_until(lambda: api.chat() == [f"{asked}\n\nDecided: approve"] * 2 + ["Done"] * 2, 60)
+    assert (lines(model.requests[-1])[-1], api.pings) == ("result: Order 42 is refunded.", [])
+
+
+def test_the_outlets_page_adds_a_platform_in_under_60_lines(project, api):
+    page, sms = "docs/outlets.md", {"id": "1", "from": "+15550100", "text": "Hi"}
+    project.env |= {"GATEWAY_URL": f"{api.url}sms", "GATEWAY_SECRET": "s"}
+    project.follow(page, then=f'{POST}post("/sms/", {sms}, {{"Authorization": "s"}})')
+    [sent] = api.sent("sms")
+    assert (sent["to"], f'"{sent["text"]}"' in (ROOT / page).read_text()) == (sms["from"], True)
+    assert sum(block.count("\n") for block in python_blocks(page)) < 60
 
 
 def test_the_testing_page_passes_its_own_tests(project):

@@ -89,7 +89,6 @@ def reply_at_length(thread, event):
         buttons = thread.approval("ask", None, choices=["yes"], timeout=1)
         platform.reply(thread, client, chunks(), buttons=buttons)
     else:
-        time.sleep(1)  # Another turn's calls are no part of this one's pace.
         platform.reply(thread, client, "Too late")
         tape.add("end")
 

@@ -1,6 +1,7 @@
 """OpenAI's Responses API on loopback. It refuses what the real one does."""
 
 import json
+import re
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
@@ -47,7 +48,9 @@ def lines(request):
             return item["type"]
         content = item.get("content", item.get("output"))
         if isinstance(content, list):
-            content = " ".join(part.get("text") or part["image_url"] for part in content)
+            content = " ".join(
+                part.get("text") or part.get("image_url") or part["file_data"] for part in content
+            )
         return f"{item.get('role', 'result')}: {content}"
 
     return [line(item) for item in request["input"]]
@@ -69,15 +72,28 @@ def is_malformed(items):
     return bool(waiting)
 
 
+class Slow(list):
+    """An answer whose stream calls ``between`` after each piece of text. It ends on False."""
+
+    def __init__(self, *items, between):
+        super().__init__(items)
+        self.between = between
+
+
 def _events(body):
-    events = [{"type": "response.created", "response": body | {"output": []}}]
+    between = getattr(body["output"], "between", lambda words: None)
+    yield {"type": "response.created", "response": body | {"output": [], "status": "in_progress"}}
     for index, item in enumerate(body["output"]):
         where = {"output_index": index, "item_id": item["id"], "content_index": 0}
-        events.append({"type": "response.output_item.added", "item": item, **where})
-        for part in item.get("content", ()):
-            events.append({"type": "response.output_text.delta", "delta": part["text"], **where})
-    events.append({"type": "response.completed", "response": body})
-    return "".join(f"data: {json.dumps(event)}\n\n" for event in events)
+        yield {"type": "response.output_item.added", "item": item, **where}
+        for words in (
+            w for part in item.get("content", ()) for w in re.findall(r"\s*\S+", part["text"])
+        ):
+            yield {"type": "response.output_text.delta", "delta": words, **where}
+            if between(words) is False:
+                return
+        yield {"type": "response.output_item.done", "item": item, **where}
+    yield {"type": "response.completed", "response": body}
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -100,7 +116,9 @@ class _Handler(BaseHTTPRequestHandler):
             self.send_header("Retry-After", "500")
         self.end_headers()
         with suppress(ConnectionError):  # A stopped turn has hung up.
-            self.wfile.write((_events(body) if is_stream else json.dumps(body)).encode())
+            events = (f"data: {json.dumps(event)}\n\n" for event in _events(body))
+            for piece in events if is_stream else [json.dumps(body)]:
+                self.wfile.write(piece.encode())
 
     def log_message(self, *arguments):
         pass

@@ -1,75 +1,69 @@
 """The APIs of Slack and Telegram on loopback, with their documented limits."""
 
-import html
 import json
 import re
 import threading
 from collections import defaultdict
+from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from time import monotonic
+from time import monotonic, time
 from urllib.parse import parse_qsl, urlsplit
 
 from chat_state.testing.helpers import wait_until
+from tests.support.platform_rules import Refusal, check_slack, check_telegram, dangers, seen
 
 POSTS, EDITS = ("chat.postMessage", "sendMessage"), ("chat.update", "editMessageText")
+DELETIONS, LOOKUPS = (
+    ("chat.delete", "deleteMessage"),
+    ("conversations.replies", "conversations.history"),
+)
 IDENTITY = {"user_id": "UBOT", "bot_id": "B1", "team_id": "T1", "channel": {"id": "C1"}}
 IDENTITY["user"] = {"id": "U1", "name": "test", "profile": {}}
-
-
-class Refusal(Exception):
-    """A status, and the platform's word for it."""
+PAGE = 15  # As for a distributed app.
 
 
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body, url = self.rfile.read(int(self.headers["Content-Length"] or 0)), urlsplit(self.path)
+        in_path = re.search(r"/bot([^/]+)/", url.path)
+        token = in_path[1] if in_path else self.headers.get("Authorization", "").split(" ")[-1]
+        if url.path.startswith(("/file/", "/files/")):
+            self._send_file(url.path.rsplit("/", 1)[-1], token)
+            return
         fields = (
             json.loads(body) if body[:1] == b"{" else dict(parse_qsl(body.decode() or url.query))
         )
         method, status = url.path.rsplit("/", 1)[-1], 200
         try:
             with self.server.mutex:
-                answer = self.server.answer(method, fields)
+                answer = self.server.answer(method, fields | {"token": token})
         except Refusal as refusal:
-            code, reason = refusal.args
+            code, reason, *more = refusal.args
             answer = {"ok": False, "error": reason, "description": reason, "error_code": code}
-            answer["parameters"] = {"retry_after": self.server.retry_after}
+            answer["parameters"] = more[0] if more else {"retry_after": self.server.retry_after}
             status = 200 if "." in method and code < 429 else code
         if answer is not None:
             self.send_response(status)
             self.send_header("Content-Type", "application/json")
             self.send_header("Retry-After", str(self.server.retry_after))
             self.end_headers()
-            self.wfile.write(json.dumps(answer).encode())
+            with suppress(ConnectionError):  # The caller was killed.
+                self.wfile.write(json.dumps(answer).encode())
 
     do_GET = do_POST
 
+    def _send_file(self, name, token):
+        self.server.calls.append(("download", {"name": name, "token": token}))
+        pieces = self.server.files.get(name)
+        self.send_response(200 if pieces else 302)
+        self.send_header("Location", "/files/sign-in")
+        self.end_headers()
+        with suppress(ConnectionError):
+            for piece in pieces or ():
+                self.wfile.write(piece)
+
     def log_message(self, *arguments):
         pass
-
-
-def _units(text):
-    return text.encode("utf-16-le")
-
-
-def _check_limits(method, fields):
-    text, blocks = fields.get("text", ""), fields.get("blocks", [])
-    sections = [block["text"]["text"] for block in blocks if block["type"] == "section"]
-    if not (text.strip() or blocks):
-        raise Refusal(400, "no_text")
-    length, limit = (len(text), 4000) if "." in method else (len(_units(text)) // 2, 4096)
-    if length > limit or any(len(section) > 3000 for section in sections):
-        raise Refusal(400, "msg_too_long")
-
-
-def _pings(method, fields):
-    if "." in method:
-        return re.findall("<[!@#][^>]*>", json.dumps(fields))
-    plain = bytearray(_units(fields["text"]))
-    for code in fields.get("entities", [])[:100]:
-        start, length = 2 * code["offset"], 2 * code["length"]
-        plain[start : start + length] = bytes(length)
-    return re.findall(r"\B@\w+", plain.decode("utf-16-le"))
 
 
 class MockAPI(ThreadingHTTPServer):
@@ -80,8 +74,10 @@ class MockAPI(ThreadingHTTPServer):
         self.url, self.mutex = f"http://127.0.0.1:{self.server_port}/", threading.Lock()
         self.calls, self.messages, self.pings, self.admins = [], {}, [], []
         self.script, self.retry_after = defaultdict(list), 1
+        self.files, self.supergroups = {}, {}
+        """By name: a file's pieces. By a group's id: that of the supergroup that it has become."""
         self.gap, self.too_fast, self._last = 0, 0, {}
-        """With a ``gap``, calls of one method for one chat must be so many seconds apart."""
+        """With a ``gap``, calls that share a rate limit must be so many seconds apart."""
         threading.Thread(target=self.serve_forever, args=[0.02], daemon=True).start()
 
     def __exit__(self, *details):
@@ -93,39 +89,58 @@ class MockAPI(ThreadingHTTPServer):
         if isinstance(fate, Refusal):
             raise fate
         id_ = fields.get("ts") or fields.get("message_id")
-        if method in POSTS + EDITS:
-            _check_limits(method, fields)
-            self._check_rate(method, fields.get("channel") or fields["chat_id"])
-            self.pings += _pings(method, fields)
+        self._check(method, fields, id_)
         if method in POSTS:
-            id_ = f"9.{len(self.calls)}" if "." in method else len(self.calls) + 100
-        elif method in EDITS and id_ not in self.messages:
-            raise Refusal(400, "message_not_found")
-        elif method == "editMessageText" and self._shown(fields) == self._shown(self.messages[id_]):
-            raise Refusal(400, "Bad Request: message is not modified")
+            id_ = f"{time():.6f}" if "." in method else len(self.calls) + 100
         if method in POSTS + EDITS:
             self.messages[id_] = fields
-        elif method in ("chat.delete", "deleteMessage"):
+        elif method in DELETIONS:
             del self.messages[id_]
         self.calls.append((method, fields))
         status = "administrator" if fields.get("user_id") in self.admins else "member"
-        answer = {
-            "ok": True,
-            "ts": id_,
-            "result": {"message_id": id_, "status": status},
-            **IDENTITY,
-        }
-        answer["messages"] = [each | {"ts": ts} for ts, each in self.messages.items()]
-        return None if fate == "lost" else answer
+        result = {"message_id": id_, "status": status, "file_path": f"x/{fields.get('file_id')}"}
+        answer = {"ok": True, "ts": id_, "result": result, **IDENTITY}
+        answer["file"] = {"url_private": f"{self.url}files/{fields.get('file')}"}
+        return None if fate == "lost" else answer | self._page(method, fields)
 
-    def _shown(self, fields):
-        return fields["text"], fields.get("reply_markup")
+    def _check(self, method, fields, id_):
+        chat = fields.get("channel") or fields.get("chat_id")
+        if chat in self.supergroups:
+            moved = {"migrate_to_chat_id": self.supergroups[chat]}
+            raise Refusal(400, "Bad Request: group chat was upgraded to a supergroup chat", moved)
+        if method == "sendMessageDraft" and (chat < 0 or not fields["draft_id"]):
+            raise Refusal(400, "Bad Request: TEXTDRAFT_PEER_INVALID")
+        if method == "assistant.threads.setStatus" and not fields.get("thread_ts"):
+            raise Refusal(400, "invalid_thread_ts")
+        if method in (*POSTS, *EDITS, "sendMessageDraft"):
+            (check_slack if "." in method else check_telegram)(fields)
+            self._check_rate(method, fields["token"], method != "chat.update" and chat)
+            self.pings += dangers(fields)
+        if method in EDITS + DELETIONS:
+            old = self.messages.get(id_, {})
+            if (old.get("token"), old.get("channel") or old.get("chat_id")) != (
+                fields["token"],
+                chat,
+            ):
+                raise Refusal(400, "message_not_found")
+            shown = ("text", "entities", "reply_markup")
+            if method == "editMessageText" and all(old.get(n) == fields.get(n) for n in shown):
+                raise Refusal(400, "Bad Request: message is not modified")
 
     def _check_rate(self, *what):
         if monotonic() - self._last.get(what, -self.gap) < self.gap:
             self.too_fast += 1
             raise Refusal(429, "ratelimited")
         self._last[what] = monotonic()
+
+    def _page(self, method, fields):
+        found = [each | {"ts": ts} for ts, each in self.messages.items()]
+        if method not in LOOKUPS:
+            return {"messages": found} if method == "history" else {}
+        found = [each for each in found if float(each["ts"]) > float(fields.get("oldest", 0))]
+        end = int(fields.get("cursor", 0)) + PAGE
+        more = {"next_cursor": str(end) if end < len(found) else ""}
+        return {"messages": found[end - PAGE : end], "response_metadata": more}
 
     def sent(self, method, at_least=0):
         def found():
@@ -135,17 +150,7 @@ class MockAPI(ThreadingHTTPServer):
         return found()
 
     def chat(self):
-        """What a person now sees in each message. A button is in brackets."""
-
-        def seen(fields):
-            if "blocks" not in fields:
-                rows = fields.get("reply_markup", {}).get("inline_keyboard", [])
-                return fields["text"] + "".join(f"[{b['text']}]" for row in rows for b in row)
-            section, *rest = fields["blocks"]
-            elements = [element["text"] for block in rest for element in block["elements"]]
-            more = (f"\n\n{e}" if isinstance(e, str) else f"[{e['text']}]" for e in elements)
-            return html.unescape(section["text"]["text"] + "".join(more))
-
+        """What a person now sees in each message."""
         with self.mutex:
             return [seen(fields) for fields in self.messages.values()]
 

@@ -49,6 +49,18 @@ class Dialect(ABC):
         """The message of a "user" or the "assistant"."""
 
     @abstractmethod
+    def text(self, words: str) -> Any:
+        """A part of a user's content."""
+
+    @abstractmethod
+    def file(self, name: str, media_type: str, base64: str) -> Any:
+        """The same for an image or a PDF."""
+
+    @abstractmethod
+    def words_in(self, response: Any) -> str:
+        """What a model's message says to the user."""
+
+    @abstractmethod
     def split(self, message: Any) -> Iterator[Any]:
         """Each ``Result`` in a message, and then what is left of it for a later turn, if any.
 

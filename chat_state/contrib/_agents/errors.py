@@ -20,6 +20,7 @@ _OUTAGES = (
     InterfaceError,
     OperationalError,
 )
+CUT_SHORT = "The model's stream ended before its response did."
 _REFUSALS = (400, 413, 422)
 _MAY_PASS = (408, 409, 429)
 

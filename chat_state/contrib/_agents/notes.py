@@ -9,6 +9,7 @@ from typing import Any
 
 from chat_state import Thread, TranscriptEntry
 from chat_state.contrib._agents.dialect import Dialect, Result, as_text, clip
+from chat_state.contrib._agents.writing import Writing
 from chat_state.process.offload import offload
 
 Note = dict[str, Any]
@@ -41,6 +42,9 @@ class Notes:
         self._calls: dict[str, tuple[int, str]] = {}
         """By id: the number of the newest response with that call, and how the call reads."""
         self._held: tuple[str, list[Any]] | None = None
+        self._earlier = frozenset(self.written)
+        self.writing: Writing | None = None
+        """If the run is streamed. It is shown all that the run's earlier turns have not shown."""
 
     async def response(self, number: int, messages: list[Any]) -> None:
         """One with no call is held back, as it may be the reply, or a guardrail may refuse it."""
@@ -50,6 +54,11 @@ class Notes:
         self._held = f"response {number}", messages
         if calls:
             await self.release()
+        if calls and self.writing:
+            is_new = f"response {number}" not in self._earlier
+            words = "".join(map(self._dialect.words_in, messages)) if is_new else ""
+            unseen = (each for each in calls if f"result {number} {each.id}" not in self._earlier)
+            await self.writing.response(number, words, {self._id(number, c.id): c for c in unseen})
 
     async def request(self, number: int, messages: list[Any]) -> None:
         """What the framework sends in answer to that response."""
@@ -68,6 +77,12 @@ class Notes:
             if len(text := as_text(result.value)) > self._size:
                 result = Result(result.id, clip(text, self._size))
             await self.write(f"result {number} {result.id}", [result], call=call)
+            if self.writing:
+                await self.writing.result(self._id(number, result.id), result.value)
+
+    def _id(self, number: int, call_id: str) -> str:
+        """A provider's ids may repeat."""
+        return f"{self._run_id}-{number}-{call_id}"
 
     async def release(self) -> None:
         if held := self._held:

@@ -7,7 +7,7 @@ from django.core.exceptions import ImproperlyConfigured
 from pydantic_core import to_json
 
 from chat_state import Action, Message, Thread, Timer, TranscriptEntry
-from chat_state.contrib._agents import errors, notes
+from chat_state.contrib._agents import errors, files, notes
 from chat_state.contrib._agents.approvals import DENIED, UNKNOWN, Approvals, NeedsApproval, question
 from chat_state.contrib._agents.dialect import Dialect, Result, as_text
 from chat_state.contrib._agents.errors import CannotReplay
@@ -15,9 +15,12 @@ from chat_state.contrib._agents.history import History, Window
 from chat_state.contrib._agents.notes import Note, Notes
 from chat_state.contrib._agents.reply import Call, Reply
 from chat_state.contrib._agents.steps import Record, Steps
+from chat_state.contrib._agents.writing import Writing
 from chat_state.exceptions import ChatStateError, InvalidValue
 from chat_state.process.callers import run_on_loop
 from chat_state.process.offload import offload
+from chat_state.runtime.replies import markdown
+from chat_state.runtime.replies.content import PlainText
 from chat_state.runtime.retry import mark_final
 from chat_state.stores.arguments import check_count
 from chat_state.stores.ids import digest
@@ -35,7 +38,7 @@ _NOT_KEPT = "This call ran, but its result could not be kept."
 
 
 class Options(NamedTuple):
-    """Those of ``run`` that are ours. The ``prompt`` is JSON."""
+    """Those of ``run`` that are ours."""
 
     prompt: Any
     history: int
@@ -46,7 +49,15 @@ class Options(NamedTuple):
 
 
 class Run:
-    def __init__(self, thread: Thread, event: Event, dialect: Dialect, options: Options) -> None:
+    def __init__(
+        self,
+        thread: Thread,
+        event: Event,
+        dialect: Dialect,
+        options: Options,
+        writing: Writing | None,
+    ) -> None:
+        """The ``prompt`` of the options is JSON here."""
         self._thread, self._event, self._dialect, self._options = thread, event, dialect, options
         self._setup = thread.effects.context.setup
         self._window = Window(
@@ -58,6 +69,7 @@ class Run:
         self.id = carried.get("run") or digest(thread.effects.log.turn_id, options.name)[:16]
         self.steps = Steps(thread, options.name, dialect, carried.get("steps", {}))
         self.notes = Notes(thread, dialect, self.id, carried.get("notes", ()), self._window.size)
+        self.writing = self.notes.writing = writing
         self.is_requesting = False
         """Whether the agent's last request has got no response."""
         self.has_response = False
@@ -66,6 +78,7 @@ class Run:
         """If so, the provider's client should not retry too."""
 
     async def answer(self, framework: Framework) -> Reply:
+        await self._add_files_to_prompt()
         messages = await self._messages()
         await self._note_start()
         try:
@@ -124,10 +137,24 @@ class Run:
 
     # The start
 
+    def _own_messages(self) -> list[Message]:
+        event = self._event
+        return [*event.earlier, event] if isinstance(event, Message) else []
+
+    async def _add_files_to_prompt(self) -> None:
+        if sent := [file for message in self._own_messages() for file in message.files]:
+            parts, given = (
+                await files.content_of(self._thread, self._dialect, sent),
+                self._options.prompt,
+            )
+            parts += (
+                [self._dialect.text(given)] if given and isinstance(given, str) else given or []
+            )
+            self._options = self._options._replace(prompt=parts)
+
     async def _messages(self) -> list[Any]:
-        event, say, prompt = self._event, self._dialect.said, self._options.prompt
-        own = [*event.earlier, event] if isinstance(event, Message) else []
-        words = [message.text for message in own if message.text.strip()]
+        say, prompt = self._dialect.said, self._options.prompt
+        words = [message.text for message in self._own_messages() if message.text.strip()]
         if words and self._thread.user_id and not self._setup.rules.keeps_transcripts:
             raise ImproperlyConfigured(
                 "An agent reads its messages from the transcript. Give the channel "
@@ -194,7 +221,13 @@ class Run:
     async def _reply(
         self, text: str, buttons: dict[str, str] | None = None, output: Any = None, **note: Any
     ) -> Reply:
-        text = "\n\n".join(filter(None, (self.approvals.warning(), text)))
+        warning = self.approvals.warning()
+        if self.writing:  # The warning comes last, since the text has been shown.
+            paragraphs = markdown.escape(text) if buttons else text, markdown.escape(warning)
+            text = self.writing.end("\n\n".join(filter(None, paragraphs)), asks=bool(buttons))
+        else:
+            text = "\n\n".join(filter(None, (warning, text)))
+            text = PlainText(text) if buttons else text
         if self._window.is_plain:
             note["mark"] = notes.SHORT
         await self.notes.reply(text, **note)

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from copy import copy
+from functools import partial
 from typing import Any
 
 from agents import Agent, RunConfig, Runner, RunResult
@@ -11,12 +12,14 @@ from chat_state import Thread
 from chat_state.contrib._agents.approvals import DENIED
 from chat_state.contrib._agents.reply import Call, Reply, Usage, call_of
 from chat_state.contrib._agents.run import Ask, Event, Options, Run
+from chat_state.contrib._agents.stream import Stream
+from chat_state.contrib._agents.writing import Writing
 from chat_state.contrib.openai_agents import interception
 from chat_state.contrib.openai_agents.dialect import OpenAIAgents
 from chat_state.contrib.openai_agents.levels import Level
 from chat_state.contrib.openai_agents.session import Session
 
-__all__ = ["Call", "Reply", "Session", "Usage", "run"]
+__all__ = ["Call", "Reply", "Session", "Stream", "Usage", "run", "stream"]
 
 
 async def run(
@@ -30,7 +33,6 @@ async def run(
     name: str = "agent",
     approval: Mapping[str, Any] | None = None,
     ask: Ask | None = None,
-    run_config: RunConfig | dict[str, Any] | None = None,
     **options: Any,
 ) -> Reply:
     """Answer a message, or go on after a click on ``on_action(name)``.
@@ -38,10 +40,38 @@ async def run(
     ``prompt`` adds to the turn's messages, as images do. ``approval`` has options for
     ``thread.approval``, ``ask`` words its question, and the rest are ``Runner.run``'s.
     """
-    content = to_jsonable_python(prompt)
-    ours = Run(
-        thread, event, OpenAIAgents(), Options(content, history, history_size, name, approval, ask)
-    )
+    given = Options(prompt, history, history_size, name, approval, ask)
+    return await _run(thread, agent, event, given, options)
+
+
+def stream(
+    thread: Thread,
+    agent: Agent[Any],
+    event: Event,
+    *,
+    prompt: Sequence[Any] | str = (),
+    history: int = 50,
+    history_size: int = 200_000,
+    name: str = "agent",
+    approval: Mapping[str, Any] | None = None,
+    ask: Ask | None = None,
+    **options: Any,
+) -> Stream:
+    """As ``run``, but the answer comes while it is written. Give it to ``thread.areply``."""
+    given = Options(prompt, history, history_size, name, approval, ask)
+    return Stream(partial(_run, thread, agent, event, given, options))
+
+
+async def _run(
+    thread: Thread,
+    agent: Agent[Any],
+    event: Event,
+    given: Options,
+    options: dict[str, Any],
+    writing: Writing | None = None,
+) -> Reply:
+    given = given._replace(prompt=to_jsonable_python(given.prompt))
+    ours, run_config = Run(thread, event, OpenAIAgents(), given, writing), options.get("run_config")
     # One of its own, by which this run's requests are told from those of a guardrail's agent.
     config = (
         copy(run_config) if isinstance(run_config, RunConfig) else RunConfig(**run_config or {})

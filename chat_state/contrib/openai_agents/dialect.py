@@ -56,6 +56,19 @@ class OpenAIAgents(Dialect):
     def said(self, role: str, content: Any) -> Any:
         return {"role": role, "content": content}
 
+    def text(self, words: str) -> Any:
+        return {"type": "input_text", "text": words}
+
+    def file(self, name: str, media_type: str, base64: str) -> Any:
+        data = f"data:{media_type};base64,{base64}"
+        if media_type.startswith("image/"):
+            return {"type": "input_image", "image_url": data, "detail": "auto"}
+        return {"type": "input_file", "filename": name, "file_data": data}
+
+    def words_in(self, response: Any) -> str:
+        content = response.get("content") if response.get("type") == "message" else None
+        return "".join(part.get("text", "") for part in content or ())
+
     def split(self, message: Any) -> Iterator[Any]:
         if (kind := message.get("type")) == "function_call_output":
             yield Result(message["call_id"], self.named(message["output"]))

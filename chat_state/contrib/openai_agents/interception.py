@@ -24,6 +24,7 @@ from chat_state.contrib._agents import values
 from chat_state.contrib._agents.approvals import DENIED
 from chat_state.contrib._agents.steps import Record
 from chat_state.contrib.openai_agents.levels import Level
+from chat_state.contrib.openai_agents.streaming import streamed
 from chat_state.process.callers import LoopCaller
 
 _Outcome = agents.tool._FunctionToolInvocationResult
@@ -73,7 +74,9 @@ async def _request(theirs: Any, place: _Place, /, *args: Any, **kwargs: Any) -> 
     model = given.get("model") or get_model(given["bindings"].execution_agent, config)
     given["tool_use_tracker"].record_model(model)
     stepped: Any = copy(model)
-    stepped.get_response = lambda **request: level.request(partial(model.get_response, **request))
+    writing = level.run.writing if level.top is level else None
+    send = partial(streamed, model, writing) if writing else model.get_response
+    stepped.get_response = lambda **request: level.request(partial(send, **request))
     return await theirs(*args, **kwargs | {"model": stepped})
 
 

@@ -1,6 +1,7 @@
 """Runs a pydantic-ai agent in a turn, on the conversation's history."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 from pydantic_ai import Agent, ModelRequest, RunUsage, UserContent, UserPromptPart
@@ -9,11 +10,13 @@ from pydantic_ai.capabilities import ReinjectSystemPrompt
 from chat_state import Thread
 from chat_state.contrib._agents.reply import Call, Reply, Usage
 from chat_state.contrib._agents.run import Ask, Event, Options, Run
+from chat_state.contrib._agents.stream import Stream
+from chat_state.contrib._agents.writing import Writing
 from chat_state.contrib.pydantic_ai.dialect import PydanticAI, dump, load
 from chat_state.contrib.pydantic_ai.requests import Requests
 from chat_state.contrib.pydantic_ai.tools import Tools, UserCodeExecutor
 
-__all__ = ["Call", "Reply", "Usage", "run"]
+__all__ = ["Call", "Reply", "Stream", "Usage", "run", "stream"]
 
 
 async def run(
@@ -34,10 +37,40 @@ async def run(
     ``prompt`` adds to the turn's messages, as images do. ``approval`` has options for
     ``thread.approval``, ``ask`` words its question, and the rest are ``agent.run``'s.
     """
-    content = prompt and dump([ModelRequest([UserPromptPart(prompt)])])[0]["parts"][0]["content"]
-    ours = Run(
-        thread, event, PydanticAI(), Options(content, history, history_size, name, approval, ask)
-    )
+    given = Options(prompt, history, history_size, name, approval, ask)
+    return await _run(thread, agent, event, given, options)
+
+
+def stream(
+    thread: Thread,
+    agent: Agent[Any, Any],
+    event: Event,
+    *,
+    prompt: Sequence[UserContent] | str = (),
+    history: int = 50,
+    history_size: int = 200_000,
+    name: str = "agent",
+    approval: Mapping[str, Any] | None = None,
+    ask: Ask | None = None,
+    **options: Any,
+) -> Stream:
+    """As ``run``, but the answer comes while it is written. Give it to ``thread.areply``."""
+    given = Options(prompt, history, history_size, name, approval, ask)
+    return Stream(partial(_run, thread, agent, event, given, options))
+
+
+async def _run(
+    thread: Thread,
+    agent: Agent[Any, Any],
+    event: Event,
+    given: Options,
+    options: dict[str, Any],
+    writing: Writing | None = None,
+) -> Reply:
+    if given.prompt:
+        [request] = dump([ModelRequest([UserPromptPart(given.prompt)])])
+        given = given._replace(prompt=request["parts"][0]["content"])
+    ours = Run(thread, event, PydanticAI(), given, writing)
     theirs, counted = options.pop("capabilities", None) or (), options.pop("usage", None)
 
     async def framework(messages: list[Any]) -> Any:

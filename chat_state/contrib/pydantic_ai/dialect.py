@@ -46,6 +46,15 @@ class PydanticAI(Dialect):
         kind, part_kind = ("request", "user-prompt") if role == "user" else ("response", "text")
         return {"kind": kind, "parts": [{"part_kind": part_kind, "content": content}]}
 
+    def text(self, words: str) -> Any:
+        return words
+
+    def file(self, name: str, media_type: str, base64: str) -> Any:
+        return {"kind": "binary", "media_type": media_type, "data": base64}
+
+    def words_in(self, response: Any) -> str:
+        return "".join(part["content"] for part in response["parts"] if part["part_kind"] == "text")
+
     def split(self, message: Any) -> Iterator[Any]:
         parts = []
         for part in message["parts"]:

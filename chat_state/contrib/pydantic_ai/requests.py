@@ -13,20 +13,25 @@ from pydantic_ai import (
     DeferredToolResults,
     ModelRequestNode,
     ModelResponse,
+    PartDeltaEvent,
+    PartStartEvent,
     RunUsage,
+    TextPart,
+    TextPartDelta,
     ToolDenied,
 )
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.messages import CompactionPart
-from pydantic_ai.models import CompletedStreamedResponse, Model
+from pydantic_ai.models import CompletedStreamedResponse, Model, StreamedResponse
 from pydantic_ai.models.wrapper import WrapperModel
 
 from chat_state.contrib._agents import notes
 from chat_state.contrib._agents.approvals import DENIED
-from chat_state.contrib._agents.errors import is_outage
+from chat_state.contrib._agents.errors import CUT_SHORT, is_outage
 from chat_state.contrib._agents.reply import call_of
 from chat_state.contrib._agents.run import Run
 from chat_state.contrib._agents.steps import Record
+from chat_state.contrib._agents.writing import Writing
 from chat_state.contrib.pydantic_ai.dialect import dump, load
 from chat_state.stores import codec
 from chat_state.stores.ids import digest
@@ -136,7 +141,21 @@ class _Stepped(WrapperModel):
         self, messages: Any, model_settings: Any, model_request_parameters: Any
     ) -> Any:
         arguments = messages, self._with_no_retries(model_settings), model_request_parameters
+        if (writing := self._run.writing) and model_request_parameters.allow_text_output:
+            return await self._next(partial(self._streamed, writing, *arguments))
         return await self._next(partial(self.wrapped.request, *arguments))
+
+    async def _streamed(
+        self, writing: Writing, messages: Any, settings: Any, parameters: Any
+    ) -> ModelResponse:
+        """Only the request is streamed, so the run around it is the same as in ``run``."""
+        writing.begin()
+        async with self.wrapped.request_stream(messages, settings, parameters) as stream:
+            async for event in stream:
+                is_json = parameters.output_mode in ("native", "prompted")
+                if (words := _words_in(event)) and not is_json:
+                    await writing.add(words)
+        return _whole(stream)
 
     @asynccontextmanager
     async def request_stream(
@@ -165,7 +184,7 @@ class _Stepped(WrapperModel):
             yield stream
 
         async def whole() -> ModelResponse:
-            return stream.get()
+            return _whole(stream)
 
         await self._next(whole)
 
@@ -189,6 +208,19 @@ class _Stepped(WrapperModel):
             if is_left or not self._run.is_retried
             else {**(settings or {}), "max_retries": 0}
         )
+
+
+def _words_in(event: Any) -> str:
+    if isinstance(event, PartStartEvent) and isinstance(event.part, TextPart):
+        return event.part.content
+    is_text = isinstance(event, PartDeltaEvent) and isinstance(event.delta, TextPartDelta)
+    return str(event.delta.content_delta) if is_text else ""
+
+
+def _whole(stream: StreamedResponse) -> ModelResponse:
+    if (response := stream.get()).state == "incomplete":
+        raise ConnectionError(CUT_SHORT)
+    return response
 
 
 def _response(record: Record) -> Any:

@@ -8,11 +8,11 @@ from typing import TYPE_CHECKING, Any
 from django.core.exceptions import ImproperlyConfigured
 
 from chat_state import Channel, Click
-from chat_state.contrib._outlet import show_outcomes
 from chat_state.contrib._shared import REFUSALS
+from chat_state.contrib.slack import installations
+from chat_state.contrib.slack.address import Address
 from chat_state.contrib.slack.duplicates import as_first_seen
 from chat_state.contrib.slack.events import ACTION_PREFIX, click, message
-from chat_state.contrib.slack.replies import SlackOutlet
 from chat_state.exceptions import InvalidValue, ReplyRefused
 from chat_state.log import logger
 from chat_state.process.callers import Caller, LoopCaller, run_blocking, run_on_loop
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
 
 
 def connect(app: "App | AsyncApp", channel: Channel[Any]) -> None:
-    """Send the app's messages, mentions and our buttons' clicks to ``channel``."""
+    """Send the app's messages and our buttons' clicks to ``channel``, and its replies back."""
     bolt: Any = app
     is_async = iscoroutinefunction(getattr(app, "async_dispatch", None))
     if not (is_async or hasattr(app, "middleware")):
@@ -32,10 +32,10 @@ def connect(app: "App | AsyncApp", channel: Channel[Any]) -> None:
     # As a listener's middleware this runs after the signature check and before the response,
     # whatever process_before_response says. So an outage is a 500, which Slack sends again.
     def deliver(body: dict[str, Any], context: Any) -> Any:
-        return run_blocking(partial(_deliver, channel, body, context))
+        return run_blocking(partial(_deliver, channel, app, body, context))
 
     async def adeliver(body: dict[str, Any], context: Any) -> Any:
-        return await run_on_loop(channel.store, partial(_deliver, channel, body, context))
+        return await run_on_loop(channel.store, partial(_deliver, channel, app, body, context))
 
     middleware = adeliver if is_async else deliver
     bolt.event(re.compile("^(message|app_mention)$"), middleware=[middleware])(middleware)
@@ -51,12 +51,11 @@ def connect(app: "App | AsyncApp", channel: Channel[Any]) -> None:
         bolt.async_dispatch = adispatch
     else:
         bolt.dispatch = lambda request: _unless_unauthorized(request, dispatch(request))
-    if app.client.token:
-        show_outcomes(channel, "slack", partial(SlackOutlet, app.client))
+    installations.add(channel, app)
 
 
 async def _deliver(
-    channel: Channel[Any], body: dict[str, Any], context: Any, caller: Caller
+    channel: Channel[Any], app: Any, body: dict[str, Any], context: Any, caller: Caller
 ) -> Any:
     try:
         event = message(body, bot_user_id=context.bot_user_id) or click(body)
@@ -64,6 +63,7 @@ async def _deliver(
         return _response(400, str(error), **{"x-slack-no-retry": "1"})
     if event is None:
         return _response(200)
+    await caller.store(installations.note, channel, app, Address.of(event.conversation), context)
     event = await caller.store(as_first_seen, channel, event, body)
     dispatch = channel.adispatch if isinstance(caller, LoopCaller) else channel.dispatch
     try:

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from typing import Any
 
+from chat_state import File
 from chat_state.contrib._shared import parse, without
 from chat_state.contrib.slack import shapes
 
@@ -28,6 +29,21 @@ def data_of(post: shapes.Post) -> dict[str, Any]:
         files[key] = file | files.get(key, {})
     nested = {"attachments": post.attachments, "blocks": post.blocks}
     return {"files": list(filter(None, files.values())), **without(_SECRETS, nested)}
+
+
+def files_of(data: dict[str, Any]) -> tuple[File, ...]:
+    """From what ``data_of`` gave."""
+    return tuple(
+        File(
+            name=file.get("name") or file.get("title") or "file",
+            media_type=file.get("mimetype") or File.media_type,
+            size=file.get("size"),
+            reference=file.get("url_private_download")
+            or file.get("url_private")
+            or file.get("id", ""),
+        )
+        for file in data["files"]
+    )
 
 
 def _is_message(attachment: dict[str, Any]) -> bool:

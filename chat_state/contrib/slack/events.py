@@ -44,6 +44,7 @@ def message(body: Mapping[str, Any], *, bot_user_id: str | None = None) -> Messa
         post.thread_ts,
     )
     names_bot = bool(bot and re.search(rf"<@{re.escape(bot)}[>|]", text))
+    data |= contents.data_of(post)
     return Message(
         id=post.ts,
         conversation=conversation,
@@ -51,7 +52,8 @@ def message(body: Mapping[str, Any], *, bot_user_id: str | None = None) -> Messa
         actor=post.user,
         platform="slack",
         is_mention=names_bot or post.type == "app_mention" or _is_direct(post.channel),
-        data=data | contents.data_of(post),
+        data=data,
+        files=contents.files_of(data),
         dedup_ttl=REDELIVERY_WINDOW,
     )
 

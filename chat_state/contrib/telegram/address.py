@@ -29,3 +29,11 @@ class Address(NamedTuple):
             )
         numbers: list[Any] = [part and int(part) for part in found.groups()[:3]]
         return cls._make([*numbers, found[4]])
+
+
+def bot_of(key: str) -> str:
+    return key.split(":")[1]
+
+
+def bot_name(username: str | None) -> str:
+    return (username or "").strip().removeprefix("@").lower()

@@ -2,15 +2,24 @@
 
 import json
 import re
+from collections.abc import Iterator
 from http.client import HTTPException
 from typing import Any
 from urllib.error import HTTPError
+from urllib.parse import quote
 from urllib.request import Request, urlopen
 
 from django.core.exceptions import ImproperlyConfigured
 
+from chat_state.contrib._downloads import fetch
 from chat_state.exceptions import PlatformUnavailable, ReplyRefused, RetryLater
 from chat_state.stores.tokens import redact
+
+
+class ChatMoved(ReplyRefused):
+    """The group has become a supergroup."""
+
+    chat_id: int
 
 
 class Client:
@@ -40,7 +49,16 @@ class Client:
             raise RetryLater(answer.get("parameters", {}).get("retry_after", 30))
         if status >= 500:
             raise PlatformUnavailable(f"Telegram failed at {method}: {reason}")
+        if chat_id := answer.get("parameters", {}).get("migrate_to_chat_id"):
+            moved = ChatMoved(f"Telegram refused {method}: {reason}")
+            moved.chat_id = chat_id
+            raise moved
         raise ReplyRefused(f"Telegram refused {method}: {reason}")
+
+    def download(self, file_id: str) -> Iterator[bytes]:
+        """A file's bytes in pieces, from this client's own server."""
+        path = self.call("getFile", file_id=file_id).get("file_path", "")
+        return fetch(f"{self._api_url}/file/bot{self._token}/{quote(path)}", {})
 
     def _send(self, method: str, body: bytes) -> Any:
         url = f"{self._api_url}/bot{self._token}/{method}"

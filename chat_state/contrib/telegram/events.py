@@ -1,12 +1,14 @@
 """The Bot API's updates as events."""
 
 from collections.abc import Mapping
+from mimetypes import guess_extension
 from typing import Any
 
-from chat_state import Click, Message
+from chat_state import Click, File, Message
 from chat_state.contrib._shared import REDELIVERY_WINDOW, parse, without
 from chat_state.contrib.telegram import shapes
-from chat_state.contrib.telegram.address import Address
+from chat_state.contrib.telegram.address import Address, bot_name
+from chat_state.exceptions import InvalidValue
 from chat_state.stores.tokens import is_token
 
 # Telegram sends these only to the bot that they are meant for.
@@ -36,11 +38,19 @@ _CONTEXT = (
     *("reply_to_poll_option_id", "suggested_post_info"),
 )
 _SECRETS = ("passport_data", "reply_markup")
+# The attachments that are files, each with its type unless it names another.
+_MEDIA_TYPES = {
+    "photo": "image/jpeg",
+    "sticker": "image/webp",
+    "voice": "audio/ogg",
+    "audio": "audio/mpeg",
+    "document": File.media_type,
+} | dict.fromkeys(("animation", "video", "video_note"), "video/mp4")
 
 
 def message(update: Mapping[str, Any], *, bot_username: str) -> Message | None:
     """An update as a ``Message``, or None if it is no new message from a person."""
-    parsed, bot = parse(shapes.Update, update, "Telegram"), _name(bot_username)
+    parsed, bot = parse(shapes.Update, update, "Telegram"), bot_name(bot_username)
     if (post := parsed.message or parsed.business_message) is None or not _is_by_a_person(post):
         return None
     fields = update["message" if parsed.message else "business_message"]
@@ -65,6 +75,7 @@ def message(update: Mapping[str, Any], *, bot_username: str) -> Message | None:
         data=address._asdict()
         | {"message_id": post.message_id, "attachments": attachments}
         | context,
+        files=_files(attachments),
         dedup_ttl=REDELIVERY_WINDOW,
     )
 
@@ -77,7 +88,7 @@ def click(update: Mapping[str, Any], *, bot_username: str) -> Click | None:
     address = _address(post)
     return Click(
         id=f"click:{query.id}",
-        conversation=address.key(_name(bot_username)),
+        conversation=address.key(bot_name(bot_username)),
         token=query.data,
         actor=str(query.sender.id),
         platform="telegram",
@@ -89,8 +100,33 @@ def click(update: Mapping[str, Any], *, bot_username: str) -> Click | None:
     )
 
 
-def _name(username: str | None) -> str:
-    return (username or "").strip().removeprefix("@").lower()
+def move(update: Mapping[str, Any]) -> tuple[int, int] | None:
+    """The old and the new chat id, if the update says that a group has become a supergroup."""
+    post = parse(shapes.Update, update, "Telegram").message
+    if post is None or not (post.migrate_from_chat_id or post.migrate_to_chat_id):
+        return None
+    return post.migrate_from_chat_id or post.chat.id, post.migrate_to_chat_id or post.chat.id
+
+
+def _files(attachments: Mapping[str, Any]) -> tuple[File, ...]:
+    """A photo comes in several sizes, the largest last. An animation is also a document."""
+    files: dict[str, File] = {}
+    for kind in (kind for kind in _MEDIA_TYPES if attachments.get(kind)):
+        given = attachments[kind]
+        try:
+            file = parse(shapes.File, given[-1] if isinstance(given, list) else given, "Telegram")
+        except InvalidValue:
+            continue  # The message is still answered, and its data has the attachment.
+        media_type = file.mime_type or _MEDIA_TYPES[kind]
+        if kind == "sticker" and (file.is_animated or file.is_video):
+            media_type = "video/webm" if file.is_video else "application/x-tgsticker"
+        files[file.file_id] = File(
+            name=file.file_name or kind + (guess_extension(media_type) or ""),
+            media_type=media_type,
+            size=file.file_size,
+            reference=file.file_id,
+        )
+    return tuple(files.values())
 
 
 def _is_by_a_person(post: shapes.Post) -> bool:
@@ -123,7 +159,7 @@ def _replies_to(bot: str, post: shapes.Post) -> bool:
     replied = post.reply_to_message
     if replied is None or replied.sender is None or replied.forum_topic_created:
         return False
-    return _name(replied.sender.username) == bot
+    return bot_name(replied.sender.username) == bot
 
 
 def _names(bot: str, post: shapes.Post, text: str) -> bool:
@@ -132,7 +168,7 @@ def _names(bot: str, post: shapes.Post, text: str) -> bool:
         span = units[2 * entity.offset : 2 * (entity.offset + entity.length)]
         _, at, name = span.decode("utf-16-le", "replace").lower().partition("@")
         if entity.type == "text_mention" and entity.user:
-            name = _name(entity.user.username)
+            name = bot_name(entity.user.username)
         if entity.type in ("mention", "text_mention", "bot_command") and name == bot:
             return True
         if entity.type == "bot_command" and entity.offset == 0 and not at:

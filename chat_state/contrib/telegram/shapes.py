@@ -37,6 +37,15 @@ class Replied(BaseModel):
     forum_topic_created: Any = None
 
 
+class File(BaseModel):
+    file_id: str
+    file_name: str | None = None
+    file_size: int | None = None
+    mime_type: str | None = None
+    is_animated: bool = False
+    is_video: bool = False
+
+
 class Post(BaseModel):
     message_id: int
     date: int | None = None
@@ -49,6 +58,8 @@ class Post(BaseModel):
     business_connection_id: str | None = None
     is_automatic_forward: bool = False
     ephemeral_message_id: int | None = None
+    migrate_to_chat_id: int | None = None
+    migrate_from_chat_id: int | None = None
     reply_to_message: Replied | None = None
     text: str | None = None
     entities: list[Entity] = []

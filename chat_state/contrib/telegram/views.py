@@ -13,11 +13,12 @@ from django.utils.crypto import constant_time_compare
 from django.views.decorators.http import require_POST
 
 from chat_state import Channel, Click, Message, Outcome
-from chat_state.contrib._outlet import show_outcomes
 from chat_state.contrib._shared import REFUSALS, View, plain_response, webhook
+from chat_state.contrib.telegram import moves
+from chat_state.contrib.telegram.address import Address, bot_name
 from chat_state.contrib.telegram.client import Client
-from chat_state.contrib.telegram.events import click, message
-from chat_state.contrib.telegram.replies import TelegramOutlet
+from chat_state.contrib.telegram.events import click, message, move
+from chat_state.contrib.telegram.outlet import TelegramOutlet
 from chat_state.exceptions import (
     InvalidValue,
     PlatformUnavailable,
@@ -37,14 +38,15 @@ def webhook_view(
 ) -> View:
     """``secret_token`` is the one given to ``setWebhook``.
 
-    With a ``client``, anonymous admins can click, and an outcome is shown without a ``reply``.
+    With a ``client``, ``thread.reply`` reaches this bot's chats, and anonymous admins can click.
     """
     if not re.fullmatch(r"[A-Za-z0-9_-]{1,256}", secret_token or ""):
         raise ImproperlyConfigured("secret_token must be 1 to 256 of A-Z, a-z, 0-9, _ and -.")
     if not bot_username:
         raise ImproperlyConfigured("bot_username must be the bot's name, such as 'support_bot'.")
+    bot = bot_name(bot_username)
     if client:
-        show_outcomes(channel, "telegram", partial(TelegramOutlet, client))
+        channel.add_outlet(f"telegram:{bot}:", partial(TelegramOutlet, client))
 
     @require_POST
     def view(request: HttpRequest) -> HttpResponse:
@@ -59,9 +61,13 @@ def webhook_view(
             return plain_response(f"Not a Telegram update. {error}", 400)
         try:
             if pressed := click(update, bot_username=bot_username):
+                pressed = moves.in_first_conversation(channel, pressed)
                 return _answer(pressed, _press(channel, pressed, client))
             if event := message(update, bot_username=bot_username):
+                event = moves.in_first_conversation(channel, event)
                 channel.dispatch(_with_its_album(channel, event))
+            elif ids := move(update):
+                moves.note(channel, bot, *ids)
         except InvalidValue as error:
             logger.error(
                 "Telegram's update %r cannot be answered: %s",
@@ -97,7 +103,7 @@ def _press(channel: Channel[Any], pressed: Click, client: Client | None) -> Outc
         member = client.call("getChatMember", chat_id=chat, user_id=int(pressed.actor or 0))
     if member.get("status") not in ("creator", "administrator"):
         return outcome
-    return channel.dispatch(replace(pressed, actor=str(chat)))
+    return channel.dispatch(replace(pressed, actor=str(Address.of(pressed.conversation).chat_id)))
 
 
 def _answer(pressed: Click, outcome: Outcome) -> HttpResponse:

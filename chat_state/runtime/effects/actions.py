@@ -16,9 +16,12 @@ from chat_state.runtime.events.terms import Allowed, Terms, check_allowed, with_
 from chat_state.stores import tokens
 from chat_state.stores.arguments import check_key
 from chat_state.stores.changes import change
-from chat_state.stores.codec import encode
+from chat_state.stores.codec import decode, dump, encode
 from chat_state.stores.ids import digest
 from chat_state.stores.records import Change, Snapshot, StoredAction
+
+# A callback's button can be posted again and again.
+_MAX_POSTS = 50
 
 
 class NewAction(NamedTuple):
@@ -112,21 +115,26 @@ class Actions(Effect[NewAction]):
 
     # Where its buttons are
 
-    def note_posted(self, token: str, posted: Any) -> None:
-        def transition(snapshot: Snapshot) -> Change | None:
-            action = snapshot.action
-            if action is None or action.conversation.id != self._conversation.id:
-                return None
-            return change(snapshot, actions=[with_terms(action, posted=posted)])
+    def note_post(self, action_id: str, post: Any) -> None:
+        """It may be another conversation's, whose head is then the one to go through."""
 
-        self._change_turns(transition, None, action_id=self.id_of(token))
+        def decide(snapshot: Snapshot) -> tuple[None, Change | None]:
+            terms = snapshot.action and Terms.unpack(snapshot.action.terms)
+            if not (snapshot.action and terms) or decode(dump(post)) in terms.posts:
+                return None, None
+            noted = with_terms(snapshot.action, posts=[*terms.posts, post][-_MAX_POSTS:])
+            return None, change(snapshot, actions=[noted])
 
-    def posted(self, decided: Action) -> list[Any]:
-        """What ``note_posted`` has kept with the approval and with its siblings."""
+        action, transact = self.load(action_id), self._setup.turns.transact
+        if action and action.conversation.scope == self._conversation.scope:
+            self._log.read(partial(transact, action.conversation, decide, action_id=action_id))
+
+    def posts(self, decided: Action) -> list[Any]:
+        """What ``note_post`` has kept with the approval and with its siblings."""
         click = decided.click
         action = self.load(click.id if decided.timed_out else self.id_of(click.token))
         group = [action, *self._siblings_of(action)] if action else []
-        return [t.posted for each in group if (t := Terms.unpack(each.terms)) and t.posted]
+        return [post for each in group if (t := Terms.unpack(each.terms)) for post in t.all_posts]
 
     # Siblings
 

@@ -24,13 +24,19 @@ class Entries(Effect[Entry]):
         self._added = 0
         self._last_order: list[int] = []
         """Of the newest entry that this attempt has appended or skipped."""
-        self.last: Entry | None = None
-        """The entry that this attempt has appended last."""
+        self._unposted: Entry | None = None
+        """The last that this attempt has appended, if it has data, as an agent's answer does."""
 
     def append(self, text: str, role: str, data: Any = None) -> None:
         if entry := self._entry(text, role, data):
             self.perform(entry)
-            self.last = entry
+            self._unposted = entry if entry.data else None
+
+    def append_reply(self, text: str, asked: object) -> None:
+        """Append what was posted, unless an agent has just appended that, or what was ``asked``."""
+        if not (self._unposted and from_stored(self._unposted.text) in (text, asked)):
+            self.append(text, "assistant")
+        self._unposted = None
 
     def append_merged(self, text: str, turn_id: str) -> None:
         """Append a message whose own turn was merged into this one, unless either has done so."""

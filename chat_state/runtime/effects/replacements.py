@@ -17,8 +17,9 @@ class Replacements(Effect[StoredAction]):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self.posted: list[Any] = [r["posted"] for r in self._log.unreached_of(self.kind)]
-        """For each approval that this turn has ended: the message with its buttons, or None."""
+        earlier = self._log.unreached_of(self.kind)
+        self.posts: list[Any] = [post for record in earlier for post in record["posts"]]
+        """The messages with the buttons of the approvals that this turn has ended."""
 
     def keep_newest(self, name: str) -> None:
         """Call this after making one. Of two turns that do so at once, the later sees both."""
@@ -37,10 +38,10 @@ class Replacements(Effect[StoredAction]):
             return action and decisions.expire(self._setup.turns, snapshot, [action])
 
         terms = Terms.unpack(request.terms)
-        record = self._log.record(self.kind, call, posted=terms and terms.posted)
+        record = self._log.record(self.kind, call, posts=terms.all_posts if terms else [])
         if not self._change_turns(transition, record, action_id=request.id):
             return None
-        self.posted.append(record["posted"])
+        self.posts += record["posts"]
         return record
 
     def _is_ours(self, action: StoredAction) -> bool:

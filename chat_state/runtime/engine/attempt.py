@@ -98,9 +98,8 @@ class Attempt:
         handler = handlers.find(payload.handler_names)
         try:
             with telemetry.attempt(self.turn, payload.trace):
-                hook = payload.decides_approval and handlers.on_decision.get(payload.event.platform)
-                if hook:
-                    await caller.user(hook, thread)
+                if payload.decides_approval:
+                    await thread.replies.show_decision(caller)
                 await caller.user(handler, thread, payload.subject, limit=self.lease)
         finally:
             self.lease.stop_clock()

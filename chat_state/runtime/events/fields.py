@@ -31,7 +31,10 @@ def label(value: object, name: str) -> str:
 def check_text(text: object) -> str:
     if not isinstance(text, str):
         raise InvalidValue(f"text must be a string, not {type(text).__name__}.")
-    return str.__str__(text)
+    if text.isascii():
+        return str.__str__(text)
+    # This joins an emoji that is held as two surrogate halves, and leaves a lone half as it is.
+    return text.encode("utf-16-le", "surrogatepass").decode("utf-16-le", "surrogatepass")
 
 
 def clean(event: Any) -> None:
@@ -49,5 +52,8 @@ def clean(event: Any) -> None:
 def check_size(event: Any) -> None:
     """Refuse, before any copy is made of it, an event that could not be stored or handled."""
     parts = [event.data, getattr(event, "text", None) or None]
+    parts += [vars(file) for file in getattr(event, "files", ())]
     if sum(len(encode(part).encode()) for part in parts if part is not None) > MAX_BYTES:
-        raise InvalidValue("An event's text and data may take at most 8 MiB together as JSON.")
+        raise InvalidValue(
+            "An event's text, data and files may take at most 8 MiB together as JSON."
+        )

@@ -18,8 +18,6 @@ class Handlers:
     def __init__(self, channel: str) -> None:
         self._channel = channel
         self._by_decorator: dict[str, Handler] = {}
-        self.on_decision: dict[str, Handler] = {}
-        """By platform: called with the thread, before the handler of a decided approval."""
 
     def add(self, decorator: str, handler: Handler) -> None:
         with options_of(f"Channel {self._channel!r}"):

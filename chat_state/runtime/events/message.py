@@ -1,7 +1,7 @@
 """Messages: what people write."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from django.utils.translation import gettext
@@ -10,6 +10,19 @@ from chat_state.exceptions import InvalidValue
 from chat_state.runtime.events.fields import check_text, clean
 from chat_state.runtime.events.payload import Accepted, Outcome, Payload, Reception, build
 from chat_state.stores.arguments import Duration
+
+
+@dataclass(frozen=True, kw_only=True)
+class File:
+    """A file that came with a message. ``thread.download`` gives its bytes."""
+
+    name: str
+    """As the sender gave it, so never use it as a path."""
+    media_type: str = "application/octet-stream"
+    size: int | None = None
+    """In bytes, if the platform has said."""
+    reference: str = field(default="", repr=False)
+    """What the outlet finds it by."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -28,6 +41,7 @@ class Message:
     """How long the platform may redeliver. The longer of this and the channel's holds."""
     earlier: tuple["Message", ...] = ()
     """The other messages of its burst, and those of a turn that it interrupted, oldest first."""
+    files: tuple[File, ...] = ()
 
     def __post_init__(self) -> None:
         clean(self)
@@ -36,6 +50,11 @@ class Message:
             isinstance(m, Message) for m in self.earlier
         ):
             raise InvalidValue("Message.earlier must be a tuple of messages.")
+        if not isinstance(self.files, list | tuple) or not all(
+            isinstance(file, File) for file in self.files
+        ):
+            raise InvalidValue("Message.files must be a tuple of File.")
+        vars(self).update(files=tuple(self.files))
 
 
 @dataclass(kw_only=True)
@@ -82,8 +101,12 @@ def _fields(message: Message) -> dict[str, Any]:
     fields = dict(vars(message))
     if earlier := fields.pop("earlier"):
         fields["earlier"] = [*map(_fields, earlier)]
+    if files := fields.pop("files"):
+        fields["files"] = [*map(vars, files)]
     return fields
 
 
 def _read(stored: dict[str, Any]) -> Message:
-    return build(Message, stored | {"earlier": tuple(map(_read, stored.get("earlier", ())))})
+    earlier = tuple(map(_read, stored.get("earlier", ())))
+    files = [build(File, file) for file in stored.get("files", ())]
+    return build(Message, stored | {"earlier": earlier, "files": files})

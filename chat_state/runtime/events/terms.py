@@ -30,11 +30,17 @@ class Terms(NamedTuple):
     """Whose turn made it."""
     actor: str | None = None
     posted: Any = None
-    """The message that shows its buttons, if a platform module has posted one."""
+    """The one post that release 0.2.0 kept."""
     siblings: Sequence[str] = ()
     """The ids of the approvals that other attempts made for its call. They share one decision."""
     superseded: bool = False
     """Whether that decision was made on one of its siblings."""
+    posts: Sequence[Any] = ()
+    """The messages that show its buttons."""
+
+    @property
+    def all_posts(self) -> list[Any]:
+        return [*filter(None, (self.posted, *self.posts))]
 
     def meaning(self, name: str) -> str:
         """Equal for the same terms in another order, which a set or a model's JSON may have."""

@@ -1,0 +1,76 @@
+"""What ``stream`` gives its caller."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from functools import cached_property
+
+from chat_state.contrib._agents.reply import Reply
+from chat_state.contrib._agents.writing import Writing
+from chat_state.exceptions import InvalidValue
+from chat_state.process.callers import Caller
+from chat_state.runtime.replies.content import Changed, Draft, Source
+
+
+class Stream(Source):
+    """An agent's answer as it is written. Give it to ``thread.areply``, or iterate over it."""
+
+    is_replayed = True
+
+    def __init__(self, run: Callable[[Writing], Awaitable[Reply]]) -> None:
+        self._run = run
+        self._writing: Writing | None = None
+        self._reply: Reply | None = None
+
+    @property
+    def reply(self) -> Reply:
+        """As ``run`` returns it, once the stream has ended. Its text is all that was shown."""
+        if self._reply is None:
+            raise InvalidValue("The stream has no reply until it has been read to its end.")
+        return self._reply
+
+    def __aiter__(self) -> "Stream":
+        return self
+
+    async def __anext__(self) -> str:
+        return await anext(self._pieces)
+
+    async def write(self, caller: Caller | None, changed: Changed) -> None:
+        """For ``thread.areply``, which reads a stream so, and ``draft`` after each change."""
+        if self._writing:
+            raise InvalidValue("A stream can be read only once.")
+        self._writing = Writing(changed)
+        self._reply = await self._run(self._writing)
+        self.buttons = self._reply.buttons
+
+    def draft(self) -> Draft:
+        """What there is so far."""
+        return self._writing.draft() if self._writing else Draft(is_markdown=True)
+
+    @cached_property
+    def _pieces(self) -> AsyncIterator[str]:
+        return self._read()
+
+    async def _read(self) -> AsyncIterator[str]:
+        """The run has a task of its own, which waits while the reader does."""
+        has_changed, may_go_on, given = asyncio.Event(), asyncio.Event(), ""
+
+        async def changed() -> None:
+            may_go_on.clear()
+            has_changed.set()
+            await may_go_on.wait()
+
+        run, has_ended = asyncio.create_task(self.write(None, changed)), False
+        run.add_done_callback(lambda run: has_changed.set())
+        try:
+            while not has_ended:
+                may_go_on.set()
+                await has_changed.wait()
+                has_changed.clear()
+                if has_ended := run.done():
+                    run.result()
+                # What has been given cannot be taken back, so its replacement follows it.
+                if not given.startswith(text := self.draft().text):
+                    yield text.removeprefix(given) if text.startswith(given) else f"\n\n{text}"
+                    given = text
+        finally:
+            run.cancel()

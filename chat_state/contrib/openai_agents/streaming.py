@@ -1,0 +1,41 @@
+"""Streams one request, so that the run around it is the same as in ``run``."""
+
+from contextlib import aclosing
+from typing import Any
+
+from agents import ModelResponse, Usage
+from agents.models._response_terminal import (
+    response_error_event_failure_error,
+    response_terminal_failure_error,
+)
+from agents.models.fake_id import normalize_response_id
+from agents.usage import _response_usage_to_usage
+
+from chat_state.contrib._agents.errors import CUT_SHORT
+from chat_state.contrib._agents.writing import Writing
+
+
+async def streamed(model: Any, writing: Writing, **request: Any) -> ModelResponse:
+    """Takes the arguments of ``get_response``, and gives what that would."""
+    schema, response, items = request["output_schema"], None, []
+    writing.begin()
+    async with aclosing(model.stream_response(**request)) as events:
+        async for event in events:
+            if event.type == "response.output_text.delta" and (
+                not schema or schema.is_plain_text()
+            ):
+                await writing.add(event.delta)
+            elif event.type == "response.output_item.done":
+                items.append(event.item)
+            elif event.type == "response.completed":
+                response = event.response
+            elif event.type in ("response.incomplete", "response.failed"):
+                raise response_terminal_failure_error(event.type, event.response)
+            elif event.type in ("error", "response.error"):
+                raise response_error_event_failure_error(event.type, event)
+    if response is None:
+        raise ConnectionError(CUT_SHORT)
+    usage = _response_usage_to_usage(response.usage) if response.usage else Usage(requests=1)
+    return ModelResponse._from_provider_output(
+        output=response.output or items, usage=usage, response_id=normalize_response_id(response.id)
+    )

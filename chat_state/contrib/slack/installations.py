@@ -1,0 +1,89 @@
+"""Finds the Bolt app and the token for a conversation, in a process that got none of its events."""
+
+from collections.abc import Mapping
+from copy import copy
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from django.core.exceptions import ImproperlyConfigured
+
+from chat_state import Channel
+from chat_state.contrib.slack.address import Address
+from chat_state.contrib.slack.outlet import SlackOutlet, as_ours
+from chat_state.exceptions import PlatformUnavailable
+from chat_state.process.callers import run_blocking
+from chat_state.stores.ids import digest
+
+_apps: WeakKeyDictionary[Channel[Any], dict[str, Any]] = WeakKeyDictionary()
+"""Each channel's Bolt apps, by their fingerprints."""
+
+
+def add(channel: Channel[Any], app: Any) -> None:
+    _apps.setdefault(channel, {})[_fingerprint(app)] = app
+    channel.add_outlet("slack:", _outlet)
+
+
+def note(channel: Channel[Any], app: Any, address: Address, context: Mapping[str, Any]) -> None:
+    """Keep which of our apps the key's app id stands for, and what else Bolt's lookup needs."""
+    found = context["authorize_result"]
+    installation = {
+        "app": _fingerprint(app),
+        "enterprise_id": found.enterprise_id or context.get("enterprise_id"),
+        "is_enterprise_install": bool(context.get("is_enterprise_install")),
+    }
+    if channel.store.get(_key(channel, address)) != installation:
+        channel.store.set(_key(channel, address), installation)
+
+
+def _outlet(channel: Channel[Any], conversation: str) -> SlackOutlet:
+    return SlackOutlet(partial(_client_for, channel), channel, conversation)
+
+
+def _client_for(channel: Channel[Any], address: Address) -> Any:
+    apps, installation = _apps[channel], channel.store.get(_key(channel, address), {})
+    app = next(iter(apps.values())) if len(apps) == 1 else apps.get(installation.get("app"))
+    if app is None:
+        raise ImproperlyConfigured(
+            f"Channel {channel.name!r} has several Slack apps, and none with today's credentials "
+            "has had an event from this workspace. Write to the bot once, or use slack.reply."
+        )
+    if not _authorize(app):
+        return app.client
+    client = copy(app.client)
+    client.token = _token(app, address, installation)
+    return client
+
+
+def _token(app: Any, address: Address, installation: Mapping[str, Any]) -> str:
+    """From Bolt's own lookup, which also rotates a token that is about to expire."""
+    from slack_bolt import BoltContext  # noqa: PLC0415  # The rest works without the extra.
+
+    is_org_wide = installation.get("is_enterprise_install", address.workspace.startswith("E"))
+    where = {
+        "enterprise_id": address.workspace if is_org_wide else installation.get("enterprise_id"),
+        "team_id": None if is_org_wide else address.workspace,
+        "user_id": None,
+    }
+    context = BoltContext(where, client=app.client, is_enterprise_install=is_org_wide)
+    authorize = partial(_authorize(app), context=context, **where)
+    failure: Exception = PlatformUnavailable("Bolt found no working bot token for the workspace.")
+    try:
+        if (found := run_blocking(lambda caller: caller.user(authorize))) and found.bot_token:
+            return str(found.bot_token)
+    except Exception as error:
+        failure = as_ours(error)
+    raise failure
+
+
+def _authorize(app: Any) -> Any:
+    """None for an app with one fixed token."""
+    return getattr(app, "_authorize", None) or getattr(app, "_async_authorize", None)
+
+
+def _fingerprint(app: Any) -> str:
+    return digest(str(app._signing_secret if _authorize(app) else app.client.token))
+
+
+def _key(channel: Channel[Any], address: Address) -> str:
+    return f"chat_state:slack:{channel.scope.id}:{address.app}:{address.workspace}"

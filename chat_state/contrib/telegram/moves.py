@@ -1,0 +1,42 @@
+"""A group that becomes a supergroup gets a new chat id. Its conversation keeps the key that it had.
+
+So nothing stored has to move. The store keeps only which two ids are one chat.
+"""
+
+from dataclasses import replace
+from typing import Any, TypeVar
+
+from chat_state import Channel, Click, Message
+from chat_state.contrib.telegram.address import Address, bot_of
+
+E = TypeVar("E", Message, Click)
+
+
+def note(channel: Channel[Any], bot: str, old: int, new: int) -> None:
+    channel.store.set(_key(channel, bot, "to", old), new)
+    # A supergroup that has begun a conversation of its own keeps that.
+    own = channel.thread(Address(new).key(bot))
+    if own.state() is None and not (own.is_subscribed() or own.transcript.last(1, everyone=True)):
+        channel.store.set(_key(channel, bot, "from", new), old)
+
+
+def present_chat(channel: Channel[Any], bot: str, chat: int) -> int:
+    return int(channel.store.get(_key(channel, bot, "to", chat), chat)) if chat < 0 else chat
+
+
+def in_first_conversation(channel: Channel[Any], event: E) -> E:
+    """The supergroup numbers its messages afresh, and its anonymous admins act under its id."""
+    address, bot = Address.of(event.conversation), bot_of(event.conversation)
+    chat = address.chat_id
+    if chat > 0 or (old := channel.store.get(_key(channel, bot, "from", chat))) is None:
+        return event
+    return replace(
+        event,
+        id=f"{chat}:{event.id}",
+        conversation=address._replace(chat_id=old).key(bot),
+        actor=str(old) if event.actor == str(chat) else event.actor,
+    )
+
+
+def _key(channel: Channel[Any], bot: str, direction: str, chat: int) -> str:
+    return f"chat_state:telegram:{channel.scope.id}:{bot}:{direction}:{chat}"

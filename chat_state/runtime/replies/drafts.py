@@ -1,0 +1,118 @@
+"""Shows a stream on a platform: by a sign of work, a preview, or edited messages."""
+
+import math
+from contextlib import suppress
+from itertools import count
+from time import monotonic
+
+from django.utils.translation import gettext as _
+
+from chat_state.exceptions import ChatStateError, PlatformUnavailable, ReplyRefused, RetryLater
+from chat_state.process.callers import Caller
+from chat_state.runtime.outlet import MAX_LABEL, Call, Part
+from chat_state.runtime.replies.content import Draft
+from chat_state.runtime.replies.messages import Messages, or_as_plain_text
+from chat_state.runtime.replies.streaming import Display
+from chat_state.runtime.retry import is_final
+
+# The shortest-lived sign, Telegram's, lasts five seconds.
+_RENEW_AFTER = 4.0
+# For an outlet with no rate limit, whose every edit still holds up the stream.
+_LEAST_PAUSE = 0.01
+
+
+class Drafts(Display):
+    """It makes one call at a time. If that fails the stream goes on: the end will show all."""
+
+    def __init__(self, messages: Messages) -> None:
+        self._messages, self._shared, self._outlet = messages, messages.shared, messages.outlet
+        self._sign: str | None = None
+        """The tool that the platform's sign was last shown for."""
+        self._has_preview = self._outlet.has("preview")
+        self.limited_until = 0.0
+        """The end of a wait that the platform has named."""
+
+    async def show(self, caller: Caller, draft: Draft) -> None:
+        tool = next((each.name[:MAX_LABEL] for each in draft.tools if each.state == "running"), "")
+        can_show = self._has_preview or self._outlet.has("edit")
+        try:
+            parts = await self._messages.parts(caller, draft) if can_show else []
+            is_blank = not (parts or self._messages.is_posted(0))
+            if not (is_blank and await self._show_sign(caller, tool)) and can_show:
+                await self._show_parts(caller, _with_note(parts, tool))
+        except RetryLater as limited:
+            self.quiet_until = self.due_at = self.limited_until = monotonic() + limited.seconds
+
+    async def _show_sign(self, caller: Caller, tool: str) -> bool:
+        if self._sign != tool or self.due_at <= monotonic():
+            with suppress(PlatformUnavailable, RetryLater):
+                try:
+                    if not await caller.user(self._outlet.show_working, tool):
+                        return False
+                except ReplyRefused:
+                    return False
+            self._sign, self.due_at = tool, monotonic() + _RENEW_AFTER
+        return True
+
+    async def _show_parts(self, caller: Caller, parts: list[Part]) -> None:
+        messages, self.due_at = self._messages, math.inf
+        numbers = (number for number in count() if number not in messages.gone)
+        behind = [
+            (n, p) for p, n in zip(parts, numbers, strict=False) if messages.shown.get(n) != p
+        ]
+        if not behind:
+            return
+        number, part = behind[0]
+        call: Call = "edit" if messages.is_posted(number) else "post"
+        if (
+            call == "post"
+            and self._has_preview
+            and (len(behind) == 1 or not self._outlet.has("edit"))
+        ):
+            call, part = "preview", parts[-1]
+        limits = self._outlet.rate_limits(call)
+        if not (wait := await self._shared.wait_needed(caller, self._outlet, call, is_draft=True)):
+            await self._make(caller, call, number, part)
+            self._shared.pace.count_from_now(limits)
+        # After a call it waits a little longer than it must, so that other streams come first.
+        self.quiet_until = monotonic() + (wait or max([_LEAST_PAUSE, *limits.values()]) * 1.1)
+        is_previewed = call == "preview" and self._has_preview and not wait
+        self.due_at = monotonic() + _RENEW_AFTER * is_previewed
+
+    async def _make(self, caller: Caller, call: Call, number: int, part: Part) -> None:
+        if call == "post":  # Its error ends the drafts: to post again could show it twice.
+            await self._messages.post(caller, number, part, is_draft=True)
+            return
+        with suppress(PlatformUnavailable):
+            if call == "edit":
+                id_ = await self._messages.id_of(caller, number)
+                await caller.user(self._messages.edit, number, id_, part)
+                return
+            try:
+                await caller.user(or_as_plain_text, self._outlet.preview, part)
+            except ReplyRefused:  # As by an older server.
+                self._has_preview = False
+
+    async def abandon(self, caller: Caller, draft: Draft, error: BaseException) -> None:
+        """Leave no sign of work. If no rerun can follow, as after a guardrail, leave no text."""
+        messages = self._messages
+        with suppress(ChatStateError):
+            await self.end_sign(caller)
+            for number, part in [*messages.shown.items()]:
+                if number in messages.gone or not (is_final(error) or part.note):
+                    continue
+                id_ = await messages.id_of(caller, number)
+                if is_final(error) or not part.spans:
+                    await caller.user(messages.delete, number, id_)
+                else:
+                    await caller.user(messages.edit, number, id_, part._replace(note=""))
+
+    async def end_sign(self, caller: Caller) -> None:
+        if self._sign is not None and not self._messages.is_posted(0):
+            with suppress(ChatStateError):
+                await caller.user(self._outlet.stop_working)
+
+
+def _with_note(parts: list[Part], tool: str) -> list[Part]:
+    *full, last = parts or [Part((), note=_("Working…"))]
+    return [*full, last._replace(note=_("Running %s…") % tool) if tool else last]

@@ -1,0 +1,66 @@
+"""Replaces the buttons of an approval by its outcome, wherever they were posted."""
+
+from functools import partial
+from typing import Any
+
+from django.utils.translation import gettext as _
+
+from chat_state.exceptions import ReplyRefused
+from chat_state.log import logger
+from chat_state.process.callers import Caller
+from chat_state.runtime.events.click import Action
+from chat_state.runtime.outlet import MAX_LABEL, MakeOutlet, Outlet, Part, Span
+from chat_state.runtime.replies.messages import or_as_plain_text
+from chat_state.runtime.replies.shared import Shared
+from chat_state.stores.ids import digest
+
+Post = dict[str, Any]
+"""A message with buttons, as their action keeps it."""
+
+
+def note_post(shared: Shared, id_: Any, part: Part) -> None:
+    """Keep the message with the action of its buttons, if they are all of one. It blocks."""
+    actions = shared.effects.actions
+    ids = {actions.id_of(button.token) for button in part.buttons}
+    if len(ids) == 1:
+        labels = {button.choice: button.label for button in part.buttons}
+        post = {"conversation": shared.conversation, "id": id_, "labels": labels}
+        actions.note_post(ids.pop(), post | {"spans": part.spans})
+
+
+async def show_outcomes(shared: Shared, caller: Caller, given: MakeOutlet | None = None) -> None:
+    """For the approval that this turn decides, and for those that it has replaced."""
+    effects, payload = shared.effects, shared.effects.payload
+    if payload and payload.decides_approval:
+        if shared.decided_posts is None:
+            shared.decided_posts = await caller.store(effects.actions.posts, payload.subject)
+        for post in shared.decided_posts:
+            await _show(shared, caller, given, post, _outcome(payload.subject, post))
+    for post in effects.replacements.posts:
+        await _show(shared, caller, given, post, _("Replaced by a newer request"))
+
+
+def _outcome(action: Action, post: Post) -> str:
+    label = post["labels"].get(action.choice, action.choice)
+    return _("Timed out") if action.timed_out else _("Decided: %s") % label[:MAX_LABEL]
+
+
+async def _show(
+    shared: Shared, caller: Caller, given: MakeOutlet | None, post: Post, outcome: str
+) -> None:
+    key = post.get("conversation", shared.conversation)
+    outlet = shared.setup.outlet(key, given if key == shared.conversation else None)
+    if given and not outlet and key.partition(":")[0] == shared.conversation.partition(":")[0]:
+        outlet = shared.setup.outlet(key, given)
+    if outlet and outlet.has("edit"):
+        step = f"chat_state: outcome {digest(key, str(post['id']))}"
+        await shared.paced_step(caller, step, outlet, "edit", partial(_edit, outlet, post, outcome))
+
+
+def _edit(outlet: Outlet, post: Post, outcome: str) -> None:
+    stored = post.get("spans") or [[post["text"], ()]]
+    spans = tuple(Span(text, tuple(styles), *rest) for text, styles, *rest in stored)
+    try:
+        or_as_plain_text(partial(outlet.edit, post["id"]), Part(spans, note=outcome))
+    except ReplyRefused as error:  # Someone may have deleted it.
+        logger.info("An approval keeps its buttons. %s", error)

@@ -1,0 +1,66 @@
+"""What the replies of one thread share."""
+
+from collections.abc import Callable
+from typing import Any
+
+from django.core.exceptions import ImproperlyConfigured
+
+from chat_state.process.callers import Caller
+from chat_state.runtime.effects import Effects
+from chat_state.runtime.outlet import Call, MakeOutlet, Outlet
+from chat_state.runtime.replies.pace import Pace
+
+
+class Shared:
+    """Its steps and its outlets. Outside a turn, a step is only a call."""
+
+    def __init__(self, effects: Effects) -> None:
+        self.effects, self.setup = effects, effects.context.setup
+        self.conversation = effects.context.conversation.key
+        self.pace = Pace.of(self.setup.store)
+        self.decided_posts: list[Any] | None = None
+        """The messages with the buttons of the approval that it decides, once they are read."""
+        self._results: dict[str, Any] = {}
+
+    def outlet(self, given: MakeOutlet | None = None) -> Outlet:
+        if (outlet := self.setup.outlet(self.conversation, given)) is None:
+            raise ImproperlyConfigured(
+                f"Channel {self.setup.name!r} has no outlet for this conversation's key. In its "
+                "bots.py, call slack.connect, telegram.webhook_view with client=, web.urls or "
+                "channel.add_outlet. In a test, use chat_state.testing.capture_replies."
+            )
+        return outlet
+
+    def has_run(self, name: str) -> bool:
+        return name in self._results or self.effects.steps.has_run(name)
+
+    async def step(self, caller: Caller, name: str, fn: Callable[[], Any] = lambda: None) -> Any:
+        """As ``thread.once``, but it may be asked for again."""
+        if name not in self._results:
+            run, is_in_turn = self.effects.steps.run, self.effects.log.lease is not None
+            self._results[name] = await (
+                run(caller, name, fn, is_own=False) if is_in_turn else caller.user(fn)
+            )
+        return self._results[name]
+
+    async def wait_needed(
+        self, caller: Caller, outlet: Outlet, call: Call, *, is_draft: bool = False
+    ) -> float:
+        """As ``Pace.take``."""
+        if not any((limits := outlet.rate_limits(call)).values()):
+            return 0
+        read = self.effects.log.read
+        return await caller.store(read, lambda: self.pace.take(limits, is_draft=is_draft))
+
+    async def paced_step(
+        self, caller: Caller, name: str, outlet: Outlet, call: Call, fn: Callable[[], Any]
+    ) -> Any:
+        if self.has_run(name):
+            return await self.step(caller, name)
+        with self.pace.waiting(limits := outlet.rate_limits(call)):
+            while wait := await self.wait_needed(caller, outlet, call):
+                await caller.sleep(wait)
+        try:
+            return await self.step(caller, name, fn)
+        finally:
+            self.pace.count_from_now(limits)

@@ -1,0 +1,217 @@
+"""A model's Markdown is untrusted. The mocks refuse what the platforms do, and note each ping."""
+
+import re
+from itertools import pairwise
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from chat_state import Outlet
+from chat_state.contrib.slack import blocks
+from chat_state.contrib.slack.outlet import SlackOutlet
+from chat_state.contrib.telegram import Client, entities
+from chat_state.contrib.telegram.outlet import TelegramOutlet
+from chat_state.process.callers import run_blocking
+from chat_state.runtime.replies.content import Chunks
+from chat_state.runtime.replies.markdown import escape
+from chat_state.runtime.replies.splitting import parts_of
+from tests.support import platform_rules as rules
+from tests.support.platform_rules import Refusal
+
+pytestmark = pytest.mark.backends("memory")
+sync_only = pytest.mark.parametrize("chat", ["slack", "telegram"], indirect=True)
+FAMILY = "\U0001f468\u200d\U0001f469\u200d\U0001f467"
+ANSWER = """## Title
+**bold** _it_ ~~old~~ `x` [link](https://example.com/a?b=1&c=2)
+
+> quoted
+
+3. one
+   - inner
+4. two
+
+```python
+print("<&>")
+```
+
+| Name | \u6570 |
+|---|--:|
+| Ann | 1 |
+"""
+SEEN = """Title
+
+bold it old x link
+
+quoted
+
+3. one
+    \u2022 inner
+4. two
+
+print("<&>")
+
+Name | \u6570
+---- | --
+Ann  | 1"""
+
+
+class Plain(Outlet):
+    limit = 60
+
+    def post(self, part):
+        raise NotImplementedError
+
+
+def outlets(limit=None):
+    slack = SlackOutlet(None, None, "slack:A:T:C")
+    telegram = TelegramOutlet(Client("1:a"), None, "telegram:bot:7")
+    slack.limit, telegram.limit = limit or slack.limit, limit or telegram.limit
+    return [
+        (slack, blocks.fields_of, rules.check_slack),
+        (telegram, entities.fields_of, rules.check_telegram),
+    ]
+
+
+def test_it_is_shown_in_the_platforms_own_form(chat, api):
+    chat.run(lambda thread: chat.reply(thread, ANSWER, markdown=True))
+    assert (api.chat(), chat.transcript()) == ([SEEN], [ANSWER])
+    [sent] = api.sent(chat.post)
+    if chat.name == "slack":
+        kinds = [each["type"].removeprefix("rich_text_") for each in sent["blocks"][0]["elements"]]
+        assert kinds == ["section", "quote", "section", "preformatted", "section", "preformatted"]
+        marked = [(*e.get("style", ()), e.get("url"), e["text"]) for e in rules.leaves(sent)]
+        assert {("bold", None, "Title"), ("strike", None, "old")} < set(marked)
+        assert ("https://example.com/a?b=1&c=2", "link") in marked
+    else:
+        marked = [(e["type"], SEEN[e["offset"] :][: e["length"]][:6]) for e in sent["entities"]]
+        assert marked == [
+            *[("bold", "Title"), ("bold", "bold"), ("italic", "it"), ("strikethrough", "old")],
+            *[("code", "x"), ("text_link", "link"), ("blockquote", "quoted")],
+            *[("pre", "print("), ("pre", "Name |")],
+        ]
+
+
+@sync_only
+@pytest.mark.parametrize(
+    ("source", "seen"),
+    [
+        ("**<!channel>** <@U1> @**all** > `@x`", "<!channel> <@U1> @all > @x"),
+        ("> hi @ann [b](http://c.d)", "hi @ann b"),
+        ("![secret](https://evil.example/?q=1)", "secret"),
+        ("[![in](https://a.b/i)](https://a.b)", "in"),
+        ("[a](javascript:alert(1)) *b*", "[a](javascript:alert(1)) b"),
+        ("[a](tg://user?id=1) <slack://open> *b*", "[a](tg://user?id=1) <slack://open> b"),
+        ("<script>x</script><!-- y --> *z*", "<script>x</script><!-- y --> z"),
+        ("a\n```sh\nunclosed @x", "a\n\nunclosed @x"),
+        ("```two words\nx\n```", "two words\nx"),
+        (">" * 200 + " deep", ">" * 200 + " deep"),
+        ("*" * 2000 + "deep" + "*" * 2000, "deep"),
+        ("|a|\n|-|\n|b|extra|", "a\n---------\nb | extra"),
+        ("[Note]: mind\n\n[1]: https://a.b", "[Note]: mind\n\n[1]: https://a.b "),
+        ("```\n```", "```\n```"),
+    ],
+    ids=lambda value: value[:20],
+)
+def test_untrusted_markup_is_harmless_and_loses_no_word(chat, api, source, seen):
+    chat.run(lambda thread: chat.reply(thread, source, markdown=True))
+    assert (api.chat(), len(api.calls)) == ([seen], 1)
+
+
+@sync_only
+def test_markup_that_is_refused_is_sent_as_plain_text(chat, api):
+    api.script[chat.post] = [Refusal(400, "invalid_blocks")]
+    chat.run(lambda thread: chat.reply(thread, "**See** [it](https://a.b)", markdown=True))
+    assert api.chat() == ["See it (https://a.b)"]
+
+
+@sync_only
+def test_an_outcome_keeps_the_markup(chat, api):
+    def ask(thread):
+        chat.reply(
+            thread, "**Pay?**", buttons=thread.approval("a", 1, choices=["y"]), markdown=True
+        )
+
+    chat.connect(), chat.bot.on_action("a")(lambda thread, action: None)
+    chat.run(ask)
+    chat.press(api.tokens()[0])
+    assert (api.chat(), "bold" in str(api.messages)) == (["Pay?\n\nDecided: y"], True)
+
+
+def test_a_split_breaks_no_code_block_link_or_grapheme():
+    for outlet, _, _ in outlets():
+        filler, code = "word " * 560, "line\n" * 300
+        for unit in (f"\n\n```\n{code}```", f"[{'a b ' * 300}c](https://a.b)"):
+            _, last = parts_of(filler + unit, True, outlet)
+            assert len(last.text) > 1200
+        parts = parts_of(f"```py\n{code * 4}```", True, outlet)
+        assert len(parts) > 1 and {(s.block, s.language) for p in parts for s in p.spans} == {
+            ("code", "py")
+        }
+        assert all(not p.text.replace(FAMILY, "") for p in parts_of(FAMILY * 999, False, outlet))
+
+
+def test_a_plain_outlet_gets_words_and_addresses():
+    parts = parts_of(f"# Hi\n{'so ' * 12}[see](https://example.com/long)", True, Plain(None, "c"))
+    assert [part.text for part in parts] == [
+        f"Hi\n\n{'so ' * 12}see ",
+        "(https://example.com/long)",
+    ]
+
+
+PIECES = [*"*_`~[]()!<>|#-&@\\ \n", "\n\n", "```", "\n> ", "\n- ", "\n|-|\n", "    ", "**", FAMILY]
+PIECES += [
+    "](https://a.b/)",
+    "](javascript:0)",
+    "]: https://a.b/ ",
+    "<!here>",
+    ' "',
+    '")',
+    *[None] * 14,
+]
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=300)
+@given(
+    st.lists(st.sampled_from(PIECES), max_size=120), st.lists(st.integers(0, 400)), st.booleans()
+)
+def test_any_markdown_in_any_chunks_ends_as_valid_parts_with_every_word(pieces, cuts, is_small):
+    words = [f"w{number}z" for number, piece in enumerate(pieces) if piece is None]
+    text = "".join(piece or f"w{number}z" for number, piece in enumerate(pieces))
+    halves = "".join(map(chr, memoryview(text.encode("utf-16-le")).cast("H")))
+    edges = [0, *sorted(cuts), len(halves) + 400]
+    source = Chunks([halves[a:b] for a, b in pairwise(edges)], True)
+
+    def checked():
+        for outlet, fields_of, check in outlets(100 * is_small):
+            parts = parts_of(source.draft().text, True, outlet)
+            for part in parts:
+                check(fields := {k: v for k, v in fields_of(part).items() if v})
+                assert outlet.fits(part) and not rules.dangers(fields)
+                assert len(fields.get("entities", ())) <= 100
+            yield "".join(part.text + "".join(s.language for s in part.spans) for part in parts)
+
+    async def changed():
+        list(checked())
+
+    run_blocking(lambda caller: source.write(caller, changed))
+    assert source.draft().text == text
+    for shown in checked():
+        assert set(words) <= set(re.findall(r"w\d+z", shown))
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.lists(st.sampled_from([p or "a" for p in PIECES] + ["1.", "=", "+"])))
+def test_escaped_text_is_shown_as_it_is(pieces):
+    text = "a" + "".join(pieces).replace("    ", "")
+    [outlet, *_], _ = outlets()
+    assert "".join(p.text for p in parts_of(escape(text), True, outlet)).split() == text.split()
+
+
+@settings(derandomize=True, database=None, deadline=None)
+@given(st.text("ab \n\U0001f600"), st.text("ab \n"))
+def test_plain_parts_stay_as_the_text_grows(text, more):
+    [outlet, *_], _ = outlets(8)
+    parts, later = (parts_of(each, False, outlet) for each in (text, text + more))
+    assert "".join("".join(part.text for part in parts).split()) == "".join(text.split())
+    assert later[: len(parts[:-1])] == parts[:-1]
