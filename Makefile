@@ -9,7 +9,7 @@ PIP = $(BIN)/python -m pip install --quiet --disable-pip-version-check
 $(VENV)/.demo: pyproject.toml
 	@$(PYTHON) -c 'import sys; sys.version_info < (3, 11) and sys.exit("Python 3.11 or later is needed: set PYTHON=")'
 	$(PYTHON) -m venv $(VENV)
-	$(PIP) -e .
+	$(PIP) -e '.[pydantic-ai]'
 	@touch $@
 
 $(VENV)/.test: $(VENV)/.demo
@@ -28,7 +28,8 @@ demo: $(VENV)/$(if $(AGENT_MODEL)$(SLACK_BOT_TOKEN)$(CELERY_BROKER_URL)$(REDIS_U
 	$(BIN)/python manage.py migrate --verbosity 0
 	@$(BIN)/python manage.py demo_admin
 	@echo "Chat at http://127.0.0.1:$(PORT)/ and the admin at http://127.0.0.1:$(PORT)/admin/"
-	$(BIN)/python manage.py runserver --noreload 127.0.0.1:$(PORT)
+	@# The page has a button that kills the server, whose status is then 137.
+	@while $(BIN)/python manage.py runserver --noreload 127.0.0.1:$(PORT); status=$$?; [ $$status = 137 ]; do :; done; exit $$status
 
 # The example project as in production: web, worker and beat.
 stack: $(VENV)/.test
@@ -40,11 +41,18 @@ SHARDS = $(addprefix shard-,$(shell seq $(JOBS)))
 .PHONY: $(SHARDS)
 
 test: $(VENV)/.test
+	-@if command -v npm >/dev/null; then $(MAKE) --silent $(CLIENTS)/node_modules; fi
 	@$(MAKE) --no-print-directory --keep-going --jobs $(JOBS) $(SHARDS)
 
 # The tests start hundreds of processes, which should not each compile the package.
 $(SHARDS): shard-%:
 	PYTHONDONTWRITEBYTECODE= $(BIN)/python -m pytest -q -rsfE -p no:cacheprovider --shard $*/$(JOBS) $(ARGS)
+
+# The web chat's real clients, if there is Node.
+CLIENTS = tests/web/clients
+$(CLIENTS)/node_modules: $(CLIENTS)/package.json
+	npm install --prefix $(CLIENTS) --no-package-lock --ignore-scripts --no-audit --no-fund --loglevel error
+	@touch $@
 
 dev: $(VENV)/.dev
 

@@ -43,10 +43,10 @@ CELERY_WORKER_PREFETCH_MULTIPLIER = 1
 CELERY_DB_REUSE_MAX = 1000
 DATABASES["default"]["CONN_MAX_AGE"] = 600 if CELERY_BROKER_URL else 0
 
-# A model as pydantic-ai names it, such as "anthropic:claude-sonnet-4-5". Without one, rules answer.
+# As pydantic-ai names it, such as "anthropic:claude-sonnet-4-5". Without one, a script answers.
 AGENT_MODEL = env("AGENT_MODEL", "")
-# The rules answer at once. This pause stands for a model's, so that turns can overlap.
-THINKING_SECONDS = float(env("THINKING_SECONDS", "0.8"))
+# The script's pause before it answers. Each word then takes an eighth of it.
+THINKING_SECONDS = float(env("THINKING_SECONDS", "0.6"))
 
 SLACK_BOT_TOKEN = env("SLACK_BOT_TOKEN", "")
 SLACK_SIGNING_SECRET = env("SLACK_SIGNING_SECRET", "")
@@ -82,7 +82,7 @@ LOGGING = {
     "version": 1,
     "disable_existing_loggers": False,
     "handlers": {"console": {"class": "logging.StreamHandler", "level": "WARNING"}},
-    # The chat page polls, which would scroll the admin's password off the screen.
+    # Under WSGI an idle chat page polls, which would scroll the admin's password off the screen.
     "loggers": {"django.server": {"handlers": ["console"], "propagate": False}},
 }
 ROOT_URLCONF = "example_project.urls"

@@ -7,7 +7,7 @@ set -eu
 "$BIN/python" manage.py demo_admin
 trap 'kill $(jobs -p) 2>/dev/null; wait' EXIT
 trap 'exit 0' INT TERM
-"$BIN/gunicorn" --workers 2 --bind "127.0.0.1:$PORT" example_project.wsgi &
+"$BIN/gunicorn" --workers 2 --threads 16 --bind "127.0.0.1:$PORT" example_project.wsgi &
 "$BIN/celery" --app example_project worker --concurrency 4 &
 "$BIN/celery" --app example_project beat &
 wait -n

@@ -5,11 +5,16 @@ from collections.abc import Callable, Iterable, Mapping
 from itertools import groupby
 from typing import Any, ClassVar, Literal, NamedTuple
 
+from django.conf import settings
+from django.urls import get_resolver
+
 from chat_state.exceptions import InvalidValue, PlatformUnavailable, ReplyRefused, RetryLater
 from chat_state.runtime.events.message import File
 
 PLATFORM_ERRORS = (PlatformUnavailable, ReplyRefused, RetryLater)
 MAX_LABEL = 75
+WEB = "web:"
+"""How the keys of web chats start."""
 Call = Literal["post", "edit", "preview"]
 
 
@@ -76,6 +81,8 @@ class Outlet(ABC):
     """The seconds that a conversation needs between two calls."""
     markup: ClassVar[Literal["plain", "spans", "markdown"]] = "plain"
     """What a Markdown reply reaches it as: plain text, styled spans, or its unchecked source."""
+    shows_transcript: ClassVar[bool] = False
+    """For the web chat, whose pages read the transcript and a stream's stored chunks."""
 
     def __init__(self, channel: Any, conversation: str) -> None:
         self.channel, self.conversation = channel, conversation
@@ -142,5 +149,7 @@ class Outlets:
 
     def find(self, conversation: str, given: MakeOutlet | None = None) -> MakeOutlet | None:
         """The one with the longest prefix, unless the caller has ``given`` its own."""
+        if conversation.startswith(WEB) and hasattr(settings, "ROOT_URLCONF"):
+            _ = get_resolver().urlconf_module  # It adds that outlet, and a worker may lack it.
         prefixes = [prefix for prefix in self.by_prefix if conversation.startswith(prefix)]
         return self.capture or given or self.by_prefix.get(max(prefixes, key=len, default=""))

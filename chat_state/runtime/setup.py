@@ -57,6 +57,10 @@ class Setup:
         make = self.outlets.find(conversation, given)
         return make(self.sender, conversation) if make else None
 
+    def shows_transcript(self, conversation: str) -> bool:
+        """Whether people read this conversation's transcript, and not a platform's messages."""
+        return getattr(self.outlets.find(conversation), "shows_transcript", False)
+
     def reception(self, snapshot: Snapshot, user_id: str | None = None) -> Reception:
         return Reception(snapshot, self.turns, self.handlers, self.rules.action_retention, user_id)
 

@@ -88,6 +88,13 @@ class TurnStorage(ABC):
         """A turn's payload and steps."""
 
     @abstractmethod
+    def news(self, conversation_ids: Sequence[str], steps: Mapping[str, str]) -> dict[str, str]:
+        """In one round trip, by id: the versions of these heads, and those of the steps that exist.
+
+        ``steps`` has each step's turn, by the step's id.
+        """
+
+    @abstractmethod
     def find(self, turn_ids: Sequence[str]) -> list[Turn]:
         """Those of these turns that exist, in this order, in whichever conversations."""
 

@@ -27,8 +27,9 @@ def page():
         pytest.skip("needs chromium")
     with playwright.sync_playwright() as driver:
         browser = driver.chromium.launch(executable_path=chromium, args=["--disable-quic"])
-        tab, errors = browser.new_page(viewport={"width": 1280, "height": 860}), []
+        tab, errors = browser.new_context(viewport={"width": 1280, "height": 860}).new_page(), []
         tab.on("pageerror", lambda error: errors.append(error))  # noqa: PLW0108
+        tab.on("console", lambda line: "Content Security" in line.text and errors.append(line.text))
         yield tab
         browser.close()
     assert errors == []
@@ -59,13 +60,20 @@ def demo(example, children):
     return Demo()
 
 
+def make(children, target, port, env):
+    """With -o, make leaves the environment that is running these tests as it is."""
+    ready = [word for name in ("demo", "test") for word in ("-o", f"{sys.prefix}/.{name}")]
+    run = "import os, sys; os.execvp('make', sys.argv[1:])"
+    children.start("-c", run, "make", target, f"PORT={port}", f"VENV={sys.prefix}", *ready, env=env)
+
+
 def shoot(page, name):
     if folder := os.environ.get("SCREENSHOTS"):
         page.screenshot(path=f"{folder}/{name}.png")
 
 
 def say(page, text):
-    page.fill("#text", text)
+    page.fill("textarea", text)
     page.keyboard.press("Enter")
 
 
@@ -93,158 +101,139 @@ def at_both_widths(page, name):
 
 
 def outcomes(page, *expected):
-    expect(page.locator("#lines .outcome")).to_have_text(list(expected))
+    expect(page.locator("#log b")).to_have_text(list(expected)[::-1])
 
 
 def replies(page, *beginnings):
-    expect(page.locator(".bot .bubble")).to_have_text(
+    expect(page.locator(".chat-bot[aria-busy=false] .chat-text")).to_have_text(
         [re.compile(f"^{each}") for each in beginnings]
     )
 
 
-def test_a_refund_survives_a_restart_and_is_paid_once(page, demo):
+def draft(page):
+    return page.locator("[aria-busy=true] .chat-text")
+
+
+def test_a_refund_is_paid_once_whatever_becomes_of_the_server(page, demo):
     page.goto(demo.start())
-    say(page, "Refund order 42")
-    replies(page, "I can refund")
+    say(page, "Hello")
+    expect(page.locator(".chat-text table")).to_contain_text("take my time")
+    say(page, "Refund 2 items of order 112-4455 for $20, and remind me in 1 second")
+    replies(page, "Hello", 'May I run refund.{"order": "112-4455"}', "Here is your reminder")
     page.click("#twice")
-    outcomes(page, "queued", "queued", "duplicate")
-    replies(page, "I can refund", "Noted")
+    outcomes(page, "queued", "queued", "queued", "duplicate")
+    replies(page, "Hello", "May I", "Here", "You said")
     demo.crash()
+    page.get_by_role("button", name="Approve").press("Enter")
+    say(page, "<b>*x*</b> ![a](http://127.0.0.1:1/a) [b](javascript:1)")
+    expect(page.locator(".chat-status")).to_contain_text("No connection")
     demo.start()
-    page.reload()
-    expect(page.locator("#state")).to_contain_text(re.compile(r"review.*42.*messages=2", re.S))
-    before = ["queued", "queued", "duplicate"]
-    for button, outcome in [
-        ("#stranger", "forbidden"),
-        (".choices .primary", "queued"),
-        (".choices .primary", "already_decided"),
-    ]:
-        page.click(button)
-        before.append(outcome)
-        outcomes(page, *before)
-    expect(page.locator("#refunds")).to_have_text("1")
-    expect(page.locator(".choices.decided small")).to_have_text("Approved")
-    shoot(page, "chat")
-    say(page, "<b>what did I say?</b>")
-    expect(page.locator(".bot .bubble").last).to_contain_text("Refund order 42")
-    assert page.locator("#lines b").count() == 0
+    page.reload()  # What was not confirmed is sent now.
+    replies(page, "Hello", "May I", "Here", "You said", "Order 112-4455 is refunded", "You said")
+    expect(page.locator("#refunds")).to_have_text("112-4455")
+    expect(page.locator(".chat-note")).to_have_text("Decided: Approve")
+    expect(page.locator(".chat-user").last).to_contain_text("<b>*x*</b>")
+    assert page.locator("chat-state :is(b, img, a[href^=javascript])").count() == 0
+    say(page, "Refund order 112-4455")
+    page.get_by_role("button", name="Approve").click()
+    expect(page.locator(".chat-bot").last).to_contain_text("was refunded earlier")
     page.emulate_media(color_scheme="dark")
     page.set_viewport_size({"width": 390, "height": 800})
-    page.click("#twice")
-    expect(page.locator("#lines li").last).to_be_in_viewport()
     assert fits(page)
     shoot(page, "chat-phone")
 
 
-def test_a_message_whose_server_is_killed_and_that_is_sent_again_is_paid_once(page, demo):
-    page.goto(demo.start(THINKING_SECONDS="600"))
+def test_a_message_whose_answer_is_lost_is_answered_once(page, demo):
+    page.goto(demo.start())
 
     def lose_the_answer(route):
         route.fetch()
-        demo.wait_for(running=1)
-        demo.crash()
         route.abort()
 
-    page.route("**/message/", lose_the_answer, times=1)
-    say(page, "Refund order 77")
-    expect(page.locator("#problem")).to_contain_text("Send it again")
-    expect(page.locator("#text")).to_have_value("Refund order 77")
-    demo.start()
+    page.route("**/send", lose_the_answer, times=1)
+    say(page, "Once")
+    outcomes(page, "duplicate")
+    say(page, "Once")
+    replies(page, "You said", "You said")
+    say(page, "x" * 100_001)
+    expect(page.locator(".chat-problem")).to_contain_text("at most 100,000")
+    expect(page.locator("textarea")).to_have_value("x" * 100_001)
+    page.set_input_files("[type=file]", {"name": "a.zip", "mimeType": "", "buffer": b"PK"})
+    say(page, "")
+    expect(page.locator(".chat-file")).to_have_text("a.zip")
+    page.context.clear_cookies(name="sessionid")
+    say(page, "As another visitor")
+    replies(page, "You said .As another")
+
+
+def test_an_answer_outlives_a_reload_and_a_kill_and_ends_at_a_stop(page, example, children):
+    env, port = example(THINKING_SECONDS="0.5")[0], free_port()
+    make(children, "demo", port, env)
+    page.goto(site := sites.wait_for_site(f"http://127.0.0.1:{port}/"))
+    page.click("#story")
+    expect(draft(page)).to_contain_text("Monday")
     page.reload()
-    replies(page, "I can refund order 77")
-    expect(page.locator("#problem")).to_be_hidden()
-    say(page, "Refund order 77")
-    outcomes(page, "queued", "duplicate")
-
-    for count in (2, 3):
-        say(page, "Refund 2 items of order 77")
-        replies(page, *["I can refund order 77"] * count)
-    for button in (".primary >> nth=0", ".primary >> nth=1", "button >> nth=5"):
-        page.click(f".choices {button}")
-    earlier = ["Order 77 was refunded earlier"] * 2
-    replies(page, *["I can refund"] * 3, "Order 77 is refunded", *earlier)
-    expect(page.locator("#refunds")).to_have_text("1")
-
-
-def test_the_page_keeps_its_mode_focus_and_scroll_and_cuts_no_text(page, demo):
-    page.set_viewport_size({"width": 1280, "height": 500})
-    page.goto(demo.start())
-    page.check("[value=parallel]")
-    page.reload()
-    expect(page.locator("[value=parallel]")).to_be_checked()
-    say(page, "x" * 2001)
-    expect(page.locator("#problem")).to_contain_text("This has 2,001")
-    expect(page.locator("#text")).to_have_value("x" * 2001)
-    say(page, "Refund order 1, to bob@example.com " + "please " * 200)
-    replies(page, "I can refund")
-    say(page, "Remind me in 2 seconds")
-    replies(page, "I can refund", "I will remind")
-    page.focus(".choices .primary")
-    page.evaluate("document.querySelector('#lines').scrollTop = 0")
-    replies(page, "I can refund", "I will remind", "Here is")
-    expect(page.locator(".choices .primary")).to_be_focused()
-    assert page.evaluate("document.querySelector('#lines').scrollTop") == 0
+    expect(draft(page)).to_contain_text("Tuesday")
+    (other := page.context.new_page()).goto(site)
+    other.get_by_role("button", name="Stop", exact=True).click()
+    for tab in (page, other):
+        expect(tab.locator(".chat-note")).to_have_text("Stopped.")
+    assert page.inner_text(".chat-items") == other.inner_text(".chat-items")
+    page.click("#kill")
+    outcomes(page, "queued", "killed", "rerun")
+    replies(page, "The parcel", "The parcel.*Monday.*The end")
+    assert page.inner_text(".chat-bot >> nth=1").count("Monday") == 1
 
 
 def test_a_real_models_tool_waits_for_its_approval_through_a_restart(page, demo, model):
-    pytest.importorskip("pydantic_ai")
     variables = model.environment | {"AGENT_MODEL": "openai-responses:gpt-5.2"}
-    model.script += [529, calls("refund", order=42), says("It is paid.")]
+    model.script += [529, calls("refund", order="42"), says("It is paid.")]
     page.goto(demo.start(**variables))
     say(page, "Refund order 42")
     replies(page, "May I run refund")
-    demo.crash()
-    demo.start(**variables)
-    page.click(".choices .primary")
+    demo.wait_for(running=0), demo.crash(), demo.start(**variables)
+    page.get_by_role("button", name="Approve").click()
     replies(page, "May I run", "It is paid")
-    expect(page.locator("#refunds")).to_have_text("1")
+    expect(page.locator("#refunds")).to_have_text("42")
     assert len(model.requests) == 3
 
 
-def test_a_burst_under_each_mode(page, demo):
-    page.goto(demo.start(THINKING_SECONDS="2"))
-    one_answer = ["Noted: “One Two Three Four”"]
+def test_a_burst_under_each_mode_and_a_model_that_recovers(page, demo):
+    site = demo.start(THINKING_SECONDS="0.8")
     for mode, expected in [
-        ("drop", ["Noted: “One”"]),
-        ("parallel", ["Noted"] * 4),
-        ("interrupt", one_answer),
-        ("serial", one_answer),
+        ("drop", ["One"]),
+        ("parallel", ["One", ".*Two", ".*Three"]),
+        ("interrupt", ["One. and .Two. and .Three"]),
+        ("serial", ["One", "Two. and .Three"]),
     ]:
-        page.check(f"[value={mode}]")
-        outcomes(page)
+        page.goto(f"{site}?mode={mode}")
         page.click("#burst")
-        outcomes(page, "queued", *["dropped" if mode == "drop" else "queued"] * 3)
-        replies(page, *expected)
-
-
-def test_a_model_that_recovers_a_stop_and_a_reminder(page, demo):
-    page.goto(demo.start(THINKING_SECONDS="0.5"))
-    page.click("#burst")
-    replies(page, "Noted")
+        outcomes(page, "queued", *["refused" if mode == "drop" else "queued"] * 2)
+        replies(page, *(f"You said .{each}.\\. " for each in expected))
+        assert page.get_by_text("interrupted the first").count() == (mode == "interrupt")
     page.click("#overload")
-    replies(page, "Noted", "I was, but attempt 3")
-    say(page, "Think slowly")
-    demo.wait_for(running=1)
-    page.click("#stop")
-    notes = [re.compile(f"^{each}") for each in ("Attempt 1 failed", "Attempt 2 failed", "Stopped")]
-    expect(page.locator(".note")).to_have_text(notes)
-    say(page, "Remind me in 5 seconds")
-    replies(page, "Noted", "I was", "I will remind", "Here is your reminder")
-    shoot(page, "burst")
+    expect(page.locator(".chat-status")).to_contain_text("Attempt 2 failed")
+    replies(page, "You", "You", "I was, but attempt 3")
+    page.get_by_role("button", name="Refund order 42").click()
+    page.get_by_role("button", name="Approve").focus()
+    page.evaluate("document.querySelector('chat-state').send('Hello')")
+    replies(page, "You", "You", "I was", "May I", "Hello")
+    expect(page.get_by_role("button", name="Approve")).to_be_focused()
+    shoot(page, "chat")
 
 
 def test_an_operator_finds_out_why_a_conversation_is_silent(page, demo):
     site = demo.start()
     page.goto(site)
     say(page, "Refund order 42")
-    replies(page, "I can refund")
+    replies(page, "May I run")
     demo.wait_for(running=0)
     demo.crash()
     demo.start(THINKING_SECONDS="600")
     say(page, "Are you still there?")
     demo.wait_for(running=1)
     say(page, "Hello?")
-    expect(page.locator("#lines .outcome.queued")).to_have_count(3)
+    outcomes(page, "queued", "queued", "queued")
 
     log_in(page, demo)
     expect(page.locator("#content")).to_contain_text("support")
@@ -269,7 +258,7 @@ def test_an_operator_finds_out_why_a_conversation_is_silent(page, demo):
     page.keyboard.press("Enter")
     expect(page.locator("#result_list tbody tr")).to_have_count(3)
     page.locator(".field-user a").first.click()
-    expect(page.locator(".chat-state-chat .entry")).to_have_count(6)
+    expect(page.locator(".chat-state-chat .entry")).to_have_count(7)
     at_both_widths(page, "history")
 
 
@@ -284,9 +273,9 @@ def fail(thread, message):
     raise ConnectionError("529: the model is overloaded")
 down.on_message(fail)
 for n in range(120):
-    where = {"conversation": f"web:serial:{n % 40:016}", "actor": "U1", "is_mention": True}
+    where = {"conversation": f"web:U1:{n % 40}", "actor": "U1", "is_mention": True}
     with suppress(ConnectionError):
-        down.dispatch(Message(id=n, text=n * "." + "?", **where))
+        down.dispatch(Message(id=n, text=n * "+" + "?", **where))
 """
 
 
@@ -308,9 +297,11 @@ def test_an_operator_retries_several_pages_of_failures_in_order(page, demo):
     expect(page.locator("#batch")).to_contain_text(re.compile(r"Finished\s*120"), timeout=90_000)
     at_both_widths(page, "batch")
     answers = defaultdict(list)
-    for line in json.loads(demo.manage("dumpdata", "support.Line")):
-        if line["fields"]["kind"] == "bot":
-            answers[line["fields"]["conversation"]].append(line["fields"]["text"].count("."))
+    for entry in json.loads(demo.manage("export_chat_user", "web:U1"))["channels"][0][
+        "transcripts"
+    ]:
+        if entry["role"] == "assistant":
+            answers[entry["conversation"]].append(entry["text"].count("+"))
     assert sorted(answers.values()) == [[n, n + 40, n + 80] for n in range(40)]
     page.goto(f"{site}admin/chat_state/turn/?status=failed")
     expect(page.locator("#all-failed")).to_have_count(0)
@@ -321,14 +312,11 @@ def test_the_demo_under_make_stack(page, example, children):
     with sites.need(Postgres)() as postgres, sites.need(Redis)() as redis:
         env, _ = example(DATABASE_URL=postgres.url, CELERY_BROKER_URL=redis.url)
         port = free_port()
-        # With -o, make leaves the environment that is running these tests as it is.
-        make = ["make", "stack", f"PORT={port}", f"VENV={sys.prefix}", "-o", f"{sys.prefix}/.test"]
-        run = "import os, sys; os.execvp('make', sys.argv[1:])"
-        children.start("-c", run, *make, env=env | {"C_FORCE_ROOT": "1"})
+        make(children, "stack", port, env | {"C_FORCE_ROOT": "1"})
         page.goto(sites.wait_for_site(f"http://127.0.0.1:{port}/"))
         say(page, "Refund order 77")
-        page.click(".choices .primary")
-        replies(page, "I can refund", "Order 77 is refunded")
+        page.get_by_role("button", name="Approve").click()
+        replies(page, "May I run", "Order 77 is refunded")
         say(page, "Remind me in 1 second")
-        replies(page, "I can refund", "Order 77", "I will remind", "Here is your reminder")
-        expect(page.locator("#refunds")).to_have_text("1")
+        replies(page, "May I run", "Order 77", "I will remind", "Here is your reminder")
+        expect(page.locator("#refunds")).to_have_text("77")

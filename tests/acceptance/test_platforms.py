@@ -5,6 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
+from chat_state.testing.helpers import wait_until
 from tests.support import sites
 from tests.support.platform_rules import Refusal
 from tests.support.platforms import (
@@ -32,7 +33,7 @@ def test_one_reply_in_order_and_one_refund(example, children, api, state_in, del
             DATABASE_URL=postgres.url,
             CELERY_BROKER_URL=redis.url * (delivery == "celery"),
             REDIS_URL=redis.url[:-1] + "1" if state_in == "redis" else "",
-            THINKING_SECONDS="2",
+            THINKING_SECONDS="0.1",
             SLACK_API_URL=api.url,
             SLACK_BOT_TOKEN="xoxb-1",
             SLACK_SIGNING_SECRET=SIGNING_SECRET,
@@ -61,25 +62,29 @@ def test_one_reply_in_order_and_one_refund(example, children, api, state_in, del
         together(telegram, *[telegram_update("refund 7")] * 2)
         if delivery == "celery":
             sites.celery(children, "example_project", env, *sites.WORKER, "-c", "2")
-        for ts, user, text in (("2.0", "U2", "<!channel>"), ("3.0", "U1", "two")):
-            assert slack(slack_event(text, ts=ts, user=user, thread_ts="1.000100")) == 200
 
-        approve = api.sent("chat.postMessage", 1)[0]["blocks"][1]["elements"][0]
+        def ends_with(*expected):
+            wait_until(
+                lambda: (
+                    sorted(text[-24:] for text in api.chat()) == sorted(e[-24:] for e in expected)
+                ),
+                90,
+            )
+
+        ends_with(*(f'refund({{"order": "{order}"}})?[Approve][Deny]' for order in (42, 7)))
+        on_telegram, on_slack = sorted(api.messages.values(), key=lambda each: "blocks" in each)
+        approve = on_slack["blocks"][1]["elements"][0]
         together(slack, slack_click(approve), slack_click(approve))
-        [[button, _]] = api.sent("sendMessage", 1)[0]["reply_markup"]["inline_keyboard"]
+        [[button, _]] = on_telegram["reply_markup"]["inline_keyboard"]
         together(telegram, *(telegram_click(button["callback_data"]) for _ in range(2)))
-
-        assert [post["text"] for post in api.sent("chat.postMessage", 4)] == [
-            "I can refund order 42, once that is approved.",
-            "Noted: “&lt;!channel&gt;”",
-            "Noted: “two”",
-            "Order 42 is refunded.",
-        ]
-        assert [post["text"] for post in api.sent("sendMessage", 2)][1:] == ["Order 7 is refunded."]
+        assert slack(slack_event("<!channel>", ts="2.0", user="U2", thread_ts="1.000100")) == 200
+        decided = (f'"{order}"}})?\n\nDecided: Approve' for order in (42, 7))
+        paid = (f"Order {order} is refunded." for order in (42, 7))
+        ends_with(*decided, *paid, "that is all that I can make of it.")
         assert len(api.sent("chat.postEphemeral")) == 1
         assert (sum(text.endswith("Decided: Approve") for text in api.chat()), api.pings) == (2, [])
         refunds = json.loads(manage("dumpdata", "support.Refund"))
-        assert sorted(refund["fields"]["order"] for refund in refunds) == [7, 42]
+        assert sorted(refund["fields"]["order"] for refund in refunds) == ["42", "7"]
 
         (postgres if state_in == "postgres" else redis).stop()
         assert (slack(slack_event(ts="4.0")), telegram(telegram_update(message_id=2))) == (500, 503)

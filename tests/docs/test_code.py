@@ -48,6 +48,7 @@ SPECIAL = [
     *PLATFORMS,
     "docs/agents.md",
     "docs/outlets.md",
+    "docs/web.md",
     "docs/testing.md",
     "docs/custom-store.md",
     "docs/production.md",
@@ -123,6 +124,30 @@ def test_the_agents_page_streams_on_both_platforms_through_a_kill(project, api, 
     send(telegram_click(button["callback_data"]), slack_click(on_slack["blocks"][1]["elements"][0]))
     wait_until(lambda: api.chat() == [f"{asked}\n\nDecided: approve"] * 2 + ["Done"] * 2, 60)
     assert (lines(model.requests[-1])[-1], api.pings) == ("result: Order 42 is refunded.", [])
+
+
+WEB = """
+import json, re
+from django.test import Client
+
+client = Client(enforce_csrf_checks=True)
+page = client.get("/").text
+assert "chat_state/chat.js" in page
+headers = {"X-CSRFToken": re.search(r"csrf_token&quot;: &quot;(\\w+)", page)[1]}
+message = {"id": "1", "role": "user", "parts": [{"type": "text", "text": "Hi"}]}
+body = {"id": "main", "messages": [message]}
+print(b"".join(client.post("/chat/ai", body, "application/json", headers=headers)).count(b"finish"))
+print(client.get("/chat/ai/main/messages").json()[1]["parts"][0]["text"])
+"""
+
+
+def test_the_web_page_goes_from_an_empty_project_to_the_widget(project, model):
+    pytest.importorskip("pydantic_ai")
+    page, project.env = "docs/web.md", project.env | model.environment
+    [(name, html)] = re.findall(r"```html\n<!-- (\S+) -->(.*?)```", (ROOT / page).read_text(), re.S)
+    (project.folder / name).parent.mkdir(), project.add(name, html)
+    model.script.append(says("Hello"))
+    assert project.follow(page, then=WEB).split() == ["1", "Hello"]
 
 
 def test_the_outlets_page_adds_a_platform_in_under_60_lines(project, api):

@@ -6,7 +6,7 @@ import pytest
 from chat_state import exceptions
 from chat_state.runtime.transcripts import ThreadTranscript, Transcripts
 
-MODULES = ["", ".stores", ".testing", ".contrib.slack", ".contrib.telegram"]
+MODULES = ["", ".stores", ".testing", ".contrib.slack", ".contrib.telegram", ".contrib.web"]
 MODULES += [".contrib.pydantic_ai", ".contrib.openai_agents"]
 
 

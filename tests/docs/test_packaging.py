@@ -24,7 +24,7 @@ def wheel(folder):
     run(sys.executable, "-m", "build", "--outdir", folder)
     [built] = folder.glob("*.whl")
     files = [path for path in PACKAGE.rglob("*") if path.is_file() and path.suffix != ".pyc"]
-    assert {path.suffix for path in files} == {".py", ".lua", ".html", ".css", ".typed"}
+    assert {path.suffix for path in files} == {".py", ".lua", ".html", ".css", ".js", ".typed"}
     with zipfile.ZipFile(built) as archive:
         shipped = {name for name in archive.namelist() if ".dist-info" not in name}
     assert shipped == {str(path.relative_to(ROOT)) for path in files}

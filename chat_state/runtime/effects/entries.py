@@ -1,17 +1,21 @@
 """Transcript entries. A rerun's take the places of those from the earlier attempts."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from functools import cached_property, partial
+from itertools import islice
 from typing import Any
 
 from chat_state.runtime.effects.base import Context, Effect
 from chat_state.runtime.effects.log import Record
 from chat_state.runtime.events.fields import check_text, label
-from chat_state.stores.codec import encode, from_stored, to_stored
+from chat_state.stores.codec import dump, encode, from_stored, load_json, to_stored
 from chat_state.stores.ids import digest
 from chat_state.stores.records import Entry, EntryQuery
 
+SHOWN = "chat_state_reply"
+"""The key in an entry's data under which it says how a page shows it."""
 _LASTING = "lasting entry"
+_MOST_SEARCHED = 2000
 
 
 class Entries(Effect[Entry]):
@@ -32,26 +36,55 @@ class Entries(Effect[Entry]):
             self.perform(entry)
             self._unposted = entry if entry.data else None
 
-    def append_reply(self, text: str, asked: object) -> None:
-        """Append what was posted, unless an agent has just appended that, or what was ``asked``."""
-        if not (self._unposted and from_stored(self._unposted.text) in (text, asked)):
-            self.append(text, "assistant")
+    def append_reply(self, text: str, asked: object, shown: Any = None) -> None:
+        """Append what was posted, unless an agent has just appended that, or what was ``asked``.
+
+        ``shown`` is how a page is to show it, which goes into either entry's data.
+        """
+        unposted = self._unposted
+        if not (unposted and from_stored(unposted.text) in (text, asked)):
+            self.append(text, "assistant", shown and {SHOWN: shown})
+        elif shown:
+            self._add_data(unposted, {SHOWN: shown})
         self._unposted = None
 
-    def append_merged(self, text: str, turn_id: str) -> None:
-        """Append a message whose own turn was merged into this one, unless either has done so."""
-        call = digest(turn_id, "", self.kind, "0")  # What ``identify`` gives first in that turn.
-        if call not in self._log.stored_ids and (entry := self._entry(text, "user", None)):
+    def append_message(self, text: str, data: Any, merged_turn: str) -> None:
+        """The turn's own, or one whose turn was merged into this one and has not appended it."""
+        call = digest(merged_turn, "", self.kind, "0")  # What ``identify`` gives first in a turn.
+        if not (entry := self._entry(text, "user", data)):
+            return
+        if not merged_turn:
+            self.perform(entry)
+        elif call not in self._log.stored_ids:
             self._add(entry, self._log.record("merged entry", call))
 
-    def append_lasting(self, key: str, role: str, data: Any) -> None:
+    def append_lasting(self, key: str, role: str, data: Any, text: str = "") -> None:
         """Append an entry that no rerun replaces or deletes. It is matched by ``key``."""
         call = digest(self._log.turn_id, _LASTING, key)
         if call in self._log.stored_ids:
             self._log.forget(call)
-        elif entry := self._entry("", role, data):
+        elif entry := self._entry(text, role, data):
             self._added += 1
             self._add(entry, self._log.record(_LASTING, call))
+
+    def remove_words_of(self, turn_ids: Collection[str]) -> None:
+        """Delete the user's messages and replies of these turns, in this conversation."""
+        for entry in self._recent() if turn_ids else ():
+            is_theirs = (entry.first_turn_id or entry.turn_id) in turn_ids
+            if is_theirs and entry.role != "tool" and entry.conversation == self._conversation:
+                self._log.write(partial(self._setup.storage.transcripts.remove, entry=entry), None)
+
+    def _add_data(self, like: Entry, more: dict[str, Any]) -> None:
+        own = (entry for entry in self._recent() if entry.turn_id == self._log.turn_id)
+        entry = next((entry for entry in own if _content(entry) == _content(like)), None)
+        if entry and isinstance(data := load_json(entry.data), dict):
+            entry = entry._replace(data=to_stored(encode(data | more)))
+            self._log.write(partial(self._setup.storage.transcripts.replace, entry=entry), None)
+
+    def _recent(self) -> Iterator[Entry]:
+        """The user's newest, in all conversations, as they must be read to be changed."""
+        pages = self._setup.storage.transcripts.find(self._query(), 20)
+        return islice(pages, _MOST_SEARCHED if self._speaker.user_id else 0)
 
     def newest_first(
         self, count: int, *, across_conversations: bool, everyone: bool
@@ -142,4 +175,8 @@ class Entries(Effect[Entry]):
 
 
 def _content(entry: Entry) -> tuple[str, str, str]:
-    return entry.role, from_stored(entry.text), entry.data and from_stored(entry.data)
+    """As the handler gave it, so without what a reply has added."""
+    data = load_json(entry.data) if entry.data else None
+    if isinstance(data, dict) and SHOWN in data:
+        data = {key: value for key, value in data.items() if key != SHOWN} or None
+    return entry.role, from_stored(entry.text), dump(data)

@@ -86,11 +86,11 @@ class Attempt:
         self._payload = payload = events.unpack(contents.payload).with_earlier(earlier)
         log = StepLog(lease, contents.steps, [each.steps for each in merged.values()])
         effects = Effects(Context(setup, turn.conversation, payload.speaker, log), payload)
-        for turn_id, message in zip(merged, earlier, strict=True):
-            if message.words.strip():
-                effects.entries.append_merged(message.words, turn_id)
-        if payload.words.strip():
-            effects.entries.append(payload.words, "user")
+        is_shown = setup.shows_transcript(turn.conversation.key)
+        for turn_id, each in (*zip(merged, earlier, strict=True), ("", payload)):
+            effects.entries.remove_words_of(each.replaces)
+            if (details := each.details() if is_shown else None) or each.words.strip():
+                effects.entries.append_message(each.words, details, turn_id)
         return Thread(effects)
 
     async def _call_handler(self, caller: Caller, thread: Thread, payload: Payload) -> None:

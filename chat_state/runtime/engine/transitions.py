@@ -164,6 +164,12 @@ def release(snapshot: Snapshot, turn: Turn, *, counted: bool = False) -> Change:
     return change(snapshot, update=[(turn, waiting)])
 
 
+def take_lease(snapshot: Snapshot, turn: Turn, lease: LeaseTerms) -> Change:
+    """From a turn that has started before, for a write on its behalf. It counts as no attempt."""
+    taken = _started(snapshot, turn, lease)._replace(attempt=turn.attempt)
+    return change(snapshot, update=[(turn, taken)])
+
+
 def uncount_death(snapshot: Snapshot, turn: Turn, dependents: Sequence[Turn]) -> Change:
     """What was taken for a death was an outage. If the turn failed of it, queue it again."""
     if turn.status == "failed" and turn.deaths >= MAX_DEATHS:

@@ -7,9 +7,12 @@ from typing import Any, Self
 from django.utils.translation import gettext
 
 from chat_state.exceptions import InvalidValue
-from chat_state.runtime.events.fields import check_text, clean
+from chat_state.runtime.events.fields import check_text, clean, identifier
 from chat_state.runtime.events.payload import Accepted, Outcome, Payload, Reception, build
 from chat_state.stores.arguments import Duration
+
+MESSAGE = "message"
+"""The key of a message's ``details``."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,6 +45,8 @@ class Message:
     earlier: tuple["Message", ...] = ()
     """The other messages of its burst, and those of a turn that it interrupted, oldest first."""
     files: tuple[File, ...] = ()
+    replaces: tuple[str, ...] = ()
+    """The ids of turns whose words leave the transcript when this one starts. Tool calls stay."""
 
     def __post_init__(self) -> None:
         clean(self)
@@ -54,7 +59,10 @@ class Message:
             isinstance(file, File) for file in self.files
         ):
             raise InvalidValue("Message.files must be a tuple of File.")
-        vars(self).update(files=tuple(self.files))
+        vars(self).update(
+            files=tuple(self.files),
+            replaces=tuple(identifier(each, "A replaced turn's id") for each in self.replaces),
+        )
 
 
 @dataclass(kw_only=True)
@@ -88,6 +96,14 @@ class MessagePayload(Payload):
     @property
     def words(self) -> str:
         return str(self.event.text)
+
+    @property
+    def replaces(self) -> tuple[str, ...]:
+        return tuple(self.event.replaces)
+
+    def details(self) -> dict[str, Any] | None:
+        files = [{"name": file.name, "media_type": file.media_type} for file in self.event.files]
+        return {MESSAGE: {"id": self.event.id, "files": files}}
 
     def describe(self) -> str:
         return self.event.text or gettext("(no text)")

@@ -133,6 +133,15 @@ class Payload(ABC):
         return ""
 
     @property
+    def replaces(self) -> tuple[str, ...]:
+        """The turns whose words leave the transcript then."""
+        return ()
+
+    def details(self) -> dict[str, Any] | None:
+        """The data of that entry, where a page has to show the message from it."""
+        return None
+
+    @property
     def decides_approval(self) -> bool:
         return False
 

@@ -10,6 +10,7 @@ from chat_state.log import logger
 from chat_state.process.callers import Caller, run_blocking, run_on_loop
 from chat_state.runtime.effects import Effects
 from chat_state.runtime.outlet import PLATFORM_ERRORS, MakeOutlet
+from chat_state.runtime.replies import chunks
 from chat_state.runtime.replies.content import Chunks, Content, Draft, Names, PlainText, Source
 from chat_state.runtime.replies.outcomes import show_outcomes
 from chat_state.runtime.replies.posting import Posting
@@ -50,10 +51,15 @@ class Replies:
 
     async def _send(self, request: Request, caller: Caller) -> str:
         shared, content = self.shared, _content_of(request)
-        posting = Posting(shared, shared.outlet(request.outlet), request.buttons, request.labels)
+        outlet = shared.outlet(request.outlet)
+        posting = Posting(shared, outlet, request.buttons, request.labels)
         await show_outcomes(shared, caller, request.outlet)
         whole = await posting.send(caller, content)
-        if whole.text.strip():
+        if whole.text.strip() and outlet.shows_transcript:
+            await caller.store(
+                chunks.put_in_transcript, shared, posting.name, whole, request.content
+            )
+        elif whole.text.strip():
             await caller.store(shared.effects.entries.append_reply, whole.text, request.content)
         await show_outcomes(shared, caller, request.outlet)  # An agent's stream may replace one.
         return whole.text

@@ -19,6 +19,8 @@ from chat_state.runtime.retry import is_final
 _RENEW_AFTER = 4.0
 # For an outlet with no rate limit, whose every edit still holds up the stream.
 _LEAST_PAUSE = 0.01
+# Past this, to wait out a 429 would hold a worker that a retry does not.
+_LONGEST_WAIT = 5.0
 
 
 class Drafts(Display):
@@ -29,7 +31,7 @@ class Drafts(Display):
         self._sign: str | None = None
         """The tool that the platform's sign was last shown for."""
         self._has_preview = self._outlet.has("preview")
-        self.limited_until = 0.0
+        self._limited_until = 0.0
         """The end of a wait that the platform has named."""
 
     async def show(self, caller: Caller, draft: Draft) -> None:
@@ -41,7 +43,7 @@ class Drafts(Display):
             if not (is_blank and await self._show_sign(caller, tool)) and can_show:
                 await self._show_parts(caller, _with_note(parts, tool))
         except RetryLater as limited:
-            self.quiet_until = self.due_at = self.limited_until = monotonic() + limited.seconds
+            self.quiet_until = self.due_at = self._limited_until = monotonic() + limited.seconds
 
     async def _show_sign(self, caller: Caller, tool: str) -> bool:
         if self._sign != tool or self.due_at <= monotonic():
@@ -93,11 +95,18 @@ class Drafts(Display):
             except ReplyRefused:  # As by an older server.
                 self._has_preview = False
 
+    async def finish(self, caller: Caller, whole: Draft) -> None:
+        if not whole.text.strip():
+            await self._end_sign(caller)
+        if (wait := self._limited_until - monotonic()) > _LONGEST_WAIT:
+            raise RetryLater(wait)
+        await caller.sleep(max(wait, 0))
+
     async def abandon(self, caller: Caller, draft: Draft, error: BaseException) -> None:
         """Leave no sign of work. If no rerun can follow, as after a guardrail, leave no text."""
         messages = self._messages
         with suppress(ChatStateError):
-            await self.end_sign(caller)
+            await self._end_sign(caller)
             for number, part in [*messages.shown.items()]:
                 if number in messages.gone or not (is_final(error) or part.note):
                     continue
@@ -107,7 +116,7 @@ class Drafts(Display):
                 else:
                     await caller.user(messages.edit, number, id_, part._replace(note=""))
 
-    async def end_sign(self, caller: Caller) -> None:
+    async def _end_sign(self, caller: Caller) -> None:
         if self._sign is not None and not self._messages.is_posted(0):
             with suppress(ChatStateError):
                 await caller.user(self._outlet.stop_working)

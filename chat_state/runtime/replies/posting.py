@@ -1,28 +1,25 @@
 """One reply. Once it is whole, its text and its buttons stand for every attempt."""
 
-from time import monotonic
-
-from chat_state.exceptions import InvalidValue, RetryLater
+from chat_state.exceptions import InvalidValue
 from chat_state.process.callers import Caller
 from chat_state.runtime.events.fields import check_text
 from chat_state.runtime.outlet import Outlet
 from chat_state.runtime.replies import outcomes
+from chat_state.runtime.replies.chunks import ChunkWriter
 from chat_state.runtime.replies.content import Draft, Names, Source, buttons_of, check_length
 from chat_state.runtime.replies.drafts import Drafts
 from chat_state.runtime.replies.messages import Messages
 from chat_state.runtime.replies.shared import Shared
 from chat_state.runtime.replies.streaming import Streaming
-
-# Past this, to wait out a 429 would hold a worker that a retry does not.
-_LONGEST_WAIT = 5.0
+from chat_state.stores.ids import nonce
 
 
 class Posting:
     def __init__(self, shared: Shared, outlet: Outlet, tokens: Names, labels: Names) -> None:
         self._shared, self._outlet, self._labels = shared, outlet, labels
         self._buttons = buttons_of(tokens, labels)
-        self._name = shared.effects.log.next_id("reply")
-        self._messages = Messages(shared, outlet, self._name)
+        self.name = shared.effects.log.next_id("reply") if shared.effects.log.lease else nonce()
+        self._messages = Messages(shared, outlet, self.name)
 
     async def send(self, caller: Caller, content: Draft | Source) -> Draft:
         if whole := await self._recorded(caller):
@@ -39,7 +36,7 @@ class Posting:
         return whole
 
     async def _recorded(self, caller: Caller) -> Draft | None:
-        for step in (f"{self._name} text", self._messages.step_of(0)):
+        for step in (f"{self.name} text", self._messages.step_of(0)):
             if self._shared.has_run(step):
                 stored = (await self._shared.step(caller, step))["whole"]
                 choices = {"choices": [button.choice for button in self._buttons]}  # For 0.2.0's.
@@ -58,23 +55,19 @@ class Posting:
             [first, *_] = await self._messages.parts(caller, whole)
             await self._messages.post(caller, 0, first, whole=whole.fields())
         else:
-            await self._shared.step(caller, f"{self._name} text", lambda: {"whole": whole.fields()})
+            await self._shared.step(caller, f"{self.name} text", lambda: {"whole": whole.fields()})
         return whole
 
     async def _stream(self, caller: Caller, source: Source) -> Draft:
-        drafts = Drafts(self._messages)
-        streaming = Streaming(source, drafts, self._shared.effects.log.lease)
+        shared, is_page = self._shared, self._outlet.shows_transcript
+        display = ChunkWriter(shared, self.name) if is_page else Drafts(self._messages)
+        streaming = Streaming(source, display, shared.effects.log.lease)
         draft = await streaming.run(caller)
-        whole = await self._record(
-            caller, draft._replace(buttons=buttons_of(source.buttons, self._labels))
-        )
-        if not whole.text.strip():
-            await drafts.end_sign(caller)
+        buttons = buttons_of(source.buttons, self._labels)
+        whole = await self._record(caller, draft._replace(buttons=buttons))
         if streaming.failure is not None:
             raise streaming.failure
-        if (wait := drafts.limited_until - monotonic()) > _LONGEST_WAIT:
-            raise RetryLater(wait)
-        await caller.sleep(max(wait, 0))
+        await display.finish(caller, whole)
         return whole
 
 

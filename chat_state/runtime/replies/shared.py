@@ -1,5 +1,6 @@
 """What the replies of one thread share."""
 
+import threading
 from collections.abc import Callable
 from typing import Any
 
@@ -20,6 +21,9 @@ class Shared:
         self.pace = Pace.of(self.setup.store)
         self.decided_posts: list[Any] | None = None
         """The messages with the buttons of the approval that it decides, once they are read."""
+        self.chunk_count = 0
+        """How many chunks this attempt has stored."""
+        self.chunk_mutex = threading.Lock()
         self._results: dict[str, Any] = {}
 
     def outlet(self, given: MakeOutlet | None = None) -> Outlet:

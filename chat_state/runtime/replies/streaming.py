@@ -29,6 +29,12 @@ class Display(ABC):
     async def show(self, caller: Caller, draft: Draft) -> None:
         """Bring what people see closer to the draft."""
 
+    def changed(self, source: Source) -> None:  # noqa: B027
+        """Called for each piece, whatever the pace. It must not block."""
+
+    async def finish(self, caller: Caller, whole: Draft) -> None:  # noqa: B027
+        """The stream has ended, and its text is recorded."""
+
     @abstractmethod
     async def abandon(self, caller: Caller, draft: Draft, error: BaseException) -> None:
         """The stream has ended with this error, and may or may not run again."""
@@ -65,6 +71,7 @@ class Streaming:
         if self._lease and self._lease.stopped.done():
             raise LeaseLost(f"Turn {self._lease.turn.public_id} was stopped, so its stream ends.")
         self._has_news = True
+        self._display.changed(self._source)
         await self._show_if_due(caller)
 
     async def _show_if_due(self, caller: Caller) -> None:

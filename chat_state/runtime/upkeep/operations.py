@@ -11,6 +11,7 @@ from chat_state.runtime.engine import dependents, recovery, transitions, workers
 from chat_state.runtime.events import decisions, kind_of
 from chat_state.runtime.events.fields import identifier
 from chat_state.runtime.setup import Setup
+from chat_state.runtime.upkeep.stopping import keep_what_was_shown
 from chat_state.stores.arguments import check_key
 from chat_state.stores.records import Change, Conversation, Snapshot, Turn
 from chat_state.stores.turn_storage import TurnStorage
@@ -26,11 +27,19 @@ async def cancel(setup: Setup, key: str, turn_id: str | None, caller: Caller) ->
             return named in (turn.id, *turn.merged.split())
         return turn.status == "running" or kind_of(turn).is_message
 
+    def chosen() -> list[Turn]:
+        queue = setup.turns.unfinished(conversation)
+        return [turn for turn in queue if kind_of(turn).can_be_cancelled and is_meant(turn)]
+
     def decide(snapshot: Snapshot) -> tuple[list[Turn], Change | None]:
-        queue = setup.turns.unfinished(conversation) if snapshot.head.unfinished else []
-        ended = [turn for turn in queue if kind_of(turn).can_be_cancelled and is_meant(turn)]
+        queue = chosen() if snapshot.head.unfinished else []
+        ended = [turn for turn in queue if ids is None or turn.id in ids]
         return ended, dependents.finish(setup.turns, snapshot, *ended) if ended else None
 
+    ids = None
+    if setup.shows_transcript(conversation.key):
+        ids = {turn.id: turn for turn in await caller.store(chosen)}  # None that comes meanwhile.
+        await keep_what_was_shown(setup, caller, [turn for turn in ids.values() if turn.attempt])
     ended = await caller.store(lambda: setup.turns.transact(conversation, decide))
     for turn in ended:
         tell_holder(turn.owner)

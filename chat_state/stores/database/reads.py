@@ -80,3 +80,13 @@ def entry_page(
 SELECT {", ".join(columns)} FROM chat_state_transcriptentry
 WHERE {" AND ".join(filter(None, conditions))}
 ORDER BY {"" if by_user else f"conversation_ref {down}, "}{order} {down} LIMIT %(limit)s"""
+
+
+def news(heads: int, steps: int) -> str:
+    """Takes the ids of so many heads, and then of so many steps."""
+    parts = (("version", "conversation", heads), ("value", "turnstep", steps))
+    return " UNION ALL ".join(
+        f"SELECT id, {column} FROM chat_state_{table} WHERE id IN ({', '.join(['%s'] * count)})"
+        for column, table, count in parts
+        if count
+    )

@@ -164,6 +164,10 @@ class Turns(Table, TurnStorage):
         steps = dict(self.read(reads.CONTENTS, {"id": turn_id}))
         return TurnContents(steps.pop(turn_id), steps) if turn_id in steps else None
 
+    def news(self, conversation_ids: Sequence[str], steps: Mapping[str, str]) -> dict[str, str]:
+        statement = reads.news(len(conversation_ids), len(steps))
+        return dict(self.read(statement, [*conversation_ids, *steps]))
+
     def find(self, turn_ids: Sequence[str]) -> list[Turn]:
         found = {
             turn.id: turn

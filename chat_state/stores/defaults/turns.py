@@ -156,6 +156,12 @@ class Turns(Journaled, TurnStorage):
             steps = {step_id: tx.get("step", step_id) for step_id in Index(tx, "steps", turn_id)}
             return TurnContents(tx.get("payload", turn_id) or "", steps)
 
+    def news(self, conversation_ids: Sequence[str], steps: Mapping[str, str]) -> dict[str, str]:
+        with self._journal.transaction() as tx:
+            heads = {id_: tx.record(Head, "head", id_) for id_ in conversation_ids}
+            versions = {id_: head.version for id_, head in heads.items() if head}
+            return versions | {id_: value for id_ in steps if (value := tx.get("step", id_))}
+
     def find(self, turn_ids: Sequence[str]) -> list[Turn]:
         with self._journal.transaction() as tx:
             return list(filter(None, (read_turn(tx, turn_id) for turn_id in turn_ids)))

@@ -119,6 +119,14 @@ class Turns(OnClient, TurnStorage):
         steps = {name[5:]: value for name, value in fields.items() if name.startswith("step:")}
         return TurnContents(fields.get("payload", ""), steps) if fields else None
 
+    def news(self, conversation_ids: Sequence[str], steps: Mapping[str, str]) -> dict[str, str]:
+        wanted = [part for id_ in conversation_ids for part in (f"head:{id_}", "version")]
+        wanted += (part for id_, turn in steps.items() for part in (f"turn:{turn}", f"step:{id_}"))
+        found = zip(
+            [*conversation_ids, *steps], self._client.run("turn_news", *wanted), strict=True
+        )
+        return {id_: value.decode() for id_, value in found if value}
+
     def find(self, turn_ids: Sequence[str]) -> list[Turn]:
         return list(self._read([raw(turn_id) for turn_id in turn_ids]))
 

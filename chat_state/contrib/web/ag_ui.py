@@ -1,0 +1,257 @@
+"""AG-UI's runs, for ``HttpAgent``, and the routes that CopilotKit asks of a runtime."""
+
+import json
+from collections.abc import Iterator
+from importlib.metadata import version
+from itertools import takewhile
+from typing import Any, Literal
+
+from django.http import HttpResponseBase, JsonResponse
+from pydantic import BaseModel, Field, StrictBool
+
+from chat_state.contrib._shared import parse
+from chat_state.contrib.web import chat as chats
+from chat_state.contrib.web import streams
+from chat_state.contrib.web.following import (
+    FAILED,
+    RECONNECT,
+    Buttons,
+    Call,
+    Find,
+    Following,
+    Piece,
+    Text,
+    pieces_of,
+)
+from chat_state.contrib.web.site import Visit
+from chat_state.contrib.web.streams import Event
+from chat_state.contrib.web.view import Said, Shown, State, View
+from chat_state.exceptions import InvalidValue
+from chat_state.stores.ids import digest
+
+_NAME = "AG-UI"
+_RUN_TTL = 24 * 3600
+_DECISION = {
+    "type": "object",
+    "properties": {"approved": {"type": "boolean"}},
+    "required": ["approved"],
+}
+
+
+class _Source(BaseModel):
+    type: str
+    value: str
+    media_type: str = Field("application/octet-stream", alias="mimeType")
+
+
+class _Part(BaseModel):
+    text: str = ""
+    source: _Source | None = None
+    metadata: Any = None
+
+
+class _Message(BaseModel):
+    id: str
+    content: str | list[_Part]
+
+
+class _Decision(BaseModel):
+    approved: StrictBool
+
+
+class _Resume(BaseModel):
+    id: str = Field(alias="interruptId")
+    status: Literal["resolved", "cancelled"]
+    payload: Any = None
+
+    @property
+    def is_approved(self) -> bool:
+        return self.status == "resolved" and parse(_Decision, self.payload, _NAME).approved
+
+
+class _Stop(BaseModel):
+    run_id: str | None = Field(None, alias="runId")
+
+
+class _Run(BaseModel):
+    thread_id: str = Field(alias="threadId")
+    run_id: str = Field(alias="runId", max_length=200)
+    messages: list[dict[str, Any]] = []
+    resume: list[_Resume] | None = None
+    forwarded: Any = Field(None, alias="forwardedProps")
+
+
+def info(visit: Visit) -> HttpResponseBase:
+    """A site has one agent under a prefix, which goes by CopilotKit's default name and its own."""
+    agents = {name: {"name": name, "description": ""} for name in ("default", visit.channel.name)}
+    about = {"version": version("django-chat-state"), "mode": "sse", "telemetryDisabled": True}
+    return JsonResponse(about | {"agents": agents})
+
+
+def run(visit: Visit, agent: str = "") -> HttpResponseBase:
+    """With nothing new in it, a run reads the current answer, as after a lost connection."""
+    request = visit.body(_Run, _NAME)
+    chat, last = visit.chat(request.thread_id), request.messages[-1:]
+    incoming = _incoming(last[0]) if last and last[0].get("role") == "user" else None
+    reader, find = chat.reader(), None
+    if request.resume:
+        reply, token = chat.asking({each.id: each.is_approved for each in request.resume})
+        find = chats.answer_with(reply)
+        try:
+            chat.click(token, "decision")
+        except chats.Refused as refused:
+            # If it is too late, the run shows what came of it. The client could run nothing else.
+            if refused.status == 403:
+                raise
+    if incoming:
+        again = isinstance(request.forwarded, dict) and request.forwarded.get("regenerate") is True
+        chat.send(incoming, again=again)
+        find = chats.answer_to(incoming.id)
+    find = find or chats.current_answer(chat.view())
+    _note_run(chat, request.run_id, find)
+    return streams.respond(visit.request, reader, _Answer(find, request))
+
+
+def connect(visit: Visit, agent: str) -> HttpResponseBase:
+    request = visit.body(_Run, _NAME)
+    chat = visit.chat(request.thread_id)
+    answer = _Answer(chats.current_answer(chat.view()), request)
+    return streams.respond(visit.request, chat.reader(), answer)
+
+
+def stop(visit: Visit, agent: str, name: str) -> HttpResponseBase:
+    chat, run_id = visit.chat(name), visit.body(_Stop, _NAME).run_id
+    turn = chat.channel.store.get(_run_key(chat, run_id)) if run_id else None
+    return JsonResponse({"stopped": bool(chat.stop(turn)) if turn or not run_id else False})
+
+
+def _note_run(chat: chats.Chat, run_id: str, find: Find) -> None:
+    """So that a Stop that names this run, in any process, ends no later one."""
+    chat.channel.store.set(_run_key(chat, run_id), find(chat.view()), _RUN_TTL)
+
+
+def _run_key(chat: chats.Chat, run_id: str) -> str:
+    return f"chat_state:web:run:{digest(chat.channel.name, chat.key, run_id)}"
+
+
+def _incoming(given: dict[str, Any]) -> chats.Incoming:
+    message = parse(_Message, given, _NAME)
+    parts = [_Part(text=message.content)] if isinstance(message.content, str) else message.content
+    files = []
+    for part in parts:
+        if part.source and part.source.type != "data":
+            raise InvalidValue("A file must come as data in base64. No address is fetched.")
+        if part.source:
+            name = part.metadata.get("filename") if isinstance(part.metadata, dict) else None
+            files.append(chats.file_of(name, part.source.media_type, part.source.value))
+    return chats.Incoming(message.id, "\n\n".join(part.text for part in parts if part.text), files)
+
+
+def _messages(item: Said | Shown) -> Iterator[dict[str, Any]]:
+    if isinstance(item, Said):
+        files = {"metadata": {"files": item.files}} if item.files else {}
+        yield {"id": item.id, "role": "user", "content": item.text, **files}
+        return
+    calls = [piece for piece in pieces_of([item]) if isinstance(piece, Call)]
+    made = [
+        {
+            "id": id_,
+            "type": "function",
+            "function": {"name": t.name, "arguments": json.dumps(t.input)},
+        }
+        for id_, _, t, _ in calls
+    ]
+    message = {"id": item.id, "role": "assistant", "content": item.draft.text}
+    yield message | ({"toolCalls": made} if made else {})
+    for call in calls:
+        if (content := _result(call)) is not None:
+            yield {
+                "id": f"{call.id}-result",
+                "role": "tool",
+                "toolCallId": call.id,
+                "content": content,
+            }
+
+
+def _result(call: Call) -> str | None:
+    output, state = call.tool.output, call.tool.state
+    if state == "done":
+        return output if isinstance(output, str) else json.dumps(output)
+    return "Not approved." if state == "denied" else None
+
+
+class _Answer(Following):
+    """A run starts from the server's history, which replaces whatever the client had."""
+
+    def __init__(self, find: Find, request: _Run) -> None:
+        super().__init__(find)
+        self._run = {"threadId": request.thread_id, "runId": request.run_id}
+        self._has_started, self._open_message = False, ""
+
+    def events(self, view: View) -> Iterator[Event]:
+        if not self._has_started:
+            self._has_started = True
+            yield {"type": "RUN_STARTED", **self._run}
+        yield from super().events(view)
+
+    def begin(self, view: View, answer: str | None) -> Iterator[Event]:
+        """Whole replies go into the snapshot, which also keeps them in their order."""
+        replies = view.replies(answer) if answer else []
+        self.sent = pieces_of(takewhile(lambda reply: reply.is_whole, replies))
+        sent = {piece.reply for piece in self.sent}
+        unsent = {each.id for each in view.replies() if not each.is_whole or each in replies} - sent
+        messages = [
+            each for item in view.items if item.id not in unsent for each in _messages(item)
+        ]
+        yield {"type": "MESSAGES_SNAPSHOT", "messages": messages}
+
+    def change(self, old: Piece | None, new: Piece) -> Iterator[Event]:
+        if isinstance(new, Buttons):
+            yield {"type": "CUSTOM", "name": "buttons", "value": [b._asdict() for b in new.buttons]}
+            return
+        if self._open_message != new.reply and (old is None or isinstance(new, Text)):
+            yield from self._end_message()
+            self._open_message = new.reply
+            yield {"type": "TEXT_MESSAGE_START", "messageId": new.reply, "role": "assistant"}
+        if isinstance(new, Text):
+            delta = new.text[len(old.text) :] if isinstance(old, Text) else new.text
+            yield {"type": "TEXT_MESSAGE_CONTENT", "messageId": new.reply, "delta": delta}
+            return
+        which = {"toolCallId": new.id}
+        if old is None:
+            made = {"toolCallName": new.tool.name, "parentMessageId": new.reply}
+            yield {"type": "TOOL_CALL_START", **which, **made}
+            yield {"type": "TOOL_CALL_ARGS", **which, "delta": json.dumps(new.tool.input)}
+            yield {"type": "TOOL_CALL_END", **which}
+        if (content := _result(new)) is not None:
+            result = {"messageId": f"{new.id}-result", "content": content, "role": "tool"}
+            yield {"type": "TOOL_CALL_RESULT", **which, **result}
+
+    def take_back(self, view: View, answer: str | None) -> Iterator[Event]:
+        yield from self._end_message()
+        yield from self.begin(view, answer)
+
+    def cut(self) -> Iterator[Event]:
+        yield {"type": "RUN_ERROR", "message": RECONNECT, "code": "reconnect"}
+
+    def end(self, view: View, state: State, pieces: list[Piece]) -> Iterator[Event]:
+        yield from self._end_message()
+        if state == "failed":
+            yield from self.begin(view, None)
+            yield {"type": "RUN_ERROR", "message": FAILED, "code": "failed"}
+            return
+        outcome: dict[str, Any] = {"type": "cancelled" if state == "stopped" else "success"}
+        if calls := chats.open_calls(pieces):
+            texts = {reply.id: reply.draft.text for reply in view.replies()}
+            asked = {"reason": "tool_call", "responseSchema": _DECISION}
+            interrupts = [
+                {"id": call.id, "toolCallId": call.id, "message": texts[call.reply], **asked}
+                for call in calls
+            ]
+            outcome = {"type": "interrupt", "interrupts": interrupts}
+        yield {"type": "RUN_FINISHED", **self._run, "outcome": outcome}
+
+    def _end_message(self) -> Iterator[Event]:
+        if self._open_message:
+            yield {"type": "TEXT_MESSAGE_END", "messageId": self._open_message}
+        self._open_message = ""

@@ -1,0 +1,212 @@
+"""What a request may do in its actor's chat. History is ours: only what is new is taken from it."""
+
+import re
+from base64 import b64decode
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+from django.core.exceptions import ImproperlyConfigured
+from django.utils.translation import gettext as _
+
+from chat_state import Channel, Click, File, Message, Outcome
+from chat_state.contrib._shared import REDELIVERY_WINDOW, REFUSALS
+from chat_state.contrib.web import feed, identity
+from chat_state.contrib.web.following import Call, Find, Piece, pieces_of
+from chat_state.contrib.web.reading import decision_id
+from chat_state.contrib.web.view import UNDER_WAY, Said, Shown, View
+from chat_state.exceptions import InvalidValue, QueueFull, StoreUnavailable
+from chat_state.runtime.events.fields import check_text
+from chat_state.runtime.replies.content import MAX_LENGTH
+from chat_state.stores import tokens
+
+COUNT, MAX_COUNT = 100, 5000
+"""How many messages and replies of a history are read, unless a client asks for more."""
+_MAX_FILES = 20
+_STATUSES = {Outcome.FORBIDDEN: 403, Outcome.EXPIRED: 410, Outcome.ALREADY_DECIDED: 409}
+
+
+class Refused(Exception):
+    def __init__(self, status: int, reason: object) -> None:
+        super().__init__(str(reason))
+        self.status = status
+
+
+class Incoming(NamedTuple):
+    id: str
+    text: str
+    files: Sequence[File] = ()
+
+
+def file_of(name: str | None, media_type: str, base64: str) -> File:
+    """Its bytes are its reference, so they last as long as the turn."""
+    try:
+        size = len(b64decode(base64, validate=True))
+    except ValueError:
+        raise InvalidValue("A file's content must be base64.") from None
+    name = check_text(name or "file")[:255]
+    return File(name=name, media_type=media_type[:255], size=size, reference=base64)
+
+
+def content_of(url: str) -> str:
+    head, _comma, content = url.partition(",")
+    if not (head.startswith("data:") and head.endswith(";base64")):
+        raise InvalidValue("A file must come as a data: URL in base64. No address is fetched.")
+    return content
+
+
+class Chat:
+    def __init__(self, channel: Channel[Any], actor: object, chat: str) -> None:
+        self.channel, self._actor = channel, str(actor)
+        self.key = identity.conversation(actor, chat)
+        self._where = channel.scope.conversation(self.key)
+
+    def view(self, count: int = COUNT) -> View:
+        return feed.view_of(self.channel.setup, self._where, count)
+
+    def reader(self, count: int = COUNT) -> feed.Reader:
+        """Take it before anything is stored, since the process may have too many."""
+        return feed.Reader(self.channel.setup, self._where, count)
+
+    # Messages
+
+    def send(self, incoming: Incoming, *, again: bool = False) -> Outcome:
+        """A message that is known is not answered anew, unless ``again`` asks for that."""
+        incoming, view = _checked(incoming), self.view()
+        if (known := view.said(incoming.id)) is None:
+            return self._dispatch(self._message(incoming))
+        if known.text != incoming.text:
+            raise InvalidValue(_("A message cannot be edited. Send a new one."))
+        if again and known != view.messages[-1]:
+            raise InvalidValue(_("Only the last message can be answered again."))
+        return self._answer_again(view, known, incoming) if again else Outcome.DUPLICATE
+
+    def _answer_again(self, view: View, said: Said, incoming: Incoming) -> Outcome:
+        answer = view.answer_of(said.turn)
+        if view.state(answer) in UNDER_WAY:
+            return Outcome.DUPLICATE
+        if view.state(answer) == "failed":  # It goes on from its steps, and so repeats none.
+            for turn in view.progress(answer):
+                self.channel.retry(turn, fresh=True)
+            return Outcome.QUEUED
+        replies = view.replies(answer)
+        replaces = (answer, *{each.turn for each in replies} - {answer})
+        message = self._message(incoming, f" {answer}", replaces=replaces)
+        outcome = self._dispatch(message)
+        for reply in replies:
+            if reply.approval and reply.approval.state == "open":
+                self.channel.thread(self.key).revoke(reply.draft.buttons[0].token)
+        return outcome
+
+    def _message(self, incoming: Incoming, suffix: str = "", **more: Any) -> Message:
+        return Message(
+            id=incoming.id + suffix,
+            conversation=self.key,
+            text=incoming.text,
+            actor=self._actor,
+            is_mention=True,
+            files=tuple(incoming.files),
+            dedup_ttl=REDELIVERY_WINDOW,
+            **more,
+        )
+
+    def stop(self, turn: str | None = None) -> int:
+        return self.channel.cancel(self.key, turn_id=turn)
+
+    # Buttons
+
+    def click(self, token: str, id_: str) -> Outcome:
+        """All clicks on one approval are one event, so its turn is known by the approval."""
+        action_id = tokens.action_id(self.channel.store.key_prefix, token)
+        reply = self._reply_with(lambda each: token in (b.token for b in each.draft.buttons))
+        if not (reply and reply.approval):
+            return self._dispatch(self._click(f"click {_checked_id(id_)}", token))
+        outcome = self._dispatch(self._click(decision_id(action_id), token))
+        action = self.channel.setup.turns.load(self._where, action_id=action_id).action
+        [choice] = (button.choice for button in reply.draft.buttons if button.token == token)
+        if action and action.choice != choice:
+            raise Refused(409, REFUSALS[Outcome.ALREADY_DECIDED])
+        return outcome
+
+    def asking(self, decisions: Mapping[str, bool]) -> tuple[Shown, str]:
+        """The reply whose calls these are, by their ids, and the token for what they add up to."""
+        reply = self._reply_with(lambda each: not _asked(each).isdisjoint(decisions))
+        if reply is None:
+            raise Refused(404, _("This chat has asked for no such approval."))
+        if _asked(reply) != decisions.keys():
+            raise InvalidValue(_("Calls that were asked about together are decided together."))
+        choice = "approve" if all(decisions.values()) else "deny"
+        return reply, next(b.token for b in reply.draft.buttons if b.choice == choice)
+
+    def _reply_with(self, is_meant: Callable[[Shown], bool]) -> Shown | None:
+        for count in (COUNT, MAX_COUNT):
+            view = self.view(count)
+            if found := [*filter(is_meant, view.replies())]:
+                return found[-1]
+            if not view.has_earlier:
+                break
+        return None
+
+    def _click(self, id_: str, token: str) -> Click:
+        key, actor = self.key, self._actor
+        return Click(
+            id=id_, conversation=key, token=token, actor=actor, dedup_ttl=REDELIVERY_WINDOW
+        )
+
+    def _dispatch(self, event: Message | Click) -> Outcome:
+        try:
+            outcome = self.channel.dispatch(event)
+        except (InvalidValue, QueueFull, StoreUnavailable):
+            raise
+        except Exception:
+            if not self.channel.setup.delivery.answers_caller:
+                raise
+            return (
+                Outcome.QUEUED
+            )  # An inline handler has failed. It is logged, and the view says so.
+        if outcome in _STATUSES:
+            raise Refused(_STATUSES[outcome], REFUSALS[outcome])
+        if outcome is Outcome.DROPPED:
+            raise Refused(409, _("The last message is still being answered, so this was dropped."))
+        if outcome is Outcome.IGNORED:
+            raise ImproperlyConfigured(f"Channel {self.channel.name!r} has no on_message handler.")
+        return outcome
+
+
+def answer_to(message_id: str) -> Find:
+    return lambda view: view.answer_of(said.turn) if (said := view.said(message_id)) else None
+
+
+def answer_with(reply: Shown) -> Find:
+    return lambda view: view.answer_of(reply.turn)
+
+
+def current_answer(view: View) -> Find:
+    """The one that is current now, also when a later one has begun."""
+    answer = view.current_answer()
+    asked = [said for said in view.messages if said.turn == answer]
+    return answer_to(asked[-1].id) if asked else lambda later: answer
+
+
+def open_calls(pieces: Iterable[Piece]) -> list[Call]:
+    return [p for p in pieces if isinstance(p, Call) and p.approval and p.approval.state == "open"]
+
+
+def _asked(reply: Shown) -> set[str]:
+    return {piece.id for piece in pieces_of([reply]) if isinstance(piece, Call) and piece.approval}
+
+
+def _checked(incoming: Incoming) -> Incoming:
+    if not (incoming.text.strip() or incoming.files):
+        raise InvalidValue(_("A message needs some text or a file."))
+    if len(incoming.text) > MAX_LENGTH or len(incoming.files) > _MAX_FILES:
+        limits = {"text": f"{MAX_LENGTH:,}", "files": _MAX_FILES}
+        raise Refused(
+            413, _("A message has at most %(text)s characters and %(files)s files.") % limits
+        )
+    return Incoming(_checked_id(incoming.id), check_text(incoming.text), incoming.files)
+
+
+def _checked_id(id_: str) -> str:
+    if not re.fullmatch(r"[!-~]{1,200}", id_):
+        raise InvalidValue("An id is 1 to 200 ASCII characters, with no space.")
+    return id_

@@ -1,0 +1,173 @@
+"""Reads a conversation from the store: its transcript, its unfinished turns and their chunks."""
+
+from collections.abc import Iterable, Mapping
+from itertools import islice
+from typing import Any, NamedTuple
+
+from chat_state.contrib.web.view import Approval, Progress, Said, Shown, State, View
+from chat_state.runtime import events
+from chat_state.runtime.effects.entries import SHOWN
+from chat_state.runtime.engine import transitions
+from chat_state.runtime.events.message import MESSAGE
+from chat_state.runtime.events.payload import Payload
+from chat_state.runtime.events.terms import Terms
+from chat_state.runtime.replies.chunks import Chunks
+from chat_state.runtime.replies.content import Draft
+from chat_state.runtime.setup import Setup
+from chat_state.runtime.transcripts import public
+from chat_state.stores import tokens
+from chat_state.stores.ids import digest
+from chat_state.stores.records import Conversation, Entry, EntryQuery, Turn
+
+_SHOWN_ROLES = ("user", "assistant", "operator")
+_LAST_TURNS = 200
+
+
+def decision_id(approval: str) -> str:
+    """The id of a click on an approval, by which its turn is known to go on from the question."""
+    return f"decision {approval}"
+
+
+def turn_of(conversation: Conversation, event_id: str) -> str:
+    return digest(conversation.id, "web", event_id)
+
+
+class Stored(NamedTuple):
+    """All but the drafts."""
+
+    version: str
+    view: View
+    turns: list[Turn]
+    """The unfinished ones, in their order."""
+
+
+class Reading:
+    """For one conversation, again and again. What cannot change is read only once."""
+
+    def __init__(self, setup: Setup, conversation: Conversation, count: int) -> None:
+        self._setup, self._conversation, self._count = setup, conversation, count
+        self._payloads: dict[str, Payload] = {}
+        self._closed: dict[str, Approval] = {}
+        self.chunks: dict[str, Chunks] = {}
+        """By turn, for those that have begun."""
+
+    def read(self, version: str) -> Stored:
+        """It is of one moment if the head has this ``version`` before and after."""
+        turns = self._setup.turns.unfinished(self._conversation) if version else []
+        self._read_turns(turns)
+        entries = self._entries()
+        under_way = {turn.public_id for turn in turns}
+        stored = [_item(entry, under_way) for entry in reversed(entries[: self._count])]
+        items = [self._with_approval(item) for item in stored if item]
+        payloads = [
+            (t, self._payloads[id_]) for t in turns for id_ in _ids(t) if id_ in self._payloads
+        ]
+        replaced = {turn_id for _, payload in payloads for turn_id in payload.replaces}
+        items = _with_waiting([item for item in items if item.turn not in replaced], payloads)
+        follows = {
+            turn_of(self._conversation, decision_id(item.approval.id)): item.turn
+            for item in items
+            if isinstance(item, Shown) and item.approval
+        }
+        failed = self._failed([*(item.turn for item in items), *follows])
+        follows |= {transitions.report_id(turn): turn.public_id for turn in failed}
+        progress = {turn.public_id: _progress(turn) for turn in (*failed, *turns)}
+        return Stored(version, View(items, progress, follows, len(entries) > self._count), turns)
+
+    def _read_turns(self, turns: list[Turn]) -> None:
+        ids, begun = {id_ for turn in turns for id_ in _ids(turn)}, {t.id: t.attempt for t in turns}
+        self._payloads = {id_: each for id_, each in self._payloads.items() if id_ in ids}
+        chunks = {id_: each for id_, each in self.chunks.items() if each.attempt == begun.get(id_)}
+        for id_ in ids:
+            is_known = id_ in self._payloads and (id_ in chunks or not begun.get(id_))
+            if not is_known and (contents := self._setup.turns.contents(id_)):
+                self._payloads[id_] = events.for_listing(contents.payload, id_)
+                if attempt := begun.get(id_):
+                    chunks[id_] = Chunks(id_, attempt).read_on(contents.steps)
+        self.chunks = chunks
+
+    def _entries(self) -> list[Entry]:
+        """The newest first, and one more than is shown."""
+        setup = self._setup
+        query = EntryQuery(setup.scope, None, self._conversation, setup.rules.retention)
+        found = setup.storage.transcripts.find(query)
+        return [*islice((entry for entry in found if entry.role in _SHOWN_ROLES), self._count + 1)]
+
+    def _failed(self, public_ids: list[str]) -> list[Turn]:
+        """A turn that has taken over is found through the one whose id it goes by."""
+        found = self._setup.turns.find([*dict.fromkeys(public_ids[::-1])][:_LAST_TURNS])
+        if any(turn.status == "merged" for turn in found):
+            theirs = {turn.user_ref for turn in found if turn.status == "merged"}
+            found = [*found, *(turn for ref in theirs for turn in self._setup.turns.of_user(ref))]
+        return [t for t in found if t.status == "failed" and t.conversation == self._conversation]
+
+    def _with_approval(self, item: Said | Shown) -> Said | Shown:
+        if not (isinstance(item, Shown) and item.draft.buttons):
+            return item
+        prefix = self._setup.store.key_prefix
+        ids = {tokens.action_id(prefix, button.token) for button in item.draft.buttons}
+        approval = self._approval(ids.pop()) if len(ids) == 1 else None
+        calls = tuple(tool.id for tool in item.draft.tools if tool.state == "waiting")
+        return item._replace(approval=approval and approval._replace(calls=calls))
+
+    def _approval(self, id_: str) -> Approval | None:
+        """None for a callback."""
+        if id_ in self._closed:
+            return self._closed[id_]
+        snapshot = self._setup.turns.load(self._conversation, action_id=id_)
+        action = snapshot.action
+        if action and action.decided_at is not None:
+            state: Any = "decided" if action.choice else "timed out"
+            self._closed[id_] = Approval(id_, action.name, state, action.choice)
+        elif not action or action.expires_at <= snapshot.clock:
+            self._closed[id_] = Approval(id_, action.name if action else "approval", "expired")
+        elif (terms := Terms.unpack(action.terms)) and None not in terms.choices.values():
+            return Approval(id_, action.name, "open")
+        return self._closed.get(id_)
+
+
+def _ids(turn: Turn) -> list[str]:
+    return [*turn.merged.split(), turn.id]
+
+
+def _progress(turn: Turn) -> Progress:
+    states: dict[str, State] = {"running": "running", "failed": "failed"}
+    state = states.get(turn.status, "retrying" if turn.failures else "waiting")
+    return Progress(state, turn.attempt, events.kind_of(turn).can_be_cancelled)
+
+
+def _item(stored: Entry, under_way: set[str]) -> Said | Shown | None:
+    entry = public(stored)
+    data = entry.data if isinstance(entry.data, dict) else {}
+    id_ = stored.step_id or digest(str(stored.position), str(stored.created_at))
+    turn = entry.turn_id or id_
+    if entry.role == "user":
+        details = data.get(MESSAGE)
+        return _said(details if isinstance(details, dict) else {}, entry.text, turn, id_)
+    if shown := data.get(SHOWN):
+        draft, was_interrupted = (
+            Draft.read(shown | {"text": entry.text}),
+            bool(stored.first_turn_id),
+        )
+        return Shown(shown["id"], draft, turn, True, "is_stopped" in shown, was_interrupted)
+    # What an unfinished turn has appended may be about to be posted, and is its draft until then.
+    return Shown(id_, Draft(entry.text), turn) if entry.text and turn not in under_way else None
+
+
+def _said(details: Mapping[str, Any], text: str, turn: str, id_: str = "") -> Said:
+    """A message that is answered again keeps its id, before a space."""
+    return Said(str(details.get("id", id_)).partition(" ")[0], text, details.get("files", []), turn)
+
+
+def _with_waiting(
+    items: list[Said | Shown], payloads: Iterable[tuple[Turn, Payload]]
+) -> list[Said | Shown]:
+    """With the messages that have no entry yet. Those that have may now be another turn's."""
+    waiting = {
+        said.id: said
+        for turn, payload in payloads
+        if (details := payload.details())
+        for said in [_said(details[MESSAGE], payload.words, turn.public_id)]
+    }
+    known = [waiting.pop(item.id, item) if isinstance(item, Said) else item for item in items]
+    return [*known, *waiting.values()]

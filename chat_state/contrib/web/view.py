@@ -1,0 +1,95 @@
+"""A conversation as a page shows it. It knows no protocol."""
+
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
+
+from chat_state.runtime.replies.content import Draft
+
+State = Literal["waiting", "running", "retrying", "failed", "stopped", "ended"]
+UNDER_WAY = ("waiting", "running", "retrying")
+
+
+class Said(NamedTuple):
+    """A user's message."""
+
+    id: str
+    text: str
+    files: list[dict[str, Any]]
+    turn: str
+
+
+class Approval(NamedTuple):
+    id: str
+    name: str
+    state: Literal["open", "decided", "timed out", "expired"]
+    choice: str = ""
+    calls: tuple[str, ...] = ()
+    """The ids of the tool calls that it is about."""
+
+
+class Shown(NamedTuple):
+    """A reply, whole or not."""
+
+    id: str
+    draft: Draft
+    turn: str
+    is_whole: bool = True
+    is_stopped: bool = False
+    was_interrupted: bool = False
+    """Whether its turn took over from one that a new message had stopped."""
+    approval: Approval | None = None
+
+
+class Progress(NamedTuple):
+    """Of a turn that is unfinished, or has failed."""
+
+    state: State
+    attempt: int
+    can_stop: bool
+
+
+class View(NamedTuple):
+    """An answer is a turn's replies, with those of the turns that go on from it.
+
+    These are the turns of its approvals' clicks and of ``on_failure``. It has its first turn's id.
+    """
+
+    items: list[Said | Shown]
+    turns: Mapping[str, Progress]
+    follows: Mapping[str, str]
+    """By turn: the one that it goes on from."""
+    has_earlier: bool = False
+
+    def answer_of(self, turn: str) -> str:
+        while turn in self.follows:
+            turn = self.follows[turn]
+        return turn
+
+    @property
+    def messages(self) -> list[Said]:
+        return [item for item in self.items if isinstance(item, Said)]
+
+    def said(self, id_: str) -> Said | None:
+        return next((each for each in reversed(self.messages) if each.id == id_), None)
+
+    def replies(self, answer: str | None = None) -> list[Shown]:
+        shown = (item for item in self.items if isinstance(item, Shown))
+        return [each for each in shown if answer in (None, self.answer_of(each.turn))]
+
+    def progress(self, answer: str) -> dict[str, Progress]:
+        return {turn: each for turn, each in self.turns.items() if self.answer_of(turn) == answer}
+
+    def state(self, answer: str) -> State:
+        states = {each.state for each in self.progress(answer).values()}
+        order: tuple[State, ...] = ("running", "retrying", "waiting", "failed")
+        is_stopped = any(each.is_stopped for each in self.replies(answer))
+        return next((s for s in order if s in states), "stopped" if is_stopped else "ended")
+
+    def current_answer(self) -> str | None:
+        """The oldest that is under way, or else the one to the last message or decision."""
+        under_way = (turn for turn, each in self.turns.items() if each.state in UNDER_WAY)
+        asked = (
+            i.turn for i in reversed(self.items) if isinstance(i, Said) or i.turn in self.follows
+        )
+        turn = next(under_way, None) or next(asked, None)
+        return turn and self.answer_of(turn)

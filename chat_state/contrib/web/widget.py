@@ -1,0 +1,152 @@
+"""The routes of ``{% chat %}``. Its stream sends the items that have changed, ready to be shown."""
+
+from collections.abc import Iterator
+from time import monotonic
+from typing import Any
+
+from django.core.handlers.asgi import ASGIRequest
+from django.http import HttpResponseBase, JsonResponse
+from pydantic import BaseModel
+
+from chat_state.contrib.web import chat as chats
+from chat_state.contrib.web import streams
+from chat_state.contrib.web.markup import Node, blocks_of
+from chat_state.contrib.web.site import Visit
+from chat_state.contrib.web.streams import Encoder, Event
+from chat_state.contrib.web.view import UNDER_WAY, Said, Shown, View
+from chat_state.stores.ids import digest
+
+_NAME = "chat"
+# The page then connects again, which shows whether its user is still signed in.
+_LIFE = 300
+# Markdown is parsed whole each time, so a longer reply is sent less often.
+_LEAST_PAUSE, _CHARACTERS_A_SECOND = 0.03, 50_000
+
+
+class _File(BaseModel):
+    name: str
+    media_type: str
+    url: str
+
+
+class _Message(BaseModel):
+    id: str
+    text: str = ""
+    files: list[_File] = []
+    again: bool = False
+
+
+class _Click(BaseModel):
+    id: str
+    token: str
+
+
+class _Stop(BaseModel):
+    turn: str | None = None
+
+
+def events(visit: Visit, name: str) -> HttpResponseBase:
+    """Under WSGI a stream takes a thread, so there it ends when nothing is under way."""
+    chat, request = visit.chat(name), visit.request
+    page = _Page(digest(chat.key), request.GET.get("seen"), isinstance(request, ASGIRequest))
+    return streams.respond(request, chat.reader(visit.history_count), page)
+
+
+def send(visit: Visit, name: str) -> HttpResponseBase:
+    message = visit.body(_Message, _NAME)
+    files = [chats.file_of(f.name, f.media_type, chats.content_of(f.url)) for f in message.files]
+    incoming = chats.Incoming(message.id, message.text, files)
+    return JsonResponse({"outcome": visit.chat(name).send(incoming, again=message.again)})
+
+
+def click(visit: Visit, name: str) -> HttpResponseBase:
+    pressed = visit.body(_Click, _NAME)
+    return JsonResponse({"outcome": visit.chat(name).click(pressed.token, pressed.id)})
+
+
+def stop(visit: Visit, name: str) -> HttpResponseBase:
+    return JsonResponse({"stopped": visit.chat(name).stop(visit.body(_Stop, _NAME).turn)})
+
+
+class _Page(Encoder):
+    pause = _LEAST_PAUSE
+
+    def __init__(self, key: str, seen: str | None, stays_open: bool) -> None:
+        """``seen`` is the tag of the idle view that the page has."""
+        self._key, self._seen, self._stays_open = key, seen, stays_open
+        self._ends_at = monotonic() + _LIFE
+        self._sent: dict[str, tuple[Said | Shown, list[Node]]] = {}
+        self._last: View | None = None
+
+    def events(self, view: View) -> Iterator[Event]:
+        is_busy = any(each.state in UNDER_WAY for each in view.turns.values())
+        self.is_done = not (is_busy or self._stays_open) or monotonic() > self._ends_at
+        if view == self._last:
+            return
+        self._last, tag = view, "" if is_busy else digest(self._key, repr(view))
+        if tag and tag == self._seen and not self._sent:
+            return
+        self._seen, sent, self._sent = None, self._sent, {}
+        changed = [each for item in view.items if (each := self._change(item, sent))]
+        length = sum(len(reply.draft.text) for reply in view.replies() if not reply.is_whole)
+        self.pause = max(_LEAST_PAUSE, length / _CHARACTERS_A_SECOND)
+        yield {
+            "key": self._key,
+            "tag": tag,
+            "order": [*self._sent] if [*self._sent] != [*sent] or not sent else None,
+            "changed": changed,
+            "has_earlier": view.has_earlier,
+            "status": _status(view),
+        }
+
+    def cut(self) -> list[Event]:
+        return []  # The page always connects again.
+
+    def _change(
+        self, item: Said | Shown, sent: dict[str, tuple[Said | Shown, list[Node]]]
+    ) -> dict[str, Any] | None:
+        key = f"{'user' if isinstance(item, Said) else 'bot'}:{item.id}"
+        old, old_blocks = sent.get(key, (None, []))
+        if old == item:
+            self._sent[key] = sent[key]
+            return None
+        blocks = (
+            blocks_of(item.text, False) if isinstance(item, Said) else blocks_of(*item.draft[:2])
+        )
+        self._sent[key] = item, blocks
+        pairs = enumerate(zip(old_blocks, blocks, strict=False))
+        kept = next((n for n, (a, b) in pairs if a != b), min(len(old_blocks), len(blocks)))
+        return {"key": key, "kept": kept, "blocks": blocks[kept:], **_details(item)}
+
+
+def _details(item: Said | Shown) -> dict[str, Any]:
+    if isinstance(item, Said):
+        return {"files": [file["name"] for file in item.files]}
+    approval, buttons = item.approval, item.draft.buttons
+    is_closed = approval and approval.state != "open"
+    return {
+        "is_whole": item.is_whole,
+        "is_stopped": item.is_stopped,
+        "was_interrupted": item.was_interrupted,
+        "tools": [{"name": tool.name, "state": tool.state} for tool in item.draft.tools],
+        "buttons": [] if is_closed else [button._asdict() for button in buttons],
+        "outcome": approval.state if approval and is_closed else None,
+        "chosen": next((b.label for b in buttons if approval and b.choice == approval.choice), ""),
+    }
+
+
+def _status(view: View) -> dict[str, Any]:
+    """Of the current answer. ``again`` is the message that can be answered again."""
+    answer = view.current_answer()
+    state, turns = (view.state(answer), view.progress(answer)) if answer else ("ended", {})
+    last = view.messages[-1:]
+    is_last = bool(last) and view.answer_of(last[0].turn) == answer
+    is_unanswered = state == "ended" and is_last and not view.replies(answer)
+    return {
+        "state": "unanswered" if is_unanswered else state,
+        "attempt": max((each.attempt for each in turns.values()), default=0),
+        "stop": [turn for turn, each in turns.items() if each.can_stop and each.state in UNDER_WAY],
+        "again": {"id": last[0].id, "text": last[0].text}
+        if is_last and not last[0].files
+        else None,
+    }

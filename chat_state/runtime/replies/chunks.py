@@ -1,0 +1,121 @@
+"""A stream for web pages. Its chunks are steps of its turn, so they go when the turn does.
+
+Each says how a reply's draft has changed. An attempt numbers its own, and readers ask by number.
+"""
+
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from os.path import commonprefix
+from time import monotonic
+from typing import Any, NamedTuple
+
+from chat_state.exceptions import ChatStateError, LeaseLost
+from chat_state.process.callers import Caller
+from chat_state.runtime.replies.content import Draft, Source, ToolUse
+from chat_state.runtime.replies.shared import Shared
+from chat_state.runtime.replies.streaming import Display
+from chat_state.stores import damage
+from chat_state.stores.changes import change
+from chat_state.stores.codec import load_json
+from chat_state.stores.ids import digest
+from chat_state.stores.records import Turn
+from chat_state.stores.storage import StepRecorded
+
+BATCH = 0.1
+"""The seconds between two writes."""
+STOPPING = " (stopping)"
+"""After the owner of a lease that a Stop has taken. The stream may still write its last chunk."""
+
+listeners: list[Callable[[Turn, str, Source], None]] = []
+"""In this process: told of each piece at once, with its turn and the name of its reply."""
+
+
+class Chunks(NamedTuple):
+    """What the first ``number`` chunks of one attempt say."""
+
+    turn_id: str
+    attempt: int
+    number: int = 0
+    drafts: Mapping[str, Draft] = {}
+    """By the name of each reply."""
+
+    def step_id(self, ahead: int = 0) -> str:
+        return digest(self.turn_id, "chunk", str(self.attempt), str(self.number + ahead))
+
+    def read_on(self, steps: Mapping[str, str]) -> "Chunks":
+        """With those of these stored steps that come next."""
+        chunks = self
+        while stored := steps.get(chunks.step_id()):
+            chunks = chunks._replace(number=chunks.number + 1)
+            with damage.passing_over(f"A chunk of turn {self.turn_id}"):
+                chunk = load_json(stored)
+                draft = _changed(chunks.drafts.get(chunk["reply"], Draft()), chunk)
+                chunks = chunks._replace(drafts={**chunks.drafts, chunk["reply"]: draft})
+        return chunks
+
+
+def _change(old: Draft, new: Draft) -> dict[str, Any]:
+    is_longer = new.text.startswith(old.text)
+    kept = len(old.text if is_longer else commonprefix([old.text, new.text]))  # noqa: RUF071
+    tools = [tool for tool in new.tools if tool not in old.tools]
+    return {"kept": kept, "text": new.text[kept:], "is_markdown": new.is_markdown, "tools": tools}
+
+
+def _changed(old: Draft, chunk: Mapping[str, Any]) -> Draft:
+    tools = {tool.id: tool for tool in (*old.tools, *(ToolUse(*each) for each in chunk["tools"]))}
+    text = old.text[: chunk["kept"]] + chunk["text"]
+    return Draft(text, chunk["is_markdown"], tuple(tools.values()))
+
+
+class ChunkWriter(Display):
+    def __init__(self, shared: Shared, name: str) -> None:
+        self._shared, self._log, self._name = shared, shared.effects.log, name
+        self._stored = Draft()
+
+    def changed(self, source: Source) -> None:
+        if lease := self._log.lease:
+            for listener in listeners:
+                listener(lease.turn, self._name, source)
+
+    async def show(self, caller: Caller, draft: Draft) -> None:
+        if (draft.text, draft.tools) != (self._stored.text, self._stored.tools):
+            self.quiet_until = monotonic() + BATCH
+            await caller.store(self._write, draft)
+
+    async def abandon(self, caller: Caller, draft: Draft, error: BaseException) -> None:
+        """Readers in this process have seen all of it, so a Stop must find all of it."""
+        with suppress(ChatStateError):
+            await self.show(caller, draft)
+
+    def _write(self, draft: Draft) -> None:
+        shared, lease = self._shared, self._log.lease
+        if lease is None:
+            return
+        with shared.chunk_mutex:
+            step_id = Chunks(lease.turn.id, lease.turn.attempt, shared.chunk_count).step_id()
+            fields = _change(self._stored, draft)
+            record = self._log.record("chunk", step_id, reply=self._name, **fields)
+            lost = None
+            try:
+                self._log.write(lease.renew, record)  # type: ignore[arg-type]
+            except LeaseLost as error:
+                lost, owner = error, lease.turn.owner + STOPPING
+                with suppress(StepRecorded):
+                    lease.renew(lease.fence._replace(owner=owner, step=self._log.step(record)))
+            self._stored, shared.chunk_count = draft, shared.chunk_count + 1
+        if lost:
+            raise lost
+
+
+def shown(name: str, whole: Draft, **more: Any) -> dict[str, Any]:
+    """For the data of a reply's entry."""
+    return (
+        {key: value for key, value in whole.fields().items() if key != "text"} | more | {"id": name}
+    )
+
+
+def put_in_transcript(shared: Shared, name: str, whole: Draft, asked: object) -> None:
+    """And change the conversation's head, which is what readers watch. It blocks."""
+    shared.effects.entries.append_reply(whole.text, asked, shown(name, whole))
+    turns, conversation = shared.setup.turns, shared.effects.context.conversation
+    shared.effects.log.read(lambda: turns.transact(conversation, lambda s: (None, change(s))))

@@ -1,0 +1,60 @@
+"""Before a web chat's turn is stopped, what its streams have shown goes into the transcript."""
+
+from contextlib import suppress
+from itertools import takewhile
+
+from chat_state.exceptions import LeaseLost
+from chat_state.process.callers import Caller
+from chat_state.runtime import events
+from chat_state.runtime.effects.base import Context
+from chat_state.runtime.effects.entries import SHOWN, Entries
+from chat_state.runtime.effects.lease import Lease, tell_holder
+from chat_state.runtime.effects.log import StepLog
+from chat_state.runtime.engine import transitions
+from chat_state.runtime.replies import chunks
+from chat_state.runtime.setup import Setup
+from chat_state.runtime.transcripts import public
+from chat_state.stores.records import Change, Snapshot, Turn
+
+# If this process dies meanwhile, the turn runs again after so long, as if nobody had stopped it.
+_LEASE = 10.0
+_LAST_CHUNK_WAIT = 2.5 * chunks.BATCH
+
+
+async def keep_what_was_shown(setup: Setup, caller: Caller, begun: list[Turn]) -> None:
+    """Their leases are taken first, so that nothing more is shown, and an erasure still wins."""
+    taken = [await caller.store(_take, setup, turn) for turn in begun]
+    if any(taken):
+        await caller.sleep(_LAST_CHUNK_WAIT)
+    for turn in filter(None, taken):
+        with suppress(LeaseLost):
+            await caller.store(_keep, setup, turn)
+
+
+def _take(setup: Setup, turn: Turn) -> Turn | None:
+    taken = setup.turns.transact(turn.conversation, _taking, turn.id)
+    tell_holder(taken.owner.removesuffix(chunks.STOPPING) if taken else "")
+    return taken
+
+
+def _taking(snapshot: Snapshot) -> tuple[Turn | None, Change | None]:
+    if (turn := snapshot.turn) is None or turn.position is None:
+        return None, None
+    owner = turn.owner.removesuffix(chunks.STOPPING) + chunks.STOPPING
+    writes = transitions.take_lease(snapshot, turn, transitions.LeaseTerms(owner, _LEASE))
+    return writes.saved[0], writes
+
+
+def _keep(setup: Setup, turn: Turn) -> None:
+    contents = (lease := Lease(setup, turn)).contents()
+    speaker = events.for_listing(contents.payload).speaker
+    entries = Entries(Context(setup, turn.conversation, speaker, StepLog(lease)))
+    drafts = chunks.Chunks(turn.id, turn.attempt).read_on(contents.steps).drafts
+    newest = entries.newest_first(50, across_conversations=False, everyone=False)
+    own = [public(e) for e in takewhile(lambda e: e.created_at >= turn.arrival, newest)]
+    data = [entry.data.get(SHOWN) for entry in own if isinstance(entry.data, dict)]
+    whole = {each["id"] for each in data if each}
+    for name, draft in drafts.items():
+        if name not in whole and draft.text.strip():
+            shown = chunks.shown(name, draft, is_stopped=True)
+            entries.append_lasting(name, "assistant", {SHOWN: shown}, draft.text)

@@ -1,0 +1,39 @@
+"""A site with a web chat, whose agent asks the mock model. The header X-User signs a user in."""
+
+from django.conf import settings
+from django.core.asgi import get_asgi_application
+from django.core.wsgi import get_wsgi_application
+from django.urls import path
+from pydantic_ai import Agent
+
+from chat_state import Channel, Retry, StoreConfig, TranscriptsConfig
+from chat_state.contrib import web
+from chat_state.contrib.pydantic_ai import stream
+from tests.support.processes import Tape
+
+wsgi, asgi = get_wsgi_application(), get_asgi_application()
+agent = Agent("openai-responses:gpt-4o")
+store = StoreConfig(
+    concurrency="serial", transcripts=TranscriptsConfig(), lock_ttl=2, retry=Retry(delay=0.1)
+)
+bot = Channel("bot", delivery="background", store=store)
+
+
+@agent.tool_plain
+def look_up(order: int):
+    return "sent"
+
+
+@agent.tool_plain(requires_approval=True)
+def refund(order: int):
+    Tape(settings.TAPE).add("refund", order)
+    return "paid"
+
+
+@bot.on_message
+@bot.on_action("agent")
+async def answer(thread, event):
+    await thread.areply(stream(thread, agent, event))
+
+
+urlpatterns = [path("chat/", web.urls(bot, identify=lambda request: request.headers.get("X-User")))]
