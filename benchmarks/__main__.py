@@ -7,7 +7,18 @@ from importlib.metadata import version
 
 from tests.support import backends
 
-SECTIONS = ["durable", "peers", "scale", "load", "timers", "agents", "web", "sweeps", "admin"]
+SECTIONS = [
+    "crowd",
+    "durable",
+    "peers",
+    "scale",
+    "load",
+    "timers",
+    "agents",
+    "web",
+    "sweeps",
+    "admin",
+]
 
 parser = argparse.ArgumentParser(prog="python -m benchmarks")
 parser.add_argument("sections", nargs="*", help=f"any of {', '.join(SECTIONS)}; by default all")

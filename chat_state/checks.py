@@ -20,7 +20,8 @@ def check_settings(**kwargs: Any) -> list[CheckMessage]:
             raise InvalidValue(f"CHAT_STATE_THREADS must be a dict with keys among {SIZED_POOLS}.")
         for name, size in threads.items():
             check_count(size, f"CHAT_STATE_THREADS[{name!r}]")
-        check_count(getattr(settings, "CHAT_STATE_MAX_STREAMS", 1), "CHAT_STATE_MAX_STREAMS")
+        for limit in ("CONNECTIONS", "STREAMS", "TURNS"):
+            check_count(getattr(settings, f"CHAT_STATE_MAX_{limit}", 1), f"CHAT_STATE_MAX_{limit}")
         grace = getattr(settings, "CHAT_STATE_SHUTDOWN_GRACE", 0)
         seconds(grace, "CHAT_STATE_SHUTDOWN_GRACE", allow_zero=True)
     except InvalidValue as error:

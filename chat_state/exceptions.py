@@ -54,18 +54,25 @@ class StoreUnavailable(ChatStateError):
 
 
 class RetryLater(ChatStateError):
-    """Raise this in a handler to name the pause before its next attempt. It uses one attempt."""
+    """Raise this in a handler to wait for an outage, at no cost of an attempt.
 
-    def __init__(self, seconds: timedelta | float) -> None:
+    ``seconds`` is the least pause. Without, the turn takes the usual ones.
+    """
+
+    def __init__(self, seconds: timedelta | float | None = None) -> None:
         super().__init__(seconds)
-        try:
-            # A Retry-After header is text, and a time that has passed means now.
-            pause = seconds.total_seconds() if isinstance(seconds, timedelta) else float(seconds)
-        except (TypeError, ValueError):
-            pause = math.nan
-        if not math.isfinite(pause):
-            raise InvalidValue(f"RetryLater takes seconds or a timedelta, not {seconds!r}.")
-        self.seconds = min(max(pause, 0.0), _A_YEAR)
+        self.seconds = None if seconds is None else _pause(seconds)
 
     def __str__(self) -> str:
-        return f"Try again in {self.seconds:g} s."
+        return "Try again later." if self.seconds is None else f"Try again in {self.seconds:g} s."
+
+
+def _pause(seconds: timedelta | float) -> float:
+    try:
+        # A Retry-After header is text, and a time that has passed means now.
+        pause = seconds.total_seconds() if isinstance(seconds, timedelta) else float(seconds)
+    except (TypeError, ValueError):
+        pause = math.nan
+    if not math.isfinite(pause):
+        raise InvalidValue(f"RetryLater takes seconds or a timedelta, not {seconds!r}.")
+    return min(max(pause, 0.0), _A_YEAR)

@@ -3,13 +3,16 @@
 import asyncio
 import ctypes
 import os
+import sys
 import threading
 from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from concurrent.futures import Executor
 from contextlib import contextmanager
 from functools import cache
+from types import FrameType
 from typing import Any, TypeVar
 
-from asgiref.sync import AsyncToSync, SyncToAsync
+from asgiref.sync import AsyncToSync, SyncToAsync, ThreadSensitiveContext
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import QuerySet
 
@@ -56,6 +59,12 @@ def keeping_the_waiting_thread(work: Awaitable[T]) -> Coroutine[Any, Any, T]:
     return run()
 
 
+def send_sync_calls_to(executor: Executor) -> None:
+    """Have it make the ``sync_to_async`` calls of this task, and of the tasks that this starts."""
+    SyncToAsync.thread_sensitive_context.set(context := ThreadSensitiveContext())
+    SyncToAsync.context_to_thread_executor[context] = executor  # type: ignore[assignment,unused-ignore]
+
+
 def before_threads_end(hook: Callable[[], object]) -> None:
     """Call ``hook`` at exit. ``atexit`` would be too late: by then executors take no work."""
     import concurrent.futures.thread  # noqa: F401, PLC0415  # Its own hook must run after ours.
@@ -75,6 +84,11 @@ def _as_c_function(call: Callable[[], object]) -> object:
         return 0
 
     return ctypes.PYFUNCTYPE(ctypes.c_int, ctypes.c_void_p)(run)
+
+
+def frame_of_thread(ident: int) -> FrameType:
+    """The innermost call that the thread is in."""
+    return sys._current_frames()[ident]
 
 
 def database_guard() -> object:

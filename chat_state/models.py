@@ -109,6 +109,7 @@ class Conversation(Row):
     timers = models.IntegerField(db_default=0)
     timer_at = MomentField(null=True)
     woken_for = MomentField(null=True)
+    tenant_ref = DigestField(db_default="")
     trail = models.CharField(max_length=255, db_default="")
 
     class Meta:
@@ -200,6 +201,11 @@ class Turn(InConversation):
     has_own_step = models.BooleanField(db_default=False)
     fresh_from = models.IntegerField(db_default=0)
     set_by = DigestField(db_default="")
+    tenant = AnyTextField(_("tenant"), db_default="")
+    line = DigestField(db_default="")
+    parked_from = MomentField(null=True)
+    outage_since = MomentField(null=True)
+    outage_tries = models.IntegerField(db_default=0)
     payload = JSONTextField()
 
     class Meta:
@@ -217,6 +223,7 @@ class Turn(InConversation):
             models.Index(fields=["status", "arrival", "id"], name="chat_state_turn_arrival"),
             models.Index(fields=["user_ref", "id"], name="chat_state_turn_user"),
             models.Index(fields=["subject_ref", "id"], name="chat_state_turn_subject"),
+            models.Index(fields=["line", "arrival"], name="chat_state_turn_line"),
         )
 
 

@@ -12,6 +12,7 @@ from chat_state.contrib.slack.outlet import SlackOutlet
 from chat_state.contrib.telegram.outlet import TelegramOutlet
 from chat_state.runtime import registry
 from chat_state.runtime.delivery import background
+from chat_state.runtime.delivery.wakes import wakes
 from chat_state.runtime.upkeep import watcher
 from chat_state.stores import MemoryStore
 from chat_state.testing.helpers import wait_until
@@ -128,12 +129,15 @@ def store(make_store):
     return make_store(uuid4().hex)
 
 
+CHANNEL_OPTIONS = ("identify_user", "identify_tenant", "agent", "delivery")
+
+
 @pytest.fixture
 def make_channel(store):
     """Takes Channel's and StoreConfig's options. A name may be used again, as in a deploy."""
 
     def make(name="bot", **options):
-        own = {k: options.pop(k) for k in ("identify_user", "agent", "delivery") if k in options}
+        own = {k: options.pop(k) for k in CHANNEL_OPTIONS if k in options}
         registry.channels.pop(name, None)
         return Channel(name, store=StoreConfig(**{"adapter": store, **options}), **own)
 
@@ -143,7 +147,7 @@ def make_channel(store):
 @pytest.fixture(autouse=True)
 def isolation(django_db_setup):
     yield
-    wait_until(lambda: not background.wakes.load)
+    wait_until(lambda: not wakes.load)
     registry.channels.clear()
     watcher.watcher._reset()  # Or it would go on, and run the next test's turns behind its back.
     connections.close_all()

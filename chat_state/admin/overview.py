@@ -31,5 +31,14 @@ class OverviewAdmin(ReadOnlyAdmin):
             channels=[
                 (c, span(c.oldest_waiting_seconds), c.channel in here) for c in status.channels
             ],
+            lines=[
+                (each.channel, tenant, reason, count)
+                for each in status.channels
+                for reason, by_tenant in (
+                    (gettext("an outage"), each.waiting_for_outage),
+                    (gettext("the tenant's cap"), each.waiting_for_cap),
+                )
+                for tenant, count in by_tenant.items()
+            ],
             jobs=[(job, span(job.seconds_ago)) for job in status.jobs],
         )

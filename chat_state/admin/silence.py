@@ -67,7 +67,11 @@ def _of_queue(facts: Facts) -> Iterator[Reason]:
         yield (f"{said} {behind % facts.waiting}", "warning") if facts.waiting else (said, "info")
     if later := next(filter(is_put_off, facts.queue), None):
         left = display.between(later.now, later.ready_at)
-        if later.attempt:
+        if later.line == later.scope:
+            yield gettext("A turn waits for an outage to end, and uses no attempt."), "warning"
+        elif later.line:
+            yield gettext("A turn waits, since its tenant is at its cap."), "warning"
+        elif later.attempt:
             yield gettext("A turn raised, and its next attempt is in %s.") % left, "warning"
         elif not running:
             yield gettext("A burst is being gathered, for %s more.") % left, "info"

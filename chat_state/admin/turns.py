@@ -54,6 +54,11 @@ def _when(turn: Any) -> str:
         return gettext("due for %s") % display.between(turn.ready_at, turn.now)
     if turn.status == "pending":
         return gettext("fires in %s") % display.between(turn.now, turn.ready_at)
+    if turn.parked_from:
+        is_outage = turn.line == turn.scope
+        return (
+            gettext("waits for an outage") if is_outage else gettext("waits for its tenant's cap")
+        )
     if is_put_off(turn):
         form = gettext("next attempt in %s") if turn.attempt else gettext("burst ends in %s")
         return form % display.between(turn.now, turn.ready_at)

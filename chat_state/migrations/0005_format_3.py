@@ -4,7 +4,7 @@ from typing import Any
 
 from django.db import migrations, models
 
-from chat_state.fields import DigestField
+from chat_state.fields import AnyTextField, DigestField, MomentField
 from chat_state.stores import damage
 from chat_state.stores.format_1 import converted_step
 
@@ -28,6 +28,15 @@ class Migration(migrations.Migration):
         migrations.AddField("turn", "has_own_step", models.BooleanField(db_default=False)),
         migrations.AddField("turn", "fresh_from", models.IntegerField(db_default=0)),
         migrations.AddField("turn", "set_by", DigestField(db_default="")),
+        migrations.AddField("turn", "tenant", AnyTextField(db_default="", verbose_name="tenant")),
+        migrations.AddField("turn", "line", DigestField(db_default="")),
+        migrations.AddField("turn", "parked_from", MomentField(null=True)),
+        migrations.AddField("turn", "outage_since", MomentField(null=True)),
+        migrations.AddField("turn", "outage_tries", models.IntegerField(db_default=0)),
+        migrations.AddIndex(
+            "turn", models.Index(fields=["line", "arrival"], name="chat_state_turn_line")
+        ),
+        migrations.AddField("conversation", "tenant_ref", DigestField(db_default="")),
         migrations.AddField("transcriptentry", "first_turn_id", DigestField(db_default="")),
         migrations.RunPython(
             convert_steps, migrations.RunPython.noop, hints={"model_name": "turnstep"}

@@ -13,6 +13,7 @@ from asgiref.sync import async_to_sync
 from django.core.exceptions import ImproperlyConfigured
 
 from chat_state.internals import async_to_sync_on
+from chat_state.process.blocking import report_blocking
 
 T = TypeVar("T")
 
@@ -44,7 +45,12 @@ class SharedLoop:
 
     def run_detached(self, work: Coroutine[Any, Any, T]) -> T:
         """Run ``work`` in an empty context, so that the tasks which it starts can outlive us."""
-        return Context().run(asyncio.run_coroutine_threadsafe, work, self._started()).result()
+        return self.start(lambda: work).result()
+
+    def start(self, work: Callable[[], Coroutine[Any, Any, T]]) -> Future[T]:
+        """The same, with no waiting."""
+        loop = self._started()
+        return Context().run(asyncio.run_coroutine_threadsafe, work(), loop)
 
     def _started(self) -> asyncio.AbstractEventLoop:
         with self._starting:
@@ -64,6 +70,7 @@ def _run(started: Future[asyncio.AbstractEventLoop], starters_thread: int) -> No
         return
     loop = asyncio.new_event_loop()
     loop.call_soon(started.set_result, loop)
+    report_blocking(loop)
     while True:
         # A handler that raises one of these stops the loop, though its task keeps the error.
         with suppress(SystemExit, KeyboardInterrupt):

@@ -8,10 +8,10 @@ from functools import partial
 from typing import ParamSpec, TypeVar
 
 from asgiref.sync import sync_to_async
-from django.db import close_old_connections
 
+from chat_state.process.handler_connections import own_connections
 from chat_state.process.threads import Pool, handler_pool, store_pool
-from chat_state.process.transactions import joining, transactions_around_loop
+from chat_state.process.transactions import transactions_around_loop, using
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -39,10 +39,8 @@ def offload_user_code(fn: Callable[[], T]) -> asyncio.Future[Future[T]]:
         return outcome
 
     def call_and_clean_up() -> Future[T]:
-        try:
+        with own_connections():
             return call()
-        finally:
-            close_old_connections()
 
     return _in_transaction(call) or _in_pool(handler_pool, call_and_clean_up)
 
@@ -57,7 +55,7 @@ def _in_transaction(call: Callable[[], T]) -> asyncio.Future[T] | None:
         return None
 
     def joined() -> T:
-        with joining(shared):
+        with using(shared):
             return call()
 
     return asyncio.ensure_future(sync_to_async(joined)())

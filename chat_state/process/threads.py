@@ -115,7 +115,7 @@ class Pool:
     def start(self, call: Callable[[], T]) -> Future[T]:
         """As ``submit``, for a call that nobody need wait for. Its error is logged."""
         future = self.submit(call)
-        future.add_done_callback(_log_error)
+        future.add_done_callback(log_error)
         return future
 
     def _work(self) -> None:
@@ -146,7 +146,7 @@ class Pool:
                 future.set_result(result)
 
 
-def _log_error(future: Future[Any]) -> None:
+def log_error(future: Future[Any]) -> None:
     if (error := future.exception()) is not None:
         logger.error("Work in the background ended with %s", type(error).__name__, exc_info=error)
 
@@ -172,6 +172,8 @@ def store_pool(store: object) -> Pool:
 
 # Sync handlers under ``adispatch`` mostly wait for a model, and must not hold up store calls.
 handler_pool = Pool("handler", 32)
+# The ``sync_to_async`` calls of async turns. One of them can wait for a call in the pool above.
+sync_call_pool = Pool("handler", 32)
 # For work that its caller bounds: a thread that waits for it, or a turn that it ends.
 helper_pool = Pool("helper", 10_000)
 # Turns that no caller waits for.

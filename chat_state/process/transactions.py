@@ -69,15 +69,20 @@ def transactions_around_loop() -> list[BaseDatabaseWrapper]:
 
 
 @contextmanager
-def joining(shared: list[BaseDatabaseWrapper]) -> Iterator[None]:
-    """Make another thread's connections this thread's, while that thread waits."""
-    own = [connections[connection.alias] for connection in shared]
-    for connection in shared:
+def using(lent: list[BaseDatabaseWrapper]) -> Iterator[None]:
+    """Make these this thread's connections. No other thread may use them meanwhile."""
+    thread, own = threading.current_thread(), connections.all(initialized_only=True)
+    known = _by_thread.get(thread, {})
+    _by_thread[thread] = known | {each.alias: each for each in lent}
+    for connection in lent:
         connection.inc_thread_sharing()
         connections[connection.alias] = connection
     try:
         yield
     finally:
-        for connection, previous in zip(shared, own, strict=True):
-            connections[connection.alias] = previous
+        for connection in lent:
+            del connections[connection.alias]
             connection.dec_thread_sharing()
+        for connection in own:
+            connections[connection.alias] = connection
+        _by_thread[thread] = {a: c for a, c in _by_thread[thread].items() if c not in lent} | known

@@ -56,6 +56,7 @@ class Channel(Generic[StateT]):
         *,
         store: StoreConfig[StateT] | None = None,
         identify_user: Literal["platform"] | Callable[[Any], object] = "platform",
+        identify_tenant: Callable[[Any], object] | None = None,
         agent: Any = None,
         delivery: Literal["inline", "background", "celery", "tasks"] = "inline",
     ) -> None:
@@ -63,7 +64,7 @@ class Channel(Generic[StateT]):
         self.delivery = delivery
         with options_of(f"Channel {name!r}"):
             self.name = check_key(name, "name")
-            _check_options(self.config, identify_user)
+            _check_options(self.config, identify_user, identify_tenant)
             delivered_by = delivery_named(delivery, self.config.rules)
             self.setup = Setup(
                 name=self.name,
@@ -72,6 +73,7 @@ class Channel(Generic[StateT]):
                 handlers=Handlers(self.name),
                 delivery=delivered_by,
                 identify_user=identify_user if callable(identify_user) else None,
+                identify_tenant=identify_tenant,
                 make_agent=_agent_factory(agent),
                 sender=self,
             )
@@ -266,13 +268,15 @@ class Channel(Generic[StateT]):
         return await offload(self.store, self.erase_conversation, conversation)
 
 
-def _check_options(config: object, identify_user: object) -> None:
+def _check_options(config: object, identify_user: object, identify_tenant: object) -> None:
     if not isinstance(config, StoreConfig):
         raise InvalidValue("store must be a StoreConfig. A store goes in its adapter.")
     if isinstance(alias := config.adapter, str) and alias not in configured():
         raise InvalidValue(f"adapter {alias!r} is not an alias in the CHAT_STATE setting.")
     if identify_user != "platform":
         check_callable(identify_user, "identify_user, unless it is 'platform',", "event")
+    if identify_tenant is not None:
+        check_callable(identify_tenant, "identify_tenant", "event")
 
 
 def _agent_factory(agent: Any) -> Callable[[str], Any] | None:

@@ -62,6 +62,7 @@ class StoreConfig(Generic[StateT]):
     retry: Retry | None = None
     debounce: Duration | None = None
     state_retention: Duration | None = None
+    max_running_per_tenant: int | None = None
     rules: Rules = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -90,6 +91,9 @@ class StoreConfig(Generic[StateT]):
                 retry=self.retry,
                 debounce=optional_seconds(self.debounce, "debounce"),
                 state_retention=optional_seconds(self.state_retention, "state_retention"),
+                max_running_per_tenant=optional_count(
+                    self.max_running_per_tenant, "max_running_per_tenant"
+                ),
             )
             if self.debounce and not self.rules.mode.has_bursts:
                 raise InvalidValue("debounce needs concurrency='serial' or 'interrupt'.")

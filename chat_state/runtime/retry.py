@@ -4,15 +4,18 @@ import random
 from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from asgiref.sync import iscoroutinefunction
 
-from chat_state.exceptions import InvalidValue, ReplayConflict, RetryLater
+from chat_state.exceptions import InvalidValue, PlatformUnavailable, ReplayConflict, RetryLater
 from chat_state.stores.arguments import Duration, check_count, options_of, seconds
+from chat_state.stores.records import Turn
 
 Errors = type[BaseException] | tuple[type[BaseException], ...]
-_FINAL = "_chat_state_is_final"
+_FINAL, _OUTAGE = "_chat_state_is_final", "_chat_state_is_outage"
+# After so many tries with no pause, there is one of a second.
+_MOST_WITHOUT_PAUSE = 10
 
 
 def _is_errors(on: object) -> bool:
@@ -25,19 +28,22 @@ class Retry:
     """A turn whose handler raises gets ``attempts`` in all. ``attempts=1`` turns retries off.
 
     The pause starts at ``delay`` and doubles, give or take a quarter, up to ``max_delay``. ``on``
-    is an exception class, a tuple of them, or a function from the error to a bool.
+    is an exception class, a tuple of them, or a function from the error to a bool. An outage
+    uses no attempt, and is waited out until the turn has waited for ``patience``.
     """
 
     attempts: int = 5
     delay: Duration = 2
     max_delay: Duration = 60
     on: Errors | Callable[[Any], bool] = Exception
+    patience: Duration = 3600
 
     def __post_init__(self) -> None:
         with options_of("Retry"):
             check_count(self.attempts, "attempts")
             seconds(self.delay, "delay", allow_zero=True)
             seconds(self.max_delay, "max_delay", allow_zero=True)
+            seconds(self.patience, "patience", allow_zero=True)
             is_predicate = callable(self.on) and not isinstance(self.on, type)
             if not (_is_errors(self.on) or is_predicate) or iscoroutinefunction(self.on):
                 raise InvalidValue(
@@ -54,16 +60,46 @@ def is_final(error: BaseException) -> bool:
     return isinstance(error, InvalidValue | ReplayConflict) or _FINAL in vars(error)
 
 
-def pause_after(retry: Retry | None, error: BaseException, failures: int) -> float | None:
-    """Seconds until the next attempt of a turn that has now raised so often. None for never."""
-    if retry is None or failures >= retry.attempts or is_final(error):
+def mark_outage(error: BaseException) -> None:
+    """Say that this error comes from a service that is away. It keeps its type."""
+    vars(error)[_OUTAGE] = True
+
+
+def is_outage(error: BaseException) -> bool:
+    return isinstance(error, RetryLater | PlatformUnavailable) or _OUTAGE in vars(error)
+
+
+class Pause(NamedTuple):
+    """In seconds. ``least`` and ``longest`` are for a turn that waits in line for an outage."""
+
+    usual: float
+    least: float = 0
+    longest: float = 0
+
+
+def pause_after(retry: Retry | None, error: BaseException, turn: Turn) -> Pause | None:
+    """Until the next attempt of this running turn, which has just raised. None for never."""
+    if retry is None or retry.attempts == 1 or is_final(error):
         return None
-    if isinstance(error, RetryLater):
-        return error.seconds
-    if not _covers(retry.on, error):
+    if not (isinstance(error, RetryLater) or _covers(retry.on, error)):
         return None
+    if not is_outage(error):
+        is_last = turn.failures + 1 >= retry.attempts
+        return None if is_last else Pause(_doubled(retry, turn.failures))
+    started_at = turn.started_at or 0
+    left = seconds(retry.patience, allow_zero=True) - started_at + (turn.outage_since or started_at)
+    if left <= 0:
+        return None
+    named = error.seconds if isinstance(error, RetryLater) else None
+    usual = min(_doubled(retry, turn.outage_tries), left) if named is None else named
+    usual = usual or float(turn.outage_tries >= _MOST_WITHOUT_PAUSE)
+    least = seconds(retry.delay, allow_zero=True) if named is None else named
+    return Pause(usual, least, max(usual, left))
+
+
+def _doubled(retry: Retry, times: int) -> float:
     first, longest = (seconds(each, allow_zero=True) for each in (retry.delay, retry.max_delay))
-    doubled: float = first * 2 ** min(failures - 1, 64)
+    doubled: float = first * 2 ** min(times, 64)
     return min(min(doubled, longest) * random.uniform(0.75, 1.25), longest)
 
 

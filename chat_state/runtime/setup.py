@@ -28,6 +28,7 @@ class Setup:
     delivery: Delivery
     identify_user: Callable[[Any], object] | None
     """None if the user is the platform's actor."""
+    identify_tenant: Callable[[Any], object] | None
     make_agent: Callable[[str], Any] | None
     sender: object
     """The channel, which sends its signals."""

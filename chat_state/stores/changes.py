@@ -43,6 +43,7 @@ def change(
         due_at=due_at if unfinished else timer_at,
         timers=max(timers, 0),
         timer_at=timer_at,
+        tenant_ref=added[0].tenant_ref if added and not head.unfinished else head.tenant_ref,
     )
     payloads = {turn.id: payload for _, turn, payload in put}
     return Change(head, added, payloads, updated, removed, finished_events, tuple(actions))

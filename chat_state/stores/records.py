@@ -45,6 +45,11 @@ class Scope(NamedTuple):
         """What a user's records are found by. Empty for no user."""
         return "" if user_id is None else digest(self.id, "user", user_id)
 
+    @property
+    def outage_line(self) -> str:
+        """The line of its turns that wait for an outage. A tenant's line is its ``tenant_ref``."""
+        return self.id
+
 
 class Conversation(NamedTuple):
     """A conversation's id, with the names that it was made from."""
@@ -75,6 +80,8 @@ class Head(NamedTuple):
     """No timer is due before this. It too may be early."""
     woken_for: float | None = None
     """The time of the last wake that the delivery was asked to put off."""
+    tenant_ref: str = ""
+    """That of its next turn, as far as that was known. It only guides who is served first."""
     trail: str = ""
     """The last few versions, by which a commit whose reply was lost can tell that it was made."""
     unknown: Unknown = EMPTY
@@ -140,6 +147,15 @@ class Turn(NamedTuple):
     """The first attempt after the last ``retry(fresh=True)``."""
     set_by: str = ""
     """For a timer: the id of the turn that set it."""
+    tenant: str = ""
+    """What ``identify_tenant`` gave, if anything."""
+    line: str = ""
+    """The line in which it waits, for an outage or for its tenant's cap."""
+    parked_from: float | None = None
+    """If it waits in its line until it is called: from when it may be."""
+    outage_since: float | None = None
+    outage_tries: int = 0
+    """How many attempts have met an outage, since it was last queued, and when the first did."""
     unknown: Unknown = EMPTY
 
     @property
@@ -158,6 +174,12 @@ class Turn(NamedTuple):
         return self.arrived_at or self.queued_at
 
     @property
+    def tenant_ref(self) -> str:
+        """By default its tenant is its user, or else its conversation."""
+        named = self.tenant and digest(self.conversation.scope, "tenant", self.tenant)
+        return named or self.subject_ref or self.user_ref or self.conversation.id
+
+    @property
     def message_count(self) -> int:
         return 1 + len(self.merged.split())
 
@@ -171,6 +193,14 @@ class Turn(NamedTuple):
     def is_expired(self, clock: float) -> bool:
         """Whether it failed, and its retention has passed."""
         return self.expires_at is not None and self.expires_at <= clock
+
+
+class Due(NamedTuple):
+    """A head that is due."""
+
+    at: float
+    conversation: Conversation
+    tenant_ref: str
 
 
 class Census(NamedTuple):

@@ -16,6 +16,7 @@ from chat_state.stores.records import (
     Census,
     Change,
     Conversation,
+    Due,
     Fence,
     Head,
     Scope,
@@ -99,10 +100,24 @@ class TurnStorage(ABC):
         """Those of these turns that exist, in this order, in whichever conversations."""
 
     @abstractmethod
+    def due_heads(
+        self, scopes: Sequence[Scope], limit: int | None, within: float, without: Collection[str]
+    ) -> list[Due]:
+        """The heads that are due ``within`` so long, earliest first, but for these tenants'."""
+
     def due(
         self, scopes: Sequence[Scope], limit: int | None = None, *, within: float = 0
     ) -> list[Conversation]:
-        """The conversations whose head is due ``within`` so long, earliest first, by an index."""
+        """The conversations of those heads."""
+        return [each.conversation for each in self.due_heads(scopes, limit, within, ())]
+
+    @abstractmethod
+    def lines(self) -> Iterable[str]:
+        """The lines in which any turn waits. Some may be of another key prefix, or empty."""
+
+    @abstractmethod
+    def in_line(self, line: str, limit: int, since: float = 0) -> list[Turn]:
+        """The first turns of a line that arrived ``since`` that time, in their order of arrival."""
 
     @abstractmethod
     def busy(self, scope: Scope) -> Iterable[Conversation]:

@@ -63,7 +63,7 @@ class Shop:
     def deploy(self, kept=None, concurrency="serial", lock_ttl=60, **options):
         bot = self.make_bot(
             transcripts=kept or TranscriptsConfig(),
-            retry=Retry(delay=10),
+            retry=Retry(delay=10, patience=600),
             concurrency=concurrency,
             lock_ttl=lock_ttl,
         )

@@ -16,12 +16,20 @@ only_openai = pytest.mark.parametrize("shop", ["openai_agents"], indirect=True)
 only_pydantic = pytest.mark.parametrize("shop", ["pydantic_ai"], indirect=True)
 
 
-@pytest.mark.parametrize(("status", "sent"), [(400, 1), (401, 1), (403, 1), (408, 5), (500, 5)])
+@pytest.mark.parametrize(("status", "sent"), [(400, 1), (401, 1), (403, 1)])
 def test_how_often_a_request_is_sent(shop, model, status, sent):
     model.script += [status] * 20
     bot = shop.deploy()
     bot.dispatch(mention()), advance(bot, 1000)
     assert (len(model.requests), bot.failed()[0].attempt) == (sent, sent)
+
+
+@pytest.mark.parametrize("status", [408, 500, 529])
+def test_an_outage_is_waited_out_with_one_request_for_each_attempt(shop, model, status):
+    model.script += [*[status] * 8, says("Back")]
+    bot = shop.deploy()
+    bot.dispatch(mention()), advance(bot, 1000)
+    assert (len(model.requests), shop.thread.attempt, texts(shop.posted)) == (9, 9, ["Back"])
 
 
 def test_a_refused_history_is_sent_once_and_then_as_plain_text(shop, model):

@@ -40,7 +40,7 @@ def test_a_call_that_completed_is_remembered_and_one_that_was_cut_short_is_unkno
         # Until its sibling has completed.
         await sync_to_async(wait_until)(lambda: len(bot.transcripts.list("web:U1")) >= 3)
         if ending == "fail":
-            raise RetryLater(1)
+            raise RetryLater(400)
         end = partial(bot.cancel, "c") if ending == "stop" else partial(bot.dispatch, did_it_work)
         elsewhere.append(helper_pool.submit(end))
         await asyncio.Event().wait()

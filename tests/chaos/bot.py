@@ -1,15 +1,21 @@
 """The bot of the chaos run. Whatever strikes it, each conversation must end in one way."""
 
+import asyncio
 import os
 import time
 from contextlib import contextmanager
 
+from asgiref.sync import sync_to_async
+
 from chat_state import Channel, Retry, StoreConfig, TranscriptsConfig
-from chat_state.exceptions import LeaseLost, StoreUnavailable
+from chat_state.contrib.web.routes import PageOutlet
+from chat_state.exceptions import LeaseLost, RetryLater, StoreUnavailable
 from chat_state.runtime import registry
 from chat_state.stores.ids import digest
 from tests.reruns.flaky import Rows
 from tests.support.processes import die, freeze
+
+TENANTS, CAP = 4, 3
 
 
 class Overloaded(Exception):
@@ -21,19 +27,29 @@ def advance(state, **changes):
     return state | {key: change(state[key]) for key, change in changes.items()}
 
 
-def make_bot(store, tape, delivery, lease):
-    """``store`` may be a memory store, whose rows are then lines on the tape."""
+def tenant_of(event):
+    return int(event.conversation[1:]) % TENANTS
+
+
+def make_bot(store, tape, delivery, lease, crowd=False):
+    """``store`` may be a memory store, whose rows are then lines on the tape.
+
+    With ``crowd``, tenants have a cap, and an async handler streams a model's answer to a page.
+    """
     config = StoreConfig(
         adapter=store,
         concurrency="serial",
         transcripts=TranscriptsConfig(),
-        retry=Retry(attempts=10, delay=0.05),
+        retry=Retry(attempts=10, delay=0.05, max_delay=1),
         lock_ttl=lease,
         dedup_ttl=3600,
         debounce=None if delivery == "inline" else 0.02,
+        max_running_per_tenant=CAP if crowd else None,
     )
     registry.channels.pop("chaos", None)
-    bot = Channel("chaos", store=config, delivery=delivery)
+    bot = Channel("chaos", store=config, delivery=delivery, identify_tenant=tenant_of)
+    if crowd:
+        bot.add_outlet("c", PageOutlet)
 
     @contextmanager
     def watched():
@@ -94,7 +110,8 @@ def make_bot(store, tape, delivery, lease):
         strike(message, "after the state")
         add_row(thread, text)
         post(thread, message)
-        thread.transcript.append(f"re {text}")
+        if not crowd:
+            thread.transcript.append(f"re {text}")
         if message.data["timer"]:
             thread.schedule("remind", text, after=0.1, key=text)
         if message.data["approval"]:
@@ -102,13 +119,35 @@ def make_bot(store, tape, delivery, lease):
             tape.add("tokens", thread.conversation, text, tokens)
         strike(message, "at the end")
 
-    @bot.on_message
-    @watched()
-    def answer(thread, message):
+    def begin(thread, message):
         tape.add("start", thread.conversation, thread.turn_id, thread.attempt, time.monotonic())
         tape.add("burst", len(message.earlier))
-        for each in (*message.earlier, message):
+        return (*message.earlier, message)
+
+    @watched()
+    def answer(thread, message):
+        for each in begin(thread, message):
             answer_one(thread, each)
+
+    async def model(text):
+        yield "re "
+        if tape.path.with_name("outage").exists():
+            tape.add("outage")
+            raise RetryLater
+        await asyncio.sleep(0)
+        yield text
+
+    async def stream(thread, message):
+        with watched():
+            tape.add("place", tenant_of(message), 1)
+            try:
+                for each in begin(thread, message):
+                    await sync_to_async(answer_one)(thread, each)
+                    await thread.areply(model(each.text))
+            finally:
+                tape.add("place", tenant_of(message), -1)
+
+    bot.on_message(stream if crowd else answer)
 
     @bot.on_timer("remind")
     @watched()

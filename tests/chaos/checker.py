@@ -86,6 +86,7 @@ def check(history, messages, bot, killed):
         "decided twice": sum(count > 1 for count in decisions.values()),
         **_repeats(notes, killed),
         "set aside": len(set_aside),
+        "attempts in an outage": len(notes["outage"]),
         "reruns": sum(attempt > 1 for _, attempt in starts),
         "longest recovery": round(max(recoveries, default=0), 1),
     }

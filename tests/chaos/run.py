@@ -25,6 +25,7 @@ DELIVERIES = ("inline", "background", "celery")
 RESUME_EVERY = 0.25
 LOST_REPLIES = 0.005
 RAISING = 0.03
+OUTAGE = 3
 
 
 @dataclass
@@ -52,6 +53,7 @@ class Chaos:
         faults,
         delivery="inline",
         calm=False,
+        crowd=False,
         sabotage=None,
     ):
         self.backend, self.store, self.children, self.tape = backend, store, children, tape
@@ -62,6 +64,8 @@ class Chaos:
         raises = ["raise"] * round(events * RAISING)
         self.platform = Platform(rng, events, conversations, signals + raises)
         blind = signals + (["cut"] * (faults // 2) + ["restart"]) * (backend != "sqlite")
+        blind += ["outage"] * (crowd * (1 + faults // 20))
+        self.crowd, self.outage, self.outage_until = crowd, tape.path.with_name("outage"), 0
         self.blind = sorted(zip(rng.sample(range(events), len(blind)), blind, strict=True))
         self.faults, self.killed, self.thaw_at = Counter(), set(), {}
         self.handlers = Counter()
@@ -80,7 +84,7 @@ class Chaos:
                 broker = stack.enter_context(Redis("--appendonly", "no"))
                 self.celery = stack.enter_context(Celery(broker=broker.url))
                 self.celery.set_default()
-            self.bot = make_bot(self.store, self.tape, self.delivery, self.lease)
+            self.bot = make_bot(self.store, self.tape, self.delivery, self.lease, self.crowd)
             kinds = [True, True, *[self.delivery != "celery"] * 2]
             self.processes = [self.spawn(takes_events) for takes_events in kinds]
             started = time.monotonic()
@@ -102,7 +106,7 @@ class Chaos:
             worker.sabotage(self.sabotage)
             worker.tape_failures(self.tape)
             store = self.proxy.store if self.proxy else self.store
-            bot = make_bot(store, self.tape, self.delivery, self.lease)
+            bot = make_bot(store, self.tape, self.delivery, self.lease, self.crowd)
             worker.serve(bot, theirs) if takes_events else worker.work_for_celery()
 
         child = self.children.fork(work)
@@ -192,6 +196,8 @@ class Chaos:
                 self.killed.add(process.pid)
                 self.settle(each, answered=False)
                 self.processes[number] = self.spawn(bool(each.pipe))
+        if self.outage_until < time.monotonic():
+            self.outage.unlink(missing_ok=True)
         for pid, at in list(self.thaw_at.items()):
             if at < time.monotonic():
                 del self.thaw_at[pid]
@@ -204,6 +210,9 @@ class Chaos:
     def strike(self, kind, pid):
         if kind == "cut":
             self.proxy.cut()
+        elif kind == "outage":
+            self.outage.touch()
+            self.outage_until = time.monotonic() + OUTAGE
         elif kind != "restart":
             os.kill(pid, signal.SIGKILL if kind == "kill" else signal.SIGSTOP)
         elif server := backends.started.get(self.backend):

@@ -1,11 +1,13 @@
 import os
 import subprocess
 import sys
+from collections import Counter
 
 import pytest
 
 from chat_state import Retry
 from chat_state.signals import turn_started
+from tests.chaos.bot import CAP
 from tests.chaos.checker import VIOLATIONS, check
 from tests.chaos.run import DELIVERIES, Chaos
 from tests.chaos.worker import SABOTAGE
@@ -57,6 +59,18 @@ def test_a_short_run_has_reruns_and_no_violation(chaos, delivery):
     assert (
         report["set aside"] < 6 and report["reruns"] >= report["raise"] >= 4 - report["set aside"]
     )
+
+
+@pytest.mark.backends("postgres", "redis")
+@pytest.mark.parametrize("calm", [False, True])
+@pytest.mark.quick_for(["postgres", False], ["redis", True])
+def test_a_crowd_streams_through_outages_and_keeps_its_caps(chaos, tape, calm):
+    report = chaos(delivery="background", crowd=True, calm=calm, conversations=24).run()
+    assert violations(report) == NONE and report["outage"] == 1
+    running = Counter()
+    for tenant, change in tape.read("place") if calm else ():  # The frozen run on with no lease.
+        running[tenant] += change
+        assert running[tenant] <= CAP
 
 
 @pytest.mark.backends("sqlite")

@@ -41,7 +41,7 @@ def sabotage(what):
 
 
 def size_for_one_machine():
-    """Each atomic step uses its thread's connection, and PostgreSQL allows 100 for all workers."""
+    """Four workers share two cores, and a lease lasts a second."""
     settings.CHAT_STATE_THREADS = {"background": 4}
     for database in connections.settings.values():
         database["CONN_MAX_AGE"] = 600
@@ -61,7 +61,8 @@ def serve(channel, pipe):
     def admit_and_answer(self, *arguments):
         """Answer the platform as soon as the event is recorded, before its turn runs."""
         verdict = admit(self, *arguments)
-        pipe.send("answered")
+        if isinstance(verdict, admission.Verdict):
+            pipe.send("answered")
         return verdict
 
     admission.Admission.admit = admit_and_answer

@@ -9,7 +9,8 @@ from django.core.exceptions import ImproperlyConfigured
 
 from chat_state import Retry, signals
 from chat_state.exceptions import InvalidValue, LeaseLost, RetryLater, StoreUnavailable
-from chat_state.runtime.retry import pause_after
+from chat_state.runtime import retry as retries
+from chat_state.stores.records import Scope, Turn
 from chat_state.testing.helpers import outlast, wait_until
 from tests.support.events import click, follow_up, mention
 
@@ -62,6 +63,12 @@ def send(bot, *texts, **fields):
     for text in texts:
         with suppress(ValueError):
             bot.dispatch(mention(text, **fields))
+
+
+def pause_after(retry, error, failures):
+    turn = Turn(Scope("", "").conversation("c"), "id", "running", failures=failures - 1)
+    pause = retries.pause_after(retry, error, turn)
+    return pause and pause.usual
 
 
 def test_the_pause_doubles_give_or_take_a_quarter_up_to_its_limit():

@@ -23,6 +23,7 @@ _OUTAGES = (
 CUT_SHORT = "The model's stream ended before its response did."
 _REFUSALS = (400, 413, 422)
 _MAY_PASS = (408, 409, 429)
+_NO_ANSWER = {"ConnectionError", "TimeoutError", "APIConnectionError", "TransportError"}
 
 
 class CannotReplay(InvalidValue):
@@ -39,6 +40,14 @@ def _statuses(error: BaseException) -> list[int]:
 
 def is_busy(error: BaseException) -> bool:
     return any(status in _MAY_PASS or status >= 500 for status in _statuses(error))
+
+
+def is_unreachable(error: BaseException | None) -> bool:
+    """Whether it came of a failed connection, for which each HTTP client has its own classes."""
+    if isinstance(error, BaseExceptionGroup):
+        return any(map(is_unreachable, error.exceptions))
+    names = {kind.__name__ for kind in type(error).__mro__}
+    return error is not None and (bool(names & _NO_ANSWER) or is_unreachable(error.__cause__))
 
 
 def is_outage(error: BaseException) -> bool:

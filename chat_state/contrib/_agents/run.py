@@ -21,7 +21,7 @@ from chat_state.process.callers import run_on_loop
 from chat_state.process.offload import offload
 from chat_state.runtime.replies import markdown
 from chat_state.runtime.replies.content import PlainText
-from chat_state.runtime.retry import mark_final
+from chat_state.runtime.retry import mark_final, mark_outage
 from chat_state.stores.arguments import check_count
 from chat_state.stores.ids import digest
 
@@ -244,6 +244,8 @@ class Run:
             await self.notes.write("left out", mark=notes.LEFT_OUT)
         if is_final or errors.is_rejection(error) or isinstance(error, self._dialect.guard_errors):
             mark_final(error)
+        elif errors.is_busy(error) or (self.is_requesting and errors.is_unreachable(error)):
+            mark_outage(error)
         raise error
 
     def _objects_to_the_words(self, error: Exception) -> bool:

@@ -132,7 +132,7 @@ def _ids(turn: Turn) -> list[str]:
 
 def _progress(turn: Turn) -> Progress:
     states: dict[str, State] = {"running": "running", "failed": "failed"}
-    state = states.get(turn.status, "retrying" if turn.failures else "waiting")
+    state = states.get(turn.status, "retrying" if turn.failures or turn.outage_tries else "waiting")
     return Progress(state, turn.attempt, events.kind_of(turn).can_be_cancelled)
 
 

@@ -33,6 +33,10 @@ class Command(ChatStateCommand):
                 f"{each.channel}: {each.waiting} waiting{oldest}, {each.running} running, "
                 f"{each.failed} failed, {each.stalled_leases} stalled leases"
             )
+            lines = {"an outage": each.waiting_for_outage, "their cap": each.waiting_for_cap}
+            for reason, by_tenant in lines.items():
+                for tenant, count in by_tenant.items():
+                    self.stdout.write(f"  {count} of tenant {tenant!r} wait for {reason}")
         for job in status.jobs:
             when = "never ran" if job.seconds_ago is None else f"ran {job.seconds_ago:.0f} s ago"
             self.stdout.write(f"{job.job} on {job.store}: {when}")

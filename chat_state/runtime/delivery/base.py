@@ -8,6 +8,7 @@ from typing import ClassVar
 from chat_state.exceptions import InvalidValue, StoreUnavailable
 from chat_state.log import logger
 from chat_state.process.transactions import defer_to_commit
+from chat_state.runtime.delivery.wakes import Wake
 from chat_state.runtime.policy.modes import due_at
 from chat_state.runtime.policy.rules import Rules
 from chat_state.runtime.retry import Retry
@@ -54,7 +55,7 @@ class Delivery(ABC):
         """For how many seconds it can put a wake off. Later turns are found when they are due."""
 
     @abstractmethod
-    def wake(self, conversation: Conversation, turn_id: str, at: float) -> None:
+    def wake(self, wake: Wake, at: float) -> None:
         """Have a worker answer at this ``time.monotonic()``. With no id, any turn is meant.
 
         It never raises and never waits long, since resume makes up for a call that is lost.
@@ -82,8 +83,8 @@ class Delivery(ABC):
             return
         try:
             decide = partial(self._next_wake, was_woken)
-            if found := (turn.id, 0.0) if turn else turns.transact(conversation, decide):
-                self.wake(conversation, *found)
+            if found := _now(turn) if turn else turns.transact(conversation, decide):
+                self.wake(*found)
         except StoreUnavailable as error:
             logger.warning("Turns of channel %r wait for resume: %s", conversation.channel, error)
 
@@ -93,15 +94,20 @@ class Delivery(ABC):
 
     def _next_wake(
         self, was_woken: bool, snapshot: Snapshot
-    ) -> tuple[tuple[str, float] | None, Change | None]:
+    ) -> tuple[tuple[Wake, float] | None, Change | None]:
         mode, clock, head = self.rules.mode, snapshot.clock, snapshot.head
         if turn := mode.next_turn(snapshot):
-            return (turn.id, 0.0), None
+            return _now(turn), None
         if was_woken and (head.woken_for or 0) < clock + _CLOCK_SLACK:
             head = head._replace(woken_for=None)
         turn = mode.upcoming(snapshot)
         at = due_at(turn, clock) if turn and turn.status != "running" else None
-        if at is None or not self.needs_wake(head, at, clock):
+        if turn is None or at is None or not self.needs_wake(head, at, clock):
             return None, mode.corrected(snapshot)
         # It names no turn, since by then another may be the next.
-        return ("", snapshot.read_at + at - clock), mode.corrected(snapshot, at)
+        wake = Wake(snapshot.conversation, "", turn.tenant_ref)
+        return (wake, snapshot.read_at + at - clock), mode.corrected(snapshot, at)
+
+
+def _now(turn: Turn) -> tuple[Wake, float]:
+    return Wake(turn.conversation, turn.id, turn.tenant_ref), 0.0

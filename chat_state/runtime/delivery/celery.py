@@ -12,6 +12,7 @@ from chat_state.exceptions import InvalidValue
 from chat_state.log import logger
 from chat_state.process.threads import Pool
 from chat_state.runtime.delivery.base import Delivery
+from chat_state.runtime.delivery.wakes import Wake
 from chat_state.runtime.policy.rules import Rules
 from chat_state.stores import StateStore
 from chat_state.stores.records import Conversation, Scope
@@ -53,8 +54,8 @@ class CeleryDelivery(Delivery):
         """Workers hold delayed messages in memory, and brokers take them back within an hour."""
         return 600
 
-    def wake(self, conversation: Conversation, turn_id: str, at: float) -> None:
-        self._send(conversation.channel, conversation.key, turn_id, at - monotonic())
+    def wake(self, wake: Wake, at: float) -> None:
+        self._send(wake.conversation.channel, wake.conversation.key, wake.turn_id, at - monotonic())
 
     def wake_again(self, store: StateStore, scope: Scope, due: Sequence[Conversation]) -> None:
         """Only once the last round has left the broker, or a backlog would grow with every beat.

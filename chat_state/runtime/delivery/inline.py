@@ -1,7 +1,7 @@
 """``delivery="inline"``."""
 
 from chat_state.runtime.delivery.base import Delivery
-from chat_state.stores.records import Conversation
+from chat_state.runtime.delivery.wakes import Wake
 
 
 class InlineDelivery(Delivery):
@@ -16,5 +16,5 @@ class InlineDelivery(Delivery):
     def horizon(self) -> float:
         return 0
 
-    def wake(self, conversation: Conversation, turn_id: str, at: float) -> None:
+    def wake(self, wake: Wake, at: float) -> None:
         """There is no worker. The conversation's next event, or resume, finds the turn."""

@@ -15,8 +15,8 @@ from chat_state.fields import escape
 from chat_state.log import logger
 from chat_state.process.threads import close_unattended_connections
 from chat_state.runtime.delivery.base import Delivery
+from chat_state.runtime.delivery.wakes import Wake
 from chat_state.runtime.policy.rules import Rules
-from chat_state.stores.records import Conversation
 
 
 def _task() -> Any:
@@ -43,8 +43,8 @@ class TasksDelivery(Delivery):
     def horizon(self) -> float:
         return math.inf if _task().get_backend().supports_defer else 0
 
-    def wake(self, conversation: Conversation, turn_id: str, at: float) -> None:
-        delay = at - monotonic()
+    def wake(self, wake: Wake, at: float) -> None:
+        (conversation, turn_id, _), delay = wake, at - monotonic()
         try:
             task = (
                 _task().using(run_after=timezone.now() + timedelta(seconds=delay))

@@ -45,6 +45,7 @@ class StepLog:
         """``interrupted`` has the steps of the turns that were merged into this one."""
         self.lease = lease
         self.turn_id = lease.turn.id if lease else ""
+        self.tenant = lease.turn.tenant if lease else ""
         self.attempt = lease.turn.attempt if lease else 0
         own, theirs = _in_order(stored), (r for steps in interrupted for r in _in_order(steps))
         inherited = [r | {"inherited": True} for r in theirs if r["step_kind"] in _INHERITED]

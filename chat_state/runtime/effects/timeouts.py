@@ -47,6 +47,7 @@ class Timeouts(Effect[Timeout]):
                 user_ref=action.user_ref,
                 subject_ref=action.user_ref,
                 queued_at=now,
+                tenant=self._log.tenant,
             )
             # The action must outlast its timeout, or there would be nothing left to decide.
             expires_at = now + request.seconds + self._setup.rules.action_retention

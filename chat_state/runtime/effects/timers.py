@@ -160,6 +160,7 @@ class Timers(Effect[TimerWrite]):
                 user_ref=self._setup.scope.user_ref(self._speaker.user_id),
                 queued_at=now,
                 set_by=own_id,
+                tenant=self._log.tenant,
             )
             put.append((timer, new, write.payload))
         elif timer:

@@ -30,6 +30,7 @@ class Ask(Enum):
     """A callable of the user's must answer first. It may be async, so it is not called here."""
 
     USER = "user"
+    TENANT = "tenant"
     OVERLAP = "overlap"
 
 
@@ -74,6 +75,8 @@ class Admission:
         self.answers: dict[Ask, str | None] = {}
         if setup.identify_user is None:
             self.answers[Ask.USER] = event.actor and f"{event.platform}:{event.actor}"
+        if setup.identify_tenant is None:
+            self.answers[Ask.TENANT] = None
         self._lease: LeaseTerms | None = None
         self._trace = telemetry.current_trace()
 
@@ -99,8 +102,9 @@ class Admission:
             return self._refuse(snapshot, accepted)
         if ruling := self._move_to(accepted.conversation) or self._drop_or_ask(snapshot):
             return ruling
-        if Ask.USER not in self.answers:
-            return Question(Ask.USER, snapshot), None
+        for ask in (Ask.USER, Ask.TENANT):
+            if ask not in self.answers:
+                return Question(ask, snapshot), None
         return self._enqueue(snapshot, self._arrival(accepted))
 
     def _decide_again(self, snapshot: Snapshot, known: Turn) -> Ruling:
@@ -141,6 +145,7 @@ class Admission:
             user_ref=scope.user_ref(self.answers[Ask.USER]),
             actor_ref=digest(scope.id, event.platform, event.actor or ""),
             subject_ref=accepted.subject_ref,
+            tenant=self.answers[Ask.TENANT] or "",
         )
         accepted.payload.trace = self._trace
         return Arrival(turn, accepted.payload.pack(), decision=accepted.decision)

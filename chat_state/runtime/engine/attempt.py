@@ -55,6 +55,12 @@ class Attempt:
         except Exception as error:
             self._thread = error
 
+    def has_async_handler(self) -> bool:
+        """It prepares the attempt, to find out."""
+        if self._thread is None:
+            self.prepare()
+        return bool(self._payload and self.setup.handlers.is_async(self._payload.handler_names))
+
     async def handle(self, caller: Caller) -> BaseException | None:
         """Call the handler, and give its error."""
         self.has_started = True
@@ -154,7 +160,7 @@ class Attempt:
         if ending.result == "finished":
             notify(signals.turn_finished)
         elif ending.result == "retrying":
-            notify(signals.turn_retrying, error=error, pause=ending.pause)
+            notify(signals.turn_retrying, error=error, pause=ending.pause.usual)
         elif ending.result == "failed":
             notify(signals.turn_failed, error=error, event=self._payload and self._payload.event)
         elif ending.result != "released":

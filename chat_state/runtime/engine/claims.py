@@ -9,7 +9,7 @@ from chat_state import signals
 from chat_state.exceptions import LeaseLost
 from chat_state.runtime import events
 from chat_state.runtime.effects.lease import lease_length
-from chat_state.runtime.engine import ending, transitions
+from chat_state.runtime.engine import ending, lines, transitions
 from chat_state.runtime.engine.dependents import payload_of
 from chat_state.runtime.engine.transitions import MAX_DEATHS, LeaseTerms
 from chat_state.runtime.policy import bursts
@@ -38,20 +38,31 @@ class Blocked(Enum):
     MUST_RUN_ALONE = "it has lost two workers, and may be what kills them"
 
 
+class Parked(NamedTuple):
+    """The next turn now waits for a place."""
+
+    tenant_ref: str
+
+
 class _ClearedAway(NamedTuple):
     announce: Callable[[], None] = lambda: None
 
 
-Ruling = tuple[Claim | Blocked | _ClearedAway | None, Change | None]
+Ruling = tuple[Claim | Blocked | Parked | _ClearedAway | None, Change | None]
 
 
 def lease_terms(setup: Setup) -> LeaseTerms:
     return LeaseTerms(new_owner(), lease_length(setup))
 
 
+def starts_on_arrival(setup: Setup) -> bool:
+    """Whether the commit that queues a turn may claim it. For a place, it must be stored first."""
+    return not setup.rules.max_running_per_tenant
+
+
 def claim_next(
     setup: Setup, conversation: Conversation, only: str, *, alone: bool
-) -> Claim | Blocked | None:
+) -> Claim | Blocked | Parked | None:
     """If ``only`` names a turn, do nothing unless that is the next."""
     while True:
         found = setup.turns.transact(conversation, partial(_decide, setup, only, alone))
@@ -81,11 +92,15 @@ def _decide(setup: Setup, only: str, alone: bool, snapshot: Snapshot) -> Ruling:
         return _give_up(setup, snapshot, counted)
     if counted.deaths == MAX_DEATHS - 1 and not alone:
         return Blocked.MUST_RUN_ALONE, None
-    return _claimed(snapshot, transitions.claim(snapshot, rules, turn, lease_terms(setup)))
+    writes = transitions.claim(snapshot, rules, turn, lease_terms(setup))
+    return _claim_or_park(setup, snapshot, turn, writes)
 
 
-def _claimed(snapshot: Snapshot, writes: Change) -> Ruling:
-    return Claim.after(snapshot, writes), writes
+def _claim_or_park(setup: Setup, snapshot: Snapshot, turn: Turn, writes: Change) -> Ruling:
+    claim = Claim.after(snapshot, writes)
+    if lines.take_place(setup, snapshot, turn, claim.turn):
+        return claim, writes
+    return Parked(turn.tenant_ref), transitions.await_place(snapshot, setup.rules, turn)
 
 
 def _claim_burst(setup: Setup, snapshot: Snapshot, front: Turn, debounce: float) -> Ruling:
@@ -95,7 +110,7 @@ def _claim_burst(setup: Setup, snapshot: Snapshot, front: Turn, debounce: float)
     if burst.ready_at > snapshot.clock:
         return Blocked.TOO_EARLY, transitions.await_burst(snapshot, setup.rules, burst)
     writes = transitions.claim_burst(snapshot, setup.rules, burst, lease_terms(setup))
-    return _claimed(snapshot, writes)
+    return _claim_or_park(setup, snapshot, front, writes)
 
 
 def _fire(setup: Setup, snapshot: Snapshot, timer: Turn) -> Ruling:
@@ -104,9 +119,9 @@ def _fire(setup: Setup, snapshot: Snapshot, timer: Turn) -> Ruling:
     payload = events.for_listing(stored)
     if (decision := payload.fire(setup.reception(snapshot))) is None:
         return _ClearedAway(), transitions.forget(snapshot, timer)
-    lease = lease_terms(setup)
+    lease = lease_terms(setup) if starts_on_arrival(setup) else None
     writes = transitions.fire(snapshot, setup.rules, timer, payload.kind, stored, decision, lease)
-    return _claimed(snapshot, writes)
+    return Claim.after(snapshot, writes) if lease else _ClearedAway(), writes
 
 
 def _ignore(setup: Setup, snapshot: Snapshot, turn: Turn) -> Ruling:

@@ -11,7 +11,7 @@ from chat_state.process.callers import Caller
 from chat_state.runtime.engine import workers
 from chat_state.runtime.engine.admission import Admission, Ask, Question, Verdict
 from chat_state.runtime.engine.attempt import Attempt
-from chat_state.runtime.engine.claims import lease_terms
+from chat_state.runtime.engine.claims import lease_terms, starts_on_arrival
 from chat_state.runtime.engine.isolation import may_start
 from chat_state.runtime.engine.runner import Runner
 from chat_state.runtime.events.fields import optional_identifier
@@ -74,7 +74,8 @@ class Dispatch:
     def _admit(self, earlier: Snapshot | None) -> Verdict | Question:
         delivery = self._setup.delivery
         self._runs_here = delivery.runs_in_caller()
-        lease = lease_terms(self._setup) if delivery.may_claim() and may_start() else None
+        may_claim = starts_on_arrival(self._setup) and delivery.may_claim() and may_start()
+        lease = lease_terms(self._setup) if may_claim else None
         workers.start(self._setup)
         try:
             verdict = self._admission.admit(lease, earlier)
@@ -91,7 +92,7 @@ class Dispatch:
         return verdict
 
     async def _ask(self, caller: Caller, ask: Ask) -> str | None:
-        identify, on_overlap = self._setup.identify_user, self._setup.rules.on_overlap
+        setup, on_overlap = self._setup, self._setup.rules.on_overlap
         if ask is Ask.OVERLAP and on_overlap:
             answer = await caller.user(on_overlap, self._event.conversation, self._event)
             if answer not in get_args(Overlap):
@@ -99,7 +100,7 @@ class Dispatch:
                     f"on_lock_conflict must return 'drop', 'force' or 'queue', not {answer!r}."
                 )
             return str(answer)
+        identify = setup.identify_user if ask is Ask.USER else setup.identify_tenant
         assert identify
-        return optional_identifier(
-            await caller.user(identify, self._event), "identify_user's result"
-        )
+        answer = await caller.user(identify, self._event)
+        return optional_identifier(answer, f"identify_{ask.value}'s result")

@@ -5,10 +5,10 @@ from typing import Literal, NamedTuple
 
 from chat_state.exceptions import ReplayConflict, StoreUnavailable
 from chat_state.runtime.effects.lease import Lease
-from chat_state.runtime.engine import dependents, transitions
+from chat_state.runtime.engine import dependents, lines, transitions
 from chat_state.runtime.events import kind_of
 from chat_state.runtime.events.failure import FailurePayload
-from chat_state.runtime.retry import pause_after
+from chat_state.runtime.retry import Pause, is_outage, pause_after
 from chat_state.runtime.setup import Setup
 from chat_state.stores.records import AWAITS_SUBSCRIPTION, Change, Head, Snapshot, Turn
 
@@ -22,7 +22,7 @@ class Ending(NamedTuple):
 
     result: Literal["finished", "retrying", "failed", "released", "lost", "interrupted"]
     error: BaseException | None = None
-    pause: float = 0
+    pause: Pause = Pause(0)
     needs_operator: bool = False
     more: bool = False
     """Whether whoever ran the attempt should go on with the conversation."""
@@ -31,6 +31,10 @@ class Ending(NamedTuple):
     def runs_again(self) -> bool:
         """Whether it waits for a retry, or its messages for the turn that interrupted it."""
         return self.result in ("retrying", "interrupted")
+
+    @property
+    def awaits_outage(self) -> bool:
+        return self.result == "retrying" and self.error is not None and is_outage(self.error)
 
 
 def judge(setup: Setup, lease: Lease, error: BaseException | None) -> Ending:
@@ -49,7 +53,7 @@ def judge(setup: Setup, lease: Lease, error: BaseException | None) -> Ending:
         return Ending("lost", error)
     if error is None:
         return Ending("finished")
-    if (pause := pause_after(setup.rules.retry, error, lease.turn.failures + 1)) is None:
+    if (pause := pause_after(setup.rules.retry, error, lease.turn)) is None:
         return Ending("failed", error, needs_operator=isinstance(error, ReplayConflict))
     return Ending("retrying", error, pause)
 
@@ -101,8 +105,12 @@ def _transition(setup: Setup, snapshot: Snapshot, turn: Turn, ending: Ending) ->
         return transitions.release(snapshot, turn, counted=error is not None)
     if result == "lost" or error is None:
         return None
+    rules, pause = setup.rules, ending.pause
+    if ending.awaits_outage:
+        is_parked = lines.is_outage_crowded(setup)
+        return transitions.await_outage(snapshot, rules, turn, error, pause, is_parked=is_parked)
     if result == "retrying":
-        return transitions.retry_later(snapshot, setup.rules, turn, error, ending.pause)
+        return transitions.retry_later(snapshot, rules, turn, error, pause.usual)
     return fail(setup, snapshot, turn, error, needs_operator=ending.needs_operator)
 
 

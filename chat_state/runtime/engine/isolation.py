@@ -1,17 +1,13 @@
 """Where a turn may start, and how one that is not the caller's own is kept from its context."""
 
-import asyncio
-from collections.abc import Coroutine
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextvars import Context
 from functools import partial
-from typing import Any, TypeVar
-
-from asgiref.sync import ThreadSensitiveContext, sync_to_async
-from django.db import close_old_connections, connections
+from typing import TypeVar
 
 from chat_state.internals import keeping_the_waiting_thread
 from chat_state.process.callers import Caller, Logic, LoopCaller, detach, run_blocking, run_on_loop
+from chat_state.process.handler_connections import own_connections, with_own_connections
 from chat_state.process.testing import in_isolated_test
 from chat_state.process.threads import helper_pool
 from chat_state.process.transactions import open_transactions, transactions_around_loop
@@ -39,8 +35,10 @@ async def run_isolated(
     """
     if isinstance(caller, LoopCaller):
         run = run_on_loop(setup.store, turn)
-        task = keeping_the_waiting_thread(run) if transactions_around_loop() else _cleanly(run)
-        return await caller.wait_out(detach(task, context=Context()))
+        isolated = (
+            keeping_the_waiting_thread if transactions_around_loop() else with_own_connections
+        )
+        return await caller.wait_out(detach(isolated(run), context=Context()))
     if in_isolated_test():
         return Context().run(run_blocking, turn)
     if overrun is None:
@@ -51,17 +49,5 @@ async def run_isolated(
 
 
 def _run_cleanly(turn: Logic[T]) -> T:
-    """As around a request, so that a connection which one turn broke fails no other."""
-    close_old_connections()
-    try:
+    with own_connections():
         return run_blocking(turn)
-    finally:
-        close_old_connections()
-
-
-async def _cleanly(turn: Coroutine[Any, Any, T]) -> T:
-    async with ThreadSensitiveContext():
-        try:
-            return await turn
-        finally:
-            await asyncio.shield(sync_to_async(connections.close_all)())

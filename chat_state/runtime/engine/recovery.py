@@ -10,7 +10,7 @@ from chat_state.log import logger
 from chat_state.process.callers import Caller, LoopCaller, run_blocking
 from chat_state.process.testing import in_isolated_test
 from chat_state.process.threads import resume_pool
-from chat_state.runtime.engine import workers
+from chat_state.runtime.engine import lines, workers
 from chat_state.runtime.engine.isolation import may_start
 from chat_state.runtime.engine.runner import Runner
 from chat_state.runtime.engine.shutdown import shutdown
@@ -50,9 +50,20 @@ async def proceed_all(setup: Setup, caller: Caller, conversations: list[Conversa
 
 
 async def drain_all(setup: Setup, caller: Caller, conversations: Iterable[Conversation]) -> int:
-    """Side by side, so that a slow or hung handler holds up only its own. Counts the turns."""
+    """Run their turns, and those that these call from a line. Counts the turns."""
     workers.start(setup)
-    runners = [Runner(setup, conversation) for conversation in conversations]
+    count, left = 0, list(conversations)
+    while left:
+        runners, left = [Runner(setup, conversation) for conversation in left], []
+        for runner in runners:
+            runner.called = left
+        await _drain_side_by_side(setup, caller, runners)
+        count += sum(runner.count for runner in runners)
+    return count
+
+
+async def _drain_side_by_side(setup: Setup, caller: Caller, runners: list[Runner]) -> None:
+    """So that a slow or hung handler holds up only its own."""
     outages: list[StoreUnavailable] = []
 
     async def drain(runner: Runner, caller: Caller) -> None:
@@ -84,7 +95,6 @@ async def drain_all(setup: Setup, caller: Caller, conversations: Iterable[Conver
                 job.result()
     if outages:
         raise outages[0]
-    return sum(runner.count for runner in runners)
 
 
 def _must_stay_in_this_thread() -> bool:
@@ -93,4 +103,5 @@ def _must_stay_in_this_thread() -> bool:
 
 def _due(setup: Setup) -> list[Conversation]:
     persistently(partial(setup.storage.jobs.mark, JOB), PATIENCE)
+    persistently(partial(lines.tend, [setup]), PATIENCE)
     return persistently(partial(setup.turns.due, [setup.scope]), PATIENCE)

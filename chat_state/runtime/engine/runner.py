@@ -15,11 +15,14 @@ from chat_state.process.callers import Caller, LoopCaller, detach, run_blocking,
 from chat_state.process.testing import in_isolated_test
 from chat_state.process.threads import background_pool, helper_pool, per_process
 from chat_state.process.transactions import defer_to_commit
+from chat_state.runtime.delivery.wakes import wakes
+from chat_state.runtime.engine import background, lines
 from chat_state.runtime.engine.attempt import Attempt
-from chat_state.runtime.engine.claims import Blocked, Claim, claim_next
+from chat_state.runtime.engine.claims import Blocked, Claim, Parked, claim_next
 from chat_state.runtime.engine.ending import Ending
 from chat_state.runtime.engine.isolation import may_start, run_isolated
 from chat_state.runtime.engine.shutdown import shutdown
+from chat_state.runtime.engine.transitions import MAX_DEATHS
 from chat_state.runtime.setup import Setup
 from chat_state.stores.records import Conversation, Turn
 from chat_state.stores.turn_storage import CommitUnknown
@@ -42,6 +45,8 @@ class Runner:
         self.own: Ending | None = None
         """How the caller's own turn ended, if it ran here."""
         self.count = 0
+        self.called: list[Conversation] | None = None
+        """A caller that will run the turns which this runner calls from a line sets a list."""
         self._was_woken = False
         self._time_for_others = CALLERS_TIME if own_id else math.inf
 
@@ -59,13 +64,14 @@ class Runner:
         background_pool.start(lambda: run_blocking(successor.proceed))
 
     def start(self, attempt: Attempt) -> None:
-        """Run a claimed turn in the background pool, as if a wake had found it."""
+        """Run a claimed turn in the background, as if a wake had found it."""
+        self._was_woken = True
+        wakes.enter(attempt.turn.tenant_ref, in_thread=True)
+        background.start_in_thread(attempt.turn.tenant_ref, partial(self._run_and_proceed, attempt))
 
-        async def run(caller: Caller) -> None:
-            if await self.run(caller, attempt):
-                await self.proceed(caller)
-
-        background_pool.start(partial(run_blocking, run))
+    async def _run_and_proceed(self, attempt: Attempt, caller: Caller) -> None:
+        if await self.run(caller, attempt):
+            await self.proceed(caller)
 
     async def answer_wake(self, caller: Caller, turn_id: str) -> None:
         """Run one turn, and wake again, so that other conversations get theirs in between.
@@ -150,6 +156,11 @@ class Runner:
         if found is Blocked.TOO_EARLY:
             was_woken = self._was_woken and not only
             setup.delivery.wake_next(setup.turns, conversation, was_woken=was_woken)
+        if isinstance(found, Parked):
+            self._move_lines_up(found.tenant_ref)  # A place may have become free meanwhile.
+            if setup.rules.mode.overlaps:
+                setup.wake(conversation)
+            return None
         if not isinstance(found, Claim):
             return found
         attempt, head = self.begin(found), found.snapshot.head
@@ -162,6 +173,8 @@ class Runner:
 
     async def run(self, caller: Caller, attempt: Attempt) -> bool:
         """Run one claimed turn, and say whether to go on."""
+        if self._leaves_its_thread(caller, attempt):
+            return False
         is_own = attempt.turn.id == self._own_id
         attempt.waiting_caller = caller if is_own or self._is_task else None
         if is_own:
@@ -175,6 +188,17 @@ class Runner:
         if isinstance(ending.error, SystemExit | KeyboardInterrupt):
             raise ending.error
         return ending.more
+
+    def _leaves_its_thread(self, caller: Caller, attempt: Attempt) -> bool:
+        """A background worker goes on on the event loop, if the handler is async."""
+        is_in_pool = self._was_woken and not self._is_task and not isinstance(caller, LoopCaller)
+        # One that must run alone keeps its thread, which holds the lock for that.
+        if not is_in_pool or attempt.turn.deaths >= MAX_DEATHS - 1:
+            return False
+        rest = partial(self._run_and_proceed, attempt)
+        return attempt.has_async_handler() and background.move_to_loop(
+            attempt.turn.tenant_ref, self._setup.store, rest
+        )
 
     async def _handle_and_end(self, attempt: Attempt, caller: Caller) -> Ending:
         try:
@@ -217,8 +241,25 @@ class Runner:
 
     def _end(self, attempt: Attempt, commit: Callable[[], Ending]) -> Ending:
         try:
-            return commit()
+            ending = commit()
         finally:
             shutdown.discard(attempt)
             if attempt.late_commit:
                 attempt.late_commit.add_done_callback(lambda committed: self.hand_over())
+        is_through = bool(attempt.turn.outage_tries) and not ending.awaits_outage
+        self._move_lines_up(attempt.turn.tenant_ref, after_outage=is_through)
+        return ending
+
+    def _move_lines_up(self, tenant_ref: str, *, after_outage: bool = False) -> None:
+        setup = self._setup
+        with self._leaving_an_outage_to_resume():
+            called = lines.after_outage(setup) if after_outage else []
+            if setup.rules.max_running_per_tenant:
+                called += lines.fill_places(setup, tenant_ref)
+            for turn in called:
+                if self.called is not None:
+                    self.called.append(turn.conversation)
+                elif not setup.delivery.runs_in_caller():
+                    setup.wake(turn.conversation)
+                elif not in_isolated_test():
+                    Runner(setup, turn.conversation).hand_over()

@@ -20,7 +20,7 @@ from django.conf import settings
 
 from chat_state.internals import call_in_main_thread
 from chat_state.process.threads import helper_pool
-from chat_state.runtime.delivery.background import wakes
+from chat_state.runtime.delivery.wakes import wakes
 from chat_state.runtime.engine.attempt import Attempt
 
 # Under the 10 s after which Docker, the least patient of the usual supervisors, kills.

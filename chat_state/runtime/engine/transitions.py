@@ -7,22 +7,27 @@ follow-ups that wait while it is failed.
 
 import traceback
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from chat_state.runtime.events.decisions import Decision
 from chat_state.runtime.events.failure import FailurePayload
 from chat_state.runtime.events.payload import Payload
 from chat_state.runtime.policy.bursts import Burst
 from chat_state.runtime.policy.rules import Rules
+from chat_state.runtime.retry import Pause
 from chat_state.stores.changes import change
 from chat_state.stores.codec import to_stored
-from chat_state.stores.ids import digest
+from chat_state.stores.ids import digest, new_owner
 from chat_state.stores.records import AWAITS_SUBSCRIPTION, Change, Snapshot, Turn
 from chat_state.stores.tokens import redact
 
 # Twice can be bad luck, such as two deploys. The third time, the turn itself is the suspect.
 MAX_DEATHS = 3
 _MAX_ERROR_LENGTH = 20_000
+# A turn that waits for a place asks again after this, in case nothing tends its line.
+_LONGEST_UNCALLED = 3600
+
+_IN_NO_LINE: dict[str, Any] = {"line": "", "parked_from": None}
 
 Updates = list[tuple[Turn, Turn]]
 
@@ -139,12 +144,15 @@ def fire(
     kind: str,
     payload: str,
     decision: Decision,
-    lease: LeaseTerms,
+    lease: LeaseTerms | None,
 ) -> Change:
-    """Start a timer as a turn with an id of its own, so that its name is free to schedule again."""
-    turn = _queued(snapshot, timer._replace(id=digest(timer.id, lease.owner), queued_at=0))
+    """Queue a timer as a turn with an id of its own, so that its name is free to schedule again.
+
+    With a ``lease`` it starts at once.
+    """
+    turn = _queued(snapshot, timer._replace(id=digest(timer.id, new_owner()), queued_at=0))
     turn = turn._replace(kind=kind, position=rules.mode.position_of_timer(snapshot))
-    put = [(None, _started(snapshot, turn, lease), payload)]
+    put = [(None, _started(snapshot, turn, lease) if lease else turn, payload)]
     writes = change(snapshot, put=put, forget=[timer], actions=decision.actions)
     return rules.mode.timed(snapshot, writes)
 
@@ -156,6 +164,44 @@ def retry_later(
     waiting = _waiting(turn)._replace(failures=turn.failures + 1, error=_traceback(error))
     waiting = waiting._replace(ready_at=snapshot.now() + pause) if pause else waiting
     return rules.mode.timed(snapshot, change(snapshot, update=[(turn, waiting)]))
+
+
+def await_outage(
+    snapshot: Snapshot,
+    rules: Rules,
+    turn: Turn,
+    error: BaseException,
+    pause: Pause,
+    *,
+    is_parked: bool,
+) -> Change:
+    """The same at no cost. If it is parked, it is due only when called, or when out of patience."""
+    now, wait = snapshot.now(), pause.longest if is_parked else pause.usual
+    waiting = _waiting(turn)._replace(
+        ready_at=now + wait if wait else turn.queued_at,
+        line=turn.conversation.in_scope.outage_line,
+        parked_from=now + pause.least if is_parked else None,
+        outage_since=turn.outage_since or now,
+        outage_tries=turn.outage_tries + 1,
+        error=_traceback(error),
+    )
+    return rules.mode.timed(snapshot, change(snapshot, update=[(turn, waiting)]))
+
+
+def await_place(snapshot: Snapshot, rules: Rules, turn: Turn) -> Change:
+    """Park a turn that is due, but whose tenant is at its cap."""
+    now = snapshot.now()
+    parked = _waiting(with_death_counted(turn))._replace(
+        ready_at=now + _LONGEST_UNCALLED, line=turn.tenant_ref, parked_from=now
+    )
+    return rules.mode.timed(snapshot, change(snapshot, update=[(turn, parked)]))
+
+
+def call_from_line(snapshot: Snapshot, rules: Rules, turn: Turn) -> Change:
+    """Make a parked turn due, once its least pause is over. Only an outage's line keeps it."""
+    line = "" if turn.line == turn.tenant_ref else turn.line
+    called = _waiting(turn)._replace(line=line, ready_at=max(turn.parked_from or 0, snapshot.clock))
+    return rules.mode.timed(snapshot, change(snapshot, update=[(turn, called)]))
 
 
 def release(snapshot: Snapshot, turn: Turn, *, counted: bool = False) -> Change:
@@ -236,6 +282,7 @@ def fail(
         kind=FailurePayload.kind,
         user_ref=turn.user_ref,
         subject_ref=turn.subject_ref,
+        tenant=turn.tenant,
         queued_at=now,
     )
     put = [(None, reporting, FailurePayload.about(failed, report).pack())] if report else []
@@ -252,7 +299,7 @@ def report_id(turn: Turn) -> str:
 
 def disown(snapshot: Snapshot, turn: Turn, payload: Payload) -> Change:
     """Take the user who caused it out of a turn that belongs to another."""
-    nobodys = turn._replace(user_ref="", actor_ref="")
+    nobodys = turn._replace(user_ref="", actor_ref="", tenant="")
     return change(snapshot, put=[(turn, nobodys, payload.without_actor().pack())])
 
 
@@ -265,6 +312,8 @@ def skip_time(snapshot: Snapshot, turns: Sequence[Turn], seconds: float) -> Chan
             queued_at=turn.queued_at - seconds,
             ready_at=turn.ready_at and turn.ready_at - seconds,
             started_at=turn.started_at and turn.started_at - seconds,
+            parked_from=turn.parked_from and turn.parked_from - seconds,
+            outage_since=turn.outage_since and turn.outage_since - seconds,
         )
 
     return change(snapshot, update=[(turn, aged(turn)) for turn in turns])
@@ -280,7 +329,9 @@ def _by_status(dependents: Sequence[Turn]) -> tuple[list[Turn], list[Turn], list
 
 
 def _waiting(turn: Turn) -> Turn:
-    return turn._replace(status="waiting", owner="", lease_until=None, ready_at=turn.queued_at)
+    return turn._replace(
+        status="waiting", owner="", lease_until=None, ready_at=turn.queued_at, **_IN_NO_LINE
+    )
 
 
 def _merged(turn: Turn) -> Turn:
@@ -304,6 +355,8 @@ def _queued(snapshot: Snapshot, turn: Turn, places_on: int = 1) -> Turn:
         queued_at=now,
         deaths=0,
         releases=0,
+        outage_since=None,
+        outage_tries=0,
         needs_operator=False,
         expires_at=None,
         follow_ups="",
@@ -328,6 +381,7 @@ def _started(snapshot: Snapshot, turn: Turn, lease: LeaseTerms) -> Turn:
         lease_until=now + lease.length,
         started_at=now,
         attempt=turn.attempt + 1,
+        **_IN_NO_LINE,
     )
 
 

@@ -4,9 +4,11 @@ import threading
 from dataclasses import replace
 from functools import partial
 
-from chat_state.process.callers import run_blocking
-from chat_state.process.threads import adopting_thread, background_pool, per_process
-from chat_state.runtime.delivery.background import BackgroundDelivery, Wake, wakes
+from chat_state.process.callers import Caller, run_blocking
+from chat_state.process.threads import adopting_thread, per_process
+from chat_state.runtime.delivery.background import BackgroundDelivery
+from chat_state.runtime.delivery.wakes import Wake, wakes
+from chat_state.runtime.engine.background import start_in_thread
 from chat_state.runtime.engine.runner import Runner
 from chat_state.runtime.setup import Setup, all_setups
 
@@ -42,19 +44,12 @@ def _start_answering() -> bool:
 
 def _answer_all() -> None:
     while True:
-        has_begun = threading.Event()
-        background_pool.start(partial(_answer, wakes.take(), has_begun))
-        # The others stay in the queue meanwhile, where one that is overdue can pass them.
-        if background_pool.load > background_pool.limit:
-            has_begun.wait()
+        wake = wakes.take()
+        start_in_thread(wake.tenant_ref, partial(_answer, wake))
 
 
-def _answer(wake: Wake, has_begun: threading.Event) -> None:
-    wakes.answered(wake)
-    has_begun.set()
+async def _answer(wake: Wake, caller: Caller) -> None:
     for setup in (*_taken_over, *all_setups()):
         if setup.name == wake.conversation.channel and setup.scope.id == wake.conversation.scope:
-            run_blocking(
-                partial(Runner(setup, wake.conversation).answer_wake, turn_id=wake.turn_id)
-            )
+            await Runner(setup, wake.conversation).answer_wake(caller, wake.turn_id)
             return

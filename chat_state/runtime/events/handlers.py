@@ -4,6 +4,7 @@ from collections.abc import Callable, Sequence
 from inspect import signature
 from typing import Any
 
+from asgiref.sync import iscoroutinefunction
 from django.core.exceptions import ImproperlyConfigured
 
 from chat_state.exceptions import ChatStateError, InvalidValue
@@ -27,6 +28,9 @@ class Handlers:
 
     def has(self, names: Sequence[str]) -> bool:
         return not self._by_decorator.keys().isdisjoint(names)
+
+    def is_async(self, names: Sequence[str]) -> bool:
+        return self.has(names) and iscoroutinefunction(self.find(names))
 
     def find(self, names: Sequence[str]) -> Handler:
         for name in names:

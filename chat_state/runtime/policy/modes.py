@@ -57,7 +57,8 @@ class Serial:
         after = snapshot.after(writes)
         if not after.front or not (turn := self.upcoming(after)):
             return writes
-        return writes._replace(head=writes.head._replace(due_at=due_at(turn, snapshot.clock)))
+        head = writes.head._replace(due_at=due_at(turn, snapshot.clock), tenant_ref=turn.tenant_ref)
+        return writes._replace(head=head)
 
     def corrected(self, snapshot: Snapshot, woken_for: float | None = None) -> Change | None:
         """Where no turn is due: correct a head that says otherwise, and note a wake's time."""

@@ -30,3 +30,4 @@ class Rules(NamedTuple):
     retry: Retry | None
     debounce: float | None
     state_retention: float | None
+    max_running_per_tenant: int | None

@@ -43,7 +43,8 @@ class Drafts(Display):
             if not (is_blank and await self._show_sign(caller, tool)) and can_show:
                 await self._show_parts(caller, _with_note(parts, tool))
         except RetryLater as limited:
-            self.quiet_until = self.due_at = self._limited_until = monotonic() + limited.seconds
+            pause = 1 if limited.seconds is None else limited.seconds
+            self.quiet_until = self.due_at = self._limited_until = monotonic() + pause
 
     async def _show_sign(self, caller: Caller, tool: str) -> bool:
         if self._sign != tool or self.due_at <= monotonic():

@@ -1,19 +1,24 @@
 """The figures behind the admin's overview and ``chat_state_status``."""
 
-from dataclasses import dataclass
+from collections import Counter
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field
 
 from django.utils.translation import gettext
 
 from chat_state.exceptions import StoreUnavailable
 from chat_state.runtime.engine import recovery
+from chat_state.runtime.engine.dependents import payload_of
 from chat_state.runtime.setup import Setup, all_setups, all_stores
 from chat_state.runtime.upkeep import sweeps
 from chat_state.stores import StateStore
+from chat_state.stores.records import Turn
 
 # Resuming by cron, every minute, is in good time; so is an hourly sweep that misses one run.
 _LATE_AFTER = {recovery.JOB: 300} | dict.fromkeys(sweeps.JOBS, 3 * 3600)
 # Of the conversations that look overdue. Each takes a read, and one is enough for an alarm.
 _MOST_CHECKED = 100
+_MOST_NAMED = 20
 
 
 @dataclass
@@ -28,6 +33,9 @@ class ChannelStatus:
     """Turns whose worker is gone."""
     stalled_conversations: int = 0
     """Conversations with a stalled lease, or with a turn that was free for a whole ``lock_ttl``."""
+    waiting_for_outage: dict[str, int] = field(default_factory=dict)
+    waiting_for_cap: dict[str, int] = field(default_factory=dict)
+    """Both count turns by tenant, the most first."""
 
 
 @dataclass
@@ -108,7 +116,38 @@ def _channel_status(setup: Setup, store_name: str) -> ChannelStatus:
         failed=census.failed,
         stalled_leases=len(census.dead),
         stalled_conversations=len(stalled),
+        waiting_for_outage=_by_tenant(setup, [setup.scope.outage_line]),
+        waiting_for_cap=_by_tenant(setup, set(turns.lines()) - {setup.scope.outage_line}),
     )
+
+
+def _by_tenant(setup: Setup, lines: Iterable[str]) -> dict[str, int]:
+    """The largest by name, and the rest together."""
+    counts, examples = Counter[str](), dict[str, Turn]()
+    for line in lines:
+        for turn in _whole_line(setup, line):
+            counts[turn.tenant_ref] += 1
+            examples.setdefault(turn.tenant_ref, turn)
+    named = Counter[str]()
+    for ref, count in counts.most_common(_MOST_NAMED):
+        named[_tenant_of(setup, examples[ref])] += count
+    if rest := counts.total() - named.total():
+        named[gettext("(others)")] = rest
+    return dict(named)
+
+
+def _whole_line(setup: Setup, line: str) -> Iterator[Turn]:
+    seen, since = set[str](), 0.0
+    while page := [t for t in setup.turns.in_line(line, 1000, since) if t.id not in seen]:
+        if page[0].conversation.scope != setup.scope.id:
+            return
+        yield from page
+        seen, since = seen | {turn.id for turn in page}, page[-1].arrival
+
+
+def _tenant_of(setup: Setup, turn: Turn) -> str:
+    payload = None if turn.tenant else payload_of(setup.turns, turn)
+    return turn.tenant or (payload and payload.user_id) or turn.conversation.key
 
 
 def _job_statuses(store: StateStore, name: str, *, resumes: bool) -> list[JobStatus]:

@@ -10,18 +10,22 @@ from chat_state.exceptions import LockTimeout, StoreUnavailable
 from chat_state.log import logger
 from chat_state.process.heartbeat import heartbeat
 from chat_state.process.testing import current_test, in_isolated_test
-from chat_state.process.threads import Pool, background_pool, per_process
-from chat_state.runtime.delivery.background import Wake, wakes
-from chat_state.runtime.engine import recovery, workers
+from chat_state.process.threads import Pool, per_process
+from chat_state.runtime.delivery.wakes import Wake, wakes
+from chat_state.runtime.engine import lines, recovery, workers
 from chat_state.runtime.engine.shutdown import shutdown
 from chat_state.runtime.setup import Setup
 from chat_state.runtime.upkeep import sweeps
 from chat_state.stores import StateStore
-from chat_state.stores.records import Conversation
 
 _EVERY = 1.0
 # While more is due than the pool has room for.
 _EVERY_WHEN_BEHIND = 0.05
+_AT_ONCE = 256
+# Each is a parameter of the statement.
+_MOST_LEFT_OUT = 200
+# While no turn waits in any line.
+_LINES_EVERY = 5.0
 _CHORES_EVERY = 60.0
 _SWEEP_EVERY = 3600.0
 
@@ -64,6 +68,9 @@ class _Watch:
         self._store, self._setups = store, list[Setup]()
         self._looks, self._sweeps = Pool("watch", 1), Pool("sweep", 1)
         self._looked_at, self._chores_at, self._is_away = 0.0, 0.0, False
+        self._lines_at = 0.0
+        self._is_full = self._is_behind = self._found_more = False
+        """Of the last look: its page was full, more may be due, and a full page had news."""
 
     def look_soon(self, setups: list[Setup] | None = None) -> None:
         self._setups = setups or self._setups
@@ -80,14 +87,18 @@ class _Watch:
             self._is_away = True
 
     def _look(self) -> None:
-        room = 2 * background_pool.limit - wakes.load
-        # A stream of new events can keep the pool full, and must not starve what only we find.
-        if room <= 0 and monotonic() > self._looked_at + _EVERY:
-            room = background_pool.limit
-        due = self._due(room) if room > 0 else []
-        for conversation in due:
-            wakes.put(Wake(conversation, ""), is_overdue=True)
-        if len(due) >= room and not shutdown.has_begun:
+        now = monotonic()
+        if now > self._lines_at:
+            found = lines.tend(self._setups)
+            self._lines_at = now + (_EVERY * 0.9 if found else _LINES_EVERY)
+        is_short = (
+            self._found_more
+            or not wakes.waiting
+            or (self._is_full and wakes.waiting < _AT_ONCE / 4)
+        )
+        if is_short or now > self._looked_at + _EVERY / 2:
+            self._queue_due_turns()
+        if self._is_behind and not shutdown.has_begun:
             heartbeat.after(_EVERY_WHEN_BEHIND, self.look_soon)
         if monotonic() > self._chores_at:
             self._chores_at = monotonic() + _CHORES_EVERY
@@ -95,10 +106,17 @@ class _Watch:
             if not self._sweeps.load and self._needs_sweep():
                 self._sweeps.start(self._sweep)
 
-    def _due(self, limit: int) -> list[Conversation]:
-        self._looked_at = monotonic()
+    def _queue_due_turns(self) -> None:
+        """The tenants that are being served are left out, so that their backlog hides no other."""
+        self._looked_at, served = monotonic(), wakes.served_tenants()[:_MOST_LEFT_OUT]
         [turns, *_] = [setup.turns for setup in self._setups]
-        return turns.due([setup.scope for setup in self._setups], limit)
+        due = turns.due_heads([setup.scope for setup in self._setups], _AT_ONCE, 0, served)
+        added = [
+            wakes.put(Wake(head, "", tenant or head.id), is_overdue=True) for _, head, tenant in due
+        ]
+        self._is_full = len(due) >= _AT_ONCE
+        self._is_behind = self._is_full or bool(served)
+        self._found_more = self._is_full and any(added)
 
     def _needs_sweep(self) -> bool:
         last = self._store.storage.jobs.last_runs().get("cleanup_expired")

@@ -38,15 +38,22 @@ SELECT {snapshot_facts(vendor)}, {", ".join(columns)}
 FROM (SELECT 1) AS one {" ".join(joins)}"""
 
 
-def due(vendor: str, channels: int, limit: int, within: float) -> str:
-    """Takes each channel's scope. A branch for each lets every one end early on the index."""
+def due(vendor: str, channels: int, tenants: int, limit: int, within: float) -> str:
+    """Takes, for each channel, its scope and the tenants to leave out.
+
+    A branch for each channel lets every one end early on the index.
+    """
+    others = f"AND tenant_ref NOT IN ({', '.join(['%s'] * tenants)})" if tenants else ""
     branch = f"""SELECT * FROM (
-  SELECT head.due_at, head.id, head.scope, head.channel, head.key FROM chat_state_conversation head
-  WHERE scope = %s AND due_at <= {NOW_SQL[vendor]} + {within:f}
+  SELECT due_at, id, scope, channel, head.key, tenant_ref FROM chat_state_conversation head
+  WHERE scope = %s AND due_at <= {NOW_SQL[vendor]} + {within:f} {others}
   ORDER BY due_at LIMIT {limit:d}) AS due"""
     return " UNION ALL ".join([branch] * channels)
 
 
+NEXT_LINE = "SELECT min(line) FROM chat_state_turn WHERE line > %(after)s"
+IN_LINE = f"""SELECT {", ".join(TURN.columns)} FROM chat_state_turn
+WHERE line = %(line)s AND arrival >= %(since)s ORDER BY arrival LIMIT %(limit)s"""
 IS_SUBSCRIBED = "SELECT 1 FROM chat_state_subscription WHERE id = %(id)s"
 STATE = "SELECT value FROM chat_state_threadstate WHERE id = %(id)s"
 CONTENTS = """SELECT id, payload FROM chat_state_turn WHERE id = %(id)s

@@ -9,6 +9,7 @@ from time import monotonic
 
 from django.db import Error, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.utils import load_backend
 
 from chat_state.process.heartbeat import heartbeat
 from chat_state.process.testing import in_test_run, pass_guard
@@ -16,8 +17,8 @@ from chat_state.process.threads import Slots
 
 # Under the 5 s for which PostgreSQL's DROP DATABASE waits, so a test run can end.
 IDLE_LIFE = 2.0
-# A few processes at this bound still fit into PostgreSQL's default of 100.
-MAX_CONNECTIONS = 16
+# With the handlers' connections, four processes fit into PostgreSQL's default of 100.
+MAX_CONNECTIONS = 8
 
 Key = tuple[str, ...]
 
@@ -88,7 +89,9 @@ def _copy(original: BaseDatabaseWrapper) -> BaseDatabaseWrapper:
     # Django's pool may be full of the very requests that wait for this connection.
     options = {k: v for k, v in original.settings_dict["OPTIONS"].items() if k != "pool"}
     settings = {**original.settings_dict, "OPTIONS": options, "AUTOCOMMIT": True}
-    side = type(original)(settings, f"{original.alias}:chat_state")
+    side: BaseDatabaseWrapper = load_backend(settings["ENGINE"]).DatabaseWrapper(
+        settings, f"{original.alias}:chat_state"
+    )
     side.inc_thread_sharing()
     return side
 

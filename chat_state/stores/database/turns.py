@@ -37,6 +37,7 @@ from chat_state.stores.records import (
     Census,
     Change,
     Conversation,
+    Due,
     Fence,
     Head,
     Scope,
@@ -176,15 +177,25 @@ class Turns(Table, TurnStorage):
         }
         return [found[turn_id] for turn_id in turn_ids if turn_id in found]
 
-    def due(
-        self, scopes: Sequence[Scope], limit: int | None = None, *, within: float = 0
-    ) -> list[Conversation]:
-        statement = reads.due(self.vendor, len(scopes), limit or MAX_COUNT, within)
-        rows = self.read(statement, [scope.id for scope in scopes]) if scopes else []
+    def due_heads(
+        self, scopes: Sequence[Scope], limit: int | None, within: float, without: Collection[str]
+    ) -> list[Due]:
+        statement = reads.due(self.vendor, len(scopes), len(without), limit or MAX_COUNT, within)
+        params = [param for scope in scopes for param in (scope.id, *without)]
+        rows = self.read(statement, params) if scopes else []
         return [
-            Conversation(id_, scope, unescape(channel), unescape(key))
-            for _, id_, scope, channel, key in sorted(rows)[:limit]
+            Due(at, Conversation(id_, scope, unescape(channel), unescape(key)), tenant_ref)
+            for at, id_, scope, channel, key, tenant_ref in sorted(rows)[:limit]
         ]
+
+    def lines(self) -> Iterator[str]:
+        line = ""
+        while line := self.scalar(reads.NEXT_LINE, {"after": line}):
+            yield line
+
+    def in_line(self, line: str, limit: int, since: float = 0) -> list[Turn]:
+        params = {"line": line, "since": since, "limit": limit}
+        return [*map(TURN.from_sql, self.read(reads.IN_LINE, params))]
 
     def busy(self, scope: Scope) -> Iterator[Conversation]:
         heads = models.Conversation.objects.filter(unfinished__gt=0, scope=scope.id)

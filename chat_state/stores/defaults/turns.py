@@ -13,6 +13,7 @@ from chat_state.stores.packing import pack
 from chat_state.stores.records import (
     Change,
     Conversation,
+    Due,
     Fence,
     Head,
     Scope,
@@ -60,6 +61,13 @@ def replace_turn(
     for by, score in (("queue", "position"), ("due", "due_at")):
         scores = (getattr(turn, score, None) for turn in (old, new))
         Ranking(tx, by, conversation.id).move(turn_id, *scores)
+    if old and old.line:
+        (line := Ranking(tx, "line", old.line)).move(turn_id, old.arrival, None)
+        if not any(line):
+            Index(tx, "lines").remove(old.line)
+    if new and new.line:
+        Ranking(tx, "line", new.line).move(turn_id, None, new.arrival)
+        Index(tx, "lines").add(new.line)
     tx.put(("turn", turn_id), new and pack(new))
 
 
@@ -80,6 +88,12 @@ def _leased(tx: Transaction, fences: Collection[Fence]) -> dict[Fence, Turn]:
 
 def read_head(tx: Transaction, conversation: Conversation) -> Head:
     return tx.record(Head, "head", conversation.id) or Head()
+
+
+def _due_heads(tx: Transaction, scope: Scope, until: float) -> Iterator[Due]:
+    for at, key in takewhile(lambda pair: pair[0] <= until, Ranking(tx, "due in", scope.id)):
+        conversation = scope.conversation(key)
+        yield Due(at, conversation, read_head(tx, conversation).tenant_ref)
 
 
 def replace_head(tx: Transaction, conversation: Conversation, old: Head, new: Head) -> None:
@@ -166,17 +180,22 @@ class Turns(Journaled, TurnStorage):
         with self._journal.transaction() as tx:
             return list(filter(None, (read_turn(tx, turn_id) for turn_id in turn_ids)))
 
-    def due(
-        self, scopes: Sequence[Scope], limit: int | None = None, *, within: float = 0
-    ) -> list[Conversation]:
-        found: list[tuple[float, Conversation]] = []
+    def due_heads(
+        self, scopes: Sequence[Scope], limit: int | None, within: float, without: Collection[str]
+    ) -> list[Due]:
         with self._journal.transaction() as tx:
-            for scope in scopes:
-                come = takewhile(
-                    lambda pair: pair[0] <= tx.now + within, Ranking(tx, "due in", scope.id)
-                )
-                found += [(at, scope.conversation(key)) for at, key in islice(come, limit)]
-        return [conversation for _, conversation in sorted(found)[:limit]]
+            heads = (_due_heads(tx, scope, tx.now + within) for scope in scopes)
+            wanted = ((due for due in each if due.tenant_ref not in without) for each in heads)
+            return sorted(due for each in wanted for due in islice(each, limit))[:limit]
+
+    def lines(self) -> list[str]:
+        with self._journal.transaction() as tx:
+            return list(Index(tx, "lines"))
+
+    def in_line(self, line: str, limit: int, since: float = 0) -> list[Turn]:
+        with self._journal.transaction() as tx:
+            ids = (id_ for arrival, id_ in Ranking(tx, "line", line) if arrival >= since)
+            return list(islice(filter(None, (read_turn(tx, id_) for id_ in ids)), limit))
 
     def busy(self, scope: Scope) -> list[Conversation]:
         with self._journal.transaction() as tx:

@@ -4,11 +4,13 @@ from time import monotonic
 from typing import Any
 
 from chat_state.stores import damage
+from chat_state.stores.arguments import MAX_COUNT
 from chat_state.stores.codec import decode, dump
 from chat_state.stores.packing import pack, unpack
 from chat_state.stores.records import (
     Change,
     Conversation,
+    Due,
     Fence,
     Head,
     Scope,
@@ -52,8 +54,8 @@ def _head(version: str, record: Any) -> Head:
 
 def _saving(turn: Turn, payload: str | None) -> list[Argument]:
     ranks = (turn.due_at, turn.position, turn.expires_at)
-    users = (turn.user_ref, turn.subject_ref)
-    return [turn.id, dump(pack(turn)), turn.status, turn.owner, *ranks, *users, payload]
+    users, in_line = (turn.user_ref, turn.subject_ref), (turn.line, turn.arrival)
+    return [turn.id, dump(pack(turn)), turn.status, turn.owner, *ranks, *users, *in_line, payload]
 
 
 def _deciding(action: StoredAction) -> list[Argument]:
@@ -91,7 +93,7 @@ class Turns(OnClient, TurnStorage):
             *(conversation.id, conversation.scope, raw(conversation.key), snapshot.head.version),
             "adds" if change.added else None,
             *(head.version, dump(pack(head)), "busy" if head.unfinished else None),
-            *(head.due_at, milliseconds(head.expires_at)),
+            *(head.due_at, milliseconds(head.expires_at), head.tenant_ref),
         ]
         until = change.finished_events
         removed: list[list[Argument]] = [
@@ -130,17 +132,29 @@ class Turns(OnClient, TurnStorage):
     def find(self, turn_ids: Sequence[str]) -> list[Turn]:
         return list(self._read([raw(turn_id) for turn_id in turn_ids]))
 
-    def due(
-        self, scopes: Sequence[Scope], limit: int | None = None, *, within: float = 0
-    ) -> list[Conversation]:
+    def due_heads(
+        self, scopes: Sequence[Scope], limit: int | None, within: float, without: Collection[str]
+    ) -> list[Due]:
         ids = (scope.id for scope in scopes)
-        by_scope = self._client.run("turn_due", -1 if limit is None else limit, within, *ids)
-        found = sorted(
-            (float(due_at), _conversation(scope, key))
-            for scope, ranked in zip(scopes, by_scope, strict=True)
-            for key, due_at in zip(ranked[::2], ranked[1::2], strict=True)
+        by_scope = self._client.run("turn_due", limit or MAX_COUNT, within, " ".join(without), *ids)
+        found = (
+            Due(float(at), _conversation(scope, key), tenant_ref.decode())
+            for scope, heads in zip(scopes, by_scope, strict=True)
+            for key, at, tenant_ref in heads
         )
-        return [conversation for _, conversation in found[:limit]]
+        return sorted(found)[:limit]
+
+    def lines(self) -> list[str]:
+        return [line.decode() for line in self._members("lines")]
+
+    def in_line(self, line: str, limit: int, since: float = 0) -> list[Turn]:
+        key = f"{self._prefix}line:{line}"
+        ids = self._client.send("ZRANGEBYSCORE", key, since, "+inf", "LIMIT", 0, limit)
+        turns = list(self._read(ids))
+        if gone := set(ids) - {turn.id.encode() for turn in turns}:
+            # A worker of 0.2.0 takes no turn out of its line.
+            self._client.run("turn_leave_line", line, *gone)
+        return [turn for turn in turns if turn.line == line]
 
     def busy(self, scope: Scope) -> list[Conversation]:
         return [_conversation(scope, key) for key in self._members(f"busy-in:{scope.id}")]

@@ -39,6 +39,11 @@ local function unlist_if_empty(kind, scope, id)
   end
 end
 
+local function leave_line(line, id)
+  call('ZREM', prefix .. 'line:' .. line, id)
+  if call('EXISTS', prefix .. 'line:' .. line) == 0 then call('SREM', prefix .. 'lines', line) end
+end
+
 local function drop_action(id)
   local scope, conversation = unpack(fields(prefix .. 'action:' .. id, 'scope', 'conversation'))
   if scope and conversation then

@@ -1,0 +1,62 @@
+"""Many conversations at once, each with a slow model call, beside Procrastinate and DBOS."""
+
+import json
+import os
+import subprocess
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
+from statistics import median
+from uuid import uuid4
+
+import psycopg
+
+from benchmarks.contenders import TABLES
+from benchmarks.crowd_contenders import CONTENDERS
+from benchmarks.timing import table
+from tests.support import backends
+
+RUNS = 3
+CONNECTIONS = "SELECT count(*) FROM pg_stat_activity WHERE datname = %s"
+
+
+def answer(name: str, size: int) -> tuple[float, float, int]:
+    """The seconds, the peak MiB and the most connections of one run, in a new database."""
+    database, most = f"crowd_{uuid4().hex}", 0
+    url = f"{backends.urls['postgres'].rpartition('/')[0]}/{database}"
+    env = {k: v for k, v in os.environ.items() if k != "DJANGO_SETTINGS_MODULE"}
+    with psycopg.connect(backends.urls["postgres"], autocommit=True) as admin:
+        admin.execute(f"CREATE DATABASE {database}")
+        with psycopg.connect(url) as connection:
+            connection.execute(TABLES)
+        command = [sys.executable, "-m", "benchmarks.crowd_contenders", name, str(size), url]
+        with subprocess.Popen(command, stdout=subprocess.PIPE, env=env) as process:
+            while process.returncode is None:
+                [(count,)] = admin.execute(CONNECTIONS, [database])
+                most = max(most, count)
+                with suppress(subprocess.TimeoutExpired):
+                    process.wait(0.1)
+            seconds, memory = json.loads(process.communicate()[0].splitlines()[-1])
+        admin.execute(f"DROP DATABASE {database} WITH (FORCE)")
+    return seconds, memory, most
+
+
+def rows() -> Iterator[list[object]]:
+    cases = [*((name, 1000) for name in CONTENDERS), ("Ours", 10_000)]
+    rounds = [[answer(*case) for case in cases] for _ in range(RUNS)]
+    for (name, size), runs in zip(cases, zip(*rounds, strict=True), strict=True):
+        seconds, memory, connections = zip(*runs, strict=True)
+        spread = f"{min(seconds):.1f} to {max(seconds):.1f}"
+        yield [
+            name,
+            f"{size:,}",
+            f"{median(seconds):.1f}",
+            spread,
+            f"{max(memory):.0f}",
+            max(connections),
+        ]
+
+
+def run() -> None:
+    heads = ["", "Conversations", "Median of 3 runs, s", "Their range", "MiB", "Connections"]
+    table("A crowd, with a model call of 2 s", heads, rows())

@@ -1,0 +1,126 @@
+"""The queue of a process's background workers, and whose turn is next."""
+
+import os
+import threading
+from collections import Counter, deque
+from typing import NamedTuple
+
+from django.conf import settings
+
+from chat_state.process.threads import background_pool
+from chat_state.stores.records import Conversation
+
+_MAX_TURNS = 1000
+# Past this, a backlog is kept in the store alone, where any process finds it.
+_MAX_QUEUED = 1000
+
+Queues = dict[str, deque["Wake"]]
+
+
+class Wake(NamedTuple):
+    conversation: Conversation
+    turn_id: str
+    tenant_ref: str
+
+
+class Wakes:
+    """A free worker goes to the tenant that has the fewest. Each needs a thread to begin with."""
+
+    def __init__(self) -> None:
+        self._reset()
+        os.register_at_fork(after_in_child=self._reset)
+
+    def _reset(self) -> None:
+        self._changed = threading.Condition()
+        self._overdue: Queues = {}
+        self._fresh: Queues = {}
+        self._queued, self._conversations = set[Wake](), Counter[str]()
+        self._running = Counter[str]()
+        """By tenant, and with the handlers that were stopped but have not returned."""
+        self._workers = self._threads = 0
+
+    # Waiting
+
+    def put(self, wake: Wake, *, is_overdue: bool = False) -> bool:
+        """Whether it was queued. Among equal tenants, one that is overdue goes first."""
+        queues, tenant = self._overdue if is_overdue else self._fresh, wake.tenant_ref
+        with self._changed:
+            is_known = (
+                self._conversations[wake.conversation.id] if is_overdue else wake in self._queued
+            )
+            room = _MAX_QUEUED * (1 if tenant in queues else 2) + _MAX_QUEUED * is_overdue
+            if is_known or len(self._queued) >= room:
+                return False
+            self._queued.add(wake)
+            self._conversations[wake.conversation.id] += 1
+            queues.setdefault(tenant, deque()).append(wake)
+            self._changed.notify()
+        return True
+
+    def take(self) -> Wake:
+        """Wait until a worker is free for one. The caller must ``leave`` for it."""
+        with self._changed:
+            self._changed.wait_for(lambda: self._queued and self._has_free_worker())
+            queues, tenant = self._least_served()
+            wake = (queue := queues.pop(tenant)).popleft()
+            if queue:
+                queues[tenant] = queue
+            self.enter(tenant, in_thread=True)
+            self._queued.remove(wake)
+            _count_down(self._conversations, wake.conversation.id)
+            return wake
+
+    def _least_served(self) -> tuple[Queues, str]:
+        waiting = ((queues, tenant) for queues in (self._overdue, self._fresh) for tenant in queues)
+        least = next(waiting)
+        while self._running[least[1]] and (other := next(waiting, None)):
+            least = min(least, other, key=lambda each: self._running[each[1]])
+        return least
+
+    @property
+    def waiting(self) -> int:
+        return len(self._queued)
+
+    def served_tenants(self) -> list[str]:
+        """Those that have workers and wait for more, the greediest first."""
+        with self._changed:
+            served = (tenant for tenant, _ in self._running.most_common())
+            return [tenant for tenant in served if tenant in self._overdue or tenant in self._fresh]
+
+    # Running
+
+    def enter(self, tenant_ref: str, *, in_thread: bool) -> None:
+        with self._changed:
+            self._running[tenant_ref] += 1
+            self._workers += 1
+            self._threads += in_thread
+
+    def leave(self, tenant_ref: str, *, in_thread: bool) -> None:
+        with self._changed:
+            _count_down(self._running, tenant_ref)
+            self._workers -= 1
+            self._threads -= in_thread
+            if self._queued:
+                self._changed.notify()
+
+    def has_room(self) -> bool:
+        """Whether a turn may start now, with no wake."""
+        return not self._queued and self._has_free_worker()
+
+    def _has_free_worker(self) -> bool:
+        most = getattr(settings, "CHAT_STATE_MAX_TURNS", _MAX_TURNS)
+        return self._threads < background_pool.limit and self._workers < most
+
+    @property
+    def load(self) -> int:
+        """Zero if nothing runs in the background of this process, or waits to."""
+        return len(self._queued) + self._workers + background_pool.load
+
+
+def _count_down(counts: Counter[str], key: str) -> None:
+    counts[key] -= 1
+    if not counts[key]:
+        del counts[key]
+
+
+wakes = Wakes()

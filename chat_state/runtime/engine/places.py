@@ -1,0 +1,95 @@
+"""``max_running_per_tenant``: which turns have one of a tenant's places.
+
+One record lists them, and changes by compare-and-swap. A place lasts as long as its turn's lease,
+so it needs no renewal, and a process that is killed frees it.
+"""
+
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+from chat_state.runtime.effects.lease import lease_length
+from chat_state.runtime.setup import Setup
+from chat_state.stores.codec import decode, dump
+from chat_state.stores.ids import digest, state_tag
+from chat_state.stores.records import Scope, Turn
+
+T = TypeVar("T")
+
+
+class Place(NamedTuple):
+    """It is taken for a waiting turn, whose claim must follow."""
+
+    attempts: int
+    """The turn's count before that claim."""
+    claim_by: float
+    runs_as: str
+    """The id of the turn that the claim starts. In a burst, that is the newest message."""
+
+
+Holders = dict[str, Place]
+
+
+class Places:
+    def __init__(self, setup: Setup, tenant_ref: str, cap: int, now: float) -> None:
+        self._setup, self._tenant_ref, self._cap, self._now = setup, tenant_ref, cap, now
+        # It is kept as the state of a conversation in a channel that no user can name.
+        self._key = Scope(digest(setup.scope.id, "places"), "").conversation(tenant_ref)
+        self._uncalled: list[Turn] = []
+        """Those that have a place, and are still in the line."""
+
+    def take(self, turn: Turn, runs_as: Turn) -> bool:
+        """Unless the free places are owed to turns that arrived before this one."""
+
+        def decide(holders: Holders) -> bool:
+            if turn.id not in holders:
+                earlier = [each for each in self._next(holders) if each.arrival < turn.arrival]
+                if len(holders) + len(earlier) >= self._cap:
+                    return False
+            holders[turn.id] = self._place(turn, runs_as)
+            return True
+
+        return self._change(decide)
+
+    def hand_out(self) -> list[Turn]:
+        """Give the free places to the first in the line, and say who is to be called."""
+
+        def decide(holders: Holders) -> list[Turn]:
+            chosen = self._next(holders)
+            holders |= {turn.id: self._place(turn, turn) for turn in chosen}
+            return self._uncalled + chosen
+
+        return self._change(decide)
+
+    def _place(self, turn: Turn, runs_as: Turn) -> Place:
+        return Place(turn.attempt, self._now + lease_length(self._setup), runs_as.id)
+
+    def _next(self, holders: Holders) -> list[Turn]:
+        """The first in the line, one for each free place."""
+        if (free := self._cap - len(holders)) <= 0:
+            return []
+        line = self._setup.turns.in_line(self._tenant_ref, free + len(self._uncalled))
+        return [turn for turn in line if turn.id not in holders][:free]
+
+    def _change(self, decide: Callable[[Holders], T]) -> T:
+        threads = self._setup.storage.threads
+        while True:
+            stored = threads.state(self._key)
+            listed = {id_: Place(*place) for id_, place in decode(stored or "{}").items()}
+            result = decide(holders := self._still_held(listed))
+            value = dump(holders) if holders else None
+            if value == stored or threads.save_state(None, self._key, value, state_tag(stored)):
+                return result
+
+    def _still_held(self, listed: Holders) -> Holders:
+        ids = {*listed, *(place.runs_as for place in listed.values())}
+        turns = {turn.id: turn for turn in self._setup.turns.find([*ids])}
+
+        def is_held(turn: Turn | None, place: Place) -> bool:
+            if turn and turn.attempt == place.attempts and turn.position is not None:
+                return place.claim_by > self._now
+            running = turns.get(place.runs_as)
+            return bool(running and (running.lease_until or 0) > self._now)
+
+        held = {id_: place for id_, place in listed.items() if is_held(turns.get(id_), place)}
+        self._uncalled = [t for t in turns.values() if t.id in held and t.line == self._tenant_ref]
+        return held

@@ -1,0 +1,1 @@
+"""Many conversations at once: async turns, connections, tenants and outages."""

@@ -1,0 +1,209 @@
+import threading
+import time
+from collections import Counter
+from io import StringIO
+from queue import Queue
+
+import pytest
+from django.contrib import admin
+from django.contrib.auth.models import User
+from django.core.exceptions import ImproperlyConfigured
+from django.core.management import call_command
+
+from chat_state import Retry
+from chat_state.models import Overview
+from chat_state.runtime.delivery import wakes
+from chat_state.runtime.engine.admission import Admission, Ask
+from chat_state.runtime.upkeep import watcher
+from chat_state.runtime.upkeep.status import read_status
+from chat_state.testing import advance
+from chat_state.testing.helpers import wait_until
+from tests.support.events import burst, mention
+from tests.support.processes import die
+
+
+def of(tenant, number=0):
+    key = f"{tenant}{number}"
+    return mention(key, conversation=key, actor=key, data=tenant)
+
+
+def by_data(event):
+    return event.data
+
+
+def strand(bot, event):
+    """Stores a turn, as another process would, and wakes nobody."""
+    admission = Admission(bot.setup, event)
+    admission.answers[Ask.TENANT] = event.data
+    admission.admit()
+
+
+@pytest.fixture
+def busy(make_channel):
+    """A tenant at its cap of 1, whose turn runs in another thread until the test calls ``end``."""
+    threads, go = [], threading.Event()
+
+    def make(**options):
+        bot = make_channel(identify_tenant=by_data, max_running_per_tenant=1, **options)
+        bot.ran, bot.end = [], go.set
+
+        @bot.on_message
+        def answer(thread, message):
+            bot.ran.append((*burst(message), thread.attempt))
+            assert message.text != "a0" or go.wait(60)
+
+        threads.append(threading.Thread(target=bot.dispatch, args=[of("a")]))
+        threads[-1].start()
+        wait_until(lambda: bot.ran)
+        return bot
+
+    yield make
+    go.set()
+    for thread in threads:
+        thread.join()
+
+
+@pytest.mark.backends("postgres", "redis", "memory")
+@pytest.mark.parametrize("is_elsewhere", [False, True])
+def test_no_backlog_delays_another_tenant(make_channel, settings, monkeypatch, is_elsewhere):
+    settings.CHAT_STATE_THREADS = {"background": 2}
+    monkeypatch.setattr(wakes, "_MAX_QUEUED", 10)
+    monkeypatch.setattr(watcher, "_AT_ONCE", 10)
+    bot = make_channel(delivery="background", identify_tenant=by_data)
+    started, permits = [], Queue()
+    bot.on_message(lambda thread, message: (started.append(message.data), permits.get(timeout=60)))
+    try:
+        for number in range(60):
+            bot.dispatch(of("a", number))
+        strand(bot, of("b")) if is_elsewhere else bot.dispatch(of("b"))
+        wait_until(lambda: any(w.conversation.key == "b0" for w in wakes.wakes._queued.copy()))
+        permits.put(None)
+        wait_until(lambda: len(started) == 3)
+        assert started == ["a", "a", "b"]
+    finally:
+        for _ in range(61):
+            permits.put(None)
+    wait_until(lambda: len(started) == 61)
+
+
+def test_turns_wait_for_the_cap_in_order_and_at_no_cost(busy):
+    bot = busy(retry=Retry(attempts=1))
+    assert [bot.dispatch(of("a", number)) for number in (1, 2, 3)] == ["queued"] * 3
+    assert (bot.dispatch(of("b")), bot.resume()) == ("handled", 0)
+    assert bot.setup.turns.due([bot.scope]) == []
+    bot.end()
+    wait_until(lambda: len(bot.ran) == 5 and not list(bot.setup.turns.busy(bot.scope)))
+    assert bot.ran == [(text, 1) for text in ("a0", "b0", "a1", "a2", "a3")]
+    assert bot.setup.turns.in_line(bot.scope.outage_line, 9) == []
+
+
+@pytest.mark.backends("postgres", "redis")
+def test_the_status_counts_them_by_tenant_and_calls_none_stalled(busy, rf):
+    bot, said = busy(lock_ttl=2), StringIO()
+    for number in (1, 2):
+        bot.dispatch(of("a", number))
+    advance(bot, 60)
+    [status] = read_status().channels
+    assert (status.waiting_for_cap, status.stalled_conversations) == ({"a": 2}, 0)
+    call_command("chat_state_status", stdout=said)
+    assert "2 of tenant 'a' wait for their cap" in said.getvalue()
+    request = rf.get("/")
+    request.user = User(is_staff=True, is_superuser=True)
+    page = admin.site.get_model_admin(Overview).changelist_view(request).render()
+    assert b"<td>a</td><td>the tenant&#x27;s cap</td><td>2</td>" in page.content
+
+
+@pytest.mark.backends("postgres", "redis", "memory")
+def test_a_stop_and_an_erasure_take_a_turn_out_of_the_line(busy):
+    bot = busy()
+    for number in (1, 2, 3):
+        bot.dispatch(of("a", number))
+    assert (bot.cancel("a1"), bot.erase_user("web:a2")["turns"]) == (1, 1)
+    bot.end()
+    wait_until(lambda: len(bot.ran) == 2 and not list(bot.setup.turns.busy(bot.scope)))
+    assert bot.ran[1] == ("a3", 1)
+
+
+@pytest.mark.backends("postgres", "redis", "memory")
+def test_a_burst_that_has_waited_for_a_place_is_one_turn(busy):
+    bot = busy(delivery="background", concurrency="serial", debounce=0.05)
+    bot.dispatch(of("a", 1))
+    wait_until(lambda: read_status().channels[0].waiting_for_cap)
+    bot.dispatch(mention("more", conversation="a1", actor="a1", data="a"))
+    bot.end()
+    wait_until(lambda: len(bot.ran) == 2)
+    assert bot.ran[1] == ("a1", "more", 1)
+
+
+@pytest.mark.backends("postgres", "redis", "memory")
+def test_a_timer_is_of_the_tenant_that_set_it(make_channel):
+    bot, rang = make_channel(identify_tenant=by_data, max_running_per_tenant=1), []
+    bot.on_timer("ring")(lambda thread, timer: rang.append(thread.attempt))
+
+    @bot.on_message
+    def answer(thread, message):
+        if message.text == "a0":
+            thread.schedule("ring", after=60)
+        else:
+            advance(bot, 61)
+            assert (rang, read_status().channels[0].waiting_for_cap) == ([], {"a": 1})
+
+    assert [bot.dispatch(of("a", number)) for number in (0, 1)] == ["handled"] * 2
+    wait_until(lambda: rang == [1])
+
+
+@pytest.mark.backends("sqlite", "postgres", "mariadb", "redis")
+@pytest.mark.quick_for(["postgres"], ["redis"])
+def test_the_cap_holds_across_processes(make_channel, children, tape):
+    bot = make_channel(identify_tenant=by_data, max_running_per_tenant=2, delivery="background")
+
+    @bot.on_message
+    def answer(thread, message):
+        tape.add("running", message.data, 1)
+        time.sleep(0.02)
+        tape.add("running", message.data, -1)
+
+    def work(number, barrier):
+        barrier.wait()
+        for each in range(8):
+            bot.dispatch(of("ab"[each % 2], f"{number}-{each}"))
+        tape.wait_for("running", 48)
+        wait_until(lambda: not wakes.wakes.load)
+
+    children.race(3, work)
+    now, most = Counter(), 0
+    for tenant, change in tape.read("running"):
+        now[tenant] += change
+        most = max(most, now[tenant])
+    assert (most <= 2, len(tape.read("running"))) == (True, 48)
+
+
+@pytest.mark.backends("postgres", "redis")
+def test_a_killed_process_frees_its_places(make_channel, children, tape):
+    bot = make_channel(identify_tenant=by_data, max_running_per_tenant=1, lock_ttl=1)
+
+    @bot.on_message
+    def answer(thread, message):
+        if (message.text, thread.attempt) == ("a0", 1):
+            assert bot.dispatch(of("a", 1)) == "queued"
+            die()
+        tape.add("ran", message.text, thread.attempt)
+
+    assert children.fork(lambda: bot.dispatch(of("a"))).was_killed()
+    wait_until(lambda: bot.resume() is not None and len(tape.read("ran")) == 2)
+    assert sorted(tape.read("ran")) == [["a0", 2], ["a1", 1]]
+
+
+@pytest.mark.backends("memory")
+def test_a_deploy_that_removes_the_cap_runs_the_line(busy, make_channel):
+    busy().dispatch(of("a", 1))
+    bot, ran = make_channel(), []
+    bot.on_message(lambda thread, message: ran.append(message.text))
+    assert (bot.resume(), ran) == (1, ["a1"])
+
+
+@pytest.mark.backends("memory")
+@pytest.mark.parametrize("option", [{"identify_tenant": "acme"}, {"max_running_per_tenant": 0}])
+def test_a_wrong_option_is_named(make_channel, option):
+    with pytest.raises(ImproperlyConfigured, match=next(iter(option))):
+        make_channel(**option)
