@@ -5,6 +5,7 @@ from chat_state.runtime.config import StoreConfig, TranscriptsConfig
 from chat_state.runtime.events.click import Action, Click
 from chat_state.runtime.events.failure import FailedTurn
 from chat_state.runtime.events.message import File, Message
+from chat_state.runtime.events.notice import Notice
 from chat_state.runtime.events.payload import Outcome
 from chat_state.runtime.events.timer import Timer
 from chat_state.runtime.outlet import Outlet, Part
@@ -20,6 +21,7 @@ __all__ = [
     "FailedTurn",
     "File",
     "Message",
+    "Notice",
     "Outcome",
     "Outlet",
     "Part",

@@ -110,6 +110,7 @@ class Conversation(Row):
     timer_at = MomentField(null=True)
     woken_for = MomentField(null=True)
     tenant_ref = DigestField(db_default="")
+    early_edits = models.TextField(db_default="")
     trail = models.CharField(max_length=255, db_default="")
 
     class Meta:
@@ -245,6 +246,20 @@ class FinishedEvent(Row):
     """The id of an event whose turn has finished. Until it expires, the event is a duplicate."""
 
     expires_at = MomentField(db_index=True)
+
+
+class OutboxItem(models.Model):
+    """A notice or a timer's change, written in a user's transaction, until it has been applied."""
+
+    scope = DigestField()
+    value = JSONTextField()
+
+    class Meta:
+        default_permissions = ()
+        indexes = (models.Index(fields=["scope", "id"], name="chat_state_outbox_scope"),)
+
+    def __str__(self) -> str:
+        return f"outbox item {self.pk}"
 
 
 class Action(InConversation):

@@ -13,6 +13,7 @@ urlpatterns = [
         for mode, each in channels.items()
     ),
     path("refunds/", views.refunds),
+    path("pay-out/", views.pay_out),
     path("new-visitor/", views.new_visitor),
     path("kill/", views.kill),
     path("admin/", admin.site.urls),

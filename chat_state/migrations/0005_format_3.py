@@ -4,7 +4,7 @@ from typing import Any
 
 from django.db import migrations, models
 
-from chat_state.fields import AnyTextField, DigestField, MomentField
+from chat_state.fields import AnyTextField, DigestField, JSONTextField, MomentField
 from chat_state.stores import damage
 from chat_state.stores.format_1 import converted_step
 
@@ -37,6 +37,24 @@ class Migration(migrations.Migration):
             "turn", models.Index(fields=["line", "arrival"], name="chat_state_turn_line")
         ),
         migrations.AddField("conversation", "tenant_ref", DigestField(db_default="")),
+        migrations.AddField("conversation", "early_edits", models.TextField(db_default="")),
+        migrations.CreateModel(
+            "OutboxItem",
+            [
+                (
+                    "id",
+                    models.BigAutoField(
+                        auto_created=True, primary_key=True, serialize=False, verbose_name="ID"
+                    ),
+                ),
+                ("scope", DigestField()),
+                ("value", JSONTextField()),
+            ],
+            options={
+                "default_permissions": (),
+                "indexes": [models.Index(fields=["scope", "id"], name="chat_state_outbox_scope")],
+            },
+        ),
         migrations.AddField("transcriptentry", "first_turn_id", DigestField(db_default="")),
         migrations.RunPython(
             convert_steps, migrations.RunPython.noop, hints={"model_name": "turnstep"}

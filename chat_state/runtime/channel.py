@@ -24,6 +24,7 @@ from chat_state.runtime.events.fields import identifier, label, optional_identif
 from chat_state.runtime.events.handlers import Handlers, check_callable, named
 from chat_state.runtime.events.kinds import Event
 from chat_state.runtime.events.message import Message
+from chat_state.runtime.events.notice import Notice
 from chat_state.runtime.events.payload import Outcome, Speaker
 from chat_state.runtime.events.timer import Timer
 from chat_state.runtime.outlet import MakeOutlet
@@ -31,6 +32,7 @@ from chat_state.runtime.setup import Setup, channels
 from chat_state.runtime.thread import Thread
 from chat_state.runtime.transcripts import Transcripts
 from chat_state.runtime.upkeep import conversations, failed, operations
+from chat_state.runtime.upkeep.edits import Edit
 from chat_state.runtime.upkeep.users import UserData
 from chat_state.runtime.upkeep.watcher import watcher
 from chat_state.stores import StateStore
@@ -41,6 +43,7 @@ from chat_state.stores.registry import configured
 OnMessage = TypeVar("OnMessage", bound=Callable[[Thread, Message], object])
 OnAction = TypeVar("OnAction", bound=Callable[[Thread, Action], object])
 OnTimer = TypeVar("OnTimer", bound=Callable[[Thread, Timer], object])
+OnNotice = TypeVar("OnNotice", bound=Callable[[Thread, Notice], object])
 OnFailure = TypeVar("OnFailure", bound=Callable[[Thread, FailedTurn], object])
 
 
@@ -114,6 +117,10 @@ class Channel(Generic[StateT]):
         """The timers that ``thread.schedule`` set with this name."""
         return self._named("on_timer", name)
 
+    def on_notice(self, name: str) -> Callable[[OnNotice], OnNotice]:
+        """The notices with this name that your own code dispatches."""
+        return self._named("on_notice", name)
+
     def _named(self, decorator: str, name: str) -> Callable[[Any], Any]:
         with options_of(f"Channel {self.name!r}"):
             decorator = named(decorator, check_key(name, f"The name in @{decorator}(name)"))
@@ -160,6 +167,20 @@ class Channel(Generic[StateT]):
         return Thread(
             Effects(Context(self.setup, self.scope.conversation(key), speaker, StepLog()))
         )
+
+    def edit_message(
+        self, conversation: str, id: str, text: str, *, platform: str = "web", data: Any = ...
+    ) -> bool:
+        """Change a message's text in the transcript and in its turn, and say whether it was found.
+
+        It starts no turn. With ``data``, that replaces the data of a message that still waits.
+        """
+        changes = {"text": text} | ({} if data is ... else {"data": data})
+        return Edit(self.setup, conversation, id, platform, changes).apply()
+
+    def delete_message(self, conversation: str, id: str, *, platform: str = "web") -> bool:
+        """Take a message out of the transcript and the queue, and say whether it was found."""
+        return Edit(self.setup, conversation, id, platform, None).apply()
 
     # Operations
 
@@ -215,6 +236,17 @@ class Channel(Generic[StateT]):
     async def adispatch(self, event: Event) -> Outcome:
         """The async twin of ``dispatch``."""
         return await run_to_its_end(self.store, self._dispatch(event).run)
+
+    async def aedit_message(
+        self, conversation: str, id: str, text: str, *, platform: str = "web", data: Any = ...
+    ) -> bool:
+        """The async twin of ``edit_message``."""
+        edit = partial(self.edit_message, conversation, id, text, platform=platform, data=data)
+        return await offload(self.store, edit)
+
+    async def adelete_message(self, conversation: str, id: str, *, platform: str = "web") -> bool:
+        """The async twin of ``delete_message``."""
+        return await offload(self.store, self.delete_message, conversation, id, platform=platform)
 
     async def aresume(self) -> int:
         """The async twin of ``resume``."""

@@ -63,6 +63,10 @@ class Conversation(NamedTuple):
     def in_scope(self) -> Scope:
         return Scope(self.scope, self.channel)
 
+    def owner_ref(self, user_id: str | None) -> str:
+        """The ``user_ref`` of an entry. One of no user belongs to its conversation."""
+        return self.in_scope.user_ref(user_id) if user_id else digest(self.id, "no user")
+
 
 class Head(NamedTuple):
     """The summary of a conversation's turns. It may be removed once idle and expired."""
@@ -82,6 +86,8 @@ class Head(NamedTuple):
     """The time of the last wake that the delivery was asked to put off."""
     tenant_ref: str = ""
     """That of its next turn, as far as that was known. It only guides who is served first."""
+    early_edits: str = ""
+    """The ids, between spaces, of the turns whose messages were edited before they arrived."""
     trail: str = ""
     """The last few versions, by which a commit whose reply was lost can tell that it was made."""
     unknown: Unknown = EMPTY
@@ -284,11 +290,13 @@ class EntryQuery(NamedTuple):
     newest_first: bool = True
     turn_id: str = ""
     """Only what was there when this turn first started, and the turn's own entries."""
+    owner_ref: str = ""
+    """In the place of ``user_id``: the ``user_ref`` of entries that have no user."""
 
     @property
     def user_ref(self) -> str:
         """What the user's entries are found by."""
-        return self.scope.user_ref(self.user_id)
+        return self.owner_ref or self.scope.user_ref(self.user_id)
 
 
 class Snapshot(NamedTuple):

@@ -8,7 +8,7 @@ raises ``StepRecorded`` if the fence's step is there already. The turns' interfa
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from chat_state.exceptions import LeaseLost
@@ -198,6 +198,22 @@ class JobStorage(ABC):
         """The time of each job's last mark."""
 
 
+class OutboxStorage(ABC):
+    """Changes that are written in the caller's own transaction, and applied once that commits."""
+
+    @abstractmethod
+    def add(self, scope: Scope, value: str) -> int:
+        """Write it on the caller's connection, and give its number."""
+
+    @abstractmethod
+    def committed(self, scopes: Sequence[Scope]) -> Iterator[tuple[int, str]]:
+        """The number and the scope's id of each that is left, in their order."""
+
+    @abstractmethod
+    def take(self, number: int, apply: Callable[[str], object]) -> None:
+        """Unless it is gone: remove it, in one transaction with what ``apply`` stores."""
+
+
 class Storage(NamedTuple):
     """One store's implementation of each interface."""
 
@@ -208,3 +224,5 @@ class Storage(NamedTuple):
     transcripts: TranscriptStorage
     jobs: JobStorage
     conversion: Conversion = Conversion()
+    outbox: OutboxStorage | None = None
+    """Only a store in a Django database has one."""

@@ -8,6 +8,8 @@ class Refund(models.Model):
     turn_id = models.CharField(max_length=40, default="")
     conversation = models.TextField()
     order = models.CharField(max_length=40)
+    user_id = models.TextField(default="")
+    is_paid_out = models.BooleanField(default=False)
 
     def __str__(self) -> str:
         return f"refund of order {self.order}"

@@ -7,6 +7,7 @@ from example_project.support.models import Refund
 def pay(thread: Thread, order: str) -> str:
     """Call this in an atomic step."""
     details = {"turn_id": thread.turn_id, "conversation": thread.conversation, "order": order}
+    details["user_id"] = thread.user_id
     # The key names the order and not the turn, since two approvals are two turns.
     key = f"{thread.user_id}:{order}"
     refund, _ = Refund.objects.get_or_create(idempotency_key=key, defaults=details)

@@ -4,6 +4,7 @@ import os
 import signal
 
 from django.conf import settings
+from django.db import transaction
 from django.http import Http404, HttpRequest, HttpResponse, JsonResponse
 from django.shortcuts import redirect, render
 from django.views.decorators.http import require_POST
@@ -32,6 +33,17 @@ def page(request: HttpRequest) -> HttpResponse:
 def refunds(request: HttpRequest) -> HttpResponse:
     own = Refund.objects.filter(conversation=web.conversation(web.visitor(request), "main"))
     return JsonResponse({"orders": list(own.order_by("pk").values_list("order", flat=True))})
+
+
+@require_POST
+@transaction.atomic
+def pay_out(request: HttpRequest) -> HttpResponse:
+    """Stands for the back office. Saving a refund is what tells its conversation."""
+    own = Refund.objects.filter(conversation=web.conversation(web.visitor(request), "main"))
+    for refund in (unpaid := own.filter(is_paid_out=False)):
+        refund.is_paid_out = True
+        refund.save()
+    return JsonResponse({"count": len(unpaid)})
 
 
 @require_POST

@@ -220,6 +220,10 @@ def test_a_burst_under_each_mode_and_a_model_that_recovers(page, demo):
     replies(page, "You", "You", "I was", "May I", "Hello")
     expect(page.get_by_role("button", name="Approve")).to_be_focused()
     shoot(page, "chat")
+    page.get_by_role("button", name="Approve").click()
+    expect(page.locator("#refunds")).to_have_text("42")
+    page.click("#payout")
+    expect(page.get_by_role("group", name="Messages")).to_contain_text("42 has been paid out.")
 
 
 def test_an_operator_finds_out_why_a_conversation_is_silent(page, demo):

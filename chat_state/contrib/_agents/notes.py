@@ -11,19 +11,19 @@ from chat_state import Thread, TranscriptEntry
 from chat_state.contrib._agents.dialect import Dialect, Result, as_text, clip
 from chat_state.contrib._agents.writing import Writing
 from chat_state.process.offload import offload
+from chat_state.runtime.effects.entries import AGENT_NOTE, SUMMARY
 
 Note = dict[str, Any]
 ROLE = "tool"
 """Of all but the entry with a run's reply."""
-PROMPT, COMPACTED, LEFT_OUT, SHORT = "prompt", "compacted", "left out", "short"
+PROMPT, COMPACTED, LEFT_OUT, SHORT = "prompt", SUMMARY, "left out", "short"
 """The marks: for ``prompt=``, for messages that stand for all before them, for a turn whose words
 were refused, and for a reply to a short history."""
-_KEY = "agent_run"
 _CALL_LENGTH = 500
 
 
 def note_of(entry: TranscriptEntry) -> Note:
-    note = entry.data.get(_KEY) if isinstance(entry.data, dict) else None
+    note = entry.data.get(AGENT_NOTE) if isinstance(entry.data, dict) else None
     return note if isinstance(note, dict) else {}
 
 
@@ -113,5 +113,6 @@ class Notes:
             for part in parts
         ]
         return {
-            _KEY: {"run": self._run_id, "framework": self._dialect.name, "parts": stored} | note
+            AGENT_NOTE: {"run": self._run_id, "framework": self._dialect.name, "parts": stored}
+            | note
         }

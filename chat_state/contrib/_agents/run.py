@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from django.core.exceptions import ImproperlyConfigured
 from pydantic_core import to_json
 
-from chat_state import Action, Message, Thread, Timer, TranscriptEntry
+from chat_state import Action, Message, Notice, Thread, Timer, TranscriptEntry
 from chat_state.contrib._agents import errors, files, notes
 from chat_state.contrib._agents.approvals import DENIED, UNKNOWN, Approvals, NeedsApproval, question
 from chat_state.contrib._agents.dialect import Dialect, Result, as_text
@@ -23,9 +23,10 @@ from chat_state.runtime.replies import markdown
 from chat_state.runtime.replies.content import PlainText
 from chat_state.runtime.retry import mark_final, mark_outage
 from chat_state.stores.arguments import check_count
+from chat_state.stores.codec import dump
 from chat_state.stores.ids import digest
 
-Event = Message | Action | Timer
+Event = Message | Action | Timer | Notice
 Ask = Callable[[list[Call]], str | Awaitable[str]]
 Framework = Callable[[list[Any]], Awaitable[Any]]
 """Runs the agent on these messages, and gives its output."""
@@ -34,6 +35,7 @@ _GO_ON = "Go on."
 """The prompt when no person spoke last, as after a click."""
 _BEGINNING = "[The conversation so far, or its last part.]"
 """Some APIs refuse a history that starts with the model's own words."""
+_NOTICE = "[A notice from the site, not from the user] {}: {}"
 _NOT_KEPT = "This call ran, but its result could not be kept."
 
 
@@ -58,6 +60,8 @@ class Run:
         writing: Writing | None,
     ) -> None:
         """The ``prompt`` of the options is JSON here."""
+        if isinstance(event, Notice) and not options.prompt:
+            options = options._replace(prompt=_NOTICE.format(event.name, dump(event.data)))
         self._thread, self._event, self._dialect, self._options = thread, event, dialect, options
         self._setup = thread.effects.context.setup
         self._window = Window(

@@ -12,6 +12,7 @@ from chat_state.contrib._shared import REFUSALS
 from chat_state.contrib.slack import installations
 from chat_state.contrib.slack.address import Address
 from chat_state.contrib.slack.duplicates import as_first_seen
+from chat_state.contrib.slack.edits import apply_edit
 from chat_state.contrib.slack.events import ACTION_PREFIX, click, message
 from chat_state.exceptions import InvalidValue, ReplyRefused
 from chat_state.log import logger
@@ -59,12 +60,14 @@ async def _deliver(
 ) -> Any:
     try:
         event = message(body, bot_user_id=context.bot_user_id) or click(body)
+        if event is None:
+            await caller.store(apply_edit, channel, body, context.bot_user_id)
     except InvalidValue as error:
         return _response(400, str(error), **{"x-slack-no-retry": "1"})
     if event is None:
         return _response(200)
     await caller.store(installations.note, channel, app, Address.of(event.conversation), context)
-    event = await caller.store(as_first_seen, channel, event, body)
+    event = await caller.store(partial(as_first_seen, channel, event, body))  # type: ignore[type-var]
     dispatch = channel.adispatch if isinstance(caller, LoopCaller) else channel.dispatch
     try:
         refusal = REFUSALS.get(await caller.user(dispatch, event))

@@ -2,17 +2,17 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from chat_state import Channel, Click, Message
 from chat_state.contrib._shared import REDELIVERY_WINDOW, parse
 from chat_state.contrib.slack import shapes
 from chat_state.contrib.slack.address import Address
 
+E = TypeVar("E", Message, Click)
 
-def as_first_seen(
-    channel: Channel[Any], event: Message | Click, body: Mapping[str, Any]
-) -> Message | Click:
+
+def as_first_seen(channel: Channel[Any], event: E, body: Mapping[str, Any]) -> E:
     """The event, in the conversation and with the id under which its first copy came."""
     store, address = channel.store, Address.of(event.conversation)
     prefix = f"chat_state:slack:{address.app}:{address.channel}"

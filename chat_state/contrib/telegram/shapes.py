@@ -74,8 +74,19 @@ class CallbackQuery(BaseModel):
     data: str = ""
 
 
+class Edited(BaseModel):
+    edit_date: int = 0
+
+
+class Deleted(BaseModel):
+    business_connection_id: str
+    chat: Chat
+    message_ids: list[int]
+
+
 class Update(BaseModel):
     update_id: int
     message: Post | None = None
     business_message: Post | None = None
     callback_query: CallbackQuery | None = None
+    deleted_business_messages: Deleted | None = None

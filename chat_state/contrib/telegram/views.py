@@ -13,11 +13,12 @@ from django.utils.crypto import constant_time_compare
 from django.views.decorators.http import require_POST
 
 from chat_state import Channel, Click, Message, Outcome
+from chat_state.contrib._edits import Edit
 from chat_state.contrib._shared import REFUSALS, View, plain_response, webhook
 from chat_state.contrib.telegram import moves
 from chat_state.contrib.telegram.address import Address, bot_name
 from chat_state.contrib.telegram.client import Client
-from chat_state.contrib.telegram.events import click, message, move
+from chat_state.contrib.telegram.events import click, edits, message, move
 from chat_state.contrib.telegram.outlet import TelegramOutlet
 from chat_state.exceptions import (
     InvalidValue,
@@ -68,6 +69,8 @@ def webhook_view(
                 channel.dispatch(_with_its_album(channel, event))
             elif ids := move(update):
                 moves.note(channel, bot, *ids)
+            for edited, at in edits(update, bot_username=bot_username):
+                Edit(moves.in_first_conversation(channel, edited), at).apply(channel)
         except InvalidValue as error:
             logger.error(
                 "Telegram's update %r cannot be answered: %s",

@@ -17,7 +17,9 @@ class Effects:
     def __init__(self, context: Context, payload: Payload | None = None) -> None:
         self.context, self.log, self.payload = context, context.log, payload
         self.state, self.subscription = State(context), Subscription(context)
-        self.entries, self.timers = Entries(context), Timers(context)
+        # Someone whom ``identify_user`` gave no user leaves no entry. The site's own turns do.
+        needs_user = bool(payload and (payload.event.actor or not payload.is_from_the_site))
+        self.entries, self.timers = Entries(context, needs_user=needs_user), Timers(context)
         self.actions, self.revocations = Actions(context), Revocations(context)
         self.timeouts, self.replacements = Timeouts(context, self.actions), Replacements(context)
         writes = (self.state, self.subscription, self.entries, self.timers)

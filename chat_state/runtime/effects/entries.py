@@ -14,17 +14,27 @@ from chat_state.stores.records import Entry, EntryQuery
 
 SHOWN = "chat_state_reply"
 """The key in an entry's data under which it says how a page shows it."""
+AGENT_NOTE, SUMMARY = "agent_run", "compacted"
+"""The key of an agent's note there, and the mark of a note that stands for all before it."""
 _LASTING = "lasting entry"
 _MOST_SEARCHED = 2000
 
 
+def message_step(turn_id: str) -> str:
+    """The step of the entry with that turn's message, which is what ``identify`` gives first."""
+    return digest(turn_id, "", Entries.kind, "0")
+
+
 class Entries(Effect[Entry]):
-    """They are matched by their order. None is kept without transcripts, or in no user's turn."""
+    """They are matched by their order. None is kept without transcripts."""
 
     kind = "entry"
 
-    def __init__(self, context: Context) -> None:
+    def __init__(self, context: Context, *, needs_user: bool = False) -> None:
         super().__init__(context)
+        self._is_kept = self._setup.rules.keeps_transcripts and bool(
+            self._speaker.user_id or not needs_user
+        )
         self._added = 0
         self._last_order: list[int] = []
         """Of the newest entry that this attempt has appended or skipped."""
@@ -50,13 +60,17 @@ class Entries(Effect[Entry]):
 
     def append_message(self, text: str, data: Any, merged_turn: str) -> None:
         """The turn's own, or one whose turn was merged into this one and has not appended it."""
-        call = digest(merged_turn, "", self.kind, "0")  # What ``identify`` gives first in a turn.
+        call = message_step(merged_turn)
         if not (entry := self._entry(text, "user", data)):
             return
         if not merged_turn:
             self.perform(entry)
         elif call not in self._log.stored_ids:
             self._add(entry, self._log.record("merged entry", call))
+
+    def skip_message(self) -> None:
+        """The turn's own is deleted. The handler's entries keep the places that they had."""
+        self._log.forget(self._log.next_id(self.kind))
 
     def append_lasting(self, key: str, role: str, data: Any, text: str = "") -> None:
         """Append an entry that no rerun replaces or deletes. It is matched by ``key``."""
@@ -84,7 +98,7 @@ class Entries(Effect[Entry]):
     def _recent(self) -> Iterator[Entry]:
         """The user's newest, in all conversations, as they must be read to be changed."""
         pages = self._setup.storage.transcripts.find(self._query(), 20)
-        return islice(pages, _MOST_SEARCHED if self._speaker.user_id else 0)
+        return islice(pages, _MOST_SEARCHED if self._is_kept else 0)
 
     def newest_first(
         self, count: int, *, across_conversations: bool, everyone: bool
@@ -94,6 +108,7 @@ class Entries(Effect[Entry]):
             return iter(())
         query = self._query()._replace(
             user_id=None if everyone else self._speaker.user_id,
+            owner_ref="",
             conversation=None if across_conversations else self._conversation,
         )
         hidden = {record["call"] for record in self._log.unreached_of(self.kind, _LASTING)}
@@ -136,14 +151,13 @@ class Entries(Effect[Entry]):
 
     def _entry(self, text: str, role: str, data: Any) -> Entry | None:
         user_id, actor, platform, _ = self._speaker
-        if (user_id is None and self._log.lease) or not self._setup.rules.keeps_transcripts:
+        if not self._is_kept:
             return None
         encode(text := check_text(text))
         return Entry(
             self._conversation,
             user_id or "",
-            # An entry of no user belongs to its conversation, and has that one's cap.
-            self._setup.scope.user_ref(user_id) or digest(self._conversation.id, "no user"),
+            self._conversation.owner_ref(user_id),
             label(role, "role"),
             platform or "web",
             to_stored(text),
@@ -163,7 +177,9 @@ class Entries(Effect[Entry]):
 
     def _query(self) -> EntryQuery:
         scope, retention = self._conversation.in_scope, self._setup.rules.retention
-        return EntryQuery(scope, self._speaker.user_id, None, retention, turn_id=self._log.turn_id)
+        user_id, turn_id = self._speaker.user_id, self._log.turn_id
+        owner_ref = self._conversation.owner_ref(user_id)
+        return EntryQuery(scope, user_id, None, retention, turn_id=turn_id, owner_ref=owner_ref)
 
     @cached_property
     def _stored(self) -> dict[str, Entry]:

@@ -12,10 +12,14 @@ from django.conf import settings
 
 from chat_state import telemetry
 from chat_state.exceptions import InvalidValue
+from chat_state.process.transactions import open_transactions
+from chat_state.runtime.effects import outbox
 from chat_state.runtime.effects.base import Context, Effect
-from chat_state.runtime.effects.log import Record
+from chat_state.runtime.effects.log import Record, StepLog
 from chat_state.runtime.events.fields import optional_identifier
+from chat_state.runtime.events.payload import Speaker
 from chat_state.runtime.events.timer import Timer, TimerPayload
+from chat_state.runtime.setup import Setup
 from chat_state.stores.arguments import Duration, check_key, seconds
 from chat_state.stores.changes import change
 from chat_state.stores.codec import encode
@@ -66,10 +70,26 @@ class Timers(Effect[TimerWrite]):
         )
         payload = TimerPayload(event=timer, user_id=user_id, trace=telemetry.current_trace()).pack()
         timestamp = at.timestamp() if at else None
-        self.perform(TimerWrite(self._id_of(name, key), meaning, payload, delay, timestamp))
+        self._request(TimerWrite(self._id_of(name, key), meaning, payload, delay, timestamp))
 
     def unschedule(self, name: str, key: object) -> None:
-        self.perform(TimerWrite(self._id_of(name, key)))
+        self._request(TimerWrite(self._id_of(name, key)))
+
+    def _request(self, write: TimerWrite) -> None:
+        if self._log.lease or not open_transactions():
+            self.perform(write)
+            return
+        where = {"conversation": self._conversation.key, "user_id": self._speaker.user_id}
+        wake = partial(self._setup.wake, self._conversation)
+        outbox.after_commit(self._setup, {"timer": write, **where}, self.apply_item, wake)
+
+    @classmethod
+    def apply_item(cls, setup: Setup, item: outbox.Item) -> None:
+        """Make a write that waited for its caller's transaction."""
+        write, speaker = TimerWrite(*item["timer"]), Speaker(item["user_id"], None, None)
+        conversation = setup.scope.conversation(item["conversation"])
+        timers = cls(Context(setup, conversation, speaker, StepLog()))
+        timers._change_turns(partial(timers._writing, write), None, write.timer)
 
     def identify(self, request: TimerWrite) -> str:
         return self._log.next_id(f"timer {request.timer}")

@@ -4,15 +4,19 @@ from enum import Enum
 from typing import NamedTuple
 
 from chat_state import telemetry
+from chat_state.exceptions import InvalidValue
+from chat_state.process.transactions import open_transactions
 from chat_state.runtime import events
 from chat_state.runtime.effects.lease import tell_holder
+from chat_state.runtime.effects.outbox import Item
 from chat_state.runtime.engine import transitions
 from chat_state.runtime.engine.claims import Claim
 from chat_state.runtime.engine.dependents import dependents_of
 from chat_state.runtime.engine.transitions import Arrival, LeaseTerms
 from chat_state.runtime.events.fields import check_size
 from chat_state.runtime.events.kinds import Event
-from chat_state.runtime.events.payload import Accepted, Outcome
+from chat_state.runtime.events.message import MessagePayload
+from chat_state.runtime.events.payload import Accepted, Outcome, Payload
 from chat_state.runtime.policy import bursts
 from chat_state.runtime.setup import Setup
 from chat_state.stores.arguments import optional_seconds
@@ -24,6 +28,11 @@ from chat_state.stores.turn_storage import CompareAndSwap
 _MOST_WAKES = 2
 # A platform redelivers for as long as it gets errors, which from a broken handler is for ever.
 _MAX_ATTEMPTS_BY_REDELIVERY = 5
+
+
+def early_edit_key(turn_id: str) -> str:
+    """Of the value that keeps an edit until its message arrives."""
+    return f"chat_state:edit:{turn_id}"
 
 
 class Ask(Enum):
@@ -53,6 +62,8 @@ class Verdict(NamedTuple):
     """That turn, if it is known and due."""
     fenced_off: str = ""
     """The owner of the lease that this event has ended."""
+    deferred: Item | None = None
+    """For an event that is not stored yet, since it waits for the caller's transaction."""
 
 
 Ruling = tuple[Verdict | Question | None, Change | None]
@@ -79,6 +90,22 @@ class Admission:
             self.answers[Ask.TENANT] = None
         self._lease: LeaseTerms | None = None
         self._trace = telemetry.current_trace()
+        self._is_committed = False
+
+    @classmethod
+    def of_committed(cls, setup: Setup, payload: Payload, tenant: str) -> "Admission":
+        """For a deferred event. Its caller was told that it is queued, so no bound refuses it."""
+        admission = cls(setup, payload.event)
+        admission.answers = {Ask.USER: payload.user_id, Ask.TENANT: tenant}
+        admission._trace, admission._is_committed = payload.trace, True
+        return admission
+
+    def check_handler(self) -> None:
+        """The site's own event is a mistake if nothing handles it."""
+        if self._kind.is_from_the_site:
+            names = self._kind(event=self.event, user_id=None).handler_names
+            if not self._setup.handlers.has(names):
+                raise InvalidValue(f"Channel {self._setup.name!r} has no {names[-1]} handler.")
 
     def admit(
         self, terms: LeaseTerms | None = None, earlier: Snapshot | None = None
@@ -105,7 +132,23 @@ class Admission:
         for ask in (Ask.USER, Ask.TENANT):
             if ask not in self.answers:
                 return Question(ask, snapshot), None
-        return self._enqueue(snapshot, self._arrival(accepted))
+        arrival = self._arrival(self._with_early_edit(snapshot, accepted))
+        return self._defer(arrival.turn) or self._enqueue(snapshot, arrival)
+
+    def _defer(self, turn: Turn) -> Ruling | None:
+        if self._kind.is_from_the_site and not self._is_committed and open_transactions():
+            user_id = self.answers.get(Ask.USER)
+            payload = self._kind(event=self.event, user_id=user_id, trace=self._trace)
+            item = {"payload": payload.pack(), "tenant": turn.tenant}
+            return Verdict(Outcome.QUEUED, deferred=item), None
+        return None
+
+    def _with_early_edit(self, snapshot: Snapshot, accepted: Accepted) -> Accepted:
+        payload = accepted.payload
+        if self.turn_id in snapshot.head.early_edits and isinstance(payload, MessagePayload):
+            changes = self._setup.store.get(early_edit_key(self.turn_id), {})
+            return accepted._replace(payload=payload.with_edit(changes))
+        return accepted
 
     def _decide_again(self, snapshot: Snapshot, known: Turn) -> Ruling:
         """The event has a turn already. A redelivery runs one that has failed."""
@@ -117,7 +160,7 @@ class Admission:
         if is_expired:
             return None, transitions.forget(snapshot, known, dependents)
         arrival = Arrival(known, None, dependents)
-        return self._drop_or_ask(snapshot) or self._enqueue(snapshot, arrival)
+        return self._drop_or_ask(snapshot) or self._defer(known) or self._enqueue(snapshot, arrival)
 
     def _move_to(self, conversation: Conversation | None) -> Ruling | None:
         """A turn is changed only through the head of its own conversation."""
@@ -178,7 +221,7 @@ class Admission:
         may_start = self._mode.may_start(after, queued)
         if may_start and self._lease:
             writes = transitions.enqueue(snapshot, self._rules, arrival, self._lease)
-        elif not ended and snapshot.head.waiting >= self._rules.max_pending:
+        elif not (ended or self._is_committed) and snapshot.head.waiting >= self._rules.max_pending:
             return self._refuse(snapshot, None)
         due = None if ended else self._mode.next_turn(snapshot)
         is_news = may_start or after.front != snapshot.front

@@ -97,6 +97,8 @@ class Attempt:
             effects.entries.remove_words_of(each.replaces)
             if (details := each.details() if is_shown else None) or each.words.strip():
                 effects.entries.append_message(each.words, details, turn_id)
+            elif each.was_edited and each is payload:
+                effects.entries.skip_message()
         return Thread(effects)
 
     async def _call_handler(self, caller: Caller, thread: Thread, payload: Payload) -> None:

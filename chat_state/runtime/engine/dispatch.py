@@ -1,14 +1,15 @@
 """``Channel.dispatch``: record the event, then run it or wake someone who will."""
 
-from functools import cached_property
+from functools import cached_property, partial
 from typing import get_args
 
 from django.dispatch import Signal
 
 from chat_state import signals
 from chat_state.exceptions import InvalidValue, QueueFull
-from chat_state.process.callers import Caller
-from chat_state.runtime.engine import workers
+from chat_state.process.callers import Caller, run_blocking
+from chat_state.runtime.effects import outbox
+from chat_state.runtime.engine import relay, workers
 from chat_state.runtime.engine.admission import Admission, Ask, Question, Verdict
 from chat_state.runtime.engine.attempt import Attempt
 from chat_state.runtime.engine.claims import lease_terms, starts_on_arrival
@@ -19,7 +20,7 @@ from chat_state.runtime.events.kinds import Event
 from chat_state.runtime.events.payload import Outcome
 from chat_state.runtime.policy.rules import Overlap
 from chat_state.runtime.setup import Setup
-from chat_state.stores.records import Snapshot
+from chat_state.stores.records import Conversation, Snapshot
 from chat_state.stores.turn_storage import CommitUnknown
 
 _SIGNALS: dict[Outcome | None, Signal] = {
@@ -32,6 +33,7 @@ class Dispatch:
     def __init__(self, setup: Setup, event: Event) -> None:
         self._setup, self._event = setup, event
         self._admission = Admission(setup, event)
+        self._admission.check_handler()
         self._attempt: Attempt | None = None
         self._runs_here = False
 
@@ -82,7 +84,10 @@ class Dispatch:
         except CommitUnknown as unknown:
             self._runner.release_unconfirmed(getattr(unknown.result, "claim", None))
             raise
-        if isinstance(verdict, Verdict):
+        if isinstance(verdict, Verdict) and verdict.deferred:
+            go_on = partial(_proceed, self._setup, self._admission.conversation)
+            outbox.after_commit(self._setup, verdict.deferred, relay.apply_item, go_on)
+        elif isinstance(verdict, Verdict):
             self._attempt = verdict.claim and self._runner.begin(verdict.claim)
             if self._attempt and delivery.answers_caller:
                 self._attempt.prepare()  # In this thread, which saves an async caller a hop.
@@ -104,3 +109,7 @@ class Dispatch:
         assert identify
         answer = await caller.user(identify, self._event)
         return optional_identifier(answer, f"identify_{ask.value}'s result")
+
+
+def _proceed(setup: Setup, conversation: Conversation) -> None:
+    run_blocking(Runner(setup, conversation).proceed)

@@ -10,7 +10,7 @@ from chat_state.log import logger
 from chat_state.process.callers import Caller, LoopCaller, run_blocking
 from chat_state.process.testing import in_isolated_test
 from chat_state.process.threads import resume_pool
-from chat_state.runtime.engine import lines, workers
+from chat_state.runtime.engine import lines, relay, workers
 from chat_state.runtime.engine.isolation import may_start
 from chat_state.runtime.engine.runner import Runner
 from chat_state.runtime.engine.shutdown import shutdown
@@ -103,5 +103,6 @@ def _must_stay_in_this_thread() -> bool:
 
 def _due(setup: Setup) -> list[Conversation]:
     persistently(partial(setup.storage.jobs.mark, JOB), PATIENCE)
+    persistently(partial(relay.catch_up, [setup]), PATIENCE)
     persistently(partial(lines.tend, [setup]), PATIENCE)
     return persistently(partial(setup.turns.due, [setup.scope]), PATIENCE)

@@ -83,6 +83,8 @@ class FailurePayload(Payload):
     def describe(self) -> str:
         return gettext("The on_failure handler")
 
-    def without_actor(self) -> Self:
-        cause = self.cause.without_actor()
+    def with_cause(self, cause: Payload) -> Self:
         return replace(self, cause=cause, event=cause.event)
+
+    def without_actor(self) -> Self:
+        return self.with_cause(self.cause.without_actor())

@@ -4,12 +4,13 @@ from typing import TypeAlias
 
 from chat_state.runtime.events.click import Click, ClickPayload
 from chat_state.runtime.events.message import Message, MessagePayload
+from chat_state.runtime.events.notice import Notice, NoticePayload
 from chat_state.runtime.events.payload import Payload
 from chat_state.runtime.events.timer import Timer, TimerPayload
 
-KINDS: tuple[type[Payload], ...] = (TimerPayload, ClickPayload, MessagePayload)
+KINDS: tuple[type[Payload], ...] = (NoticePayload, TimerPayload, ClickPayload, MessagePayload)
 """A stored payload is of the first kind whose ``marker`` it has."""
 
-Event: TypeAlias = Message | Click
+Event: TypeAlias = Message | Click | Notice
 """What ``dispatch`` takes."""
 AnyEvent: TypeAlias = Event | Timer

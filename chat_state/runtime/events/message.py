@@ -72,6 +72,8 @@ class MessagePayload(Payload):
     kind, marker, event_class = "message", "event", Message
     is_message = can_be_cancelled = can_be_forced_out = True
 
+    is_edited: bool = False
+
     @classmethod
     def receive(cls, event: Message, at: Reception) -> Accepted | Outcome:
         payload = cls(event=event, user_id=at.user_id)
@@ -83,10 +85,20 @@ class MessagePayload(Payload):
 
     @classmethod
     def read(cls, stored: dict[str, Any]) -> Self:
-        return cls(event=_read(stored["event"]), user_id=stored["user_id"])
+        return cls(
+            event=_read(stored["event"]), user_id=stored["user_id"], is_edited="is_edited" in stored
+        )
 
     def fields(self) -> dict[str, Any]:
-        return super().fields() | {"event": _fields(self.event)}
+        edited = {"is_edited": True} if self.is_edited else {}
+        return super().fields() | {"event": _fields(self.event)} | edited
+
+    def with_edit(self, changes: dict[str, Any]) -> Self:
+        return replace(self, event=replace(self.event, **changes), is_edited=True)
+
+    @property
+    def was_edited(self) -> bool:
+        return self.is_edited
 
     @property
     def handler_names(self) -> tuple[str, ...]:
@@ -102,6 +114,8 @@ class MessagePayload(Payload):
         return tuple(self.event.replaces)
 
     def details(self) -> dict[str, Any] | None:
+        if self.is_edited and not (self.event.text or self.event.files):
+            return None
         files = [{"name": file.name, "media_type": file.media_type} for file in self.event.files]
         return {MESSAGE: {"id": self.event.id, "files": files}}
 

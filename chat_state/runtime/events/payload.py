@@ -73,6 +73,8 @@ class Payload(ABC):
     """False if the engine makes these events itself."""
     is_message: ClassVar[bool] = False
     """Whether it can be dropped, join a burst, interrupt, and be interrupted."""
+    is_from_the_site: ClassVar[bool] = False
+    """Whether our user's code causes it, and so it follows that code's transaction."""
     can_be_cancelled: ClassVar[bool] = False
     can_be_forced_out: ClassVar[bool] = False
 
@@ -133,8 +135,13 @@ class Payload(ABC):
         return ""
 
     @property
+    def was_edited(self) -> bool:
+        """Whether those words have changed since it arrived."""
+        return False
+
+    @property
     def replaces(self) -> tuple[str, ...]:
-        """The turns whose words leave the transcript then."""
+        """The turns whose words leave the transcript when it starts."""
         return ()
 
     def details(self) -> dict[str, Any] | None:

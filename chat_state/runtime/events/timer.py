@@ -26,7 +26,7 @@ class TimerPayload(Payload):
     """It belongs to the user whose turn set it."""
 
     kind, marker, event_class, is_dispatched = "timer", "is_timer", Timer, False
-    can_be_cancelled = can_be_forced_out = True
+    is_from_the_site = can_be_cancelled = can_be_forced_out = True
 
     @property
     def handler_names(self) -> tuple[str, ...]:

@@ -12,7 +12,7 @@ from chat_state.process.heartbeat import heartbeat
 from chat_state.process.testing import current_test, in_isolated_test
 from chat_state.process.threads import Pool, per_process
 from chat_state.runtime.delivery.wakes import Wake, wakes
-from chat_state.runtime.engine import lines, recovery, workers
+from chat_state.runtime.engine import lines, recovery, relay, workers
 from chat_state.runtime.engine.shutdown import shutdown
 from chat_state.runtime.setup import Setup
 from chat_state.runtime.upkeep import sweeps
@@ -24,7 +24,7 @@ _EVERY_WHEN_BEHIND = 0.05
 _AT_ONCE = 256
 # Each is a parameter of the statement.
 _MOST_LEFT_OUT = 200
-# While no turn waits in any line.
+# While no turn waits in any line, and the outbox is empty.
 _LINES_EVERY = 5.0
 _CHORES_EVERY = 60.0
 _SWEEP_EVERY = 3600.0
@@ -89,7 +89,8 @@ class _Watch:
     def _look(self) -> None:
         now = monotonic()
         if now > self._lines_at:
-            found = lines.tend(self._setups)
+            relayed = relay.catch_up(self._setups, _AT_ONCE)
+            found = lines.tend(self._setups) or relayed
             self._lines_at = now + (_EVERY * 0.9 if found else _LINES_EVERY)
         is_short = (
             self._found_more

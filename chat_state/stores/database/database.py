@@ -61,11 +61,11 @@ class Database:
         """One transaction, which the operations that ``work`` calls become part of."""
 
         def enclose(connection: BaseDatabaseWrapper) -> T:
-            self._underway.connection = connection
+            outer, self._underway.connection = self._underway.connection, connection
             try:
                 return work(connection)
             finally:
-                self._underway.connection = None
+                self._underway.connection = outer
 
         return self.run(enclose, atomic=True)
 

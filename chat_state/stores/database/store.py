@@ -16,6 +16,7 @@ from chat_state.stores.database.actions import Actions
 from chat_state.stores.database.clock import NOW_SQL
 from chat_state.stores.database.database import Database
 from chat_state.stores.database.jobs import Jobs
+from chat_state.stores.database.outbox import Outbox
 from chat_state.stores.database.sequences import Sequences
 from chat_state.stores.database.sweep import Sweeper
 from chat_state.stores.database.threads import Threads
@@ -61,6 +62,7 @@ class _Tables(NamedTuple):
                 Actions(*args),
                 (postgres.Transcripts if fast else Transcripts)(*args),
                 Jobs(*args),
+                outbox=Outbox(*args),
             ),
         )
 

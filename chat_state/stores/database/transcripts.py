@@ -56,7 +56,7 @@ class Transcripts(Table, TranscriptStorage):
             "max_age": query.max_age or MAX_SECONDS,
             "limit": limit,
         }
-        shape = map(bool, (query.user_id, query.conversation, query.turn_id, query.newest_first))
+        shape = map(bool, (query.user_ref, query.conversation, query.turn_id, query.newest_first))
         return list(map(ENTRY.from_sql, self.read(reads.entry_page(self.vendor, *shape), params)))
 
     @atomic

@@ -21,6 +21,10 @@ function untilTextIsWritten() {
   });
 }
 
+function post(url) {
+  return fetch(url, { method: "POST", headers: { "X-CSRFToken": $("[name=csrfmiddlewaretoken]").value } });
+}
+
 async function showRefunds() {
   const { orders } = await (await fetch("/refunds/")).json();
   $("#refunds").textContent = orders.join(", ") || "none";
@@ -53,13 +57,16 @@ const experiments = {
   },
   overload: () => chat.send("Are you overloaded?"),
   story: () => chat.send("Tell me a long story"),
+  async payout() {
+    const { count } = await (await post("/pay-out/")).json();
+    log("notice", count ? `${count} marked as paid out` : "none is left: ask for a refund first");
+  },
   async kill() {
     experiments.story();
     await untilTextIsWritten();
     await pause(700);
     log("killed", "the answer goes on once the server is back");
-    const headers = { "X-CSRFToken": $("[name=csrfmiddlewaretoken]").value };
-    fetch("/kill/", { method: "POST", headers }).catch(() => {});
+    post("/kill/").catch(() => {});
   },
 };
 for (const button of document.querySelectorAll("#experiments button")) button.onclick = experiments[button.id];

@@ -1,0 +1,28 @@
+"""A platform's edits and deletions, which may come out of order."""
+
+import math
+from typing import Any, NamedTuple
+
+from chat_state import Channel, Message
+from chat_state.contrib._shared import REDELIVERY_WINDOW
+from chat_state.stores.ids import digest
+
+
+class Edit(NamedTuple):
+    message: Message
+    """As it is after the edit."""
+    at: float = math.inf
+    """When it was made. A deletion comes after all edits."""
+
+    def apply(self, channel: Channel[Any]) -> None:
+        new, store, at = self.message, channel.store, min(self.at, 1e18)
+        key = f"chat_state:edited:{digest(channel.scope.id, new.conversation, new.id)}"
+        with store.lock(key, ttl=10, wait=10):
+            if store.get(key, 0) > at:
+                return
+            store.set(key, at, REDELIVERY_WINDOW)
+            if self.at == math.inf:
+                channel.delete_message(new.conversation, new.id, platform=new.platform)
+            else:
+                changes = {"platform": new.platform, "data": new.data}
+                channel.edit_message(new.conversation, new.id, new.text, **changes)

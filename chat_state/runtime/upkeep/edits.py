@@ -1,0 +1,116 @@
+"""An author's edit or deletion of a message, wherever it is by then: ahead, queued or answered."""
+
+from typing import Any
+
+from chat_state.runtime import events
+from chat_state.runtime.effects.entries import message_step
+from chat_state.runtime.engine import dependents, transitions, workers
+from chat_state.runtime.engine.admission import early_edit_key
+from chat_state.runtime.events.failure import FailurePayload
+from chat_state.runtime.events.fields import check_size
+from chat_state.runtime.events.message import Message, MessagePayload
+from chat_state.runtime.setup import Setup
+from chat_state.runtime.upkeep import operations, summaries
+from chat_state.stores.changes import change
+from chat_state.stores.codec import to_stored
+from chat_state.stores.ids import digest
+from chat_state.stores.records import Change, Entry, EntryQuery, Snapshot, Turn
+
+# Past Slack's last try to deliver a message, which comes after about six minutes.
+_EARLY_BY = 600.0
+_MOST_EARLY = 20
+_BLANK = {"text": "", "data": None, "files": ()}
+
+
+class Edit:
+    def __init__(
+        self, setup: Setup, key: str, id_: str, platform: str, changes: dict[str, Any] | None
+    ) -> None:
+        """With no ``changes`` to its fields, the message is deleted."""
+        check_size(message := Message(id=id_, conversation=key, platform=platform, **changes or {}))
+        self._setup, self._changes = setup, changes and changes | {"text": message.text}
+        self._conversation = setup.scope.conversation(message.conversation)
+        self._turn_id = digest(self._conversation.id, message.platform, message.id)
+
+    def apply(self) -> bool:
+        """Whether the message was found. The turn goes first, so that no rerun undoes this."""
+        setup, conversation = self._setup, self._conversation
+        entry = self._entry()
+        turn = setup.turns.transact(
+            conversation, lambda snapshot: self._decide(snapshot, bool(entry)), self._turn_id
+        )
+        if turn and not entry:
+            self._restart_if_about_to_append()
+        if entry := entry or self._entry():
+            self._change_entry(entry)
+        if turn:
+            workers.start(setup)
+            setup.wake(conversation)
+        return bool(turn or entry)
+
+    # Its turn
+
+    def _decide(self, snapshot: Snapshot, has_entry: bool) -> tuple[Turn | None, Change | None]:
+        if (turn := snapshot.turn) is None:
+            is_past = has_entry or snapshot.event_finished
+            return None, None if is_past else self._keep_for_its_arrival(snapshot)
+        if not events.kind_of(turn).is_message:
+            return None, None
+        turns = self._setup.turns
+        reports = turns.find([transitions.report_id(turn)]) if turn.failure_reported else []
+        if self._changes is None and turn.status != "running" and not turn.merged:
+            return turn, dependents.finish(turns, snapshot, turn, *reports)
+        put = [(each, each, stored) for each in (turn, *reports) if (stored := self._edited(each))]
+        return turn, self._setup.rules.mode.timed(snapshot, change(snapshot, put=put))
+
+    def _edited(self, turn: Turn) -> str | None:
+        contents = self._setup.turns.contents(turn.id)
+        payload = events.for_listing(contents.payload) if contents else None
+        message = payload.cause if isinstance(payload, FailurePayload) else payload
+        if not isinstance(message, MessagePayload):
+            return None
+        edited = message.with_edit(self._changes or _BLANK)
+        return (
+            payload.with_cause(edited) if isinstance(payload, FailurePayload) else edited
+        ).pack()
+
+    def _keep_for_its_arrival(self, snapshot: Snapshot) -> Change:
+        if self._changes is None:
+            self._setup.store.delete(early_edit_key(self._turn_id))
+            ttl = max(self._setup.rules.dedup_ttl, _EARLY_BY)
+            return change(
+                snapshot, finish=[Turn(self._conversation, self._turn_id, "waiting", dedup_ttl=ttl)]
+            )
+        self._setup.store.set(early_edit_key(self._turn_id), self._changes, _EARLY_BY)
+        head = change(snapshot).head
+        ids = [*dict.fromkeys([self._turn_id, *head.early_edits.split()])][:_MOST_EARLY]
+        expires_at = max(head.expires_at, snapshot.now() + _EARLY_BY)
+        return Change(head._replace(early_edits=" ".join(ids), expires_at=expires_at))
+
+    def _restart_if_about_to_append(self) -> None:
+        """An attempt that has just begun has the old words, and has yet to append them."""
+        turns = self._setup.turns
+        for turn in turns.unfinished(self._conversation):
+            is_its = self._turn_id in (turn.id, *turn.merged.split()) and turn.status == "running"
+            if is_its and turn.user_ref and self._setup.rules.keeps_transcripts:
+                contents = turns.contents(turn.id)
+                if contents and message_step(self._turn_id) not in contents.steps:
+                    operations.release(turns, self._conversation, turn.id, turn.owner, None)
+
+    # Its entry
+
+    def _entry(self) -> Entry | None:
+        transcripts, step_id = self._setup.storage.transcripts, message_step(self._turn_id)
+        everyones = transcripts.find(EntryQuery(self._setup.scope, None, self._conversation))
+        return next((e for e in everyones if (e.step_id, e.role) == (step_id, "user")), None)
+
+    def _change_entry(self, entry: Entry) -> None:
+        transcripts = self._setup.storage.transcripts
+        if (own := summaries.as_its_users(transcripts, entry)) and self._changes:
+            transcripts.replace(None, own._replace(text=to_stored(self._changes["text"])))
+        elif own:
+            transcripts.remove(None, own)
+        summaries.remove_since(transcripts, self._conversation, entry.created_at)
+        # An open page reads the transcript again when the head changes.
+        if self._setup.shows_transcript(self._conversation.key):
+            self._setup.turns.transact(self._conversation, lambda now: (None, change(now)))

@@ -1,0 +1,35 @@
+"""An agent's summary quotes what came before it, so it goes with any message that it covers."""
+
+from itertools import takewhile
+
+from chat_state.runtime.effects.entries import AGENT_NOTE, SUMMARY
+from chat_state.stores import damage
+from chat_state.stores.codec import load_json
+from chat_state.stores.records import Conversation, Entry, EntryQuery
+from chat_state.stores.storage import TranscriptStorage
+
+
+def remove_since(transcripts: TranscriptStorage, conversation: Conversation, since: float) -> None:
+    """Remove those that anyone's turn has written in the conversation since that time."""
+    newest_first = transcripts.find(EntryQuery(conversation.in_scope, None, conversation))
+    recent = takewhile(lambda entry: entry.created_at >= since, newest_first)
+    for summary in [*filter(_is_summary, recent)]:
+        if own := as_its_users(transcripts, summary):
+            transcripts.remove(None, own)
+
+
+def as_its_users(transcripts: TranscriptStorage, entry: Entry) -> Entry | None:
+    """An entry of a conversation's, with the position by which it can be changed."""
+    where = entry.conversation
+    query = EntryQuery(
+        where.in_scope, entry.user_id or None, owner_ref=where.owner_ref(entry.user_id)
+    )
+    return next((each for each in transcripts.find(query) if each.step_id == entry.step_id), None)
+
+
+def _is_summary(entry: Entry) -> bool:
+    with damage.passing_over("The data of an entry"):
+        data = load_json(entry.data) if entry.role == "tool" and entry.data else None
+        note = data.get(AGENT_NOTE) if isinstance(data, dict) else None
+        return isinstance(note, dict) and note.get("mark") == SUMMARY
+    return False

@@ -1,0 +1,179 @@
+import threading
+from contextlib import suppress
+
+import pytest
+from django.db import transaction
+
+from chat_state import Notice, Retry, TranscriptsConfig
+from chat_state.exceptions import InvalidValue
+from chat_state.models import OutboxItem
+from chat_state.process.threads import helper_pool
+from chat_state.runtime.upkeep.watcher import watcher
+from chat_state.testing import advance
+from chat_state.testing.helpers import wait_until
+from tests.reruns.flaky import Flaky, fail_first
+from tests.support.events import mention, texts
+from tests.support.processes import die
+
+databases = pytest.mark.backends("sqlite", "postgres", "mariadb")
+
+
+def notice(id="n", **fields):
+    return Notice(id=id, **{"conversation": "c", "name": "done", "data": id} | fields)
+
+
+@pytest.fixture
+def make_site(make_channel, tape):
+    def make(**options):
+        bot = make_channel(**{"concurrency": "serial"} | options)
+        bot.on_notice("done")(lambda thread, notice: tape.add("told", notice.data))
+        bot.on_timer("ring")(lambda thread, timer: tape.add("told", timer.data))
+        return bot
+
+    return make
+
+
+@pytest.fixture
+def told(tape):
+    return lambda: [data for [data] in tape.read("told")]
+
+
+def test_it_needs_no_subscription_and_is_deduplicated(make_site, told):
+    bot = make_site()
+    assert [bot.dispatch(notice()) for _ in range(2)] == ["handled", "duplicate"]
+    assert told() == ["n"]
+
+
+@pytest.mark.backends("memory")
+@pytest.mark.parametrize("mode", ["drop", "interrupt"])
+def test_it_is_never_dropped_or_interrupted(make_site, told, mode):
+    bot, outcomes = make_site(concurrency=mode), []
+
+    @bot.on_notice("first")
+    def first(thread, _):
+        outcomes.append(bot.dispatch(notice(actor="U1")))
+        bot.dispatch(mention())
+        outcomes.append(thread.cancelled)
+
+    bot.on_message(lambda thread, message: None)
+    assert bot.dispatch(notice("1", name="first", actor="U1")) == "handled"
+    assert (outcomes, told()) == (["queued", False], ["n"])
+
+
+@pytest.mark.backends("sqlite")
+@pytest.mark.parametrize(
+    ("fields", "cause"), [({"name": "other"}, "on_notice"), ({"data": {1}}, "JSON")]
+)
+def test_a_wrong_one_is_refused_at_dispatch(make_site, store, fields, cause):
+    with pytest.raises(InvalidValue, match=cause), transaction.atomic(store.using):
+        make_site().dispatch(notice(**fields))
+
+
+@pytest.mark.backends("postgres", "redis", "memory")
+@pytest.mark.parametrize("actor", [None, "U1"])
+def test_its_rerun_keeps_one_entry(make_bot, actor):
+    bot = make_bot(transcripts=TranscriptsConfig(), retry=Retry(delay=0))
+
+    @bot.on_notice("done")
+    def tell(thread, notice):
+        thread.transcript.append(f"attempt {thread.attempt}")
+        fail_first(thread)
+
+    bot.dispatch(notice(actor=actor))
+    assert texts(bot.thread("c").transcript.last(9, everyone=True)) == ["attempt 2"]
+    assert bot.erase_user("web:U1")["transcripts"] == bool(actor)
+
+
+@pytest.mark.backends("sqlite", "postgres", "mariadb", "redis")
+@pytest.mark.parametrize("delivery", ["inline", "background"])
+def test_notices_and_timers_follow_the_transaction(make_site, store, told, delivery):
+    bot, using = make_site(delivery=delivery, max_pending=1), store.storage.turns.using or "default"
+    bot.thread("c").schedule("ring", "stays", after=60, key="stays")
+    bot.thread("c").schedule("ring", "removed", after=60, key="removed")
+
+    def both(name):
+        assert bot.dispatch(notice(name)) == "queued"
+        bot.thread("c").schedule("ring", f"timer {name}", after=30, key=name)
+
+    with suppress(Flaky), transaction.atomic(using):
+        both("rolled back")
+        bot.thread("c").unschedule("ring", "stays")
+        raise Flaky
+    with transaction.atomic(using):
+        both("a")
+        with suppress(Flaky), transaction.atomic(using):
+            both("savepoint")
+            raise Flaky
+        for name in "bca":
+            bot.dispatch(notice(name))
+        bot.thread("c").unschedule("ring", "removed")
+        assert told() == []
+    wait_until(lambda: len(told()) == 3 and not list(bot.setup.turns.busy(bot.scope)))
+    advance(bot, 61)
+    wait_until(lambda: len(told()) == 5)
+    assert told() == ["a", "b", "c", "timer a", "stays"]
+
+
+@databases
+@pytest.mark.parametrize("delivery", ["inline", "background"])
+def test_a_kill_just_after_the_commit_loses_nothing(make_site, store, children, told, delivery):
+    bot = make_site(delivery=delivery)
+
+    def work():
+        watcher.start = lambda: None
+        with transaction.atomic(store.using):
+            transaction.on_commit(die, store.using)
+            bot.dispatch(notice())
+            bot.thread("c").schedule("ring", "timer", after=0)
+
+    assert children.fork(work).was_killed() and told() == []
+    bot.resume() if delivery == "inline" else watcher.start()
+    wait_until(lambda: len(told()) == 2)
+    assert told() == ["n", "timer"]
+    assert not OutboxItem.objects.using(store.using).filter(scope=bot.scope.id)
+
+
+@pytest.mark.backends("postgres", "mariadb")
+def test_the_conversation_goes_on_while_the_transaction_is_open(
+    make_site, store, children, tape, told
+):
+    bot = make_site()
+    bot.on_message(lambda thread, message: thread.schedule("ring", message.text, after=0))
+
+    def work():
+        with transaction.atomic(store.using):
+            bot.dispatch(notice())
+            bot.thread("c").schedule("ring", "timer", after=0)
+            tape.add("open")
+            tape.wait_for("commit")
+
+    child = children.fork(work)
+    tape.wait_for("open")
+    assert (bot.dispatch(mention("meanwhile")), bot.resume(), told()) == (
+        "handled",
+        0,
+        ["meanwhile"],
+    )
+    tape.add("commit")
+    child.result(), bot.resume()
+    assert told() == ["meanwhile", "n", "timer"]
+
+
+@pytest.mark.backends("postgres", "mariadb")
+def test_rivals_apply_each_once_and_in_order(make_site, store, told):
+    bot, is_over = make_site(delivery="background"), threading.Event()
+
+    def resume():
+        while not is_over.is_set():
+            bot.resume()
+
+    rival = helper_pool.submit(resume)
+    try:
+        with transaction.atomic(store.using):
+            for number in range(20):
+                bot.dispatch(notice(str(number)))
+        wait_until(lambda: len(told()) >= 20)
+    finally:
+        is_over.set()
+    rival.result()
+    assert told() == [str(number) for number in range(20)]
