@@ -9,7 +9,9 @@ from tests.support import backends
 
 SECTIONS = [
     "crowd",
+    "backlog",
     "durable",
+    "encryption",
     "peers",
     "scale",
     "load",

@@ -10,6 +10,7 @@ from chat_state.exceptions import InvalidValue
 from chat_state.process.threads import SIZED_POOLS
 from chat_state.runtime import registry
 from chat_state.runtime.setup import all_stores
+from chat_state.stores import encryption
 from chat_state.stores.arguments import check_count, seconds
 
 
@@ -24,7 +25,8 @@ def check_settings(**kwargs: Any) -> list[CheckMessage]:
             check_count(getattr(settings, f"CHAT_STATE_MAX_{limit}", 1), f"CHAT_STATE_MAX_{limit}")
         grace = getattr(settings, "CHAT_STATE_SHUTDOWN_GRACE", 0)
         seconds(grace, "CHAT_STATE_SHUTDOWN_GRACE", allow_zero=True)
-    except InvalidValue as error:
+        encryption.keys()
+    except (InvalidValue, ImproperlyConfigured) as error:
         return [Error(str(error), id="chat_state.E009")]
     return []
 

@@ -53,6 +53,10 @@ class StoreUnavailable(ChatStateError):
     """The store did not answer. A write may or may not have happened."""
 
 
+class MissingKey(ChatStateError):
+    """Stored content is encrypted, and no key in ``CHAT_STATE_ENCRYPTION_KEYS`` opens it."""
+
+
 class RetryLater(ChatStateError):
     """Raise this in a handler to wait for an outage, at no cost of an attempt.
 

@@ -48,7 +48,11 @@ class ActionAdmin(ConversationColumn, OperableAdmin):
             warning=_("Its buttons will answer that they have expired."),
             rows=lambda: Action.objects.using(where.database()),
             describe=lambda row: format_html(
-                "{}: {}", display.text(row.conversation), display.text(row.name)
+                "{}: {} ({}, {})",
+                display.text(row.conversation),
+                display.text(row.name),
+                row.id[:6],
+                display.moment(row.created_at),
             ),
             perform=lambda row: engine.revoke(
                 where.turns_of(row.prefix), conversation_of(row), row.id

@@ -1,9 +1,10 @@
 """What all our admin pages share: read-only rows, and lists that never count."""
 
-from collections.abc import Callable, Iterable
+import re
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any, ClassVar
 
-from django.contrib import admin
+from django.contrib import admin, messages
 from django.contrib.admin.options import IncorrectLookupParameters
 from django.contrib.admin.views.main import PAGE_VAR, ChangeList
 from django.core.exceptions import PermissionDenied
@@ -11,19 +12,23 @@ from django.db.models import Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.template.response import TemplateResponse
 from django.urls import URLPattern, path, reverse
+from django.utils.translation import gettext
 
 from chat_state.admin import display, where
 from chat_state.fields import DigestField, escape
+from chat_state.stores import encryption
 from chat_state.stores.database.clock import Now
 from chat_state.stores.ids import is_digest
 
 _LAST_PAGE = 100_000
 _MOST_WORDS = 20
+_WORD = re.compile(r'"([^"]+)"|(\S+)')
+_CONTENT = ("text", "error")
 
 
 def having_words(term: str, fields: Iterable[str]) -> Q:
-    """Each word must be in one of the fields, in the form in which it is stored."""
-    words = escape(term).split()[:_MOST_WORDS]
+    """Each word or quoted phrase must be in one of the fields, as it is stored."""
+    words = [escape(phrase or word) for phrase, word in _WORD.findall(term)][:_MOST_WORDS]
     return Q(*(Q(*((f"{f}__icontains", word) for f in fields), _connector=Q.OR) for word in words))
 
 
@@ -92,7 +97,15 @@ class ReadOnlyAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         is_id = is_digest(term) and isinstance(self.opts.pk, DigestField)
         if is_id and (row := queryset.filter(pk=term)).exists():
             return row, False
-        return queryset.filter(having_words(term, self.search_fields)), False
+        return queryset.filter(self.matching(request, term, self.search_fields)), False
+
+    def matching(self, request: HttpRequest, term: str, fields: Sequence[str]) -> Q:
+        """``having_words``, in those of the fields that are not encrypted."""
+        readable = [name for name in fields if name not in _CONTENT or not encryption.keys()]
+        if term and len(readable) < len(fields):
+            said = gettext("Texts and errors are encrypted, so they cannot be searched.")
+            self.message_user(request, said, messages.WARNING)
+        return having_words(term, readable) if readable or not term else Q(pk__in=[])
 
     def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
         elsewhere = [(each.name, type(each.store).__name__) for each in where.channels_elsewhere()]

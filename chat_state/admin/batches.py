@@ -26,6 +26,7 @@ MAX_TURNS = 100_000
 _PATIENCE = 0.25
 _KEPT_FOR = 7 * 86400
 _IDS_AT_ONCE = 900
+_RECENT, _MOST_RECENT = "chat_state:batches", 100
 
 
 def _store() -> StateStore:
@@ -47,6 +48,12 @@ class Batch(NamedTuple):
         return stored and cls(*stored)
 
     @classmethod
+    def recent(cls) -> list[tuple[str, str, float]]:
+        """The key, operation and time of each that is still kept, oldest first."""
+        since = (store := _store()).now() - _KEPT_FOR
+        return [each for each in store.list_range(_RECENT) if each[2] > since]
+
+    @classmethod
     def start(cls, operation: str, rows: list[tuple[str, str, str]]) -> tuple[str, "Batch"]:
         """``rows`` has each turn's scope, key prefix and id. It returns a key for ``find`` too."""
         if operation != "discard" and not all(map(where.channel_of, {row[0] for row in rows})):
@@ -55,6 +62,8 @@ class Batch(NamedTuple):
             )
         key, batch = nonce(), cls(operation, [row[2] for row in rows], _store().now())
         _store().set(f"chat_state:batch:{key}", list(batch), _KEPT_FOR)
+        listed = [key, operation, batch.started_at]
+        _store().list_append(_RECENT, listed, max_len=_MOST_RECENT, ttl=_KEPT_FOR)
         work = [
             partial(_work, operation, scope, prefix, [row[2] for row in its_own])
             for (scope, prefix), its_own in groupby(sorted(rows), lambda row: row[:2])
@@ -70,17 +79,26 @@ class Batch(NamedTuple):
         """How many turns are at each ``failed.Progress``."""
         turns, counts = Turn.objects.using(where.database()), Counter[str]()
         since: Any = Q(failed_at__gt=self.started_at)
-        for start in range(0, len(self.ids), _IDS_AT_ONCE):
-            rows = turns.filter(pk__in=self.ids[start : start + _IDS_AT_ONCE])
+        discarded = self._discarded_later()
+        ids, counts["discarded"] = [id_ for id_ in self.ids if id_ not in discarded], len(discarded)
+        for start in range(0, len(ids), _IDS_AT_ONCE):
+            rows = turns.filter(pk__in=ids[start : start + _IDS_AT_ONCE])
             found = Counter(rows.values_list("status", "failures", since))
             for (status, failures, is_new), count in found.items():
                 counts[failed.progress(status, failures, has_failed_since=is_new)] += count
         return +(counts + Counter(ended=len(self.ids) - counts.total()))
 
+    def _discarded_later(self) -> set[str]:
+        keys = (key for key, op, at in self.recent() if op == "discard" and at > self.started_at)
+        return {id_ for later in filter(None, map(self.find, keys)) for id_ in later.ids} & {
+            *self.ids
+        }
+
     def report(self, progress: Counter[str]) -> list[tuple[str, int]]:
         is_retry = self.operation != "discard"
         words = {
             "ended": gettext("finished") if is_retry else gettext("discarded"),
+            "discarded": gettext("discarded later"),
             "failed again": gettext("failed again"),
             "put off": gettext("raised again, and waiting for another attempt"),
             "under way": gettext("queued or running"),

@@ -14,6 +14,6 @@ class ConversationColumn:
     @admin.display(description=_("conversation"))
     def conversation_(self, row: Any) -> str:
         link = display.conversation_link(
-            self.admin_site.name, row.conversation_ref, row.conversation
+            self.admin_site, row.request, row.conversation_ref, row.conversation
         )
         return display.with_note(link, display.text(row.channel))

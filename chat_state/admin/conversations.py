@@ -6,7 +6,7 @@ from django.contrib import admin
 from django.core.exceptions import PermissionDenied
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import URLPattern, reverse
-from django.utils.translation import gettext
+from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
 from chat_state import models
@@ -38,7 +38,7 @@ def _rows(model: Any, **which: Any) -> Any:
     return model.objects.using(where.database()).filter(**which)
 
 
-def _find(ref: str) -> tuple[Conversation, str] | None:
+def find_conversation(ref: str) -> tuple[Conversation, str] | None:
     """With its key prefix."""
     for model, ref_column, key_column in _NAMED_BY if is_digest(ref) else ():
         names = _rows(model, **{ref_column: ref}).values_list("prefix", "channel", key_column)
@@ -48,7 +48,7 @@ def _find(ref: str) -> tuple[Conversation, str] | None:
 
 
 def _stored(ref: str) -> tuple[Conversation, str]:
-    if found := _find(ref):
+    if found := find_conversation(ref):
         return found
     raise Http404(gettext("Nothing is stored for this conversation."))
 
@@ -56,7 +56,7 @@ def _stored(ref: str) -> tuple[Conversation, str]:
 @admin.register(models.Conversation)
 class ConversationAdmin(ReadOnlyAdmin):
     change_list_template = "admin/chat_state/conversations.html"
-    list_display = ("conversation", "channel_", "unfinished", "waiting")
+    list_display = ("conversation", "channel_", "unfinished_", "waiting_")
     list_display_links = None
     list_filter = (ChannelFilter,)
     search_fields = ("key",)
@@ -64,11 +64,19 @@ class ConversationAdmin(ReadOnlyAdmin):
 
     @admin.display(description=_("conversation"))
     def conversation(self, head: Any) -> str:
-        return display.conversation_link(self.admin_site.name, head.id, head.key)
+        return display.conversation_link(self.admin_site, head.request, head.id, head.key)
 
     @admin.display(description=_("channel"))
     def channel_(self, head: Any) -> str:
         return display.text(head.channel)
+
+    @admin.display(description=_("unfinished turns"), ordering="unfinished")
+    def unfinished_(self, head: Any) -> str:
+        return display.labelled(head.unfinished, gettext("unfinished"))
+
+    @admin.display(description=_("waiting turns"), ordering="waiting")
+    def waiting_(self, head: Any) -> str:
+        return display.labelled(head.waiting, gettext("waiting"))
 
     def get_urls(self) -> list[URLPattern]:
         erase = self.route("erase", self._erase, "erase_conversation")
@@ -93,7 +101,7 @@ class ConversationAdmin(ReadOnlyAdmin):
             failed.values_list("conversation_ref", "conversation", "channel")[:_FAILURES_READ]
         )
         failing = [
-            (display.conversation_link(self.admin_site.name, ref, key), display.text(name))
+            (display.conversation_link(self.admin_site, request, ref, key), display.text(name))
             for ref, key, name in list(found)[:_FAILING_SHOWN]
         ]
         return {"failing": failing, "all_failed": self._turn_list(request, status="failed")}
@@ -109,12 +117,12 @@ class ConversationAdmin(ReadOnlyAdmin):
         by_channel = {each.name: each.scope.conversation(key) for each in where.channels_here()}
         if name not in by_channel:
             raise Http404(gettext("No such channel is in this database."))
-        if _find(by_channel[name].id):
+        if find_conversation(by_channel[name].id):
             return self._show(request, by_channel[name])
         elsewhere = [
-            (display.conversation_link(self.admin_site.name, each.id, key), display.text(other))
+            (display.conversation_link(self.admin_site, request, each.id, key), display.text(other))
             for other, each in by_channel.items()
-            if _find(each.id)
+            if find_conversation(each.id)
         ]
         names = {"key": display.text(key, 400), "channel": display.text(name)}
         return self.page(
@@ -172,7 +180,7 @@ class ConversationAdmin(ReadOnlyAdmin):
             return [
                 event_of(turn) if display.may_read_text(request) else gettext("(hidden)"),
                 status_of(turn),
-                turn.attempt,
+                display.labelled(turn.attempt, ngettext("attempt", "attempts", turn.attempt)),
                 display.with_note(display.holder(turn.owner), lease or ""),
                 operator.links(request, turn, back) if isinstance(operator, OperableAdmin) else "",
             ]
@@ -197,7 +205,7 @@ class ConversationAdmin(ReadOnlyAdmin):
         done = gettext(
             "Erased. States: %(states)d, subscriptions: %(subscriptions)d, turns: %(turns)d, "
             "timers: %(timers)d, actions: %(actions)d, entries: %(transcripts)d."
-        ) % conversations.erase(where.store_of(prefix).storage, conversation)
-        audit(request, models.Conversation, None, gettext("Erase: a conversation"), done)
+        ) % conversations.erase(where.store_of(prefix), conversation)
+        audit(request, models.Conversation, gettext("Erase: a conversation"), done)
         self.message_user(request, done)
         return HttpResponseRedirect(self.url("changelist"))

@@ -13,11 +13,19 @@ from django.utils.html import format_html
 from django.utils.safestring import SafeString
 from django.utils.translation import gettext
 
-from chat_state.models import TranscriptEntry
+from chat_state.admin import where
+from chat_state.models import Action, TranscriptEntry
 from chat_state.runtime import events
-from chat_state.stores.tokens import redact
+from chat_state.runtime.setup import all_stores
+from chat_state.stores import tokens
 
 LINE, PAGE = 120, 20_000
+
+
+def _is_our_token(token: str) -> bool:
+    prefixes = {store.key_prefix for store in all_stores().values()}
+    ids = [tokens.action_id(prefix, token) for prefix in prefixes]
+    return Action.objects.using(where.database()).filter(pk__in=ids).exists()
 
 
 def may_read_text(request: HttpRequest) -> bool:
@@ -27,7 +35,8 @@ def may_read_text(request: HttpRequest) -> bool:
 
 def text(value: str, limit: int = LINE) -> SafeString:
     """Escaped, with no token in it, and unable to turn the text around it right to left."""
-    shown = redact(value)  # Before the cut, which could leave most of a token unrecognised.
+    # Past the cut too: that could divide a token, and each that is hidden shortens the text.
+    shown = tokens.redact_real(value[: 4 * limit + 24], _is_our_token)
     shown = f"{shown[:limit]}\u2026" if len(shown) > limit else shown
     shown = shown.replace("\0", "\u2400").encode(errors="backslashreplace").decode()
     return format_html("<bdi>{}</bdi>", shown)
@@ -78,6 +87,11 @@ def with_note(main: object, note: object) -> SafeString:
     return format_html('{}<div class="quiet">{}</div>', main, note)
 
 
+def labelled(count: int, label: str) -> SafeString:
+    """The label shows on a phone, where a table has no header."""
+    return format_html('<span data-label="{}">{}</span>', label, count)
+
+
 def badge(label: object, tone: str) -> SafeString:
     return format_html('<span class="chat-state-badge {}">{}</span>', tone, label)
 
@@ -97,8 +111,10 @@ def conversation_url(site: str, ref: str) -> str:
     return reverse("admin:chat_state_conversation_change", args=[ref], current_app=site)
 
 
-def conversation_link(site: str, ref: str, key: str) -> SafeString:
-    return format_html('<a href="{}">{}</a>', conversation_url(site, ref), text(key, 60))
+def conversation_link(site: AdminSite, request: HttpRequest, ref: str, key: str) -> SafeString:
+    if not request.user.has_perm("chat_state.view_conversation"):
+        return text(key, 60)
+    return format_html('<a href="{}">{}</a>', conversation_url(site.name, ref), text(key, 60))
 
 
 def user_page(site: AdminSite, request: HttpRequest) -> str:

@@ -71,7 +71,7 @@ class UserFilter(InputFilter):
     parameter_name = "user"
 
     def narrow(self, request: HttpRequest, rows: QuerySet[Any], value: str) -> QuerySet[Any]:
-        return rows.filter(of_user(request, value))
+        return rows.filter(of_user(request, *ids_meant_by(value)))
 
 
 class ConversationFilter(InputFilter):

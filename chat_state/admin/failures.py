@@ -1,6 +1,7 @@
 """Retrying and discarding failed turns: one, a selection, or all that a list has on any page."""
 
 from dataclasses import replace
+from datetime import UTC, datetime
 from typing import Any
 
 from django.contrib import admin, messages
@@ -8,7 +9,7 @@ from django.db.models import QuerySet
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import URLPattern
 from django.utils.html import format_html
-from django.utils.translation import gettext
+from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
 from chat_state.admin import display, where
@@ -17,7 +18,7 @@ from chat_state.admin.operations import OperableAdmin, Operation, audit
 from chat_state.exceptions import ChatStateError
 from chat_state.models import Turn
 
-_LINES_SHOWN = 10
+_LINES_SHOWN, _BATCHES_SHOWN = 10, 5
 
 
 def describe(turn: Turn) -> str:
@@ -67,6 +68,10 @@ DISCARD = _on_failed(
 _ON_FAILED = (RETRY, RETRY_FRESH, DISCARD)
 
 
+def _label(operation: str) -> Any:
+    return next(op.label for op in _ON_FAILED if op.name == operation)
+
+
 def _count(failed: QuerySet[Turn]) -> int:
     """It stops one past the most that a batch takes."""
     return failed.order_by().values("pk")[: MAX_TURNS + 1].count()
@@ -103,6 +108,14 @@ class FailuresAdmin(OperableAdmin):
             count, back = _count(listing.queryset.filter(status="failed")), _first_page(request)
             response.context_data |= {
                 "failed": f"{min(count, MAX_TURNS):,}{'+' * (count > MAX_TURNS)}" if count else "",
+                "batches": [
+                    (
+                        self.url("batch", key=key),
+                        _label(operation),
+                        display.moment(datetime.fromtimestamp(at, UTC)),
+                    )
+                    for key, operation, at in reversed(Batch.recent()[-_BATCHES_SHOWN:])
+                ],
                 "for_all": [
                     (self.url(op.name, all=1, back=back), op.label)
                     for op in _ON_FAILED
@@ -123,11 +136,13 @@ class FailuresAdmin(OperableAdmin):
             )
             rows = list(seen.order_by("arrival").values_list("scope", "prefix", "pk")[:MAX_TURNS])
             self._start(request, op, rows)
-            what = gettext("%(operation)s: %(count)d turns") % {
+            what = ngettext(
+                "%(operation)s: %(count)d turn", "%(operation)s: %(count)d turns", len(rows)
+            ) % {
                 "operation": op.label,
                 "count": len(rows),
             }
-            audit(request, Turn, None, what, str(op.label))
+            audit(request, Turn, what, str(op.label))
         except (ChatStateError, ValueError) as error:
             self.message_user(request, str(error), messages.ERROR)
         return HttpResponseRedirect(back)
@@ -138,7 +153,7 @@ class FailuresAdmin(OperableAdmin):
             return
         self._start(request, op, [(turn.scope, turn.prefix, turn.pk) for turn in rows])
         for turn in rows:
-            audit(request, Turn, turn.pk, f"{op.label}: {turn}", str(op.label))
+            audit(request, Turn, f"{op.label}: {turn}", str(op.label))
 
     def _confirm_selected(
         self, request: HttpRequest, op: Operation, turns: QuerySet[Turn]
@@ -155,7 +170,9 @@ class FailuresAdmin(OperableAdmin):
         return self.page(
             request,
             "confirm",
-            title=gettext("%(operation)s %(count)s failed turns")
+            title=ngettext(
+                "%(operation)s %(count)s failed turn", "%(operation)s %(count)s failed turns", count
+            )
             % {"operation": op.label, "count": f"{count:,}"},
             warning=op.warning,
             lines=[*map(describe, failed[:_LINES_SHOWN])],
@@ -187,10 +204,10 @@ class FailuresAdmin(OperableAdmin):
         return self.page(
             request,
             "batch",
-            title=next(op.label for op in _ON_FAILED if op.name == batch.operation),
+            title=_label(batch.operation),
             total=len(batch.ids),
             report=batch.report(progress),
-            is_going_on=not progress.keys() <= {"ended", "failed again"},
+            is_going_on=not progress.keys() <= {"ended", "discarded", "failed again"},
             untouched=progress["untouched"],
             failed_list=self.url("changelist", status="failed"),
         )

@@ -37,7 +37,7 @@ def as_chat(site: AdminSite, request: HttpRequest, newest_first: QuerySet[Any]) 
                 "time": display.moment(row.created_at),
                 "user": display.user_link(site, request, row.user_id),
                 "conversation": display.conversation_link(
-                    site.name, row.conversation_ref, row.conversation
+                    site, request, row.conversation_ref, row.conversation
                 ),
             }
             for row in reversed(shown)

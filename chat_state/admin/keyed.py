@@ -44,7 +44,7 @@ class SubscriptionAdmin(KeyedAdmin):
     def conversation(self, row: Any) -> str:
         if not row.channel:
             return self.key_(row)
-        return display.conversation_link(self.admin_site.name, row.id, row.key)
+        return display.conversation_link(self.admin_site, row.request, row.id, row.key)
 
     @admin.display(description=_("channel"))
     def channel_(self, row: Any) -> str:

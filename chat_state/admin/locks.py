@@ -87,7 +87,9 @@ class LockAdmin(OperableAdmin):
         turns = _leases().filter(sought).annotate(now=Now())
         leases = [
             (
-                display.conversation_link(self.admin_site.name, t.conversation_ref, t.conversation),
+                display.conversation_link(
+                    self.admin_site, request, t.conversation_ref, t.conversation
+                ),
                 display.text(t.channel),
                 display.holder(t.owner),
                 display.between(t.started_at, t.now),

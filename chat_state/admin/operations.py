@@ -25,12 +25,14 @@ from chat_state.exceptions import ChatStateError
 from chat_state.stores.ids import is_digest
 
 
-def audit(request: HttpRequest, model: type[Model], id_: str | None, what: str, done: str) -> None:
-    """The admin's "Recent actions" shows ``what`` alone, so that names the operation too."""
+def audit(request: HttpRequest, model: type[Model], what: str, done: str) -> None:
+    """The admin's "Recent actions" shows ``what`` alone, so that names the operation too.
+
+    It has no object's id, since the admin would link to a row that is soon gone.
+    """
     LogEntry.objects.create(
         user_id=request.user.pk or 0,
         content_type=ContentType.objects.get_for_model(model),
-        object_id=id_,
         object_repr=what,
         action_flag=CHANGE,
         change_message=done,
@@ -145,7 +147,7 @@ class OperableAdmin(ReadOnlyAdmin):
         for row in rows:
             if op.perform and op.perform(row):
                 done += 1
-                audit(request, type(row), row.pk, f"{op.label}: {row}", str(op.label))
+                audit(request, type(row), f"{op.label}: {row}", str(op.label))
         if done:
             message = gettext("%(operation)s: %(count)d done.")
             self.message_user(request, message % {"operation": op.label, "count": done})

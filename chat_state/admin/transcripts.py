@@ -9,7 +9,6 @@ from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
 from chat_state.admin import display, entries, history
-from chat_state.admin.base import having_words
 from chat_state.admin.columns import ConversationColumn
 from chat_state.admin.users import UsersAdmin
 from chat_state.models import TranscriptEntry
@@ -48,7 +47,9 @@ class TranscriptAdmin(ConversationColumn, UsersAdmin):
         if (oldest := ids[0] - _TEXT_BESIDE_AN_ID) > 0:
             note = gettext("That is an id, so text was searched only in the newest %s entries.")
             self.message_user(request, note % f"{_TEXT_BESIDE_AN_ID:,}", messages.INFO)
-        said = ids.filter(having_words(term, ["text"]), id__gt=oldest)[:_MATCHES_BESIDE_AN_ID]
+        said = ids.filter(self.matching(request, term, ["text"]), id__gt=oldest)[
+            :_MATCHES_BESIDE_AN_ID
+        ]
         return queryset.filter(named | Q(id__in=list(said))).order_by((F("id") + 0).desc()), False
 
     @admin.display(description=_("time"))

@@ -143,7 +143,7 @@ class TurnAdmin(ConversationColumn, FailuresAdmin):
     def get_search_results(
         self, request: HttpRequest, queryset: QuerySet[Any], search_term: str
     ) -> tuple[QuerySet[Any], bool]:
-        """Timers have no error, and there may be millions, so they are searched only if chosen."""
+        """Timers have no error, and there may be millions, so only a whole key finds them."""
         if search_term and request.GET.get("status") != "pending":
             others = [
                 status
@@ -151,7 +151,7 @@ class TurnAdmin(ConversationColumn, FailuresAdmin):
                 if name != "pending"
                 for status in all_
             ]
-            queryset = queryset.filter(status__in=others)
+            queryset = queryset.filter(Q(status__in=others) | _in_conversation(search_term.strip()))
         return super().get_search_results(request, queryset, search_term)
 
     @admin.display(description=_("event"))

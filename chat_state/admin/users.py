@@ -15,12 +15,14 @@ from django.http import (
 from django.http.response import HttpResponseBase
 from django.urls import URLPattern
 from django.utils.html import format_html, format_html_join
+from django.utils.safestring import SafeString
 from django.utils.translation import gettext
 from django.views.decorators.http import require_POST
 
 from chat_state import models
 from chat_state.admin import display, entries, history, where
 from chat_state.admin.base import ReadOnlyAdmin
+from chat_state.admin.conversations import find_conversation
 from chat_state.admin.operations import audit
 from chat_state.runtime.upkeep.users import UserData, stream_export
 from chat_state.stores.arguments import MAX_KEY_LENGTH
@@ -57,6 +59,15 @@ def _rows_of(request: HttpRequest, user_id: str) -> list[Any]:
     return [model.objects.using(where.database()).filter(q) for model, q in conditions.items()]
 
 
+def _meant_instead(request: HttpRequest, user_id: str) -> list[str]:
+    """For an id of which nothing is stored here: the users who have it on some platform."""
+
+    def is_stored(each: str) -> bool:
+        return any(rows.exists() for rows in _rows_of(request, each))
+
+    return [] if is_stored(user_id) else [*filter(is_stored, entries.ids_meant_by(user_id))]
+
+
 class UsersAdmin(ReadOnlyAdmin):
     def get_urls(self) -> list[URLPattern]:
         return [
@@ -66,7 +77,7 @@ class UsersAdmin(ReadOnlyAdmin):
             *super().get_urls(),
         ]
 
-    def _conversations(self, request: HttpRequest, user_id: str) -> list[str]:
+    def _conversations(self, request: HttpRequest, user_id: str) -> dict[str, SafeString]:
         names = {}
         for rows in _rows_of(request, user_id):
             newest = rows.values("conversation_ref").annotate(last=Max("pk")).order_by("-last")
@@ -75,18 +86,14 @@ class UsersAdmin(ReadOnlyAdmin):
             for ref, key, channel in named.values_list(
                 "conversation_ref", "conversation", "channel"
             ):
-                link = display.conversation_link(self.admin_site.name, ref, key)
+                link = display.conversation_link(self.admin_site, request, ref, key)
                 names[ref] = format_html("{} ({})", link, display.text(channel))
-        return list(names.values())
+        return names
 
     def _show(self, request: HttpRequest) -> HttpResponse:
         user_id = _user(request)
         conversations = self._conversations(request, user_id)
-        meant = [
-            other
-            for other in ([] if conversations else entries.ids_meant_by(user_id))
-            if any(rows.exists() for rows in _rows_of(request, other))
-        ]
+        meant = [] if conversations else _meant_instead(request, user_id)
         if len(meant) == 1 and not where.channels_elsewhere():
             return HttpResponseRedirect(self.url("chat", user=meant[0]))
         said = self.get_queryset(request).filter(entries.of_user(request, user_id))
@@ -96,25 +103,40 @@ class UsersAdmin(ReadOnlyAdmin):
             title=gettext("User"),
             user_id=display.text(user_id, 400),
             meant=[display.user_link(self.admin_site, request, other) for other in meant],
-            conversations=conversations,
+            conversations=[*conversations.values()],
             history=history.as_chat(self.admin_site, request, said),
-            export=self.may(request, "export_user") and self.url("export", user=user_id),
-            erase=self.may(request, "erase_user") and self.url("erase", user=user_id),
+            export=len(meant) < 2
+            and self.may(request, "export_user")
+            and self.url("export", user=user_id),
+            erase=len(meant) < 2
+            and self.may(request, "erase_user")
+            and self.url("erase", user=user_id),
         )
 
+    def _ask_which(self, request: HttpRequest) -> HttpResponse | None:
+        if len(_meant_instead(request, _user(request))) < 2:
+            return None
+        said = gettext("That id is on several platforms. Choose the user whom you mean.")
+        self.message_user(request, said, messages.WARNING)
+        return HttpResponseRedirect(self.url("chat", user=_user(request)))
+
     def _export(self, request: HttpRequest) -> HttpResponseBase:
+        if question := self._ask_which(request):
+            return question
         pieces = stream_export(_user(request), _by_channel(request))
         what = gettext("Export: a user's chat data")
-        audit(request, models.TranscriptEntry, None, what, gettext("Export"))
+        audit(request, models.TranscriptEntry, what, gettext("Export"))
         headers = {"Content-Disposition": 'attachment; filename="chat-user.json"'}
         return StreamingHttpResponse(pieces, content_type="application/json", headers=headers)
 
     def _erase(self, request: HttpRequest) -> HttpResponse:
+        if question := self._ask_which(request):
+            return question
         user_id = _user(request)
         conversations = self._conversations(request, user_id)
         left = gettext(
-            "It leaves the state, subscription and key of their conversations, which may hold "
-            "their id, and what others said there. Erase a conversation on its own page."
+            "It leaves the state, subscription and key of a conversation that is not private, and "
+            "what others said there. Erase such a conversation on its own page."
         )
         if request.method != "POST":
             return self.page(
@@ -123,11 +145,11 @@ class UsersAdmin(ReadOnlyAdmin):
                 title=gettext("Erase"),
                 subject=display.text(user_id, 400),
                 warning=gettext(
-                    "This user's transcripts, stored turns and actions are deleted for good, in "
-                    "every channel, and they can no longer click other people's buttons."
+                    "This user's transcripts, turns, actions and private conversations are deleted "
+                    "for good, in every channel, and they can no longer click others' buttons."
                 )
                 + f" {left}",
-                lines=conversations,
+                lines=[*conversations.values()],
                 action=self.url("erase", user=user_id),
                 back=self.url("chat", user=user_id),
             )
@@ -136,8 +158,13 @@ class UsersAdmin(ReadOnlyAdmin):
             counts.update(data.erase())
         done = gettext("Erased. Entries: %(transcripts)d, turns: %(turns)d, actions: %(actions)d.")
         what = gettext("Erase: a user's chat data")
-        audit(request, models.TranscriptEntry, None, what, done % counts)
-        self.message_user(request, done % counts)
-        named = format_html_join(", ", "{}", zip(conversations[:_CONVERSATIONS_NAMED]))
-        self.message_user(request, format_html("{} {}", left, named), messages.WARNING)
+        audit(request, models.TranscriptEntry, what, done % counts)
+        if counts.total():
+            self.message_user(request, done % counts)
+        else:
+            none = gettext("No entry, turn or action was stored under this id.")
+            self.message_user(request, none, messages.WARNING)
+        if kept := [link for ref, link in conversations.items() if find_conversation(ref)]:
+            named = format_html_join(", ", "{}", zip(kept[:_CONVERSATIONS_NAMED]))
+            self.message_user(request, format_html("{} {}", left, named), messages.WARNING)
         return HttpResponseRedirect(self.url("changelist"))

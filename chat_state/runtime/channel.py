@@ -16,7 +16,7 @@ from chat_state.runtime.delivery import delivery_named
 from chat_state.runtime.effects import Effects
 from chat_state.runtime.effects.base import Context
 from chat_state.runtime.effects.log import StepLog
-from chat_state.runtime.engine import recovery, workers
+from chat_state.runtime.engine import recovery, relay, workers
 from chat_state.runtime.engine.dispatch import Dispatch
 from chat_state.runtime.events.click import Action
 from chat_state.runtime.events.failure import FailedTurn
@@ -215,11 +215,11 @@ class Channel(Generic[StateT]):
         return run_blocking(partial(failed.discard, self.setup, turn_id))
 
     def export_user(self, user_id: str) -> dict[str, Any]:
-        """A user's transcripts, stored turns and actions, as JSON."""
+        """A user's transcripts, stored turns, actions and private conversations, as JSON."""
         return UserData.in_channel(self.setup, user_id).export()
 
     def erase_user(self, user_id: str) -> dict[str, int]:
-        """Delete a user's transcripts, stored turns and actions, and count them."""
+        """Delete all that ``export_user`` gives. It counts the entries, turns and actions."""
         return UserData.in_channel(self.setup, user_id).erase()
 
     def conversations(self, prefix: str = "", *, user_id: str | None = None) -> Iterator[str]:
@@ -229,7 +229,8 @@ class Channel(Generic[StateT]):
     def erase_conversation(self, conversation: str) -> dict[str, int]:
         """Delete its state, subscription, turns, timers, actions and entries, and count them."""
         where = self.scope.conversation(identifier(conversation, "conversation"))
-        return conversations.erase(self.setup.storage, where)
+        relay.catch_up([self.setup])
+        return conversations.erase(self.store, where)
 
     # Async twins
 

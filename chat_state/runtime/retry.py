@@ -8,7 +8,13 @@ from typing import Any, NamedTuple
 
 from asgiref.sync import iscoroutinefunction
 
-from chat_state.exceptions import InvalidValue, PlatformUnavailable, ReplayConflict, RetryLater
+from chat_state.exceptions import (
+    InvalidValue,
+    MissingKey,
+    PlatformUnavailable,
+    ReplayConflict,
+    RetryLater,
+)
 from chat_state.stores.arguments import Duration, check_count, options_of, seconds
 from chat_state.stores.records import Turn
 
@@ -66,7 +72,9 @@ def mark_outage(error: BaseException) -> None:
 
 
 def is_outage(error: BaseException) -> bool:
-    return isinstance(error, RetryLater | PlatformUnavailable) or _OUTAGE in vars(error)
+    return isinstance(error, RetryLater | PlatformUnavailable | MissingKey) or _OUTAGE in vars(
+        error
+    )
 
 
 class Pause(NamedTuple):
@@ -77,8 +85,14 @@ class Pause(NamedTuple):
     longest: float = 0
 
 
+# Whatever the channel's Retry says, and with no end: to fail the turn would need the key too.
+_FOR_A_KEY = Pause(2, 2, 3600)
+
+
 def pause_after(retry: Retry | None, error: BaseException, turn: Turn) -> Pause | None:
     """Until the next attempt of this running turn, which has just raised. None for never."""
+    if isinstance(error, MissingKey):
+        return _FOR_A_KEY
     if retry is None or retry.attempts == 1 or is_final(error):
         return None
     if not (isinstance(error, RetryLater) or _covers(retry.on, error)):

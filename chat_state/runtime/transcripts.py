@@ -11,7 +11,7 @@ from django.core.exceptions import ImproperlyConfigured
 
 from chat_state.exceptions import InvalidValue
 from chat_state.process.offload import offload
-from chat_state.runtime.effects import entries
+from chat_state.runtime.effects import entries, summaries
 from chat_state.runtime.effects.base import Context
 from chat_state.runtime.effects.log import StepLog
 from chat_state.runtime.events.fields import identifier, label
@@ -155,8 +155,8 @@ class Transcripts:
 
     def delete(self, user_id: str) -> int:
         """Delete a user's whole history, and count its entries."""
-        user_ref = self._setup.scope.user_ref(identifier(user_id, "user_id"))
-        return self._setup.storage.transcripts.delete(user_ref)
+        setup, user_id = self._setup, identifier(user_id, "user_id")
+        return summaries.delete_history(setup.storage.transcripts, setup.scope, user_id)
 
     async def aappend(
         self,

@@ -1,13 +1,13 @@
 """``StateStore``: everything that is built on a store's eleven methods."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from functools import cached_property, partial
 from typing import Any, Literal, TypeVar
 
 from django.core.checks import CheckMessage
 
-from chat_state.exceptions import InvalidValue, QueueFull
+from chat_state.exceptions import InvalidValue, MissingKey, QueueFull
 from chat_state.process.offload import offload
 from chat_state.stores.arguments import (
     MAX_COUNT,
@@ -20,11 +20,13 @@ from chat_state.stores.arguments import (
     options_of,
     seconds,
 )
-from chat_state.stores.codec import decode, encode
+from chat_state.stores.codec import decode, encode, seal, unseal
 from chat_state.stores.defaults import Defaults
 from chat_state.stores.primitives import Primitives
+from chat_state.stores.records import Scope
 from chat_state.stores.renewing_lock import RenewingLock
-from chat_state.stores.storage import Bounds, Storage
+from chat_state.stores.sealing import seal_values
+from chat_state.stores.storage import Bounds, Rewrite, Storage
 
 T = TypeVar("T")
 OnFull = Literal["raise", "drop-oldest", "drop-newest"]
@@ -46,6 +48,10 @@ class StateStore(Primitives):
         with options_of(type(self).__name__):
             self.key_prefix = check_key(key_prefix, "key_prefix")
 
+    def __init_subclass__(cls, **options: Any) -> None:
+        super().__init_subclass__(**options)
+        seal_values(cls, StateStore)
+
     def __repr__(self) -> str:
         return f"<{type(self).__name__} {self.key_prefix!r}>"
 
@@ -63,13 +69,13 @@ class StateStore(Primitives):
     ) -> int:
         """Append, keep the newest ``max_len``, and return the length. ``ttl`` covers the list."""
         bounds = Bounds(optional_count(max_len, "max_len"), True, optional_seconds(ttl))
-        return self.storage.sequences.push("list", check_key(key), encode(value), bounds)[1]
+        return self.storage.sequences.push("list", check_key(key), encode(seal(value)), bounds)[1]
 
     def list_range(self, key: str, start: int = 0, stop: int | None = None) -> list[Any]:
         """``list[start:stop]``, oldest first."""
         end = MAX_COUNT if stop is None else check_index(stop, "stop")
         items = self.storage.sequences.slice(check_key(key), check_index(start, "start"), end)
-        return list(decode(f"[{items}]"))
+        return [*map(unseal, decode(f"[{items}]"))]
 
     def list_trim(self, key: str, max_len: int) -> None:
         """Keep only the newest ``max_len`` items."""
@@ -88,7 +94,9 @@ class StateStore(Primitives):
                 f"on_full must be 'raise', 'drop-oldest' or 'drop-newest', not {on_full!r}."
             )
         bounds = Bounds(optional_count(max_size, "max_size"), evict=on_full == "drop-oldest")
-        stored, depth = self.storage.sequences.push("queue", check_key(key), encode(value), bounds)
+        stored, depth = self.storage.sequences.push(
+            "queue", check_key(key), encode(seal(value)), bounds
+        )
         if not stored and on_full == "raise":
             raise QueueFull(f"The queue {key!r} holds {depth} items, and max_size is {max_size}.")
         return depth
@@ -96,7 +104,19 @@ class StateStore(Primitives):
     def dequeue(self, key: str, default: Any = None) -> Any:
         """Take the oldest item, or ``default`` if the queue is empty."""
         value = self.storage.sequences.pop(check_key(key))
-        return default if value is None else decode(value)
+        try:
+            return default if value is None else unseal(decode(value))
+        except MissingKey:
+            self._put_back(key, value)
+            raise
+
+    def _put_back(self, key: str, item: str | None) -> None:
+        """A queue grows only at its back, so the others go round behind the item."""
+        queues = self.storage.sequences
+        for others in range(queues.depth(key), -1, -1):
+            if item is not None:
+                queues.push("queue", key, item, Bounds(None, evict=False))
+            item = queues.pop(key) if others else None
 
     def queue_depth(self, key: str) -> int:
         """How many items the queue has."""
@@ -144,6 +164,10 @@ class StateStore(Primitives):
     def sweep(self, kind: str, batch_size: int, dry_run: bool) -> Iterator[int]:
         """Remove the expired records of one kind, and yield the size of each batch."""
         return self._defaults.sweep(kind, batch_size, dry_run)
+
+    def rewrite(self, scopes: Sequence[Scope], change: Rewrite) -> Iterator[int]:
+        """Replace each piece of stored content that is still as it was read, and count them."""
+        return self._defaults.rewrite(scopes, change)
 
     def check(self, *, deploy: bool) -> list[CheckMessage]:
         """System checks: those of every command, or those of ``check --deploy``."""

@@ -186,6 +186,10 @@ class Turn(NamedTuple):
         return named or self.subject_ref or self.user_ref or self.conversation.id
 
     @property
+    def dependent_ids(self) -> list[str]:
+        return f"{self.merged} {self.follow_ups} {self.backups}".split()
+
+    @property
     def message_count(self) -> int:
         return 1 + len(self.merged.split())
 

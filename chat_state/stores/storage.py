@@ -17,6 +17,8 @@ from chat_state.stores.records import Conversation, Entry, EntryQuery, Fence, Sc
 from chat_state.stores.turn_storage import TurnStorage
 
 SequenceKind = Literal["list", "queue"]
+Rewrite = Callable[[str], str]
+"""From stored content to what it is to be. It gives the same text where nothing changes."""
 Pushed = tuple[bool, int]
 # Small enough that a page of the largest entries still fits in memory.
 PAGE = 200

@@ -2,12 +2,16 @@
 
 import re
 import secrets
+from collections.abc import Callable
 
 from chat_state.stores.ids import digest
 
 _MARK = "cs_"
 _STEM_LENGTH = len(_MARK) + 12
 _TOKEN = re.compile(rf"{_MARK}[A-Za-z0-9_-]{{21}}")
+_WHOLE_WORD = re.compile(rf"(?<![A-Za-z0-9]){_TOKEN.pattern}(?![A-Za-z0-9_-])")
+_ANYWHERE = re.compile(f"(?=({_TOKEN.pattern}))")
+_HIDDEN = "[token]"
 
 
 def mint(count: int) -> list[str]:
@@ -27,5 +31,12 @@ def action_id(key_prefix: str, token: str) -> str:
 
 
 def redact(text: str) -> str:
-    """Hide the tokens that a handler has put into state, a transcript or an error."""
-    return _TOKEN.sub("[token]", text)
+    """Hide each word that has the form of a token, where no store can be asked."""
+    return _WHOLE_WORD.sub(_HIDDEN, text)
+
+
+def redact_real(text: str, is_ours: Callable[[str], bool]) -> str:
+    """Hide the tokens of stored actions, wherever they stand, and nothing else."""
+    for token in {*_ANYWHERE.findall(text)}:
+        text = text.replace(token, _HIDDEN) if is_ours(token) else text
+    return text

@@ -84,6 +84,9 @@ class TurnStorage(ABC):
     def reconnect(self) -> None:  # noqa: B027  # Only a store that keeps connections needs it.
         """Have the next call use a new connection: the last one has gone silent."""
 
+    def remove_idle_head(self, conversation: Conversation) -> None:  # noqa: B027
+        """For an erasure. Only a store whose heads hold their conversation's key needs it."""
+
     @abstractmethod
     def contents(self, turn_id: str) -> TurnContents | None:
         """A turn's payload and steps."""

@@ -28,6 +28,6 @@ def confirm(client, form):
 
 def outcome(client, after_confirming):
     """The page of a batch, once it is over."""
-    [url] = links(after_confirming, "/batch/")
+    [url] = links(after_confirming.partition('id="batches"')[0], "/batch/")
     wait_until(lambda: "It is over" in page(client, url), 120)
     return page(client, url)

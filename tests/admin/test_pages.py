@@ -219,7 +219,8 @@ def test_history_and_lists_page_at_a_fixed_number_of_queries(staff, make_channel
     for count in (2, 60):
         add(channel, count, f"of {count}")
         for query in ({}, {"user": "ann"}, {"role": "user"}, {"channel": "bot"}):
-            assert queries("transcriptentry/", **query) == 3
+            # Two more find the platforms, for an id that is typed without one.
+            assert queries("transcriptentry/", **query) == (5 if "user" in query else 3)
         assert queries("transcriptentry/chat/", user="ann") == 7
     newest = page(client, "transcriptentry/chat/", user="ann")
     assert newest.index("of 60 10.") < newest.index("of 60 59.")

@@ -8,7 +8,7 @@ from functools import partial
 import pytest
 from asgiref.sync import sync_to_async
 
-from chat_state import TranscriptsConfig
+from chat_state import Notice, TranscriptsConfig
 from chat_state.exceptions import RetryLater
 from chat_state.process.threads import helper_pool
 from chat_state.testing import advance
@@ -195,3 +195,29 @@ def test_the_other_frameworks_calls_are_told_as_text(shop, model):
     shop.deploy().dispatch(mention("b"))
     _, told, reply, _ = lines(model.requests[-1])
     assert "19.90" in told and reply == "assistant: Sent"
+
+
+@pytest.mark.backends("memory")
+def test_a_history_that_is_deleted_during_a_run_stays_deleted(shop, model):
+    bot = shop.deploy()
+
+    @shop.tool
+    def forget():
+        bot.transcripts.delete("web:U1")
+
+    model.script += [says("Noted 4242"), [calls("forget")], says("Done")]
+    shop.failures = 1
+    for text in ("My card is 4242", "Forget 4242"):
+        bot.dispatch(mention(text)), advance(bot, 100)
+    assert "4242" not in str(bot.export_user("web:U1")) and texts(shop.posted)[-1] == "Done"
+
+
+@pytest.mark.backends("memory")
+def test_a_notice_is_told_to_the_model_and_remembered(shop, model):
+    bot = shop.deploy()
+    bot.on_notice("built")(bot.setup.handlers.find(["on_message"]))
+    model.script += [says("It is built"), says("Yes")]
+    bot.dispatch(Notice(id="n", conversation="c", name="built", data={"build": 7}))
+    bot.dispatch(mention("Is it?"))
+    notice, *rest = lines(model.requests[-1])
+    assert 'built: {"build":7}' in notice and rest == ["assistant: It is built", "user: Is it?"]

@@ -1,7 +1,9 @@
 import json
+import os
 import re
 import sys
 import threading
+from base64 import urlsafe_b64encode
 from functools import partial
 
 import pytest
@@ -46,6 +48,7 @@ PLATFORMS = {
 }
 SPECIAL = [
     *PLATFORMS,
+    "README.md",
     "docs/agents.md",
     "docs/outlets.md",
     "docs/web.md",
@@ -76,6 +79,7 @@ def promised(page):
 
 @pytest.mark.parametrize("page", [p for p in PAGES if python_blocks(p) and p not in SPECIAL])
 def test_a_page_prints_what_it_says(project, page):
+    project.env["CHAT_STATE_KEYS"] = urlsafe_b64encode(os.urandom(32)).decode()
     assert project.follow(page).splitlines() == promised(page) != []
 
 
@@ -148,6 +152,14 @@ def test_the_web_page_goes_from_an_empty_project_to_the_widget(project, model):
     (project.folder / name).parent.mkdir(), project.add(name, html)
     model.script.append(says("Hello"))
     assert project.follow(page, then=WEB).split() == ["1", "Hello"]
+
+
+def test_the_readme_has_the_web_pages_bot(project, model):
+    pytest.importorskip("pydantic_ai")
+    project.env |= model.environment
+    assert python_blocks("README.md")[0] in python_blocks("docs/web.md")
+    then = "from django.urls import resolve; print(resolve('/chat/ai').route)"
+    assert project.follow("README.md", then).strip() == "chat/ai"
 
 
 def test_the_outlets_page_adds_a_platform_in_under_60_lines(project, api):

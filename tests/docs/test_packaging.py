@@ -41,18 +41,54 @@ def git_url(folder):
     return f"django-chat-state @ git+{folder.as_uri()}"
 
 
+QUICKSTART = "docs/quickstart.md"
+WIDGET = """
+from django.contrib.staticfiles import finders
+from django.template import Context, Template
+from django.test import RequestFactory
+
+page = Template('{% load chat_state %}{% chat "/chat/" %}')
+context = Context({"request": RequestFactory().get("/"), "csrf_token": "token"})
+assert "chat_state/chat.js" in page.render(context) and finders.find("chat_state/chat.js")
+import chat_state.contrib.slack, chat_state.contrib.telegram, chat_state.contrib.web
+"""
+EXTRAS = {
+    "redis": "chat_state.stores.redis.store",
+    "celery": "chat_state.tasks",
+    "encryption": "cryptography.fernet",
+    "slack": "slack_bolt",
+    "chat-sdk": "chat_state.contrib.chat_sdk",
+    "pydantic-ai": "chat_state.contrib.pydantic_ai",
+    "openai-agents": "chat_state.contrib.openai_agents",
+}
+
+
+def installed(tmp_path, requirement):
+    python = tmp_path / "venv/bin/python"
+    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
+    install = ("install", "--quiet", "--no-compile", requirement)
+    run(sys.executable, "-m", "pip", "--python", python, *install)
+    (tmp_path / "site").mkdir()
+    return Project(tmp_path / "site", str(python), PYTHONPATH="")
+
+
+@pytest.mark.volume
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize("extra", EXTRAS)
+def test_each_extra_works_alone(tmp_path, extra):
+    if extra == "chat-sdk" and sys.version_info < (3, 12):
+        pytest.skip("chat-sdk needs Python 3.12")
+    project = installed(tmp_path, git_url(tmp_path / "source").replace(" @", f"[{extra}] @"))
+    said = project.follow(QUICKSTART, f"import {EXTRAS[extra]}{WIDGET}")
+    assert said.splitlines() == promised(QUICKSTART)
+
+
 @pytest.mark.timeout(400)
 @pytest.mark.quick_for([wheel])
 @pytest.mark.parametrize("source", [wheel, git_url])
-def test_it_installs_and_runs_the_readme(tmp_path, source):
-    python = tmp_path / "venv/bin/python"
-    run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
-    install = ("install", "--quiet", "--no-compile", source(tmp_path / "source"))
-    run(sys.executable, "-m", "pip", "--python", python, *install)
-    (tmp_path / "site").mkdir()
-    project = Project(tmp_path / "site", str(python), PYTHONPATH="")
-    then = "import chat_state.contrib.slack, chat_state.contrib.telegram"
-    assert project.follow("README.md", then).splitlines() == promised("README.md")
+def test_it_installs_and_runs_the_quickstart_and_the_widget(tmp_path, source):
+    project = installed(tmp_path, source(tmp_path / "source"))
+    assert project.follow(QUICKSTART, WIDGET).splitlines() == promised(QUICKSTART)
 
     project.add("mysite/settings.py", 'INSTALLED_APPS = ["chat_state", "support"]; MIDDLEWARE = []')
     project.add("mysite/settings.py", "del ROOT_URLCONF")

@@ -184,6 +184,9 @@ def test_the_check_and_the_docs_list_every_command_that_is_sent():
     )
     words = set(re.findall(r"""['"]([A-Z]{3,})['"]""", source))
     outside_scripts = {"EVAL", "EVALSHA", "INFO"}
-    assert words - {"COUNT", "LIMIT", "WITHSCORES", "PXAT", "ACL"} == {*COMMANDS, *outside_scripts}
+    assert words - {"COUNT", "LIMIT", "WITHSCORES", "PXAT", "ACL", "MATCH", "KEEPTTL"} == {
+        *COMMANDS,
+        *outside_scripts,
+    }
     page = (ROOT / "docs/production.md").read_text()
     assert [name for name in (*COMMANDS, *outside_scripts) if f"`{name}`" not in page] == []

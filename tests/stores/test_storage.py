@@ -255,7 +255,12 @@ def test_an_action_is_read_and_decided_with_a_turn(store, turns, scope, conversa
     loaded = turns.load(conversation, action_id=action.id).action
     assert loaded._replace(created_at=0, expires_at=0) == action
     assert loaded.expires_at - loaded.created_at == pytest.approx(600, abs=1)
-    assert [*store.storage.actions.open_in(conversation)] == [loaded]
+    [listed] = store.storage.actions.open_in(conversation)  # The ORM rounds to a microsecond.
+    times = {
+        name: pytest.approx(getattr(loaded, name), abs=2e-6)
+        for name in ("created_at", "expires_at")
+    }
+    assert listed == loaded._replace(**times)
     decided = loaded._replace(choice=ODD, decided_by=ODD, decider_ref=bob, decided_at=5.0)
     commit(turns, conversation, actions=[decided])
     assert not [*store.storage.actions.open_in(conversation)]

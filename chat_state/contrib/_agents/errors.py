@@ -7,6 +7,7 @@ from django.db import InterfaceError, OperationalError
 from chat_state.exceptions import (
     InvalidValue,
     LeaseLost,
+    MissingKey,
     PlatformUnavailable,
     RetryLater,
     StoreUnavailable,
@@ -14,6 +15,7 @@ from chat_state.exceptions import (
 
 _OUTAGES = (
     LeaseLost,
+    MissingKey,
     PlatformUnavailable,
     RetryLater,
     StoreUnavailable,

@@ -125,6 +125,10 @@ class Run:
         shown = self.steps.shortened(record) if self._window.is_plain and call_id else record
         return shown, is_new and shown is record
 
+    async def note_summary(self, key: str, messages: list[Any]) -> None:
+        await self.notes.messages(key, messages, mark=notes.COMPACTED)
+        await offload(self._setup.store, self._history.drop_summary_if_outdated)
+
     async def decisions(self, calls: Mapping[str, Call]) -> dict[str, bool]:
         """Whether each is approved, by its key. Raises ``NeedsApproval`` if nobody has said."""
         decided = dict(self.approvals.decisions)
@@ -164,7 +168,9 @@ class Run:
                 "An agent reads its messages from the transcript. Give the channel "
                 "StoreConfig(transcripts=TranscriptsConfig())."
             )
-        history = History(self._thread, self._dialect, self._window, self._is_replayed)
+        self._history = history = History(
+            self._thread, self._dialect, self._window, self._is_replayed
+        )
         messages = await offload(self._setup.store, history.read)
         # A turn of no user has no entries, and a cap may have removed them before a rerun.
         messages += (

@@ -25,7 +25,6 @@ from pydantic_ai.messages import CompactionPart
 from pydantic_ai.models import CompletedStreamedResponse, Model, StreamedResponse
 from pydantic_ai.models.wrapper import WrapperModel
 
-from chat_state.contrib._agents import notes
 from chat_state.contrib._agents.approvals import DENIED
 from chat_state.contrib._agents.errors import CUT_SHORT, is_outage
 from chat_state.contrib._agents.reply import call_of
@@ -91,9 +90,7 @@ class Requests(AbstractCapability[Any]):
 
     async def _note_response(self, before: list[Any], response: ModelResponse) -> None:
         if (summaries := _summaries_in(before)) - self._summaries:
-            await self.run.notes.messages(
-                f"compacted {self.count}", dump(before), mark=notes.COMPACTED
-            )
+            await self.run.note_summary(f"compacted {self.count}", dump(before))
         self._summaries = summaries | _summaries_in([response])
         await self.run.notes.response(self.count, dump([response]))
 

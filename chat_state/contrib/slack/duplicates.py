@@ -8,6 +8,7 @@ from chat_state import Channel, Click, Message
 from chat_state.contrib._shared import REDELIVERY_WINDOW, parse
 from chat_state.contrib.slack import shapes
 from chat_state.contrib.slack.address import Address
+from chat_state.stores.ids import digest
 
 E = TypeVar("E", Message, Click)
 
@@ -30,7 +31,7 @@ def as_first_seen(channel: Channel[Any], event: E, body: Mapping[str, Any]) -> E
     id_ = event.id
     if send := envelope.event.client_msg_id:
         names = [event.id, address.key]
-        id_, key = first(f"{prefix}:{event.actor}:{send}", names, REDELIVERY_WINDOW)
+        id_, key = first(f"{prefix}:{digest(event.actor or '', send)}", names, REDELIVERY_WINDOW)
         address = Address.of(key)
     data = event.data | {"ts": id_, "thread_ts": address.thread_ts}
     return replace(event, id=id_, conversation=address.key, data=data)

@@ -52,6 +52,7 @@ def message(body: Mapping[str, Any], *, bot_user_id: str | None = None) -> Messa
         actor=post.user,
         platform="slack",
         is_mention=names_bot or post.type == "app_mention" or _is_direct(post.channel),
+        is_private=_is_direct(post.channel),
         data=data,
         files=contents.files_of(data),
         dedup_ttl=REDELIVERY_WINDOW,

@@ -73,6 +73,7 @@ def message(update: Mapping[str, Any], *, bot_username: str) -> Message | None:
         actor=_actor(post),
         platform="telegram",
         is_mention=is_for_bot or _replies_to(bot, post) or _names(bot, post, text),
+        is_private=is_direct,
         data=address._asdict()
         | {"message_id": post.message_id, "attachments": attachments}
         | context,

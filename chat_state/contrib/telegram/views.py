@@ -29,6 +29,7 @@ from chat_state.exceptions import (
     StoreUnavailable,
 )
 from chat_state.log import logger
+from chat_state.stores.ids import digest
 
 # The photos of an album come within seconds, unless the webhook is down meanwhile.
 _ALBUM_TTL = 3600
@@ -89,7 +90,7 @@ def _with_its_album(channel: Channel[Any], event: Message) -> Message:
     """Only an album's first photo has the caption, and so the mention."""
     if not (channel.config.debounce and (album := event.data.get("media_group_id"))):
         return event
-    key = f"chat_state:album:{event.conversation}:{album}"
+    key = f"chat_state:album:{digest(event.conversation, str(album))}"
     if event.is_mention:
         channel.store.set(key, True, _ALBUM_TTL)
         return event

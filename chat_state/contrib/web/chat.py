@@ -104,6 +104,7 @@ class Chat:
             text=incoming.text,
             actor=self._actor,
             is_mention=True,
+            is_private=True,
             files=tuple(incoming.files),
             dedup_ttl=REDELIVERY_WINDOW,
             **more,

@@ -6,7 +6,7 @@ from chat_state.runtime.upkeep.users import UserData
 
 
 class Command(UserCommand):
-    help = "Delete one user's transcripts, stored turns and actions. Thread state is not covered."
+    help = "Delete one user's transcripts, stored turns, actions and private conversations."
 
     def handle(self, *, user_id: str, channel: list[str] | None, **options: Any) -> None:
         def erase(data: UserData) -> None:

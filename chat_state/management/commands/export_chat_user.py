@@ -5,7 +5,7 @@ from chat_state.runtime.upkeep.users import stream_export
 
 
 class Command(UserCommand):
-    help = "Write one user's transcripts, stored turns and actions to standard output, as JSON."
+    help = "Write all that is stored of one user to standard output, as JSON."
 
     def handle(self, *, user_id: str, channel: list[str] | None, **options: Any) -> None:
         for piece in stream_export(user_id, list(self.by_channel(user_id, channel))):

@@ -13,7 +13,7 @@ from chat_state.runtime.effects import Effects
 from chat_state.runtime.effects import lease as leases
 from chat_state.runtime.effects.base import Context
 from chat_state.runtime.effects.log import StepLog
-from chat_state.runtime.engine import dependents
+from chat_state.runtime.engine import dependents, owners
 from chat_state.runtime.engine.claims import Claim
 from chat_state.runtime.engine.ending import Ending, judge, settle
 from chat_state.runtime.engine.renewal import Renewals
@@ -90,6 +90,10 @@ class Attempt:
         merged = lease.call(lambda: dependents.merged_into(setup.turns, turn))
         earlier = dependents.payloads_in(merged, turn)
         self._payload = payload = events.unpack(contents.payload).with_earlier(earlier)
+        if payload.is_private and turn.user_ref:
+            lease.write(
+                partial(owners.note, setup.storage.threads, turn.conversation, turn.user_ref)
+            )
         log = StepLog(lease, contents.steps, [each.steps for each in merged.values()])
         effects = Effects(Context(setup, turn.conversation, payload.speaker, log), payload)
         is_shown = setup.shows_transcript(turn.conversation.key)

@@ -11,7 +11,7 @@ from chat_state.stores.turn_storage import TurnStorage
 
 def dependents_of(turns: TurnStorage, leaders: Sequence[Turn]) -> list[Turn]:
     """Those that are still theirs. For most turns there are none, and nothing is read."""
-    ids = {id_: t for t in leaders for id_ in f"{t.merged} {t.follow_ups} {t.backups}".split()}
+    ids = {id_: turn for turn in leaders for id_ in turn.dependent_ids}
     owners = {"", *(turn.id for turn in leaders)}
     found = turns.find([*ids]) if ids else []
     return [turn for turn in found if turn.position is None and turn.owner in owners]

@@ -9,7 +9,7 @@ from typing import NamedTuple, TypeVar
 
 from chat_state.runtime.effects.lease import lease_length
 from chat_state.runtime.setup import Setup
-from chat_state.stores.codec import decode, dump
+from chat_state.stores.codec import decode, dump, from_stored
 from chat_state.stores.ids import digest, state_tag
 from chat_state.stores.records import Scope, Turn
 
@@ -74,10 +74,11 @@ class Places:
         threads = self._setup.storage.threads
         while True:
             stored = threads.state(self._key)
-            listed = {id_: Place(*place) for id_, place in decode(stored or "{}").items()}
+            text = stored and from_stored(stored)
+            listed = {id_: Place(*place) for id_, place in decode(text or "{}").items()}
             result = decide(holders := self._still_held(listed))
             value = dump(holders) if holders else None
-            if value == stored or threads.save_state(None, self._key, value, state_tag(stored)):
+            if value == text or threads.save_state(None, self._key, value, state_tag(stored)):
                 return result
 
     def _still_held(self, listed: Holders) -> Holders:

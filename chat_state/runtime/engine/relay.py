@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from itertools import islice
 
+from chat_state.exceptions import MissingKey
 from chat_state.log import logger
 from chat_state.runtime import events
 from chat_state.runtime.effects import outbox
@@ -27,6 +28,6 @@ def catch_up(setups: Sequence[Setup], limit: int | None = None) -> int:
         try:
             outbox.take(by_scope[scope], number, apply_item)
             count += 1
-        except ValueError as error:
-            logger.error("Item %d of the outbox is damaged (%s).", number, type(error).__name__)
+        except (ValueError, MissingKey) as error:
+            logger.error("Item %d of the outbox cannot be read (%s).", number, type(error).__name__)
     return count

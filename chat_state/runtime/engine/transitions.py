@@ -9,6 +9,7 @@ import traceback
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from chat_state.exceptions import MissingKey
 from chat_state.runtime.events.decisions import Decision
 from chat_state.runtime.events.failure import FailurePayload
 from chat_state.runtime.events.payload import Payload
@@ -183,7 +184,8 @@ def await_outage(
         parked_from=now + pause.least if is_parked else None,
         outage_since=turn.outage_since or now,
         outage_tries=turn.outage_tries + 1,
-        error=_traceback(error),
+        # With a wrong key, we would write what the right one cannot read.
+        error=turn.error if isinstance(error, MissingKey) else _traceback(error),
     )
     return rules.mode.timed(snapshot, change(snapshot, update=[(turn, waiting)]))
 

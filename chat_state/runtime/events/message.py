@@ -39,6 +39,8 @@ class Message:
     platform: str = "web"
     is_mention: bool = False
     """True for direct messages too."""
+    is_private: bool = False
+    """Whether the conversation is its user's alone. Their export and erasure then cover it."""
     data: Any = None
     dedup_ttl: Duration | None = None
     """How long the platform may redeliver. The longer of this and the channel's holds."""
@@ -51,6 +53,7 @@ class Message:
     def __post_init__(self) -> None:
         clean(self)
         vars(self).update(text=check_text(self.text), is_mention=bool(self.is_mention))
+        vars(self).update(is_private=bool(self.is_private))
         if not isinstance(self.earlier, tuple) or not all(
             isinstance(m, Message) for m in self.earlier
         ):
@@ -95,6 +98,10 @@ class MessagePayload(Payload):
 
     def with_edit(self, changes: dict[str, Any]) -> Self:
         return replace(self, event=replace(self.event, **changes), is_edited=True)
+
+    @property
+    def is_private(self) -> bool:
+        return bool(self.event.is_private)
 
     @property
     def was_edited(self) -> bool:

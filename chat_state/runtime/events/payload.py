@@ -135,6 +135,11 @@ class Payload(ABC):
         return ""
 
     @property
+    def is_private(self) -> bool:
+        """Whether it says that the conversation is its user's alone."""
+        return False
+
+    @property
     def was_edited(self) -> bool:
         """Whether those words have changed since it arrived."""
         return False

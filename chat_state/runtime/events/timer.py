@@ -33,4 +33,5 @@ class TimerPayload(Payload):
         return (named("on_timer", self.event.name),)
 
     def describe(self) -> str:
-        return gettext("Timer: %(name)s") % {"name": self.event.name}
+        key = f" ({self.event.key})" if self.event.key else ""
+        return gettext("Timer: %(name)s") % {"name": self.event.name + key}

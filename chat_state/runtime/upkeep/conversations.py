@@ -4,12 +4,13 @@ from collections.abc import Iterator
 
 from chat_state.exceptions import InvalidValue
 from chat_state.runtime.effects.lease import tell_holder
-from chat_state.runtime.engine import dependents, transitions
+from chat_state.runtime.engine import dependents, owners, transitions
+from chat_state.runtime.engine.admission import early_edit_key
 from chat_state.runtime.events.fields import optional_identifier
 from chat_state.runtime.setup import Setup
+from chat_state.stores import StateStore
 from chat_state.stores.arguments import MAX_SECONDS
 from chat_state.stores.records import Change, Conversation, EntryQuery, Snapshot, Turn
-from chat_state.stores.storage import Storage
 from chat_state.stores.turn_storage import TurnStorage
 
 
@@ -41,15 +42,22 @@ def _of_user(setup: Setup, user_id: str) -> Iterator[str]:
     entries = storage.transcripts.find(EntryQuery(setup.scope, user_id))
     for records in (entries, storage.turns.of_user(ref), storage.actions.of_user(ref)):
         yield from (record.conversation.key for record in records)
+    yield from (each.key for each in owners.conversations_of(storage.threads, setup.scope, ref))
 
 
-def erase(storage: Storage, conversation: Conversation) -> dict[str, int]:
+def erase(store: StateStore, conversation: Conversation, owner_ref: str = "") -> dict[str, int]:
     """Delete all that is stored for it, and count each kind."""
+    storage = store.storage
+    for turn_id in storage.turns.load(conversation).head.early_edits.split():
+        store.delete(early_edit_key(turn_id))
     # Actions go before the turns, so that no click adds one, and again once no turn can add any.
     actions = storage.actions.erase_conversation(conversation)
     turns = _erase_turns(storage.turns, conversation)
     actions += storage.actions.erase_conversation(conversation)
     states, subscriptions = storage.threads.erase_conversation(conversation)
+    entries = storage.transcripts.erase_conversation(conversation)
+    storage.turns.remove_idle_head(conversation)
+    owners.forget(storage.threads, conversation, owner_ref)  # Last, so that it can be done again.
     timers = sum(turn.status == "pending" for turn in turns)
     return {
         "states": states,
@@ -57,7 +65,7 @@ def erase(storage: Storage, conversation: Conversation) -> dict[str, int]:
         "turns": sum(turn.status not in ("pending", "backup") for turn in turns),
         "timers": timers,
         "actions": actions,
-        "transcripts": storage.transcripts.erase_conversation(conversation),
+        "transcripts": entries,
     }
 
 

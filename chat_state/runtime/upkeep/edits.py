@@ -3,6 +3,7 @@
 from typing import Any
 
 from chat_state.runtime import events
+from chat_state.runtime.effects import summaries
 from chat_state.runtime.effects.entries import message_step
 from chat_state.runtime.engine import dependents, transitions, workers
 from chat_state.runtime.engine.admission import early_edit_key
@@ -10,7 +11,7 @@ from chat_state.runtime.events.failure import FailurePayload
 from chat_state.runtime.events.fields import check_size
 from chat_state.runtime.events.message import Message, MessagePayload
 from chat_state.runtime.setup import Setup
-from chat_state.runtime.upkeep import operations, summaries
+from chat_state.runtime.upkeep import operations
 from chat_state.stores.changes import change
 from chat_state.stores.codec import to_stored
 from chat_state.stores.ids import digest

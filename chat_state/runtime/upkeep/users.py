@@ -2,41 +2,30 @@
 
 import json
 from collections.abc import Iterable, Iterator
-from dataclasses import asdict
-from datetime import UTC, datetime
 from functools import partial
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from chat_state.process.callers import Caller, run_blocking
-from chat_state.runtime.effects.log import read_step
-from chat_state.runtime.engine import dependents, recovery, transitions
-from chat_state.runtime.events.decisions import has_timed_out
+from chat_state.runtime.effects import summaries
+from chat_state.runtime.engine import dependents, owners, recovery, relay, transitions
 from chat_state.runtime.events.fields import identifier
 from chat_state.runtime.events.terms import Terms, with_terms
 from chat_state.runtime.setup import Setup
-from chat_state.runtime.transcripts import public
+from chat_state.runtime.upkeep import conversations
+from chat_state.runtime.upkeep.export import Export, Record
 from chat_state.runtime.upkeep.operations import change_turn
-from chat_state.stores import StateStore, damage
+from chat_state.stores import StateStore, encryption
 from chat_state.stores.changes import change
-from chat_state.stores.codec import decode, dump, load_json
+from chat_state.stores.codec import dump
 from chat_state.stores.records import (
     Change,
     Conversation,
     EntryQuery,
     Scope,
     Snapshot,
-    StoredAction,
     Turn,
-    TurnContents,
 )
 from chat_state.stores.storage import Storage
-from chat_state.stores.tokens import redact
-
-Record = dict[str, Any]
-
-
-def _iso(seconds: float | None) -> str | None:
-    return None if seconds is None else datetime.fromtimestamp(seconds, UTC).isoformat()
 
 
 class UserData(NamedTuple):
@@ -72,30 +61,48 @@ class UserData(NamedTuple):
 
     def sections(self) -> dict[str, Iterator[Record]]:
         """The export's lists, each read as it is iterated."""
-        return {"transcripts": self._entries(), "turns": self._turns(), "actions": self._actions()}
+        self.store.storage.conversion.complete(self.scope)
+        retention = self.setup.rules.retention if self.setup else None
+        return Export(self.store, self.scope, self.user_id, retention).sections()
 
     def erase(self) -> dict[str, int]:
         return run_blocking(self.erase_and_proceed)
 
     async def erase_and_proceed(self, caller: Caller) -> dict[str, int]:
         """The same. Other people's turns that waited behind the user's then go on."""
-        counts, conversations = await caller.store(self._erase)
+        counts, others = await caller.store(self._erase)
         if self.setup:
-            await recovery.proceed_all(self.setup, caller, conversations)
+            await recovery.proceed_all(self.setup, caller, others)
         return counts
 
     def _erase(self) -> tuple[dict[str, int], list[Conversation]]:
         storage = self._storage
+        if self.setup:
+            relay.catch_up([self.setup])
         # While the records that tell their actors are there, so that this can be done again.
         disallowed = self._leave_allowed_lists()
         # Turns go first: that fences off a running one, which could otherwise write again.
-        stored = list(storage.turns.of_user(self._ref))
-        for turn in stored:  # Some go with another, as a merged message does.
-            change_turn(storage.turns, turn.conversation, turn.id, self._erasing)
-        actions = disallowed + storage.actions.erase(self._ref)
-        entries = storage.transcripts.delete(self._ref)
-        counts = {"transcripts": entries, "turns": len(stored), "actions": actions}
-        return counts, [*{turn.conversation for turn in stored}]
+        turns, actions = self._erase_turns(), storage.actions.erase(self._ref)
+        if late := self._erase_turns():  # Of a click that came before its action was gone.
+            turns, actions = turns | late, actions + storage.actions.erase(self._ref)
+        entries = summaries.delete_history(storage.transcripts, self.scope, self.user_id)
+        counts = {"transcripts": entries, "turns": len(turns), "actions": disallowed + actions}
+        private = owners.conversations_of(storage.threads, self.scope, self._ref)
+        for conversation in private:
+            rest = conversations.erase(self.store, conversation, self._ref)
+            counts = {kind: count + rest[kind] for kind, count in counts.items()}
+        for turn in turns.values():
+            storage.turns.remove_idle_head(turn.conversation)
+        return counts, [*{turn.conversation for turn in turns.values()} - {*private}]
+
+    def _erase_turns(self) -> dict[str, Turn]:
+        """Until none is left, since one that is running can set a timer up to the last moment."""
+        turns, erased = self._storage.turns, dict[str, Turn]()
+        while found := {t.id: t for t in turns.of_user(self._ref) if erased.get(t.id) != t}:
+            for turn in found.values():  # Some go with another, as a merged message does.
+                change_turn(turns, turn.conversation, turn.id, self._erasing)
+            erased |= found
+        return erased
 
     def _erasing(self, snapshot: Snapshot, turn: Turn) -> Change:
         """The turn of another user's approval stays, and loses only who decided it."""
@@ -110,11 +117,15 @@ class UserData(NamedTuple):
         """Counts the actions that nothing else of the erasure will."""
         storage, changed = self._storage, set[str]()
         for platform, actor in self._actors():
-            for action in storage.actions.containing(self.scope, dump(actor)):
+            for action in storage.actions.containing(
+                self.scope, "" if encryption.keys() else dump(actor)
+            ):
                 terms = Terms.unpack(action.terms)
-                is_same_platform = terms and terms.platform in (None, platform)
+                is_theirs = (
+                    terms and terms.platform in (None, platform) and actor in (terms.allowed or ())
+                )
                 disallow = partial(_disallowing, actor)
-                if is_same_platform and storage.turns.transact(
+                if is_theirs and storage.turns.transact(
                     action.conversation, disallow, action_id=action.id
                 ):
                     changed.add(action.id)
@@ -137,45 +148,6 @@ class UserData(NamedTuple):
             found |= {(each.event.platform, each.event.actor or "") for each in own if each}
         return {(platform, actor) for platform, actor in found if actor}
 
-    def _entries(self) -> Iterator[Record]:
-        retention = self.setup.rules.retention if self.setup else None
-        query = EntryQuery(self.scope, self.user_id, None, retention, newest_first=False)
-        for entry in map(public, self._storage.transcripts.find(query)):
-            yield asdict(entry) | {
-                "text": redact(entry.text),
-                "data": _redacted(entry.data),
-                "created_at": entry.created_at.isoformat(),
-            }
-
-    def _turns(self) -> Iterator[Record]:
-        turns, now = self._storage.turns, self.store.now()
-        for turn in turns.of_user(self._ref):
-            if (contents := turns.contents(turn.id)) and not turn.is_expired(now):
-                yield _turn(turn) | self._own_part_of_turn(turn, contents)
-
-    def _own_part_of_turn(self, turn: Turn, contents: TurnContents) -> Record:
-        record: Record = {}
-        with damage.passing_over(f"Part of turn {turn.id}"):
-            payload = _redacted(load_json(contents.payload))
-            if turn.user_ref == self._ref:
-                record["event"] = payload["event"]
-            if turn.subject_ref == self._ref:
-                record["action"] = payload["action"]
-            # Not the traceback, nor the steps of a click on someone else's callback: they can
-            # quote other people.
-            if payload["user_id"] == self.user_id and turn.subject_ref in ("", self._ref):
-                steps = (read_step(*step) for step in contents.steps.items())
-                record["steps"] = [_redacted(step["result"]) for step in steps if "result" in step]
-        return record
-
-    def _actions(self) -> Iterator[Record]:
-        for action in self._storage.actions.of_user(self._ref):
-            record = _action(action)
-            # To someone who only decided it, the data is another user's.
-            if action.user_ref == self._ref and (terms := Terms.unpack(action.terms)):
-                record["data"] = _redacted(terms.data)
-            yield record
-
 
 def _disallowing(actor: str, snapshot: Snapshot) -> tuple[bool, Change | None]:
     terms = snapshot.action and Terms.unpack(snapshot.action.terms)
@@ -183,32 +155,6 @@ def _disallowing(actor: str, snapshot: Snapshot) -> tuple[bool, Change | None]:
         return False, None
     left = [each for each in allowed if each != actor]
     return True, change(snapshot, actions=[with_terms(snapshot.action, allowed=left)])
-
-
-def _redacted(value: Any) -> Any:
-    return decode(redact(json.dumps(value)))
-
-
-def _turn(turn: Turn) -> Record:
-    return {
-        "turn_id": turn.public_id,
-        "conversation": turn.conversation.key,
-        "status": turn.status,
-        "queued_at": _iso(turn.queued_at),
-    }
-
-
-def _action(action: StoredAction) -> Record:
-    return {
-        "name": action.name,
-        "conversation": action.conversation.key,
-        "created_at": _iso(action.created_at),
-        "expires_at": _iso(action.expires_at),
-        "choice": action.choice or None,
-        "decided_by": action.decided_by or None,
-        "decided_at": _iso(action.decided_at),
-        "timed_out": has_timed_out(action),
-    }
 
 
 def stream_export(user_id: str, by_channel: Iterable[UserData]) -> Iterator[str]:

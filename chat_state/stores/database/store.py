@@ -1,4 +1,4 @@
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, NamedTuple, TypeVar
 
 from django.conf import settings
@@ -17,13 +17,15 @@ from chat_state.stores.database.clock import NOW_SQL
 from chat_state.stores.database.database import Database
 from chat_state.stores.database.jobs import Jobs
 from chat_state.stores.database.outbox import Outbox
+from chat_state.stores.database.rewriting import Rewriter
 from chat_state.stores.database.sequences import Sequences
 from chat_state.stores.database.sweep import Sweeper
 from chat_state.stores.database.threads import Threads
 from chat_state.stores.database.transcripts import Transcripts
 from chat_state.stores.database.turns import Turns
 from chat_state.stores.outages import TIMEOUT
-from chat_state.stores.storage import Storage
+from chat_state.stores.records import Scope
+from chat_state.stores.storage import Rewrite, Storage
 
 T = TypeVar("T")
 
@@ -150,6 +152,9 @@ class DatabaseStore(StateStore):
 
     def sweep(self, kind: str, batch_size: int, dry_run: bool) -> Iterator[int]:
         return Sweeper(self._database, self.key_prefix).sweep(kind, batch_size, dry_run)
+
+    def rewrite(self, scopes: Sequence[Scope], change: Rewrite) -> Iterator[int]:
+        return Rewriter(self._database, self.key_prefix).rewrite(scopes, change)
 
     def now(self) -> float:
         return self._database.now()

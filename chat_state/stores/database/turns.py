@@ -154,6 +154,10 @@ class Turns(Table, TurnStorage):
         )
         return {fence: float(left)} if left else {}
 
+    @autocommit
+    def remove_idle_head(self, using: str, conversation: Conversation) -> None:
+        delete(self._head(using, conversation).filter(unfinished=0, due_at=None))
+
     def reconnect(self) -> None:
         side_connections.close_idle(self.using)
 

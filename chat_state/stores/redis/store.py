@@ -1,4 +1,4 @@
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from typing import Any, TypeVar
 
 from django.core.checks import CheckMessage
@@ -8,16 +8,18 @@ from chat_state.stores.arguments import Duration, check_key, optional_seconds, o
 from chat_state.stores.base import StateStore
 from chat_state.stores.codec import decode, encode
 from chat_state.stores.outages import TIMEOUT
+from chat_state.stores.records import Scope
 from chat_state.stores.redis import checks
 from chat_state.stores.redis.actions import Actions
 from chat_state.stores.redis.client import Client, milliseconds, raw
 from chat_state.stores.redis.conversion import RedisConversion
 from chat_state.stores.redis.jobs import Jobs
+from chat_state.stores.redis.rewriting import Rewriter
 from chat_state.stores.redis.sequences import Sequences
 from chat_state.stores.redis.threads import Threads
 from chat_state.stores.redis.transcripts import Transcripts
 from chat_state.stores.redis.turns import Turns
-from chat_state.stores.storage import Storage
+from chat_state.stores.storage import Rewrite, Storage
 
 T = TypeVar("T")
 
@@ -91,6 +93,9 @@ class RedisStore(StateStore):
     def sweep(self, kind: str, batch_size: int, dry_run: bool) -> Iterator[int]:
         if kind in self._sweeps:
             yield from self._sweeps[kind](batch_size, dry_run)
+
+    def rewrite(self, scopes: Sequence[Scope], change: Rewrite) -> Iterator[int]:
+        return Rewriter(self._client, change).rewrite()
 
     def now(self) -> float:
         return self._client.now()

@@ -5,8 +5,19 @@ from itertools import takewhile
 from chat_state.runtime.effects.entries import AGENT_NOTE, SUMMARY
 from chat_state.stores import damage
 from chat_state.stores.codec import load_json
-from chat_state.stores.records import Conversation, Entry, EntryQuery
+from chat_state.stores.records import Conversation, Entry, EntryQuery, Scope
 from chat_state.stores.storage import TranscriptStorage
+
+
+def delete_history(transcripts: TranscriptStorage, scope: Scope, user_id: str) -> int:
+    """Delete a user's entries, and count them. Other speakers' summaries of them go too."""
+    first_said = {
+        e.conversation: e.created_at for e in transcripts.find(EntryQuery(scope, user_id))
+    }
+    count = transcripts.delete(scope.user_ref(user_id))
+    for conversation, since in first_said.items():
+        remove_since(transcripts, conversation, since)
+    return count
 
 
 def remove_since(transcripts: TranscriptStorage, conversation: Conversation, since: float) -> None:

@@ -1,0 +1,123 @@
+"""One user's data in one channel, as JSON. Nothing in it is changed, but for our own tokens."""
+
+import json
+from collections.abc import Iterator
+from dataclasses import asdict
+from datetime import UTC, datetime
+from typing import Any
+
+from chat_state.runtime.effects.log import read_step
+from chat_state.runtime.engine import owners
+from chat_state.runtime.events.decisions import has_timed_out
+from chat_state.runtime.events.terms import Terms
+from chat_state.runtime.transcripts import public
+from chat_state.stores import StateStore, damage, tokens
+from chat_state.stores.codec import decode, load_json
+from chat_state.stores.records import Entry, EntryQuery, Scope, StoredAction, Turn, TurnContents
+
+Record = dict[str, Any]
+
+
+class Export:
+    def __init__(
+        self, store: StateStore, scope: Scope, user_id: str, retention: float | None
+    ) -> None:
+        self._store, self._storage, self._scope = store, store.storage, scope
+        self.user_id, self._ref, self._retention = user_id, scope.user_ref(user_id), retention
+
+    def sections(self) -> dict[str, Iterator[Record]]:
+        """Each is read as it is iterated."""
+        found = {
+            "transcripts": self._entries(),
+            "turns": self._turns(),
+            "actions": self._actions(),
+            "conversations": self._private_conversations(),
+        }
+        return {name: map(self._without_tokens, records) for name, records in found.items()}
+
+    def _without_tokens(self, record: Record) -> Record:
+        def is_ours(token: str) -> bool:
+            action_id = tokens.action_id(self._store.key_prefix, token)
+            return bool(
+                self._storage.turns.load(self._scope.conversation(""), "", action_id).action
+            )
+
+        shown: Record = decode(tokens.redact_real(json.dumps(record), is_ours))
+        return shown
+
+    def _entries(self) -> Iterator[Record]:
+        query = EntryQuery(self._scope, self.user_id, None, self._retention, newest_first=False)
+        return map(_entry, self._storage.transcripts.find(query))
+
+    def _private_conversations(self) -> Iterator[Record]:
+        """With the entries that are no user's, such as an operator's replies."""
+        threads = self._storage.threads
+        for conversation in owners.conversations_of(threads, self._scope, self._ref):
+            query = EntryQuery(self._scope, None, conversation, self._retention)
+            found = self._storage.transcripts.find(query)
+            yield {
+                "conversation": conversation.key,
+                "state": load_json(threads.state(conversation) or "null"),
+                "subscribed": threads.is_subscribed(conversation),
+                "transcripts": [_entry(entry) for entry in found if not entry.user_id][::-1],
+            }
+
+    def _turns(self) -> Iterator[Record]:
+        turns, now = self._storage.turns, self._store.now()
+        for turn in turns.of_user(self._ref):
+            if (contents := turns.contents(turn.id)) and not turn.is_expired(now):
+                yield _turn(turn) | self._own_part_of_turn(turn, contents)
+
+    def _own_part_of_turn(self, turn: Turn, contents: TurnContents) -> Record:
+        record: Record = {}
+        with damage.passing_over(f"Part of turn {turn.id}"):
+            payload = load_json(contents.payload)
+            if turn.user_ref == self._ref:
+                record["event"] = payload["event"]
+            if turn.subject_ref == self._ref:
+                record["action"] = payload["action"]
+            # Not the traceback, nor the steps of a click on someone else's callback: they can
+            # quote other people.
+            if payload["user_id"] == self.user_id and turn.subject_ref in ("", self._ref):
+                steps = (read_step(*step) for step in contents.steps.items())
+                record["steps"] = [step["result"] for step in steps if "result" in step]
+        return record
+
+    def _actions(self) -> Iterator[Record]:
+        for action in self._storage.actions.of_user(self._ref):
+            record = _action(action)
+            # To someone who only decided it, the data is another user's.
+            if action.user_ref == self._ref and (terms := Terms.unpack(action.terms)):
+                record["data"] = terms.data
+            yield record
+
+
+def _iso(seconds: float | None) -> str | None:
+    return None if seconds is None else datetime.fromtimestamp(seconds, UTC).isoformat()
+
+
+def _entry(stored: Entry) -> Record:
+    entry = public(stored)
+    return asdict(entry) | {"created_at": entry.created_at.isoformat()}
+
+
+def _turn(turn: Turn) -> Record:
+    return {
+        "turn_id": turn.public_id,
+        "conversation": turn.conversation.key,
+        "status": turn.status,
+        "queued_at": _iso(turn.queued_at),
+    }
+
+
+def _action(action: StoredAction) -> Record:
+    return {
+        "name": action.name,
+        "conversation": action.conversation.key,
+        "created_at": _iso(action.created_at),
+        "expires_at": _iso(action.expires_at),
+        "choice": action.choice or None,
+        "decided_by": action.decided_by or None,
+        "decided_at": _iso(action.decided_at),
+        "timed_out": has_timed_out(action),
+    }

@@ -1,0 +1,76 @@
+import pytest
+
+from chat_state import Retry, TranscriptsConfig
+from chat_state.admin.batches import Batch
+from chat_state.testing.helpers import wait_until
+from tests.support.events import mention
+
+pytestmark = pytest.mark.backends("postgres")
+APP = "/admin/chat_state/"
+
+
+@pytest.fixture
+def bot(make_channel, empty):
+    bot = make_channel(transcripts=TranscriptsConfig(), retry=Retry(attempts=1))
+    bot.on_message(lambda thread, message: 1 / (message.text != "fail"))
+    return bot
+
+
+def page(client, path, **query):
+    return client.get(APP + path, query, follow=True).content.decode()
+
+
+def test_text_is_shown_as_it_was_written(bot, staff):
+    bot.dispatch(mention("docs_getting_started_with_refunds.pdf"))
+    assert "docs_getting_started_with_refunds.pdf" in page(staff(), "transcriptentry/")
+
+
+def test_encrypted_text_is_shown_and_not_searched(bot, staff, settings):
+    fernet = pytest.importorskip("cryptography.fernet")
+    settings.CHAT_STATE_ENCRYPTION_KEYS = [fernet.Fernet.generate_key()]
+    bot.dispatch(mention("my parcel"))
+    assert "my parcel" in page(staff(), "transcriptentry/", q="web:U1")
+    found = page(staff(), "transcriptentry/", q="encrypted")
+    assert "cannot be searched" in found and "my parcel" not in found
+
+
+def test_an_id_on_two_platforms_is_neither_exported_nor_erased(bot, staff):
+    for platform in ("slack", "telegram"):
+        bot.dispatch(mention(actor="777", platform=platform))
+    for operation in ("export", "erase"):
+        done = staff().post(f"{APP}transcriptentry/{operation}/?user=777", follow=True)
+        assert b"on several platforms" in done.content and b"Erased" not in done.content
+    nobody = staff().post(f"{APP}transcriptentry/erase/?user=888", follow=True).content
+    assert b"No entry, turn or action" in nobody and b"Erased" not in nobody
+
+
+def test_searches_find_a_phrase_a_timers_key_and_a_bare_user(bot, staff):
+    bot.dispatch(mention("red parcel")), bot.dispatch(mention("parcel, red"))
+    for key in "ab":
+        bot.thread("only-timers").schedule("ring", after=60, key=key)
+    found = page(staff(), "transcriptentry/", q='"red parcel"')
+    assert "<bdi>red parcel" in found and "parcel, red" not in found
+    assert "parcel, red" in page(staff(), "transcriptentry/", user="U1")
+    assert all(f"ring ({key})" in page(staff(), "turn/", q="only-timers") for key in "ab")
+
+
+def test_no_link_leads_to_a_page_that_is_forbidden(bot, staff):
+    bot.dispatch(mention())
+    assert f"{APP}conversation/" not in page(staff("view_transcriptentry"), "transcriptentry/")
+
+
+def test_an_erased_conversation_leaves_the_list(bot, staff):
+    bot.dispatch(mention(conversation="their-key"))
+    assert "their-key" in page(staff(), "conversation/")
+    bot.erase_conversation("their-key")
+    assert "their-key" not in page(staff(), "conversation/")
+
+
+def test_a_retry_that_is_discarded_later_did_not_finish(bot, staff):
+    with pytest.raises(ZeroDivisionError):
+        bot.dispatch(mention("fail"))
+    rows = [(bot.scope.id, bot.store.key_prefix, bot.failed()[0].turn_id)]
+    key, retry = Batch.start("retry", rows)
+    wait_until(lambda: retry.progress() == {"failed again": 1})
+    Batch.start("discard", rows)
+    assert retry.progress() == {"discarded": 1} and key in page(staff(), "turn/")

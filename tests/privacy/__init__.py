@@ -1,0 +1,1 @@
+"""Erasure, export and encryption, judged by what lies in the store."""

@@ -1,0 +1,100 @@
+from itertools import count
+
+import pytest
+from django.core.checks import run_checks
+from django.core.management import CommandError, call_command
+
+from chat_state import Retry, TranscriptsConfig
+from chat_state.exceptions import MissingKey
+from chat_state.stores import codec
+from chat_state.testing import advance
+from tests.support.events import click, mention, texts
+from tests.support.processes import die
+
+
+@pytest.mark.parametrize("is_wrong", [False, True])
+@pytest.mark.backends("postgres", "redis", "memory")
+def test_without_its_key_a_turn_waits(make_bot, use_keys, new_key, is_wrong):
+    use_keys(key := new_key())
+    bot, ran = make_bot(debounce=5, retry=Retry(attempts=1)), []
+    bot.on_message(lambda thread, message: ran.append(message.text))
+    bot.on_action("pay")(lambda thread, action: ran.append(action.data))
+    token = bot.thread("other").callback("pay", "paid", allowed="anyone")
+    bot.dispatch(mention())
+    use_keys(*[new_key()] * is_wrong)
+    advance(bot, 20)
+    with pytest.raises(MissingKey, match="CHAT_STATE_ENCRYPTION_KEYS"):
+        bot.dispatch(click(token, conversation="other"))
+    assert (ran, bot.failed()) == ([], [])
+    use_keys(key)
+    advance(bot, 5), bot.dispatch(click(token, conversation="other"))
+    assert ran == ["hi", "paid"]
+
+
+def test_without_its_key_nothing_is_missing_or_destroyed(store, use_keys, new_key):
+    use_keys(key := new_key())
+    store.set("k", 1), store.list_append("k", 2), store.enqueue("k", 3), store.enqueue("k", 4)
+    use_keys(new_key())
+    for read in (store.get, store.consume, store.list_range, store.dequeue):
+        with pytest.raises(MissingKey):
+            read("k")
+    use_keys(key)
+    found = store.consume("k"), store.list_range("k"), store.dequeue("k"), store.dequeue("k")
+    assert found == (1, [2], 3, 4)
+
+
+@pytest.mark.backends("sqlite", "redis", "memory")
+@pytest.mark.parametrize("is_on", [False, True])
+def test_what_only_looks_encrypted_comes_back_as_it_is(make_channel, use_keys, new_key, is_on):
+    use_keys(*[new_key()] * is_on)
+    bot = make_channel(transcripts=TranscriptsConfig())
+    bot.on_message(lambda thread, message: thread.set_state(message.data))
+    value, text = {"chat_state:encrypted": "abc"}, '{"chat_state:encrypted":"abc"}'
+    bot.dispatch(mention(text, data=value)), bot.store.set("k", value)
+    assert (bot.thread("c").state(), bot.store.get("k")) == (value, value)
+    assert texts(bot.transcripts.list("web:U1")) == [text]
+
+
+def test_altered_content_is_refused(use_keys, new_key):
+    use_keys(new_key())
+    stored = codec.to_stored("pay 1")
+    with pytest.raises(MissingKey, match="altered"):
+        codec.from_stored(stored[:60] + ("A" if stored[60] != "A" else "B") + stored[61:])
+
+
+@pytest.mark.parametrize("keys", ["one key", ["too short"], [5]])
+def test_a_malformed_key_is_refused_and_not_shown(settings, new_key, keys):
+    settings.CHAT_STATE_ENCRYPTION_KEYS = keys
+    [error] = [each for each in run_checks() if each.id == "chat_state.E009"]
+    assert "CHAT_STATE_ENCRYPTION_KEYS" in error.msg and "too short" not in error.msg
+
+
+def test_the_command_needs_a_key():
+    with pytest.raises(CommandError, match="no key"):
+        call_command("encrypt_chat_state")
+
+
+@pytest.mark.backends("postgres", "redis")
+@pytest.mark.parametrize("size", [300, pytest.param(100_000, marks=pytest.mark.volume)])
+@pytest.mark.timeout(1200)
+def test_rotation_across_a_kill_and_beside_traffic(store, children, use_keys, new_key, size):
+    use_keys(old := new_key())
+    for number in range(size):
+        store.set(f"k{number}", number)
+    use_keys(new := new_key(), old)
+
+    def rotate(dies_at=None):
+        seen = count(1)
+
+        def change(stored):
+            return die() if next(seen) == dies_at else codec.with_newest_key(stored)
+
+        return sum(store.rewrite([], change))
+
+    assert children.fork(lambda: rotate(size // 2)).was_killed()
+    rotating = children.fork(rotate)
+    for number in range(0, size, 3):
+        store.set(f"k{number}", -number)
+    assert rotating.result() <= size // 2 + 1
+    use_keys(new)
+    assert all(store.get(f"k{n}") == (n if n % 3 else -n) for n in range(size))
