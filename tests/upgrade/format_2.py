@@ -8,7 +8,6 @@ import os
 import sys
 
 from chat_state import Channel, Click, Message, Retry, StoreConfig, TranscriptsConfig, get_store
-from chat_state.exceptions import RetryLater
 
 COMMIT = "867bca4"
 
@@ -22,7 +21,7 @@ class Worker:
             concurrency="interrupt",
             debounce=1000,
             transcripts=TranscriptsConfig(),
-            retry=Retry(attempts=2),
+            retry=Retry(attempts=2, delay=3000, max_delay=3000),
             dedup_ttl=3600,
         )
         self.store, self.bot = store, Channel("bot", store=config, delivery="celery")
@@ -45,7 +44,7 @@ class Worker:
             f"draft {thread.attempt}" if thread.attempt <= message.data else "ok"
         )
         if thread.attempt <= message.data:
-            raise RetryLater(3000)
+            raise OSError
         thread.update_state(lambda state: [*state, "done"])
 
     def send(self, conversation, text, failures=0):
