@@ -1,6 +1,7 @@
 """What a backlog costs: another tenant's wait, and the store's load while turns wait in a line."""
 
 import asyncio
+import logging
 import time
 from collections.abc import Iterator
 from typing import Any
@@ -20,14 +21,14 @@ from chat_state.stores.database import prepared
 from chat_state.testing.helpers import wait_until
 from tests.support import backends
 
-WATCHED_FOR = 10
+WATCHED_FOR, CAP = 10, 10
 
 
 class Backlog:
     """One tenant's turns, as another process has stored them."""
 
     def __init__(self, size: int, cause: str) -> None:
-        cap = 10 if cause == "its cap" else None
+        cap = CAP if cause == "its cap" else None
         store = backends.make_store("postgres", uuid4().hex)
         config: StoreConfig[Any] = StoreConfig(adapter=store, max_running_per_tenant=cap)
         self.bot = Channel(uuid4().hex, delivery="background", store=config)
@@ -72,6 +73,7 @@ def statements_a_second(size: int, cause: str) -> str:
     backlog, run, sent = Backlog(size, cause), prepared.run, list[None]()
     turns, scopes = backlog.bot.setup.turns, [backlog.bot.scope]
     wait_until(lambda: time.sleep(0.5) or not turns.due(scopes, 1), 600)  # type: ignore[func-returns-value]
+    wait_until(lambda: wakes.load <= CAP, 600)  # Until the first attempts have ended.
 
     def counted(*arguments: Any, **options: Any) -> Any:
         sent.append(None)
@@ -92,4 +94,5 @@ def rows() -> Iterator[list[object]]:
 
 
 def run() -> None:
+    logging.getLogger("chat_state").setLevel(logging.ERROR)
     table("One tenant's backlog, on PostgreSQL", ["Waiting turns", "1,000", "10,000"], rows())
