@@ -142,7 +142,8 @@ def _whole_line(setup: Setup, line: str) -> Iterator[Turn]:
         if page[0].conversation.scope != setup.scope.id:
             return
         yield from page
-        seen, since = seen | {turn.id for turn in page}, page[-1].arrival
+        seen.update(turn.id for turn in page)
+        since = page[-1].arrival
 
 
 def _tenant_of(setup: Setup, turn: Turn) -> str:
