@@ -67,6 +67,10 @@ class Conversation(NamedTuple):
         """The ``user_ref`` of an entry. One of no user belongs to its conversation."""
         return self.in_scope.user_ref(user_id) if user_id else digest(self.id, "no user")
 
+    def turn_id(self, platform: str, event_id: str) -> str:
+        """The id of the turn that handles an event."""
+        return digest(self.id, platform, event_id)
+
 
 class Head(NamedTuple):
     """The summary of a conversation's turns. It may be removed once idle and expired."""

@@ -172,6 +172,10 @@ class TurnStorage(ABC):
         """Load, decide and commit, again and again until nobody came between."""
         return CompareAndSwap(self, conversation, decide, turn_id, action_id).run()
 
+    def mark_changed(self, conversation: Conversation) -> None:
+        """Give the head a new version, so that those who watch it read the conversation again."""
+        self.transact(conversation, lambda snapshot: (None, change(snapshot)))
+
     def contended(self, conversation: Conversation, try_again: Callable[[], T]) -> T:
         """Try again after a lost race. A store that can make rivals queue does so here."""
         time.sleep(random.uniform(0, 0.004))

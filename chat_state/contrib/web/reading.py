@@ -28,10 +28,6 @@ def decision_id(approval: str) -> str:
     return f"decision {approval}"
 
 
-def turn_of(conversation: Conversation, event_id: str) -> str:
-    return digest(conversation.id, "web", event_id)
-
-
 class Stored(NamedTuple):
     """All but the drafts."""
 
@@ -65,7 +61,7 @@ class Reading:
         replaced = {turn_id for _, payload in payloads for turn_id in payload.replaces}
         items = _with_waiting([item for item in items if item.turn not in replaced], payloads)
         follows = {
-            turn_of(self._conversation, decision_id(item.approval.id)): item.turn
+            self._conversation.turn_id("web", decision_id(item.approval.id)): item.turn
             for item in items
             if isinstance(item, Shown) and item.approval
         }

@@ -82,7 +82,7 @@ class Admission:
         )
         self.conversation = setup.scope.conversation(event.conversation)
         """Where its turn is. For a click from elsewhere, that changes to its action's."""
-        self.turn_id = digest(self.conversation.id, event.platform, event.id)
+        self.turn_id = self.conversation.turn_id(event.platform, event.id)
         self.answers: dict[Ask, str | None] = {}
         if setup.identify_user is None:
             self.answers[Ask.USER] = event.actor and f"{event.platform}:{event.actor}"

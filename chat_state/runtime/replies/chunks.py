@@ -15,7 +15,6 @@ from chat_state.runtime.replies.content import Draft, Source, ToolUse
 from chat_state.runtime.replies.shared import Shared
 from chat_state.runtime.replies.streaming import Display
 from chat_state.stores import damage
-from chat_state.stores.changes import change
 from chat_state.stores.codec import load_json
 from chat_state.stores.ids import digest
 from chat_state.stores.records import Turn
@@ -118,4 +117,4 @@ def put_in_transcript(shared: Shared, name: str, whole: Draft, asked: object) ->
     """And change the conversation's head, which is what readers watch. It blocks."""
     shared.effects.entries.append_reply(whole.text, asked, shown(name, whole))
     turns, conversation = shared.setup.turns, shared.effects.context.conversation
-    shared.effects.log.read(lambda: turns.transact(conversation, lambda s: (None, change(s))))
+    shared.effects.log.read(lambda: turns.mark_changed(conversation))

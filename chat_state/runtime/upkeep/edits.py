@@ -14,7 +14,6 @@ from chat_state.runtime.setup import Setup
 from chat_state.runtime.upkeep import operations
 from chat_state.stores.changes import change
 from chat_state.stores.codec import to_stored
-from chat_state.stores.ids import digest
 from chat_state.stores.records import Change, Entry, EntryQuery, Snapshot, Turn
 
 # Past Slack's last try to deliver a message, which comes after about six minutes.
@@ -31,7 +30,7 @@ class Edit:
         check_size(message := Message(id=id_, conversation=key, platform=platform, **changes or {}))
         self._setup, self._changes = setup, changes and changes | {"text": message.text}
         self._conversation = setup.scope.conversation(message.conversation)
-        self._turn_id = digest(self._conversation.id, message.platform, message.id)
+        self._turn_id = self._conversation.turn_id(message.platform, message.id)
 
     def apply(self) -> bool:
         """Whether the message was found. The turn goes first, so that no rerun undoes this."""
@@ -114,4 +113,4 @@ class Edit:
         summaries.remove_since(transcripts, self._conversation, entry.created_at)
         # An open page reads the transcript again when the head changes.
         if self._setup.shows_transcript(self._conversation.key):
-            self._setup.turns.transact(self._conversation, lambda now: (None, change(now)))
+            self._setup.turns.mark_changed(self._conversation)
