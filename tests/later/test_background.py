@@ -98,7 +98,8 @@ def test_the_pool_is_as_large_as_the_setting_says(backend, store, children, tape
 
 
 def test_a_turn_left_behind_runs_while_new_ones_keep_the_pool_full(make_channel, settings):
-    settings.CHAT_STATE_THREADS = {"background": 1}
+    """All are of one tenant, who always has some turns running and some waiting."""
+    settings.CHAT_STATE_THREADS = {"background": 4}
     bot, numbers, ran = make_channel(delivery="background"), count(), []
     is_full, is_over = threading.Event(), threading.Event()
 
@@ -112,7 +113,7 @@ def test_a_turn_left_behind_runs_while_new_ones_keep_the_pool_full(make_channel,
         if not is_over.is_set():
             another()
 
-    for _ in range(5):
+    for _ in range(12):
         another()
     is_full.set()
     wait_until(lambda: len(ran) > 20)

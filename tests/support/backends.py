@@ -1,5 +1,6 @@
 """Finds or starts the servers, and sets Django up on them."""
 
+import gc
 import json
 import os
 import tempfile
@@ -70,6 +71,7 @@ def create_databases(stack: ExitStack) -> None:
     created = setup_databases(0, interactive=False, serialized_aliases=set())
     stack.callback(teardown_databases, created, 0)
     stack.callback(connections.close_all)
+    stack.callback(gc.collect)  # A thread that has ended leaves its connection to the collector.
 
 
 def alias_of(backend: str) -> str:

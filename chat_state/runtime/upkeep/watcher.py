@@ -67,10 +67,9 @@ class _Watch:
     def __init__(self, store: StateStore) -> None:
         self._store, self._setups = store, list[Setup]()
         self._looks, self._sweeps = Pool("watch", 1), Pool("sweep", 1)
-        self._looked_at, self._chores_at, self._is_away = 0.0, 0.0, False
-        self._lines_at = 0.0
-        self._is_full = self._is_behind = self._found_more = False
-        """Of the last look: its page was full, more may be due, and a full page had news."""
+        self._due_at = self._lines_at = self._chores_at = 0.0
+        """When to read the due turns, tend the lines, and do the chores."""
+        self._is_away = self._is_behind = False
 
     def look_soon(self, setups: list[Setup] | None = None) -> None:
         self._setups = setups or self._setups
@@ -92,12 +91,7 @@ class _Watch:
             relayed = relay.catch_up(self._setups, _AT_ONCE)
             found = lines.tend(self._setups) or relayed
             self._lines_at = now + (_EVERY * 0.9 if found else _LINES_EVERY)
-        is_short = (
-            self._found_more
-            or not wakes.waiting
-            or (self._is_full and wakes.waiting < _AT_ONCE / 4)
-        )
-        if is_short or now > self._looked_at + _EVERY / 2:
+        if now > self._due_at or wakes.waiting < _AT_ONCE / 4:
             self._queue_due_turns()
         if self._is_behind and not shutdown.has_begun:
             heartbeat.after(_EVERY_WHEN_BEHIND, self.look_soon)
@@ -108,16 +102,21 @@ class _Watch:
                 self._sweeps.start(self._sweep)
 
     def _queue_due_turns(self) -> None:
-        """The tenants that are being served are left out, so that their backlog hides no other."""
-        self._looked_at, served = monotonic(), wakes.served_tenants()[:_MOST_LEFT_OUT]
-        [turns, *_] = [setup.turns for setup in self._setups]
-        due = turns.due_heads([setup.scope for setup in self._setups], _AT_ONCE, 0, served)
-        added = [
+        """The oldest, and then the oldest of other tenants, whom a backlog would else hide."""
+        self._due_at = monotonic() + _EVERY / 2
+        self._is_behind = len(self._queue_page(without=[])) == _AT_ONCE
+        if self._is_behind and (served := wakes.served_tenants()[:_MOST_LEFT_OUT]):
+            were_new = self._queue_page(without=served)
+            if len(were_new) == _AT_ONCE and any(were_new):
+                self._due_at = 0  # Their backlog may hide yet another tenant.
+
+    def _queue_page(self, without: list[str]) -> list[bool]:
+        """For each due conversation, whether it was newly queued."""
+        scopes = [setup.scope for setup in self._setups]
+        due = self._store.storage.turns.due_heads(scopes, _AT_ONCE, 0, without)
+        return [
             wakes.put(Wake(head, "", tenant or head.id), is_overdue=True) for _, head, tenant in due
         ]
-        self._is_full = len(due) >= _AT_ONCE
-        self._is_behind = self._is_full or bool(served)
-        self._found_more = self._is_full and any(added)
 
     def _needs_sweep(self) -> bool:
         last = self._store.storage.jobs.last_runs().get("cleanup_expired")
