@@ -1,12 +1,11 @@
-"""Many leases at once. An owner's name is unique to one claim, so lists of both suffice."""
+"""Renews many leases at once. An owner's name is unique to one claim, so lists of both suffice."""
 
 from collections import defaultdict
 from collections.abc import Collection, Mapping
 
 from django.db import connections
 
-from chat_state import models
-from chat_state.stores.database.clock import NOW_SQL, Now
+from chat_state.stores.database.clock import NOW_SQL
 from chat_state.stores.records import Fence
 
 
@@ -41,11 +40,3 @@ def renew_unlocked(using: str, leases: Mapping[Fence, float]) -> int:
     with connection.cursor() as cursor:
         cursor.execute(statement, params)
         return int(cursor.rowcount)
-
-
-def time_left(using: str, fences: Collection[Fence]) -> dict[Fence, float]:
-    """The seconds for which each of these leases that is live will last."""
-    turns = models.Turn.objects.using(using).filter(id__in=[fence.turn_id for fence in fences])
-    rows = turns.filter(lease_until__gt=Now()).values_list("id", "owner", "lease_until", Now())
-    left = {Fence(id_, owner): (until - now).total_seconds() for id_, owner, until, now in rows}
-    return {fence: left[fence] for fence in fences if fence in left}

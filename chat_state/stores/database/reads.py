@@ -60,10 +60,10 @@ CONTENTS = """SELECT id, payload FROM chat_state_turn WHERE id = %(id)s
 UNION ALL SELECT id, value FROM chat_state_turnstep WHERE turn_id = %(id)s"""
 
 
-@cache
-def lease(vendor: str) -> str:
-    return f"""SELECT lease_until - {NOW_SQL[vendor]} FROM chat_state_turn
-WHERE id = %(turn_id)s AND owner = %(owner)s AND lease_until > {NOW_SQL[vendor]}"""
+def leases(vendor: str, ids: str) -> str:
+    """``ids`` has the placeholders of the turns' ids."""
+    return f"""SELECT id, owner, lease_until - {NOW_SQL[vendor]} FROM chat_state_turn
+WHERE id IN ({ids}) AND lease_until > {NOW_SQL[vendor]}"""
 
 
 @cache

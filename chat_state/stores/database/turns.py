@@ -20,7 +20,7 @@ from chat_state.stores.database.clock import Now
 from chat_state.stores.database.database import Database, Table, atomic, autocommit
 from chat_state.stores.database.deadlines import deadline
 from chat_state.stores.database.fence import pass_fence, pass_fence_without_lock
-from chat_state.stores.database.leases import renew_unlocked, time_left
+from chat_state.stores.database.leases import renew_unlocked
 from chat_state.stores.database.queries import (
     before_reading_to_write,
     delete,
@@ -140,19 +140,18 @@ class Turns(Table, TurnStorage):
                 raise TransactionLost(f"The database {using!r} is unavailable: {error}") from error
             raise
 
-    @autocommit
-    def renew_all(self, using: str, leases: Mapping[Fence, float]) -> dict[Fence, float]:
-        all_renewed = renew_unlocked(using, leases) == len(leases)
-        return dict(leases) if all_renewed else time_left(using, leases)
+    def renew_all(self, leases: Mapping[Fence, float]) -> dict[Fence, float]:
+        count = self.database.run(lambda connection: renew_unlocked(connection.alias, leases))
+        return dict(leases) if count == len(leases) else self.time_left(leases)
 
     def time_left(self, fences: Collection[Fence]) -> dict[Fence, float]:
-        if len(fences) != 1:
-            return self.database.run(lambda connection: time_left(connection.alias, fences))
-        [fence] = fences  # As before each step.
-        left = self.scalar(
-            reads.lease(self.vendor), {"turn_id": fence.turn_id, "owner": fence.owner}
-        )
-        return {fence: float(left)} if left else {}
+        ids = [fence.turn_id for fence in fences]
+        if len(ids) == 1:  # As before each step. A named parameter has it prepared.
+            rows = self.read(reads.leases(self.vendor, "%(id)s"), {"id": ids[0]})
+        else:
+            rows = self.read(reads.leases(self.vendor, ", ".join(["%s"] * len(ids))), ids)
+        left = {(id_, owner): float(time) for id_, owner, time in rows}
+        return {f: left[f.turn_id, f.owner] for f in fences if (f.turn_id, f.owner) in left}
 
     @autocommit
     def remove_idle_head(self, using: str, conversation: Conversation) -> None:
