@@ -5,8 +5,6 @@ import re
 import socket
 from hashlib import blake2b
 
-from chat_state.stores.codec import from_stored
-
 
 def digest(*parts: str) -> str:
     """40 hex digits. Each part carries its length, so ("a", "b:c") is not ("a:b", "c")."""
@@ -29,5 +27,8 @@ def new_owner() -> str:
 
 
 def state_tag(stored: str | None) -> str:
-    """Stands for a stored state in a comparison. No state has the empty tag."""
-    return "" if stored is None else digest(from_stored(stored))
+    """Stands for a stored state in a comparison. The lack of a state has the empty tag.
+
+    It lies in the store in the clear, so it is made from the state as that is encrypted.
+    """
+    return "" if stored is None else digest(stored)

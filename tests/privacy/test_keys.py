@@ -5,8 +5,9 @@ from django.core.checks import run_checks
 from django.core.management import CommandError, call_command
 
 from chat_state import Retry, TranscriptsConfig
-from chat_state.exceptions import MissingKey
+from chat_state.exceptions import MissingKey, StateConflict
 from chat_state.stores import codec
+from chat_state.stores.ids import digest
 from chat_state.testing import advance
 from tests.support.events import click, mention, texts
 from tests.support.processes import die
@@ -98,3 +99,30 @@ def test_rotation_across_a_kill_and_beside_traffic(store, children, use_keys, ne
     assert rotating.result() <= size // 2 + 1
     use_keys(new)
     assert all(store.get(f"k{n}") == (n if n % 3 else -n) for n in range(size))
+
+
+def test_a_state_cannot_be_found_by_guessing(make_channel, raw, use_keys, new_key):
+    bot = make_channel()
+    bot.thread("before").set_state({"code": 1234})
+    use_keys(new_key())
+    bot.thread("after").set_state({"code": 1234})
+    call_command("encrypt_chat_state", verbosity=0)
+    assert digest(codec.encode({"code": 1234})) not in raw()
+
+
+def test_a_new_key_between_a_read_and_a_write_is_no_conflict(make_channel, use_keys, new_key):
+    use_keys(old := new_key())
+    bot = make_channel()
+    bot.thread("c").set_state(1)
+
+    @bot.on_message
+    def answer(thread, message):
+        before = thread.state()
+        use_keys(new_key(), old)
+        assert sum(bot.store.rewrite([bot.scope], codec.with_newest_key))
+        thread.set_state(before + 1)
+        bot.thread("c").set_state(7)
+        with pytest.raises(StateConflict):
+            thread.set_state(3)
+
+    assert (bot.dispatch(mention()), bot.thread("c").state()) == ("handled", 7)

@@ -8,6 +8,7 @@ from django.db.models import QuerySet
 from chat_state import models
 from chat_state.stores.database.database import Table
 from chat_state.stores.database.queries import in_pages
+from chat_state.stores.ids import state_tag
 from chat_state.stores.records import Scope
 from chat_state.stores.storage import Rewrite
 
@@ -46,4 +47,5 @@ class Rewriter(Table):
 
     def _swap(self, model: Any, pk: object, column: str, old: str, new: str) -> int:
         row = model.objects.filter(pk=pk, **{column: old})
-        return int(self.database.run(lambda c: row.using(c.alias).update(**{column: new})))
+        fields = {column: new} | ({"tag": state_tag(new)} if model is models.ThreadState else {})
+        return int(self.database.run(lambda c: row.using(c.alias).update(**fields)))

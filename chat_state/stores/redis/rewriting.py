@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 from chat_state.stores import damage
 from chat_state.stores.codec import decode, dump
+from chat_state.stores.ids import state_tag
 from chat_state.stores.redis.client import BATCH, Client
 from chat_state.stores.storage import Rewrite
 
@@ -55,7 +56,8 @@ class Rewriter:
         with damage.passing_over("A record in Redis"):
             text = (old or b"").decode()
             new = self._changed_inside(text, inside) if inside else self._change(text)
-            return 0 if new == text else int(self._client.run(script, key, at, old, new))
+            then = [4, "HSET", key, "tag", state_tag(new)] if key.startswith(b"state:") else []
+            return 0 if new == text else int(self._client.run(script, key, at, old, new, *then))
         return 0
 
     def _changed_inside(self, text: str, names: tuple[str, ...]) -> str:
