@@ -143,7 +143,7 @@ class ConversationAdmin(ReadOnlyAdmin):
             failed=failed.count(),
             open_actions=actions.count(),
             subscribed=_rows(models.Subscription, id=ref).exists(),
-            state=state and state.value,
+            state=state and from_stored(state.value),
         )
         last = failed.order_by("-failed_at").first()
         own = {"conversation": conversation.key.encode(errors="backslashreplace")}
@@ -202,10 +202,17 @@ class ConversationAdmin(ReadOnlyAdmin):
                 action=self.url("erase", ref=conversation.id),
                 back=display.conversation_url(self.admin_site.name, conversation.id),
             )
-        done = gettext(
-            "Erased. States: %(states)d, subscriptions: %(subscriptions)d, turns: %(turns)d, "
-            "timers: %(timers)d, actions: %(actions)d, entries: %(transcripts)d."
-        ) % conversations.erase(where.store_of(prefix), conversation)
+        if channel := where.channel_of(conversation.scope):
+            counts = channel.erase_conversation(conversation.key)
+        else:
+            counts = conversations.erase(where.store_of(prefix), conversation)
+        done = (
+            gettext(
+                "Erased. States: %(states)d, subscriptions: %(subscriptions)d, turns: %(turns)d, "
+                "timers: %(timers)d, actions: %(actions)d, entries: %(transcripts)d."
+            )
+            % counts
+        )
         audit(request, models.Conversation, gettext("Erase: a conversation"), done)
         self.message_user(request, done)
         return HttpResponseRedirect(self.url("changelist"))

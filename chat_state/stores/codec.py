@@ -84,7 +84,7 @@ def with_newest_key(stored: str) -> str:
 
 
 def _with_newest_key_inside(found: re.Match[str]) -> str:
-    """A step holds the state that it read, as that was stored."""
+    """A step or an item of the outbox may hold a payload, as that is stored."""
     with suppress(MissingKey):  # Such as a user's text that only looks like it.
         renewed = with_newest_key(dump({_ENCRYPTED: found[2]}))
         return found[1] + str(decode(renewed)[_ENCRYPTED])

@@ -27,8 +27,8 @@ def new_owner() -> str:
 
 
 def state_tag(stored: str | None) -> str:
-    """Stands for a stored state in a comparison. The lack of a state has the empty tag.
+    """Stands for a state in a comparison. The lack of a state has the empty tag.
 
-    It lies in the store in the clear, so it is made from the state as that is encrypted.
+    A store keeps it in the clear, and so makes it from the encrypted state.
     """
     return "" if stored is None else digest(stored)

@@ -4,7 +4,7 @@ from contextlib import suppress
 from typing import Any
 
 from chat_state.exceptions import InvalidState, InvalidValue
-from chat_state.stores.codec import decode, dump, encode, from_stored, to_stored
+from chat_state.stores.codec import decode, dump, encode
 from chat_state.stores.typed import Typed
 
 
@@ -14,10 +14,9 @@ class StateType:
     def __init__(self, annotation: Any) -> None:
         self._type = None if annotation is None else Typed(annotation, "state")
 
-    def load(self, stored: str | None) -> Any:
-        if stored is None:
+    def load(self, text: str | None) -> Any:
+        if text is None:
             return None
-        text = from_stored(stored)
         try:
             return self._type.load(text) if self._type else decode(text)
         except ValueError as error:
@@ -34,9 +33,7 @@ class StateType:
             text = self._type.dump(value, keep_keys=True) if self._type else encode(value)
         except InvalidValue as error:
             raise InvalidState(f"The state cannot be stored. {error}") from None
-        return to_stored(
-            _merged(self._type, from_stored(over), text) if self._type and over else text
-        )
+        return _merged(self._type, over, text) if self._type and over else text
 
 
 def _merged(kind: Typed, before: str, text: str) -> str:

@@ -1,7 +1,9 @@
 import pytest
+from django.db import transaction
 
 from chat_state import Retry, TranscriptsConfig
 from chat_state.admin.batches import Batch
+from chat_state.runtime.effects import outbox
 from chat_state.testing.helpers import wait_until
 from tests.support.events import mention
 
@@ -64,6 +66,16 @@ def test_an_erased_conversation_leaves_the_list(bot, staff):
     assert "their-key" in page(staff(), "conversation/")
     bot.erase_conversation("their-key")
     assert "their-key" not in page(staff(), "conversation/")
+
+
+def test_an_erasure_takes_the_timer_that_a_dead_process_has_committed(bot, staff, monkeypatch):
+    bot.dispatch(mention())
+    with monkeypatch.context() as patch, transaction.atomic(bot.store.using):
+        patch.setattr(outbox, "defer_to_commit", lambda work: True)
+        bot.thread("c").schedule("ring", "their words", after=60)
+    done = staff().post(f"{APP}conversation/erase/?ref={bot.scope.conversation('c').id}")
+    bot.resume()
+    assert (done.status_code, list(bot.conversations())) == (302, [])
 
 
 def test_a_retry_that_is_discarded_later_did_not_finish(bot, staff):

@@ -8,7 +8,7 @@ from pathlib import Path
 from uuid import uuid4
 
 from tests.chaos.checker import VIOLATIONS
-from tests.chaos.run import DELIVERIES, Chaos
+from tests.chaos.run import DELIVERIES, LOST_REPLIES, Chaos
 from tests.chaos.worker import SABOTAGE
 from tests.support import backends
 from tests.support.processes import Children, Tape
@@ -22,6 +22,9 @@ parser.add_argument("--seed", type=int, default=1)
 parser.add_argument("--events", type=int, default=10_000)
 parser.add_argument("--conversations", type=int, default=200)
 parser.add_argument("--faults", type=int, default=60)
+parser.add_argument(
+    "--lost-replies", type=float, default=LOST_REPLIES, help="a share of the store's"
+)
 parser.add_argument("--sabotage", choices=SABOTAGE, help="take it out, to see the checker fail")
 options = vars(parser.parse_args())
 names = options.pop("store") or backends.DURABLE

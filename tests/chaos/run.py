@@ -54,10 +54,12 @@ class Chaos:
         delivery="inline",
         calm=False,
         crowd=False,
+        lost_replies=LOST_REPLIES,
         sabotage=None,
     ):
         self.backend, self.store, self.children, self.tape = backend, store, children, tape
         self.delivery, self.sabotage, self.lease = delivery, sabotage, 30 if calm else 1
+        self.lost_replies = lost_replies
         self.rng = rng = random.Random(seed)
         # Half the kills and freezes strike inside a handler, the rest wherever the process then is.
         signals = [] if calm else (["kill", "freeze"] * faults)[: faults // 2]
@@ -77,7 +79,7 @@ class Chaos:
                 Proxy(self.backend, self.store.key_prefix)
             )
             if self.proxy:
-                self.proxy.loss.value = LOST_REPLIES
+                self.proxy.loss.value = self.lost_replies
             if self.delivery == "celery":
                 from celery import Celery
 

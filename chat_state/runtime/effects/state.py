@@ -28,9 +28,10 @@ class Write(NamedTuple):
     """For an update: the stored value that ``value`` was made from."""
 
 
-def _content_tag(stored: str | None) -> str:
-    """Equal for equal values, however they are encrypted."""
-    return state_tag(stored and from_stored(stored))
+class _Stored(NamedTuple):
+    value: str | None
+    text: str | None
+    """As the store has it. That changes when an equal value is encrypted anew."""
 
 
 @dataclass
@@ -70,7 +71,7 @@ class Value(Effect[Write]):
 
     @abstractmethod
     def _save(self, fence: Fence | None, value: str | None, expected: str | None) -> bool:
-        """False if ``expected`` is given, and is not the stored value's ``_content_tag``."""
+        """False if ``expected`` is given, and is not the stored value's tag."""
 
     def present(self) -> str | None:
         return self._log.read(self._load)
@@ -86,7 +87,7 @@ class Value(Effect[Write]):
         else:
             value = self.present()
         with self._mutex:
-            self._seen, self._seen_in_replay = _content_tag(value), bool(earlier)
+            self._seen, self._seen_in_replay = state_tag(value), bool(earlier)
             if self._log.lease:
                 reads.add(value)
                 if not earlier:
@@ -105,14 +106,14 @@ class Value(Effect[Write]):
             return self._log.next_id(f"{request.verb} {self.kind}")
 
     def is_same(self, request: Write, earlier: Record) -> bool:
-        is_same_value = self._is_replayed(earlier) and earlier["after"] == _content_tag(request.value)
+        is_same_value = self._is_replayed(earlier) and earlier["after"] == state_tag(request.value)
         return request.verb == "update" or is_same_value
 
     def apply(self, request: Write, call: str) -> Record | None:
         ahead = self._ahead()
         if request.verb == "update":
             # A set that the earlier attempt made before this point must be made again, after it.
-            within, tag = self._log.within, _content_tag(request.based_on)
+            within, tag = self._log.within, state_tag(request.based_on)
             sets = [r["call"] for r in ahead if "value" not in r and tuple(r["within"]) == within]
             fields = {"before": tag, "replaces": sets, "value": request.value}
             return self._write(call, request.value, tag, fields)
@@ -152,7 +153,7 @@ class Value(Effect[Write]):
             counts = {id_: reads.count for id_, reads in self._unrecorded.items()}
             changes = {id_: list(reads.changes) for id_, reads in self._unrecorded.items()}
             record = self._log.record(
-                self.kind, call, after=_content_tag(value), reads=changes, **fields
+                self.kind, call, after=state_tag(value), reads=changes, **fields
             )
         if self._log.lease is None:
             self._setup.note_activity(self._conversation)
@@ -173,8 +174,8 @@ class State(Value):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context, context.log.lease.turn.fresh_from if context.log.lease else 0)
-        self._stored: str | None = None
-        """As it was last loaded or saved."""
+        self._last = _Stored(None, None)
+        """What was last loaded or saved."""
 
     def set(self, value: str | None) -> None:
         if self.perform(Write("set", value)):
@@ -192,22 +193,26 @@ class State(Value):
         )
 
     def _load(self) -> str | None:
-        self._stored = stored = self._setup.storage.threads.state(self._conversation)
+        return self._load_stored().value
+
+    def _load_stored(self) -> _Stored:
+        text = self._setup.storage.threads.state(self._conversation)
+        self._last = stored = _Stored(text and from_stored(text), text)
         return stored
 
     def _save(self, fence: Fence | None, value: str | None, expected: str | None) -> bool:
-        save = partial(self._setup.storage.threads.save_state, fence, self._conversation, value)
-        is_saved = save(None) if expected is None else self._swap(save, expected)
-        if is_saved:
-            self._stored = value
+        new = _Stored(value, value and to_stored(value))
+        save = partial(self._setup.storage.threads.save_state, fence, self._conversation, new.text)
+        if is_saved := save(None) if expected is None else self._swap(save, expected):
+            self._last = new
         return is_saved
 
     def _swap(self, save: Callable[[str], bool], expected: str) -> bool:
-        """The store compares its own text, which changes when an equal value is encrypted anew."""
-        stored = self._stored
-        while not (_content_tag(stored) == expected and save(state_tag(stored))):
-            before, stored = stored, self._load()
-            if stored == before or _content_tag(stored) != expected:
+        """The store can compare only its own text."""
+        old = self._last
+        while not (state_tag(old.value) == expected and save(state_tag(old.text))):
+            tried, old = old, self._load_stored()
+            if old == tried or state_tag(old.value) != expected:
                 return False
         return True
 
@@ -227,4 +232,4 @@ class Subscription(Value):
 
 
 def _as_value(is_subscribed: bool) -> str | None:
-    return to_stored("subscribed") if is_subscribed else None
+    return "subscribed" if is_subscribed else None

@@ -1,16 +1,13 @@
 """Renews many leases at once. An owner's name is unique to one claim, so lists of both suffice."""
 
 from collections import defaultdict
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 
 from django.db import connections
 
 from chat_state.stores.database.clock import NOW_SQL
+from chat_state.stores.database.reads import placeholders
 from chat_state.stores.records import Fence
-
-
-def _marks(values: Collection[object]) -> str:
-    return ", ".join(["%s"] * len(values))
 
 
 def renew_unlocked(using: str, leases: Mapping[Fence, float]) -> int:
@@ -19,8 +16,11 @@ def renew_unlocked(using: str, leases: Mapping[Fence, float]) -> int:
     now = NOW_SQL[connection.vendor]
     for fence, length in leases.items():
         by_length[length].append(fence.owner)
-    cases = " ".join(f"WHEN owner IN ({_marks(of)}) THEN {n:f}" for n, of in by_length.items())
-    leased = f"id IN ({_marks(leases)}) AND owner IN ({_marks(leases)}) AND lease_until > {now}"
+    cases = " ".join(
+        f"WHEN owner IN ({placeholders(of)}) THEN {n:f}" for n, of in by_length.items()
+    )
+    each = placeholders(leases)
+    leased = f"id IN ({each}) AND owner IN ({each}) AND lease_until > {now}"
     later = f"SET lease_until = {now} + CASE {cases} END"
     owners = [owner for same_length in by_length.values() for owner in same_length]
     which = [*(fence.turn_id for fence in leases), *owners]

@@ -1,5 +1,6 @@
 """The hot reads, as one statement on every database. The ORM takes longer to build them."""
 
+from collections.abc import Sequence, Sized
 from functools import cache
 from typing import Any
 
@@ -52,18 +53,25 @@ def due(vendor: str, channels: int, tenants: int, limit: int, within: float) -> 
 
 
 NEXT_LINE = "SELECT min(line) FROM chat_state_turn WHERE line > %(after)s"
-IN_LINE = f"""SELECT {", ".join(TURN.columns)} FROM chat_state_turn
+WHOLE_TURN = ", ".join(TURN.columns)
+IN_LINE = f"""SELECT {WHOLE_TURN} FROM chat_state_turn
 WHERE line = %(line)s AND arrival >= %(since)s ORDER BY arrival LIMIT %(limit)s"""
+QUEUE = f"""SELECT {WHOLE_TURN} FROM chat_state_turn
+WHERE conversation_ref = %(ref)s AND position IS NOT NULL ORDER BY position LIMIT %(limit)s"""
 IS_SUBSCRIBED = "SELECT 1 FROM chat_state_subscription WHERE id = %(id)s"
 STATE = "SELECT value FROM chat_state_threadstate WHERE id = %(id)s"
 CONTENTS = """SELECT id, payload FROM chat_state_turn WHERE id = %(id)s
 UNION ALL SELECT id, value FROM chat_state_turnstep WHERE turn_id = %(id)s"""
 
 
-def leases(vendor: str, ids: str) -> str:
-    """``ids`` has the placeholders of the turns' ids."""
-    return f"""SELECT id, owner, lease_until - {NOW_SQL[vendor]} FROM chat_state_turn
-WHERE id IN ({ids}) AND lease_until > {NOW_SQL[vendor]}"""
+def by_id(columns: str, ids: Sequence[str]) -> tuple[str, Any]:
+    """A read of these turns, with its parameters. Those of one turn are named, to be prepared."""
+    marks, params = ("%(id)s", {"id": ids[0]}) if len(ids) == 1 else (placeholders(ids), ids)
+    return f"SELECT {columns} FROM chat_state_turn WHERE id IN ({marks})", params
+
+
+def placeholders(values: Sized) -> str:
+    return ", ".join(["%s"] * len(values))
 
 
 @cache

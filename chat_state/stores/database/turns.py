@@ -16,7 +16,7 @@ from chat_state import models
 from chat_state.fields import unescape
 from chat_state.stores.arguments import MAX_COUNT
 from chat_state.stores.database import reads
-from chat_state.stores.database.clock import Now
+from chat_state.stores.database.clock import NOW_SQL, Now
 from chat_state.stores.database.database import Database, Table, atomic, autocommit
 from chat_state.stores.database.deadlines import deadline
 from chat_state.stores.database.fence import pass_fence, pass_fence_without_lock
@@ -145,12 +145,9 @@ class Turns(Table, TurnStorage):
         return dict(leases) if count == len(leases) else self.time_left(leases)
 
     def time_left(self, fences: Collection[Fence]) -> dict[Fence, float]:
-        ids = [fence.turn_id for fence in fences]
-        if len(ids) == 1:  # As before each step. A named parameter has it prepared.
-            rows = self.read(reads.leases(self.vendor, "%(id)s"), {"id": ids[0]})
-        else:
-            rows = self.read(reads.leases(self.vendor, ", ".join(["%s"] * len(ids))), ids)
-        left = {(id_, owner): float(time) for id_, owner, time in rows}
+        columns = f"id, owner, lease_until - {NOW_SQL[self.vendor]}"
+        rows = self.read(*reads.by_id(columns, [fence.turn_id for fence in fences]))
+        left = {(id_, owner): float(time) for id_, owner, time in rows if time and time > 0}
         return {f: left[f.turn_id, f.owner] for f in fences if (f.turn_id, f.owner) in left}
 
     @autocommit
@@ -173,11 +170,9 @@ class Turns(Table, TurnStorage):
         return dict(self.read(statement, [*conversation_ids, *steps]))
 
     def find(self, turn_ids: Sequence[str]) -> list[Turn]:
-        found = {
-            turn.id: turn
-            for start in range(0, len(turn_ids), _IDS_AT_ONCE)
-            for turn in self._all(Q(id__in=turn_ids[start : start + _IDS_AT_ONCE]))
-        }
+        pages = (turn_ids[at : at + _IDS_AT_ONCE] for at in range(0, len(turn_ids), _IDS_AT_ONCE))
+        rows = (row for ids in pages for row in self.read(*reads.by_id(reads.WHOLE_TURN, ids)))
+        found = {turn.id: turn for turn in map(TURN.from_sql, rows)}
         return [found[turn_id] for turn_id in turn_ids if turn_id in found]
 
     def due_heads(
@@ -205,12 +200,9 @@ class Turns(Table, TurnStorage):
         for page in in_pages(self.database, heads.values_list("id", "scope", "channel", "key")):
             yield from map(Conversation._make, page)
 
-    @autocommit
-    def unfinished(
-        self, using: str, conversation: Conversation, limit: int | None = None
-    ) -> list[Turn]:
-        queue = _rows(Q(conversation_ref=conversation.id, position__isnull=False))
-        return list(map(TURN.from_orm, queue.using(using).order_by("position")[:limit]))
+    def unfinished(self, conversation: Conversation, limit: int | None = None) -> list[Turn]:
+        params = {"ref": conversation.id, "limit": limit or MAX_COUNT}
+        return [*map(TURN.from_sql, self.read(reads.QUEUE, params))]
 
     @autocommit
     def by_due_time(self, using: str, conversation: Conversation) -> list[Turn]:
@@ -238,7 +230,7 @@ class Turns(Table, TurnStorage):
     def expired(self, batch_size: int) -> Iterator[list[Turn]]:
         due = models.Turn.objects.filter(prefix=self.prefix, expires_at__lte=self.database.now())
         for ids in due_batches(self.database, due, "expires_at", batch_size):
-            yield list(self._all(Q(id__in=ids)))
+            yield self.find(ids)
 
     def _all(self, condition: Q) -> Iterator[Turn]:
         for page in in_pages(self.database, _rows(condition)):

@@ -56,7 +56,7 @@ class Rewriter:
         with damage.passing_over("A record in Redis"):
             text = (old or b"").decode()
             new = self._changed_inside(text, inside) if inside else self._change(text)
-            then = [4, "HSET", key, "tag", state_tag(new)] if key.startswith(b"state:") else []
+            then = (4, "HSET", key, "tag", state_tag(new)) if key.startswith(b"state:") else ()
             return 0 if new == text else int(self._client.run(script, key, at, old, new, *then))
         return 0
 
