@@ -16,7 +16,7 @@ from chat_state.testing.helpers import wait_until
 from tests.agents.shop import FRAMEWORKS, Shop
 from tests.support import backends
 from tests.support.events import click, mention, texts
-from tests.support.models import calls, lines, says
+from tests.support.models import calls, lines, says, summary
 
 pytestmark = pytest.mark.backends("postgres")
 
@@ -210,6 +210,39 @@ def test_a_history_that_is_deleted_during_a_run_stays_deleted(shop, model):
     for text in ("My card is 4242", "Forget 4242"):
         bot.dispatch(mention(text)), advance(bot, 100)
     assert "4242" not in str(bot.export_user("web:U1")) and texts(shop.posted)[-1] == "Done"
+
+
+@pytest.mark.backends("memory")
+def test_a_history_that_is_deleted_while_an_approval_waits_stays_deleted(shop, model):
+    bot = shop.deploy()
+    model.script += [calls("refund", order=1, note="card 4242"), says("Done"), says("Hello")]
+    bot.dispatch(mention("Refund to card 4242"))
+    bot.transcripts.delete("web:U1")
+    bot.dispatch(click(shop.posted[-1].buttons["approve"]))
+    assert shop.ran == ["refund 1"] and "card 4242" not in str(bot.transcripts.list("web:U1"))
+    bot.dispatch(mention("Hi"))
+    assert "user: [You called refund. Its result: paid]" in lines(model.requests[-1])
+
+
+@pytest.mark.backends("postgres", "redis")
+@pytest.mark.parametrize("is_under_way", [False, True])
+@pytest.mark.parametrize("has_call", [False, True])
+def test_a_providers_summary_goes_with_a_message_that_it_covers(
+    shop, model, is_under_way, has_call
+):
+    bot = shop.deploy()
+
+    def summing_up():
+        assert not is_under_way or bot.delete_message("c", "4242")
+        return [summary(), calls("look_up", order=1) if has_call else says("Sent")]
+
+    model.script += [says("Noted"), summing_up, *[says("Sent")] * has_call, says("Hello")]
+    bot.dispatch(mention("4242")), bot.dispatch(mention("Where?"))
+    assert is_under_way or bot.delete_message("c", "4242")
+    bot.dispatch(mention("Hi"))
+    told = lines(model.requests[-1])
+    assert "compaction" not in told and told[-2:] == ["assistant: Sent", "user: Hi"]
+    assert ("19.90" in str(told)) == has_call
 
 
 @pytest.mark.backends("memory")

@@ -5,11 +5,18 @@ from django.test import RequestFactory
 
 from chat_state import Retry, TranscriptsConfig
 from chat_state.contrib import slack, telegram
-from chat_state.runtime.effects.entries import AGENT_NOTE, SUMMARY, Entries
+from chat_state.runtime.effects.entries import AGENT_NOTE, HAS_SUMMARY, Entries
 from chat_state.testing import advance
 from tests.reruns.flaky import fail_first
 from tests.support.events import burst, mention, texts
-from tests.support.platforms import BOT, SIGNING_SECRET, signed, slack_event, telegram_update
+from tests.support.platforms import (
+    BOT,
+    SIGNING_SECRET,
+    signed,
+    slack_event,
+    telegram_post,
+    telegram_update,
+)
 
 pytestmark = pytest.mark.backends("postgres", "redis", "memory")
 
@@ -105,7 +112,7 @@ def test_before_the_message_itself(make_chat):
 
 
 def test_a_summary_goes_with_a_message_that_it_covers(make_chat):
-    summary = {AGENT_NOTE: {"mark": SUMMARY}}
+    summary = {AGENT_NOTE: {HAS_SUMMARY: True}}
     bot = make_chat(lambda thread: thread.transcript.append("summary", "tool", data=summary))
     bot.dispatch(mention("a")), bot.dispatch(mention("b")), bot.dispatch(mention("c", actor="U2"))
     bot.delete_message("c", "b")
@@ -143,17 +150,21 @@ def test_slacks_edits_previews_and_deletions(make_chat):
     assert len(bot.seen) == 1
 
 
+def post_to_telegram_view(bot, update):
+    view = telegram.webhook_view(bot, secret_token="s", bot_username=BOT)
+    secret = {"X-Telegram-Bot-Api-Secret-Token": "s"}
+    request = RequestFactory().post("/", json.dumps(update), "application/json", headers=secret)
+    assert view(request).status_code == 200
+
+
 @pytest.mark.backends("memory")
 def test_telegrams_edits_also_before_their_message(make_chat):
     bot = make_chat()
-    view = telegram.webhook_view(bot, secret_token="s", bot_username=BOT)
     update = telegram_update("old")
     key = telegram.message(update, bot_username=BOT).conversation
 
     def send(update):
-        secret = {"X-Telegram-Bot-Api-Secret-Token": "s"}
-        request = RequestFactory().post("/", json.dumps(update), "application/json", headers=secret)
-        assert view(request).status_code == 200
+        post_to_telegram_view(bot, update)
         return bot.said(key)
 
     def edit(at, text):
@@ -163,3 +174,15 @@ def test_telegrams_edits_also_before_their_message(make_chat):
 
     assert (edit(2, "early"), send(update)) == ([], ["early", "ok"])
     assert edit(4, "last") == edit(3, "late") == ["last", "ok"]
+
+
+@pytest.mark.backends("memory")
+def test_telegrams_deletions_in_a_business_chat(make_chat):
+    bot, where = make_chat(), {"business_connection_id": "B:1"}
+    posts = [telegram_post(text, message_id=n, **where) for n, text in enumerate("abc", 1)]
+    updates = [{"update_id": 1, "business_message": post} for post in posts]
+    gone = {"chat": posts[0]["chat"], "message_ids": [1, 3], **where}
+    for update in (*updates, {"update_id": 2, "deleted_business_messages": gone}):
+        post_to_telegram_view(bot, update)
+    key = telegram.message(updates[0], bot_username=BOT).conversation
+    assert bot.said(key) == ["ok", "b", "ok", "ok"]

@@ -45,6 +45,10 @@ class Dialect(ABC):
         """Whether it is a user's."""
 
     @abstractmethod
+    def has_summary(self, message: Any) -> bool:
+        """Whether it holds a compaction of the messages before it."""
+
+    @abstractmethod
     def said(self, role: str, content: Any) -> Any:
         """The message of a "user" or the "assistant"."""
 

@@ -1,8 +1,7 @@
 """Chooses what a model is told of a conversation, within the bounds of a window."""
 
 from collections.abc import Callable, Iterator
-from datetime import datetime
-from itertools import groupby, takewhile
+from itertools import groupby
 from typing import Any, NamedTuple
 
 from chat_state import Thread, TranscriptEntry
@@ -11,9 +10,7 @@ from chat_state.contrib._agents.approvals import UNKNOWN, standing_of
 from chat_state.contrib._agents.dialect import Dialect, Result, as_text
 from chat_state.contrib._agents.notes import Note, note_of, parts_of
 from chat_state.contrib._agents.pairing import SHORT_RESULT, Piece, messages_of, reading
-from chat_state.runtime.effects import summaries
 from chat_state.runtime.transcripts import public
-from chat_state.stores.records import EntryQuery
 
 CLEAR = "clear"
 """In the place of an entry's messages, it hides all before it."""
@@ -49,7 +46,8 @@ class History:
         """By run: its newest note that says where its calls without a result stand."""
         self.own_messages = 0
         """How many of the turn's own it has."""
-        self._words: set[tuple[datetime, str]] = set()
+        self.words: set[tuple[float, str]] = set()
+        """The time and the text of each user's message that it has read."""
 
     def read(self) -> list[Any]:
         """The framework's messages. Words get their full length back before results do."""
@@ -60,18 +58,6 @@ class History:
                 spare, piece.room = spare - (piece.size - piece.room), piece.size
         pieces.reverse()
         return self._dialect.joined([*messages_of(pieces, self._dialect, self._standing_of)])
-
-    def drop_summary_if_outdated(self) -> None:
-        """Call this after writing one. A message that was read may have gone, or changed, since."""
-        context, since = self._thread.effects.context, min(self._words, default=None)
-        transcripts, conversation = context.setup.storage.transcripts, context.conversation
-        if since:
-            newest_first = map(
-                public, transcripts.find(EntryQuery(conversation.in_scope, None, conversation))
-            )
-            present = takewhile(lambda entry: entry.created_at >= since[0], newest_first)
-            if self._words - {(entry.created_at, entry.text) for entry in present}:
-                summaries.remove_since(transcripts, conversation, since[0].timestamp() - 1)
 
     def _newest_first(self) -> list[Piece]:
         """As many as fit when all are shortened."""
@@ -91,8 +77,6 @@ class History:
             if (size := size + sum(piece.room for piece in found)) > window.size:
                 break
             pieces += reversed(found)
-            if entry.role == "user":
-                self._words.add((entry.created_at, entry.text))
             if mark == notes.COMPACTED and not window.is_plain and self._is_native(note):
                 break
             if mark == notes.SHORT and not window.is_plain:
@@ -105,7 +89,10 @@ class History:
         stored = self._thread.effects.entries.newest_first(
             self._window.entries + 10, across_conversations=False, everyone=True
         )
-        for entry in map(public, stored):
+        for record in stored:
+            entry = public(record)
+            if entry.role == "user":
+                self.words.add((record.created_at, entry.text))
             mark = (note := note_of(entry)).get("mark")
             if mark == notes.LEFT_OUT or (note and entry.role != notes.ROLE):
                 is_left_out.setdefault(entry.turn_id, mark == notes.LEFT_OUT)

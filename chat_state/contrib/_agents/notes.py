@@ -4,19 +4,23 @@ Each has a note in its ``data``, with ``parts`` that are the framework's message
 perhaps a ``mark``. Calls and results are separate entries, which ``history`` pairs.
 """
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from functools import partial
 from typing import Any
 
 from chat_state import Thread, TranscriptEntry
 from chat_state.contrib._agents.dialect import Dialect, Result, as_text, clip
+from chat_state.contrib._agents.reply import Call
 from chat_state.contrib._agents.writing import Writing
 from chat_state.process.offload import offload
-from chat_state.runtime.effects.entries import AGENT_NOTE, SUMMARY
+from chat_state.runtime.effects import summaries
+from chat_state.runtime.effects.entries import AGENT_NOTE, HAS_SUMMARY
+from chat_state.runtime.transcripts import public
 
 Note = dict[str, Any]
 ROLE = "tool"
 """Of all but the entry with a run's reply."""
-PROMPT, COMPACTED, LEFT_OUT, SHORT = "prompt", SUMMARY, "left out", "short"
+PROMPT, COMPACTED, LEFT_OUT, SHORT = "prompt", "compacted", "left out", "short"
 """The marks: for ``prompt=``, for messages that stand for all before them, for a turn whose words
 were refused, and for a reply to a short history."""
 _CALL_LENGTH = 500
@@ -39,18 +43,20 @@ class Notes:
     ) -> None:
         self._thread, self._dialect, self._size = thread, dialect, size
         self._run_id, self.written = run_id, set(written)
-        self._calls: dict[str, tuple[int, str]] = {}
-        """By id: the number of the newest response with that call, and how the call reads."""
+        self._calls: dict[str, tuple[int, Call]] = {}
+        """By id: the number of the newest response with that call, and the call."""
         self._held: tuple[str, list[Any]] | None = None
         self._earlier = frozenset(self.written)
         self.writing: Writing | None = None
         """If the run is streamed. It is shown all that the run's earlier turns have not shown."""
+        self.covered: set[tuple[float, str]] = set()
+        """The messages that a summary by this run would cover."""
 
     async def response(self, number: int, messages: list[Any]) -> None:
         """One with no call is held back, as it may be the reply, or a guardrail may refuse it."""
         await self.release()
         calls = [each for message in messages for each in self._dialect.calls_in(message)]
-        self._calls |= {each.id: (number, clip(str(each.call), _CALL_LENGTH)) for each in calls}
+        self._calls |= {each.id: (number, each.call) for each in calls}
         self._held = f"response {number}", messages
         if calls:
             await self.release()
@@ -76,9 +82,23 @@ class Notes:
             number, call = self._calls[result.id]
             if len(text := as_text(result.value)) > self._size:
                 result = Result(result.id, clip(text, self._size))
-            await self.write(f"result {number} {result.id}", [result], call=call)
+            if (key := f"result {number} {result.id}") not in self.written:
+                await self.write(key, [result], call=await self._reading(number, call))
             if self.writing:
                 await self.writing.result(self._id(number, result.id), result.value)
+
+    async def _reading(self, number: int, call: Call) -> str:
+        """For when a cap parts a result from its call. Arguments that were deleted stay so."""
+        effects, wanted = self._thread.effects, (self._run_id, f"response {number}")
+
+        def is_stored() -> bool:
+            everyone = not self._thread.user_id
+            found = effects.entries.newest_first(4, across_conversations=False, everyone=everyone)
+            notes = (note_of(public(entry)) for entry in found)
+            return wanted in ((note.get("run"), note.get("key")) for note in notes)
+
+        has_arguments = await offload(effects.context.setup.store, effects.log.read, is_stored)
+        return clip(str(call), _CALL_LENGTH) if has_arguments else call.name
 
     def _id(self, number: int, call_id: str) -> str:
         """A provider's ids may repeat."""
@@ -93,17 +113,29 @@ class Notes:
         if parts := self._dialect.parts(messages):
             await self.write(key, parts, **note)
 
-    async def write(self, key: str, parts: Iterable[Any] = (), **note: Any) -> None:
+    async def write(self, key: str, parts: Sequence[Any] = (), **note: Any) -> None:
         if key not in self.written:
             self.written.add(key)
-            effects = self._thread.effects
-            append, store = effects.entries.append_lasting, effects.context.setup.store
-            await offload(store, append, f"{self._run_id} {key}", ROLE, self._data(parts, note))
+            append = partial(self._thread.effects.entries.append_lasting, f"{self._run_id} {key}")
+            await self._append(partial(append, ROLE), parts, note | {"key": key})
 
     async def reply(self, text: str, **note: Any) -> None:
         """The entry that people read. It has the response that was held back, if any."""
         parts = self._dialect.parts(self._held[1] if self._held else [])
-        await self._thread.transcript.aappend(text, data=self._data(parts, note))
+        await self._append(partial(self._thread.transcript.append, text), parts, note)
+
+    async def _append(self, append: Callable[..., None], parts: Sequence[Any], note: Note) -> None:
+        setup, conversation, _, log = self._thread.effects.context
+        messages = (part for part in parts if not isinstance(part, Result))
+        summary = {HAS_SUMMARY: True} if any(map(self._dialect.has_summary, messages)) else {}
+
+        def append_and_check() -> None:
+            append(data=self._data(parts, note | summary))
+            if summary:
+                check = partial(summaries.remove_if_outdated, setup.storage.transcripts)
+                log.read(partial(check, conversation, self.covered))
+
+        await offload(setup.store, append_and_check)
 
     def _data(self, parts: Iterable[Any], note: Note) -> dict[str, Note]:
         stored = [

@@ -125,10 +125,6 @@ class Run:
         shown = self.steps.shortened(record) if self._window.is_plain and call_id else record
         return shown, is_new and shown is record
 
-    async def note_summary(self, key: str, messages: list[Any]) -> None:
-        await self.notes.messages(key, messages, mark=notes.COMPACTED)
-        await offload(self._setup.store, self._history.drop_summary_if_outdated)
-
     async def decisions(self, calls: Mapping[str, Call]) -> dict[str, bool]:
         """Whether each is approved, by its key. Raises ``NeedsApproval`` if nobody has said."""
         decided = dict(self.approvals.decisions)
@@ -168,10 +164,9 @@ class Run:
                 "An agent reads its messages from the transcript. Give the channel "
                 "StoreConfig(transcripts=TranscriptsConfig())."
             )
-        self._history = history = History(
-            self._thread, self._dialect, self._window, self._is_replayed
-        )
+        history = History(self._thread, self._dialect, self._window, self._is_replayed)
         messages = await offload(self._setup.store, history.read)
+        self.notes.covered |= history.words
         # A turn of no user has no entries, and a cap may have removed them before a rerun.
         messages += (
             say("user", text) for text in words[: max(0, len(words) - history.own_messages)]

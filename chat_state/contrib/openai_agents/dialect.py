@@ -53,6 +53,9 @@ class OpenAIAgents(Dialect):
     def is_prompt(self, message: Any) -> bool:
         return bool(message.get("role") == "user")
 
+    def has_summary(self, message: Any) -> bool:
+        return bool(message.get("type") == "compaction")
+
     def said(self, role: str, content: Any) -> Any:
         return {"role": role, "content": content}
 

@@ -42,6 +42,9 @@ class PydanticAI(Dialect):
     def is_prompt(self, message: Any) -> bool:
         return all(part["part_kind"] == "user-prompt" for part in message["parts"])
 
+    def has_summary(self, message: Any) -> bool:
+        return any(part["part_kind"] == "compaction" for part in message["parts"])
+
     def said(self, role: str, content: Any) -> Any:
         kind, part_kind = ("request", "user-prompt") if role == "user" else ("response", "text")
         return {"kind": kind, "parts": [{"part_kind": part_kind, "content": content}]}

@@ -27,6 +27,7 @@ from pydantic_ai.models.wrapper import WrapperModel
 
 from chat_state.contrib._agents.approvals import DENIED
 from chat_state.contrib._agents.errors import CUT_SHORT, is_outage
+from chat_state.contrib._agents.notes import COMPACTED
 from chat_state.contrib._agents.reply import call_of
 from chat_state.contrib._agents.run import Run
 from chat_state.contrib._agents.steps import Record
@@ -90,7 +91,7 @@ class Requests(AbstractCapability[Any]):
 
     async def _note_response(self, before: list[Any], response: ModelResponse) -> None:
         if (summaries := _summaries_in(before)) - self._summaries:
-            await self.run.note_summary(f"compacted {self.count}", dump(before))
+            await self.run.notes.messages(f"compacted {self.count}", dump(before), mark=COMPACTED)
         self._summaries = summaries | _summaries_in([response])
         await self.run.notes.response(self.count, dump([response]))
 

@@ -14,8 +14,10 @@ from chat_state.stores.records import Entry, EntryQuery
 
 SHOWN = "chat_state_reply"
 """The key in an entry's data under which it says how a page shows it."""
-AGENT_NOTE, SUMMARY = "agent_run", "compacted"
-"""The key of an agent's note there, and the mark of a note that stands for all before it."""
+AGENT_NOTE = "agent_run"
+"""The key of an agent's note there."""
+HAS_SUMMARY = "has_summary"
+"""True in a note whose ``parts`` hold a summary of the conversation before it."""
 _LASTING = "lasting entry"
 _MOST_SEARCHED = 2000
 
