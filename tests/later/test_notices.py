@@ -10,7 +10,7 @@ from chat_state.models import OutboxItem
 from chat_state.process.threads import helper_pool
 from chat_state.runtime.upkeep.watcher import watcher
 from chat_state.testing import advance
-from chat_state.testing.helpers import wait_until
+from chat_state.testing.helpers import outlast, wait_until
 from tests.reruns.flaky import Flaky, fail_first
 from tests.support.events import mention, texts
 from tests.support.processes import die
@@ -134,8 +134,9 @@ def test_a_kill_just_after_the_commit_loses_nothing(make_site, store, children, 
 
 
 @pytest.mark.backends("postgres", "mariadb")
+@pytest.mark.parametrize("seconds", [0, pytest.param(60, marks=pytest.mark.volume)])
 def test_the_conversation_goes_on_while_the_transaction_is_open(
-    make_site, store, children, tape, told
+    make_site, store, children, tape, told, seconds
 ):
     bot = make_site()
     bot.on_message(lambda thread, message: thread.schedule("ring", message.text, after=0))
@@ -145,18 +146,17 @@ def test_the_conversation_goes_on_while_the_transaction_is_open(
             bot.dispatch(notice())
             bot.thread("c").schedule("ring", "timer", after=0)
             tape.add("open")
-            tape.wait_for("commit")
+            tape.wait_for("commit", timeout=120)
 
     child = children.fork(work)
     tape.wait_for("open")
-    assert (bot.dispatch(mention("meanwhile")), bot.resume(), told()) == (
-        "handled",
-        0,
-        ["meanwhile"],
-    )
+    said = [f"second {number}" for number in range(seconds + 1)]
+    for text in said:
+        assert (bot.dispatch(mention(text)), bot.resume(), told()[-1]) == ("handled", 0, text)
+        outlast(store, min(seconds, 1))
     tape.add("commit")
     child.result(), bot.resume()
-    assert told() == ["meanwhile", "n", "timer"]
+    assert told() == [*said, "n", "timer"]
 
 
 @pytest.mark.backends("postgres", "mariadb")

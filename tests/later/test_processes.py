@@ -69,6 +69,11 @@ class Deployment:
             f"{self.site}click?{urlencode({'token': token, 'conversation': conversation})}"
         )[1]
 
+    def recover(self):
+        """As cron would. Background delivery and Celery's beat see to it themselves."""
+        if self.delivery == "tasks":
+            self.children.start("-m", "django", "resume_turns", env=self.environment({})).wait()
+
     def is_idle(self):
         return not list(self.store.storage.turns.busy(self.channel.scope))
 
@@ -102,7 +107,7 @@ def deployment(request, backend, store, children, tape):
 def test_answers_bursts_stops_and_timeouts(deployment, tape, store):
     """One test, since starting the processes takes longer than any of its parts."""
     deployment.start(web_processes=4)
-    for part in (webhook, repeated_burst, steady_stream, stop, interruption, races):
+    for part in (webhook, repeated_burst, steady_stream, stop, interruption, races, notices):
         tape.path.write_text("")
         part(deployment, tape, store)
         wait_until(deployment.is_idle)  # Or the next part would interrupt this one's last turn.
@@ -174,6 +179,22 @@ def races(deployment, tape, store):
     tape.wait_for("decided", 12)
     wait_until(deployment.is_idle)
     assert sorted(tape.read("decided")) == sorted([c, expected[o]] for c, o in outcomes.items())
+
+
+def notices(deployment, tape, store):
+    def send(text, ending):
+        return sites.fetch(f"{deployment.site}notice?{urlencode({'text': text, 'ending': ending})}")
+
+    assert [send(*each)[0] for each in (("a", "rollback"), *[("b", "commit")] * 2)] == [200] * 3
+    assert tape.wait_for("told") == [["b"]]
+    if is_in_database := bool(store.storage.turns.using):
+        with pytest.raises(ConnectionError):
+            send("c", "kill")
+        deployment.recover()
+        tape.wait_for("told", 2)
+    send("d", "commit")
+    wait_until(lambda: ["d"] in tape.read("told"))
+    assert tape.read("told") == [["b"], *[["c"]] * is_in_database, ["d"]]
 
 
 def test_a_retry_a_burst_and_a_timer_outlive_a_kill(deployment, tape, children):

@@ -1,3 +1,4 @@
+import tracemalloc
 from itertools import count
 
 import pytest
@@ -90,13 +91,16 @@ def test_rotation_across_a_kill_and_beside_traffic(store, children, use_keys, ne
         def change(stored):
             return die() if next(seen) == dies_at else codec.with_newest_key(stored)
 
-        return sum(store.rewrite([], change))
+        tracemalloc.start()
+        return sum(store.rewrite([], change)), tracemalloc.get_traced_memory()[1]
 
     assert children.fork(lambda: rotate(size // 2)).was_killed()
     rotating = children.fork(rotate)
     for number in range(0, size, 3):
         store.set(f"k{number}", -number)
-    assert rotating.result() <= size // 2 + 1
+    rotated, most_bytes = rotating.result()
+    print(f"The second run rotated {rotated} values, in {most_bytes} bytes.")
+    assert rotated <= size // 2 + 1 and most_bytes < 4 * 2**20
     use_keys(new)
     assert all(store.get(f"k{n}") == (n if n % 3 else -n) for n in range(size))
 

@@ -4,6 +4,8 @@ import json
 import logging
 import random
 import threading
+from base64 import b64decode
+from functools import partial
 from uuid import uuid4
 
 import pytest
@@ -96,6 +98,27 @@ def test_with_encryption_the_word_is_nowhere(story, store, raw, use_keys, new_ke
     assert [store.get("value"), *store.list_range("l"), store.dequeue("q")] == [told.word] * 3
     assert len(told.bot.failed()) == 2 and all(told.word in t.error for t in told.bot.failed())
     assert told.word in json.dumps(told.bot.export_user(f"web:{told.actor}")["conversations"])
+
+
+@pytest.mark.backends("postgres")
+def test_the_word_is_in_no_span_or_metric(story, children, tape):
+    from tests.operations.test_telemetry import observed
+
+    tree, _, everything = observed(children, lambda: tape.add("word", story().word))
+    [[word]] = tape.read("word")
+    assert ("chat_state.step", "chat_state.attempt") in tree and word not in everything
+
+
+@pytest.mark.backends("postgres")
+def test_the_word_is_in_no_broker_message(make_channel, broker, use_keys, new_key):
+    import redis
+
+    use_keys(new_key())
+    told = Story(partial(make_channel, delivery="celery", concurrency="serial"), 4).tell()
+    with redis.Redis.from_url(broker.url) as client:
+        messages = [json.loads(each) for each in client.lrange("celery", 0, -1)]
+    sent = str([(b64decode(each["body"]), each) for each in messages])
+    assert told.actor in sent and told.word not in sent
 
 
 def test_after_an_erasure_neither_the_word_nor_the_id_is_left(story, raw):

@@ -100,3 +100,4 @@ for name, (delivery, options) in settings.BOTS.items():
     channel.on_action("ask")(reply_at_length)
     channel.on_timer("remind")(lambda thread, timer: tape.add("late", time.time() - timer.data))
     channel.on_action("pay")(lambda thread, action: tape.add("decided", action.data, action.choice))
+    channel.on_notice("told")(lambda thread, notice: tape.add("told", notice.data))

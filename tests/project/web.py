@@ -6,12 +6,14 @@ from importlib import import_module
 from django.apps import apps
 from django.core.asgi import get_asgi_application
 from django.core.wsgi import get_wsgi_application
+from django.db import transaction
 from django.http import HttpResponse
 from django.urls import path
 
-from chat_state import get_store
+from chat_state import Notice, get_store
 from chat_state.runtime.registry import channels
 from tests.support.events import click, mention
+from tests.support.processes import die
 
 background = set()
 
@@ -30,6 +32,24 @@ def sync_view(request):
 
 def click_view(request):
     return HttpResponse(channels["agent"].dispatch(click(**request.GET.dict())))
+
+
+def notice_view(request):
+    """Sends a notice in a transaction, beside one in a savepoint that is rolled back."""
+    text, ending = request.GET["text"], request.GET["ending"]
+
+    def tell(text):
+        channels["agent"].dispatch(Notice(id=text, conversation="c", name="told", data=text))
+
+    with transaction.atomic():
+        if ending == "kill":
+            transaction.on_commit(die)
+        tell(text)
+        with transaction.atomic():
+            tell("in a savepoint")
+            transaction.set_rollback(True)
+        transaction.set_rollback(ending == "rollback")
+    return HttpResponse()
 
 
 async def async_view(request):
@@ -62,6 +82,7 @@ def threads(request):
 urlpatterns = [
     path("sync", sync_view),
     path("click", click_view),
+    path("notice", notice_view),
     path("async", async_view),
     path("orm", orm_view),
     path("later", after_the_response),
