@@ -16,6 +16,7 @@ SECTIONS = [
     "scale",
     "load",
     "timers",
+    "notices",
     "agents",
     "web",
     "sweeps",

@@ -7,21 +7,26 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from statistics import median
+from time import thread_time
+from typing import Any
+from unittest.mock import patch
 from uuid import uuid4
 
 import psycopg
 
 from benchmarks.contenders import TABLES
 from benchmarks.crowd_contenders import CONTENDERS
+from benchmarks.encryption import turns
 from benchmarks.timing import table
+from chat_state.stores.database.database import Database
 from tests.support import backends
 
 RUNS = 3
 CONNECTIONS = "SELECT count(*) FROM pg_stat_activity WHERE datname = %s"
 
 
-def answer(name: str, size: int) -> tuple[float, float, int]:
-    """The seconds, the peak MiB and the most connections of one run, in a new database."""
+def answer(name: str, size: int) -> tuple[float, float, float, int]:
+    """One run, in a new database: seconds, CPU ms a turn, and the peaks of MiB and connections."""
     database, most = f"crowd_{uuid4().hex}", 0
     url = f"{backends.urls['postgres'].rpartition('/')[0]}/{database}"
     env = {k: v for k, v in os.environ.items() if k != "DJANGO_SETTINGS_MODULE"}
@@ -36,27 +41,48 @@ def answer(name: str, size: int) -> tuple[float, float, int]:
                 most = max(most, count)
                 with suppress(subprocess.TimeoutExpired):
                     process.wait(0.1)
-            seconds, memory = json.loads(process.communicate()[0].splitlines()[-1])
+            seconds, cpu, memory = json.loads(process.communicate()[0].splitlines()[-1])
         admin.execute(f"DROP DATABASE {database} WITH (FORCE)")
-    return seconds, memory, most
+    return seconds, cpu, memory, most
 
 
 def rows() -> Iterator[list[object]]:
     cases = [*((name, 1000) for name in CONTENDERS), ("Ours", 10_000)]
     rounds = [[answer(*case) for case in cases] for _ in range(RUNS)]
     for (name, size), runs in zip(cases, zip(*rounds, strict=True), strict=True):
-        seconds, memory, connections = zip(*runs, strict=True)
+        seconds, cpu, memory, connections = zip(*runs, strict=True)
         spread = f"{min(seconds):.1f} to {max(seconds):.1f}"
         yield [
             name,
             f"{size:,}",
             f"{median(seconds):.1f}",
             spread,
+            f"{median(cpu):.1f}",
             f"{max(memory):.0f}",
             max(connections),
         ]
 
 
+def cpu_of_a_turn_alone() -> list[str]:
+    """In one thread, which is the least that any driver or any batching could leave."""
+    batch, send, spent = turns("postgres", []), Database.run, list[float]()
+
+    def timed(*arguments: Any, **options: Any) -> Any:
+        before = thread_time()
+        try:
+            return send(*arguments, **options)
+        finally:
+            spent.append(thread_time() - before)
+
+    batch(50)
+    with patch.object(Database, "run", timed):
+        before = thread_time()
+        count, total = len(batch(1000)), thread_time() - before
+    return [f"{seconds * 1000 / count:.1f}" for seconds in (total, total - sum(spent))]
+
+
 def run() -> None:
-    heads = ["", "Conversations", "Median of 3 runs, s", "Their range", "MiB", "Connections"]
-    table("A crowd, with a model call of 2 s", heads, rows())
+    heads = ["", "Conversations", "Median of 3 runs, s", "Their range", "CPU ms a turn"]
+    table("A crowd, with a model call of 2 s", [*heads, "MiB", "Connections"], rows())
+    heads = ["In all", "Outside the calls to the database"]
+    table("CPU ms of the same turn, alone and inline", heads, [cpu_of_a_turn_alone()])

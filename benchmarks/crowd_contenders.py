@@ -12,7 +12,7 @@ import resource
 import sys
 import threading
 from collections.abc import Awaitable, Callable
-from time import monotonic
+from time import monotonic, process_time
 from typing import Any
 
 from benchmarks.contenders import TEXT, counted
@@ -25,7 +25,7 @@ Accept = Callable[[str], Awaitable[object]]
 class Crowd:
     def __init__(self, size: int) -> None:
         self.size, self._left, self._mutex = size, size, threading.Lock()
-        self._over = threading.Event()
+        self._over, self.cpu_seconds = threading.Event(), 0.0
 
     def one_is_done(self, **ignored: object) -> None:
         with self._mutex:
@@ -35,7 +35,7 @@ class Crowd:
 
     async def time(self, accept: Accept, at_once: int = ACCEPTING_AT_ONCE) -> float:
         """From the first event's arrival to the commit that finishes the last turn."""
-        events, started_at = iter(range(self.size)), monotonic()
+        events, started_at, cpu_before = iter(range(self.size)), monotonic(), process_time()
 
         async def accept_some() -> None:
             for number in events:
@@ -43,6 +43,7 @@ class Crowd:
 
         await asyncio.gather(*(accept_some() for _ in range(at_once)))
         await asyncio.to_thread(self._over.wait)
+        self.cpu_seconds = process_time() - cpu_before
         return monotonic() - started_at
 
 
@@ -204,7 +205,11 @@ CONTENDERS: dict[str, Callable[[str, Crowd], float]] = {
 
 if __name__ == "__main__":
     name, size, address = sys.argv[1:]
-    took = CONTENDERS[name](address.replace("postgres:", "postgresql:"), Crowd(int(size)))
+    crowd = Crowd(int(size))
+    took = CONTENDERS[name](address.replace("postgres:", "postgresql:"), crowd)
     usage = resource.getrusage(resource.RUSAGE_SELF)
-    print(json.dumps([took, usage.ru_maxrss / 1024]), flush=True)
+    print(
+        json.dumps([took, crowd.cpu_seconds * 1000 / crowd.size, usage.ru_maxrss / 1024]),
+        flush=True,
+    )
     os._exit(0)

@@ -43,7 +43,7 @@ def log_failure(sender: Any, turn_id: str, error: BaseException, **kwargs: Any) 
 
 @receiver(signals.turn_retrying)
 def log_retry(sender: Any, turn_id: str, error: BaseException, pause: float, **kwargs: Any) -> None:
-    message = "Turn %s of channel %r raised %s, and runs again in %.1f s"
+    message = "Turn %s of channel %r raised %s, and waits to run again (usual pause: %.1f s)"
     logger.warning(message, turn_id, sender.name, type(error).__name__, pause)
 
 

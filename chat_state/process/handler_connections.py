@@ -1,6 +1,5 @@
 """Gives a handler database connections of its own, in whichever of our threads its code runs."""
 
-import os
 import threading
 from collections import deque
 from collections.abc import Callable, Coroutine, Iterator
@@ -13,6 +12,7 @@ from django.db import close_old_connections, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from chat_state.internals import send_sync_calls_to
+from chat_state.process.forks import ResetOnFork
 from chat_state.process.rationing import Rationed, new_connection
 from chat_state.process.threads import sync_call_pool
 from chat_state.process.transactions import using
@@ -20,21 +20,18 @@ from chat_state.process.transactions import using
 T = TypeVar("T")
 Connections = list[BaseDatabaseWrapper]
 
-_unused: list[Connections] = []
-_inherited: list[Connections] = []
+
+class _Unused(ResetOnFork):
+    def _reset(self) -> None:
+        self.sets: list[Connections] = []
 
 
-def _forget_parents() -> None:
-    _inherited.extend(_unused)
-    _unused.clear()
-
-
-os.register_at_fork(after_in_child=_forget_parents)
+_unused = _Unused()
 
 
 def _take() -> Connections:
     try:
-        earlier = {each.alias: each for each in _unused.pop()}
+        earlier = {each.alias: each for each in _unused.sets.pop()}
     except IndexError:
         earlier = {}
     for each in earlier.values():
@@ -51,7 +48,7 @@ def _give_back(own: Connections) -> None:
         if isinstance(each, Rationed) and each.has_session_state:
             each.close()
     if not any(each.in_atomic_block for each in own):
-        _unused.append(own)
+        _unused.sets.append(own)
 
 
 @contextmanager

@@ -1,23 +1,19 @@
 """The one thread that keeps time, out of reach of a blocked handler or event loop."""
 
 import math
-import os
 import threading
 from collections.abc import Callable
 from time import monotonic
 
 from chat_state.log import logger
+from chat_state.process.forks import ResetOnFork
 
 Beat = Callable[[], object]
 """It must not wait for anything, since all others would be late. It hands I/O to a pool."""
 
 
-class Heartbeat:
+class Heartbeat(ResetOnFork):
     """Calls beats when they are due. Its thread starts with the first one."""
-
-    def __init__(self) -> None:
-        self._reset()
-        os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
         self._changed = threading.Condition()

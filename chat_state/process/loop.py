@@ -1,7 +1,6 @@
 """One event loop for the life of the process, so that a module-level async client works."""
 
 import asyncio
-import os
 import threading
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
@@ -14,6 +13,7 @@ from django.core.exceptions import ImproperlyConfigured
 
 from chat_state.internals import async_to_sync_on
 from chat_state.process.blocking import report_blocking
+from chat_state.process.forks import ResetOnFork
 
 T = TypeVar("T")
 
@@ -24,19 +24,12 @@ _GREEN_THREADS = (
 )
 
 
-class SharedLoop:
+class SharedLoop(ResetOnFork):
     """Starts on first use, and again after a fork."""
 
-    def __init__(self) -> None:
-        self._inherited: list[object] = []
-        self._loop: asyncio.AbstractEventLoop | None = None
-        self._reset()
-        os.register_at_fork(after_in_child=self._reset)
-
     def _reset(self) -> None:
-        # Collecting the parent's loop would take its sockets out of the selector that they share.
-        self._inherited.append(self._loop)
-        self._loop, self._starting = None, threading.Lock()
+        self._starting = threading.Lock()
+        self._loop: asyncio.AbstractEventLoop | None = None
 
     def call(self, fn: Callable[..., Coroutine[Any, Any, T]], *args: Any) -> T:
         """As ``async_to_sync``: it has our context, and its ORM calls come back to this thread."""

@@ -3,7 +3,6 @@
 Django opens a closed connection again at the next query, so a handler notices only the delay.
 """
 
-import os
 import re
 import threading
 import time
@@ -18,6 +17,7 @@ from django.conf import settings
 from django.db import Error, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
+from chat_state.process.forks import ResetOnFork
 from chat_state.process.heartbeat import heartbeat
 
 # With our own connections, four processes leave a quarter of PostgreSQL's 100 to requests.
@@ -114,17 +114,9 @@ class Rationed(BaseDatabaseWrapper):
             self.used_at = time.monotonic()
 
 
-class _Places:
-    def __init__(self) -> None:
-        self._open: defaultdict[str, set[Rationed]] = defaultdict(set)
-        self._inherited: list[object] = []
-        self._reset()
-        os.register_at_fork(after_in_child=self._reset)
-
+class _Places(ResetOnFork):
     def _reset(self) -> None:
-        # Closing, or even collecting, a parent's connection would end it for the parent.
-        self._inherited.append(self._open)
-        self._open = defaultdict(set)
+        self._open: defaultdict[str, set[Rationed]] = defaultdict(set)
         self._taking: defaultdict[str, threading.Lock] = defaultdict(threading.Lock)
 
     def take(self, connection: Rationed) -> None:

@@ -72,9 +72,8 @@ def mark_outage(error: BaseException) -> None:
 
 
 def is_outage(error: BaseException) -> bool:
-    return isinstance(error, RetryLater | PlatformUnavailable | MissingKey) or _OUTAGE in vars(
-        error
-    )
+    is_marked = _OUTAGE in vars(error)
+    return is_marked or isinstance(error, RetryLater | PlatformUnavailable | MissingKey)
 
 
 class Pause(NamedTuple):

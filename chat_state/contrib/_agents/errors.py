@@ -4,24 +4,10 @@ from contextlib import suppress
 
 from django.db import InterfaceError, OperationalError
 
-from chat_state.exceptions import (
-    InvalidValue,
-    LeaseLost,
-    MissingKey,
-    PlatformUnavailable,
-    RetryLater,
-    StoreUnavailable,
-)
+from chat_state.exceptions import InvalidValue, LeaseLost, RetryLater, StoreUnavailable
+from chat_state.runtime import retry
 
-_OUTAGES = (
-    LeaseLost,
-    MissingKey,
-    PlatformUnavailable,
-    RetryLater,
-    StoreUnavailable,
-    InterfaceError,
-    OperationalError,
-)
+_STORE_ERRORS = (LeaseLost, StoreUnavailable, InterfaceError, OperationalError)
 CUT_SHORT = "The model's stream ended before its response did."
 _REFUSALS = (400, 413, 422)
 _MAY_PASS = (408, 409, 429)
@@ -53,7 +39,8 @@ def is_unreachable(error: BaseException | None) -> bool:
 
 
 def is_outage(error: BaseException) -> bool:
-    return isinstance(error, _OUTAGES) or is_busy(error)
+    """Whether a tool's error must reach the turn, and not be shown to the model."""
+    return retry.is_outage(error) or isinstance(error, _STORE_ERRORS) or is_busy(error)
 
 
 def is_rejection(error: BaseException) -> bool:

@@ -147,10 +147,8 @@ class Run:
 
     async def _add_files_to_prompt(self) -> None:
         if sent := [file for message in self._own_messages() for file in message.files]:
-            parts, given = (
-                await files.content_of(self._thread, self._dialect, sent),
-                self._options.prompt,
-            )
+            parts = await files.content_of(self._thread, self._dialect, sent)
+            given = self._options.prompt
             parts += (
                 [self._dialect.text(given)] if given and isinstance(given, str) else given or []
             )

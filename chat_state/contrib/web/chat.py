@@ -161,9 +161,8 @@ class Chat:
         except Exception:
             if not self.channel.setup.delivery.answers_caller:
                 raise
-            return (
-                Outcome.QUEUED
-            )  # An inline handler has failed. It is logged, and the view says so.
+            # An inline handler has failed. It is logged, and the view says so.
+            return Outcome.QUEUED
         if outcome in _STATUSES:
             raise Refused(_STATUSES[outcome], REFUSALS[outcome])
         if outcome is Outcome.DROPPED:

@@ -141,10 +141,8 @@ def _item(stored: Entry, under_way: set[str]) -> Said | Shown | None:
         details = data.get(MESSAGE)
         return _said(details if isinstance(details, dict) else {}, entry.text, turn, id_)
     if shown := data.get(SHOWN):
-        draft, was_interrupted = (
-            Draft.read(shown | {"text": entry.text}),
-            bool(stored.first_turn_id),
-        )
+        draft = Draft.read(shown | {"text": entry.text})
+        was_interrupted = bool(stored.first_turn_id)
         return Shown(shown["id"], draft, turn, True, "is_stopped" in shown, was_interrupted)
     # What an unfinished turn has appended may be about to be posted, and is its draft until then.
     return Shown(id_, Draft(entry.text), turn) if entry.text and turn not in under_way else None

@@ -1,12 +1,12 @@
 """The queue of a process's background workers, and whose turn is next."""
 
-import os
 import threading
 from collections import Counter, deque
 from typing import NamedTuple
 
 from django.conf import settings
 
+from chat_state.process.forks import ResetOnFork
 from chat_state.process.threads import background_pool
 from chat_state.stores.records import Conversation
 
@@ -23,12 +23,8 @@ class Wake(NamedTuple):
     tenant_ref: str
 
 
-class Wakes:
+class Wakes(ResetOnFork):
     """A free worker goes to the tenant that has the fewest. Each needs a thread to begin with."""
-
-    def __init__(self) -> None:
-        self._reset()
-        os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
         self._changed = threading.Condition()

@@ -74,12 +74,8 @@ class Admission:
     def __init__(self, setup: Setup, event: Event) -> None:
         self._kind = events.kind_for(event)
         check_size(event)
-        self._setup, self._rules, self._mode, self.event = (
-            setup,
-            setup.rules,
-            setup.rules.mode,
-            event,
-        )
+        self._setup, self.event = setup, event
+        self._rules, self._mode = setup.rules, setup.rules.mode
         self.conversation = setup.scope.conversation(event.conversation)
         """Where its turn is. For a click from elsewhere, that changes to its action's."""
         self.turn_id = self.conversation.turn_id(event.platform, event.id)

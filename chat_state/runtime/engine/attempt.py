@@ -101,7 +101,7 @@ class Attempt:
             effects.entries.remove_words_of(each.replaces)
             if (details := each.details() if is_shown else None) or each.words.strip():
                 effects.entries.append_message(each.words, details, turn_id)
-            elif each.was_edited and each is payload:
+            elif each.is_edited and each is payload:
                 effects.entries.skip_message()
         return Thread(effects)
 

@@ -4,7 +4,6 @@ SIGTERM is handled only while the process runs turns or looks for them. A handle
 for the main thread, so at other times it would keep a long query from being killed.
 """
 
-import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -19,6 +18,7 @@ from typing import Any
 from django.conf import settings
 
 from chat_state.internals import call_in_main_thread
+from chat_state.process.forks import ResetOnFork
 from chat_state.process.threads import helper_pool
 from chat_state.runtime.delivery.wakes import wakes
 from chat_state.runtime.engine.attempt import Attempt
@@ -29,12 +29,11 @@ _RELEASE_WAIT = 5.0
 _HEAD_START = 0.5
 
 
-class Shutdown:
+class Shutdown(ResetOnFork):
     def __init__(self) -> None:
         self._before: Any = signal.SIG_DFL
         """The SIGTERM handler that ours has replaced."""
-        self._reset()
-        os.register_at_fork(after_in_child=self._after_fork)
+        super().__init__()
 
     def _reset(self) -> None:
         self.has_begun = self._is_over = self._update_is_due = False
@@ -43,7 +42,7 @@ class Shutdown:
         self._finishing = threading.Lock()
 
     def _after_fork(self) -> None:
-        self._reset()
+        super()._after_fork()
         self._update_handler()
 
     def add(self, attempt: Attempt, *, listen: bool) -> None:

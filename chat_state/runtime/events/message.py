@@ -75,8 +75,6 @@ class MessagePayload(Payload):
     kind, marker, event_class = "message", "event", Message
     is_message = can_be_cancelled = can_be_forced_out = True
 
-    is_edited: bool = False
-
     @classmethod
     def receive(cls, event: Message, at: Reception) -> Accepted | Outcome:
         payload = cls(event=event, user_id=at.user_id)
@@ -102,10 +100,6 @@ class MessagePayload(Payload):
     @property
     def is_private(self) -> bool:
         return bool(self.event.is_private)
-
-    @property
-    def was_edited(self) -> bool:
-        return self.is_edited
 
     @property
     def handler_names(self) -> tuple[str, ...]:

@@ -82,6 +82,8 @@ class Payload(ABC):
     user_id: str | None
     trace: str = ""
     """The span that caused it."""
+    is_edited: bool = False
+    """Whether its ``words`` have changed since it arrived."""
 
     # How it is accepted
 
@@ -137,11 +139,6 @@ class Payload(ABC):
     @property
     def is_private(self) -> bool:
         """Whether it says that the conversation is its user's alone."""
-        return False
-
-    @property
-    def was_edited(self) -> bool:
-        """Whether those words have changed since it arrived."""
         return False
 
     @property

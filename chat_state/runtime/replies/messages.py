@@ -100,10 +100,8 @@ class Messages:
 
     async def _settle(self, caller: Caller, number: int, part: Part) -> bool:
         await self.post(caller, number, part)
-        posted, step = (
-            await self.shared.step(caller, self.step_of(number)),
-            self.step_of(number, "edit"),
-        )
+        posted = await self.shared.step(caller, self.step_of(number))
+        step = self.step_of(number, "edit")
         if number in self.gone:
             edited = await self.shared.step(caller, step, lambda: {"is_gone": True})
         elif self.shown.get(number) != part:

@@ -1,6 +1,5 @@
 """Looks for due turns each second, and runs the sweeps, for background delivery and ``--watch``."""
 
-import os
 from collections import defaultdict
 from contextlib import suppress
 from functools import partial
@@ -8,6 +7,7 @@ from time import monotonic
 
 from chat_state.exceptions import LockTimeout, StoreUnavailable
 from chat_state.log import logger
+from chat_state.process.forks import ResetOnFork
 from chat_state.process.heartbeat import heartbeat
 from chat_state.process.testing import current_test, in_isolated_test
 from chat_state.process.threads import Pool, per_process
@@ -30,12 +30,8 @@ _CHORES_EVERY = 60.0
 _SWEEP_EVERY = 3600.0
 
 
-class Watcher:
+class Watcher(ResetOnFork):
     """It needs no thread of its own: the heartbeat hands each look to the store's own pool."""
-
-    def __init__(self) -> None:
-        self._reset()
-        os.register_at_fork(after_in_child=self._reset)
 
     def _reset(self) -> None:
         self._started_in: object = None

@@ -1,7 +1,6 @@
 """Connections of our own: for our threads, and for callers that are inside a transaction."""
 
 import math
-import os
 import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -11,6 +10,7 @@ from django.db import Error, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.utils import load_backend
 
+from chat_state.process.forks import ResetOnFork
 from chat_state.process.heartbeat import heartbeat
 from chat_state.process.testing import in_test_run, pass_guard
 from chat_state.process.threads import Slots
@@ -23,19 +23,12 @@ MAX_CONNECTIONS = 8
 Key = tuple[str, ...]
 
 
-class SideConnections:
+class SideConnections(ResetOnFork):
     """Lends a connection for one call, so there are never more than calls under way."""
 
-    def __init__(self) -> None:
-        self._idle: dict[Key, list[tuple[BaseDatabaseWrapper, float]]] = {}
-        self._inherited: list[object] = []
-        self._reset()
-        os.register_at_fork(after_in_child=self._reset)
-
     def _reset(self) -> None:
-        # Closing, or even collecting, a parent's connection would end it for the parent.
-        self._inherited.append(self._idle)
-        self._idle, self._mutex = {}, threading.Lock()
+        self._mutex = threading.Lock()
+        self._idle: dict[Key, list[tuple[BaseDatabaseWrapper, float]]] = {}
         self._slots: dict[Key, Slots] = {}
 
     @contextmanager
