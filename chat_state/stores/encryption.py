@@ -17,14 +17,16 @@ SETTING = "CHAT_STATE_ENCRYPTION_KEYS"
 def keys() -> list["Fernet"]:
     """Empty if encryption is off."""
     given = getattr(settings, SETTING, ())
+    if not isinstance(given, (list, tuple)):
+        raise ImproperlyConfigured(f"{SETTING} must be a list of keys, with the newest first.")
     try:
         return _parsed(*given) if given else []
     except ImportError:
         raise ImproperlyConfigured(f"{SETTING} needs the 'encryption' extra.") from None
     except (TypeError, ValueError):
         raise ImproperlyConfigured(
-            f"{SETTING} must be a list of keys, with the newest first. Each is 32 bytes in "
-            "URL-safe base64, as cryptography.fernet.Fernet.generate_key() makes them."
+            f"A key in {SETTING} is not 32 bytes in URL-safe base64. "
+            "Make one with cryptography.fernet.Fernet.generate_key()."
         ) from None
 
 

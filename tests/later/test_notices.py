@@ -151,8 +151,8 @@ def test_the_conversation_goes_on_while_the_transaction_is_open(
     child = children.fork(work)
     tape.wait_for("open")
     said = [f"second {number}" for number in range(seconds + 1)]
-    for text in said:
-        assert (bot.dispatch(mention(text)), bot.resume(), told()[-1]) == ("handled", 0, text)
+    for count, text in enumerate(said, 1):
+        assert (bot.dispatch(mention(text)), bot.resume(), told()) == ("handled", 0, said[:count])
         outlast(store, min(seconds, 1))
     tape.add("commit")
     child.result(), bot.resume()

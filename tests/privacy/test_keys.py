@@ -64,7 +64,7 @@ def test_altered_content_is_refused(use_keys, new_key):
         codec.from_stored(stored[:60] + ("A" if stored[60] != "A" else "B") + stored[61:])
 
 
-@pytest.mark.parametrize("keys", ["one key", ["too short"], [5]])
+@pytest.mark.parametrize("keys", ["one key", ["too short"], [5], "", None, {"A" * 43 + "="}])
 def test_a_malformed_key_is_refused_and_not_shown(settings, new_key, keys):
     settings.CHAT_STATE_ENCRYPTION_KEYS = keys
     [error] = [each for each in run_checks() if each.id == "chat_state.E009"]

@@ -108,8 +108,9 @@ class _Watch:
 
     def _queue_page(self, without: list[str]) -> list[bool]:
         """For each due conversation, whether it was newly queued."""
-        scopes = [setup.scope for setup in self._setups]
-        due = self._store.storage.turns.due_heads(scopes, _AT_ONCE, 0, without)
+        # Asking each channel for its turns converts its old records, if it has any.
+        [turns, *_] = [setup.turns for setup in self._setups]
+        due = turns.due_heads([setup.scope for setup in self._setups], _AT_ONCE, 0, without)
         return [
             wakes.put(Wake(head, "", tenant or head.id), is_overdue=True) for _, head, tenant in due
         ]
