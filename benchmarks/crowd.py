@@ -64,7 +64,7 @@ def rows() -> Iterator[list[object]]:
 
 
 def cpu_of_a_turn_alone() -> list[str]:
-    """In one thread, which is the least that any driver or any batching could leave."""
+    """In one thread: all of it, and the part outside the calls to the database."""
     batch, send, spent = turns("postgres", []), Database.run, list[float]()
 
     def timed(*arguments: Any, **options: Any) -> Any:

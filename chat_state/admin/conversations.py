@@ -143,7 +143,7 @@ class ConversationAdmin(ReadOnlyAdmin):
             failed=failed.count(),
             open_actions=actions.count(),
             subscribed=_rows(models.Subscription, id=ref).exists(),
-            state=state and from_stored(state.value),
+            state=state and state.value,
         )
         last = failed.order_by("-failed_at").first()
         own = {"conversation": conversation.key.encode(errors="backslashreplace")}

@@ -17,9 +17,9 @@ def renew_unlocked(using: str, leases: Mapping[Fence, float]) -> int:
     for fence, length in leases.items():
         by_length[length].append(fence.owner)
     cases = " ".join(
-        f"WHEN owner IN ({placeholders(of)}) THEN {n:f}" for n, of in by_length.items()
+        f"WHEN owner IN ({placeholders(len(of))}) THEN {n:f}" for n, of in by_length.items()
     )
-    each = placeholders(leases)
+    each = placeholders(len(leases))
     leased = f"id IN ({each}) AND owner IN ({each}) AND lease_until > {now}"
     later = f"SET lease_until = {now} + CASE {cases} END"
     owners = [owner for same_length in by_length.values() for owner in same_length]

@@ -1,6 +1,6 @@
 """The hot reads, as one statement on every database. The ORM takes longer to build them."""
 
-from collections.abc import Sequence, Sized
+from collections.abc import Sequence
 from functools import cache
 from typing import Any
 
@@ -44,7 +44,7 @@ def due(vendor: str, channels: int, tenants: int, limit: int, within: float) -> 
 
     A branch for each channel lets every one end early on the index.
     """
-    others = f"AND tenant_ref NOT IN ({', '.join(['%s'] * tenants)})" if tenants else ""
+    others = f"AND tenant_ref NOT IN ({placeholders(tenants)})" if tenants else ""
     branch = f"""SELECT * FROM (
   SELECT due_at, id, scope, channel, head.key, tenant_ref FROM chat_state_conversation head
   WHERE scope = %s AND due_at <= {NOW_SQL[vendor]} + {within:f} {others}
@@ -66,12 +66,12 @@ UNION ALL SELECT id, value FROM chat_state_turnstep WHERE turn_id = %(id)s"""
 
 def by_id(columns: str, ids: Sequence[str]) -> tuple[str, Any]:
     """A read of these turns, with its parameters. Those of one turn are named, to be prepared."""
-    marks, params = ("%(id)s", {"id": ids[0]}) if len(ids) == 1 else (placeholders(ids), ids)
+    marks, params = ("%(id)s", {"id": ids[0]}) if len(ids) == 1 else (placeholders(len(ids)), ids)
     return f"SELECT {columns} FROM chat_state_turn WHERE id IN ({marks})", params
 
 
-def placeholders(values: Sized) -> str:
-    return ", ".join(["%s"] * len(values))
+def placeholders(count: int) -> str:
+    return ", ".join(["%s"] * count)
 
 
 @cache
@@ -101,7 +101,7 @@ def news(heads: int, steps: int) -> str:
     """Takes the ids of so many heads, and then of so many steps."""
     parts = (("version", "conversation", heads), ("value", "turnstep", steps))
     return " UNION ALL ".join(
-        f"SELECT id, {column} FROM chat_state_{table} WHERE id IN ({', '.join(['%s'] * count)})"
+        f"SELECT id, {column} FROM chat_state_{table} WHERE id IN ({placeholders(count)})"
         for column, table, count in parts
         if count
     )
