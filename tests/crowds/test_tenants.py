@@ -14,6 +14,7 @@ from chat_state import Retry
 from chat_state.models import Overview
 from chat_state.runtime.delivery import wakes
 from chat_state.runtime.engine.admission import Admission, Ask
+from chat_state.runtime.engine.places import Places
 from chat_state.runtime.upkeep import watcher
 from chat_state.runtime.upkeep.status import read_status
 from chat_state.testing import advance
@@ -133,6 +134,17 @@ def test_a_burst_that_has_waited_for_a_place_is_one_turn(busy):
     bot.end()
     wait_until(lambda: len(bot.ran) == 2)
     assert bot.ran[1] == ("a1", "more", 1)
+
+
+@pytest.mark.backends("postgres", "redis", "memory")
+def test_a_worker_that_loses_the_race_for_a_burst_frees_no_place(busy):
+    bot = busy()
+    running = bot.setup.turns.load(bot.scope.conversation("a0")).front
+    as_it_was, its_newest = running._replace(attempt=0), running._replace(id="0" * 40)
+    Places(bot.setup, running.tenant_ref, 1, bot.store.now()).take(as_it_was, its_newest)
+    assert bot.dispatch(of("a", 1)) == "queued"
+    bot.end()
+    wait_until(lambda: len(bot.ran) == 2 and not list(bot.setup.turns.busy(bot.scope)))
 
 
 @pytest.mark.backends("postgres", "redis", "memory")

@@ -23,7 +23,8 @@ class Place(NamedTuple):
     """The turn's count before that claim."""
     claim_by: float
     runs_as: str
-    """The id of the turn that the claim starts. In a burst, that is the newest message."""
+    """The ids of the turns that the claim may start. In a burst, that is the newest message, on
+    which rival workers can differ."""
 
 
 Holders = dict[str, Place]
@@ -45,7 +46,8 @@ class Places:
                 earlier = [each for each in self._next(holders) if each.arrival < turn.arrival]
                 if len(holders) + len(earlier) >= self._cap:
                     return False
-            holders[turn.id] = self._place(turn, runs_as)
+            rivals = holders[turn.id].runs_as.split() if turn.id in holders else []
+            holders[turn.id] = self._place(turn, {*rivals, runs_as.id})
             return True
 
         return self._change(decide)
@@ -55,13 +57,14 @@ class Places:
 
         def decide(holders: Holders) -> list[Turn]:
             chosen = self._next(holders)
-            holders |= {turn.id: self._place(turn, turn) for turn in chosen}
+            holders |= {turn.id: self._place(turn, {turn.id}) for turn in chosen}
             return self._uncalled + chosen
 
         return self._change(decide)
 
-    def _place(self, turn: Turn, runs_as: Turn) -> Place:
-        return Place(turn.attempt, self._now + lease_length(self._setup), runs_as.id)
+    def _place(self, turn: Turn, runs_as: set[str]) -> Place:
+        claim_by = self._now + lease_length(self._setup)
+        return Place(turn.attempt, claim_by, " ".join(sorted(runs_as)))
 
     def _next(self, holders: Holders) -> list[Turn]:
         """The first in the line, one for each free place."""
@@ -82,14 +85,14 @@ class Places:
                 return result
 
     def _still_held(self, listed: Holders) -> Holders:
-        ids = {*listed, *(place.runs_as for place in listed.values())}
+        ids = {*listed, *(id_ for place in listed.values() for id_ in place.runs_as.split())}
         turns = {turn.id: turn for turn in self._setup.turns.find([*ids])}
 
         def is_held(turn: Turn | None, place: Place) -> bool:
             if turn and turn.attempt == place.attempts and turn.position is not None:
                 return place.claim_by > self._now
-            running = turns.get(place.runs_as)
-            return bool(running and (running.lease_until or 0) > self._now)
+            started = filter(None, map(turns.get, place.runs_as.split()))
+            return any((each.lease_until or 0) > self._now for each in started)
 
         held = {id_: place for id_, place in listed.items() if is_held(turns.get(id_), place)}
         self._uncalled = [t for t in turns.values() if t.id in held and t.line == self._tenant_ref]
