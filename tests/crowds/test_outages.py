@@ -88,6 +88,8 @@ def test_a_crowd_costs_no_more_than_a_few_and_drains_in_order(make_outage, monke
     monkeypatch.setattr(lines, "_MOST_TRYING", 2)
     monkeypatch.setattr("chat_state.runtime.engine.recovery.in_isolated_test", lambda: True)
     bot = make_outage(retry=Retry(delay=30, max_delay=30))
+    # Those in the line name no pause. If theirs ended during the drain, the clock would order them.
+    bot.error = lambda message: RetryLater(None if int(message.text) < 2 else 0)
     send(bot, 20)
     assert len(bot.setup.turns.due([bot.scope], within=600)) == 2
     [status] = read_status().channels
