@@ -83,7 +83,8 @@ class _Run(BaseModel):
 
 def info(visit: Visit) -> HttpResponseBase:
     """A site has one agent under a prefix, which goes by CopilotKit's default name and its own."""
-    agents = {name: {"name": name, "description": ""} for name in ("default", visit.channel.name)}
+    names = ("default", visit.options.channel.name)
+    agents = {name: {"name": name, "description": ""} for name in names}
     about = {"version": version("django-chat-state"), "mode": "sse", "telemetryDisabled": True}
     return JsonResponse(about | {"agents": agents})
 

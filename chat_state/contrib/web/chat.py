@@ -26,9 +26,9 @@ _STATUSES = {Outcome.FORBIDDEN: 403, Outcome.EXPIRED: 410, Outcome.ALREADY_DECID
 
 
 class Refused(Exception):
-    def __init__(self, status: int, reason: object) -> None:
+    def __init__(self, status: int, reason: object, code: str = "") -> None:
         super().__init__(str(reason))
-        self.status = status
+        self.status, self.code = status, code
 
 
 class Incoming(NamedTuple):

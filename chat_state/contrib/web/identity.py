@@ -1,14 +1,17 @@
 """Who is asking, and which conversation is theirs."""
 
 import secrets
-from urllib.parse import quote
+from urllib.parse import quote, unquote, urlsplit
 
 from django.http import HttpRequest
+from django.urls import Resolver404, resolve
+from django.utils.crypto import salted_hmac
 
 from chat_state.exceptions import InvalidValue
 from chat_state.runtime.events.fields import identifier
 from chat_state.runtime.outlet import WEB
 
+USER_HEADER = "X-Chat-User"
 _MAX_CHAT = 200
 
 
@@ -29,3 +32,28 @@ def signed_in(request: HttpRequest) -> object:
 def visitor(request: HttpRequest) -> str:
     """For ``identify``: anyone may chat, under a random name that their session keeps."""
     return str(request.session.setdefault("chat_state_visitor", f"visitor-{secrets.token_hex(16)}"))
+
+
+def user_tag(actor: object) -> str:
+    """An opaque name for the actor, by which a page can tell that its user has changed."""
+    text = identifier(actor, "The actor")
+    return salted_hmac("chat_state.web.user", text, algorithm="sha256").hexdigest()[:32]
+
+
+def user_tag_for(request: HttpRequest, prefix: str) -> str:
+    """The tag that the routes at ``prefix`` would give to this request.
+
+    It is empty if there is no actor, or if those are not routes of this site.
+    """
+    address = urlsplit(prefix)
+    if address.netloc and address.netloc != request.get_host():
+        return ""
+    script_name = request.path.removesuffix(request.path_info)
+    path = f"{unquote(address.path).rstrip('/')}/session".removeprefix(script_name)
+    try:
+        view = resolve(path, getattr(request, "urlconf", None)).func
+    except Resolver404:
+        return ""
+    options = getattr(view, "chat_options", None)
+    actor = options.actor(request) if options else None
+    return "" if actor is None else user_tag(actor)

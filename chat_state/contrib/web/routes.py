@@ -1,6 +1,7 @@
 """``urls``: the routes of all clients, and the outlet that their replies go through."""
 
 from base64 import b64decode
+from collections.abc import Collection
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
@@ -8,13 +9,14 @@ from django.urls import URLPattern, path
 
 from chat_state import Channel, File, Outlet, Part
 from chat_state.contrib.web import ag_ui, ai_sdk, identity, widget
-from chat_state.contrib.web.site import Identify, route
-from chat_state.runtime.events.handlers import check_callable
+from chat_state.contrib.web.options import Identify, Options
+from chat_state.contrib.web.site import route, session
 from chat_state.runtime.outlet import WEB
 from chat_state.runtime.replies.content import MAX_LENGTH
 from chat_state.stores.arguments import options_of
 
 _ROUTES: list[tuple[str, str, Any]] = [
+    ("GET", "session", session),
     ("POST", "ai", ai_sdk.send),
     ("GET", "ai/<name>/stream", ai_sdk.resume),
     ("POST", "ai/<name>/stop", ai_sdk.stop),
@@ -44,11 +46,19 @@ class PageOutlet(Outlet):
 
 
 def urls(
-    channel: Channel[Any], *, identify: Identify | None = None
+    channel: Channel[Any],
+    *,
+    identify: Identify | None = None,
+    show_tools: Collection[str] | bool = (),
+    show_reasoning: bool = False,
+    rate: int | None = 60,
 ) -> tuple[list[URLPattern], None, None]:
     """The chat's routes, for ``path("chat/", web.urls(channel))``.
 
     ``identify(request)`` gives the actor, or None for a 403. By default it is the signed-in user.
+    The browser gets a tool's arguments and result only if ``show_tools`` names it or is True, and
+    the model's reasoning only with ``show_reasoning``. An actor may send ``rate`` messages a
+    minute, or any number if it is None.
     """
     if not channel.setup.rules.keeps_transcripts:
         raise ImproperlyConfigured(
@@ -57,10 +67,10 @@ def urls(
         )
     identify = identity.signed_in if identify is None else identify
     with options_of("web.urls"):
-        check_callable(identify, "identify", "request")
+        options = Options(channel, identify, show_tools, show_reasoning, rate).checked()
     channel.add_outlet(WEB, PageOutlet)
     return (
-        [path(p, route(channel, identify, method, view)) for method, p, view in _ROUTES],
+        [path(p, route(options, method, view)) for method, p, view in _ROUTES],
         None,
         None,
     )

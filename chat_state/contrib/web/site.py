@@ -3,7 +3,7 @@
 import json
 from collections.abc import Callable
 from functools import wraps
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from django.conf import settings
 from django.core.exceptions import RequestDataTooBig
@@ -15,24 +15,23 @@ from django.utils.translation import gettext as _
 from django.views.decorators.csrf import csrf_protect
 from django.views.decorators.http import require_http_methods
 
-from chat_state import Channel
 from chat_state.contrib._shared import Shape, parse
 from chat_state.contrib.web.chat import COUNT, MAX_COUNT, Chat, Refused
 from chat_state.contrib.web.feed import TooManyStreams
+from chat_state.contrib.web.identity import USER_HEADER, user_tag
+from chat_state.contrib.web.options import Options
 from chat_state.exceptions import InvalidValue, QueueFull, StoreUnavailable
-
-Identify = Callable[[HttpRequest], object]
 
 
 class Visit(NamedTuple):
     """One request, by an actor who is known."""
 
     request: HttpRequest
-    channel: Channel[Any]
+    options: Options
     actor: object
 
     def chat(self, name: str) -> Chat:
-        return Chat(self.channel, self.actor, name)
+        return Chat(self.options.channel, self.actor, name)
 
     def body(self, shape: type[Shape], protocol: str) -> Shape:
         try:
@@ -49,24 +48,38 @@ class Visit(NamedTuple):
         return int(given[:9])
 
 
+def session(visit: Visit) -> HttpResponseBase:
+    """Who is signed in, and what a client needs in order to post under any CSRF setting."""
+    header = settings.CSRF_HEADER_NAME.removeprefix("HTTP_").replace("_", "-")
+    token = get_token(visit.request)
+    return JsonResponse({"user": user_tag(visit.actor), "csrf_token": token, "csrf_header": header})
+
+
 def route(
-    channel: Channel[Any], identify: Identify, method: str, handle: Callable[..., HttpResponseBase]
+    options: Options, method: str, handle: Callable[..., HttpResponseBase]
 ) -> Callable[..., HttpResponseBase]:
     @csrf_protect
     @require_http_methods([method])
     @wraps(handle)
     def view(request: HttpRequest, **names: str) -> HttpResponseBase:
         get_token(request)  # It sets the cookie, for a client that was served no form.
+        tag = ""
         try:
-            if (actor := identify(request)) in (None, ""):
-                raise Refused(403, _("Sign in to chat."))
-            response = handle(Visit(request, channel, actor), **names)
+            if (actor := options.actor(request)) is None:
+                raise Refused(403, _("Sign in to chat."), "signed_out")
+            tag = user_tag(actor)
+            if request.headers.get(USER_HEADER, tag) != tag:
+                raise Refused(403, _("Another user has signed in. Reload the page."), "other_user")
+            response = handle(Visit(request, options, actor), **names)
         except Exception as error:
             response = _refusal(error)
+        if tag:
+            response[USER_HEADER] = tag
         if not response.streaming:
             add_never_cache_headers(response)
         return response
 
+    view.chat_options = options  # type: ignore[attr-defined]
     view.login_required = False  # type: ignore[attr-defined]  # That is for identify to say.
     for alias in connections:  # In a transaction, a turn would not start until the view returns.
         view = transaction.non_atomic_requests(alias)(view)
@@ -91,4 +104,5 @@ def _refusal(error: Exception) -> JsonResponse:
         case _:
             raise error
     headers = {"Retry-After": "2"} if status in (429, 503) else {}
-    return JsonResponse({"error": reason}, status=status, headers=headers)
+    code = {"code": error.code} if isinstance(error, Refused) and error.code else {}
+    return JsonResponse({"error": reason, **code}, status=status, headers=headers)

@@ -128,6 +128,7 @@ def _details(item: Said | Shown) -> dict[str, Any]:
         "is_whole": item.is_whole,
         "is_stopped": item.is_stopped,
         "was_interrupted": item.was_interrupted,
+        "reasoning": "",
         "tools": [{"name": tool.name, "state": tool.state} for tool in item.draft.tools],
         "buttons": [] if is_closed else [button._asdict() for button in buttons],
         "outcome": approval.state if approval and is_closed else None,
