@@ -1,14 +1,20 @@
 """Parses untrusted Markdown. No HTML or image comes out, and no word is lost."""
 
 import re
+from collections import deque
 from collections.abc import Container, Iterator
 
 from markdown_it import MarkdownIt
+from markdown_it.rules_block import StateBlock
 from markdown_it.rules_block.table import escapedSplit
 from markdown_it.rules_core import StateCore
 from markdown_it.token import Token
 
 _MAX_NESTING = 24
+# A cell is three tokens, so this fits a table whose cells are one character each.
+_TOKENS_A_CHARACTER, _SPARE_TOKENS = 2, 1000
+_LINK_CHARACTERS_A_CHARACTER, _SPARE_LINK_CHARACTERS = 2, 2000
+_READS_A_LINE, _SPARE_READS = 3, 100
 _LINK = re.compile(r"(https?://[^/?#]|mailto:.)", re.IGNORECASE)
 _LANGUAGE = re.compile(r"[\w+#.-]{0,30}")
 
@@ -30,6 +36,43 @@ def escape(text: str) -> str:
     return re.sub(r"(?m)^([ \t]*(?:\d+(?=[.)])|(?=[#+=-])))", r"\1\\", inline)
 
 
+# Some constructs cost far more than their source's size. These rules keep them in proportion.
+
+
+def _ends_sparse_table(state: StateBlock, line: int, end_line: int, silent: bool) -> bool:
+    """The parser fills each short row up with cells. The rows past the limit become a paragraph."""
+    limit = _TOKENS_A_CHARACTER * state.eMarks[line] + _SPARE_TOKENS
+    return silent and state.parentType == "table" and len(state.tokens) > limit
+
+
+def _ends_lazy_quote(state: StateBlock, line: int, end_line: int, silent: bool) -> bool:
+    """Each quote reads ahead over the lines that may continue it. Past the limit, none does."""
+    if not (silent and state.parentType == "blockquote"):
+        return False
+    read: int = state.env.get("lazy_lines", 0)
+    state.env["lazy_lines"] = read + 1
+    return read > _READS_A_LINE * len(state.bMarks) + _SPARE_READS
+
+
+def _limit_repeated_links(state: StateCore) -> None:
+    """Each use of a reference repeats its address and title. Past the limit, its words stay."""
+    room = _LINK_CHARACTERS_A_CHARACTER * len(state.src) + _SPARE_LINK_CHARACTERS
+    seen: set[tuple[str, str]] = set()
+    for block in state.tokens:
+        children, is_unlinked = block.children or [], False
+        for at, token in enumerate(children):
+            if token.type in ("link_open", "image"):
+                attrs = token.attrs
+                target = str(attrs.get("href") or attrs.get("src")), str(attrs.get("title", ""))
+                room -= sum(map(len, target))
+                if room < 0 and target in seen:
+                    children[at] = _text(token.content)
+                    is_unlinked |= token.type == "link_open"
+                seen.add(target)
+            elif token.type == "link_close" and is_unlinked:
+                children[at], is_unlinked = _text(""), False
+
+
 # The parser drops some words, as CommonMark tells it to. These rules put them back.
 
 
@@ -39,12 +82,12 @@ def _keep_deep_blocks(state: StateCore) -> None:
 
 
 def _keep_extra_cells(state: StateCore) -> None:
-    lines, extra = state.src.split("\n"), list[str]()
+    lines, extra = state.src.split("\n"), deque[str]()
     for at, token in enumerate(state.tokens):
         if token.type == "tr_open" and token.map:
-            extra = escapedSplit(lines[token.map[0]].lstrip("> \t").removeprefix("|"))
-        elif token.type == "td_open":
-            del extra[:1]
+            extra = deque(escapedSplit(lines[token.map[0]].lstrip("> \t").removeprefix("|")))
+        elif token.type == "td_open" and extra:
+            extra.popleft()
         elif token.type == "td_close" and state.tokens[at + 1].type == "tr_close":
             cell = state.tokens[at - 1]
             cell.content = " | ".join([cell.content, *filter(None, map(str.strip, extra))])
@@ -100,4 +143,7 @@ def _link(words: str, url: str) -> list[Token]:
 _parser = _Parser("js-default", {"maxNesting": _MAX_NESTING, "inline_definitions": True})
 _parser.core.ruler.after("block", "extra_cells", _keep_extra_cells)
 _parser.core.ruler.after("block", "deep_blocks", _keep_deep_blocks)
+_parser.block.ruler.push("sparse_table", _ends_sparse_table, {"alt": ["blockquote"]})
+_parser.block.ruler.push("lazy_quote", _ends_lazy_quote, {"alt": ["blockquote"]})
+_parser.core.ruler.push("repeated_links", _limit_repeated_links)
 _parser.core.ruler.push("other_words", _keep_other_words)

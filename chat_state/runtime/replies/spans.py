@@ -15,6 +15,10 @@ _STYLES = {"strong": "bold", "em": "italic", "s": "strike"}
 _MAX_LINK = 500
 # A longer cell overflows, instead of widening every row.
 _MAX_COLUMN = 40
+# A table that alignment would make larger than this many times its text is not aligned.
+_MAX_GROWTH, _SPARE_PADDING = 4, 2000
+# Each span of a link repeats the address, so a link with more loses its styles.
+_MAX_LINK_SPANS = 12
 
 
 def spans_of(source: str) -> list[Span]:
@@ -58,6 +62,8 @@ def _inline(tokens: list[Token] | None, indent: str, is_bold: bool = False) -> l
             link, start = str(token.attrs["href"]), len(spans)
         elif token.type == "link_close":
             words = spans[start:] if any(s.text.strip() for s in spans[start:]) else [Span(link)]
+            if len(words) > _MAX_LINK_SPANS:
+                words = [Span("".join(span.text for span in words))]
             linked = Part(tuple(span._replace(link=link) for span in words))
             spans[start:] = (linked if len(link) <= _MAX_LINK else linked.plain()).spans
         else:
@@ -75,6 +81,9 @@ def _table(node: SyntaxTreeNode) -> str:
         for row in section.children
     ]
     widths = [min(max(map(_width, cells)), _MAX_COLUMN) for cells in zip(*rows, strict=True)]
+    size = sum(len(cell) + 1 for row in rows for cell in row)
+    if sum(widths) * len(rows) > _MAX_GROWTH * size + _SPARE_PADDING:
+        widths = [1] * len(widths)
     rows.insert(1, ["-" * width for width in widths])
     padded = (
         (cell + " " * (width - _width(cell)) for cell, width in zip(row, widths, strict=True))
