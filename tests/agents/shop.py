@@ -22,10 +22,26 @@ class Shop:
         self.is_openai = framework is ours_openai
         self.ran, self.posted, self.failures, self.is_guarded = [], [], 0, True
         self.tools, self.options, self.thread = {}, {}, None
+        self.validators = []
 
     def tool(self, fn):
         """Adds it, or replaces the one of its name."""
         self.tools[fn.__name__] = fn
+
+    def guard(self, passes):
+        """Adds an output guardrail. ``passes(output)`` is async."""
+
+        async def guardrail(context, agent, output):
+            return agents.GuardrailFunctionOutput(None, not await passes(output))
+
+        async def validator(output):
+            if not await passes(output):
+                raise pydantic_ai.exceptions.ContentFilterError("Refused")
+            return output
+
+        if self.is_openai:
+            self.options["output_guardrails"] = [agents.output_guardrail(guardrail)]
+        self.validators.append(validator)
 
     def agent(self):
         async def look_up(order: int):
@@ -48,7 +64,10 @@ class Shop:
         options = {"instructions": "The secret rules.", **self.options}
         if not self.is_openai:
             tools = [pydantic_ai.Tool(fn, requires_approval=each) for fn, each in guards.items()]
-            return pydantic_ai.Agent("openai-responses:gpt-4o", tools=tools, **options)
+            agent = pydantic_ai.Agent("openai-responses:gpt-4o", tools=tools, **options)
+            for validator in self.validators:
+                agent.output_validator(validator)
+            return agent
         tools = [agents.function_tool(fn, needs_approval=each) for fn, each in guards.items()]
         billing = agents.handoff(agents.Agent("billing", model="gpt-4o", tools=tools))
         return agents.Agent("shop", model="gpt-4o", tools=tools, handoffs=[billing], **options)

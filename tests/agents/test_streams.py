@@ -2,7 +2,6 @@
 
 from base64 import b64encode
 
-import agents
 import pytest
 
 from chat_state import File, Retry, TranscriptsConfig
@@ -11,7 +10,7 @@ from chat_state.testing.helpers import wait_until
 from tests.agents.shop import IMAGE, PIXELS
 from tests.contrib.chats import Chat
 from tests.support.events import mention
-from tests.support.models import Slow, calls, lines, says
+from tests.support.models import Slow, calls, lines, says, thinks
 
 pytestmark = pytest.mark.backends("postgres")
 
@@ -70,16 +69,23 @@ def test_a_stream_that_is_cut_is_no_answer(shop, chat, api, model):
     assert api.chat() == chat.transcript() == ["Whole"]
 
 
-@pytest.mark.parametrize("shop", ["openai_agents"], indirect=True)
-def test_words_that_a_guardrail_refuses_are_taken_back(shop, chat, api, model):
-    @agents.output_guardrail
-    def no_secrets(context, agent, output):
-        return agents.GuardrailFunctionOutput(None, tripwire_triggered=True)
+def test_words_that_a_guardrail_refuses_are_never_sent(shop, chat, api, model):
+    async def passes(output):
+        return False
 
-    shop.options["output_guardrails"] = [no_secrets]
-    model.script.append(says("The secret"))
+    shop.guard(passes)
+    model.script += [[says("A hidden"), calls("look_up", order=1)], says("The hidden")]
     chat.say("Hi")
-    assert (len(api.sent(chat.post)), api.chat(), len(chat.bot.failed())) == (1, [], 1)
+    assert ("hidden" in str(api.calls), api.chat(), len(chat.bot.failed())) == (False, [], 1)
+
+
+def test_reasoning_is_never_sent(shop, chat, api, model):
+    model.script += [
+        [thinks("A hidden"), calls("look_up", order=1)],
+        [thinks("hidden"), says("Ok")],
+    ]
+    chat.say("Hi")
+    assert ("hidden" in str(api.calls), api.chat()) == (False, ["Ok"])
 
 
 def test_it_is_an_iterator_of_text_that_is_stored_once_even_behind_another(shop, make_bot, model):

@@ -30,8 +30,14 @@ def calls(name, /, **arguments):
     return {"type": "function_call", "name": name, "arguments": json.dumps(arguments), **ids}
 
 
-def thinks():
-    return {"type": "reasoning", "id": f"rs_{uuid4().hex}", "summary": [], "encrypted_content": "x"}
+def thinks(*paragraphs):
+    parts = [{"type": "summary_text", "text": text} for text in paragraphs]
+    return {
+        "type": "reasoning",
+        "id": f"rs_{uuid4().hex}",
+        "summary": parts,
+        "encrypted_content": "x",
+    }
 
 
 def summary():
@@ -85,7 +91,12 @@ def _events(body):
     yield {"type": "response.created", "response": body | {"output": [], "status": "in_progress"}}
     for index, item in enumerate(body["output"]):
         where = {"output_index": index, "item_id": item["id"], "content_index": 0}
-        yield {"type": "response.output_item.added", "item": item, **where}
+        added = item | {"summary": []} if item["type"] == "reasoning" else item
+        yield {"type": "response.output_item.added", "item": added, **where}
+        for number, part in enumerate(item.get("summary", ())):
+            for words in re.findall(r"\s*\S+", part["text"]):
+                delta = {"delta": words, "summary_index": number, **where}
+                yield {"type": "response.reasoning_summary_text.delta", **delta}
         for words in (
             w for part in item.get("content", ()) for w in re.findall(r"\s*\S+", part["text"])
         ):

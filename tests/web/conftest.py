@@ -4,12 +4,17 @@ from chat_state import Retry, TranscriptsConfig
 from tests.web.pages import User, urlconf
 
 
+def by_header(request):
+    return request.headers["X-User"]
+
+
 @pytest.fixture
 def make_site(make_channel, settings):
-    def make(**options):
+    def make(urls=None, **options):
+        """``urls`` has the options of ``web.urls``."""
         defaults = {"delivery": "background", "concurrency": "serial", "retry": Retry(delay=0)}
         bot = make_channel(**defaults | {"transcripts": TranscriptsConfig()} | options)
-        settings.ROOT_URLCONF = urlconf(bot, identify=lambda request: request.headers["X-User"])
+        settings.ROOT_URLCONF = urlconf(bot, **{"identify": by_header} | (urls or {}))
         settings.MIDDLEWARE = ["django.middleware.gzip.GZipMiddleware"]
         return bot
 

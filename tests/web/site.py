@@ -36,4 +36,11 @@ async def answer(thread, event):
     await thread.areply(stream(thread, agent, event))
 
 
-urlpatterns = [path("chat/", web.urls(bot, identify=lambda request: request.headers.get("X-User")))]
+def by_header(request):
+    return request.headers.get("X-User")
+
+
+urlpatterns = [
+    path("chat/", web.urls(bot, identify=by_header, show_tools=True)),
+    path("private/chat/", web.urls(bot, identify=by_header, show_reasoning=True)),
+]

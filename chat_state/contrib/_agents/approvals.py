@@ -48,8 +48,13 @@ class Approvals:
         """The keys of the calls that were just approved, until their tools have taken them."""
 
     def warning(self) -> str:
-        """For the user, if what they approved was not done."""
-        shown = self.carried.get("shown", {})
+        """For the user, if what was approved was not done.
+
+        On a web page it only names the tools, since someone else may have been asked.
+        """
+        shown, context = self.carried.get("shown", {}), self._thread.effects.context
+        if context.setup.shows_transcript(context.conversation.key):
+            shown = _tool_names(shown)
         calls = " and ".join(shown.get(key, _("the call")) for key in sorted(self.not_run))
         return calls and _("Approved, but not run, as its tool no longer takes it: %s") % calls
 
@@ -67,6 +72,16 @@ class Approvals:
 
 def question(calls: list[Call]) -> str:
     return _("May I run %s?") % " and ".join(map(str, calls))
+
+
+def tools_asked_about(data: Any) -> tuple[str, ...]:
+    """The names of the tools in an approval's data. There are none unless an agent made it."""
+    shown = data.get("shown") if isinstance(data, dict) else None
+    return tuple(_tool_names(shown).values() if isinstance(shown, dict) else ())
+
+
+def _tool_names(shown: Mapping[str, Any]) -> dict[str, str]:
+    return {key: str(call).partition("(")[0] for key, call in shown.items()}
 
 
 def standing_of(thread: Thread, action_id: str) -> str:

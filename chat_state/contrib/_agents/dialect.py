@@ -65,6 +65,10 @@ class Dialect(ABC):
         """What a model's message says to the user."""
 
     @abstractmethod
+    def thoughts_in(self, response: Any) -> list[str]:
+        """The readable parts of the reasoning in a model's message."""
+
+    @abstractmethod
     def split(self, message: Any) -> Iterator[Any]:
         """Each ``Result`` in a message, and then what is left of it for a later turn, if any.
 

@@ -60,8 +60,11 @@ class Notes:
         self._held = f"response {number}", messages
         if calls:
             await self.release()
+        is_new = f"response {number}" not in self._earlier
+        if self.writing:
+            thoughts = (each for message in messages for each in self._dialect.thoughts_in(message))
+            self.writing.note_reasoning("\n\n".join(filter(None, thoughts)) if is_new else "")
         if calls and self.writing:
-            is_new = f"response {number}" not in self._earlier
             words = "".join(map(self._dialect.words_in, messages)) if is_new else ""
             unseen = (each for each in calls if f"result {number} {each.id}" not in self._earlier)
             await self.writing.response(number, words, {self._id(number, c.id): c for c in unseen})

@@ -72,6 +72,12 @@ class OpenAIAgents(Dialect):
         content = response.get("content") if response.get("type") == "message" else None
         return "".join(part.get("text", "") for part in content or ())
 
+    def thoughts_in(self, response: Any) -> list[str]:
+        if response.get("type") != "reasoning":
+            return []
+        parts = (*(response.get("summary") or ()), *(response.get("content") or ()))
+        return [part.get("text", "") for part in parts]
+
     def split(self, message: Any) -> Iterator[Any]:
         if (kind := message.get("type")) == "function_call_output":
             yield Result(message["call_id"], self.named(message["output"]))

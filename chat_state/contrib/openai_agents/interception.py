@@ -23,6 +23,7 @@ from pydantic_core import to_jsonable_python
 from chat_state.contrib._agents import values
 from chat_state.contrib._agents.approvals import DENIED
 from chat_state.contrib._agents.steps import Record
+from chat_state.contrib.openai_agents.guardrails import has_output_guardrails
 from chat_state.contrib.openai_agents.levels import Level
 from chat_state.contrib.openai_agents.streaming import streamed
 from chat_state.process.callers import LoopCaller
@@ -75,6 +76,8 @@ async def _request(theirs: Any, place: _Place, /, *args: Any, **kwargs: Any) -> 
     given["tool_use_tracker"].record_model(model)
     stepped: Any = copy(model)
     writing = level.run.writing if level.top is level else None
+    if writing and has_output_guardrails(given["bindings"].execution_agent, config):
+        writing.guard()
     send = partial(streamed, model, writing) if writing else model.get_response
     stepped.get_response = lambda **request: level.request(partial(send, **request))
     return await theirs(*args, **kwargs | {"model": stepped})

@@ -25,6 +25,10 @@ async def streamed(model: Any, writing: Writing, **request: Any) -> ModelRespons
                 not schema or schema.is_plain_text()
             ):
                 await writing.add(event.delta)
+            elif event.type == "response.reasoning_summary_text.delta":
+                await writing.think(event.delta, (event.output_index, event.summary_index))
+            elif event.type == "response.reasoning_text.delta":
+                await writing.think(event.delta, (event.output_index, "text", event.content_index))
             elif event.type == "response.output_item.done":
                 items.append(event.item)
             elif event.type == "response.completed":

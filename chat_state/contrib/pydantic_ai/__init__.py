@@ -76,7 +76,7 @@ async def _run(
     async def framework(messages: list[Any]) -> Any:
         # A replay must not count again what an earlier turn has added to the caller's usage.
         usage = RunUsage() + counted if counted and not ours.steps.carried else RunUsage()
-        requests = Requests(ours, messages, usage)
+        requests = Requests(ours, messages, usage, options.get("output_type"))
         capabilities = [Tools(ours, requests), ReinjectSystemPrompt(), *theirs, requests]
         try:
             with Agent.using_thread_executor(UserCodeExecutor()):

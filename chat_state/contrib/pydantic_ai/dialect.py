@@ -58,6 +58,9 @@ class PydanticAI(Dialect):
     def words_in(self, response: Any) -> str:
         return "".join(part["content"] for part in response["parts"] if part["part_kind"] == "text")
 
+    def thoughts_in(self, response: Any) -> list[str]:
+        return [part["content"] for part in response["parts"] if part["part_kind"] == "thinking"]
+
     def split(self, message: Any) -> Iterator[Any]:
         parts = []
         for part in message["parts"]:

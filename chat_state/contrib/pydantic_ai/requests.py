@@ -18,6 +18,8 @@ from pydantic_ai import (
     RunUsage,
     TextPart,
     TextPartDelta,
+    ThinkingPart,
+    ThinkingPartDelta,
     ToolDenied,
 )
 from pydantic_ai.capabilities import AbstractCapability
@@ -33,6 +35,7 @@ from chat_state.contrib._agents.run import Run
 from chat_state.contrib._agents.steps import Record
 from chat_state.contrib._agents.writing import Writing
 from chat_state.contrib.pydantic_ai.dialect import dump, load
+from chat_state.contrib.pydantic_ai.guardrails import has_output_guardrails
 from chat_state.stores import codec
 from chat_state.stores.ids import digest
 
@@ -44,6 +47,8 @@ class Requests(AbstractCapability[Any]):
     run: Run
     history: list[Any]
     usage: RunUsage
+    output_type: object
+    """The run's own, if it was given one."""
     count: int = 0
     """Of the responses so far."""
     outages: dict[str, Exception] = field(default_factory=dict)
@@ -63,7 +68,10 @@ class Requests(AbstractCapability[Any]):
         return _Stepped(model, self)
 
     async def prepare_model_request(self, ctx: Any, request_context: Any) -> Any:
-        """A compaction asks this model, and not its wrapper."""
+        if self.run.writing and has_output_guardrails(ctx, self.output_type):
+            output_tools = request_context.model_request_parameters.output_tools
+            self.run.writing.guard({tool.name for tool in output_tools})
+        # A compaction asks this model, and not its wrapper.
         if not isinstance(request_context.model, _Compacting):
             request_context.model = _Compacting(request_context.model, self)
         return request_context
@@ -153,6 +161,8 @@ class _Stepped(WrapperModel):
                 is_json = parameters.output_mode in ("native", "prompted")
                 if (words := _words_in(event)) and not is_json:
                     await writing.add(words)
+                elif thought := _thought_in(event):
+                    await writing.think(*thought)
         return _whole(stream)
 
     @asynccontextmanager
@@ -213,6 +223,14 @@ def _words_in(event: Any) -> str:
         return event.part.content
     is_text = isinstance(event, PartDeltaEvent) and isinstance(event.delta, TextPartDelta)
     return str(event.delta.content_delta) if is_text else ""
+
+
+def _thought_in(event: Any) -> tuple[str, int] | None:
+    """New reasoning, and the number of its part."""
+    if isinstance(event, PartStartEvent) and isinstance(event.part, ThinkingPart):
+        return event.part.content, event.index
+    is_thought = isinstance(event, PartDeltaEvent) and isinstance(event.delta, ThinkingPartDelta)
+    return (event.delta.content_delta or "", event.index) if is_thought else None
 
 
 def _whole(stream: StreamedResponse) -> ModelResponse:

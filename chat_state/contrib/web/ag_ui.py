@@ -12,6 +12,7 @@ from pydantic import BaseModel, Field, StrictBool
 from chat_state.contrib._shared import parse
 from chat_state.contrib.web import chat as chats
 from chat_state.contrib.web import streams
+from chat_state.contrib.web.encoder import Event
 from chat_state.contrib.web.following import (
     FAILED,
     RECONNECT,
@@ -23,8 +24,8 @@ from chat_state.contrib.web.following import (
     Text,
     pieces_of,
 )
+from chat_state.contrib.web.refusals import Refused
 from chat_state.contrib.web.site import Visit
-from chat_state.contrib.web.streams import Event
 from chat_state.contrib.web.view import Said, Shown, State, View
 from chat_state.exceptions import InvalidValue
 from chat_state.stores.ids import digest
@@ -50,9 +51,13 @@ class _Part(BaseModel):
     metadata: Any = None
 
 
+class _Role(BaseModel):
+    role: Any = None
+
+
 class _Message(BaseModel):
     id: str
-    content: str | list[_Part]
+    content: str | chats.ShortList[_Part]
 
 
 class _Decision(BaseModel):
@@ -76,8 +81,8 @@ class _Stop(BaseModel):
 class _Run(BaseModel):
     thread_id: str = Field(alias="threadId")
     run_id: str = Field(alias="runId", max_length=200)
-    messages: list[dict[str, Any]] = []
-    resume: list[_Resume] | None = None
+    messages: list[Any] = []
+    resume: chats.ShortList[_Resume] | None = None
     forwarded: Any = Field(None, alias="forwardedProps")
 
 
@@ -93,14 +98,14 @@ def run(visit: Visit, agent: str = "") -> HttpResponseBase:
     """With nothing new in it, a run reads the current answer, as after a lost connection."""
     request = visit.body(_Run, _NAME)
     chat, last = visit.chat(request.thread_id), request.messages[-1:]
-    incoming = _incoming(last[0]) if last and last[0].get("role") == "user" else None
-    reader, find = chat.reader(), None
+    incoming = _incoming(last[0]) if last and parse(_Role, last[0], _NAME).role == "user" else None
+    reader, find = visit.reader(chat), None
     if request.resume:
         reply, token = chat.asking({each.id: each.is_approved for each in request.resume})
         find = chats.answer_with(reply)
         try:
             chat.click(token, "decision")
-        except chats.Refused as refused:
+        except Refused as refused:
             # If it is too late, the run shows what came of it. The client could run nothing else.
             if refused.status == 403:
                 raise
@@ -110,14 +115,14 @@ def run(visit: Visit, agent: str = "") -> HttpResponseBase:
         find = chats.answer_to(incoming.id)
     find = find or chats.current_answer(chat.view())
     _note_run(chat, request.run_id, find)
-    return streams.respond(visit.request, reader, _Answer(find, request))
+    return streams.respond(visit, reader, _Answer(find, request))
 
 
 def connect(visit: Visit, agent: str) -> HttpResponseBase:
     request = visit.body(_Run, _NAME)
     chat = visit.chat(request.thread_id)
-    answer = _Answer(chats.current_answer(chat.view()), request)
-    return streams.respond(visit.request, chat.reader(), answer)
+    reader = visit.reader(chat)
+    return streams.respond(visit, reader, _Answer(chats.current_answer(chat.view()), request))
 
 
 def stop(visit: Visit, agent: str, name: str) -> HttpResponseBase:
@@ -153,14 +158,18 @@ def _messages(item: Said | Shown) -> Iterator[dict[str, Any]]:
         files = {"metadata": {"files": item.files}} if item.files else {}
         yield {"id": item.id, "role": "user", "content": item.text, **files}
         return
-    calls = [piece for piece in pieces_of([item]) if isinstance(piece, Call)]
+    pieces = pieces_of([item])
+    for piece in pieces:
+        if isinstance(piece, Text) and piece.is_reasoning:
+            yield {"id": piece.id, "role": "reasoning", "content": piece.text}
+    calls = [piece for piece in pieces if isinstance(piece, Call)]
     made = [
         {
-            "id": id_,
+            "id": call.id,
             "type": "function",
-            "function": {"name": t.name, "arguments": json.dumps(t.input)},
+            "function": {"name": call.tool.name, "arguments": json.dumps(call.input)},
         }
-        for id_, _, t, _ in calls
+        for call in calls
     ]
     message = {"id": item.id, "role": "assistant", "content": item.draft.text}
     yield message | ({"toolCalls": made} if made else {})
@@ -177,7 +186,7 @@ def _messages(item: Said | Shown) -> Iterator[dict[str, Any]]:
 def _result(call: Call) -> str | None:
     output, state = call.tool.output, call.tool.state
     if state == "done":
-        return output if isinstance(output, str) else json.dumps(output)
+        return "" if output is None else output if isinstance(output, str) else json.dumps(output)
     return "Not approved." if state == "denied" else None
 
 
@@ -187,7 +196,9 @@ class _Answer(Following):
     def __init__(self, find: Find, request: _Run) -> None:
         super().__init__(find)
         self._run = {"threadId": request.thread_id, "runId": request.run_id}
-        self._has_started, self._open_message = False, ""
+        self._has_started, self._open_message, self._open_reasoning = False, "", ""
+        self._open_calls: dict[str, Call] = {}
+        """Those whose arguments are not sent yet, since an approval's question may show them."""
 
     def events(self, view: View) -> Iterator[Event]:
         if not self._has_started:
@@ -200,43 +211,52 @@ class _Answer(Following):
         replies = view.replies(answer) if answer else []
         self.sent = pieces_of(takewhile(lambda reply: reply.is_whole, replies))
         sent = {piece.reply for piece in self.sent}
-        unsent = {each.id for each in view.replies() if not each.is_whole or each in replies} - sent
+        unfinished = (each for each in view.replies() if not each.is_whole)
+        unsent = {each.id for each in (*unfinished, *replies)} - sent
         messages = [
             each for item in view.items if item.id not in unsent for each in _messages(item)
         ]
         yield {"type": "MESSAGES_SNAPSHOT", "messages": messages}
 
     def change(self, old: Piece | None, new: Piece) -> Iterator[Event]:
+        if old is None:
+            yield from self._end_reasoning()
         if isinstance(new, Buttons):
             yield {"type": "CUSTOM", "name": "buttons", "value": [b._asdict() for b in new.buttons]}
-            return
-        if self._open_message != new.reply and (old is None or isinstance(new, Text)):
-            yield from self._end_message()
-            self._open_message = new.reply
-            yield {"type": "TEXT_MESSAGE_START", "messageId": new.reply, "role": "assistant"}
-        if isinstance(new, Text):
+        elif isinstance(new, Call):
+            yield from self._call(new, is_new=old is None)
+        else:
             delta = new.text[len(old.text) :] if isinstance(old, Text) else new.text
-            yield {"type": "TEXT_MESSAGE_CONTENT", "messageId": new.reply, "delta": delta}
-            return
-        which = {"toolCallId": new.id}
-        if old is None:
-            made = {"toolCallName": new.tool.name, "parentMessageId": new.reply}
+            if new.is_reasoning:
+                yield from self._start_reasoning(new.id)
+                yield {"type": "REASONING_MESSAGE_CONTENT", "messageId": new.id, "delta": delta}
+            else:
+                yield from self._start_message(new.reply)
+                yield {"type": "TEXT_MESSAGE_CONTENT", "messageId": new.reply, "delta": delta}
+
+    def _call(self, call: Call, *, is_new: bool) -> Iterator[Event]:
+        which, content = {"toolCallId": call.id}, _result(call)
+        if is_new:
+            yield from self._start_message(call.reply)
+            made = {"toolCallName": call.tool.name, "parentMessageId": call.reply}
             yield {"type": "TOOL_CALL_START", **which, **made}
-            yield {"type": "TOOL_CALL_ARGS", **which, "delta": json.dumps(new.tool.input)}
-            yield {"type": "TOOL_CALL_END", **which}
-        if (content := _result(new)) is not None:
-            result = {"messageId": f"{new.id}-result", "content": content, "role": "tool"}
+        if is_new or call.id in self._open_calls:
+            self._open_calls[call.id] = call
+            if call.tool.input is not None or call.approval or content is not None:
+                yield from self._end_call(call.id)
+        if content is not None:
+            result = {"messageId": f"{call.id}-result", "content": content, "role": "tool"}
             yield {"type": "TOOL_CALL_RESULT", **which, **result}
 
     def take_back(self, view: View, answer: str | None) -> Iterator[Event]:
-        yield from self._end_message()
+        yield from self._end_all()
         yield from self.begin(view, answer)
 
     def cut(self) -> Iterator[Event]:
         yield {"type": "RUN_ERROR", "message": RECONNECT, "code": "reconnect"}
 
     def end(self, view: View, state: State, pieces: list[Piece]) -> Iterator[Event]:
-        yield from self._end_message()
+        yield from self._end_all()
         if state == "failed":
             yield from self.begin(view, None)
             yield {"type": "RUN_ERROR", "message": FAILED, "code": "failed"}
@@ -251,6 +271,35 @@ class _Answer(Following):
             ]
             outcome = {"type": "interrupt", "interrupts": interrupts}
         yield {"type": "RUN_FINISHED", **self._run, "outcome": outcome}
+
+    def _end_all(self) -> Iterator[Event]:
+        yield from self._end_reasoning()
+        for id_ in [*self._open_calls]:
+            yield from self._end_call(id_)
+        yield from self._end_message()
+
+    def _end_call(self, id_: str) -> Iterator[Event]:
+        arguments = json.dumps(self._open_calls.pop(id_).input)
+        yield {"type": "TOOL_CALL_ARGS", "toolCallId": id_, "delta": arguments}
+        yield {"type": "TOOL_CALL_END", "toolCallId": id_}
+
+    def _start_reasoning(self, id_: str) -> Iterator[Event]:
+        if self._open_reasoning != id_:
+            self._open_reasoning = id_
+            yield {"type": "REASONING_START", "messageId": id_}
+            yield {"type": "REASONING_MESSAGE_START", "messageId": id_, "role": "reasoning"}
+
+    def _end_reasoning(self) -> Iterator[Event]:
+        if self._open_reasoning:
+            yield {"type": "REASONING_MESSAGE_END", "messageId": self._open_reasoning}
+            yield {"type": "REASONING_END", "messageId": self._open_reasoning}
+        self._open_reasoning = ""
+
+    def _start_message(self, id_: str) -> Iterator[Event]:
+        if self._open_message != id_:
+            yield from self._end_message()
+            self._open_message = id_
+            yield {"type": "TEXT_MESSAGE_START", "messageId": id_, "role": "assistant"}
 
     def _end_message(self) -> Iterator[Event]:
         if self._open_message:

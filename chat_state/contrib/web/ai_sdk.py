@@ -9,6 +9,7 @@ from pydantic import BaseModel, Field, StrictBool
 from chat_state.contrib._shared import parse
 from chat_state.contrib.web import chat as chats
 from chat_state.contrib.web import streams
+from chat_state.contrib.web.encoder import Event
 from chat_state.contrib.web.feed import Reader
 from chat_state.contrib.web.following import (
     FAILED,
@@ -21,7 +22,6 @@ from chat_state.contrib.web.following import (
     pieces_of,
 )
 from chat_state.contrib.web.site import Visit
-from chat_state.contrib.web.streams import Event
 from chat_state.contrib.web.view import UNDER_WAY, Said, State, View
 from chat_state.exceptions import InvalidValue
 
@@ -46,7 +46,7 @@ class _Part(BaseModel):
 class _Message(BaseModel):
     id: str
     role: Literal["user", "assistant"]
-    parts: list[_Part]
+    parts: chats.ShortList[_Part]
 
 
 class _Stop(BaseModel):
@@ -55,16 +55,17 @@ class _Stop(BaseModel):
 
 class _Request(_Stop):
     id: str
-    messages: list[dict[str, Any]] = Field(min_length=1)
+    messages: list[Any] = Field(min_length=1)
     trigger: Literal["submit-message", "regenerate-message"] = "submit-message"
 
 
 def send(visit: Visit) -> HttpResponseBase:
     request = visit.body(_Request, _NAME)
     chat, again = visit.chat(request.id), request.trigger == "regenerate-message"
-    named = (each for each in request.messages if each.get("id") == request.message_id)
+    objects = (each for each in request.messages if isinstance(each, dict))
+    named = (each for each in objects if each.get("id") == request.message_id)
     message = parse(_Message, next(named, request.messages[-1]), _NAME)
-    reader = chat.reader()
+    reader = visit.reader(chat)
     if message.role == "assistant":
         return _respond(visit, reader, _decide(chat, message))
     if request.message_id == message.id and not (again or chat.view().said(message.id)):
@@ -102,10 +103,11 @@ def _decide(chat: chats.Chat, message: _Message) -> "_Answer":
 
 def resume(visit: Visit, name: str) -> HttpResponseBase:
     """One that has ended is replayed too: after a 204, a client takes a cut answer for whole."""
-    view = (chat := visit.chat(name)).view()
+    chat = visit.chat(name)
+    reader, view = visit.reader(chat), chat.view()
     if view.current_answer() is None:
         return HttpResponse(status=204)
-    return _respond(visit, chat.reader(), _Answer(chats.current_answer(view)))
+    return _respond(visit, reader, _Answer(chats.current_answer(view)))
 
 
 def stop(visit: Visit, name: str) -> HttpResponseBase:
@@ -128,7 +130,7 @@ def messages(visit: Visit, name: str) -> HttpResponseBase:
 
 
 def _respond(visit: Visit, reader: Reader, answer: "_Answer") -> HttpResponseBase:
-    response = streams.respond(visit.request, reader, answer)
+    response = streams.respond(visit, reader, answer)
     response["X-Vercel-AI-UI-Message-Stream"] = "v1"
     return response
 
@@ -143,9 +145,13 @@ def _metadata(state: State, key: str = "metadata") -> dict[str, Any]:
     return {key: {"state": state}} if state in ("stopped", "failed") else {}
 
 
+def _kind(piece: Text) -> str:
+    return "reasoning" if piece.is_reasoning else "text"
+
+
 def _part(piece: Piece) -> dict[str, Any]:
     if isinstance(piece, Text):
-        return {"type": "text", "text": piece.text, "state": "done"}
+        return {"type": _kind(piece), "text": piece.text, "state": "done"}
     if isinstance(piece, Buttons):
         return {
             "type": "data-buttons",
@@ -153,7 +159,7 @@ def _part(piece: Piece) -> dict[str, Any]:
             "data": [b._asdict() for b in piece.buttons],
         }
     tool = piece.tool
-    part = {"type": f"tool-{tool.name}", "toolCallId": tool.id, "input": tool.input}
+    part = {"type": f"tool-{tool.name}", "toolCallId": tool.id, "input": piece.input}
     part |= {"providerExecuted": True, "state": _STATES[tool.state]}
     if tool.state == "waiting":
         part["approval"] = {"id": tool.id}
@@ -171,7 +177,7 @@ _STATES = {
 
 
 class _Answer(Following):
-    _open_text = ""
+    _open_text: Text | None = None
 
     def begin(self, view: View, answer: str | None) -> Iterator[Event]:
         yield {"type": "start", "messageId": answer} if answer else {"type": "start"}
@@ -184,21 +190,21 @@ class _Answer(Following):
         elif isinstance(new, Call):
             yield from self._call(old if isinstance(old, Call) else None, new)
         else:
-            if self._open_text != new.id:
-                self._open_text = new.id
-                yield {"type": "text-start", "id": new.id}
+            if not (self._open_text and self._open_text.id == new.id):
+                self._open_text = new
+                yield {"type": f"{_kind(new)}-start", "id": new.id}
             delta = new.text[len(old.text) :] if isinstance(old, Text) else new.text
-            yield {"type": "text-delta", "id": new.id, "delta": delta}
+            yield {"type": f"{_kind(new)}-delta", "id": new.id, "delta": delta}
 
     def _call(self, old: Call | None, new: Call) -> Iterator[Event]:
         tool, which = new.tool, {"toolCallId": new.id}
         ours = which | {"providerExecuted": True}
-        if old is None:
+        if old is None or old.input != new.input:  # An approval's question shows the arguments.
             yield {
                 "type": "tool-input-available",
                 **ours,
                 "toolName": tool.name,
-                "input": tool.input,
+                "input": new.input,
             }
         if new.approval and not (old and old.approval) and tool.state in ("waiting", "denied"):
             yield {"type": "tool-approval-request", **which, "approvalId": new.id}
@@ -225,5 +231,5 @@ class _Answer(Following):
 
     def _end_text(self) -> Iterator[Event]:
         if self._open_text:
-            yield {"type": "text-end", "id": self._open_text}
-        self._open_text = ""
+            yield {"type": f"{_kind(self._open_text)}-end", "id": self._open_text.id}
+        self._open_text = None

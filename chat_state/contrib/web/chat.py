@@ -3,32 +3,37 @@
 import re
 from base64 import b64decode
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import Any, NamedTuple
+from functools import partial
+from typing import Annotated, Any, NamedTuple, TypeVar
 
 from django.core.exceptions import ImproperlyConfigured
 from django.utils.translation import gettext as _
+from pydantic import Field
 
-from chat_state import Channel, Click, File, Message, Outcome
+from chat_state import Click, File, Message, Outcome
 from chat_state.contrib._shared import REDELIVERY_WINDOW, REFUSALS
-from chat_state.contrib.web import feed, identity
+from chat_state.contrib.web import feed, identity, privacy
 from chat_state.contrib.web.following import Call, Find, Piece, pieces_of
+from chat_state.contrib.web.options import Options
+from chat_state.contrib.web.rate import Rate
 from chat_state.contrib.web.reading import decision_id
+from chat_state.contrib.web.refusals import Refused
 from chat_state.contrib.web.view import UNDER_WAY, Said, Shown, View
-from chat_state.exceptions import InvalidValue, QueueFull, StoreUnavailable
+from chat_state.exceptions import InvalidValue, MissingKey, QueueFull, StoreUnavailable
 from chat_state.runtime.events.fields import check_text
+from chat_state.runtime.events.message import PageMessage, check_room_on_page, regenerated_id
 from chat_state.runtime.replies.content import MAX_LENGTH
 from chat_state.stores import tokens
+from chat_state.stores.outages import persistently
+from chat_state.stores.turn_storage import PATIENCE
 
 COUNT, MAX_COUNT = 100, 5000
 """How many messages and replies of a history are read, unless a client asks for more."""
 _MAX_FILES = 20
 _STATUSES = {Outcome.FORBIDDEN: 403, Outcome.EXPIRED: 410, Outcome.ALREADY_DECIDED: 409}
-
-
-class Refused(Exception):
-    def __init__(self, status: int, reason: object, code: str = "") -> None:
-        super().__init__(str(reason))
-        self.status, self.code = status, code
+T = TypeVar("T")
+ShortList = Annotated[list[T], Field(max_length=10_000, fail_fast=True)]
+"""For each list of objects in a body. An object, or its error, costs far more than its JSON."""
 
 
 class Incoming(NamedTuple):
@@ -55,23 +60,35 @@ def content_of(url: str) -> str:
 
 
 class Chat:
-    def __init__(self, channel: Channel[Any], actor: object, chat: str) -> None:
-        self.channel, self._actor = channel, str(actor)
+    def __init__(self, options: Options, actor: object, chat: str) -> None:
+        self.channel, self._actor = options.channel, str(actor)
         self.key = identity.conversation(actor, chat)
-        self._where = channel.scope.conversation(self.key)
+        self._where = self.channel.scope.conversation(self.key)
+        self._visible = partial(privacy.visible, options=options, actor=self._actor)
+        self._rate = Rate(self.channel, self._actor, options.rate)
 
     def view(self, count: int = COUNT) -> View:
-        return feed.view_of(self.channel.setup, self._where, count)
+        return self._visible(feed.view_of(self.channel.setup, self._where, count))
 
-    def reader(self, count: int = COUNT) -> feed.Reader:
-        """Take it before anything is stored, since the process may have too many."""
-        return feed.Reader(self.channel.setup, self._where, count)
+    def reader(self, count: int) -> feed.Reader:
+        return feed.Reader(self.channel.setup, self._where, count, self._actor, self._visible)
+
+    def _check_limits(self, event_id: str) -> None:
+        """Refuse a new event past a limit, whatever is queued. One that is known passes."""
+        turn_id = self._where.turn_id("web", event_id)
+        load = partial(self.channel.setup.turns.load, self._where, turn_id)
+        snapshot = persistently(load, PATIENCE)
+        if not (snapshot.turn or snapshot.event_finished):
+            check_room_on_page(snapshot)
+            self._rate.count(turn_id)
 
     # Messages
 
     def send(self, incoming: Incoming, *, again: bool = False) -> Outcome:
         """A message that is known is not answered anew, unless ``again`` asks for that."""
-        incoming, view = _checked(incoming), self.view()
+        incoming = _checked(incoming)
+        self._check_limits(incoming.id)
+        view = self.view()
         if (known := view.said(incoming.id)) is None:
             return self._dispatch(self._message(incoming))
         if known.text != incoming.text:
@@ -85,21 +102,23 @@ class Chat:
         if view.state(answer) in UNDER_WAY:
             return Outcome.DUPLICATE
         if view.state(answer) == "failed":  # It goes on from its steps, and so repeats none.
+            self._rate.count()
             for turn in view.progress(answer):
                 self.channel.retry(turn, fresh=True)
             return Outcome.QUEUED
         replies = view.replies(answer)
         replaces = (answer, *{each.turn for each in replies} - {answer})
-        message = self._message(incoming, f" {answer}", replaces=replaces)
-        outcome = self._dispatch(message)
+        incoming = incoming._replace(id=regenerated_id(incoming.id, answer))
+        self._check_limits(incoming.id)
+        outcome = self._dispatch(self._message(incoming, replaces=replaces))
         for reply in replies:
             if reply.approval and reply.approval.state == "open":
                 self.channel.thread(self.key).revoke(reply.draft.buttons[0].token)
         return outcome
 
-    def _message(self, incoming: Incoming, suffix: str = "", **more: Any) -> Message:
-        return Message(
-            id=incoming.id + suffix,
+    def _message(self, incoming: Incoming, **more: Any) -> Message:
+        return PageMessage(
+            id=incoming.id,
             conversation=self.key,
             text=incoming.text,
             actor=self._actor,
@@ -116,11 +135,16 @@ class Chat:
     # Buttons
 
     def click(self, token: str, id_: str) -> Outcome:
-        """All clicks on one approval are one event, so its turn is known by the approval."""
+        """All clicks on one approval are one event, so its turn is known by the approval.
+
+        Any other button can be pressed again and again, so its clicks count as messages.
+        """
         action_id = tokens.action_id(self.channel.store.key_prefix, token)
         reply = self._reply_with(lambda each: token in (b.token for b in each.draft.buttons))
         if not (reply and reply.approval):
-            return self._dispatch(self._click(f"click {_checked_id(id_)}", token))
+            click = self._click(f"click {_checked_id(id_)}", token)
+            self._check_limits(click.id)
+            return self._dispatch(click)
         outcome = self._dispatch(self._click(decision_id(action_id), token))
         action = self.channel.setup.turns.load(self._where, action_id=action_id).action
         [choice] = (button.choice for button in reply.draft.buttons if button.token == token)
@@ -156,7 +180,7 @@ class Chat:
     def _dispatch(self, event: Message | Click) -> Outcome:
         try:
             outcome = self.channel.dispatch(event)
-        except (InvalidValue, QueueFull, StoreUnavailable):
+        except (InvalidValue, MissingKey, QueueFull, StoreUnavailable):
             raise
         except Exception:
             if not self.channel.setup.delivery.answers_caller:

@@ -1,6 +1,7 @@
 """Adds the replies that are being written to what is stored of a conversation."""
 
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 
 from chat_state.contrib.web.reading import Stored
 from chat_state.contrib.web.view import Said, Shown, View
@@ -13,14 +14,16 @@ def with_drafts(stored: Stored, drafts: Mapping[str, Mapping[str, Draft]]) -> Vi
     whole = {item.id for item in items}
     for turn in stored.turns:
         unfinished = [
-            Shown(name, draft, turn.public_id, False, False, bool(turn.first_id))
+            Shown(name, draft.before_question(), turn.public_id, False, False, bool(turn.first_id))
             for name, draft in drafts.get(turn.id, {}).items()
-            if name not in whole and (draft.text or draft.tools)
+            if name not in whole and not draft.is_empty
         ]
+        if not unfinished:
+            continue
         own = [at for at, item in enumerate(items) if item.turn == turn.public_id]
         at = own[-1] + 1 if own else len(items)
         items[at:at] = unfinished
-    return view._replace(items=[*_with_results(items, view)])
+    return replace(view, items=[*_with_results(items, view)])
 
 
 def _with_results(items: list[Said | Shown], view: View) -> Iterator[Said | Shown]:

@@ -1,17 +1,20 @@
 """Keeps the views of all open streams of a process current, with one read of each store."""
 
 import threading
-from collections.abc import Callable, Mapping
-from contextlib import ExitStack, suppress
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager, suppress
 from functools import partial
 from weakref import WeakSet
 
 from django.conf import settings
+from django.utils.translation import gettext as _
 
 from chat_state.contrib.web.drafts import with_drafts
 from chat_state.contrib.web.reading import Reading, Stored
+from chat_state.contrib.web.refusals import Refused
 from chat_state.contrib.web.view import View
 from chat_state.exceptions import StoreUnavailable
+from chat_state.log import logger
 from chat_state.process.heartbeat import heartbeat
 from chat_state.process.threads import Pool, per_process
 from chat_state.runtime.engine.shutdown import shutdown
@@ -27,11 +30,8 @@ _EVERY = 0.06
 _AHEAD = 3
 # With their chunks, that many conversations stay under SQLite's limit on parameters.
 _MAX_STREAMS = 2000
+_MAX_STREAMS_OF_ACTOR = 20
 _MOST_TRIES = 50
-
-
-class TooManyStreams(Exception):
-    pass
 
 
 class Room:
@@ -45,14 +45,16 @@ class Room:
         """By turn, attempt and reply: the streams of this process, which are ahead of the store."""
         self.readers: WeakSet[Reader] = WeakSet()
         self.is_due = False
+        self.is_unreadable = False
+        """Whether its last read has failed, and not for an outage. Its streams then end."""
 
     def load(self) -> None:
         with self._loading:
             self.is_due, version = False, self._version()
-            for _ in range(_MOST_TRIES):
+            for _try in range(_MOST_TRIES):
                 stored = self._reading.read(version)
                 if stored.version == (version := self._version()):
-                    self._stored = stored
+                    self._stored, self.is_unreadable = stored, False
                     break
             else:
                 raise StoreUnavailable("The conversation changes faster than it can be read.")
@@ -66,7 +68,7 @@ class Room:
         for turn in stored.turns:
             read = self._reading.chunks.get(turn.id)
             here = [(key, s) for key, s in self._written_here.copy().items() if key[0] == turn.id]
-            attempt = max([turn.attempt, *(key[1] for key, _ in here)])
+            attempt = max([turn.attempt, *(key[1] for key, _source in here)])
             own = {key[2]: source.draft() for key, source in here if key[1] == attempt}
             drafts[turn.id] = {**(read.drafts if read and read.attempt == attempt else {}), **own}
         return with_drafts(stored, drafts)
@@ -95,6 +97,18 @@ class Room:
             self._written_here = kept | {key: source}
         self.wake()
 
+    @contextmanager
+    def updating(self) -> Iterator[None]:
+        """For the feed, where one conversation's error must stop no other's streams."""
+        try:
+            yield
+        except StoreUnavailable:
+            pass  # The next read finds its version still behind.
+        except Exception:
+            logger.exception("The streams of a web chat end, since it cannot be read.")
+            self.is_unreadable = True
+            self.wake()
+
     def wake(self) -> None:
         for reader in _listed(self.readers):
             reader.wake()
@@ -103,18 +117,31 @@ class Room:
 class Reader:
     """One open stream. It counts against the limit until it is closed or collected."""
 
-    def __init__(self, setup: Setup, conversation: Conversation, count: int) -> None:
+    def __init__(
+        self,
+        setup: Setup,
+        conversation: Conversation,
+        count: int,
+        actor: str,
+        visible: Callable[[View], View],
+    ) -> None:
+        self._owner, self._visible = (setup.scope.id, actor), visible
         self.wake: Callable[[], object] = lambda: None
         self._feed = per_process(setup.store, "feed", Feed)
         self._turns = setup.turns
         with _mutex:
+            if sum(each._owner == self._owner for each in _readers) >= _MAX_STREAMS_OF_ACTOR:
+                raise Refused(429, _("You have too many chats open. Close some of them."))
             if len(_readers) >= getattr(settings, "CHAT_STATE_MAX_STREAMS", _MAX_STREAMS):
-                raise TooManyStreams
+                raise Refused(503, _("The server has too many open streams. Try again shortly."))
             same = (r for r in _rooms.get(conversation.id, ()) if r.count == count)
             self.room = next(same, None) or Room(setup, conversation, count)
             _rooms[conversation.id] = {*_rooms.get(conversation.id, ()), self.room}
             self.room.readers.add(self)
             _readers.add(self)
+
+    def view(self) -> View:
+        return self._visible(self.room.view())
 
     def follow(self, wake: Callable[[], object]) -> None:
         """From now on ``wake`` is called, in any thread, when the view may have changed."""
@@ -167,9 +194,10 @@ class Feed:
         steps = {id_: turn for room in rooms for id_, turn in room.wanted_steps().items()}
         news = turns.news([*{room.conversation.id for room in rooms}], steps)
         for room in rooms:
-            if room.take(news) and not room.is_due:
-                room.is_due = True
-                self._loads.start(partial(_load, room))
+            with room.updating():
+                if not room.is_unreadable and room.take(news) and not room.is_due:
+                    room.is_due = True
+                    self._loads.start(partial(_load, room))
 
 
 def view_of(setup: Setup, conversation: Conversation, count: int) -> View:
@@ -180,7 +208,7 @@ def view_of(setup: Setup, conversation: Conversation, count: int) -> View:
 
 
 def _load(room: Room) -> None:
-    with suppress(StoreUnavailable):  # The next read finds its version still behind.
+    with room.updating():
         room.load()
 
 

@@ -2,13 +2,13 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from itertools import zip_longest
+from itertools import count, zip_longest
 from typing import NamedTuple
 
-from chat_state.contrib.web.streams import Encoder, Event
+from chat_state.contrib.web.encoder import Encoder, Event
 from chat_state.contrib.web.view import UNDER_WAY, Approval, Shown, State, View
 from chat_state.runtime.outlet import Button
-from chat_state.runtime.replies.content import ToolUse
+from chat_state.runtime.replies.content import Thought, ToolUse
 
 Find = Callable[[View], str | None]
 """Gives the id of the answer. That can change, as when a message is merged into a burst."""
@@ -20,6 +20,7 @@ class Text(NamedTuple):
     id: str
     reply: str
     text: str
+    is_reasoning: bool = False
 
 
 class Call(NamedTuple):
@@ -27,6 +28,11 @@ class Call(NamedTuple):
     reply: str
     tool: ToolUse
     approval: Approval | None
+
+    @property
+    def input(self) -> object:
+        """Both protocols need some, also for a call whose arguments are not shown."""
+        return {} if self.tool.input is None else self.tool.input
 
 
 class Buttons(NamedTuple):
@@ -45,22 +51,38 @@ def pieces_of(replies: Iterable[Shown]) -> list[Piece]:
 
 
 def _pieces(reply: Shown) -> Iterator[Piece]:
-    (text, _, tools, buttons), approval, start = reply.draft, reply.approval, 0
+    (text, _, tools, buttons, reasoning), approval, start = reply.draft, reply.approval, 0
     if {button.choice for button in buttons} != {"approve", "deny"}:
         approval = None
     if approval and not approval.calls:
         tools = (*tools, _as_call(approval, len(text)))
         approval = approval._replace(calls=(approval.id,))
-    for tool in (*tools, None):
-        end = tool.at if tool else len(text)
+    numbers = count()
+    for part in (*_in_order(tools, reasoning), None):
+        end = part.at if part else len(text)
         if text[start:end]:
             yield Text(f"{reply.id}-{start}", reply.id, text[start:end])
-        if tool:
-            asks = approval if approval and tool.id in approval.calls else None
-            yield Call(tool.id, reply.id, tool, asks)
+        if isinstance(part, Thought):
+            yield Text(f"{reply.id}-reasoning-{next(numbers)}", reply.id, part.text, True)
+        elif part:
+            asks = approval if approval and part.id in approval.calls else None
+            yield Call(part.id, reply.id, part, asks)
         start = max(start, end)
     if buttons and not approval:
         yield Buttons(f"{reply.id}-buttons", reply.id, buttons)
+
+
+def _in_order(
+    tools: tuple[ToolUse, ...], reasoning: tuple[Thought, ...]
+) -> Iterator[ToolUse | Thought]:
+    """A thought that follows a call of an earlier reply comes first."""
+    after: dict[str, list[Thought]] = {"": [], **{tool.id: [] for tool in tools}}
+    for thought in reasoning:
+        after.get(thought.after, after[""]).append(thought)
+    yield from after[""]
+    for tool in tools:
+        yield tool
+        yield from after[tool.id]
 
 
 def _as_call(approval: Approval, at: int) -> ToolUse:

@@ -4,12 +4,14 @@ from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import Any, NamedTuple
 
+from chat_state.contrib._agents.approvals import tools_asked_about
+from chat_state.contrib._agents.notes import note_of
+from chat_state.contrib.web.queued import Queued, queued_messages
 from chat_state.contrib.web.view import Approval, Progress, Said, Shown, State, View
 from chat_state.runtime import events
 from chat_state.runtime.effects.entries import SHOWN
 from chat_state.runtime.engine import transitions
-from chat_state.runtime.events.message import MESSAGE
-from chat_state.runtime.events.payload import Payload
+from chat_state.runtime.events.message import MESSAGE, original_id
 from chat_state.runtime.events.terms import Terms
 from chat_state.runtime.replies.chunks import Chunks
 from chat_state.runtime.replies.content import Draft
@@ -21,6 +23,8 @@ from chat_state.stores.records import Conversation, Entry, EntryQuery, Turn
 
 _SHOWN_ROLES = ("user", "assistant", "operator")
 _LAST_TURNS = 200
+# How many of a turn's chunks are asked for in the first read, and in each further one.
+_FIRST_CHUNKS, _LATER_CHUNKS = 20, 400
 
 
 def decision_id(approval: str) -> str:
@@ -42,7 +46,6 @@ class Reading:
 
     def __init__(self, setup: Setup, conversation: Conversation, count: int) -> None:
         self._setup, self._conversation, self._count = setup, conversation, count
-        self._payloads: dict[str, Payload] = {}
         self._closed: dict[str, Approval] = {}
         self.chunks: dict[str, Chunks] = {}
         """By turn, for those that have begun."""
@@ -50,37 +53,38 @@ class Reading:
     def read(self, version: str) -> Stored:
         """It is of one moment if the head has this ``version`` before and after."""
         turns = self._setup.turns.unfinished(self._conversation) if version else []
-        self._read_turns(turns)
+        self._read_chunks(turns)
         entries = self._entries()
         under_way = {turn.public_id for turn in turns}
         stored = [_item(entry, under_way) for entry in reversed(entries[: self._count])]
         items = [self._with_approval(item) for item in stored if item]
-        payloads = [
-            (t, self._payloads[id_]) for t in turns for id_ in _ids(t) if id_ in self._payloads
-        ]
-        replaced = {turn_id for _, payload in payloads for turn_id in payload.replaces}
-        items = _with_waiting([item for item in items if item.turn not in replaced], payloads)
+        queued = queued_messages(self._setup, self._conversation, turns)
+        replaced = {turn_id for _, message in queued for turn_id in message.replaces}
+        items = _with_waiting([item for item in items if item.turn not in replaced], queued)
         follows = {
             self._conversation.turn_id("web", decision_id(item.approval.id)): item.turn
             for item in items
             if isinstance(item, Shown) and item.approval
         }
-        failed = self._failed([*(item.turn for item in items), *follows])
+        failed = self._failed([*(item.turn for item in items), *follows], turns)
         follows |= {transitions.report_id(turn): turn.public_id for turn in failed}
         progress = {turn.public_id: _progress(turn) for turn in (*failed, *turns)}
         return Stored(version, View(items, progress, follows, len(entries) > self._count), turns)
 
-    def _read_turns(self, turns: list[Turn]) -> None:
-        ids, begun = {id_ for turn in turns for id_ in _ids(turn)}, {t.id: t.attempt for t in turns}
-        self._payloads = {id_: each for id_, each in self._payloads.items() if id_ in ids}
-        chunks = {id_: each for id_, each in self.chunks.items() if each.attempt == begun.get(id_)}
-        for id_ in ids:
-            is_known = id_ in self._payloads and (id_ in chunks or not begun.get(id_))
-            if not is_known and (contents := self._setup.turns.contents(id_)):
-                self._payloads[id_] = events.for_listing(contents.payload, id_)
-                if attempt := begun.get(id_):
-                    chunks[id_] = Chunks(id_, attempt).read_on(contents.steps)
-        self.chunks = chunks
+    def _read_chunks(self, turns: list[Turn]) -> None:
+        begun = {turn.id: turn.attempt for turn in turns if turn.attempt}
+        known = {id_: each for id_, each in self.chunks.items() if each.attempt == begun.get(id_)}
+        self.chunks = {id_: known.get(id_) or self._all_chunks(id_, begun[id_]) for id_ in begun}
+
+    def _all_chunks(self, turn_id: str, attempt: int) -> Chunks:
+        """They are read by their ids, since a turn's other contents may be large."""
+        chunks, count = Chunks(turn_id, attempt), _FIRST_CHUNKS
+        while True:
+            wanted, end = {chunks.step_id(n): turn_id for n in range(count)}, chunks.number + count
+            chunks = chunks.read_on(self._setup.turns.news([], wanted))
+            if chunks.number < end:
+                return chunks
+            count = _LATER_CHUNKS
 
     def _entries(self) -> list[Entry]:
         """The newest first, and one more than is shown."""
@@ -89,12 +93,13 @@ class Reading:
         found = setup.storage.transcripts.find(query)
         return [*islice((entry for entry in found if entry.role in _SHOWN_ROLES), self._count + 1)]
 
-    def _failed(self, public_ids: list[str]) -> list[Turn]:
+    def _failed(self, public_ids: list[str], queue: list[Turn]) -> list[Turn]:
         """A turn that has taken over is found through the one whose id it goes by."""
-        found = self._setup.turns.find([*dict.fromkeys(public_ids[::-1])][:_LAST_TURNS])
-        if any(turn.status == "merged" for turn in found):
-            theirs = {turn.user_ref for turn in found if turn.status == "merged"}
-            found = [*found, *(turn for ref in theirs for turn in self._setup.turns.of_user(ref))]
+        queued = {id_ for turn in queue for id_ in (turn.id, *turn.merged.split())}
+        others = [id_ for id_ in dict.fromkeys(public_ids[::-1]) if id_ not in queued]
+        found = self._setup.turns.find(others[:_LAST_TURNS])
+        theirs = {turn.user_ref for turn in found if turn.status == "merged"}
+        found += (turn for ref in theirs for turn in self._setup.turns.of_user(ref))
         return [t for t in found if t.status == "failed" and t.conversation == self._conversation]
 
     def _with_approval(self, item: Said | Shown) -> Said | Shown:
@@ -111,19 +116,20 @@ class Reading:
         if id_ in self._closed:
             return self._closed[id_]
         snapshot = self._setup.turns.load(self._conversation, action_id=id_)
-        action = snapshot.action
-        if action and action.decided_at is not None:
+        if (action := snapshot.action) is None:
+            return self._closed.setdefault(id_, Approval(id_, "approval", "expired"))
+        approval = Approval(id_, action.name, "open")
+        if terms := Terms.unpack(action.terms):
+            allowed = None if terms.allowed is None else tuple(terms.allowed)
+            approval = approval._replace(allowed=allowed, tools=tools_asked_about(terms.data))
+        if action.decided_at is not None:
             state: Any = "decided" if action.choice else "timed out"
-            self._closed[id_] = Approval(id_, action.name, state, action.choice)
-        elif not action or action.expires_at <= snapshot.clock:
-            self._closed[id_] = Approval(id_, action.name if action else "approval", "expired")
-        elif (terms := Terms.unpack(action.terms)) and None not in terms.choices.values():
-            return Approval(id_, action.name, "open")
+            self._closed[id_] = approval._replace(state=state, choice=action.choice)
+        elif action.expires_at <= snapshot.clock:
+            self._closed[id_] = approval._replace(state="expired")
+        elif terms and None not in terms.choices.values():
+            return approval
         return self._closed.get(id_)
-
-
-def _ids(turn: Turn) -> list[str]:
-    return [*turn.merged.split(), turn.id]
 
 
 def _progress(turn: Turn) -> Progress:
@@ -140,28 +146,31 @@ def _item(stored: Entry, under_way: set[str]) -> Said | Shown | None:
     if entry.role == "user":
         details = data.get(MESSAGE)
         return _said(details if isinstance(details, dict) else {}, entry.text, turn, id_)
+    reply = Shown(id_, Draft(entry.text), turn, is_question="asked" in note_of(entry))
     if shown := data.get(SHOWN):
-        draft = Draft.read(shown | {"text": entry.text})
-        was_interrupted = bool(stored.first_turn_id)
-        return Shown(shown["id"], draft, turn, True, "is_stopped" in shown, was_interrupted)
+        return reply._replace(
+            id=shown["id"],
+            draft=Draft.read(shown | {"text": entry.text}),
+            is_stopped="is_stopped" in shown,
+            was_interrupted=bool(stored.first_turn_id),
+        )
     # What an unfinished turn has appended may be about to be posted, and is its draft until then.
-    return Shown(id_, Draft(entry.text), turn) if entry.text and turn not in under_way else None
+    return reply if entry.text and turn not in under_way else None
 
 
 def _said(details: Mapping[str, Any], text: str, turn: str, id_: str = "") -> Said:
-    """A message that is answered again keeps its id, before a space."""
-    return Said(str(details.get("id", id_)).partition(" ")[0], text, details.get("files", []), turn)
+    return Said(original_id(str(details.get("id", id_))), text, details.get("files", []), turn)
 
 
 def _with_waiting(
-    items: list[Said | Shown], payloads: Iterable[tuple[Turn, Payload]]
+    items: list[Said | Shown], queued: Iterable[tuple[Turn, Queued]]
 ) -> list[Said | Shown]:
     """With the messages that have no entry yet. Those that have may now be another turn's."""
     waiting = {
         said.id: said
-        for turn, payload in payloads
-        if (details := payload.details())
-        for said in [_said(details[MESSAGE], payload.words, turn.public_id)]
+        for turn, message in queued
+        if message.details
+        for said in [_said(message.details, message.text, turn.public_id)]
     }
     known = [waiting.pop(item.id, item) if isinstance(item, Said) else item for item in items]
     return [*known, *waiting.values()]

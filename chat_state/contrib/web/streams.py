@@ -3,62 +3,68 @@
 import asyncio
 import json
 import threading
-from abc import ABC, abstractmethod
-from collections.abc import AsyncIterator, Iterable, Iterator
+from collections.abc import AsyncIterator, Callable, Iterator
 from contextlib import suppress
 from time import monotonic, sleep
-from typing import Any
 
 from asgiref.sync import sync_to_async
 from django.core.handlers.asgi import ASGIRequest
 from django.db import connections
-from django.http import HttpRequest, StreamingHttpResponse
+from django.http import StreamingHttpResponse
 
+from chat_state.contrib.web.encoder import Encoder
 from chat_state.contrib.web.feed import Reader
-from chat_state.contrib.web.view import View
+from chat_state.contrib.web.internals import release_request_thread
+from chat_state.contrib.web.sign_out import SignIn
+from chat_state.contrib.web.site import Visit
+from chat_state.contrib.web.wsgi_threads import waiting_streams
 from chat_state.process.testing import in_isolated_test
 from chat_state.runtime.engine.shutdown import shutdown
 
 # Proxies close a connection that is silent for long.
 _COMMENT, _COMMENT_EVERY = ": \n\n", 15.0
-Event = dict[str, Any] | str
+# Under WSGI only a write shows that the client has gone, and so frees its thread.
+_WSGI_COMMENT_EVERY = 1.0
 
 
-class Encoder(ABC):
-    """Turns each new view of a conversation into one protocol's events."""
-
-    is_done = False
-    pause = 0.0
-    """The seconds to wait before the next view. If it is ever set, events are made off the loop."""
-
-    @abstractmethod
-    def events(self, view: View) -> Iterable[Event]:
-        """Those that bring the client from the last view to this one."""
-
-    @abstractmethod
-    def cut(self) -> Iterable[Event]:
-        """Those that end the stream early, so that it does not look finished."""
-
-
-def respond(request: HttpRequest, reader: Reader, encoder: Encoder) -> StreamingHttpResponse:
-    """Django would buffer all of a sync iterator under ASGI, and of an async one under WSGI."""
+def respond(visit: Visit, reader: Reader, encoder: Encoder) -> StreamingHttpResponse:
     reader.room.load()
-    stream = _Stream(reader, encoder, can_wait=not in_isolated_test())
-    content = stream.on_loop() if isinstance(request, ASGIRequest) else stream.blocking()
-    headers = {"Cache-Control": "no-cache, no-store, no-transform", "X-Accel-Buffering": "no"}
-    # With an encoding, GZipMiddleware leaves it alone. It would hold events back.
-    headers["Content-Encoding"] = "identity"
-    return StreamingHttpResponse(content, content_type="text/event-stream", headers=headers)
+    return _Response(_Stream(visit, reader, encoder))
+
+
+class _Response(StreamingHttpResponse):
+    def __init__(self, stream: "_Stream") -> None:
+        headers = {"Cache-Control": "no-cache, no-store, no-transform", "X-Accel-Buffering": "no"}
+        # With an encoding, GZipMiddleware leaves it alone. It would hold events back.
+        headers["Content-Encoding"] = "identity"
+        super().__init__(stream.content(), content_type="text/event-stream", headers=headers)
+        self._stream = stream
+
+    def close(self) -> None:
+        self._stream.close()  # Its generator cannot, if the client left before that started.
+        super().close()
 
 
 class _Stream:
     """A slow reader is given the newest view when it is ready, so nothing piles up for it."""
 
-    def __init__(self, reader: Reader, encoder: Encoder, *, can_wait: bool) -> None:
-        self._reader, self._encoder, self._can_wait = reader, encoder, can_wait
+    def __init__(self, visit: Visit, reader: Reader, encoder: Encoder) -> None:
+        self._reader, self._encoder = reader, encoder
+        self._sign_in = SignIn(visit.request, visit.tag)
+        self._is_isolated = in_isolated_test()
+        self._is_asgi = isinstance(visit.request, ASGIRequest)
+        self._threads = 0 if self._is_asgi else waiting_streams.server_threads(visit.request)
         self._comment_at = 0.0
 
-    def blocking(self) -> Iterator[str]:
+    def content(self) -> Iterator[str] | AsyncIterator[str]:
+        """Django would buffer all of a sync iterator under ASGI, and of an async one under WSGI."""
+        return self._on_loop() if self._is_asgi else self._blocking()
+
+    def close(self) -> None:
+        self._reader.close()
+        waiting_streams.discard(self)
+
+    def _blocking(self) -> Iterator[str]:
         changed = threading.Event()
         try:
             self._begin(changed.set)
@@ -68,11 +74,11 @@ class _Stream:
                     yield text
                 if not self._encoder.is_done:
                     sleep(self._encoder.pause)
-                    changed.wait(self._comment_at - monotonic())
+                    changed.wait(self._longest_wait())
         finally:
-            self._reader.close()
+            self.close()
 
-    async def on_loop(self) -> AsyncIterator[str]:
+    async def _on_loop(self) -> AsyncIterator[str]:
         changed, loop = asyncio.Event(), asyncio.get_running_loop()
 
         def wake() -> None:
@@ -81,6 +87,7 @@ class _Stream:
 
         try:
             await sync_to_async(self._begin)(wake)
+            release_request_thread()
             while not self._encoder.is_done:
                 changed.clear()
                 if (
@@ -91,27 +98,39 @@ class _Stream:
                     yield text
                 if not self._encoder.is_done:
                     await asyncio.sleep(self._encoder.pause)
-                    timer = loop.call_later(self._comment_at - monotonic(), changed.set)
+                    timer = loop.call_later(self._longest_wait(), changed.set)
                     await changed.wait()
                     timer.cancel()
         finally:
-            self._reader.close()
+            self.close()
 
-    def _begin(self, wake: Any) -> None:
+    def _begin(self, wake: Callable[[], object]) -> None:
         """In the request's thread, after all middleware, which may have used the database."""
-        if self._can_wait:
+        if not self._is_isolated:
             self._reader.follow(wake)
             for connection in connections.all(initialized_only=True):
                 if not connection.in_atomic_block:
                     connection.close()
 
+    def _longest_wait(self) -> float:
+        return min(self._comment_at, self._sign_in.due_at) - monotonic()
+
     def _next(self) -> str:
-        encoder = self._encoder
-        events = [*encoder.events(self._reader.room.view())]
-        if not encoder.is_done and (shutdown.has_begun or not self._can_wait):
+        encoder, reader = self._encoder, self._reader
+        may_read = self._sign_in.holds(reader.wake) and not reader.room.is_unreadable
+        events = [*encoder.events(reader.view())] if may_read else []
+        if not (encoder.is_done or (may_read and self._may_wait())):
             events, encoder.is_done = [*events, *encoder.cut()], True
         text = "".join(f"data: {e if isinstance(e, str) else json.dumps(e)}\n\n" for e in events)
         if text or self._comment_at <= monotonic():
-            self._comment_at = monotonic() + _COMMENT_EVERY
+            every = _COMMENT_EVERY if self._is_asgi else _WSGI_COMMENT_EVERY
+            self._comment_at = monotonic() + every
             return text or _COMMENT
         return ""
+
+    def _may_wait(self) -> bool:
+        if shutdown.has_begun or self._is_isolated:
+            return False
+        return self._is_asgi or waiting_streams.add(
+            self, self._threads * self._encoder.thread_share
+        )

@@ -1,6 +1,8 @@
 """A conversation as a page shows it. It knows no protocol."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
+from functools import cached_property
 from typing import Any, Literal, NamedTuple
 
 from chat_state.runtime.replies.content import Draft
@@ -25,6 +27,13 @@ class Approval(NamedTuple):
     choice: str = ""
     calls: tuple[str, ...] = ()
     """The ids of the tool calls that it is about."""
+    allowed: tuple[str, ...] | None = ()
+    """The actors who may decide it, or None for anyone."""
+    tools: tuple[str, ...] = ()
+    """The names of the tools that an agent asks about."""
+
+    def asks(self, actor: str) -> bool:
+        return self.allowed is None or actor in self.allowed
 
 
 class Shown(NamedTuple):
@@ -38,6 +47,8 @@ class Shown(NamedTuple):
     was_interrupted: bool = False
     """Whether its turn took over from one that a new message had stopped."""
     approval: Approval | None = None
+    is_question: bool = False
+    """Whether an agent asks for an approval with it, so that it may quote a call."""
 
 
 class Progress(NamedTuple):
@@ -48,7 +59,8 @@ class Progress(NamedTuple):
     can_stop: bool
 
 
-class View(NamedTuple):
+@dataclass(frozen=True)
+class View:
     """An answer is a turn's replies, with those of the turns that go on from it.
 
     These are the turns of its approvals' clicks and of ``on_failure``. It has its first turn's id.
@@ -61,9 +73,33 @@ class View(NamedTuple):
     has_earlier: bool = False
 
     def answer_of(self, turn: str) -> str:
-        while turn in self.follows:
-            turn = self.follows[turn]
-        return turn
+        return self._answers.get(turn, turn)
+
+    @cached_property
+    def _answers(self) -> dict[str, str]:
+        answers: dict[str, str] = {}
+        for turn in self.follows:
+            chain = [turn]
+            while chain[-1] in self.follows and chain[-1] not in answers:
+                chain.append(self.follows[chain[-1]])
+            answers |= dict.fromkeys(chain, answers.get(chain[-1], chain[-1]))
+        return answers
+
+    @cached_property
+    def _replies(self) -> dict[str | None, list[Shown]]:
+        """By answer, and all of them under None."""
+        shown = [item for item in self.items if isinstance(item, Shown)]
+        replies: dict[str | None, list[Shown]] = {None: shown}
+        for reply in shown:
+            replies.setdefault(self.answer_of(reply.turn), []).append(reply)
+        return replies
+
+    @cached_property
+    def _progress(self) -> dict[str, dict[str, Progress]]:
+        progress: dict[str, dict[str, Progress]] = {}
+        for turn, each in self.turns.items():
+            progress.setdefault(self.answer_of(turn), {})[turn] = each
+        return progress
 
     @property
     def messages(self) -> list[Said]:
@@ -73,11 +109,10 @@ class View(NamedTuple):
         return next((each for each in reversed(self.messages) if each.id == id_), None)
 
     def replies(self, answer: str | None = None) -> list[Shown]:
-        shown = (item for item in self.items if isinstance(item, Shown))
-        return [each for each in shown if answer in (None, self.answer_of(each.turn))]
+        return self._replies.get(answer, [])
 
     def progress(self, answer: str) -> dict[str, Progress]:
-        return {turn: each for turn, each in self.turns.items() if self.answer_of(turn) == answer}
+        return self._progress.get(answer, {})
 
     def state(self, answer: str) -> State:
         states = {each.state for each in self.progress(answer).values()}

@@ -10,15 +10,18 @@ from pydantic import BaseModel
 
 from chat_state.contrib.web import chat as chats
 from chat_state.contrib.web import streams
+from chat_state.contrib.web.encoder import Encoder, Event
 from chat_state.contrib.web.markup import Node, blocks_of
 from chat_state.contrib.web.site import Visit
-from chat_state.contrib.web.streams import Encoder, Event
 from chat_state.contrib.web.view import UNDER_WAY, Said, Shown, View
+from chat_state.runtime.replies.content import Draft
 from chat_state.stores.ids import digest
 
 _NAME = "chat"
-# The page then connects again, which shows whether its user is still signed in.
+# The page then connects again, with the cookies that it has by then.
 _LIFE = 300
+# Under WSGI, for how long a stream waits for a queued turn to start.
+_START_PATIENCE = 2.0
 # Markdown is parsed whole each time, so a longer reply is sent less often.
 _LEAST_PAUSE, _CHARACTERS_A_SECOND = 0.03, 50_000
 
@@ -32,7 +35,7 @@ class _File(BaseModel):
 class _Message(BaseModel):
     id: str
     text: str = ""
-    files: list[_File] = []
+    files: chats.ShortList[_File] = []
     again: bool = False
 
 
@@ -46,10 +49,10 @@ class _Stop(BaseModel):
 
 
 def events(visit: Visit, name: str) -> HttpResponseBase:
-    """Under WSGI a stream takes a thread, so there it ends when nothing is under way."""
+    """Under WSGI a stream takes a thread, so there it ends when no answer is being written."""
     chat, request = visit.chat(name), visit.request
     page = _Page(digest(chat.key), request.GET.get("seen"), isinstance(request, ASGIRequest))
-    return streams.respond(request, chat.reader(visit.history_count), page)
+    return streams.respond(visit, visit.reader(chat, visit.history_count), page)
 
 
 def send(visit: Visit, name: str) -> HttpResponseBase:
@@ -70,25 +73,31 @@ def stop(visit: Visit, name: str) -> HttpResponseBase:
 
 class _Page(Encoder):
     pause = _LEAST_PAUSE
+    thread_share = 0.5  # Less than other clients get, since a page polls by itself.
 
     def __init__(self, key: str, seen: str | None, stays_open: bool) -> None:
-        """``seen`` is the tag of the idle view that the page has."""
+        """``seen`` is the tag of the view that the page has, if no turn was running in it."""
         self._key, self._seen, self._stays_open = key, seen, stays_open
-        self._ends_at = monotonic() + _LIFE
+        self._ends_at, self._last_ran_at = monotonic() + _LIFE, monotonic()
         self._sent: dict[str, tuple[Said | Shown, list[Node]]] = {}
         self._last: View | None = None
 
     def events(self, view: View) -> Iterator[Event]:
-        is_busy = any(each.state in UNDER_WAY for each in view.turns.values())
-        self.is_done = not (is_busy or self._stays_open) or monotonic() > self._ends_at
+        states, now = {each.state for each in view.turns.values()}, monotonic()
+        if is_running := "running" in states:
+            self._last_ran_at = now
+        is_next = "waiting" in states and "retrying" not in states
+        is_starting = is_next and now < self._last_ran_at + _START_PATIENCE
+        self.is_done = not (self._stays_open or is_running or is_starting) or now > self._ends_at
         if view == self._last:
             return
-        self._last, tag = view, "" if is_busy else digest(self._key, repr(view))
+        self._last, tag = view, "" if is_running else digest(self._key, repr(view))
         if tag and tag == self._seen and not self._sent:
             return
         self._seen, sent, self._sent = None, self._sent, {}
         changed = [each for item in view.items if (each := self._change(item, sent))]
-        length = sum(len(reply.draft.text) for reply in view.replies() if not reply.is_whole)
+        drafts = (reply.draft for reply in view.replies() if not reply.is_whole)
+        length = sum(len(draft.text) + len(_reasoning(draft)) for draft in drafts)
         self.pause = max(_LEAST_PAUSE, length / _CHARACTERS_A_SECOND)
         yield {
             "key": self._key,
@@ -128,12 +137,16 @@ def _details(item: Said | Shown) -> dict[str, Any]:
         "is_whole": item.is_whole,
         "is_stopped": item.is_stopped,
         "was_interrupted": item.was_interrupted,
-        "reasoning": "",
+        "reasoning": _reasoning(item.draft),
         "tools": [{"name": tool.name, "state": tool.state} for tool in item.draft.tools],
         "buttons": [] if is_closed else [button._asdict() for button in buttons],
         "outcome": approval.state if approval and is_closed else None,
         "chosen": next((b.label for b in buttons if approval and b.choice == approval.choice), ""),
     }
+
+
+def _reasoning(draft: Draft) -> str:
+    return "\n\n".join(thought.text for thought in draft.reasoning)
 
 
 def _status(view: View) -> dict[str, Any]:

@@ -1,18 +1,22 @@
 """Messages: what people write."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
 from django.utils.translation import gettext
 
-from chat_state.exceptions import InvalidValue
+from chat_state.exceptions import InvalidValue, QueueFull
 from chat_state.runtime.events.fields import check_text, clean, identifier
 from chat_state.runtime.events.payload import Accepted, Outcome, Payload, Reception, build
 from chat_state.stores.arguments import Duration
+from chat_state.stores.records import Snapshot
 
 MESSAGE = "message"
 """The key of a message's ``details``."""
+MAX_WAITING_ON_PAGE = 50
+_REGENERATED = re.compile(r"(\S+) [0-9a-f]{40}")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +72,28 @@ class Message:
         )
 
 
+class PageMessage(Message):
+    """One that a visitor has sent from a web page, where fewer may wait than ``max_pending``."""
+
+
+def check_room_on_page(snapshot: Snapshot) -> None:
+    """Raise ``QueueFull`` if a visitor may add nothing to this conversation's queue."""
+    front = snapshot.front
+    merged = front.message_count - 1 if front and front.status != "running" else 0
+    if snapshot.head.waiting + merged >= MAX_WAITING_ON_PAGE:
+        raise QueueFull(f"A web chat may have {MAX_WAITING_ON_PAGE} messages waiting.")
+
+
+def regenerated_id(id_: str, replaced_turn: str) -> str:
+    """The id under which a message is dispatched again, which must not be a duplicate's."""
+    return f"{id_} {replaced_turn}"
+
+
+def original_id(id_: str) -> str:
+    """The id that its sender gave to a message, whether or not it has been regenerated."""
+    return found[1] if (found := _REGENERATED.fullmatch(id_)) else id_
+
+
 @dataclass(kw_only=True)
 class MessagePayload(Payload):
     """A mention always runs. Any other message needs a subscription."""
@@ -77,6 +103,8 @@ class MessagePayload(Payload):
 
     @classmethod
     def receive(cls, event: Message, at: Reception) -> Accepted | Outcome:
+        if isinstance(event, PageMessage):
+            check_room_on_page(at.snapshot)
         payload = cls(event=event, user_id=at.user_id)
         is_routed = event.is_mention or at.snapshot.subscribed
         # An unfinished turn may be about to subscribe.

@@ -3,15 +3,16 @@
 Each says how a reply's draft has changed. An attempt numbers its own, and readers ask by number.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from itertools import chain, repeat
 from os.path import commonprefix
 from time import monotonic
 from typing import Any, NamedTuple
 
 from chat_state.exceptions import ChatStateError, LeaseLost
 from chat_state.process.callers import Caller
-from chat_state.runtime.replies.content import Draft, Source, ToolUse
+from chat_state.runtime.replies.content import Draft, Source, Thought, ToolUse
 from chat_state.runtime.replies.shared import Shared
 from chat_state.runtime.replies.streaming import Display
 from chat_state.stores import damage
@@ -54,16 +55,37 @@ class Chunks(NamedTuple):
 
 
 def _change(old: Draft, new: Draft) -> dict[str, Any]:
-    is_longer = new.text.startswith(old.text)
-    kept = len(old.text if is_longer else commonprefix([old.text, new.text]))  # noqa: RUF071
+    kept, text = _difference(old.text, new.text)
     tools = [tool for tool in new.tools if tool not in old.tools]
-    return {"kept": kept, "text": new.text[kept:], "is_markdown": new.is_markdown, "tools": tools}
+    change = {"kept": kept, "text": text, "is_markdown": new.is_markdown, "tools": tools}
+    if new.reasoning != old.reasoning:
+        change["reasoning"] = [
+            [*_difference(before, thought.text), thought.at, thought.after]
+            for before, thought in zip(_thought_texts(old), new.reasoning, strict=False)
+        ]
+    return change
 
 
 def _changed(old: Draft, chunk: Mapping[str, Any]) -> Draft:
     tools = {tool.id: tool for tool in (*old.tools, *(ToolUse(*each) for each in chunk["tools"]))}
-    text = old.text[: chunk["kept"]] + chunk["text"]
-    return Draft(text, chunk["is_markdown"], tuple(tools.values()))
+    text, reasoning = old.text[: chunk["kept"]] + chunk["text"], old.reasoning
+    if "reasoning" in chunk:
+        changes = zip(_thought_texts(old), chunk["reasoning"], strict=False)
+        reasoning = tuple(
+            Thought(before[:kept] + added, *where) for before, (kept, added, *where) in changes
+        )
+    return Draft(text, chunk["is_markdown"], tuple(tools.values()), reasoning=reasoning)
+
+
+def _difference(old: str, new: str) -> tuple[int, str]:
+    """How many characters of the old text stay, and what follows them."""
+    kept = len(old if new.startswith(old) else commonprefix([old, new]))  # noqa: RUF071
+    return kept, new[kept:]
+
+
+def _thought_texts(draft: Draft) -> Iterator[str]:
+    """Followed by an empty text for each thought that a later draft may add."""
+    return chain((thought.text for thought in draft.reasoning), repeat(""))
 
 
 class ChunkWriter(Display):
@@ -77,7 +99,7 @@ class ChunkWriter(Display):
                 listener(lease.turn, self._name, source)
 
     async def show(self, caller: Caller, draft: Draft) -> None:
-        if (draft.text, draft.tools) != (self._stored.text, self._stored.tools):
+        if draft != self._stored._replace(is_markdown=draft.is_markdown):
             self.quiet_until = monotonic() + BATCH
             await caller.store(self._write, draft)
 

@@ -34,18 +34,40 @@ class ToolUse(NamedTuple):
     output: Any = None
 
 
+class Thought(NamedTuple):
+    """A stretch of the model's reasoning. Only a web page can show it."""
+
+    text: str
+    at: int
+    """How many characters of the reply's text come before it."""
+    after: str
+    """The id of the last tool call before it, if any."""
+
+
 class Draft(NamedTuple):
     text: str = ""
     is_markdown: bool = False
     tools: tuple[ToolUse, ...] = ()
     buttons: tuple[Button, ...] = ()
     """Only a whole reply has them."""
+    reasoning: tuple[Thought, ...] = ()
+
+    @property
+    def is_empty(self) -> bool:
+        return not (self.text or self.tools or self.reasoning)
+
+    def before_question(self) -> "Draft":
+        """Without an agent's request for approval, which is shown only with its buttons."""
+        if any(tool.state == "waiting" for tool in self.tools):
+            return self._replace(text=self.text[: self.tools[-1].at])
+        return self
 
     def fields(self) -> dict[str, Any]:
         return {
             "text": self.text,
             "is_markdown": self.is_markdown,
             "tools": self.tools,
+            "reasoning": self.reasoning,
             "choices": [button.choice for button in self.buttons],
             "labels": {button.choice: button.label for button in self.buttons},
             "tokens": [button.token for button in self.buttons],
@@ -56,7 +78,8 @@ class Draft(NamedTuple):
         tokens = dict(zip(stored["choices"], stored["tokens"], strict=False))
         tools = tuple(ToolUse(*tool) for tool in stored.get("tools", ()))
         buttons = buttons_of(tokens, stored["labels"])
-        return cls(stored["text"], stored.get("is_markdown", False), tools, buttons)
+        reasoning = tuple(Thought(*thought) for thought in stored.get("reasoning", ()))
+        return cls(stored["text"], stored.get("is_markdown", False), tools, buttons, reasoning)
 
 
 def buttons_of(tokens: Names, labels: Names) -> tuple[Button, ...]:

@@ -1,5 +1,6 @@
 """An author's edit or deletion of a message, wherever it is by then: ahead, queued or answered."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from chat_state.runtime import events
@@ -9,16 +10,18 @@ from chat_state.runtime.engine import dependents, transitions, workers
 from chat_state.runtime.engine.admission import early_edit_key
 from chat_state.runtime.events.failure import FailurePayload
 from chat_state.runtime.events.fields import check_size
-from chat_state.runtime.events.message import Message, MessagePayload
+from chat_state.runtime.events.message import MESSAGE, Message, MessagePayload, original_id
 from chat_state.runtime.setup import Setup
 from chat_state.runtime.upkeep import operations
 from chat_state.stores.changes import change
-from chat_state.stores.codec import to_stored
-from chat_state.stores.records import Change, Entry, EntryQuery, Snapshot, Turn
+from chat_state.stores.codec import load_json, to_stored
+from chat_state.stores.ids import nonce
+from chat_state.stores.records import Change, Conversation, Entry, EntryQuery, Snapshot, Turn
 
 # Past Slack's last try to deliver a message, which comes after about six minutes.
 _EARLY_BY = 600.0
 _MOST_EARLY = 20
+LAST_EDIT_TTL = 600.0
 _BLANK = {"text": "", "data": None, "files": ()}
 
 
@@ -30,7 +33,49 @@ class Edit:
         check_size(message := Message(id=id_, conversation=key, platform=platform, **changes or {}))
         self._setup, self._changes = setup, changes and changes | {"text": message.text}
         self._conversation = setup.scope.conversation(message.conversation)
-        self._turn_id = self._conversation.turn_id(message.platform, message.id)
+        self._id, self._platform = message.id, message.platform
+
+    def apply(self) -> bool:
+        """Whether the message was found, under its own id or that of a regeneration."""
+        turn_ids = [self._conversation.turn_id(self._platform, id_) for id_ in self._ids()]
+        found = [
+            _TurnEdit(self._setup, self._conversation, turn_id, self._changes).apply()
+            for turn_id in turn_ids
+        ]
+        return any(found)
+
+    def _ids(self) -> list[str]:
+        """A regeneration comes first, since its turn would append the old words again."""
+        is_page = self._setup.shows_transcript(self._conversation.key)
+        known = self._ids_on_page() if is_page else ()
+        return [*{id_ for id_ in known if id_ != original_id(id_) == self._id}, self._id]
+
+    def _ids_on_page(self) -> Iterator[str]:
+        """The queue is read first, so a message that leaves it meanwhile is in the transcript."""
+        setup, conversation = self._setup, self._conversation
+        for turn in setup.turns.unfinished(conversation):
+            for turn_id in (*turn.merged.split(), turn.id):
+                if events.kind_of(turn).is_message and (contents := setup.turns.contents(turn_id)):
+                    yield events.for_listing(contents.payload).event.id
+        for entry in setup.storage.transcripts.find(EntryQuery(setup.scope, None, conversation)):
+            data = load_json(entry.data) if entry.role == "user" and entry.data else None
+            if isinstance(data, dict) and isinstance(details := data.get(MESSAGE), dict):
+                yield str(details.get("id", ""))
+
+
+def last_edit_key(conversation: Conversation) -> str:
+    """Of a value that changes when a queued message of a web chat does, and holds no content."""
+    return f"chat_state:edited:{conversation.id}"
+
+
+class _TurnEdit:
+    """The same for the message of one turn."""
+
+    def __init__(
+        self, setup: Setup, conversation: Conversation, turn_id: str, changes: dict[str, Any] | None
+    ) -> None:
+        self._setup, self._conversation = setup, conversation
+        self._turn_id, self._changes = turn_id, changes
 
     def apply(self) -> bool:
         """Whether the message was found. The turn goes first, so that no rerun undoes this."""
@@ -39,6 +84,9 @@ class Edit:
         turn = setup.turns.transact(
             conversation, lambda snapshot: self._decide(snapshot, bool(entry)), self._turn_id
         )
+        if turn and setup.shows_transcript(conversation.key):
+            setup.store.set(last_edit_key(conversation), nonce(), LAST_EDIT_TTL)
+            setup.turns.mark_changed(conversation)
         if turn and not entry:
             self._restart_if_about_to_append()
         if entry := entry or self._entry():

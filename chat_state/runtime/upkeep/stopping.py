@@ -54,7 +54,8 @@ def _keep(setup: Setup, turn: Turn) -> None:
     own = [public(e) for e in takewhile(lambda e: e.created_at >= turn.arrival, newest)]
     data = [entry.data.get(SHOWN) for entry in own if isinstance(entry.data, dict)]
     whole = {each["id"] for each in data if each}
-    for name, draft in drafts.items():
+    for name, written in drafts.items():
+        draft = written.before_question()
         if name not in whole and draft.text.strip():
             shown = chunks.shown(name, draft, is_stopped=True)
             entries.append_lasting(name, "assistant", {SHOWN: shown}, draft.text)

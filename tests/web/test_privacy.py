@@ -1,0 +1,241 @@
+"""No route gives a tool's arguments or result, or the model's reasoning, unless allowed."""
+
+import asyncio
+import json
+import threading
+
+import pytest
+from cryptography.fernet import Fernet
+
+from chat_state import Click
+from chat_state.contrib.web.following import FAILED, RECONNECT
+from chat_state.runtime.effects.entries import SHOWN
+from chat_state.runtime.replies import chunks
+from chat_state.stores.records import EntryQuery
+from chat_state.testing.helpers import wait_until
+from tests.support.models import Slow, calls, says, thinks
+from tests.web.conftest import by_header
+from tests.web.pages import events, said, urlconf
+
+agents = pytest.importorskip("agents")
+pytest.importorskip("pydantic_ai")
+from tests.agents.shop import FRAMEWORKS, Shop  # noqa: E402
+
+agents.set_tracing_disabled(True)
+pytestmark = pytest.mark.backends("postgres")
+ARGUMENT, RESULT, THOUGHT, NOTE = MARKERS = "argmark", "resultmark", "thoughtmark", "notemark"
+RUN = {"threadId": "c", "runId": "r"}
+
+
+@pytest.fixture(params=FRAMEWORKS)
+def shop(request, model):
+    shop = Shop(FRAMEWORKS[request.param], None)
+
+    @shop.tool
+    async def look_up(name: str):
+        return {"internal": RESULT}
+
+    return shop
+
+
+@pytest.fixture
+def deploy(shop, make_site):
+    def deploy(way="stream", urls=None, **options):
+        bot = make_site(urls)
+
+        @bot.on_message
+        @bot.on_action("agent")
+        async def answer(thread, event):
+            if way == "stream":
+                await thread.areply(shop.framework.stream(thread, shop.agent(), event, **options))
+            else:
+                reply = await shop.framework.run(thread, shop.agent(), event, **options)
+                await thread.areply(reply.text, buttons=reply.buttons, markdown=True)
+
+        return bot
+
+    return deploy
+
+
+def looks_up():
+    return [
+        thinks(f"{THOUGHT} one", "and two"),
+        says("Let me see."),
+        calls("look_up", name=ARGUMENT),
+    ]
+
+
+def open_all(user):
+    """A stream of each protocol, which has begun."""
+    responses = [user.get("stream"), user.post("ag-ui/agent/default/connect", RUN)]
+    streams = [events(response) for response in responses]
+    return [(next(stream), stream) for stream in streams]
+
+
+def routes(user):
+    """All that each route gives, once the answer has ended."""
+    streams = [[first, *rest] for first, rest in open_all(user)]
+    return [json.dumps(each) for each in (*streams, user.get().json(), user.page())]
+
+
+def markers_in(*given):
+    return {marker for marker in MARKERS if marker in json.dumps(given, default=list)}
+
+
+def joined(stream, kind):
+    return "".join(event["delta"] for event in stream if event["type"] == kind)
+
+
+@pytest.mark.parametrize("way", ["stream", "run"])
+def test_nothing_is_sent_through_a_retry_a_stop_and_a_failure(deploy, model, ann, way, settings):
+    bot, seen = deploy(way), []
+    for name, ending in [("retry", [500, says("Done")]), ("failure", [401]), ("stop", [])]:
+        reached, go_on = threading.Event(), threading.Event()
+
+        def held(reached=reached, go_on=go_on, ending=ending):
+            reached.set(), go_on.wait(60)
+            return ending[0] if ending else says("Too late")
+
+        model.script[:] = [looks_up(), held, *ending[1:]]
+        live = events(ann.ai(said(name)))
+        assert reached.wait(60)
+        seen += [ann.page(), ann.get().json(), *open_all(ann), live]
+        if name == "stop":
+            assert ann.post("ai/c/stop").json() == {"stopped": 1}
+        go_on.set()
+        seen = [json.dumps(seen, default=list), *routes(ann)]
+        wait_until(lambda: not list(bot.setup.turns.busy(bot.scope)))
+    assert (markers_in(seen), "Done" in str(seen), FAILED in str(seen)) == (set(), True, True)
+    if way == "run":
+        return
+    assert all("look_up" in each for each in routes(ann))
+    for urls, shown in [
+        ({"show_tools": ["refund"]}, set()),
+        ({"show_tools": ["look_up"]}, {ARGUMENT, RESULT}),
+        ({"show_reasoning": True}, {THOUGHT}),
+    ]:
+        settings.ROOT_URLCONF = urlconf(bot, identify=by_header, **urls)
+        assert [*map(markers_in, routes(ann))] == [shown] * 3 + [shown & {THOUGHT}]
+
+
+@pytest.mark.parametrize("way", ["stream", "run"])
+@pytest.mark.parametrize("asked", ["ann", "boss"])
+def test_only_who_is_asked_to_approve_a_call_sees_its_arguments(deploy, model, ann, way, asked):
+    bot = deploy(way, approval={"allowed": [asked]})
+    note = f'"}}) {NOTE} [x] \\'
+    both = [calls("refund", order=1, note=note), calls("refund", order=2, note=note)]
+    model.script += [looks_up(), both, says("Paid")]
+    live, shown = [*events(ann.ai(said("Refund")))], {NOTE} if asked == "ann" else set()
+    assert [*map(markers_in, [live, *routes(ann)])] == [shown] * 5
+    assert RECONNECT not in str(live)
+    if asked == "boss":
+        assert ann.history()[-1].endswith("May I run refund(…) and refund(…)?")
+    elif way == "stream":
+        inputs = [event["input"] for event in live if event["type"] == "tool-input-available"]
+        assert inputs[-1] == {"order": 2, "note": note}
+    token = ann.page()["changed"][-1]["buttons"][0]["token"]
+    bot.dispatch(Click(id="1", conversation=ann.key, token=token, actor=asked))
+    wait_until(lambda: ann.history()[-1].endswith("Paid"))
+    assert markers_in(routes(ann)) == shown
+    assert '"paid"' not in routes(ann)[2]
+
+
+def test_an_ag_ui_call_gets_its_arguments_once_when_it_is_asked_about(
+    deploy, shop, model, ann, gate
+):
+    @shop.tool
+    def photo():
+        gate.wait()
+
+    deploy()
+    model.script.append([calls("photo"), calls("refund", order=1, note=NOTE)])
+    message = {"id": "1", "role": "user", "content": "Refund"}
+    stream = events(ann.post("ag-ui", RUN | {"messages": [message]}))
+    call = next(event for event in stream if event.get("toolCallName") == "refund")["toolCallId"]
+    gate.open()
+    own = [event for event in stream if event.get("toolCallId") == call]
+    assert [event["type"] for event in own] == ["TOOL_CALL_ARGS", "TOOL_CALL_END"]
+    assert json.loads(own[0]["delta"]) == {"order": 1, "note": NOTE}
+
+
+def test_a_call_that_was_approved_and_not_run_is_only_named(deploy, shop, model, ann):
+    bot = deploy(approval={"allowed": ["boss"]})
+    model.script += [calls("refund", order=1, note=NOTE), says("Sorry")]
+    [*events(ann.ai(said("Refund")))]
+    shop.tools["refund"] = None
+    token = ann.page()["changed"][-1]["buttons"][0]["token"]
+    bot.dispatch(Click(id="1", conversation=ann.key, token=token, actor="boss"))
+    wait_until(lambda: ann.history()[-1].endswith("no longer takes it: refund"))
+    assert markers_in(routes(ann)) == set()
+
+
+def test_what_release_0_3_0_stored_opens_and_is_filtered(make_site, ann):
+    bot = make_site(delivery="inline")
+    tool = ["1", "look_up", {"name": ARGUMENT}, 0, "done", RESULT]
+    shown = {
+        "id": "a",
+        "is_markdown": True,
+        "tools": [tool],
+        "choices": [],
+        "labels": {},
+        "tokens": [],
+    }
+    warning = "Approved, but not run, as its tool no longer takes it: refund"
+    text = f'{warning}({{"note": "{NOTE}"}})'
+    bot.on_message(lambda thread, message: thread.transcript.append(text, data={SHOWN: shown}))
+    ann.send("Hi")
+    assert (markers_in(routes(ann)), ann.history()) == (set(), ["Hi", f"{warning}(…)"])
+
+
+def test_reasoning_is_sent_live_and_in_history_and_is_encrypted_and_erased(
+    deploy, model, ann, gate, settings, monkeypatch
+):
+    monkeypatch.setattr(chunks, "listeners", [])  # As in another process.
+    settings.CHAT_STATE_ENCRYPTION_KEYS = [Fernet.generate_key()]
+    bot, first = deploy(urls={"show_reasoning": True}), f"{THOUGHT} one\n\nand two"
+    last = Slow(
+        thinks("Now I know"), says("It is sent"), between=lambda w: w != "It" or gate.wait()
+    )
+    model.script += [looks_up(), 500, last]  # The rerun has the first thought from its record.
+    ann.send("Hi")
+    wait_until(lambda: ann.page()["changed"][-1].get("reasoning") == f"{first}\n\nNow I know")
+    [turn] = bot.setup.turns.unfinished(bot.scope.conversation(ann.key))
+    assert markers_in(bot.setup.turns.contents(turn.id)) == set()
+    ai, ag_ui = (stream for _, stream in open_all(ann))
+    gate.open()
+    ai, ag_ui = [*ai], [*ag_ui]
+    assert joined(ai, "reasoning-delta") == f"{first}Now I know"
+    assert joined(ag_ui, "REASONING_MESSAGE_CONTENT") == f"{first}Now I know"
+    assert [(part["type"], part.get("text")) for part in ann.get().json()[-1]["parts"]] == [
+        *[("reasoning", first), ("text", "Let me see."), ("tool-look_up", None)],
+        *[("reasoning", "Now I know"), ("text", "\n\nIt is sent")],
+    ]
+    stored = bot.setup.storage.transcripts.find(EntryQuery(bot.scope, "web:ann"))
+    assert markers_in(stored) == set()
+    bot.erase_user("web:ann")
+    assert markers_in(ann.get().json(), ann.page(), bot.export_user("web:ann")) == set()
+
+
+@pytest.mark.parametrize("ending", ["passes", "trips", "stop"])
+def test_a_page_gets_no_words_before_a_guardrail_has_passed_them(
+    deploy, shop, model, ann, gate, ending
+):
+    reached = threading.Event()
+
+    async def passes(output):
+        reached.set()
+        await asyncio.to_thread(gate.wait)
+        return ending != "trips"
+
+    shop.guard(passes)
+    deploy(urls={"show_reasoning": True})
+    model.script += [looks_up(), [thinks(THOUGHT), says("The answer")]]
+    live = events(ann.ai(said("Hi")))
+    assert reached.wait(60)
+    assert "look_up" in (page := str(ann.page())) and "answer" not in page
+    if ending == "stop":
+        ann.post("ai/c/stop")
+    gate.open()
+    live, expected = [*live], "The answer" if ending == "passes" else ""
+    assert joined(live, "text-delta") == "".join(ann.history()[1:]) == expected
+    assert markers_in(live, routes(ann)) == set()
