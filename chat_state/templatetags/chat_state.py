@@ -5,10 +5,14 @@ from typing import Any
 from urllib.parse import quote
 
 from django.conf import settings
+from django.http import HttpRequest
 from django.template import Context, Library
 from django.utils.translation import gettext as _
 
+from chat_state.contrib.web.identity import user_tag_for
+
 register = Library()
+_MODULES = ("session", "storage", "outbox", "view")
 
 
 @register.inclusion_tag("chat_state/chat.html", takes_context=True)
@@ -23,6 +27,15 @@ def chat(
         "deny": _("Deny"),
         "sending": _("Sending…"),
         "offline": _("No connection. Trying again…"),
+        "limited": _("Too many requests. Trying again shortly…"),
+        "not sent": _("Not sent. {}"),
+        "too large": _("The message and its files are too large."),
+        "unreadable": _("{} can no longer be read. Attach it again."),
+        "retry": _("Try again"),
+        "edit": _("Edit"),
+        "discard": _("Discard"),
+        "remove": _("Remove {}"),
+        "reasoning": _("Reasoning"),
         "refused": _("The request was refused. Reload the page."),
         "waiting": _("Waiting…"),
         "running": _("Working…"),
@@ -39,10 +52,20 @@ def chat(
         "tool done": _("Ran {}"),
         "tool denied": _("Did not run {}"),
     }
+    prefix = f"{prefix.rstrip('/')}/"
+    request = getattr(context, "request", None) or context.get("request")
     options = {
-        "url": f"{prefix.rstrip('/')}/widget/{quote(str(name), safe='')}/",
+        "prefix": prefix,
+        "url": f"{prefix}widget/{quote(str(name), safe='')}/",
+        "user": user_tag_for(request, prefix) if isinstance(request, HttpRequest) else "",
+        "max_bytes": settings.DATA_UPLOAD_MAX_MEMORY_SIZE,
         "csrf_header": settings.CSRF_HEADER_NAME.removeprefix("HTTP_").replace("_", "-"),
         "csrf_token": str(context.get("csrf_token", "")),
         "words": words,
     }
-    return {"options": json.dumps(options), "greeting": greeting, "nonce": context.get("csp_nonce")}
+    return {
+        "options": json.dumps(options),
+        "modules": _MODULES,
+        "greeting": greeting,
+        "nonce": context.get("csp_nonce"),
+    }

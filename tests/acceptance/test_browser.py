@@ -1,9 +1,7 @@
 """The demo's chat page and the admin, in Chromium. SCREENSHOTS names a folder for pictures."""
 
 import json
-import os
 import re
-import shutil
 import sys
 from collections import defaultdict
 from contextlib import suppress
@@ -12,27 +10,17 @@ from subprocess import CalledProcessError
 import pytest
 
 from chat_state.testing.helpers import wait_until
+from tests.browser.pages import expect, lose_the_answer, say
 from tests.support import sites
+from tests.support.chromium import chromium, new_context, shoot
 from tests.support.models import calls, says
 from tests.support.servers import Postgres, Redis, free_port
-
-playwright = pytest.importorskip("playwright.sync_api")
-expect = playwright.expect
-expect.set_options(timeout=30_000)
 
 
 @pytest.fixture
 def page():
-    if not (chromium := shutil.which("chromium") or shutil.which("chromium-browser")):
-        pytest.skip("needs chromium")
-    with playwright.sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=chromium, args=["--disable-quic"])
-        tab, errors = browser.new_context(viewport={"width": 1280, "height": 860}).new_page(), []
-        tab.on("pageerror", lambda error: errors.append(error))  # noqa: PLW0108
-        tab.on("console", lambda line: "Content Security" in line.text and errors.append(line.text))
-        yield tab
-        browser.close()
-    assert errors == []
+    with chromium() as browser, new_context(browser) as context:
+        yield context.new_page()
 
 
 @pytest.fixture
@@ -65,16 +53,6 @@ def make(children, target, port, env):
     ready = [word for name in ("demo", "test") for word in ("-o", f"{sys.prefix}/.{name}")]
     run = "import os, sys; os.execvp('make', sys.argv[1:])"
     children.start("-c", run, "make", target, f"PORT={port}", f"VENV={sys.prefix}", *ready, env=env)
-
-
-def shoot(page, name):
-    if folder := os.environ.get("SCREENSHOTS"):
-        page.screenshot(path=f"{folder}/{name}.png")
-
-
-def say(page, text):
-    page.fill("textarea", text)
-    page.keyboard.press("Enter")
 
 
 def fits(page):
@@ -145,11 +123,6 @@ def test_a_refund_is_paid_once_whatever_becomes_of_the_server(page, demo):
 
 def test_a_message_whose_answer_is_lost_is_answered_once(page, demo):
     page.goto(demo.start())
-
-    def lose_the_answer(route):
-        route.fetch()
-        route.abort()
-
     page.route("**/send", lose_the_answer, times=1)
     say(page, "Once")
     outcomes(page, "duplicate")
@@ -162,6 +135,7 @@ def test_a_message_whose_answer_is_lost_is_answered_once(page, demo):
     say(page, "")
     expect(page.locator(".chat-file")).to_have_text("a.zip")
     page.context.clear_cookies(name="sessionid")
+    expect(page.locator(".chat-user, #log li")).to_have_count(0)
     say(page, "As another visitor")
     replies(page, "You said .As another")
 

@@ -35,6 +35,11 @@ chat.addEventListener("chat:sent", ({ detail: { route, text, outcome, error, sto
   else log(outcome ?? "refused", [text ?? "a click", error].filter(Boolean).join(": "));
 });
 
+chat.addEventListener("chat:forget", () => {
+  $("#log").replaceChildren();
+  showRefunds().catch(() => {});
+});
+
 let lastState;
 chat.addEventListener("chat:change", ({ detail: { state, attempt } }) => {
   if (`${state} ${attempt}` === lastState) return;

@@ -1,0 +1,88 @@
+// Makes the widget's requests, and learns from their answers who is signed in.
+const USER_HEADER = "X-Chat-User";
+const RETRY_AFTER = 1500;
+const NEW_TOKEN_TRIES = 2; // Several widgets may each be given a first CSRF cookie, and only one cookie stays.
+
+export class Session {
+  /** The server's digest of the user, or "" if there is none or it is not known yet. */
+  user;
+  /** False while only the page names the user. The page may have come from a cache. */
+  isConfirmed = false;
+  #prefix;
+  #csrf;
+  #onUser;
+  #refreshing;
+  #ofUser = new AbortController();
+
+  /** `onUser(hasLeft)` is called when the server first says who is signed in, and at each change. */
+  constructor({ prefix, user, csrf_header, csrf_token }, onUser) {
+    [this.#prefix, this.user, this.#onUser] = [prefix, user, onUser];
+    this.#csrf = { [csrf_header]: csrf_token };
+  }
+
+  /** It is aborted when this user is no longer the one who is signed in. */
+  get signal() {
+    return this.#ofUser.signal;
+  }
+
+  /** Asks who is signed in, and for a CSRF token. */
+  refresh() {
+    return (this.#refreshing ??= this.#refresh().finally(() => (this.#refreshing = null)));
+  }
+
+  async #refresh() {
+    const answer = await this.get(`${this.#prefix}session`);
+    if (answer.ok) this.#csrf = { [answer.details.csrf_header]: answer.details.csrf_token };
+    return answer;
+  }
+
+  get(url, signal) {
+    return this.#request(url, { signal: signal ? AbortSignal.any([signal, this.signal]) : this.signal });
+  }
+
+  /** Posts JSON. `signal` is that of the user whose request it is. */
+  async post(url, body, signal) {
+    for (let tries = 0; ; tries++) {
+      const headers = { "Content-Type": "application/json", ...this.#csrf };
+      const answer = await this.#request(url, { method: "POST", headers, body, signal });
+      const isTokenRefused = answer.status === 403 && !answer.details.error;
+      if (!isTokenRefused || tries === NEW_TOKEN_TRIES || signal.aborted) return answer;
+      const refreshed = await this.refresh();
+      if (!refreshed.ok) return refreshed;
+    }
+  }
+
+  // It never throws. With no connection, the answer has the status 0.
+  async #request(url, { headers = {}, ...options }) {
+    const unanswered = { status: 0, details: {}, isTemporary: true, retryAfter: RETRY_AFTER };
+    try {
+      if (this.user) headers[USER_HEADER] = this.user;
+      const response = await fetch(url, { headers, cache: "no-store", ...options });
+      const { ok, status, redirected } = response;
+      const isJson = response.headers.get("Content-Type")?.startsWith("application/json");
+      const details = isJson ? await response.json() : {};
+      options.signal.throwIfAborted();
+      // A site's own middleware may answer in place of the routes, with a 401 or its sign-in page.
+      const isSignedOut = details.code === "signed_out" || status === 401 || (ok && redirected);
+      const user = response.headers.get(USER_HEADER) ?? (isSignedOut ? "" : undefined);
+      if (user !== undefined) this.#setUser(user);
+      if (ok && !user) return isSignedOut ? { ...unanswered, status: 401, isTemporary: false, user } : unanswered;
+      const retryAfter = Math.max(response.headers.get("Retry-After") * 1000 || 0, RETRY_AFTER);
+      const isTemporary = status >= 500 || status === 408 || status === 429;
+      return { ok, status, details, user, isTemporary, retryAfter, body: response.body };
+    } catch {
+      return unanswered;
+    }
+  }
+
+  #setUser(user) {
+    if (this.isConfirmed && user === this.user) return;
+    const hasLeft = Boolean(this.user) && user !== this.user;
+    if (hasLeft) {
+      this.#ofUser.abort();
+      this.#ofUser = new AbortController();
+    }
+    [this.user, this.isConfirmed] = [user, true];
+    this.#onUser(hasLeft);
+  }
+}

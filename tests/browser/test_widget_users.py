@@ -1,0 +1,136 @@
+"""The widget on a computer that two people share."""
+
+import pytest
+
+from tests.browser.pages import count_stored, expect, go_offline, say, until
+
+SECRET_FILE = {"name": "secret.txt", "mimeType": "text/plain", "buffer": b"secret"}
+# Playwright's tabs are always visible.
+SET_HIDDEN = """(value) => {
+  Object.defineProperty(document, "hidden", { value, configurable: true });
+  document.dispatchEvent(new Event("visibilitychange"));
+}"""
+
+
+def leave_secrets(computer, path="widget"):
+    """A chat, an unsent message with a file, and a draft with another."""
+    page = computer.open(path)
+    say(page, "A secret")
+    expect(page.locator(".chat-bot")).to_contain_text("Heard A secret")
+    page.evaluate("""() => {
+      const plainFetch = fetch;
+      window.fetch = (url, init) =>
+        init.method === "POST" && !window.mayPost ? Promise.reject() : plainFetch(url, init);
+    }""")  # Unlike a route of Playwright's, it ends with the page.
+    page.set_input_files("[type=file]", SECRET_FILE)
+    say(page, "An unsent secret")
+    page.set_input_files("[type=file]", SECRET_FILE)
+    page.get_by_role("textbox").press_sequentially("A secret draft")
+    until(page, lambda: count_stored(page) == 4)
+    return page
+
+
+def assert_forgotten(page):
+    until(page, lambda: "secret" not in page.content())
+    page.get_by_role("textbox").press("Control+z")
+    expect(page.get_by_role("textbox")).to_have_value("")
+    until(page, lambda: count_stored(page) == 0)
+
+
+def assert_bob_starts_afresh(page, computer):
+    assert_forgotten(page)
+    page.evaluate("window.mayPost = true")
+    say(page, "Bob's")
+    expect(page.locator(".chat-text")).to_have_text(["Bob's", "Heard Bob's"])
+    assert computer.handled(computer.ann) == [["A secret"]]
+    assert computer.handled(computer.bob) == [["Bob's"]]
+
+
+def test_open_tabs_forget_a_user_who_signs_out(computer):
+    page, other = leave_secrets(computer), computer.open("widget?chat=other")
+    other.get_by_role("textbox").fill("Another secret")
+    computer.sign_in(None)
+    for tab in (page, other):
+        expect(tab.locator(".chat-status")).to_have_text("Sign in to chat.")
+        assert_forgotten(tab)
+    say(other, "Nobody's")
+    expect(other.get_by_role("alert")).to_have_text("Not sent. Sign in to chat.")
+    expect(other.get_by_role("textbox")).to_have_value("Nobody's")
+    computer.sign_in(computer.bob)
+    assert_bob_starts_afresh(page, computer)
+
+
+@pytest.mark.parametrize("server", ["asgi"])
+def test_a_hidden_tab_shows_nothing_until_it_knows_its_user(computer):
+    page = leave_secrets(computer)
+    page.evaluate(SET_HIDDEN, True), page.evaluate(SET_HIDDEN, False)
+    expect(page.get_by_text("An unsent secret")).to_be_visible()
+
+    page.evaluate(SET_HIDDEN, True)
+    computer.sign_in(computer.bob)
+    tried = go_offline(page)
+    page.evaluate(SET_HIDDEN, False)
+    until(page, lambda: tried)
+    assert "secret" not in page.inner_text("chat-state")
+    expect(page.get_by_role("textbox")).to_have_css("color", "rgba(0, 0, 0, 0)")
+    page.unroute_all()
+    assert_bob_starts_afresh(page, computer)
+
+
+@pytest.mark.parametrize("cache", ["bfcache", "http", "none"])
+@pytest.mark.quick_for(["bfcache"], ["http"])
+def test_back_shows_the_next_user_nothing(computer, cache):
+    page = leave_secrets(computer)
+    page.evaluate("""addEventListener("pageshow", () => (window.seen = document.body.innerText))""")
+    if cache == "http":  # Chromium heeds Vary: Cookie on Back, but not every cache does.
+        anns = computer.context.request.get(page.url).text()
+        page.route("**/widget", lambda route: route.fulfill(body=anns, content_type="text/html"))
+    if cache != "bfcache":  # A page that has opened another is not kept in the bfcache.
+        page.evaluate("void open('/')")
+    page.goto(computer.url)
+    computer.sign_in(computer.bob)
+    page.go_back(wait_until="commit")
+    until(page, lambda: page.evaluate("document.title") == "Chat")
+    seen = page.evaluate("window.seen")
+    assert (seen is not None, "secret" in (seen or "")) == (cache == "bfcache", False)
+    assert_bob_starts_afresh(page, computer)
+
+
+@pytest.mark.parametrize("then", ["post", "reload"])
+@pytest.mark.quick_for(["post"])
+def test_an_unsent_message_is_never_posted_as_the_next_user(computer, then):
+    page = leave_secrets(computer)
+    tried = go_offline(page, "**/events?*")
+    until(page, lambda: tried)
+    computer.sign_in(computer.bob)
+    page.evaluate("window.mayPost = true") if then == "post" else page.reload()
+    if then == "post":
+        assert_forgotten(page)
+    page.unroute_all()
+    assert_bob_starts_afresh(page, computer)
+
+
+@pytest.mark.parametrize("server", ["asgi", "wsgi"])
+@pytest.mark.quick_for(["asgi"])
+def test_the_same_user_signs_in_again_and_keeps_everything(computer):
+    page = leave_secrets(computer)
+    computer.sign_in(computer.ann)  # That changes the CSRF token.
+    page.evaluate("window.mayPost = true")
+    expect(page.locator(".chat-bot").last).to_contain_text("Heard An unsent secret")
+    page.get_by_role("textbox").press("Enter")
+    expect(page.locator(".chat-bot")).to_have_count(3)
+    expected = [["A secret"], ["An unsent secret", 6], ["A secret draft", 6]]
+    assert computer.handled(computer.ann) == expected
+    until(page, lambda: count_stored(page) == 0)
+
+
+def test_a_page_that_does_not_know_its_user_queues_nothing(computer):
+    page = computer.context.new_page()
+    go_offline(page)
+    page.goto(f"{computer.url}widget?no_request")
+    say(page, "Whose?")
+    expect(page.get_by_role("alert")).to_have_text("Not sent.")
+    expect(page.get_by_role("textbox")).to_have_value("Whose?")
+    page.unroute_all()
+    page.get_by_role("textbox").press("Enter")
+    expect(page.locator(".chat-text")).to_have_text(["Whose?", "Heard Whose?"])
