@@ -1,11 +1,9 @@
 """The real clients from npm, against gunicorn in one process and uvicorn in another."""
 
 import json
-import shutil
 import subprocess
 import threading
 from functools import partial
-from pathlib import Path
 from uuid import uuid4
 
 import pytest
@@ -17,11 +15,11 @@ from chat_state.testing.helpers import wait_until
 from tests.support import sites
 from tests.support.events import texts
 from tests.support.models import Slow, calls, lines, says
+from tests.support.node import CLIENTS, need_clients
 
 pytest.importorskip("pydantic_ai")
-CLIENTS, KINDS = Path(__file__).parent / "clients", ("ai6", "ai7", "ag-ui", "copilotkit")
-if not (shutil.which("node") and (CLIENTS / "node_modules").exists()):
-    pytest.skip("needs Node, and the clients that `make test` installs", allow_module_level=True)
+need_clients()
+KINDS = ("ai6", "ai7", "ag-ui", "copilotkit")
 HEADERS = {"X-User": "ann", "X-CSRFToken": "a" * 32, "Cookie": f"csrftoken={'a' * 32}"}
 
 

@@ -1,0 +1,141 @@
+"""The JavaScript of the docs, as it is written there, with the real hooks in Chromium."""
+
+import re
+import subprocess
+from functools import cache
+from pathlib import Path
+
+import pytest
+
+from tests.browser.pages import expect, go_offline, lose_the_answer, until
+from tests.docs.test_code import PAGES
+from tests.support.chromium import shoot
+from tests.support.node import CLIENTS, need_clients
+from tests.support.processes import ROOT
+
+need_clients()
+SENDS = re.compile(r"/chat/(ai|ag-ui|ag-ui/agent/default/run)$")
+READS = re.compile(r"/(stream|ag-ui|run)$")
+USES = {
+    "ai6": {"chat-fetch.js", "use-chat.jsx"},
+    "ai7": {"chat-fetch.js", "use-chat.jsx"},
+    "copilotkit": {"chat-fetch.js", "ag-ui-fetch.js", "copilotkit.jsx"},
+    "http-agent": {"chat-fetch.js", "ag-ui-fetch.js", "http-agent.js"},
+}
+
+
+def snippets():
+    """Each with the name of its file, which its first line gives."""
+    text = "".join((ROOT / page).read_text() for page in PAGES)
+    blocks = re.findall(r"```(?:[jt]sx?|mjs|javascript|typescript)\n(.*?)```", text, re.S)
+    return [(block.partition("\n")[0].removeprefix("// "), block) for block in blocks]
+
+
+@cache
+def bundle(name, static):
+    (folder := static.parent / "snippets").mkdir(exist_ok=True)
+    for file, code in snippets():
+        (folder / file).write_text(code)
+    command = ["node", CLIENTS / "bundle.js", folder, static, name]
+    taken = subprocess.check_output(command, text=True).split()
+    assert {Path(file).name for file in taken} - {"<stdin>"} == USES[name]
+
+
+@pytest.fixture(params=USES)
+def page(request, computer):
+    bundle(request.param, computer.site.static)
+    page = computer.context.new_page()
+    page.route(lambda url: not url.startswith(computer.url), lambda route: route.abort())
+    page.goto(f"{computer.url}client/{request.param}")
+    return page
+
+
+def shows(page, *texts):
+    """Each once, and in this order."""
+    once = "".join(f"(?!.*{text}.*{text})" for text in texts)
+    pattern = re.compile(f"^{once}.*{'.*'.join(texts)}", re.S)
+    expect(page.locator("main")).to_have_text(pattern)
+
+
+def send(page, text):
+    page.get_by_role("textbox").fill(text)
+    expect(page.get_by_role("button", name="Send")).to_be_enabled()
+    page.get_by_role("textbox").press("Enter")
+
+
+def test_each_snippet_is_run():
+    assert sorted(name for name, _ in snippets()) == sorted(set().union(*USES.values()))
+
+
+@pytest.mark.parametrize("server", ["wsgi", "asgi"])
+@pytest.mark.quick_for(["wsgi", "ai7"], ["wsgi", "copilotkit"])
+def test_what_did_not_get_through_is_sent_again_as_its_user_only(page, computer):
+    def while_offline(act):
+        expect(page.get_by_role("textbox")).to_be_visible()
+        tried = go_offline(page, SENDS)
+        act()
+        until(page, lambda: tried)
+
+    def lose_one_answer():
+        page.unroute(SENDS)
+        page.route(SENDS, lose_the_answer, times=1)
+
+    send(page, "Hi")
+    shows(page, "Heard Hi")
+    while_offline(lambda: send(page, "Refund"))
+    computer.sign_in(computer.ann)  # That changes the CSRF token.
+    lose_one_answer()
+    approve = page.get_by_role("button", name="Approve")
+    expect(approve).to_be_visible()
+    page.reload()
+    expect(approve).to_be_visible()
+    shoot(page, page.url.rpartition("/")[2])
+    while_offline(approve.click)
+    lose_one_answer()
+    shows(page, "Heard Hi", "Refund", "Shall I", "Settled")
+
+    while_offline(lambda: send(page, "A secret"))
+    with page.expect_event("load"):
+        computer.sign_in(computer.bob)
+        page.unroute(SENDS)
+    send(page, "Next")
+    shows(page, "Heard Next")
+    assert not re.search("Refund|secret", page.content())
+    assert computer.handled(computer.ann) == [["Hi"], ["Refund"], ["approve"]]
+    assert computer.handled(computer.bob) == [["Next"]]
+
+
+@pytest.mark.quick_for(["ai6"], ["http-agent"])
+def test_a_stream_that_is_cut_again_and_again_goes_on_and_can_be_stopped(page, computer):
+    tape, cuts = computer.site.tape, len(computer.site.tape.read("held"))
+    computer.context.add_cookies([{"name": "cut", "value": "1", "url": computer.url}])
+    send(page, "Tell Story")
+    for number in range(cuts, cuts + 2):
+        until(page, lambda: len(tape.read("held")) > number)  # noqa: B023
+        shows(page, "Tell Story", "Story begins")
+        if number > cuts:
+            computer.context.clear_cookies(name="cut")
+            tape.add("go on", computer.ann, "Story")
+        tape.add("cut", *tape.read("held")[number])
+    shows(page, "Tell Story", "Story begins", "and ends")
+
+    send(page, "Tell Saga")
+    shows(page, "Saga begins")
+    page.locator("button:text-is('Stop'), button:has(.lucide-square)").click()
+    until(
+        page, lambda: "stopped" in page.request.get(f"{computer.url}chat/ai/main/messages").text()
+    )
+    assert computer.handled(computer.ann) == [["Tell Story"], ["Tell Saga"]]
+
+
+@pytest.mark.parametrize("server", ["one thread"])
+@pytest.mark.quick_for(["copilotkit"])
+def test_a_server_that_keeps_no_stream_open_is_asked_again_and_again(page, computer):
+    send(page, "Tell Story")
+    shows(page, "Tell Story", "Story begins")
+    for _ in range(2):
+        page.wait_for_event("response", lambda response: READS.search(response.url))
+    computer.site.tape.add("go on", computer.ann, "Story")
+    shows(page, "Tell Story", "Story begins", "and ends")
+    assert "goes on" not in page.inner_text("body")
+    assert computer.handled(computer.ann) == [["Tell Story"]]
