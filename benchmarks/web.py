@@ -16,7 +16,7 @@ from tests.support.processes import Children
 
 _HEADERS = {"X-CSRFToken": "a" * 32, "Cookie": f"csrftoken={'a' * 32}"}
 _SITE = "benchmarks.web_site"
-_PIECES, _STREAMS, _IDLE = 500, 1000, 10
+_PIECES, _STREAMS, _IDLE = 500, 1000, 20
 
 
 def run() -> None:

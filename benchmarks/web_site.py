@@ -30,7 +30,8 @@ async def answer(thread: Thread, message: Message) -> None:
 
 def identify(request: HttpRequest) -> str:
     connection.ensure_connection()  # As reading a session would.
-    return "ann"
+    # Each chat has its own user, since a user may hold only a few streams.
+    return str(request.resolver_match and request.resolver_match.kwargs.get("name", "c"))
 
 
 urlpatterns = [path("chat/", web.urls(bot, identify=identify))]
