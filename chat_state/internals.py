@@ -5,14 +5,15 @@ import ctypes
 import os
 import sys
 import threading
-from collections.abc import Awaitable, Callable, Coroutine, Iterator
+from collections.abc import Callable, Iterator
 from concurrent.futures import Executor
 from contextlib import contextmanager
+from contextvars import Context
 from functools import cache
 from types import FrameType
 from typing import Any, TypeVar
 
-from asgiref.sync import AsyncToSync, SyncToAsync, ThreadSensitiveContext
+from asgiref.sync import AsyncToSync, SyncToAsync, ThreadSensitiveContext, _restore_context
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import QuerySet
 
@@ -24,10 +25,39 @@ def opened_by_test_case(connection: BaseDatabaseWrapper) -> list[bool]:
     return [bool(block._from_testcase) for block in connection.atomic_blocks]  # type: ignore[attr-defined]
 
 
-def thread_waiting_for_loop() -> threading.Thread | None:
-    """The thread that is blocked in ``async_to_sync`` until the running coroutine ends."""
+def executor_of_waiting_thread() -> Executor | None:
+    """Runs calls in the thread that is in ``async_to_sync`` until the running coroutine ends."""
     executor = getattr(AsyncToSync.executors, "current", None)
-    return None if executor is None or executor._broken else executor._work_thread
+    return None if executor is None or executor._broken else executor
+
+
+def thread_waiting_for_loop() -> threading.Thread | None:
+    """That thread."""
+    return getattr(executor_of_waiting_thread(), "_work_thread", None)
+
+
+def forget_waiting_thread() -> None:
+    """From now on, this context sends no ``sync_to_async`` call to that thread."""
+    AsyncToSync.executors.current = None
+
+
+def run_in_context(context: Context, call: Callable[[], T]) -> T:
+    """As ``context.run``, but the ``asgiref.Local``s that another thread set are visible too."""
+
+    def run() -> T:
+        _restore_context(context)
+        return call()
+
+    return context.run(run)
+
+
+running_loop: Callable[[], asyncio.AbstractEventLoop | None] = asyncio._get_running_loop
+"""As ``asyncio.get_running_loop``, with None in the place of an error."""
+
+
+def calling_frame() -> FrameType:
+    """That of the function which calls this."""
+    return sys._getframe(1)
 
 
 def delete_in_one_statement(rows: QuerySet[Any]) -> int:
@@ -46,17 +76,6 @@ def async_to_sync_on(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
     finally:
         own.clear()
         own.update(before)
-
-
-def keeping_the_waiting_thread(work: Awaitable[T]) -> Coroutine[Any, Any, T]:
-    """``work``, whose ``sync_to_async`` calls go to our waiting thread from any context."""
-    executor = getattr(AsyncToSync.executors, "current", None)
-
-    async def run() -> T:
-        AsyncToSync.executors.current = executor
-        return await work
-
-    return run()
 
 
 def send_sync_calls_to(executor: Executor) -> None:

@@ -13,7 +13,10 @@ from django.core.exceptions import ImproperlyConfigured
 
 from chat_state.internals import async_to_sync_on
 from chat_state.process.blocking import report_blocking
+from chat_state.process.connection_lookup import showing_connections_to_loop
 from chat_state.process.forks import ResetOnFork
+from chat_state.process.offload import UserCodeExecutor
+from chat_state.process.threads import executor_pool
 
 T = TypeVar("T")
 
@@ -33,7 +36,7 @@ class SharedLoop(ResetOnFork):
 
     def call(self, fn: Callable[..., Coroutine[Any, Any, T]], *args: Any) -> T:
         """As ``async_to_sync``: it has our context, and its ORM calls come back to this thread."""
-        with async_to_sync_on(self._started()):
+        with async_to_sync_on(self._started()), showing_connections_to_loop():
             return async_to_sync(fn)(*args)
 
     def run_detached(self, work: Coroutine[Any, Any, T]) -> T:
@@ -62,6 +65,7 @@ def _run(started: Future[asyncio.AbstractEventLoop], starters_thread: int) -> No
         started.set_exception(ImproperlyConfigured(_GREEN_THREADS))
         return
     loop = asyncio.new_event_loop()
+    loop.set_default_executor(UserCodeExecutor(executor_pool))
     loop.call_soon(started.set_result, loop)
     report_blocking(loop)
     while True:

@@ -1,5 +1,8 @@
 """The one place that finds out whether a test is running, and what kind."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import Context, copy_context
 from functools import cache
 
 from django.core import mail
@@ -8,6 +11,7 @@ from django.db import DEFAULT_DB_ALIAS, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from chat_state.internals import database_guard
+from chat_state.process.connection_lookup import connections_in_use
 from chat_state.process.transactions import in_test_case, transactions_around_loop
 
 
@@ -29,7 +33,27 @@ def in_isolated_test() -> bool:
         return True
     except SynchronousOnlyOperation:  # It is past the guard, and on an event loop.
         return any(map(in_test_case, transactions_around_loop()))
-    return any(map(in_test_case, connections.all(initialized_only=True)))
+    return any(map(in_test_case, connections_in_use()))
+
+
+_tests_contexts: list[Context] = []
+
+
+@contextmanager
+def sharing_context_with_turns() -> Iterator[None]:
+    """All turns that start meanwhile, in any thread, see the test's context and so its mocks."""
+    _tests_contexts.append(context := copy_context())
+    try:
+        yield
+    finally:
+        _tests_contexts.remove(context)
+
+
+def context_for_turn() -> Context:
+    """For a turn that is not its caller's own. It is empty, unless the caller is a test."""
+    if shared := _tests_contexts[-1:]:
+        return shared[0].copy()
+    return copy_context() if in_isolated_test() else Context()
 
 
 def current_test() -> object:

@@ -2,16 +2,18 @@
 
 import os
 import threading
+from collections import deque
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from concurrent.futures import Executor, Future
 from contextlib import contextmanager
 from contextvars import Context
+from functools import partial
 from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 from weakref import WeakSet
 
 from django.conf import settings
-from django.db import close_old_connections, connections
+from django.db import connections
 
 from chat_state.exceptions import StoreUnavailable
 from chat_state.log import logger
@@ -26,6 +28,8 @@ SIZED_POOLS = ("background", "handler", "resume", "store")
 class _Ownership(threading.local):
     ours = False
     renews = False
+    pool: "Pool | None" = None
+    was_replaced = False
 
 
 _thread = _Ownership()
@@ -35,14 +39,6 @@ _pools: WeakSet["Pool"] = WeakSet()
 def in_own_thread() -> bool:
     """Whether no request cycle will ever close this thread's connections."""
     return _thread.ours
-
-
-def close_unattended_connections() -> None:
-    """After code that may have used the ORM, do in our threads what the end of a request does."""
-    if _thread.ours and not any(
-        each.in_atomic_block for each in connections.all(initialized_only=True)
-    ):
-        close_old_connections()
 
 
 @contextmanager
@@ -83,13 +79,18 @@ class Pool:
     exits, even for a hung handler, and from then on it takes no call, even to renew a lease.
     """
 
-    def __init__(self, name: str, limit: int, *, renews: bool = False) -> None:
+    def __init__(
+        self, name: str, limit: int, *, renews: bool = False, replace_after: float = 0.1
+    ) -> None:
+        """A thread that is in ``wait_outside_pool`` for ``replace_after`` seconds is replaced."""
         self._name, self._limit, self._renews = name, limit, renews
+        self.replace_after = replace_after
         self._reset()
         _pools.add(self)
 
     def _reset(self) -> None:
-        self._mutex, self._threads = threading.Lock(), 0
+        # The garbage collector can close a cursor, and so submit a call, while this is held.
+        self._mutex, self._threads, self._replaced = threading.RLock(), 0, 0
         self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = SimpleQueue()
         self.load = 0
         """How many calls are running or queued."""
@@ -104,10 +105,7 @@ class Pool:
         """Run ``call`` in an empty context."""
         future: Future[T] = Future()
         with self._mutex:
-            if self._threads <= self.load and self._threads < self.limit:
-                name = f"chat_state-{self._name}"
-                threading.Thread(target=self._work, name=name, daemon=True).start()
-                self._threads += 1
+            self._add_thread_for(self.load + 1)
             self.load += 1
         self._jobs.put((future, call))
         return future
@@ -118,9 +116,36 @@ class Pool:
         future.add_done_callback(log_error)
         return future
 
+    @contextmanager
+    def replacing_this_thread(self) -> Iterator[None]:
+        """In this block the thread does not count against the limit."""
+        with self._mutex:
+            self._replaced, _thread.was_replaced = self._replaced + 1, True
+        try:
+            with self._mutex:
+                self._add_thread_for(self.load)
+            yield
+        finally:
+            with self._mutex:
+                self._replaced -= 1
+
+    def _add_thread_for(self, load: int) -> None:
+        if self._threads < load and self._threads - self._replaced < self.limit:
+            threading.Thread(
+                target=self._work, name=f"chat_state-{self._name}", daemon=True
+            ).start()
+            self._threads += 1
+
+    def _is_surplus(self) -> bool:
+        with self._mutex:
+            _thread.was_replaced = False
+            is_surplus = self._threads - self._replaced > self.limit
+            self._threads -= is_surplus
+            return is_surplus
+
     def _work(self) -> None:
-        _thread.ours, _thread.renews = True, self._renews
-        while True:
+        _thread.ours, _thread.renews, _thread.pool = True, self._renews, self
+        while not (_thread.was_replaced and self._is_surplus()):
             try:
                 self._run(*self._jobs.get(timeout=_IDLE_LIFE))
             except Empty:
@@ -144,6 +169,53 @@ class Pool:
         else:
             if is_wanted:
                 future.set_result(result)
+
+
+def wait_outside_pool(lock: threading.Lock, timeout: float) -> bool:
+    """Acquire the lock, whose holder may first need a thread of this one's pool."""
+    timeout = min(timeout, threading.TIMEOUT_MAX)
+    if (pool := _thread.pool) is None or timeout <= pool.replace_after:
+        return lock.acquire(timeout=timeout)
+    if lock.acquire(timeout=pool.replace_after):
+        return True
+    with pool.replacing_this_thread():
+        return lock.acquire(timeout=timeout - pool.replace_after)
+
+
+class InOrder(Executor):
+    """Makes its calls one after another, and holds no thread between them."""
+
+    def __init__(self, start: Callable[[Callable[[], None]], Future[None]]) -> None:
+        """``start`` has a thread run one call."""
+        self._start, self._mutex = start, threading.Lock()
+        self._calls = deque[Callable[[], None]]()
+
+    def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        future: Future[T] = Future()
+        with self._mutex:
+            self._calls.append(partial(settle, future, partial(fn, *args, **kwargs)))
+            is_first = len(self._calls) == 1
+        if is_first:
+            self._start(self._calls[0]).add_done_callback(self._start_next)
+        return future
+
+    def _start_next(self, ended: Future[None]) -> None:
+        with self._mutex:
+            self._calls.popleft()
+            has_more = bool(self._calls)
+        if has_more:
+            self._start(self._calls[0]).add_done_callback(self._start_next)
+
+
+def settle(future: Future[T], call: Callable[[], T]) -> None:
+    """Give the future the call's result or its error, unless it has been cancelled."""
+    if future.set_running_or_notify_cancel():
+        try:
+            result = call()
+        except BaseException as error:
+            future.set_exception(error)
+        else:
+            future.set_result(result)
 
 
 def log_error(future: Future[Any]) -> None:
@@ -171,9 +243,11 @@ def store_pool(store: object) -> Pool:
 
 
 # Sync handlers under ``adispatch`` mostly wait for a model, and must not hold up store calls.
-handler_pool = Pool("handler", 32)
-# The ``sync_to_async`` calls of async turns. One of them can wait for a call in the pool above.
-sync_call_pool = Pool("handler", 32)
+handler_pool = Pool("handler", 32, replace_after=2)
+# The ``sync_to_async`` calls of async turns, which slow tools must not hold up.
+sync_call_pool = Pool("handler", 32, replace_after=2)
+# Our event loop's default executor, which also looks up host names.
+executor_pool = Pool("handler", 32, replace_after=2)
 # For work that its caller bounds: a thread that waits for it, or a turn that it ends.
 helper_pool = Pool("helper", 10_000)
 # Turns that no caller waits for.

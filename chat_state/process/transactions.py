@@ -12,6 +12,8 @@ from django.db.backends.signals import connection_created
 from django.dispatch import receiver
 
 from chat_state.internals import opened_by_test_case, thread_waiting_for_loop
+from chat_state.process.connection_lookup import connections_in_use
+from chat_state.process.turn_connections import running_calls
 
 _by_thread: WeakKeyDictionary[threading.Thread, dict[str, BaseDatabaseWrapper]]
 _by_thread = WeakKeyDictionary()
@@ -19,7 +21,8 @@ _by_thread = WeakKeyDictionary()
 
 @receiver(connection_created)
 def _track(connection: BaseDatabaseWrapper, **kwargs: Any) -> None:
-    if connection.alias in connections and connections[connection.alias] is connection:
+    is_threads = threading.get_ident() not in running_calls and connection.alias in connections
+    if is_threads and connections[connection.alias] is connection:
         _by_thread.setdefault(threading.current_thread(), {})[connection.alias] = connection
 
 
@@ -30,11 +33,7 @@ def in_test_case(connection: BaseDatabaseWrapper) -> bool:
 
 def open_transactions() -> list[BaseDatabaseWrapper]:
     """This thread's connections that are inside an ``atomic`` block of the caller's own."""
-    return [
-        connection
-        for connection in connections.all(initialized_only=True)
-        if not all(opened_by_test_case(connection)[-1:])
-    ]
+    return [each for each in connections_in_use() if not all(opened_by_test_case(each)[-1:])]
 
 
 def defer_to_commit(work: Callable[[], object]) -> bool:
@@ -63,8 +62,10 @@ def transactions_around_loop() -> list[BaseDatabaseWrapper]:
     main = _by_thread.get(threading.main_thread(), {})
     if found := [each for each in list(main.values()) if in_test_case(each)]:
         return found
-    parent = thread_waiting_for_loop()
-    opened = _by_thread.get(parent, {}) if parent else {}
+    if (parent := thread_waiting_for_loop()) is None:
+        return []
+    call = running_calls.get(parent.ident)
+    opened = (call.held or {}) if call else _by_thread.get(parent, {})
     return [each for each in list(opened.values()) if each.in_atomic_block]
 
 

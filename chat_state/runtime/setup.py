@@ -6,7 +6,7 @@ from typing import Any
 
 from django.dispatch import Signal
 
-from chat_state.process.threads import close_unattended_connections
+from chat_state.process.turn_connections import as_user_call
 from chat_state.runtime.delivery.base import Delivery
 from chat_state.runtime.events.handlers import Handlers
 from chat_state.runtime.events.payload import Reception
@@ -71,8 +71,9 @@ class Setup:
 
     def notify(self, signal: Signal, **arguments: Any) -> None:
         """Call this off the event loop: receivers may use the ORM."""
-        signal.send_robust(self.sender, **arguments)
-        close_unattended_connections()
+        if signal.has_listeners(self.sender):
+            with as_user_call():
+                signal.send_robust(self.sender, **arguments)
 
     def notify_turn(self, signal: Signal, turn: Turn, **more: Any) -> None:
         about = {"conversation": turn.conversation.key, "turn_id": turn.public_id}

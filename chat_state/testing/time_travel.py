@@ -6,6 +6,7 @@ from typing import Any
 
 from chat_state import Channel
 from chat_state.process.callers import Caller, run_blocking, run_on_loop
+from chat_state.process.testing import sharing_context_with_turns
 from chat_state.runtime.engine import recovery, transitions
 from chat_state.runtime.engine.dependents import dependents_of
 from chat_state.runtime.engine.isolation import may_start
@@ -18,7 +19,8 @@ from chat_state.stores.records import AWAITS_SUBSCRIPTION, Change, Conversation,
 def advance(channel: Channel[Any], seconds: arguments.Duration) -> int:
     """Run, with no sleep and in order, the turns that would fall due in that time. Counts them.
 
-    Calls add up. No clock is changed: the waiting turns and timers are made older.
+    Calls add up. No clock is changed: the waiting turns and timers are made older. The turns see
+    the test's context, so an override such as ``agent.override`` holds for them.
     """
     return run_blocking(partial(_advance, channel.setup, seconds))
 
@@ -30,10 +32,11 @@ async def aadvance(channel: Channel[Any], seconds: arguments.Duration) -> int:
 
 async def _advance(setup: Setup, seconds: arguments.Duration, caller: Caller) -> int:
     left = arguments.seconds(seconds, "seconds", allow_zero=True)
-    count = await recovery.resume(setup, caller)
-    while left > 0:
-        left -= await caller.store(_skip_to_next_turn, setup, left)
-        count += await recovery.resume(setup, caller)
+    with sharing_context_with_turns():
+        count = await recovery.resume(setup, caller)
+        while left > 0:
+            left -= await caller.store(_skip_to_next_turn, setup, left)
+            count += await recovery.resume(setup, caller)
     return count
 
 

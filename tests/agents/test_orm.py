@@ -1,13 +1,19 @@
 """Tools that use the ORM, with no clean-up of their own."""
 
+import asyncio
+import threading
 from uuid import uuid4
 
 import pytest
 from django.contrib.auth.models import Group
 from django.db import connections
+from django.utils import translation
+from pydantic_ai.models.test import TestModel
 
 from chat_state import Retry, TranscriptsConfig
+from chat_state.stores import MemoryStore
 from chat_state.testing import advance
+from chat_state.testing.helpers import wait_until
 from tests.support.events import mention, texts
 from tests.support.models import calls, lines, says
 
@@ -27,9 +33,9 @@ def test_a_sync_tool_gives_its_connection_back_and_outlives_a_cut(shop, model, b
     bot = shop.deploy()
     for number in range(4):
         model.script += [calls("count"), says("Counted")]
-        bot.dispatch(mention(str(number))), advance(bot, 100)
+        asyncio.run(bot.adispatch(mention(str(number)))), advance(bot, 100)
     assert lines(model.requests[-1]).count("result: 0 groups") == 4
-    assert [connection.connection for connection in used] == [None] * 5
+    wait_until(lambda: [connection.connection for connection in used] == [None] * 5)
 
 
 def test_a_tool_that_returns_a_row_makes_one(shop, model, backend):
@@ -84,3 +90,44 @@ def test_in_a_test_case_tools_share_its_transaction(shop, model, is_async):
     model.script += [calls(tool.__name__), says("Made")]
     shop.deploy().dispatch(mention())
     assert (texts(shop.posted), lines(model.requests[-1])[-1]) == (["Made"], "result: of fixture")
+
+
+def test_tools_have_the_handlers_language_and_connection(shop, model, make_channel, backend):
+    bot, seen = make_channel(transcripts=TranscriptsConfig(), delivery="background"), []
+    barrier = threading.Barrier(2, timeout=30)
+
+    @shop.tool
+    def look():
+        barrier.wait()
+        seen.append((translation.get_language(), connections[backend]))
+        return "seen"
+
+    @bot.on_message
+    async def answer(thread, message):
+        translation.activate("de")
+        await shop.framework.run(thread, shop.agent(), message)
+        seen.append(("de", connections[backend]))
+
+    model.script += [[calls("look"), calls("look")], says("Done")]
+    bot.dispatch(mention())
+    wait_until(lambda: len(seen) == 3)
+    assert len(set(seen)) == 1
+
+
+@pytest.mark.parametrize("shop", ["pydantic_ai"], indirect=True)
+@pytest.mark.parametrize("in_test_case", [False, True])
+def test_an_override_holds_for_the_turns_that_advance_runs(shop, model, request, in_test_case):
+    if in_test_case:
+        request.getfixturevalue("db")
+    options = {"adapter": MemoryStore(), "transcripts": TranscriptsConfig()}
+    bot, agent, replies = shop.make_bot(debounce=5, **options), shop.agent(), []
+
+    @bot.on_message
+    async def answer(thread, message):
+        replies.append((await shop.framework.run(thread, agent, message)).text)
+
+    with agent.override(model=TestModel(call_tools=[], custom_output_text="mocked")):
+        for key in "ab":
+            bot.dispatch(mention(conversation=key))
+        advance(bot, 10)
+    assert (replies, model.requests) == (["mocked"] * 2, [])

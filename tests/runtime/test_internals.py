@@ -4,10 +4,12 @@ import asyncio
 import subprocess
 import sys
 import threading
-from contextvars import Context
+from concurrent.futures import ThreadPoolExecutor
+from contextvars import Context, copy_context
 
 from asgiref.sync import async_to_sync, sync_to_async
 from django.db import connection, transaction
+from django.utils import translation
 
 from chat_state import internals, models
 from chat_state.process.loop import shared_loop
@@ -35,12 +37,36 @@ def test_a_delete_is_one_statement(db, django_assert_num_queries):
 
 def test_async_to_sync_can_be_given_a_loop_and_keeps_its_waiting_thread():
     async def ask():
-        apart = internals.keeping_the_waiting_thread(sync_to_async(threading.current_thread)())
-        return asyncio.get_running_loop(), await asyncio.create_task(apart, context=Context())
+        return asyncio.get_running_loop(), await sync_to_async(threading.current_thread)()
 
     (first, thread), (second, _) = shared_loop.call(ask), shared_loop.call(ask)
     assert (first, thread) == (second, threading.current_thread())
     assert async_to_sync(ask)()[0] is not first
+
+
+def test_sync_calls_can_be_sent_elsewhere_than_to_the_waiting_thread():
+    async def ask(executor):
+        internals.forget_waiting_thread()
+        internals.send_sync_calls_to(executor)
+        return await sync_to_async(threading.current_thread)()
+
+    with ThreadPoolExecutor(1) as executor:
+        theirs = executor.submit(threading.current_thread).result()
+        assert Context().run(async_to_sync(ask), executor) is theirs
+
+
+def test_a_context_takes_its_locals_to_another_thread():
+    with translation.override("de"), ThreadPoolExecutor(1) as executor:
+        seen = executor.submit(internals.run_in_context, copy_context(), translation.get_language)
+    assert seen.result() == "de"
+
+
+def test_the_running_loop_and_the_calling_frame_are_found():
+    async def ask():
+        assert internals.running_loop() is asyncio.get_running_loop()
+        return internals.calling_frame().f_code.co_name
+
+    assert (internals.running_loop(), asyncio.run(ask())) == (None, "ask")
 
 
 def test_a_hook_at_exit_can_still_use_an_executor():

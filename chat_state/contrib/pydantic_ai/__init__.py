@@ -14,7 +14,8 @@ from chat_state.contrib._agents.stream import Stream
 from chat_state.contrib._agents.writing import Writing
 from chat_state.contrib.pydantic_ai.dialect import PydanticAI, dump, load
 from chat_state.contrib.pydantic_ai.requests import Requests
-from chat_state.contrib.pydantic_ai.tools import Tools, UserCodeExecutor
+from chat_state.contrib.pydantic_ai.tools import Tools
+from chat_state.process.offload import UserCodeExecutor
 
 __all__ = ["Call", "Reply", "Stream", "Usage", "run", "stream"]
 

@@ -1,8 +1,7 @@
 """The capability that makes each tool call and output function a step."""
 
-import asyncio
 from collections.abc import Awaitable, Callable
-from concurrent.futures import Executor, Future
+from concurrent.futures import Future
 from copy import copy
 from dataclasses import dataclass
 from functools import partial
@@ -31,25 +30,12 @@ from chat_state.contrib._agents.run import Run
 from chat_state.contrib._agents.steps import Record
 from chat_state.contrib.pydantic_ai.dialect import dump, fields_of, load
 from chat_state.contrib.pydantic_ai.requests import Requests
-from chat_state.process.callers import LoopCaller
 
 _FRAMEWORKS_OWN = ("tool-search", "capability-load")
 """These kinds of tool change the run itself, so a replay needs them to run."""
 _DEFERRALS = (ApprovalRequired, CallDeferred)
 _SETBACKS = (ModelRetry, ToolRetryError, ToolFailed, ToolFailedError, ValidationError)
 """The errors that a run goes on from."""
-
-
-class UserCodeExecutor(Executor):
-    """Runs sync tools as a sync handler is run, so they can use the ORM."""
-
-    def submit(self, fn: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Future[Any]:
-        call = LoopCaller(None).user(lambda: [fn(*args, **kwargs)])
-
-        async def result() -> Any:
-            return (await call)[0]
-
-        return asyncio.run_coroutine_threadsafe(result(), asyncio.get_running_loop())
 
 
 @dataclass

@@ -1,5 +1,6 @@
 """One run of one claimed turn: its handler, and the commit of how that ended."""
 
+from collections.abc import Callable
 from concurrent.futures import Future
 from functools import partial
 
@@ -8,6 +9,7 @@ from chat_state.exceptions import StoreUnavailable
 from chat_state.log import logger
 from chat_state.process.callers import Caller, Stopped
 from chat_state.process.threads import helper_pool
+from chat_state.process.turn_connections import TurnConnections
 from chat_state.runtime import events
 from chat_state.runtime.effects import Effects
 from chat_state.runtime.effects import lease as leases
@@ -61,7 +63,7 @@ class Attempt:
             self.prepare()
         return bool(self._payload and self.setup.handlers.is_async(self._payload.handler_names))
 
-    async def handle(self, caller: Caller) -> BaseException | None:
+    async def handle(self, caller: Caller, *, own_connections: bool) -> BaseException | None:
         """Call the handler, and give its error."""
         self.has_started = True
         try:
@@ -70,7 +72,10 @@ class Attempt:
             if isinstance(thread := self._thread, Exception):
                 raise thread
             assert thread and self._payload
-            await self._call_handler(caller, thread, self._payload)
+            handler = self.setup.handlers.find(self._payload.handler_names)
+            if own_connections:
+                handler = TurnConnections(self.lease.seconds).given_to(handler)
+            await self._call_handler(caller, handler, thread, self._payload)
             if thread.effects.log.unreached:
                 await caller.store(thread.effects.undo_abandoned)
         except GeneratorExit:
@@ -105,9 +110,9 @@ class Attempt:
                 effects.entries.skip_message()
         return Thread(effects)
 
-    async def _call_handler(self, caller: Caller, thread: Thread, payload: Payload) -> None:
-        handlers = self.setup.handlers
-        handler = handlers.find(payload.handler_names)
+    async def _call_handler(
+        self, caller: Caller, handler: Callable[..., object], thread: Thread, payload: Payload
+    ) -> None:
         try:
             with telemetry.attempt(self.turn, payload.trace):
                 if payload.decides_approval:

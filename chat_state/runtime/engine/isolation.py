@@ -1,14 +1,12 @@
 """Where a turn may start, and how one that is not the caller's own is kept from its context."""
 
 from concurrent.futures import FIRST_COMPLETED, Future, wait
-from contextvars import Context
 from functools import partial
 from typing import TypeVar
 
-from chat_state.internals import keeping_the_waiting_thread
+from chat_state.internals import run_in_context
 from chat_state.process.callers import Caller, Logic, LoopCaller, detach, run_blocking, run_on_loop
-from chat_state.process.handler_connections import own_connections, with_own_connections
-from chat_state.process.testing import in_isolated_test
+from chat_state.process.testing import context_for_turn, in_isolated_test
 from chat_state.process.threads import helper_pool
 from chat_state.process.transactions import open_transactions, transactions_around_loop
 from chat_state.runtime.engine.shutdown import shutdown
@@ -33,21 +31,19 @@ async def run_isolated(
 
     Without, this thread is a worker's, which has nothing to hide.
     """
+    context = context_for_turn()
     if isinstance(caller, LoopCaller):
-        run = run_on_loop(setup.store, turn)
-        isolated = (
-            keeping_the_waiting_thread if transactions_around_loop() else with_own_connections
-        )
-        return await caller.wait_out(detach(isolated(run), context=Context()))
-    if in_isolated_test():
-        return Context().run(run_blocking, turn)
-    if overrun is None:
-        return Context().run(_run_cleanly, turn)
-    running = helper_pool.submit(partial(_run_cleanly, turn))
+        return await caller.wait_out(detach(run_on_loop(setup.store, turn), context=context))
+    run = partial(run_in_context, context, partial(run_blocking, turn))
+    if overrun is None or in_isolated_test():
+        return run()
+    running = helper_pool.submit(run)
     wait([running, overrun], return_when=FIRST_COMPLETED)  # type: ignore[arg-type]
     return running.result() if running.done() else None
 
 
-def _run_cleanly(turn: Logic[T]) -> T:
-    with own_connections():
-        return run_blocking(turn)
+def needs_own_connections(caller: Caller, *, is_callers_own: bool) -> bool:
+    """A turn keeps those of a test case, or of the thread whose ``dispatch`` is running it."""
+    if isinstance(caller, LoopCaller):
+        return not transactions_around_loop()
+    return not (is_callers_own or in_isolated_test())

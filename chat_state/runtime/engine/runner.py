@@ -20,7 +20,7 @@ from chat_state.runtime.engine import background, lines
 from chat_state.runtime.engine.attempt import Attempt
 from chat_state.runtime.engine.claims import Blocked, Claim, Parked, claim_next
 from chat_state.runtime.engine.ending import Ending
-from chat_state.runtime.engine.isolation import may_start, run_isolated
+from chat_state.runtime.engine.isolation import may_start, needs_own_connections, run_isolated
 from chat_state.runtime.engine.shutdown import shutdown
 from chat_state.runtime.engine.transitions import MAX_DEATHS
 from chat_state.runtime.setup import Setup
@@ -202,7 +202,9 @@ class Runner:
 
     async def _handle_and_end(self, attempt: Attempt, caller: Caller) -> Ending:
         try:
-            error = await attempt.handle(caller)
+            is_own = attempt.turn.id == self._own_id
+            is_apart = needs_own_connections(caller, is_callers_own=is_own)
+            error = await attempt.handle(caller, own_connections=is_apart)
         except GeneratorExit:
             shutdown.discard(attempt)
             raise

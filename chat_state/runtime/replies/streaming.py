@@ -8,11 +8,13 @@ from functools import partial
 from time import monotonic
 
 from chat_state.exceptions import LeaseLost
+from chat_state.internals import run_in_context
 from chat_state.process.callers import Caller, run_blocking
 from chat_state.process.heartbeat import heartbeat
 from chat_state.process.testing import in_isolated_test
-from chat_state.process.threads import close_unattended_connections, helper_pool
+from chat_state.process.threads import helper_pool
 from chat_state.process.transactions import open_transactions
+from chat_state.process.turn_connections import as_user_call, let_go_of_connections
 from chat_state.runtime.effects.lease import Lease
 from chat_state.runtime.replies.content import Draft, Source
 
@@ -76,6 +78,7 @@ class Streaming:
 
     async def _show_if_due(self, caller: Caller) -> None:
         if not self._showing.acquire(blocking=False):
+            let_go_of_connections()  # The timer's outlet may be waiting for them.
             return
         try:
             if self._next_at() <= monotonic():
@@ -94,16 +97,17 @@ class Streaming:
 
     def _beat(self) -> None:
         def show() -> None:
-            run_blocking(self._show_if_due)
-            close_unattended_connections()
+            with as_user_call():
+                run_blocking(self._show_if_due)
 
-        helper_pool.start(partial(self._context.copy().run, show))
+        helper_pool.start(partial(run_in_context, self._context.copy(), show))
 
     async def _stop(self, caller: Caller) -> None:
         """The lock is kept, so nothing is shown after this."""
         self._has_timer = False
         heartbeat.cancel(self._beat)
         if not self._showing.acquire(blocking=False):
+            let_go_of_connections()
             await caller.user(self._showing.acquire)
 
 

@@ -8,11 +8,12 @@ from contextlib import suppress
 from functools import wraps
 from typing import Any, Concatenate, ParamSpec, TypeVar
 
-from django.db import Error, connections, router, transaction
+from django.db import Error, router, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from chat_state.fields import escape
 from chat_state.models import CacheEntry
+from chat_state.process.connection_lookup import connection_in_use
 from chat_state.process.threads import in_own_thread
 from chat_state.process.transactions import in_test_case
 from chat_state.stores.database import errors, prepared
@@ -48,7 +49,7 @@ class Database:
         """Call ``work`` on a connection that commits at once, and again after a lost race."""
         if connection := self._underway.connection:
             return work(connection)
-        connection, timeout = connections[self.alias], LONG_TIMEOUT if long else self.timeout
+        connection, timeout = connection_in_use(self.alias), LONG_TIMEOUT if long else self.timeout
         if _may_use(connection):
             return self._retry(connection, work, atomic, timeout)
         with side_connections.borrow(connection, self.timeout) as side:
@@ -112,7 +113,7 @@ class Table:
     def __init__(self, database: Database, prefix: str) -> None:
         self.database, self.prefix = database, prefix
         self.escaped_prefix = escape(prefix)
-        self.vendor = connections[database.alias].vendor
+        self.vendor = connection_in_use(database.alias).vendor
 
     def id_of(self, *parts: str) -> str:
         return digest(self.prefix, *parts)

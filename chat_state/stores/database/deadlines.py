@@ -1,7 +1,6 @@
 """Keeps a database that has gone silent from holding a store call for good."""
 
 import os
-import select
 import socket
 import threading
 from collections.abc import Callable, Iterator
@@ -13,6 +12,7 @@ from django.db import Error
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from chat_state.process.heartbeat import heartbeat
+from chat_state.process.server_connections import has_unread_data
 
 
 @contextmanager
@@ -35,16 +35,12 @@ def deadline(connection: BaseDatabaseWrapper, timeout: float) -> Iterator[None]:
 
 
 def _is_closed_by_server(connection: BaseDatabaseWrapper) -> bool:
-    """A server that closes an idle connection makes it readable, so this takes no round trip."""
     if connection.connection is None:
         return False
     try:
-        readable = select.select([connection.connection], [], [], 0)[0]
-    except ValueError:  # Its number is too high for select.
-        return False
+        return has_unread_data(connection.connection) and not connection.is_usable()
     except connection.Database.Error:  # type: ignore[attr-defined]
         return True
-    return bool(readable) and not connection.is_usable()
 
 
 def _connect(connection: BaseDatabaseWrapper, timeout: float) -> None:

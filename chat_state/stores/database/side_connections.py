@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from time import monotonic
+from typing import Any
 
 from django.db import Error, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -12,6 +13,7 @@ from django.db.utils import load_backend
 
 from chat_state.process.forks import ResetOnFork
 from chat_state.process.heartbeat import heartbeat
+from chat_state.process.lending import without_pool
 from chat_state.process.testing import in_test_run, pass_guard
 from chat_state.process.threads import Slots
 
@@ -79,9 +81,7 @@ class SideConnections(ResetOnFork):
 
 
 def _copy(original: BaseDatabaseWrapper) -> BaseDatabaseWrapper:
-    # Django's pool may be full of the very requests that wait for this connection.
-    options = {k: v for k, v in original.settings_dict["OPTIONS"].items() if k != "pool"}
-    settings = {**original.settings_dict, "OPTIONS": options, "AUTOCOMMIT": True}
+    settings: dict[str, Any] = without_pool(original.settings_dict) | {"AUTOCOMMIT": True}
     side: BaseDatabaseWrapper = load_backend(settings["ENGINE"]).DatabaseWrapper(
         settings, f"{original.alias}:chat_state"
     )

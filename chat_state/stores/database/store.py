@@ -4,9 +4,9 @@ from typing import Any, NamedTuple, TypeVar
 from django.conf import settings
 from django.core import checks
 from django.core.exceptions import ImproperlyConfigured
-from django.db import connections
 
 from chat_state.exceptions import InvalidValue
+from chat_state.process.connection_lookup import connection_in_use
 from chat_state.process.transactions import in_test_case
 from chat_state.stores.arguments import Duration, check_key, optional_seconds, options_of, seconds
 from chat_state.stores.base import StateStore
@@ -52,7 +52,7 @@ class _Tables(NamedTuple):
 
     @classmethod
     def for_alias(cls, alias: str, database: Database, prefix: str) -> "_Tables":
-        fast, args = connections[alias].vendor == "postgresql", (database, prefix)
+        fast, args = connection_in_use(alias).vendor == "postgresql", (database, prefix)
         return cls(
             keyed.Subscriptions(*args),
             (postgres.Locks if fast else keyed.Locks)(*args),
@@ -160,10 +160,10 @@ class DatabaseStore(StateStore):
         return self._database.now()
 
     def can_renew(self) -> bool:
-        return not in_test_case(connections[self.using])
+        return not in_test_case(connection_in_use(self.using))
 
     def check(self, *, deploy: bool) -> list[checks.CheckMessage]:
-        vendor = connections[self.using].vendor
+        vendor = connection_in_use(self.using).vendor
         problems = {
             "E002": vendor not in NOW_SQL
             and f"DatabaseStore runs on PostgreSQL, MariaDB, MySQL and SQLite, not on {vendor}.",

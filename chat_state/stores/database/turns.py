@@ -130,11 +130,8 @@ class Turns(Table, TurnStorage):
                 before_reading_to_write(connection, models.Turn, turn_id)
                 yield partial(pass_fence_without_lock, using)
         except (OperationalError, InterfaceError) as error:
-            # Django replaces or drops a connection on which it could not roll back.
-            is_lost = driver is None or connection.connection is not driver
-            if is_outermost and (
-                is_lost or "database is locked" in str(error) or not connection.is_usable()
-            ):
+            is_lost = driver is None or _is_broken(connection, driver)
+            if is_outermost and (is_lost or "database is locked" in str(error)):
                 with suppress(Error):
                     connection.close()
                 raise TransactionLost(f"The database {using!r} is unavailable: {error}") from error
@@ -255,3 +252,9 @@ class Turns(Table, TurnStorage):
         hold(turns)  # Or a holder could add a step after the next line.
         delete(models.TurnStep.objects.using(using).filter(turn_id__in=ids))
         delete(turns)
+
+
+def _is_broken(connection: BaseDatabaseWrapper, driver: Any) -> bool:
+    """Django closes one on which it could not roll back. A sound one may have been lent on."""
+    is_closed = getattr(driver, "closed", False) or not getattr(driver, "open", True)
+    return bool(is_closed) or (connection.connection is driver and not connection.is_usable())

@@ -1,0 +1,205 @@
+"""A Django connection object that has a server connection only while it needs one.
+
+It takes and returns that through ``connect`` and ``close``, as under Django's own pool. So a
+backend that keeps session state, such as django-tenants, sets it up again each time.
+"""
+
+from collections.abc import Callable
+from functools import cache, partial
+from types import FrameType
+from typing import Any, Protocol, cast
+from weakref import WeakSet
+
+from django.db import connections
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.backends.utils import CursorWrapper
+from django.db.utils import load_backend
+
+from chat_state.internals import calling_frame
+from chat_state.process.server_connections import ServerConnections
+from chat_state.process.threads import per_process
+
+# The code whose statements leave nothing in a session that another turn could meet.
+_SHARING_MODULES = (
+    "django.db.models.sql.compiler",
+    "django.db.transaction",
+    "django.db.backends.",
+    "django.core.cache.backends.db",
+    "chat_state.",
+)
+# These only pass a request for a cursor on, as do the wrappers that tracing libraries add.
+_RELAYING_MODULES = (__name__, "django.utils.asyncio", "contextlib")
+_RELAYING_FUNCTIONS = {"cursor", "_cursor", "chunked_cursor", "temporary_connection"}
+
+
+class Owner(Protocol):
+    """The turn whose connection object it is."""
+
+    timeout: float
+    """For how long it waits for a server connection."""
+
+    def hold(self) -> bool:
+        """Get the sole use of the turn's connections. False if this thread is not the turn's."""
+
+    def lend_back_soon(self) -> None:
+        """Have one of the turn's threads call ``lend_back``."""
+
+
+class Lending(BaseDatabaseWrapper):
+    """It is mixed into the class of the project's backend."""
+
+    owner: Owner
+
+    def __init__(self, *arguments: Any) -> None:
+        self._servers: ServerConnections | None = None
+        """Where its server connection came from, while it has one."""
+        self._parameters: object = None
+        self._is_pinned = self._is_connecting = False
+        """It is pinned once the turn's own code has had a cursor, and so may have left state."""
+        self._open_cursors = WeakSet[CursorWrapper]()
+        super().__init__(*arguments)
+
+    # Taking
+
+    def ensure_connection(self) -> None:
+        self.owner.hold()
+        super().ensure_connection()
+        self._pin_if_asked_by_user()
+
+    def connect(self) -> None:
+        """Receivers of ``connection_created`` pin nothing, since they run for each turn again."""
+        self._is_connecting = True
+        try:
+            super().connect()
+        except BaseException:
+            self.close()
+            raise
+        finally:
+            self._is_connecting = False
+        self._pin_if_asked_by_user()
+
+    def get_new_connection(self, conn_params: dict[str, Any]) -> Any:
+        servers = per_process(connections, self.alias, partial(ServerConnections, self.alias))
+        self._parameters = conn_params | {"connect_timeout": None}
+        connect = partial(super().get_new_connection, conn_params)
+        driver = servers.take(self._parameters, connect, self.owner.timeout)
+        self._servers = servers
+        return driver
+
+    def get_autocommit(self) -> bool:
+        """Django would connect only to answer this."""
+        if self.connection is None and not self.in_atomic_block:
+            return bool(self.settings_dict["AUTOCOMMIT"])
+        return super().get_autocommit()
+
+    def _pin_if_asked_by_user(self) -> None:
+        if not (self._is_pinned or self._is_connecting):
+            self._is_pinned = _is_users_code(calling_frame())
+
+    def make_cursor(self, cursor: Any) -> CursorWrapper:
+        return self._tracked(super().make_cursor(cursor))
+
+    def make_debug_cursor(self, cursor: Any) -> Any:
+        return self._tracked(super().make_debug_cursor(cursor))
+
+    def _tracked(self, cursor: CursorWrapper) -> CursorWrapper:
+        cursor.__class__ = _mixed(_Cursor, cast(type, type(cursor)))
+        self._open_cursors.add(cursor)
+        return cursor
+
+    # Returning
+
+    def set_autocommit(self, *arguments: Any, **options: Any) -> None:
+        try:
+            super().set_autocommit(*arguments, **options)
+        finally:
+            self.lend_back()
+
+    def run_and_clear_commit_hooks(self) -> None:
+        """A hook can take long, or run another turn."""
+        hooks = self.run_on_commit
+        self.lend_back()
+        self.run_on_commit = hooks
+        super().run_and_clear_commit_hooks()
+
+    def note_closed(self, cursor: CursorWrapper) -> None:
+        """The garbage collector can close an iterator's cursor, in any thread."""
+        self._open_cursors.discard(cursor)
+        if self._is_unused():
+            self.lend_back() if self.owner.hold() else self.owner.lend_back_soon()
+
+    def lend_back(self) -> None:
+        """Let other turns have the server connection, unless this one still needs it."""
+        if self._is_unused():
+            self.close()
+
+    def _is_unused(self) -> bool:
+        is_kept = self._is_pinned or self._is_connecting or self._open_cursors
+        return bool(self._servers and self.autocommit and not (is_kept or self.in_atomic_block))
+
+    def _close(self) -> None:
+        # Only PostgreSQL's drivers tell of a statement that an interruption has left under way.
+        is_busy = getattr(getattr(self.connection, "info", None), "transaction_status", 0)
+        is_clean = self._is_unused() and not is_busy
+        is_clean = is_clean and (not self.errors_occurred or self.is_usable())
+        servers, self._servers, self._is_pinned = self._servers, None, False
+        self._open_cursors.clear()
+        if servers and is_clean:
+            servers.give_back(self.connection, self._parameters)
+        elif servers:
+            try:
+                super()._close()  # type: ignore[misc]
+            finally:
+                servers.release()
+
+
+class _Cursor(CursorWrapper):
+    """It can outlive the call that opened it, as an iterator's does."""
+
+    db: Lending
+
+    def __getattr__(self, name: str) -> Any:
+        self.db.owner.hold()
+        return super().__getattr__(name)
+
+    def execute(self, *arguments: Any, **options: Any) -> Any:
+        self.db.owner.hold()
+        return super().execute(*arguments, **options)
+
+    def close(self) -> None:
+        try:
+            self.cursor.close()
+        finally:
+            self.db.note_closed(self)
+
+
+def _is_users_code(frame: FrameType | None) -> bool:
+    """Whether the call at this frame, past those that only relay it, is not the ORM's or ours."""
+    while frame:
+        module = frame.f_globals.get("__name__", "")
+        if module not in _RELAYING_MODULES and frame.f_code.co_name not in _RELAYING_FUNCTIONS:
+            return not module.startswith(_SHARING_MODULES) or module.endswith(".schema")
+        frame = frame.f_back
+    return True
+
+
+@cache
+def _mixed(ours: type, theirs: type) -> type:
+    return type(theirs.__name__, (ours, theirs), {})
+
+
+def new_connection(alias: str, owner: Owner) -> BaseDatabaseWrapper:
+    """One that any thread may use. SQLite has no server, and so no limit."""
+    settings = without_pool(connections.settings[alias])
+    backend: Callable[..., Any] = load_backend(settings["ENGINE"]).DatabaseWrapper
+    if cast(BaseDatabaseWrapper, backend).vendor != "sqlite":
+        backend = _mixed(Lending, cast(type, backend))
+    connection = backend(settings, alias)
+    connection.owner = owner
+    connection.inc_thread_sharing()
+    return cast(BaseDatabaseWrapper, connection)
+
+
+def without_pool(settings: dict[str, Any]) -> dict[str, Any]:
+    """Django's pool is the requests'. They could fill it while they wait for us, or we for them."""
+    return settings | {"OPTIONS": {k: v for k, v in settings["OPTIONS"].items() if k != "pool"}}

@@ -1,0 +1,120 @@
+"""The connections to one database server that a process's turns share, up to a hard limit."""
+
+import select
+import threading
+from collections import deque
+from collections.abc import Callable
+from contextlib import suppress
+from time import monotonic
+from typing import Any, NamedTuple
+
+from django.conf import settings
+from django.db import OperationalError
+
+from chat_state.log import logger
+from chat_state.process.heartbeat import heartbeat
+from chat_state.process.threads import wait_outside_pool
+
+# With the store's own connections, four processes leave a quarter of PostgreSQL's 100 to requests.
+_DEFAULT_LIMIT = 8
+# Under the 5 s for which PostgreSQL's DROP DATABASE waits, so a test run can end.
+_IDLE_LIFE = 1.0
+_LONG_WAIT = 3.0
+_ADVICE = (
+    "Other turns hold all %d connections to the database %r. A turn holds one during a "
+    "transaction or an iterator(), and from its first connection.cursor() until it ends. Keep "
+    "model calls out of those, call connection.close() after raw SQL, or raise "
+    "CHAT_STATE_MAX_CONNECTIONS."
+)
+
+
+class _Idle(NamedTuple):
+    driver: Any
+    parameters: object
+    since: float
+
+
+def has_unread_data(driver: Any) -> bool:
+    """A server that closes an idle connection makes it readable, so this takes no round trip."""
+    try:
+        return bool(select.select([driver], [], [], 0)[0])
+    except (TypeError, ValueError):  # It has no socket, or the number is too high for select.
+        return False
+
+
+class ServerConnections:
+    """It holds the driver's connections. Turns that wait for one are served in their order."""
+
+    def __init__(self, alias: str) -> None:
+        self._alias, self._mutex = alias, threading.RLock()
+        self._idle: list[_Idle] = []
+        self._lent = 0
+        self._waiting: deque[threading.Lock] = deque()
+        self._has_warned = False
+
+    def take(self, parameters: object, connect: Callable[[], Any], timeout: float) -> Any:
+        """An idle connection that was made with these parameters, or else a new one."""
+        self._reserve(timeout)
+        try:
+            return self._reusable(parameters) or connect()
+        except BaseException:
+            self.release()
+            raise
+
+    def give_back(self, driver: Any, parameters: object) -> None:
+        """For a connection that any other turn may use."""
+        with self._mutex:
+            self._idle.append(_Idle(driver, parameters, monotonic()))
+            self.release()
+        heartbeat.after(_IDLE_LIFE, self._close_idle)
+
+    def release(self) -> None:
+        """For a connection that has been closed."""
+        with self._mutex:
+            if self._waiting:
+                self._waiting.popleft().release()
+            else:
+                self._lent, self._has_warned = self._lent - 1, False
+
+    def _reserve(self, timeout: float) -> None:
+        limit = getattr(settings, "CHAT_STATE_MAX_CONNECTIONS", _DEFAULT_LIMIT)
+        with self._mutex:
+            if self._lent < limit:
+                self._lent += 1
+                return
+            (ticket := threading.Lock()).acquire()
+            self._waiting.append(ticket)
+        try:
+            if wait_outside_pool(ticket, min(_LONG_WAIT, timeout)):
+                return
+            if not self._has_warned:
+                self._has_warned = True
+                logger.warning(f"A turn is waiting for a connection. {_ADVICE}", limit, self._alias)
+            if not wait_outside_pool(ticket, max(timeout - _LONG_WAIT, 0)):
+                advice = _ADVICE % (limit, self._alias)
+                raise OperationalError(f"No connection became free in {timeout:g} s. {advice}")
+        except BaseException:
+            with self._mutex:
+                self._waiting.remove(ticket) if ticket in self._waiting else self.release()
+            raise
+
+    def _reusable(self, parameters: object) -> Any:
+        with self._mutex:
+            while self._idle:
+                idle = self._idle.pop()
+                if idle.parameters == parameters and not has_unread_data(idle.driver):
+                    return idle.driver
+                _close(idle)
+        return None
+
+    def _close_idle(self) -> None:
+        with self._mutex:
+            while self._idle and self._idle[0].since + _IDLE_LIFE <= monotonic():
+                _close(self._idle.pop(0))
+            if self._idle:
+                heartbeat.after(self._idle[0].since + _IDLE_LIFE - monotonic(), self._close_idle)
+
+
+def _close(idle: _Idle) -> None:
+    with suppress(Exception):  # Each driver has its own errors for a connection that is gone.
+        idle.driver.close()

@@ -1,0 +1,229 @@
+"""Gives a turn Django connection objects of its own, in whichever thread its code runs.
+
+Each piece of a user's sync code runs as a ``UserCall``. From its first look at
+``django.db.connections`` until it returns, it has the sole use of its turn's objects.
+"""
+
+import threading
+from collections.abc import Awaitable, Callable, Iterator
+from concurrent.futures import Executor, Future
+from contextlib import AbstractContextManager, contextmanager, nullcontext, suppress
+from contextvars import ContextVar
+from functools import partial
+from inspect import isawaitable
+from typing import Any, TypeVar
+
+from asgiref.sync import iscoroutinefunction, markcoroutinefunction
+from django.db import Error, OperationalError, connections
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from chat_state.internals import (
+    executor_of_waiting_thread,
+    forget_waiting_thread,
+    running_loop,
+    send_sync_calls_to,
+    thread_waiting_for_loop,
+)
+from chat_state.process.lending import Lending
+from chat_state.process.threads import (
+    InOrder,
+    Pool,
+    helper_pool,
+    in_own_thread,
+    sync_call_pool,
+    wait_outside_pool,
+)
+
+T = TypeVar("T")
+ByAlias = dict[str, BaseDatabaseWrapper]
+
+# For a user's code that runs outside a turn, such as ``identify_user``, and so has no turn_timeout.
+_WAIT_OUTSIDE_TURN = 60.0
+
+running_turn: ContextVar["TurnConnections | None"] = ContextVar("chat_state_turn", default=None)
+running_calls: dict[int | None, "UserCall"] = {}
+"""By the id of the thread that is making each."""
+
+
+class TurnConnections:
+    """They are made on first use, and closed when the handler and all its calls have returned."""
+
+    def __init__(self, timeout: float) -> None:
+        self.timeout, self.by_alias = timeout, ByAlias()
+        self.lock, self._mutex = threading.Lock(), threading.RLock()
+        self._users = 0
+        self.is_in_transaction = False
+        """Whether the last call has left a transaction open."""
+
+    def connected(self) -> list[BaseDatabaseWrapper]:
+        return [each for each in self.by_alias.copy().values() if each.connection is not None]
+
+    def hold(self) -> bool:
+        call = running_calls.get(threading.get_ident())
+        return bool(call and call.turn is self and call.hold() is not None)
+
+    def lend_back_soon(self) -> None:
+        helper_pool.start(partial(UserCall(self).run, self.hold))
+
+    # The handler
+
+    def given_to(self, handler: Callable[..., Any]) -> Callable[..., Any]:
+        """The handler, such that it and all the code that it starts use these connections."""
+
+        def start(*arguments: Any) -> Any:
+            return self._await(handler(*arguments))
+
+        def call(*arguments: Any) -> Any:
+            self._join()
+            result = UserCall(self).run(partial(handler, *arguments))
+            return self._await(result) if isawaitable(result) else result
+
+        return markcoroutinefunction(start) if iscoroutinefunction(handler) else call
+
+    async def _await(self, work: Awaitable[T]) -> T:
+        """In the handler's own task, which a Stop cancels but does not wait for."""
+        self._join()
+        self.enter()
+        try:
+            return await work
+        finally:
+            self.leave()
+
+    def _join(self) -> None:
+        """Make them those of the present context, which is the handler's alone."""
+        running_turn.set(self)
+        forget_waiting_thread()
+        send_sync_calls_to(InOrder(lambda job: UserCall(self).start(sync_call_pool, job)))
+
+    # Their life
+
+    def enter(self) -> None:
+        with self._mutex:
+            self._users += 1
+
+    def leave(self) -> None:
+        with self._mutex:
+            self._users -= 1
+        if not self._users and self.connected():
+            helper_pool.start(self._close) if running_loop() else self._close()
+
+    def _close(self) -> None:
+        with self.lock:
+            for connection in self.connected():
+                with suppress(Error):
+                    connection.close()
+
+
+class UserCall:
+    """One call of a user's sync function."""
+
+    def __init__(self, turn: TurnConnections, waiting_thread: Executor | None = None) -> None:
+        """A ``waiting_thread`` is in ``async_to_sync`` further up, and has the connections."""
+        self.turn, self._waiting_thread = turn, waiting_thread
+        self.held: ByAlias | None = None
+        self._let_go: Callable[[], object] = lambda: None
+        turn.enter()
+
+    @classmethod
+    def in_context(cls) -> "UserCall":
+        """As part of the running turn. Outside one, it has connections of its own."""
+        is_ours = thread_waiting_for_loop() is threading.current_thread()
+        waiting_thread = None if is_ours else executor_of_waiting_thread()
+        return cls(running_turn.get() or TurnConnections(_WAIT_OUTSIDE_TURN), waiting_thread)
+
+    def start(self, pool: Pool, fn: Callable[[], T]) -> Future[T]:
+        """A call that others may be waiting for never queues behind them for a thread."""
+        let_go_of_connections()  # This thread's own call may be in ``asyncio.run``.
+        is_holder = any(isinstance(each, Lending) for each in self.turn.connected())
+        is_awaited = is_holder or self._waiting_thread
+        future = (helper_pool if is_awaited else pool).submit(partial(self.run, fn))
+        future.add_done_callback(lambda future: self.turn.leave() if future.cancelled() else None)
+        return future
+
+    def run(self, fn: Callable[[], T]) -> T:
+        with self.running():
+            return fn()
+
+    @contextmanager
+    def running(self) -> Iterator[None]:
+        thread = threading.get_ident()
+        outer, running_calls[thread] = running_calls.get(thread), self
+        try:
+            yield
+        finally:
+            try:
+                self.let_go()
+            finally:
+                running_calls.update({thread: outer}) if outer else running_calls.pop(thread)
+                self.turn.leave()
+
+    # The sole use
+
+    def hold(self) -> ByAlias:
+        if self.held is None:
+            self.held = self._borrow() if self._waiting_thread else self._lock()
+        return self.held
+
+    def let_go(self) -> None:
+        if self.held is not None:
+            self._let_go()
+            self.held = None
+
+    def in_use(self) -> ByAlias:
+        """Without waiting for another call, whose transaction would not be this one's."""
+        is_ours = self.held is not None or self.turn.is_in_transaction
+        return self.hold() if is_ours else {}
+
+    def _lock(self) -> ByAlias:
+        turn = self.turn
+        if not wait_outside_pool(turn.lock, turn.timeout):
+            raise OperationalError(
+                f"Another call of this turn has used its connections for {turn.timeout:g} s."
+            )
+
+        def unlock() -> None:
+            try:
+                own = turn.by_alias.copy().values()
+                turn.is_in_transaction = any(each.in_atomic_block for each in own)
+                for connection in own:
+                    if isinstance(connection, Lending):
+                        connection.lend_back()
+            finally:
+                turn.lock.release()
+
+        self._let_go = unlock
+        return turn.by_alias
+
+    def _borrow(self) -> ByAlias:
+        """That thread makes the ``sync_to_async`` calls, so it is kept busy for as long."""
+        lent, has_returned = Future[ByAlias](), threading.Event()
+
+        def lend() -> None:
+            try:
+                own = {each.alias: each for each in connections.all()}
+            except BaseException as error:
+                lent.set_exception(error)
+                return
+            for connection in own.values():
+                connection.inc_thread_sharing()
+            lent.set_result(own)
+            has_returned.wait()
+            for connection in own.values():
+                connection.dec_thread_sharing()
+
+        assert self._waiting_thread
+        self._waiting_thread.submit(lend)
+        self._let_go = has_returned.set
+        return lent.result()
+
+
+def as_user_call() -> AbstractContextManager[None]:
+    """Around code that may use the ORM. In a thread of ours, nothing else would clean up."""
+    is_attended = not in_own_thread() or threading.get_ident() in running_calls
+    return nullcontext() if is_attended else UserCall.in_context().running()
+
+
+def let_go_of_connections() -> None:
+    """Before this thread waits for another call of its turn."""
+    if call := running_calls.get(threading.get_ident()):
+        call.let_go()
