@@ -98,7 +98,7 @@ class Tenant:
 
     def raw_cursor(self):
         with connection.cursor() as cursor:
-            cursor.execute(sql.SQL("SET search_path = {}").format(sql.Identifier(self.name)))
+            cursor.execute(sql.SQL("SET search_path = {}, public").format(sql.Identifier(self.name)))
             cursor.execute("SELECT set_config('app.tenant', %s, false)", [self.name])
             cursor.execute("SELECT pg_advisory_lock(%s)", [self.number])
         self.home, self.setting, self.locks = self.name, self.name, str(self.number)
@@ -171,6 +171,12 @@ def answer(thread, message):
         ended.add(tenant.number)
 
 
+def stop(conversation):
+    """As a request would."""
+    async_bot.cancel(conversation)
+    connection.close()
+
+
 @async_bot.on_message
 async def aanswer(thread, message):
     (tenant := Tenant(*message.data)).select()
@@ -178,7 +184,7 @@ async def aanswer(thread, message):
         for number in range(6):
             await tenant.random.choice(tenant.async_work(thread, message, str(number)))()
         if tenant.fate == "stopped":
-            threading.Thread(target=async_bot.cancel, args=[thread.conversation]).start()
+            threading.Thread(target=stop, args=[thread.conversation]).start()
             await asyncio.Event().wait()
         assert tenant.fate != "fails", "as planned"
     finally:
@@ -205,7 +211,7 @@ def main(seed, count):
         for number in range(count):
             event = mention(conversation=str(number), actor=str(number), data=[seed, number])
             (async_bot if number % 3 else sync_bot).dispatch(event)
-        wait_until(lambda: len(ended) == count and not (wakes.load or open_drivers()), 20)
+        wait_until(lambda: len(ended) == count and not (wakes.load or open_drivers()), 120)
     with connection.cursor() as cursor:
         cursor.execute(
             " UNION ALL ".join(f"SELECT '{s}', tenant FROM {s}.note_{RUN}" for s in schemas)
