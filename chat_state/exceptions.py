@@ -7,6 +7,7 @@ import math
 from datetime import timedelta
 
 _A_YEAR = 365 * 86400.0
+MAX_SERVICE = 200
 
 
 class ChatStateError(Exception):
@@ -60,15 +61,21 @@ class MissingKey(ChatStateError):
 class RetryLater(ChatStateError):
     """Raise this in a handler to wait for an outage, at no cost of an attempt.
 
-    ``seconds`` is the least pause. Without, the turn takes the usual ones.
+    ``seconds`` is the least pause. Without, the turn takes the usual ones. ``service`` names what
+    is away, so that the turn does not queue behind those that wait for something else.
     """
 
-    def __init__(self, seconds: timedelta | float | None = None) -> None:
+    def __init__(
+        self, seconds: timedelta | float | None = None, *, service: str | None = None
+    ) -> None:
         super().__init__(seconds)
-        self.seconds = None if seconds is None else _pause(seconds)
+        if service is not None and not (isinstance(service, str) and len(service) <= MAX_SERVICE):
+            raise InvalidValue(f"service must be a name of at most {MAX_SERVICE} characters.")
+        self.seconds, self.service = None if seconds is None else _pause(seconds), service
 
     def __str__(self) -> str:
-        return "Try again later." if self.seconds is None else f"Try again in {self.seconds:g} s."
+        what = f"Try {self.service} again" if self.service else "Try again"
+        return f"{what} later." if self.seconds is None else f"{what} in {self.seconds:g} s."
 
 
 def _pause(seconds: timedelta | float) -> float:

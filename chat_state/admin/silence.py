@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 from django.utils.translation import gettext, ngettext
 
 from chat_state.admin import display
-from chat_state.admin.turns import is_put_off
+from chat_state.admin.turns import is_put_off, what_it_awaits
 from chat_state.exceptions import InvalidState
 from chat_state.runtime.channel import Channel
 from chat_state.runtime.upkeep.status import is_resumed
@@ -68,10 +68,8 @@ def _of_queue(facts: Facts) -> Iterator[Reason]:
         yield (f"{said} {behind % facts.waiting}", "warning") if facts.waiting else (said, "info")
     if later := next(filter(is_put_off, facts.queue), None):
         left = display.between(later.now, later.ready_at)
-        if later.line == later.scope:
-            yield gettext("A turn waits for an outage to end, and uses no attempt."), "warning"
-        elif later.line:
-            yield gettext("A turn waits, since its tenant is at its cap."), "warning"
+        if later.line:
+            yield gettext("A turn %s, and uses no attempt.") % what_it_awaits(later), "warning"
         elif later.attempt:
             yield gettext("A turn raised, and its next attempt is in %s.") % left, "warning"
         elif not running:

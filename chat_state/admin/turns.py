@@ -15,6 +15,7 @@ from chat_state.admin.filters import ChannelFilter, InputFilter
 from chat_state.admin.operations import Operation
 from chat_state.models import Turn
 from chat_state.runtime import events
+from chat_state.runtime.engine.suspects import GROUPS
 from chat_state.runtime.upkeep import operations as engine
 from chat_state.stores.codec import from_stored
 from chat_state.stores.database.clock import live
@@ -55,16 +56,25 @@ def _when(turn: Any) -> str:
     if turn.status == "pending":
         return gettext("fires in %s") % display.between(turn.now, turn.ready_at)
     if turn.parked_from:
-        is_outage = turn.line == turn.scope
-        return (
-            gettext("waits for an outage") if is_outage else gettext("waits for its tenant's cap")
-        )
+        return what_it_awaits(turn)
     if is_put_off(turn):
         form = gettext("next attempt in %s") if turn.attempt else gettext("burst ends in %s")
         return form % display.between(turn.now, turn.ready_at)
     return gettext("for %s") % display.between(
         turn.started_at if turn.status == "running" else turn.queued_at, turn.now
     )
+
+
+def what_it_awaits(turn: Any) -> str:
+    """Of a turn that is in a line."""
+    scope = conversation_of(turn).in_scope
+    if turn.line in map(scope.suspects_line, range(GROUPS)):
+        return gettext("waits for other turns that have lost two workers")
+    if turn.line != scope.outage_line(turn.service):
+        return gettext("waits for its tenant's cap")
+    if turn.service:
+        return gettext("waits for an outage of %s") % str(turn.service)
+    return gettext("waits for an outage")
 
 
 def event_of(turn: Any, limit: int = display.LINE) -> str:

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Mapping
+from contextlib import AbstractContextManager
 from itertools import groupby
 from typing import Any, ClassVar, Literal, NamedTuple
 
@@ -10,6 +11,7 @@ from django.urls import get_resolver
 
 from chat_state.exceptions import InvalidValue, PlatformUnavailable, ReplyRefused, RetryLater
 from chat_state.runtime.events.message import File
+from chat_state.runtime.retry import calling
 
 PLATFORM_ERRORS = (PlatformUnavailable, ReplyRefused, RetryLater)
 MAX_LABEL = 75
@@ -133,6 +135,11 @@ class Outlet(ABC):
     def has(self, method: str) -> bool:
         """Whether this method works here. By default, that is so if its class has written it."""
         return getattr(type(self), method) is not getattr(Outlet, method)
+
+
+def calling_platform(outlet: Outlet) -> AbstractContextManager[None]:
+    """An outage in this block is that of the outlet's platform, such as "slack"."""
+    return calling(type(outlet).__name__.removesuffix("Outlet").lower())
 
 
 MakeOutlet = Callable[[Any, str], Outlet]

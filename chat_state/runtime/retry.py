@@ -1,14 +1,15 @@
 """``Retry``: which errors give a turn another attempt, and after how long."""
 
 import random
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 from asgiref.sync import iscoroutinefunction
 
 from chat_state.exceptions import (
+    MAX_SERVICE,
     InvalidValue,
     MissingKey,
     PlatformUnavailable,
@@ -19,7 +20,7 @@ from chat_state.stores.arguments import Duration, check_count, options_of, secon
 from chat_state.stores.records import Turn
 
 Errors = type[BaseException] | tuple[type[BaseException], ...]
-_FINAL, _OUTAGE = "_chat_state_is_final", "_chat_state_is_outage"
+_FINAL, _OUTAGE, _SERVICE = "_chat_state_is_final", "_chat_state_is_outage", "_chat_state_service"
 # After so many tries with no pause, there is one of a second.
 _MOST_WITHOUT_PAUSE = 10
 
@@ -74,6 +75,23 @@ def mark_outage(error: BaseException) -> None:
 def is_outage(error: BaseException) -> bool:
     is_marked = _OUTAGE in vars(error)
     return is_marked or isinstance(error, RetryLater | PlatformUnavailable | MissingKey)
+
+
+@contextmanager
+def calling(service: str) -> Iterator[None]:
+    """An error in this block comes from that service, unless an inner block has named another."""
+    try:
+        yield
+    except Exception as error:
+        vars(error).setdefault(_SERVICE, service[:MAX_SERVICE])
+        raise
+
+
+def service_of(error: BaseException) -> str:
+    """The name of what is away, if this error is an outage. It is empty if nobody has said."""
+    if isinstance(error, MissingKey):
+        return "encryption key"
+    return (isinstance(error, RetryLater) and error.service) or vars(error).get(_SERVICE, "")
 
 
 class Pause(NamedTuple):

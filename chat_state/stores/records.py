@@ -45,10 +45,13 @@ class Scope(NamedTuple):
         """What a user's records are found by. Empty for no user."""
         return "" if user_id is None else digest(self.id, "user", user_id)
 
-    @property
-    def outage_line(self) -> str:
-        """The line of its turns that wait for an outage. A tenant's line is its ``tenant_ref``."""
-        return self.id
+    def outage_line(self, service: str = "") -> str:
+        """The line of the turns that wait for this service. A tenant's is its ``tenant_ref``."""
+        return digest(self.id, "outage", service) if service else self.id
+
+    def suspects_line(self, group: int) -> str:
+        """The line of one group of the turns that have lost two workers."""
+        return digest(self.id, "suspects", str(group))
 
 
 class Conversation(NamedTuple):
@@ -121,9 +124,13 @@ class Turn(NamedTuple):
     owner: str = ""
     """While it runs: who holds its lease. For a backup: the id of the turn that keeps it."""
     attempt: int = 0
-    """How often it has been claimed. The next three count why attempts ended."""
+    """How often it has been claimed. ``deaths``, ``failures`` and ``releases`` say why."""
     deaths: int = 0
     """How many workers it has lost, since it was last queued."""
+    blame: int = 0
+    """The evidence that it caused those deaths. See ``engine/suspects.py``."""
+    blame_at_stake: int = 0
+    """While it runs: what the death of its present worker would add to that."""
     failures: int = 0
     """How many attempts have raised, since it arrived or an operator last retried it."""
     releases: int = 0
@@ -160,7 +167,9 @@ class Turn(NamedTuple):
     tenant: str = ""
     """What ``identify_tenant`` gave, if anything."""
     line: str = ""
-    """The line in which it waits, for an outage or for its tenant's cap."""
+    """The line in which it waits, for an outage, for its tenant's cap, or as a suspect."""
+    service: str = ""
+    """The name of what was away, when it last met an outage."""
     parked_from: float | None = None
     """If it waits in its line until it is called: from when it may be."""
     outage_since: float | None = None
@@ -188,6 +197,10 @@ class Turn(NamedTuple):
         """By default its tenant is its user, or else its conversation."""
         named = self.tenant and digest(self.conversation.scope, "tenant", self.tenant)
         return named or self.subject_ref or self.user_ref or self.conversation.id
+
+    @property
+    def awaits_outage(self) -> bool:
+        return self.line == self.conversation.in_scope.outage_line(self.service)
 
     @property
     def dependent_ids(self) -> list[str]:

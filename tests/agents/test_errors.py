@@ -32,6 +32,14 @@ def test_an_outage_is_waited_out_with_one_request_for_each_attempt(shop, model, 
     assert (len(model.requests), shop.thread.attempt, texts(shop.posted)) == (9, 9, ["Back"])
 
 
+def test_an_outage_is_that_of_the_provider_and_model(shop, model):
+    model.script += [529]
+    bot = shop.deploy()
+    bot.dispatch(mention())
+    [turn] = bot.setup.turns.unfinished(bot.scope.conversation("c"))
+    assert (turn.awaits_outage, turn.service) == (True, f"openai:{model.requests[0]['model']}")
+
+
 def test_a_refused_history_is_sent_once_and_then_as_plain_text(shop, model):
     model.script += [[thinks(), calls("look_up", order=1)], says("Sent"), says("B"), says("C")]
     bot = shop.deploy()

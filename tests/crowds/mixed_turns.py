@@ -98,7 +98,9 @@ class Tenant:
 
     def raw_cursor(self):
         with connection.cursor() as cursor:
-            cursor.execute(sql.SQL("SET search_path = {}, public").format(sql.Identifier(self.name)))
+            cursor.execute(
+                sql.SQL("SET search_path = {}, public").format(sql.Identifier(self.name))
+            )
             cursor.execute("SELECT set_config('app.tenant', %s, false)", [self.name])
             cursor.execute("SELECT pg_advisory_lock(%s)", [self.number])
         self.home, self.setting, self.locks = self.name, self.name, str(self.number)

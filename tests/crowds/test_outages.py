@@ -3,8 +3,8 @@ from itertools import pairwise
 
 import pytest
 
-from chat_state import Retry
-from chat_state.exceptions import PlatformUnavailable, RetryLater
+from chat_state import Outlet, Retry
+from chat_state.exceptions import InvalidValue, PlatformUnavailable, RetryLater
 from chat_state.runtime.engine import lines
 from chat_state.runtime.upkeep.status import read_status
 from chat_state.testing import advance
@@ -135,4 +135,51 @@ def test_a_stop_and_an_erasure_leave_nothing_in_the_line(make_outage):
     bot = make_outage()
     send(bot, 2)
     assert (bot.cancel("c0"), bot.erase_user("web:U1")["turns"]) == (1, 1)
-    assert bot.scope.outage_line not in bot.setup.turns.lines()
+    assert bot.scope.outage_line() not in bot.setup.turns.lines()
+
+
+@pytest.mark.backends("postgres", "redis", "sqlite")
+def test_each_service_has_its_own_line(make_outage, monkeypatch):
+    monkeypatch.setattr(lines, "_MOST_TRYING", 2)
+    bot = make_outage(retry=Retry(delay=30, max_delay=30))
+    bot.error = lambda message: RetryLater(service="a")
+    send(bot, 30)
+    bot.error = lambda message: RetryLater(1, service="b") if message.text == "b" else None
+    for number in range(6):
+        bot.dispatch(mention("b", conversation=f"b{number}"))
+    bot.error = lambda message: None if message.text == "b" else RetryLater(service="a")
+    bot.tries.clear()
+    advance(bot, 2)
+    assert (bot.answered, bot.tries) == (["b"] * 6, ["b"] * 6)
+
+
+@pytest.mark.backends("memory")
+def test_a_turn_that_gets_past_one_service_calls_its_line(make_outage, monkeypatch):
+    monkeypatch.setattr(lines, "_MOST_TRYING", 2)
+    bot = make_outage(retry=Retry(delay=1))
+    bot.error = lambda message: RetryLater(service="model")
+    send(bot, 20)
+    bot.error = lambda message: RetryLater(600, service="slack")
+    advance(bot, 2)
+    assert len(bot.setup.turns.in_line(bot.scope.outage_line("slack"), 99)) == 20
+
+
+@pytest.mark.parametrize("service", [7, "x" * 201])
+def test_a_service_is_a_short_name(service):
+    with pytest.raises(InvalidValue, match="service must be a name"):
+        RetryLater(service=service)
+
+
+@pytest.mark.backends("memory")
+def test_a_reply_names_its_platform(make_bot):
+    class FaxOutlet(Outlet):
+        def post(self, part):
+            raise PlatformUnavailable("No paper")
+
+    bot = make_bot()
+    bot.add_outlet("c", FaxOutlet)
+    bot.on_message(lambda thread, message: thread.reply("Hello"))
+    bot.dispatch(mention())
+    assert [turn.service for turn in bot.setup.turns.in_line(bot.scope.outage_line("fax"), 9)] == [
+        "fax"
+    ]

@@ -95,7 +95,7 @@ def test_turns_wait_for_the_cap_in_order_and_at_no_cost(busy):
     bot.end()
     wait_until(lambda: len(bot.ran) == 5 and not list(bot.setup.turns.busy(bot.scope)))
     assert bot.ran == [(text, 1) for text in ("a0", "b0", "a1", "a2", "a3")]
-    assert bot.setup.turns.in_line(bot.scope.outage_line, 9) == []
+    assert bot.setup.turns.in_line(bot.scope.outage_line(), 9) == []
 
 
 @pytest.mark.backends("postgres", "redis")

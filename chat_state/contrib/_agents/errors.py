@@ -58,5 +58,6 @@ def named_pause(error: BaseException) -> RetryLater | None:
     headers = getattr(getattr(error, "response", None), "headers", {})
     seconds = getattr(error, "retry_after", None) or headers.get("retry-after")
     with suppress(InvalidValue):
-        return RetryLater(seconds) if seconds and is_busy(error) else None
+        if seconds and is_busy(error):
+            return RetryLater(seconds, service=retry.service_of(error))
     return None

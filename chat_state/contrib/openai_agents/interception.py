@@ -27,6 +27,7 @@ from chat_state.contrib.openai_agents.guardrails import has_output_guardrails
 from chat_state.contrib.openai_agents.levels import Level
 from chat_state.contrib.openai_agents.streaming import streamed
 from chat_state.process.callers import LoopCaller
+from chat_state.runtime.retry import calling
 
 _Outcome = agents.tool._FunctionToolInvocationResult
 _REQUEST = signature(run_loop.get_new_response)
@@ -80,7 +81,14 @@ async def _request(theirs: Any, place: _Place, /, *args: Any, **kwargs: Any) -> 
         writing.guard()
     send = partial(streamed, model, writing) if writing else model.get_response
     stepped.get_response = lambda **request: level.request(partial(send, **request))
-    return await theirs(*args, **kwargs | {"model": stepped})
+    with calling(_name_of(model)):
+        return await theirs(*args, **kwargs | {"model": stepped})
+
+
+def _name_of(model: Any) -> str:
+    """Such as "openai:gpt-5". The SDK's models have only their module to name their provider."""
+    provider = type(model).__module__.rpartition(".")[2].partition("_")[0]
+    return f"{provider}:{getattr(model, 'model', type(model).__name__)}"
 
 
 @_wrapping(tool_execution, "_invoke_function_tool_with_metadata")

@@ -36,6 +36,7 @@ from chat_state.contrib._agents.steps import Record
 from chat_state.contrib._agents.writing import Writing
 from chat_state.contrib.pydantic_ai.dialect import dump, load
 from chat_state.contrib.pydantic_ai.guardrails import has_output_guardrails
+from chat_state.runtime.retry import calling
 from chat_state.stores import codec
 from chat_state.stores.ids import digest
 
@@ -135,7 +136,10 @@ class _Compacting(WrapperModel):
         """After a click the history may be longer, and then needs another summary."""
         history = digest(codec.dump(self._requests.history))[:16]
         compact = partial(self.wrapped.compact_messages, request_context, instructions=instructions)
-        return await self._requests.once(f"compaction {self._requests.count} {history}", compact)
+        with calling(self.wrapped.model_id):
+            return await self._requests.once(
+                f"compaction {self._requests.count} {history}", compact
+            )
 
 
 class _Stepped(WrapperModel):
@@ -188,8 +192,9 @@ class _Stepped(WrapperModel):
             model_request_parameters,
             run_context,
         )
-        async with self.wrapped.request_stream(*arguments) as stream:
-            yield stream
+        with calling(self.wrapped.model_id):
+            async with self.wrapped.request_stream(*arguments) as stream:
+                yield stream
 
         async def whole() -> ModelResponse:
             return _whole(stream)
@@ -197,7 +202,8 @@ class _Stepped(WrapperModel):
         await self._next(whole)
 
     async def _next(self, request: Callable[[], Awaitable[ModelResponse]]) -> ModelResponse:
-        response: ModelResponse = await self._requests.once(self._next_key(), request)
+        with calling(self.wrapped.model_id):
+            response: ModelResponse = await self._requests.once(self._next_key(), request)
         self._got_response()
         return response
 

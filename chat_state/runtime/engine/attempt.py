@@ -19,6 +19,7 @@ from chat_state.runtime.engine import dependents, owners
 from chat_state.runtime.engine.claims import Claim
 from chat_state.runtime.engine.ending import Ending, judge, settle
 from chat_state.runtime.engine.renewal import Renewals
+from chat_state.runtime.engine.suspects import suspects
 from chat_state.runtime.events.payload import Payload
 from chat_state.runtime.setup import Setup
 from chat_state.runtime.thread import Thread
@@ -45,6 +46,7 @@ class Attempt:
         self._payload: Payload | None = None
         self._thread: Thread | Exception | None = None
         self._renewals = Renewals.of(setup.store)
+        suspects.add(self.lease)
         if self.lease.needs_renewal:
             self._renewals.add(self.lease)
 
@@ -89,6 +91,7 @@ class Attempt:
 
     def _make_thread(self) -> Thread:
         setup, turn, lease = self.setup, self.turn, self.lease
+        suspects.store_stakes(setup, lease)
         setup.notify_turn(signals.turn_started, turn)
         lease.call(lambda: setup.note_activity(turn.conversation))
         contents = TurnContents(self.claim.payload, {}) if self.claim.payload else lease.contents()
@@ -180,3 +183,4 @@ class Attempt:
     def _stop_renewing(self) -> None:
         self.lease.stop_clock()
         self._renewals.remove(self.lease)
+        suspects.remove(self.lease)

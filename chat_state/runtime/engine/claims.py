@@ -11,7 +11,8 @@ from chat_state.runtime import events
 from chat_state.runtime.effects.lease import lease_length
 from chat_state.runtime.engine import ending, lines, transitions
 from chat_state.runtime.engine.dependents import payload_of
-from chat_state.runtime.engine.transitions import MAX_DEATHS, LeaseTerms
+from chat_state.runtime.engine.suspects import Admit, group_of, is_suspect
+from chat_state.runtime.engine.transitions import FULL_BLAME, LeaseTerms
 from chat_state.runtime.policy import bursts
 from chat_state.runtime.setup import Setup
 from chat_state.stores.ids import new_owner
@@ -35,13 +36,12 @@ class Claim(NamedTuple):
 
 class Blocked(Enum):
     TOO_EARLY = "it is not due yet"
-    MUST_RUN_ALONE = "it has lost two workers, and may be what kills them"
 
 
 class Parked(NamedTuple):
-    """The next turn now waits for a place."""
+    """The next turn now waits in a line."""
 
-    tenant_ref: str
+    turn: Turn
 
 
 class _ClearedAway(NamedTuple):
@@ -61,18 +61,18 @@ def starts_on_arrival(setup: Setup) -> bool:
 
 
 def claim_next(
-    setup: Setup, conversation: Conversation, only: str, *, alone: bool
+    setup: Setup, conversation: Conversation, only: str, admit: Admit
 ) -> Claim | Blocked | Parked | None:
     """If ``only`` names a turn, do nothing unless that is the next."""
     while True:
-        found = setup.turns.transact(conversation, partial(_decide, setup, only, alone))
+        found = setup.turns.transact(conversation, partial(_decide, setup, only, admit))
         if not isinstance(found, _ClearedAway):
             return found
         found.announce()
         only = ""
 
 
-def _decide(setup: Setup, only: str, alone: bool, snapshot: Snapshot) -> Ruling:
+def _decide(setup: Setup, only: str, admit: Admit, snapshot: Snapshot) -> Ruling:
     rules = setup.rules
     if (turn := rules.mode.next_turn(snapshot)) is None:
         turn = rules.mode.upcoming(snapshot)
@@ -85,13 +85,13 @@ def _decide(setup: Setup, only: str, alone: bool, snapshot: Snapshot) -> Ruling:
         return None, None
     if turn.status == AWAITS_SUBSCRIPTION and not snapshot.subscribed:
         return _ignore(setup, snapshot, turn)
+    if (counted := transitions.with_death_counted(turn)).blame >= FULL_BLAME:
+        return _give_up(setup, snapshot, counted)
+    if is_suspect(counted) and not admit(counted):
+        line = setup.scope.suspects_line(group_of(counted))
+        return Parked(counted), transitions.park(snapshot, rules, turn, line)
     if rules.debounce and bursts.can_merge(turn):
         return _claim_burst(setup, snapshot, turn, rules.debounce)
-    counted = transitions.with_death_counted(turn)
-    if counted.deaths >= MAX_DEATHS:
-        return _give_up(setup, snapshot, counted)
-    if counted.deaths == MAX_DEATHS - 1 and not alone:
-        return Blocked.MUST_RUN_ALONE, None
     writes = transitions.claim(snapshot, rules, turn, lease_terms(setup))
     return _claim_or_park(setup, snapshot, turn, writes)
 
@@ -100,7 +100,7 @@ def _claim_or_park(setup: Setup, snapshot: Snapshot, turn: Turn, writes: Change)
     claim = Claim.after(snapshot, writes)
     if lines.take_place(setup, snapshot, turn, claim.turn):
         return claim, writes
-    return Parked(turn.tenant_ref), transitions.await_place(snapshot, setup.rules, turn)
+    return Parked(turn), transitions.park(snapshot, setup.rules, turn, turn.tenant_ref)
 
 
 def _claim_burst(setup: Setup, snapshot: Snapshot, front: Turn, debounce: float) -> Ruling:
@@ -134,7 +134,7 @@ def _ignore(setup: Setup, snapshot: Snapshot, turn: Turn) -> Ruling:
 
 
 def _give_up(setup: Setup, snapshot: Snapshot, turn: Turn) -> Ruling:
-    error = LeaseLost(f"The turn's worker died {MAX_DEATHS} times while running it.")
+    error = LeaseLost(f"The turn's worker died {turn.deaths} times while running it.")
     payload = payload_of(setup.turns, turn)
     about = {"error": error, "event": payload and payload.event}
     announce = partial(setup.notify_turn, signals.turn_failed, turn, **about)

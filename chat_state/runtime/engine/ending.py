@@ -8,7 +8,7 @@ from chat_state.runtime.effects.lease import Lease
 from chat_state.runtime.engine import dependents, lines, transitions
 from chat_state.runtime.events import kind_of
 from chat_state.runtime.events.failure import FailurePayload
-from chat_state.runtime.retry import Pause, is_outage, pause_after
+from chat_state.runtime.retry import Pause, is_outage, pause_after, service_of
 from chat_state.runtime.setup import Setup
 from chat_state.stores.records import AWAITS_SUBSCRIPTION, Change, Head, Snapshot, Turn
 
@@ -33,8 +33,10 @@ class Ending(NamedTuple):
         return self.result in ("retrying", "interrupted")
 
     @property
-    def awaits_outage(self) -> bool:
-        return self.result == "retrying" and self.error is not None and is_outage(self.error)
+    def awaited_service(self) -> str | None:
+        """What it waits for, if it has met an outage."""
+        is_waiting = self.result == "retrying" and self.error is not None and is_outage(self.error)
+        return service_of(self.error) if is_waiting and self.error is not None else None
 
 
 def judge(setup: Setup, lease: Lease, error: BaseException | None) -> Ending:
@@ -106,8 +108,8 @@ def _transition(setup: Setup, snapshot: Snapshot, turn: Turn, ending: Ending) ->
     if result == "lost" or error is None:
         return None
     rules, pause = setup.rules, ending.pause
-    if ending.awaits_outage:
-        is_parked = lines.is_outage_crowded(setup)
+    if (service := ending.awaited_service) is not None:
+        is_parked = lines.is_outage_crowded(setup, service)
         return transitions.await_outage(snapshot, rules, turn, error, pause, is_parked=is_parked)
     if result == "retrying":
         return transitions.retry_later(snapshot, rules, turn, error, pause.usual)

@@ -2,7 +2,6 @@
 
 import asyncio
 import math
-import threading
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import Context
@@ -13,7 +12,7 @@ from chat_state.exceptions import StoreUnavailable
 from chat_state.log import logger
 from chat_state.process.callers import Caller, LoopCaller, detach, run_blocking, run_on_loop
 from chat_state.process.testing import in_isolated_test
-from chat_state.process.threads import background_pool, helper_pool, per_process
+from chat_state.process.threads import background_pool, helper_pool
 from chat_state.process.transactions import defer_to_commit
 from chat_state.runtime.delivery.wakes import wakes
 from chat_state.runtime.engine import background, lines
@@ -22,7 +21,7 @@ from chat_state.runtime.engine.claims import Blocked, Claim, Parked, claim_next
 from chat_state.runtime.engine.ending import Ending
 from chat_state.runtime.engine.isolation import may_start, needs_own_connections, run_isolated
 from chat_state.runtime.engine.shutdown import shutdown
-from chat_state.runtime.engine.transitions import MAX_DEATHS
+from chat_state.runtime.engine.suspects import is_suspect, suspects
 from chat_state.runtime.setup import Setup
 from chat_state.stores.records import Conversation, Turn
 from chat_state.stores.turn_storage import CommitUnknown
@@ -117,19 +116,8 @@ class Runner:
 
     async def run_next(self, caller: Caller, only: str = "") -> bool:
         """Run the next turn, unless ``only`` names another, and say whether to go on."""
-        found = await caller.store(self._claim, only, False)
-        if found is not Blocked.MUST_RUN_ALONE:
-            return isinstance(found, Attempt) and await self.run(caller, found)
-        suspect_is_running = per_process(shutdown, "suspect", threading.Lock)
-        if not suspect_is_running.acquire(blocking=False):
-            self._time_for_others -= 0.1
-            await caller.sleep(0.1)
-            return True
-        try:
-            found = await caller.store(self._claim, only, True)
-            return isinstance(found, Attempt) and await self.run(caller, found)
-        finally:
-            suspect_is_running.release()
+        attempt = await caller.store(self._claim, only)
+        return attempt is not None and await self.run(caller, attempt)
 
     def begin(self, claim: Claim) -> Attempt:
         """Call this in the thread that made the claim, so that renewal starts at once."""
@@ -142,28 +130,29 @@ class Runner:
         if isinstance(claim, Claim):
             helper_pool.start(partial(self._release, self.begin(claim)))
 
-    def _claim(self, only: str, alone: bool) -> Attempt | Blocked | None:
+    def _claim(self, only: str) -> Attempt | None:
         setup, conversation = self._setup, self._conversation
         if defer_to_commit(lambda: run_blocking(self.drain)) or not may_start():
             return None
         if in_isolated_test():
             self._time_for_others = math.inf
-        try:
-            found = claim_next(setup, conversation, only, alone=alone)
-        except CommitUnknown as unknown:
-            self.release_unconfirmed(unknown.result)
-            raise
+        with suspects.claiming() as admit:
+            try:
+                found = claim_next(setup, conversation, only, admit)
+            except CommitUnknown as unknown:
+                self.release_unconfirmed(unknown.result)
+                raise
+            attempt = self.begin(found) if isinstance(found, Claim) else None
         if found is Blocked.TOO_EARLY:
             was_woken = self._was_woken and not only
             setup.delivery.wake_next(setup.turns, conversation, was_woken=was_woken)
         if isinstance(found, Parked):
-            self._move_lines_up(found.tenant_ref)  # A place may have become free meanwhile.
+            self._move_lines_up(found.turn)  # What it waits for may have come meanwhile.
             if setup.rules.mode.overlaps:
                 setup.wake(conversation)
+        if attempt is None:
             return None
-        if not isinstance(found, Claim):
-            return found
-        attempt, head = self.begin(found), found.snapshot.head
+        head = attempt.claim.snapshot.head
         # Workers wake one another for parallel turns, so a backlog needs few messages.
         if self._was_woken and setup.rules.mode.overlaps and (head.waiting or head.timers):
             setup.wake(conversation)
@@ -192,8 +181,7 @@ class Runner:
     def _leaves_its_thread(self, caller: Caller, attempt: Attempt) -> bool:
         """A background worker goes on on the event loop, if the handler is async."""
         is_in_pool = self._was_woken and not self._is_task and not isinstance(caller, LoopCaller)
-        # One that must run alone keeps its thread, which holds the lock for that.
-        if not is_in_pool or attempt.turn.deaths >= MAX_DEATHS - 1:
+        if not is_in_pool:
             return False
         rest = partial(self._run_and_proceed, attempt)
         return attempt.has_async_handler() and background.move_to_loop(
@@ -248,16 +236,20 @@ class Runner:
             shutdown.discard(attempt)
             if attempt.late_commit:
                 attempt.late_commit.add_done_callback(lambda committed: self.hand_over())
-        is_through = bool(attempt.turn.outage_tries) and not ending.awaits_outage
-        self._move_lines_up(attempt.turn.tenant_ref, after_outage=is_through)
+        turn = attempt.turn
+        is_through = bool(turn.outage_tries) and ending.awaited_service != turn.service
+        self._move_lines_up(turn, after_outage=is_through)
         return ending
 
-    def _move_lines_up(self, tenant_ref: str, *, after_outage: bool = False) -> None:
+    def _move_lines_up(self, left: Turn, *, after_outage: bool = False) -> None:
+        """Call the turns that may start, now that this one has ended or is parked."""
         setup = self._setup
         with self._leaving_an_outage_to_resume():
-            called = lines.after_outage(setup) if after_outage else []
+            called = lines.after_outage(setup, left.service) if after_outage else []
             if setup.rules.max_running_per_tenant:
-                called += lines.fill_places(setup, tenant_ref)
+                called += lines.fill_places(setup, left.tenant_ref)
+            if is_suspect(left):
+                called += lines.next_suspects(setup)
             for turn in called:
                 if self.called is not None:
                     self.called.append(turn.conversation)

@@ -15,17 +15,18 @@ from chat_state.runtime.events.failure import FailurePayload
 from chat_state.runtime.events.payload import Payload
 from chat_state.runtime.policy.bursts import Burst
 from chat_state.runtime.policy.rules import Rules
-from chat_state.runtime.retry import Pause
+from chat_state.runtime.retry import Pause, service_of
 from chat_state.stores.changes import change
 from chat_state.stores.codec import to_stored
 from chat_state.stores.ids import digest, new_owner
 from chat_state.stores.records import AWAITS_SUBSCRIPTION, Change, Snapshot, Turn
 from chat_state.stores.tokens import redact
 
-# Twice can be bad luck, such as two deploys. The third time, the turn itself is the suspect.
-MAX_DEATHS = 3
+# A turn with so much blame is set aside. A new killer is no suspect for its first two kills, so a
+# suspect beside it can get 2 for nothing.
+FULL_BLAME = 3
 _MAX_ERROR_LENGTH = 20_000
-# A turn that waits for a place asks again after this, in case nothing tends its line.
+# A turn that is parked asks again after this, in case nothing tends its line.
 _LONGEST_UNCALLED = 3600
 
 _IN_NO_LINE: dict[str, Any] = {"line": "", "parked_from": None}
@@ -114,7 +115,15 @@ def requeue(
 
 def with_death_counted(turn: Turn) -> Turn:
     """Of a turn that is due: if it is running, its worker has died."""
-    return turn._replace(deaths=turn.deaths + (turn.status == "running"))
+    if turn.status != "running":
+        return turn
+    return turn._replace(deaths=turn.deaths + 1, blame=turn.blame + turn.blame_at_stake)
+
+
+def stake_blame(snapshot: Snapshot, rules: Rules, turn: Turn, blame: int) -> Change:
+    """Note how much the death of a running turn's worker would count against it."""
+    staked = turn._replace(blame_at_stake=blame)
+    return rules.mode.timed(snapshot, change(snapshot, update=[(turn, staked)]))
 
 
 def claim(snapshot: Snapshot, rules: Rules, turn: Turn, lease: LeaseTerms) -> Change:
@@ -176,11 +185,15 @@ def await_outage(
     *,
     is_parked: bool,
 ) -> Change:
-    """The same at no cost. If it is parked, it is due only when called, or when out of patience."""
+    """Retry after an outage, without using an attempt.
+
+    If the turn is parked, it is due only when it is called, or when it is out of patience.
+    """
     now, wait = snapshot.now(), pause.longest if is_parked else pause.usual
     waiting = _waiting(turn)._replace(
         ready_at=now + wait if wait else turn.queued_at,
-        line=turn.conversation.in_scope.outage_line,
+        line=turn.conversation.in_scope.outage_line(service_of(error)),
+        service=service_of(error),
         parked_from=now + pause.least if is_parked else None,
         outage_since=turn.outage_since or now,
         outage_tries=turn.outage_tries + 1,
@@ -190,18 +203,18 @@ def await_outage(
     return rules.mode.timed(snapshot, change(snapshot, update=[(turn, waiting)]))
 
 
-def await_place(snapshot: Snapshot, rules: Rules, turn: Turn) -> Change:
-    """Park a turn that is due, but whose tenant is at its cap."""
+def park(snapshot: Snapshot, rules: Rules, turn: Turn, line: str) -> Change:
+    """Put a turn that is due, but may not start yet, into a line."""
     now = snapshot.now()
     parked = _waiting(with_death_counted(turn))._replace(
-        ready_at=now + _LONGEST_UNCALLED, line=turn.tenant_ref, parked_from=now
+        ready_at=now + _LONGEST_UNCALLED, line=line, parked_from=now
     )
     return rules.mode.timed(snapshot, change(snapshot, update=[(turn, parked)]))
 
 
 def call_from_line(snapshot: Snapshot, rules: Rules, turn: Turn) -> Change:
     """Make a parked turn due, once its least pause is over. Only an outage's line keeps it."""
-    line = "" if turn.line == turn.tenant_ref else turn.line
+    line = turn.line if turn.awaits_outage else ""
     called = _waiting(turn)._replace(line=line, ready_at=max(turn.parked_from or 0, snapshot.clock))
     return rules.mode.timed(snapshot, change(snapshot, update=[(turn, called)]))
 
@@ -220,10 +233,10 @@ def take_lease(snapshot: Snapshot, turn: Turn, lease: LeaseTerms) -> Change:
 
 def uncount_death(snapshot: Snapshot, turn: Turn, dependents: Sequence[Turn]) -> Change:
     """What was taken for a death was an outage. If the turn failed of it, queue it again."""
-    if turn.status == "failed" and turn.deaths >= MAX_DEATHS:
+    if turn.status == "failed" and turn.blame >= FULL_BLAME:
         update = _back_in(snapshot, [turn, *dependents])
     else:
-        update = [(turn, turn._replace(deaths=turn.deaths - 1))]
+        update = [(turn, turn._replace(deaths=turn.deaths - 1, blame=0))]
     counted = [(old, new._replace(releases=old.releases + (old is turn))) for old, new in update]
     return change(snapshot, update=counted)
 
@@ -356,6 +369,7 @@ def _queued(snapshot: Snapshot, turn: Turn, places_on: int = 1) -> Turn:
         arrived_at=turn.arrival or None,
         queued_at=now,
         deaths=0,
+        blame=0,
         releases=0,
         outage_since=None,
         outage_tries=0,
@@ -382,6 +396,7 @@ def _started(snapshot: Snapshot, turn: Turn, lease: LeaseTerms) -> Turn:
         ready_at=None,
         lease_until=now + lease.length,
         started_at=now,
+        blame_at_stake=0,
         attempt=turn.attempt + 1,
         **_IN_NO_LINE,
     )

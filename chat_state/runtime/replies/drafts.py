@@ -9,7 +9,7 @@ from django.utils.translation import gettext as _
 
 from chat_state.exceptions import ChatStateError, PlatformUnavailable, ReplyRefused, RetryLater
 from chat_state.process.callers import Caller
-from chat_state.runtime.outlet import MAX_LABEL, Call, Part
+from chat_state.runtime.outlet import MAX_LABEL, Call, Part, calling_platform
 from chat_state.runtime.replies.content import Draft
 from chat_state.runtime.replies.messages import Messages, or_as_plain_text
 from chat_state.runtime.replies.streaming import Display
@@ -84,7 +84,8 @@ class Drafts(Display):
 
     async def _make(self, caller: Caller, call: Call, number: int, part: Part) -> None:
         if call == "post":  # Its error ends the drafts: to post again could show it twice.
-            await self._messages.post(caller, number, part, is_draft=True)
+            with calling_platform(self._outlet):
+                await self._messages.post(caller, number, part, is_draft=True)
             return
         with suppress(PlatformUnavailable):
             if call == "edit":
@@ -100,7 +101,8 @@ class Drafts(Display):
         if not whole.text.strip():
             await self._end_sign(caller)
         if (wait := self._limited_until - monotonic()) > _LONGEST_WAIT:
-            raise RetryLater(wait)
+            with calling_platform(self._outlet):
+                raise RetryLater(wait)
         await caller.sleep(max(wait, 0))
 
     async def abandon(self, caller: Caller, draft: Draft, error: BaseException) -> None:

@@ -2,7 +2,7 @@
 
 from chat_state.exceptions import InvalidValue
 from chat_state.runtime.events.message import File
-from chat_state.runtime.outlet import Outlet
+from chat_state.runtime.outlet import Outlet, calling_platform
 from chat_state.stores.arguments import check_count
 
 # The most that Telegram gives a bot, and about the most that models take in one request.
@@ -16,8 +16,9 @@ def download(outlet: Outlet, file: File, limit: int) -> bytes:
     if (file.size or 0) > check_count(limit, "limit", least=0):
         raise too_large
     content = bytearray()
-    for piece in outlet.download(file):
-        content += piece
-        if len(content) > limit:
-            raise too_large
+    with calling_platform(outlet):
+        for piece in outlet.download(file):
+            content += piece
+            if len(content) > limit:
+                raise too_large
     return bytes(content)

@@ -8,7 +8,7 @@ from django.core.exceptions import ImproperlyConfigured
 
 from chat_state.process.callers import Caller
 from chat_state.runtime.effects import Effects
-from chat_state.runtime.outlet import Call, MakeOutlet, Outlet
+from chat_state.runtime.outlet import Call, MakeOutlet, Outlet, calling_platform
 from chat_state.runtime.replies.pace import Pace
 
 
@@ -65,6 +65,7 @@ class Shared:
             while wait := await self.wait_needed(caller, outlet, call):
                 await caller.sleep(wait)
         try:
-            return await self.step(caller, name, fn)
+            with calling_platform(outlet):
+                return await self.step(caller, name, fn)
         finally:
             self.pace.count_from_now(limits)

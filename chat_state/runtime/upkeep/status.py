@@ -107,6 +107,7 @@ def _channel_status(setup: Setup, store_name: str) -> ChannelStatus:
         free = rules.mode.next_turn(turns.load(conversation))
         if free and now - max(free.queued_at, free.due_at or 0) > rules.lock_ttl:
             stalled.add(conversation.id)
+    lines = [turn for line in list(turns.lines()) for turn in turns.in_line(line, 1)]
     return ChannelStatus(
         setup.name,
         store_name,
@@ -116,8 +117,8 @@ def _channel_status(setup: Setup, store_name: str) -> ChannelStatus:
         failed=census.failed,
         stalled_leases=len(census.dead),
         stalled_conversations=len(stalled),
-        waiting_for_outage=_by_tenant(setup, [setup.scope.outage_line]),
-        waiting_for_cap=_by_tenant(setup, set(turns.lines()) - {setup.scope.outage_line}),
+        waiting_for_outage=_by_tenant(setup, [turn.line for turn in lines if turn.awaits_outage]),
+        waiting_for_cap=_by_tenant(setup, [t.line for t in lines if t.line == t.tenant_ref]),
     )
 
 
