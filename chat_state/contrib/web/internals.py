@@ -27,7 +27,7 @@ def requests_at_once() -> float | None:
     for caller in _calling_objects():
         if isinstance(caller, ThreadingMixIn):  # As in runserver: a new thread for each request.
             return float("inf")
-        classes = {f"{kind.__module__}.{kind.__name__}" for kind in type(caller).__mro__}
+        classes = _class_names(caller)
         if "gunicorn.workers.gthread.ThreadWorker" in classes:
             return int(caller.cfg.threads)
         if "gunicorn.workers.base_async.AsyncWorker" in classes:
@@ -35,6 +35,15 @@ def requests_at_once() -> float | None:
         if "gevent.pywsgi.WSGIServer" in classes:
             return (caller.pool is not None and caller.pool.size) or float("inf")
     return None
+
+
+def is_called_by_test_client() -> bool:
+    """Its environ is that of a server with one thread, and a script may use it outside a test."""
+    return any("django.test.client.ClientHandler" in _class_names(c) for c in _calling_objects())
+
+
+def _class_names(instance: object) -> set[str]:
+    return {f"{kind.__module__}.{kind.__name__}" for kind in type(instance).__mro__}
 
 
 def _calling_objects() -> Iterator[Any]:

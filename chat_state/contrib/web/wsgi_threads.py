@@ -7,7 +7,7 @@ from weakref import WeakSet
 from django.core.signals import request_started
 from django.http import HttpRequest
 
-from chat_state.contrib.web.internals import requests_at_once
+from chat_state.contrib.web.internals import is_called_by_test_client, requests_at_once
 from chat_state.process.testing import in_test_run
 
 
@@ -21,7 +21,7 @@ class WaitingStreams:
 
     def server_threads(self, request: HttpRequest) -> float:
         """How many the server is known to have. Call this in the request's own thread."""
-        if in_test_run():  # The test client has no server.
+        if in_test_run() or is_called_by_test_client():  # There is no server.
             return math.inf
         if not request.META.get("wsgi.multithread"):
             return 1
