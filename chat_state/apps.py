@@ -1,6 +1,6 @@
 from django.apps import AppConfig
 from django.core import checks
-from django.core.signals import request_started
+from django.core.signals import request_finished, request_started
 from django.db.models.signals import post_migrate
 from django.utils.module_loading import autodiscover_modules
 from django.utils.translation import gettext_lazy as _
@@ -27,5 +27,6 @@ class ChatStateConfig(AppConfig):
         connection_lookup.install()
         before_threads_end(shutdown.at_exit)
         post_migrate.connect(convert_all, sender=self)
-        request_started.connect(watcher.start)
+        request_started.connect(watcher.on_request)
+        request_finished.connect(watcher.on_request)
         autodiscover_modules("bots")

@@ -25,6 +25,8 @@ def check_settings(**kwargs: Any) -> list[CheckMessage]:
             check_count(getattr(settings, f"CHAT_STATE_MAX_{limit}", 1), f"CHAT_STATE_MAX_{limit}")
         grace = getattr(settings, "CHAT_STATE_SHUTDOWN_GRACE", 0)
         seconds(grace, "CHAT_STATE_SHUTDOWN_GRACE", allow_zero=True)
+        if not isinstance(getattr(settings, "CHAT_STATE_AUTO_RESUME", True), bool):
+            raise InvalidValue("CHAT_STATE_AUTO_RESUME must be True or False.")
         encryption.keys()
     except (InvalidValue, ImproperlyConfigured) as error:
         return [Error(str(error), id="chat_state.E009")]

@@ -49,7 +49,7 @@ def _of_channel(facts: Facts) -> Iterator[Reason]:
         yield gettext("Its queue is full, so new messages are refused."), "error"
     if facts.queue and rules.mode.drops:
         yield gettext("New messages are dropped while a turn is unfinished."), "warning"
-    if (facts.queue or facts.timers) and not is_resumed(channel.store):
+    if (facts.queue or facts.timers) and not is_resumed(channel.setup):
         yield gettext("Nothing is resuming turns, so those that are due may not run."), "warning"
     try:
         rules.state.load(facts.state and from_stored(facts.state))

@@ -108,7 +108,8 @@ def test_the_conversation_page_says_why_it_is_silent(staff, make_channel, gate):
     def shown():
         return page(client, "conversation/open/", channel="bot", key="c")
 
-    make_channel("other").thread("c").set_state(1)
+    (other := make_channel("other")).thread("c").set_state(1)
+    other.resume()  # Which says nothing of "bot".
     assert "Nothing is stored under this key" in shown() and "<bdi>other</bdi> has it" in shown()
     with suppress(ZeroDivisionError):
         channel.dispatch(mention("bad"))

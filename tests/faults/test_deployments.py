@@ -14,6 +14,8 @@ from tests.support.servers import PgBouncer
 pytestmark = pytest.mark.backends("postgres")
 BOTS = {"bot": ("inline", {"concurrency": "serial"})}
 CONVERSATIONS = [f"c{number}" for number in range(6)]
+# The connections with which each process looks for due turns, and with which one of them sweeps.
+RESUME = SWEEP = 1
 
 
 def open_connections():
@@ -70,13 +72,13 @@ def test_a_pool_of_two_under_atomic_requests(environment, children, load):
     options = {"pool": {"min_size": 2, "max_size": 2}, "server_side_binding": True}
     env = environment({"OPTIONS": options, "ATOMIC_REQUESTS": True})
     site = sites.gunicorn(children, "tests.project.web:wsgi", env, "--threads", "6")
-    assert load(f"{site}sync") <= 2 + 2 + 1
+    assert load(f"{site}sync") <= 2 + 2 + 1 + RESUME + SWEEP
 
 
 def test_gunicorn_with_preload(environment, children, load):
     env = environment({"CONN_MAX_AGE": None, "ATOMIC_REQUESTS": True})
     site = sites.gunicorn(children, "tests.project.web:preloaded()", env, "--preload", "-w", "3")
-    assert load(f"{site}sync") <= 3 * 3 + 1
+    assert load(f"{site}sync") <= 3 * (3 + RESUME) + 1 + SWEEP
 
 
 def test_asgi_with_a_sync_middleware_and_work_after_the_response(environment, children, load):
@@ -84,5 +86,5 @@ def test_asgi_with_a_sync_middleware_and_work_after_the_response(environment, ch
     site = sites.uvicorn(children, "tests.project.web:asgi", env)
     assert load(f"{site}later") <= len(CONVERSATIONS) + MAX_CONNECTIONS
     assert int(sites.fetch(f"{site}threads")[1]) <= MAX_CONNECTIONS + handler_pool.limit
-    wait_until(lambda: open_connections() == 0)
+    wait_until(lambda: open_connections() <= RESUME)
     assert "Traceback" not in children.logs()

@@ -9,7 +9,9 @@ from itertools import count
 import pytest
 from django.core.exceptions import ImproperlyConfigured
 
+from chat_state.runtime import registry
 from chat_state.runtime.engine.admission import Admission
+from chat_state.runtime.upkeep.status import is_resumed
 from chat_state.testing.helpers import wait_until
 from tests.support import sites
 from tests.support.events import mention
@@ -73,7 +75,8 @@ def test_one_server_recovers_and_sweeps(backend, store, children, tape, strand, 
         children.start("-m", "django", "runserver", "--noreload", address, env=env)
         sites.wait_for_site(f"http://{address}/")
     assert tape.wait_for("end") == [["left behind"]]
-    wait_until(lambda: {"cleanup_expired", "resume_turns"} <= store.storage.jobs.last_runs().keys())
+    wait_until(lambda: "cleanup_expired" in store.storage.jobs.last_runs())
+    assert is_resumed(registry.setup_of("bot"))
 
 
 def test_watch_runs_any_channels_turns_until_sigterm(backend, store, children, tape, strand):

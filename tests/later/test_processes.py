@@ -69,11 +69,6 @@ class Deployment:
             f"{self.site}click?{urlencode({'token': token, 'conversation': conversation})}"
         )[1]
 
-    def recover(self):
-        """As cron would. Background delivery and Celery's beat see to it themselves."""
-        if self.delivery == "tasks":
-            self.children.start("-m", "django", "resume_turns", env=self.environment({})).wait()
-
     def is_idle(self):
         return not list(self.store.storage.turns.busy(self.channel.scope))
 
@@ -190,7 +185,7 @@ def notices(deployment, tape, store):
     if is_in_database := bool(store.storage.turns.using):
         with pytest.raises(ConnectionError):
             send("c", "kill")
-        deployment.recover()
+        sites.fetch(deployment.site)  # The process that replaces it resumes from its first request.
         tape.wait_for("told", 2)
     send("d", "commit")
     wait_until(lambda: ["d"] in tape.read("told"))

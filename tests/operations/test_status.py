@@ -48,6 +48,23 @@ def test_a_busy_channel_is_not_stalled_and_jobs_are_noticed(make_channel, gate):
         assert figures() == (0, [1, 1, 1, 0], set())
 
 
+def test_resuming_one_channel_says_nothing_of_its_neighbour(make_channel):
+    resumed, neglected = make_channel("resumed"), make_channel("neglected")
+
+    def report():
+        status = json.loads(run("chat_state_status", "--json")[1])
+        [late] = [job["late"] for job in status["jobs"] if job["job"] == "resume_turns"]
+        return [each["resumed"] for each in status["channels"]], late, " ".join(status["warnings"])
+
+    resumed.resume()
+    by_channel, late, warnings = report()
+    assert (by_channel, late) == ([True, False], True)
+    assert "Nothing is resuming turns of neglected, so" in warnings
+    neglected.resume()
+    by_channel, late, warnings = report()
+    assert (by_channel, late, "resuming" in warnings) == ([True, True], False, False)
+
+
 @pytest.mark.backends(*SHARED)
 def test_a_dead_worker_fails_the_check_until_its_turn_is_resumed(make_channel, children, store):
     def crash():

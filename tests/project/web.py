@@ -1,9 +1,11 @@
 import asyncio
 import json
+import os
 import threading
 from importlib import import_module
 
 from django.apps import apps
+from django.conf import settings
 from django.core.asgi import get_asgi_application
 from django.core.wsgi import get_wsgi_application
 from django.db import transaction
@@ -13,7 +15,7 @@ from django.urls import path
 from chat_state import Notice, get_store
 from chat_state.runtime.registry import channels
 from tests.support.events import click, mention
-from tests.support.processes import die
+from tests.support.processes import Tape, die
 
 background = set()
 
@@ -52,6 +54,16 @@ def notice_view(request):
     return HttpResponse()
 
 
+def slow_transaction_view(request):
+    """Dispatches in a transaction that stays open until the tape says how it ends."""
+    with transaction.atomic():
+        outcome = channels["bot"].dispatch(event(request))
+        tape = Tape(settings.TAPE)
+        tape.add("dispatched", os.getpid())
+        transaction.set_rollback(tape.wait_for("ending") == [["rollback"]])
+    return HttpResponse(outcome)
+
+
 async def async_view(request):
     return HttpResponse(await channels["async"].adispatch(event(request)))
 
@@ -83,6 +95,7 @@ urlpatterns = [
     path("sync", sync_view),
     path("click", click_view),
     path("notice", notice_view),
+    path("slow", slow_transaction_view),
     path("async", async_view),
     path("orm", orm_view),
     path("later", after_the_response),

@@ -159,7 +159,12 @@ def test_each_call_that_does_io_has_an_async_twin_with_the_same_parameters(kind)
 
 
 @pytest.mark.parametrize(
-    "setting", [{"CHAT_STATE_THREADS": {"backgrund": 4}}, {"CHAT_STATE_SHUTDOWN_GRACE": "soon"}]
+    "setting",
+    [
+        {"CHAT_STATE_THREADS": {"backgrund": 4}},
+        {"CHAT_STATE_SHUTDOWN_GRACE": "soon"},
+        {"CHAT_STATE_AUTO_RESUME": "False"},
+    ],
 )
 def test_a_wrong_setting_fails_a_check(setting):
     from django.test import override_settings

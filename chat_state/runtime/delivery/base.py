@@ -30,6 +30,8 @@ class Delivery(ABC):
     """Whether its turns run in other processes."""
     runs_in_pool: ClassVar[bool] = False
     """Whether each process answers its own wakes, and looks for due turns by itself."""
+    needs_auto_resume: ClassVar[bool] = False
+    """Whether it has nothing that looks for due turns, so that web processes do that for it."""
 
     def __init__(self, rules: Rules) -> None:
         if rules.debounce and self.answers_caller:

@@ -9,6 +9,7 @@ class InlineDelivery(Delivery):
 
     name = "inline"
     answers_caller = True
+    needs_auto_resume = True
 
     def runs_in_caller(self) -> bool:
         return True

@@ -26,6 +26,7 @@ def _task() -> Any:
 class TasksDelivery(Delivery):
     name = "tasks"
     needs_shared_store = True
+    needs_auto_resume = True
 
     def __init__(self, rules: Rules) -> None:
         if not find_spec("django.tasks"):
@@ -55,5 +56,5 @@ class TasksDelivery(Delivery):
             with as_user_call():
                 task.enqueue(escape(conversation.channel), escape(conversation.key), turn_id)
         except Exception as error:
-            message = "No task was enqueued for channel %r; its turns wait for resume_turns: %s"
+            message = "No task was enqueued for channel %r; its turns wait for resume: %s"
             logger.warning(message, conversation.channel, type(error).__name__)

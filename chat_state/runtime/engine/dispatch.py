@@ -8,12 +8,14 @@ from django.dispatch import Signal
 from chat_state import signals
 from chat_state.exceptions import InvalidValue, QueueFull
 from chat_state.process.callers import Caller, run_blocking
+from chat_state.process.testing import in_isolated_test
 from chat_state.runtime.effects import outbox
 from chat_state.runtime.engine import relay, workers
 from chat_state.runtime.engine.admission import Admission, Ask, Question, Verdict
 from chat_state.runtime.engine.attempt import Attempt
 from chat_state.runtime.engine.claims import lease_terms, starts_on_arrival
 from chat_state.runtime.engine.isolation import may_start
+from chat_state.runtime.engine.reservations import Reservation
 from chat_state.runtime.engine.runner import Runner
 from chat_state.runtime.events.fields import optional_identifier
 from chat_state.runtime.events.kinds import Event
@@ -35,6 +37,7 @@ class Dispatch:
         self._admission = Admission(setup, event)
         self._admission.check_handler()
         self._attempt: Attempt | None = None
+        self._reservation: Reservation | None = None
         self._runs_here = False
 
     @cached_property
@@ -44,6 +47,13 @@ class Dispatch:
 
     async def run(self, caller: Caller) -> Outcome:
         """Admit the event, get its conversation going, and say what became of it."""
+        try:
+            return await self._run(caller)
+        finally:
+            if self._reservation:
+                self._reservation.note_return()
+
+    async def _run(self, caller: Caller) -> Outcome:
         verdict = await caller.store(self._admit, None)
         while isinstance(verdict, Question):
             self._admission.answers[verdict.ask] = await self._ask(caller, verdict.ask)
@@ -91,6 +101,9 @@ class Dispatch:
             self._attempt = verdict.claim and self._runner.begin(verdict.claim)
             if self._attempt and delivery.answers_caller:
                 self._attempt.prepare()  # In this thread, which saves an async caller a hop.
+            is_left_unclaimed = verdict.runnable and not self._attempt
+            if is_left_unclaimed and delivery.needs_auto_resume and not in_isolated_test():
+                self._reservation = Reservation(self._setup, self._admission.conversation)
             if signal := _SIGNALS.get(verdict.outcome):
                 about = {"conversation": self._event.conversation, "event": self._event}
                 self._setup.notify(signal, turn_id=self._admission.turn_id, **about)

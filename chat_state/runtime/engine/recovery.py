@@ -101,8 +101,13 @@ def _must_stay_in_this_thread() -> bool:
     return in_isolated_test() or not may_start()
 
 
+def job_of(setup: Setup) -> str:
+    """The name under which the store notes when this channel was last resumed."""
+    return f"{JOB} {setup.scope.id}"
+
+
 def _due(setup: Setup) -> list[Conversation]:
-    persistently(partial(setup.storage.jobs.mark, JOB), PATIENCE)
+    persistently(partial(setup.storage.jobs.mark, job_of(setup)), PATIENCE)
     persistently(partial(relay.catch_up, [setup]), PATIENCE)
     persistently(partial(lines.tend, [setup]), PATIENCE)
     return persistently(partial(setup.turns.due, [setup.scope]), PATIENCE)

@@ -1,16 +1,20 @@
-"""Answers wakes: those of a task, and those that background delivery has queued in this process."""
+"""Answers wakes: those of a task, and those that are queued in this process."""
 
 import threading
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 
+from chat_state.exceptions import StoreUnavailable
 from chat_state.process.callers import Caller, run_blocking
 from chat_state.process.threads import adopting_thread, per_process
 from chat_state.runtime.delivery.background import BackgroundDelivery
 from chat_state.runtime.delivery.wakes import Wake, wakes
 from chat_state.runtime.engine.background import start_in_thread
+from chat_state.runtime.engine.reservations import is_reserved
 from chat_state.runtime.engine.runner import Runner
 from chat_state.runtime.setup import Setup, all_setups
+from chat_state.stores.records import Conversation
 
 _taken_over: list[Setup] = []
 
@@ -27,17 +31,22 @@ def take_over(setups: list[Setup]) -> None:
 
 
 def in_pool() -> list[Setup]:
-    """The channels whose due turns this process looks for."""
+    """The channels whose turns all run in this process's pool."""
     return _taken_over or [setup for setup in all_setups() if setup.delivery.runs_in_pool]
 
 
 def start(setup: Setup) -> None:
     """Call this before anything that may wake a worker for the channel."""
     if setup.delivery.runs_in_pool and not setup.delivery.runs_in_caller():
-        per_process(wakes, "answering", _start_answering)
+        start_answering()
 
 
-def _start_answering() -> bool:
+def start_answering() -> None:
+    """Start the thread that hands queued wakes to workers, unless this process has it."""
+    per_process(wakes, "answering", _start_thread)
+
+
+def _start_thread() -> bool:
     threading.Thread(target=_answer_all, name="chat_state-wakes", daemon=True).start()
     return True
 
@@ -51,5 +60,23 @@ def _answer_all() -> None:
 async def _answer(wake: Wake, caller: Caller) -> None:
     for setup in (*_taken_over, *all_setups()):
         if setup.name == wake.conversation.channel and setup.scope.id == wake.conversation.scope:
-            await Runner(setup, wake.conversation).answer_wake(caller, wake.turn_id)
+            if setup.delivery.needs_auto_resume:
+                await _resume_unless_reserved(setup, wake.conversation, caller)
+            else:
+                await Runner(setup, wake.conversation).answer_wake(caller, wake.turn_id)
             return
+
+
+async def _resume_unless_reserved(setup: Setup, conversation: Conversation, caller: Caller) -> None:
+    """Run the next turn here. The channel's own delivery then goes on with the conversation."""
+    with suppress(StoreUnavailable):  # The watcher logs the outage, and finds the turn again.
+        if (turn_id := await caller.store(_unreserved_turn_id, setup, conversation)) is not None:
+            await Runner(setup, conversation).answer_wake(caller, turn_id)
+
+
+def _unreserved_turn_id(setup: Setup, conversation: Conversation) -> str | None:
+    """None if the next turn is reserved. Empty if there is no turn: the head needs correcting."""
+    snapshot = setup.turns.load(conversation)
+    if (turn := setup.rules.mode.upcoming(snapshot)) is None:
+        return ""
+    return None if is_reserved(setup, turn, snapshot.clock) else turn.id

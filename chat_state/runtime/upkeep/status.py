@@ -25,6 +25,8 @@ _MOST_NAMED = 20
 class ChannelStatus:
     channel: str
     store: str
+    resumed: bool
+    """Whether something has looked for its due turns lately."""
     waiting: int = 0
     oldest_waiting_seconds: float | None = None
     running: int = 0
@@ -61,21 +63,28 @@ class Status:
     def warnings(self) -> list[str]:
         late = {job.job for job in self.jobs if job.late}
         found = list(self.outages)
+        usually = gettext(
+            "A web process does this from its first request, except with Celery delivery or "
+            "CHAT_STATE_AUTO_RESUME = False."
+        )
         if self.stalled:
             found.append(gettext("Some turns are stalled: nobody is running them."))
-        if recovery.JOB in late:
+        if not_resumed := [each.channel for each in self.channels if not each.resumed]:
             found.append(
                 gettext(
-                    "Nothing is resuming turns, so a crash leaves a conversation silent. "
-                    "Use background delivery, Celery beat, or manage.py resume_turns --watch."
+                    "Nothing is resuming turns of %(channels)s, so timers do not fire and a crash "
+                    "leaves a conversation silent. %(usually)s "
+                    "Otherwise run Celery beat, or manage.py resume_turns --watch."
                 )
+                % {"channels": ", ".join(not_resumed), "usually": usually}
             )
         if late - {recovery.JOB}:
             found.append(
                 gettext(
                     "No sweep is running, so expired data stays on disk. "
-                    "Use background delivery or Celery beat, or schedule manage.py cleanup_expired."
+                    "%(usually)s Otherwise run Celery beat, or schedule manage.py cleanup_expired."
                 )
+                % {"usually": usually}
             )
         return found
 
@@ -86,17 +95,16 @@ def read_status() -> Status:
         own = [setup for setup in all_setups() if setup.store is store]
         try:
             status.channels += [_channel_status(setup, name) for setup in own]
-            status.jobs += _job_statuses(store, name, resumes=bool(own))
+            status.jobs += _job_statuses(store, name, own)
         except StoreUnavailable as error:
             status.outages.append(str(error))
     return status
 
 
-def is_resumed(store: StateStore) -> bool:
-    """Whether something has looked for this store's due turns lately."""
-    return not any(
-        job.late for job in _job_statuses(store, "", resumes=True) if job.job == recovery.JOB
-    )
+def is_resumed(setup: Setup) -> bool:
+    """Whether something has looked for this channel's due turns lately."""
+    jobs = _job_statuses(setup.store, "", [setup])
+    return not any(job.late for job in jobs if job.job == recovery.JOB)
 
 
 def _channel_status(setup: Setup, store_name: str) -> ChannelStatus:
@@ -111,6 +119,7 @@ def _channel_status(setup: Setup, store_name: str) -> ChannelStatus:
     return ChannelStatus(
         setup.name,
         store_name,
+        resumed=is_resumed(setup),
         waiting=census.waiting,
         oldest_waiting_seconds=census.first_queued_at and round(now - census.first_queued_at, 3),
         running=census.running,
@@ -152,11 +161,15 @@ def _tenant_of(setup: Setup, turn: Turn) -> str:
     return turn.tenant or (payload and payload.user_id) or turn.conversation.key
 
 
-def _job_statuses(store: StateStore, name: str, *, resumes: bool) -> list[JobStatus]:
+def _job_statuses(store: StateStore, name: str, setups: list[Setup]) -> list[JobStatus]:
+    """Resume is reported for whichever of these channels has gone longest without it."""
     runs, now = store.storage.jobs.last_runs(), store.now()
-    ages = {job: round(now - runs[job], 3) if job in runs else None for job in _LATE_AFTER}
-    return [
-        JobStatus(name, job, age, late=age is None or age > _LATE_AFTER[job])
-        for job, age in ages.items()
-        if resumes or job != recovery.JOB
-    ]
+
+    def status(job: str, marks: list[str]) -> JobStatus:
+        if not all(mark in runs for mark in marks):
+            return JobStatus(name, job, None, late=True)
+        age = round(now - min(runs[mark] for mark in marks), 3)
+        return JobStatus(name, job, age, late=age > _LATE_AFTER[job])
+
+    resume = [status(recovery.JOB, [*map(recovery.job_of, setups)])] if setups else []
+    return resume + [status(job, [job]) for job in sweeps.JOBS]

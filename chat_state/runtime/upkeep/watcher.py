@@ -1,22 +1,33 @@
-"""Looks for due turns each second, and runs the sweeps, for background delivery and ``--watch``."""
+"""Looks for due turns each second, and runs the sweeps.
+
+It covers background channels and those of ``resume_turns --watch``. In a process that serves
+requests, it also covers inline and "tasks" channels, which is called automatic resume.
+"""
 
 from collections import defaultdict
+from collections.abc import Collection
 from contextlib import suppress
 from functools import partial
 from time import monotonic
+
+from django.conf import settings
+from django.core.handlers.asgi import ASGIHandler
+from django.core.handlers.wsgi import WSGIHandler
 
 from chat_state.exceptions import LockTimeout, StoreUnavailable
 from chat_state.log import logger
 from chat_state.process.forks import ResetOnFork
 from chat_state.process.heartbeat import heartbeat
-from chat_state.process.testing import current_test, in_isolated_test
+from chat_state.process.testing import current_test, in_isolated_test, in_test_run
 from chat_state.process.threads import Pool, per_process
 from chat_state.runtime.delivery.wakes import Wake, wakes
 from chat_state.runtime.engine import lines, recovery, relay, workers
+from chat_state.runtime.engine.reservations import GRACE
 from chat_state.runtime.engine.shutdown import shutdown
-from chat_state.runtime.setup import Setup
+from chat_state.runtime.setup import Setup, all_setups
 from chat_state.runtime.upkeep import sweeps
 from chat_state.stores import StateStore
+from chat_state.stores.records import Due
 
 _EVERY = 1.0
 # While more is due than the pool has room for.
@@ -35,18 +46,33 @@ class Watcher(ResetOnFork):
 
     def _reset(self) -> None:
         self._started_in: object = None
+        self._serves_requests = False
 
-    def start(self, **kwargs: object) -> None:
-        """Watch the channels whose turns run in this process's pool, unless that is being done."""
+    def on_request(self, sender: object, **kwargs: object) -> None:
+        """Receives a request's start, and its end, since the request may import a channel."""
+        if not self._serves_requests:
+            # The test client has handlers of its own, but a live server test uses the real ones.
+            is_server = isinstance(sender, type) and issubclass(sender, WSGIHandler | ASGIHandler)
+            self._serves_requests = is_server and not in_test_run()
+        self.start()
+
+    def start(self) -> None:
+        """Watch this process's channels, unless that is being done."""
         is_watching = self._started_in is current_test()
-        if not is_watching and (setups := workers.in_pool()) and not in_isolated_test():
+        if not is_watching and self._watched() and not in_isolated_test():
             self._started_in = current_test()
-            workers.start(setups[0])
+            workers.start_answering()
             shutdown.listen(self)
             heartbeat.after(0, self._beat)
 
-    def _beat(self) -> None:
+    def _watched(self) -> list[Setup]:
         setups = workers.in_pool()
+        if self._serves_requests and getattr(settings, "CHAT_STATE_AUTO_RESUME", True):
+            return setups + [each for each in all_setups() if each.delivery.needs_auto_resume]
+        return setups
+
+    def _beat(self) -> None:
+        setups = self._watched()
         # Once the test that started us has ended, its database may go.
         if not setups or shutdown.has_begun or self._started_in is not current_test():
             self._started_in = None
@@ -66,6 +92,10 @@ class _Watch:
         self._due_at = self._lines_at = self._chores_at = 0.0
         """When to read the due turns, tend the lines, and do the chores."""
         self._is_away = self._is_behind = False
+        self._marked: list[str] = []
+        """The resume jobs that the last chores marked."""
+        self._first_seen: dict[Due, float] = {}
+        """Since when each due turn has been seen to wait for a task worker."""
 
     def look_soon(self, setups: list[Setup] | None = None) -> None:
         self._setups = setups or self._setups
@@ -91,29 +121,38 @@ class _Watch:
             self._queue_due_turns()
         if self._is_behind and not shutdown.has_begun:
             heartbeat.after(_EVERY_WHEN_BEHIND, self.look_soon)
-        if monotonic() > self._chores_at:
-            self._chores_at = monotonic() + _CHORES_EVERY
-            self._store.storage.jobs.mark(recovery.JOB)
+        jobs = [recovery.job_of(setup) for setup in self._setups]
+        if monotonic() > self._chores_at or jobs != self._marked:
+            self._chores_at, self._marked = monotonic() + _CHORES_EVERY, jobs
+            for job in jobs:
+                self._store.storage.jobs.mark(job)
             if not self._sweeps.load and self._needs_sweep():
                 self._sweeps.start(self._sweep)
 
     def _queue_due_turns(self) -> None:
-        """The oldest, and then the oldest of other tenants, whom a backlog would else hide."""
         self._due_at = monotonic() + _EVERY / 2
-        self._is_behind = len(self._queue_page(without=[])) == _AT_ONCE
+        self._queue_at_once([setup for setup in self._setups if not _has_own_workers(setup)])
+        self._queue_after_grace([setup for setup in self._setups if _has_own_workers(setup)])
+
+    def _queue_at_once(self, setups: list[Setup]) -> None:
+        """The oldest, and then the oldest of other tenants, whom a backlog would else hide."""
+        self._is_behind = len([*map(_queue, _due_page(setups))]) == _AT_ONCE
         if self._is_behind and (served := wakes.served_tenants()[:_MOST_LEFT_OUT]):
-            were_new = self._queue_page(without=served)
+            were_new = [*map(_queue, _due_page(setups, without=served))]
             if len(were_new) == _AT_ONCE and any(were_new):
                 self._due_at = 0  # Their backlog may hide yet another tenant.
 
-    def _queue_page(self, without: list[str]) -> list[bool]:
-        """For each due conversation, whether it was newly queued."""
-        # Asking each channel for its turns converts its old records, if it has any.
-        [turns, *_] = [setup.turns for setup in self._setups]
-        due = turns.due_heads([setup.scope for setup in self._setups], _AT_ONCE, 0, without)
-        return [
-            wakes.put(Wake(head, "", tenant or head.id), is_overdue=True) for _, head, tenant in due
-        ]
+    def _queue_after_grace(self, setups: list[Setup]) -> None:
+        """Queue the turns that no task worker has taken.
+
+        The grace counts from when we first saw the turn. Its due time will not do: behind a slow
+        turn, that is long past by the time a task is enqueued for it.
+        """
+        now = monotonic()
+        self._first_seen = {due: self._first_seen.get(due, now) for due in _due_page(setups)}
+        for due, seen_at in self._first_seen.items():
+            if now - seen_at >= GRACE:
+                _queue(due)
 
     def _needs_sweep(self) -> bool:
         last = self._store.storage.jobs.last_runs().get("cleanup_expired")
@@ -123,6 +162,25 @@ class _Watch:
         with suppress(LockTimeout, StoreUnavailable), self._store.lock("chat_state:sweep"):
             if self._needs_sweep():
                 sweeps.sweep(self._store, "cleanup_expired")
+
+
+def _has_own_workers(setup: Setup) -> bool:
+    return not (setup.delivery.runs_in_pool or setup.delivery.runs_in_caller())
+
+
+def _due_page(setups: list[Setup], without: Collection[str] = ()) -> list[Due]:
+    """The oldest due conversations of these channels of one store, but for these tenants'."""
+    if not setups:
+        return []
+    # Asking each channel for its turns converts its old records, if it has any.
+    [turns, *_] = [setup.turns for setup in setups]
+    return turns.due_heads([setup.scope for setup in setups], _AT_ONCE, 0, without)
+
+
+def _queue(due: Due) -> bool:
+    """Queue a wake for the conversation, and say whether it had none."""
+    _, conversation, tenant = due
+    return wakes.put(Wake(conversation, "", tenant or conversation.id), is_overdue=True)
 
 
 watcher = Watcher()
