@@ -11,7 +11,6 @@ from benchmarks import servers, workloads
 from benchmarks.timing import blocking, interleave, table
 from benchmarks.workloads import TEXT, TTL, bot, message, new_store
 from chat_state import Channel
-from chat_state.process.callers import run_blocking
 from chat_state.runtime.engine.admission import Admission
 from chat_state.runtime.engine.runner import Runner
 from chat_state.stores import DatabaseStore, StateStore
@@ -55,9 +54,9 @@ def through_a_queue(store: StateStore, depth: int) -> Callable[[int], object]:
 
     def record_one_and_run_one(number: int) -> None:
         record(number)
-        assert run_blocking(
-            Runner(channel.setup, channel.scope.conversation("queue"), is_task=True).run_next
-        )
+        runner = Runner(channel.setup, channel.scope.conversation("queue"), is_task=True)
+        runner.run_next()
+        assert runner.count == 1
 
     for number in range(-depth, 0):
         record(number)

@@ -1,4 +1,4 @@
-"""Logging, as receivers of the public signals.
+"""What the public signals say in the log.
 
 A record names a turn by its id, which is a digest. It leaves out an exception's message,
 which often quotes what a user wrote; the failed turn keeps that.
@@ -24,10 +24,11 @@ _EVENTS = {
 }
 
 
-@receiver(list(_EVENTS))
-def log_turn(signal: Signal, sender: Any, turn_id: str, **kwargs: Any) -> None:
-    level, what = _EVENTS[signal]
-    logger.log(level, "Turn %s of channel %r %s", turn_id, sender.name, what)
+def log_signal(signal: Signal, channel: str, *, turn_id: str, **kwargs: Any) -> None:
+    """These are frequent, so no receiver logs them: that would cost an async turn a thread."""
+    if signal in _EVENTS:
+        level, what = _EVENTS[signal]
+        logger.log(level, "Turn %s of channel %r %s", turn_id, channel, what)
 
 
 @receiver(signals.turn_failed)

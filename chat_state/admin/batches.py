@@ -12,7 +12,6 @@ from django.utils.translation import gettext
 from chat_state.admin import where
 from chat_state.exceptions import ChatStateError
 from chat_state.models import Turn
-from chat_state.process.callers import run_blocking
 from chat_state.process.testing import in_isolated_test
 from chat_state.process.threads import helper_pool
 from chat_state.runtime.engine import recovery
@@ -114,4 +113,4 @@ def _work(operation: str, scope: str, prefix: str, ids: list[str]) -> None:
     else:
         changed = failed.requeue(turns, turns.find(ids), fresh=operation == "retry_fresh")
     if channel := where.channel_of(scope):
-        run_blocking(partial(recovery.proceed_all, channel.setup, conversations=list(changed)))
+        recovery.proceed_all(channel.setup, conversations=list(changed))

@@ -81,7 +81,7 @@ def connections_in_use() -> Sequence[BaseDatabaseWrapper]:
     """This thread's connections, among them all whose transactions it is in."""
     if call := running_calls.get(threading.get_ident()):
         return [*call.in_use().copy().values()]
-    return [] if running_loop() else connections.all(initialized_only=True)
+    return connections.all(initialized_only=True)
 
 
 def connection_in_use(alias: str) -> BaseDatabaseWrapper:

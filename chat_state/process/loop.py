@@ -17,6 +17,7 @@ from chat_state.process.connection_lookup import showing_connections_to_loop
 from chat_state.process.forks import ResetOnFork
 from chat_state.process.offload import UserCodeExecutor
 from chat_state.process.threads import executor_pool
+from chat_state.process.waiting import detach, run_on_loop
 
 T = TypeVar("T")
 
@@ -36,19 +37,24 @@ class SharedLoop(ResetOnFork):
 
     def call(self, fn: Callable[..., Coroutine[Any, Any, T]], *args: Any) -> T:
         """As ``async_to_sync``: it has our context, and its ORM calls come back to this thread."""
-        with async_to_sync_on(self._started()), showing_connections_to_loop():
+        with async_to_sync_on(self.ensure_started()), showing_connections_to_loop():
             return async_to_sync(fn)(*args)
 
     def run_detached(self, work: Coroutine[Any, Any, T]) -> T:
         """Run ``work`` in an empty context, so that the tasks which it starts can outlive us."""
-        return self.start(lambda: work).result()
+        loop = self.ensure_started()
+        return Context().run(asyncio.run_coroutine_threadsafe, work, loop).result()
 
-    def start(self, work: Callable[[], Coroutine[Any, Any, T]]) -> Future[T]:
-        """The same, with no waiting."""
-        loop = self._started()
-        return Context().run(asyncio.run_coroutine_threadsafe, work(), loop)
+    def start_greenlet(self, work: Callable[[], object]) -> None:
+        """Have ``work`` run on the loop, in an empty context. It must handle its own errors."""
+        context = Context()
+        self.ensure_started().call_soon_threadsafe(
+            detach, run_on_loop(work), context, context=context
+        )
 
-    def _started(self) -> asyncio.AbstractEventLoop:
+    def ensure_started(self) -> asyncio.AbstractEventLoop:
+        if self._loop:
+            return self._loop
         with self._starting:
             if self._loop is None:
                 started: Future[asyncio.AbstractEventLoop] = Future()

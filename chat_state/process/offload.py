@@ -1,10 +1,12 @@
-"""One hop from a coroutine to a thread, which sees the coroutine's language and other context."""
+"""Moves a call that blocks from an event loop to a thread, which sees the caller's context."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextvars import Context, copy_context
-from functools import partial
+from functools import partial, wraps
+from inspect import getattr_static, iscoroutinefunction, isfunction, isgenerator
+from itertools import islice
 from typing import Any, ParamSpec, TypeVar
 
 from asgiref.sync import sync_to_async
@@ -12,31 +14,62 @@ from asgiref.sync import sync_to_async
 from chat_state.internals import run_in_context
 from chat_state.process.threads import Pool, handler_pool, settle, store_pool
 from chat_state.process.transactions import transactions_around_loop, using
-from chat_state.process.turn_connections import UserCall
+from chat_state.process.turn_connections import UserCall, as_user_call
+from chat_state.process.waiting import AnyFuture, detach, in_greenlet, result_of
 
 P = ParamSpec("P")
 T = TypeVar("T")
 
 
-def offload(
-    store: object, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs
-) -> asyncio.Future[T]:
+def in_thread(owner: object, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Call a function of ours that blocks. A greenlet has it done in the pool of ``owner``."""
+    if not in_greenlet():
+        return fn(*args, **kwargs)
     call = partial(fn, *args, **kwargs)
-    return _in_transaction(call) or asyncio.wrap_future(store_pool(store).submit(_in_context(call)))
+    if joined := _in_transaction(call):
+        return result_of(result_of(joined))
+    return result_of(store_pool(owner).submit(_in_context(call)))
 
 
-def offload_user_code(fn: Callable[[], T], pool: Pool = handler_pool) -> asyncio.Future[Future[T]]:
-    """Start a user's sync function, which may block for long and may use the ORM.
+def in_thread_with_orm(owner: object, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
+    """The same for a project's own short code, such as a signal's receivers."""
 
-    Its outcome comes wrapped, since asyncio would replace or refuse some kinds of exception.
-    """
+    def call() -> T:
+        with as_user_call():
+            return fn(*args, **kwargs)
 
-    def call() -> Future[T]:
-        settle(outcome := Future[T](), fn)
-        return outcome
+    return in_thread(owner, call)
 
-    return _in_transaction(call) or asyncio.wrap_future(
-        UserCall.in_context().start(pool, _in_context(call))
+
+def move_methods_to_threads(cls: type, may_block: Callable[[str], bool]) -> None:
+    """Have a greenlet use ``in_thread`` for each public method whose module ``may_block``."""
+    for name in dir(cls):
+        method = getattr_static(cls, name)
+        is_sync = isfunction(method) and not iscoroutinefunction(method)
+        is_new = is_sync and not (name.startswith("_") or hasattr(method, "runs_in_thread"))
+        if is_new and may_block(method.__module__):
+            setattr(cls, name, _moved_to_thread(method))
+
+
+def _moved_to_thread(method: Callable[..., Any]) -> Callable[..., Any]:
+    @wraps(method)
+    def call(self: object, /, *args: Any, **kwargs: Any) -> Any:
+        result = in_thread(self, method, self, *args, **kwargs)
+        return _read_in_thread(self, result) if isgenerator(result) else result
+
+    call.runs_in_thread = True  # type: ignore[attr-defined]
+    return call
+
+
+def _read_in_thread(owner: object, items: Iterator[T]) -> Iterator[T]:
+    while found := in_thread(owner, lambda: [*islice(items, 1)]):
+        yield found[0]
+
+
+def start_user_code(fn: Callable[[], T], pool: Pool = handler_pool) -> AnyFuture[Future[T]]:
+    """Start a user's sync function from an event loop. It may block for long, and use the ORM."""
+    return _in_transaction(fn) or UserCall.in_context().start(
+        pool, _in_context(partial(_outcome_of, fn))
     )
 
 
@@ -57,27 +90,28 @@ class UserCodeExecutor(ThreadPoolExecutor):
             inner, *arguments = call.args
             call = partial(run_in_context, context, partial(inner, *arguments, **call.keywords))
         result: Future[T] = Future()
-        started = offload_user_code(partial(settle, result, call), self._pool)
-        _running.add(started)
-        started.add_done_callback(_running.discard)
+        start_user_code(partial(settle, result, call), self._pool)
         return result
-
-
-# A loop keeps only weak references to its tasks.
-_running: set[asyncio.Future[Any]] = set()
 
 
 def _in_context(call: Callable[[], T]) -> Callable[[], T]:
     return partial(run_in_context, copy_context(), call)
 
 
-def _in_transaction(call: Callable[[], T]) -> asyncio.Future[T] | None:
+def _outcome_of(call: Callable[[], T]) -> Future[T]:
+    """Wrapped, since asyncio would replace or refuse some kinds of exception."""
+    settle(outcome := Future[T](), call)
+    return outcome
+
+
+def _in_transaction(call: Callable[[], T]) -> asyncio.Future[Future[T]] | None:
+    """Start the call in the transactions that are around this loop, if there are any."""
     shared = transactions_around_loop()
     if not shared:
         return None
 
-    def joined() -> T:
+    def joined() -> Future[T]:
         with using(shared):
-            return call()
+            return _outcome_of(call)
 
-    return asyncio.ensure_future(sync_to_async(joined)())
+    return detach(sync_to_async(joined)())

@@ -1,7 +1,7 @@
 """The one place that finds out whether a test is running, and what kind."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import Context, copy_context
 from functools import cache
 
@@ -11,8 +11,7 @@ from django.db import DEFAULT_DB_ALIAS, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from chat_state.internals import database_guard
-from chat_state.process.connection_lookup import connections_in_use
-from chat_state.process.transactions import in_test_case, transactions_around_loop
+from chat_state.process.transactions import callers_connections, in_test_case
 
 
 def in_test_run() -> bool:
@@ -31,9 +30,7 @@ def in_isolated_test() -> bool:
         pass_guard(DEFAULT_DB_ALIAS)
     except (AssertionError, RuntimeError):  # Django's refusal, and pytest-django's.
         return True
-    except SynchronousOnlyOperation:  # It is past the guard, and on an event loop.
-        return any(map(in_test_case, transactions_around_loop()))
-    return any(map(in_test_case, connections_in_use()))
+    return any(map(in_test_case, callers_connections()))
 
 
 _tests_contexts: list[Context] = []
@@ -64,7 +61,8 @@ def current_test() -> object:
 def pass_guard(alias: str) -> None:
     """Raise what a test that may not use this database raises when it connects."""
     if in_test_run():
-        database_guard()(_unconnected(alias))  # type: ignore[operator]
+        with suppress(SynchronousOnlyOperation):  # It is past the guard, and on an event loop.
+            database_guard()(_unconnected(alias))  # type: ignore[operator]
 
 
 @cache

@@ -1,7 +1,7 @@
 """What the caller's database transaction means for us, seen from sync or async code."""
 
 import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from typing import Any
 from weakref import WeakKeyDictionary
@@ -11,7 +11,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.signals import connection_created
 from django.dispatch import receiver
 
-from chat_state.internals import opened_by_test_case, thread_waiting_for_loop
+from chat_state.internals import opened_by_test_case, running_loop, thread_waiting_for_loop
 from chat_state.process.connection_lookup import connections_in_use
 from chat_state.process.turn_connections import running_calls
 
@@ -31,9 +31,14 @@ def in_test_case(connection: BaseDatabaseWrapper) -> bool:
     return any(opened_by_test_case(connection)[:1])
 
 
+def callers_connections() -> Sequence[BaseDatabaseWrapper]:
+    """Among them are all whose transactions this code is in, in a thread or on an event loop."""
+    return transactions_around_loop() if running_loop() else connections_in_use()
+
+
 def open_transactions() -> list[BaseDatabaseWrapper]:
-    """This thread's connections that are inside an ``atomic`` block of the caller's own."""
-    return [each for each in connections_in_use() if not all(opened_by_test_case(each)[-1:])]
+    """The connections that are inside an ``atomic`` block of the caller's own."""
+    return [each for each in callers_connections() if not all(opened_by_test_case(each)[-1:])]
 
 
 def defer_to_commit(work: Callable[[], object]) -> bool:

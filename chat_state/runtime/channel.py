@@ -9,8 +9,8 @@ from asgiref.sync import iscoroutinefunction
 from django.core.exceptions import ImproperlyConfigured
 
 from chat_state.exceptions import InvalidValue
-from chat_state.process.callers import run_blocking, run_to_its_end
-from chat_state.process.offload import offload
+from chat_state.process.offload import in_thread
+from chat_state.process.waiting import run_to_its_end
 from chat_state.runtime.config import StateT, StoreConfig
 from chat_state.runtime.delivery import delivery_named
 from chat_state.runtime.effects import Effects
@@ -148,7 +148,7 @@ class Channel(Generic[StateT]):
 
     def dispatch(self, event: Event) -> Outcome:
         """Record the event, then run it or have it run. Never waits for a turn elsewhere."""
-        return run_blocking(self._dispatch(event).run)
+        return self._dispatch(event).run()
 
     def _dispatch(self, event: Event) -> Dispatch:
         dispatch = Dispatch(self.setup, event)
@@ -186,14 +186,14 @@ class Channel(Generic[StateT]):
 
     def resume(self) -> int:
         """Run, in this process, the turns that are due. Returns how many ran."""
-        return run_blocking(partial(recovery.resume, self.setup))
+        return recovery.resume(self.setup)
 
     def cancel(self, conversation: str, *, turn_id: str | None = None) -> int:
         """Stop the running turn, discard the waiting messages, and count both. Clicks stay.
 
         With a ``turn_id``, only that turn ends, so a Stop that comes late ends no newer one.
         """
-        return run_blocking(partial(operations.cancel, self.setup, conversation, turn_id))
+        return operations.cancel(self.setup, conversation, turn_id)
 
     def failed(self) -> list[FailedTurn]:
         """The turns that wait for ``retry`` or ``discard``, oldest first."""
@@ -204,15 +204,15 @@ class Channel(Generic[StateT]):
 
         With ``fresh`` it reads the present state, not what it read before. Its steps stay done.
         """
-        return run_blocking(partial(failed.retry, self.setup, turn_id, fresh))
+        return failed.retry(self.setup, turn_id, fresh)
 
     def retry_failed(self, conversation: str | None = None, *, fresh: bool = False) -> int:
         """Queue all failed turns again, in their order of arrival, and count them."""
-        return run_blocking(partial(failed.retry_failed, self.setup, conversation, fresh))
+        return failed.retry_failed(self.setup, conversation, fresh)
 
     def discard(self, turn_id: str) -> bool:
         """Delete a failed turn, unanswered. False if this channel has no such failed turn."""
-        return run_blocking(partial(failed.discard, self.setup, turn_id))
+        return failed.discard(self.setup, turn_id)
 
     def export_user(self, user_id: str) -> dict[str, Any]:
         """A user's transcripts, stored turns, actions and private conversations, as JSON."""
@@ -236,69 +236,63 @@ class Channel(Generic[StateT]):
 
     async def adispatch(self, event: Event) -> Outcome:
         """The async twin of ``dispatch``."""
-        return await run_to_its_end(self.store, self._dispatch(event).run)
+        return await run_to_its_end(self._dispatch(event).run)
 
     async def aedit_message(
         self, conversation: str, id: str, text: str, *, platform: str = "web", data: Any = ...
     ) -> bool:
         """The async twin of ``edit_message``."""
-        edit = partial(self.edit_message, conversation, id, text, platform=platform, data=data)
-        return await offload(self.store, edit)
+        edit = partial(self.edit_message, platform=platform, data=data)
+        return await run_to_its_end(edit, conversation, id, text)
 
     async def adelete_message(self, conversation: str, id: str, *, platform: str = "web") -> bool:
         """The async twin of ``delete_message``."""
-        return await offload(self.store, self.delete_message, conversation, id, platform=platform)
+        return await run_to_its_end(self.delete_message, conversation, id, platform=platform)
 
     async def aresume(self) -> int:
         """The async twin of ``resume``."""
-        return await run_to_its_end(self.store, partial(recovery.resume, self.setup))
+        return await run_to_its_end(self.resume)
 
     async def acancel(self, conversation: str, *, turn_id: str | None = None) -> int:
         """The async twin of ``cancel``."""
-        return await run_to_its_end(
-            self.store, partial(operations.cancel, self.setup, conversation, turn_id)
-        )
+        return await run_to_its_end(self.cancel, conversation, turn_id=turn_id)
 
     async def afailed(self) -> list[FailedTurn]:
         """The async twin of ``failed``."""
-        return await offload(self.store, self.failed)
+        return await run_to_its_end(in_thread, self.store, self.failed)
 
     async def aretry(self, turn_id: str, *, fresh: bool = False) -> bool:
         """The async twin of ``retry``."""
-        return await run_to_its_end(self.store, partial(failed.retry, self.setup, turn_id, fresh))
+        return await run_to_its_end(self.retry, turn_id, fresh=fresh)
 
     async def aretry_failed(self, conversation: str | None = None, *, fresh: bool = False) -> int:
         """The async twin of ``retry_failed``."""
-        return await run_to_its_end(
-            self.store, partial(failed.retry_failed, self.setup, conversation, fresh)
-        )
+        return await run_to_its_end(self.retry_failed, conversation, fresh=fresh)
 
     async def adiscard(self, turn_id: str) -> bool:
         """The async twin of ``discard``."""
-        return await run_to_its_end(self.store, partial(failed.discard, self.setup, turn_id))
+        return await run_to_its_end(self.discard, turn_id)
 
     async def aexport_user(self, user_id: str) -> dict[str, Any]:
         """The async twin of ``export_user``."""
-        return await offload(self.store, self.export_user, user_id)
+        return await run_to_its_end(in_thread, self.store, self.export_user, user_id)
 
     async def aerase_user(self, user_id: str) -> dict[str, int]:
         """The async twin of ``erase_user``."""
-        return await run_to_its_end(
-            self.store, UserData.in_channel(self.setup, user_id).erase_and_proceed
-        )
+        return await run_to_its_end(self.erase_user, user_id)
 
     async def aconversations(
         self, prefix: str = "", *, user_id: str | None = None
     ) -> AsyncIterator[str]:
         """The async twin of ``conversations``."""
         keys = self.conversations(prefix, user_id=user_id)
-        while page := await offload(self.store, lambda: list(islice(keys, 1000))):
+        while page := await run_to_its_end(lambda: list(islice(keys, 1000))):
             for key in page:
                 yield key
 
     async def aerase_conversation(self, conversation: str) -> dict[str, int]:
         """The async twin of ``erase_conversation``."""
-        return await offload(self.store, self.erase_conversation, conversation)
+        return await run_to_its_end(self.erase_conversation, conversation)
 
 
 def _check_options(config: object, identify_user: object, identify_tenant: object) -> None:

@@ -6,7 +6,8 @@ from typing import Any
 
 from django.dispatch import Signal
 
-from chat_state.process.turn_connections import as_user_call
+from chat_state.log import log_signal
+from chat_state.process.offload import in_thread_with_orm
 from chat_state.runtime.delivery.base import Delivery
 from chat_state.runtime.events.handlers import Handlers
 from chat_state.runtime.events.payload import Reception
@@ -45,7 +46,7 @@ class Setup:
 
     @property
     def storage(self) -> Storage:
-        """The first use may have to convert old records, so keep it off the event loop."""
+        """The first use may have to convert old records."""
         store = self.store
         (storage := store.storage).conversion.complete(Scope.of(store.key_prefix, self.name))
         return storage
@@ -70,10 +71,10 @@ class Setup:
         self.delivery.wake_next(self.turns, conversation, turn)
 
     def notify(self, signal: Signal, **arguments: Any) -> None:
-        """Call this off the event loop: receivers may use the ORM."""
+        """Log it, and call the receivers, off the event loop since they may use the ORM."""
+        log_signal(signal, self.name, **arguments)
         if signal.has_listeners(self.sender):
-            with as_user_call():
-                signal.send_robust(self.sender, **arguments)
+            in_thread_with_orm(self.store, signal.send_robust, self.sender, **arguments)
 
     def notify_turn(self, signal: Signal, turn: Turn, **more: Any) -> None:
         about = {"conversation": turn.conversation.key, "turn_id": turn.public_id}

@@ -8,8 +8,8 @@ from typing import Any, Generic, TypeVar, cast, overload
 from django.core.exceptions import ImproperlyConfigured
 
 from chat_state.exceptions import InvalidValue
-from chat_state.process.callers import Caller, run_blocking, run_on_loop
-from chat_state.process.offload import offload
+from chat_state.process.user_code import call_user
+from chat_state.process.waiting import run_on_loop
 from chat_state.runtime.config import StateT
 from chat_state.runtime.effects import Effects
 from chat_state.runtime.effects.state import Write
@@ -32,7 +32,7 @@ class Thread(Generic[StateT]):
 
     def __init__(self, effects: Effects) -> None:
         self._setup, conversation, speaker, log = effects.context
-        self._store, self._lease = self._setup.store, log.lease
+        self._lease = log.lease
         self.conversation = conversation.key
         self.user_id = speaker.user_id
         self.turn_id = log.lease.turn.public_id if log.lease else None
@@ -108,17 +108,17 @@ class Thread(Generic[StateT]):
 
         Stored keys that the channel's type does not know are kept.
         """
-        return run_blocking(lambda caller: self._update_state(caller, fn))
+        return self._update_state(fn)
 
-    async def _update_state(self, caller: Caller, fn: Callable[..., Any]) -> StateT | None:
+    def _update_state(self, fn: Callable[..., Any]) -> StateT | None:
         kind, state = self._setup.rules.state, self.effects.state
         call, earlier = state.begin(Write("update"))
         if earlier:
-            return self._typed(await caller.store(state.result_of, earlier))
+            return self._typed(state.result_of(earlier))
         while True:
-            before = await caller.store(state.present)
-            after = kind.dump(await caller.user(fn, kind.load(before)), over=before)
-            if await caller.store(state.finish, Write("update", after, before), call):
+            before = state.present()
+            after = kind.dump(call_user(fn, kind.load(before)), over=before)
+            if state.finish(Write("update", after, before), call):
                 return self._typed(after)
 
     # Steps and actions
@@ -143,9 +143,7 @@ class Thread(Generic[StateT]):
         The result is JSON, unless ``returns`` is its type, or None to keep none. With ``atomic``,
         ``fn`` shares a transaction with the step's record, so its rows are written exactly once.
         """
-        return run_blocking(
-            lambda caller: self.effects.steps.run(caller, name, fn, returns, atomic=atomic)
-        )
+        return self.effects.steps.run(name, fn, returns, atomic=atomic)
 
     def callback(self, name: str, data: Any, *, allowed: Allowed = None) -> str:
         """A token that runs ``on_action(name)`` on every click."""
@@ -212,33 +210,33 @@ class Thread(Generic[StateT]):
     async def adownload(self, file: File, *, limit: int = files.MAX_DOWNLOAD) -> bytes:
         """The async twin of ``download``."""
         download = partial(self.download, file, limit=limit)
-        return cast(bytes, await run_on_loop(self._store, lambda caller: caller.user(download)))
+        return cast(bytes, await run_on_loop(call_user, download))
 
     async def asubscribe(self) -> None:
         """The async twin of ``subscribe``."""
-        await offload(self._store, self.subscribe)
+        await run_on_loop(self.subscribe)
 
     async def aunsubscribe(self) -> None:
         """The async twin of ``unsubscribe``."""
-        await offload(self._store, self.unsubscribe)
+        await run_on_loop(self.unsubscribe)
 
     async def ais_subscribed(self) -> bool:
         """The async twin of ``is_subscribed``."""
-        return await offload(self._store, self.is_subscribed)
+        return await run_on_loop(self.is_subscribed)
 
     async def astate(self) -> StateT | None:
         """The async twin of ``state``."""
-        return await offload(self._store, self.state)
+        return await run_on_loop(self.state)
 
     async def aset_state(self, value: StateT | None) -> None:
         """The async twin of ``set_state``."""
-        await offload(self._store, self.set_state, value)
+        await run_on_loop(self.set_state, value)
 
     async def aupdate_state(
         self, fn: Callable[[StateT | None], StateT | Awaitable[StateT | None] | None]
     ) -> StateT | None:
         """The async twin of ``update_state``."""
-        return await run_on_loop(self._store, lambda caller: self._update_state(caller, fn))
+        return await run_on_loop(self._update_state, fn)
 
     @overload
     async def aonce(
@@ -260,14 +258,11 @@ class Thread(Generic[StateT]):
         self, name: str, fn: Callable[[], Any], *, returns: Any = ..., atomic: bool = False
     ) -> Any:
         """The async twin of ``once``. ``fn`` may be async too, unless the step is atomic."""
-        return await run_on_loop(
-            self._store,
-            lambda caller: self.effects.steps.run(caller, name, fn, returns, atomic=atomic),
-        )
+        return await run_on_loop(self.effects.steps.run, name, fn, returns, atomic=atomic)
 
     async def acallback(self, name: str, data: Any, *, allowed: Allowed = None) -> str:
         """The async twin of ``callback``."""
-        return await offload(self._store, self.callback, name, data, allowed=allowed)
+        return await run_on_loop(self.callback, name, data, allowed=allowed)
 
     async def aapproval(
         self,
@@ -281,11 +276,11 @@ class Thread(Generic[StateT]):
     ) -> dict[str, str]:
         """The async twin of ``approval``."""
         call = partial(self.approval, name, data, choices=choices, allowed=allowed)
-        return await offload(self._store, call, timeout=timeout, anywhere=anywhere)
+        return await run_on_loop(call, timeout=timeout, anywhere=anywhere)
 
     async def arevoke(self, token: str) -> bool:
         """The async twin of ``revoke``."""
-        return await offload(self._store, self.revoke, token)
+        return await run_on_loop(self.revoke, token)
 
     async def aschedule(
         self,
@@ -297,8 +292,8 @@ class Thread(Generic[StateT]):
         key: str | int | None = None,
     ) -> None:
         """The async twin of ``schedule``."""
-        await offload(self._store, self.schedule, name, data, after=after, at=at, key=key)
+        await run_on_loop(self.schedule, name, data, after=after, at=at, key=key)
 
     async def aunschedule(self, name: str, key: str | int | None = None) -> None:
         """The async twin of ``unschedule``."""
-        await offload(self._store, self.unschedule, name, key)
+        await run_on_loop(self.unschedule, name, key)

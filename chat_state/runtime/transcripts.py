@@ -10,7 +10,7 @@ from typing import Any
 from django.core.exceptions import ImproperlyConfigured
 
 from chat_state.exceptions import InvalidValue
-from chat_state.process.offload import offload
+from chat_state.process.waiting import run_on_loop
 from chat_state.runtime.effects import entries, summaries
 from chat_state.runtime.effects.base import Context
 from chat_state.runtime.effects.log import StepLog
@@ -92,15 +92,13 @@ class ThreadTranscript:
 
     async def aappend(self, text: str, role: str = "assistant", *, data: Any = None) -> None:
         """The async twin of ``append``."""
-        await offload(self._setup.store, self.append, text, role, data=data)
+        await run_on_loop(self.append, text, role, data=data)
 
     async def alast(
         self, n: int, across_conversations: bool = False, *, everyone: bool = False
     ) -> Entries:
         """The async twin of ``last``."""
-        return await offload(
-            self._setup.store, self.last, n, across_conversations, everyone=everyone
-        )
+        return await run_on_loop(self.last, n, across_conversations, everyone=everyone)
 
 
 class Transcripts:
@@ -170,7 +168,7 @@ class Transcripts:
     ) -> None:
         """The async twin of ``append``."""
         append = partial(self.append, user_id, text, role=role, conversation=conversation)
-        await offload(self._setup.store, append, platform=platform, data=data)
+        await run_on_loop(append, platform=platform, data=data)
 
     async def alist(
         self,
@@ -183,8 +181,8 @@ class Transcripts:
     ) -> Entries:
         """The async twin of ``list``."""
         read = partial(self.list, user_id, limit=limit, conversation=conversation)
-        return await offload(self._setup.store, read, platforms=platforms, roles=roles)
+        return await run_on_loop(read, platforms=platforms, roles=roles)
 
     async def adelete(self, user_id: str) -> int:
         """The async twin of ``delete``."""
-        return await offload(self._setup.store, self.delete, user_id)
+        return await run_on_loop(self.delete, user_id)

@@ -4,13 +4,14 @@ from collections.abc import Iterator
 from time import monotonic
 
 from chat_state.exceptions import StoreUnavailable
+from chat_state.stores.blocking import MayBlock
 from chat_state.stores.records import Scope
 
 # Enough to find that a new store is empty, and short enough for a webhook to answer.
 PATIENCE = 2.0
 
 
-class Conversion:
+class Conversion(MayBlock):
     """This base has nothing to convert, as in a database, whose migrations do that."""
 
     def __init__(self) -> None:

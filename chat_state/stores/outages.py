@@ -6,6 +6,7 @@ from itertools import chain, repeat
 from typing import TypeVar
 
 from chat_state.exceptions import StoreUnavailable
+from chat_state.process.waiting import sleep
 
 T = TypeVar("T")
 
@@ -29,4 +30,4 @@ def persistently(
             deadline = deadline or now + patience
             if now + pause >= deadline:
                 raise
-            time.sleep(pause)
+            sleep(pause)

@@ -6,9 +6,9 @@ from contextlib import suppress
 from time import monotonic
 
 from chat_state.exceptions import LeaseLost, LockTimeout, StoreUnavailable
-from chat_state.process.callers import Caller, run_blocking, run_on_loop
 from chat_state.process.heartbeat import heartbeat
 from chat_state.process.threads import Pool, per_process
+from chat_state.process.waiting import caller, run_on_loop, sleep_unless_cancelled
 from chat_state.stores.arguments import MAX_SECONDS
 from chat_state.stores.ids import new_owner
 from chat_state.stores.primitives import Primitives
@@ -33,27 +33,27 @@ class RenewingLock:
         self._renewals: list[Future[None]] = []
 
     def __enter__(self) -> None:
-        run_blocking(self._acquire)
+        self._acquire()
 
     async def __aenter__(self) -> None:
-        await run_on_loop(self._store, self._acquire)
+        await run_on_loop(self._acquire)
 
     def __exit__(self, kind: type[BaseException] | None, *details: object) -> None:
         self._release(quietly=kind is not None)
 
     async def __aexit__(self, kind: type[BaseException] | None, *details: object) -> None:
-        await run_on_loop(self._store, lambda c: c.store(self._release, quietly=kind is not None))
+        await run_on_loop(self._release, quietly=kind is not None)
 
-    async def _acquire(self, caller: Caller) -> None:
+    def _acquire(self) -> None:
         deadline, pause = monotonic() + self._wait, 0.002
-        while not await caller.store(self._try):
+        while not self._try():
             left = deadline - monotonic()
             if left <= 0:
                 raise LockTimeout(f"The lock {self._key!r} was still held after {self._wait:g} s.")
-            await caller.sleep(min(left, random.uniform(pause / 2, pause)))
+            sleep_unless_cancelled(min(left, random.uniform(pause / 2, pause)))
             pause = min(pause * 2, 0.05)
-        if caller.cancellation:
-            await caller.store(self._release, quietly=True)
+        if caller().cancellation:
+            self._release(quietly=True)
 
     def _try(self) -> bool:
         renews = self._store.can_renew()

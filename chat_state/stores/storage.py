@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Literal, NamedTuple
 
 from chat_state.exceptions import LeaseLost
+from chat_state.stores.blocking import MayBlock
 from chat_state.stores.conversion import Conversion
 from chat_state.stores.records import Conversation, Entry, EntryQuery, Fence, Scope, StoredAction
 from chat_state.stores.turn_storage import TurnStorage
@@ -43,7 +44,7 @@ class Bounds(NamedTuple):
     ttl: float | None = None
 
 
-class SequenceStorage(ABC):
+class SequenceStorage(MayBlock, ABC):
     """Lists and queues."""
 
     @abstractmethod
@@ -67,7 +68,7 @@ class SequenceStorage(ABC):
         """The length of a queue."""
 
 
-class ThreadStorage(ABC):
+class ThreadStorage(MayBlock, ABC):
     """A conversation's state and subscription."""
 
     @abstractmethod
@@ -106,7 +107,7 @@ class ThreadStorage(ABC):
         """Delete the state and the subscription, if untouched for so long, and count each."""
 
 
-class ActionStorage(ABC):
+class ActionStorage(MayBlock, ABC):
     """``TurnStorage`` reads and decides actions, in the step that records the click."""
 
     @abstractmethod
@@ -138,7 +139,7 @@ class ActionStorage(ABC):
         """Delete a conversation's actions, and count them."""
 
 
-class TranscriptStorage(ABC):
+class TranscriptStorage(MayBlock, ABC):
     """Each user's entries, in the order in which they were appended."""
 
     @abstractmethod
@@ -188,7 +189,7 @@ class TranscriptStorage(ABC):
         """Delete entries older than ``max_age`` that have not expired by themselves."""
 
 
-class JobStorage(ABC):
+class JobStorage(MayBlock, ABC):
     """When each periodic job last ran."""
 
     @abstractmethod
@@ -200,7 +201,7 @@ class JobStorage(ABC):
         """The time of each job's last mark."""
 
 
-class OutboxStorage(ABC):
+class OutboxStorage(MayBlock, ABC):
     """Changes that are written in the caller's own transaction, and applied once that commits."""
 
     @abstractmethod

@@ -1,7 +1,6 @@
 """Where turns are kept, and the one way to change them: load, decide, compare and swap."""
 
 import random
-import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager
@@ -9,7 +8,9 @@ from functools import partial
 from typing import Generic, NamedTuple, TypeVar
 
 from chat_state.exceptions import StoreUnavailable
+from chat_state.process.waiting import sleep
 from chat_state.stores import damage
+from chat_state.stores.blocking import MayBlock
 from chat_state.stores.changes import change, recount
 from chat_state.stores.outages import persistently
 from chat_state.stores.records import (
@@ -49,7 +50,7 @@ class TransactionLost(StoreUnavailable):
     """A user's transaction lost its connection. It has either rolled back or committed."""
 
 
-class TurnStorage(ABC):
+class TurnStorage(MayBlock, ABC):
     """Turns change by compare-and-swap on their conversation's head."""
 
     using: str | None = None
@@ -58,6 +59,13 @@ class TurnStorage(ABC):
     @abstractmethod
     def load(self, conversation: Conversation, turn_id: str = "", action_id: str = "") -> Snapshot:
         """The conversation at one moment, with the turn and the action that have these ids."""
+
+    def load_durable(self, conversation: Conversation, turn_id: str, action_id: str) -> Snapshot:
+        """The same, for an answer such as "duplicate": no crash can undo the turn or the decision.
+
+        A store overrides it if others can see a write before it is on disk.
+        """
+        return self.load(conversation, turn_id, action_id)
 
     @abstractmethod
     def commit(self, snapshot: Snapshot, change: Change) -> bool:
@@ -81,10 +89,10 @@ class TurnStorage(ABC):
     def time_left(self, fences: Collection[Fence]) -> dict[Fence, float]:
         """The seconds for which each of these leases that is live will last."""
 
-    def reconnect(self) -> None:  # noqa: B027  # Only a store that keeps connections needs it.
+    def reconnect(self) -> None:  # Only a store that keeps connections needs it.
         """Have the next call use a new connection: the last one has gone silent."""
 
-    def remove_idle_head(self, conversation: Conversation) -> None:  # noqa: B027
+    def remove_idle_head(self, conversation: Conversation) -> None:
         """For an erasure. Only a store whose heads hold their conversation's key needs it."""
 
     @abstractmethod
@@ -178,7 +186,7 @@ class TurnStorage(ABC):
 
     def contended(self, conversation: Conversation, try_again: Callable[[], T]) -> T:
         """Try again after a lost race. A store that can make rivals queue does so here."""
-        time.sleep(random.uniform(0, 0.004))
+        sleep(random.uniform(0, 0.004))
         return try_again()
 
     def sweep(self, batch_size: int, dry_run: bool) -> Iterator[int]:
@@ -208,8 +216,12 @@ class CompareAndSwap(Generic[T]):
         decide: Decide[T],
         turn_id: str = "",
         action_id: str = "",
+        *,
+        durable: bool = False,
     ) -> None:
+        """With ``durable``, it reads through ``load_durable``."""
         self._turns, self._conversation, self._decide = turns, conversation, decide
+        self._load = turns.load_durable if durable else turns.load
         self._ids = turn_id, action_id
         self._unconfirmed: list[tuple[Head, T]] = []
 
@@ -236,7 +248,7 @@ class CompareAndSwap(Generic[T]):
         )
 
     def _try_once(self, given: Snapshot | None = None) -> _Settled[T] | None:
-        snapshot = given or self._turns.load(self._conversation, *self._ids)
+        snapshot = given or self._load(self._conversation, *self._ids)
         for head, result in self._unconfirmed:
             if snapshot.head.descends_from(head):
                 return _Settled(result)

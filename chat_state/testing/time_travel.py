@@ -1,12 +1,11 @@
 """Lets a test skip the wait for a retry, a burst, a timer or a timeout."""
 
 import math
-from functools import partial
 from typing import Any
 
 from chat_state import Channel
-from chat_state.process.callers import Caller, run_blocking, run_on_loop
 from chat_state.process.testing import sharing_context_with_turns
+from chat_state.process.waiting import run_on_loop
 from chat_state.runtime.engine import recovery, transitions
 from chat_state.runtime.engine.dependents import dependents_of
 from chat_state.runtime.engine.isolation import may_start
@@ -22,21 +21,21 @@ def advance(channel: Channel[Any], seconds: arguments.Duration) -> int:
     Calls add up. No clock is changed: the waiting turns and timers are made older. The turns see
     the test's context, so an override such as ``agent.override`` holds for them.
     """
-    return run_blocking(partial(_advance, channel.setup, seconds))
+    return _advance(channel.setup, seconds)
 
 
 async def aadvance(channel: Channel[Any], seconds: arguments.Duration) -> int:
     """The async twin of ``advance``."""
-    return await run_on_loop(channel.store, partial(_advance, channel.setup, seconds))
+    return await run_on_loop(advance, channel, seconds)
 
 
-async def _advance(setup: Setup, seconds: arguments.Duration, caller: Caller) -> int:
+def _advance(setup: Setup, seconds: arguments.Duration) -> int:
     left = arguments.seconds(seconds, "seconds", allow_zero=True)
     with sharing_context_with_turns():
-        count = await recovery.resume(setup, caller)
+        count = recovery.resume(setup)
         while left > 0:
-            left -= await caller.store(_skip_to_next_turn, setup, left)
-            count += await recovery.resume(setup, caller)
+            left -= _skip_to_next_turn(setup, left)
+            count += recovery.resume(setup)
     return count
 
 

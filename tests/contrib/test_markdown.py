@@ -2,6 +2,7 @@
 
 import re
 from itertools import pairwise
+from types import SimpleNamespace
 
 import pytest
 from hypothesis import given, settings
@@ -12,7 +13,6 @@ from chat_state.contrib.slack import blocks
 from chat_state.contrib.slack.outlet import SlackOutlet
 from chat_state.contrib.telegram import Client, entities
 from chat_state.contrib.telegram.outlet import TelegramOutlet
-from chat_state.process.callers import run_blocking
 from chat_state.runtime.replies.content import Chunks
 from chat_state.runtime.replies.markdown import escape
 from chat_state.runtime.replies.splitting import parts_of
@@ -191,10 +191,7 @@ def test_any_markdown_in_any_chunks_ends_as_valid_parts_with_every_word(pieces, 
                 assert len(fields.get("entities", ())) <= 100
             yield "".join(part.text + "".join(s.language for s in part.spans) for part in parts)
 
-    async def changed():
-        list(checked())
-
-    run_blocking(lambda caller: source.write(caller, changed))
+    source.write(SimpleNamespace(changed=lambda: list(checked())))
     assert source.draft().text == text
     for shown in checked():
         assert set(words) <= set(re.findall(r"w\d+z", shown))

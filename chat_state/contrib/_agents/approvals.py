@@ -9,7 +9,7 @@ from django.utils.translation import gettext as _
 
 from chat_state import Action, Thread
 from chat_state.contrib._agents.reply import Call
-from chat_state.process.offload import offload
+from chat_state.process.waiting import run_on_loop
 
 DENIED = "This call was not approved, so it did not run."
 UNKNOWN = (
@@ -66,7 +66,7 @@ class Approvals:
         data = {**carry, "decisions": self.decisions, "asked": list(calls), "shown": shown}
         thread, effects = self._thread, self._thread.effects
         tokens = await thread.aapproval(self._name, data, choices=["approve", "deny"], **terms)
-        await offload(effects.context.setup.store, effects.replacements.keep_newest, self._name)
+        await run_on_loop(effects.replacements.keep_newest, self._name)
         return tokens, effects.actions.id_of(tokens["approve"])
 
 

@@ -12,7 +12,7 @@ from chat_state import Thread, TranscriptEntry
 from chat_state.contrib._agents.dialect import Dialect, Result, as_text, clip
 from chat_state.contrib._agents.reply import Call
 from chat_state.contrib._agents.writing import Writing
-from chat_state.process.offload import offload
+from chat_state.process.waiting import run_on_loop
 from chat_state.runtime.effects import summaries
 from chat_state.runtime.effects.entries import AGENT_NOTE, HAS_SUMMARY
 from chat_state.runtime.transcripts import public
@@ -100,7 +100,7 @@ class Notes:
             notes = (note_of(public(entry)) for entry in found)
             return wanted in ((note.get("run"), note.get("key")) for note in notes)
 
-        has_arguments = await offload(effects.context.setup.store, effects.log.read, is_stored)
+        has_arguments = await run_on_loop(effects.log.read, is_stored)
         return clip(str(call), _CALL_LENGTH) if has_arguments else call.name
 
     def _id(self, number: int, call_id: str) -> str:
@@ -138,7 +138,7 @@ class Notes:
                 check = partial(summaries.remove_if_outdated, setup.storage.transcripts)
                 log.read(partial(check, conversation, self.covered))
 
-        await offload(setup.store, append_and_check)
+        await run_on_loop(append_and_check)
 
     def _data(self, parts: Iterable[Any], note: Note) -> dict[str, Note]:
         stored = [

@@ -17,8 +17,8 @@ from chat_state.contrib._agents.reply import Call, Reply
 from chat_state.contrib._agents.steps import Record, Steps
 from chat_state.contrib._agents.writing import Writing
 from chat_state.exceptions import ChatStateError, InvalidValue
-from chat_state.process.callers import run_on_loop
-from chat_state.process.offload import offload
+from chat_state.process.user_code import call_user
+from chat_state.process.waiting import run_on_loop
 from chat_state.runtime.replies import markdown
 from chat_state.runtime.replies.content import PlainText
 from chat_state.runtime.retry import mark_final, mark_outage
@@ -163,7 +163,7 @@ class Run:
                 "StoreConfig(transcripts=TranscriptsConfig())."
             )
         history = History(self._thread, self._dialect, self._window, self._is_replayed)
-        messages = await offload(self._setup.store, history.read)
+        messages = await run_on_loop(history.read)
         self.notes.covered |= history.words
         # A turn of no user has no entries, and a cap may have removed them before a rerun.
         messages += (
@@ -210,7 +210,7 @@ class Run:
 
     async def _ask(self, calls: Mapping[str, Call]) -> Reply:
         ask, shown = self._options.ask or question, [*calls.values()]
-        text = await run_on_loop(self._setup.store, lambda caller: caller.user(ask, shown))
+        text = await run_on_loop(call_user, ask, shown)
         if not isinstance(text, str):
             raise InvalidValue(f"ask must return the question's text, not {type(text).__name__}.")
         carry = {

@@ -6,7 +6,6 @@ its ``fields`` are those of a ``Result``. A framework's module may add more.
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
-from functools import partial
 from itertools import count
 from typing import Any, TypeVar
 
@@ -15,7 +14,7 @@ from chat_state.contrib._agents.dialect import Dialect, as_text, clip
 from chat_state.contrib._agents.errors import CannotReplay
 from chat_state.contrib._agents.reply import Usage
 from chat_state.exceptions import InvalidValue
-from chat_state.process.callers import detach, run_on_loop
+from chat_state.process.waiting import detach, run_on_loop
 from chat_state.stores.codec import MAX_BYTES, dump, encode
 
 T = TypeVar("T")
@@ -69,9 +68,8 @@ class Steps:
             return record
 
         if key not in self._stored:
-            name, store = f"{self._name}: {key}", self._effects.context.setup.store
-            run = partial(self._effects.steps.run, name=name, fn=keepable, is_own=False)
-            self._stored[key] = await run_on_loop(store, run)
+            run, name = self._effects.steps.run, f"{self._name}: {key}"
+            self._stored[key] = await run_on_loop(run, name, keepable, is_own=False)
         return self._read(key)
 
     def _read(self, key: str) -> Record:

@@ -5,10 +5,10 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import cached_property
 
 from chat_state.contrib._agents.reply import Reply
-from chat_state.contrib._agents.writing import Writing
+from chat_state.contrib._agents.writing import Changed, Writing
 from chat_state.exceptions import InvalidValue
-from chat_state.process.callers import Caller
-from chat_state.runtime.replies.content import Changed, Draft, Source
+from chat_state.process.user_code import call_user
+from chat_state.runtime.replies.content import Draft, Listener, Source
 
 
 class Stream(Source):
@@ -34,8 +34,11 @@ class Stream(Source):
     async def __anext__(self) -> str:
         return await anext(self._pieces)
 
-    async def write(self, caller: Caller | None, changed: Changed) -> None:
+    def write(self, listener: Listener) -> None:
         """For ``thread.areply``, which reads a stream so, and ``draft`` after each change."""
+        call_user(self._write, listener.achanged)
+
+    async def _write(self, changed: Changed) -> None:
         if self._writing:
             raise InvalidValue("A stream can be read only once.")
         self._writing = Writing(changed)
@@ -59,7 +62,7 @@ class Stream(Source):
             has_changed.set()
             await may_go_on.wait()
 
-        run, has_ended = asyncio.create_task(self.write(None, changed)), False
+        run, has_ended = asyncio.create_task(self._write(changed)), False
         run.add_done_callback(lambda run: has_changed.set())
         try:
             while not has_ended:

@@ -1,6 +1,6 @@
 """What people see of a run while it goes on: its words, and its tools at work."""
 
-from collections.abc import Collection
+from collections.abc import Awaitable, Callable, Collection
 from typing import Any
 
 from chat_state.contrib._agents.approvals import DENIED
@@ -8,7 +8,6 @@ from chat_state.contrib._agents.dialect import Asked, as_text, clip
 from chat_state.runtime.events.fields import check_text
 from chat_state.runtime.replies.content import (
     MAX_LENGTH,
-    Changed,
     Draft,
     Thought,
     ToolUse,
@@ -17,6 +16,8 @@ from chat_state.runtime.replies.content import (
 
 # Of a call's arguments or its result, in characters.
 _MAX_SHOWN = 10_000
+
+Changed = Callable[[], Awaitable[None]]
 
 
 class Writing:

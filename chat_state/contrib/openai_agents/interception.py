@@ -26,7 +26,8 @@ from chat_state.contrib._agents.steps import Record
 from chat_state.contrib.openai_agents.guardrails import has_output_guardrails
 from chat_state.contrib.openai_agents.levels import Level
 from chat_state.contrib.openai_agents.streaming import streamed
-from chat_state.process.callers import LoopCaller
+from chat_state.process.user_code import call_user
+from chat_state.process.waiting import run_on_loop
 from chat_state.runtime.retry import calling
 
 _Outcome = agents.tool._FunctionToolInvocationResult
@@ -151,7 +152,7 @@ async def _failure(theirs: Any, place: _Place, /, **given: Any) -> Any:
 @_wrapping(agents.tool, "run_sync_tool")
 async def _sync_tool(theirs: Any, place: _Place, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     """As a sync handler is run, so that it can use the ORM."""
-    return await LoopCaller(None).user(partial(fn, *args, **kwargs))
+    return await run_on_loop(call_user, partial(fn, *args, **kwargs))
 
 
 def _record(tool: Any, context: Any, outcome: Any) -> Record:

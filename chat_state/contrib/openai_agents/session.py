@@ -9,7 +9,7 @@ from pydantic_core import to_jsonable_python
 from chat_state import Thread, TranscriptEntry
 from chat_state.contrib._agents.history import CLEAR, History, Window
 from chat_state.contrib.openai_agents.dialect import POP, OpenAIAgents, paired
-from chat_state.process.offload import offload
+from chat_state.process.waiting import run_on_loop
 
 
 class Session(SessionABC):
@@ -53,7 +53,7 @@ class Session(SessionABC):
 
     async def _read(self, without: TranscriptEntry | None = None) -> list[Any]:
         history = History(self._thread, OpenAIAgents(), self._window, lambda e, _: e == without)
-        return await offload(self._thread.effects.context.setup.store, history.read)
+        return await run_on_loop(history.read)
 
     async def _append(self, text: str, stored: Any) -> None:
         await self._thread.transcript.aappend(text, data={OpenAIAgents.name: stored})

@@ -16,7 +16,8 @@ from chat_state.contrib.slack.edits import apply_edit
 from chat_state.contrib.slack.events import ACTION_PREFIX, click, message
 from chat_state.exceptions import InvalidValue, ReplyRefused
 from chat_state.log import logger
-from chat_state.process.callers import Caller, LoopCaller, run_blocking, run_on_loop
+from chat_state.process.user_code import call_user
+from chat_state.process.waiting import run_to_its_end
 
 if TYPE_CHECKING:
     from slack_bolt import App
@@ -33,10 +34,10 @@ def connect(app: "App | AsyncApp", channel: Channel[Any]) -> None:
     # As a listener's middleware this runs after the signature check and before the response,
     # whatever process_before_response says. So an outage is a 500, which Slack sends again.
     def deliver(body: dict[str, Any], context: Any) -> Any:
-        return run_blocking(partial(_deliver, channel, app, body, context))
+        return _deliver(channel, app, body, context)
 
     async def adeliver(body: dict[str, Any], context: Any) -> Any:
-        return await run_on_loop(channel.store, partial(_deliver, channel, app, body, context))
+        return await run_to_its_end(_deliver, channel, app, body, context)
 
     middleware = adeliver if is_async else deliver
     bolt.event(re.compile("^(message|app_mention)$"), middleware=[middleware])(middleware)
@@ -55,34 +56,31 @@ def connect(app: "App | AsyncApp", channel: Channel[Any]) -> None:
     installations.add(channel, app)
 
 
-async def _deliver(
-    channel: Channel[Any], app: Any, body: dict[str, Any], context: Any, caller: Caller
-) -> Any:
+def _deliver(channel: Channel[Any], app: Any, body: dict[str, Any], context: Any) -> Any:
     try:
         event = message(body, bot_user_id=context.bot_user_id) or click(body)
         if event is None:
-            await caller.store(apply_edit, channel, body, context.bot_user_id)
+            apply_edit(channel, body, context.bot_user_id)
     except InvalidValue as error:
         return _response(400, str(error), **{"x-slack-no-retry": "1"})
     if event is None:
         return _response(200)
-    await caller.store(installations.note, channel, app, Address.of(event.conversation), context)
-    event = await caller.store(partial(as_first_seen, channel, event, body))  # type: ignore[type-var]
-    dispatch = channel.adispatch if isinstance(caller, LoopCaller) else channel.dispatch
+    installations.note(channel, app, Address.of(event.conversation), context)
+    event = as_first_seen(channel, event, body)  # type: ignore[type-var]
     try:
-        refusal = REFUSALS.get(await caller.user(dispatch, event))
+        refusal = REFUSALS.get(channel.dispatch(event))
     except ReplyRefused:  # An inline turn has failed for good. To send it again would not help.
         return _response(200)
     if refusal and isinstance(event, Click):
-        await _tell(caller, context.client, event, str(refusal))
+        _tell(context.client, event, str(refusal))
     return _response(200)
 
 
-async def _tell(caller: Caller, client: Any, event: Click, text: str) -> None:
+def _tell(client: Any, event: Click, text: str) -> None:
     thread_ts = None if event.is_partial else event.data["thread_ts"]
     where = {"channel": event.data["channel"], "thread_ts": thread_ts, "user": event.actor}
     try:
-        await caller.user(partial(client.chat_postEphemeral, text=text, **where))
+        call_user(partial(client.chat_postEphemeral, text=text, **where))
     except Exception as error:
         logger.warning("Slack did not show why a click was refused: %s", type(error).__name__)
 

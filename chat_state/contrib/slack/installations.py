@@ -12,7 +12,7 @@ from chat_state import Channel
 from chat_state.contrib.slack.address import Address
 from chat_state.contrib.slack.outlet import SlackOutlet, as_ours
 from chat_state.exceptions import PlatformUnavailable
-from chat_state.process.callers import run_blocking
+from chat_state.process.user_code import call_user
 from chat_state.stores.ids import digest
 
 _apps: WeakKeyDictionary[Channel[Any], dict[str, Any]] = WeakKeyDictionary()
@@ -69,7 +69,7 @@ def _token(app: Any, address: Address, installation: Mapping[str, Any]) -> str:
     authorize = partial(_authorize(app), context=context, **where)
     failure: Exception = PlatformUnavailable("Bolt found no working bot token for the workspace.")
     try:
-        if (found := run_blocking(lambda caller: caller.user(authorize))) and found.bot_token:
+        if (found := call_user(authorize)) and found.bot_token:
             return str(found.bot_token)
     except Exception as error:
         failure = as_ours(error)

@@ -1,11 +1,9 @@
 from collections import Counter
-from functools import partial
 from typing import Any
 
 from django.core.management.base import CommandParser
 
 from chat_state.management.base import ChatStateCommand, describe
-from chat_state.process.callers import run_blocking
 from chat_state.runtime import registry
 from chat_state.runtime.engine import recovery
 from chat_state.runtime.setup import Setup
@@ -54,7 +52,7 @@ class Command(ChatStateCommand):
 def _retry(setup: Setup, chosen: list[Turn], fresh: bool) -> str:
     queued = failed.requeue(setup.turns, chosen, fresh)
     if not setup.delivery.runs_in_pool:  # Else the web servers find them, and outlive this command.
-        run_blocking(partial(recovery.proceed_all, setup, conversations=list(queued)))
+        recovery.proceed_all(setup, conversations=list(queued))
     now, states = {t.id: t for t in setup.turns.find([t.id for t in chosen])}, Counter[str]()
     for before in chosen:
         turn = now.get(before.id)

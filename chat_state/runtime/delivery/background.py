@@ -1,5 +1,6 @@
 """``delivery="background"``. Its broker is a queue in this process, which ``workers`` answers."""
 
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from time import monotonic
 
@@ -16,8 +17,10 @@ class BackgroundDelivery(Delivery):
     def runs_in_caller(self) -> bool:
         return in_isolated_test()
 
-    def may_claim(self) -> bool:
-        return wakes.has_room() and not self.runs_in_caller()
+    def may_claim(self, *, needs_thread: bool) -> AbstractContextManager[bool]:
+        if self.runs_in_caller():
+            return nullcontext(False)
+        return wakes.keeping_room(in_thread=needs_thread)
 
     def horizon(self) -> float:
         return 60

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import ClassVar
 
@@ -48,9 +49,9 @@ class Delivery(ABC):
     def runs_in_caller(self) -> bool:
         """Whether whoever finds a due turn runs it, instead of calling ``wake``."""
 
-    def may_claim(self) -> bool:
-        """Whether ``dispatch`` should claim a turn as it records it, to start it here now."""
-        return self.answers_caller
+    def may_claim(self, *, needs_thread: bool) -> AbstractContextManager[bool]:
+        """Whether ``dispatch`` should claim a turn as it records it, and start it in this block."""
+        return nullcontext(self.answers_caller)
 
     @abstractmethod
     def horizon(self) -> float:

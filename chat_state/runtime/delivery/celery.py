@@ -2,7 +2,7 @@
 
 import os
 from collections.abc import Sequence
-from concurrent.futures import Future, wait
+from concurrent.futures import Future
 from functools import partial
 from importlib.util import find_spec
 from time import monotonic
@@ -11,6 +11,7 @@ from typing import Any
 from chat_state.exceptions import InvalidValue
 from chat_state.log import logger
 from chat_state.process.threads import Pool
+from chat_state.process.waiting import wait
 from chat_state.runtime.delivery.base import Delivery
 from chat_state.runtime.delivery.wakes import Wake
 from chat_state.runtime.policy.rules import Rules
@@ -115,7 +116,8 @@ def _publish(arguments: tuple[str, ...], **options: Any) -> None:
     options |= {"ignore_result": True, "retry_policy": {"max_retries": 1, "interval_start": 0}}
     publish = _pool.submit(partial(_app().send_task, RUN_TURN, arguments, **options))
     # While the broker is known to be slow, nobody else waits to find that out.
-    if not wait([publish], 0 if _overdue else _PATIENCE).done:
+    wait(publish, timeout=0 if _overdue else _PATIENCE)
+    if not publish.done():
         _overdue.append(publish)
         raise TimeoutError("the broker has not taken the message yet")
     publish.result()

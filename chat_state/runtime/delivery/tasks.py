@@ -13,7 +13,7 @@ from django.utils.module_loading import import_string
 from chat_state.exceptions import InvalidValue
 from chat_state.fields import escape
 from chat_state.log import logger
-from chat_state.process.turn_connections import as_user_call
+from chat_state.process.offload import in_thread_with_orm
 from chat_state.runtime.delivery.base import Delivery
 from chat_state.runtime.delivery.wakes import Wake
 from chat_state.runtime.policy.rules import Rules
@@ -53,8 +53,8 @@ class TasksDelivery(Delivery):
                 else _task()
             )
             # A backend may keep its arguments as PostgreSQL's JSON, which refuses some text.
-            with as_user_call():
-                task.enqueue(escape(conversation.channel), escape(conversation.key), turn_id)
+            arguments = escape(conversation.channel), escape(conversation.key), turn_id
+            in_thread_with_orm(self, task.enqueue, *arguments)
         except Exception as error:
             message = "No task was enqueued for channel %r; its turns wait for resume: %s"
             logger.warning(message, conversation.channel, type(error).__name__)

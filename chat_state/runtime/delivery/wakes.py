@@ -2,6 +2,8 @@
 
 import threading
 from collections import Counter, deque
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 from django.conf import settings
@@ -99,9 +101,17 @@ class Wakes(ResetOnFork):
             if self._queued:
                 self._changed.notify()
 
-    def has_room(self) -> bool:
-        """Whether a turn may start now, with no wake."""
-        return not self._queued and self._has_free_worker()
+    @contextmanager
+    def keeping_room(self, *, in_thread: bool) -> Iterator[bool]:
+        """Whether a turn may start now, with no wake. If so, no other gets its room meanwhile."""
+        with self._changed:
+            if has_room := not self._queued and self._has_free_worker():
+                self.enter("", in_thread=in_thread)
+        try:
+            yield has_room
+        finally:
+            if has_room:
+                self.leave("", in_thread=in_thread)
 
     def _has_free_worker(self) -> bool:
         most = getattr(settings, "CHAT_STATE_MAX_TURNS", _MAX_TURNS)

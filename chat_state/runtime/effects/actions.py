@@ -3,11 +3,11 @@
 An approval with new terms becomes a sibling of the one that an earlier attempt made in its place.
 """
 
-import threading
 from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+from chat_state.process.waiting import Mutex
 from chat_state.runtime.effects.base import Context, Effect
 from chat_state.runtime.effects.log import Record
 from chat_state.runtime.events import decisions
@@ -45,7 +45,7 @@ class Actions(Effect[NewAction]):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context)
-        self._mutex = threading.Lock()
+        self._mutex = Mutex()
         self.made: dict[str, str] = {}
         """The names of this attempt's actions, by their ids."""
         self._followed: set[str] = set()

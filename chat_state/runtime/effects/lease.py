@@ -17,7 +17,7 @@ T = TypeVar("T")
 
 # Long enough for most restarts and failovers. After it the turn is released, to run again.
 PATIENCE = 5.0
-# A write that passed the fence this lately says as much as a check, which takes about as long.
+# A write that was answered this lately says as much as a check, which takes about as long.
 _JUST_NOW = 0.005
 
 
@@ -81,9 +81,8 @@ class Lease(TimeLimit):
         try:
             if self.time_left() <= 0:
                 raise self.timeout_error()
-            asked_at = monotonic()
             result = operation(self.fence._replace(step=step) if step else self.fence)
-            self._confirmed_at = asked_at if step and result is not False else self._confirmed_at
+            self._confirmed_at = monotonic() if step and result is not False else self._confirmed_at
             return result
         except LeaseLost:
             self.refused = True

@@ -9,8 +9,8 @@ from typing import Any, NamedTuple
 
 from chat_state import telemetry
 from chat_state.exceptions import ChatStateError, InvalidValue, LeaseLost
-from chat_state.process.callers import Caller
 from chat_state.process.transactions import open_transactions
+from chat_state.process.user_code import call_user
 from chat_state.runtime.effects.base import Context, Effect
 from chat_state.runtime.effects.lease import Lease
 from chat_state.runtime.effects.log import Record, read_step
@@ -44,9 +44,8 @@ class Steps(Effect[Once]):
         self._unsaved: list[tuple[Once, Record]] = []
         self._has_own_step = bool(self._log.lease and self._log.lease.turn.has_own_step)
 
-    async def run(
+    def run(
         self,
-        caller: Caller,
         name: str,
         fn: Callable[[], Any],
         returns: Any = ...,
@@ -65,22 +64,22 @@ class Steps(Effect[Once]):
         request, result = Once(name, is_own), Result(name, returns)
         self._take(name, atomic)
         try:
-            await caller.store(self._prepare, lease, name, atomic)
+            self._prepare(lease, name, atomic)
             call, record = self.begin(request)
             if not record and atomic:
                 # Before it runs, since its commit cannot go through the conversation's head.
-                await caller.store(self._prevent_interruption, request)
-                record = await caller.user(self._run_atomically, lease, name, call, fn, result)
+                self._prevent_interruption(request)
+                record = call_user(self._run_atomically, lease, name, call, fn, result)
             elif not record:
                 with self._log.inside(name), telemetry.step(name):
-                    value = await caller.user(fn)
+                    value = call_user(fn)
         except BaseException:
             self._taken.discard(name)
             raise
         if record is None:
             # Even with no result to keep: the effect has happened, and must not repeat.
             record = result.keep(value)
-            await caller.store(self.finish, request._replace(result=record), call)
+            self.finish(request._replace(result=record), call)
         return result.give(record)
 
     def has_run(self, name: str) -> bool:

@@ -109,7 +109,9 @@ class Admission:
         """With the ``terms`` of a lease, a turn that may run at once is claimed as well."""
         self._lease = terms
         ids = self.turn_id, self._kind.action_id(self.event, self._setup.store.key_prefix)
-        swap = CompareAndSwap(self._setup.turns, self.conversation, self._decide, *ids)
+        swap = CompareAndSwap(
+            self._setup.turns, self.conversation, self._decide, *ids, durable=True
+        )
         decided = swap.run(earlier)
         if isinstance(decided, Verdict):
             tell_holder(decided.fenced_off)

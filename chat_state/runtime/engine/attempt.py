@@ -7,9 +7,10 @@ from functools import partial
 from chat_state import signals, telemetry
 from chat_state.exceptions import StoreUnavailable
 from chat_state.log import logger
-from chat_state.process.callers import Caller, Stopped
 from chat_state.process.threads import helper_pool
 from chat_state.process.turn_connections import TurnConnections
+from chat_state.process.user_code import Stopped, call_user
+from chat_state.process.waiting import Caller
 from chat_state.runtime import events
 from chat_state.runtime.effects import Effects
 from chat_state.runtime.effects import lease as leases
@@ -38,7 +39,6 @@ class Attempt:
     def __init__(self, setup: Setup, claim: Claim) -> None:
         self.setup, self.claim, self.turn = setup, claim, claim.turn
         self.lease = leases.Lease(setup, claim.turn)
-        self.has_started = False
         self.waiting_caller: Caller | None = None
         """The request or the task whose own turn it is."""
         self.late_commit: Future[Ending] | None = None
@@ -52,34 +52,32 @@ class Attempt:
 
     # Running
 
-    def prepare(self) -> None:
-        """Read the turn, and make its thread. ``handle`` does so unless this has been called."""
+    def _prepare(self) -> None:
+        """Read the turn and make its thread, unless that has been done."""
         try:
-            self._thread = self._make_thread()
+            if self._thread is None:
+                self._thread = self._make_thread()
         except Exception as error:
             self._thread = error
 
     def has_async_handler(self) -> bool:
         """It prepares the attempt, to find out."""
-        if self._thread is None:
-            self.prepare()
+        self._prepare()
         return bool(self._payload and self.setup.handlers.is_async(self._payload.handler_names))
 
-    async def handle(self, caller: Caller, *, own_connections: bool) -> BaseException | None:
+    def handle(self, *, own_connections: bool) -> BaseException | None:
         """Call the handler, and give its error."""
-        self.has_started = True
         try:
-            if self._thread is None:
-                await caller.store(self.prepare)
+            self._prepare()
             if isinstance(thread := self._thread, Exception):
                 raise thread
             assert thread and self._payload
             handler = self.setup.handlers.find(self._payload.handler_names)
             if own_connections:
                 handler = TurnConnections(self.lease.seconds).given_to(handler)
-            await self._call_handler(caller, handler, thread, self._payload)
+            self._call_handler(handler, thread, self._payload)
             if thread.effects.log.unreached:
-                await caller.store(thread.effects.undo_abandoned)
+                thread.effects.undo_abandoned()
         except GeneratorExit:
             self._stop_renewing()
             raise
@@ -113,14 +111,14 @@ class Attempt:
                 effects.entries.skip_message()
         return Thread(effects)
 
-    async def _call_handler(
-        self, caller: Caller, handler: Callable[..., object], thread: Thread, payload: Payload
+    def _call_handler(
+        self, handler: Callable[..., object], thread: Thread, payload: Payload
     ) -> None:
         try:
             with telemetry.attempt(self.turn, payload.trace):
                 if payload.decides_approval:
-                    await thread.replies.show_decision(caller)
-                await caller.user(handler, thread, payload.subject, limit=self.lease)
+                    thread.replies.show_decision()
+                call_user(handler, thread, payload.subject, limit=self.lease)
         finally:
             self.lease.stop_clock()
 

@@ -1,35 +1,41 @@
-"""Runs a background worker in a thread, and moves it to the event loop for an async handler."""
+"""Starts a background worker: on the shared event loop for async handlers, or else in a thread."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 
-from chat_state.process.callers import Logic, run_blocking, run_on_loop
+from chat_state.log import logger
 from chat_state.process.loop import shared_loop
-from chat_state.process.threads import background_pool, log_error
+from chat_state.process.threads import background_pool
 from chat_state.runtime.delivery.wakes import wakes
+from chat_state.runtime.setup import Setup
+
+Work = Callable[[], object]
 
 
-def start_in_thread(tenant_ref: str, logic: Logic[Any]) -> None:
-    """For a worker that has entered ``wakes``."""
-
-    def work() -> None:
-        try:
-            run_blocking(logic)
-        finally:
-            wakes.leave(tenant_ref, in_thread=True)
-
-    background_pool.start(work)
+def start(setup: Setup, tenant_ref: str, work: Work) -> None:
+    """Where a channel has handlers of both kinds, its worker claims in a thread, and may move."""
+    if not (setup.handlers.are_all_async and start_on_loop(tenant_ref, work)):
+        wakes.enter(tenant_ref, in_thread=True)
+        background_pool.submit(partial(_work, tenant_ref, work, in_thread=True))
 
 
-def move_to_loop(tenant_ref: str, store: object, logic: Logic[Any]) -> bool:
+def start_on_loop(tenant_ref: str, work: Work) -> bool:
     """False if there can be no loop. The handler's call then says why, as its turn's error."""
     with suppress(ImproperlyConfigured):
-        running = shared_loop.start(partial(run_on_loop, store, logic))
+        shared_loop.ensure_started()
         wakes.enter(tenant_ref, in_thread=False)
-        running.add_done_callback(lambda _: wakes.leave(tenant_ref, in_thread=False))
-        running.add_done_callback(log_error)
+        shared_loop.start_greenlet(partial(_work, tenant_ref, work, in_thread=False))
         return True
     return False
+
+
+def _work(tenant_ref: str, work: Work, *, in_thread: bool) -> None:
+    try:
+        work()
+    except BaseException as error:
+        logger.exception("Work in the background ended with %s", type(error).__name__)
+    finally:
+        wakes.leave(tenant_ref, in_thread=in_thread)

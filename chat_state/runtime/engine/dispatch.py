@@ -7,13 +7,13 @@ from django.dispatch import Signal
 
 from chat_state import signals
 from chat_state.exceptions import InvalidValue, QueueFull
-from chat_state.process.callers import Caller, run_blocking
 from chat_state.process.testing import in_isolated_test
+from chat_state.process.user_code import call_user
 from chat_state.runtime.effects import outbox
 from chat_state.runtime.engine import relay, workers
 from chat_state.runtime.engine.admission import Admission, Ask, Question, Verdict
 from chat_state.runtime.engine.attempt import Attempt
-from chat_state.runtime.engine.claims import lease_terms, starts_on_arrival
+from chat_state.runtime.engine.claims import Claim, lease_terms, starts_on_arrival
 from chat_state.runtime.engine.isolation import may_start
 from chat_state.runtime.engine.reservations import Reservation
 from chat_state.runtime.engine.runner import Runner
@@ -37,37 +37,36 @@ class Dispatch:
         self._admission = Admission(setup, event)
         self._admission.check_handler()
         self._attempt: Attempt | None = None
+        """Of its own turn, if the caller is to run that."""
         self._reservation: Reservation | None = None
-        self._runs_here = False
 
     @cached_property
     def _runner(self) -> Runner:
         """Not before the verdict, which may be in another conversation than the event's."""
         return Runner(self._setup, self._admission.conversation, self._admission.turn_id)
 
-    async def run(self, caller: Caller) -> Outcome:
+    def run(self) -> Outcome:
         """Admit the event, get its conversation going, and say what became of it."""
         try:
-            return await self._run(caller)
+            return self._run()
         finally:
             if self._reservation:
                 self._reservation.note_return()
 
-    async def _run(self, caller: Caller) -> Outcome:
-        verdict = await caller.store(self._admit, None)
+    def _run(self) -> Outcome:
+        verdict = self._admit(None)
         while isinstance(verdict, Question):
-            self._admission.answers[verdict.ask] = await self._ask(caller, verdict.ask)
-            verdict = await caller.store(self._admit, verdict.snapshot)
+            self._admission.answers[verdict.ask] = self._ask(verdict.ask)
+            verdict = self._admit(verdict.snapshot)
 
-        if self._attempt and not self._setup.delivery.answers_caller:
-            Runner(self._setup, self._admission.conversation).start(self._attempt)
-        elif self._attempt:
-            if await self._runner.run(caller, self._attempt):
-                await self._runner.proceed(caller)
-        elif self._runs_here and verdict.runnable:
-            await self._runner.proceed(caller)
+        if self._attempt:
+            self._runner.run_and_proceed(self._attempt)
+        elif verdict.claim:
+            pass  # It has started in the background.
+        elif verdict.runnable and self._setup.delivery.runs_in_caller():
+            self._runner.proceed()
         elif verdict.needs_wake:
-            await self._runner.proceed(caller, verdict.next_turn)
+            self._runner.proceed(verdict.next_turn)
 
         if verdict.outcome is None:
             raise QueueFull(
@@ -84,35 +83,40 @@ class Dispatch:
         return Outcome.HANDLED
 
     def _admit(self, earlier: Snapshot | None) -> Verdict | Question:
-        delivery = self._setup.delivery
-        self._runs_here = delivery.runs_in_caller()
-        may_claim = starts_on_arrival(self._setup) and delivery.may_claim() and may_start()
-        lease = lease_terms(self._setup) if may_claim else None
-        workers.start(self._setup)
-        try:
-            verdict = self._admission.admit(lease, earlier)
-        except CommitUnknown as unknown:
-            self._runner.release_unconfirmed(getattr(unknown.result, "claim", None))
-            raise
+        setup = self._setup
+        workers.start(setup)
+        with setup.delivery.may_claim(needs_thread=not setup.handlers.are_all_async) as has_room:
+            may_claim = has_room and starts_on_arrival(setup) and may_start()
+            try:
+                verdict = self._admission.admit(lease_terms(setup) if may_claim else None, earlier)
+            except CommitUnknown as unknown:
+                self._runner.release_unconfirmed(getattr(unknown.result, "claim", None))
+                raise
+            if isinstance(verdict, Verdict) and verdict.claim:
+                self._begin(verdict.claim)
         if isinstance(verdict, Verdict) and verdict.deferred:
-            go_on = partial(_proceed, self._setup, self._admission.conversation)
-            outbox.after_commit(self._setup, verdict.deferred, relay.apply_item, go_on)
+            go_on = partial(_proceed, setup, self._admission.conversation)
+            outbox.after_commit(setup, verdict.deferred, relay.apply_item, go_on)
         elif isinstance(verdict, Verdict):
-            self._attempt = verdict.claim and self._runner.begin(verdict.claim)
-            if self._attempt and delivery.answers_caller:
-                self._attempt.prepare()  # In this thread, which saves an async caller a hop.
-            is_left_unclaimed = verdict.runnable and not self._attempt
-            if is_left_unclaimed and delivery.needs_auto_resume and not in_isolated_test():
-                self._reservation = Reservation(self._setup, self._admission.conversation)
+            is_left_unclaimed = verdict.runnable and not verdict.claim
+            if is_left_unclaimed and setup.delivery.needs_auto_resume and not in_isolated_test():
+                self._reservation = Reservation(setup, self._admission.conversation)
             if signal := _SIGNALS.get(verdict.outcome):
                 about = {"conversation": self._event.conversation, "event": self._event}
                 self._setup.notify(signal, turn_id=self._admission.turn_id, **about)
         return verdict
 
-    async def _ask(self, caller: Caller, ask: Ask) -> str | None:
+    def _begin(self, claim: Claim) -> None:
+        if self._setup.delivery.answers_caller:
+            self._attempt = self._runner.begin(claim)
+        else:
+            worker = Runner(self._setup, self._admission.conversation)
+            worker.start(worker.begin(claim))
+
+    def _ask(self, ask: Ask) -> str | None:
         setup, on_overlap = self._setup, self._setup.rules.on_overlap
         if ask is Ask.OVERLAP and on_overlap:
-            answer = await caller.user(on_overlap, self._event.conversation, self._event)
+            answer = call_user(on_overlap, self._event.conversation, self._event)
             if answer not in get_args(Overlap):
                 raise InvalidValue(
                     f"on_lock_conflict must return 'drop', 'force' or 'queue', not {answer!r}."
@@ -120,9 +124,9 @@ class Dispatch:
             return str(answer)
         identify = setup.identify_user if ask is Ask.USER else setup.identify_tenant
         assert identify
-        answer = await caller.user(identify, self._event)
+        answer = call_user(identify, self._event)
         return optional_identifier(answer, f"identify_{ask.value}'s result")
 
 
 def _proceed(setup: Setup, conversation: Conversation) -> None:
-    run_blocking(Runner(setup, conversation).proceed)
+    Runner(setup, conversation).proceed()

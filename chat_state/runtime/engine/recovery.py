@@ -1,15 +1,21 @@
 """Finds the turns that are due, and gets them going."""
 
-import asyncio
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from functools import partial
 
 from chat_state.exceptions import StoreUnavailable
 from chat_state.log import logger
-from chat_state.process.callers import Caller, LoopCaller, run_blocking
 from chat_state.process.testing import in_isolated_test
 from chat_state.process.threads import resume_pool
+from chat_state.process.waiting import (
+    AnyFuture,
+    caller,
+    detach,
+    in_greenlet,
+    result_of,
+    run_on_loop,
+)
 from chat_state.runtime.engine import lines, relay, workers
 from chat_state.runtime.engine.isolation import may_start
 from chat_state.runtime.engine.runner import Runner
@@ -24,32 +30,32 @@ JOB = "resume_turns"
 _MAX_OUTAGES = 8
 
 
-async def resume(setup: Setup, caller: Caller) -> int:
+def resume(setup: Setup) -> int:
     """Run them here, whatever the delivery: this must work while the broker is down."""
-    return await drain_all(setup, caller, await caller.store(_due, setup))
+    return drain_all(setup, _due(setup))
 
 
 def resume_by_delivery(setup: Setup) -> None:
     """Have them run where the channel's turns usually do."""
     if setup.delivery.runs_in_caller():
-        run_blocking(partial(resume, setup))
+        resume(setup)
     elif due := _due(setup):
         workers.start(setup)
         setup.delivery.wake_again(setup.store, setup.scope, due)
 
 
-async def proceed_all(setup: Setup, caller: Caller, conversations: list[Conversation]) -> None:
+def proceed_all(setup: Setup, conversations: list[Conversation]) -> None:
     """After an operator's change: run or wake, as the delivery says."""
-    if await caller.store(setup.delivery.runs_in_caller):
+    if setup.delivery.runs_in_caller():
         with suppress(StoreUnavailable):  # The change is made, and resume will find the turns.
-            await drain_all(setup, caller, conversations)
+            drain_all(setup, conversations)
         return
     workers.start(setup)
     for conversation in conversations:
-        await Runner(setup, conversation).proceed(caller)
+        Runner(setup, conversation).proceed()
 
 
-async def drain_all(setup: Setup, caller: Caller, conversations: Iterable[Conversation]) -> int:
+def drain_all(setup: Setup, conversations: Iterable[Conversation]) -> int:
     """Run their turns, and those that these call from a line. Counts the turns."""
     workers.start(setup)
     count, left = 0, list(conversations)
@@ -57,48 +63,43 @@ async def drain_all(setup: Setup, caller: Caller, conversations: Iterable[Conver
         runners, left = [Runner(setup, conversation) for conversation in left], []
         for runner in runners:
             runner.called = left
-        await _drain_side_by_side(setup, caller, runners)
+        _drain_side_by_side(setup, runners)
         count += sum(runner.count for runner in runners)
     return count
 
 
-async def _drain_side_by_side(setup: Setup, caller: Caller, runners: list[Runner]) -> None:
+def _drain_side_by_side(setup: Setup, runners: list[Runner]) -> None:
     """So that a slow or hung handler holds up only its own."""
     outages: list[StoreUnavailable] = []
+    resumer = caller()
 
-    async def drain(runner: Runner, caller: Caller) -> None:
+    def drain(runner: Runner) -> None:
         try:
             if len(outages) < _MAX_OUTAGES:
-                await runner.drain(caller)
+                runner.drain()
         except StoreUnavailable as error:
             outages.append(error)
         except Exception:
             logger.exception("A conversation of channel %r could not be resumed", setup.name)
 
-    async def drain_some(queue: Iterable[Runner]) -> None:
+    def drain_some(queue: Iterable[Runner]) -> None:
         for runner in queue:
-            if not caller.cancellation:
-                await drain(runner, caller)
+            if not resumer.cancellation and not caller().cancellation:
+                drain(runner)
 
-    if len(runners) < 2 or await caller.store(_must_stay_in_this_thread):
-        await drain_some(runners)
-    elif isinstance(caller, LoopCaller):
-        queue = iter(runners)
-        await caller.wait_out(
-            asyncio.gather(*(drain_some(queue) for _ in range(resume_pool.limit)))
-        )
+    if len(runners) < 2 or in_isolated_test() or not may_start():
+        drain_some(runners)
     else:
+        queue, count = iter(runners), min(len(runners), resume_pool.limit)
         with shutdown.listening():  # This may be the main thread, which is about to block.
-            for job in [
-                resume_pool.submit(partial(run_blocking, partial(drain, r))) for r in runners
-            ]:
-                job.result()
+            for job in [_start(partial(drain_some, queue)) for _ in range(count)]:
+                result_of(job)
     if outages:
         raise outages[0]
 
 
-def _must_stay_in_this_thread() -> bool:
-    return in_isolated_test() or not may_start()
+def _start(work: Callable[[], None]) -> AnyFuture[None]:
+    return detach(run_on_loop(work)) if in_greenlet() else resume_pool.submit(work)
 
 
 def job_of(setup: Setup) -> str:

@@ -10,11 +10,10 @@ from time import monotonic
 
 from chat_state.exceptions import StoreUnavailable
 from chat_state.log import logger
-from chat_state.process.callers import Caller, LoopCaller, detach, run_blocking, run_on_loop
 from chat_state.process.testing import in_isolated_test
 from chat_state.process.threads import background_pool, helper_pool
 from chat_state.process.transactions import defer_to_commit
-from chat_state.runtime.delivery.wakes import wakes
+from chat_state.process.waiting import caller, detach, in_greenlet, run_on_loop
 from chat_state.runtime.engine import background, lines
 from chat_state.runtime.engine.attempt import Attempt
 from chat_state.runtime.engine.claims import Blocked, Claim, Parked, claim_next
@@ -51,50 +50,46 @@ class Runner:
 
     # Getting turns going
 
-    async def proceed(self, caller: Caller, turn: Turn | None = None) -> None:
+    def proceed(self, turn: Turn | None = None) -> None:
         """Run or wake, as the delivery says. If that fails, resume will. ``turn`` saves a load."""
         with self._leaving_an_outage_to_resume():
-            if await caller.store(self._wake_unless_run_here, turn):
-                await self.drain(caller)
+            self._setup.wake(self._conversation, turn)
+            if self._setup.delivery.runs_in_caller():
+                self.drain()
 
     def hand_over(self) -> None:
         """Go on in the background, for a caller that cannot."""
-        successor = Runner(self._setup, self._conversation)
-        background_pool.start(lambda: run_blocking(successor.proceed))
+        background_pool.start(Runner(self._setup, self._conversation).proceed)
 
     def start(self, attempt: Attempt) -> None:
         """Run a claimed turn in the background, as if a wake had found it."""
         self._was_woken = True
-        wakes.enter(attempt.turn.tenant_ref, in_thread=True)
-        background.start_in_thread(attempt.turn.tenant_ref, partial(self._run_and_proceed, attempt))
+        work = partial(self.run_and_proceed, attempt)
+        background.start(self._setup, attempt.turn.tenant_ref, work)
 
-    async def _run_and_proceed(self, attempt: Attempt, caller: Caller) -> None:
-        if await self.run(caller, attempt):
-            await self.proceed(caller)
+    def run_and_proceed(self, attempt: Attempt) -> None:
+        if self._run(attempt):
+            self.proceed()
 
-    async def answer_wake(self, caller: Caller, turn_id: str) -> None:
+    def answer_wake(self, turn_id: str) -> None:
         """Run one turn, and wake again, so that other conversations get theirs in between.
 
         A wake that comes late or twice does nothing.
         """
         self._was_woken = True
         with self._leaving_an_outage_to_resume():
-            if await self.run_next(caller, turn_id):
-                await self.proceed(caller)
+            if self.run_next(turn_id):
+                self.proceed()
 
-    async def drain(self, caller: Caller) -> None:
+    def drain(self) -> None:
         """Run turns until none is due, or until the caller has given enough of its time."""
-        while not caller.cancellation and self._time_for_others > 0:
-            if not await self.run_next(caller):
+        while not caller().cancellation and self._time_for_others > 0:
+            if not self.run_next():
                 return
-        if isinstance(caller, LoopCaller) and not caller.cancellation:
-            detach(self._go_on_on_this_loop(), context=Context())
+        if in_greenlet() and not caller().cancellation:
+            detach(self._go_on_on_this_loop(), Context())
         else:
             self.hand_over()
-
-    def _wake_unless_run_here(self, turn: Turn | None) -> bool:
-        self._setup.wake(self._conversation, turn)
-        return self._setup.delivery.runs_in_caller()
 
     async def _go_on_on_this_loop(self) -> None:
         """The handlers' clients may be bound to it. But a loop that served one call now closes."""
@@ -103,7 +98,7 @@ class Runner:
         except asyncio.CancelledError:
             self.hand_over()
             raise
-        await run_on_loop(self._setup.store, Runner(self._setup, self._conversation).proceed)
+        await run_on_loop(Runner(self._setup, self._conversation).proceed)
 
     @contextmanager
     def _leaving_an_outage_to_resume(self) -> Iterator[None]:
@@ -114,13 +109,13 @@ class Runner:
 
     # Claiming
 
-    async def run_next(self, caller: Caller, only: str = "") -> bool:
+    def run_next(self, only: str = "") -> bool:
         """Run the next turn, unless ``only`` names another, and say whether to go on."""
-        attempt = await caller.store(self._claim, only)
-        return attempt is not None and await self.run(caller, attempt)
+        attempt = self._claim(only)
+        return attempt is not None and self._run(attempt)
 
     def begin(self, claim: Claim) -> Attempt:
-        """Call this in the thread that made the claim, so that renewal starts at once."""
+        """Call this right after the claim, so that renewal starts at once."""
         attempt = Attempt(self._setup, claim)
         shutdown.add(attempt, listen=not self._is_task)
         return attempt
@@ -132,7 +127,7 @@ class Runner:
 
     def _claim(self, only: str) -> Attempt | None:
         setup, conversation = self._setup, self._conversation
-        if defer_to_commit(lambda: run_blocking(self.drain)) or not may_start():
+        if defer_to_commit(self.drain) or not may_start():
             return None
         if in_isolated_test():
             self._time_for_others = math.inf
@@ -160,61 +155,44 @@ class Runner:
 
     # Running
 
-    async def run(self, caller: Caller, attempt: Attempt) -> bool:
+    def _run(self, attempt: Attempt) -> bool:
         """Run one claimed turn, and say whether to go on."""
-        if self._leaves_its_thread(caller, attempt):
+        if self._moves_to_loop(attempt):
             return False
         is_own = attempt.turn.id == self._own_id
-        attempt.waiting_caller = caller if is_own or self._is_task else None
-        if is_own:
+        attempt.waiting_caller = caller() if is_own or self._is_task else None
+        started_at, run = monotonic(), partial(self._handle_and_end, attempt, is_own)
+        if stays_here := is_own or self._is_task or in_greenlet():
             self._end_when_overrun(attempt)
-            self.own = ending = await self._handle_and_end(attempt, caller)
+        if is_own:
+            self.own = ending = run()
         else:
-            started_at = monotonic()
-            ending = await self._run_isolated(caller, attempt)
+            in_time = run_isolated(run, None if stays_here else attempt.lease.overrun)
+            ending = in_time or self._end(attempt, partial(attempt.end, None))
             self._time_for_others -= monotonic() - started_at
         self.count += 1
         if isinstance(ending.error, SystemExit | KeyboardInterrupt):
             raise ending.error
         return ending.more
 
-    def _leaves_its_thread(self, caller: Caller, attempt: Attempt) -> bool:
-        """A background worker goes on on the event loop, if the handler is async."""
-        is_in_pool = self._was_woken and not self._is_task and not isinstance(caller, LoopCaller)
-        if not is_in_pool:
+    def _moves_to_loop(self, attempt: Attempt) -> bool:
+        """A background worker in a thread goes on on the event loop, if the handler is async."""
+        if not self._was_woken or self._is_task or in_greenlet() or not attempt.has_async_handler():
             return False
-        rest = partial(self._run_and_proceed, attempt)
-        return attempt.has_async_handler() and background.move_to_loop(
-            attempt.turn.tenant_ref, self._setup.store, rest
-        )
+        rest = partial(self.run_and_proceed, attempt)
+        return background.start_on_loop(attempt.turn.tenant_ref, rest)
 
-    async def _handle_and_end(self, attempt: Attempt, caller: Caller) -> Ending:
+    def _handle_and_end(self, attempt: Attempt, is_own: bool) -> Ending:
         try:
-            is_own = attempt.turn.id == self._own_id
-            is_apart = needs_own_connections(caller, is_callers_own=is_own)
-            error = await attempt.handle(caller, own_connections=is_apart)
+            error = attempt.handle(own_connections=needs_own_connections(is_callers_own=is_own))
         except GeneratorExit:
             shutdown.discard(attempt)
             raise
         # We pass no cancellation on to a handler, so it reaches both only as their loop closes.
-        if isinstance(error, asyncio.CancelledError) and caller.cancellation:
-            await caller.store(self._release, attempt)
+        if isinstance(error, asyncio.CancelledError) and caller().cancellation:
+            self._release(attempt)
             return Ending("released", error)
-        return await caller.store(self._end, attempt, partial(attempt.end, error))
-
-    async def _run_isolated(self, caller: Caller, attempt: Attempt) -> Ending:
-        in_this_thread = self._is_task or isinstance(caller, LoopCaller)
-        if in_this_thread:
-            self._end_when_overrun(attempt)
-        overrun = None if in_this_thread else attempt.lease.overrun
-        try:
-            run = partial(self._handle_and_end, attempt)
-            ending = await run_isolated(caller, self._setup, run, overrun)
-            return ending or self._end(attempt, partial(attempt.end, None))
-        except asyncio.CancelledError:
-            if not attempt.has_started:  # The loop is closing.
-                helper_pool.start(partial(self._release, attempt))
-            raise
+        return self._end(attempt, partial(attempt.end, error))
 
     def _end_when_overrun(self, attempt: Attempt) -> None:
         """A handler that blocks cannot be stopped, so another thread ends its turn and goes on."""

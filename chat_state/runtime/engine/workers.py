@@ -6,11 +6,11 @@ from dataclasses import replace
 from functools import partial
 
 from chat_state.exceptions import StoreUnavailable
-from chat_state.process.callers import Caller, run_blocking
+from chat_state.log import logger
 from chat_state.process.threads import adopting_thread, per_process
 from chat_state.runtime.delivery.background import BackgroundDelivery
 from chat_state.runtime.delivery.wakes import Wake, wakes
-from chat_state.runtime.engine.background import start_in_thread
+from chat_state.runtime.engine import background
 from chat_state.runtime.engine.reservations import is_reserved
 from chat_state.runtime.engine.runner import Runner
 from chat_state.runtime.setup import Setup, all_setups
@@ -22,7 +22,7 @@ _taken_over: list[Setup] = []
 def answer_in_task(setup: Setup, key: str, turn_id: str) -> None:
     runner = Runner(setup, setup.scope.conversation(key), is_task=True)
     with adopting_thread():
-        run_blocking(partial(runner.answer_wake, turn_id=turn_id))
+        runner.answer_wake(turn_id)
 
 
 def take_over(setups: list[Setup]) -> None:
@@ -54,24 +54,32 @@ def _start_thread() -> bool:
 def _answer_all() -> None:
     while True:
         wake = wakes.take()
-        start_in_thread(wake.tenant_ref, partial(_answer, wake))
+        try:
+            if setup := _setup_of(wake.conversation):
+                background.start(setup, wake.tenant_ref, partial(_answer, setup, wake))
+        except Exception:
+            logger.exception("No worker could be started for channel %r", wake.conversation.channel)
+        finally:
+            wakes.leave(wake.tenant_ref, in_thread=True)
 
 
-async def _answer(wake: Wake, caller: Caller) -> None:
-    for setup in (*_taken_over, *all_setups()):
-        if setup.name == wake.conversation.channel and setup.scope.id == wake.conversation.scope:
-            if setup.delivery.needs_auto_resume:
-                await _resume_unless_reserved(setup, wake.conversation, caller)
-            else:
-                await Runner(setup, wake.conversation).answer_wake(caller, wake.turn_id)
-            return
+def _setup_of(conversation: Conversation) -> Setup | None:
+    named = (each for each in (*_taken_over, *all_setups()) if each.name == conversation.channel)
+    return next((setup for setup in named if setup.scope.id == conversation.scope), None)
 
 
-async def _resume_unless_reserved(setup: Setup, conversation: Conversation, caller: Caller) -> None:
+def _answer(setup: Setup, wake: Wake) -> None:
+    if setup.delivery.needs_auto_resume:
+        _resume_unless_reserved(setup, wake.conversation)
+    else:
+        Runner(setup, wake.conversation).answer_wake(wake.turn_id)
+
+
+def _resume_unless_reserved(setup: Setup, conversation: Conversation) -> None:
     """Run the next turn here. The channel's own delivery then goes on with the conversation."""
     with suppress(StoreUnavailable):  # The watcher logs the outage, and finds the turn again.
-        if (turn_id := await caller.store(_unreserved_turn_id, setup, conversation)) is not None:
-            await Runner(setup, conversation).answer_wake(caller, turn_id)
+        if (turn_id := _unreserved_turn_id(setup, conversation)) is not None:
+            Runner(setup, conversation).answer_wake(turn_id)
 
 
 def _unreserved_turn_id(setup: Setup, conversation: Conversation) -> str | None:

@@ -19,12 +19,14 @@ class Handlers:
     def __init__(self, channel: str) -> None:
         self._channel = channel
         self._by_decorator: dict[str, Handler] = {}
+        self.are_all_async = False
 
     def add(self, decorator: str, handler: Handler) -> None:
         with options_of(f"Channel {self._channel!r}"):
             check_callable(handler, f"The {decorator} handler", "thread", "event")
         if self._by_decorator.setdefault(decorator, handler) is not handler:
             raise ImproperlyConfigured(f"Channel {self._channel!r} has two {decorator} handlers.")
+        self.are_all_async = all(map(iscoroutinefunction, self._by_decorator.values()))
 
     def has(self, names: Sequence[str]) -> bool:
         return not self._by_decorator.keys().isdisjoint(names)

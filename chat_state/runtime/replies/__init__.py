@@ -1,13 +1,13 @@
 """``thread.reply``: the same steps on every platform, around the calls of its ``Outlet``."""
 
 from collections.abc import AsyncIterable
-from functools import partial
 from typing import NamedTuple
 
 from django.core.exceptions import ImproperlyConfigured
 
 from chat_state.log import logger
-from chat_state.process.callers import Caller, run_blocking, run_on_loop
+from chat_state.process.user_code import call_user
+from chat_state.process.waiting import run_on_loop
 from chat_state.runtime.effects import Effects
 from chat_state.runtime.outlet import PLATFORM_ERRORS, MakeOutlet
 from chat_state.runtime.replies import chunks
@@ -35,33 +35,31 @@ class Replies:
 
     def send(self, request: Request) -> str:
         if isinstance(request.content, AsyncIterable):
-            return str(run_blocking(lambda caller: caller.user(self.asend, request)))
-        return run_blocking(partial(self._send, request))
+            return str(call_user(self.asend, request))
+        return self._send(request)
 
     async def asend(self, request: Request) -> str:
-        return await run_on_loop(self.shared.setup.store, partial(self._send, request))
+        return await run_on_loop(self._send, request)
 
-    async def show_decision(self, caller: Caller) -> None:
+    def show_decision(self) -> None:
         """Before an approval's handler, which then need not reply. No refusal stops the handler."""
         try:
             if self.shared.setup.outlets.by_prefix:
-                await show_outcomes(self.shared, caller)
+                show_outcomes(self.shared)
         except (*PLATFORM_ERRORS, ImproperlyConfigured) as error:
             logger.warning("An approval keeps its buttons until the turn replies. %s", error)
 
-    async def _send(self, request: Request, caller: Caller) -> str:
+    def _send(self, request: Request) -> str:
         shared, content = self.shared, _content_of(request)
         outlet = shared.outlet(request.outlet)
         posting = Posting(shared, outlet, request.buttons, request.labels)
-        await show_outcomes(shared, caller, request.outlet)
-        whole = await posting.send(caller, content)
+        show_outcomes(shared, request.outlet)
+        whole = posting.send(content)
         if whole.text.strip() and outlet.shows_transcript:
-            await caller.store(
-                chunks.put_in_transcript, shared, posting.name, whole, request.content
-            )
+            chunks.put_in_transcript(shared, posting.name, whole, request.content)
         elif whole.text.strip():
-            await caller.store(shared.effects.entries.append_reply, whole.text, request.content)
-        await show_outcomes(shared, caller, request.outlet)  # An agent's stream may replace one.
+            shared.effects.entries.append_reply(whole.text, request.content)
+        show_outcomes(shared, request.outlet)  # An agent's stream may replace one.
         return whole.text
 
 

@@ -9,9 +9,9 @@ from itertools import chain, repeat
 from os.path import commonprefix
 from time import monotonic
 from typing import Any, NamedTuple
+from weakref import WeakSet
 
 from chat_state.exceptions import ChatStateError, LeaseLost
-from chat_state.process.callers import Caller
 from chat_state.runtime.replies.content import Draft, Source, Thought, ToolUse
 from chat_state.runtime.replies.shared import Shared
 from chat_state.runtime.replies.streaming import Display
@@ -22,7 +22,10 @@ from chat_state.stores.records import Turn
 from chat_state.stores.storage import StepRecorded
 
 BATCH = 0.1
-"""The seconds between two writes."""
+"""The seconds between two writes of a stream, in a process that has few."""
+LONGEST_BATCH = 0.5
+# Of all the streams of a process, until they are ``LONGEST_BATCH`` apart.
+_WRITES_A_SECOND = 100
 STOPPING = " (stopping)"
 """After the owner of a lease that a Stop has taken. The stream may still write its last chunk."""
 
@@ -88,25 +91,36 @@ def _thought_texts(draft: Draft) -> Iterator[str]:
     return chain((thought.text for thought in draft.reasoning), repeat(""))
 
 
+_writers: WeakSet["ChunkWriter"] = WeakSet()
+
+
 class ChunkWriter(Display):
+    holds_up_stream = False
+
     def __init__(self, shared: Shared, name: str) -> None:
         self._shared, self._log, self._name = shared, shared.effects.log, name
         self._stored = Draft()
+        _writers.add(self)
 
     def changed(self, source: Source) -> None:
         if lease := self._log.lease:
             for listener in listeners:
                 listener(lease.turn, self._name, source)
 
-    async def show(self, caller: Caller, draft: Draft) -> None:
+    def show(self, draft: Draft) -> None:
         if draft != self._stored._replace(is_markdown=draft.is_markdown):
-            self.quiet_until = monotonic() + BATCH
-            await caller.store(self._write, draft)
+            self._write(draft)
+            pause = min(max(BATCH, len(_writers) / _WRITES_A_SECOND), LONGEST_BATCH)
+            self.quiet_until = monotonic() + pause
 
-    async def abandon(self, caller: Caller, draft: Draft, error: BaseException) -> None:
+    def finish(self, whole: Draft) -> None:
+        _writers.discard(self)
+
+    def abandon(self, draft: Draft, error: BaseException) -> None:
         """Readers in this process have seen all of it, so a Stop must find all of it."""
+        _writers.discard(self)
         with suppress(ChatStateError):
-            await self.show(caller, draft)
+            self.show(draft)
 
     def _write(self, draft: Draft) -> None:
         shared, lease = self._shared, self._log.lease
@@ -136,7 +150,7 @@ def shown(name: str, whole: Draft, **more: Any) -> dict[str, Any]:
 
 
 def put_in_transcript(shared: Shared, name: str, whole: Draft, asked: object) -> None:
-    """And change the conversation's head, which is what readers watch. It blocks."""
+    """And change the conversation's head, which is what readers watch."""
     shared.effects.entries.append_reply(whole.text, asked, shown(name, whole))
     turns, conversation = shared.setup.turns, shared.effects.context.conversation
     shared.effects.log.read(lambda: turns.mark_changed(conversation))

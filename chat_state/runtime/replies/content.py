@@ -1,17 +1,16 @@
 """What a reply says: while it is written, and once it is whole."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterable, Awaitable, Callable, Iterable, Mapping
+from collections.abc import AsyncIterable, Iterable, Mapping
 from typing import Any, Literal, NamedTuple, TypeAlias
 
 from chat_state.exceptions import InvalidValue
-from chat_state.process.callers import Caller
+from chat_state.process.user_code import call_user
 from chat_state.runtime.events.fields import check_text
 from chat_state.runtime.outlet import Button
 
 Content: TypeAlias = str | Iterable[str] | AsyncIterable[str]
 Names: TypeAlias = Mapping[str, str] | None
-Changed = Callable[[], Awaitable[None]]
 
 # A model that never stops would else fill the chat for hours.
 MAX_LENGTH = 100_000
@@ -89,6 +88,16 @@ def buttons_of(tokens: Names, labels: Names) -> tuple[Button, ...]:
     return tuple(Button(c, str((labels or {}).get(c, c)), token) for c, token in named)
 
 
+class Listener:
+    """A source tells it of each piece, by one of these two calls. This base ignores them."""
+
+    def changed(self) -> None:
+        pass
+
+    async def achanged(self) -> None:
+        pass
+
+
 class Source(ABC):
     """A reply that is written over time."""
 
@@ -97,8 +106,8 @@ class Source(ABC):
     buttons: Names = None
 
     @abstractmethod
-    async def write(self, caller: Caller, changed: Changed) -> None:
-        """Write all of it, and call ``changed`` after each piece."""
+    def write(self, listener: Listener) -> None:
+        """Write all of it, and tell the listener of each piece."""
 
     @abstractmethod
     def draft(self) -> Draft:
@@ -114,22 +123,26 @@ class Chunks(Source):
         self._chunks, self._is_markdown, self._text = chunks, is_markdown, list[str]()
         self._length = 0
 
-    async def write(self, caller: Caller, changed: Changed) -> None:
-        async def take(chunk: object) -> None:
-            if not isinstance(chunk, str):
-                raise _not_text(chunk)
-            self._length += len(chunk)
-            check_length(self._length)
-            self._text.append(chunk)
-            await changed()
-
+    def write(self, listener: Listener) -> None:
         if isinstance(self._chunks, AsyncIterable):
-            async for chunk in self._chunks:
-                await take(chunk)
-        else:
-            iterator = iter(self._chunks)
-            while (chunk := await caller.user(next, iterator, _END)) is not _END:
-                await take(chunk)
+            call_user(self._awrite, self._chunks, listener)
+            return
+        iterator = iter(self._chunks)
+        while (chunk := call_user(next, iterator, _END)) is not _END:
+            self._take(chunk)
+            listener.changed()
+
+    async def _awrite(self, chunks: AsyncIterable[object], listener: Listener) -> None:
+        async for chunk in chunks:
+            self._take(chunk)
+            await listener.achanged()
+
+    def _take(self, chunk: object) -> None:
+        if not isinstance(chunk, str):
+            raise _not_text(chunk)
+        self._length += len(chunk)
+        check_length(self._length)
+        self._text.append(chunk)
 
     def draft(self) -> Draft:
         text = check_text("".join(self._text))

@@ -8,7 +8,8 @@ from time import monotonic
 from django.utils.translation import gettext as _
 
 from chat_state.exceptions import ChatStateError, PlatformUnavailable, ReplyRefused, RetryLater
-from chat_state.process.callers import Caller
+from chat_state.process.user_code import call_user
+from chat_state.process.waiting import sleep_unless_cancelled
 from chat_state.runtime.outlet import MAX_LABEL, Call, Part, calling_platform
 from chat_state.runtime.replies.content import Draft
 from chat_state.runtime.replies.messages import Messages, or_as_plain_text
@@ -34,30 +35,30 @@ class Drafts(Display):
         self._limited_until = 0.0
         """The end of a wait that the platform has named."""
 
-    async def show(self, caller: Caller, draft: Draft) -> None:
+    def show(self, draft: Draft) -> None:
         tool = next((each.name[:MAX_LABEL] for each in draft.tools if each.state == "running"), "")
         can_show = self._has_preview or self._outlet.has("edit")
         try:
-            parts = await self._messages.parts(caller, draft) if can_show else []
+            parts = self._messages.parts(draft) if can_show else []
             is_blank = not (parts or self._messages.is_posted(0))
-            if not (is_blank and await self._show_sign(caller, tool)) and can_show:
-                await self._show_parts(caller, _with_note(parts, tool))
+            if not (is_blank and self._show_sign(tool)) and can_show:
+                self._show_parts(_with_note(parts, tool))
         except RetryLater as limited:
             pause = 1 if limited.seconds is None else limited.seconds
             self.quiet_until = self.due_at = self._limited_until = monotonic() + pause
 
-    async def _show_sign(self, caller: Caller, tool: str) -> bool:
+    def _show_sign(self, tool: str) -> bool:
         if self._sign != tool or self.due_at <= monotonic():
             with suppress(PlatformUnavailable, RetryLater):
                 try:
-                    if not await caller.user(self._outlet.show_working, tool):
+                    if not call_user(self._outlet.show_working, tool):
                         return False
                 except ReplyRefused:
                     return False
             self._sign, self.due_at = tool, monotonic() + _RENEW_AFTER
         return True
 
-    async def _show_parts(self, caller: Caller, parts: list[Part]) -> None:
+    def _show_parts(self, parts: list[Part]) -> None:
         messages, self.due_at = self._messages, math.inf
         numbers = (number for number in count() if number not in messages.gone)
         behind = [
@@ -74,55 +75,55 @@ class Drafts(Display):
         ):
             call, part = "preview", parts[-1]
         limits = self._outlet.rate_limits(call)
-        if not (wait := await self._shared.wait_needed(caller, self._outlet, call, is_draft=True)):
-            await self._make(caller, call, number, part)
+        if not (wait := self._shared.wait_needed(self._outlet, call, is_draft=True)):
+            self._make(call, number, part)
             self._shared.pace.count_from_now(limits)
         # After a call it waits a little longer than it must, so that other streams come first.
         self.quiet_until = monotonic() + (wait or max([_LEAST_PAUSE, *limits.values()]) * 1.1)
         is_previewed = call == "preview" and self._has_preview and not wait
         self.due_at = monotonic() + _RENEW_AFTER * is_previewed
 
-    async def _make(self, caller: Caller, call: Call, number: int, part: Part) -> None:
+    def _make(self, call: Call, number: int, part: Part) -> None:
         if call == "post":  # Its error ends the drafts: to post again could show it twice.
             with calling_platform(self._outlet):
-                await self._messages.post(caller, number, part, is_draft=True)
+                self._messages.post(number, part, is_draft=True)
             return
         with suppress(PlatformUnavailable):
             if call == "edit":
-                id_ = await self._messages.id_of(caller, number)
-                await caller.user(self._messages.edit, number, id_, part)
+                id_ = self._messages.id_of(number)
+                call_user(self._messages.edit, number, id_, part)
                 return
             try:
-                await caller.user(or_as_plain_text, self._outlet.preview, part)
+                call_user(or_as_plain_text, self._outlet.preview, part)
             except ReplyRefused:  # As by an older server.
                 self._has_preview = False
 
-    async def finish(self, caller: Caller, whole: Draft) -> None:
+    def finish(self, whole: Draft) -> None:
         if not whole.text.strip():
-            await self._end_sign(caller)
+            self._end_sign()
         if (wait := self._limited_until - monotonic()) > _LONGEST_WAIT:
             with calling_platform(self._outlet):
                 raise RetryLater(wait)
-        await caller.sleep(max(wait, 0))
+        sleep_unless_cancelled(max(wait, 0))
 
-    async def abandon(self, caller: Caller, draft: Draft, error: BaseException) -> None:
+    def abandon(self, draft: Draft, error: BaseException) -> None:
         """Leave no sign of work. If no rerun can follow, as after a guardrail, leave no text."""
         messages = self._messages
         with suppress(ChatStateError):
-            await self._end_sign(caller)
+            self._end_sign()
             for number, part in [*messages.shown.items()]:
                 if number in messages.gone or not (is_final(error) or part.note):
                     continue
-                id_ = await messages.id_of(caller, number)
+                id_ = messages.id_of(number)
                 if is_final(error) or not part.spans:
-                    await caller.user(messages.delete, number, id_)
+                    call_user(messages.delete, number, id_)
                 else:
-                    await caller.user(messages.edit, number, id_, part._replace(note=""))
+                    call_user(messages.edit, number, id_, part._replace(note=""))
 
-    async def _end_sign(self, caller: Caller) -> None:
+    def _end_sign(self) -> None:
         if self._sign is not None and not self._messages.is_posted(0):
             with suppress(ChatStateError):
-                await caller.user(self._outlet.stop_working)
+                call_user(self._outlet.stop_working)
 
 
 def _with_note(parts: list[Part], tool: str) -> list[Part]:

@@ -8,7 +8,7 @@ from time import time
 from typing import Any
 
 from chat_state.exceptions import ReplyRefused
-from chat_state.process.callers import Caller
+from chat_state.process.user_code import call_user
 from chat_state.runtime.outlet import Outlet, Part
 from chat_state.runtime.replies.content import Draft
 from chat_state.runtime.replies.shared import Shared
@@ -30,10 +30,10 @@ class Messages:
         """What each says, where this attempt knows."""
         self.gone: set[int] = set()
 
-    async def parts(self, caller: Caller, draft: Draft) -> list[Part]:
+    def parts(self, draft: Draft) -> list[Part]:
         split = partial(parts_of, draft.text, draft.is_markdown, self.outlet)
         is_quick = len(draft.text) < self.outlet.limit and not draft.is_markdown
-        parts: list[Part] = split() if is_quick else await caller.user(split)
+        parts: list[Part] = split() if is_quick else call_user(split)
         return parts and [*parts[:-1], parts[-1]._replace(buttons=draft.buttons)]
 
     def is_posted(self, number: int) -> bool:
@@ -42,15 +42,13 @@ class Messages:
     def step_of(self, number: int, verb: str = "post") -> str:
         return f"{self._name} {verb} {number}"
 
-    async def id_of(self, caller: Caller, number: int) -> Any:
-        return (await self.shared.step(caller, self.step_of(number)))["id"]
+    def id_of(self, number: int) -> Any:
+        return (self.shared.step(self.step_of(number)))["id"]
 
-    async def post(
-        self, caller: Caller, number: int, part: Part, *, is_draft: bool = False, whole: Any = None
-    ) -> None:
+    def post(self, number: int, part: Part, *, is_draft: bool = False, whole: Any = None) -> None:
         """Post it, unless an attempt has. A draft's caller has seen to the pace."""
         shared, outlet, step = self.shared, self.outlet, self.step_of(number)
-        tried_at = None if shared.has_run(step) else await self._note_try(caller, number)
+        tried_at = None if shared.has_run(step) else self._note_try(number)
 
         def post() -> dict[str, Any]:
             if tried_at and (found := outlet.find(step, tried_at)):
@@ -60,16 +58,16 @@ class Messages:
             return {"id": id_, "whole": whole, "is_draft": is_draft}
 
         if is_draft:
-            await shared.step(caller, step, post)
-        elif not (await shared.paced_step(caller, step, outlet, "post", post))["is_draft"]:
+            shared.step(step, post)
+        elif not (shared.paced_step(step, outlet, "post", post))["is_draft"]:
             self.shown[number] = part
 
-    async def _note_try(self, caller: Caller, number: int) -> float | None:
+    def _note_try(self, number: int) -> float | None:
         """When an earlier try began, which may have got through with its answer lost."""
         if not (self.outlet.has("find") and self.shared.effects.log.lease):
             return None
         was_tried = self.shared.has_run(step := self.step_of(number, "try"))
-        tried_at: float = await self.shared.step(caller, step, time)
+        tried_at: float = self.shared.step(step, time)
         return tried_at if was_tried else None
 
     def edit(self, number: int, id_: Any, part: Part) -> dict[str, bool]:
@@ -86,27 +84,27 @@ class Messages:
             self.outlet.delete(id_)
         self.gone.add(number)
 
-    async def complete(self, caller: Caller, parts: list[Part]) -> Any:
+    def complete(self, parts: list[Part]) -> Any:
         """Make them say these parts and no more. Gives the id of the last."""
         numbers, last = count(), None
         for part in parts:
-            while not await self._settle(caller, last := next(numbers), part):
+            while not self._settle(last := next(numbers), part):
                 pass
         while self.is_posted(number := next(numbers)):  # A draft may have been longer.
-            delete = partial(self.delete, number, await self.id_of(caller, number))
+            delete = partial(self.delete, number, self.id_of(number))
             step = self.step_of(number, "delete")
-            await self.shared.paced_step(caller, step, self.outlet, "edit", delete)
-        return None if last is None else await self.id_of(caller, last)
+            self.shared.paced_step(step, self.outlet, "edit", delete)
+        return None if last is None else self.id_of(last)
 
-    async def _settle(self, caller: Caller, number: int, part: Part) -> bool:
-        await self.post(caller, number, part)
-        posted = await self.shared.step(caller, self.step_of(number))
+    def _settle(self, number: int, part: Part) -> bool:
+        self.post(number, part)
+        posted = self.shared.step(self.step_of(number))
         step = self.step_of(number, "edit")
         if number in self.gone:
-            edited = await self.shared.step(caller, step, lambda: {"is_gone": True})
+            edited = self.shared.step(step, lambda: {"is_gone": True})
         elif self.shown.get(number) != part:
             edit = partial(self.edit, number, posted["id"], part)
-            edited = await self.shared.paced_step(caller, step, self.outlet, "edit", edit)
+            edited = self.shared.paced_step(step, self.outlet, "edit", edit)
         else:
-            edited = posted["is_draft"] and await self.shared.step(caller, step)
+            edited = posted["is_draft"] and self.shared.step(step)
         return not (edited and edited["is_gone"])

@@ -7,7 +7,6 @@ from django.utils.translation import gettext as _
 
 from chat_state.exceptions import ReplyRefused
 from chat_state.log import logger
-from chat_state.process.callers import Caller
 from chat_state.runtime.events.click import Action
 from chat_state.runtime.outlet import MAX_LABEL, MakeOutlet, Outlet, Part, Span
 from chat_state.runtime.replies.messages import or_as_plain_text
@@ -19,7 +18,7 @@ Post = dict[str, Any]
 
 
 def note_post(shared: Shared, id_: Any, part: Part) -> None:
-    """Keep the message with the action of its buttons, if they are all of one. It blocks."""
+    """Keep the message with the action of its buttons, if they are all of one."""
     actions = shared.effects.actions
     ids = {actions.id_of(button.token) for button in part.buttons}
     if len(ids) == 1:
@@ -28,16 +27,16 @@ def note_post(shared: Shared, id_: Any, part: Part) -> None:
         actions.note_post(ids.pop(), post | {"spans": part.spans})
 
 
-async def show_outcomes(shared: Shared, caller: Caller, given: MakeOutlet | None = None) -> None:
+def show_outcomes(shared: Shared, given: MakeOutlet | None = None) -> None:
     """For the approval that this turn decides, and for those that it has replaced."""
     effects, payload = shared.effects, shared.effects.payload
     if payload and payload.decides_approval:
         if shared.decided_posts is None:
-            shared.decided_posts = await caller.store(effects.actions.posts, payload.subject)
+            shared.decided_posts = effects.actions.posts(payload.subject)
         for post in shared.decided_posts:
-            await _show(shared, caller, given, post, _outcome(payload.subject, post))
+            _show(shared, given, post, _outcome(payload.subject, post))
     for post in effects.replacements.posts:
-        await _show(shared, caller, given, post, _("Replaced by a newer request"))
+        _show(shared, given, post, _("Replaced by a newer request"))
 
 
 def _outcome(action: Action, post: Post) -> str:
@@ -45,16 +44,14 @@ def _outcome(action: Action, post: Post) -> str:
     return _("Timed out") if action.timed_out else _("Decided: %s") % label[:MAX_LABEL]
 
 
-async def _show(
-    shared: Shared, caller: Caller, given: MakeOutlet | None, post: Post, outcome: str
-) -> None:
+def _show(shared: Shared, given: MakeOutlet | None, post: Post, outcome: str) -> None:
     key = post.get("conversation", shared.conversation)
     outlet = shared.setup.outlet(key, given if key == shared.conversation else None)
     if given and not outlet and key.partition(":")[0] == shared.conversation.partition(":")[0]:
         outlet = shared.setup.outlet(key, given)
     if outlet and outlet.has("edit"):
         step = f"chat_state: outcome {digest(key, str(post['id']))}"
-        await shared.paced_step(caller, step, outlet, "edit", partial(_edit, outlet, post, outcome))
+        shared.paced_step(step, outlet, "edit", partial(_edit, outlet, post, outcome))
 
 
 def _edit(outlet: Outlet, post: Post, outcome: str) -> None:

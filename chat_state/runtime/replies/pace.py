@@ -26,7 +26,7 @@ class Pace:
         return per_process(store, "pace", lambda: cls(store))
 
     def take(self, limits: Limits, *, is_draft: bool) -> float:
-        """Gives 0 if the call may be made now, or else the seconds until another try. It blocks.
+        """Gives 0 if the call may be made now, or else the seconds until another try.
 
         A draft leaves the allowance to the finished replies that are waiting.
         """

@@ -1,12 +1,12 @@
 """What the replies of one thread share."""
 
-import threading
 from collections.abc import Callable
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 
-from chat_state.process.callers import Caller
+from chat_state.process.user_code import call_user
+from chat_state.process.waiting import Mutex, sleep_unless_cancelled
 from chat_state.runtime.effects import Effects
 from chat_state.runtime.outlet import Call, MakeOutlet, Outlet, calling_platform
 from chat_state.runtime.replies.pace import Pace
@@ -23,7 +23,7 @@ class Shared:
         """The messages with the buttons of the approval that it decides, once they are read."""
         self.chunk_count = 0
         """How many chunks this attempt has stored."""
-        self.chunk_mutex = threading.Lock()
+        self.chunk_mutex = Mutex()
         self._results: dict[str, Any] = {}
 
     def outlet(self, given: MakeOutlet | None = None) -> Outlet:
@@ -38,34 +38,27 @@ class Shared:
     def has_run(self, name: str) -> bool:
         return name in self._results or self.effects.steps.has_run(name)
 
-    async def step(self, caller: Caller, name: str, fn: Callable[[], Any] = lambda: None) -> Any:
+    def step(self, name: str, fn: Callable[[], Any] = lambda: None) -> Any:
         """As ``thread.once``, but it may be asked for again."""
         if name not in self._results:
             run, is_in_turn = self.effects.steps.run, self.effects.log.lease is not None
-            self._results[name] = await (
-                run(caller, name, fn, is_own=False) if is_in_turn else caller.user(fn)
-            )
+            self._results[name] = run(name, fn, is_own=False) if is_in_turn else call_user(fn)
         return self._results[name]
 
-    async def wait_needed(
-        self, caller: Caller, outlet: Outlet, call: Call, *, is_draft: bool = False
-    ) -> float:
+    def wait_needed(self, outlet: Outlet, call: Call, *, is_draft: bool = False) -> float:
         """As ``Pace.take``."""
         if not any((limits := outlet.rate_limits(call)).values()):
             return 0
-        read = self.effects.log.read
-        return await caller.store(read, lambda: self.pace.take(limits, is_draft=is_draft))
+        return self.effects.log.read(lambda: self.pace.take(limits, is_draft=is_draft))
 
-    async def paced_step(
-        self, caller: Caller, name: str, outlet: Outlet, call: Call, fn: Callable[[], Any]
-    ) -> Any:
+    def paced_step(self, name: str, outlet: Outlet, call: Call, fn: Callable[[], Any]) -> Any:
         if self.has_run(name):
-            return await self.step(caller, name)
+            return self.step(name)
         with self.pace.waiting(limits := outlet.rate_limits(call)):
-            while wait := await self.wait_needed(caller, outlet, call):
-                await caller.sleep(wait)
+            while wait := self.wait_needed(outlet, call):
+                sleep_unless_cancelled(wait)
         try:
             with calling_platform(outlet):
-                return await self.step(caller, name, fn)
+                return self.step(name, fn)
         finally:
             self.pace.count_from_now(limits)

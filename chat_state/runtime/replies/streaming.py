@@ -1,22 +1,22 @@
 """Shows a stream while it is written."""
 
+import asyncio
 import math
-import threading
 from abc import ABC, abstractmethod
 from contextvars import copy_context
 from functools import partial
 from time import monotonic
 
 from chat_state.exceptions import LeaseLost
-from chat_state.internals import run_in_context
-from chat_state.process.callers import Caller, run_blocking
+from chat_state.internals import run_in_context, running_loop
 from chat_state.process.heartbeat import heartbeat
 from chat_state.process.testing import in_isolated_test
 from chat_state.process.threads import helper_pool
 from chat_state.process.transactions import open_transactions
 from chat_state.process.turn_connections import as_user_call, let_go_of_connections
+from chat_state.process.waiting import Mutex, detach, run_on_loop
 from chat_state.runtime.effects.lease import Lease
-from chat_state.runtime.replies.content import Draft, Source
+from chat_state.runtime.replies.content import Draft, Listener, Source
 
 
 class Display(ABC):
@@ -26,90 +26,121 @@ class Display(ABC):
     """It takes no draft before this."""
     due_at = math.inf
     """When it wants the draft again, even if that has not changed."""
+    holds_up_stream = True
+    """Whether the stream waits while it shows a change. If not, only the timer shows any."""
 
     @abstractmethod
-    async def show(self, caller: Caller, draft: Draft) -> None:
+    def show(self, draft: Draft) -> None:
         """Bring what people see closer to the draft."""
 
     def changed(self, source: Source) -> None:  # noqa: B027
         """Called for each piece, whatever the pace. It must not block."""
 
-    async def finish(self, caller: Caller, whole: Draft) -> None:  # noqa: B027
+    def finish(self, whole: Draft) -> None:  # noqa: B027
         """The stream has ended, and its text is recorded."""
 
     @abstractmethod
-    async def abandon(self, caller: Caller, draft: Draft, error: BaseException) -> None:
+    def abandon(self, draft: Draft, error: BaseException) -> None:
         """The stream has ended with this error, and may or may not run again."""
 
 
-class Streaming:
-    """The stream's reader shows each change. A timer does so where the stream has fallen silent."""
+class Streaming(Listener):
+    """Shows each change when the display is ready for it, also if the stream has fallen silent."""
 
     def __init__(self, source: Source, display: Display, lease: Lease | None) -> None:
         self._source, self._display, self._lease = source, display, lease
-        self._showing, self._context = threading.Lock(), copy_context()
-        self._has_news = self._has_timer = False
+        self._showing, self._context, self._loop = Mutex(), copy_context(), running_loop()
+        self._has_news = False
+        # No other thread or task could write into the caller's transaction.
+        self._has_timer = not (in_isolated_test() or open_transactions())
+        self._timer_at = math.inf
+        """When the timer is set for. It stays so until the timer has shown the draft."""
+        self._timer: asyncio.TimerHandle | None = None
         self.failure: Exception | None = None
         """It ends the showing, but not the stream, which a rerun then need not pay for again."""
 
-    async def run(self, caller: Caller) -> Draft:
-        self._has_timer = await caller.store(_other_threads_see_our_data)
+    def run(self) -> Draft:
         try:
             try:
-                await self._changed(caller)
-                await self._source.write(caller, partial(self._changed, caller))
+                self.changed()
+                self._source.write(self)
             finally:
-                await self._stop(caller)
+                self._stop()
         except GeneratorExit:
             raise
         except BaseException as error:
-            await self._display.abandon(caller, self._source.draft(), error)
+            self._display.abandon(self._source.draft(), error)
             raise
         return self._source.draft()
 
-    async def _changed(self, caller: Caller) -> None:
+    def changed(self) -> None:
+        if self._note_change():
+            self._show_if_due()
+
+    async def achanged(self) -> None:
+        if self._note_change():
+            await run_on_loop(self._show_if_due)
+
+    def _note_change(self) -> bool:
+        """Says whether the stream itself must show it, and now."""
         if isinstance(self.failure, LeaseLost):
             raise self.failure
         if self._lease and self._lease.stopped.done():
             raise LeaseLost(f"Turn {self._lease.turn.public_id} was stopped, so its stream ends.")
         self._has_news = True
         self._display.changed(self._source)
-        await self._show_if_due(caller)
+        is_its_job = self._display.holds_up_stream or not self._has_timer
+        if is_its_job and self._next_at() <= monotonic():
+            return True
+        self._set_timer()
+        return False
 
-    async def _show_if_due(self, caller: Caller) -> None:
-        if not self._showing.acquire(blocking=False):
+    def _show_if_due(self) -> None:
+        if not self._showing.try_acquire():
             let_go_of_connections()  # The timer's outlet may be waiting for them.
             return
         try:
             if self._next_at() <= monotonic():
                 self._has_news = False
-                await self._display.show(caller, self._source.draft())
+                self._display.show(self._source.draft())
         except Exception as error:
             self.failure = error
         finally:
+            self._timer_at = math.inf
             self._showing.release()
-        if self._has_timer and (at := self._next_at()) < math.inf:
-            heartbeat.after(at - monotonic(), self._beat)
+        self._set_timer()
 
     def _next_at(self) -> float:
         wanted_at = 0 if self._has_news else self._display.due_at
         return max(wanted_at, self._display.quiet_until) if self.failure is None else math.inf
 
-    def _beat(self) -> None:
+    # The timer
+
+    def _set_timer(self) -> None:
+        if not self._has_timer or (at := self._next_at()) >= self._timer_at:
+            return
+        self._timer_at = at
+        if self._loop is None:
+            heartbeat.after(at - monotonic(), self._show_in_thread)
+            return
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self._loop.call_later(at - monotonic(), self._show_on_loop)
+
+    def _show_on_loop(self) -> None:
+        detach(run_on_loop(self._show_if_due), self._context.copy())
+
+    def _show_in_thread(self) -> None:
         def show() -> None:
             with as_user_call():
-                run_blocking(self._show_if_due)
+                self._show_if_due()
 
         helper_pool.start(partial(run_in_context, self._context.copy(), show))
 
-    async def _stop(self, caller: Caller) -> None:
-        """The lock is kept, so nothing is shown after this."""
+    def _stop(self) -> None:
+        """The mutex is kept, so nothing is shown after this."""
         self._has_timer = False
-        heartbeat.cancel(self._beat)
-        if not self._showing.acquire(blocking=False):
+        self._timer.cancel() if self._timer else heartbeat.cancel(self._show_in_thread)
+        if not self._showing.try_acquire():
             let_go_of_connections()
-            await caller.user(self._showing.acquire)
-
-
-def _other_threads_see_our_data() -> bool:
-    return not (in_isolated_test() or open_transactions())
+            self._showing.acquire()

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from functools import partial
 from typing import Literal
 
-from chat_state.process.callers import Caller
 from chat_state.runtime.engine import dependents, recovery, transitions
 from chat_state.runtime.events.failure import FailedTurn, FailurePayload
 from chat_state.runtime.events.fields import identifier
@@ -36,23 +35,19 @@ def failed(setup: Setup) -> list[FailedTurn]:
     return sorted(found, key=lambda turn: turn.failed_at)
 
 
-async def retry(setup: Setup, turn_id: str, fresh: bool, caller: Caller) -> bool:
-    return bool(
-        await _and_proceed(
-            setup, caller, lambda: requeue(setup.turns, _find(setup, turn_id), fresh)
-        )
-    )
+def retry(setup: Setup, turn_id: str, fresh: bool) -> bool:
+    return bool(_and_proceed(setup, lambda: requeue(setup.turns, _find(setup, turn_id), fresh)))
 
 
-async def retry_failed(setup: Setup, key: str | None, fresh: bool, caller: Caller) -> int:
+def retry_failed(setup: Setup, key: str | None, fresh: bool) -> int:
     """The same for all of a channel's or a conversation's failed turns. Counts them."""
     key = None if key is None else identifier(key, "conversation")
-    return await _and_proceed(setup, caller, lambda: requeue(setup.turns, live(setup, key), fresh))
+    return _and_proceed(setup, lambda: requeue(setup.turns, live(setup, key), fresh))
 
 
-async def discard(setup: Setup, turn_id: str, caller: Caller) -> bool:
+def discard(setup: Setup, turn_id: str) -> bool:
     """Delete a failed turn. The follow-ups that waited for it are then judged."""
-    return await _and_proceed(setup, caller, lambda: remove(setup.turns, _find(setup, turn_id))) > 0
+    return _and_proceed(setup, lambda: remove(setup.turns, _find(setup, turn_id))) > 0
 
 
 def requeue(turns: TurnStorage, chosen: Iterable[Turn], fresh: bool = False) -> Changed:
@@ -74,9 +69,9 @@ def progress(status: str | None, failures: int, *, has_failed_since: bool) -> Pr
     return "under way" if status else "ended"
 
 
-async def _and_proceed(setup: Setup, caller: Caller, change: Callable[[], Changed]) -> int:
-    changed = await caller.store(change)
-    await recovery.proceed_all(setup, caller, list(changed))
+def _and_proceed(setup: Setup, change: Callable[[], Changed]) -> int:
+    changed = change()
+    recovery.proceed_all(setup, list(changed))
     return sum(changed.values())
 
 

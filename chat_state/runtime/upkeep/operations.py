@@ -5,7 +5,6 @@ Those that take the turns' storage, and no ``Setup``, also reach a channel that 
 
 from collections.abc import Callable
 
-from chat_state.process.callers import Caller
 from chat_state.runtime.effects.lease import tell_holder
 from chat_state.runtime.engine import dependents, recovery, transitions, workers
 from chat_state.runtime.events import decisions, kind_of
@@ -17,7 +16,7 @@ from chat_state.stores.records import Change, Conversation, Snapshot, Turn
 from chat_state.stores.turn_storage import TurnStorage
 
 
-async def cancel(setup: Setup, key: str, turn_id: str | None, caller: Caller) -> int:
+def cancel(setup: Setup, key: str, turn_id: str | None) -> int:
     """End the named turn, or else the running turns and the waiting messages. Counts them."""
     conversation = setup.scope.conversation(identifier(key, "conversation"))
     named = None if turn_id is None else check_key(turn_id, "turn_id")
@@ -38,13 +37,13 @@ async def cancel(setup: Setup, key: str, turn_id: str | None, caller: Caller) ->
 
     ids = None
     if setup.shows_transcript(conversation.key):
-        ids = {turn.id: turn for turn in await caller.store(chosen)}  # None that comes meanwhile.
-        await keep_what_was_shown(setup, caller, [turn for turn in ids.values() if turn.attempt])
-    ended = await caller.store(lambda: setup.turns.transact(conversation, decide))
+        ids = {turn.id: turn for turn in chosen()}  # None that comes meanwhile.
+        keep_what_was_shown(setup, [turn for turn in ids.values() if turn.attempt])
+    ended = setup.turns.transact(conversation, decide)
     for turn in ended:
         tell_holder(turn.owner)
     if ended:
-        await recovery.proceed_all(setup, caller, [conversation])
+        recovery.proceed_all(setup, [conversation])
     return len(ended)
 
 

@@ -4,7 +4,7 @@ from contextlib import suppress
 from itertools import takewhile
 
 from chat_state.exceptions import LeaseLost
-from chat_state.process.callers import Caller
+from chat_state.process.waiting import sleep
 from chat_state.runtime import events
 from chat_state.runtime.effects.base import Context
 from chat_state.runtime.effects.entries import SHOWN, Entries
@@ -18,17 +18,17 @@ from chat_state.stores.records import Change, Snapshot, Turn
 
 # If this process dies meanwhile, the turn runs again after so long, as if nobody had stopped it.
 _LEASE = 10.0
-_LAST_CHUNK_WAIT = 2.5 * chunks.BATCH
+_LAST_CHUNK_WAIT = chunks.LONGEST_BATCH + chunks.BATCH
 
 
-async def keep_what_was_shown(setup: Setup, caller: Caller, begun: list[Turn]) -> None:
+def keep_what_was_shown(setup: Setup, begun: list[Turn]) -> None:
     """Their leases are taken first, so that nothing more is shown, and an erasure still wins."""
-    taken = [await caller.store(_take, setup, turn) for turn in begun]
+    taken = [_take(setup, turn) for turn in begun]
     if any(taken):
-        await caller.sleep(_LAST_CHUNK_WAIT)
+        sleep(_LAST_CHUNK_WAIT)
     for turn in filter(None, taken):
         with suppress(LeaseLost):
-            await caller.store(_keep, setup, turn)
+            _keep(setup, turn)
 
 
 def _take(setup: Setup, turn: Turn) -> Turn | None:

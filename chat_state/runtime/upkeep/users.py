@@ -5,7 +5,6 @@ from collections.abc import Iterable, Iterator
 from functools import partial
 from typing import NamedTuple
 
-from chat_state.process.callers import Caller, run_blocking
 from chat_state.runtime.effects import summaries
 from chat_state.runtime.engine import dependents, owners, recovery, relay, transitions
 from chat_state.runtime.events.fields import identifier
@@ -66,13 +65,10 @@ class UserData(NamedTuple):
         return Export(self.store, self.scope, self.user_id, retention).sections()
 
     def erase(self) -> dict[str, int]:
-        return run_blocking(self.erase_and_proceed)
-
-    async def erase_and_proceed(self, caller: Caller) -> dict[str, int]:
-        """The same. Other people's turns that waited behind the user's then go on."""
-        counts, others = await caller.store(self._erase)
+        """Other people's turns that waited behind the user's then go on."""
+        counts, others = self._erase()
         if self.setup:
-            await recovery.proceed_all(self.setup, caller, others)
+            recovery.proceed_all(self.setup, others)
         return counts
 
     def _erase(self) -> tuple[dict[str, int], list[Conversation]]:

@@ -1,32 +1,42 @@
 """Runs one store operation: on which connection, in what transaction, and how often."""
 
 import random
+import sys
 import threading
 import time
 from collections.abc import Callable
 from contextlib import suppress
-from functools import wraps
-from typing import Any, Concatenate, ParamSpec, TypeVar
+from functools import cached_property, partial, wraps
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from django.db import Error, router, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from chat_state.fields import escape
 from chat_state.models import CacheEntry
+from chat_state.process.batching import Batcher
 from chat_state.process.connection_lookup import connection_in_use
-from chat_state.process.threads import in_own_thread
-from chat_state.process.transactions import in_test_case
-from chat_state.stores.database import errors, prepared
+from chat_state.process.offload import in_thread
+from chat_state.process.threads import in_own_thread, store_pool
+from chat_state.process.transactions import in_test_case, transactions_around_loop
+from chat_state.process.waiting import in_greenlet, result_of
+from chat_state.stores.database import errors, prepared, shared_transaction
 from chat_state.stores.database.clock import read_clock
 from chat_state.stores.database.deadlines import deadline
 from chat_state.stores.database.side_connections import side_connections
 from chat_state.stores.ids import digest
 
+if TYPE_CHECKING:
+    from chat_state.stores.database.pipeline import Pipeline
+
 P = ParamSpec("P")
 T = TypeVar("T")
+Work = Callable[[BaseDatabaseWrapper], T]
 
 # For the few statements whose work grows with the data, such as erasing a long history.
 LONG_TIMEOUT = 600.0
+# Their locks are all held until the last has been made.
+_MOST_IN_A_TRANSACTION = 16
 
 
 class _Underway(threading.local):
@@ -37,28 +47,61 @@ class Database:
     def __init__(self, using: str | None, timeout: float, prepare: bool) -> None:
         self._using, self.timeout, self.prepare = using, timeout, prepare
         self._underway = _Underway()
+        self._transactions = Batcher(self._run_in_one_transaction, _MOST_IN_A_TRANSACTION)
 
     @property
     def alias(self) -> str:
         """Reads go here too: a replica could show a lock as free."""
         return self._using or router.db_for_write(CacheEntry)
 
-    def run(
-        self, work: Callable[[BaseDatabaseWrapper], T], *, atomic: bool = False, long: bool = False
-    ) -> T:
+    @cached_property
+    def vendor(self) -> str:
+        return connection_in_use(self.alias).vendor
+
+    @cached_property
+    def _pipeline(self) -> "Pipeline | None":
+        """It prepares and changes settings, and needs psycopg 3 and a loop that takes sockets."""
+        driver: Any = connection_in_use(self.alias).Database  # type: ignore[attr-defined]
+        if driver.__name__ != "psycopg" or not self.prepare or sys.platform == "win32":
+            return None
+        from chat_state.stores.database.pipeline import Pipeline  # noqa: PLC0415
+
+        return Pipeline(self.alias, self.timeout) if driver.Pipeline.is_supported() else None
+
+    def execute(self, statement: str, params: Any, *, writes: bool) -> tuple[list[Any], int]:
+        """A statement's rows, and how many it has changed."""
+        pipeline = self._pipeline if isinstance(params, dict) and _may_batch() else None
+        if pipeline and (answer := pipeline.execute(statement, params, writes=writes)):
+            return answer
+        return self.run(lambda c: prepared.run(c, statement, params, prepare=self.prepare))
+
+    def run(self, work: Work[T], *, atomic: bool = False, long: bool = False) -> T:
         """Call ``work`` on a connection that commits at once, and again after a lost race."""
+        may_share = atomic and not long and self.vendor != "postgresql" and _may_batch()
+        if may_share and (outcome := self._transactions.call(work)):
+            return outcome[0]  # type: ignore[no-any-return]
+        return in_thread(self, self._run_alone, work, atomic, long)
+
+    def _run_alone(self, work: Work[T], atomic: bool, long: bool = False) -> T:
         if connection := self._underway.connection:
             return work(connection)
         connection, timeout = connection_in_use(self.alias), LONG_TIMEOUT if long else self.timeout
         if _may_use(connection):
             return self._retry(connection, work, atomic, timeout)
-        with side_connections.borrow(connection, self.timeout) as side:
+        with side_connections.borrow(self.alias, self.timeout) as side:
             return self._retry(side, work, atomic, timeout)
+
+    def _run_in_one_transaction(self, works: list[Work[Any]]) -> list[shared_transaction.Outcome]:
+        run_all = partial(shared_transaction.run_all, works)
+        try:
+            return result_of(store_pool(self).submit(partial(self._run_alone, run_all, True)))
+        except Error:  # The commit was refused, and nobody knows for whose write.
+            return [None] * len(works)
 
     def now(self) -> float:
         return self.run(lambda connection: read_clock(connection.alias))
 
-    def run_together(self, work: Callable[[BaseDatabaseWrapper], T]) -> T:
+    def run_together(self, work: Work[T]) -> T:
         """One transaction, which the operations that ``work`` calls become part of."""
 
         def enclose(connection: BaseDatabaseWrapper) -> T:
@@ -68,12 +111,12 @@ class Database:
             finally:
                 self._underway.connection = outer
 
-        return self.run(enclose, atomic=True)
+        return in_thread(self, self._run_alone, enclose, atomic=True)
 
     def _retry(
         self,
         connection: BaseDatabaseWrapper,
-        work: Callable[[BaseDatabaseWrapper], T],
+        work: Work[T],
         atomic: bool,
         timeout: float,
     ) -> T:
@@ -99,6 +142,11 @@ class Database:
                 raise outage from error
 
 
+def _may_batch() -> bool:
+    """A caller's transaction, and a test case, keep their own connection."""
+    return in_greenlet() and not transactions_around_loop()
+
+
 def _may_use(connection: BaseDatabaseWrapper) -> bool:
     """A write must commit at once, unless a second connection would deadlock or leak rows."""
     connected = connection.connection is not None
@@ -113,7 +161,7 @@ class Table:
     def __init__(self, database: Database, prefix: str) -> None:
         self.database, self.prefix = database, prefix
         self.escaped_prefix = escape(prefix)
-        self.vendor = connection_in_use(database.alias).vendor
+        self.vendor = database.vendor
 
     def id_of(self, *parts: str) -> str:
         return digest(self.prefix, *parts)
@@ -124,15 +172,15 @@ class Table:
         return prepared.run(connection, statement, params, prepare=self.database.prepare)
 
     def read(self, statement: str, params: Any) -> list[Any]:
-        return self.database.run(lambda c: self.execute(c, statement, params))[0]
+        return self.database.execute(statement, params, writes=False)[0]
 
     def write(self, statement: str, params: Any) -> bool:
         """Whether a statement of our own has changed or returned a row."""
-        return bool(self.database.run(lambda c: self.execute(c, statement, params))[1])
+        return bool(self.database.execute(statement, params, writes=True)[1])
 
-    def scalar(self, statement: str, params: Any) -> Any:
+    def scalar(self, statement: str, params: Any, *, writes: bool = False) -> Any:
         """The first value that it returns, or None."""
-        rows = self.read(statement, params)
+        rows = self.database.execute(statement, params, writes=writes)[0]
         return rows[0][0] if rows else None
 
 

@@ -3,6 +3,7 @@ from collections.abc import Callable, Iterator, Sequence
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from chat_state.models import OutboxItem
+from chat_state.process.offload import in_thread
 from chat_state.stores.database.database import Table
 from chat_state.stores.database.queries import delete, in_pages
 from chat_state.stores.records import Scope
@@ -11,7 +12,8 @@ from chat_state.stores.storage import OutboxStorage
 
 class Outbox(Table, OutboxStorage):
     def add(self, scope: Scope, value: str) -> int:
-        return OutboxItem.objects.using(self.database.alias).create(scope=scope.id, value=value).pk
+        items = OutboxItem.objects.using(self.database.alias)
+        return in_thread(self.database, items.create, scope=scope.id, value=value).pk
 
     def committed(self, scopes: Sequence[Scope]) -> Iterator[tuple[int, str]]:
         rows = OutboxItem.objects.filter(scope__in=[scope.id for scope in scopes])

@@ -5,7 +5,7 @@ from typing import Any
 from chat_state.fields import escape
 from chat_state.stores.arguments import MAX_COUNT
 from chat_state.stores.codec import decode, dump
-from chat_state.stores.database import keyed, sequences, threads, transcripts, turns
+from chat_state.stores.database import keyed, reads, sequences, threads, transcripts, turns
 from chat_state.stores.database import statements as sql
 from chat_state.stores.database.database import Table
 from chat_state.stores.database.rows import ACTION, ENTRY, HEAD, TURN
@@ -80,7 +80,7 @@ class Values(_Postgres, keyed.Values):
         return self.write(sql.SET_IF_ABSENT, self.named(key) | {"value": value, "ttl": ttl})
 
     def consume(self, key: str) -> Any:
-        return self.scalar(sql.CONSUME, {"id": self.id_of(key)})
+        return self.scalar(sql.CONSUME, {"id": self.id_of(key)}, writes=True)
 
 
 class Sequences(_Postgres, sequences.Sequences):
@@ -88,7 +88,7 @@ class Sequences(_Postgres, sequences.Sequences):
         cap, evict, ttl = bounds
         limit = cap if cap and not evict else MAX_COUNT
         params = {"kind": kind, "value": value, "cap": cap, "limit": limit, "ttl": ttl}
-        if length := self.scalar(sql.PUSH, self.named(key, kind) | params):
+        if length := self.scalar(sql.PUSH, self.named(key, kind) | params, writes=True):
             return True, length
         return super().push(kind, key, value, bounds)
 
@@ -99,8 +99,16 @@ class Sequences(_Postgres, sequences.Sequences):
 
 class Turns(_Postgres, turns.Turns):
     def load(self, conversation: Conversation, turn_id: str = "", action_id: str = "") -> Snapshot:
+        return self._load(conversation, turn_id, action_id, flushes=False)
+
+    def load_durable(self, conversation: Conversation, turn_id: str, action_id: str) -> Snapshot:
+        return self._load(conversation, turn_id, action_id, flushes=True)
+
+    def _load(
+        self, conversation: Conversation, turn_id: str, action_id: str, *, flushes: bool
+    ) -> Snapshot:
         ids = {"conversation_ref": conversation.id, "turn_id": turn_id, "action_id": action_id}
-        [row] = self.read(sql.load(bool(action_id)), ids)
+        [row] = self.read(sql.load(bool(action_id), flushes), ids)
         return turns.to_snapshot(conversation, row[:3], [part and decode(part) for part in row[3:]])
 
     def commit(self, snapshot: Snapshot, change: Change) -> bool:
@@ -121,6 +129,9 @@ class Turns(_Postgres, turns.Turns):
 
 
 class Threads(_Postgres, threads.Threads):
+    def state(self, conversation: Conversation) -> Any:
+        return self.scalar(reads.STATE, {"id": conversation.id})
+
     def save_state(
         self, fence: Fence | None, conversation: Conversation, value: str | None, seen: str | None
     ) -> bool:

@@ -16,9 +16,8 @@ from chat_state.stores.database.errors import code_of
 from chat_state.stores.ids import digest
 
 _PARAMETER = re.compile(r"%\((\w+)\)s")
-# These go as more arguments, which are worked out before the statement is planned, and last as long
-# as it does. A plan that is made for few rows would else read or sort them all once they are many.
-_SETTINGS = (
+# A plan that is made for few rows would else read or sort them all once they are many.
+PLANNER_SETTINGS = (
     "set_config('enable_seqscan', 'off', true)",
     "set_config('enable_sort', 'off', true)",
     "set_config('plan_cache_mode', 'force_generic_plan', true)",
@@ -29,7 +28,7 @@ _OTHER_SESSION = {"26000", "42P05", "0A000"}
 _pooled: set[tuple[object, ...]] = set()
 
 
-class _Statement(NamedTuple):
+class Statement(NamedTuple):
     name: str
     parameters: tuple[str, ...]
     body: str
@@ -37,12 +36,13 @@ class _Statement(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def _parse(text: str) -> _Statement:
+def parse(text: str) -> Statement:
     names = tuple(dict.fromkeys(_PARAMETER.findall(text)))
     body = _PARAMETER.sub(lambda found: f"${names.index(found[1]) + 1}", text)
     name = f"chat_state_{digest(text)[:24]}"
-    arguments = ", ".join(["%s"] * len(names) + [*_SETTINGS])
-    return _Statement(name, names, body, f"EXECUTE {name}({arguments})")
+    # The settings go as more arguments, which are worked out before the statement is planned.
+    arguments = ", ".join(["%s"] * len(names) + [*PLANNER_SETTINGS])
+    return Statement(name, names, body, f"EXECUTE {name}({arguments})")
 
 
 def run(
@@ -51,11 +51,10 @@ def run(
     """A statement's rows, and how many it has changed. Only one with named params is prepared."""
     if prepare and isinstance(params, Mapping) and (known := _prepared_on(connection)) is not None:
         try:
-            return _execute(connection, _parse(text), params, known)
+            return _execute(connection, parse(text), params, known)
         except Error as error:
-            if code_of(error) not in _OTHER_SESSION:
+            if not note_if_pooled(connection, code_of(error)):
                 raise
-            _pooled.add(_address(connection))
     with connection.cursor() as cursor:
         cursor.execute(text, params)
         return list(cursor.fetchall()) if cursor.description else [], cursor.rowcount
@@ -63,13 +62,13 @@ def run(
 
 def _execute(
     connection: BaseDatabaseWrapper,
-    statement: _Statement,
+    statement: Statement,
     params: Mapping[str, Any],
     known: set[str],
 ) -> tuple[list[Any], int]:
     values, sent = [params[name] for name in statement.parameters], statement.execution
     if statement.name not in known:
-        given = (*values, *_SETTINGS)
+        given = (*values, *PLANNER_SETTINGS)
         types = ", ".join("text" if isinstance(value, str) else "unknown" for value in given)
         sent = f"PREPARE {statement.name}({types}) AS {statement.body}; {sent}"
         known.add(statement.name)  # It stays prepared, even if this execution fails.
@@ -78,6 +77,17 @@ def _execute(
         cursor = wrapper.cursor
         cursor.nextset()  # Past the result of PREPARE, if there was one.
         return cursor.fetchall() if cursor.pgresult.nfields else [], cursor.rowcount
+
+
+def note_if_pooled(connection: BaseDatabaseWrapper, state: object) -> bool:
+    """Whether an error with this state shows that sessions are mixed up."""
+    if state in _OTHER_SESSION:
+        _pooled.add(_address(connection))
+    return state in _OTHER_SESSION
+
+
+def is_pooled(connection: BaseDatabaseWrapper) -> bool:
+    return bool(_pooled) and _address(connection) in _pooled
 
 
 def _address(connection: BaseDatabaseWrapper) -> tuple[object, ...]:
@@ -92,6 +102,6 @@ def _prepared_on(connection: BaseDatabaseWrapper) -> set[str] | None:
         return None
     if connection.settings_dict["OPTIONS"].get("server_side_binding"):
         return None
-    if _pooled and _address(connection) in _pooled:
+    if is_pooled(connection):
         return None
     return vars(driver).setdefault("chat_state_prepared", set())  # type: ignore[no-any-return]

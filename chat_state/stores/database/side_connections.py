@@ -34,27 +34,28 @@ class SideConnections(ResetOnFork):
         self._slots: dict[Key, Slots] = {}
 
     @contextmanager
-    def borrow(
-        self, original: BaseDatabaseWrapper, timeout: float
-    ) -> Iterator[BaseDatabaseWrapper]:
-        """A connection to the same database, which the ORM can use by its alias."""
-        pass_guard(original.alias)
-        key = (original.alias, *(str(original.settings_dict[k]) for k in ("HOST", "PORT", "NAME")))
+    def borrow(self, alias: str, timeout: float) -> Iterator[BaseDatabaseWrapper]:
+        """A connection to that database, which the ORM can use by its own alias."""
+        key = _key(alias)
         slots = self._slots.get(key) or self._slots.setdefault(key, Slots(MAX_CONNECTIONS))
         slots.acquire(timeout)
-        with self._mutex:
-            idle = self._idle.setdefault(key, [])
-            side = idle.pop()[0] if idle else _copy(original)
-        connections[side.alias] = side
         try:
-            yield side
+            side = self.take(alias)
+            connections[side.alias] = side
+            try:
+                yield side
+            finally:
+                del connections[side.alias]
+                self.give_back(alias, side)
         finally:
-            del connections[side.alias]
-            if side.connection is None:
-                self.close_idle(original.alias)  # What broke this one may have broken those.
-            else:
-                self._give_back(key, side)
             slots.release()
+
+    def take(self, alias: str) -> BaseDatabaseWrapper:
+        """The same, outside the limit. It never blocks, and may not be connected yet."""
+        pass_guard(alias)
+        with self._mutex:
+            idle = self._idle.setdefault(_key(alias), [])
+            return idle.pop()[0] if idle else _new_connection(alias)
 
     def close_idle(self, alias: str | None = None, *, expired_by: float = math.inf) -> None:
         stale = []
@@ -67,11 +68,14 @@ class SideConnections(ResetOnFork):
             with suppress(Error):
                 side.close()
 
-    def _give_back(self, key: Key, side: BaseDatabaseWrapper) -> None:
+    def give_back(self, alias: str, side: BaseDatabaseWrapper) -> None:
+        if side.connection is None:
+            self.close_idle(alias)  # What broke this one may have broken those.
+            return
         life = side.settings_dict["CONN_MAX_AGE"]
         life = IDLE_LIFE if in_test_run() else max(IDLE_LIFE, math.inf if life is None else life)
         with self._mutex:
-            self._idle[key].append((side, monotonic() + life))
+            self._idle.setdefault(_key(alias), []).append((side, monotonic() + life))
         heartbeat.after(IDLE_LIFE, self._reap)
 
     def _reap(self) -> None:
@@ -80,10 +84,15 @@ class SideConnections(ResetOnFork):
             heartbeat.after(IDLE_LIFE / 2, self._reap)
 
 
-def _copy(original: BaseDatabaseWrapper) -> BaseDatabaseWrapper:
-    settings: dict[str, Any] = without_pool(original.settings_dict) | {"AUTOCOMMIT": True}
+def _key(alias: str) -> Key:
+    settings = connections.settings[alias]
+    return alias, settings["HOST"], str(settings["PORT"]), str(settings["NAME"])
+
+
+def _new_connection(alias: str) -> BaseDatabaseWrapper:
+    settings: dict[str, Any] = without_pool(connections.settings[alias]) | {"AUTOCOMMIT": True}
     side: BaseDatabaseWrapper = load_backend(settings["ENGINE"]).DatabaseWrapper(
-        settings, f"{original.alias}:chat_state"
+        settings, f"{alias}:chat_state"
     )
     side.inc_thread_sharing()
     return side

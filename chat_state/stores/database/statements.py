@@ -16,6 +16,14 @@ NOW = NOW_SQL["postgresql"]
 LATER = f"{NOW} + %(ttl)s::float8"
 LIVE = f"(expires_at IS NULL OR expires_at > {NOW})"
 
+# A commit waits for the disk only if its transaction has written something, so this writes a row
+# that nothing reads. There are several, so that processes seldom wait for one another's.
+_FLUSH = f"""
+INSERT INTO chat_state_jobrun (id, prefix, job, ran_at)
+SELECT lpad(mod(pg_backend_pid(), 32)::text, 40, '0'), '', 'flush', {NOW} WHERE {{}}
+ON CONFLICT (id) DO UPDATE SET ran_at = excluded.ran_at"""
+FLUSH = _FLUSH.format("true")
+
 SET = f"""
 INSERT INTO chat_state_cacheentry AS old (id, prefix, key, value, expires_at)
 VALUES (%(id)s, %(prefix)s, %(key)s, %(value)s, {LATER})
@@ -72,13 +80,21 @@ def _listed(names: Iterable[str], form: str = "{}") -> str:
 
 
 @cache
-def load(with_action: bool) -> str:
-    """As ``reads.snapshot``, with each part as JSON: subqueries are quicker to plan than joins."""
+def load(with_action: bool, flushes: bool) -> str:
+    """As ``reads.snapshot``, with each part as JSON: subqueries are quicker to plan than joins.
+
+    If it ``flushes``, a turn or a decision that it finds is on disk when it returns.
+    """
     parts = [
         f"(SELECT json_build_array({_listed(layout.columns)})::text FROM {table} WHERE id = {id_})"
         for layout, table, id_ in SNAPSHOT_PARTS[: None if with_action else -1]
     ]
-    return f"SELECT {snapshot_facts('postgresql')}, {_listed(parts)}"
+    found = "EXISTS (SELECT FROM chat_state_turn WHERE id = %(turn_id)s)"
+    if with_action:
+        decided = "id = %(action_id)s AND decided_at IS NOT NULL"
+        found += f" OR EXISTS (SELECT FROM chat_state_action WHERE {decided})"
+    flush = f"WITH flush AS ({_FLUSH.format(found)}) " if flushes else ""
+    return f"{flush}SELECT {snapshot_facts('postgresql')}, {_listed(parts)}"
 
 
 def _record(table: str, parameter: str) -> str:

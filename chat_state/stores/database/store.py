@@ -7,7 +7,7 @@ from django.core.exceptions import ImproperlyConfigured
 
 from chat_state.exceptions import InvalidValue
 from chat_state.process.connection_lookup import connection_in_use
-from chat_state.process.transactions import in_test_case
+from chat_state.process.transactions import callers_connections, in_test_case
 from chat_state.stores.arguments import Duration, check_key, optional_seconds, options_of, seconds
 from chat_state.stores.base import StateStore
 from chat_state.stores.codec import decode, encode
@@ -160,7 +160,9 @@ class DatabaseStore(StateStore):
         return self._database.now()
 
     def can_renew(self) -> bool:
-        return not in_test_case(connection_in_use(self.using))
+        return not any(
+            each.alias == self.using for each in filter(in_test_case, callers_connections())
+        )
 
     def check(self, *, deploy: bool) -> list[checks.CheckMessage]:
         vendor = connection_in_use(self.using).vendor

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Iterator
-from functools import cache, cached_property
+from functools import cache, cached_property, partial
 from hashlib import sha1
 from importlib.resources import files
 from typing import Any
@@ -10,10 +10,12 @@ from urllib.parse import quote
 
 from django.core.exceptions import ImproperlyConfigured
 from django_redis import get_redis_connection
-from redis.exceptions import NoScriptError, RedisError
+from redis.exceptions import NoScriptError, RedisError, ResponseError
 
 from chat_state.exceptions import StoreUnavailable
-from chat_state.process.threads import per_process
+from chat_state.process.batching import Batcher
+from chat_state.process.threads import per_process, store_pool
+from chat_state.process.waiting import in_greenlet, result_of
 from chat_state.stores import damage
 from chat_state.stores.codec import decode, dump
 from chat_state.stores.records import Conversation, Fence
@@ -24,6 +26,7 @@ from chat_state.stores.storage import StepRecorded, lease_lost
 Argument = str | bytes | float | None
 # Keeps each script to a few milliseconds, during which Redis serves nobody else.
 BATCH = 500
+_MOST_COMMANDS = 64
 _LEASE_LOST = -1
 
 
@@ -61,6 +64,7 @@ class Client:
         self._alias, self._timeout = cache_alias, timeout
         # Quoted, so that the first colon always ends it.
         self.prefix = f"{quote(raw(key_prefix), safe='')}:"
+        self._batcher = Batcher(self._send_in_thread, _MOST_COMMANDS)
 
     @cached_property
     def _pool(self) -> Any:
@@ -126,20 +130,28 @@ class Client:
         return int(seconds) + int(microseconds) / 1e6
 
     def _send(self, command: tuple[Any, ...]) -> Any:
-        # Not execute_command, which may retry, and so pop or append twice.
-        connections, packed = self._connections(), _packed(command)
+        if in_greenlet():
+            return self._batcher.call(_packed(command))
+        [reply] = self._send_all([_packed(command)])
+        if isinstance(reply, Exception):
+            raise reply
+        return reply
+
+    def _send_in_thread(self, commands: list[bytes]) -> list[Any]:
+        return result_of(store_pool(self).submit(partial(self._send_all, commands)))
+
+    def _send_all(self, commands: list[bytes]) -> list[Any]:
+        """Each command's reply, or its refusal. Not execute_command, which may send one twice."""
+        connections = self._connections()
         connection = connections.take()
-        is_sound = True
+        # A late reply would go to the next caller, and after a failover the server may be a
+        # replica. Only some of redis-py's connections close themselves for these.
+        is_sound = False
         try:
-            connection.send_packed_command([packed])
-            return connection.read_response(disable_decoding=True)
-        except NoScriptError:
-            raise
-        except BaseException:
-            # A late reply would go to the next caller, and after a failover the server may be
-            # a replica. Only some of redis-py's connections close themselves for these.
-            is_sound = False
-            raise
+            connection.send_packed_command([b"".join(commands)])
+            replies = [_reply_on(connection) for _ in commands]
+            is_sound = not any(map(_is_refusal, replies))
+            return replies
         finally:
             connections.give_back(connection, is_sound=is_sound)
 
@@ -149,6 +161,17 @@ class Client:
     def _unavailable(self, error: RedisError) -> StoreUnavailable:
         problem = refusal_in(error) or "is unavailable"
         return StoreUnavailable(f"Redis (cache alias {self._alias!r}) {problem}: {error}")
+
+
+def _reply_on(connection: Any) -> Any:
+    try:
+        return connection.read_response(disable_decoding=True)
+    except ResponseError as refusal:
+        return refusal
+
+
+def _is_refusal(reply: object) -> bool:
+    return isinstance(reply, ResponseError) and not isinstance(reply, NoScriptError)
 
 
 def records(reply: bytes) -> list[Any]:

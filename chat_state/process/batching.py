@@ -1,0 +1,81 @@
+"""Sends the calls that the greenlets of one event loop make as batches, with no timer."""
+
+import asyncio
+from collections.abc import Callable, Sequence
+from contextvars import Context
+from copy import copy
+from functools import partial
+from typing import Generic, TypeVar
+
+from chat_state.process.waiting import Wakeup, detach, run_on_loop
+
+Request = TypeVar("Request")
+Answer = TypeVar("Answer")
+
+
+class _Call(Wakeup, Generic[Request, Answer]):
+    __slots__ = ("answer", "request")
+    request: Request
+    answer: Answer | Exception
+
+
+class Batcher(Generic[Request, Answer]):
+    """A loop has one batch under way. The calls that are made meanwhile form the next."""
+
+    def __init__(
+        self, send: Callable[[list[Request]], Sequence[Answer | Exception]], most: int
+    ) -> None:
+        """``send`` runs in a greenlet, and gives an answer or an error for each request.
+
+        If it raises, all of that batch's calls do.
+        """
+        self._send, self._most = send, most
+        self._queues: dict[asyncio.AbstractEventLoop, list[_Call[Request, Answer]]] = {}
+
+    def call(self, request: Request) -> Answer:
+        """Call this in a greenlet. A cancellation does not take the request back."""
+        call: _Call[Request, Answer] = _Call()
+        loop = asyncio.get_running_loop()
+        call.request = request
+        if loop not in self._queues:
+            self._queues[loop] = []
+            self._start(loop)
+        self._queues[loop].append(call)
+        call.wait()
+        if isinstance(call.answer, Exception):
+            raise call.answer
+        return call.answer
+
+    def _start(self, loop: asyncio.AbstractEventLoop) -> None:
+        queue = self._queues[loop]
+        sender = detach(run_on_loop(self._send_all, loop, queue), Context())
+        sender.add_done_callback(partial(self._restart_if_cancelled, loop, queue))
+
+    def _restart_if_cancelled(
+        self, loop: asyncio.AbstractEventLoop, queue: list[_Call[Request, Answer]], sender: object
+    ) -> None:
+        """A loop that closes cancels and awaits all its tasks, even one that has not begun."""
+        if queue:
+            self._start(loop)
+
+    def _send_all(
+        self, loop: asyncio.AbstractEventLoop, queue: list[_Call[Request, Answer]]
+    ) -> None:
+        size = self._most
+        while queue:
+            batch, queue[:size] = queue[:size], []
+            try:
+                answers, size = self._send([call.request for call in batch]), self._most
+            except Exception as error:
+                # With a silent server, each further batch would cost those behind it a timeout.
+                answers, size = [_copy_of(error) for _ in batch], len(queue)
+            for call, answer in zip(batch, answers, strict=True):
+                call.answer = answer
+                call.set()
+        del self._queues[loop]
+
+
+def _copy_of(error: Exception) -> Exception:
+    """Each caller needs its own, or all their tracebacks would be one."""
+    (own := copy(error)).__cause__ = error
+    return own

@@ -1,0 +1,61 @@
+"""Calls a user's function, sync or async, from a thread or from a greenlet."""
+
+import asyncio
+from collections.abc import Awaitable, Callable
+from functools import partial
+from inspect import isawaitable, iscoroutine
+from typing import Any, TypeVar
+
+from asgiref.sync import iscoroutinefunction
+
+from chat_state.process.loop import shared_loop
+from chat_state.process.offload import start_user_code
+from chat_state.process.time_limit import TimeLimit
+from chat_state.process.waiting import await_, caller, in_greenlet, result_of, run_on_loop, wait
+
+T = TypeVar("T")
+
+
+class Stopped(Exception):
+    """A user's coroutine was told to stop, and has been cancelled."""
+
+
+def call_user(fn: Callable[..., Any], *args: Any, limit: TimeLimit | None = None) -> Any:
+    """A sync function gets a thread, and a coroutine an event loop, if this code has none.
+
+    With a ``limit``, a coroutine is cancelled by that, and not by our caller's cancellation.
+    """
+    call = partial(_call, limit, fn, args)
+    needs_thread = in_greenlet() and not iscoroutinefunction(fn)
+    result = result_of(result_of(start_user_code(call))) if needs_thread else call()
+    if not isawaitable(result):
+        return result
+    if not in_greenlet():
+        # The task comes back whole: a cancellation that escaped would lose its type and traceback.
+        return shared_loop.call(run_on_loop, _run_as_task, result, limit).result()
+    if limit:
+        return _run_as_task(result, limit).result()
+    if (cancellation := caller().cancellation) and iscoroutine(result):
+        result.close()
+        raise cancellation
+    return await_(result)
+
+
+def _call(limit: TimeLimit | None, fn: Callable[..., T], args: tuple[Any, ...]) -> T:
+    if limit:
+        limit.start_clock()
+    return fn(*args)
+
+
+def _run_as_task(work: Awaitable[T], limit: TimeLimit | None) -> asyncio.Future[T]:
+    """Wait until ``work`` is done, or its limit says to stop it."""
+    task = asyncio.ensure_future(work)
+    while not task.done():
+        if limit is None:
+            wait(task)
+        elif limit.stopped.done() or (left := limit.time_left()) <= 0:
+            task.cancel()
+            raise Stopped
+        else:
+            wait(task, limit.stopped, timeout=left)
+    return task

@@ -1,0 +1,266 @@
+"""The one way to wait, so that logic is written once, as plain sync code.
+
+An async caller runs that code in a greenlet, with ``run_on_loop``. Wherever the code waits through
+this module, the greenlet yields to the event loop. In a thread, the same calls block.
+
+Code in a greenlet must not block in any other way: no ORM call, and no ``threading.Lock`` that is
+held across a wait. ``offload.in_thread`` and ``Mutex`` are for those.
+"""
+
+import asyncio
+import concurrent.futures
+import threading
+import time
+from collections import deque
+from collections.abc import Awaitable, Callable, Coroutine
+from concurrent.futures import Future
+from contextlib import suppress
+from contextvars import Context
+from functools import partial
+from typing import Any, ParamSpec, TypeVar
+
+import greenlet
+from greenlet import getcurrent
+
+from chat_state.internals import running_loop, thread_waiting_for_loop
+from chat_state.process.transactions import transactions_around_loop
+
+P = ParamSpec("P")
+T = TypeVar("T")
+AnyFuture = Future[T] | asyncio.Future[T]
+
+_MOST_IDLE = 256
+
+
+class Caller:
+    """What has happened to the coroutine on whose behalf a greenlet runs."""
+
+    cancellation: asyncio.CancelledError | None = None
+    """A cancellation that has arrived, and is put off until the function has returned."""
+    has_left = False
+    """Whether it has stopped waiting for the function."""
+
+
+_THREAD = Caller()
+
+
+class _Worker(greenlet.greenlet):
+    """It is reused, since a new one costs more than most store calls."""
+
+    caller: Caller
+    work: Callable[[], object] | None
+    result: Any = None
+    raised: BaseException | None = None
+
+
+class _IdleWorkers(threading.local):
+    def __init__(self) -> None:
+        self.workers: list[_Worker] = []
+
+
+_idle = _IdleWorkers()
+# A loop keeps only weak references to its tasks.
+_detached: set[asyncio.Task[Any]] = set()
+
+
+def in_greenlet() -> bool:
+    """Whether this code runs on an event loop, and so must not block."""
+    return type(getcurrent()) is _Worker
+
+
+def caller() -> Caller:
+    return getattr(getcurrent(), "caller", _THREAD)
+
+
+# From a coroutine
+
+
+async def run_on_loop(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """Call ``fn`` in a greenlet. A cancellation is raised once it has returned."""
+    return await _run(Caller(), partial(fn, *args, **kwargs))
+
+
+async def run_to_its_end(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """As ``run_on_loop``, but a cancelled caller leaves at once, and ``fn`` goes on."""
+    running = _run(state := Caller(), partial(fn, *args, **kwargs))
+    if thread_waiting_for_loop() or transactions_around_loop():
+        return await running  # It uses that thread or transaction, which ends with the caller.
+    try:
+        return await asyncio.shield(detach(running))
+    finally:
+        state.has_left = True
+
+
+def detach(work: Coroutine[Any, Any, T], context: Context | None = None) -> asyncio.Task[T]:
+    """Start a task that needs nobody to wait for it."""
+    task = asyncio.get_running_loop().create_task(work, context=context)
+    _detached.add(task)
+    task.add_done_callback(_forget)
+    return task
+
+
+def _forget(task: asyncio.Task[Any]) -> None:
+    _detached.discard(task)
+    if not task.cancelled():
+        task.exception()  # Or asyncio would log it, with a message that may quote a user.
+
+
+async def _run(state: Caller, work: Callable[[], T]) -> T:
+    idle = _idle.workers
+    worker = idle.pop() if idle else _Worker(_serve)
+    worker.parent = parent = getcurrent()
+    worker.gr_context, worker.caller, worker.work = parent.gr_context, state, work
+    awaitable = worker.switch()
+    outcome: tuple[Any, BaseException | None]
+    while awaitable is not None:
+        try:
+            outcome = await awaitable, None
+        except GeneratorExit:
+            with suppress(greenlet.error):  # The garbage collector may be in another thread.
+                worker.throw(GeneratorExit)
+            raise
+        except BaseException as error:
+            outcome = None, error
+        worker.parent = getcurrent()
+        awaitable = worker.switch(outcome)
+        del outcome
+    try:
+        if state.cancellation:
+            raise state.cancellation
+        if worker.raised is not None:
+            raise worker.raised
+        return worker.result  # type: ignore[no-any-return]
+    finally:
+        worker.gr_context = worker.work = worker.result = worker.raised = None
+        worker.caller = _THREAD
+        if len(idle) < _MOST_IDLE:
+            idle.append(worker)
+
+
+def _serve() -> None:
+    """No frame may refer to its own greenlet while that is suspended, or it is never collected."""
+    current: Any = getcurrent
+    while True:
+        try:
+            current().result = current().work()
+        except BaseException as error:
+            current().raised = error
+        current().parent.switch(None)
+
+
+# In a greenlet
+
+
+def await_(awaitable: Awaitable[T]) -> T:
+    """Have the greenlet's coroutine await this. A cancellation reaches it."""
+    try:
+        result, error = getcurrent().parent.switch(awaitable)  # type: ignore[union-attr]
+    except greenlet.GreenletExit:
+        raise GeneratorExit from None
+    if error is not None:
+        raise error
+    return result  # type: ignore[no-any-return]
+
+
+class Wakeup:
+    """Something that one greenlet waits for, through any cancellation. Set it on the same loop."""
+
+    __slots__ = ("_future", "is_set")
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._future: asyncio.Future[None] | None = None
+
+    def set(self, *ignored: object) -> None:
+        self.is_set = True
+        if self._future and not self._future.done():
+            self._future.set_result(None)
+
+    def wait(self) -> None:
+        while not self.is_set:
+            self._future = asyncio.Future()
+            try:
+                await_(self._future)
+            except asyncio.CancelledError as cancellation:
+                caller().cancellation = cancellation
+
+
+# In a greenlet or a thread
+
+
+def wait(*futures: AnyFuture[Any], timeout: float | None = None) -> None:
+    """Until one of them is done, or the time has passed. Only a greenlet can wait for asyncio's."""
+    if not in_greenlet():
+        concurrent.futures.wait(futures, timeout, concurrent.futures.FIRST_COMPLETED)  # type: ignore[arg-type]
+        return
+    loop, wakeup = asyncio.get_running_loop(), Wakeup()
+    for future in futures:
+        is_on_loop = isinstance(future, asyncio.Future)
+        future.add_done_callback(wakeup.set if is_on_loop else partial(_set_on, loop, wakeup))
+    timer = None if timeout is None else loop.call_later(timeout, wakeup.set)
+    wakeup.wait()
+    if timer:
+        timer.cancel()
+
+
+def _set_on(loop: asyncio.AbstractEventLoop, wakeup: Wakeup, future: object) -> None:
+    if running_loop() is loop:
+        wakeup.set()
+    elif not wakeup.is_set:
+        with suppress(RuntimeError):  # The loop has closed.
+            loop.call_soon_threadsafe(wakeup.set)
+
+
+def result_of(future: AnyFuture[T]) -> T:
+    """Wait for it, and give its result or raise its error."""
+    if not future.done():
+        wait(future)
+    # On some Pythons, ``result()`` takes an exception that is false for none.
+    if (error := future.exception()) is not None:
+        raise error
+    return future.result()
+
+
+def sleep(seconds: float) -> None:
+    wait(timeout=seconds) if in_greenlet() else time.sleep(seconds)
+
+
+def sleep_unless_cancelled(seconds: float) -> None:
+    """For a wait that the caller may give up, with nothing left half done."""
+    if cancellation := caller().cancellation:
+        raise cancellation
+    await_(asyncio.sleep(seconds)) if in_greenlet() else time.sleep(seconds)
+
+
+class Mutex:
+    """A lock that may be held across a wait, by threads and greenlets alike."""
+
+    def __init__(self) -> None:
+        self._guard, self._is_held = threading.Lock(), False
+        self._waiting: deque[Future[None]] | None = None
+
+    def try_acquire(self) -> bool:
+        with self._guard:
+            was_held, self._is_held = self._is_held, True
+            return not was_held
+
+    def acquire(self) -> None:
+        with self._guard:
+            if not self._is_held:
+                self._is_held = True
+                return
+            self._waiting = self._waiting or deque()
+            self._waiting.append(ticket := Future[None]())
+        wait(ticket)
+
+    def release(self) -> None:
+        with self._guard:
+            ticket = self._waiting.popleft() if self._waiting else None
+            self._is_held = ticket is not None
+        if ticket:
+            ticket.set_result(None)
+
+    __enter__ = acquire
+
+    def __exit__(self, *details: object) -> None:
+        self.release()

@@ -1,0 +1,254 @@
+"""Sends the statements of an event loop's greenlets to PostgreSQL together, on that loop.
+
+Each is its own transaction, so one that is refused disturbs no other. Their commits do not wait for
+the disk. One last commit does, and no statement is answered before it.
+"""
+
+import asyncio
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from typing import Any, NamedTuple
+
+import psycopg
+from django.db import Error, OperationalError
+from django.db.backends.base.base import BaseDatabaseWrapper
+from psycopg.adapt import Transformer
+from psycopg.pq import ConnStatus, DiagnosticField, ExecStatus
+from psycopg.pq.abc import PGconn, PGresult
+
+from chat_state.process.batching import Batcher
+from chat_state.process.server_connections import has_unread_data
+from chat_state.process.threads import per_process, store_pool
+from chat_state.process.waiting import Wakeup, result_of
+from chat_state.stores.database import errors, prepared, statements
+from chat_state.stores.database.deadlines import deadline
+from chat_state.stores.database.side_connections import side_connections
+
+Rows = tuple[list[Any], int]
+"""A statement's rows, and how many it has changed."""
+
+MAX_PIPELINES = 3
+"""Of one store at a time. Each event loop needs one, and any further loop's calls go alone."""
+_MOST_STATEMENTS = 64
+# A larger statement would hold up the others.
+_MOST_BYTES = 256 * 1024
+_TEXT, _UNKNOWN = 25, 0
+
+
+class _Query(NamedTuple):
+    statement: prepared.Statement
+    values: list[bytes | None]
+    params: Mapping[str, Any]
+    writes: bool = False
+
+
+def _fixed(text: str) -> _Query:
+    return _Query(prepared.parse(text), [], {})
+
+
+# Settings last for their transaction, so a pooler's other clients never meet them.
+_SETTINGS = ", ".join([*prepared.PLANNER_SETTINGS, "set_config('lock_timeout', '20ms', true)"])
+_BEGIN = _fixed(f"SELECT {_SETTINGS}")
+_BEGIN_UNFLUSHED = _fixed(f"SELECT {_SETTINGS}, set_config('synchronous_commit', 'off', true)")
+_FLUSH = _fixed(statements.FLUSH)
+
+
+class Pipeline:
+    def __init__(self, alias: str, timeout: float) -> None:
+        self._alias, self._timeout = alias, timeout
+        self._batcher = Batcher(self._send, _MOST_STATEMENTS)
+        self._may_have_unflushed = False
+        """After a lost batch: a caller that finds its write made must still wait for the disk."""
+
+    def execute(self, text: str, params: Mapping[str, Any], *, writes: bool) -> Rows | None:
+        """None if it has not been made, and must go alone, as when it met a locked row."""
+        statement = prepared.parse(text)
+        values = [_encoded(params[name]) for name in statement.parameters]
+        joined = b"".join(filter(None, values))
+        if len(joined) > _MOST_BYTES or b"\0" in joined:
+            return None
+        return self._batcher.call(_Query(statement, values, params, writes))
+
+    def _send(self, queries: list[_Query]) -> list[Rows | None]:
+        slots = per_process(self, "slots", lambda: threading.BoundedSemaphore(MAX_PIPELINES))
+        side = side_connections.take(self._alias)
+        try:
+            if not slots.acquire(blocking=False):
+                return [None] * len(queries)
+            try:
+                return self._send_on(side, queries)
+            finally:
+                slots.release()
+        finally:
+            side_connections.give_back(self._alias, side)
+
+    def _send_on(self, side: BaseDatabaseWrapper, queries: list[_Query]) -> list[Rows | None]:
+        is_sound = False
+        try:
+            with side.wrap_database_errors:
+                if side.connection is None or has_unread_data(side.connection):
+                    result_of(store_pool(self).submit(lambda: _connect(side, self._timeout)))
+                answers = self._exchange(side, queries)
+            is_sound = True
+        except Error as error:
+            raise errors.unavailable(error, self._alias) or error from error
+        finally:
+            if not is_sound:
+                self._may_have_unflushed = True
+                result_of(store_pool(self).submit(lambda: _close(side)))
+        return answers
+
+    def _exchange(self, side: BaseDatabaseWrapper, queries: list[_Query]) -> list[Rows | None]:
+        """A lone write needs no other commit than its own."""
+        flushes = self._may_have_unflushed or sum(query.writes for query in queries) > 1
+        self._may_have_unflushed = False
+        exchange = _Exchange(side)
+        numbers = [
+            exchange.add(_BEGIN_UNFLUSHED if flushes and query.writes else _BEGIN, query)
+            for query in queries
+        ]
+        flush = exchange.add(_FLUSH, may_prepare=False) if flushes else None
+        results = exchange.finish(self._timeout)
+        if flush is not None and results[flush].status != ExecStatus.COMMAND_OK:
+            raise OperationalError(results[flush].get_error_message())
+        return [exchange.rows_of(results[number]) for number in numbers]
+
+
+def _encoded(value: object) -> bytes | None:
+    return None if value is None else str(value).encode()
+
+
+def _connect(side: BaseDatabaseWrapper, timeout: float) -> None:
+    """A cursor has the backend set its session up, as that of django-tenants does."""
+    with deadline(side, timeout), side.cursor():
+        pass
+
+
+def _close(side: BaseDatabaseWrapper) -> None:
+    with suppress(Error):
+        side.close()
+
+
+class _Exchange:
+    """One batch on one connection. psycopg's own pipeline costs several times as much CPU."""
+
+    def __init__(self, side: BaseDatabaseWrapper) -> None:
+        self._side, self._loop = side, asyncio.get_running_loop()
+        self._pgconn: PGconn = side.connection.pgconn
+        kept = vars(side.connection)
+        self._prepared: set[str] = kept.setdefault("chat_state_pipelined", set())
+        self._is_pooled, self._loader = prepared.is_pooled(side), Transformer(side.connection)
+        self._count, self._results = 0, list[PGresult]()
+        """How many transactions have been added, and the outcome of each that has ended."""
+        self._last: PGresult | None = None
+        self._preparing: dict[int, str] = {}
+        self._over, self._heard_at = Wakeup(), 0.0
+        self._error: Exception | None = None
+        self._pgconn.enter_pipeline_mode()
+
+    def add(self, *queries: _Query, may_prepare: bool = True) -> int:
+        """One transaction. Gives its number among the results."""
+        pgconn, is_named = self._pgconn, may_prepare and not self._is_pooled
+        for query in queries:
+            if is_named and query.statement.name not in self._prepared:
+                self._prepared.add(query.statement.name)
+                self._preparing[self._count] = query.statement.name
+                pgconn.send_prepare(_name(query), query.statement.body.encode(), _types(query))
+                self._end_transaction()
+        for query in queries:
+            if is_named:
+                pgconn.send_query_prepared(_name(query), query.values)
+            else:
+                pgconn.send_query_params(query.statement.body.encode(), query.values, _types(query))
+        return self._end_transaction()
+
+    def _end_transaction(self) -> int:
+        self._pgconn.pipeline_sync()
+        self._count += 1
+        return self._count - 1
+
+    def finish(self, timeout: float) -> list[PGresult]:
+        """For each transaction: its first error, or else its last statement's result."""
+        loop, socket = self._loop, self._pgconn.socket
+        self._heard_at, self._timer = loop.time(), loop.call_later(timeout, self._check, timeout)
+        loop.add_reader(socket, self._on_ready)
+        if is_writing := self._pgconn.flush():
+            loop.add_writer(socket, self._on_ready, socket)
+        try:
+            self._on_ready()  # To send, libpq may have had to read.
+            self._over.wait()
+        finally:
+            self._timer.cancel()
+            with suppress(OSError):  # libpq closes the socket of a connection that has broken.
+                loop.remove_reader(socket)
+            with suppress(OSError):
+                is_writing and loop.remove_writer(socket)
+        if self._error:
+            raise self._error
+        self._pgconn.exit_pipeline_mode()
+        self._note_failed_preparations()
+        return self._results
+
+    def _on_ready(self, writable: int | None = None) -> None:
+        pgconn, self._heard_at = self._pgconn, self._loop.time()
+        try:
+            if writable is not None and not pgconn.flush():
+                self._loop.remove_writer(writable)
+            pgconn.consume_input()
+            while len(self._results) < self._count and not pgconn.is_busy():
+                self._take(pgconn.get_result())
+        except psycopg.Error as error:
+            self._error = error
+        if self._error or len(self._results) == self._count:
+            self._over.set()
+
+    def _take(self, result: PGresult | None) -> None:
+        if result is None:
+            if self._pgconn.status == ConnStatus.BAD:
+                raise psycopg.OperationalError(self._pgconn.get_error_message())
+        elif result.status == ExecStatus.PIPELINE_SYNC:
+            assert self._last is not None
+            self._results.append(self._last)
+            self._last = None
+        elif self._last is None or self._last.status != ExecStatus.FATAL_ERROR:
+            self._last = result
+
+    def _check(self, timeout: float) -> None:
+        if (left := self._heard_at + timeout - self._loop.time()) > 0:
+            self._timer = self._loop.call_later(left, self._check, timeout)
+        elif not self._over.is_set:
+            self._error = psycopg.OperationalError(f"The server was silent for {timeout:g} s.")
+            self._over.set()
+
+    def _note_failed_preparations(self) -> None:
+        """One that fails for a reason of its own leaves its name unknown, as a pooler would."""
+        self._has_failed_preparation = False
+        for number, name in self._preparing.items():
+            if (result := self._results[number]).status == ExecStatus.FATAL_ERROR:
+                self._prepared.discard(name)
+                self._has_failed_preparation = True
+                prepared.note_if_pooled(self._side, _state_of(result))
+
+    def rows_of(self, result: PGresult) -> Rows | None:
+        if result.status == ExecStatus.FATAL_ERROR:
+            if not self._has_failed_preparation:
+                prepared.note_if_pooled(self._side, _state_of(result))
+            return None
+        if not (result.nfields and result.ntuples):
+            return [], result.command_tuples or 0
+        self._loader.set_pgresult(result)
+        return self._loader.load_rows(0, result.ntuples, tuple), result.ntuples
+
+
+def _name(query: _Query) -> bytes:
+    return b"%b_in_pipeline" % query.statement.name.encode()
+
+
+def _types(query: _Query) -> list[int]:
+    given = map(query.params.get, query.statement.parameters)
+    return [_TEXT if isinstance(value, str) else _UNKNOWN for value in given]
+
+
+def _state_of(result: PGresult) -> str:
+    return (result.error_field(DiagnosticField.SQLSTATE) or b"").decode()
