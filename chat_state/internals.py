@@ -14,6 +14,7 @@ from types import FrameType
 from typing import Any, TypeVar
 
 from asgiref.sync import AsyncToSync, SyncToAsync, ThreadSensitiveContext, _restore_context
+from django.conf import settings
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import QuerySet
 
@@ -32,7 +33,7 @@ def executor_of_waiting_thread() -> Executor | None:
 
 
 def thread_waiting_for_loop() -> threading.Thread | None:
-    """That thread."""
+    """The thread that is blocked in that ``async_to_sync``."""
     return getattr(executor_of_waiting_thread(), "_work_thread", None)
 
 
@@ -113,3 +114,16 @@ def frame_of_thread(ident: int) -> FrameType:
 def database_guard() -> object:
     """What a test framework has put in the way of new connections, or else Django's own method."""
     return BaseDatabaseWrapper.ensure_connection
+
+
+def setting(name: str, default: Any) -> Any:
+    """As ``getattr(settings, name, default)``, which is slow for a setting that is not there.
+
+    The default goes into Django's own cache, which is cleared whenever the setting is changed.
+    """
+    cached = vars(settings)
+    return (
+        cached[name]
+        if name in cached
+        else cached.setdefault(name, getattr(settings, name, default))
+    )

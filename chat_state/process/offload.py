@@ -1,4 +1,4 @@
-"""Moves a call that blocks from an event loop to a thread, which sees the caller's context."""
+"""Moves a call away from an async caller: to a task, or if it blocks, to a thread."""
 
 import asyncio
 from collections.abc import Callable, Iterator
@@ -11,14 +11,26 @@ from typing import Any, ParamSpec, TypeVar
 
 from asgiref.sync import sync_to_async
 
-from chat_state.internals import run_in_context
+from chat_state.internals import run_in_context, thread_waiting_for_loop
 from chat_state.process.threads import Pool, handler_pool, settle, store_pool
 from chat_state.process.transactions import transactions_around_loop, using
 from chat_state.process.turn_connections import UserCall, as_user_call
-from chat_state.process.waiting import AnyFuture, detach, in_greenlet, result_of
+from chat_state.process.waiting import AnyFuture, Caller, detach, in_greenlet, result_of, run_for
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+
+async def run_to_its_end(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+    """As ``run_on_loop``, but a cancelled caller leaves at once, and ``fn`` goes on."""
+    running = run_for(state := Caller(), partial(fn, *args, **kwargs))
+    if thread_waiting_for_loop() or transactions_around_loop():
+        return await running  # It uses that thread or transaction, which ends with the caller.
+    state.transactions = []
+    try:
+        return await asyncio.shield(detach(running))
+    finally:
+        state.has_left = True
 
 
 def in_thread(owner: object, fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:

@@ -8,9 +8,9 @@ from contextlib import suppress
 from time import monotonic
 from typing import Any, NamedTuple
 
-from django.conf import settings
 from django.db import OperationalError
 
+from chat_state.internals import setting
 from chat_state.log import logger
 from chat_state.process.heartbeat import heartbeat
 from chat_state.process.threads import wait_outside_pool
@@ -77,7 +77,7 @@ class ServerConnections:
                 self._lent, self._has_warned = self._lent - 1, False
 
     def _reserve(self, timeout: float) -> None:
-        limit = getattr(settings, "CHAT_STATE_MAX_CONNECTIONS", _DEFAULT_LIMIT)
+        limit = setting("CHAT_STATE_MAX_CONNECTIONS", _DEFAULT_LIMIT)
         with self._mutex:
             if self._lent < limit:
                 self._lent += 1

@@ -16,7 +16,7 @@ from chat_state.process.transactions import callers_connections, in_test_case
 
 def in_test_run() -> bool:
     """Whether Django's test environment is set up, which is what gives ``mail`` an outbox."""
-    return hasattr(mail, "outbox")
+    return "outbox" in vars(mail)
 
 
 def in_isolated_test() -> bool:

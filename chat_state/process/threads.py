@@ -12,10 +12,10 @@ from queue import Empty, SimpleQueue
 from typing import Any, TypeVar
 from weakref import WeakSet
 
-from django.conf import settings
 from django.db import connections
 
 from chat_state.exceptions import StoreUnavailable
+from chat_state.internals import setting
 from chat_state.log import logger
 
 T = TypeVar("T")
@@ -98,7 +98,7 @@ class Pool:
     @property
     def limit(self) -> int:
         """The project's number of threads for this pool, or else ours."""
-        own = getattr(settings, "CHAT_STATE_THREADS", {}) if self._name in SIZED_POOLS else {}
+        own = setting("CHAT_STATE_THREADS", {}) if self._name in SIZED_POOLS else {}
         return int(own.get(self._name, self._limit))
 
     def submit(self, call: Callable[[], T]) -> Future[T]:

@@ -14,6 +14,7 @@ from django.dispatch import receiver
 from chat_state.internals import opened_by_test_case, running_loop, thread_waiting_for_loop
 from chat_state.process.connection_lookup import connections_in_use
 from chat_state.process.turn_connections import running_calls
+from chat_state.process.waiting import caller, in_greenlet
 
 _by_thread: WeakKeyDictionary[threading.Thread, dict[str, BaseDatabaseWrapper]]
 _by_thread = WeakKeyDictionary()
@@ -64,6 +65,14 @@ def transactions_around_loop() -> list[BaseDatabaseWrapper]:
 
     Django keeps connections by thread, so a coroutine cannot see these for itself.
     """
+    if not in_greenlet():
+        return _find_transactions_around_loop()
+    if (state := caller()).transactions is None:
+        state.transactions = _find_transactions_around_loop()
+    return state.transactions
+
+
+def _find_transactions_around_loop() -> list[BaseDatabaseWrapper]:
     main = _by_thread.get(threading.main_thread(), {})
     if found := [each for each in list(main.values()) if in_test_case(each)]:
         return found

@@ -22,8 +22,7 @@ from typing import Any, ParamSpec, TypeVar
 import greenlet
 from greenlet import getcurrent
 
-from chat_state.internals import running_loop, thread_waiting_for_loop
-from chat_state.process.transactions import transactions_around_loop
+from chat_state.internals import running_loop
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -39,6 +38,8 @@ class Caller:
     """A cancellation that has arrived, and is put off until the function has returned."""
     has_left = False
     """Whether it has stopped waiting for the function."""
+    transactions: list[Any] | None = None
+    """What ``transactions_around_loop`` has found, which is slow to find."""
 
 
 _THREAD = Caller()
@@ -77,18 +78,7 @@ def caller() -> Caller:
 
 async def run_on_loop(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """Call ``fn`` in a greenlet. A cancellation is raised once it has returned."""
-    return await _run(Caller(), partial(fn, *args, **kwargs))
-
-
-async def run_to_its_end(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
-    """As ``run_on_loop``, but a cancelled caller leaves at once, and ``fn`` goes on."""
-    running = _run(state := Caller(), partial(fn, *args, **kwargs))
-    if thread_waiting_for_loop() or transactions_around_loop():
-        return await running  # It uses that thread or transaction, which ends with the caller.
-    try:
-        return await asyncio.shield(detach(running))
-    finally:
-        state.has_left = True
+    return await run_for(Caller(), partial(fn, *args, **kwargs))
 
 
 def detach(work: Coroutine[Any, Any, T], context: Context | None = None) -> asyncio.Task[T]:
@@ -105,7 +95,8 @@ def _forget(task: asyncio.Task[Any]) -> None:
         task.exception()  # Or asyncio would log it, with a message that may quote a user.
 
 
-async def _run(state: Caller, work: Callable[[], T]) -> T:
+async def run_for(state: Caller, work: Callable[[], T]) -> T:
+    """``run_on_loop``, for one who needs the ``Caller``."""
     idle = _idle.workers
     worker = idle.pop() if idle else _Worker(_serve)
     worker.parent = parent = getcurrent()

@@ -9,8 +9,7 @@ from asgiref.sync import iscoroutinefunction
 from django.core.exceptions import ImproperlyConfigured
 
 from chat_state.exceptions import InvalidValue
-from chat_state.process.offload import in_thread
-from chat_state.process.waiting import run_to_its_end
+from chat_state.process.offload import in_thread, run_to_its_end
 from chat_state.runtime.config import StateT, StoreConfig
 from chat_state.runtime.delivery import delivery_named
 from chat_state.runtime.effects import Effects

@@ -8,8 +8,7 @@ from typing import Any, Literal, TypeVar
 from django.core.checks import CheckMessage
 
 from chat_state.exceptions import InvalidValue, MissingKey, QueueFull
-from chat_state.process.offload import in_thread
-from chat_state.process.waiting import run_to_its_end
+from chat_state.process.offload import in_thread, run_to_its_end
 from chat_state.stores.arguments import (
     MAX_COUNT,
     Duration,

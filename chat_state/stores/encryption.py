@@ -3,10 +3,10 @@
 from functools import lru_cache
 from typing import TYPE_CHECKING
 
-from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 
 from chat_state.exceptions import MissingKey
+from chat_state.internals import setting
 
 if TYPE_CHECKING:
     from cryptography.fernet import Fernet
@@ -16,7 +16,7 @@ SETTING = "CHAT_STATE_ENCRYPTION_KEYS"
 
 def keys() -> list["Fernet"]:
     """Empty if encryption is off."""
-    given = getattr(settings, SETTING, ())
+    given = setting(SETTING, ())
     if not isinstance(given, (list, tuple)):
         raise ImproperlyConfigured(f"{SETTING} must be a list of keys, with the newest first.")
     try:

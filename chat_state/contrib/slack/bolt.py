@@ -16,8 +16,8 @@ from chat_state.contrib.slack.edits import apply_edit
 from chat_state.contrib.slack.events import ACTION_PREFIX, click, message
 from chat_state.exceptions import InvalidValue, ReplyRefused
 from chat_state.log import logger
+from chat_state.process.offload import run_to_its_end
 from chat_state.process.user_code import call_user
-from chat_state.process.waiting import run_to_its_end
 
 if TYPE_CHECKING:
     from slack_bolt import App

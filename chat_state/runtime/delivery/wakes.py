@@ -6,8 +6,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
 
-from django.conf import settings
-
+from chat_state.internals import setting
 from chat_state.process.forks import ResetOnFork
 from chat_state.process.threads import background_pool
 from chat_state.stores.records import Conversation
@@ -16,7 +15,7 @@ _MAX_TURNS = 1000
 # Past this, a backlog is kept in the store alone, where any process finds it.
 _MAX_QUEUED = 1000
 
-Queues = dict[str, deque["Wake"]]
+_OVERDUE, _FRESH = 0, 1
 
 
 class Wake(NamedTuple):
@@ -30,8 +29,8 @@ class Wakes(ResetOnFork):
 
     def _reset(self) -> None:
         self._changed = threading.Condition()
-        self._overdue: Queues = {}
-        self._fresh: Queues = {}
+        self._ranks: dict[tuple[int, int], dict[str, deque[Wake]]] = {}
+        """Each tenant's queues, by how many workers it has, and then the overdue first."""
         self._queued, self._conversations = set[Wake](), Counter[str]()
         self._running = Counter[str]()
         """By tenant, and with the handlers that were stopped but have not returned."""
@@ -41,17 +40,19 @@ class Wakes(ResetOnFork):
 
     def put(self, wake: Wake, *, is_overdue: bool = False) -> bool:
         """Whether it was queued. Among equal tenants, one that is overdue goes first."""
-        queues, tenant = self._overdue if is_overdue else self._fresh, wake.tenant_ref
+        tenant = wake.tenant_ref
         with self._changed:
+            rank = self._running[tenant], _OVERDUE if is_overdue else _FRESH
             is_known = (
                 self._conversations[wake.conversation.id] if is_overdue else wake in self._queued
             )
-            room = _MAX_QUEUED * (1 if tenant in queues else 2) + _MAX_QUEUED * is_overdue
+            has_queue = tenant in self._ranks.get(rank, ())
+            room = _MAX_QUEUED * (1 if has_queue else 2) + _MAX_QUEUED * is_overdue
             if is_known or len(self._queued) >= room:
                 return False
             self._queued.add(wake)
             self._conversations[wake.conversation.id] += 1
-            queues.setdefault(tenant, deque()).append(wake)
+            self._ranks.setdefault(rank, {}).setdefault(tenant, deque()).append(wake)
             self._changed.notify()
         return True
 
@@ -59,21 +60,21 @@ class Wakes(ResetOnFork):
         """Wait until a worker is free for one. The caller must ``leave`` for it."""
         with self._changed:
             self._changed.wait_for(lambda: self._queued and self._has_free_worker())
-            queues, tenant = self._least_served()
-            wake = (queue := queues.pop(tenant)).popleft()
-            if queue:
-                queues[tenant] = queue
+            tenant, queue = next(iter(self._ranks[min(self._ranks)].items()))
+            wake = queue.popleft()
             self.enter(tenant, in_thread=True)
             self._queued.remove(wake)
             _count_down(self._conversations, wake.conversation.id)
             return wake
 
-    def _least_served(self) -> tuple[Queues, str]:
-        waiting = ((queues, tenant) for queues in (self._overdue, self._fresh) for tenant in queues)
-        least = next(waiting)
-        while self._running[least[1]] and (other := next(waiting, None)):
-            least = min(least, other, key=lambda each: self._running[each[1]])
-        return least
+    def _move(self, tenant: str, before: int) -> None:
+        """Its number of workers has changed. It goes to the back of its new rank."""
+        for kind in (_OVERDUE, _FRESH):
+            if tenant in (queues := self._ranks.get((before, kind), {})):
+                if queue := queues.pop(tenant):
+                    self._ranks.setdefault((self._running[tenant], kind), {})[tenant] = queue
+                if not queues:
+                    del self._ranks[before, kind]
 
     @property
     def waiting(self) -> int:
@@ -82,20 +83,22 @@ class Wakes(ResetOnFork):
     def served_tenants(self) -> list[str]:
         """Those that have workers and wait for more, the greediest first."""
         with self._changed:
-            served = (tenant for tenant, _ in self._running.most_common())
-            return [tenant for tenant in served if tenant in self._overdue or tenant in self._fresh]
+            served = sorted((rank for rank in self._ranks if rank[0]), reverse=True)
+            return [*dict.fromkeys(tenant for rank in served for tenant in self._ranks[rank])]
 
     # Running
 
     def enter(self, tenant_ref: str, *, in_thread: bool) -> None:
         with self._changed:
             self._running[tenant_ref] += 1
+            self._move(tenant_ref, self._running[tenant_ref] - 1)
             self._workers += 1
             self._threads += in_thread
 
     def leave(self, tenant_ref: str, *, in_thread: bool) -> None:
         with self._changed:
             _count_down(self._running, tenant_ref)
+            self._move(tenant_ref, self._running[tenant_ref] + 1)
             self._workers -= 1
             self._threads -= in_thread
             if self._queued:
@@ -114,7 +117,7 @@ class Wakes(ResetOnFork):
                 self.leave("", in_thread=in_thread)
 
     def _has_free_worker(self) -> bool:
-        most = getattr(settings, "CHAT_STATE_MAX_TURNS", _MAX_TURNS)
+        most = setting("CHAT_STATE_MAX_TURNS", _MAX_TURNS)
         return self._threads < background_pool.limit and self._workers < most
 
     @property

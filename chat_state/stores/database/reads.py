@@ -1,6 +1,6 @@
 """The hot reads, as one statement on every database. The ORM takes longer to build them."""
 
-from collections.abc import Sequence
+from collections.abc import Collection
 from functools import cache
 from typing import Any
 
@@ -64,10 +64,21 @@ CONTENTS = """SELECT id, payload FROM chat_state_turn WHERE id = %(id)s
 UNION ALL SELECT id, value FROM chat_state_turnstep WHERE turn_id = %(id)s"""
 
 
-def by_id(columns: str, ids: Sequence[str]) -> tuple[str, Any]:
-    """A read of these turns, with its parameters. Those of one turn are named, to be prepared."""
-    marks, params = ("%(id)s", {"id": ids[0]}) if len(ids) == 1 else (placeholders(len(ids)), ids)
-    return f"SELECT {columns} FROM chat_state_turn WHERE id IN ({marks})", params
+def among(vendor: str, name: str, ids: Collection[str]) -> tuple[str, dict[str, str]]:
+    """The condition that a row's id is one of these digests, and its parameters.
+
+    PostgreSQL's has one shape for any number, so that it can be prepared.
+    """
+    if vendor == "postgresql":
+        return f"id = ANY(string_to_array(%({name})s, ' '))", {name: " ".join(ids)}
+    params = {f"{name}{number}": id_ for number, id_ in enumerate(ids or [""])}
+    return f"id IN ({', '.join(f'%({each})s' for each in params)})", params
+
+
+def by_id(vendor: str, columns: str, ids: Collection[str]) -> tuple[str, Any]:
+    """A read of these turns, with its parameters."""
+    condition, params = among(vendor, "ids", ids)
+    return f"SELECT {columns} FROM chat_state_turn WHERE {condition}", params
 
 
 def placeholders(count: int) -> str:
@@ -97,11 +108,10 @@ WHERE {" AND ".join(filter(None, conditions))}
 ORDER BY {"" if by_user else f"conversation_ref {down}, "}{order} {down} LIMIT %(limit)s"""
 
 
-def news(heads: int, steps: int) -> str:
-    """Takes the ids of so many heads, and then of so many steps."""
-    parts = (("version", "conversation", heads), ("value", "turnstep", steps))
-    return " UNION ALL ".join(
-        f"SELECT id, {column} FROM chat_state_{table} WHERE id IN ({placeholders(count)})"
-        for column, table, count in parts
-        if count
-    )
+def news(vendor: str, heads: Collection[str], steps: Collection[str]) -> tuple[str, Any]:
+    """A read of the versions of these heads and the values of these steps, with its parameters."""
+    is_head, head_params = among(vendor, "heads", heads)
+    is_step, step_params = among(vendor, "steps", steps)
+    statement = f"""SELECT id, version FROM chat_state_conversation WHERE {is_head}
+UNION ALL SELECT id, value FROM chat_state_turnstep WHERE {is_step}"""
+    return statement, head_params | step_params

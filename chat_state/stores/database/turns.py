@@ -143,7 +143,7 @@ class Turns(Table, TurnStorage):
 
     def time_left(self, fences: Collection[Fence]) -> dict[Fence, float]:
         columns = f"id, owner, lease_until - {NOW_SQL[self.vendor]}"
-        rows = self.read(*reads.by_id(columns, [fence.turn_id for fence in fences]))
+        rows = self.read(*reads.by_id(self.vendor, columns, [fence.turn_id for fence in fences]))
         left = {(id_, owner): float(time) for id_, owner, time in rows if time and time > 0}
         return {f: left[f.turn_id, f.owner] for f in fences if (f.turn_id, f.owner) in left}
 
@@ -163,12 +163,15 @@ class Turns(Table, TurnStorage):
         return TurnContents(steps.pop(turn_id), steps) if turn_id in steps else None
 
     def news(self, conversation_ids: Sequence[str], steps: Mapping[str, str]) -> dict[str, str]:
-        statement = reads.news(len(conversation_ids), len(steps))
-        return dict(self.read(statement, [*conversation_ids, *steps]))
+        return dict(self.read(*reads.news(self.vendor, conversation_ids, steps)))
 
     def find(self, turn_ids: Sequence[str]) -> list[Turn]:
         pages = (turn_ids[at : at + _IDS_AT_ONCE] for at in range(0, len(turn_ids), _IDS_AT_ONCE))
-        rows = (row for ids in pages for row in self.read(*reads.by_id(reads.WHOLE_TURN, ids)))
+        rows = (
+            row
+            for ids in pages
+            for row in self.read(*reads.by_id(self.vendor, reads.WHOLE_TURN, ids))
+        )
         found = {turn.id: turn for turn in map(TURN.from_sql, rows)}
         return [found[turn_id] for turn_id in turn_ids if turn_id in found]
 
