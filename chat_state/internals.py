@@ -56,6 +56,11 @@ running_loop: Callable[[], asyncio.AbstractEventLoop | None] = asyncio._get_runn
 """As ``asyncio.get_running_loop``, with None in the place of an error."""
 
 
+def default_executor(loop: asyncio.AbstractEventLoop) -> Executor | None:
+    """The one that the loop has made or was given. uvloop does not tell."""
+    return getattr(loop, "_default_executor", None)
+
+
 def calling_frame() -> FrameType:
     """That of the function which calls this."""
     return sys._getframe(1)

@@ -175,7 +175,7 @@ class Turn(InConversation):
     attempt = models.IntegerField(_("attempts"))
     deaths = models.IntegerField(_("workers lost"))
     blame = models.IntegerField(db_default=0)
-    blame_at_stake = models.IntegerField(db_default=0)
+    blame_if_killed = models.IntegerField(db_default=0)
     failures = models.IntegerField(db_default=0)
     releases = models.IntegerField(db_default=0)
     needs_operator = models.BooleanField()

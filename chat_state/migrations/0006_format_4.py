@@ -10,6 +10,6 @@ class Migration(migrations.Migration):
 
     operations = [
         migrations.AddField("turn", "blame", models.IntegerField(db_default=0)),
-        migrations.AddField("turn", "blame_at_stake", models.IntegerField(db_default=0)),
+        migrations.AddField("turn", "blame_if_killed", models.IntegerField(db_default=0)),
         migrations.AddField("turn", "service", AnyTextField(db_default="")),
     ]

@@ -13,7 +13,9 @@ from chat_state.internals import running_loop
 from chat_state.process.lending import new_connection
 from chat_state.process.turn_connections import ByAlias, running_calls, running_turn
 
-_waiting_threads: ContextVar[ByAlias | None] = ContextVar("chat_state_connections", default=None)
+_callers_connections: ContextVar[ByAlias | None] = ContextVar(
+    "chat_state_connections", default=None
+)
 
 
 class _Handler(ConnectionHandler):
@@ -55,7 +57,7 @@ def _visible() -> ByAlias | None:
     if call := running_calls.get(threading.get_ident()):
         return call.hold()
     turn = running_turn.get()
-    found = turn.by_alias if turn else _waiting_threads.get()
+    found = turn.by_alias if turn else _callers_connections.get()
     return found if found is not None and running_loop() else None
 
 
@@ -67,11 +69,11 @@ def install() -> None:
 def showing_connections_to_loop() -> Iterator[None]:
     """For a thread that is about to wait for a coroutine, which then sees the same objects."""
     own = None if running_turn.get() else {each.alias: each for each in connections.all()}
-    outer = _waiting_threads.set(own)
+    outer = _callers_connections.set(own)
     try:
         yield
     finally:
-        _waiting_threads.reset(outer)
+        _callers_connections.reset(outer)
 
 
 # Our own code only looks for transactions, and must not wait for another call of the turn to do so.

@@ -4,23 +4,25 @@ It takes and returns that through ``connect`` and ``close``, as under Django's o
 backend that keeps session state, such as django-tenants, sets it up again each time.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cache, partial
 from types import FrameType
 from typing import Any, Protocol, cast
 from weakref import WeakSet
 
-from django.db import connections
+from django.db import Error, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.backends.utils import CursorWrapper
 from django.db.utils import load_backend
 
+from chat_state.exceptions import LeaseLost
 from chat_state.internals import calling_frame
 from chat_state.process.server_connections import ServerConnections
 from chat_state.process.threads import per_process
 
 # The code whose statements leave nothing in a session that another turn could meet.
-_SHARING_MODULES = (
+_STATELESS_SQL_MODULES = (
     "django.db.models.sql.compiler",
     "django.db.transaction",
     "django.db.backends.",
@@ -30,6 +32,9 @@ _SHARING_MODULES = (
 # These only pass a request for a cursor on, as do the wrappers that tracing libraries add.
 _RELAYING_MODULES = (__name__, "django.utils.asyncio", "contextlib")
 _RELAYING_FUNCTIONS = {"cursor", "_cursor", "chunked_cursor", "temporary_connection"}
+# DISCARD ALL would also drop the store's prepared statements.
+_RESET = """SET SESSION AUTHORIZATION DEFAULT; RESET ALL; UNLISTEN *; DISCARD TEMP;
+SELECT pg_advisory_unlock_all()"""
 
 
 class Owner(Protocol):
@@ -38,7 +43,15 @@ class Owner(Protocol):
     timeout: float
     """For how long it waits for a server connection."""
 
-    def hold(self) -> bool:
+    by_alias: dict[str, BaseDatabaseWrapper]
+
+    @property
+    def parent(self) -> "Owner | None":
+        """The turn that has dispatched it, and is waiting for it."""
+
+    def is_stopped(self) -> bool: ...
+
+    def lock_if_in_turn(self) -> bool:
         """Get the sole use of the turn's connections. False if this thread is not the turn's."""
 
     def lend_back_soon(self) -> None:
@@ -56,18 +69,31 @@ class Lending(BaseDatabaseWrapper):
         self._parameters: object = None
         self._is_pinned = self._is_connecting = False
         """It is pinned once the turn's own code has had a cursor, and so may have left state."""
+        self._needs_reset = False
+        """Whether the project's code may have left state that the turn itself does not keep."""
         self._open_cursors = WeakSet[CursorWrapper]()
         super().__init__(*arguments)
+
+    @property
+    def connection(self) -> Any:
+        """The driver's. Tracing libraries read it too, so that pins nothing."""
+        if self._driver is not None and self.in_atomic_block and not self._needs_reset:
+            self._needs_reset = _is_users_code(calling_frame())
+        return self._driver
+
+    @connection.setter
+    def connection(self, driver: Any) -> None:
+        self._driver = driver
 
     # Taking
 
     def ensure_connection(self) -> None:
-        self.owner.hold()
+        self.owner.lock_if_in_turn()
         super().ensure_connection()
         self._pin_if_asked_by_user()
 
     def connect(self) -> None:
-        """Receivers of ``connection_created`` pin nothing, since they run for each turn again."""
+        """Receivers of ``connection_created`` pin nothing, since they run for each query again."""
         self._is_connecting = True
         try:
             super().connect()
@@ -82,7 +108,11 @@ class Lending(BaseDatabaseWrapper):
         servers = per_process(connections, self.alias, partial(ServerConnections, self.alias))
         self._parameters = conn_params | {"connect_timeout": None}
         connect = partial(super().get_new_connection, conn_params)
-        driver = servers.take(self._parameters, connect, self.owner.timeout)
+        was_stopped, callers = self.owner.is_stopped(), {*_callers_holding(self.owner, self.alias)}
+        driver = servers.take(self._parameters, connect, self.owner.timeout, callers)
+        if self.owner.is_stopped() and not was_stopped:
+            servers.give_back(driver, self._parameters)
+            raise LeaseLost("The turn was stopped while this query waited for a connection.")
         self._servers = servers
         return driver
 
@@ -93,7 +123,9 @@ class Lending(BaseDatabaseWrapper):
         return super().get_autocommit()
 
     def _pin_if_asked_by_user(self) -> None:
-        if not (self._is_pinned or self._is_connecting):
+        if self._is_connecting:
+            self._needs_reset = self._needs_reset or _is_users_code(calling_frame())
+        elif not self._is_pinned:
             self._is_pinned = _is_users_code(calling_frame())
 
     def make_cursor(self, cursor: Any) -> CursorWrapper:
@@ -126,7 +158,7 @@ class Lending(BaseDatabaseWrapper):
         """The garbage collector can close an iterator's cursor, in any thread."""
         self._open_cursors.discard(cursor)
         if self._is_unused():
-            self.lend_back() if self.owner.hold() else self.owner.lend_back_soon()
+            self.lend_back() if self.owner.lock_if_in_turn() else self.owner.lend_back_soon()
 
     def lend_back(self) -> None:
         """Let other turns have the server connection, unless this one still needs it."""
@@ -142,7 +174,9 @@ class Lending(BaseDatabaseWrapper):
         is_busy = getattr(getattr(self.connection, "info", None), "transaction_status", 0)
         is_clean = self._is_unused() and not is_busy
         is_clean = is_clean and (not self.errors_occurred or self.is_usable())
-        servers, self._servers, self._is_pinned = self._servers, None, False
+        is_clean = is_clean and (not self._needs_reset or self._reset_session())
+        servers, self._servers = self._servers, None
+        self._is_pinned = self._needs_reset = False
         self._open_cursors.clear()
         if servers and is_clean:
             servers.give_back(self.connection, self._parameters)
@@ -152,6 +186,14 @@ class Lending(BaseDatabaseWrapper):
             finally:
                 servers.release()
 
+    def _reset_session(self) -> bool:
+        """Whether it could be done. Django sets the session up again when it next connects."""
+        if self.vendor == "postgresql":
+            with suppress(Error), self.wrap_database_errors, self.connection.cursor() as cursor:
+                cursor.execute(_RESET)
+                return True
+        return False
+
 
 class _Cursor(CursorWrapper):
     """It can outlive the call that opened it, as an iterator's does."""
@@ -159,11 +201,11 @@ class _Cursor(CursorWrapper):
     db: Lending
 
     def __getattr__(self, name: str) -> Any:
-        self.db.owner.hold()
+        self.db.owner.lock_if_in_turn()
         return super().__getattr__(name)
 
     def execute(self, *arguments: Any, **options: Any) -> Any:
-        self.db.owner.hold()
+        self.db.owner.lock_if_in_turn()
         return super().execute(*arguments, **options)
 
     def close(self) -> None:
@@ -173,12 +215,20 @@ class _Cursor(CursorWrapper):
             self.db.note_closed(self)
 
 
+def _callers_holding(owner: Owner, alias: str) -> Iterator[Owner]:
+    """The turns that are waiting for this one, and have a server connection meanwhile."""
+    while owner.parent:
+        owner = owner.parent
+        if alias in owner.by_alias and owner.by_alias[alias].connection is not None:
+            yield owner
+
+
 def _is_users_code(frame: FrameType | None) -> bool:
     """Whether the call at this frame, past those that only relay it, is not the ORM's or ours."""
     while frame:
         module = frame.f_globals.get("__name__", "")
         if module not in _RELAYING_MODULES and frame.f_code.co_name not in _RELAYING_FUNCTIONS:
-            return not module.startswith(_SHARING_MODULES) or module.endswith(".schema")
+            return not module.startswith(_STATELESS_SQL_MODULES) or module.endswith(".schema")
         frame = frame.f_back
     return True
 

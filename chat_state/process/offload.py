@@ -2,23 +2,26 @@
 
 import asyncio
 from collections.abc import Callable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextvars import Context, copy_context
 from functools import partial, wraps
 from inspect import getattr_static, iscoroutinefunction, isfunction, isgenerator
 from itertools import islice
 from typing import Any, ParamSpec, TypeVar
+from weakref import WeakSet
 
 from asgiref.sync import sync_to_async
 
-from chat_state.internals import run_in_context, thread_waiting_for_loop
-from chat_state.process.threads import Pool, handler_pool, settle, store_pool
+from chat_state.internals import default_executor, run_in_context, thread_waiting_for_loop
+from chat_state.process.threads import Pool, executor_pool, handler_pool, settle, store_pool
 from chat_state.process.transactions import transactions_around_loop, using
-from chat_state.process.turn_connections import UserCall, as_user_call
+from chat_state.process.turn_connections import UserCall, as_user_call, running_turn
 from chat_state.process.waiting import AnyFuture, Caller, detach, in_greenlet, result_of, run_for
 
 P = ParamSpec("P")
 T = TypeVar("T")
+
+_loops_with_our_executor: WeakSet[asyncio.AbstractEventLoop] = WeakSet()
 
 
 async def run_to_its_end(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
@@ -91,11 +94,17 @@ class UserCodeExecutor(ThreadPoolExecutor):
     A loop's default executor must be of the base class. It starts none of that class's threads.
     """
 
-    def __init__(self, pool: Pool = handler_pool) -> None:
+    def __init__(self, pool: Pool = handler_pool, outside_turns: Executor | None = None) -> None:
         super().__init__()
-        self._pool = pool
+        self._pool, self._outside_turns = pool, outside_turns
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        if self._outside_turns:
+            self._outside_turns.shutdown(wait, cancel_futures=cancel_futures)
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
+        if self._outside_turns and running_turn.get() is None:
+            return self._outside_turns.submit(fn, *args, **kwargs)
         call = partial(fn, *args, **kwargs)
         # Frameworks pass a context's ``run``, in which no ``asgiref.Local`` would be visible.
         if isinstance(context := getattr(call.func, "__self__", None), Context):
@@ -104,6 +113,15 @@ class UserCodeExecutor(ThreadPoolExecutor):
         result: Future[T] = Future()
         start_user_code(partial(settle, result, call), self._pool)
         return result
+
+
+def run_turns_thread_calls(loop: asyncio.AbstractEventLoop) -> None:
+    """Make a turn's ``to_thread`` calls on this loop part of that turn. Others go on as before."""
+    if loop not in _loops_with_our_executor:
+        _loops_with_our_executor.add(loop)
+        theirs = default_executor(loop) or ThreadPoolExecutor(thread_name_prefix="asyncio")
+        if not isinstance(theirs, UserCodeExecutor):
+            loop.set_default_executor(UserCodeExecutor(executor_pool, theirs))
 
 
 def _in_context(call: Callable[[], T]) -> Callable[[], T]:

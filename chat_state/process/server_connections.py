@@ -2,8 +2,7 @@
 
 import select
 import threading
-from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Set
 from contextlib import suppress
 from time import monotonic
 from typing import Any, NamedTuple
@@ -49,12 +48,18 @@ class ServerConnections:
         self._alias, self._mutex = alias, threading.RLock()
         self._idle: list[_Idle] = []
         self._lent = 0
-        self._waiting: deque[threading.Lock] = deque()
+        self._waiting: dict[threading.Lock, Set[object]] = {}
+        """The ticket of each turn that waits, in their order, with its ``callers``."""
         self._has_warned = False
 
-    def take(self, parameters: object, connect: Callable[[], Any], timeout: float) -> Any:
-        """An idle connection that was made with these parameters, or else a new one."""
-        self._reserve(timeout)
+    def take(
+        self, parameters: object, connect: Callable[[], Any], timeout: float, callers: Set[object]
+    ) -> Any:
+        """An idle connection that was made with these parameters, or else a new one.
+
+        ``callers`` are the turns that hold one until the turn that is asking has ended.
+        """
+        self._reserve(timeout, callers)
         try:
             return self._reusable(parameters) or connect()
         except BaseException:
@@ -72,18 +77,24 @@ class ServerConnections:
         """For a connection that has been closed."""
         with self._mutex:
             if self._waiting:
-                self._waiting.popleft().release()
+                del self._waiting[ticket := next(iter(self._waiting))]
+                ticket.release()
             else:
                 self._lent, self._has_warned = self._lent - 1, False
 
-    def _reserve(self, timeout: float) -> None:
+    def _reserve(self, timeout: float, callers: Set[object]) -> None:
         limit = setting("CHAT_STATE_MAX_CONNECTIONS", _DEFAULT_LIMIT)
         with self._mutex:
             if self._lent < limit:
                 self._lent += 1
                 return
+            if callers and len({*callers}.union(*self._waiting.values())) >= limit:
+                advice = _ADVICE % (limit, self._alias)
+                raise OperationalError(
+                    f"{advice} They all wait for turns that they have dispatched."
+                )
             (ticket := threading.Lock()).acquire()
-            self._waiting.append(ticket)
+            self._waiting[ticket] = callers
         try:
             if wait_outside_pool(ticket, min(_LONG_WAIT, timeout)):
                 return
@@ -95,7 +106,7 @@ class ServerConnections:
                 raise OperationalError(f"No connection became free in {timeout:g} s. {advice}")
         except BaseException:
             with self._mutex:
-                self._waiting.remove(ticket) if ticket in self._waiting else self.release()
+                self._waiting.pop(ticket) if ticket in self._waiting else self.release()
             raise
 
     def _reusable(self, parameters: object) -> Any:

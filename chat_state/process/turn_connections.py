@@ -48,22 +48,23 @@ running_calls: dict[int | None, "UserCall"] = {}
 class TurnConnections:
     """They are made on first use, and closed when the handler and all its calls have returned."""
 
-    def __init__(self, timeout: float) -> None:
-        self.timeout, self.by_alias = timeout, ByAlias()
+    def __init__(self, timeout: float, is_stopped: Callable[[], bool] = bool) -> None:
+        self.timeout, self.by_alias, self.is_stopped = timeout, ByAlias(), is_stopped
+        self.parent = running_turn.get()
         self.lock, self._mutex = threading.Lock(), threading.RLock()
-        self._users = 0
+        self._references = 0
         self.is_in_transaction = False
         """Whether the last call has left a transaction open."""
 
     def connected(self) -> list[BaseDatabaseWrapper]:
         return [each for each in self.by_alias.copy().values() if each.connection is not None]
 
-    def hold(self) -> bool:
+    def lock_if_in_turn(self) -> bool:
         call = running_calls.get(threading.get_ident())
         return bool(call and call.turn is self and call.hold() is not None)
 
     def lend_back_soon(self) -> None:
-        helper_pool.start(partial(UserCall(self).run, self.hold))
+        helper_pool.start(partial(UserCall(self).run, self.lock_if_in_turn))
 
     # The handler
 
@@ -74,7 +75,7 @@ class TurnConnections:
             return self._await(handler(*arguments))
 
         def call(*arguments: Any) -> Any:
-            self._join()
+            self._bind_to_context()
             result = UserCall(self).run(partial(handler, *arguments))
             return self._await(result) if isawaitable(result) else result
 
@@ -82,14 +83,14 @@ class TurnConnections:
 
     async def _await(self, work: Awaitable[T]) -> T:
         """In the handler's own task, which a Stop cancels but does not wait for."""
-        self._join()
-        self.enter()
+        self._bind_to_context()
+        self.retain()
         try:
             return await work
         finally:
-            self.leave()
+            self.release()
 
-    def _join(self) -> None:
+    def _bind_to_context(self) -> None:
         """Make them those of the present context, which is the handler's alone."""
         running_turn.set(self)
         forget_waiting_thread()
@@ -97,14 +98,14 @@ class TurnConnections:
 
     # Their life
 
-    def enter(self) -> None:
+    def retain(self) -> None:
         with self._mutex:
-            self._users += 1
+            self._references += 1
 
-    def leave(self) -> None:
+    def release(self) -> None:
         with self._mutex:
-            self._users -= 1
-        if not self._users and self.connected():
+            self._references -= 1
+        if not self._references and self.connected():
             helper_pool.start(self._close) if running_loop() else self._close()
 
     def _close(self) -> None:
@@ -122,7 +123,7 @@ class UserCall:
         self.turn, self._waiting_thread = turn, waiting_thread
         self.held: ByAlias | None = None
         self._let_go: Callable[[], object] = lambda: None
-        turn.enter()
+        turn.retain()
 
     @classmethod
     def in_context(cls) -> "UserCall":
@@ -135,9 +136,9 @@ class UserCall:
         """A call that others may be waiting for never queues behind them for a thread."""
         let_go_of_connections()  # This thread's own call may be in ``asyncio.run``.
         is_holder = any(isinstance(each, Lending) for each in self.turn.connected())
-        is_awaited = is_holder or self._waiting_thread
-        future = (helper_pool if is_awaited else pool).submit(partial(self.run, fn))
-        future.add_done_callback(lambda future: self.turn.leave() if future.cancelled() else None)
+        must_not_queue = is_holder or self._waiting_thread
+        future = (helper_pool if must_not_queue else pool).submit(partial(self.run, fn))
+        future.add_done_callback(lambda future: self.turn.release() if future.cancelled() else None)
         return future
 
     def run(self, fn: Callable[[], T]) -> T:
@@ -155,13 +156,15 @@ class UserCall:
                 self.let_go()
             finally:
                 running_calls.update({thread: outer}) if outer else running_calls.pop(thread)
-                self.turn.leave()
+                self.turn.release()
 
     # The sole use
 
     def hold(self) -> ByAlias:
         if self.held is None:
-            self.held = self._borrow() if self._waiting_thread else self._lock()
+            self.held = (
+                self._use_waiting_threads_connections() if self._waiting_thread else self._lock()
+            )
         return self.held
 
     def let_go(self) -> None:
@@ -194,7 +197,7 @@ class UserCall:
         self._let_go = unlock
         return turn.by_alias
 
-    def _borrow(self) -> ByAlias:
+    def _use_waiting_threads_connections(self) -> ByAlias:
         """That thread makes the ``sync_to_async`` calls, so it is kept busy for as long."""
         lent, has_returned = Future[ByAlias](), threading.Event()
 
@@ -219,8 +222,8 @@ class UserCall:
 
 def as_user_call() -> AbstractContextManager[None]:
     """Around code that may use the ORM. In a thread of ours, nothing else would clean up."""
-    is_attended = not in_own_thread() or threading.get_ident() in running_calls
-    return nullcontext() if is_attended else UserCall.in_context().running()
+    is_cleaned_up = not in_own_thread() or threading.get_ident() in running_calls
+    return nullcontext() if is_cleaned_up else UserCall.in_context().running()
 
 
 def let_go_of_connections() -> None:

@@ -20,10 +20,16 @@ class Stopped(Exception):
     """A user's coroutine was told to stop, and has been cancelled."""
 
 
-def call_user(fn: Callable[..., Any], *args: Any, limit: TimeLimit | None = None) -> Any:
+def call_user(
+    fn: Callable[..., Any],
+    *args: Any,
+    limit: TimeLimit | None = None,
+    waits_if_stopped: bool = False,
+) -> Any:
     """A sync function gets a thread, and a coroutine an event loop, if this code has none.
 
-    With a ``limit``, a coroutine is cancelled by that, and not by our caller's cancellation.
+    With a ``limit``, a coroutine is cancelled by that, and not by our caller's cancellation. It
+    is then left to clean up by itself, unless this ``waits_if_stopped``.
     """
     call = partial(_call, limit, fn, args)
     needs_thread = in_greenlet() and not iscoroutinefunction(fn)
@@ -32,9 +38,9 @@ def call_user(fn: Callable[..., Any], *args: Any, limit: TimeLimit | None = None
         return result
     if not in_greenlet():
         # The task comes back whole: a cancellation that escaped would lose its type and traceback.
-        return shared_loop.call(run_on_loop, _run_as_task, result, limit).result()
+        return shared_loop.call(run_on_loop, _run_as_task, result, limit, waits_if_stopped).result()
     if limit:
-        return _run_as_task(result, limit).result()
+        return _run_as_task(result, limit, waits_if_stopped).result()
     if (cancellation := caller().cancellation) and iscoroutine(result):
         result.close()
         raise cancellation
@@ -47,7 +53,9 @@ def _call(limit: TimeLimit | None, fn: Callable[..., T], args: tuple[Any, ...]) 
     return fn(*args)
 
 
-def _run_as_task(work: Awaitable[T], limit: TimeLimit | None) -> asyncio.Future[T]:
+def _run_as_task(
+    work: Awaitable[T], limit: TimeLimit | None, waits_if_stopped: bool
+) -> asyncio.Future[T]:
     """Wait until ``work`` is done, or its limit says to stop it."""
     task = asyncio.ensure_future(work)
     while not task.done():
@@ -55,6 +63,8 @@ def _run_as_task(work: Awaitable[T], limit: TimeLimit | None) -> asyncio.Future[
             wait(task)
         elif limit.stopped.done() or (left := limit.time_left()) <= 0:
             task.cancel()
+            if waits_if_stopped:
+                wait(task)
             raise Stopped
         else:
             wait(task, limit.stopped, timeout=left)

@@ -37,6 +37,8 @@ class Thread(Generic[StateT]):
         self.user_id = speaker.user_id
         self.turn_id = log.lease.turn.public_id if log.lease else None
         """The same on every attempt. With a step's name, it makes an idempotency key."""
+        self.tenant = log.tenant or None
+        """What ``identify_tenant`` gave for its event, or for the turn that set its timer."""
         self.attempt = log.attempt
         """1 on the first run."""
         self.transcript = ThreadTranscript(effects.context, effects.entries)

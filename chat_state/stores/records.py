@@ -129,7 +129,7 @@ class Turn(NamedTuple):
     """How many workers it has lost, since it was last queued."""
     blame: int = 0
     """The evidence that it caused those deaths. See ``engine/suspects.py``."""
-    blame_at_stake: int = 0
+    blame_if_killed: int = 0
     """While it runs: what the death of its present worker would add to that."""
     failures: int = 0
     """How many attempts have raised, since it arrived or an operator last retried it."""

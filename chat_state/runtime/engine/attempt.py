@@ -6,11 +6,13 @@ from functools import partial
 
 from chat_state import signals, telemetry
 from chat_state.exceptions import StoreUnavailable
+from chat_state.internals import running_loop
 from chat_state.log import logger
+from chat_state.process.offload import run_turns_thread_calls
 from chat_state.process.threads import helper_pool
 from chat_state.process.turn_connections import TurnConnections
 from chat_state.process.user_code import Stopped, call_user
-from chat_state.process.waiting import Caller
+from chat_state.process.waiting import Caller, in_greenlet
 from chat_state.runtime import events
 from chat_state.runtime.effects import Effects
 from chat_state.runtime.effects import lease as leases
@@ -74,8 +76,10 @@ class Attempt:
             assert thread and self._payload
             handler = self.setup.handlers.find(self._payload.handler_names)
             if own_connections:
-                handler = TurnConnections(self.lease.seconds).given_to(handler)
-            self._call_handler(handler, thread, self._payload)
+                handler = self._with_own_connections(handler)
+            # A stopped handler must not touch a request's connections once that has moved on.
+            waits_if_stopped = not (own_connections or in_greenlet())
+            self._call_handler(handler, thread, self._payload, waits_if_stopped)
             if thread.effects.log.unreached:
                 thread.effects.undo_abandoned()
         except GeneratorExit:
@@ -87,9 +91,14 @@ class Attempt:
             return error
         return None
 
+    def _with_own_connections(self, handler: Callable[..., object]) -> Callable[..., object]:
+        if loop := running_loop():
+            run_turns_thread_calls(loop)
+        return TurnConnections(self.lease.seconds, self.lease.stopped.done).given_to(handler)
+
     def _make_thread(self) -> Thread:
         setup, turn, lease = self.setup, self.turn, self.lease
-        suspects.store_stakes(setup, lease)
+        suspects.record_blame_if_killed(setup, lease)
         setup.notify_turn(signals.turn_started, turn)
         lease.call(lambda: setup.note_activity(turn.conversation))
         contents = TurnContents(self.claim.payload, {}) if self.claim.payload else lease.contents()
@@ -112,13 +121,23 @@ class Attempt:
         return Thread(effects)
 
     def _call_handler(
-        self, handler: Callable[..., object], thread: Thread, payload: Payload
+        self,
+        handler: Callable[..., object],
+        thread: Thread,
+        payload: Payload,
+        waits_if_stopped: bool,
     ) -> None:
         try:
             with telemetry.attempt(self.turn, payload.trace):
                 if payload.decides_approval:
                     thread.replies.show_decision()
-                call_user(handler, thread, payload.subject, limit=self.lease)
+                call_user(
+                    handler,
+                    thread,
+                    payload.subject,
+                    limit=self.lease,
+                    waits_if_stopped=waits_if_stopped,
+                )
         finally:
             self.lease.stop_clock()
 

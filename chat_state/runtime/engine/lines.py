@@ -30,7 +30,7 @@ def take_place(setup: Setup, snapshot: Snapshot, turn: Turn, runs_as: Turn) -> b
 
 
 def fill_places(setup: Setup, tenant_ref: str) -> list[Turn]:
-    """Call those for whom the tenant has room. This and the next give the turns called."""
+    """Call those for whom the tenant has room. Returns the turns that it called."""
     if cap := setup.rules.max_running_per_tenant:
         return _call(setup, Places(setup, tenant_ref, cap, setup.store.now()).hand_out())
     return _call(
@@ -73,7 +73,7 @@ def tend(setups: Sequence[Setup]) -> bool:
 def _probe(setup: Setup, first: Turn) -> list[Turn]:
     """The oldest, and one by chance, in case the oldest fails for a reason of its own."""
     now = setup.store.now()
-    # With the age's logarithm even, a crowd that came in one second is not passed over.
+    # Pick the arrival time log-uniformly, so that a crowd that came in one second is not missed.
     since = first.arrival + (max(now - first.arrival, 0) + 1) ** random.random() - 1
     front, later = (
         [turn for turn in _parked(setup, first.service, start) if (turn.parked_from or 0) <= now]

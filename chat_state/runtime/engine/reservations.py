@@ -53,7 +53,7 @@ class Reservation:
 
 
 def is_reserved(setup: Setup, turn: Turn, now: float) -> bool:
-    """Whether a caller may be about to start it. None waits for a timer, a retry or a dead turn."""
+    """Whether a caller may be about to start it. A timer, a retry or a dead turn has no caller."""
     if turn.status in ("pending", "running") or (turn.ready_at or 0) > turn.queued_at:
         return False
     return now - turn.queued_at < GRACE or bool(setup.store.get(_key(turn.conversation)))

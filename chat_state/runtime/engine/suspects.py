@@ -2,7 +2,7 @@
 
 A turn that has lost two workers is a suspect. Suspects are split into a few groups, and a process
 runs one group at a time. Each further death splits the victims anew, so a killer soon has no other
-suspect beside it. Only such a death counts against a turn.
+suspect beside it. A death counts against a suspect only if no other suspect was running.
 """
 
 import threading
@@ -42,7 +42,7 @@ class Suspects(ResetOnFork):
         self._groups: dict[object, int] = {}
         """By the lease of each running suspect, and by a token for each claim under way."""
         self._stakes: dict[Lease, tuple[Setup, int]] = {}
-        """The highest ``blame_at_stake`` that the store may have for each of these."""
+        """The highest ``blame_if_killed`` that the store may have for each of these."""
 
     def is_any_running(self) -> bool:
         return bool(self._groups)
@@ -72,7 +72,7 @@ class Suspects(ResetOnFork):
         self._groups.pop(lease, None)
         self._stakes.pop(lease, None)
 
-    def store_stakes(self, setup: Setup, starting: Lease) -> None:
+    def record_blame_if_killed(self, setup: Setup, starting: Lease) -> None:
         """Before a turn starts: store what a death would now say of each suspect here."""
         if is_suspect(starting.turn):
             self._stakes[starting] = setup, FULL_BLAME

@@ -22,8 +22,8 @@ from chat_state.stores.ids import digest, new_owner
 from chat_state.stores.records import AWAITS_SUBSCRIPTION, Change, Snapshot, Turn
 from chat_state.stores.tokens import redact
 
-# A turn with so much blame is set aside. A new killer is no suspect for its first two kills, so a
-# suspect beside it can get 2 for nothing.
+# A turn with so much blame is set aside. A new killer is no suspect for its first two kills, so an
+# innocent suspect beside it can be blamed for those.
 FULL_BLAME = 3
 _MAX_ERROR_LENGTH = 20_000
 # A turn that is parked asks again after this, in case nothing tends its line.
@@ -117,12 +117,12 @@ def with_death_counted(turn: Turn) -> Turn:
     """Of a turn that is due: if it is running, its worker has died."""
     if turn.status != "running":
         return turn
-    return turn._replace(deaths=turn.deaths + 1, blame=turn.blame + turn.blame_at_stake)
+    return turn._replace(deaths=turn.deaths + 1, blame=turn.blame + turn.blame_if_killed)
 
 
 def stake_blame(snapshot: Snapshot, rules: Rules, turn: Turn, blame: int) -> Change:
     """Note how much the death of a running turn's worker would count against it."""
-    staked = turn._replace(blame_at_stake=blame)
+    staked = turn._replace(blame_if_killed=blame)
     return rules.mode.timed(snapshot, change(snapshot, update=[(turn, staked)]))
 
 
@@ -396,7 +396,7 @@ def _started(snapshot: Snapshot, turn: Turn, lease: LeaseTerms) -> Turn:
         ready_at=None,
         lease_until=now + lease.length,
         started_at=now,
-        blame_at_stake=0,
+        blame_if_killed=0,
         attempt=turn.attempt + 1,
         **_IN_NO_LINE,
     )
