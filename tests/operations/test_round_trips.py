@@ -1,12 +1,15 @@
 """What the hot paths cost, in round trips. Their times are in the benchmark."""
 
 from contextlib import contextmanager
+from time import monotonic
 
 import pytest
 from django.db import connections
 from django.test.utils import CaptureQueriesContext
 
 from chat_state import TranscriptsConfig
+from chat_state.runtime.effects import lease
+from chat_state.testing.helpers import wait_until
 from tests.support.events import click, follow_up, mention
 from tests.support.processes import ROOT
 
@@ -15,8 +18,6 @@ pytestmark = pytest.mark.backends("postgres", "redis")
 
 @pytest.fixture
 def trips(backend, store, make_channel, monkeypatch):
-    """With the windows of time so wide that a busy machine changes no count."""
-    monkeypatch.setattr("chat_state.runtime.effects.lease._JUST_NOW", 600)
     make_channel().dispatch(mention())  # It connects, and finds nothing to convert.
 
     @contextmanager
@@ -39,6 +40,11 @@ def trips(backend, store, make_channel, monkeypatch):
         assert len(sent) == count, list(sent)
 
     return expect
+
+
+def wait_for_last_write_to_age():
+    until = monotonic() + lease._JUST_NOW
+    wait_until(lambda: monotonic() > until)
 
 
 def test_each_hot_store_operation_is_one(store, trips):
@@ -115,13 +121,16 @@ def test_a_serial_dispatch_with_state_and_transcript_is_eight(make_channel, trip
 
 @pytest.mark.backends("postgres")
 @pytest.mark.parametrize("steps", [0, 3])
-def test_that_dispatch_is_five_commits_and_a_step_is_one(make_channel, store, trips, steps):
+def test_that_dispatch_is_five_commits_and_a_step_is_a_check_and_a_commit(
+    make_channel, store, trips, steps
+):
     channel = make_channel(concurrency="serial", transcripts=TranscriptsConfig())
 
     @channel.on_message
     def answer(thread, message):
         thread.set_state([thread.state(), len(thread.transcript.last(20))])
         for number in range(steps):
+            wait_for_last_write_to_age()
             thread.once(str(number), list)
         thread.transcript.append("reply")
 
@@ -131,7 +140,7 @@ def test_that_dispatch_is_five_commits_and_a_step_is_one(make_channel, store, tr
 
     def commits(text):
         before = next_transaction()
-        with trips(8 + steps):
+        with trips(8 + 2 * steps):
             channel.dispatch(mention(text))
         return next_transaction() - before - 1
 

@@ -13,6 +13,7 @@ from django.db import Error, router, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from chat_state.fields import escape
+from chat_state.internals import running_loop
 from chat_state.models import CacheEntry
 from chat_state.process.batching import Batcher
 from chat_state.process.connection_lookup import connection_in_use
@@ -70,15 +71,20 @@ class Database:
 
     def execute(self, statement: str, params: Any, *, writes: bool) -> tuple[list[Any], int]:
         """A statement's rows, and how many it has changed."""
-        pipeline = self._pipeline if isinstance(params, dict) and _may_batch() else None
+        is_ours = _may_batch() if in_greenlet() else self._is_on_side_connection()
+        pipeline = self._pipeline if is_ours and isinstance(params, dict) else None
         if pipeline and (answer := pipeline.execute(statement, params, writes=writes)):
             return answer
         return self.run(lambda c: prepared.run(c, statement, params, prepare=self.prepare))
 
+    def _is_on_side_connection(self) -> bool:
+        is_alone = self._underway.connection is None and not running_loop()
+        return is_alone and not _may_use(connection_in_use(self.alias))
+
     def run(self, work: Work[T], *, atomic: bool = False, long: bool = False) -> T:
         """Call ``work`` on a connection that commits at once, and again after a lost race."""
-        may_share = atomic and not long and self.vendor != "postgresql" and _may_batch()
-        if may_share and (outcome := self._transactions.call(work)):
+        may_share = atomic and not long and self.vendor != "postgresql" and self.prepare
+        if may_share and _may_batch() and (outcome := self._transactions.call(work)):
             return outcome[0]  # type: ignore[no-any-return]
         return in_thread(self, self._run_alone, work, atomic, long)
 

@@ -1,13 +1,17 @@
 """Sends the statements of an event loop's greenlets to PostgreSQL together, on that loop.
 
 Each is its own transaction, so one that is refused disturbs no other. Their commits do not wait for
-the disk. One last commit does, and no statement is answered before it.
+the disk. One last commit does, and no statement is answered before it. A thread of ours sends
+its one statement in the same way, which takes less CPU than Django's cursor.
 """
 
 import asyncio
+import select
 import threading
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
+from functools import partial
+from time import monotonic
 from typing import Any, NamedTuple
 
 import psycopg
@@ -20,7 +24,7 @@ from psycopg.pq.abc import PGconn, PGresult
 from chat_state.process.batching import Batcher
 from chat_state.process.server_connections import has_unread_data
 from chat_state.process.threads import per_process, store_pool
-from chat_state.process.waiting import Wakeup, result_of
+from chat_state.process.waiting import Wakeup, in_greenlet, result_of
 from chat_state.stores.database import errors, prepared, statements
 from chat_state.stores.database.deadlines import deadline
 from chat_state.stores.database.side_connections import side_connections
@@ -68,7 +72,11 @@ class Pipeline:
         joined = b"".join(filter(None, values))
         if len(joined) > _MOST_BYTES or b"\0" in joined:
             return None
-        return self._batcher.call(_Query(statement, values, params, writes))
+        query = _Query(statement, values, params, writes)
+        if in_greenlet():
+            return self._batcher.call(query)
+        with side_connections.borrow(self._alias, self._timeout) as side:
+            return self._send_on(side, [query])[0]
 
     def _send(self, queries: list[_Query]) -> list[Rows | None]:
         slots = per_process(self, "slots", lambda: threading.BoundedSemaphore(MAX_PIPELINES))
@@ -88,7 +96,7 @@ class Pipeline:
         try:
             with side.wrap_database_errors:
                 if side.connection is None or has_unread_data(side.connection):
-                    result_of(store_pool(self).submit(lambda: _connect(side, self._timeout)))
+                    self._off_loop(partial(_connect, side, self._timeout))
                 answers = self._exchange(side, queries)
             is_sound = True
         except Error as error:
@@ -96,8 +104,11 @@ class Pipeline:
         finally:
             if not is_sound:
                 self._may_have_unflushed = True
-                result_of(store_pool(self).submit(lambda: _close(side)))
+                self._off_loop(partial(_close, side))
         return answers
+
+    def _off_loop(self, call: Callable[[], None]) -> None:
+        result_of(store_pool(self).submit(call)) if in_greenlet() else call()
 
     def _exchange(self, side: BaseDatabaseWrapper, queries: list[_Query]) -> list[Rows | None]:
         """A lone write needs no other commit than its own."""
@@ -134,7 +145,7 @@ class _Exchange:
     """One batch on one connection. psycopg's own pipeline costs several times as much CPU."""
 
     def __init__(self, side: BaseDatabaseWrapper) -> None:
-        self._side, self._loop = side, asyncio.get_running_loop()
+        self._side = side
         self._pgconn: PGconn = side.connection.pgconn
         kept = vars(side.connection)
         self._prepared: set[str] = kept.setdefault("chat_state_pipelined", set())
@@ -170,13 +181,44 @@ class _Exchange:
 
     def finish(self, timeout: float) -> list[PGresult]:
         """For each transaction: its first error, or else its last statement's result."""
-        loop, socket = self._loop, self._pgconn.socket
-        self._heard_at, self._timer = loop.time(), loop.call_later(timeout, self._check, timeout)
-        loop.add_reader(socket, self._on_ready)
-        if is_writing := self._pgconn.flush():
-            loop.add_writer(socket, self._on_ready, socket)
+        self._heard_at = monotonic()
+        self._wait_on_loop(timeout) if in_greenlet() else self._wait_in_thread(timeout)
+        if self._error:
+            raise self._error
+        self._pgconn.exit_pipeline_mode()
+        self._note_failed_preparations()
+        return self._results
+
+    def _wait_in_thread(self, timeout: float) -> None:
+        poller = select.poll()
+        while not self._over.is_set:
+            poller.register(
+                self._pgconn.socket, select.POLLIN | select.POLLOUT * self._pgconn.flush()
+            )
+            self._read() if poller.poll(timeout * 1000) else self._time_out(timeout)
+
+    def _wait_on_loop(self, timeout: float) -> None:
+        loop, socket = asyncio.get_running_loop(), self._pgconn.socket
+
+        def write() -> None:
+            with suppress(psycopg.Error):  # The read meets it too.
+                if not self._pgconn.flush():
+                    loop.remove_writer(socket)
+            self._read()
+
+        def check_silence() -> None:
+            if (left := self._heard_at + timeout - monotonic()) > 0:
+                self._timer = loop.call_later(left, check_silence)
+            else:
+                self._time_out(timeout)
+
+        is_writing = self._pgconn.flush()
+        self._timer = loop.call_later(timeout, check_silence)
+        loop.add_reader(socket, self._read)
+        if is_writing:
+            loop.add_writer(socket, write)
         try:
-            self._on_ready()  # To send, libpq may have had to read.
+            self._read()  # To send, libpq may have had to read.
             self._over.wait()
         finally:
             self._timer.cancel()
@@ -184,17 +226,10 @@ class _Exchange:
                 loop.remove_reader(socket)
             with suppress(OSError):
                 is_writing and loop.remove_writer(socket)
-        if self._error:
-            raise self._error
-        self._pgconn.exit_pipeline_mode()
-        self._note_failed_preparations()
-        return self._results
 
-    def _on_ready(self, writable: int | None = None) -> None:
-        pgconn, self._heard_at = self._pgconn, self._loop.time()
+    def _read(self) -> None:
+        pgconn, self._heard_at = self._pgconn, monotonic()
         try:
-            if writable is not None and not pgconn.flush():
-                self._loop.remove_writer(writable)
             pgconn.consume_input()
             while len(self._results) < self._count and not pgconn.is_busy():
                 self._take(pgconn.get_result())
@@ -214,10 +249,8 @@ class _Exchange:
         elif self._last is None or self._last.status != ExecStatus.FATAL_ERROR:
             self._last = result
 
-    def _check(self, timeout: float) -> None:
-        if (left := self._heard_at + timeout - self._loop.time()) > 0:
-            self._timer = self._loop.call_later(left, self._check, timeout)
-        elif not self._over.is_set:
+    def _time_out(self, timeout: float) -> None:
+        if not self._over.is_set:
             self._error = psycopg.OperationalError(f"The server was silent for {timeout:g} s.")
             self._over.set()
 
