@@ -15,7 +15,7 @@ from asgiref.sync import sync_to_async
 from chat_state.internals import default_executor, run_in_context, thread_waiting_for_loop
 from chat_state.process.threads import Pool, executor_pool, handler_pool, settle, store_pool
 from chat_state.process.transactions import transactions_around_loop, using
-from chat_state.process.turn_connections import UserCall, as_user_call, running_turn
+from chat_state.process.turn_connections import UserCall, running_turn
 from chat_state.process.waiting import AnyFuture, Caller, detach, in_greenlet, result_of, run_for
 
 P = ParamSpec("P")
@@ -44,16 +44,6 @@ def in_thread(owner: object, fn: Callable[P, T], /, *args: P.args, **kwargs: P.k
     if joined := _in_transaction(call):
         return result_of(result_of(joined))
     return result_of(store_pool(owner).submit(_in_context(call)))
-
-
-def in_thread_with_orm(owner: object, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    """The same for a project's own short code, such as a signal's receivers."""
-
-    def call() -> T:
-        with as_user_call():
-            return fn(*args, **kwargs)
-
-    return in_thread(owner, call)
 
 
 def move_methods_to_threads(cls: type, may_block: Callable[[str], bool]) -> None:

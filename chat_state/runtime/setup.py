@@ -7,7 +7,7 @@ from typing import Any
 from django.dispatch import Signal
 
 from chat_state.log import log_signal
-from chat_state.process.offload import in_thread_with_orm
+from chat_state.process.short_calls import call_short
 from chat_state.runtime.delivery.base import Delivery
 from chat_state.runtime.events.handlers import Handlers
 from chat_state.runtime.events.payload import Reception
@@ -74,7 +74,7 @@ class Setup:
         """Log it, and call the receivers, off the event loop since they may use the ORM."""
         log_signal(signal, self.name, **arguments)
         if signal.has_listeners(self.sender):
-            in_thread_with_orm(self.store, signal.send_robust, self.sender, **arguments)
+            call_short(signal.send_robust, self.sender, **arguments)
 
     def notify_turn(self, signal: Signal, turn: Turn, **more: Any) -> None:
         about = {"conversation": turn.conversation.key, "turn_id": turn.public_id}

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 import pytest
 from asgiref.sync import sync_to_async
 
+from chat_state import signals
 from chat_state.testing.helpers import wait_until
 from tests.support.events import mention
 
@@ -97,3 +98,43 @@ def test_a_handler_that_blocks_the_loop_is_named_and_costs_no_lease(make_channel
     wait_until(lambda: len(ended) == 2)
     [warning] = [each for each in caplog.messages if "blocked the event loop" in each]
     assert ended == [1, 1] and "careless_handler" in warning
+
+
+def test_a_receiver_that_blocks_holds_up_no_other_turn(make_channel, gate):
+    bot, finished = make_channel(), []
+
+    @bot.on_message
+    async def answer(thread, message):
+        pass
+
+    def receive(conversation, **_):
+        gate.wait() if conversation == "c0" else finished.append(conversation)
+
+    async def main():
+        await asyncio.gather(*(bot.adispatch(mention(conversation=f"c{n}")) for n in range(20)))
+
+    signals.turn_finished.connect(receive, bot)
+    (crowd := threading.Thread(target=asyncio.run, args=[main()])).start()
+    try:
+        wait_until(lambda: len(finished) == 19)
+    finally:
+        gate.open(), crowd.join()
+
+
+def test_a_crowd_that_arrives_at_once_keeps_to_the_setting(make_channel, settings):
+    settings.CHAT_STATE_MAX_TURNS = 3
+    bot, inside, seen = make_channel(delivery="background"), set(), []
+
+    @bot.on_message
+    async def answer(thread, message):
+        inside.add(thread.turn_id)
+        await thread.aset_state(1)
+        seen.append(len(inside))
+        inside.remove(thread.turn_id)
+
+    async def main():
+        await asyncio.gather(*(bot.adispatch(mention(conversation=f"c{n}")) for n in range(30)))
+
+    asyncio.run(main())
+    wait_until(lambda: len(seen) == 30)
+    assert max(seen) <= 3

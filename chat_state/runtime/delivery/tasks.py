@@ -13,7 +13,7 @@ from django.utils.module_loading import import_string
 from chat_state.exceptions import InvalidValue
 from chat_state.fields import escape
 from chat_state.log import logger
-from chat_state.process.offload import in_thread_with_orm
+from chat_state.process.short_calls import call_short
 from chat_state.runtime.delivery.base import Delivery
 from chat_state.runtime.delivery.wakes import Wake
 from chat_state.runtime.policy.rules import Rules
@@ -54,7 +54,7 @@ class TasksDelivery(Delivery):
             )
             # A backend may keep its arguments as PostgreSQL's JSON, which refuses some text.
             arguments = escape(conversation.channel), escape(conversation.key), turn_id
-            in_thread_with_orm(self, task.enqueue, *arguments)
+            call_short(task.enqueue, *arguments)
         except Exception as error:
             message = "No task was enqueued for channel %r; its turns wait for resume: %s"
             logger.warning(message, conversation.channel, type(error).__name__)
