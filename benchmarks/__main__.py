@@ -8,6 +8,7 @@ from importlib.metadata import version
 from tests.support import backends
 
 SECTIONS = [
+    "streams",
     "crowd",
     "backlog",
     "durable",

@@ -2,6 +2,7 @@
 
 import asyncio
 import json
+import os
 import tempfile
 import time
 from pathlib import Path
@@ -14,7 +15,7 @@ from benchmarks.timing import Timing, table
 from tests.support import backends, sites
 from tests.support.processes import Children
 
-_HEADERS = {"X-CSRFToken": "a" * 32, "Cookie": f"csrftoken={'a' * 32}"}
+CSRF_HEADERS = {"X-CSRFToken": "a" * 32, "Cookie": f"csrftoken={'a' * 32}"}
 _SITE = "benchmarks.web_site"
 _PIECES, _STREAMS, _IDLE = 500, 1000, 20
 
@@ -33,7 +34,7 @@ def run() -> None:
 
 async def _measure(backend: str, one: str, other: str, children: Children) -> list[object]:
     options = {"connector": TCPConnector(limit=0), "timeout": ClientTimeout(total=None)}
-    async with ClientSession(headers=_HEADERS, **options) as session:  # type: ignore[arg-type]
+    async with ClientSession(headers=CSRF_HEADERS, **options) as session:  # type: ignore[arg-type]
         message = {"id": "1", "role": "user", "parts": [{"type": "text", "text": str(_PIECES)}]}
         near = await session.post(f"{one}chat/ai", json={"id": "c", "messages": [message]})
         far = await session.get(f"{other}chat/ai/c/stream")
@@ -63,23 +64,29 @@ async def _delays(response: ClientResponse) -> Timing:
     return Timing.of(delays)
 
 
+def cpu_seconds(pid: int) -> float:
+    """What all threads of that process have used so far."""
+    ticks = sum(map(int, Path(f"/proc/{pid}/stat").read_text().split()[13:15]))
+    return ticks / os.sysconf("SC_CLK_TCK")
+
+
 def _idle_cost(backend: str, pid: int) -> list[object]:
     """By the server's own counts, and the kernel's."""
 
     def counts() -> tuple[float, float]:
-        ticks = sum(map(int, Path(f"/proc/{pid}/stat").read_text().split()[13:15]))
+        percent = cpu_seconds(pid) * 100
         if backend == "redis":
-            return servers.redis().info("commandstats")["cmdstat_evalsha"]["calls"], ticks
+            return servers.redis().info("commandstats")["cmdstat_evalsha"]["calls"], percent
         commits = "SELECT xact_commit FROM pg_stat_database WHERE datname = current_database()"
-        return servers.sql("postgres", commits), ticks
+        return servers.sql("postgres", commits), percent
 
     before = counts()
     time.sleep(_IDLE)
-    calls, ticks = ((new - old) / _IDLE for new, old in zip(counts(), before, strict=True))
+    calls, percent = ((new - old) / _IDLE for new, old in zip(counts(), before, strict=True))
     others = "SELECT count(*) - 1 FROM pg_stat_activity WHERE backend_type = 'client backend'"
     is_redis = backend == "redis"
     connections = (
         len(servers.redis().client_list()) - 1 if is_redis else servers.sql(backend, others)
     )
     pages = int(Path(f"/proc/{pid}/statm").read_text().split()[1])
-    return [connections, f"{calls:.0f}", f"{ticks:.0f}%", pages // 256]
+    return [connections, f"{calls:.0f}", f"{percent:.0f}%", pages // 256]
