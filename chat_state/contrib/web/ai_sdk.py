@@ -123,9 +123,10 @@ def messages(visit: Visit, name: str) -> HttpResponseBase:
         if isinstance(item, Said):
             found[item.id] = _user_message(item)
         elif item.turn not in view.turns or view.turns[item.turn].state not in UNDER_WAY:
-            answer = view.answer_of(item.turn)
-            new = {"id": answer, "role": "assistant", "parts": [], **_metadata(view.state(answer))}
-            found.setdefault(answer, new)["parts"] += map(_part, pieces_of([item]))
+            if (answer := view.answer_of(item.turn)) not in found:
+                metadata = _metadata(view.state(answer))
+                found[answer] = {"id": answer, "role": "assistant", "parts": [], **metadata}
+            found[answer]["parts"] += map(_part, pieces_of([item]))
     return JsonResponse([*found.values()], safe=False)
 
 
