@@ -1,9 +1,9 @@
-"""Many chats stream an answer at once from one uvicorn: the README's agent, and plain pydantic-ai."""
+"""Many answers at once from one uvicorn: the README's agent, and plain pydantic-ai."""
 
 import asyncio
 import json
 import tempfile
-from collections.abc import Awaitable, Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from pathlib import Path
 from statistics import median
 from time import perf_counter
@@ -69,7 +69,7 @@ def start_servers(children: Children) -> tuple[Server, Server]:
     return start(_SITE), start("benchmarks.streams_plain")
 
 
-def _compare(contenders: dict[str, tuple[Server, Client]], chats: int) -> Iterator[list[object]]:
+def _compare(contenders: Mapping[str, tuple[Server, Client]], chats: int) -> Iterator[list[object]]:
     runs: dict[str, list[Run]] = {name: [] for name in contenders}
     for _ in range(_RUNS):
         for name, (server, client) in contenders.items():
