@@ -26,7 +26,7 @@ from chat_state.contrib.web.following import (
 )
 from chat_state.contrib.web.refusals import Refused
 from chat_state.contrib.web.site import Visit
-from chat_state.contrib.web.view import Said, Shown, State, View
+from chat_state.contrib.web.view import Newer, Said, Shown, State, View
 from chat_state.exceptions import InvalidValue
 from chat_state.stores.ids import digest
 
@@ -200,11 +200,11 @@ class _Answer(Following):
         self._open_calls: dict[str, Call] = {}
         """Those whose arguments are not sent yet, since an approval's question may show them."""
 
-    def events(self, view: View) -> Iterator[Event]:
+    def events(self, view: View, newer: Newer) -> Iterator[Event]:
         if not self._has_started:
             self._has_started = True
             yield {"type": "RUN_STARTED", **self._run}
-        yield from super().events(view)
+        yield from super().events(view, newer)
 
     def begin(self, view: View, answer: str | None) -> Iterator[Event]:
         """Whole replies go into the snapshot, which also keeps them in their order."""

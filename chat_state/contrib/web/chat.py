@@ -25,6 +25,7 @@ from chat_state.runtime.events.message import PageMessage, check_room_on_page, r
 from chat_state.runtime.replies.content import MAX_LENGTH
 from chat_state.stores import tokens
 from chat_state.stores.outages import persistently
+from chat_state.stores.records import Snapshot
 from chat_state.stores.turn_storage import PATIENCE
 
 COUNT, MAX_COUNT = 100, 5000
@@ -67,13 +68,14 @@ class Chat:
         self._visible = partial(privacy.visible, options=options, actor=self._actor)
         self._rate = Rate(self.channel, self._actor, options.rate)
 
-    def view(self, count: int = COUNT) -> View:
-        return self._visible(feed.view_of(self.channel.setup, self._where, count))
+    def view(self, count: int = COUNT, version: str | None = None) -> View:
+        """A ``version`` that the head had before this call saves one read."""
+        return self._visible(feed.view_of(self.channel.setup, self._where, count, version))
 
     def reader(self, count: int) -> feed.Reader:
         return feed.Reader(self.channel.setup, self._where, count, self._actor, self._visible)
 
-    def _check_limits(self, event_id: str) -> None:
+    def _check_limits(self, event_id: str) -> Snapshot:
         """Refuse a new event past a limit, whatever is queued. One that is known passes."""
         turn_id = self._where.turn_id("web", event_id)
         load = partial(self.channel.setup.turns.load, self._where, turn_id)
@@ -81,14 +83,15 @@ class Chat:
         if not (snapshot.turn or snapshot.event_finished):
             check_room_on_page(snapshot)
             self._rate.count(turn_id)
+        return snapshot
 
     # Messages
 
     def send(self, incoming: Incoming, *, again: bool = False) -> Outcome:
         """A message that is known is not answered anew, unless ``again`` asks for that."""
         incoming = _checked(incoming)
-        self._check_limits(incoming.id)
-        view = self.view()
+        snapshot = self._check_limits(incoming.id)
+        view = self.view(version=snapshot.head.version)
         if (known := view.said(incoming.id)) is None:
             return self._dispatch(self._message(incoming))
         if known.text != incoming.text:

@@ -1,15 +1,50 @@
 """Adds the replies that are being written to what is stored of a conversation."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from chat_state.contrib.web.reading import Stored
-from chat_state.contrib.web.view import Said, Shown, View
+from chat_state.contrib.web.view import Newer, Said, Shown, View
 from chat_state.runtime.replies.content import Draft, ToolUse
 
+Drafts = Mapping[str, Mapping[str, Draft]]
+"""By the id of each turn, and then by the name of each of its replies."""
 
-def with_drafts(stored: Stored, drafts: Mapping[str, Mapping[str, Draft]]) -> View:
-    """``drafts`` has each turn's, by name. They come after the last item of their turn."""
+
+class LiveView:
+    """One reader's view. It is built again only if more has changed than the words of a draft.
+
+    So the cost of a piece does not grow with the history.
+    """
+
+    def __init__(self, visible: Callable[[View], View]) -> None:
+        self._visible, self._view = visible, View([], {}, {})
+        self._stored: Stored | None = None
+        self._outline: list[object] = []
+        self._unfinished: list[Shown] = []
+
+    def update(self, stored: Stored, drafts: Drafts) -> tuple[View, Newer]:
+        """The view, and the replies that have other words by now."""
+        by_name = {name: d.before_question() for own in drafts.values() for name, d in own.items()}
+        outline: list[object] = [
+            (name, draft.is_markdown, draft.tools, bool(draft.text), bool(draft.reasoning))
+            for name, draft in by_name.items()
+        ]
+        if stored is not self._stored or outline != self._outline:
+            view = with_drafts(stored, drafts)
+            self._stored, self._outline, self._view = stored, outline, self._visible(view)
+            self._unfinished = [reply for reply in view.replies() if not reply.is_whole]
+            return self._view, {}
+        newer = View([_with_words(r, by_name[r.id]) for r in self._unfinished], {}, {})
+        return self._view, {r.id: r for r in self._visible(newer).items if isinstance(r, Shown)}
+
+
+def _with_words(reply: Shown, draft: Draft) -> Shown:
+    return reply._replace(draft=reply.draft._replace(text=draft.text, reasoning=draft.reasoning))
+
+
+def with_drafts(stored: Stored, drafts: Drafts) -> View:
+    """A turn's drafts come after its last item."""
     view, items = stored.view, list(stored.view.items)
     whole = {item.id for item in items}
     for turn in stored.turns:

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
-from chat_state.contrib.web.view import View
+from chat_state.contrib.web.view import Newer, View
 
 Event = dict[str, Any] | str
 
@@ -19,8 +19,8 @@ class Encoder(ABC):
     """Under WSGI its stream waits only if no more than this share of the threads then do."""
 
     @abstractmethod
-    def events(self, view: View) -> Iterable[Event]:
-        """Those that bring the client from the last view to this one."""
+    def events(self, view: View, newer: Newer) -> Iterable[Event]:
+        """Those that bring the client from the last view to this one, with ``newer`` in it."""
 
     @abstractmethod
     def cut(self) -> Iterable[Event]:

@@ -6,7 +6,7 @@ from itertools import count, zip_longest
 from typing import NamedTuple
 
 from chat_state.contrib.web.encoder import Encoder, Event
-from chat_state.contrib.web.view import UNDER_WAY, Approval, Shown, State, View
+from chat_state.contrib.web.view import UNDER_WAY, Approval, Newer, Shown, State, View
 from chat_state.runtime.outlet import Button
 from chat_state.runtime.replies.content import Thought, ToolUse
 
@@ -116,10 +116,10 @@ class Following(Encoder):
     def end(self, view: View, state: State, pieces: list[Piece]) -> Iterable[Event]:
         """The answer has ended, was stopped, or has failed."""
 
-    def events(self, view: View) -> Iterator[Event]:
+    def events(self, view: View, newer: Newer) -> Iterator[Event]:
         answer = self._find(view)
         state = view.state(answer) if answer else "ended"
-        pieces = pieces_of(view.replies(answer)) if answer else []
+        pieces = pieces_of(newer.get(r.id, r) for r in view.replies(answer)) if answer else []
         if not self._has_begun:
             if state == "waiting" and not pieces:
                 return

@@ -12,11 +12,12 @@ from django.core.handlers.asgi import ASGIRequest
 from django.db import connections
 from django.http import StreamingHttpResponse
 
-from chat_state.contrib.web.encoder import Encoder
+from chat_state.contrib.web.encoder import Encoder, Event
 from chat_state.contrib.web.feed import Reader
 from chat_state.contrib.web.internals import release_request_thread
 from chat_state.contrib.web.sign_out import SignIn
 from chat_state.contrib.web.site import Visit
+from chat_state.contrib.web.wakeups import Wakeups
 from chat_state.contrib.web.wsgi_threads import waiting_streams
 from chat_state.process.testing import in_isolated_test
 from chat_state.runtime.engine.shutdown import shutdown
@@ -55,6 +56,7 @@ class _Stream:
         self._is_asgi = isinstance(visit.request, ASGIRequest)
         self._threads = 0 if self._is_asgi else waiting_streams.server_threads(visit.request)
         self._comment_at = 0.0
+        self._wakeups = Wakeups(lambda: None)
 
     def content(self) -> Iterator[str] | AsyncIterator[str]:
         """Django would buffer all of a sync iterator under ASGI, and of an async one under WSGI."""
@@ -62,6 +64,7 @@ class _Stream:
 
     def close(self) -> None:
         self._reader.close()
+        self._wakeups.set_active(False)
         waiting_streams.discard(self)
 
     def _blocking(self) -> Iterator[str]:
@@ -74,19 +77,21 @@ class _Stream:
                     yield text
                 if not self._encoder.is_done:
                     sleep(self._encoder.pause)
-                    changed.wait(self._longest_wait())
+                    for seconds in self._waits():
+                        changed.wait(seconds)
+                        changed.clear()
         finally:
             self.close()
 
     async def _on_loop(self) -> AsyncIterator[str]:
         changed, loop = asyncio.Event(), asyncio.get_running_loop()
 
-        def wake() -> None:
+        def interrupt() -> None:
             with suppress(RuntimeError):  # The loop has closed.
                 loop.call_soon_threadsafe(changed.set)
 
         try:
-            await sync_to_async(self._begin)(wake)
+            await sync_to_async(self._begin)(interrupt)
             release_request_thread()
             while not self._encoder.is_done:
                 changed.clear()
@@ -98,27 +103,30 @@ class _Stream:
                     yield text
                 if not self._encoder.is_done:
                     await asyncio.sleep(self._encoder.pause)
-                    timer = loop.call_later(self._longest_wait(), changed.set)
-                    await changed.wait()
-                    timer.cancel()
+                    for seconds in self._waits():
+                        timer = loop.call_later(seconds, changed.set)
+                        await changed.wait()
+                        timer.cancel()
+                        changed.clear()
         finally:
             self.close()
 
-    def _begin(self, wake: Callable[[], object]) -> None:
+    def _begin(self, interrupt: Callable[[], object]) -> None:
         """In the request's thread, after all middleware, which may have used the database."""
+        self._wakeups = Wakeups(interrupt)
         if not self._is_isolated:
-            self._reader.follow(wake)
+            self._reader.follow(self._wakeups)
             for connection in connections.all(initialized_only=True):
                 if not connection.in_atomic_block:
                     connection.close()
 
-    def _longest_wait(self) -> float:
-        return min(self._comment_at, self._sign_in.due_at) - monotonic()
+    def _waits(self) -> Iterator[float]:
+        return self._wakeups.waits(min(self._comment_at, self._sign_in.due_at))
 
     def _next(self) -> str:
         encoder, reader = self._encoder, self._reader
-        may_read = self._sign_in.holds(reader.wake) and not reader.room.is_unreadable
-        events = [*encoder.events(reader.view())] if may_read else []
+        may_read = self._sign_in.holds(self._wakeups.wake) and not reader.room.is_unreadable
+        events = self._events() if may_read else []
         if not (encoder.is_done or (may_read and self._may_wait())):
             events, encoder.is_done = [*events, *encoder.cut()], True
         text = "".join(f"data: {e if isinstance(e, str) else json.dumps(e)}\n\n" for e in events)
@@ -127,6 +135,11 @@ class _Stream:
             self._comment_at = monotonic() + every
             return text or _COMMENT
         return ""
+
+    def _events(self) -> list[Event]:
+        view, newer = self._reader.view()
+        self._wakeups.set_active("running" in view.states)
+        return [*self._encoder.events(view, newer)]
 
     def _may_wait(self) -> bool:
         if shutdown.has_begun or self._is_isolated:

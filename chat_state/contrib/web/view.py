@@ -51,6 +51,10 @@ class Shown(NamedTuple):
     """Whether an agent asks for an approval with it, so that it may quote a call."""
 
 
+Newer = Mapping[str, Shown]
+"""By id: unfinished replies of a view, with the words that they have now."""
+
+
 class Progress(NamedTuple):
     """Of a turn that is unfinished, or has failed."""
 
@@ -101,12 +105,21 @@ class View:
             progress.setdefault(self.answer_of(turn), {})[turn] = each
         return progress
 
-    @property
+    @cached_property
+    def states(self) -> set[State]:
+        """Those of its turns."""
+        return {each.state for each in self.turns.values()}
+
+    @cached_property
     def messages(self) -> list[Said]:
         return [item for item in self.items if isinstance(item, Said)]
 
+    @cached_property
+    def _messages_by_id(self) -> dict[str, Said]:
+        return {each.id: each for each in self.messages}
+
     def said(self, id_: str) -> Said | None:
-        return next((each for each in reversed(self.messages) if each.id == id_), None)
+        return self._messages_by_id.get(id_)
 
     def replies(self, answer: str | None = None) -> list[Shown]:
         return self._replies.get(answer, [])

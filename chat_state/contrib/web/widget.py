@@ -1,6 +1,7 @@
 """The routes of ``{% chat %}``. Its stream sends the items that have changed, ready to be shown."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from time import monotonic
 from typing import Any
 
@@ -13,7 +14,7 @@ from chat_state.contrib.web import streams
 from chat_state.contrib.web.encoder import Encoder, Event
 from chat_state.contrib.web.markup import Node, blocks_of
 from chat_state.contrib.web.site import Visit
-from chat_state.contrib.web.view import UNDER_WAY, Said, Shown, View
+from chat_state.contrib.web.view import UNDER_WAY, Newer, Said, Shown, View
 from chat_state.runtime.replies.content import Draft
 from chat_state.stores.ids import digest
 
@@ -81,32 +82,53 @@ class _Page(Encoder):
         self._ends_at, self._last_ran_at = monotonic() + _LIFE, monotonic()
         self._sent: dict[str, tuple[Said | Shown, list[Node]]] = {}
         self._last: View | None = None
+        self._shown: View | None = None
+        """All that the page has, unless words have been sent since."""
+        self._status: dict[str, Any] = {}
 
-    def events(self, view: View) -> Iterator[Event]:
-        states, now = {each.state for each in view.turns.values()}, monotonic()
+    def events(self, view: View, newer: Newer) -> Iterator[Event]:
+        states, now = view.states, monotonic()
         if is_running := "running" in states:
             self._last_ran_at = now
         is_next = "waiting" in states and "retrying" not in states
         is_starting = is_next and now < self._last_ran_at + _START_PATIENCE
         self.is_done = not (self._stays_open or is_running or is_starting) or now > self._ends_at
-        if view == self._last:
+        if view is not self._last or not self._sent:
+            self._last = view
+            yield from self._whole(_with_newer(view, newer), is_running)
+        elif changed := [each for r in newer.values() if (each := self._change(r, self._sent))]:
+            self._shown = None
+            self._pause_for(newer.values())
+            yield self._event(view, changed)
+
+    def _whole(self, view: View, is_running: bool) -> Iterator[Event]:
+        """Compares each item with what the page has."""
+        if view == self._shown:
             return
-        self._last, tag = view, "" if is_running else digest(self._key, repr(view))
-        if tag and tag == self._seen and not self._sent:
+        self._shown = view
+        self._status, tag = _status(view), "" if is_running else digest(self._key, repr(view))
+        sent, self._sent = self._sent, {}
+        if tag and tag == self._seen and not sent:
             return
-        self._seen, sent, self._sent = None, self._sent, {}
+        self._seen = None
         changed = [each for item in view.items if (each := self._change(item, sent))]
-        drafts = (reply.draft for reply in view.replies() if not reply.is_whole)
-        length = sum(len(draft.text) + len(_reasoning(draft)) for draft in drafts)
-        self.pause = max(_LEAST_PAUSE, length / _CHARACTERS_A_SECOND)
-        yield {
+        self._pause_for(reply for reply in view.replies() if not reply.is_whole)
+        order = [*self._sent] if [*self._sent] != [*sent] or not sent else None
+        yield self._event(view, changed) | {"tag": tag, "order": order}
+
+    def _event(self, view: View, changed: list[dict[str, Any]]) -> dict[str, Any]:
+        return {
             "key": self._key,
-            "tag": tag,
-            "order": [*self._sent] if [*self._sent] != [*sent] or not sent else None,
+            "tag": "",
+            "order": None,
             "changed": changed,
             "has_earlier": view.has_earlier,
-            "status": _status(view),
+            "status": self._status,
         }
+
+    def _pause_for(self, unfinished: Iterable[Shown]) -> None:
+        length = sum(len(reply.draft.text) + len(_reasoning(reply.draft)) for reply in unfinished)
+        self.pause = max(_LEAST_PAUSE, length / _CHARACTERS_A_SECOND)
 
     def cut(self) -> list[Event]:
         return []  # The page always connects again.
@@ -126,6 +148,11 @@ class _Page(Encoder):
         pairs = enumerate(zip(old_blocks, blocks, strict=False))
         kept = next((n for n, (a, b) in pairs if a != b), min(len(old_blocks), len(blocks)))
         return {"key": key, "kept": kept, "blocks": blocks[kept:], **_details(item)}
+
+
+def _with_newer(view: View, newer: Newer) -> View:
+    items = [newer.get(item.id, item) if isinstance(item, Shown) else item for item in view.items]
+    return replace(view, items=items)
 
 
 def _details(item: Said | Shown) -> dict[str, Any]:
