@@ -19,9 +19,10 @@ STREAMS = {
     "ag-ui": lambda user: user.post("ag-ui", RUN),
     "widget": lambda user: user.client.get("/chat/widget/c/events", {"count": 5000}),
 }
+# The other routes read at most 100 items.
 READS = {
     "messages": lambda user: user.get(count=5000).json(),
-    **{name: lambda user, name=name: [*events(STREAMS[name](user))] for name in STREAMS},
+    "widget": lambda user: user.page(count=5000),
 }
 
 
