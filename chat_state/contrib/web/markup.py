@@ -1,7 +1,7 @@
 """Markdown as a tree, from which the widget builds elements. No HTML is ever sent or parsed."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 from markdown_it.token import Token
 
@@ -14,7 +14,43 @@ _MAX_DEPTH = 40
 
 def blocks_of(text: str, is_markdown: bool) -> list[Node]:
     blocks = _tree(markdown.parse(text)) if is_markdown else []
-    return blocks or ([["p", {"class": "plain"}, text]] if text.strip() else [])
+    return blocks or _plain(text)
+
+
+class Settled(NamedTuple):
+    """The start of a draft, whose blocks no further text can change."""
+
+    text: str = ""
+    blocks: tuple[Node, ...] = ()
+
+
+def blocks_of_draft(text: str, settled: Settled) -> tuple[list[Node], Settled]:
+    """Parses only the Markdown after ``settled``, and says what has settled by now."""
+    # A link's definition changes earlier blocks, and the parser counts a carriage return as a line.
+    if "]:" in text or "\r" in text:
+        return blocks_of(text, True), Settled()
+    if not text.startswith(settled.text):
+        settled = Settled()
+    rest = text[len(settled.text) :]
+    tokens, lines = markdown.parse(rest), rest.split("\n")
+    at, line = _last_independent_block(tokens, lines)
+    start = "".join(f"{each}\n" for each in lines[:line])
+    settled = Settled(settled.text + start, (*settled.blocks, *_tree(tokens[:at])))
+    return [*settled.blocks, *_tree(tokens[at:])] or _plain(text), settled
+
+
+def _last_independent_block(tokens: list[Token], lines: list[str]) -> tuple[int, int]:
+    """Its token and its line. It follows an empty line, and cannot become a list's next item."""
+    for at in range(len(tokens) - 1, 0, -1):
+        if tokens[at].level == 0 and (span := tokens[at].map):
+            may_join_list = tokens[at - 1].tag in ("ul", "ol") and span[0] == len(lines) - 1
+            if not (lines[span[0] - 1] or may_join_list):
+                return at, span[0]
+    return 0, 0
+
+
+def _plain(text: str) -> list[Node]:
+    return [["p", {"class": "plain"}, text]] if text.strip() else []
 
 
 def _tree(tokens: list[Token]) -> list[Node]:

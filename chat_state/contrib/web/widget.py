@@ -1,9 +1,9 @@
 """The routes of ``{% chat %}``. Its stream sends the items that have changed, ready to be shown."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from time import monotonic
-from typing import Any
+from typing import Any, NamedTuple
 
 from django.core.handlers.asgi import ASGIRequest
 from django.http import HttpResponseBase, JsonResponse
@@ -12,7 +12,7 @@ from pydantic import BaseModel
 from chat_state.contrib.web import chat as chats
 from chat_state.contrib.web import streams
 from chat_state.contrib.web.encoder import Encoder, Event
-from chat_state.contrib.web.markup import Node, blocks_of
+from chat_state.contrib.web.markup import Node, Settled, blocks_of, blocks_of_draft
 from chat_state.contrib.web.site import Visit
 from chat_state.contrib.web.view import UNDER_WAY, Newer, Said, Shown, View
 from chat_state.runtime.replies.content import Draft
@@ -23,7 +23,7 @@ _NAME = "chat"
 _LIFE = 300
 # Under WSGI, for how long a stream waits for a queued turn to start.
 _START_PATIENCE = 2.0
-# Markdown is parsed whole each time, so a longer reply is sent less often.
+# At worst, Markdown is parsed whole each time, so a longer reply is sent less often.
 _LEAST_PAUSE, _CHARACTERS_A_SECOND = 0.03, 50_000
 
 
@@ -72,6 +72,20 @@ def stop(visit: Visit, name: str) -> HttpResponseBase:
     return JsonResponse({"stopped": visit.chat(name).stop(visit.body(_Stop, _NAME).turn)})
 
 
+class _Sent(NamedTuple):
+    item: Said | Shown | None = None
+    blocks: Sequence[Node] = ()
+    settled: Settled = Settled()
+
+
+def _parsed(item: Said | Shown, settled: Settled) -> _Sent:
+    if isinstance(item, Said):
+        return _Sent(item, blocks_of(item.text, False))
+    if item.is_whole or not item.draft.is_markdown:
+        return _Sent(item, blocks_of(item.draft.text, item.draft.is_markdown))
+    return _Sent(item, *blocks_of_draft(item.draft.text, settled))
+
+
 class _Page(Encoder):
     pause = _LEAST_PAUSE
     thread_share = 0.5  # Less than other clients get, since a page polls by itself.
@@ -80,7 +94,7 @@ class _Page(Encoder):
         """``seen`` is the tag of the view that the page has, if no turn was running in it."""
         self._key, self._seen, self._stays_open = key, seen, stays_open
         self._ends_at, self._last_ran_at = monotonic() + _LIFE, monotonic()
-        self._sent: dict[str, tuple[Said | Shown, list[Node]]] = {}
+        self._sent: dict[str, _Sent] = {}
         self._last: View | None = None
         self._shown: View | None = None
         """All that the page has, unless words have been sent since."""
@@ -133,18 +147,14 @@ class _Page(Encoder):
     def cut(self) -> list[Event]:
         return []  # The page always connects again.
 
-    def _change(
-        self, item: Said | Shown, sent: dict[str, tuple[Said | Shown, list[Node]]]
-    ) -> dict[str, Any] | None:
+    def _change(self, item: Said | Shown, sent: dict[str, _Sent]) -> dict[str, Any] | None:
         key = f"{'user' if isinstance(item, Said) else 'bot'}:{item.id}"
-        old, old_blocks = sent.get(key, (None, []))
+        old, old_blocks, settled = sent.get(key, _Sent())
         if old == item:
             self._sent[key] = sent[key]
             return None
-        blocks = (
-            blocks_of(item.text, False) if isinstance(item, Said) else blocks_of(*item.draft[:2])
-        )
-        self._sent[key] = item, blocks
+        self._sent[key] = _parsed(item, settled)
+        blocks = self._sent[key].blocks
         pairs = enumerate(zip(old_blocks, blocks, strict=False))
         kept = next((n for n, (a, b) in pairs if a != b), min(len(old_blocks), len(blocks)))
         return {"key": key, "kept": kept, "blocks": blocks[kept:], **_details(item)}
