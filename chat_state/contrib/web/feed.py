@@ -9,7 +9,6 @@ from typing import Any
 from weakref import WeakSet
 
 from django.conf import settings
-from django.dispatch import receiver
 from django.utils.translation import gettext as _
 
 from chat_state import Channel, signals
@@ -166,9 +165,13 @@ def _hear(turn: Turn, name: str, source: Source) -> None:
             _load_if_followed(room)
 
 
-@receiver([signals.turn_finished, signals.turn_failed])
+def watch_turns(channel: Channel[Any]) -> None:
+    """Have the end of a turn in this process reach its streams without waiting for a poll."""
+    for signal in (signals.turn_finished, signals.turn_failed):
+        signal.connect(_hear_end, sender=channel)
+
+
 def _hear_end(sender: Channel[Any], conversation: str, **details: object) -> None:
-    """The end of a turn of this process does not wait for the next poll."""
     for room in _rooms.get(sender.scope.conversation(conversation).id, ()):
         _load_if_followed(room)
 

@@ -8,7 +8,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.urls import URLPattern, path
 
 from chat_state import Channel, File, Outlet, Part
-from chat_state.contrib.web import ag_ui, ai_sdk, identity, widget
+from chat_state.contrib.web import ag_ui, ai_sdk, feed, identity, widget
 from chat_state.contrib.web.options import Identify, Options
 from chat_state.contrib.web.site import route, session
 from chat_state.runtime.outlet import WEB
@@ -69,6 +69,7 @@ def urls(
     with options_of("web.urls"):
         options = Options(channel, identify, show_tools, show_reasoning, rate).checked()
     channel.add_outlet(WEB, PageOutlet)
+    feed.watch_turns(channel)
     return (
         [path(p, route(options, method, view)) for method, p, view in _ROUTES],
         None,
