@@ -6,6 +6,9 @@ from functools import partial
 from queue import SimpleQueue
 
 import pytest
+from asgiref.sync import async_to_sync
+from django.db import connections
+from django.test import AsyncClient
 
 from chat_state import TranscriptsConfig
 from chat_state.contrib.web import feed, wakeups
@@ -124,6 +127,16 @@ def test_streams_wake_less_often_as_more_are_active(monkeypatch):
     next(waits := first.waits(float("inf")))
     first.note_piece(), first.note_piece()
     assert (interrupts, [*waits]) == ([], [])
+
+
+@pytest.mark.backends("postgres")
+def test_under_asgi_a_send_opens_no_connection_of_its_own(make_site, ann):
+    make_site().on_message(lambda thread, message: thread.reply("Ok"))
+    connections.close_all()
+    post = partial(async_to_sync(AsyncClient().post), headers={"X-User": "ann"})
+    response = post("/chat/widget/c/send", {"id": "1", "text": "Hi"}, "application/json")
+    assert (response.status_code, connections["postgres"].connection) == (200, None)
+    wait_until(lambda: ann.history() == ["Hi", "Ok"])
 
 
 def test_a_process_does_not_poll_for_its_own_chunks(dictate, ann, monkeypatch):

@@ -2,11 +2,12 @@
 
 import json
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import wraps
 from typing import NamedTuple
 
 from django.conf import settings
+from django.core.handlers.asgi import ASGIRequest
 from django.db import connections, transaction
 from django.http import HttpRequest, HttpResponse, HttpResponseBase, JsonResponse
 from django.middleware.csrf import get_token
@@ -23,6 +24,7 @@ from chat_state.contrib.web.options import Options
 from chat_state.contrib.web.refusals import Refused, refusal_for
 from chat_state.contrib.web.sign_out import is_check
 from chat_state.exceptions import InvalidValue
+from chat_state.process.threads import adopting_thread
 
 
 class Visit(NamedTuple):
@@ -66,6 +68,16 @@ def session(visit: Visit) -> HttpResponseBase:
     return JsonResponse({"user": visit.tag, "csrf_token": token, "csrf_header": header})
 
 
+def _store_connections(visit: Visit) -> AbstractContextManager[None]:
+    """Under ASGI each request would open a connection, so its store calls borrow one of ours.
+
+    An inline handler runs in the request, and keeps the request's connection.
+    """
+    is_inline = visit.options.channel.setup.delivery.answers_caller
+    borrows = isinstance(visit.request, ASGIRequest) and not is_inline
+    return adopting_thread() if borrows else nullcontext()
+
+
 def route(
     options: Options, method: str, handle: Callable[..., HttpResponseBase]
 ) -> Callable[..., HttpResponseBase]:
@@ -82,7 +94,9 @@ def route(
                 if request.headers.get(USER_HEADER, tag) != tag:
                     reason = _("Another user has signed in. Reload the page.")
                     raise Refused(403, reason, "other_user")
-                response = handle(Visit(request, options, actor, tag, unless_streaming), **names)
+                visit = Visit(request, options, actor, tag, unless_streaming)
+                with _store_connections(visit):
+                    response = handle(visit, **names)
             except Exception as error:
                 if (refusal := refusal_for(error)) is None:
                     raise
