@@ -129,6 +129,7 @@ def test_a_whole_conversation_in_each_client(start, node, model, tape, transcrip
         first.ends_with([*said, "Refund", question], tools=tools)
         (second := Tab(node, kind, other, kind)).ends_with([*said, "Refund", question], tools=tools)
         first.do("decide", True), second.do("decide", True)
+        tape.wait_for("refund", number)  # A tab that opens before the decision never learns of it.
         said += ["Refund", *([question + "Settled"] if "ai" in kind else [question, "Settled"])]
         for tab in (first, second, Tab(node, kind, one, kind)):
             tab.ends_with(said, errors=[], tools=[tools[0], ["refund", "paid"]])
