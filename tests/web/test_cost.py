@@ -94,12 +94,13 @@ def test_a_piece_costs_the_same_whatever_the_history(dictate, protocol):
         for number in range(history):
             dictate.bot.thread(user.key).transcript.append(str(number))
         user.send("Hi"), dictate(user, "first ")
-        read_until(stream := events(STREAMS[protocol](user)), "first")
+        read_until(stream := events(response := STREAMS[protocol](user)), "first")
         own = []
         for piece in ("second ", "third ", "fourth "):
             dictate(user, piece)
             own.append(lines_run(partial(read_until, stream, piece.strip())))
         costs.append(min(own))
+        response.close()
     assert costs[1] < 1.5 * costs[0]
 
 
@@ -140,9 +141,10 @@ def test_under_asgi_a_send_opens_no_connection_of_its_own(make_site, ann):
 
 
 def test_a_process_does_not_poll_for_its_own_chunks(dictate, ann, monkeypatch):
-    stream = events(ann.ai(said("Hi")))
+    stream = events(response := ann.ai(said("Hi")))
     dictate(ann, "first"), read_until(stream, "first")
     turns, asked = dictate.bot.setup.turns, []
     news = turns.news
     monkeypatch.setattr(turns, "news", lambda ids, steps: asked.append(steps) or news(ids, steps))
     wait_until(lambda: asked[-3:] == [{}] * 3)
+    response.close()
