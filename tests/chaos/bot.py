@@ -59,6 +59,17 @@ def make_bot(store, tape, delivery, lease, crowd=False):
         finally:
             tape.add("handlers", os.getpid(), -1)
 
+    def note_lease(thread):
+        if crowd:
+            tape.add("leased", tenant_of(thread), thread.turn_id, thread.attempt)
+
+    def prove_lease(thread):
+        """A new step is recorded only under a live lease, and one that has ended never returns."""
+        if crowd:
+            tape.add("proving", tenant_of(thread), thread.turn_id, thread.attempt)
+            thread.once(f"lease {thread.attempt}", lambda: None)
+            tape.add("proved", tenant_of(thread), thread.turn_id, thread.attempt)
+
     def add_row(thread, name):
         row = f"{thread.conversation}/{name}"
         if store.storage.turns.using:
@@ -139,11 +150,13 @@ def make_bot(store, tape, delivery, lease, crowd=False):
 
     async def stream(thread, message):
         with watched():
+            note_lease(thread)
             tape.add("place", tenant_of(message), 1)
             try:
                 for each in begin(thread, message):
                     await sync_to_async(answer_one)(thread, each)
                     await thread.areply(model(each.text))
+                await sync_to_async(prove_lease)(thread)
             finally:
                 tape.add("place", tenant_of(message), -1)
 
@@ -152,15 +165,19 @@ def make_bot(store, tape, delivery, lease, crowd=False):
     @bot.on_timer("remind")
     @watched()
     def remind(thread, timer):
+        note_lease(thread)
         tape.add("rang", timer.data)
         thread.update_state(lambda state: advance(state, reminded=lambda n: n + 1))
         add_row(thread, f"reminded {timer.data}")
+        prove_lease(thread)
 
     @bot.on_action("pay")
     @watched()
     def pay(thread, action):
+        note_lease(thread)
         tape.add("decided", action.data, action.choice, action.click.id)
         thread.update_state(lambda state: advance(state, paid=lambda n: n + 1))
         add_row(thread, f"paid {action.data}")
+        prove_lease(thread)
 
     return bot

@@ -4,14 +4,14 @@ from collections import Counter, defaultdict
 
 from chat_state.stores import MemoryStore
 from chat_state.testing import advance
-from tests.chaos.bot import make_bot
+from tests.chaos.bot import CAP, make_bot
 from tests.chaos.platform import clicks
 from tests.reruns.flaky import Rows
 from tests.support.events import texts
 
 VIOLATIONS = (
     *("wrong state", "wrong transcript", "wrong rows"),
-    *("lost-lease writes", "decided twice", "needless repeats", "missing"),
+    *("lost-lease writes", "decided twice", "needless repeats", "missing", "over the cap"),
 )
 
 
@@ -85,6 +85,7 @@ def check(history, messages, bot, killed):
         "lost-lease writes": _stale_writes(history),
         "decided twice": sum(count > 1 for count in decisions.values()),
         **_repeats(notes, killed),
+        **_leases_at_once(history, notes),
         "set aside": len(set_aside),
         "attempts in an outage": len(notes["outage"]),
         "reruns": sum(attempt > 1 for _, attempt in starts),
@@ -114,6 +115,23 @@ def _repeats(notes, killed):
         repeats += len(runs) - 1
         excused += min(len(runs) - 1, len(unrecorded))
     return {"needless repeats": repeats - excused, "repeats after a death or lost lease": excused}
+
+
+def _leases_at_once(history, notes):
+    """An attempt surely holds its lease from its start until it begins a write that succeeds.
+
+    One that is killed or frozen before that write is left out, since it may have lost its lease.
+    """
+    proved, holding, counts = set(notes["proved"]), Counter(), []
+    for kind, *attempt in history:
+        if kind in ("leased", "proving") and tuple(attempt) in proved:
+            tenant = attempt[0]
+            holding[tenant] += 1 if kind == "leased" else -1
+            counts += [holding[tenant]] * (kind == "leased")
+    return {
+        "over the cap": sum(count > CAP for count in counts),
+        "most leases of a tenant": max(counts, default=0),
+    }
 
 
 def _stale_writes(history):

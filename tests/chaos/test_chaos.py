@@ -73,6 +73,13 @@ def test_a_crowd_streams_through_outages_and_keeps_its_caps(chaos, tape, calm):
         assert running[tenant] <= CAP
 
 
+@pytest.mark.backends("redis")
+def test_the_checker_notices_a_cap_that_is_not_kept(chaos):
+    crowd = {"events": 60, "conversations": 40, "faults": 0, "crowd": True, "calm": True}
+    report = chaos(delivery="background", sabotage="cap", **crowd).run()
+    assert report["over the cap"] > 0 and report["most leases of a tenant"] > CAP
+
+
 @pytest.mark.backends("sqlite")
 def test_a_turn_that_is_set_aside_excuses_no_other_conversation(chaos, tape):
     run = chaos(events=20, conversations=2, faults=0)

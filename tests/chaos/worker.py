@@ -12,12 +12,12 @@ from chat_state import signals
 from chat_state.exceptions import LeaseLost, StoreUnavailable
 from chat_state.runtime.effects import lease
 from chat_state.runtime.effects.log import StepLog
-from chat_state.runtime.engine import admission
+from chat_state.runtime.engine import admission, lines
 from chat_state.runtime.policy import modes
 from chat_state.runtime.upkeep.watcher import watcher
 from tests.chaos.bot import Overloaded
 
-SABOTAGE = ("fencing", "recovery", "steps")
+SABOTAGE = ("fencing", "recovery", "steps", "cap")
 
 
 def sabotage(what):
@@ -38,6 +38,8 @@ def sabotage(what):
         contents = lease.Lease.contents
         lease.Lease.contents = lambda self: contents(self)._replace(steps={})
         StepLog.step = lambda *arguments, **fields: None
+    elif what == "cap":
+        lines.take_place = lambda *arguments: True
 
 
 def size_for_one_machine():
