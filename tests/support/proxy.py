@@ -29,6 +29,8 @@ class Proxy:
         self.alias = f"far{uuid4().hex}"
         self.loss, self.delay = FORK.RawValue("d"), FORK.RawValue("d")
         """The share of replies that end their connection instead, and each one's seconds."""
+        self.request_loss = FORK.RawValue("d")
+        """The share of requests of which only the start arrives before their connection ends."""
         self.lost, self.opened, self.open = (FORK.RawValue("q") for _ in range(3))
         self._silent_up_to, self._cut_up_to = FORK.RawValue("q"), FORK.RawValue("q")
 
@@ -99,6 +101,11 @@ class Proxy:
             while data := await reader.read(2**20):
                 if is_reply and self._rng.random() < self.loss.value:
                     self.lost.value += 1
+                    return
+                share = 0 if is_reply else self.request_loss.value
+                if share and self._rng.random() < share:
+                    self.lost.value += 1
+                    writer.write(data[: self._rng.randrange(len(data))])
                     return
                 if is_reply and self.delay.value:
                     await asyncio.sleep(self.delay.value)

@@ -6,49 +6,39 @@ its one statement in the same way, which takes less CPU than Django's cursor.
 """
 
 import asyncio
-import select
+import math
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
 from time import monotonic
-from typing import Any, NamedTuple
+from typing import Any, TypeVar
 
 import psycopg
-from django.db import Error, OperationalError
+from django.db import Error
 from django.db.backends.base.base import BaseDatabaseWrapper
-from psycopg.adapt import Transformer
-from psycopg.pq import ConnStatus, DiagnosticField, ExecStatus
-from psycopg.pq.abc import PGconn, PGresult
+from psycopg.pq import ExecStatus
 
 from chat_state.process.batching import Batcher
 from chat_state.process.server_connections import has_unread_data
 from chat_state.process.threads import per_process, store_pool
-from chat_state.process.waiting import Wakeup, in_greenlet, result_of
+from chat_state.process.waiting import in_greenlet, result_of
 from chat_state.stores.database import errors, prepared, statements
 from chat_state.stores.database.deadlines import deadline
+from chat_state.stores.database.exchange import Exchange, Query, Rows
 from chat_state.stores.database.side_connections import side_connections
 
-Rows = tuple[list[Any], int]
-"""A statement's rows, and how many it has changed."""
+T = TypeVar("T")
 
 MAX_PIPELINES = 3
-"""Of one store at a time. Each event loop needs one, and any further loop's calls go alone."""
+"""Of one store at a time. Each event loop needs one. A further loop's batch takes a thread."""
 _MOST_STATEMENTS = 64
 # A larger statement would hold up the others.
 _MOST_BYTES = 256 * 1024
-_TEXT, _UNKNOWN = 25, 0
 
 
-class _Query(NamedTuple):
-    statement: prepared.Statement
-    values: list[bytes | None]
-    params: Mapping[str, Any]
-    writes: bool = False
-
-
-def _fixed(text: str) -> _Query:
-    return _Query(prepared.parse(text), [], {})
+def _fixed(text: str) -> Query:
+    return Query(prepared.parse(text), [], {})
 
 
 # Settings last for their transaction, so a pooler's other clients never meet them.
@@ -62,72 +52,111 @@ class Pipeline:
     def __init__(self, alias: str, timeout: float) -> None:
         self._alias, self._timeout = alias, timeout
         self._batcher = Batcher(self._send, _MOST_STATEMENTS)
-        self._may_have_unflushed = False
-        """After a lost batch: a caller that finds its write made must still wait for the disk."""
+        self._lost_at = self._flushed_at = -math.inf
+        """When unflushed writes were last left behind, and when the last good flush began."""
 
     def execute(self, text: str, params: Mapping[str, Any], *, writes: bool) -> Rows | None:
         """None if it has not been made, and must go alone, as when it met a locked row."""
         statement = prepared.parse(text)
-        values = [_encoded(params[name]) for name in statement.parameters]
+        given = map(params.__getitem__, statement.parameters)
+        values = [None if value is None else str(value).encode() for value in given]
         joined = b"".join(filter(None, values))
         if len(joined) > _MOST_BYTES or b"\0" in joined:
             return None
-        query = _Query(statement, values, params, writes)
-        if in_greenlet():
-            return self._batcher.call(query)
+        query = Query(statement, values, params, writes)
+        return self._batcher.call(query) if in_greenlet() else self._send_blocking([query])[0]
+
+    def _send_blocking(self, queries: list[Query]) -> list[Rows | None]:
         with side_connections.borrow(self._alias, self._timeout) as side:
-            return self._send_on(side, [query])[0]
+            return self._send_on(side, queries)
 
-    def _send(self, queries: list[_Query]) -> list[Rows | None]:
-        slots = per_process(self, "slots", lambda: threading.BoundedSemaphore(MAX_PIPELINES))
-        side = side_connections.take(self._alias)
+    def _send(self, queries: list[Query]) -> list[Rows | None]:
+        loop, lent = asyncio.get_running_loop(), per_process(self, "lent", _Lent)
+        for abandoned in lent.take_from_closed_loops():
+            self._lost_at = monotonic()
+            self._off_loop(_close, abandoned)
+        if (side := lent.take(loop, self._alias)) is None:
+            return self._off_loop(self._send_blocking, queries)
         try:
-            if not slots.acquire(blocking=False):
-                return [None] * len(queries)
-            try:
-                return self._send_on(side, queries)
-            finally:
-                slots.release()
+            answers = self._send_on(side, queries)
+        except Exception:
+            self._off_loop(side_connections.close_idle, self._alias)  # They may be broken too.
+            raise
         finally:
-            side_connections.give_back(self._alias, side)
+            lent.release(loop)
+        side_connections.give_back(self._alias, side)
+        return answers
 
-    def _send_on(self, side: BaseDatabaseWrapper, queries: list[_Query]) -> list[Rows | None]:
-        is_sound = False
+    def _send_on(self, side: BaseDatabaseWrapper, queries: list[Query]) -> list[Rows | None]:
         try:
             with side.wrap_database_errors:
                 if side.connection is None or has_unread_data(side.connection):
-                    self._off_loop(partial(_connect, side, self._timeout))
-                answers = self._exchange(side, queries)
-            is_sound = True
-        except Error as error:
-            raise errors.unavailable(error, self._alias) or error from error
-        finally:
-            if not is_sound:
-                self._may_have_unflushed = True
-                self._off_loop(partial(_close, side))
-        return answers
+                    self._off_loop(_connect, side, self._timeout)
+                return self._exchange(side, queries)
+        except GeneratorExit:
+            raise
+        except BaseException as error:
+            self._off_loop(_close, side)
+            if isinstance(error, Error) and (outage := errors.unavailable(error, self._alias)):
+                raise outage from error
+            raise
 
-    def _off_loop(self, call: Callable[[], None]) -> None:
-        result_of(store_pool(self).submit(call)) if in_greenlet() else call()
-
-    def _exchange(self, side: BaseDatabaseWrapper, queries: list[_Query]) -> list[Rows | None]:
+    def _exchange(self, side: BaseDatabaseWrapper, queries: list[Query]) -> list[Rows | None]:
         """A lone write needs no other commit than its own."""
-        flushes = self._may_have_unflushed or sum(query.writes for query in queries) > 1
-        self._may_have_unflushed = False
-        exchange = _Exchange(side)
-        numbers = [
-            exchange.add(_BEGIN_UNFLUSHED if flushes and query.writes else _BEGIN, query)
-            for query in queries
-        ]
-        flush = exchange.add(_FLUSH, may_prepare=False) if flushes else None
-        results = exchange.finish(self._timeout)
-        if flush is not None and results[flush].status != ExecStatus.COMMAND_OK:
-            raise OperationalError(results[flush].get_error_message())
+        shares_flush = sum(query.writes for query in queries) > 1
+        exchange, began_at = Exchange(side), monotonic()
+        try:
+            numbers = [
+                exchange.add(_BEGIN_UNFLUSHED if shares_flush and query.writes else _BEGIN, query)
+                for query in queries
+            ]
+            flushes = shares_flush or self._may_have_unflushed()
+            flush = exchange.add(_FLUSH, may_prepare=False) if flushes else None
+            results = exchange.finish(self._timeout)
+            if flush is not None and results[flush].status != ExecStatus.COMMAND_OK:
+                raise psycopg.errors.error_from_result(results[flush])
+        except Exception:
+            if shares_flush:
+                self._lost_at = monotonic()
+            raise
+        if flushes:
+            self._flushed_at = began_at
         return [exchange.rows_of(results[number]) for number in numbers]
 
+    def _may_have_unflushed(self) -> bool:
+        """After a lost batch, a caller that finds its write made must still wait for the disk.
 
-def _encoded(value: object) -> bytes | None:
-    return None if value is None else str(value).encode()
+        One flush is not enough, since the server may yet be working through that batch.
+        """
+        return self._flushed_at < self._lost_at + self._timeout
+
+    def _off_loop(self, fn: Callable[..., T], *args: object) -> T:
+        return (
+            result_of(store_pool(self).submit(partial(fn, *args))) if in_greenlet() else fn(*args)
+        )
+
+
+class _Lent:
+    """The connection of each loop that has a batch under way."""
+
+    def __init__(self) -> None:
+        self._mutex = threading.Lock()
+        self._sides: dict[asyncio.AbstractEventLoop, BaseDatabaseWrapper] = {}
+
+    def take(self, loop: asyncio.AbstractEventLoop, alias: str) -> BaseDatabaseWrapper | None:
+        with self._mutex:
+            if len(self._sides) < MAX_PIPELINES:
+                self._sides[loop] = side_connections.take(alias)
+            return self._sides.get(loop)
+
+    def release(self, loop: asyncio.AbstractEventLoop) -> None:
+        with self._mutex:
+            self._sides.pop(loop, None)
+
+    def take_from_closed_loops(self) -> list[BaseDatabaseWrapper]:
+        """A loop that is closed without cancelling its tasks never ends its batch."""
+        with self._mutex:
+            return [self._sides.pop(loop) for loop in [*self._sides] if loop.is_closed()]
 
 
 def _connect(side: BaseDatabaseWrapper, timeout: float) -> None:
@@ -139,149 +168,3 @@ def _connect(side: BaseDatabaseWrapper, timeout: float) -> None:
 def _close(side: BaseDatabaseWrapper) -> None:
     with suppress(Error):
         side.close()
-
-
-class _Exchange:
-    """One batch on one connection. psycopg's own pipeline costs several times as much CPU."""
-
-    def __init__(self, side: BaseDatabaseWrapper) -> None:
-        self._side = side
-        self._pgconn: PGconn = side.connection.pgconn
-        kept = vars(side.connection)
-        self._prepared: set[str] = kept.setdefault("chat_state_pipelined", set())
-        self._is_pooled, self._loader = prepared.is_pooled(side), Transformer(side.connection)
-        self._count, self._results = 0, list[PGresult]()
-        """How many transactions have been added, and the outcome of each that has ended."""
-        self._last: PGresult | None = None
-        self._preparing: dict[int, str] = {}
-        self._over, self._heard_at = Wakeup(), 0.0
-        self._error: Exception | None = None
-        self._pgconn.enter_pipeline_mode()
-
-    def add(self, *queries: _Query, may_prepare: bool = True) -> int:
-        """One transaction. Gives its number among the results."""
-        pgconn, is_named = self._pgconn, may_prepare and not self._is_pooled
-        for query in queries:
-            if is_named and query.statement.name not in self._prepared:
-                self._prepared.add(query.statement.name)
-                self._preparing[self._count] = query.statement.name
-                pgconn.send_prepare(_name(query), query.statement.body.encode(), _types(query))
-                self._end_transaction()
-        for query in queries:
-            if is_named:
-                pgconn.send_query_prepared(_name(query), query.values)
-            else:
-                pgconn.send_query_params(query.statement.body.encode(), query.values, _types(query))
-        return self._end_transaction()
-
-    def _end_transaction(self) -> int:
-        self._pgconn.pipeline_sync()
-        self._count += 1
-        return self._count - 1
-
-    def finish(self, timeout: float) -> list[PGresult]:
-        """For each transaction: its first error, or else its last statement's result."""
-        self._heard_at = monotonic()
-        self._wait_on_loop(timeout) if in_greenlet() else self._wait_in_thread(timeout)
-        if self._error:
-            raise self._error
-        self._pgconn.exit_pipeline_mode()
-        self._note_failed_preparations()
-        return self._results
-
-    def _wait_in_thread(self, timeout: float) -> None:
-        poller = select.poll()
-        while not self._over.is_set:
-            poller.register(
-                self._pgconn.socket, select.POLLIN | select.POLLOUT * self._pgconn.flush()
-            )
-            self._read() if poller.poll(timeout * 1000) else self._time_out(timeout)
-
-    def _wait_on_loop(self, timeout: float) -> None:
-        loop, socket = asyncio.get_running_loop(), self._pgconn.socket
-
-        def write() -> None:
-            with suppress(psycopg.Error):  # The read meets it too.
-                if not self._pgconn.flush():
-                    loop.remove_writer(socket)
-            self._read()
-
-        def check_silence() -> None:
-            if (left := self._heard_at + timeout - monotonic()) > 0:
-                self._timer = loop.call_later(left, check_silence)
-            else:
-                self._time_out(timeout)
-
-        is_writing = self._pgconn.flush()
-        self._timer = loop.call_later(timeout, check_silence)
-        loop.add_reader(socket, self._read)
-        if is_writing:
-            loop.add_writer(socket, write)
-        try:
-            self._read()  # To send, libpq may have had to read.
-            self._over.wait()
-        finally:
-            self._timer.cancel()
-            with suppress(OSError):  # libpq closes the socket of a connection that has broken.
-                loop.remove_reader(socket)
-            with suppress(OSError):
-                is_writing and loop.remove_writer(socket)
-
-    def _read(self) -> None:
-        pgconn, self._heard_at = self._pgconn, monotonic()
-        try:
-            pgconn.consume_input()
-            while len(self._results) < self._count and not pgconn.is_busy():
-                self._take(pgconn.get_result())
-        except psycopg.Error as error:
-            self._error = error
-        if self._error or len(self._results) == self._count:
-            self._over.set()
-
-    def _take(self, result: PGresult | None) -> None:
-        if result is None:
-            if self._pgconn.status == ConnStatus.BAD:
-                raise psycopg.OperationalError(self._pgconn.get_error_message())
-        elif result.status == ExecStatus.PIPELINE_SYNC:
-            assert self._last is not None
-            self._results.append(self._last)
-            self._last = None
-        elif self._last is None or self._last.status != ExecStatus.FATAL_ERROR:
-            self._last = result
-
-    def _time_out(self, timeout: float) -> None:
-        if not self._over.is_set:
-            self._error = psycopg.OperationalError(f"The server was silent for {timeout:g} s.")
-            self._over.set()
-
-    def _note_failed_preparations(self) -> None:
-        """One that fails for a reason of its own leaves its name unknown, as a pooler would."""
-        self._has_failed_preparation = False
-        for number, name in self._preparing.items():
-            if (result := self._results[number]).status == ExecStatus.FATAL_ERROR:
-                self._prepared.discard(name)
-                self._has_failed_preparation = True
-                prepared.note_if_pooled(self._side, _state_of(result))
-
-    def rows_of(self, result: PGresult) -> Rows | None:
-        if result.status == ExecStatus.FATAL_ERROR:
-            if not self._has_failed_preparation:
-                prepared.note_if_pooled(self._side, _state_of(result))
-            return None
-        if not (result.nfields and result.ntuples):
-            return [], result.command_tuples or 0
-        self._loader.set_pgresult(result)
-        return self._loader.load_rows(0, result.ntuples, tuple), result.ntuples
-
-
-def _name(query: _Query) -> bytes:
-    return b"%b_in_pipeline" % query.statement.name.encode()
-
-
-def _types(query: _Query) -> list[int]:
-    given = map(query.params.get, query.statement.parameters)
-    return [_TEXT if isinstance(value, str) else _UNKNOWN for value in given]
-
-
-def _state_of(result: PGresult) -> str:
-    return (result.error_field(DiagnosticField.SQLSTATE) or b"").decode()

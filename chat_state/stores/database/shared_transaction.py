@@ -9,12 +9,19 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 Work = Callable[[BaseDatabaseWrapper], Any]
 Outcome = tuple[Any] | Exception | None
-"""A result, an error of ours, or None if the database has refused it and it must go alone."""
+"""A result, an error of ours, or None if it has not been made and must go alone."""
+
+# MySQL ends the connection for a statement that is too large for it, and with it the transaction.
+_MOST_CHARACTERS = 256 * 1024
+
+
+class _TooLarge(Exception):
+    pass
 
 
 def run_all(works: list[Work], connection: BaseDatabaseWrapper) -> list[Outcome]:
     """Call this in a transaction. Each work has a savepoint, so its failure undoes no other."""
-    with _waiting_for_no_row(connection):
+    with _waiting_for_no_row(connection), connection.execute_wrapper(_refuse_if_large):
         return [_run(work, connection) for work in works]
 
 
@@ -27,8 +34,17 @@ def _run(work: Work, connection: BaseDatabaseWrapper) -> Outcome:
         if connection.needs_rollback or "is locked" in str(error):
             raise
         return None
+    except _TooLarge:
+        return None
     except Exception as error:
         return error
+
+
+def _refuse_if_large(execute: Callable[..., Any], statement: str, params: Any, *rest: Any) -> Any:
+    values = params.values() if isinstance(params, dict) else params or ()
+    if sum(len(value) for value in values if isinstance(value, str)) > _MOST_CHARACTERS:
+        raise _TooLarge
+    return execute(statement, params, *rest)
 
 
 @contextmanager
