@@ -13,7 +13,7 @@ from functools import partial
 from inspect import isawaitable
 from typing import Any, TypeVar
 
-from asgiref.sync import iscoroutinefunction, markcoroutinefunction
+from asgiref.sync import iscoroutinefunction
 from django.db import Error, OperationalError, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
@@ -71,15 +71,15 @@ class TurnConnections:
     def given_to(self, handler: Callable[..., Any]) -> Callable[..., Any]:
         """The handler, such that it and all the code that it starts use these connections."""
 
-        def start(*arguments: Any) -> Any:
-            return self._await(handler(*arguments))
+        async def start(*arguments: Any) -> Any:
+            return await self._await(handler(*arguments))
 
         def call(*arguments: Any) -> Any:
             self._bind_to_context()
             result = UserCall(self).run(partial(handler, *arguments))
             return self._await(result) if isawaitable(result) else result
 
-        return markcoroutinefunction(start) if iscoroutinefunction(handler) else call
+        return start if iscoroutinefunction(handler) else call
 
     async def _await(self, work: Awaitable[T]) -> T:
         """In the handler's own task, which a Stop cancels but does not wait for."""

@@ -23,6 +23,7 @@ from chat_state.runtime.engine.admission import Admission
 from chat_state.runtime.engine.claims import lease_terms
 from chat_state.stores.codec import MAX_BYTES
 from chat_state.stores.database import pipeline
+from chat_state.stores.database.database import Database
 from chat_state.stores.database.side_connections import MAX_CONNECTIONS, side_connections
 from chat_state.stores.records import Fence, Step
 from chat_state.stores.storage import StepRecorded
@@ -295,6 +296,17 @@ def test_a_silent_server_fails_all_callers_in_two_timeouts_and_the_next_call_rec
     assert ({type(outcome) for outcome in outcomes}, len(batches)) == ({StoreUnavailable}, 2)
     proxy.silence()
     assert together([store.alist_append(KEYS[0], 2)]) == [2]
+
+
+@pytest.mark.backends("mariadb")
+def test_calls_that_queue_for_a_thread_share_a_silent_servers_timeout(proxy, monkeypatch):
+    store, sent, run = proxy.make_store(timeout=0.3), [], Database._run_alone
+    store.get("k")
+    monkeypatch.setattr(Database, "_run_alone", lambda *a: sent.append(1) or run(*a))
+    proxy.silence(also_new=True)
+    outcomes = together([store.aget("k") for _ in range(60)])
+    proxy.silence()
+    assert ({type(outcome) for outcome in outcomes}, len(sent) < 30) == ({StoreUnavailable}, True)
 
 
 # One call of a batch goes wrong

@@ -94,6 +94,8 @@ class Lease(TimeLimit):
         try:
             return self.call(lambda: self.fenced(operation, step))
         except StepRecorded:
+            # That try may have been in a batch that was lost before its flush. This commit flushes.
+            self.call(lambda: self.fenced(self.renew))
             return True
 
     def confirm(self) -> None:

@@ -1,5 +1,6 @@
 """Runs one store operation: on which connection, in what transaction, and how often."""
 
+import math
 import random
 import sys
 import threading
@@ -7,11 +8,13 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, partial, wraps
+from time import monotonic
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
 from django.db import Error, router, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
+from chat_state.exceptions import StoreUnavailable
 from chat_state.fields import escape
 from chat_state.internals import running_loop
 from chat_state.models import CacheEntry
@@ -47,7 +50,7 @@ class _Underway(threading.local):
 class Database:
     def __init__(self, using: str | None, timeout: float, prepare: bool) -> None:
         self._using, self.timeout, self.prepare = using, timeout, prepare
-        self._underway = _Underway()
+        self._underway, self._timed_out_at = _Underway(), -math.inf
         self._transactions = Batcher(self._run_in_one_transaction, _MOST_IN_A_TRANSACTION)
 
     @property
@@ -86,7 +89,19 @@ class Database:
         may_share = atomic and not long and self.vendor != "postgresql" and self.prepare
         if may_share and _may_batch() and (outcome := self._transactions.call(work)):
             return outcome[0]  # type: ignore[no-any-return]
-        return in_thread(self, self._run_alone, work, atomic, long)
+        return in_thread(self, self._run_unless_silent, monotonic(), work, atomic, long)
+
+    def _run_unless_silent(self, asked_at: float, work: Work[T], atomic: bool, long: bool) -> T:
+        """Calls that queue for a thread must not each wait for their own timeout, one by one."""
+        if self._timed_out_at > asked_at:
+            raise StoreUnavailable(f"The database {self.alias!r} is unavailable: it is silent.")
+        started_at = monotonic()
+        try:
+            return self._run_alone(work, atomic, long)
+        except StoreUnavailable:
+            if monotonic() - started_at >= self.timeout:
+                self._timed_out_at = monotonic()
+            raise
 
     def _run_alone(self, work: Work[T], atomic: bool, long: bool = False) -> T:
         if connection := self._underway.connection:
