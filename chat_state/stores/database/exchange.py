@@ -1,9 +1,10 @@
-"""Sends several transactions to PostgreSQL at once, through libpq, and reads their results."""
+"""Sends several statements to PostgreSQL at once, through libpq, and reads their results."""
 
 import asyncio
 import select
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import lru_cache
 from time import monotonic
 from typing import Any, NamedTuple
 
@@ -20,6 +21,7 @@ Rows = tuple[list[Any], int]
 """A statement's rows, and how many it has changed."""
 
 _TEXT, _UNKNOWN = 25, 0
+_SYNC = int(ExecStatus.PIPELINE_SYNC)
 
 
 class Query(NamedTuple):
@@ -30,52 +32,53 @@ class Query(NamedTuple):
 
 
 class Exchange:
-    """One batch on one connection. psycopg's own pipeline costs several times as much CPU."""
+    """One round trip on one connection. psycopg's own pipeline costs several times as much CPU."""
 
     def __init__(self, side: BaseDatabaseWrapper) -> None:
         self._side = side
         self._pgconn: PGconn = side.connection.pgconn
-        kept = vars(side.connection)
-        self._prepared: set[str] = kept.setdefault("chat_state_pipelined", set())
+        self._prepared: set[str] = vars(side.connection).setdefault("chat_state_pipelined", set())
         self._is_pooled, self._loader = prepared.is_pooled(side), Transformer(side.connection)
-        self._count, self._results = 0, list[PGresult]()
-        """How many transactions have been added, and the outcome of each that has ended."""
-        self._last: PGresult | None = None
+        self._sent = self._unanswered_syncs = 0
+        self._results = list[PGresult]()
         self._preparing: dict[int, str] = {}
-        self._has_failed_preparation = False
         self._over, self._heard_at = Wakeup(), 0.0
         self._error: Exception | None = None
         self._pgconn.enter_pipeline_mode()
 
-    def add(self, *queries: Query, may_prepare: bool = True) -> int:
-        """One transaction. Gives its number among the results."""
-        pgconn, is_named = self._pgconn, may_prepare and not self._is_pooled
-        for query in queries:
-            if is_named and query.statement.name not in self._prepared:
-                self._prepared.add(query.statement.name)
-                self._preparing[self._count] = query.statement.name
-                pgconn.send_prepare(_name(query), query.statement.body.encode(), _types(query))
-                self._end_transaction()
-        for query in queries:
-            if is_named:
-                pgconn.send_query_prepared(_name(query), query.values)
-            else:
-                pgconn.send_query_params(query.statement.body.encode(), query.values, _types(query))
-        return self._end_transaction()
+    def add(self, query: Query, *, may_prepare: bool = True) -> int:
+        """Gives the number of its result."""
+        pgconn, (name, _, body, _) = self._pgconn, query.statement
+        if self._is_pooled or not may_prepare:
+            pgconn.send_query_params(body.encode(), query.values, _types(query))
+        else:
+            if name not in self._prepared:
+                self._prepared.add(name)
+                self._preparing[self._sent] = name
+                pgconn.send_prepare(_own_name(name), body.encode(), _types(query))
+                self._sent += 1
+            pgconn.send_query_prepared(_own_name(name), query.values)
+        self._sent += 1
+        return self._sent - 1
 
-    def _end_transaction(self) -> int:
+    def sync(self) -> None:
+        """After an error, the server skips all statements up to the next of these."""
         self._pgconn.pipeline_sync()
-        self._count += 1
-        return self._count - 1
+        self._unanswered_syncs += 1
 
     def finish(self, timeout: float) -> list[PGresult]:
-        """For each transaction: its first error, or else its last statement's result."""
+        """Call this after a ``sync``. It waits for all results."""
         self._heard_at = monotonic()
         self._wait_on_loop(timeout) if in_greenlet() else self._wait_in_thread(timeout)
         if self._error:
             raise self._error
         self._pgconn.exit_pipeline_mode()
-        self._note_failed_preparations()
+        for number, name in self._preparing.items():
+            if self._results[number].status != ExecStatus.COMMAND_OK:
+                self._prepared.discard(name)
+        for result in self._results:
+            if result.status == ExecStatus.FATAL_ERROR:
+                prepared.note_if_pooled(self._side, _state_of(result))
         return self._results
 
     def _wait_in_thread(self, timeout: float) -> None:
@@ -95,14 +98,8 @@ class Exchange:
                     loop.remove_writer(socket)
             self._read()
 
-        def check_silence() -> None:
-            if (left := self._heard_at + timeout - monotonic()) > 0:
-                self._timer = loop.call_later(left, check_silence)
-            else:
-                self._time_out(timeout)
-
         is_writing = self._pgconn.flush()
-        self._timer = loop.call_later(timeout, check_silence)
+        self._timer = loop.call_later(timeout, self._check_silence, timeout)
         loop.add_reader(socket, self._read)
         if is_writing:
             loop.add_writer(socket, write)
@@ -120,50 +117,41 @@ class Exchange:
         pgconn, self._heard_at = self._pgconn, monotonic()
         try:
             pgconn.consume_input()
-            while len(self._results) < self._count and not pgconn.is_busy():
-                self._take(pgconn.get_result())
+            while self._unanswered_syncs and not pgconn.is_busy():
+                if (result := pgconn.get_result()) is None:
+                    if pgconn.status == ConnStatus.BAD:
+                        raise psycopg.OperationalError(pgconn.get_error_message())
+                elif result.status == _SYNC:
+                    self._unanswered_syncs -= 1
+                else:
+                    self._results.append(result)
         except psycopg.Error as error:
             self._error = error
-        if self._error or len(self._results) == self._count:
+        if self._error or not self._unanswered_syncs:
             self._over.set()
 
-    def _take(self, result: PGresult | None) -> None:
-        if result is None:
-            if self._pgconn.status == ConnStatus.BAD:
-                raise psycopg.OperationalError(self._pgconn.get_error_message())
-        elif result.status == ExecStatus.PIPELINE_SYNC:
-            assert self._last is not None
-            self._results.append(self._last)
-            self._last = None
-        elif self._last is None or self._last.status != ExecStatus.FATAL_ERROR:
-            self._last = result
+    def _check_silence(self, timeout: float) -> None:
+        if (left := self._heard_at + timeout - monotonic()) > 0:
+            self._timer = asyncio.get_running_loop().call_later(left, self._check_silence, timeout)
+        else:
+            self._time_out(timeout)
 
     def _time_out(self, timeout: float) -> None:
         if not self._over.is_set:
             self._error = psycopg.OperationalError(f"The server was silent for {timeout:g} s.")
             self._over.set()
 
-    def _note_failed_preparations(self) -> None:
-        """One that fails for a reason of its own leaves its name unknown, as a pooler would."""
-        for number, name in self._preparing.items():
-            if (result := self._results[number]).status == ExecStatus.FATAL_ERROR:
-                self._prepared.discard(name)
-                self._has_failed_preparation = True
-                prepared.note_if_pooled(self._side, _state_of(result))
-
-    def rows_of(self, result: PGresult) -> Rows | None:
-        if result.status == ExecStatus.FATAL_ERROR:
-            if not self._has_failed_preparation:
-                prepared.note_if_pooled(self._side, _state_of(result))
-            return None
+    def rows_of(self, result: PGresult) -> Rows:
         if not (result.nfields and result.ntuples):
             return [], result.command_tuples or 0
         self._loader.set_pgresult(result)
         return self._loader.load_rows(0, result.ntuples, tuple), result.ntuples
 
 
-def _name(query: Query) -> bytes:
-    return b"%b_in_pipeline" % query.statement.name.encode()
+@lru_cache(maxsize=1024)
+def _own_name(name: str) -> bytes:
+    """The statement that ``prepared`` keeps under that name takes more parameters."""
+    return f"{name}_in_pipeline".encode()
 
 
 def _types(query: Query) -> list[int]:

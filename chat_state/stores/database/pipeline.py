@@ -43,9 +43,11 @@ def _fixed(text: str) -> Query:
 
 # Settings last for their transaction, so a pooler's other clients never meet them.
 _SETTINGS = ", ".join([*prepared.PLANNER_SETTINGS, "set_config('lock_timeout', '20ms', true)"])
-_BEGIN = _fixed(f"SELECT {_SETTINGS}")
-_BEGIN_UNFLUSHED = _fixed(f"SELECT {_SETTINGS}, set_config('synchronous_commit', 'off', true)")
+_SET_UP = _fixed(f"SELECT {_SETTINGS}")
+_SET_UP_UNFLUSHED = _fixed(f"SELECT {_SETTINGS}, set_config('synchronous_commit', 'off', true)")
+_BEGIN, _COMMIT_AND_BEGIN, _ROLLBACK = map(_fixed, ("BEGIN", "COMMIT AND CHAIN", "ROLLBACK"))
 _FLUSH = _fixed(statements.FLUSH)
+_FAILURES = {int(ExecStatus.FATAL_ERROR), int(ExecStatus.PIPELINE_ABORTED)}
 
 
 class Pipeline:
@@ -92,7 +94,10 @@ class Pipeline:
             with side.wrap_database_errors:
                 if side.connection is None or has_unread_data(side.connection):
                     self._off_loop(_connect, side, self._timeout)
-                return self._exchange(side, queries)
+                answers: list[Rows | None] = []
+                while len(answers) < len(queries):
+                    answers += self._exchange(side, queries[len(answers) :])
+                return answers
         except GeneratorExit:
             raise
         except BaseException as error:
@@ -102,18 +107,19 @@ class Pipeline:
             raise
 
     def _exchange(self, side: BaseDatabaseWrapper, queries: list[Query]) -> list[Rows | None]:
-        """A lone write needs no other commit than its own."""
+        """The answers up to the first refusal. The server skips the statements after that.
+
+        A lone write needs no other commit than its own.
+        """
         shares_flush = sum(query.writes for query in queries) > 1
         exchange, began_at = Exchange(side), monotonic()
         try:
-            numbers = [
-                exchange.add(_BEGIN_UNFLUSHED if shares_flush and query.writes else _BEGIN, query)
-                for query in queries
-            ]
+            numbers = _add_transactions(exchange, queries, flushed=not shares_flush)
             flushes = shares_flush or self._may_have_unflushed()
-            flush = exchange.add(_FLUSH, may_prepare=False) if flushes else None
+            flush = flushes and exchange.add(_FLUSH, may_prepare=False)
+            exchange.sync()
             results = exchange.finish(self._timeout)
-            if flush is not None and results[flush].status != ExecStatus.COMMAND_OK:
+            if flush and results[flush].status in _FAILURES:
                 raise psycopg.errors.error_from_result(results[flush])
         except Exception:
             if shares_flush:
@@ -121,7 +127,12 @@ class Pipeline:
             raise
         if flushes:
             self._flushed_at = began_at
-        return [exchange.rows_of(results[number]) for number in numbers]
+        answers: list[Rows | None] = []
+        for statement, commit in numbers:
+            if results[commit].status in _FAILURES:
+                return [*answers, None]
+            answers.append(exchange.rows_of(results[statement]))
+        return answers
 
     def _may_have_unflushed(self) -> bool:
         """After a lost batch, a caller that finds its write made must still wait for the disk.
@@ -134,6 +145,23 @@ class Pipeline:
         return (
             result_of(store_pool(self).submit(partial(fn, *args))) if in_greenlet() else fn(*args)
         )
+
+
+def _add_transactions(
+    exchange: Exchange, queries: list[Query], *, flushed: bool
+) -> list[tuple[int, int]]:
+    """One for each query. Gives the numbers of each one's statement, and of its commit.
+
+    A sync after each would end it too, but costs both sides a system call.
+    """
+    numbers = []
+    exchange.add(_BEGIN, may_prepare=False)
+    for query in queries:
+        exchange.add(_SET_UP_UNFLUSHED if query.writes and not flushed else _SET_UP)
+        numbers.append((exchange.add(query), exchange.add(_COMMIT_AND_BEGIN)))
+    exchange.sync()
+    exchange.add(_ROLLBACK, may_prepare=False)  # The last is empty, unless it has been refused.
+    return numbers
 
 
 class _Lent:

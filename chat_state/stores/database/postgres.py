@@ -2,9 +2,10 @@
 
 from typing import Any
 
+from pydantic_core import from_json, to_json
+
 from chat_state.fields import escape
 from chat_state.stores.arguments import MAX_COUNT
-from chat_state.stores.codec import decode, dump
 from chat_state.stores.database import keyed, reads, sequences, threads, transcripts, turns
 from chat_state.stores.database import statements as sql
 from chat_state.stores.database.database import Table
@@ -37,6 +38,11 @@ class _Postgres(Table):
         }
 
 
+def _json(columns: Params) -> str:
+    """Their text has been escaped, so the quickest encoder will do."""
+    return to_json(columns).decode()
+
+
 def _fence_params(fence: Fence) -> Params:
     step_id, step = fence.step or (None, None)
     return {"turn_id": fence.turn_id, "owner": fence.owner, "step_id": step_id, "step": step}
@@ -47,7 +53,7 @@ def _prefixed(prefix: str, params: Params) -> Params:
 
 
 def _saving(turn: Turn) -> Params:
-    return {"id": turn.id, "turn": dump(TURN.for_sql(turn)), "starts": turn.status == "running"}
+    return {"id": turn.id, "turn": _json(TURN.for_sql(turn)), "starts": turn.status == "running"}
 
 
 def _effects(change: Change) -> list[tuple[str, Params]]:
@@ -109,13 +115,15 @@ class Turns(_Postgres, turns.Turns):
     ) -> Snapshot:
         ids = {"conversation_ref": conversation.id, "turn_id": turn_id, "action_id": action_id}
         [row] = self.read(sql.load(bool(action_id), flushes), ids)
-        return turns.to_snapshot(conversation, row[:3], [part and decode(part) for part in row[3:]])
+        return turns.to_snapshot(
+            conversation, row[:3], [part and from_json(part) for part in row[3:]]
+        )
 
     def commit(self, snapshot: Snapshot, change: Change) -> bool:
         is_unusual = change.fence or len(change.payloads) > len(change.added)
         if is_unusual or len(effects := _effects(change)) > _MOST_EFFECTS:
             return super().commit(snapshot, change)
-        params = self.inside(snapshot.conversation) | {"head": dump(HEAD.for_sql(change.head))}
+        params = self.inside(snapshot.conversation) | {"head": _json(HEAD.for_sql(change.head))}
         params["seen"] = snapshot.head.version
         for number, (_, values) in enumerate(effects):
             params |= _prefixed(f"e{number}_", values)
@@ -148,7 +156,7 @@ class Threads(_Postgres, threads.Threads):
 
 class Transcripts(_Postgres, transcripts.Transcripts):
     def append(self, fence: Fence | None, entry: Entry, ttl: float | None, cap: int | None) -> None:
-        params: Params = {"entry": dump(ENTRY.for_sql(entry)), "user_ref": entry.user_ref}
+        params: Params = {"entry": _json(ENTRY.for_sql(entry)), "user_ref": entry.user_ref}
         params |= {"prefix": self.escaped_prefix, "ttl": ttl, "cap": cap}
         if not self.write_fenced(fence, sql.append_entry(bool(cap)), params):
             super().append(fence, entry, ttl, cap)
