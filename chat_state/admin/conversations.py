@@ -15,6 +15,7 @@ from chat_state.admin.base import ReadOnlyAdmin, having_words
 from chat_state.admin.filters import ChannelFilter
 from chat_state.admin.operations import OperableAdmin, audit
 from chat_state.admin.turns import event_of, status_of
+from chat_state.runtime.outlet import WEB
 from chat_state.runtime.upkeep import conversations
 from chat_state.stores.codec import from_stored, load_json
 from chat_state.stores.database.clock import Now, live
@@ -144,6 +145,7 @@ class ConversationAdmin(ReadOnlyAdmin):
             open_actions=actions.count(),
             subscribed=_rows(models.Subscription, id=ref).exists(),
             state=state and state.value,
+            is_web_chat=conversation.key.startswith(WEB),
         )
         last = failed.order_by("-failed_at").first()
         own = {"conversation": conversation.key.encode(errors="backslashreplace")}

@@ -27,12 +27,16 @@ class Facts(NamedTuple):
     open_actions: int
     subscribed: bool
     state: str | None
+    is_web_chat: bool
+    """Each of its messages is a mention, so it needs no subscription."""
 
 
 def reasons(facts: Facts) -> list[Reason]:
     """The worst first. With none, that all is well."""
     found = [*_of_channel(facts), *_of_queue(facts), *_of_the_rest(facts)]
     found.sort(key=lambda reason: ("error", "warning", "info").index(reason[1]))
+    if facts.is_web_chat and not found:
+        return [(gettext("Nothing is waiting."), "success")]
     return found or [(gettext("It is subscribed, and nothing is waiting."), "success")]
 
 
@@ -43,7 +47,7 @@ def _of_channel(facts: Facts) -> Iterator[Reason]:
     rules, handlers = channel.config.rules, channel.setup.handlers
     if not handlers.has(["on_mention", "on_message"]):
         yield gettext("Its channel has no handler for messages."), "error"
-    elif facts.subscribed and not handlers.has(["on_message"]):
+    elif facts.subscribed and not facts.is_web_chat and not handlers.has(["on_message"]):
         yield gettext("Its channel has no on_message, so only mentions are answered."), "warning"
     if facts.waiting >= rules.max_pending:
         yield gettext("Its queue is full, so new messages are refused."), "error"
@@ -86,7 +90,7 @@ def _of_the_rest(facts: Facts) -> Iterator[Reason]:
             count,
         )
         yield said % {"count": count}, "error"
-    if not facts.subscribed:
+    if not (facts.subscribed or facts.is_web_chat):
         yield gettext("It is not subscribed, so only mentions are answered."), "warning"
     if any(timer.ready_at <= timer.now for timer in facts.timers):
         yield gettext("A timer is due, and has not fired yet."), "warning"

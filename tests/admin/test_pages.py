@@ -10,6 +10,7 @@ from django.utils import timezone
 
 from chat_state import Retry, TranscriptsConfig, models
 from chat_state.admin import display
+from chat_state.contrib import web
 from chat_state.runtime import registry
 from chat_state.stores import MemoryStore
 from chat_state.testing import advance
@@ -121,6 +122,14 @@ def test_the_conversation_page_says_why_it_is_silent(staff, make_channel, gate):
     assert all(part in shown() for part in ("2 turns failed", "ZeroDivisionError"))
     models.Conversation.objects.using(channel.store.using).all().delete()
     assert links(page(client, "conversation/"), channel.scope.conversation("c").id)
+
+
+def test_a_web_conversation_needs_no_subscription(staff, make_channel):
+    key = web.conversation("ann", "c")
+    (channel := make_channel()).on_mention(lambda thread, message: None)
+    channel.thread(key).set_state(1)
+    shown = page(staff(), "conversation/open/", channel="bot", key=key)
+    assert "subscribed," not in shown and "Nothing is waiting." in shown
 
 
 def test_the_conversation_page_has_retries_bursts_timers_and_tool_calls(staff, make_bot):
