@@ -40,5 +40,10 @@ class OverviewAdmin(ReadOnlyAdmin):
                 )
                 for tenant, count in by_tenant.items()
             ],
+            services=[
+                (each.channel, service, count)
+                for each in status.channels
+                for service, count in each.waiting_for_service.items()
+            ],
             jobs=[(job, span(job.seconds_ago)) for job in status.jobs],
         )

@@ -1,6 +1,7 @@
 """After an outage, an operator retries all that it left in one step."""
 
 import io
+import json
 import threading
 from collections import defaultdict
 from contextlib import suppress
@@ -9,6 +10,7 @@ import pytest
 from django.core.management import CommandError, call_command
 
 from chat_state import Retry
+from chat_state.exceptions import RetryLater
 from chat_state.testing.helpers import wait_until
 from tests.admin.pages import BASE, confirm, links, outcome, page
 from tests.support import sites
@@ -117,3 +119,22 @@ def test_the_command(make_channel):
     assert answered == in_order(12, 2)
     with pytest.raises(CommandError, match="typo"):
         run("--channel", "typo")
+
+
+def test_the_overview_and_the_status_name_the_services(staff, make_channel):
+    def status(*arguments):
+        call_command("chat_state_status", *arguments, stdout=(out := io.StringIO()))
+        return out.getvalue()
+
+    channel = make_channel(retry=Retry())
+
+    @channel.on_message
+    def answer(thread, message):
+        raise RetryLater(600, service=message.text.strip("-") or None)
+
+    for number, service in enumerate(["crm", "<model>", "<model>", "-"]):
+        channel.dispatch(mention(service, conversation=f"c{number}"))
+    [counts] = (each["waiting_for_service"] for each in json.loads(status("--json"))["channels"])
+    assert counts == {"<model>": 2, "crm": 1, "(unnamed)": 1}
+    assert "2 wait for service '<model>'" in status()
+    assert "<td>&lt;model&gt;</td><td>2</td>" in page(staff(), "overview/")

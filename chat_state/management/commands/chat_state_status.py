@@ -37,6 +37,8 @@ class Command(ChatStateCommand):
             for reason, by_tenant in lines.items():
                 for tenant, count in by_tenant.items():
                     self.stdout.write(f"  {count} of tenant {tenant!r} wait for {reason}")
+            for service, count in each.waiting_for_service.items():
+                self.stdout.write(f"  {count} wait for service {service!r}")
         for job in status.jobs:
             when = "never ran" if job.seconds_ago is None else f"ran {job.seconds_ago:.0f} s ago"
             self.stdout.write(f"{job.job} on {job.store}: {when}")

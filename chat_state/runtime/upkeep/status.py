@@ -1,7 +1,7 @@
 """The figures behind the admin's overview and ``chat_state_status``."""
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass, field
 
 from django.utils.translation import gettext
@@ -38,6 +38,8 @@ class ChannelStatus:
     waiting_for_outage: dict[str, int] = field(default_factory=dict)
     waiting_for_cap: dict[str, int] = field(default_factory=dict)
     """Both count turns by tenant, the most first."""
+    waiting_for_service: dict[str, int] = field(default_factory=dict)
+    """The turns that wait for an outage again, by the service that is away."""
 
 
 @dataclass
@@ -116,6 +118,8 @@ def _channel_status(setup: Setup, store_name: str) -> ChannelStatus:
         if free and now - max(free.queued_at, free.due_at or 0) > rules.lock_ttl:
             stalled.add(conversation.id)
     lines = [turn for line in list(turns.lines()) for turn in turns.in_line(line, 1)]
+    outages = _Waiting(setup, [turn.line for turn in lines if turn.awaits_outage])
+    caps = _Waiting(setup, [turn.line for turn in lines if turn.line == turn.tenant_ref])
     return ChannelStatus(
         setup.name,
         store_name,
@@ -126,21 +130,36 @@ def _channel_status(setup: Setup, store_name: str) -> ChannelStatus:
         failed=census.failed,
         stalled_leases=len(census.dead),
         stalled_conversations=len(stalled),
-        waiting_for_outage=_by_tenant(setup, [turn.line for turn in lines if turn.awaits_outage]),
-        waiting_for_cap=_by_tenant(setup, [t.line for t in lines if t.line == t.tenant_ref]),
+        waiting_for_outage=outages.by_tenant(),
+        waiting_for_cap=caps.by_tenant(),
+        waiting_for_service=outages.by_service(),
     )
 
 
-def _by_tenant(setup: Setup, lines: Iterable[str]) -> dict[str, int]:
+class _Waiting:
+    """Counts the turns in some lines, which it reads once."""
+
+    def __init__(self, setup: Setup, lines: Iterable[str]) -> None:
+        self._setup, self._tenants, self._services = setup, Counter[str](), Counter[str]()
+        self._examples: dict[str, Turn] = {}
+        for line in lines:
+            for turn in _whole_line(setup, line):
+                self._tenants[turn.tenant_ref] += 1
+                self._services[turn.service] += 1
+                self._examples.setdefault(turn.tenant_ref, turn)
+
+    def by_tenant(self) -> dict[str, int]:
+        return _largest(self._tenants, lambda ref: _tenant_of(self._setup, self._examples[ref]))
+
+    def by_service(self) -> dict[str, int]:
+        return _largest(self._services, lambda service: service or gettext("(unnamed)"))
+
+
+def _largest(counts: Counter[str], name_of: Callable[[str], str]) -> dict[str, int]:
     """The largest by name, and the rest together."""
-    counts, examples = Counter[str](), dict[str, Turn]()
-    for line in lines:
-        for turn in _whole_line(setup, line):
-            counts[turn.tenant_ref] += 1
-            examples.setdefault(turn.tenant_ref, turn)
     named = Counter[str]()
-    for ref, count in counts.most_common(_MOST_NAMED):
-        named[_tenant_of(setup, examples[ref])] += count
+    for key, count in counts.most_common(_MOST_NAMED):
+        named[name_of(key)] += count
     if rest := counts.total() - named.total():
         named[gettext("(others)")] = rest
     return dict(named)
