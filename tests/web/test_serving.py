@@ -47,6 +47,11 @@ def start(backend, store, tape, children, tmp_path):
             return sites.gunicorn(children, f"{SITE}:wsgi", env, *SERVERS[server])
         if server == "runserver":
             children.start("-m", "django", "runserver", "--noreload", f"127.0.0.1:{port}", env=env)
+        elif server.endswith("pywsgi"):
+            patch = "" if "unpatched" in server else "from gevent import monkey; monkey.patch_all()"
+            serve = f"WSGIServer(('127.0.0.1', {port}), wsgi).serve_forever()"
+            imports = f"from gevent.pywsgi import WSGIServer; from {SITE} import wsgi"
+            children.start("-c", f"{patch}\n{imports}\n{serve}", env=env)
         else:
             children.start("-c", f"import {SITE} as s; s.serve_in_a_pool({port}, 4)", env=env)
         return sites.wait_for_site(f"http://127.0.0.1:{port}/", children.last)
@@ -89,8 +94,10 @@ def read_until(response, words):
         assert line, f"The stream ended before {words}"
 
 
-@pytest.mark.parametrize("server", ["sync", "2 threads", "2 x 32 threads", "unknown"])
-@pytest.mark.quick_for(["sync"], ["2 threads"], ["unknown"])
+@pytest.mark.parametrize(
+    "server", ["sync", "2 threads", "2 x 32 threads", "unknown", "unpatched pywsgi"]
+)
+@pytest.mark.quick_for(["sync"], ["2 threads"], ["unknown"], ["unpatched pywsgi"])
 def test_open_chats_leave_the_site_a_thread(start, ask, server):
     site, pages = start(server), 130 if "32" in server else 6
 
@@ -109,7 +116,7 @@ def test_open_chats_leave_the_site_a_thread(start, ask, server):
         assert all(RECONNECT in body.decode() for page in opened for _, body in page[1:])
 
 
-@pytest.mark.parametrize("server", ["8 threads", "runserver", "gevent"])
+@pytest.mark.parametrize("server", ["8 threads", "runserver", "gevent", "pywsgi"])
 def test_several_answers_stream_to_their_end_and_a_retry_holds_no_thread(start, ask, tape, server):
     site = start(server)
     ask(site, "chat/widget/away/send", {"id": "1", "text": "away"}, "ann").read()

@@ -1,6 +1,7 @@
 """The private names of asgiref and of web servers that the web chat relies on. Each has a test."""
 
 import inspect
+import sys
 from collections.abc import Iterator
 from socketserver import ThreadingMixIn
 from typing import Any
@@ -33,8 +34,15 @@ def requests_at_once() -> float | None:
         if "gunicorn.workers.base_async.AsyncWorker" in classes:
             return int(caller.cfg.worker_connections)
         if "gevent.pywsgi.WSGIServer" in classes:
-            return (caller.pool is not None and caller.pool.size) or float("inf")
+            size = (caller.pool is not None and caller.pool.size) or float("inf")
+            return size if _has_gevent_patched_waits() else 1
     return None
+
+
+def _has_gevent_patched_waits() -> bool:
+    """If not, a stream that waits would stop the whole server."""
+    monkey = sys.modules.get("gevent.monkey")
+    return monkey is not None and all(map(monkey.is_module_patched, ("threading", "time")))
 
 
 def is_called_by_test_client() -> bool:

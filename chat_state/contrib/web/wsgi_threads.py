@@ -23,10 +23,10 @@ class WaitingStreams:
         """How many the server is known to have. Call this in the request's own thread."""
         if in_test_run() or is_called_by_test_client():  # There is no server.
             return math.inf
+        if known := requests_at_once():  # First, since gevent's server denies having threads.
+            return known
         if not request.META.get("wsgi.multithread"):
             return 1
-        if known := requests_at_once():
-            return known
         request_started.connect(self._note_thread)
         self._note_thread()
         with self._mutex:
