@@ -1,12 +1,20 @@
 """A page can tell who is signed in, and gets a CSRF token under any setting."""
 
+import json
+import subprocess
+import sys
+
 import pytest
 from django.core.exceptions import ImproperlyConfigured
+from django.db import connections
 from django.test import Client, RequestFactory
 
 from chat_state import TranscriptsConfig
 from chat_state.contrib import web
 from chat_state.contrib.web.identity import user_tag_for
+from tests.crowds.test_isolation import TENANTS, TENANTS_ENGINE
+from tests.support import backends
+from tests.support.processes import ROOT
 from tests.web.pages import User, said, urlconf
 
 pytestmark = pytest.mark.backends("postgres")
@@ -83,3 +91,24 @@ def test_a_page_is_rendered_with_the_tag_that_its_routes_will_give(bot, ann, set
 def test_a_bad_option_is_named(make_channel, option, value, cause):
     with pytest.raises(ImproperlyConfigured, match=cause):
         web.urls(make_channel(transcripts=TranscriptsConfig()), **{option: value})
+
+
+@pytest.mark.parametrize("users", ["TENANT_APPS", "SHARED_APPS"])
+def test_users_of_two_tenants_share_no_chat(backend, store, users):
+    pytest.importorskip("django_tenants")
+    site = "tests.web.tenant_site"
+    apps = {name: [*TENANTS[name], "django.contrib.auth"] for name in ("INSTALLED_APPS", users)}
+    env = backends.child_environment(
+        backend,
+        store.key_prefix,
+        DATABASES={"default": connections[backend].settings_dict | TENANTS_ENGINE},
+        ROOT_URLCONF=site,
+        MIDDLEWARE=[f"{site}.tenant_middleware"],
+        **TENANTS | apps,
+    )
+    command = [sys.executable, "-c", f"import django, {site} as s; django.setup(); s.main()"]
+    done = subprocess.run(command, env=env, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert done.returncode == 0, done.stderr
+    apart = {"a": ["a", "a:1 of a"], "b": ["b", "b:1 of b"]}
+    one_person = {"a": ["a", "1 of 1"], "b": ["a", "1 of 1", "b", "1 of 1"]}
+    assert json.loads(done.stdout) == (apart if users == "TENANT_APPS" else one_person)

@@ -7,6 +7,7 @@ from django.http import HttpRequest
 from django.urls import Resolver404, resolve
 from django.utils.crypto import salted_hmac
 
+from chat_state.contrib.web.tenants import schema_of_users
 from chat_state.exceptions import InvalidValue
 from chat_state.runtime.events.fields import identifier
 from chat_state.runtime.outlet import WEB
@@ -26,7 +27,11 @@ def conversation(actor: object, chat: str) -> str:
 
 
 def signed_in(request: HttpRequest) -> object:
-    return request.user.pk if request.user.is_authenticated else None
+    """The user's primary key, after their schema if each tenant has a table of users."""
+    if not request.user.is_authenticated:
+        return None
+    schema = schema_of_users()
+    return request.user.pk if schema is None else f"{quote(schema, safe='')}:{request.user.pk}"
 
 
 def visitor(request: HttpRequest) -> str:
