@@ -120,3 +120,20 @@ def test_a_process_has_a_limit_of_open_streams(bot, ann, settings):
 def test_urls_names_what_it_needs(make_channel):
     with pytest.raises(ImproperlyConfigured, match="TranscriptsConfig"):
         web.urls(make_channel())
+
+
+@pytest.mark.parametrize("broken", ["identify_tenant", "identify_user"])
+def test_an_inline_message_that_was_not_stored_is_not_confirmed(make_site, ann, caplog, broken):
+    errors = [KeyError("no such tenant")]
+
+    def identify(event):
+        if errors:
+            raise errors.pop()
+        return "acme"
+
+    bot = make_site(delivery="inline", **{broken: identify})
+    bot.on_message(lambda thread, message: thread.reply("Hello"))
+    ann.client.raise_request_exception = False
+    assert (ann.send("Hi").status_code, ann.history()) == (500, [])
+    assert "no such tenant" in caplog.text
+    assert (ann.send("Hi").status_code, ann.history()) == (200, ["Hi", "Hello"])

@@ -186,7 +186,7 @@ class Chat:
         except (InvalidValue, MissingKey, QueueFull, StoreUnavailable):
             raise
         except Exception:
-            if not self.channel.setup.delivery.answers_caller:
+            if not (self.channel.setup.delivery.answers_caller and self._has_run(event)):
                 raise
             # An inline handler has failed. It is logged, and the view says so.
             return Outcome.QUEUED
@@ -197,6 +197,13 @@ class Chat:
         if outcome is Outcome.IGNORED:
             raise ImproperlyConfigured(f"Channel {self.channel.name!r} has no on_message handler.")
         return outcome
+
+    def _has_run(self, event: Message | Click) -> bool:
+        """Whether its turn is stored and has begun. If not, no handler can have raised."""
+        turn_id = self._where.turn_id("web", event.id)
+        load = partial(self.channel.setup.turns.load, self._where, turn_id)
+        snapshot = persistently(load, PATIENCE)
+        return snapshot.event_finished or bool(snapshot.turn and snapshot.turn.attempt)
 
 
 def answer_to(message_id: str) -> Find:
