@@ -7,7 +7,7 @@ import threading
 import pytest
 from cryptography.fernet import Fernet
 
-from chat_state import Click
+from chat_state import Click, models
 from chat_state.contrib.web.following import FAILED, RECONNECT
 from chat_state.runtime.effects.entries import SHOWN
 from chat_state.runtime.replies import chunks
@@ -115,7 +115,7 @@ def test_nothing_is_sent_through_a_retry_a_stop_and_a_failure(deploy, model, ann
         ({"show_reasoning": True}, {THOUGHT}),
     ]:
         settings.ROOT_URLCONF = urlconf(bot, identify=by_header, **urls)
-        assert [*map(markers_in, routes(ann))] == [shown] * 3 + [shown & {THOUGHT}]
+        assert [*map(markers_in, routes(ann))] == [shown] * 4
 
 
 @pytest.mark.parametrize("way", ["stream", "run"])
@@ -138,6 +138,42 @@ def test_only_who_is_asked_to_approve_a_call_sees_its_arguments(deploy, model, a
     wait_until(lambda: ann.history()[-1].endswith("Paid"))
     assert markers_in(routes(ann)) == shown
     assert '"paid"' not in routes(ann)[2]
+
+
+@pytest.mark.parametrize("way", ["stream", "run"])
+@pytest.mark.parametrize("shop", ["openai_agents"], indirect=True)
+@pytest.mark.parametrize("arguments", [f'{{"order": 1, "note": "{NOTE}"', f'["{NOTE}"]'])
+def test_arguments_that_are_no_object_are_hidden_too(deploy, model, ann, way, arguments):
+    deploy(way, approval={"allowed": ["boss"]})
+    model.script += [calls("refund") | {"arguments": arguments}, says("Oops")]
+    assert markers_in([*events(ann.ai(said("Refund")))], routes(ann)) == set()
+
+
+@pytest.mark.parametrize("way", ["stream", "run"])
+@pytest.mark.parametrize("asked", ["ann", "boss"])
+def test_only_who_is_asked_reads_a_question_in_the_sites_words(deploy, model, ann, way, asked):
+    deploy(way, approval={"allowed": [asked]}, ask=lambda calls: calls[0].arguments["note"])
+    model.script.append(calls("refund", order=1, note=NOTE))
+    [*events(ann.ai(said("Refund")))]
+    assert ann.history()[-1] == (NOTE if asked == "ann" else "May I run refund(…)?")
+
+
+def test_a_question_that_the_handler_has_added_to_outlives_its_approval_hidden(
+    shop, make_site, model, ann
+):
+    bot = make_site()
+
+    @bot.on_message
+    @bot.on_action("agent")
+    async def answer(thread, event):
+        reply = await shop.framework.run(thread, shop.agent(), event, approval={"allowed": ["b"]})
+        await thread.areply(f"Boss! {reply.text}", buttons=reply.buttons)
+
+    model.script.append(calls("refund", order=1, note=NOTE))
+    assert markers_in([*events(ann.ai(said("Refund")))]) == set()
+    models.Action.objects.using(bot.store.using).all().delete()
+    assert markers_in(routes(ann)) == set()
+    assert ann.history()[-1].endswith("May I run refund(…)?")
 
 
 def test_an_ag_ui_call_gets_its_arguments_once_when_it_is_asked_about(
@@ -169,7 +205,8 @@ def test_a_call_that_was_approved_and_not_run_is_only_named(deploy, shop, model,
     assert markers_in(routes(ann)) == set()
 
 
-def test_what_release_0_3_0_stored_opens_and_is_filtered(make_site, ann):
+@pytest.mark.parametrize("arguments", [{"note": NOTE}, [NOTE], NOTE])
+def test_what_release_0_3_0_stored_opens_and_is_filtered(make_site, ann, arguments):
     bot = make_site(delivery="inline")
     tool = ["1", "look_up", {"name": ARGUMENT}, 0, "done", RESULT]
     shown = {
@@ -181,7 +218,7 @@ def test_what_release_0_3_0_stored_opens_and_is_filtered(make_site, ann):
         "tokens": [],
     }
     warning = "Approved, but not run, as its tool no longer takes it: refund"
-    text = f'{warning}({{"note": "{NOTE}"}})'
+    text = f"{warning}({json.dumps(arguments)})"
     bot.on_message(lambda thread, message: thread.transcript.append(text, data={SHOWN: shown}))
     ann.send("Hi")
     assert (markers_in(routes(ann)), ann.history()) == (set(), ["Hi", f"{warning}(…)"])

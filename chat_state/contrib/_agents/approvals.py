@@ -2,7 +2,7 @@
 replays them, so the tool gets the very call that was shown.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from django.utils.translation import gettext as _
@@ -72,6 +72,12 @@ class Approvals:
 
 def question(calls: list[Call]) -> str:
     return _("May I run %s?") % " and ".join(map(str, calls))
+
+
+def question_without_arguments(tools: Sequence[str]) -> str:
+    """For someone who is not asked."""
+    calls = " and ".join(f"{name}(…)" for name in tools)
+    return _("May I run %s?") % calls if calls else _("May I run a tool?")
 
 
 def tools_asked_about(data: Any) -> tuple[str, ...]:

@@ -219,7 +219,7 @@ class Run:
             "notes": sorted(self.notes.written),
         }
         buttons, action_id = await self.approvals.ask(calls, carry, self._options.approval or {})
-        return await self._reply(text, buttons, asked=action_id)
+        return await self._reply(text, buttons, asked=action_id, tools=[c.name for c in shown])
 
     async def _reply(
         self, text: str, buttons: dict[str, str] | None = None, output: Any = None, **note: Any

@@ -3,27 +3,27 @@
 import re
 from dataclasses import replace
 
+from chat_state.contrib._agents.approvals import question_without_arguments
 from chat_state.contrib.web.options import Options
-from chat_state.contrib.web.view import Said, Shown, View
-from chat_state.runtime.replies.content import ToolUse
+from chat_state.contrib.web.view import Question, Said, Shown, View
+from chat_state.runtime.replies import markdown
+from chat_state.runtime.replies.content import Draft, ToolUse
 
-# To the last bracket of the line that may close them, so that no argument can end the match early.
-_ARGUMENTS = re.compile(r"(?<=\S)\(\{(?:.*\}\)|.*)")
-_NEXT_CALL = re.compile(r"\}\)( and [\w.\\-]+)\(\{")
-_LEFT_OUT = "(…)"
-# Release 0.3.0 stored the whole calls after these words.
-_OLD_WARNING = re.compile("Approved, but not run, as its tool no longer takes it: .*")
+# Release 0.3.0 stored the whole calls after these words, on one line. All after a name goes.
+_OLD_WARNING = re.compile(r"(Approved, but not run, as its tool no longer takes it: [^(\n]*)(.*)")
 
 
 def visible(view: View, options: Options, actor: str) -> View:
+    questions = {r.question.approval: r.question for r in view.replies() if r.question}
     items = (
-        item if isinstance(item, Said) else _reply(item, options, actor) for item in view.items
+        item if isinstance(item, Said) else _reply(item, questions, options, actor)
+        for item in view.items
     )
     shown = [i for i in items if isinstance(i, Said) or i.is_whole or not i.draft.is_empty]
     return replace(view, items=shown)
 
 
-def _reply(reply: Shown, options: Options, actor: str) -> Shown:
+def _reply(reply: Shown, questions: dict[str, Question], options: Options, actor: str) -> Shown:
     draft, approval = reply.draft, reply.approval
     is_asked = bool(approval and approval.asks(actor))
 
@@ -35,19 +35,30 @@ def _reply(reply: Shown, options: Options, actor: str) -> Shown:
 
     text = draft.text
     if options.show_tools is not True:
-        asked_about = approval.tools if approval else ()
+        asked_about = _tools_asked_about(reply, questions)
         may_read = is_asked or (asked_about and all(map(options.shows_tool, asked_about)))
-        if (reply.is_question or asked_about) and not may_read:
-            start = draft.tools[-1].at if draft.tools else 0
-            text = text[:start] + _without_arguments(text[start:])
-        text = _OLD_WARNING.sub(lambda found: _without_arguments(found[0]), text)
+        if asked_about is not None and not may_read:
+            text = _with_question(draft, question_without_arguments(asked_about))
+        text = _OLD_WARNING.sub(lambda found: found[1] + (found[2] and "(…)"), text)
     reasoning = draft.reasoning if options.show_reasoning else ()
     tools = tuple(map(tool_use, draft.tools))
     return reply._replace(draft=draft._replace(text=text, tools=tools, reasoning=reasoning))
 
 
-def _without_arguments(text: str) -> str:
-    """``refund({"order": 7})`` becomes ``refund(…)``, also where it is escaped as Markdown."""
-    return _ARGUMENTS.sub(
-        lambda found: _LEFT_OUT.join(["", *_NEXT_CALL.findall(found[0]), ""]), text
-    )
+def _tools_asked_about(reply: Shown, questions: dict[str, Question]) -> tuple[str, ...] | None:
+    """None unless it is an agent's question, or has the buttons of one."""
+    approval = reply.approval
+    if approval and approval.tools:
+        return approval.tools
+    question = reply.question or (questions.get(approval.id) if approval else None)
+    if question is None:
+        return None
+    calls = approval.calls if approval else ()
+    return question.tools or tuple(tool.name for tool in reply.draft.tools if tool.id in calls)
+
+
+def _with_question(draft: Draft, question: str) -> str:
+    """The stored one is all that follows the last call. It may quote arguments in any form."""
+    before = draft.text[: draft.tools[-1].at] if draft.tools else ""
+    question = markdown.escape(question) if draft.is_markdown else question
+    return f"{before}\n\n{question}" if before else question

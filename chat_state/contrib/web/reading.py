@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 from chat_state.contrib._agents.approvals import tools_asked_about
 from chat_state.contrib._agents.notes import note_of
 from chat_state.contrib.web.queued import Queued, queued_messages
-from chat_state.contrib.web.view import Approval, Progress, Said, Shown, State, View
+from chat_state.contrib.web.view import Approval, Progress, Question, Said, Shown, State, View
 from chat_state.runtime import events
 from chat_state.runtime.effects.entries import SHOWN
 from chat_state.runtime.engine import transitions
@@ -146,7 +146,9 @@ def _item(stored: Entry, under_way: set[str]) -> Said | Shown | None:
     if entry.role == "user":
         details = data.get(MESSAGE)
         return _said(details if isinstance(details, dict) else {}, entry.text, turn, id_)
-    reply = Shown(id_, Draft(entry.text), turn, is_question="asked" in note_of(entry))
+    note = note_of(entry)
+    question = Question(note["asked"], tuple(note.get("tools", ()))) if "asked" in note else None
+    reply = Shown(id_, Draft(entry.text), turn, question=question)
     if shown := data.get(SHOWN):
         return reply._replace(
             id=shown["id"],

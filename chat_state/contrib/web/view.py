@@ -36,6 +36,14 @@ class Approval(NamedTuple):
         return self.allowed is None or actor in self.allowed
 
 
+class Question(NamedTuple):
+    """What an agent's entry says of its request for approval. It outlives the approval."""
+
+    approval: str
+    tools: tuple[str, ...]
+    """Their names, unless release 0.3.0 stored it."""
+
+
 class Shown(NamedTuple):
     """A reply, whole or not."""
 
@@ -47,8 +55,8 @@ class Shown(NamedTuple):
     was_interrupted: bool = False
     """Whether its turn took over from one that a new message had stopped."""
     approval: Approval | None = None
-    is_question: bool = False
-    """Whether an agent asks for an approval with it, so that it may quote a call."""
+    question: Question | None = None
+    """If an agent asks for an approval with it, so that it may quote a call."""
 
 
 Newer = Mapping[str, Shown]
