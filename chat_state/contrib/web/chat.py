@@ -72,8 +72,10 @@ class Chat:
         """A ``version`` that the head had before this call saves one read."""
         return self._visible(feed.view_of(self.channel.setup, self._where, count, version))
 
-    def reader(self, count: int) -> feed.Reader:
-        return feed.Reader(self.channel.setup, self._where, count, self._actor, self._visible)
+    def reader(self, count: int, is_visitor: bool) -> feed.Reader:
+        return feed.Reader(
+            self.channel.setup, self._where, count, self._actor, self._visible, is_visitor
+        )
 
     def _check_limits(self, event_id: str) -> Snapshot:
         """Refuse a new event past a limit, whatever is queued. One that is known passes."""

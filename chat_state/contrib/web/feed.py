@@ -34,6 +34,8 @@ _SPARE_CHUNKS = 2
 # With their chunks, that many conversations stay under SQLite's limit on parameters.
 _MAX_STREAMS = 2000
 _MAX_STREAMS_OF_ACTOR = 20
+# Anyone can be any number of visitors, so the rest is kept for those who have signed in.
+_VISITORS_SHARE = 0.75
 
 
 class Reader:
@@ -46,13 +48,15 @@ class Reader:
         count: int,
         actor: str,
         visible: Callable[[View], View],
+        is_visitor: bool,
     ) -> None:
         self._owner, self._live = (setup.scope.id, actor), LiveView(visible)
         self._wakeups: wakeups.Wakeups | None = None
+        self.is_visitor = is_visitor
         with _mutex:
             if sum(each._owner == self._owner for each in _readers) >= _MAX_STREAMS_OF_ACTOR:
                 raise Refused(429, _("You have too many chats open. Close some of them."))
-            if len(_readers) >= getattr(settings, "CHAT_STATE_MAX_STREAMS", _MAX_STREAMS):
+            if not _may_open(is_visitor):
                 raise Refused(503, _("The server has too many open streams. Try again shortly."))
             same = (r for r in _rooms.get(conversation.id, ()) if r.count == count)
             self.room = next(same, None) or Room(setup, conversation, count)
@@ -149,6 +153,13 @@ def _feed_of(room: Room) -> Feed:
 def _load(room: Room, version: str | None) -> None:
     with room.updating():
         room.load(version)
+
+
+def _may_open(is_visitor: bool) -> bool:
+    most = getattr(settings, "CHAT_STATE_MAX_STREAMS", _MAX_STREAMS)
+    if is_visitor and sum(each.is_visitor for each in _readers) >= most * _VISITORS_SHARE:
+        return False
+    return len(_readers) < most
 
 
 def _forget_if_empty(room: Room) -> bool:

@@ -7,6 +7,7 @@ from django.http import HttpRequest
 from django.urls import Resolver404, resolve
 from django.utils.crypto import salted_hmac
 
+from chat_state.contrib.web import sessions
 from chat_state.contrib.web.tenants import schema_of_users
 from chat_state.exceptions import InvalidValue
 from chat_state.runtime.events.fields import identifier
@@ -14,6 +15,9 @@ from chat_state.runtime.outlet import WEB
 
 USER_HEADER = "X-Chat-User"
 _MAX_CHAT = 200
+_VISITOR = "chat_state_visitor"
+# Keys of request.META, which no client can set.
+_VISITOR_NAME, _IS_NEW = "chat_state.visitor", "chat_state.is_new_visitor"
 
 
 def conversation(actor: object, chat: str) -> str:
@@ -36,7 +40,25 @@ def signed_in(request: HttpRequest) -> object:
 
 def visitor(request: HttpRequest) -> str:
     """For ``identify``: anyone may chat, under a random name that their session keeps."""
-    return str(request.session.setdefault("chat_state_visitor", f"visitor-{secrets.token_hex(16)}"))
+    if _VISITOR not in request.session:
+        request.session[_VISITOR] = f"visitor-{secrets.token_hex(16)}"
+        request.META[_IS_NEW] = True
+    name = request.META[_VISITOR_NAME] = str(request.session[_VISITOR])
+    return name
+
+
+def is_visitor(request: HttpRequest, actor: object) -> bool:
+    """Whether ``visitor`` has named the actor, who has not signed in."""
+    return request.META.get(_VISITOR_NAME) == actor and not _is_signed_in(request)
+
+
+def is_newcomer(request: HttpRequest) -> bool:
+    """Whether the request may have made its own actor, as any number of requests could."""
+    return (_IS_NEW in request.META or sessions.is_new(request)) and not _is_signed_in(request)
+
+
+def _is_signed_in(request: HttpRequest) -> bool:
+    return bool(getattr(getattr(request, "user", None), "is_authenticated", False))
 
 
 def user_tag(actor: object) -> str:

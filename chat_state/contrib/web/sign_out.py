@@ -18,6 +18,7 @@ from django.core.handlers.wsgi import WSGIRequest
 from django.db import connections
 from django.http import HttpRequest
 
+from chat_state.contrib.web import sessions
 from chat_state.contrib.web.identity import USER_HEADER
 from chat_state.process.threads import Pool
 
@@ -69,11 +70,28 @@ class SignIn:
         return None if is_unknown else response.get(USER_HEADER)
 
 
+class _Copy(HttpRequest):
+    """A check is no activity of the user's, so whatever session it is given cannot be saved."""
+
+    def __setattr__(self, name: str, value: object) -> None:
+        if name == "session" and hasattr(value, "save"):
+            sessions.make_read_only(value)
+        super().__setattr__(name, value)
+
+
+class _ASGICopy(_Copy, ASGIRequest):
+    pass
+
+
+class _WSGICopy(_Copy, WSGIRequest):
+    pass
+
+
 def _copy_of(request: HttpRequest) -> HttpRequest:
     """A GET with the same address and headers."""
     copy: HttpRequest
     if isinstance(request, ASGIRequest):
-        copy = ASGIRequest({**request.scope, "method": "GET"}, BytesIO())
+        copy = _ASGICopy({**request.scope, "method": "GET"}, BytesIO())
     else:
         # Django has decoded these two, and would do so again.
         paths = {
@@ -81,7 +99,7 @@ def _copy_of(request: HttpRequest) -> HttpRequest:
             for name in ("PATH_INFO", "SCRIPT_NAME")
         }
         empty = {"REQUEST_METHOD": "GET", "CONTENT_LENGTH": "0", "wsgi.input": BytesIO()}
-        copy = WSGIRequest(request.META | paths | empty)
+        copy = _WSGICopy(request.META | paths | empty)
     copy.META[_IS_CHECK] = True
     return copy
 

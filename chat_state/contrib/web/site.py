@@ -19,7 +19,7 @@ from django.views.decorators.http import require_http_methods
 from chat_state.contrib._shared import Shape, parse
 from chat_state.contrib.web.chat import COUNT, MAX_COUNT, Chat
 from chat_state.contrib.web.feed import Reader
-from chat_state.contrib.web.identity import USER_HEADER, user_tag
+from chat_state.contrib.web.identity import USER_HEADER, is_visitor, user_tag
 from chat_state.contrib.web.options import Options
 from chat_state.contrib.web.refusals import Refused, refusal_for
 from chat_state.contrib.web.sign_out import is_check
@@ -42,7 +42,7 @@ class Visit(NamedTuple):
 
     def reader(self, chat: Chat, count: int = COUNT) -> Reader:
         """Take it before anything is read or stored, since there may be too many."""
-        reader = chat.reader(count)
+        reader = chat.reader(count, is_visitor(self.request, self.actor))
         self.unless_streaming.callback(reader.close)
         return reader
 

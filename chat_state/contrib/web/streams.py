@@ -14,6 +14,7 @@ from django.http import StreamingHttpResponse
 
 from chat_state.contrib.web.encoder import Encoder, Event
 from chat_state.contrib.web.feed import Reader
+from chat_state.contrib.web.identity import is_newcomer
 from chat_state.contrib.web.internals import release_request_thread
 from chat_state.contrib.web.sign_out import SignIn
 from chat_state.contrib.web.site import Visit
@@ -53,6 +54,7 @@ class _Stream:
         self._reader, self._encoder = reader, encoder
         self._sign_in = SignIn(visit.request, visit.tag)
         self._is_isolated = in_isolated_test()
+        self._is_newcomer = is_newcomer(visit.request)
         self._is_asgi = isinstance(visit.request, ASGIRequest)
         self._threads = 0 if self._is_asgi else waiting_streams.server_threads(visit.request)
         self._comment_at = 0.0
@@ -142,7 +144,7 @@ class _Stream:
         return [*self._encoder.events(view, newer)]
 
     def _may_wait(self) -> bool:
-        if shutdown.has_begun or self._is_isolated:
+        if shutdown.has_begun or self._is_isolated or self._is_newcomer:
             return False
         return self._is_asgi or waiting_streams.add(
             self, self._threads * self._encoder.thread_share

@@ -10,7 +10,7 @@ from django.http import HttpResponseBase, JsonResponse
 from pydantic import BaseModel
 
 from chat_state.contrib.web import chat as chats
-from chat_state.contrib.web import streams
+from chat_state.contrib.web import sessions, streams
 from chat_state.contrib.web.encoder import Encoder, Event
 from chat_state.contrib.web.markup import Node, Settled, blocks_of, blocks_of_draft
 from chat_state.contrib.web.site import Visit
@@ -52,6 +52,7 @@ class _Stop(BaseModel):
 def events(visit: Visit, name: str) -> HttpResponseBase:
     """Under WSGI a stream takes a thread, so there it ends when no answer is being written."""
     chat, request = visit.chat(name), visit.request
+    sessions.save_only_if_changed(request)
     page = _Page(digest(chat.key), request.GET.get("seen"), isinstance(request, ASGIRequest))
     return streams.respond(visit, visit.reader(chat, visit.history_count), page)
 

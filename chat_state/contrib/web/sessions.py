@@ -1,0 +1,37 @@
+"""What the chat needs to know of a request's session, and what it must not do to it."""
+
+from typing import Any
+
+from django.conf import settings
+from django.http import HttpRequest
+
+
+def is_new(request: HttpRequest) -> bool:
+    """Whether this request has made its session, and so has brought no cookie for it."""
+    session = getattr(request, "session", None)
+    if not getattr(session, "modified", False):
+        return False
+    key = getattr(session, "session_key", None)
+    return key is None or key != request.COOKIES.get(settings.SESSION_COOKIE_NAME)
+
+
+def make_read_only(session: Any) -> None:
+    """Nothing that is done to this object reaches the stored session."""
+
+    async def ignore(*arguments: object, **options: object) -> None:
+        pass
+
+    session.save = session.delete = lambda *arguments, **options: None
+    session.asave = session.adelete = ignore
+
+
+def save_only_if_changed(request: HttpRequest) -> None:
+    """For a request that the user did not make, which SESSION_SAVE_EVERY_REQUEST would count."""
+    session: Any = getattr(request, "session", None)
+    if save := getattr(session, "save", None):
+
+        def save_if_changed(must_create: bool = False) -> None:
+            if must_create or session.modified:
+                save(must_create=must_create)
+
+        session.save = save_if_changed

@@ -1,0 +1,117 @@
+"""An open chat keeps no session alive, and visitors cannot take all streams."""
+
+from time import monotonic
+from types import SimpleNamespace
+
+import pytest
+from django.contrib.sessions.backends.cache import SessionStore
+from django.test import Client
+
+from chat_state.contrib import web
+from chat_state.contrib.web import sign_out
+from chat_state.contrib.web.following import RECONNECT
+from tests.web.pages import User, events, said
+
+pytestmark = pytest.mark.backends("postgres")
+EVENTS = "/chat/widget/c/events"
+
+
+def note_activity(get_response):
+    def middleware(request):
+        request.session["last_seen"] = monotonic()
+        return get_response(request)
+
+    return middleware
+
+
+def sign_in_by_header(get_response):
+    def middleware(request):
+        request.user = SimpleNamespace(is_authenticated=bool(request.headers.get("X-User")))
+        return get_response(request)
+
+    return middleware
+
+
+@pytest.fixture
+def deploy(make_site, settings, gate):
+    def deploy(identify, *middleware, engine="cache"):
+        bot = make_site({"identify": identify})
+        bot.on_message(lambda thread, message: gate.wait() or thread.reply("Hello"))
+        own = (f"{__name__}.{each.__name__}" for each in middleware)
+        settings.MIDDLEWARE = ["django.contrib.sessions.middleware.SessionMiddleware", *own]
+        settings.SESSION_ENGINE = f"django.contrib.sessions.backends.{engine}"
+
+    yield deploy
+    gate.open()
+
+
+@pytest.fixture
+def saves(monkeypatch, settings):
+    settings.SESSION_SAVE_EVERY_REQUEST, saves, save = True, [], SessionStore.save
+    monkeypatch.setattr(SessionStore, "save", lambda *a, **k: saves.append(save(*a, **k)))
+    return saves
+
+
+@pytest.mark.parametrize("middleware", [(), (note_activity,)])
+def test_the_sign_out_check_saves_no_session(deploy, ann, saves, monkeypatch, middleware):
+    checks = []
+
+    def identify(request):
+        checks.extend([1] * sign_out.is_check(request))
+        return web.visitor(request)
+
+    deploy(identify, *middleware)
+    monkeypatch.setattr(sign_out, "CHECK_EVERY", 0.05)
+    ann.send("Hi")
+    response = ann.get("stream")
+    saves.clear()
+    assert any(len(checks) > 2 for _ in response.streaming_content)
+    response.close()
+    assert saves == []
+
+
+def test_the_widget_renews_a_session_only_when_its_user_acts(deploy, ann, saves):
+    deploy(web.visitor)
+    key = ann.page()["key"]
+    saves.clear()
+    assert (ann.page()["key"], saves) == (key, [])
+    ann.send("Hi")
+    assert saves
+
+
+def by_session_key(request):
+    if not request.session.exists(request.session.session_key):
+        request.session.create()
+    return request.session.session_key
+
+
+@pytest.mark.parametrize("cookie", [None, "a" * 32])
+@pytest.mark.parametrize(
+    ("identify", "engine"),
+    [(web.visitor, "cache"), (web.visitor, "signed_cookies"), (by_session_key, "cache")],
+)
+def test_a_stream_waits_only_once_its_session_has_come_back(
+    deploy, ann, gate, monkeypatch, identify, engine, cookie
+):
+    monkeypatch.setattr(sign_out, "CHECK_EVERY", 600)
+    deploy(identify, engine=engine)
+    if cookie:
+        ann.client.cookies["sessionid"] = cookie
+    first = ann.ai(said("Hi"))
+    sent = "".join(next(first.streaming_content, b"").decode() for _ in range(4))
+    first.close()
+    assert RECONNECT in sent
+    resumed = ann.get("stream")
+    next(resumed.streaming_content)
+    gate.open()
+    assert [*events(resumed)][-1]["type"] == "finish"
+
+
+def test_a_quarter_of_the_streams_is_kept_for_signed_in_users(deploy, settings):
+    deploy(web.visitor, sign_in_by_header)
+    settings.CHAT_STATE_MAX_STREAMS = 8
+    visitors = [Client(headers={"Host": "127.0.0.1"}) for _ in range(7)]
+    [each.get("/chat/session") for each in visitors]
+    held = [each.get(EVENTS) for each in (*visitors, *(User().client for _ in range(3)))]
+    [each.close() for each in held]
+    assert [each.status_code for each in held] == [*[200] * 6, 503, 200, 200, 503]
