@@ -186,7 +186,7 @@ def test_a_burst_under_each_mode_and_a_model_that_recovers(page, demo):
         replies(page, *(f"You said .{each}.\\. " for each in expected))
         assert page.get_by_text("interrupted the first").count() == (mode == "interrupt")
     page.click("#overload")
-    expect(page.locator(".chat-status")).to_contain_text("Attempt 2 failed")
+    expect(page.locator(".chat-status")).to_contain_text("A service is unavailable")
     replies(page, "You", "You", "I was, but attempt 3")
     page.get_by_role("button", name="Refund order 42").click()
     page.get_by_role("button", name="Approve").focus()

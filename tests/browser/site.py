@@ -13,6 +13,9 @@ from django.views.static import serve
 
 from chat_state import Channel, StoreConfig, TranscriptsConfig
 from chat_state.contrib import web
+from chat_state.exceptions import RetryLater
+from chat_state.process.user_code import call_user
+from chat_state.runtime.replies.content import Draft, Source, ToolUse
 from chat_state.testing.helpers import wait_until
 from tests.support.processes import Tape
 
@@ -28,11 +31,39 @@ async def story(actor, title):
     yield " and ends"
 
 
+class LookUp(Source):
+    """As an agent's stream: two calls, of which one ends when the test says so."""
+
+    def __init__(self, actor, title):
+        self._key = [actor, title]
+        self._shown = ToolUse("1", "look_up", {"name": title}, 0)
+        self._text = ""
+
+    def draft(self):
+        return Draft(self._text, True, (self._shown, ToolUse("2", "private", {}, 0, "done", "x")))
+
+    def write(self, listener):
+        call_user(self._write, listener)
+
+    async def _write(self, listener):
+        await listener.achanged()
+        while self._key not in tape.read("go on"):  # noqa: ASYNC110
+            await asyncio.sleep(0.05)
+        self._shown = self._shown._replace(state="done", output="<i>sent</i>")
+        for self._text in ("It", "It is", "It is sent"):
+            await listener.achanged()
+            await asyncio.sleep(0.2)
+
+
 @bot.on_message
 async def answer(thread, message):
     tape.add("handled", message.actor, message.text, *(file.size for file in message.files))
     if message.text.startswith("Tell "):
         await thread.areply(story(message.actor, message.text.removeprefix("Tell ")))
+    elif message.text == "Outage":
+        raise RetryLater(600)
+    elif message.text.startswith("Look up "):
+        await thread.areply(LookUp(message.actor, message.text.removeprefix("Look up ")))
     elif message.text == "Refund":
         buttons = await thread.aapproval("refund", {}, choices=["approve", "deny"])
         await thread.areply("Shall I?", buttons=buttons)
@@ -105,7 +136,12 @@ urlpatterns = [
     path("sign-out", sign_out),
     path("widget", widgets),
     path("client/<name>", client),
-    path("chat/", web.urls(bot, identify=lambda request: request.user.username or None)),
+    path(
+        "chat/",
+        web.urls(
+            bot, identify=lambda request: request.user.username or None, show_tools=["look_up"]
+        ),
+    ),
     path("static/<path:path>", serve, {"document_root": settings.STATIC_ROOT}),
 ]
 wsgi, asgi = get_wsgi_application(), get_asgi_application()

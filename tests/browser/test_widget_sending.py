@@ -163,3 +163,27 @@ def test_reasoning_is_folded_and_stays_open_as_it_grows(computer):
     expect(page.get_by_text(thoughts)).to_be_visible()
     shoot(page, "reasoning")
     page.unroute_all(behavior="ignoreErrors")
+
+
+def test_a_shown_tool_is_folded_and_stays_open_as_the_answer_goes_on(computer):
+    page = computer.open("widget")
+    say(page, "Look up <b>é</b>")
+    contents = page.locator(".chat-tool pre")
+    expect(contents).to_have_text(['{"name": "<b>é</b>"}'])
+    expect(contents).to_be_hidden()
+    page.get_by_text("Running look_up").click()
+    computer.site.tape.add("go on", computer.ann, "<b>é</b>")
+    expect(page.locator(".chat-bot .chat-text")).to_have_text("It is sent")
+    expect(contents).to_have_text(['{"name": "<b>é</b>"}', "<i>sent</i>"])
+    expect(contents.last).to_be_visible()
+    expect(page.locator(".chat-chip")).to_have_text(["Ran look_up", "Ran private"])
+    shoot(page, "tool")
+
+
+def test_the_status_names_a_server_error_and_an_outage(computer):
+    page = computer.open("widget")
+    page.route("**/send", lambda route: route.fulfill(status=500))
+    say(page, "Outage")
+    expect(page.locator(".chat-status")).to_have_text("The server has a problem. Trying again…")
+    page.unroute_all()
+    expect(page.locator(".chat-status")).to_have_text("A service is unavailable. Waiting for it…")

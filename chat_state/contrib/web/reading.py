@@ -135,7 +135,8 @@ class Reading:
 def _progress(turn: Turn) -> Progress:
     states: dict[str, State] = {"running": "running", "failed": "failed"}
     state = states.get(turn.status, "retrying" if turn.failures or turn.outage_tries else "waiting")
-    return Progress(state, turn.attempt, events.kind_of(turn).can_be_cancelled)
+    awaits_service = state == "retrying" and (turn.awaits_outage or not turn.failures)
+    return Progress(state, turn.attempt, events.kind_of(turn).can_be_cancelled, awaits_service)
 
 
 def _item(stored: Entry, under_way: set[str]) -> Said | Shown | None:

@@ -69,6 +69,8 @@ class Progress(NamedTuple):
     state: State
     attempt: int
     can_stop: bool
+    awaits_service: bool = False
+    """Whether it is retrying after an outage, which uses no attempt."""
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """The routes of ``{% chat %}``. Its stream sends the items that have changed, ready to be shown."""
 
+import json
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from time import monotonic
@@ -15,7 +16,7 @@ from chat_state.contrib.web.encoder import Encoder, Event
 from chat_state.contrib.web.markup import Node, Settled, blocks_of, blocks_of_draft
 from chat_state.contrib.web.site import Visit
 from chat_state.contrib.web.view import UNDER_WAY, Newer, Said, Shown, View
-from chat_state.runtime.replies.content import Draft
+from chat_state.runtime.replies.content import Draft, ToolUse
 from chat_state.stores.ids import digest
 
 _NAME = "chat"
@@ -158,7 +159,7 @@ class _Page(Encoder):
         blocks = self._sent[key].blocks
         pairs = enumerate(zip(old_blocks, blocks, strict=False))
         kept = next((n for n, (a, b) in pairs if a != b), min(len(old_blocks), len(blocks)))
-        return {"key": key, "kept": kept, "blocks": blocks[kept:], **_details(item)}
+        return {"key": key, "kept": kept, "blocks": blocks[kept:], **_details(item, old)}
 
 
 def _with_newer(view: View, newer: Newer) -> View:
@@ -166,20 +167,32 @@ def _with_newer(view: View, newer: Newer) -> View:
     return replace(view, items=items)
 
 
-def _details(item: Said | Shown) -> dict[str, Any]:
+def _details(item: Said | Shown, old: Said | Shown | None) -> dict[str, Any]:
     if isinstance(item, Said):
         return {"files": [file["name"] for file in item.files]}
     approval, buttons = item.approval, item.draft.buttons
     is_closed = approval and approval.state != "open"
+    has_same_tools = isinstance(old, Shown) and old.draft.tools == item.draft.tools
     return {
         "is_whole": item.is_whole,
         "is_stopped": item.is_stopped,
         "was_interrupted": item.was_interrupted,
         "reasoning": _reasoning(item.draft),
         "tools": [{"name": tool.name, "state": tool.state} for tool in item.draft.tools],
+        # These may be large, so they are not sent again with each word.
+        "contents": None if has_same_tools else [*map(_contents, item.draft.tools)],
         "buttons": [] if is_closed else [button._asdict() for button in buttons],
         "outcome": approval.state if approval and is_closed else None,
         "chosen": next((b.label for b in buttons if approval and b.choice == approval.choice), ""),
+    }
+
+
+def _contents(tool: ToolUse) -> dict[str, str]:
+    """What this browser may see of a call, as text."""
+    return {
+        name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+        for name, value in (("arguments", tool.input), ("result", tool.output))
+        if value is not None
     }
 
 
@@ -197,6 +210,7 @@ def _status(view: View) -> dict[str, Any]:
     return {
         "state": "unanswered" if is_unanswered else state,
         "attempt": max((each.attempt for each in turns.values()), default=0),
+        "awaits_service": any(each.awaits_service for each in turns.values()),
         "stop": [turn for turn, each in turns.items() if each.can_stop and each.state in UNDER_WAY],
         "again": {"id": last[0].id, "text": last[0].text}
         if is_last and not last[0].files

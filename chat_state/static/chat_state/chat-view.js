@@ -104,7 +104,7 @@ export class History {
     return element;
   }
 
-  #showItem({ key, kept, blocks, reasoning, ...details }, isNews) {
+  #showItem({ key, kept, blocks, reasoning, contents, ...details }, isNews) {
     if (!this.#items.has(key)) this.#items.set(key, { element: this.#newItem(key.startsWith("user:")) });
     const item = this.#items.get(key);
     const [before, text, after] = [...item.element.children].slice(-3);
@@ -114,10 +114,18 @@ export class History {
       if (!old?.isEqualNode(block)) old ? old.replaceWith(block) : text.append(block);
     });
     while (text.children.length > kept + blocks.length) text.lastChild.remove();
-    if (item.details === JSON.stringify(details)) return;
-    item.details = JSON.stringify(details);
+    item.contents = contents ?? item.contents; // They come only when they have changed.
+    const shown = JSON.stringify([details, item.contents]);
+    if (item.details === shown) return;
+    item.details = shown;
     item.element.setAttribute("aria-busy", details.is_whole === false);
-    before.replaceChildren(...this.#before(details));
+    const old = [...before.querySelectorAll(".chat-tool")];
+    const focused = old.findIndex((each) => each.contains(document.activeElement));
+    before.replaceChildren(...this.#before(details, item.contents));
+    before.querySelectorAll(".chat-tool").forEach((folded, number) => {
+      folded.open = old[number]?.open;
+      if (number === focused) folded.firstChild.focus({ preventScroll: true });
+    });
     after.replaceChildren(...this.#after(details));
     if (isNews && details.is_whole) setText(this.#part(".chat-announcer"), text.textContent);
   }
@@ -134,12 +142,18 @@ export class History {
     setText(folded.lastChild, reasoning);
   }
 
-  #before({ tools = [], files = [], was_interrupted }) {
+  #before({ tools = [], files = [], was_interrupted }, contents = []) {
     return [
       ...(was_interrupted ? [note(this.#word("interrupted"))] : []),
-      ...tools.map(({ name, state }) => chip(state, this.#word(`tool ${state}`, name))),
+      ...tools.map((tool, number) => this.#tool(tool, contents[number])),
       ...files.map((name) => chip("file", name)),
     ];
+  }
+
+  #tool({ name, state }, contents = {}) {
+    const label = chip(state, this.#word(`tool ${state}`, name));
+    const parts = Object.entries(contents).flatMap(([kind, text]) => [note(this.#word(kind)), ["pre", { tabindex: 0 }, text]]);
+    return parts.length ? build(["details", { class: "chat-tool" }, ["summary", {}, label], ...parts]) : label;
   }
 
   #after({ buttons = [], outcome, chosen, is_stopped }) {

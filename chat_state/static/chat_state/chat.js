@@ -183,9 +183,9 @@ class Chat extends HTMLElement {
     this.#accepted = this.#accepted.filter(isUnseen);
     this.#history.showUnsent([...this.#accepted, ...this.#outbox.requests.filter(isUnseen)]);
 
-    const { state = "", attempt, stop = [], again } = this.#status;
+    const { state = "", attempt, awaits_service, stop = [], again } = this.#status;
     const [isSending, failure] = [Boolean(this.#outbox.next), this.#failures.posting || this.#failures.reading];
-    const name = state === "running" && attempt > 1 ? "rerunning" : state === "stopped" ? "" : state;
+    const name = { running: attempt > 1 ? "rerunning" : state, retrying: awaits_service ? "outage" : state, stopped: "" }[state] ?? state;
     setText(this.#part(".chat-status"), failure ? this.#reasonOf(failure) : this.#word(isSending ? "sending" : name, attempt));
     this.dataset.state = failure ? (failure.isTemporary ? "offline" : "refused") : isSending ? "sending" : state;
     this.#part(".chat-stop").hidden = !stop.length;
@@ -194,7 +194,7 @@ class Chat extends HTMLElement {
 
   #reasonOf({ status, isTemporary, details }) {
     if (!isTemporary) return details.error ?? this.#word("refused");
-    return status === 429 ? this.#word("limited") : this.#word("offline");
+    return this.#word(status === 429 ? "limited" : status >= 500 ? "server error" : "offline");
   }
 
   #setProblem(text) {
