@@ -28,16 +28,19 @@ class Rate:
             return
         id_ = digest(event_id or nonce())[:_ID_LENGTH]
         stored = self._store.get(self._key)
-        if stored and self._with(stored, id_, self._limit) is None:  # A refusal waits for no lock.
+        # A refusal waits for no lock.
+        if stored and self._recent_with_event(stored, id_, self._limit) is None:
             return
         try:
             with self._store.lock(self._key, ttl=_LOCK_TTL, wait=2 * _LOCK_TTL):
-                if recent := self._with(self._store.get(self._key, []), id_, self._limit):
+                if recent := self._recent_with_event(
+                    self._store.get(self._key, []), id_, self._limit
+                ):
                     self._store.set(self._key, recent, WINDOW)
         except (LockTimeout, LeaseLost):
             raise _too_fast(1) from None
 
-    def _with(self, stored: list[Any], id_: str, limit: int) -> list[Any] | None:
+    def _recent_with_event(self, stored: list[Any], id_: str, limit: int) -> list[Any] | None:
         """The value with this event added, or None if it has the event already."""
         now = self._store.now()
         recent = [(at, each) for at, each in stored if at > now - WINDOW]

@@ -35,7 +35,7 @@ def is_check(request: HttpRequest) -> bool:
 
 
 class SignIn:
-    """That of one stream's actor. None of its methods blocks."""
+    """Keeps checking that a stream's actor is still signed in. None of its methods blocks."""
 
     def __init__(self, request: HttpRequest, tag: str) -> None:
         self._request, self._tag = request, tag
@@ -44,10 +44,10 @@ class SignIn:
 
     @property
     def due_at(self) -> float:
-        """When ``holds`` must be called next."""
+        """When ``is_still_valid`` must be called next."""
         return self._confirmed_at + CHECK_EVERY + (CHECK_PATIENCE if self._check else 0)
 
-    def holds(self, wake: Callable[[], object]) -> bool:
+    def is_still_valid(self, wake: Callable[[], object]) -> bool:
         """Whether the stream may go on. ``wake`` is called when a check has ended."""
         if self._check and self._check.done():
             if self._check.exception() or self._check.result() != self._tag:

@@ -127,7 +127,9 @@ class _Stream:
 
     def _next(self) -> str:
         encoder, reader = self._encoder, self._reader
-        may_read = self._sign_in.holds(self._wakeups.wake) and not reader.room.is_unreadable
+        may_read = (
+            self._sign_in.is_still_valid(self._wakeups.wake) and not reader.room.is_unreadable
+        )
         events = self._events() if may_read else []
         if not (encoder.is_done or (may_read and self._may_wait())):
             events, encoder.is_done = [*events, *encoder.cut()], True
