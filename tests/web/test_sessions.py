@@ -41,7 +41,9 @@ def deploy(make_site, settings, gate):
         settings.MIDDLEWARE = ["django.contrib.sessions.middleware.SessionMiddleware", *own]
         settings.SESSION_ENGINE = f"django.contrib.sessions.backends.{engine}"
 
+    sign_out._handler.cache_clear()  # Its middleware keeps the session engine that it began with.
     yield deploy
+    sign_out._handler.cache_clear()
     gate.open()
 
 
