@@ -1,11 +1,10 @@
 """When a user's function must stop."""
 
 import math
-from concurrent.futures import Future, InvalidStateError
-from contextlib import suppress
 from time import monotonic
 
 from chat_state.process.heartbeat import heartbeat
+from chat_state.process.waiting import Flag
 
 # A coroutine is timed out by its own caller, which can then go on on the same event loop.
 # ``overrun`` comes this much later, for functions that block.
@@ -18,13 +17,12 @@ class TimeLimit:
     def __init__(self, seconds: float, *, watch: bool) -> None:
         """Without ``watch``, no thread is started, and ``overrun`` is never done."""
         self.seconds, self._watch, self._deadline = seconds, watch, math.inf
-        self.stopped: Future[None] = Future()
-        self.overrun: Future[None] = Future()
+        self.stopped = Flag()
+        self.overrun = Flag()
         """Done if the function is still running after its time."""
 
     def stop(self) -> None:
-        with suppress(InvalidStateError):
-            self.stopped.set_result(None)
+        self.stopped.set()
 
     def start_clock(self) -> None:
         """The function starts now. Waiting for a thread was none of its time."""
@@ -43,4 +41,4 @@ class TimeLimit:
 
     def _on_overrun(self) -> None:
         self.stop()
-        self.overrun.set_result(None)
+        self.overrun.set()

@@ -73,9 +73,9 @@ def transactions_around_loop() -> list[BaseDatabaseWrapper]:
 
 
 def _find_transactions_around_loop() -> list[BaseDatabaseWrapper]:
-    main = _by_thread.get(threading.main_thread(), {})
-    if found := [each for each in list(main.values()) if in_test_case(each)]:
-        return found
+    for each in [*_by_thread.get(threading.main_thread(), {}).values()]:
+        if each.in_atomic_block and in_test_case(each):
+            return [*filter(in_test_case, [*_by_thread[threading.main_thread()].values()])]
     if (parent := thread_waiting_for_loop()) is None:
         return []
     call = running_calls.get(parent.ident)

@@ -8,7 +8,7 @@ held across a wait. ``offload.in_thread`` and ``Mutex`` are for those.
 """
 
 import asyncio
-import concurrent.futures
+import os
 import threading
 import time
 from collections import deque
@@ -17,6 +17,7 @@ from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import Context
 from functools import partial
+from queue import Empty, SimpleQueue
 from typing import Any, ParamSpec, TypeVar
 
 import greenlet
@@ -60,6 +61,12 @@ class _IdleWorkers(threading.local):
 
 
 _idle = _IdleWorkers()
+_setting_flags = threading.RLock()
+os.register_at_fork(
+    before=_setting_flags.acquire,
+    after_in_parent=_setting_flags.release,
+    after_in_child=_setting_flags.release,
+)
 # A loop keeps only weak references to its tasks.
 _detached: set[asyncio.Task[Any]] = set()
 
@@ -179,10 +186,39 @@ class Wakeup:
 # In a greenlet or a thread
 
 
-def wait(*futures: AnyFuture[Any], timeout: float | None = None) -> None:
+class Flag:
+    """Something that happens once. It is a future with no result, and far cheaper to make."""
+
+    __slots__ = ("_callbacks",)
+
+    def __init__(self) -> None:
+        self._callbacks: tuple[Callable[[Any], object], ...] | None = ()
+
+    def done(self) -> bool:
+        return self._callbacks is None
+
+    def set(self) -> None:
+        with _setting_flags:
+            callbacks, self._callbacks = self._callbacks, None
+        for callback in callbacks or ():
+            callback(self)
+
+    def add_done_callback(self, callback: Callable[[Any], object]) -> None:
+        with _setting_flags:
+            if self._callbacks is not None:
+                self._callbacks += (callback,)
+                return
+        callback(self)
+
+
+def wait(*futures: AnyFuture[Any] | Flag, timeout: float | None = None) -> None:
     """Until one of them is done, or the time has passed. Only a greenlet can wait for asyncio's."""
     if not in_greenlet():
-        concurrent.futures.wait(futures, timeout, concurrent.futures.FIRST_COMPLETED)  # type: ignore[arg-type]
+        done = SimpleQueue[object]()
+        for future in futures:
+            future.add_done_callback(done.put)
+        with suppress(Empty):
+            done.get(timeout=timeout)
         return
     loop, wakeup = asyncio.get_running_loop(), Wakeup()
     for future in futures:

@@ -34,6 +34,7 @@ class Setup:
     sender: object
     """The channel, which sends its signals."""
     outlets: Outlets = field(default_factory=Outlets)
+    _converted: list[Storage | None] = field(default_factory=lambda: [None])
 
     @property
     def store(self) -> StateStore:
@@ -47,8 +48,9 @@ class Setup:
     @property
     def storage(self) -> Storage:
         """The first use may have to convert old records."""
-        store = self.store
-        (storage := store.storage).conversion.complete(Scope.of(store.key_prefix, self.name))
+        if (storage := self.store.storage) is not self._converted[0]:
+            storage.conversion.complete(self.scope)
+            self._converted[0] = storage
         return storage
 
     @property

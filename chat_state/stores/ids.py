@@ -5,11 +5,15 @@ import re
 import socket
 from hashlib import blake2b
 
+_NOTHING_HASHED = blake2b(digest_size=20)
+
 
 def digest(*parts: str) -> str:
     """40 hex digits. Each part carries its length, so ("a", "b:c") is not ("a:b", "c")."""
     text = "".join([f"{len(part)}:{part}" for part in parts])
-    return blake2b(text.encode(errors="surrogatepass"), digest_size=20).hexdigest()
+    hashed = _NOTHING_HASHED.copy()
+    hashed.update(text.encode("utf-8", "surrogatepass"))
+    return hashed.hexdigest()
 
 
 def is_digest(text: str) -> bool:

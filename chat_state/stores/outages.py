@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Callable
-from itertools import chain, repeat
 from typing import TypeVar
 
 from chat_state.exceptions import StoreUnavailable
@@ -14,20 +13,24 @@ TIMEOUT = 5.0
 """For how long a server may be silent, on connecting or after a statement, by default."""
 
 # The first try again only replaces a broken connection. The later ones wait for a server.
-_PAUSES = (0.0, 0.02, 0.05, 0.1, 0.2)
+_PAUSES = (0.0, 0.02, 0.05, 0.1, 0.2, 0.4)
 
 
 def persistently(
-    call: Callable[[], T], patience: float, on: type[StoreUnavailable] = StoreUnavailable
+    call: Callable[[], T],
+    patience: float,
+    on: type[StoreUnavailable] = StoreUnavailable,
+    note_failure: Callable[[], object] = tuple,
 ) -> T:
     """Call until it works, or until it has failed again ``patience`` seconds after it first did."""
-    pauses, deadline = chain(_PAUSES, repeat(0.4)), None
+    deadline, failures = None, 0
     while True:
         try:
             return call()
         except on:
-            now, pause = time.monotonic(), next(pauses)
-            deadline = deadline or now + patience
+            note_failure()
+            now, pause = time.monotonic(), _PAUSES[min(failures, len(_PAUSES) - 1)]
+            deadline, failures = deadline or now + patience, failures + 1
             if now + pause >= deadline:
                 raise
             sleep(pause)

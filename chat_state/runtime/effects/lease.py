@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import partial
 from time import monotonic
 from typing import TypeVar
 from weakref import WeakValueDictionary
@@ -62,26 +63,21 @@ class Lease(TimeLimit):
 
     def call(self, call: Callable[[], T], on: type[StoreUnavailable] = StoreUnavailable) -> T:
         """Make a store call that is safe to repeat, through a lost connection or a short outage."""
-
-        def noting_failure() -> T:
-            try:
-                return call()
-            except on:
-                self.saw_outage = True
-                raise
-
         try:
-            return persistently(noting_failure, PATIENCE, on)
+            return persistently(call, PATIENCE, on, self._note_outage)
         except on as error:
             self.outage = error
             raise
+
+    def _note_outage(self) -> None:
+        self.saw_outage = True
 
     def fenced(self, operation: Callable[[Fence], T], step: Step | None = None) -> T:
         """Call a storage method with this lease's fence, once."""
         try:
             if self.time_left() <= 0:
                 raise self.timeout_error()
-            result = operation(self.fence._replace(step=step) if step else self.fence)
+            result = operation(Fence(self.turn.id, self.turn.owner, step) if step else self.fence)
             self._confirmed_at = monotonic() if step and result is not False else self._confirmed_at
             return result
         except LeaseLost:
@@ -92,7 +88,7 @@ class Lease(TimeLimit):
     def write(self, operation: Callable[[Fence], T], step: Step | None = None) -> T | bool:
         """The same through ``call``. True if the step shows that an earlier try was committed."""
         try:
-            return self.call(lambda: self.fenced(operation, step))
+            return self.call(partial(self.fenced, operation, step))
         except StepRecorded:
             # That try may have been in a batch that was lost before its flush. This commit flushes.
             self.call(lambda: self.fenced(self.renew))

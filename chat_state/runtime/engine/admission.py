@@ -214,6 +214,10 @@ class Admission:
     def _enqueue(self, snapshot: Snapshot, arrival: Arrival) -> Ruling:
         arrival = self._among_others(snapshot, arrival) if self._kind.is_message else arrival
         ended = arrival.interrupted or arrival.forced_out
+        if self._lease and _is_alone(snapshot, arrival):
+            # The usual case, which needs no look at the queue as it would be.
+            writes = transitions.enqueue(snapshot, self._rules, arrival, self._lease)
+            return Verdict(Outcome.QUEUED, Claim.after(snapshot, writes), runnable=True), writes
         writes = transitions.enqueue(snapshot, self._rules, arrival, None)
         after, queued = snapshot.after(writes), writes.saved[0]
         may_start = self._mode.may_start(after, queued)
@@ -237,3 +241,9 @@ class Admission:
         due = self._mode.next_turn(snapshot)
         is_stranded = bool(due and due.status == "running" and snapshot.head.waiting < _MOST_WAKES)
         return Verdict(outcome, None, bool(due), is_stranded, due), None
+
+
+def _is_alone(snapshot: Snapshot, arrival: Arrival) -> bool:
+    """Whether the conversation has no other turn, and nothing puts this one off."""
+    is_plain = arrival.turn.status == "waiting" and not (arrival.debounce or arrival.dependents)
+    return is_plain and not (snapshot.head.unfinished or snapshot.soonest)

@@ -1,7 +1,6 @@
 """Where a turn may start, and how one that is not the caller's own is kept from its context."""
 
 from collections.abc import Callable
-from concurrent.futures import Future
 from functools import partial
 from typing import TypeVar
 
@@ -9,7 +8,7 @@ from chat_state.internals import run_in_context
 from chat_state.process.testing import context_for_turn, in_isolated_test
 from chat_state.process.threads import helper_pool
 from chat_state.process.transactions import open_transactions, transactions_around_loop
-from chat_state.process.waiting import in_greenlet, wait
+from chat_state.process.waiting import Flag, in_greenlet, wait
 from chat_state.runtime.engine.shutdown import shutdown
 
 T = TypeVar("T")
@@ -24,7 +23,7 @@ def may_start() -> bool:
     return not shutdown.has_begun and not open_transactions()
 
 
-def run_isolated(turn: Callable[[], T], overrun: Future[None] | None) -> T | None:
+def run_isolated(turn: Callable[[], T], overrun: Flag | None) -> T | None:
     """With ``overrun``, the turn gets another thread, and is left once that is done.
 
     Without, this is a worker's thread or a greenlet, which has nothing to hide.

@@ -56,20 +56,22 @@ class Message:
 
     def __post_init__(self) -> None:
         clean(self)
-        vars(self).update(text=check_text(self.text), is_mention=bool(self.is_mention))
-        vars(self).update(is_private=bool(self.is_private))
-        if not isinstance(self.earlier, tuple) or not all(
-            isinstance(m, Message) for m in self.earlier
-        ):
+        earlier, files = self.earlier, self.files
+        if not (isinstance(earlier, tuple) and _are_all(earlier, Message)):
             raise InvalidValue("Message.earlier must be a tuple of messages.")
-        if not isinstance(self.files, list | tuple) or not all(
-            isinstance(file, File) for file in self.files
-        ):
+        if not (isinstance(files, list | tuple) and _are_all(files, File)):
             raise InvalidValue("Message.files must be a tuple of File.")
         vars(self).update(
-            files=tuple(self.files),
-            replaces=tuple(identifier(each, "A replaced turn's id") for each in self.replaces),
+            text=check_text(self.text),
+            is_mention=bool(self.is_mention),
+            is_private=bool(self.is_private),
+            files=tuple(files),
+            replaces=tuple([identifier(each, "A replaced turn's id") for each in self.replaces]),
         )
+
+
+def _are_all(items: Sequence[object], kind: type) -> bool:
+    return not items or all(isinstance(item, kind) for item in items)
 
 
 class PageMessage(Message):

@@ -11,7 +11,7 @@ from functools import cached_property, partial, wraps
 from time import monotonic
 from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
 
-from django.db import Error, router, transaction
+from django.db import DEFAULT_DB_ALIAS, Error, router, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 from chat_state.exceptions import StoreUnavailable
@@ -56,7 +56,9 @@ class Database:
     @property
     def alias(self) -> str:
         """Reads go here too: a replica could show a lock as free."""
-        return self._using or router.db_for_write(CacheEntry)
+        return self._using or (
+            router.db_for_write(CacheEntry) if router.routers else DEFAULT_DB_ALIAS
+        )
 
     @cached_property
     def vendor(self) -> str:

@@ -99,7 +99,7 @@ class DatabaseStore(StateStore):
 
     @property
     def _tables(self) -> _Tables:
-        if (alias := self.using) not in self._by_alias:
+        if (alias := self._database.alias) not in self._by_alias:
             if _is_tenant_app():
                 raise ImproperlyConfigured(_TENANT_APP)
             database = Database(alias, self._database.timeout, self._database.prepare)
