@@ -59,7 +59,7 @@ def _is_tracing() -> bool:
 def current_trace() -> str:
     """The current span as a W3C ``traceparent``, or nothing."""
     carrier: dict[str, str] = {}
-    if _IS_ON:
+    if _IS_ON and trace.get_current_span() is not trace.INVALID_SPAN:
         _propagator.inject(carrier)
     return carrier.get("traceparent", "")
 

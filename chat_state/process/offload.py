@@ -120,7 +120,8 @@ def _in_context(call: Callable[[], T]) -> Callable[[], T]:
 
 def _outcome_of(call: Callable[[], T]) -> Future[T]:
     """Wrapped, since asyncio would replace or refuse some kinds of exception."""
-    settle(outcome := Future[T](), call)
+    outcome: Future[T] = Future()
+    settle(outcome, call)
     return outcome
 
 

@@ -37,7 +37,7 @@ def _with_connections(call: Callable[[], T]) -> T:
 
 
 def _run_all(calls: list[Call]) -> list[Future[Any]]:
-    outcomes = [Future[Any]() for _ in calls]
+    outcomes: list[Future[Any]] = [Future() for _ in calls]
     left, pool = deque(zip(outcomes, calls, strict=True)), store_pool(_batcher)
 
     def work() -> None:

@@ -2,7 +2,6 @@
 
 import os
 import threading
-from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Executor, Future
 from contextlib import contextmanager
@@ -188,7 +187,7 @@ class InOrder(Executor):
     def __init__(self, start: Callable[[Callable[[], None]], Future[None]]) -> None:
         """``start`` has a thread run one call."""
         self._start, self._mutex = start, threading.Lock()
-        self._calls = deque[Callable[[], None]]()
+        self._calls: list[Callable[[], None]] = []
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
         future: Future[T] = Future()
@@ -201,7 +200,7 @@ class InOrder(Executor):
 
     def _start_next(self, ended: Future[None]) -> None:
         with self._mutex:
-            self._calls.popleft()
+            del self._calls[0]
             has_more = bool(self._calls)
         if has_more:
             self._start(self._calls[0]).add_done_callback(self._start_next)

@@ -49,7 +49,8 @@ class TurnConnections:
     """They are made on first use, and closed when the handler and all its calls have returned."""
 
     def __init__(self, timeout: float, is_stopped: Callable[[], bool] = bool) -> None:
-        self.timeout, self.by_alias, self.is_stopped = timeout, ByAlias(), is_stopped
+        self.timeout, self.is_stopped = timeout, is_stopped
+        self.by_alias: ByAlias = {}
         self.parent = running_turn.get()
         self.lock, self._mutex = threading.Lock(), threading.RLock()
         self._references = 0

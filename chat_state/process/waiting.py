@@ -29,7 +29,8 @@ P = ParamSpec("P")
 T = TypeVar("T")
 AnyFuture = Future[T] | asyncio.Future[T]
 
-_MOST_IDLE = 256
+# Two for each turn that a process runs by default.
+_MOST_IDLE = 2000
 
 
 class Caller:

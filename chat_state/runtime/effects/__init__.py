@@ -1,7 +1,10 @@
 """Every call on a thread that writes is an effect. ``base`` has the rule for them all."""
 
+from collections.abc import Callable
+from typing import Any, Generic, TypeVar
+
 from chat_state.runtime.effects.actions import Actions, Revocations
-from chat_state.runtime.effects.base import Context
+from chat_state.runtime.effects.base import Context, Effect
 from chat_state.runtime.effects.entries import Entries
 from chat_state.runtime.effects.replacements import Replacements
 from chat_state.runtime.effects.state import State, Subscription
@@ -10,21 +13,46 @@ from chat_state.runtime.effects.timeouts import Timeouts
 from chat_state.runtime.effects.timers import Timers
 from chat_state.runtime.events.payload import Payload
 
+T = TypeVar("T")
+
+
+class _OnFirstUse(Generic[T]):
+    """As ``cached_property``, but two threads that come at once get the same value."""
+
+    def __init__(self, build: Callable[["Effects"], T]) -> None:
+        self._build = build
+
+    def __set_name__(self, owner: type, name: str) -> None:
+        self._name = name
+
+    def __get__(self, effects: "Effects", owner: type) -> T:
+        built: T = vars(effects).setdefault(self._name, self._build(effects))
+        return built
+
 
 class Effects:
-    """Those of one thread."""
+    """The writes that one ``Thread`` can make. Most turns use only a few kinds."""
+
+    context: Context
+    state = _OnFirstUse(lambda self: State(self.context))
+    subscription = _OnFirstUse(lambda self: Subscription(self.context))
+    timers = _OnFirstUse(lambda self: Timers(self.context))
+    actions: "_OnFirstUse[Actions]" = _OnFirstUse(lambda self: Actions(self.context))
+    revocations = _OnFirstUse(lambda self: Revocations(self.context))
+    timeouts = _OnFirstUse(lambda self: Timeouts(self.context, self.actions))
+    replacements = _OnFirstUse(lambda self: Replacements(self.context))
 
     def __init__(self, context: Context, payload: Payload | None = None) -> None:
         self.context, self.log, self.payload = context, context.log, payload
-        self.state, self.subscription = State(context), Subscription(context)
         # Someone whom ``identify_user`` gave no user leaves no entry. The site's own turns do.
         needs_user = bool(payload and (payload.event.actor or not payload.is_from_the_site))
-        self.entries, self.timers = Entries(context, needs_user=needs_user), Timers(context)
-        self.actions, self.revocations = Actions(context), Revocations(context)
-        self.timeouts, self.replacements = Timeouts(context, self.actions), Replacements(context)
-        writes = (self.state, self.subscription, self.entries, self.timers)
-        writes_of_actions = (self.actions, self.revocations, self.timeouts, self.replacements)
-        self._by_kind = {effect.kind: effect for effect in (*writes, *writes_of_actions)}
+        self.entries = Entries(context, needs_user=needs_user)
+        self._by_kind: dict[str, Effect[Any]] = {}
+        """For the records of earlier attempts, if there are any."""
+        if self.log.earlier:
+            writes = (self.state, self.subscription, self.entries, self.timers)
+            writes_of_actions = (self.actions, self.revocations, self.timeouts, self.replacements)
+            self._by_kind = {effect.kind: effect for effect in (*writes, *writes_of_actions)}
         self.steps = Steps(context, self._by_kind)
 
     def undo_abandoned(self) -> None:

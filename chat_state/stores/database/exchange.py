@@ -37,10 +37,14 @@ class Exchange:
     def __init__(self, side: BaseDatabaseWrapper) -> None:
         self._side = side
         self._pgconn: PGconn = side.connection.pgconn
-        self._prepared: set[str] = vars(side.connection).setdefault("chat_state_pipelined", set())
-        self._is_pooled, self._loader = prepared.is_pooled(side), Transformer(side.connection)
+        kept = vars(side.connection)
+        if "chat_state_exchange" not in kept:
+            kept["chat_state_exchange"] = set(), Transformer()
+        self._prepared: set[str] = kept["chat_state_exchange"][0]
+        self._loader = kept["chat_state_exchange"][1]
+        self._is_pooled = prepared.is_pooled(side)
         self._sent = self._unanswered_syncs = 0
-        self._results = list[PGresult]()
+        self._results: list[PGresult] = []
         self._preparing: dict[int, str] = {}
         self._over, self._heard_at = Wakeup(), 0.0
         self._error: Exception | None = None
@@ -145,7 +149,9 @@ class Exchange:
         if not (result.nfields and result.ntuples):
             return [], result.command_tuples or 0
         self._loader.set_pgresult(result)
-        return self._loader.load_rows(0, result.ntuples, tuple), result.ntuples
+        rows = self._loader.load_rows(0, result.ntuples, tuple)
+        self._loader.set_pgresult(None)
+        return rows, len(rows)
 
 
 @lru_cache(maxsize=1024)

@@ -32,7 +32,7 @@ T = TypeVar("T")
 
 MAX_PIPELINES = 3
 """Of one store at a time. Each event loop needs one. A further loop's batch takes a thread."""
-_MOST_STATEMENTS = 64
+_MOST_STATEMENTS = 256
 # A larger statement would hold up the others.
 _MOST_BYTES = 256 * 1024
 
@@ -155,7 +155,7 @@ def _add_transactions(
     A sync after each would end it too, but costs both sides a system call.
     """
     numbers = []
-    exchange.add(_BEGIN, may_prepare=False)
+    exchange.add(_BEGIN)
     for query in queries:
         exchange.add(_SET_UP_UNFLUSHED if query.writes and not flushed else _SET_UP)
         numbers.append((exchange.add(query), exchange.add(_COMMIT_AND_BEGIN)))

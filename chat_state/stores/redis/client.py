@@ -26,7 +26,7 @@ from chat_state.stores.storage import StepRecorded, lease_lost
 Argument = str | bytes | float | None
 # Keeps each script to a few milliseconds, during which Redis serves nobody else.
 BATCH = 500
-_MOST_COMMANDS = 64
+_MOST_COMMANDS = 256
 _LEASE_LOST = -1
 
 
