@@ -71,7 +71,7 @@ class Lending(BaseDatabaseWrapper):
         """It is pinned once the turn's own code has had a cursor, and so may have left state."""
         self._needs_reset = False
         """Whether the project's code may have left state that the turn itself does not keep."""
-        self._open_cursors = WeakSet[CursorWrapper]()
+        self._open_cursors: WeakSet[CursorWrapper] = WeakSet()
         super().__init__(*arguments)
 
     @property

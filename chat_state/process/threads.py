@@ -8,6 +8,7 @@ from contextlib import contextmanager
 from contextvars import Context
 from functools import partial
 from queue import Empty, SimpleQueue
+from time import monotonic, process_time
 from typing import Any, TypeVar
 from weakref import WeakSet
 
@@ -16,10 +17,12 @@ from django.db import connections
 from chat_state.exceptions import StoreUnavailable
 from chat_state.internals import setting
 from chat_state.log import logger
+from chat_state.process.heartbeat import heartbeat
 
 T = TypeVar("T")
 
 _IDLE_LIFE = 10.0
+_LOOK_EVERY, _BUSY_SHARE = 0.025, 0.6
 SIZED_POOLS = ("background", "handler", "resume", "store")
 """The keys of the ``CHAT_STATE_THREADS`` setting."""
 
@@ -79,9 +82,20 @@ class Pool:
     """
 
     def __init__(
-        self, name: str, limit: int, *, renews: bool = False, replace_after: float = 0.1
+        self,
+        name: str,
+        limit: int,
+        *,
+        renews: bool = False,
+        replace_after: float = 0.1,
+        at_once: int | None = None,
     ) -> None:
-        """A thread that is in ``wait_outside_pool`` for ``replace_after`` seconds is replaced."""
+        """A thread that is in ``wait_outside_pool`` for ``replace_after`` seconds is replaced.
+
+        Past ``at_once`` threads, it adds more only if those that it has are mostly waiting. Calls
+        that use the CPU are slower in many threads, which take the GIL from one another.
+        """
+        self._at_once = at_once
         self._name, self._limit, self._renews = name, limit, renews
         self.replace_after = replace_after
         self._reset()
@@ -91,7 +105,9 @@ class Pool:
         # The garbage collector can close a cursor, and so submit a call, while this is held.
         self._mutex, self._threads, self._replaced = threading.RLock(), 0, 0
         self._jobs: SimpleQueue[tuple[Future[Any], Callable[[], Any]]] = SimpleQueue()
-        self.load = 0
+        self._last_look: tuple[float, float, int] | None = None
+        """While calls queue past ``at_once``: the time, the CPU time, and how many had ended."""
+        self._ended = self.load = 0
         """How many calls are running or queued."""
 
     @property
@@ -104,7 +120,10 @@ class Pool:
         """Run ``call`` in an empty context."""
         future: Future[T] = Future()
         with self._mutex:
-            self._add_thread_for(self.load + 1)
+            if self._at_once is None or self._threads < self._at_once:
+                self._add_thread_for(self.load + 1)
+            elif self._threads <= self.load and self._last_look is None:
+                self._look_again_soon()
             self.load += 1
         self._jobs.put((future, call))
         return future
@@ -135,6 +154,20 @@ class Pool:
             ).start()
             self._threads += 1
 
+    def _look_again_soon(self) -> None:
+        self._last_look = monotonic(), process_time(), self._ended
+        heartbeat.after(_LOOK_EVERY, self._grow_if_waiting)
+
+    def _grow_if_waiting(self) -> None:
+        with self._mutex:
+            assert self._last_look
+            (at, cpu, ended), self._last_look = self._last_look, None
+            if ended == self._ended or process_time() - cpu < _BUSY_SHARE * (monotonic() - at):
+                for _ in range(self._threads):
+                    self._add_thread_for(self.load)
+            if self._threads < self.load:
+                self._look_again_soon()
+
     def _is_surplus(self) -> bool:
         with self._mutex:
             _thread.was_replaced = False
@@ -162,7 +195,7 @@ class Pool:
             finally:
                 # Before the waiter wakes, or its next call would start another thread.
                 with self._mutex:
-                    self.load -= 1
+                    self.load, self._ended = self.load - 1, self._ended + 1
         except BaseException as error:
             future.set_exception(error)
         else:
@@ -244,7 +277,7 @@ def store_pool(store: object) -> Pool:
 # Sync handlers under ``adispatch`` mostly wait for a model, and must not hold up store calls.
 handler_pool = Pool("handler", 32, replace_after=2)
 # The ``sync_to_async`` calls of async turns, which slow tools must not hold up.
-sync_call_pool = Pool("handler", 32, replace_after=2)
+sync_call_pool = Pool("handler", 32, replace_after=2, at_once=4)
 # Our event loop's default executor, which also looks up host names.
 executor_pool = Pool("handler", 32, replace_after=2)
 # For work that its caller bounds: a thread that waits for it, or a turn that it ends.

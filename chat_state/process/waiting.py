@@ -204,6 +204,10 @@ class Flag:
         for callback in callbacks or ():
             callback(self)
 
+    def forget_callbacks(self) -> None:
+        with _setting_flags:
+            self._callbacks = self._callbacks and ()
+
     def add_done_callback(self, callback: Callable[[Any], object]) -> None:
         with _setting_flags:
             if self._callbacks is not None:

@@ -201,3 +201,4 @@ class Attempt:
         self.lease.stop_clock()
         self._renewals.remove(self.lease)
         suspects.remove(self.lease)
+        self.lease.overrun.forget_callbacks()  # They refer to us, and would keep all of the turn.

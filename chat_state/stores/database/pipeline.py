@@ -94,6 +94,8 @@ class Pipeline:
             with side.wrap_database_errors:
                 if side.connection is None or has_unread_data(side.connection):
                     self._off_loop(_connect, side, self._timeout)
+                if len(queries) == 1 and not self._may_have_unflushed():
+                    return [self._exchange_one(side, queries[0])]
                 answers: list[Rows | None] = []
                 while len(answers) < len(queries):
                     answers += self._exchange(side, queries[len(answers) :])
@@ -105,6 +107,15 @@ class Pipeline:
             if isinstance(error, Error) and (outage := errors.unavailable(error, self._alias)):
                 raise outage from error
             raise
+
+    def _exchange_one(self, side: BaseDatabaseWrapper, query: Query) -> Rows | None:
+        """The sync ends its transaction, and gives one more result if that commit is refused."""
+        exchange = Exchange(side)
+        exchange.add(_SET_UP)
+        exchange.add(query)
+        exchange.sync()
+        last = exchange.finish(self._timeout)[-1]
+        return None if last.status in _FAILURES else exchange.rows_of(last)
 
     def _exchange(self, side: BaseDatabaseWrapper, queries: list[Query]) -> list[Rows | None]:
         """The answers up to the first refusal. The server skips the statements after that.
