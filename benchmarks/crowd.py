@@ -7,18 +7,13 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from statistics import median
-from time import thread_time
-from typing import Any
-from unittest.mock import patch
 from uuid import uuid4
 
 import psycopg
 
 from benchmarks.contenders import TABLES
 from benchmarks.crowd_contenders import CONTENDERS
-from benchmarks.encryption import turns
 from benchmarks.timing import table
-from chat_state.stores.database.database import Database
 from tests.support import backends
 
 RUNS = 3
@@ -51,38 +46,18 @@ def rows() -> Iterator[list[object]]:
     rounds = [[answer(*case) for case in cases] for _ in range(RUNS)]
     for (name, size), runs in zip(cases, zip(*rounds, strict=True), strict=True):
         seconds, cpu, memory, connections = zip(*runs, strict=True)
-        spread = f"{min(seconds):.1f} to {max(seconds):.1f}"
+        spread = f"{min(seconds):.2f} to {max(seconds):.2f}"
         yield [
             name,
             f"{size:,}",
-            f"{median(seconds):.1f}",
+            f"{median(seconds):.2f}",
             spread,
-            f"{median(cpu):.1f}",
+            f"{median(cpu):.2f}",
             f"{max(memory):.0f}",
             max(connections),
         ]
 
 
-def cpu_of_a_turn_alone() -> list[str]:
-    """In one thread: all of it, and the part outside the calls to the database."""
-    batch, send, spent = turns("postgres", []), Database.run, list[float]()
-
-    def timed(*arguments: Any, **options: Any) -> Any:
-        before = thread_time()
-        try:
-            return send(*arguments, **options)
-        finally:
-            spent.append(thread_time() - before)
-
-    batch(50)
-    with patch.object(Database, "run", timed):
-        before = thread_time()
-        count, total = len(batch(1000)), thread_time() - before
-    return [f"{seconds * 1000 / count:.1f}" for seconds in (total, total - sum(spent))]
-
-
 def run() -> None:
     heads = ["", "Conversations", "Median of 3 runs, s", "Their range", "CPU ms a turn"]
     table("A crowd, with a model call of 2 s", [*heads, "MiB", "Connections"], rows())
-    heads = ["In all", "Outside the calls to the database"]
-    table("CPU ms of the same turn, alone and inline", heads, [cpu_of_a_turn_alone()])

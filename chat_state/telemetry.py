@@ -4,7 +4,7 @@ That rules out an exception's message, and a conversation's key, which may hold 
 """
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from importlib.util import find_spec
 from inspect import signature
 from time import monotonic
@@ -86,14 +86,11 @@ def attempt(turn: Turn, parent: str) -> Iterator[None]:
         _duration.record(monotonic() - started_at, about)
 
 
-@contextmanager
-def step(name: str) -> Iterator[None]:
+def step(name: str) -> AbstractContextManager[None]:
     """Around the function of a ``once`` step."""
-    if not _is_tracing():
-        yield
-        return
-    with _span("chat_state.step", {"chat_state.step": redact(name)}, None):
-        yield
+    if not (_IS_ON and trace.get_current_span().is_recording()):
+        return nullcontext()
+    return _span("chat_state.step", {"chat_state.step": redact(name)}, None)
 
 
 @contextmanager

@@ -241,13 +241,16 @@ def _mixed(ours: type, theirs: type) -> type:
 def new_connection(alias: str, owner: Owner) -> BaseDatabaseWrapper:
     """One that any thread may use. SQLite has no server, and so no limit."""
     settings = without_pool(connections.settings[alias])
-    backend: Callable[..., Any] = load_backend(settings["ENGINE"]).DatabaseWrapper
-    if cast(BaseDatabaseWrapper, backend).vendor != "sqlite":
-        backend = _mixed(Lending, cast(type, backend))
-    connection = backend(settings, alias)
+    connection = _backend(settings["ENGINE"])(settings, alias)
     connection.owner = owner
     connection.inc_thread_sharing()
     return cast(BaseDatabaseWrapper, connection)
+
+
+@cache
+def _backend(engine: str) -> Callable[..., Any]:
+    theirs = load_backend(engine).DatabaseWrapper
+    return theirs if theirs.vendor == "sqlite" else _mixed(Lending, theirs)
 
 
 def without_pool(settings: dict[str, Any]) -> dict[str, Any]:

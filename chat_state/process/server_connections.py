@@ -18,6 +18,8 @@ from chat_state.process.threads import wait_outside_pool
 _DEFAULT_LIMIT = 8
 # Under the 5 s for which PostgreSQL's DROP DATABASE waits, so a test run can end.
 _IDLE_LIFE = 1.0
+# To close in this time is no likelier than to close during the query itself.
+_JUST_USED = 0.005
 _LONG_WAIT = 3.0
 _ADVICE = (
     "Other turns hold all %d connections to the database %r. A turn holds one during a "
@@ -113,7 +115,7 @@ class ServerConnections:
         with self._mutex:
             while self._idle:
                 idle = self._idle.pop()
-                if idle.parameters == parameters and not has_unread_data(idle.driver):
+                if idle.parameters == parameters and _is_open(idle):
                     return idle.driver
                 _close(idle)
         return None
@@ -124,6 +126,10 @@ class ServerConnections:
                 _close(self._idle.pop(0))
             if self._idle:
                 heartbeat.after(self._idle[0].since + _IDLE_LIFE - monotonic(), self._close_idle)
+
+
+def _is_open(idle: _Idle) -> bool:
+    return monotonic() - idle.since < _JUST_USED or not has_unread_data(idle.driver)
 
 
 def _close(idle: _Idle) -> None:

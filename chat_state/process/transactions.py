@@ -13,7 +13,7 @@ from django.dispatch import receiver
 
 from chat_state.internals import opened_by_test_case, running_loop, thread_waiting_for_loop
 from chat_state.process.connection_lookup import connections_in_use
-from chat_state.process.turn_connections import running_calls
+from chat_state.process.turn_connections import running_calls, running_turn
 from chat_state.process.waiting import caller, in_greenlet
 
 _by_thread: WeakKeyDictionary[threading.Thread, dict[str, BaseDatabaseWrapper]]
@@ -73,6 +73,8 @@ def transactions_around_loop() -> list[BaseDatabaseWrapper]:
 
 
 def _find_transactions_around_loop() -> list[BaseDatabaseWrapper]:
+    if (turn := running_turn.get()) and turn.is_only_its_handler_running():
+        return []
     for each in [*_by_thread.get(threading.main_thread(), {}).values()]:
         if each.in_atomic_block and in_test_case(each):
             return [*filter(in_test_case, [*_by_thread[threading.main_thread()].values()])]

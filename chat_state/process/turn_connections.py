@@ -53,12 +53,16 @@ class TurnConnections:
         self.by_alias: ByAlias = {}
         self.parent = running_turn.get()
         self.lock, self._mutex = threading.Lock(), threading.RLock()
-        self._references = 0
+        self._references, self._is_on_loop = 0, False
         self.is_in_transaction = False
         """Whether the last call has left a transaction open."""
 
     def connected(self) -> list[BaseDatabaseWrapper]:
         return [each for each in self.by_alias.copy().values() if each.connection is not None]
+
+    def is_only_its_handler_running(self) -> bool:
+        """Whether it is async, and has no sync call under way that could be in a transaction."""
+        return self._references == 1 and self._is_on_loop
 
     def lock_if_in_turn(self) -> bool:
         call = running_calls.get(threading.get_ident())
@@ -86,9 +90,11 @@ class TurnConnections:
         """In the handler's own task, which a Stop cancels but does not wait for."""
         self._bind_to_context()
         self.retain()
+        self._is_on_loop = True
         try:
             return await work
         finally:
+            self._is_on_loop = False
             self.release()
 
     def _bind_to_context(self) -> None:
