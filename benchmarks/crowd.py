@@ -16,11 +16,12 @@ from benchmarks.crowd_contenders import CONTENDERS
 from benchmarks.timing import table
 from tests.support import backends
 
-RUNS = 3
+RUNS, MOST_RUNS = 3, 10
+Result = tuple[float, float, float, int]
 CONNECTIONS = "SELECT count(*) FROM pg_stat_activity WHERE datname = %s"
 
 
-def answer(name: str, size: int) -> tuple[float, float, float, int]:
+def answer(name: str, size: int) -> Result:
     """One run, in a new database: seconds, CPU ms a turn, and the peaks of MiB and connections."""
     database, most = f"crowd_{uuid4().hex}", 0
     url = f"{backends.urls['postgres'].rpartition('/')[0]}/{database}"
@@ -41,10 +42,19 @@ def answer(name: str, size: int) -> tuple[float, float, float, int]:
     return seconds, cpu, memory, most
 
 
+def undisturbed(runs: list[Result]) -> list[Result]:
+    """Procrastinate's server is sometimes busy for 10 s more, by chance. Such a run is left out."""
+    return [run for run in runs if run[0] < 2 * min(runs)[0]]
+
+
 def rows() -> Iterator[list[object]]:
     cases = [*((name, 1000) for name in CONTENDERS), ("Ours", 10_000)]
-    rounds = [[answer(*case) for case in cases] for _ in range(RUNS)]
-    for (name, size), runs in zip(cases, zip(*rounds, strict=True), strict=True):
+    results: dict[tuple[str, int], list[Result]] = {case: [] for case in cases}
+    for _ in range(MOST_RUNS):
+        for case, runs in results.items():
+            runs += [answer(*case)] if len(undisturbed(runs)) < RUNS else []
+    for (name, size), every_run in results.items():
+        runs = undisturbed(every_run)
         seconds, cpu, memory, connections = zip(*runs, strict=True)
         spread = f"{min(seconds):.2f} to {max(seconds):.2f}"
         yield [
