@@ -51,8 +51,9 @@ def rows() -> Iterator[list[object]]:
     cases = [*((name, 1000) for name in CONTENDERS), ("Ours", 10_000)]
     results: dict[tuple[str, int], list[Result]] = {case: [] for case in cases}
     for _ in range(MOST_RUNS):
-        for case, runs in results.items():
-            runs += [answer(*case)] if len(undisturbed(runs)) < RUNS else []
+        for case, so_far in results.items():
+            if len(undisturbed(so_far)) < RUNS:
+                so_far.append(answer(*case))
     for (name, size), every_run in results.items():
         runs = undisturbed(every_run)
         seconds, cpu, memory, connections = zip(*runs, strict=True)

@@ -7,7 +7,7 @@ from django.utils.translation import gettext_lazy as _
 
 from chat_state.checks import check_settings, check_stores, check_stores_for_deploy
 from chat_state.internals import before_threads_end
-from chat_state.process import connection_lookup
+from chat_state.process import connection_lookup, short_calls
 from chat_state.runtime.engine.shutdown import shutdown
 from chat_state.runtime.upkeep.conversion import convert_all
 from chat_state.runtime.upkeep.watcher import watcher
@@ -25,6 +25,7 @@ class ChatStateConfig(AppConfig):
         checks.register(check_stores_for_deploy, "chat_state", deploy=True)
         checks.register(check_settings, "chat_state")
         connection_lookup.install()
+        short_calls.keep_logging_off_loops()
         before_threads_end(shutdown.at_exit)
         post_migrate.connect(convert_all, sender=self)
         request_started.connect(watcher.on_request)

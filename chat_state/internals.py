@@ -15,6 +15,7 @@ from typing import Any, TypeVar
 
 from asgiref.sync import AsyncToSync, SyncToAsync, ThreadSensitiveContext, _restore_context
 from django.conf import settings
+from django.core import mail
 from django.db.backends.base.base import BaseDatabaseWrapper
 from django.db.models import QuerySet
 
@@ -132,3 +133,8 @@ def setting(name: str, default: Any) -> Any:
         if name in cached
         else cached.setdefault(name, getattr(settings, name, default))
     )
+
+
+def in_test_run() -> bool:
+    """Whether Django's test environment is set up, which is what gives ``mail`` an outbox."""
+    return "outbox" in vars(mail)

@@ -3,18 +3,18 @@
 from django.dispatch import Signal
 
 # The sender is the Channel. Arguments: conversation, turn_id, attempt.
-turn_started = Signal(use_caching=True)
-turn_finished = Signal(use_caching=True)
-lease_lost = Signal(use_caching=True)
+turn_started = Signal()
+turn_finished = Signal()
+lease_lost = Signal()
 # As above, error: the exception, and event: None if the stored one could not be read.
-turn_failed = Signal(use_caching=True)
+turn_failed = Signal()
 # As the first three, error, and pause: the seconds until the next attempt.
-turn_retrying = Signal(use_caching=True)
+turn_retrying = Signal()
 
 # The sender is the Channel. Arguments: conversation, turn_id, event.
-event_duplicate = Signal(use_caching=True)
-event_dropped = Signal(use_caching=True)
-event_ignored = Signal(use_caching=True)
+event_duplicate = Signal()
+event_dropped = Signal()
+event_ignored = Signal()
 
 # The sender is the store's class. Arguments: store, counts.
-sweep_finished = Signal(use_caching=True)
+sweep_finished = Signal()

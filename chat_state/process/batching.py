@@ -5,15 +5,16 @@ from collections.abc import Callable, Sequence
 from contextvars import Context
 from copy import copy
 from functools import partial
-from typing import Generic, TypeVar
+from typing import Any, Generic, TypeVar
 
-from chat_state.process.waiting import Wakeup, detach, run_on_loop
+from chat_state.exceptions import StoreUnavailable
+from chat_state.process.waiting import GreenletEvent, detach, run_on_loop
 
 Request = TypeVar("Request")
 Answer = TypeVar("Answer")
 
 
-class _Call(Wakeup, Generic[Request, Answer]):
+class _Call(GreenletEvent, Generic[Request, Answer]):
     __slots__ = ("answer", "request")
     request: Request
     answer: Answer | Exception
@@ -49,9 +50,9 @@ class Batcher(Generic[Request, Answer]):
     def _start(self, loop: asyncio.AbstractEventLoop) -> None:
         queue = self._queues[loop]
         sender = detach(run_on_loop(self._send_all, loop, queue), Context())
-        sender.add_done_callback(partial(self._restart_if_cancelled, loop, queue))
+        sender.add_done_callback(partial(self._restart_if_calls_remain, loop, queue))
 
-    def _restart_if_cancelled(
+    def _restart_if_calls_remain(
         self, loop: asyncio.AbstractEventLoop, queue: list[_Call[Request, Answer]], sender: object
     ) -> None:
         """A loop that closes cancels and awaits all its tasks, even one that has not begun."""
@@ -66,16 +67,29 @@ class Batcher(Generic[Request, Answer]):
             batch, queue[:size] = queue[:size], []
             try:
                 answers, size = self._send([call.request for call in batch]), self._most
-            except Exception as error:
+            except GeneratorExit:
+                raise
+            except BaseException as error:
+                _answer(batch, [_copy_of(error) for _ in batch])
+                if not isinstance(error, Exception):  # Such as Ctrl-C, which is for the loop.
+                    if not queue:
+                        del self._queues[loop]
+                    raise
                 # With a silent server, each further batch would cost those behind it a timeout.
-                answers, size = [_copy_of(error) for _ in batch], len(queue)
-            for call, answer in zip(batch, answers, strict=True):
-                call.answer = answer
-                call.set()
+                size = len(queue)
+            else:
+                _answer(batch, answers)
         del self._queues[loop]
 
 
-def _copy_of(error: Exception) -> Exception:
+def _answer(batch: list[_Call[Any, Answer]], answers: Sequence[Answer | Exception]) -> None:
+    for call, answer in zip(batch, answers, strict=True):
+        call.answer = answer
+        call.set()
+
+
+def _copy_of(error: BaseException) -> Exception:
     """Each caller needs its own, or all their tracebacks would be one."""
-    (own := copy(error)).__cause__ = error
+    own = copy(error) if isinstance(error, Exception) else StoreUnavailable("It was interrupted.")
+    own.__cause__ = error
     return own

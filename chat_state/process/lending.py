@@ -32,9 +32,6 @@ _STATELESS_SQL_MODULES = (
 # These only pass a request for a cursor on, as do the wrappers that tracing libraries add.
 _RELAYING_MODULES = (__name__, "django.utils.asyncio", "contextlib")
 _RELAYING_FUNCTIONS = {"cursor", "_cursor", "chunked_cursor", "temporary_connection"}
-# DISCARD ALL would also drop the store's prepared statements.
-_RESET = """SET SESSION AUTHORIZATION DEFAULT; RESET ALL; UNLISTEN *; DISCARD TEMP;
-SELECT pg_advisory_unlock_all()"""
 
 
 class Owner(Protocol):
@@ -166,15 +163,19 @@ class Lending(BaseDatabaseWrapper):
             self.close()
 
     def _is_unused(self) -> bool:
-        is_kept = self._is_pinned or self._is_connecting or self._open_cursors
-        return bool(self._servers and self.autocommit and not (is_kept or self.in_atomic_block))
+        return self._is_at_rest() and not self._is_pinned
+
+    def _is_at_rest(self) -> bool:
+        is_in_use = self._is_connecting or self._open_cursors or self.in_atomic_block
+        return bool(self._servers and self.autocommit and not is_in_use)
 
     def _close(self) -> None:
         # Only PostgreSQL's drivers tell of a statement that an interruption has left under way.
         is_busy = getattr(getattr(self.connection, "info", None), "transaction_status", 0)
-        is_clean = self._is_unused() and not is_busy
+        is_clean = self._is_at_rest() and not is_busy
         is_clean = is_clean and (not self.errors_occurred or self.is_usable())
-        is_clean = is_clean and (not self._needs_reset or self._reset_session())
+        if self._is_pinned or self._needs_reset:
+            is_clean = is_clean and self._reset_session()
         servers, self._servers = self._servers, None
         self._is_pinned = self._needs_reset = False
         self._open_cursors.clear()
@@ -190,7 +191,7 @@ class Lending(BaseDatabaseWrapper):
         """Whether it could be done. Django sets the session up again when it next connects."""
         if self.vendor == "postgresql":
             with suppress(Error), self.wrap_database_errors, self.connection.cursor() as cursor:
-                cursor.execute(_RESET)
+                cursor.execute("DISCARD ALL")
                 return True
         return False
 

@@ -16,7 +16,14 @@ from chat_state.internals import default_executor, run_in_context, thread_waitin
 from chat_state.process.threads import Pool, executor_pool, handler_pool, settle, store_pool
 from chat_state.process.transactions import transactions_around_loop, using
 from chat_state.process.turn_connections import UserCall, running_turn
-from chat_state.process.waiting import AnyFuture, Caller, detach, in_greenlet, result_of, run_for
+from chat_state.process.waiting import (
+    AnyFuture,
+    Caller,
+    detach,
+    in_greenlet,
+    result_of,
+    run_with_caller,
+)
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -26,7 +33,7 @@ _loops_with_our_executor: WeakSet[asyncio.AbstractEventLoop] = WeakSet()
 
 async def run_to_its_end(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """As ``run_on_loop``, but a cancelled caller leaves at once, and ``fn`` goes on."""
-    running = run_for(state := Caller(), partial(fn, *args, **kwargs))
+    running = run_with_caller(state := Caller(), partial(fn, *args, **kwargs))
     if thread_waiting_for_loop() or transactions_around_loop():
         return await running  # It uses that thread or transaction, which ends with the caller.
     state.transactions = []
@@ -105,7 +112,7 @@ class UserCodeExecutor(ThreadPoolExecutor):
         return result
 
 
-def run_turns_thread_calls(loop: asyncio.AbstractEventLoop) -> None:
+def install_turn_executor(loop: asyncio.AbstractEventLoop) -> None:
     """Make a turn's ``to_thread`` calls on this loop part of that turn. Others go on as before."""
     if loop not in _loops_with_our_executor:
         _loops_with_our_executor.add(loop)

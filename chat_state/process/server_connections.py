@@ -1,15 +1,16 @@
 """The connections to one database server that a process's turns share, up to a hard limit."""
 
+import math
 import select
 import threading
-from collections.abc import Callable, Set
+from collections.abc import Callable, Mapping, Set
 from contextlib import suppress
 from time import monotonic
 from typing import Any, NamedTuple
 
-from django.db import OperationalError
+from django.db import OperationalError, connections
 
-from chat_state.internals import setting
+from chat_state.internals import in_test_run, setting
 from chat_state.log import logger
 from chat_state.process.heartbeat import heartbeat
 from chat_state.process.threads import wait_outside_pool
@@ -41,6 +42,12 @@ def has_unread_data(driver: Any) -> bool:
         return bool(select.select([driver], [], [], 0)[0])
     except (TypeError, ValueError):  # It has no socket, or the number is too high for select.
         return False
+
+
+def idle_life(database: Mapping[str, Any], least: float) -> float:
+    """For how long an idle connection of ours is kept. A test run must be able to end."""
+    age = database.get("CONN_MAX_AGE", 0)
+    return least if in_test_run() else max(least, math.inf if age is None else age)
 
 
 class ServerConnections:
@@ -121,11 +128,12 @@ class ServerConnections:
         return None
 
     def _close_idle(self) -> None:
+        life = idle_life(connections.settings.get(self._alias, {}), _IDLE_LIFE)
         with self._mutex:
-            while self._idle and self._idle[0].since + _IDLE_LIFE <= monotonic():
+            while self._idle and self._idle[0].since + life <= monotonic():
                 _close(self._idle.pop(0))
-            if self._idle:
-                heartbeat.after(self._idle[0].since + _IDLE_LIFE - monotonic(), self._close_idle)
+            if self._idle and life < math.inf:
+                heartbeat.after(self._idle[0].since + life - monotonic(), self._close_idle)
 
 
 def _is_open(idle: _Idle) -> bool:

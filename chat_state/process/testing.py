@@ -5,18 +5,12 @@ from contextlib import contextmanager, suppress
 from contextvars import Context, copy_context
 from functools import cache
 
-from django.core import mail
 from django.core.exceptions import SynchronousOnlyOperation
 from django.db import DEFAULT_DB_ALIAS, connections
 from django.db.backends.base.base import BaseDatabaseWrapper
 
-from chat_state.internals import database_guard
+from chat_state.internals import database_guard, in_test_run
 from chat_state.process.transactions import callers_connections, in_test_case
-
-
-def in_test_run() -> bool:
-    """Whether Django's test environment is set up, which is what gives ``mail`` an outbox."""
-    return "outbox" in vars(mail)
 
 
 def in_isolated_test() -> bool:

@@ -1,5 +1,6 @@
 """Bounded pools of threads, which survive ``fork`` and never keep a process from exiting."""
 
+import asyncio
 import os
 import threading
 from collections.abc import Callable, Iterator
@@ -250,8 +251,8 @@ def settle(future: Future[T], call: Callable[[], T]) -> None:
             future.set_result(result)
 
 
-def log_error(future: Future[Any]) -> None:
-    if (error := future.exception()) is not None:
+def log_error(future: Future[Any] | asyncio.Future[Any]) -> None:
+    if not future.cancelled() and (error := future.exception()) is not None:
         logger.error("Work in the background ended with %s", type(error).__name__, exc_info=error)
 
 

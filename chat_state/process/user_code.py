@@ -11,7 +11,15 @@ from asgiref.sync import iscoroutinefunction
 from chat_state.process.loop import shared_loop
 from chat_state.process.offload import start_user_code
 from chat_state.process.time_limit import TimeLimit
-from chat_state.process.waiting import await_, caller, in_greenlet, result_of, run_on_loop, wait
+from chat_state.process.waiting import (
+    await_,
+    caller,
+    in_greenlet,
+    new_task,
+    result_of,
+    run_on_loop,
+    wait,
+)
 
 T = TypeVar("T")
 
@@ -57,7 +65,7 @@ def _run_as_task(
     work: Awaitable[T], limit: TimeLimit | None, waits_if_stopped: bool
 ) -> asyncio.Future[T]:
     """Wait until ``work`` is done, or its limit says to stop it."""
-    task = asyncio.ensure_future(work)
+    task = new_task(work) if iscoroutine(work) else asyncio.ensure_future(work)
     while not task.done():
         if limit is None:
             wait(task)

@@ -11,7 +11,6 @@ import asyncio
 import os
 import threading
 import time
-from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
@@ -44,7 +43,7 @@ class Caller:
     """What ``transactions_around_loop`` has found, which is slow to find."""
 
 
-_THREAD = Caller()
+_NO_COROUTINE = Caller()
 
 
 class _Worker(greenlet.greenlet):
@@ -78,7 +77,7 @@ def in_greenlet() -> bool:
 
 
 def caller() -> Caller:
-    return getattr(getcurrent(), "caller", _THREAD)
+    return getattr(getcurrent(), "caller", _NO_COROUTINE)
 
 
 # From a coroutine
@@ -86,12 +85,17 @@ def caller() -> Caller:
 
 async def run_on_loop(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """Call ``fn`` in a greenlet. A cancellation is raised once it has returned."""
-    return await run_for(Caller(), partial(fn, *args, **kwargs))
+    return await run_with_caller(Caller(), partial(fn, *args, **kwargs))
+
+
+def new_task(work: Coroutine[Any, Any, T], context: Context | None = None) -> asyncio.Task[T]:
+    """Not through the loop's task factory: an eager one would start it inside this greenlet."""
+    return asyncio.Task(work, loop=asyncio.get_running_loop(), context=context)
 
 
 def detach(work: Coroutine[Any, Any, T], context: Context | None = None) -> asyncio.Task[T]:
     """Start a task that needs nobody to wait for it."""
-    task = asyncio.get_running_loop().create_task(work, context=context)
+    task = new_task(work, context)
     _detached.add(task)
     task.add_done_callback(_forget)
     return task
@@ -103,7 +107,7 @@ def _forget(task: asyncio.Task[Any]) -> None:
         task.exception()  # Or asyncio would log it, with a message that may quote a user.
 
 
-async def run_for(state: Caller, work: Callable[[], T]) -> T:
+async def run_with_caller(state: Caller, work: Callable[[], T]) -> T:
     """``run_on_loop``, for one who needs the ``Caller``."""
     idle = _idle.workers
     worker = idle.pop() if idle else _Worker(_serve)
@@ -131,7 +135,7 @@ async def run_for(state: Caller, work: Callable[[], T]) -> T:
         return worker.result  # type: ignore[no-any-return]
     finally:
         worker.gr_context = worker.work = worker.result = worker.raised = None
-        worker.caller = _THREAD
+        worker.caller = _NO_COROUTINE
         if len(idle) < _MOST_IDLE:
             idle.append(worker)
 
@@ -161,7 +165,7 @@ def await_(awaitable: Awaitable[T]) -> T:
     return result  # type: ignore[no-any-return]
 
 
-class Wakeup:
+class GreenletEvent:
     """Something that one greenlet waits for, through any cancellation. Set it on the same loop."""
 
     __slots__ = ("_future", "is_set")
@@ -225,7 +229,7 @@ def wait(*futures: AnyFuture[Any] | Flag, timeout: float | None = None) -> None:
         with suppress(Empty):
             done.get(timeout=timeout)
         return
-    loop, wakeup = asyncio.get_running_loop(), Wakeup()
+    loop, wakeup = asyncio.get_running_loop(), GreenletEvent()
     for future in futures:
         is_on_loop = isinstance(future, asyncio.Future)
         future.add_done_callback(wakeup.set if is_on_loop else partial(_set_on, loop, wakeup))
@@ -235,7 +239,7 @@ def wait(*futures: AnyFuture[Any] | Flag, timeout: float | None = None) -> None:
         timer.cancel()
 
 
-def _set_on(loop: asyncio.AbstractEventLoop, wakeup: Wakeup, future: object) -> None:
+def _set_on(loop: asyncio.AbstractEventLoop, wakeup: GreenletEvent, future: object) -> None:
     if running_loop() is loop:
         wakeup.set()
     elif not wakeup.is_set:
@@ -269,7 +273,7 @@ class Mutex:
 
     def __init__(self) -> None:
         self._guard, self._is_held = threading.Lock(), False
-        self._waiting: deque[Future[None]] | None = None
+        self._waiting: list[Flag] = []
 
     def try_acquire(self) -> bool:
         with self._guard:
@@ -281,16 +285,23 @@ class Mutex:
             if not self._is_held:
                 self._is_held = True
                 return
-            self._waiting = self._waiting or deque()
-            self._waiting.append(ticket := Future[None]())
-        wait(ticket)
+            self._waiting.append(ticket := Flag())
+        try:
+            wait(ticket)
+        except BaseException:
+            with self._guard:
+                if is_waiting := ticket in self._waiting:
+                    self._waiting.remove(ticket)
+            if not is_waiting:
+                self.release()
+            raise
 
     def release(self) -> None:
         with self._guard:
-            ticket = self._waiting.popleft() if self._waiting else None
+            ticket = self._waiting.pop(0) if self._waiting else None
             self._is_held = ticket is not None
         if ticket:
-            ticket.set_result(None)
+            ticket.set()
 
     __enter__ = acquire
 

@@ -1,6 +1,7 @@
 """What a channel is made of, for the code below ``Channel`` that works on its behalf."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -74,7 +75,8 @@ class Setup:
 
     def notify(self, signal: Signal, **arguments: Any) -> None:
         """Log it, and call the receivers, off the event loop since they may use the ORM."""
-        log_signal(signal, self.name, **arguments)
+        with suppress(Exception):  # A handler of the log disturbs no turn, as a receiver does not.
+            log_signal(signal, self.name, **arguments)
         if signal.has_listeners(self.sender):
             call_short(signal.send_robust, self.sender, **arguments)
 

@@ -20,7 +20,7 @@ def persistently(
     call: Callable[[], T],
     patience: float,
     on: type[StoreUnavailable] = StoreUnavailable,
-    note_failure: Callable[[], object] = tuple,
+    note_failure: Callable[[], object] = lambda: None,
 ) -> T:
     """Call until it works, or until it has failed again ``patience`` seconds after it first did."""
     deadline, failures = None, 0

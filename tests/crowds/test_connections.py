@@ -143,7 +143,7 @@ def marker(alias):
     with connections[alias].cursor() as cursor:
         is_postgres = connections[alias].vendor == "postgresql"
         cursor.execute(f"SELECT {POSTGRES_MARKER if is_postgres else '@marker'}")
-        return cursor.fetchone()[0]
+        return cursor.fetchone()[0] or None  # PostgreSQL resets a custom setting to "".
 
 
 POSTGRES_MARKER = "current_setting('app.marker', true)"

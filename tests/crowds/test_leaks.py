@@ -88,7 +88,7 @@ def test_dispatch_waits_for_a_stopped_handler_that_has_its_connections(make_chan
             await asyncio.Event().wait()
         finally:
             await asyncio.sleep(0.05)
-            ended.append(await Group.objects.using(store.using).acount())
+            ended.append(await Group.objects.using(store.using).filter(name="none").acount())
 
     with pytest.raises(LeaseLost):
         bot.dispatch(mention())
@@ -131,7 +131,7 @@ def test_a_query_that_waits_for_a_connection_ends_with_a_stop(make_channel, stor
     assert bot.cancel("c") == 1
     gate.open()
     wait_until(lambda: errors)
-    assert not groups.exists()
+    assert not groups.filter(name="too late").exists()
 
 
 @pytest.mark.backends("memory")

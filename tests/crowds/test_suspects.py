@@ -44,7 +44,7 @@ def run_crowd(make_channel, store, children, tape):
     return run
 
 
-@pytest.mark.quick_for([2])
+@pytest.mark.quick_for([2, "redis"])
 @pytest.mark.parametrize("kills", [2, 3])
 def test_a_crowd_drains_in_a_few_rounds_after_kills_that_none_of_it_caused(run_crowd, tape, kills):
     running, started = set(), Counter()

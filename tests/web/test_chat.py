@@ -11,7 +11,7 @@ from chat_state.contrib.web import feed
 from chat_state.contrib.web.following import FAILED, RECONNECT
 from chat_state.runtime.replies import chunks
 from chat_state.testing import advance
-from chat_state.testing.helpers import wait_until
+from chat_state.testing.helpers import outlast, wait_until
 from tests.support import backends
 from tests.support.events import burst, texts
 from tests.web.pages import User, events, said, text
@@ -104,6 +104,25 @@ def test_stop_keeps_all_that_was_shown_and_a_late_one_ends_no_newer_turn(make_si
     assert ann.post("ai/c/stop", {"messageId": answer}).json() == {"stopped": 0}
     gate.open(), list(stream)
     assert ann.history() == texts(bot.transcripts.list("web:ann")) == ["abc", "abc", "de", "de!"]
+
+
+@on_postgres
+def test_stop_waits_for_a_last_chunk_that_is_slow_to_store(make_site, ann, gate, monkeypatch):
+    bot, write = make_site(), chunks.ChunkWriter._write
+    slowly = lambda *a, **k: (outlast(bot.store, 0.7 * bool(k)), write(*a, **k))  # noqa: E731
+    monkeypatch.setattr(chunks.ChunkWriter, "_write", slowly)
+    monkeypatch.setattr(chunks, "_LONGEST_BATCH", 60), monkeypatch.setattr(chunks, "BATCH", 60)
+
+    def words():
+        yield "One"
+        wait_until(lambda: stored_chunks(bot, ann))
+        yield from holding(gate, " two")
+
+    bot.on_message(lambda thread, message: thread.reply(words()))
+    read_until(stream := events(ann.ai(said("Hi"))), "One two")
+    assert ann.post("ai/c/stop").json() == {"stopped": 1}
+    gate.open(), list(stream)
+    assert ann.history() == ["Hi", "One two"]
 
 
 @on_postgres

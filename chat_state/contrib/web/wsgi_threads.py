@@ -8,7 +8,7 @@ from django.core.signals import request_started
 from django.http import HttpRequest
 
 from chat_state.contrib.web.internals import is_called_by_test_client, requests_at_once
-from chat_state.process.testing import in_test_run
+from chat_state.internals import in_test_run
 
 
 class WaitingStreams:

@@ -20,7 +20,7 @@ class BackgroundDelivery(Delivery):
     def may_claim(self, *, needs_thread: bool) -> AbstractContextManager[bool]:
         if self.runs_in_caller():
             return nullcontext(False)
-        return wakes.keeping_room(in_thread=needs_thread)
+        return wakes.reserving_worker(in_thread=needs_thread)
 
     def horizon(self) -> float:
         return 60

@@ -105,7 +105,7 @@ class Wakes(ResetOnFork):
                 self._changed.notify()
 
     @contextmanager
-    def keeping_room(self, *, in_thread: bool) -> Iterator[bool]:
+    def reserving_worker(self, *, in_thread: bool) -> Iterator[bool]:
         """Whether a turn may start now, with no wake. If so, no other gets its room meanwhile."""
         with self._changed:
             if has_room := not self._queued and self._has_free_worker():

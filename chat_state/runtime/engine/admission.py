@@ -1,6 +1,7 @@
 """Decides what becomes of an arriving event, and records it, in one atomic step."""
 
 from enum import Enum
+from functools import partial
 from typing import NamedTuple
 
 from chat_state import telemetry
@@ -10,7 +11,7 @@ from chat_state.runtime import events
 from chat_state.runtime.effects.lease import tell_holder
 from chat_state.runtime.effects.outbox import Item
 from chat_state.runtime.engine import transitions
-from chat_state.runtime.engine.claims import Claim
+from chat_state.runtime.engine.claims import Claim, ClaimRenewal
 from chat_state.runtime.engine.dependents import dependents_of
 from chat_state.runtime.engine.transitions import Arrival, LeaseTerms
 from chat_state.runtime.events.fields import check_size
@@ -109,13 +110,19 @@ class Admission:
         """With the ``terms`` of a lease, a turn that may run at once is claimed as well."""
         self._lease = terms
         ids = self.turn_id, self._kind.action_id(self.event, self._setup.store.key_prefix)
-        swap = CompareAndSwap(
-            self._setup.turns, self.conversation, self._decide, *ids, durable=True
-        )
-        decided = swap.run(earlier)
+        with ClaimRenewal(self._setup) as renewal:
+            decide = partial(self._decide_and_cover, renewal)
+            swap = CompareAndSwap(self._setup.turns, self.conversation, decide, *ids, durable=True)
+            decided = swap.run(earlier)
         if isinstance(decided, Verdict):
             tell_holder(decided.fenced_off)
         return decided or self.admit(terms)
+
+    def _decide_and_cover(self, renewal: ClaimRenewal, snapshot: Snapshot) -> Ruling:
+        decided, writes = self._decide(snapshot)
+        if isinstance(decided, Verdict) and decided.claim:
+            renewal.cover(decided.claim)
+        return decided, writes
 
     def _decide(self, snapshot: Snapshot) -> Ruling:
         if known := snapshot.turn:

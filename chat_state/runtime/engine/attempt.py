@@ -8,7 +8,7 @@ from chat_state import signals, telemetry
 from chat_state.exceptions import StoreUnavailable
 from chat_state.internals import running_loop
 from chat_state.log import logger
-from chat_state.process.offload import run_turns_thread_calls
+from chat_state.process.offload import install_turn_executor
 from chat_state.process.threads import helper_pool
 from chat_state.process.turn_connections import TurnConnections
 from chat_state.process.user_code import Stopped, call_user
@@ -19,7 +19,7 @@ from chat_state.runtime.effects import lease as leases
 from chat_state.runtime.effects.base import Context
 from chat_state.runtime.effects.log import StepLog
 from chat_state.runtime.engine import dependents, owners
-from chat_state.runtime.engine.claims import Claim
+from chat_state.runtime.engine.claims import Claim, retake_if_late
 from chat_state.runtime.engine.ending import Ending, judge, settle
 from chat_state.runtime.engine.renewal import Renewals
 from chat_state.runtime.engine.suspects import suspects
@@ -93,11 +93,12 @@ class Attempt:
 
     def _with_own_connections(self, handler: Callable[..., object]) -> Callable[..., object]:
         if loop := running_loop():
-            run_turns_thread_calls(loop)
+            install_turn_executor(loop)
         return TurnConnections(self.lease.seconds, self.lease.stopped.done).given_to(handler)
 
     def _make_thread(self) -> Thread:
         setup, turn, lease = self.setup, self.turn, self.lease
+        retake_if_late(setup, lease, self.claim)
         suspects.record_blame_if_killed(setup, lease)
         setup.notify_turn(signals.turn_started, turn)
         lease.call(lambda: setup.note_activity(turn.conversation))
@@ -201,4 +202,5 @@ class Attempt:
         self.lease.stop_clock()
         self._renewals.remove(self.lease)
         suspects.remove(self.lease)
-        self.lease.overrun.forget_callbacks()  # They refer to us, and would keep all of the turn.
+        # Their callbacks refer to us, and would keep all of the turn until a collection.
+        self.lease.overrun.forget_callbacks()

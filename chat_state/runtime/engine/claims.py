@@ -7,16 +7,26 @@ from typing import NamedTuple
 
 from chat_state import signals
 from chat_state.exceptions import LeaseLost
+from chat_state.process.waiting import in_greenlet
 from chat_state.runtime import events
-from chat_state.runtime.effects.lease import lease_length
+from chat_state.runtime.effects.lease import Lease, lease_length
 from chat_state.runtime.engine import ending, lines, transitions
 from chat_state.runtime.engine.dependents import payload_of
+from chat_state.runtime.engine.renewal import Held, Renewals
 from chat_state.runtime.engine.suspects import Admit, group_of, is_suspect
 from chat_state.runtime.engine.transitions import FULL_BLAME, LeaseTerms
 from chat_state.runtime.policy import bursts
 from chat_state.runtime.setup import Setup
 from chat_state.stores.ids import new_owner
-from chat_state.stores.records import AWAITS_SUBSCRIPTION, Change, Conversation, Snapshot, Turn
+from chat_state.stores.records import (
+    AWAITS_SUBSCRIPTION,
+    Change,
+    Conversation,
+    Fence,
+    Snapshot,
+    Turn,
+)
+from chat_state.stores.storage import lease_lost
 
 
 class Claim(NamedTuple):
@@ -51,6 +61,46 @@ class _ClearedAway(NamedTuple):
 Ruling = tuple[Claim | Blocked | Parked | _ClearedAway | None, Change | None]
 
 
+class ClaimRenewal:
+    """Renews a lease from its claim's commit until an attempt takes that over.
+
+    A greenlet hears of the commit only when its event loop is free, which a handler can prevent.
+    """
+
+    def __init__(self, setup: Setup) -> None:
+        self._setup = setup
+        self._held: Held | None = None
+
+    def __enter__(self) -> "ClaimRenewal":
+        return self
+
+    def __exit__(self, *details: object) -> None:
+        if self._held:
+            Renewals.of(self._setup.store).remove(self._held)
+
+    def cover(self, claim: Claim) -> None:
+        """Call this before each try to commit it."""
+        setup, turn = self._setup, claim.turn
+        if in_greenlet() and setup.store.can_renew():
+            self.__exit__()
+            fence, length = Fence(turn.id, turn.owner), setup.rules.lock_ttl
+            self._held = Renewals.of(setup.store).add_claim(fence, length)
+
+
+def retake_if_late(setup: Setup, lease: Lease, claim: Claim) -> None:
+    """A claim that waited long to be sent has a lease that is nearly over, or over."""
+
+    def decide(snapshot: Snapshot) -> tuple[None, Change]:
+        if not (turn := snapshot.turn) or turn.owner != lease.turn.owner:
+            raise lease_lost(lease.fence)
+        return None, transitions.take_lease(snapshot, turn, LeaseTerms(turn.owner, lease.length))
+
+    if claim.snapshot.now() > (claim.turn.lease_until or 0) - lease.length / 2:
+        lease.write(
+            lambda fence: setup.turns.transact(claim.turn.conversation, decide, fence.turn_id)
+        )
+
+
 def lease_terms(setup: Setup) -> LeaseTerms:
     return LeaseTerms(new_owner(), lease_length(setup))
 
@@ -64,8 +114,16 @@ def claim_next(
     setup: Setup, conversation: Conversation, only: str, admit: Admit
 ) -> Claim | Blocked | Parked | None:
     """If ``only`` names a turn, do nothing unless that is the next."""
+
+    def decide(renewal: ClaimRenewal, snapshot: Snapshot) -> Ruling:
+        found, writes = _decide(setup, only, admit, snapshot)
+        if isinstance(found, Claim):
+            renewal.cover(found)
+        return found, writes
+
     while True:
-        found = setup.turns.transact(conversation, partial(_decide, setup, only, admit))
+        with ClaimRenewal(setup) as renewal:
+            found = setup.turns.transact(conversation, partial(decide, renewal))
         if not isinstance(found, _ClearedAway):
             return found
         found.announce()

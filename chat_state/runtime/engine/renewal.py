@@ -19,6 +19,21 @@ _CHECK_EVERY = 0.8
 _AT_ONCE = 10_000
 
 
+class _Claimed:
+    """A lease whose claim has been sent, and whose ``Lease`` does not exist yet."""
+
+    saw_outage = False
+
+    def __init__(self, fence: Fence, length: float) -> None:
+        self.fence, self.length = fence, length
+
+    def stop(self) -> None:
+        pass
+
+
+Held = Lease | _Claimed
+
+
 class Renewals:
     """Each store has its own, with its own threads, so that one which hangs delays no other."""
 
@@ -26,25 +41,30 @@ class Renewals:
         self._store, self._mutex = store, threading.Lock()
         # A second and third thread take over while the first one's connection is silent.
         self._pool = Pool("renewal", 3, renews=True)
-        self._renew_at: dict[Lease, float] = {}
-        self._check_at: dict[Lease, float] = {}
-        self._unanswered: set[Lease] = set()
+        self._renew_at: dict[Held, float] = {}
+        self._check_at: dict[Held, float] = {}
+        self._unanswered: set[Held] = set()
 
     @classmethod
     def of(cls, store: StateStore) -> "Renewals":
         return per_process(store, "renewals", lambda: cls(store))
 
-    def add(self, lease: Lease) -> None:
+    def add(self, lease: Held) -> None:
         now, delay = monotonic(), renewal_delay(lease.length)
         with self._mutex:
             self._renew_at[lease], self._check_at[lease] = now + delay, now + _CHECK_EVERY
         heartbeat.after(min(delay, _CHECK_EVERY), self._beat)
 
-    def remove(self, lease: Lease) -> None:
+    def remove(self, lease: Held) -> None:
         with self._mutex:
             self._renew_at.pop(lease, None)
             self._check_at.pop(lease, None)
             self._unanswered.discard(lease)
+
+    def add_claim(self, fence: Fence, length: float) -> Held:
+        """For a greenlet's claim, whose answer a blocked event loop could keep it from hearing."""
+        self.add(claimed := _Claimed(fence, length))
+        return claimed
 
     def _beat(self) -> None:
         now = monotonic()
@@ -66,7 +86,7 @@ class Renewals:
         if checking and not self._pool.load:
             self._pool.start(partial(self._check, list(checking)))
 
-    def _renew(self, leases: list[Lease], on_new_connection: bool) -> None:
+    def _renew(self, leases: list[Held], on_new_connection: bool) -> None:
         turns = self._store.storage.turns
         if on_new_connection:
             turns.reconnect()
@@ -89,21 +109,21 @@ class Renewals:
                         lease.saw_outage = used > renewal_delay(lease.length)
             self._drop_lost(batch, left)
 
-    def _check(self, leases: list[Lease]) -> None:
+    def _check(self, leases: list[Held]) -> None:
         try:
             left = self._store.storage.turns.time_left([lease.fence for lease in leases])
         except StoreUnavailable:
             return
         self._drop_lost(leases, left)
 
-    def _drop_lost(self, leases: list[Lease], left: dict[Fence, float]) -> None:
+    def _drop_lost(self, leases: list[Held], left: dict[Fence, float]) -> None:
         for lease in leases:
             if lease.fence not in left:
                 self.remove(lease)
                 lease.stop()
 
 
-def _due(times: dict[Lease, float], now: float, slack: Callable[[Lease], float]) -> set[Lease]:
+def _due(times: dict[Held, float], now: float, slack: Callable[[Held], float]) -> set[Held]:
     if not any(at <= now for at in times.values()):
         return set()
     return {lease for lease, at in times.items() if at - slack(lease) <= now}

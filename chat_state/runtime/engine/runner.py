@@ -11,7 +11,7 @@ from time import monotonic
 from chat_state.exceptions import StoreUnavailable
 from chat_state.log import logger
 from chat_state.process.testing import in_isolated_test
-from chat_state.process.threads import background_pool, helper_pool
+from chat_state.process.threads import background_pool, helper_pool, log_error
 from chat_state.process.transactions import defer_to_commit
 from chat_state.process.waiting import caller, detach, in_greenlet, run_on_loop
 from chat_state.runtime.engine import background, lines
@@ -87,12 +87,15 @@ class Runner:
             if not self.run_next():
                 return
         if in_greenlet() and not caller().cancellation:
-            detach(self._go_on_on_this_loop(), Context())
+            detach(self._continue_on_this_loop(), Context()).add_done_callback(log_error)
         else:
             self.hand_over()
 
-    async def _go_on_on_this_loop(self) -> None:
-        """The handlers' clients may be bound to it. But a loop that served one call now closes."""
+    async def _continue_on_this_loop(self) -> None:
+        """The handlers' clients may be bound to this loop.
+
+        It first waits a moment: a loop that served one request cancels it, and a thread takes over.
+        """
         try:
             await asyncio.sleep(0.1)
         except asyncio.CancelledError:

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 from weakref import WeakSet
 
 from chat_state.exceptions import ChatStateError, LeaseLost
+from chat_state.process.threads import helper_pool
 from chat_state.runtime.replies.content import Draft, Source, Thought, ToolUse
 from chat_state.runtime.replies.shared import Shared
 from chat_state.runtime.replies.streaming import Display
@@ -23,8 +24,8 @@ from chat_state.stores.storage import StepRecorded
 
 BATCH = 0.1
 """The seconds between two writes of a stream, in a process that has few."""
-LONGEST_BATCH = 0.5
-# Of all the streams of a process, until they are ``LONGEST_BATCH`` apart.
+_LONGEST_BATCH = 0.5
+# Of all the streams of a process, until they are ``_LONGEST_BATCH`` apart.
 _WRITES_A_SECOND = 100
 STOPPING = " (stopping)"
 """After the owner of a lease that a Stop has taken. The stream may still write its last chunk."""
@@ -41,6 +42,8 @@ class Chunks(NamedTuple):
     number: int = 0
     drafts: Mapping[str, Draft] = {}
     """By the name of each reply."""
+    stopped: tuple[str, ...] = ()
+    """The replies whose last chunk has been written, after a Stop."""
 
     def step_id(self, ahead: int = 0) -> str:
         return digest(self.turn_id, "chunk", str(self.attempt), str(self.number + ahead))
@@ -54,6 +57,8 @@ class Chunks(NamedTuple):
                 chunk = load_json(stored)
                 draft = _changed(chunks.drafts.get(chunk["reply"], Draft()), chunk)
                 chunks = chunks._replace(drafts={**chunks.drafts, chunk["reply"]: draft})
+                if chunk.get("is_last"):
+                    chunks = chunks._replace(stopped=(*chunks.stopped, chunk["reply"]))
         return chunks
 
 
@@ -99,10 +104,15 @@ class ChunkWriter(Display):
 
     def __init__(self, shared: Shared, name: str) -> None:
         self._shared, self._log, self._name = shared, shared.effects.log, name
-        self._stored = Draft()
+        self._stored, self._has_written_last = Draft(), False
+        self._source: Source | None = None
         _writers.add(self)
+        if (lease := self._log.lease) and lease.needs_renewal:
+            # A sync stream that has fallen silent would not hear of the Stop.
+            lease.stopped.add_done_callback(lambda _: helper_pool.start(self._write_last))
 
     def changed(self, source: Source) -> None:
+        self._source = source
         if lease := self._log.lease:
             for listener in listeners:
                 listener(lease.turn, self._name, source)
@@ -110,7 +120,7 @@ class ChunkWriter(Display):
     def show(self, draft: Draft) -> None:
         if draft != self._stored._replace(is_markdown=draft.is_markdown):
             self._write(draft)
-            pause = min(max(BATCH, len(_writers) / _WRITES_A_SECOND), LONGEST_BATCH)
+            pause = min(max(BATCH, len(_writers) / _WRITES_A_SECOND), _LONGEST_BATCH)
             self.quiet_until = monotonic() + pause
 
     def finish(self, whole: Draft) -> None:
@@ -118,17 +128,29 @@ class ChunkWriter(Display):
 
     def abandon(self, draft: Draft, error: BaseException) -> None:
         """Readers in this process have seen all of it, so a Stop must find all of it."""
-        _writers.discard(self)
+        if (lease := self._log.lease) and lease.stopped.done():
+            self._write_last()
+            return
         with suppress(ChatStateError):
             self.show(draft)
+        self._write_last() if lease and lease.stopped.done() else _writers.discard(self)
 
-    def _write(self, draft: Draft) -> None:
+    def _write_last(self) -> None:
+        if self in _writers and self._source:
+            _writers.discard(self)
+            with suppress(ChatStateError):
+                self._write(self._source.draft(), is_last=True)
+
+    def _write(self, draft: Draft, **marks: bool) -> None:
         shared, lease = self._shared, self._log.lease
         if lease is None:
             return
         with shared.chunk_mutex:
+            if self._has_written_last:
+                return
+            self._has_written_last = "is_last" in marks
             step_id = Chunks(lease.turn.id, lease.turn.attempt, shared.chunk_count).step_id()
-            fields = _change(self._stored, draft)
+            fields = _change(self._stored, draft) | marks
             record = self._log.record("chunk", step_id, reply=self._name, **fields)
             lost = None
             try:

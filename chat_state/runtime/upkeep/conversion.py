@@ -4,8 +4,8 @@ import math
 from typing import Any
 
 from chat_state.exceptions import StoreUnavailable
+from chat_state.internals import in_test_run
 from chat_state.log import logger
-from chat_state.process.testing import in_test_run
 from chat_state.runtime.setup import all_setups
 
 

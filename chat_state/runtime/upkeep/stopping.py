@@ -2,6 +2,7 @@
 
 from contextlib import suppress
 from itertools import takewhile
+from time import monotonic
 
 from chat_state.exceptions import LeaseLost
 from chat_state.process.waiting import sleep
@@ -18,17 +19,21 @@ from chat_state.stores.records import Change, Snapshot, Turn
 
 # If this process dies meanwhile, the turn runs again after so long, as if nobody had stopped it.
 _LEASE = 10.0
-_LAST_CHUNK_WAIT = chunks.LONGEST_BATCH + chunks.BATCH
+# For a stream's first chunk, which may be on its way, and for its last, if it has had any.
+_FIRST_CHUNK_WAIT, _LAST_CHUNK_WAIT = 0.25, 3.0
 
 
 def keep_what_was_shown(setup: Setup, begun: list[Turn]) -> None:
     """Their leases are taken first, so that nothing more is shown, and an erasure still wins."""
     taken = [_take(setup, turn) for turn in begun]
+    was_running = any(turn.status == "running" for turn in begun) and setup.store.can_renew()
+    deadline = monotonic() + _LAST_CHUNK_WAIT * was_running
     if any(taken):
-        sleep(_LAST_CHUNK_WAIT)
+        sleep(_FIRST_CHUNK_WAIT)
     for turn in filter(None, taken):
         with suppress(LeaseLost):
-            _keep(setup, turn)
+            while not _keep(setup, turn, is_last_try=monotonic() > deadline):
+                sleep(0.1)
 
 
 def _take(setup: Setup, turn: Turn) -> Turn | None:
@@ -45,17 +50,21 @@ def _taking(snapshot: Snapshot) -> tuple[Turn | None, Change | None]:
     return writes.saved[0], writes
 
 
-def _keep(setup: Setup, turn: Turn) -> None:
+def _keep(setup: Setup, turn: Turn, *, is_last_try: bool) -> bool:
+    """False, with nothing written, while a stream has yet to write its last chunk."""
     contents = (lease := Lease(setup, turn)).contents()
     speaker = events.for_listing(contents.payload).speaker
     entries = Entries(Context(setup, turn.conversation, speaker, StepLog(lease)))
-    drafts = chunks.Chunks(turn.id, turn.attempt).read_on(contents.steps).drafts
+    stored = chunks.Chunks(turn.id, turn.attempt).read_on(contents.steps)
     newest = entries.newest_first(50, across_conversations=False, everyone=False)
     own = [public(e) for e in takewhile(lambda e: e.created_at >= turn.arrival, newest)]
     data = [entry.data.get(SHOWN) for entry in own if isinstance(entry.data, dict)]
     whole = {each["id"] for each in data if each}
-    for name, written in drafts.items():
+    if stored.drafts.keys() - whole - {*stored.stopped} and not is_last_try:
+        return False
+    for name, written in stored.drafts.items():
         draft = written.before_question()
         if name not in whole and draft.text.strip():
             shown = chunks.shown(name, draft, is_stopped=True)
             entries.append_lasting(name, "assistant", {SHOWN: shown}, draft.text)
+    return True

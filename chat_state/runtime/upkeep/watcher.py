@@ -15,10 +15,11 @@ from django.core.handlers.asgi import ASGIHandler
 from django.core.handlers.wsgi import WSGIHandler
 
 from chat_state.exceptions import LockTimeout, StoreUnavailable
+from chat_state.internals import in_test_run
 from chat_state.log import logger
 from chat_state.process.forks import ResetOnFork
 from chat_state.process.heartbeat import heartbeat
-from chat_state.process.testing import current_test, in_isolated_test, in_test_run
+from chat_state.process.testing import current_test, in_isolated_test
 from chat_state.process.threads import Pool, per_process
 from chat_state.runtime.delivery.wakes import Wake, wakes
 from chat_state.runtime.engine import lines, recovery, relay, workers

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cached_property, partial, wraps
 from time import monotonic
-from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar
+from typing import TYPE_CHECKING, Any, Concatenate, ParamSpec, TypeVar, cast
 
 from django.db import DEFAULT_DB_ALIAS, Error, router, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
@@ -27,7 +27,7 @@ from chat_state.process.waiting import in_greenlet, result_of
 from chat_state.stores.database import errors, prepared, shared_transaction
 from chat_state.stores.database.clock import read_clock
 from chat_state.stores.database.deadlines import deadline
-from chat_state.stores.database.side_connections import side_connections
+from chat_state.stores.database.side_connections import MAX_CONNECTIONS, side_connections
 from chat_state.stores.ids import digest
 
 if TYPE_CHECKING:
@@ -40,7 +40,8 @@ Work = Callable[[BaseDatabaseWrapper], T]
 # For the few statements whose work grows with the data, such as erasing a long history.
 LONG_TIMEOUT = 600.0
 # Their locks are all held until the last has been made.
-_MOST_IN_A_TRANSACTION = 16
+_MOST_IN_A_TRANSACTION = {"sqlite": 16, "mysql": 4}
+_TRANSACTIONS_AT_ONCE = {"sqlite": 1, "mysql": MAX_CONNECTIONS}
 
 
 class _Underway(threading.local):
@@ -51,7 +52,6 @@ class Database:
     def __init__(self, using: str | None, timeout: float, prepare: bool) -> None:
         self._using, self.timeout, self.prepare = using, timeout, prepare
         self._underway, self._timed_out_at = _Underway(), -math.inf
-        self._transactions = Batcher(self._run_in_one_transaction, _MOST_IN_A_TRANSACTION)
 
     @property
     def alias(self) -> str:
@@ -65,8 +65,13 @@ class Database:
         return connection_in_use(self.alias).vendor
 
     @cached_property
+    def _transactions(self) -> Batcher[Work[Any], shared_transaction.Outcome]:
+        most = _TRANSACTIONS_AT_ONCE[self.vendor] * _MOST_IN_A_TRANSACTION[self.vendor]
+        return Batcher(self._run_in_transactions, most)
+
+    @cached_property
     def _pipeline(self) -> "Pipeline | None":
-        """It prepares and changes settings, and needs psycopg 3 and a loop that takes sockets."""
+        """None unless it has psycopg 3 and ``prepare=True``, and is not on Windows."""
         driver: Any = connection_in_use(self.alias).Database  # type: ignore[attr-defined]
         if driver.__name__ != "psycopg" or not self.prepare or sys.platform == "win32":
             return None
@@ -76,8 +81,8 @@ class Database:
 
     def execute(self, statement: str, params: Any, *, writes: bool) -> tuple[list[Any], int]:
         """A statement's rows, and how many it has changed."""
-        is_ours = _may_batch() if in_greenlet() else self._is_on_side_connection()
-        pipeline = self._pipeline if is_ours and isinstance(params, dict) else None
+        may_pipeline = _may_batch() if in_greenlet() else self._is_on_side_connection()
+        pipeline = self._pipeline if may_pipeline and isinstance(params, dict) else None
         if pipeline and (answer := pipeline.execute(statement, params, writes=writes)):
             return answer
         return self.run(lambda c: prepared.run(c, statement, params, prepare=self.prepare))
@@ -88,10 +93,12 @@ class Database:
 
     def run(self, work: Work[T], *, atomic: bool = False, long: bool = False) -> T:
         """Call ``work`` on a connection that commits at once, and again after a lost race."""
-        may_share = atomic and not long and self.vendor != "postgresql" and self.prepare
-        if may_share and _may_batch() and (outcome := self._transactions.call(work)):
+        if atomic and not long and self._may_share() and (outcome := self._transactions.call(work)):
             return outcome[0]  # type: ignore[no-any-return]
         return in_thread(self, self._run_unless_silent, monotonic(), work, atomic, long)
+
+    def _may_share(self) -> bool:
+        return self.vendor != "postgresql" and self.prepare and _may_batch()
 
     def _run_unless_silent(self, asked_at: float, work: Work[T], atomic: bool, long: bool) -> T:
         """Calls that queue for a thread must not each wait for their own timeout, one by one."""
@@ -114,10 +121,23 @@ class Database:
         with side_connections.borrow(self.alias, self.timeout) as side:
             return self._retry(side, work, atomic, timeout)
 
-    def _run_in_one_transaction(self, works: list[Work[Any]]) -> list[shared_transaction.Outcome]:
-        run_all = partial(shared_transaction.run_all, works)
+    def _run_in_transactions(
+        self, works: list[Work[Any]]
+    ) -> list[shared_transaction.Outcome | Exception]:
+        """MySQL's server may be far away, so its transactions go side by side."""
+        size = math.ceil(len(works) / _TRANSACTIONS_AT_ONCE[self.vendor])
+        groups = [works[at : at + size] for at in range(0, len(works), size)]
+        jobs = [store_pool(self).submit(partial(self._run_in_one, group)) for group in groups]
+        outcomes = [outcome for job in jobs for outcome in result_of(job)]
+        if all(isinstance(outcome, StoreUnavailable) for outcome in outcomes):
+            raise cast(StoreUnavailable, outcomes[0])
+        return outcomes
+
+    def _run_in_one(self, works: list[Work[Any]]) -> list[shared_transaction.Outcome | Exception]:
         try:
-            return result_of(store_pool(self).submit(partial(self._run_alone, run_all, True)))
+            return self._run_alone(partial(shared_transaction.run_all, works), atomic=True)
+        except StoreUnavailable as error:
+            return [StoreUnavailable(*error.args) for _ in works]
         except Error:  # The commit was refused, and nobody knows for whose write.
             return [None] * len(works)
 

@@ -14,7 +14,7 @@ from psycopg.adapt import Transformer
 from psycopg.pq import ConnStatus, DiagnosticField, ExecStatus
 from psycopg.pq.abc import PGconn, PGresult
 
-from chat_state.process.waiting import Wakeup, in_greenlet
+from chat_state.process.waiting import GreenletEvent, in_greenlet
 from chat_state.stores.database import prepared
 
 Rows = tuple[list[Any], int]
@@ -46,7 +46,7 @@ class Exchange:
         self._sent = self._unanswered_syncs = 0
         self._results: list[PGresult] = []
         self._preparing: dict[int, str] = {}
-        self._over, self._heard_at = Wakeup(), 0.0
+        self._over, self._heard_at = GreenletEvent(), 0.0
         self._error: Exception | None = None
         self._pgconn.enter_pipeline_mode()
 
@@ -96,26 +96,36 @@ class Exchange:
     def _wait_on_loop(self, timeout: float) -> None:
         loop, socket = asyncio.get_running_loop(), self._pgconn.socket
 
+        def stop_listening() -> None:
+            """At once after an error: libpq has closed the socket, whose number may be reused."""
+            for remove in listening:
+                with suppress(OSError):
+                    remove(socket)
+            listening.clear()
+
+        def read() -> None:
+            self._read()
+            if self._over.is_set:
+                stop_listening()
+
         def write() -> None:
             with suppress(psycopg.Error):  # The read meets it too.
                 if not self._pgconn.flush():
                     loop.remove_writer(socket)
-            self._read()
+            read()
 
-        is_writing = self._pgconn.flush()
-        self._timer = loop.call_later(timeout, self._check_silence, timeout)
-        loop.add_reader(socket, self._read)
-        if is_writing:
+        listening = [loop.remove_reader]
+        if self._pgconn.flush():
             loop.add_writer(socket, write)
+            listening.append(loop.remove_writer)
+        loop.add_reader(socket, read)
+        self._timer = loop.call_later(timeout, self._check_silence, timeout)
         try:
-            self._read()  # To send, libpq may have had to read.
+            read()  # To send, libpq may have had to read.
             self._over.wait()
         finally:
             self._timer.cancel()
-            with suppress(OSError):  # libpq closes the socket of a connection that has broken.
-                loop.remove_reader(socket)
-            with suppress(OSError):
-                is_writing and loop.remove_writer(socket)
+            stop_listening()
 
     def _read(self) -> None:
         pgconn, self._heard_at = self._pgconn, monotonic()

@@ -10,7 +10,7 @@ import math
 import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from functools import partial
+from functools import cache, partial
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -35,16 +35,22 @@ MAX_PIPELINES = 3
 _MOST_STATEMENTS = 256
 # A larger statement would hold up the others.
 _MOST_BYTES = 256 * 1024
+# For a locked row: in a batch's first round trip, and in the second, which follows a refusal.
+_LOCK_WAIT, _SECOND_LOCK_WAIT = "20ms", "1ms"
 
 
 def _fixed(text: str) -> Query:
     return Query(prepared.parse(text), [], {})
 
 
-# Settings last for their transaction, so a pooler's other clients never meet them.
-_SETTINGS = ", ".join([*prepared.PLANNER_SETTINGS, "set_config('lock_timeout', '20ms', true)"])
-_SET_UP = _fixed(f"SELECT {_SETTINGS}")
-_SET_UP_UNFLUSHED = _fixed(f"SELECT {_SETTINGS}, set_config('synchronous_commit', 'off', true)")
+@cache
+def _set_up(lock_wait: str, *, flushed: bool) -> Query:
+    """These settings last for their transaction, so a pooler's other clients never meet them."""
+    settings = [*prepared.PLANNER_SETTINGS, f"set_config('lock_timeout', '{lock_wait}', true)"]
+    settings += [] if flushed else ["set_config('synchronous_commit', 'off', true)"]
+    return _fixed(f"SELECT {', '.join(settings)}")
+
+
 _BEGIN, _COMMIT_AND_BEGIN, _ROLLBACK = map(_fixed, ("BEGIN", "COMMIT AND CHAIN", "ROLLBACK"))
 _FLUSH = _fixed(statements.FLUSH)
 _FAILURES = {int(ExecStatus.FATAL_ERROR), int(ExecStatus.PIPELINE_ABORTED)}
@@ -73,7 +79,7 @@ class Pipeline:
             return self._send_on(side, queries)
 
     def _send(self, queries: list[Query]) -> list[Rows | None]:
-        loop, lent = asyncio.get_running_loop(), per_process(self, "lent", _Lent)
+        loop, lent = asyncio.get_running_loop(), per_process(self, "lent", _BatchConnections)
         for abandoned in lent.take_from_closed_loops():
             self._lost_at = monotonic()
             self._off_loop(_close, abandoned)
@@ -96,9 +102,9 @@ class Pipeline:
                     self._off_loop(_connect, side, self._timeout)
                 if len(queries) == 1 and not self._may_have_unflushed():
                     return [self._exchange_one(side, queries[0])]
-                answers: list[Rows | None] = []
-                while len(answers) < len(queries):
-                    answers += self._exchange(side, queries[len(answers) :])
+                answers = self._exchange(side, [queries], _LOCK_WAIT)
+                if skipped := [[query] for query in queries[len(answers) :]]:
+                    answers += self._exchange(side, skipped, _SECOND_LOCK_WAIT)
                 return answers
         except GeneratorExit:
             raise
@@ -111,21 +117,23 @@ class Pipeline:
     def _exchange_one(self, side: BaseDatabaseWrapper, query: Query) -> Rows | None:
         """The sync ends its transaction, and gives one more result if that commit is refused."""
         exchange = Exchange(side)
-        exchange.add(_SET_UP)
+        exchange.add(_set_up(_LOCK_WAIT, flushed=True))
         exchange.add(query)
         exchange.sync()
         last = exchange.finish(self._timeout)[-1]
         return None if last.status in _FAILURES else exchange.rows_of(last)
 
-    def _exchange(self, side: BaseDatabaseWrapper, queries: list[Query]) -> list[Rows | None]:
-        """The answers up to the first refusal. The server skips the statements after that.
+    def _exchange(
+        self, side: BaseDatabaseWrapper, chains: list[list[Query]], lock_wait: str
+    ) -> list[Rows | None]:
+        """Each chain's answers up to its first refusal, after which the server skips its rest.
 
         A lone write needs no other commit than its own.
         """
-        shares_flush = sum(query.writes for query in queries) > 1
+        shares_flush = sum(query.writes for chain in chains for query in chain) > 1
         exchange, began_at = Exchange(side), monotonic()
         try:
-            numbers = _add_transactions(exchange, queries, flushed=not shares_flush)
+            numbers = [_add_chain(exchange, each, lock_wait, not shares_flush) for each in chains]
             flushes = shares_flush or self._may_have_unflushed()
             flush = flushes and exchange.add(_FLUSH, may_prepare=False)
             exchange.sync()
@@ -139,10 +147,12 @@ class Pipeline:
         if flushes:
             self._flushed_at = began_at
         answers: list[Rows | None] = []
-        for statement, commit in numbers:
-            if results[commit].status in _FAILURES:
-                return [*answers, None]
-            answers.append(exchange.rows_of(results[statement]))
+        for chain in numbers:
+            for statement, commit in chain:
+                is_refused = results[commit].status in _FAILURES
+                answers.append(None if is_refused else exchange.rows_of(results[statement]))
+                if is_refused:
+                    break
         return answers
 
     def _may_have_unflushed(self) -> bool:
@@ -158,24 +168,24 @@ class Pipeline:
         )
 
 
-def _add_transactions(
-    exchange: Exchange, queries: list[Query], *, flushed: bool
+def _add_chain(
+    exchange: Exchange, queries: list[Query], lock_wait: str, flushed: bool
 ) -> list[tuple[int, int]]:
-    """One for each query. Gives the numbers of each one's statement, and of its commit.
+    """A transaction for each query. Gives the numbers of each one's statement, and of its commit.
 
     A sync after each would end it too, but costs both sides a system call.
     """
     numbers = []
     exchange.add(_BEGIN)
     for query in queries:
-        exchange.add(_SET_UP_UNFLUSHED if query.writes and not flushed else _SET_UP)
+        exchange.add(_set_up(lock_wait, flushed=flushed or not query.writes))
         numbers.append((exchange.add(query), exchange.add(_COMMIT_AND_BEGIN)))
     exchange.sync()
-    exchange.add(_ROLLBACK, may_prepare=False)  # The last is empty, unless it has been refused.
+    exchange.add(_ROLLBACK, may_prepare=False)  # Of the empty last one, or of the refused.
     return numbers
 
 
-class _Lent:
+class _BatchConnections:
     """The connection of each loop that has a batch under way."""
 
     def __init__(self) -> None:

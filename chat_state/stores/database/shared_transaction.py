@@ -8,8 +8,8 @@ from django.db import Error, transaction
 from django.db.backends.base.base import BaseDatabaseWrapper
 
 Work = Callable[[BaseDatabaseWrapper], Any]
-Outcome = tuple[Any] | Exception | None
-"""A result, an error of ours, or None if it has not been made and must go alone."""
+Outcome = tuple[Any] | None
+"""A result, or None if it has not been made and must go alone."""
 
 # MySQL ends the connection for a statement that is too large for it, and with it the transaction.
 _MOST_CHARACTERS = 256 * 1024
@@ -19,13 +19,13 @@ class _TooLarge(Exception):
     pass
 
 
-def run_all(works: list[Work], connection: BaseDatabaseWrapper) -> list[Outcome]:
+def run_all(works: list[Work], connection: BaseDatabaseWrapper) -> list[Outcome | Exception]:
     """Call this in a transaction. Each work has a savepoint, so its failure undoes no other."""
-    with _waiting_for_no_row(connection), connection.execute_wrapper(_refuse_if_large):
+    with _without_lock_waits(connection), connection.execute_wrapper(_refuse_if_large):
         return [_run(work, connection) for work in works]
 
 
-def _run(work: Work, connection: BaseDatabaseWrapper) -> Outcome:
+def _run(work: Work, connection: BaseDatabaseWrapper) -> Outcome | Exception:
     try:
         with transaction.atomic(connection.alias):
             return (work(connection),)
@@ -48,8 +48,8 @@ def _refuse_if_large(execute: Callable[..., Any], statement: str, params: Any, *
 
 
 @contextmanager
-def _waiting_for_no_row(connection: BaseDatabaseWrapper) -> Iterator[None]:
-    """MySQL takes this as its least, which is one second."""
+def _without_lock_waits(connection: BaseDatabaseWrapper) -> Iterator[None]:
+    """A locked row is an error at once. MySQL rounds this up to one second."""
     if connection.vendor != "mysql":
         yield
         return

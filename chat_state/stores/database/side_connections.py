@@ -14,7 +14,8 @@ from django.db.utils import load_backend
 from chat_state.process.forks import ResetOnFork
 from chat_state.process.heartbeat import heartbeat
 from chat_state.process.lending import without_pool
-from chat_state.process.testing import in_test_run, pass_guard
+from chat_state.process.server_connections import idle_life
+from chat_state.process.testing import pass_guard
 from chat_state.process.threads import Slots
 
 # Under the 5 s for which PostgreSQL's DROP DATABASE waits, so a test run can end.
@@ -72,8 +73,7 @@ class SideConnections(ResetOnFork):
         if side.connection is None:
             self.close_idle(alias)  # What broke this one may have broken those.
             return
-        life = side.settings_dict["CONN_MAX_AGE"]
-        life = IDLE_LIFE if in_test_run() else max(IDLE_LIFE, math.inf if life is None else life)
+        life = idle_life(side.settings_dict, IDLE_LIFE)
         with self._mutex:
             self._idle.setdefault(_key(alias), []).append((side, monotonic() + life))
         heartbeat.after(IDLE_LIFE, self._reap)
