@@ -122,7 +122,7 @@ def test_a_429_is_waited_out_and_holds_up_no_stop(computer):
     page.route("**/send", limit)
     say(page, "Later")
     expect(page.locator(".chat-status")).to_contain_text("Too many requests")
-    page.clock.run_with_caller(60_000)
+    page.clock.run_for(60_000)
     page.get_by_role("button", name="Stop").click()
     expect(page.locator(".chat-note")).to_have_text("Stopped.")
     until(page, lambda: len(limited) > 2)

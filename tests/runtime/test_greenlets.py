@@ -52,8 +52,8 @@ def test_a_handler_that_blocks_the_loop_costs_a_claim_nothing(make_channel, stor
     assert (outcomes, bot.thread("b").state()) == (("handled", "handled"), 1)
 
 
-@pytest.mark.skipif(not hasattr(asyncio, "eager_task_factory"), reason="Python 3.11 has none")
 def test_a_loop_that_starts_tasks_eagerly(make_channel):
+    """Python 3.11 has no such loop, and runs this on a plain one."""
     bot = make_channel()
 
     @bot.on_message
@@ -61,7 +61,7 @@ def test_a_loop_that_starts_tasks_eagerly(make_channel):
         await thread.aset_state(1)
 
     async def main():
-        asyncio.get_running_loop().set_task_factory(asyncio.eager_task_factory)
+        asyncio.get_running_loop().set_task_factory(getattr(asyncio, "eager_task_factory", None))
         return await bot.adispatch(mention())
 
     assert (asyncio.run(main()), bot.thread("c").state()) == ("handled", 1)
