@@ -59,7 +59,7 @@ class ServerConnections:
         self._lent = 0
         self._waiting: dict[threading.Lock, Set[object]] = {}
         """The ticket of each turn that waits, in their order, with its ``callers``."""
-        self._has_warned = False
+        self._has_warned = self._will_close = False
 
     def take(
         self, parameters: object, connect: Callable[[], Any], timeout: float, callers: Set[object]
@@ -80,7 +80,9 @@ class ServerConnections:
         with self._mutex:
             self._idle.append(_Idle(driver, parameters, monotonic()))
             self.release()
-        heartbeat.after(_IDLE_LIFE, self._close_idle)
+            will_close, self._will_close = self._will_close, True
+        if not will_close:
+            heartbeat.after(_IDLE_LIFE, self._close_idle)
 
     def release(self) -> None:
         """For a connection that has been closed."""
@@ -132,7 +134,8 @@ class ServerConnections:
         with self._mutex:
             while self._idle and self._idle[0].since + life <= monotonic():
                 _close(self._idle.pop(0))
-            if self._idle and life < math.inf:
+            self._will_close = bool(self._idle and life < math.inf)
+            if self._will_close:
                 heartbeat.after(self._idle[0].since + life - monotonic(), self._close_idle)
 
 

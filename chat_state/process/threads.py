@@ -218,26 +218,31 @@ def wait_outside_pool(lock: threading.Lock, timeout: float) -> bool:
 class InOrder(Executor):
     """Makes its calls one after another, and holds no thread between them."""
 
-    def __init__(self, start: Callable[[Callable[[], None]], Future[None]]) -> None:
+    def __init__(self, start: Callable[[Callable[[], Any]], Future[Any]]) -> None:
         """``start`` has a thread run one call."""
-        self._start, self._mutex = start, threading.Lock()
-        self._calls: list[Callable[[], None]] = []
+        self._start, self._mutex, self._is_running = start, threading.Lock(), False
+        self._waiting: list[Callable[[], None]] = []
 
     def submit(self, fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> Future[T]:
-        future: Future[T] = Future()
+        call = partial(fn, *args, **kwargs)
         with self._mutex:
-            self._calls.append(partial(settle, future, partial(fn, *args, **kwargs)))
-            is_first = len(self._calls) == 1
-        if is_first:
-            self._start(self._calls[0]).add_done_callback(self._start_next)
+            if self._is_running:
+                future: Future[T] = Future()
+                self._waiting.append(partial(settle, future, call))
+                return future
+            self._is_running = True
+        return self._run(call)
+
+    def _run(self, call: Callable[[], T]) -> Future[T]:
+        (future := self._start(call)).add_done_callback(self._run_next)
         return future
 
-    def _start_next(self, ended: Future[None]) -> None:
+    def _run_next(self, ended: object) -> None:
         with self._mutex:
-            del self._calls[0]
-            has_more = bool(self._calls)
-        if has_more:
-            self._start(self._calls[0]).add_done_callback(self._start_next)
+            call = self._waiting.pop(0) if self._waiting else None
+            self._is_running = call is not None
+        if call:
+            self._run(call)
 
 
 def settle(future: Future[T], call: Callable[[], T]) -> None:

@@ -121,7 +121,8 @@ class Exchange:
         loop.add_reader(socket, read)
         self._timer = loop.call_later(timeout, self._check_silence, timeout)
         try:
-            read()  # To send, libpq may have had to read.
+            if not self._pgconn.is_busy():  # To send, libpq has had to read.
+                read()
             self._over.wait()
         finally:
             self._timer.cancel()
