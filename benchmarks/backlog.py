@@ -17,7 +17,7 @@ from chat_state.runtime import registry
 from chat_state.runtime.delivery.wakes import wakes
 from chat_state.runtime.engine.admission import Admission, Ask
 from chat_state.runtime.upkeep.watcher import watcher
-from chat_state.stores.database import prepared
+from chat_state.stores.database.database import Database
 from chat_state.testing.helpers import wait_until
 from tests.support import backends
 
@@ -70,7 +70,7 @@ def another_tenants_wait(size: int) -> str:
 
 
 def statements_a_second(size: int, cause: str) -> str:
-    backlog, run, sent = Backlog(size, cause), prepared.run, list[None]()
+    backlog, run, sent = Backlog(size, cause), Database.execute, list[None]()
     turns, scopes = backlog.bot.setup.turns, [backlog.bot.scope]
     wait_until(lambda: time.sleep(0.5) or not turns.due(scopes, 1), 600)  # type: ignore[func-returns-value]
     wait_until(lambda: wakes.load <= CAP, 600)  # Until the first attempts have ended.
@@ -79,7 +79,7 @@ def statements_a_second(size: int, cause: str) -> str:
         sent.append(None)
         return run(*arguments, **options)
 
-    with patch.object(prepared, "run", counted):
+    with patch.object(Database, "execute", counted):
         time.sleep(WATCHED_FOR)
     backlog.end()
     return f"{len(sent) / WATCHED_FOR:.0f}"

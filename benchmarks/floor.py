@@ -7,7 +7,7 @@ import psycopg
 
 from benchmarks import servers
 from chat_state.stores.arguments import MAX_COUNT
-from chat_state.stores.database import reads, statements
+from chat_state.stores.database import statements
 
 _GET = f"SELECT value FROM chat_state_cacheentry WHERE id = %(id)s AND {statements.LIVE}"
 _RELEASE = "DELETE FROM chat_state_lock WHERE id = %(id)s AND owner_ref = %(owner_ref)s"
@@ -34,7 +34,7 @@ class PostgresFloor:
         return self._run(statements.SET_IF_ABSENT, key, value=json.dumps(value), ttl=ttl).rowcount
 
     def is_subscribed(self, key: str) -> Any:
-        return self._run(reads.IS_SUBSCRIBED, key).fetchone()
+        return self._run("SELECT 1 FROM chat_state_subscription WHERE id = %(id)s", key).fetchone()
 
     def acquire_lock(self, key: str, *, owner: str, ttl: float) -> Any:
         return self._run(statements.ACQUIRE, key, owner=owner, owner_ref=owner, ttl=ttl).rowcount

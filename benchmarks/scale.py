@@ -14,6 +14,8 @@ from chat_state import Channel
 from chat_state.runtime.engine.admission import Admission
 from chat_state.runtime.engine.runner import Runner
 from chat_state.stores import DatabaseStore, StateStore
+from chat_state.stores.backend import Put
+from chat_state.stores.kinds import STATE, SUBSCRIPTION
 
 KEYS, CONVERSATIONS, WAITING = 100_000, 10_000, 100
 CORES = os.sched_getaffinity(0)
@@ -40,10 +42,11 @@ def filled_redis(times: int) -> StateStore:
     )
     servers.redis(times).eval(fill, 0, "value:", KEYS * times)
     servers.redis(times).eval(fill, 0, "receipt:", CONVERSATIONS * times)
-    for name, *values in (("save_state", "1", "t"), ("set_subscribed", "on")):
-        count = CONVERSATIONS * times
-        servers.repeat_script(times, "chat_state", name, count, "#", "s", "#", *values)
-    return servers.empty_store("redis", times)
+    store = servers.empty_store("redis", times)
+    for kind in (STATE, SUBSCRIPTION):
+        rows = ({"id": f"{number:040}", "scope": "s"} for number in range(CONVERSATIONS * times))
+        servers.put_many(store, (Put(kind, row) for row in rows))
+    return store
 
 
 def through_a_queue(store: StateStore, depth: int) -> Callable[[int], object]:
@@ -70,8 +73,6 @@ def on_a_history(store: StateStore, size: int) -> dict[str, Callable[[int], obje
         now = "date_part('epoch', now())"
         timed = {"position": "n - 1", "created_at": now, "expires_at": f"{now} + {TTL}"}
         servers.fill_entries(store.using, store.key_prefix, scope, size, **timed)
-        head = {"id": f"'{scope.user_ref('u')}'", "prefix": "''", "start": 0, "stop": size}
-        servers.fill(store.using, "transcripthead", 1, **head)
     else:
         for _ in range(size):
             thread.transcript.append(TEXT)

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from importlib.resources import files
+from itertools import islice
 from typing import Any
 from unittest import mock
 
@@ -15,6 +15,8 @@ from redis import Connection, Redis
 
 from chat_state.runtime import registry
 from chat_state.stores import DatabaseStore, RedisStore, StateStore
+from chat_state.stores.backend import BATCH, Write
+from chat_state.stores.ids import nonce
 from chat_state.stores.records import Scope
 from tests.support import backends
 
@@ -99,19 +101,18 @@ def fill_entries(alias: str, prefix: str, scope: Scope, count: int, **columns: o
     texts |= {"conversation": "c", "conversation_ref": scope.conversation("c").id}
     texts["text"] = "a line of ordinary length, " * 6
     defaults = {name: f"'{value}'" for name, value in texts.items()}
-    fill(alias, "transcriptentry", count, **defaults | {"position": "-n"} | columns)
+    unique = (
+        f"'{nonce()}' || n" if connections[alias].vendor == "sqlite" else f"concat('{nonce()}', n)"
+    )
+    fill(
+        alias,
+        "transcriptentry",
+        count,
+        **defaults | {"position": "-n", "entry_id": unique} | columns,
+    )
 
 
-def repeat_script(database: int, prefix: str, name: str, count: int, *arguments: object) -> None:
-    """Run one of the store's scripts many times. "#" in an argument is the run's number."""
-    lua = files("chat_state.stores.redis") / "lua"
-    source = "".join((lua / f"{part}.lua").read_text() for part in ("_common", "_records", name))
-    loop = f"""local function once(ARGV) {source} end
-    for n = ARGV[1], ARGV[2] do
-      local own = {{}}
-      for i = 3, #ARGV do own[i - 2] = string.gsub(ARGV[i], '#', string.format('%040d', n)) end
-      once(own)
-    end"""
-    for start in range(0, count, 10_000):
-        last = min(start + 10_000, count) - 1
-        redis(database).eval(loop, 0, start, last, f"{prefix}:", "", "", "", "", *arguments)
+def put_many(store: StateStore, writes: Iterator[Write]) -> None:
+    """Fill a store that has no SQL."""
+    while batch := [*islice(writes, BATCH)]:
+        store.storage.backend.apply(*batch)

@@ -9,8 +9,11 @@ from time import monotonic
 from benchmarks import servers
 from benchmarks.timing import table
 from benchmarks.workloads import TEXT, new_store
+from chat_state.fields import new_id
 from chat_state.stores import DatabaseStore, StateStore
-from chat_state.stores.records import Scope
+from chat_state.stores.backend import Add
+from chat_state.stores.kinds import ENTRY
+from chat_state.stores.records import Entry, Scope
 from tests.support import backends
 from tests.support.processes import Children
 
@@ -33,16 +36,9 @@ def measure(children: Children, backend: str) -> Iterator[str]:
                 store.using, store.key_prefix, scope, count, created_at="n", expires_at="n"
             )
         else:
-            entry = (
-                scope.conversation("c").id,
-                scope.id,
-                "c",
-                scope.user_ref("u"),
-                TEXT,
-                0.001,
-                "",
-            )
-            servers.repeat_script(0, store.key_prefix, "entry_append", count, *entry)
+            entry = Entry(scope.conversation("c"), "u", scope.user_ref("u"), "user", "web", TEXT)
+            rows = (ENTRY.row(entry._replace(id=new_id())) for _ in range(count))
+            servers.put_many(store, (Add(ENTRY, row, {"expires_at": 0.0}) for row in rows))
         yield from children.fork(lambda: sweep(store, count)).result()  # noqa: B023
 
 

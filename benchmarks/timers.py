@@ -62,7 +62,7 @@ def watched(store: StateStore) -> Iterator[object]:
     registry.channels.clear()
     channels = [Channel(n, delivery="background", store=StoreConfig(adapter=store)) for n in "abc"]
     watcher.start()
-    wait_until(lambda: "cleanup_expired" in store.storage.jobs.last_runs())
+    wait_until(lambda: "cleanup_expired" in store.storage.jobs.last_runs("cleanup_expired"))
     sleep(1)
     with servers.counted(store) as statements:
         sleep(IDLE_SECONDS)

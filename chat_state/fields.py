@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 import re
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
@@ -32,6 +33,11 @@ def unescape(text: str) -> str:
     if "\ufdd0" not in text:
         return text
     return _ESCAPED.sub(lambda found: chr(int(found[1], 16)), text)
+
+
+def new_id() -> str:
+    """For a record that has no natural id."""
+    return os.urandom(12).hex()
 
 
 class DigestField(_CharField):

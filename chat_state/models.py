@@ -1,14 +1,14 @@
 """The tables of ``DatabaseStore``. Write to them through the store, which keeps them consistent.
 
 No ``__str__`` holds a key, a user id or message text: the admin log would keep it for good.
-A new column needs ``null`` or ``db_default``, so that workers of the last release can still insert.
+``stores/kinds.py`` declares which model has each kind of record.
 """
 
 from django.db import models
 from django.db.models.functions import Coalesce
 from django.utils.translation import gettext_lazy as _
 
-from chat_state.fields import AnyTextField, DigestField, JSONTextField, MomentField
+from chat_state.fields import AnyTextField, DigestField, JSONTextField, MomentField, new_id
 
 
 class Row(models.Model):
@@ -204,6 +204,7 @@ class Turn(InConversation):
     has_own_step = models.BooleanField(db_default=False)
     fresh_from = models.IntegerField(db_default=0)
     set_by = DigestField(db_default="")
+    backed_up_time = MomentField(null=True)
     tenant = AnyTextField(_("tenant"), db_default="")
     line = DigestField(db_default="")
     service = AnyTextField(db_default="")
@@ -223,7 +224,7 @@ class Turn(InConversation):
         indexes = (
             models.Index(fields=["conversation_ref", "position"], name="chat_state_turn_order"),
             models.Index(fields=["conversation_ref", "due_at", "id"], name="chat_state_turn_due"),
-            models.Index(fields=["scope", "status", "id"], name="chat_state_turn_status"),
+            models.Index(fields=["scope", "status", "queued_at"], name="chat_state_turn_state"),
             models.Index(fields=["status", "arrival", "id"], name="chat_state_turn_arrival"),
             models.Index(fields=["user_ref", "id"], name="chat_state_turn_user"),
             models.Index(fields=["subject_ref", "id"], name="chat_state_turn_subject"),
@@ -243,6 +244,40 @@ class TurnStep(models.Model):
 
     def __str__(self) -> str:
         return f"step {self.id[:12]}"
+
+
+class ReplyChunk(models.Model):
+    """One change to the draft of a turn's reply, for web pages."""
+
+    id = DigestField(primary_key=True)
+    turn = models.ForeignKey(Turn, models.DO_NOTHING, related_name="+")
+    value = JSONTextField()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"chunk {self.id[:12]}"
+
+
+class TenantPlaces(Row):
+    """Which turns count towards one tenant's ``max_running_per_tenant``."""
+
+    version = DigestField()
+    holders = JSONTextField()
+    expires_at = MomentField(db_index=True)
+
+
+class ConversationOwner(InConversation):
+    """Says that a conversation is one user's alone."""
+
+    user_ref = DigestField(db_index=True)
+
+    class Meta(Row.Meta):
+        indexes = (
+            models.Index(fields=["scope", "id"], name="chat_state_owner_scope"),
+            models.Index(fields=["conversation_ref"], name="chat_state_owner_conv"),
+        )
 
 
 class FinishedEvent(Row):
@@ -283,18 +318,30 @@ class Action(InConversation):
         verbose_name_plural = _("actions")
         default_permissions = ("view",)
         permissions = (("revoke_action", "Can revoke actions"),)
-        indexes = (models.Index(fields=["conversation_ref"], name="chat_state_action_conv"),)
+        indexes = (
+            models.Index(fields=["conversation_ref"], name="chat_state_action_conv"),
+            models.Index(fields=["scope", "id"], name="chat_state_action_scope"),
+        )
 
 
-class TranscriptHead(Row):
-    """Numbers one user's entries. It expires with the last of them."""
+class AllowedActor(models.Model):
+    """Says that an action's terms let an actor click, so that an erasure finds the action."""
 
-    start = models.BigIntegerField(default=0)
-    stop = models.BigIntegerField(default=0)
-    expires_at = MomentField(null=True, db_index=True)
+    id = DigestField(primary_key=True)
+    action = models.ForeignKey(Action, models.DO_NOTHING, db_constraint=False, related_name="+")
+    actor_ref = DigestField(db_index=True)
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"allowed actor {self.id[:12]}"
 
 
 class TranscriptEntry(models.Model):
+    """One line of a user's transcript. Its ``id`` is its order in its conversation."""
+
+    entry_id = DigestField(default=new_id)
     prefix = AnyTextField(_("key prefix"))
     scope = DigestField()
     channel = AnyTextField(_("channel"))
@@ -311,6 +358,8 @@ class TranscriptEntry(models.Model):
     step_id = DigestField(db_default="")
     actor = AnyTextField(_("actor"), db_default="")
     data = JSONTextField(db_default="")
+    message_ref = DigestField(db_default="")
+    summary_in = DigestField(db_default="")
     created_at = MomentField(_("time"))
     expires_at = MomentField(_("expires"), null=True, db_index=True)
 
@@ -330,6 +379,9 @@ class TranscriptEntry(models.Model):
                 fields=["conversation_ref", "user_ref", "position"], name="chat_state_entry_conv"
             ),
             models.Index(fields=["conversation_ref", "id"], name="chat_state_entry_group"),
+            models.Index(fields=["entry_id"], name="chat_state_entry_id"),
+            models.Index(fields=["message_ref", "id"], name="chat_state_entry_message"),
+            models.Index(fields=["summary_in", "id"], name="chat_state_entry_summary"),
             models.Index(fields=["scope", "created_at"], name="chat_state_entry_age"),
             models.Index(fields=["platform", "role"], name="chat_state_entry_source"),
         )

@@ -16,7 +16,7 @@ from chat_state.runtime.delivery.wakes import wakes
 from chat_state.runtime.upkeep import watcher
 from chat_state.stores import MemoryStore
 from chat_state.testing.helpers import wait_until
-from tests.support import backends
+from tests.support import backends, dumps
 from tests.support.eleven import FileStore
 from tests.support.gate import Gate
 from tests.support.models import MockModel
@@ -214,3 +214,20 @@ def quick_pace(monkeypatch):
     """The platforms' rate limits, scaled down to 0.02 s for a Slack channel or a Telegram group."""
     monkeypatch.setattr(SlackOutlet, "pause", 0.02)
     monkeypatch.setattr(TelegramOutlet, "pause", 0.02 / 3)
+
+
+@pytest.fixture
+def new_key():
+    fernet = pytest.importorskip("cryptography.fernet")
+    return lambda: fernet.Fernet.generate_key().decode()
+
+
+@pytest.fixture
+def use_keys(settings):
+    return lambda *keys: setattr(settings, "CHAT_STATE_ENCRYPTION_KEYS", list(keys))
+
+
+@pytest.fixture
+def raw(backend, store):
+    """Gives all that the test's store holds, as one text."""
+    return lambda: dumps.everything(backend, store)

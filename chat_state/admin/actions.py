@@ -12,11 +12,11 @@ from chat_state.admin import display, where
 from chat_state.admin.columns import ConversationColumn
 from chat_state.admin.filters import ChannelFilter
 from chat_state.admin.operations import OperableAdmin, Operation
+from chat_state.admin.stored import content, conversation_of
 from chat_state.models import Action
 from chat_state.runtime.events.terms import Terms
 from chat_state.runtime.upkeep import operations as engine
 from chat_state.stores.database.clock import Now
-from chat_state.stores.database.rows import conversation_of
 
 
 class DecidedFilter(admin.SimpleListFilter):
@@ -72,7 +72,11 @@ class ActionAdmin(ConversationColumn, OperableAdmin):
     @admin.display(description=_("name"))
     def name_(self, action: Any) -> str:
         """With what tells two of one name apart."""
-        terms = Terms.unpack(action.terms) if display.may_read_text(action.request) else None
+        terms = (
+            Terms.unpack(content(action, "terms"))
+            if display.may_read_text(action.request)
+            else None
+        )
         data = json.dumps(terms.data, ensure_ascii=False) if terms else ""
         return display.with_note(
             display.text(action.name), display.text(f"{action.id[:6]} {data}", 60)
@@ -80,14 +84,14 @@ class ActionAdmin(ConversationColumn, OperableAdmin):
 
     @admin.display(description=_("user"))
     def user(self, action: Any) -> str:
-        terms = Terms.unpack(action.terms)
+        terms = Terms.unpack(content(action, "terms"))
         return display.user_link(self.admin_site, action.request, terms and terms.user_id)
 
     @admin.display(description=_("status"))
     def status(self, action: Any) -> str:
         if action.decided_at is None:
             return display.badge(gettext("pending"), "")
-        terms = Terms.unpack(action.terms)
+        terms = Terms.unpack(content(action, "terms"))
         unchosen = gettext("superseded") if terms and terms.superseded else gettext("timed out")
         choice = display.badge(display.text(action.choice or unchosen), "plain")
         return display.with_note(choice, display.text(action.decided_by))
@@ -103,11 +107,11 @@ class ActionAdmin(ConversationColumn, OperableAdmin):
 
     @admin.display(description=_("who may click"))
     def allowed(self, action: Any) -> str:
-        if (terms := Terms.unpack(action.terms)) and terms.allowed is None:
+        if (terms := Terms.unpack(content(action, "terms"))) and terms.allowed is None:
             return gettext("anyone")
         return display.text(", ".join((terms and terms.allowed) or ()), display.PAGE)
 
     @admin.display(description=_("data"))
     def data(self, action: Any) -> str:
-        terms = Terms.unpack(action.terms)
+        terms = Terms.unpack(content(action, "terms"))
         return display.json_block(terms and terms.data)

@@ -14,10 +14,11 @@ from chat_state.admin import display, entries, history, silence, where
 from chat_state.admin.base import ReadOnlyAdmin, having_words
 from chat_state.admin.filters import ChannelFilter
 from chat_state.admin.operations import OperableAdmin, audit
+from chat_state.admin.stored import content
 from chat_state.admin.turns import event_of, status_of
 from chat_state.runtime.outlet import WEB
 from chat_state.runtime.upkeep import conversations
-from chat_state.stores.codec import from_stored, load_json
+from chat_state.stores.codec import load_json
 from chat_state.stores.database.clock import Now, live
 from chat_state.stores.ids import is_digest
 from chat_state.stores.records import Conversation, Scope
@@ -144,7 +145,7 @@ class ConversationAdmin(ReadOnlyAdmin):
             failed=failed.count(),
             open_actions=actions.count(),
             subscribed=_rows(models.Subscription, id=ref).exists(),
-            state=state and state.value,
+            state=state and content(state, "value"),
             is_web_chat=conversation.key.startswith(WEB),
         )
         last = failed.order_by("-failed_at").first()
@@ -162,13 +163,13 @@ class ConversationAdmin(ReadOnlyAdmin):
             reasons=silence.reasons(facts),
             facts=facts,
             readable=readable,
-            state=state and readable and display.json_block(load_json(state.value)),
+            state=state and readable and display.json_block(load_json(content(state, "value"))),
             unfinished=head.unfinished if head else 0,
             queue=self._table(request, facts.queue),
             timers=self._table(request, facts.timers),
             failed=self._table(request, failed[:_TURNS_SHOWN]),
             all_failed=self._turn_list(request, status="failed", **own),
-            error=last and readable and display.block(from_stored(last.error)),
+            error=last and readable and display.block(content(last, "error")),
             history=has_history and history.as_chat(self.admin_site, request, said),
             erase=self.may(request, "erase_conversation") and self.url("erase", ref=ref),
         )

@@ -15,6 +15,7 @@ from django.utils.translation import gettext_lazy as _
 from chat_state.admin import display, where
 from chat_state.admin.batches import MAX_TURNS, Batch
 from chat_state.admin.operations import OperableAdmin, Operation, audit
+from chat_state.admin.stored import content
 from chat_state.exceptions import ChatStateError
 from chat_state.models import Turn
 
@@ -22,7 +23,9 @@ _LINES_SHOWN, _BATCHES_SHOWN = 10, 5
 
 
 def describe(turn: Turn) -> str:
-    return format_html("{}: {}", display.text(turn.conversation), display.event(turn.payload))
+    return format_html(
+        "{}: {}", display.text(turn.conversation), display.event(content(turn, "payload"))
+    )
 
 
 def _on_failed(name: str, label: Any, warning: Any, only_for: Any) -> Operation:

@@ -7,15 +7,16 @@ from django.db.models import QuerySet
 from django.http import HttpRequest
 
 from chat_state.admin import display
+from chat_state.admin.stored import content
 from chat_state.stores import damage
-from chat_state.stores.codec import from_stored, load_json
+from chat_state.stores.codec import load_json
 
 _PER_PAGE = 50
 
 
 def data_of(entry: Any) -> str:
     with damage.passing_over(f"The data of entry {entry.pk}"):
-        return display.json_block(load_json(entry.data)) if entry.data else ""
+        return display.json_block(load_json(content(entry, "data"))) if entry.data else ""
     return ""
 
 
@@ -32,7 +33,7 @@ def as_chat(site: AdminSite, request: HttpRequest, newest_first: QuerySet[Any]) 
         "entries": [
             {
                 "role": row.role,
-                "text": display.text(from_stored(row.text), display.PAGE),
+                "text": display.text(content(row, "text"), display.PAGE),
                 "data": data_of(row),
                 "time": display.moment(row.created_at),
                 "user": display.user_link(site, request, row.user_id),

@@ -12,11 +12,11 @@ from django.utils.translation import gettext_lazy as _
 from chat_state.admin import display, where
 from chat_state.admin.base import having_words
 from chat_state.admin.operations import OperableAdmin, Operation
+from chat_state.admin.stored import conversation_of
 from chat_state.models import Lock, Turn
 from chat_state.runtime.upkeep import operations as engine
 from chat_state.stores.database.clock import Now
 from chat_state.stores.database.queries import delete
-from chat_state.stores.database.rows import conversation_of
 from chat_state.stores.ids import digest
 
 _LEASES_SHOWN = 100

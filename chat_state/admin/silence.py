@@ -10,7 +10,6 @@ from chat_state.admin.turns import is_put_off, what_it_awaits
 from chat_state.exceptions import InvalidState
 from chat_state.runtime.channel import Channel
 from chat_state.runtime.upkeep.status import is_resumed
-from chat_state.stores.codec import from_stored
 
 Reason = tuple[str, str]
 """A sentence, and its tone."""
@@ -56,7 +55,7 @@ def _of_channel(facts: Facts) -> Iterator[Reason]:
     if (facts.queue or facts.timers) and not is_resumed(channel.setup):
         yield gettext("Nothing is resuming turns, so those that are due may not run."), "warning"
     try:
-        rules.state.load(facts.state and from_stored(facts.state))
+        rules.state.load(facts.state)
     except InvalidState:
         yield gettext("Its state does not fit the channel's type, so reading it fails."), "error"
 

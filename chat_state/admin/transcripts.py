@@ -10,9 +10,9 @@ from django.utils.translation import gettext_lazy as _
 
 from chat_state.admin import display, entries, history
 from chat_state.admin.columns import ConversationColumn
+from chat_state.admin.stored import content
 from chat_state.admin.users import UsersAdmin
 from chat_state.models import TranscriptEntry
-from chat_state.stores.codec import from_stored
 
 # To look for an id in all text would make the commonest search the slowest.
 _TEXT_BESIDE_AN_ID, _MATCHES_BESIDE_AN_ID = 50_000, 900
@@ -63,13 +63,11 @@ class TranscriptAdmin(ConversationColumn, UsersAdmin):
     @admin.display(description=_("text"))
     def excerpt(self, entry: Any) -> str:
         note = f"{entry.role} \xb7 {entry.platform} \xb7 {self.time(entry)}"
-        return display.with_note(
-            display.text(from_stored(entry.text) or gettext("(no text)")), note
-        )
+        return display.with_note(display.text(content(entry, "text") or gettext("(no text)")), note)
 
     @admin.display(description=_("text"))
     def whole(self, entry: Any) -> str:
-        return display.block(from_stored(entry.text))
+        return display.block(content(entry, "text"))
 
     @admin.display(description=_("data"))
     def data_(self, entry: Any) -> str:

@@ -13,13 +13,12 @@ from chat_state.admin.columns import ConversationColumn
 from chat_state.admin.failures import DISCARD, RETRY, RETRY_FRESH, FailuresAdmin, describe
 from chat_state.admin.filters import ChannelFilter, InputFilter
 from chat_state.admin.operations import Operation
+from chat_state.admin.stored import content, conversation_of
 from chat_state.models import Turn
 from chat_state.runtime import events
 from chat_state.runtime.engine.suspects import GROUPS
 from chat_state.runtime.upkeep import operations as engine
-from chat_state.stores.codec import from_stored
 from chat_state.stores.database.clock import live
-from chat_state.stores.database.rows import conversation_of
 from chat_state.stores.records import AWAITS_SUBSCRIPTION
 
 _STATUSES = {
@@ -81,8 +80,10 @@ def event_of(turn: Any, limit: int = display.LINE) -> str:
     """Its event, and under it its burst and its last error."""
     earlier = len(turn.merged.split())
     notes = [gettext("A burst of %d.") % (earlier + 1)] * bool(earlier)
-    notes.append(_exception(from_stored(turn.error)))
-    return display.with_note(display.event(turn.payload, limit), display.text(" ".join(notes), 100))
+    notes.append(_exception(content(turn, "error")))
+    return display.with_note(
+        display.event(content(turn, "payload"), limit), display.text(" ".join(notes), 100)
+    )
 
 
 def _exception(error: str) -> str:
@@ -178,7 +179,7 @@ class TurnAdmin(ConversationColumn, FailuresAdmin):
 
     @admin.display(description=_("user"))
     def user(self, turn: Any) -> str:
-        user_id = events.for_listing(turn.payload).user_id
+        user_id = events.for_listing(content(turn, "payload")).user_id
         return display.user_link(self.admin_site, turn.request, user_id)
 
     @admin.display(description=_("arrived"))
@@ -191,4 +192,4 @@ class TurnAdmin(ConversationColumn, FailuresAdmin):
 
     @admin.display(description=_("last error"))
     def traceback(self, turn: Any) -> str:
-        return display.block(from_stored(turn.error)) if turn.error else "-"
+        return display.block(content(turn, "error")) if turn.error else "-"

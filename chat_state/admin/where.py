@@ -6,7 +6,7 @@ from chat_state.runtime import registry
 from chat_state.runtime.channel import Channel
 from chat_state.runtime.setup import all_stores
 from chat_state.stores import DatabaseStore, StateStore
-from chat_state.stores.turn_storage import TurnStorage
+from chat_state.stores.chat.turns import TurnStorage
 
 
 def database() -> str:

@@ -24,5 +24,5 @@ class Edit(NamedTuple):
             if self.at == math.inf:
                 channel.delete_message(new.conversation, new.id, platform=new.platform)
             else:
-                changes = {"platform": new.platform, "data": new.data}
+                changes = {"platform": new.platform, "data": new.data, "actor": new.actor}
                 channel.edit_message(new.conversation, new.id, new.text, **changes)

@@ -168,14 +168,22 @@ class Channel(Generic[StateT]):
         )
 
     def edit_message(
-        self, conversation: str, id: str, text: str, *, platform: str = "web", data: Any = ...
+        self,
+        conversation: str,
+        id: str,
+        text: str,
+        *,
+        platform: str = "web",
+        data: Any = ...,
+        actor: str | None = None,
     ) -> bool:
         """Change a message's text in the transcript and in its turn, and say whether it was found.
 
         It starts no turn. With ``data``, that replaces the data of a message that still waits.
+        With its author as ``actor``, their erasure finds an edit that came before its message.
         """
         changes = {"text": text} | ({} if data is ... else {"data": data})
-        return Edit(self.setup, conversation, id, platform, changes).apply()
+        return Edit(self.setup, conversation, id, platform, changes, actor).apply()
 
     def delete_message(self, conversation: str, id: str, *, platform: str = "web") -> bool:
         """Take a message out of the transcript and the queue, and say whether it was found."""
@@ -238,10 +246,17 @@ class Channel(Generic[StateT]):
         return await run_to_its_end(self._dispatch(event).run)
 
     async def aedit_message(
-        self, conversation: str, id: str, text: str, *, platform: str = "web", data: Any = ...
+        self,
+        conversation: str,
+        id: str,
+        text: str,
+        *,
+        platform: str = "web",
+        data: Any = ...,
+        actor: str | None = None,
     ) -> bool:
         """The async twin of ``edit_message``."""
-        edit = partial(self.edit_message, platform=platform, data=data)
+        edit = partial(self.edit_message, platform=platform, data=data, actor=actor)
         return await run_to_its_end(edit, conversation, id, text)
 
     async def adelete_message(self, conversation: str, id: str, *, platform: str = "web") -> bool:

@@ -15,10 +15,11 @@ from chat_state.runtime.events.payload import Reception
 from chat_state.runtime.outlet import MakeOutlet, Outlet, Outlets
 from chat_state.runtime.policy.rules import Rules
 from chat_state.stores import StateStore, get_store
+from chat_state.stores.chat.turns import TurnStorage
+from chat_state.stores.outbox import Outbox
 from chat_state.stores.records import Conversation, Scope, Snapshot, Turn
 from chat_state.stores.registry import configured
 from chat_state.stores.storage import Storage
-from chat_state.stores.turn_storage import TurnStorage
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -57,6 +58,10 @@ class Setup:
     @property
     def turns(self) -> TurnStorage:
         return self.storage.turns
+
+    @property
+    def outbox(self) -> Outbox:
+        return Outbox(self.storage, is_durable=self.store.durable)
 
     def outlet(self, conversation: str, given: MakeOutlet | None = None) -> Outlet | None:
         make = self.outlets.find(conversation, given)

@@ -18,9 +18,9 @@ from chat_state.runtime.events.fields import identifier, label
 from chat_state.runtime.events.payload import Speaker
 from chat_state.runtime.setup import Setup
 from chat_state.stores.arguments import check_count, optional_count
-from chat_state.stores.codec import from_stored, load_json
+from chat_state.stores.backend import PAGE
+from chat_state.stores.codec import load_json, readable
 from chat_state.stores.records import Entry, EntryQuery
-from chat_state.stores.storage import PAGE
 
 
 @dataclass(frozen=True)
@@ -46,7 +46,7 @@ def public(entry: Entry) -> TranscriptEntry:
     shown = object.__new__(TranscriptEntry)  # A frozen class's own __init__ takes thrice as long.
     fields = {
         "role": entry.role,
-        "text": from_stored(entry.text),
+        "text": readable(entry.text),
         "platform": entry.platform,
         "conversation": entry.conversation.key,
         "user_id": entry.user_id,

@@ -1,14 +1,16 @@
 """``StateStore``: everything that is built on a store's eleven methods."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from functools import cached_property, partial
+from inspect import unwrap
 from typing import Any, Literal, TypeVar
 
 from django.core.checks import CheckMessage
 
 from chat_state.exceptions import InvalidValue, MissingKey, QueueFull
 from chat_state.process.offload import in_thread, run_to_its_end
+from chat_state.stores import encryption
 from chat_state.stores.arguments import (
     MAX_COUNT,
     Duration,
@@ -21,19 +23,25 @@ from chat_state.stores.arguments import (
     seconds,
 )
 from chat_state.stores.blocking import MayBlock
+from chat_state.stores.chat import upkeep
+from chat_state.stores.chat.upkeep import Rewrite
 from chat_state.stores.codec import decode, encode, seal, unseal
 from chat_state.stores.defaults import Defaults
+from chat_state.stores.kinds import KINDS as RECORD_KINDS
 from chat_state.stores.primitives import Primitives
-from chat_state.stores.records import Scope
 from chat_state.stores.renewing_lock import RenewingLock
 from chat_state.stores.sealing import seal_values
-from chat_state.stores.storage import Bounds, Rewrite, Storage
+from chat_state.stores.sequences import Bounds
+from chat_state.stores.storage import Storage
 
 T = TypeVar("T")
 OnFull = Literal["raise", "drop-oldest", "drop-newest"]
 Progress = Callable[[str, int], object]
 
-KINDS = ("locks", "values", "lists", "events", "turns", "conversations", "actions", "transcripts")
+KINDS = (
+    *("locks", "values", "lists"),
+    *dict.fromkeys(kind.swept_as for kind in RECORD_KINDS if "expiry" in kind.indexes),
+)
 # Holds row locks for milliseconds, and is well under SQLite's limit on parameters.
 BATCH_SIZE = 1000
 
@@ -73,13 +81,14 @@ class StateStore(MayBlock, Primitives):
     ) -> int:
         """Append, keep the newest ``max_len``, and return the length. ``ttl`` covers the list."""
         bounds = Bounds(optional_count(max_len, "max_len"), True, optional_seconds(ttl))
-        return self.storage.sequences.push("list", check_key(key), encode(seal(value)), bounds)[1]
+        item = encode(seal(value, f"list:{check_key(key)}"))
+        return self.storage.sequences.push("list", key, item, bounds)[1]
 
     def list_range(self, key: str, start: int = 0, stop: int | None = None) -> list[Any]:
         """``list[start:stop]``, oldest first."""
         end = MAX_COUNT if stop is None else check_index(stop, "stop")
         items = self.storage.sequences.slice(check_key(key), check_index(start, "start"), end)
-        return [*map(unseal, decode(f"[{items}]"))]
+        return [unseal(item, f"list:{key}") for item in decode(f"[{items}]")]
 
     def list_trim(self, key: str, max_len: int) -> None:
         """Keep only the newest ``max_len`` items."""
@@ -98,9 +107,8 @@ class StateStore(MayBlock, Primitives):
                 f"on_full must be 'raise', 'drop-oldest' or 'drop-newest', not {on_full!r}."
             )
         bounds = Bounds(optional_count(max_size, "max_size"), evict=on_full == "drop-oldest")
-        stored, depth = self.storage.sequences.push(
-            "queue", check_key(key), encode(seal(value)), bounds
-        )
+        item = encode(seal(value, f"queue:{check_key(key)}"))
+        stored, depth = self.storage.sequences.push("queue", key, item, bounds)
         if not stored and on_full == "raise":
             raise QueueFull(f"The queue {key!r} holds {depth} items, and max_size is {max_size}.")
         return depth
@@ -109,7 +117,7 @@ class StateStore(MayBlock, Primitives):
         """Take the oldest item, or ``default`` if the queue is empty."""
         value = self.storage.sequences.pop(check_key(key))
         try:
-            return default if value is None else unseal(decode(value))
+            return default if value is None else unseal(decode(value), f"queue:{key}")
         except MissingKey:
             self._put_back(key, value)
             raise
@@ -167,11 +175,15 @@ class StateStore(MayBlock, Primitives):
 
     def sweep(self, kind: str, batch_size: int, dry_run: bool) -> Iterator[int]:
         """Remove the expired records of one kind, and yield the size of each batch."""
-        return self._defaults.sweep(kind, batch_size, dry_run)
+        if kind == "values" and self._lists_sealed_values() and not dry_run:
+            self._defaults.sealed_values.sweep()
+        if kind == "lists":
+            return self._defaults.sequences.sweep(batch_size, dry_run)
+        return upkeep.sweep(self.storage.backend, kind, batch_size, dry_run)
 
-    def rewrite(self, scopes: Sequence[Scope], change: Rewrite) -> Iterator[int]:
-        """Replace each piece of stored content that is still as it was read, and count them."""
-        return self._defaults.rewrite(scopes, change)
+    def rewrite_values(self, change: Rewrite) -> Iterator[int]:
+        """Replace each value, and item of a list or queue, that is still as it was read."""
+        return self._defaults.rewrite_values(change)
 
     def check(self, *, deploy: bool) -> list[CheckMessage]:
         """System checks: those of every command, or those of ``check --deploy``."""
@@ -184,7 +196,12 @@ class StateStore(MayBlock, Primitives):
 
     @cached_property
     def _defaults(self) -> Defaults:
-        return Defaults(self)
+        return Defaults(self, self.key_prefix)
+
+    def _lists_sealed_values(self) -> bool:
+        """Whether a rotation can find its values only if each is noted as it is set."""
+        is_default = unwrap(type(self).rewrite_values) is StateStore.rewrite_values
+        return self.durable and is_default and bool(encryption.keys())
 
     # Async twins
 

@@ -1,12 +1,12 @@
 """The one way in which values become text. What it accepts comes back equal.
 
-A channel's content (events, state, steps, actions, entries and errors) enters and leaves a store
-only through ``to_stored`` and ``from_stored``. A store's own values pass ``seal`` and ``unseal``.
-Keys, ids and times pass none of them.
+Content enters and leaves a store only through ``to_stored`` and ``from_stored``. ``schema`` calls
+them for a channel's records, and ``seal`` and ``unseal`` for a store's own values.
 """
 
 import json
 import re
+from collections.abc import Collection
 from contextlib import suppress
 from typing import Any
 
@@ -22,11 +22,20 @@ _TOO_LARGE = "A value may take at most 8 MiB as JSON. Store it elsewhere and kee
 _ENCRYPTED, _PLAIN = "chat_state:encrypted", "chat_state:plain"
 _MARKS = (f'{{"{_ENCRYPTED}":', f'{{"{_PLAIN}":')
 _WRAPPED = re.compile(rf'\{{"(?:{_ENCRYPTED}":"([\w=-]+)"|{_PLAIN}":(".*"))\}}', re.ASCII)
-_NESTED = re.compile(rf'({_ENCRYPTED}\\*":\\*")([\w=-]+)', re.ASCII)
+_NESTED = re.compile(
+    rf'("payload":|"[0-9a-f]{{40}}",)"\{{\\"{_ENCRYPTED}\\":\\"([\w=-]+)\\"\}}"', re.ASCII
+)
 
 
 class Envelope(dict[str, Any]):
     """A record of ours around values that were checked already. The limits are for those."""
+
+
+class Unreadable(str):
+    """Stored content that no key opens. It can be written back where it was, and nowhere else."""
+
+    __slots__ = ("place",)
+    place: str
 
 
 def encode(value: object) -> str:
@@ -56,63 +65,81 @@ def dump(value: object) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def to_stored(content: str) -> str:
-    """Content as a store keeps it. If it is JSON, so is that."""
+def to_stored(content: str, place: str) -> str:
+    """Content as a store keeps it in this place. If it is JSON, so is that."""
+    if isinstance(content, Unreadable) and content.place == place:
+        return str(content)
     if keys := encryption.keys():
-        return f'{{"{_ENCRYPTED}":"{encryption.encrypt(keys[0], content)}"}}'
+        return f'{{"{_ENCRYPTED}":"{encryption.encrypt(keys[0], readable(content), place)}"}}'
     # Or a user could write what is later taken for encrypted content.
-    return dump({_PLAIN: content}) if content.startswith(_MARKS) else content
+    return dump({_PLAIN: content}) if readable(content).startswith(_MARKS) else content
 
 
-def from_stored(stored: str) -> str:
+def from_stored(stored: str, place: str) -> str:
     """The content that ``to_stored`` was given."""
-    if not stored.startswith(_MARKS):
-        return stored
-    if found := _WRAPPED.fullmatch(stored):
-        return encryption.decrypt(found[1])[0] if found[1] else str(decode(found[2]))
-    return stored
+    return _open(stored, place)[0] if stored.startswith(_MARKS) else stored
 
 
-def with_newest_key(stored: str) -> str:
-    """The same text if it is under that key already, with all the stored content that it holds."""
-    found = _WRAPPED.fullmatch(stored)
-    content, is_newest = (
-        encryption.decrypt(found[1]) if found and found[1] else (from_stored(stored), False)
-    )
-    renewed = _NESTED.sub(_with_newest_key_inside, content)
-    return stored if not stored or (is_newest and renewed == content) else to_stored(renewed)
+def opened(stored: str, place: str) -> str:
+    """As ``from_stored``, but the error waits until someone calls ``readable``."""
+    try:
+        return from_stored(stored, place)
+    except MissingKey:
+        (unreadable := Unreadable(stored)).place = place
+        return unreadable
 
 
-def _with_newest_key_inside(found: re.Match[str]) -> str:
-    """A step or an item of the outbox may hold a payload, as that is stored."""
+def readable(content: str) -> str:
+    """Call this before a record's content is used. It raises ``MissingKey``."""
+    if isinstance(content, Unreadable):
+        raise encryption.missing_key()
+    return content
+
+
+def load_json(content: str) -> Any:
+    return decode(readable(content))
+
+
+def known_fields(names: Collection[str], stored: dict[str, Any]) -> dict[str, Any]:
+    """Stored JSON may have fields that have been dropped since."""
+    return {name: value for name, value in stored.items() if name in names}
+
+
+def with_newest_key(stored: str, place: str) -> str:
+    """The same text if it is under that key already, and bound to its place."""
+    content, is_current = _open(stored, place)
+    return stored if is_current or not stored else to_stored(content, place)
+
+
+def _open(stored: str, place: str) -> tuple[str, bool]:
+    if not (found := _WRAPPED.fullmatch(stored)):
+        return stored, False
+    if not found[1]:
+        return str(decode(found[2])), False
+    text, is_newest, is_bound = encryption.decrypt(found[1], place)
+    return (text, is_newest) if is_bound else (_NESTED.sub(_open_nested, text), False)
+
+
+def _open_nested(found: re.Match[str]) -> str:
+    """0.3.0 encrypted a payload, and then the step or the outbox item that held it."""
     with suppress(MissingKey):  # Such as a user's text that only looks like it.
-        renewed = with_newest_key(dump({_ENCRYPTED: found[2]}))
-        return found[1] + str(decode(renewed)[_ENCRYPTED])
+        return found[1] + dump(encryption.decrypt(found[2], "").text)
     return found[0]
 
 
-def seal(value: Any) -> Any:
+def seal(value: Any, place: str) -> Any:
     """``to_stored`` for a store's own value. A record of ours has had that, part by part."""
     if isinstance(value, Envelope) or not (_is_wrapped(value) or encryption.keys()):
         return value
-    return Envelope(decode(to_stored(encode(value))))
+    return Envelope(decode(to_stored(encode(value), place)))
 
 
-def unseal(value: Any) -> Any:
-    return load_json(dump(value)) if _is_wrapped(value) else value
+def unseal(value: Any, place: str) -> Any:
+    return decode(from_stored(dump(value), place)) if _is_wrapped(value) else value
 
 
 def _is_wrapped(value: object) -> bool:
     return isinstance(value, dict) and len(value) == 1 and next(iter(value)) in (_ENCRYPTED, _PLAIN)
-
-
-def store_json(value: object) -> str:
-    """``to_stored`` for JSON whose limits have been checked."""
-    return to_stored(dump(value))
-
-
-def load_json(stored: str) -> Any:
-    return decode(from_stored(stored))
 
 
 def _check_shape(value: object) -> None:

@@ -1,7 +1,8 @@
 """The keys of ``CHAT_STATE_ENCRYPTION_KEYS``. The first encrypts, and any of them decrypts."""
 
+from contextlib import suppress
 from functools import lru_cache
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, NamedTuple
 
 from django.core.exceptions import ImproperlyConfigured
 
@@ -12,6 +13,16 @@ if TYPE_CHECKING:
     from cryptography.fernet import Fernet
 
 SETTING = "CHAT_STATE_ENCRYPTION_KEYS"
+# No text in UTF-8 has this byte.
+_BOUND = b"\xff"
+
+
+class Decrypted(NamedTuple):
+    text: str
+    is_newest: bool
+    """Whether it was under the newest key."""
+    is_bound: bool
+    """Whether it named its place. What 0.3.0 encrypted does not, until it is encrypted anew."""
 
 
 def keys() -> list["Fernet"]:
@@ -37,21 +48,31 @@ def _parsed(*given: str | bytes) -> list["Fernet"]:
     return [Fernet(key) for key in given]
 
 
-def encrypt(key: "Fernet", text: str) -> str:
-    return key.encrypt(text.encode(errors="surrogatepass")).decode()
+def encrypt(key: "Fernet", text: str, place: str) -> str:
+    """The token holds the name of the place that the text is stored in."""
+    return key.encrypt(_label(place) + text.encode(errors="surrogatepass")).decode()
 
 
-def decrypt(token: str) -> tuple[str, bool]:
-    """The text, and whether it is under the newest key."""
+def decrypt(token: str, place: str) -> Decrypted:
     for age, key in enumerate(keys()):
-        try:
-            return key.decrypt(token).decode(errors="surrogatepass"), age == 0
-        except _invalid_token():
-            continue
-    raise MissingKey(
+        with suppress(_invalid_token()):
+            plain = key.decrypt(token)
+            is_bound = plain.startswith(_BOUND)
+            if not is_bound or plain.startswith(label := _label(place)):
+                text = plain[len(label) :] if is_bound else plain
+                return Decrypted(text.decode(errors="surrogatepass"), age == 0, is_bound)
+    raise missing_key()
+
+
+def missing_key() -> MissingKey:
+    return MissingKey(
         f"No key in {SETTING} opens this stored content. Put back the key that it was written "
-        "with. If that is there, the content has been altered."
+        "with. If that is there, the content has been altered or moved."
     )
+
+
+def _label(place: str) -> bytes:
+    return _BOUND + place.encode(errors="surrogatepass") + _BOUND
 
 
 def _invalid_token() -> type[Exception]:

@@ -3,30 +3,28 @@
 from typing import Any
 
 from chat_state.stores.codec import decode, dump
-from chat_state.stores.packing import RecordT, unpack
-from chat_state.stores.records import Entry, Head, StoredAction, Turn
 from chat_state.stores.tokens import is_token
 
-_FIELDS: dict[type, str] = {
-    Head: "version last unfinished waiting expires_at",
-    Turn: "conversation id status position due_at owner attempt deaths needs_operator is_click "
+_FIELDS = {
+    "head": "version last unfinished waiting expires_at",
+    "turns": "conversation id status position due_at owner attempt deaths needs_operator is_click "
     "dedup_ttl user_ref subject_ref queued_at started_at failed_at expires_at error",
-    StoredAction: "conversation id name terms user_ref created_at expires_at choice decided_by "
+    "actions": "conversation id name terms user_ref created_at expires_at choice decided_by "
     "decider_ref decided_at",
-    Entry: "conversation user_id user_ref role platform text created_at position",
+    "transcripts": "conversation user_id user_ref role platform text created_at position",
 }
 
 
-def read(kind: type[RecordT], values: list[Any]) -> RecordT:
+def by_name(kind: str, values: list[Any]) -> dict[str, Any]:
     """The array may stop short of the last fields."""
     fields = dict(zip(_FIELDS[kind].split(), values, strict=False))
-    if kind is Turn:
+    if kind == "turns":
         due = "lease_until" if fields["status"] == "running" else "ready_at"
         fields[due] = fields.pop("due_at")
         fields["kind"] = "click" if fields.pop("is_click") else "message"
-    if kind is Head and fields.get("unfinished"):
+    if kind == "head" and fields.get("unfinished"):
         fields["due_at"] = 0.0
-    return unpack(kind, fields)
+    return fields
 
 
 def converted_step(stored: str) -> str | None:

@@ -28,11 +28,3 @@ def nonce() -> str:
 def new_owner() -> str:
     """A name for one hold of a lock or lease, which tells an operator who holds it."""
     return f"{socket.gethostname()}:{os.getpid()}:{nonce()}"
-
-
-def state_tag(stored: str | None) -> str:
-    """Stands for a state in a comparison. The lack of a state has the empty tag.
-
-    A store keeps it in the clear, and so makes it from the encrypted state.
-    """
-    return "" if stored is None else digest(stored)

@@ -1,8 +1,7 @@
 """What a channel keeps in a store. Times are Unix seconds on the store's clock.
 
 Ids and refs are digests with the store's key prefix in them, so no two channels or prefixes
-share one. Every store reads a record's fields by name, so a new field needs only a default here,
-and a column of the same name in ``models``.
+share one. ``kinds`` declares how each record is stored.
 """
 
 from collections.abc import Mapping
@@ -19,8 +18,6 @@ Status = Literal["waiting", "held", "running", "failed", "pending", "merged", "b
 AWAITS_SUBSCRIPTION: Final = "held"
 """The status of a follow-up that runs only if the turns before it leave a subscription."""
 
-Unknown = Mapping[str, Any]
-"""Fields that a newer release wrote. They are written back as they were."""
 EMPTY: Mapping[str, Any] = MappingProxyType({})
 
 # Sixteen commits. After more, a claim whose reply was lost waits for its lease to end.
@@ -44,6 +41,10 @@ class Scope(NamedTuple):
     def user_ref(self, user_id: str | None) -> str:
         """What a user's records are found by. Empty for no user."""
         return "" if user_id is None else digest(self.id, "user", user_id)
+
+    def actor_ref(self, actor: str) -> str:
+        """What the actions that an actor may click are found by."""
+        return digest(self.id, "allowed actor", actor)
 
     def outage_line(self, service: str = "") -> str:
         """The line of the turns that wait for this service. A tenant's is its ``tenant_ref``."""
@@ -97,7 +98,6 @@ class Head(NamedTuple):
     """The ids, between spaces, of the turns whose messages were edited before they arrived."""
     trail: str = ""
     """The last few versions, by which a commit whose reply was lost can tell that it was made."""
-    unknown: Unknown = EMPTY
 
     def next_version(self, **changes: Any) -> "Head":
         version = nonce()
@@ -164,6 +164,8 @@ class Turn(NamedTuple):
     """The first attempt after the last ``retry(fresh=True)``."""
     set_by: str = ""
     """For a timer: the id of the turn that set it."""
+    backed_up_time: float | None = None
+    """For a backup: the ``ready_at`` of its timer. With none of its own, it is never due."""
     tenant: str = ""
     """What ``identify_tenant`` gave, if anything."""
     line: str = ""
@@ -175,7 +177,6 @@ class Turn(NamedTuple):
     outage_since: float | None = None
     outage_tries: int = 0
     """How many attempts have met an outage, since it was last queued, and when the first did."""
-    unknown: Unknown = EMPTY
 
     @property
     def public_id(self) -> str:
@@ -248,8 +249,82 @@ class TurnContents(NamedTuple):
 
 
 class Step(NamedTuple):
+    """Something that a turn has done, and that a rerun must not do again."""
+
     id: str
     value: str
+
+
+class Chunk(NamedTuple):
+    """One change to the draft of a turn's reply, for web pages."""
+
+    id: str
+    value: str
+
+
+class FinishedEvent(NamedTuple):
+    """The id of an event whose turn has finished. Until it expires, the event is a duplicate."""
+
+    id: str
+    expires_at: float
+
+
+class TenantPlaces(NamedTuple):
+    """Which turns count towards one tenant's ``max_running_per_tenant``."""
+
+    id: str
+    version: str
+    holders: str
+    """JSON, which ``engine/places.py`` reads."""
+    expires_at: float = 0.0
+
+
+class State(NamedTuple):
+    """A conversation's state. The first four fields are those of ``Conversation``."""
+
+    id: str
+    scope: str
+    channel: str
+    key: str
+    value: str
+    tag: str
+    """It changes with each write of the value."""
+    active_at: float | None = None
+    """When it was made, or when its conversation last had a turn under ``state_retention``."""
+
+
+class Subscription(NamedTuple):
+    """A channel's subscription to a conversation. Its fields are as those of ``State``."""
+
+    id: str
+    scope: str
+    channel: str
+    key: str
+    active_at: float | None = None
+
+
+class Owner(NamedTuple):
+    """Says that a conversation is one user's alone."""
+
+    conversation: Conversation
+    id: str
+    user_ref: str
+
+
+class AllowedActor(NamedTuple):
+    """Says that an action's terms let this actor click, so that an erasure finds the action."""
+
+    id: str
+    action_id: str
+    actor_ref: str
+
+
+class JobRun(NamedTuple):
+    """When a periodic job, or a conversion, last ran."""
+
+    id: str
+    job: str
+    ran_at: float = 0.0
 
 
 class Fence(NamedTuple):
@@ -257,7 +332,7 @@ class Fence(NamedTuple):
 
     turn_id: str
     owner: str
-    step: Step | None = None
+    step: Step | Chunk | None = None
 
 
 class StoredAction(NamedTuple):
@@ -274,7 +349,6 @@ class StoredAction(NamedTuple):
     decided_by: str = ""
     decider_ref: str = ""
     decided_at: float | None = None
-    unknown: Unknown = EMPTY
 
 
 DECISION_FIELDS = ("expires_at", "choice", "decided_by", "decider_ref", "decided_at")
@@ -283,15 +357,21 @@ CHANGING_FIELDS = (*DECISION_FIELDS, "terms")
 
 
 class Entry(NamedTuple):
+    """One line of a user's transcript."""
+
     conversation: Conversation
     user_id: str
     user_ref: str
     role: str
     platform: str
     text: str
+    id: str = ""
     created_at: float = 0.0
+    expires_at: float | None = None
     position: int = 0
-    """Where the next page of the same query starts from."""
+    """Its order among its user's entries."""
+    number: float = 0
+    """Its order among everyone's entries in its conversation."""
     turn_id: str = ""
     step_id: str = ""
     """The step that appended it, by which a rerun of its turn knows it."""
@@ -300,12 +380,16 @@ class Entry(NamedTuple):
     """JSON, if it has any."""
     first_turn_id: str = ""
     """The ``first_id`` of its turn."""
+    message_ref: str = ""
+    """For a user's message: what an edit finds it by. Its regenerations have the same."""
+    summary_in: str = ""
+    """Its conversation's id, if its data holds an agent's summary of what came before it."""
 
 
 class EntryQuery(NamedTuple):
     scope: Scope
     user_id: str | None
-    """None for everyone's in ``conversation``, which are read newest first."""
+    """None for everyone's in ``conversation``."""
     conversation: Conversation | None = None
     max_age: float | None = None
     newest_first: bool = True

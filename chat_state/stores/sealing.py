@@ -1,17 +1,20 @@
 """Encrypts a store's values around its own methods, so that a custom store needs no code for it."""
 
 from collections.abc import Callable
-from functools import wraps
+from contextlib import AbstractContextManager, nullcontext
+from functools import partial, wraps
 from typing import Any
 
+from chat_state.stores.arguments import check_key, optional_seconds
 from chat_state.stores.codec import seal, unseal
+from chat_state.stores.defaults.journal import is_journals
 
 Method = Callable[..., Any]
 
 
 def _get(method: Method) -> Method:
     def get(self: Any, key: str, default: Any = None) -> Any:
-        return unseal(method(self, key, default))
+        return unseal(method(self, key, default), f"value:{key}")
 
     return get
 
@@ -19,20 +22,45 @@ def _get(method: Method) -> Method:
 def _consume(method: Method) -> Method:
     def consume(self: Any, key: str, default: Any = None) -> Any:
         self.get(key)  # Without its key this raises, and the value stays.
-        return unseal(method(self, key, default))
+        return unseal(_delete(method)(self, key, default), f"value:{key}")
 
     return consume
 
 
-def _set(method: Method) -> Method:
+def _set(method: Method, *, if_absent: bool = False) -> Method:
     def set_(self: Any, key: str, value: Any, ttl: Any = None) -> Any:
-        result = method(self, key, sealed := seal(value), ttl)
+        if (sealed := seal(value, f"value:{key}")) is value:
+            return method(self, key, value, ttl)
+        noting: AbstractContextManager[None] = nullcontext()
+        if self._lists_sealed_values():
+            lasts = optional_seconds(ttl)
+            noting = self._defaults.sealed_values.setting(
+                check_key(key), lasts, if_absent=if_absent
+            )
+        with noting:
+            result = method(self, key, sealed, ttl)
         return value if result is sealed else result
 
     return set_
 
 
-_WRAPPERS = {"get": _get, "consume": _consume, "set": _set, "set_if_absent": _set}
+def _delete(method: Method) -> Method:
+    def delete(self: Any, key: str, *default: Any) -> Any:
+        if not self._lists_sealed_values() or is_journals(key):
+            return method(self, key, *default)
+        with self._defaults.sealed_values.removing(check_key(key)):
+            return method(self, key, *default)
+
+    return delete
+
+
+_WRAPPERS: dict[str, Callable[[Method], Method]] = {
+    "get": _get,
+    "consume": _consume,
+    "set": _set,
+    "set_if_absent": partial(_set, if_absent=True),
+    "delete": _delete,
+}
 
 
 def seal_values(store_class: type, base: type) -> None:

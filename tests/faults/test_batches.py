@@ -21,12 +21,12 @@ from chat_state.process.batching import Batcher
 from chat_state.process.waiting import run_on_loop
 from chat_state.runtime.engine.admission import Admission
 from chat_state.runtime.engine.claims import lease_terms
+from chat_state.stores.chat.fences import StepRecorded
 from chat_state.stores.codec import MAX_BYTES
 from chat_state.stores.database import pipeline
 from chat_state.stores.database.database import Database
 from chat_state.stores.database.side_connections import MAX_CONNECTIONS, side_connections
 from chat_state.stores.records import Fence, Step
-from chat_state.stores.storage import StepRecorded
 from chat_state.testing.helpers import wait_until
 from example_project.environment import database_from_url
 from tests.support import backends, sites
@@ -363,7 +363,7 @@ def test_a_write_that_its_fence_refuses_disturbs_no_other(make_channel, store, b
     ids=["key conflict", "deferred foreign key"],
 )
 def test_a_write_that_the_database_refuses_disturbs_no_other(backend, store, batches, statement):
-    database, params = store.storage.turns.database, {"id": uuid4().hex}
+    database, params = store.storage.backend.database, {"id": uuid4().hex}
 
     def execute(connection):
         with connection.cursor() as cursor:

@@ -5,11 +5,17 @@ from contextlib import suppress
 
 import pytest
 from django.core.management import CommandError, call_command
+from django.db import connections, transaction
 
-from chat_state import TranscriptsConfig, models
+from chat_state import Notice, TranscriptsConfig, models
+from chat_state.runtime.engine import relay
 from chat_state.runtime.engine.admission import Admission
 from chat_state.runtime.upkeep.sweeps import sweep
+from chat_state.stores.backend import Put
 from chat_state.stores.defaults.journal import _key
+from chat_state.stores.ids import digest
+from chat_state.stores.kinds import PLACES
+from chat_state.stores.records import EntryQuery
 from chat_state.testing.helpers import outlast
 from tests.support.backends import DATABASES
 from tests.support.events import click, mention, texts
@@ -35,12 +41,13 @@ class Vandal:
         elif self.backend in DATABASES:
             self.rows(models.Turn, id=turn_id).update(payload="{" if how == "payload" else "[]")
         elif self.backend == "redis":
-            key = f"{self.prefix}turn:{turn_id}"
+            key = f"{self.prefix}turns:{turn_id}"
             self.redis.delete(key) if how == "missing" else self.redis.hset(key, how, b"{\xff\n")
         elif how == "missing":
-            self.store.delete(_key(("turn", turn_id)))
+            self.store.delete(_key(("turns", turn_id)))
         else:
-            self.store.set(_key((how.replace("record", "turn"), turn_id)), {"value": "{"})
+            stored = self.store.get(key := _key(("turns", turn_id)))["value"]
+            self.store.set(key, {"value": stored | {"payload": "{"} if how == "payload" else "{"})
 
     def head(self, conversation):
         if self.backend in DATABASES:
@@ -126,16 +133,14 @@ def test_a_head(make_bot, vandal):
 
 
 @pytest.mark.backends("redis")
-@pytest.mark.parametrize("damage", [None, "?", "{header} {{"])
-def test_a_transcript_entry(make_bot, vandal, damage):
+@pytest.mark.parametrize("damage", [None, "?", "[]"])
+def test_a_transcript_entry(make_bot, store, vandal, damage):
     bot = make_bot()
     for text in "abcd":
         bot.dispatch(mention(text))
-    key, third = f"{vandal.prefix}entries:{bot.scope.user_ref('web:U1')}", f"{3:016d}"
-    header = " ".join(vandal.redis.hget(key, third).decode().split(" ")[:4])
-    vandal.redis.hset(key, third, damage.format(header=header)) if damage else vandal.redis.hdel(
-        key, third
-    )
+    [_, third, _, _] = store.storage.transcripts.find(EntryQuery(bot.scope, "web:U1"))
+    key = f"{vandal.prefix}transcripts:{third.id}"
+    vandal.redis.hset(key, "record", damage) if damage else vandal.redis.delete(key)
     assert texts(bot.transcripts.list("web:U1", limit=2)) == ["b", "d"]
     assert len(bot.export_user("web:U1")["transcripts"]) == 3
     bot.erase_user("web:U1")
@@ -148,8 +153,33 @@ def test_an_action(make_bot, backend, store, vandal):
     token = bot.thread("c", user_id="web:U1").callback("go", 1, allowed="anyone")
     [action] = store.storage.actions.of_user(bot.scope.user_ref("web:U1"))
     if backend == "redis":
-        vandal.redis.hset(f"{vandal.prefix}action:{action.id}", "fixed", "{")
+        vandal.redis.hset(f"{vandal.prefix}actions:{action.id}", "record", "{")
     else:
         vandal.rows(models.Action, id=action.id).update(terms="{")
     assert (bot.dispatch(click(token)), all_reports_work(bot)) == ("expired", [])
     assert bot.erase_user("web:U1")["actions"] == 1
+
+
+@pytest.mark.parametrize("holders", ["{", "[]", '{"a": 1}', '{"a": [1, null, 2]}'])
+def test_a_tenants_places(make_bot, store, caplog, holders):
+    bot = make_bot(max_running_per_tenant=1)
+    id_ = digest(bot.scope.id, "places", bot.scope.user_ref("web:U1"))
+    row = {"id": id_, "version": "v", "holders": holders}
+    store.storage.backend.apply(Put(PLACES, row, {"expires_at": 600.0}))
+    record(bot, "runs")
+    assert (bot.resume(), bot.thread("c").state()) == (1, ["runs"])
+    assert "places is damaged" in caplog.text
+
+
+@pytest.mark.backends("sqlite")
+def test_unreadable_items_of_the_outbox_hold_up_no_other(make_bot, store, vandal):
+    bot, told = make_bot(), []
+    bot.on_notice("done")(lambda thread, notice: told.append(notice.id))
+    damaged = ["{", "[]", "{}", '{"chat_state:encrypted":"abc"}'] * 3
+    items = [models.OutboxItem(scope=bot.scope.id, value=value) for value in damaged]
+    vandal.rows(models.OutboxItem).bulk_create(items)
+    with transaction.atomic(store.using):
+        bot.dispatch(Notice(id="1", conversation="c", name="done"))
+        connections[store.using].run_on_commit.clear()  # As if the process had died at the commit.
+    assert relay.catch_up([bot.setup], limit=4) == 1
+    assert (bot.resume(), told) == (1, ["1"])

@@ -58,7 +58,7 @@ def test_a_timer_fires_and_sweeps_run_with_no_set_up(
     assert send(site, "hi", "agent", remind=0.5)[0] == 200
     [[late]] = tape.wait_for("late", timeout=15)
     assert 0 <= late < 4
-    wait_until(lambda: "cleanup_expired" in store.storage.jobs.last_runs())
+    wait_until(lambda: "cleanup_expired" in store.storage.jobs.last_runs("cleanup_expired"))
     assert "Traceback" not in children.logs()
 
 

@@ -75,7 +75,7 @@ def test_one_server_recovers_and_sweeps(backend, store, children, tape, strand, 
         children.start("-m", "django", "runserver", "--noreload", address, env=env)
         sites.wait_for_site(f"http://{address}/")
     assert tape.wait_for("end") == [["left behind"]]
-    wait_until(lambda: "cleanup_expired" in store.storage.jobs.last_runs())
+    wait_until(lambda: "cleanup_expired" in store.storage.jobs.last_runs("cleanup_expired"))
     assert is_resumed(registry.setup_of("bot"))
 
 

@@ -182,14 +182,13 @@ def notices(deployment, tape, store):
 
     assert [send(*each)[0] for each in (("a", "rollback"), *[("b", "commit")] * 2)] == [200] * 3
     assert tape.wait_for("told") == [["b"]]
-    if is_in_database := bool(store.storage.turns.using):
-        with pytest.raises(ConnectionError):
-            send("c", "kill")
-        sites.fetch(deployment.site)  # The process that replaces it resumes from its first request.
-        tape.wait_for("told", 2)
+    with pytest.raises(ConnectionError):
+        send("c", "kill")
+    sites.fetch(deployment.site)  # The process that replaces it resumes from its first request.
+    tape.wait_for("told", 2)
     send("d", "commit")
     wait_until(lambda: ["d"] in tape.read("told"))
-    assert tape.read("told") == [["b"], *[["c"]] * is_in_database, ["d"]]
+    assert tape.read("told") == [["b"], ["c"], ["d"]]
 
 
 def test_a_retry_a_burst_and_a_timer_outlive_a_kill(deployment, tape, children):

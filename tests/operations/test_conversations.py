@@ -41,7 +41,7 @@ def test_everyones_entries_are_in_order_and_of_one_conversation(bot):
 
 
 def test_everyones_entries_are_read_in_pages(bot, monkeypatch):
-    monkeypatch.setattr("chat_state.stores.storage.PAGE", 2)
+    monkeypatch.setattr("chat_state.stores.chat.transcripts.PAGE", 2)
     for n in range(12):
         bot.thread("c", user_id=f"u{n % 3}").transcript.append(str(n))
     assert texts(bot.thread("c").transcript.last(11, everyone=True)) == [*map(str, range(1, 12))]

@@ -138,11 +138,15 @@ def test_sweeps_and_transcript_reads_walk_an_index(litter, store, make_channel):
         channel.transcripts.list("web:U1", limit=20)
         channel.transcripts.list("web:U1", limit=20, conversation="600:1")
     selects = [q["sql"].rpartition("; ")[2] for q in queries if "ORDER BY" in q["sql"]]
-    assert len(selects) == 12
+    assert len(selects) == 13
     for sql in selects:
         found = plan(connection, sql)
         assert re.search(r"Index Cond|SEARCH \S+ USING|\b(range|ref)\b", found), (sql, found)
-        assert not re.search(r"Sort|TEMP B-TREE|filesort", found), (sql, found)
+        # Only records that tie may have to be sorted.
+        assert not re.search(r"(?<!Incremental )Sort  |B-TREE FOR ORDER|filesort", found), (
+            sql,
+            found,
+        )
 
 
 @pytest.mark.backends(*DATABASES)
@@ -158,7 +162,7 @@ def test_due_failed_and_a_users_turns_are_read_from_an_index(store, make_channel
             cursor.execute(f"{analyze} chat_state_{table}")
     for indexes, read in [
         (["conv_due"], lambda: turns.due([other], 10)),
-        (["turn_(status|arrival)"], lambda: list(turns.failed(channel.scope))),
+        (["turn_(state|arrival)"], lambda: list(turns.failed(channel.scope))),
         (
             ["turn_user", "turn_subject"],
             lambda: list(turns.of_user(channel.scope.user_ref("web:U1"))),
@@ -167,4 +171,7 @@ def test_due_failed_and_a_users_turns_are_read_from_an_index(store, make_channel
         with CaptureQueriesContext(connection) as queries:
             read()
         for index, query in zip(indexes, queries, strict=True):
-            assert re.search(f"chat_state_{index}", plan(connection, query["sql"], bitmaps=True))
+            assert re.search(
+                f"chat_state_{index}",
+                plan(connection, query["sql"].rpartition("; ")[2], bitmaps=True),
+            )

@@ -136,7 +136,8 @@ def test_erasure_takes_the_user_out_of_allowed_lists(make_channel, store, user_i
         for platform, allowed in [("web", ["U1", "U2"]), (None, ["U1"]), ("slack", ["U1"])]
     )
     assert channel.erase_user(user_id)["actions"] == 2
-    assert len(list(store.storage.actions.containing(channel.scope, '"U1"'))) == 1
+    [left] = store.storage.actions.allowing(channel.scope, "U1")
+    assert '"slack"' in left.terms
     clicks = [
         click(shared),
         click(alone),

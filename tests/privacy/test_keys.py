@@ -7,6 +7,7 @@ from django.core.management import CommandError, call_command
 
 from chat_state import Retry, TranscriptsConfig
 from chat_state.exceptions import MissingKey, StateConflict
+from chat_state.runtime.upkeep import rotation
 from chat_state.stores import codec
 from chat_state.stores.ids import digest
 from chat_state.testing import advance
@@ -59,9 +60,9 @@ def test_what_only_looks_encrypted_comes_back_as_it_is(make_channel, use_keys, n
 
 def test_altered_content_is_refused(use_keys, new_key):
     use_keys(new_key())
-    stored = codec.to_stored("pay 1")
+    stored = codec.to_stored("pay 1", "here")
     with pytest.raises(MissingKey, match="altered"):
-        codec.from_stored(stored[:60] + ("A" if stored[60] != "A" else "B") + stored[61:])
+        codec.from_stored(stored[:60] + ("A" if stored[60] != "A" else "B") + stored[61:], "here")
 
 
 @pytest.mark.parametrize("keys", ["one key", ["too short"], [5], "", None, {"A" * 43 + "="}])
@@ -88,11 +89,11 @@ def test_rotation_across_a_kill_and_beside_traffic(store, children, use_keys, ne
     def rotate(dies_at=None):
         seen = count(1)
 
-        def change(stored):
-            return die() if next(seen) == dies_at else codec.with_newest_key(stored)
+        def change(stored, place):
+            return die() if next(seen) == dies_at else codec.with_newest_key(stored, place)
 
         tracemalloc.start()
-        return sum(store.rewrite([], change)), tracemalloc.get_traced_memory()[1]
+        return sum(store.rewrite_values(change)), tracemalloc.get_traced_memory()[1]
 
     assert children.fork(lambda: rotate(size // 2)).was_killed()
     rotating = children.fork(rotate)
@@ -123,7 +124,7 @@ def test_a_new_key_between_a_read_and_a_write_is_no_conflict(make_channel, use_k
     def answer(thread, message):
         before = thread.state()
         use_keys(new_key(), old)
-        assert sum(bot.store.rewrite([bot.scope], codec.with_newest_key))
+        assert rotation.rotate(bot.store).rewritten
         thread.set_state(before + 1)
         bot.thread("c").set_state(7)
         with pytest.raises(StateConflict):

@@ -150,10 +150,10 @@ def test_after_one_lost_race_rivals_queue_for_the_head(make_channel, children):
     channel.on_message(lambda thread, message: None)
     channel.dispatch(mention("makes the head"))
     turns = channel.store.storage.turns
-    load, loads = turns.load_durable, []
+    load, loads = turns.load, []
 
     def record(number, barrier):
-        turns.load_durable = lambda *arguments: loads.append(1) or load(*arguments)
+        turns.load = lambda *arguments, **how: loads.append(1) or load(*arguments, **how)
         barrier.wait()
         most = 0
         for item in range(15):

@@ -113,7 +113,7 @@ def test_every_kept_plan_is_served_by_an_index(bot, store):
     executions = {q["sql"].rpartition("; ")[2] for q in sent if "EXECUTE" in q["sql"]}
     with connection.cursor() as cursor:
         plans = str([cursor.execute(f"EXPLAIN {sql}").fetchall() for sql in executions])
-    assert len(executions) > 10 and not re.search("Seq Scan|Sort|JIT", plans)
+    assert len(executions) > 10 and not re.search("Seq Scan|(?<!Incremental )Sort  |JIT", plans)
 
 
 @pytest.mark.backends("postgres")

@@ -87,7 +87,7 @@ def test_any_text_comes_back(make_bot):
 
 
 def test_filters_apply_before_the_limit(make_bot, monkeypatch):
-    monkeypatch.setattr("chat_state.stores.storage.PAGE", 3)
+    monkeypatch.setattr("chat_state.stores.chat.transcripts.PAGE", 3)
     bot = make_bot()
     add(bot, "a", "b", "c", role="tool", platform="slack", conversation="x")
     add(bot, *"defghij")
@@ -149,7 +149,7 @@ def test_a_shorter_retention_covers_what_is_stored(make_bot, store):
 
 
 @pytest.mark.backends(*DATABASES)
-def test_an_entry_is_a_real_row_and_its_head_goes_with_it(make_bot, store):
+def test_an_entry_is_a_real_row_until_it_is_swept(make_bot, store):
     add(make_bot(retention=0.05), "a\0b")
     own = {"prefix": store.key_prefix}
     row = models.TranscriptEntry.objects.using(store.using).get(user_id="u", **own)
@@ -157,4 +157,4 @@ def test_an_entry_is_a_real_row_and_its_head_goes_with_it(make_bot, store):
     assert (row.expires_at - row.created_at).total_seconds() == pytest.approx(0.05, abs=0.001)
     outlast(store)
     store.cleanup_expired()
-    assert not models.TranscriptHead.objects.using(store.using).filter(**own).exists()
+    assert not models.TranscriptEntry.objects.using(store.using).filter(**own).exists()

@@ -163,7 +163,7 @@ def test_our_own_connections_close_when_idle(store):
 
 def test_a_lasting_integrity_error_is_no_outage(store):
     with pytest.raises(IntegrityError):
-        store.storage.turns.database.run(
+        store.storage.backend.database.run(
             lambda c: models.Lock.objects.using(c.alias).create(id="no times")
         )
 

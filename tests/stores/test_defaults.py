@@ -1,5 +1,6 @@
 """The defaults on a store that has only the eleven methods."""
 
+import statistics
 from contextlib import suppress
 from itertools import count
 
@@ -46,14 +47,15 @@ def test_an_outage_at_any_write_leaves_no_half_recorded_turn(make_channel, monke
 
 def test_the_cost_of_a_transcript_does_not_grow_with_it(make_channel):
     costs = []
-    for size in (128, 128 * 10):
-        store = Counting()
+    for size in (300, 3000):
+        store, calls = Counting(), []
         transcripts = make_channel(adapter=store, transcripts=TranscriptsConfig()).transcripts
         for number in range(size + 1):
             store.calls = 0
             transcripts.append("u", str(number), role="user", conversation="c", platform="web")
+            calls.append(store.calls)
         assert texts(transcripts.list("u", limit=20))[-1] == str(size)
-        costs.append(store.calls)
+        costs.append(statistics.median(calls[-99:]))
     assert costs[0] == costs[1]
 
 

@@ -85,20 +85,23 @@ def test_all_but_the_formats_mark_expires_without_listing_keys(make_channel, pro
     from django_redis import get_redis_connection
 
     pool = {"CONNECTION_POOL_KWARGS": {"decode_responses": True, "protocol": protocol}}
-    with Redis("--rename-command", "SCAN", "") as server:
+    with Redis() as server:
         with caches(chat_state=backends.redis_cache(server.url) | {"OPTIONS": pool}):
             store, client = redis_store(), get_redis_connection("chat_state")
             brief = {"dedup_ttl": 0.2, "action_retention": 1, "failed_retention": 0.2}
             channel = make_channel(adapter=store, transcripts=TranscriptsConfig(0.2), **brief)
             tokens = {}
             channel.on_message(lambda t, m: tokens.update(t.approval("a", 1, choices=["yes"])))
+            assert channel.resume() == 0  # A store's first use looks for an earlier release's keys.
+            marks = set(client.keys())
+            client.config_resetstat()
             channel.dispatch(mention())
             with pytest.raises(Exception, match="no on_action"):
                 channel.dispatch(click(tokens["yes"]))
             assert channel.export_user("web:U1")["actions"]
-            wait_until(lambda: store.cleanup_expired() and client.dbsize() == 1)
-            assert client.exists(f"{store.key_prefix}:conversion")
-        assert "cmdstat_keys" not in client.info("commandstats")
+            wait_until(lambda: store.cleanup_expired() and client.dbsize() == len(marks))
+            assert {key.split(":")[1] for key in marks} == {"job"}
+        assert not {"cmdstat_keys", "cmdstat_scan"} & {*client.info("commandstats")}
 
 
 @pytest.mark.parametrize(
@@ -155,7 +158,7 @@ def test_a_cluster_is_named_by_the_check_and_by_a_dispatch(make_channel):
             lets_a_bot_run(make_channel, redis_store())
 
 
-@pytest.mark.parametrize("change", ["", "-time", "-zrangebylex", "-@scripting"])
+@pytest.mark.parametrize("change", ["", "-time", "-zcard", "-@scripting"])
 def test_the_documented_acl_is_enough_and_what_one_lacks_is_named(make_channel, change):
     import redis
 
@@ -184,7 +187,7 @@ def test_the_check_and_the_docs_list_every_command_that_is_sent():
     )
     words = set(re.findall(r"""['"]([A-Z]{3,})['"]""", source))
     outside_scripts = {"EVAL", "EVALSHA", "INFO"}
-    assert words - {"COUNT", "LIMIT", "WITHSCORES", "PXAT", "ACL", "MATCH", "KEEPTTL"} == {
+    assert words - {"COUNT", "LIMIT", "WITHSCORES", "ACL", "MATCH", "KEEPTTL"} == {
         *COMMANDS,
         *outside_scripts,
     }

@@ -1,4 +1,4 @@
-"""One suite for the interfaces in ``stores/storage.py``, which every store implements."""
+"""One suite for the rules in ``stores/chat``, on every backend."""
 
 import random
 
@@ -7,7 +7,11 @@ from django.db import connections
 
 from chat_state.exceptions import LeaseLost
 from chat_state.stores.changes import change
-from chat_state.stores.ids import digest, state_tag
+from chat_state.stores.chat import upkeep
+from chat_state.stores.chat.fences import StepRecorded
+from chat_state.stores.chat.threads import new_state
+from chat_state.stores.ids import digest
+from chat_state.stores.kinds import ACTION
 from chat_state.stores.records import (
     AWAITS_SUBSCRIPTION,
     Entry,
@@ -19,7 +23,6 @@ from chat_state.stores.records import (
     StoredAction,
     Turn,
 )
-from chat_state.stores.storage import StepRecorded
 from chat_state.testing.helpers import outlast
 from tests.support.backends import ALL
 from tests.support.events import texts
@@ -104,7 +107,7 @@ def random_turn(rng, conversation, name, position):
         [
             {"ready_at": due},
             {"status": AWAITS_SUBSCRIPTION, "ready_at": None},
-            {"status": "running", "ready_at": None, "lease_until": due, "owner": "me"},
+            {"status": "running", "ready_at": None, "lease_until": due, "owner": ODD},
             {
                 "status": "failed",
                 "ready_at": None,
@@ -208,8 +211,8 @@ def writes(store, scope, conversation):
     action = StoredAction(conversation, digest(conversation.id), "n", "{}", scope.user_ref("u"))
     return [
         lambda fence: storage.turns.renew(fence, 600),
-        lambda fence: storage.threads.save_state(fence, conversation, "1", None),
-        lambda fence: storage.threads.save_state(fence, conversation, None, None),
+        lambda fence: storage.threads.save_state(fence, conversation, new_state(conversation, "1")),
+        lambda fence: storage.threads.save_state(fence, conversation, None),
         lambda fence: storage.threads.set_subscribed(fence, conversation, True),
         lambda fence: storage.threads.set_subscribed(fence, conversation, False),
         lambda fence: storage.actions.add(fence, action, 600),
@@ -228,7 +231,7 @@ def test_each_write_needs_its_lease_and_records_its_step_once(store, turns, scop
         with pytest.raises(StepRecorded):
             write(stepped)
     assert sorted(turns.contents(fence.turn_id).steps.values()) == [f'"{n}"' for n in range(9)]
-    assert texts(store.storage.transcripts.page(EntryQuery(scope, "u"), None, 9)) == ["a"]
+    assert texts(store.storage.transcripts.find(EntryQuery(scope, "u"))) == ["a"]
     turns.renew(fence, 0.01)
     outlast(store)
     for write in writes:
@@ -240,11 +243,13 @@ def test_each_write_needs_its_lease_and_records_its_step_once(store, turns, scop
 @pytest.mark.parametrize("value", [None, "2"])
 def test_a_state_is_replaced_only_if_it_is_what_was_seen(store, conversation, fence, stored, value):
     threads = store.storage.threads
-    for seen in (None, state_tag(None), state_tag("1"), state_tag("3")):
-        threads.save_state(None, conversation, stored, None)
-        stepped, fits = with_step(fence, str(seen)), seen in (None, state_tag(stored))
-        assert threads.save_state(stepped, conversation, value, seen) == fits
-        assert threads.state(conversation) == (value if fits else stored)
+    old, new = new_state(conversation, stored), new_state(conversation, value)
+    for number, seen in enumerate([None, old, new_state(conversation, "1")]):
+        threads.save_state(None, conversation, old)
+        stepped, fits = with_step(fence, str(number)), seen is old
+        assert threads.swap_state(stepped, conversation, seen, new) == fits
+        found = threads.state(conversation)
+        assert (found and found._replace(active_at=None)) == (new if fits else old)
         assert (stepped.step.id in store.storage.turns.contents(fence.turn_id).steps) == fits
 
 
@@ -255,18 +260,13 @@ def test_an_action_is_read_and_decided_with_a_turn(store, turns, scope, conversa
     loaded = turns.load(conversation, action_id=action.id).action
     assert loaded._replace(created_at=0, expires_at=0) == action
     assert loaded.expires_at - loaded.created_at == pytest.approx(600, abs=1)
-    [listed] = store.storage.actions.open_in(conversation)  # The ORM rounds to a microsecond.
-    times = {
-        name: pytest.approx(getattr(loaded, name), abs=2e-6)
-        for name in ("created_at", "expires_at")
-    }
-    assert listed == loaded._replace(**times)
+    assert [*store.storage.actions.open_in(conversation)] == [loaded]
     decided = loaded._replace(choice=ODD, decided_by=ODD, decider_ref=bob, decided_at=5.0)
     commit(turns, conversation, actions=[decided])
     assert not [*store.storage.actions.open_in(conversation)]
     [theirs] = store.storage.actions.of_user(bob)
     assert theirs[7:] == turns.load(conversation, action_id=action.id).action[7:] == decided[7:]
-    assert store.storage.actions.erase(ann) == 1
+    assert upkeep.erase_user(store.storage.backend, ann, [ACTION]) == {ACTION: 1}
     commit(turns, conversation, actions=[decided])
     assert turns.load(conversation, action_id=action.id).action is None
 
@@ -280,18 +280,18 @@ def test_an_entry_is_rewritten_or_removed_where_it_is(store, scope):
     transcripts, query = store.storage.transcripts, EntryQuery(scope, "u", newest_first=False)
     for text in (ODD, "b", "c"):
         transcripts.append(None, entry(scope, text, turn_id=digest("t")), 600, None)
-    first, second, third = transcripts.page(query, None, 9)
-    assert first._replace(created_at=0, position=0) == entry(scope, ODD, turn_id=digest("t"))
+    first, second, third = transcripts.find(query)
+    by_the_store = {"id": "", "created_at": 0, "expires_at": None, "number": 0}
+    assert first._replace(**by_the_store) == entry(scope, ODD, turn_id=digest("t"))
     transcripts.replace(None, rewritten := second._replace(text=ODD * 2, role="tool"))
     transcripts.remove(None, first)
-    assert transcripts.page(query, None, 9) == [rewritten, third]
-    assert transcripts.page(query, second.position, 9) == [third]
+    assert [*transcripts.find(query)] == [*transcripts.find(query, 1)] == [rewritten, third]
 
     transcripts.delete(scope.user_ref("u"))
     transcripts.append(None, entry(scope, "same position"), None, None)
     transcripts.replace(None, first)
     transcripts.remove(None, first)
-    assert texts(transcripts.page(query, None, 9)) == ["same position"]
+    assert texts(transcripts.find(query)) == ["same position"]
 
 
 def test_a_turn_sees_its_own_entries_and_those_from_before_it_first_ran(
@@ -313,12 +313,14 @@ def test_a_turn_sees_its_own_entries_and_those_from_before_it_first_ran(
     commit(turns, conversation, update=[(queued, running)])
     append("another's", turn_id=digest("another"))
     query = EntryQuery(scope, "u", turn_id=queued.id)
-    assert texts(store.storage.transcripts.page(query, None, 2)) == ["own", "before"]
+    assert texts(store.storage.transcripts.find(query, 2)) == ["own", "before"]
 
 
 def test_jobs_are_marked(store):
     store.storage.jobs.mark("job")
-    assert store.storage.jobs.last_runs() == {"job": pytest.approx(store.now(), abs=100)}
+    assert store.storage.jobs.last_runs("job", "another") == {
+        "job": pytest.approx(store.now(), abs=100)
+    }
 
 
 def test_many_leases_are_renewed_together_and_the_lost_are_left_out(store, turns, scope):

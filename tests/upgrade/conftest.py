@@ -66,9 +66,10 @@ def start_release(backend, store, checkout, empty_database):
 
     def start(commit, module, *arguments):
         folder = checkout(commit)
+        keys = {name: getattr(settings, name, []) for name in ["CHAT_STATE_ENCRYPTION_KEYS"]}
         started.append(
             subprocess.Popen(
-                [sys.executable, module.__file__, json.dumps(theirs), *arguments],
+                [sys.executable, module.__file__, json.dumps(theirs | keys), *arguments],
                 cwd=folder,
                 env=os.environ | {"PYTHONPATH": f"{folder}{os.pathsep}{folder}/tests/support"},
                 stdin=subprocess.PIPE,
@@ -95,3 +96,10 @@ def upgrade(backend, store, empty_database):
         return stores.DatabaseStore(using=empty_database, key_prefix=store.key_prefix)
 
     return upgrade
+
+
+@pytest.fixture
+def eager():
+    with pytest.importorskip("celery").Celery(task_always_eager=True) as app:
+        app.conf.task_always_eager = True
+        yield

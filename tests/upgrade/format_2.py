@@ -1,4 +1,4 @@
-"""Run as a script on the release that wrote format 2, this does what each line of its input says.
+"""Run as a script on a release of format 2 or 3, this does what each line of its input says.
 
 The test imports the same bot, on today's code.
 """

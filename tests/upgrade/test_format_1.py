@@ -43,7 +43,6 @@ def test_it_opens_and_its_turns_finish_with_nothing_repeated(
     assert bot.dispatch(message("pending", "pending")) == "duplicate"
     said = ["pending", "note: pending", "re: pending", "done: pending", *["newer"] * via_format_2]
     assert texts(bot.thread("pending").transcript.last(9, everyone=True)) == said
-    assert "pending" in store.storage.threads.conversations(bot.scope)
     assert sorted(bot.conversations()) == ["busy", "decided", "failed", "pay fails", "pending"]
 
     def press(text):
@@ -85,8 +84,9 @@ def test_it_opens_and_its_turns_finish_with_nothing_repeated(
 def test_a_conversion_that_takes_long_names_the_command_and_goes_on_where_it_was(
     store, monkeypatch
 ):
-    monkeypatch.setattr("chat_state.stores.conversion.PATIENCE", -1)
-    monkeypatch.setattr("chat_state.stores.defaults.conversion.PAGE", 2)
+    monkeypatch.setattr("chat_state.stores.upgrade.conversion.PATIENCE", -1)
+    monkeypatch.setattr("chat_state.stores.defaults.old_formats._BATCH", 2)
+    monkeypatch.setattr("chat_state.stores.redis.old_formats.BATCH", 2)
     bot = make_bot(store)
     with pytest.raises(StoreUnavailable, match=r"Run `python manage\.py migrate`"):
         bot.erase_conversation("decided")
@@ -105,5 +105,5 @@ def test_a_conversion_that_takes_long_names_the_command_and_goes_on_where_it_was
 def test_migrate_converts_it(backend, store, tape, monkeypatch):
     env = sites.project(backend, store, tape, {"bot": ("inline", {})})
     subprocess.run([sys.executable, "-m", "django", "migrate"], env=env, check=True)
-    monkeypatch.setattr("chat_state.stores.conversion.PATIENCE", -1)
+    monkeypatch.setattr("chat_state.stores.upgrade.conversion.PATIENCE", -1)
     assert make_bot(store).erase_conversation("decided")["transcripts"] == 4

@@ -121,7 +121,7 @@ class History:
         return Piece(run, messages=[] if is_plain else messages, calls=calls, room=size, size=size)
 
     def _old_messages(self, entry: TranscriptEntry) -> Any:
-        """Those of a ``Session``, and of a whole run of release 0.2.0."""
+        """Those that the entry holds in the framework's own form, as a ``Session`` stores them."""
         return entry.data.get(self._dialect.name) if isinstance(entry.data, dict) else None
 
     def _split(self, messages: Any) -> list[Any]:

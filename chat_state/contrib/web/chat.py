@@ -24,9 +24,9 @@ from chat_state.runtime.events.fields import check_text
 from chat_state.runtime.events.message import PageMessage, check_room_on_page, regenerated_id
 from chat_state.runtime.replies.content import MAX_LENGTH
 from chat_state.stores import tokens
+from chat_state.stores.chat.swap import PATIENCE
 from chat_state.stores.outages import persistently
 from chat_state.stores.records import Snapshot
-from chat_state.stores.turn_storage import PATIENCE
 
 COUNT, MAX_COUNT = 100, 5000
 """How many messages and replies of a history are read, unless a client asks for more."""

@@ -24,9 +24,10 @@ from chat_state.runtime.engine.shutdown import shutdown
 from chat_state.runtime.replies import chunks
 from chat_state.runtime.replies.content import Source
 from chat_state.runtime.setup import Setup
+from chat_state.stores.chat.swap import PATIENCE
+from chat_state.stores.chat.turns import TurnStorage
 from chat_state.stores.outages import persistently
 from chat_state.stores.records import Conversation, Turn
-from chat_state.stores.turn_storage import PATIENCE, TurnStorage
 
 _LEAST_POLL_INTERVAL = 0.06
 # A poll asks for this many more chunks than are written between two polls, so a reader catches up.
@@ -125,8 +126,8 @@ class Feed:
         for room in rooms if shutdown.has_begun else ():
             room.wake()
         count = math.ceil(_poll_interval() / chunks.BATCH) + _SPARE_CHUNKS
-        steps = {id_: turn for room in rooms for id_, turn in room.wanted_steps(count).items()}
-        news = turns.news([*{room.conversation.id for room in rooms}], steps)
+        wanted = [id_ for room in rooms for id_ in room.wanted_chunks(count)]
+        news = turns.news([*{room.conversation.id for room in rooms}], wanted)
         for room in rooms:
             with room.updating():
                 if not room.is_unreadable and room.take(news):

@@ -77,10 +77,10 @@ class Reading:
         self.chunks = {id_: known.get(id_) or self._all_chunks(id_, begun[id_]) for id_ in begun}
 
     def _all_chunks(self, turn_id: str, attempt: int) -> Chunks:
-        """They are read by their ids, since a turn's other contents may be large."""
+        """They are read by their ids, which leaves out those of other attempts."""
         chunks, count = Chunks(turn_id, attempt), _FIRST_CHUNKS
         while True:
-            wanted, end = {chunks.step_id(n): turn_id for n in range(count)}, chunks.number + count
+            wanted, end = [*map(chunks.chunk_id, range(count))], chunks.number + count
             chunks = chunks.read_on(self._setup.turns.news([], wanted))
             if chunks.number < end:
                 return chunks

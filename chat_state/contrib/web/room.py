@@ -51,7 +51,7 @@ class Room:
         self.wake()
 
     def _version(self) -> str:
-        return self.setup.turns.news([self.conversation.id], {}).get(self.conversation.id, "")
+        return self.setup.turns.news([self.conversation.id], []).get(self.conversation.id, "")
 
     def contents(self) -> tuple[Stored, Drafts]:
         """What is stored, and the drafts of each unfinished turn's latest attempt."""
@@ -64,10 +64,10 @@ class Room:
             drafts[turn.id] = {**(read.drafts if read and read.attempt == attempt else {}), **own}
         return stored, drafts
 
-    def wanted_steps(self, count: int) -> dict[str, str]:
+    def wanted_chunks(self, count: int) -> list[str]:
         """The ids of the next ``count`` chunks of each turn that another process writes."""
         begun = (each for each in self._reading.chunks.values() if not self._is_written_here(each))
-        return {each.step_id(ahead): each.turn_id for each in begun for ahead in range(count)}
+        return [each.chunk_id(ahead) for each in begun for ahead in range(count)]
 
     def _is_written_here(self, chunks: Chunks) -> bool:
         """A reply that began before this room did is known from the store until its next piece."""

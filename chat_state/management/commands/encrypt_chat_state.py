@@ -3,10 +3,10 @@ from typing import Any
 from django.core.management.base import CommandError
 
 from chat_state.management.base import ChatStateCommand
-from chat_state.runtime.setup import all_setups, all_stores
+from chat_state.runtime.setup import all_stores
+from chat_state.runtime.upkeep.rotation import rotate
 from chat_state.runtime.upkeep.sweeps import despite_outages
 from chat_state.stores import encryption
-from chat_state.stores.codec import with_newest_key
 
 
 class Command(ChatStateCommand):
@@ -15,14 +15,18 @@ class Command(ChatStateCommand):
     def handle(self, *, verbosity: int, **options: Any) -> None:
         if not encryption.keys():
             raise CommandError(f"{encryption.SETTING} has no key.")
-        stores = all_stores()
+        stores, unreadable = all_stores(), []
 
         def rewrite(name: str) -> None:
-            store = stores[name]
-            store.storage.conversion.complete()
-            scopes = [setup.scope for setup in all_setups() if setup.store is store]
-            count = sum(store.rewrite(scopes, with_newest_key))
+            rotated = rotate(stores[name])
+            if rotated.unreadable:
+                unreadable.append(f"{rotated.unreadable} in {name}")
             if verbosity:
-                self.stdout.write(f"Brought to the newest key in {name}: {count}")
+                self.stdout.write(f"Brought to the newest key in {name}: {rotated.rewritten}")
 
         despite_outages(stores, rewrite)
+        if unreadable:
+            raise CommandError(
+                f"No key in {encryption.SETTING} opens some content, which was left as it is: "
+                f"{', '.join(unreadable)}. All else is under the newest key."
+            )

@@ -8,7 +8,7 @@ from chat_state.runtime import registry
 from chat_state.runtime.engine import recovery
 from chat_state.runtime.setup import Setup
 from chat_state.runtime.upkeep import failed, sweeps
-from chat_state.stores.codec import from_stored
+from chat_state.stores.codec import readable
 from chat_state.stores.records import Turn
 
 
@@ -40,9 +40,7 @@ class Command(ChatStateCommand):
             setup = registry.setup_of(name)
             found = failed.live(setup, conversation)
             words = error.lower().split()
-            chosen = [
-                t for t in found if all(word in from_stored(t.error).lower() for word in words)
-            ]
+            chosen = [t for t in found if all(word in readable(t.error).lower() for word in words)]
             said = f"would retry {len(chosen)}" if dry_run else _retry(setup, chosen, fresh)
             self.stdout.write(f"{name}: {said}")
 

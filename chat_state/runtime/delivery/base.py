@@ -14,8 +14,8 @@ from chat_state.runtime.policy.modes import due_at
 from chat_state.runtime.policy.rules import Rules
 from chat_state.runtime.retry import Retry
 from chat_state.stores import StateStore
+from chat_state.stores.chat.turns import TurnStorage
 from chat_state.stores.records import Change, Conversation, Head, Scope, Snapshot, Turn
-from chat_state.stores.turn_storage import TurnStorage
 
 # By how much a worker's clock may make a delayed wake early.
 _CLOCK_SLACK = 2.0

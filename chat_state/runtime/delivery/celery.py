@@ -63,14 +63,14 @@ class CeleryDelivery(Delivery):
 
         A round ends with an empty message, whose arrival shows that. So does a short queue.
         """
-        runs = store.storage.jobs.last_runs()
-        sent_at = runs.get(f"round sent {scope.id}", 0)
+        runs = store.storage.jobs.last_runs(sent := f"round sent {scope.id}", _received(scope))
+        sent_at = runs.get(sent, 0)
         if sent_at > runs.get(_received(scope), 0):
             length = _queue_length()
             is_recent = store.now() - sent_at < _ROUND_LOST_AFTER
             if is_recent if length is None else length >= len(due):
                 return
-        store.storage.jobs.mark(f"round sent {scope.id}")
+        store.storage.jobs.mark(sent)
         super().wake_again(store, scope, due)
         self._send(scope.channel, "", "", 0)
 

@@ -105,8 +105,10 @@ class Actions(Effect[NewAction]):
         action = StoredAction(
             self._conversation, self._id_in(record), request.name, request.terms.pack(), user_ref
         )
-        retention = self._setup.rules.action_retention
-        self._log.write(lambda f: self._setup.storage.actions.add(f, action, retention), record)
+        # An action goes with its own user anyway.
+        others = {*(request.terms.allowed or ())} - {request.terms.actor if user_ref else None}
+        add = partial(self._setup.storage.actions.add, action=action, allowed=others)
+        self._log.write(partial(add, ttl=self._setup.rules.action_retention), record)
         return record
 
     def mark_done(self, record: Record) -> None:
@@ -134,7 +136,7 @@ class Actions(Effect[NewAction]):
         click = decided.click
         action = self.load(click.id if decided.timed_out else self.id_of(click.token))
         group = [action, *self._siblings_of(action)] if action else []
-        return [post for each in group if (t := Terms.unpack(each.terms)) for post in t.all_posts]
+        return [post for each in group if (t := Terms.unpack(each.terms)) for post in t.posts]
 
     # Siblings
 
@@ -197,8 +199,7 @@ class Actions(Effect[NewAction]):
         return self.id_of(record["tokens"][0][1])
 
     def load(self, action_id: str) -> StoredAction | None:
-        load = partial(self._setup.turns.load, self._conversation, action_id=action_id)
-        return self._log.read(load).action
+        return self._log.read(partial(self._setup.storage.actions.get, action_id))
 
     def _siblings_of(self, action: StoredAction) -> list[StoredAction]:
         return self._log.read(partial(decisions.siblings_of, self._setup.turns, action))

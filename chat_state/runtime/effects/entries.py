@@ -8,9 +8,11 @@ from typing import Any
 from chat_state.runtime.effects.base import Context, Effect
 from chat_state.runtime.effects.log import Record
 from chat_state.runtime.events.fields import check_text, label
-from chat_state.stores.codec import dump, encode, from_stored, load_json, to_stored
+from chat_state.runtime.events.message import original_id
+from chat_state.runtime.events.payload import Payload
+from chat_state.stores.codec import dump, encode, load_json, readable
 from chat_state.stores.ids import digest
-from chat_state.stores.records import Entry, EntryQuery
+from chat_state.stores.records import Conversation, Entry, EntryQuery
 
 SHOWN = "chat_state_reply"
 """The key in an entry's data under which it says how a page shows it."""
@@ -25,6 +27,16 @@ _MOST_SEARCHED = 2000
 def message_step(turn_id: str) -> str:
     """The step of the entry with that turn's message, which is what ``identify`` gives first."""
     return digest(turn_id, "", Entries.kind, "0")
+
+
+def message_ref(conversation: Conversation, platform: str, message_id: str) -> str:
+    """What an edit finds the entries of a message, and of its regenerations, by."""
+    return message_step(conversation.turn_id(platform, original_id(message_id)))
+
+
+def has_summary(data: object) -> bool:
+    note = data.get(AGENT_NOTE) if isinstance(data, dict) else None
+    return isinstance(note, dict) and bool(note.get(HAS_SUMMARY))
 
 
 class Entries(Effect[Entry]):
@@ -54,17 +66,19 @@ class Entries(Effect[Entry]):
         ``shown`` is how a page is to show it, which goes into either entry's data.
         """
         unposted = self._unposted
-        if not (unposted and from_stored(unposted.text) in (text, asked)):
+        if not (unposted and unposted.text in (text, asked)):
             self.append(text, "assistant", shown and {SHOWN: shown})
         elif shown:
             self._add_data(unposted, {SHOWN: shown})
         self._unposted = None
 
-    def append_message(self, text: str, data: Any, merged_turn: str) -> None:
+    def append_message(self, payload: Payload, data: Any, merged_turn: str) -> None:
         """The turn's own, or one whose turn was merged into this one and has not appended it."""
         call = message_step(merged_turn)
-        if not (entry := self._entry(text, "user", data)):
+        if not (entry := self._entry(payload.words, "user", data)):
             return
+        ref = message_ref(self._conversation, payload.event.platform, payload.event.id)
+        entry = entry._replace(message_ref=ref)
         if not merged_turn:
             self.perform(entry)
         elif call not in self._log.stored_ids:
@@ -87,19 +101,20 @@ class Entries(Effect[Entry]):
         """Delete the user's messages and replies of these turns, in this conversation."""
         for entry in self._recent() if turn_ids else ():
             is_theirs = (entry.first_turn_id or entry.turn_id) in turn_ids
-            if is_theirs and entry.role != "tool" and entry.conversation == self._conversation:
+            if is_theirs and entry.role != "tool":
                 self._log.write(partial(self._setup.storage.transcripts.remove, entry=entry), None)
 
     def _add_data(self, like: Entry, more: dict[str, Any]) -> None:
         own = (entry for entry in self._recent() if entry.turn_id == self._log.turn_id)
         entry = next((entry for entry in own if _content(entry) == _content(like)), None)
         if entry and isinstance(data := load_json(entry.data), dict):
-            entry = entry._replace(data=to_stored(encode(data | more)))
+            entry = entry._replace(data=encode(data | more))
             self._log.write(partial(self._setup.storage.transcripts.replace, entry=entry), None)
 
     def _recent(self) -> Iterator[Entry]:
-        """The user's newest, in all conversations, as they must be read to be changed."""
-        pages = self._setup.storage.transcripts.find(self._query(), 20)
+        """The user's newest in this conversation."""
+        query = self._query()._replace(conversation=self._conversation)
+        pages = self._setup.storage.transcripts.find(query, 20)
         return islice(pages, _MOST_SEARCHED if self._is_kept else 0)
 
     def newest_first(
@@ -129,7 +144,10 @@ class Entries(Effect[Entry]):
         earlier = self._log.unreached.get(call)
         if earlier and self._is_in_place(earlier):
             entry = self._stored[call]._replace(
-                role=request.role, text=request.text, data=request.data
+                role=request.role,
+                text=request.text,
+                data=request.data,
+                summary_in=request.summary_in,
             )
             self._log.write(partial(self._setup.storage.transcripts.replace, entry=entry), None)
             return earlier
@@ -162,9 +180,10 @@ class Entries(Effect[Entry]):
             self._conversation.owner_ref(user_id),
             label(role, "role"),
             platform or "web",
-            to_stored(text),
+            text,
             actor=actor or "",
-            data="" if data is None else to_stored(encode(data)),
+            data="" if data is None else encode(data),
+            summary_in=self._conversation.id if has_summary(data) else "",
         )
 
     def _add(self, entry: Entry, record: Record) -> Record:
@@ -188,8 +207,8 @@ class Entries(Effect[Entry]):
         """The turn's own entries. It sees no later ones, so they are the newest."""
         kinds = (record["step_kind"] for record in self._log.earlier)
         own = sum(kind in (self.kind, _LASTING) for kind in kinds) + self._added
-        page = partial(self._setup.storage.transcripts.page, self._query(), None, own)
-        return {entry.step_id: entry for entry in self._log.read(page)} if own else {}
+        find = partial(self._setup.storage.transcripts.find, self._query(), own)
+        return self._log.read(lambda: {entry.step_id: entry for entry in islice(find(), own)})
 
 
 def _content(entry: Entry) -> tuple[str, str, str]:
@@ -197,4 +216,4 @@ def _content(entry: Entry) -> tuple[str, str, str]:
     data = load_json(entry.data) if entry.data else None
     if isinstance(data, dict) and SHOWN in data:
         data = {key: value for key, value in data.items() if key != SHOWN} or None
-    return entry.role, from_stored(entry.text), dump(data)
+    return entry.role, readable(entry.text), dump(data)

@@ -10,9 +10,9 @@ from weakref import WeakValueDictionary
 from chat_state.exceptions import LeaseLost, StoreUnavailable
 from chat_state.process.time_limit import TimeLimit
 from chat_state.runtime.setup import Setup
+from chat_state.stores.chat.fences import StepRecorded, lease_lost
 from chat_state.stores.outages import persistently
-from chat_state.stores.records import Fence, Step, Turn, TurnContents
-from chat_state.stores.storage import StepRecorded, lease_lost
+from chat_state.stores.records import Chunk, Fence, Step, Turn, TurnContents
 
 T = TypeVar("T")
 
@@ -72,7 +72,7 @@ class Lease(TimeLimit):
     def _note_outage(self) -> None:
         self.saw_outage = True
 
-    def fenced(self, operation: Callable[[Fence], T], step: Step | None = None) -> T:
+    def fenced(self, operation: Callable[[Fence], T], step: Step | Chunk | None = None) -> T:
         """Call a storage method with this lease's fence, once."""
         try:
             if self.time_left() <= 0:
@@ -85,7 +85,7 @@ class Lease(TimeLimit):
             self.stop()
             raise
 
-    def write(self, operation: Callable[[Fence], T], step: Step | None = None) -> T | bool:
+    def write(self, operation: Callable[[Fence], T], step: Step | Chunk | None = None) -> T | bool:
         """The same through ``call``. True if the step shows that an earlier try was committed."""
         try:
             return self.call(partial(self.fenced, operation, step))

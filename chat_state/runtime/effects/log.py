@@ -8,7 +8,7 @@ from itertools import count
 from typing import Any, TypeVar
 
 from chat_state.runtime.effects.lease import Lease
-from chat_state.stores.codec import load_json, store_json
+from chat_state.stores.codec import dump, load_json
 from chat_state.stores.ids import digest
 from chat_state.stores.records import EMPTY, Fence, Step
 
@@ -121,7 +121,7 @@ class StepLog:
         """A call's first step has the call's id, so the store refuses to record it twice."""
         call = record["call"]
         step_id = digest(call, str(self.attempt)) if call in self.stored_ids else call
-        return Step(step_id, store_json(record))
+        return Step(step_id, dump(record))
 
     def withdraw(self, undone: Record) -> Record:
         """The record of an undoing. The turn can still die, and its next attempt make the call."""

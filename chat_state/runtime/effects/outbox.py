@@ -6,22 +6,23 @@ from typing import Any
 
 from chat_state.process.transactions import defer_to_commit, open_transactions
 from chat_state.runtime.setup import Setup
-from chat_state.stores.codec import load_json, store_json
+from chat_state.stores import outbox
+from chat_state.stores.codec import dump, load_json
 
 Item = dict[str, Any]
 Apply = Callable[[Setup, Item], object]
 
 
 def after_commit(setup: Setup, item: Item, apply: Apply, go_on: Callable[[], object]) -> None:
-    """In a transaction on the store's database, the item is kept, so that it outlives a crash."""
-    outbox = setup.storage.outbox
+    """The item is kept in the transaction's database, so that it outlives a crash."""
     work: Callable[[], object] = partial(apply, setup, item)
-    if outbox and setup.turns.using in {each.alias for each in open_transactions()}:
-        work = partial(take, setup, outbox.add(setup.scope, store_json(item)), apply)
+    aliases = sorted(
+        {each.alias for each in open_transactions()}, key=lambda alias: alias != setup.turns.using
+    )
+    if using := next(filter(setup.outbox.can_use, aliases), None):
+        work = partial(take, setup, setup.outbox.add(using, setup.scope, dump(item)), apply)
     defer_to_commit(lambda: (work(), go_on()))
 
 
-def take(setup: Setup, number: int, apply: Apply) -> None:
-    outbox = setup.storage.outbox
-    assert outbox
-    outbox.take(number, lambda stored: apply(setup, load_json(stored)))
+def take(setup: Setup, stored: outbox.Item, apply: Apply) -> None:
+    setup.outbox.take(stored, lambda value: apply(setup, load_json(value)))

@@ -38,7 +38,7 @@ class Replacements(Effect[StoredAction]):
             return action and decisions.expire(self._setup.turns, snapshot, [action])
 
         terms = Terms.unpack(request.terms)
-        record = self._log.record(self.kind, call, posts=terms.all_posts if terms else [])
+        record = self._log.record(self.kind, call, posts=[*terms.posts] if terms else [])
         if not self._change_turns(transition, record, action_id=request.id):
             return None
         self.posts += record["posts"]

@@ -7,17 +7,17 @@ write, it is given those reads. After that it reads the present.
 import threading
 from abc import abstractmethod
 from bisect import bisect_right
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from functools import partial
 from operator import itemgetter
 from typing import Any, Literal, NamedTuple
 
 from chat_state.exceptions import ReplayConflict, StateConflict
 from chat_state.runtime.effects.base import Context, Effect
 from chat_state.runtime.effects.log import Record
-from chat_state.stores.codec import from_stored, to_stored
-from chat_state.stores.ids import state_tag
+from chat_state.stores import records
+from chat_state.stores.chat.threads import new_state
+from chat_state.stores.codec import readable
+from chat_state.stores.ids import digest
 from chat_state.stores.records import Fence
 
 
@@ -26,12 +26,6 @@ class Write(NamedTuple):
     value: str | None = None
     based_on: str | None = None
     """For an update: the stored value that ``value`` was made from."""
-
-
-class _Stored(NamedTuple):
-    value: str | None
-    text: str | None
-    """As the store has it. That changes when an equal value is encrypted anew."""
 
 
 @dataclass
@@ -174,7 +168,7 @@ class State(Value):
 
     def __init__(self, context: Context) -> None:
         super().__init__(context, context.log.lease.turn.fresh_from if context.log.lease else 0)
-        self._last = _Stored(None, None)
+        self._last: records.State | None = None
         """What was last loaded or saved."""
 
     def set(self, value: str | None) -> None:
@@ -193,26 +187,28 @@ class State(Value):
         )
 
     def _load(self) -> str | None:
-        return self._load_stored().value
-
-    def _load_stored(self) -> _Stored:
-        text = self._setup.storage.threads.state(self._conversation)
-        self._last = stored = _Stored(text and from_stored(text), text)
-        return stored
+        self._last = stored = self._setup.storage.threads.state(self._conversation)
+        return stored and readable(stored.value)
 
     def _save(self, fence: Fence | None, value: str | None, expected: str | None) -> bool:
-        new = _Stored(value, value and to_stored(value))
-        save = partial(self._setup.storage.threads.save_state, fence, self._conversation, new.text)
-        if is_saved := save(None) if expected is None else self._swap(save, expected):
-            self._last = new
-        return is_saved
+        new = new_state(self._conversation, value)
+        if expected is None:
+            self._setup.storage.threads.save_state(fence, self._conversation, new)
+        elif not self._swap(fence, new, expected):
+            return False
+        self._last = new
+        return True
 
-    def _swap(self, save: Callable[[str], bool], expected: str) -> bool:
-        """The store can compare only its own text."""
-        old = self._last
-        while not (state_tag(old.value) == expected and save(state_tag(old.text))):
-            tried, old = old, self._load_stored()
-            if old == tried or state_tag(old.value) != expected:
+    def _swap(self, fence: Fence | None, new: records.State | None, expected: str) -> bool:
+        """A write of an equal value has changed the stored state, but is no conflict."""
+        threads, old = self._setup.storage.threads, self._last
+
+        def is_expected(state: records.State | None) -> bool:
+            return state_tag(state and readable(state.value)) == expected
+
+        while not (is_expected(old) and threads.swap_state(fence, self._conversation, old, new)):
+            self._last = old = threads.state(self._conversation)
+            if not is_expected(old):
                 return False
         return True
 
@@ -233,3 +229,8 @@ class Subscription(Value):
 
 def _as_value(is_subscribed: bool) -> str | None:
     return "subscribed" if is_subscribed else None
+
+
+def state_tag(value: str | None) -> str:
+    """Stands for a value in a step's record. The lack of a value has the empty tag."""
+    return "" if value is None else digest(value)

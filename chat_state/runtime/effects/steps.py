@@ -16,11 +16,11 @@ from chat_state.runtime.effects.lease import Lease
 from chat_state.runtime.effects.log import Record, read_step
 from chat_state.runtime.effects.results import Result
 from chat_state.stores.arguments import check_key
+from chat_state.stores.backend import TransactionLost
 from chat_state.stores.changes import change
+from chat_state.stores.chat.fences import StepRecorded
 from chat_state.stores.ids import digest
 from chat_state.stores.records import Change, Snapshot
-from chat_state.stores.storage import StepRecorded
-from chat_state.stores.turn_storage import TransactionLost
 
 
 class Once(NamedTuple):
@@ -166,7 +166,7 @@ class Steps(Effect[Once]):
             # The connection may have been lost after the commit.
             if next(tries) and (stored := lease.contents().steps.get(call)):
                 return read_step(call, stored)
-            with self._setup.turns.users_transaction(lease.turn.id) as add_step:
+            with self._setup.turns.users_transaction() as add_step:
                 with self._log.inside(name), telemetry.step(name):
                     value = _not_awaitable(name, fn())
                 record = result.keep(value)

@@ -144,8 +144,8 @@ class Timers(Effect[TimerWrite]):
         for backup in turns.find([_backup_id(timer_id)]):
             if backup.owner == own_id and (contents := turns.contents(backup.id)):
                 restored = backup._replace(
-                    id=timer_id, status="pending", owner="", ready_at=backup.started_at
-                )._replace(started_at=None, expires_at=None)
+                    id=timer_id, status="pending", owner="", ready_at=backup.backed_up_time
+                )._replace(backed_up_time=None, expires_at=None)
                 return change(snapshot, put=[(timer, restored, contents.payload)], forget=[backup])
         return timer and change(snapshot, forget=[timer])
 
@@ -157,13 +157,12 @@ class Timers(Effect[TimerWrite]):
         put: list[tuple[Turn | None, Turn, str]] = []
         update, forget = [], []
         if own and timer and timer.set_by != own_id and (contents := turns.contents(timer.id)):
-            # With no ``ready_at`` it is never due. Its time waits in ``started_at``.
             kept = timer._replace(
                 id=backup_id,
                 status="backup",
                 owner=own_id,
                 ready_at=None,
-                started_at=timer.ready_at,
+                backed_up_time=timer.ready_at,
             )
             put.append((backup, kept, contents.payload))
             update.append((own, own._replace(backups=f"{own.backups} {backup_id}".strip())))

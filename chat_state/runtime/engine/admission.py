@@ -21,9 +21,9 @@ from chat_state.runtime.events.payload import Accepted, Outcome, Payload
 from chat_state.runtime.policy import bursts
 from chat_state.runtime.setup import Setup
 from chat_state.stores.arguments import optional_seconds
+from chat_state.stores.chat.swap import CompareAndSwap
 from chat_state.stores.ids import digest
 from chat_state.stores.records import AWAITS_SUBSCRIPTION, Change, Conversation, Snapshot, Turn
-from chat_state.stores.turn_storage import CompareAndSwap
 
 # The second makes up for a first that was lost. More would only fill the broker in an outage.
 _MOST_WAKES = 2

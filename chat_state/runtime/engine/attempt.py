@@ -18,7 +18,7 @@ from chat_state.runtime.effects import Effects
 from chat_state.runtime.effects import lease as leases
 from chat_state.runtime.effects.base import Context
 from chat_state.runtime.effects.log import StepLog
-from chat_state.runtime.engine import dependents, owners
+from chat_state.runtime.engine import dependents
 from chat_state.runtime.engine.claims import Claim, retake_if_late
 from chat_state.runtime.engine.ending import Ending, judge, settle
 from chat_state.runtime.engine.renewal import Renewals
@@ -26,10 +26,10 @@ from chat_state.runtime.engine.suspects import suspects
 from chat_state.runtime.events.payload import Payload
 from chat_state.runtime.setup import Setup
 from chat_state.runtime.thread import Thread
+from chat_state.stores.chat.fences import lease_lost
+from chat_state.stores.chat.swap import CompareAndSwap
 from chat_state.stores.outages import persistently
 from chat_state.stores.records import Snapshot, TurnContents
-from chat_state.stores.storage import lease_lost
-from chat_state.stores.turn_storage import CompareAndSwap
 
 # An ending that the store has not taken after this long is left to the next claim.
 _LONG_PATIENCE = 24 * 3600
@@ -107,16 +107,14 @@ class Attempt:
         earlier = dependents.payloads_in(merged, turn)
         self._payload = payload = events.unpack(contents.payload).with_earlier(earlier)
         if payload.is_private and turn.user_ref:
-            lease.write(
-                partial(owners.note, setup.storage.threads, turn.conversation, turn.user_ref)
-            )
+            lease.write(partial(setup.storage.owners.note, turn.conversation, turn.user_ref))
         log = StepLog(lease, contents.steps, [each.steps for each in merged.values()])
         effects = Effects(Context(setup, turn.conversation, payload.speaker, log), payload)
         is_shown = setup.shows_transcript(turn.conversation.key)
         for turn_id, each in (*zip(merged, earlier, strict=True), ("", payload)):
             effects.entries.remove_words_of(each.replaces)
             if (details := each.details() if is_shown else None) or each.words.strip():
-                effects.entries.append_message(each.words, details, turn_id)
+                effects.entries.append_message(each, details, turn_id)
             elif each.is_edited and each is payload:
                 effects.entries.skip_message()
         return Thread(effects)

@@ -17,6 +17,7 @@ from chat_state.runtime.engine.suspects import Admit, group_of, is_suspect
 from chat_state.runtime.engine.transitions import FULL_BLAME, LeaseTerms
 from chat_state.runtime.policy import bursts
 from chat_state.runtime.setup import Setup
+from chat_state.stores.chat.fences import lease_lost
 from chat_state.stores.ids import new_owner
 from chat_state.stores.records import (
     AWAITS_SUBSCRIPTION,
@@ -26,7 +27,6 @@ from chat_state.stores.records import (
     Snapshot,
     Turn,
 )
-from chat_state.stores.storage import lease_lost
 
 
 class Claim(NamedTuple):

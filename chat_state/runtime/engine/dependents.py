@@ -5,8 +5,8 @@ from collections.abc import Sequence
 from chat_state.runtime import events
 from chat_state.runtime.engine import transitions
 from chat_state.runtime.events.payload import Payload
+from chat_state.stores.chat.turns import TurnStorage
 from chat_state.stores.records import Change, Snapshot, Turn, TurnContents
-from chat_state.stores.turn_storage import TurnStorage
 
 
 def dependents_of(turns: TurnStorage, leaders: Sequence[Turn]) -> list[Turn]:

@@ -22,8 +22,8 @@ from chat_state.runtime.events.kinds import Event
 from chat_state.runtime.events.payload import Outcome
 from chat_state.runtime.policy.rules import Overlap
 from chat_state.runtime.setup import Setup
+from chat_state.stores.chat.swap import CommitUnknown
 from chat_state.stores.records import Conversation, Snapshot
-from chat_state.stores.turn_storage import CommitUnknown
 
 _SIGNALS: dict[Outcome | None, Signal] = {
     Outcome.DUPLICATE: signals.event_duplicate,

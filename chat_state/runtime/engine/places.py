@@ -9,9 +9,10 @@ from typing import NamedTuple, TypeVar
 
 from chat_state.runtime.effects.lease import lease_length
 from chat_state.runtime.setup import Setup
-from chat_state.stores.codec import decode, dump, from_stored
-from chat_state.stores.ids import digest, state_tag
-from chat_state.stores.records import Scope, Turn
+from chat_state.stores import damage
+from chat_state.stores.codec import decode, dump
+from chat_state.stores.ids import digest
+from chat_state.stores.records import TenantPlaces, Turn
 
 T = TypeVar("T")
 
@@ -33,8 +34,7 @@ Holders = dict[str, Place]
 class Places:
     def __init__(self, setup: Setup, tenant_ref: str, cap: int, now: float) -> None:
         self._setup, self._tenant_ref, self._cap, self._now = setup, tenant_ref, cap, now
-        # It is kept as the state of a conversation in a channel that no user can name.
-        self._key = Scope(digest(setup.scope.id, "places"), "").conversation(tenant_ref)
+        self._id = digest(setup.scope.id, "places", tenant_ref)
         self._uncalled: list[Turn] = []
         """Those that have a place, and are still in the line."""
 
@@ -74,14 +74,16 @@ class Places:
         return [turn for turn in line if turn.id not in holders][:free]
 
     def _change(self, decide: Callable[[Holders], T]) -> T:
-        threads = self._setup.storage.threads
+        storage, rules = self._setup.storage.places, self._setup.rules
+        # No turn that has one of these places can still be running then.
+        ttl = 2 * (lease_length(self._setup) + rules.turn_timeout)
         while True:
-            stored = threads.state(self._key)
-            text = stored and from_stored(stored)
-            listed = {id_: Place(*place) for id_, place in decode(text or "{}").items()}
-            result = decide(holders := self._still_held(listed))
-            value = dump(holders) if holders else None
-            if value == text or threads.save_state(None, self._key, value, state_tag(stored)):
+            stored = storage.get(self._id)
+            result = decide(holders := self._still_held(_listed(stored)))
+            value = dump(holders) if holders else ""
+            if value == (stored.holders if stored else "") or storage.swap(
+                self._id, stored, value, ttl
+            ):
                 return result
 
     def _still_held(self, listed: Holders) -> Holders:
@@ -97,3 +99,11 @@ class Places:
         held = {id_: place for id_, place in listed.items() if is_held(turns.get(id_), place)}
         self._uncalled = [t for t in turns.values() if t.id in held and t.line == self._tenant_ref]
         return held
+
+
+def _listed(stored: TenantPlaces | None) -> Holders:
+    """A damaged record has none, and is replaced. The cap holds again once their turns end."""
+    with damage.passing_over("The record of a tenant's places"):
+        listed = decode(stored.holders) if stored else {}
+        return {id_: Place(int(n), float(at), str(ids)) for id_, (n, at, ids) in listed.items()}
+    return {}

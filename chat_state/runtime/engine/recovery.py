@@ -21,9 +21,9 @@ from chat_state.runtime.engine.isolation import may_start
 from chat_state.runtime.engine.runner import Runner
 from chat_state.runtime.engine.shutdown import shutdown
 from chat_state.runtime.setup import Setup
+from chat_state.stores.chat.swap import PATIENCE
 from chat_state.stores.outages import persistently
 from chat_state.stores.records import Conversation
-from chat_state.stores.turn_storage import PATIENCE
 
 JOB = "resume_turns"
 # One conversation can time out on a row that is locked. This many mean that the store is away.

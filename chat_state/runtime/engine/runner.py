@@ -22,8 +22,8 @@ from chat_state.runtime.engine.isolation import may_start, needs_own_connections
 from chat_state.runtime.engine.shutdown import shutdown
 from chat_state.runtime.engine.suspects import is_suspect, suspects
 from chat_state.runtime.setup import Setup
+from chat_state.stores.chat.swap import CommitUnknown
 from chat_state.stores.records import Conversation, Turn
-from chat_state.stores.turn_storage import CommitUnknown
 
 # A third of the 30 s after which gunicorn, by default, kills a request.
 CALLERS_TIME = 10.0

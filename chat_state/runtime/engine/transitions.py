@@ -17,7 +17,6 @@ from chat_state.runtime.policy.bursts import Burst
 from chat_state.runtime.policy.rules import Rules
 from chat_state.runtime.retry import Pause, service_of
 from chat_state.stores.changes import change
-from chat_state.stores.codec import to_stored
 from chat_state.stores.ids import digest, new_owner
 from chat_state.stores.records import AWAITS_SUBSCRIPTION, Change, Snapshot, Turn
 from chat_state.stores.tokens import redact
@@ -327,6 +326,7 @@ def skip_time(snapshot: Snapshot, turns: Sequence[Turn], seconds: float) -> Chan
             queued_at=turn.queued_at - seconds,
             ready_at=turn.ready_at and turn.ready_at - seconds,
             started_at=turn.started_at and turn.started_at - seconds,
+            backed_up_time=turn.backed_up_time and turn.backed_up_time - seconds,
             parked_from=turn.parked_from and turn.parked_from - seconds,
             outage_since=turn.outage_since and turn.outage_since - seconds,
         )
@@ -406,4 +406,4 @@ def _traceback(error: BaseException) -> str:
     text = redact("".join(traceback.format_exception(error)))
     if len(text) > _MAX_ERROR_LENGTH:
         text = f"{text[: _MAX_ERROR_LENGTH // 2]}\n[...]\n{text[-_MAX_ERROR_LENGTH // 2 :]}"
-    return to_stored(text.encode(errors="backslashreplace").decode())
+    return text.encode(errors="backslashreplace").decode()

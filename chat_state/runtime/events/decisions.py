@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 from chat_state.runtime.events.terms import Terms, with_terms
 from chat_state.stores.changes import change
+from chat_state.stores.chat.turns import TurnStorage
 from chat_state.stores.ids import digest
 from chat_state.stores.records import Change, Snapshot, StoredAction, Turn
-from chat_state.stores.turn_storage import TurnStorage
 
 
 class Decision(NamedTuple):

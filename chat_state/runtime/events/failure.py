@@ -8,7 +8,7 @@ from django.utils.translation import gettext
 
 from chat_state.runtime.events.kinds import KINDS, AnyEvent
 from chat_state.runtime.events.payload import Payload, Speaker
-from chat_state.stores.codec import from_stored
+from chat_state.stores.codec import readable
 from chat_state.stores.records import Turn
 
 
@@ -42,7 +42,7 @@ class FailurePayload(Payload):
             "turn_id": failed.public_id,
             "conversation": failed.conversation.key,
             "attempt": failed.attempt,
-            "error": from_stored(failed.error),
+            "error": readable(failed.error),
             "failed_at": failed.failed_at,
         }
         return cls._around(cause.cause if isinstance(cause, cls) else cause, failure)

@@ -8,10 +8,9 @@ from typing import Any, ClassVar, NamedTuple, Self, TypeVar
 
 from chat_state.runtime.events.decisions import Decision
 from chat_state.runtime.events.handlers import Handlers
-from chat_state.stores.codec import store_json
-from chat_state.stores.packing import known_fields
+from chat_state.stores.chat.turns import TurnStorage
+from chat_state.stores.codec import dump, known_fields
 from chat_state.stores.records import Conversation, Snapshot
-from chat_state.stores.turn_storage import TurnStorage
 
 T = TypeVar("T")
 
@@ -113,7 +112,7 @@ class Payload(ABC):
         return stored | ({"trace": self.trace} if self.trace else {})
 
     def pack(self) -> str:
-        return store_json(self.fields())
+        return dump(self.fields())
 
     # How it is routed
 

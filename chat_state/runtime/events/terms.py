@@ -8,9 +8,8 @@ from chat_state.exceptions import InvalidValue
 from chat_state.runtime.events.fields import identifier
 from chat_state.stores import damage
 from chat_state.stores.arguments import check_key
-from chat_state.stores.codec import load_json, store_json
+from chat_state.stores.codec import dump, known_fields, load_json
 from chat_state.stores.ids import digest
-from chat_state.stores.packing import known_fields
 from chat_state.stores.records import StoredAction
 
 Allowed: TypeAlias = Iterable[str] | Literal["anyone"] | None
@@ -29,18 +28,12 @@ class Terms(NamedTuple):
     user_id: str | None = None
     """Whose turn made it."""
     actor: str | None = None
-    posted: Any = None
-    """The one post that release 0.2.0 kept."""
     siblings: Sequence[str] = ()
     """The ids of the approvals that other attempts made for its call. They share one decision."""
     superseded: bool = False
     """Whether that decision was made on one of its siblings."""
     posts: Sequence[Any] = ()
     """The messages that show its buttons."""
-
-    @property
-    def all_posts(self) -> list[Any]:
-        return [*filter(None, (self.posted, *self.posts))]
 
     def meaning(self, name: str) -> str:
         """Equal for the same terms in another order, which a set or a model's JSON may have."""
@@ -51,19 +44,19 @@ class Terms(NamedTuple):
         )
 
     def pack(self) -> str:
-        return store_json(self._asdict())
+        return dump(self._asdict())
 
     @classmethod
     def unpack(cls, text: str) -> "Terms | None":
-        """None if it is damaged. Fields that a newer release added are left out."""
+        """None if it is damaged."""
         with damage.passing_over("The terms of an action"):
             return cls(**known_fields(cls._fields, load_json(text)))
         return None
 
 
 def with_terms(action: StoredAction, **terms: Any) -> StoredAction:
-    """The action with these terms replaced. Those that a newer release added stay."""
-    return action._replace(terms=store_json(load_json(action.terms) | terms))
+    """The action with these terms replaced."""
+    return action._replace(terms=dump(load_json(action.terms) | terms))
 
 
 def check_choices(choices: Iterable[str]) -> list[str]:

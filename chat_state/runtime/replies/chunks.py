@@ -1,4 +1,4 @@
-"""A stream for web pages. Its chunks are steps of its turn, so they go when the turn does.
+"""A stream for web pages. Its chunks are fenced as steps are, and go when their turn does.
 
 Each says how a reply's draft has changed. An attempt numbers its own, and readers ask by number.
 """
@@ -17,10 +17,10 @@ from chat_state.runtime.replies.content import Draft, Source, Thought, ToolUse
 from chat_state.runtime.replies.shared import Shared
 from chat_state.runtime.replies.streaming import Display
 from chat_state.stores import damage
-from chat_state.stores.codec import load_json
+from chat_state.stores.chat.fences import StepRecorded
+from chat_state.stores.codec import dump, load_json
 from chat_state.stores.ids import digest
-from chat_state.stores.records import Turn
-from chat_state.stores.storage import StepRecorded
+from chat_state.stores.records import Chunk, Turn
 
 BATCH = 0.1
 """The seconds between two writes of a stream, in a process that has few."""
@@ -45,13 +45,13 @@ class Chunks(NamedTuple):
     stopped: tuple[str, ...] = ()
     """The replies whose last chunk has been written, after a Stop."""
 
-    def step_id(self, ahead: int = 0) -> str:
+    def chunk_id(self, ahead: int = 0) -> str:
         return digest(self.turn_id, "chunk", str(self.attempt), str(self.number + ahead))
 
-    def read_on(self, steps: Mapping[str, str]) -> "Chunks":
-        """With those of these stored steps that come next."""
+    def read_on(self, found: Mapping[str, str]) -> "Chunks":
+        """With those of these stored chunks that come next."""
         chunks = self
-        while stored := steps.get(chunks.step_id()):
+        while stored := found.get(chunks.chunk_id()):
             chunks = chunks._replace(number=chunks.number + 1)
             with damage.passing_over(f"A chunk of turn {self.turn_id}"):
                 chunk = load_json(stored)
@@ -149,16 +149,15 @@ class ChunkWriter(Display):
             if self._has_written_last:
                 return
             self._has_written_last = "is_last" in marks
-            step_id = Chunks(lease.turn.id, lease.turn.attempt, shared.chunk_count).step_id()
-            fields = _change(self._stored, draft) | marks
-            record = self._log.record("chunk", step_id, reply=self._name, **fields)
+            id_ = Chunks(lease.turn.id, lease.turn.attempt, shared.chunk_count).chunk_id()
+            chunk = Chunk(id_, dump({"reply": self._name} | _change(self._stored, draft) | marks))
             lost = None
             try:
-                self._log.write(lease.renew, record)  # type: ignore[arg-type]
+                lease.write(lease.renew, chunk)
             except LeaseLost as error:
                 lost, owner = error, lease.turn.owner + STOPPING
                 with suppress(StepRecorded):
-                    lease.renew(lease.fence._replace(owner=owner, step=self._log.step(record)))
+                    lease.renew(lease.fence._replace(owner=owner, step=chunk))
             self._stored, shared.chunk_count = draft, shared.chunk_count + 1
         if lost:
             raise lost

@@ -1,17 +1,24 @@
 """Which conversations a channel has stored anything for, and the erasure of one."""
 
 from collections.abc import Iterator
+from functools import partial
+from typing import Any
 
 from chat_state.exceptions import InvalidValue
 from chat_state.runtime.effects.lease import tell_holder
-from chat_state.runtime.engine import dependents, owners, transitions
+from chat_state.runtime.engine import transitions
 from chat_state.runtime.engine.admission import early_edit_key
 from chat_state.runtime.events.fields import optional_identifier
 from chat_state.runtime.setup import Setup
 from chat_state.stores import StateStore
 from chat_state.stores.arguments import MAX_SECONDS
+from chat_state.stores.chat import upkeep
+from chat_state.stores.kinds import ACTION, ENTRY, HEAD, KINDS, OWNER, STATE, SUBSCRIPTION, TURN
 from chat_state.stores.records import Change, Conversation, EntryQuery, Snapshot, Turn
-from chat_state.stores.turn_storage import TurnStorage
+from chat_state.stores.schema import Kind
+
+# So that an erasure which is cut short can be made again.
+_LAST: tuple[Kind[Any], ...] = (HEAD, OWNER)
 
 
 def keys(setup: Setup, prefix: str, user_id: str | None) -> Iterator[str]:
@@ -31,8 +38,7 @@ def keys(setup: Setup, prefix: str, user_id: str | None) -> Iterator[str]:
 
 def _all(setup: Setup) -> Iterator[str]:
     storage, scope = setup.storage, setup.scope
-    for part in (storage.threads, storage.transcripts, storage.actions):
-        yield from part.conversations(scope)
+    yield from upkeep.conversation_keys(storage.backend, scope)
     yield from (each.key for each in storage.turns.due([scope], within=2 * MAX_SECONDS))
     yield from (turn.conversation.key for turn in storage.turns.failed(scope))
 
@@ -42,38 +48,35 @@ def _of_user(setup: Setup, user_id: str) -> Iterator[str]:
     entries = storage.transcripts.find(EntryQuery(setup.scope, user_id))
     for records in (entries, storage.turns.of_user(ref), storage.actions.of_user(ref)):
         yield from (record.conversation.key for record in records)
-    yield from (each.key for each in owners.conversations_of(storage.threads, setup.scope, ref))
+    yield from (each.key for each in storage.owners.conversations_of(ref))
 
 
-def erase(store: StateStore, conversation: Conversation, owner_ref: str = "") -> dict[str, int]:
+def erase(store: StateStore, conversation: Conversation) -> dict[str, int]:
     """Delete all that is stored for it, and count each kind."""
     storage = store.storage
-    for turn_id in storage.turns.load(conversation).head.early_edits.split():
-        store.delete(early_edit_key(turn_id))
+    erase_kinds = partial(upkeep.erase_conversation, storage.backend, conversation)
     # Actions go before the turns, so that no click adds one, and again once no turn can add any.
-    actions = storage.actions.erase_conversation(conversation)
-    turns = _erase_turns(storage.turns, conversation)
-    actions += storage.actions.erase_conversation(conversation)
-    states, subscriptions = storage.threads.erase_conversation(conversation)
-    entries = storage.transcripts.erase_conversation(conversation)
-    storage.turns.remove_idle_head(conversation)
-    owners.forget(storage.threads, conversation, owner_ref)  # Last, so that it can be done again.
-    timers = sum(turn.status == "pending" for turn in turns)
+    counts = erase_kinds([ACTION])
+    turns = _erase_turns(store, conversation)
+    counts += erase_kinds(kind for kind in KINDS if kind not in (TURN, *_LAST))
+    erase_kinds(_LAST)
     return {
-        "states": states,
-        "subscriptions": subscriptions,
+        "states": counts[STATE],
+        "subscriptions": counts[SUBSCRIPTION],
         "turns": sum(turn.status not in ("pending", "backup") for turn in turns),
-        "timers": timers,
-        "actions": actions,
-        "transcripts": entries,
+        "timers": sum(turn.status == "pending" for turn in turns),
+        "actions": counts[ACTION],
+        "transcripts": counts[ENTRY],
     }
 
 
-def _erase_turns(turns: TurnStorage, conversation: Conversation) -> list[Turn]:
+def _erase_turns(store: StateStore, conversation: Conversation) -> list[Turn]:
+    turns = store.storage.turns
+
     def decide(snapshot: Snapshot) -> tuple[list[Turn], Change | None]:
-        failed = (t for t in turns.failed(conversation.in_scope) if t.conversation == conversation)
-        found = [*turns.unfinished(conversation), *turns.by_due_time(conversation), *failed]
-        ended = list({t.id: t for t in (*found, *dependents.dependents_of(turns, found))}.values())
+        for turn_id in snapshot.head.early_edits.split():
+            store.delete(early_edit_key(turn_id))
+        ended = turns.all_in(conversation)
         return ended, transitions.finish(snapshot, ended, []) if ended else None
 
     ended = turns.transact(conversation, decide)

@@ -1,6 +1,5 @@
-"""Has ``migrate`` convert the stores that are in no database."""
+"""Has ``migrate`` convert what no migration can: Redis, custom stores, and encrypted content."""
 
-import math
 from typing import Any
 
 from chat_state.exceptions import StoreUnavailable
@@ -14,6 +13,6 @@ def convert_all(**kwargs: Any) -> None:
     # A test run migrates its own database, and the stores of the settings may be real ones.
     for setup in [] if in_test_run() else all_setups():
         try:
-            setup.store.storage.conversion.complete(setup.scope, patience=math.inf)
+            setup.store.storage.conversion.complete_all([setup.scope])
         except StoreUnavailable as error:
             logger.warning("The records of channel %r were not converted: %s", setup.name, error)

@@ -5,7 +5,7 @@ from typing import Any
 
 from chat_state.runtime import events
 from chat_state.runtime.effects import summaries
-from chat_state.runtime.effects.entries import message_step
+from chat_state.runtime.effects.entries import message_ref, message_step
 from chat_state.runtime.engine import dependents, transitions, workers
 from chat_state.runtime.engine.admission import early_edit_key
 from chat_state.runtime.events.failure import FailurePayload
@@ -13,10 +13,11 @@ from chat_state.runtime.events.fields import check_size
 from chat_state.runtime.events.message import MESSAGE, Message, MessagePayload, original_id
 from chat_state.runtime.setup import Setup
 from chat_state.runtime.upkeep import operations
+from chat_state.stores import StateStore
 from chat_state.stores.changes import change
-from chat_state.stores.codec import load_json, to_stored
-from chat_state.stores.ids import nonce
-from chat_state.stores.records import Change, Conversation, Entry, EntryQuery, Snapshot, Turn
+from chat_state.stores.codec import load_json
+from chat_state.stores.ids import digest, nonce
+from chat_state.stores.records import Change, Conversation, Entry, Scope, Snapshot, Turn
 
 # Past Slack's last try to deliver a message, which comes after about six minutes.
 _EARLY_BY = 600.0
@@ -27,21 +28,36 @@ _BLANK = {"text": "", "data": None, "files": ()}
 
 class Edit:
     def __init__(
-        self, setup: Setup, key: str, id_: str, platform: str, changes: dict[str, Any] | None
+        self,
+        setup: Setup,
+        key: str,
+        id_: str,
+        platform: str,
+        changes: dict[str, Any] | None,
+        actor: str | None = None,
     ) -> None:
         """With no ``changes`` to its fields, the message is deleted."""
-        check_size(message := Message(id=id_, conversation=key, platform=platform, **changes or {}))
+        check_size(
+            message := Message(
+                id=id_, conversation=key, platform=platform, actor=actor, **changes or {}
+            )
+        )
         self._setup, self._changes = setup, changes and changes | {"text": message.text}
         self._conversation = setup.scope.conversation(message.conversation)
         self._id, self._platform = message.id, message.platform
+        self._actor = message.actor
+        self._ref = message_ref(self._conversation, self._platform, self._id)
 
     def apply(self) -> bool:
         """Whether the message was found, under its own id or that of a regeneration."""
         turn_ids = [self._conversation.turn_id(self._platform, id_) for id_ in self._ids()]
         found = [
-            _TurnEdit(self._setup, self._conversation, turn_id, self._changes).apply()
+            _TurnEdit(self._setup, self._conversation, turn_id, self._ref, self._changes).apply()
             for turn_id in turn_ids
         ]
+        if self._actor and self._changes and not any(found):
+            key = _early_edits_key(self._setup.scope, self._platform, self._actor)
+            self._setup.store.list_append(key, turn_ids[-1], ttl=_EARLY_BY)
         return any(found)
 
     def _ids(self) -> list[str]:
@@ -57,10 +73,22 @@ class Edit:
             for turn_id in (*turn.merged.split(), turn.id):
                 if events.kind_of(turn).is_message and (contents := setup.turns.contents(turn_id)):
                     yield events.for_listing(contents.payload).event.id
-        for entry in setup.storage.transcripts.find(EntryQuery(setup.scope, None, conversation)):
-            data = load_json(entry.data) if entry.role == "user" and entry.data else None
+        for entry in setup.storage.transcripts.of_message(self._ref):
+            data = load_json(entry.data) if entry.data else None
             if isinstance(data, dict) and isinstance(details := data.get(MESSAGE), dict):
                 yield str(details.get("id", ""))
+
+
+def erase_early_edits(store: StateStore, scope: Scope, platform: str, actor: str) -> None:
+    """Delete this actor's edits of the messages that have not arrived."""
+    for turn_id in store.list_range(key := _early_edits_key(scope, platform, actor)):
+        store.delete(early_edit_key(turn_id))
+    store.list_delete(key)
+
+
+def _early_edits_key(scope: Scope, platform: str, actor: str) -> str:
+    """Of a list with the ids of those messages' turns."""
+    return f"chat_state:edits:{digest(scope.id, platform, actor)}"
 
 
 def last_edit_key(conversation: Conversation) -> str:
@@ -72,10 +100,15 @@ class _TurnEdit:
     """The same for the message of one turn."""
 
     def __init__(
-        self, setup: Setup, conversation: Conversation, turn_id: str, changes: dict[str, Any] | None
+        self,
+        setup: Setup,
+        conversation: Conversation,
+        turn_id: str,
+        ref: str,
+        changes: dict[str, Any] | None,
     ) -> None:
         self._setup, self._conversation = setup, conversation
-        self._turn_id, self._changes = turn_id, changes
+        self._turn_id, self._ref, self._changes = turn_id, ref, changes
 
     def apply(self) -> bool:
         """Whether the message was found. The turn goes first, so that no rerun undoes this."""
@@ -148,16 +181,15 @@ class _TurnEdit:
     # Its entry
 
     def _entry(self) -> Entry | None:
-        transcripts, step_id = self._setup.storage.transcripts, message_step(self._turn_id)
-        everyones = transcripts.find(EntryQuery(self._setup.scope, None, self._conversation))
-        return next((e for e in everyones if (e.step_id, e.role) == (step_id, "user")), None)
+        entries = self._setup.storage.transcripts.of_message(self._ref)
+        return next((e for e in entries if e.step_id == message_step(self._turn_id)), None)
 
     def _change_entry(self, entry: Entry) -> None:
         transcripts = self._setup.storage.transcripts
-        if (own := summaries.as_its_users(transcripts, entry)) and self._changes:
-            transcripts.replace(None, own._replace(text=to_stored(self._changes["text"])))
-        elif own:
-            transcripts.remove(None, own)
+        if self._changes:
+            transcripts.replace(None, entry._replace(text=self._changes["text"]))
+        else:
+            transcripts.remove(None, entry)
         summaries.remove_since(transcripts, self._conversation, entry.created_at)
         # An open page reads the transcript again when the head changes.
         if self._setup.shows_transcript(self._conversation.key):

@@ -7,13 +7,14 @@ from datetime import UTC, datetime
 from typing import Any
 
 from chat_state.runtime.effects.log import read_step
-from chat_state.runtime.engine import owners
 from chat_state.runtime.events.decisions import has_timed_out
 from chat_state.runtime.events.terms import Terms
 from chat_state.runtime.transcripts import public
 from chat_state.stores import StateStore, damage, tokens
-from chat_state.stores.codec import decode, load_json
+from chat_state.stores.codec import decode, load_json, readable
+from chat_state.stores.kinds import ACTION, ENTRY, KINDS, OWNER, TURN
 from chat_state.stores.records import Entry, EntryQuery, Scope, StoredAction, Turn, TurnContents
+from chat_state.stores.schema import Kind
 
 Record = dict[str, Any]
 
@@ -33,17 +34,24 @@ class Export:
             "actions": self._actions(),
             "conversations": self._private_conversations(),
         }
+        others = (kind for kind in KINDS if kind not in (ENTRY, TURN, ACTION, OWNER))
+        found |= {kind.name: self._whole(kind) for kind in others if "user" in kind.indexes}
         return {name: map(self._without_tokens, records) for name, records in found.items()}
 
     def _without_tokens(self, record: Record) -> Record:
         def is_ours(token: str) -> bool:
             action_id = tokens.action_id(self._store.key_prefix, token)
-            return bool(
-                self._storage.turns.load(self._scope.conversation(""), "", action_id).action
-            )
+            return bool(self._storage.actions.get(action_id))
 
         shown: Record = decode(tokens.redact_real(json.dumps(record), is_ours))
         return shown
+
+    def _whole(self, kind: Kind[Any]) -> Iterator[Record]:
+        """For a kind that has no section of its own above."""
+        for record in self._storage.backend.records(kind["user"], self._ref):
+            content = {name: readable(getattr(record, name)) for name in kind.content}
+            where = {"conversation": record[0].key} if "conversation" in kind.fields else {}
+            yield record._asdict() | content | where
 
     def _entries(self) -> Iterator[Record]:
         query = EntryQuery(self._scope, self.user_id, None, self._retention, newest_first=False)
@@ -52,12 +60,12 @@ class Export:
     def _private_conversations(self) -> Iterator[Record]:
         """With the entries that are no user's, such as an operator's replies."""
         threads = self._storage.threads
-        for conversation in owners.conversations_of(threads, self._scope, self._ref):
+        for conversation in self._storage.owners.conversations_of(self._ref):
             query = EntryQuery(self._scope, None, conversation, self._retention)
             found = self._storage.transcripts.find(query)
             yield {
                 "conversation": conversation.key,
-                "state": load_json(threads.state(conversation) or "null"),
+                "state": (state := threads.state(conversation)) and load_json(state.value),
                 "subscribed": threads.is_subscribed(conversation),
                 "transcripts": [_entry(entry) for entry in found if not entry.user_id][::-1],
             }

@@ -10,9 +10,9 @@ from chat_state.runtime.events.failure import FailedTurn, FailurePayload
 from chat_state.runtime.events.fields import identifier
 from chat_state.runtime.setup import Setup
 from chat_state.stores.arguments import check_key
+from chat_state.stores.chat.turns import TurnStorage
 from chat_state.stores.ids import is_digest
 from chat_state.stores.records import Change, Conversation, Snapshot, Turn
-from chat_state.stores.turn_storage import TurnStorage
 
 Transition = Callable[[TurnStorage, Snapshot, list[Turn]], tuple[int, Change]]
 Changed = dict[Conversation, int]

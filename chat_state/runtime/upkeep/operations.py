@@ -12,8 +12,8 @@ from chat_state.runtime.events.fields import identifier
 from chat_state.runtime.setup import Setup
 from chat_state.runtime.upkeep.stopping import keep_what_was_shown
 from chat_state.stores.arguments import check_key
+from chat_state.stores.chat.turns import TurnStorage
 from chat_state.stores.records import Change, Conversation, Snapshot, Turn
-from chat_state.stores.turn_storage import TurnStorage
 
 
 def cancel(setup: Setup, key: str, turn_id: str | None) -> int:

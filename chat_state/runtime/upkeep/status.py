@@ -182,7 +182,8 @@ def _tenant_of(setup: Setup, turn: Turn) -> str:
 
 def _job_statuses(store: StateStore, name: str, setups: list[Setup]) -> list[JobStatus]:
     """Resume is reported for whichever of these channels has gone longest without it."""
-    runs, now = store.storage.jobs.last_runs(), store.now()
+    resume_jobs = [*map(recovery.job_of, setups)]
+    runs, now = store.storage.jobs.last_runs(*resume_jobs, *sweeps.JOBS), store.now()
 
     def status(job: str, marks: list[str]) -> JobStatus:
         if not all(mark in runs for mark in marks):
@@ -190,5 +191,5 @@ def _job_statuses(store: StateStore, name: str, setups: list[Setup]) -> list[Job
         age = round(now - min(runs[mark] for mark in marks), 3)
         return JobStatus(name, job, age, late=age > _LATE_AFTER[job])
 
-    resume = [status(recovery.JOB, [*map(recovery.job_of, setups)])] if setups else []
+    resume = [status(recovery.JOB, resume_jobs)] if setups else []
     return resume + [status(job, [job]) for job in sweeps.JOBS]

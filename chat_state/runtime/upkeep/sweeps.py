@@ -30,7 +30,8 @@ def sweep(
     counts = store.cleanup_expired(
         batch_size=batch_size, dry_run=dry_run, kinds=kinds, progress=progress
     )
-    for kind, remove in (("transcripts", _old_entries), ("conversations", _idle_conversations)):
+    by_channel = ("transcripts", _old_entries), ("conversations", _idle_conversations)
+    for kind, remove in (*by_channel, ("conversations", _forgotten_owners)):
         for setup in (each for each in all_setups() if kind in kinds and each.store is store):
             for removed in remove(setup, batch_size, dry_run):
                 counts[kind] += removed
@@ -70,6 +71,9 @@ def _idle_conversations(setup: Setup, batch_size: int, dry_run: bool) -> Iterato
     if not dry_run:
         store.set_if_absent(since, store.now()) if limit else store.delete(since)
     if limit and store.get(since, store.now()) <= store.now() - limit:
-        threads = setup.storage.threads
-        for key in set(threads.conversations(setup.scope, limit)):
-            yield dry_run or any(threads.erase_conversation(setup.scope.conversation(key), limit))
+        yield from setup.storage.threads.sweep_idle(setup.scope, limit, dry_run)
+
+
+def _forgotten_owners(setup: Setup, batch_size: int, dry_run: bool) -> Iterator[int]:
+    """An owner goes with the last of its conversation's records, which were counted."""
+    return (0 for _ in setup.storage.owners.sweep(setup.scope, dry_run))

@@ -2,26 +2,32 @@
 
 import json
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from functools import partial
 from typing import NamedTuple
 
+from chat_state.exceptions import MissingKey
+from chat_state.log import logger
 from chat_state.runtime.effects import summaries
-from chat_state.runtime.engine import dependents, owners, recovery, relay, transitions
+from chat_state.runtime.engine import dependents, recovery, relay, transitions
 from chat_state.runtime.events.fields import identifier
 from chat_state.runtime.events.terms import Terms, with_terms
 from chat_state.runtime.setup import Setup
-from chat_state.runtime.upkeep import conversations
+from chat_state.runtime.upkeep import conversations, edits
 from chat_state.runtime.upkeep.export import Export, Record
 from chat_state.runtime.upkeep.operations import change_turn
-from chat_state.stores import StateStore, encryption
+from chat_state.stores import StateStore
 from chat_state.stores.changes import change
-from chat_state.stores.codec import dump
+from chat_state.stores.chat import upkeep
+from chat_state.stores.kinds import ACTION, HEAD, KINDS, OWNER, TURN
+from chat_state.stores.outbox import Outbox
 from chat_state.stores.records import (
     Change,
     Conversation,
     EntryQuery,
     Scope,
     Snapshot,
+    StoredAction,
     Turn,
 )
 from chat_state.stores.storage import Storage
@@ -75,21 +81,37 @@ class UserData(NamedTuple):
         storage = self._storage
         if self.setup:
             relay.catch_up([self.setup])
+        # What is left is of a channel that was removed.
+        outbox = Outbox(storage, is_durable=self.store.durable)
+        unsent = outbox.remove_if(self.scope, partial(relay.is_of_user, self.user_id))
         # While the records that tell their actors are there, so that this can be done again.
-        disallowed = self._leave_allowed_lists()
+        disallowed = self._leave_allowed_lists(actors := self._actors())
+        for platform, actor in actors:
+            with suppress(MissingKey):  # Its edits are as unreadable, and expire within minutes.
+                edits.erase_early_edits(self.store, self.scope, platform, actor)
         # Turns go first: that fences off a running one, which could otherwise write again.
-        turns, actions = self._erase_turns(), storage.actions.erase(self._ref)
+        turns, actions = self._erase_turns(), self._erase_actions()
         if late := self._erase_turns():  # Of a click that came before its action was gone.
-            turns, actions = turns | late, actions + storage.actions.erase(self._ref)
+            turns, actions = turns | late, actions + self._erase_actions()
         entries = summaries.delete_history(storage.transcripts, self.scope, self.user_id)
-        counts = {"transcripts": entries, "turns": len(turns), "actions": disallowed + actions}
-        private = owners.conversations_of(storage.threads, self.scope, self._ref)
+        upkeep.erase_user(storage.backend, self._ref, (k for k in KINDS if k not in (TURN, OWNER)))
+        counts = {
+            "transcripts": entries,
+            "turns": len(turns) + unsent,
+            "actions": disallowed + actions,
+        }
+        private = storage.owners.conversations_of(self._ref)
         for conversation in private:
-            rest = conversations.erase(self.store, conversation, self._ref)
+            rest = conversations.erase(self.store, conversation)
             counts = {kind: count + rest[kind] for kind, count in counts.items()}
-        for turn in turns.values():
-            storage.turns.remove_idle_head(turn.conversation)
+        for conversation in {turn.conversation for turn in turns.values()}:
+            upkeep.erase_conversation(storage.backend, conversation, [HEAD])
         return counts, [*{turn.conversation for turn in turns.values()} - {*private}]
+
+    def _erase_actions(self) -> int:
+        """Delete their own, and take their name off those that they decided."""
+        own = upkeep.erase_user(self._storage.backend, self._ref, [ACTION])[ACTION]
+        return own + self._storage.actions.forget_decider(self._ref)
 
     def _erase_turns(self) -> dict[str, Turn]:
         """Until none is left, since one that is running can set a timer up to the last moment."""
@@ -109,22 +131,16 @@ class UserData(NamedTuple):
                 return transitions.disown(snapshot, turn, payload)
         return dependents.finish(turns, snapshot, turn)
 
-    def _leave_allowed_lists(self) -> int:
+    def _leave_allowed_lists(self, actors: set[tuple[str, str]]) -> int:
         """Counts the actions that nothing else of the erasure will."""
         storage, changed = self._storage, set[str]()
-        for platform, actor in self._actors():
-            for action in storage.actions.containing(
-                self.scope, "" if encryption.keys() else dump(actor)
-            ):
-                terms = Terms.unpack(action.terms)
-                is_theirs = (
-                    terms and terms.platform in (None, platform) and actor in (terms.allowed or ())
-                )
-                disallow = partial(_disallowing, actor)
-                if is_theirs and storage.turns.transact(
-                    action.conversation, disallow, action_id=action.id
-                ):
-                    changed.add(action.id)
+        for platform, actor in actors:
+            for action in storage.actions.allowing(self.scope, actor):
+                if _is_allowed(action, platform, actor):
+                    disallow = partial(_disallowing, actor)
+                    if storage.turns.transact(action.conversation, disallow, action_id=action.id):
+                        changed.add(action.id)
+                    storage.actions.forget_allowed(action, actor)
         changed -= {action.id for action in storage.actions.of_user(self._ref)}
         return len(changed)
 
@@ -143,6 +159,15 @@ class UserData(NamedTuple):
             )
             found |= {(each.event.platform, each.event.actor or "") for each in own if each}
         return {(platform, actor) for platform, actor in found if actor}
+
+
+def _is_allowed(action: StoredAction, platform: str, actor: str) -> bool:
+    try:
+        terms = Terms.unpack(action.terms)
+    except MissingKey:
+        logger.error("No key opens action %s, so an erasure has left its terms.", action.id)
+        return False
+    return bool(terms and terms.platform in (None, platform) and actor in (terms.allowed or ()))
 
 
 def _disallowing(actor: str, snapshot: Snapshot) -> tuple[bool, Change | None]:

@@ -125,8 +125,7 @@ class _Watch:
         jobs = [recovery.job_of(setup) for setup in self._setups]
         if monotonic() > self._chores_at or jobs != self._marked:
             self._chores_at, self._marked = monotonic() + _CHORES_EVERY, jobs
-            for job in jobs:
-                self._store.storage.jobs.mark(job)
+            self._store.storage.jobs.mark(*jobs)
             if not self._sweeps.load and self._needs_sweep():
                 self._sweeps.start(self._sweep)
 
@@ -156,7 +155,7 @@ class _Watch:
                 _queue(due)
 
     def _needs_sweep(self) -> bool:
-        last = self._store.storage.jobs.last_runs().get("cleanup_expired")
+        last = self._store.storage.jobs.last_runs("cleanup_expired").get("cleanup_expired")
         return last is None or self._store.now() - last > _SWEEP_EVERY
 
     def _sweep(self) -> None:

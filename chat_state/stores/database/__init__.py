@@ -1,1 +1,1 @@
-"""``DatabaseStore``: one portable ORM implementation, and PostgreSQL's shortcuts through it."""
+"""``DatabaseStore``: its own keys through the ORM, and records through ``backend``."""

@@ -214,10 +214,10 @@ class Table:
     ) -> tuple[list[Any], int]:
         return prepared.run(connection, statement, params, prepare=self.database.prepare)
 
-    def read(self, statement: str, params: Any) -> list[Any]:
+    def select(self, statement: str, params: Any) -> list[Any]:
         return self.database.execute(statement, params, writes=False)[0]
 
-    def write(self, statement: str, params: Any) -> bool:
+    def modify(self, statement: str, params: Any) -> bool:
         """Whether a statement of our own has changed or returned a row."""
         return bool(self.database.execute(statement, params, writes=True)[1])
 

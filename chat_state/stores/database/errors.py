@@ -19,11 +19,9 @@ def code_of(error: Error) -> object:
 
 def tries_worth(error: Error) -> int:
     """How often to run work that ends with this error. Each lost race is a rival's success."""
-    # Threads that share one in-memory SQLite database get the second instead of waiting.
-    if code_of(error) in _DEADLOCK or "database table is locked" in str(error):
-        return 50
-    # The next try sees the rival's row, so it takes yet another rival to fail that too.
-    return 12 if code_of(error) in _KEY_TAKEN or "UNIQUE constraint" in str(error) else 1
+    # Threads that share one in-memory SQLite database get the first instead of waiting.
+    is_lost_race = "database table is locked" in str(error) or "UNIQUE constraint" in str(error)
+    return 50 if is_lost_race or code_of(error) in _DEADLOCK | _KEY_TAKEN else 1
 
 
 def unavailable(error: Error, alias: str) -> StoreUnavailable | None:

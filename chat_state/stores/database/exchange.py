@@ -13,6 +13,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 from psycopg.adapt import Transformer
 from psycopg.pq import ConnStatus, DiagnosticField, ExecStatus
 from psycopg.pq.abc import PGconn, PGresult
+from pydantic_core import from_json
 
 from chat_state.process.waiting import GreenletEvent, in_greenlet
 from chat_state.stores.database import prepared
@@ -20,7 +21,7 @@ from chat_state.stores.database import prepared
 Rows = tuple[list[Any], int]
 """A statement's rows, and how many it has changed."""
 
-_TEXT, _UNKNOWN = 25, 0
+_TEXT, _JSON, _UNKNOWN = 25, 114, 0
 _SYNC = int(ExecStatus.PIPELINE_SYNC)
 
 
@@ -159,6 +160,9 @@ class Exchange:
     def rows_of(self, result: PGresult) -> Rows:
         if not (result.nfields and result.ntuples):
             return [], result.command_tuples or 0
+        if result.nfields == 1 and result.ftype(0) == _JSON:  # This is far quicker than a loader.
+            values = [result.get_value(row, 0) for row in range(result.ntuples)]
+            return [(value and from_json(value),) for value in values], len(values)
         self._loader.set_pgresult(result)
         rows = self._loader.load_rows(0, result.ntuples, tuple)
         self._loader.set_pgresult(None)

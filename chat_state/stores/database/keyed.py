@@ -3,7 +3,6 @@
 from typing import Any
 
 from chat_state.models import CacheEntry, Lock, Subscription
-from chat_state.stores.database import reads
 from chat_state.stores.database.clock import NOW_SQL, Now, after, live
 from chat_state.stores.database.database import Table, atomic, autocommit
 from chat_state.stores.database.queries import delete, hold, insert
@@ -21,7 +20,8 @@ class Subscriptions(Table):
         delete(Subscription.objects.using(using).filter(id=self.id_of(key)))
 
     def contains(self, key: str) -> bool:
-        return bool(self.read(reads.IS_SUBSCRIBED, {"id": self.id_of(key)}))
+        find = "SELECT 1 FROM chat_state_subscription WHERE id = %(id)s"
+        return bool(self.select(find, {"id": self.id_of(key)}))
 
 
 def _claim(using: str, row: Lock | CacheEntry, fields: tuple[str, ...]) -> bool:
@@ -70,7 +70,7 @@ class Locks(Table):
     def _if_held(self, statement: str, key: str, owner: str, **params: float) -> bool:
         held = f"id = %(id)s AND owner_ref = %(owner)s AND expires_at > {NOW_SQL[self.vendor]}"
         whose = {"id": self.id_of(key), "owner": digest(owner)}
-        return self.write(f"{statement} WHERE {held}", whose | params)
+        return self.modify(f"{statement} WHERE {held}", whose | params)
 
 
 class Values(Table):

@@ -1,12 +1,10 @@
 """Single statements that the ORM does not spell briefly. None of them sends model signals."""
 
 from collections.abc import Callable, Iterator
-from datetime import datetime
 from typing import Any, TypeVar
 
 from django.db import connections
-from django.db.backends.base.base import BaseDatabaseWrapper
-from django.db.models import F, Min, Model, QuerySet
+from django.db.models import F, Model, QuerySet
 
 from chat_state.internals import delete_in_one_statement
 from chat_state.stores.database.database import Database
@@ -44,12 +42,6 @@ def hold(rows: QuerySet[Any]) -> bool:
     return bool(rows.update(prefix=F("prefix")))
 
 
-def before_reading_to_write(connection: BaseDatabaseWrapper, model: type[Model], id_: str) -> None:
-    """Inside a caller's SQLite transaction, become the writer now, while waiting is allowed."""
-    if connection.vendor == "sqlite" and connection.in_atomic_block:
-        hold(model._default_manager.using(connection.alias).filter(pk=id_))
-
-
 def in_pages(database: Database, rows: QuerySet[M, Any], size: int = 1000) -> Iterator[list[Any]]:
     """Read ``values_list("pk", ...)`` in order, holding no connection between the pages."""
     page = rows.order_by("pk")
@@ -58,16 +50,3 @@ def in_pages(database: Database, rows: QuerySet[M, Any], size: int = 1000) -> It
         if len(found) < size:
             return
         page = rows.order_by("pk").filter(pk__gt=found[-1][0])
-
-
-def plain(row: tuple[Any, ...]) -> list[Any]:
-    """A row with its moments as Unix times."""
-    return [value.timestamp() if isinstance(value, datetime) else value for value in row]
-
-
-def conversation_keys(database: Database, rows: QuerySet[Any]) -> Iterator[str]:
-    grouped = rows.values_list("conversation_ref").annotate(key=Min("conversation"))
-    page = grouped = grouped.order_by("conversation_ref")
-    while found := database.run(lambda c: list(page.using(c.alias)[:1000]), long=True):  # noqa: B023
-        yield from (key for _, key in found)
-        page = grouped.filter(conversation_ref__gt=found[-1][0])

@@ -1,117 +1,146 @@
-"""The hot reads, as one statement on every database. The ORM takes longer to build them."""
+"""Spells any number of queries as one statement, so that they see one moment."""
 
-from collections.abc import Collection
-from functools import cache
-from typing import Any
+from collections.abc import Sequence
+from operator import itemgetter
+from typing import Any, NamedTuple
 
-from chat_state.stores.database.clock import NOW_SQL
-from chat_state.stores.database.rows import ACTION, ENTRY, HEAD, TURN, Layout
+from chat_state.stores.backend import Count, Found, Get, Query, Range, Rows
+from chat_state.stores.database import statements
+from chat_state.stores.database.sql import Statement, list_shape, model_of, table, where_shape
+from chat_state.stores.schema import Index
 
-_FIRST_BY = """(SELECT id FROM chat_state_turn WHERE conversation_ref = %(conversation_ref)s
-  AND {0} IS NOT NULL ORDER BY {0}{1} LIMIT 1)"""
-
-SNAPSHOT_PARTS: tuple[tuple[Layout[Any], str, str], ...] = (
-    (HEAD, "chat_state_conversation", "%(conversation_ref)s"),
-    (TURN, "chat_state_turn", "%(turn_id)s"),
-    (TURN, "chat_state_turn", _FIRST_BY.format("position", "")),
-    (TURN, "chat_state_turn", _FIRST_BY.format("due_at", ", id")),
-    (ACTION, "chat_state_action", "%(action_id)s"),
-)
-"""The head, turn, front, soonest and action of a ``Snapshot``: each one's layout, table and id."""
+_CLOCK = -1
+_CURSOR = itemgetter(-2, -1)
+_NO_CURSOR = ("NULL", "NULL")
 
 
-def snapshot_facts(vendor: str) -> str:
-    """The clock, ``subscribed`` and ``event_finished``."""
-    return f"""{NOW_SQL[vendor]},
-  EXISTS (SELECT 1 FROM chat_state_subscription WHERE id = %(conversation_ref)s),
-  EXISTS (SELECT 1 FROM chat_state_finishedevent
-    WHERE id = %(turn_id)s AND expires_at > {NOW_SQL[vendor]})"""
+def shape(query: Any, in_json: bool) -> tuple[Any, ...]:
+    """Equal for queries that one statement can make."""
+    if type(query) is Get:
+        kind, ids, fields, where, durable = query
+        return (
+            kind,
+            list_shape(ids, in_json),
+            fields,
+            where and where_shape(where, in_json),
+            durable,
+        )
+    if type(query) is Count:
+        return (query.of,)
+    index, _, fields, _, start, stop, where, descending, after, _ = query
+    bounds = type(start), type(stop), after and type(after[0])
+    return index, fields, bounds, where and where_shape(where, in_json), descending
 
 
-@cache
-def snapshot(vendor: str) -> str:
-    """One row: the facts, then the columns of each part."""
-    parts = list(enumerate(SNAPSHOT_PARTS))
-    columns = [f"p{n}.{column}" for n, (layout, _, _) in parts for column in layout.columns]
-    joins = [f"LEFT JOIN {table} p{n} ON p{n}.id = {id_}" for n, (_, table, id_) in parts]
-    return f"""
-SELECT {snapshot_facts(vendor)}, {", ".join(columns)}
-FROM (SELECT 1) AS one {" ".join(joins)}"""
+class _Select(NamedTuple):
+    number: int
+    table: str
+    columns: Sequence[str]
+    source: str
 
 
-def due(vendor: str, channels: int, tenants: int, limit: int, within: float) -> str:
-    """Takes, for each channel, its scope and the tenants to leave out.
+class Read(Statement):
+    """Each row tells the number of its query, and one more row has the clock.
 
-    A branch for each channel lets every one end early on the index.
+    On PostgreSQL a row is JSON, which is quicker to fetch. SQLite's JSON would round times, so
+    elsewhere each list of fields has its own columns, which are null in all other rows.
     """
-    others = f"AND tenant_ref NOT IN ({placeholders(tenants)})" if tenants else ""
-    branch = f"""SELECT * FROM (
-  SELECT due_at, id, scope, channel, head.key, tenant_ref FROM chat_state_conversation head
-  WHERE scope = %s AND due_at <= {NOW_SQL[vendor]} + {within:f} {others}
-  ORDER BY due_at LIMIT {limit:d}) AS due"""
-    return " UNION ALL ".join([branch] * channels)
+
+    def __init__(self, vendor: str, prefix: str, queries: Sequence[Query]) -> None:
+        super().__init__(vendor, prefix, queries, in_json=vendor == "postgresql")
+        selects, durable = [], []
+        for self.at, query in enumerate(queries):
+            selects.append(select := self._spell(query))
+            if isinstance(query, Get) and query.durable and self.in_json:
+                durable.append(f"EXISTS (SELECT {select.source})")
+        selects.append(_Select(_CLOCK, "", [self.now], ""))
+        self._ordered = [at for at, query in enumerate(queries) if isinstance(query, Range)]
+        parts = self._as_json(selects) if self.in_json else self._in_columns(selects)
+        flush = [f"flush AS ({statements.flush_if(' OR '.join(durable))})"] if durable else []
+        self.set_text(" UNION ALL ".join(parts), flush)
+
+    def rows(self, fetched: list[Any], queries: Sequence[Any]) -> Rows:
+        found: list[list[Found]] = [[] for _ in range(len(queries) + 1)]
+        if self.in_json:
+            for (values,) in fetched:
+                found[values.pop()].append(values)
+        else:
+            for row in fetched:
+                found[row[0]].append(row[self._slices[row[0]]])
+        for at in self._ordered:
+            # No database promises to keep the order of a union's parts.
+            found[at].sort(key=_CURSOR, reverse=queries[at].descending)
+        return Rows(float(found.pop()[0][0]), found)
+
+    def _as_json(self, selects: list[_Select]) -> list[str]:
+        return [
+            f"(SELECT json_build_array({', '.join(columns)}, {number}) {source})"
+            for number, _, columns, source in selects
+        ]
+
+    def _in_columns(self, selects: list[_Select]) -> list[str]:
+        # Queries of the same fields share columns, since any cursor is a number or an id.
+        groups = [(select.table, *select.columns[:-2]) for select in selects]
+        places, width = dict[tuple[str, ...], slice](), 1
+        for group, select in zip(groups, selects, strict=True):
+            if group not in places:
+                places[group] = slice(width, width := width + len(select.columns))
+        self._slices, parts = [places[group] for group in groups], []
+        for place, (number, _, columns, source) in zip(self._slices, selects, strict=True):
+            values = [str(number), *["NULL"] * (width - 1)]
+            values[place] = columns
+            part = f"(SELECT {', '.join(values)} {source})"
+            parts.append(f"SELECT * FROM {part}" if self.vendor == "sqlite" else part)
+        return parts
+
+    def _spell(self, query: Query) -> _Select:
+        name = table(kind := query.kind if isinstance(query, Get) else query.of.kind)
+        if isinstance(query, Count):
+            source = f"FROM {name} WHERE {' AND '.join(self._in_group(query.of))}"
+            return _Select(self.at, name, ["count(*)", *_NO_CURSOR], source)
+        columns = [self.column(kind, field) for field in query.fields]
+        if isinstance(query, Get):
+            return _Select(
+                self.at, name, [*columns, *_NO_CURSOR], f"FROM {name} WHERE {self.these(kind)}"
+            )
+        order = kind.columns.get(query.of.order, query.of.order) if query.of.order != "id" else "id"
+        hint = _hint(query.of, order) if self.vendor == "mysql" else ""
+        source = f"FROM {name} {hint} WHERE {self._range(query, order)}"
+        return _Select(self.at, name, [*columns, order, "id"], source)
+
+    def _range(self, query: Range, order: str) -> str:
+        """Records that tie are in the order of their primary key."""
+        index, conditions = query.of, self._in_group(query.of)
+        has_ties = not (order == "id" or index.is_numbered or index.has_no_ties)
+        keys = [order, "id"] if has_ties else [order]
+        if order != "id":
+            conditions.append(f"{order} IS NOT NULL")
+        elif self.vendor == "postgresql":
+            # As a range, so that the planner cannot take the primary key's index for this order.
+            group, value = conditions.pop().split(" = ")
+            conditions.append(f"{group} BETWEEN {value} AND {value}")
+            keys.insert(0, group)
+        for bound, test in (("start", ">="), ("stop", "<=")):
+            if getattr(query, bound) is not None:
+                conditions.append(f"{order} {test} {self.value(bound)}")
+        if query.after:
+            past, last = "<" if query.descending else ">", self.param("after", 0)
+            ties = f"OR id {past} {self.param('after', 1)}" if has_ties else ""
+            conditions += [f"{order} {past}= {last}", f"({order} {past} {last} {ties})"]
+        # Only in an index of all records can another index be of use for the other conditions.
+        rest = self.filter(index.kind) if index.by else ""
+        conditions += [] if index.by else self.conditions(index.kind)
+        by = ", ".join(key + " DESC" * query.descending for key in keys)
+        return f"{' AND '.join(conditions)}{rest} ORDER BY {by} LIMIT {self.param('limit')}"
+
+    def _in_group(self, index: Index) -> list[str]:
+        by = enumerate(self.column(index.kind, name) for name in index.by)
+        return [f"{name} = {self.param('group', at)}" for at, name in by] or ["prefix = %(prefix)s"]
 
 
-NEXT_LINE = "SELECT min(line) FROM chat_state_turn WHERE line > %(after)s"
-WHOLE_TURN = ", ".join(TURN.columns)
-IN_LINE = f"""SELECT {WHOLE_TURN} FROM chat_state_turn
-WHERE line = %(line)s AND arrival >= %(since)s ORDER BY arrival LIMIT %(limit)s"""
-QUEUE = f"""SELECT {WHOLE_TURN} FROM chat_state_turn
-WHERE conversation_ref = %(ref)s AND position IS NOT NULL ORDER BY position LIMIT %(limit)s"""
-IS_SUBSCRIBED = "SELECT 1 FROM chat_state_subscription WHERE id = %(id)s"
-STATE = "SELECT value FROM chat_state_threadstate WHERE id = %(id)s"
-CONTENTS = """SELECT id, payload FROM chat_state_turn WHERE id = %(id)s
-UNION ALL SELECT id, value FROM chat_state_turnstep WHERE turn_id = %(id)s"""
-
-
-def among(vendor: str, name: str, ids: Collection[str]) -> tuple[str, dict[str, str]]:
-    """The condition that a row's id is one of these digests, and its parameters.
-
-    PostgreSQL's has one shape for any number, so that it can be prepared.
-    """
-    if vendor == "postgresql":
-        return f"id = ANY(string_to_array(%({name})s, ' '))", {name: " ".join(ids)}
-    params = {f"{name}{number}": id_ for number, id_ in enumerate(ids or [""])}
-    return f"id IN ({', '.join(f'%({each})s' for each in params)})", params
-
-
-def by_id(vendor: str, columns: str, ids: Collection[str]) -> tuple[str, Any]:
-    """A read of these turns, with its parameters."""
-    condition, params = among(vendor, "ids", ids)
-    return f"SELECT {columns} FROM chat_state_turn WHERE {condition}", params
-
-
-def placeholders(count: int) -> str:
-    return ", ".join(["%s"] * count)
-
-
-@cache
-def entry_page(
-    vendor: str, by_user: bool, by_conversation: bool, by_turn: bool, newest_first: bool
-) -> str:
-    """The ages are written so that no index fits them: the one that gives the order ends early."""
-    now, order, down = NOW_SQL[vendor], "position" if by_user else "id", "DESC" * newest_first
-    started = "(SELECT first_started_at FROM chat_state_turn WHERE id = %(turn_id)s)"
-    conditions = [
-        "user_ref = %(user_ref)s" * by_user,
-        "conversation_ref = %(ref)s" * (by_user and by_conversation),
-        # As a range, so that no planner takes the primary key's index for this order.
-        "conversation_ref BETWEEN %(ref)s AND %(ref)s" * (not by_user),
-        f"{order} {'<' if newest_first else '>'} %(past)s",
-        f"coalesce(expires_at, {now} + 1) > {now} AND created_at + %(max_age)s > {now}",
-        f"(turn_id = %(turn_id)s OR created_at <= coalesce({started}, {now}))" * by_turn,
-    ]
-    columns = (order if column == "position" else column for column in ENTRY.columns)
-    return f"""
-SELECT {", ".join(columns)} FROM chat_state_transcriptentry
-WHERE {" AND ".join(filter(None, conditions))}
-ORDER BY {"" if by_user else f"conversation_ref {down}, "}{order} {down} LIMIT %(limit)s"""
-
-
-def news(vendor: str, heads: Collection[str], steps: Collection[str]) -> tuple[str, Any]:
-    """A read of the versions of these heads and the values of these steps, with its parameters."""
-    is_head, head_params = among(vendor, "heads", heads)
-    is_step, step_params = among(vendor, "steps", steps)
-    statement = f"""SELECT id, version FROM chat_state_conversation WHERE {is_head}
-UNION ALL SELECT id, value FROM chat_state_turnstep WHERE {is_step}"""
-    return statement, head_params | step_params
+def _hint(index: Index, order: str) -> str:
+    """MariaDB would rather sort a table, or walk its primary key, if one group is most of it."""
+    meta, wanted = model_of(index.kind)._meta, [*index.by, *[order] * (index.order != "id")]
+    declared = (*meta.indexes, *meta.constraints)
+    fitting = [each.name for each in declared if [*each.fields[: len(wanted)]] == wanted]
+    return f"FORCE INDEX ({', '.join(fitting)})" if fitting else "IGNORE INDEX (PRIMARY)"

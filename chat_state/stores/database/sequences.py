@@ -6,7 +6,7 @@ from chat_state.models import Sequence, SequenceItem
 from chat_state.stores.database.clock import Now, after
 from chat_state.stores.database.database import Table, atomic, autocommit
 from chat_state.stores.database.queries import delete, hold, insert
-from chat_state.stores.storage import Bounds, Pushed, SequenceKind, SequenceStorage
+from chat_state.stores.sequences import Bounds, Pushed, SequenceKind, SequenceStorage
 
 
 def _read(head: QuerySet[Sequence]) -> tuple[int, int, bool]:

@@ -1,4 +1,4 @@
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, NamedTuple, TypeVar
 
 from django.conf import settings
@@ -10,22 +10,17 @@ from chat_state.process.connection_lookup import connection_in_use
 from chat_state.process.transactions import callers_connections, in_test_case
 from chat_state.stores.arguments import Duration, check_key, optional_seconds, options_of, seconds
 from chat_state.stores.base import StateStore
+from chat_state.stores.chat.upkeep import Rewrite
 from chat_state.stores.codec import decode, encode
 from chat_state.stores.database import keyed, postgres
-from chat_state.stores.database.actions import Actions
+from chat_state.stores.database.backend import SqlBackend
 from chat_state.stores.database.clock import NOW_SQL
 from chat_state.stores.database.database import Database
-from chat_state.stores.database.jobs import Jobs
-from chat_state.stores.database.outbox import Outbox
 from chat_state.stores.database.rewriting import Rewriter
 from chat_state.stores.database.sequences import Sequences
 from chat_state.stores.database.sweep import Sweeper
-from chat_state.stores.database.threads import Threads
-from chat_state.stores.database.transcripts import Transcripts
-from chat_state.stores.database.turns import Turns
 from chat_state.stores.outages import TIMEOUT
-from chat_state.stores.records import Scope
-from chat_state.stores.storage import Rewrite, Storage
+from chat_state.stores.storage import Storage
 
 T = TypeVar("T")
 
@@ -57,15 +52,7 @@ class _Tables(NamedTuple):
             keyed.Subscriptions(*args),
             (postgres.Locks if fast else keyed.Locks)(*args),
             (postgres.Values if fast else keyed.Values)(*args),
-            Storage(
-                (postgres.Sequences if fast else Sequences)(*args),
-                (postgres.Turns if fast else Turns)(*args),
-                (postgres.Threads if fast else Threads)(*args),
-                Actions(*args),
-                (postgres.Transcripts if fast else Transcripts)(*args),
-                Jobs(*args),
-                outbox=Outbox(*args),
-            ),
+            Storage(prefix, SqlBackend(*args), (postgres.Sequences if fast else Sequences)(*args)),
         )
 
 
@@ -151,10 +138,12 @@ class DatabaseStore(StateStore):
         return default if text is None else decode(text)
 
     def sweep(self, kind: str, batch_size: int, dry_run: bool) -> Iterator[int]:
+        if kind not in ("locks", "values", "lists"):
+            return super().sweep(kind, batch_size, dry_run)
         return Sweeper(self._database, self.key_prefix).sweep(kind, batch_size, dry_run)
 
-    def rewrite(self, scopes: Sequence[Scope], change: Rewrite) -> Iterator[int]:
-        return Rewriter(self._database, self.key_prefix).rewrite(scopes, change)
+    def rewrite_values(self, change: Rewrite) -> Iterator[int]:
+        return Rewriter(self._database, self.key_prefix).rewrite(change)
 
     def now(self) -> float:
         return self._database.now()

@@ -1,4 +1,4 @@
-"""Removes expired rows in batches, beside live traffic and beside other sweeps."""
+"""Removes expired locks, values and lists in batches, beside traffic and other sweeps."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -16,10 +16,6 @@ _ROWS: dict[str, QuerySet[Any]] = {
     "locks": models.Lock.objects.all(),
     "values": models.CacheEntry.objects.all(),
     "lists": models.Sequence.objects.all(),
-    "events": models.FinishedEvent.objects.all(),
-    "conversations": models.Conversation.objects.filter(unfinished=0, due_at=None),
-    "actions": models.Action.objects.all(),
-    "transcripts": models.TranscriptEntry.objects.all(),
 }
 
 
@@ -73,10 +69,6 @@ class Sweeper(Table):
             yield from self._sweep_lists(rows, size)
             return
         yield from purge(self.database, rows, "expires_at", size, dry_run)
-        if kind == "transcripts" and not dry_run:
-            entries = models.TranscriptEntry.objects.filter(user_ref=OuterRef("id"))
-            heads = models.TranscriptHead.objects.filter(~Exists(entries), **expired)
-            sum(purge(self.database, heads, "expires_at", size, dry_run))
 
     def _sweep_lists(self, heads: QuerySet[Any], size: int) -> Iterator[int]:
         """Items first: an item whose list was once expired stays dead, whatever comes next."""

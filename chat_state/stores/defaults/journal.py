@@ -11,8 +11,7 @@ from typing import Any
 from chat_state.exceptions import StoreUnavailable
 from chat_state.stores import damage
 from chat_state.stores.codec import Envelope
-from chat_state.stores.ids import digest, new_owner
-from chat_state.stores.packing import RecordT, unpack
+from chat_state.stores.ids import digest, is_digest, new_owner
 from chat_state.stores.primitives import Primitives
 
 Name = tuple[str, ...]
@@ -27,6 +26,10 @@ def _key(name: Name) -> str:
     return f"chat_state:{digest(*name)}"
 
 
+def is_journals(key: object) -> bool:
+    return isinstance(key, str) and is_digest(key.removeprefix("chat_state:")) and ":" in key
+
+
 _LOCK, _PENDING = _key(("lock",)), _key(("pending",))
 
 
@@ -36,34 +39,31 @@ class Transaction:
     def __init__(self, store: Primitives, owner: str) -> None:
         self._store, self._owner = store, owner
         self._writes: dict[str, tuple[Any, float | None]] = {}
+        self._known: dict[str, Any] = {}
         self._renewed_at = time.monotonic()
         self.now = store.now()
 
     def get(self, *name: str) -> Any:
+        """Callers must not change what it gives."""
         key = _key(name)
-        if key in self._writes:
-            return self._writes[key][0]
-        self._keep_lock()
-        with damage.passing_over(f"The value {key}"):
+        if key not in self._known:
+            self._keep_lock()
             found = self._store.get(key)
-            return None if found is None else found["value"]
-        return None
+            is_ours = isinstance(found, dict) and "value" in found
+            if not (is_ours or found is None):
+                damage.report(f"The value {key} is damaged")
+            self._known[key] = found["value"] if is_ours else None
+        return self._known[key]
 
-    def record(self, kind: type[RecordT], *name: str) -> RecordT | None:
-        """The record with this name, unless it is missing or damaged."""
-        with damage.passing_over(f"The record {_key(name)}"):
-            fields = self.get(*name)
-            return None if fields is None else unpack(kind, fields)
-        return None
+    def has(self, *name: str) -> bool:
+        return self.get(*name) is not None
 
     def put(self, name: Name, value: Any, ttl: float | None = None) -> None:
-        self._writes[_key(name)] = (value, ttl)
+        self._writes[key := _key(name)] = (value, ttl)
+        self._known[key] = value
 
     def delete(self, *name: str) -> None:
         self.put(name, None)
-
-    def roll_back(self) -> None:
-        self._writes.clear()
 
     def recover(self) -> None:
         """Finish the writes of a process that died, or lost the store, halfway through them."""
@@ -74,6 +74,7 @@ class Transaction:
     def commit(self) -> None:
         """Make the writes. Several are first recorded together, for ``recover``."""
         writes = [[key, *write] for key, write in self._writes.items()]
+        self._writes.clear()
         if len(writes) > 1:
             self._keep_lock()
             self._store.set(_PENDING, Envelope(writes=writes))
@@ -102,19 +103,24 @@ class Journal:
     def __init__(self, store: Primitives) -> None:
         self._store = store
         self._mutexes: dict[int, threading.Lock] = {}
+        self._underway = threading.local()
 
     @contextmanager
     def transaction(self) -> Iterator[Transaction]:
-        """Commits when the block ends, unless it raises."""
+        """Commits when the block ends, unless it raises. One inside another is part of that."""
+        if outer := getattr(self._underway, "transaction", None):
+            yield outer
+            return
         # Threads queue here instead of polling the store. By pid: a fork may copy it locked.
         with self._mutexes.setdefault(os.getpid(), threading.Lock()):
             owner = self._acquire()
             try:
-                transaction = Transaction(self._store, owner)
+                transaction = self._underway.transaction = Transaction(self._store, owner)
                 transaction.recover()
                 yield transaction
                 transaction.commit()
             finally:
+                self._underway.transaction = None
                 self._store.release_lock(_LOCK, owner=owner)
 
     def _acquire(self) -> str:
@@ -124,8 +130,3 @@ class Journal:
                 raise StoreUnavailable(f"The store's lock was not free within {_WAIT:g} s.")
             time.sleep(random.uniform(0.0005, 0.005))
         return owner
-
-
-class Journaled:
-    def __init__(self, journal: Journal) -> None:
-        self._journal = journal

@@ -1,69 +1,102 @@
-"""Members in the order of their scores, in pages, since the eleven methods cannot sort."""
+"""Members in the order of their scores, as a B-tree, since the eleven methods cannot sort."""
 
-from bisect import bisect_right, insort
+from bisect import bisect_left, bisect_right, insort
 from collections.abc import Iterator
 from typing import Any
 
-from chat_state.stores.defaults.index import PAGE
 from chat_state.stores.defaults.journal import Name, Transaction
 from chat_state.stores.ids import nonce
 
 Pair = list[Any]
 """A score and its member, as JSON gives them back."""
+Node = list[list[Any]]
+"""A leaf has pairs. Any other node has, for each child, a pair and then the child's name. None of
+a child's own pairs is below that pair, unless it is the first child."""
+
+# Every change rewrites a node of this size.
+NODE_SIZE = 128
+NEVER = float(2**53)
+"""A time that JSON can hold, and that comes after all others."""
+_ROOT = ""
 
 
 class Ranking:
-    """A directory names the pages, each beside a pair that none of its own is below."""
-
     def __init__(self, tx: Transaction, *name: str) -> None:
-        self._tx, self._name = tx, ("ranking", *name)
+        self._tx, self._name = tx, ("tree", *name)
 
-    def move(self, member: str, old: float | None, new: float | None) -> None:
-        """Change a member's score. With none, it is not in the ranking."""
-        if old != new and old is not None:
-            self._remove([old, member])
-        if old != new and new is not None:
-            self._add([new, member])
-
-    def __iter__(self) -> Iterator[Pair]:
-        for _, page in self._directory():
-            yield from self._tx.get(*self._page_name(page)) or []
-
-    def _add(self, pair: Pair) -> None:
-        if not self._directory():
-            self._insert_page(0, [pair])
+    def add(self, pair: Pair) -> None:
+        """Unless it is there."""
+        path = self._path_to(pair)
+        name, node = path.pop()
+        if pair in node:
             return
-        index, name, pairs = self._page_of(pair)
-        insort(pairs, pair)
-        if len(pairs) > PAGE:
-            self._insert_page(index + 1, pairs[PAGE // 2 :])
-            del pairs[PAGE // 2 :]
-        self._tx.put(name, pairs)
+        insort(node := [*node], pair)
+        while len(node) > NODE_SIZE:
+            left, right = node[: NODE_SIZE // 2], node[NODE_SIZE // 2 :]
+            if path:
+                self._put(name, left)
+                name, parent = path.pop()
+                at = _child_for(parent, pair) + 1
+                node = [*parent[:at], self._new_child(right), *parent[at:]]
+            else:
+                node = [self._new_child(left), self._new_child(right)]
+        self._put(name, node)
 
-    def _remove(self, pair: Pair) -> None:
-        if not self._directory():
+    def remove(self, pair: Pair) -> None:
+        path = self._path_to(pair)
+        name, node = path.pop()
+        if pair not in node:
             return
-        index, name, pairs = self._page_of(pair)
-        pairs = [other for other in pairs if other != pair]
-        self._tx.put(name, pairs or None)
-        if not pairs:
-            pages = self._directory()
-            self._tx.put(self._name, pages[:index] + pages[index + 1 :] or None)
+        self._put(name, left := [other for other in node if other != pair])
+        while path and not left:
+            emptied, (name, node) = name, path.pop()
+            self._put(name, left := [child for child in node if child[2] != emptied])
 
-    def _insert_page(self, index: int, pairs: list[Pair]) -> None:
-        pages, page = self._directory(), nonce()
-        self._tx.put(self._page_name(page), pairs)
-        self._tx.put(self._name, [*pages[:index], [pairs[0], page], *pages[index:]])
+    def pairs(self, after: Pair | None = None, *, descending: bool = False) -> Iterator[Pair]:
+        """In order, from just past ``after``."""
+        return self._walk(_ROOT, after, descending)
 
-    def _page_of(self, pair: Pair) -> tuple[int, Name, list[Pair]]:
-        pages = self._directory()
-        # The first page takes all that is below the second, whatever stands beside it.
-        index = bisect_right(pages, pair, lo=1, key=lambda page: page[0]) - 1
-        name = self._page_name(pages[index][1])
-        return index, name, self._tx.get(*name) or []
+    def _walk(self, name: str, after: Pair | None, descending: bool) -> Iterator[Pair]:
+        node = self._get(name)
+        if _is_leaf(node):
+            if after:
+                node = (
+                    node[: bisect_left(node, after)]
+                    if descending
+                    else node[bisect_right(node, after) :]
+                )
+            yield from reversed(node) if descending else node
+            return
+        if after:
+            at = _child_for(node, after)
+            node = node[: at + 1] if descending else node[at:]
+        for child in reversed(node) if descending else node:
+            yield from self._walk(child[2], after, descending)
 
-    def _directory(self) -> list[Any]:
-        return self._tx.get(*self._name) or []
+    def _path_to(self, pair: Pair) -> list[tuple[str, Node]]:
+        path = [(_ROOT, node := self._get(_ROOT))]
+        while not _is_leaf(node):
+            name = node[_child_for(node, pair)][2]
+            path.append((name, node := self._get(name)))
+        return path
 
-    def _page_name(self, page: str) -> Name:
-        return (*self._name, page)
+    def _new_child(self, node: Node) -> list[Any]:
+        self._put(name := nonce(), node)
+        return [*node[0][:2], name]
+
+    def _get(self, name: str) -> Node:
+        return self._tx.get(*self._node_name(name)) or []
+
+    def _put(self, name: str, node: Node) -> None:
+        self._tx.put(self._node_name(name), node or None)
+
+    def _node_name(self, name: str) -> Name:
+        return (*self._name, name)
+
+
+def _is_leaf(node: Node) -> bool:
+    return not (node and node[0][2:])
+
+
+def _child_for(node: Node, pair: Pair) -> int:
+    return bisect_right(node, pair, lo=1, key=lambda child: child[:2]) - 1

@@ -1,50 +1,71 @@
+"""Lists and queues in the journal. One ranking has them all, by their expiry."""
+
 from collections.abc import Iterator
+from itertools import islice
 
-from chat_state.stores.defaults.index import Index, in_batches
-from chat_state.stores.defaults.journal import Journaled, Transaction
-from chat_state.stores.storage import Bounds, Pushed, SequenceKind, SequenceStorage
+from chat_state.stores.chat.upkeep import Rewrite
+from chat_state.stores.defaults.journal import Journal, Name, Transaction
+from chat_state.stores.defaults.ranking import NEVER, Pair, Ranking
+from chat_state.stores.sequences import Bounds, Pushed, SequenceKind, SequenceStorage
 
-_EXPIRING = ("expiring lists",)
+_ALL = "sequences"
 
 
 class _Sequence:
     """A head value, and one value for each position from ``start`` to ``stop``."""
 
-    def __init__(self, tx: Transaction, kind: SequenceKind, key: str) -> None:
+    def __init__(self, tx: Transaction, kind: str, key: str) -> None:
         self._tx, self._kind, self._key = tx, kind, key
         head: tuple[int, int, float | None] = tx.get(kind, key) or (0, 0, None)
         self.start, self.stop, self.expires_at = head
         self.expired = self.expires_at is not None and self.expires_at <= tx.now
+        self._listed_as = self._pair()
 
     def __len__(self) -> int:
         return 0 if self.expired else self.stop - self.start
 
     def __getitem__(self, index: int) -> str:
-        return str(self._tx.get(self._kind, self._key, str(self.start + index)))
+        return str(self._tx.get(*self.name_of(self.start + index)))
+
+    def name_of(self, position: int) -> Name:
+        return self._kind, self._key, str(position)
 
     def append(self, value: str, ttl: float | None) -> None:
         if self.expired:
             self.keep(0)
-        self._tx.put((self._kind, self._key, str(self.stop)), value)
+        self._tx.put(self.name_of(self.stop), value)
         self.stop += 1
         if ttl is not None:
             self.expires_at = self._tx.now + ttl
-            Index(self._tx, *_EXPIRING).add(self._key)
 
     def keep(self, length: int) -> None:
         """Drop all but the newest items, and save the head."""
         start = self.stop - min(length, len(self))
         for position in range(self.start, start):
-            self._tx.delete(self._kind, self._key, str(position))
+            self._tx.delete(*self.name_of(position))
         self.start, self.expired = start, False
-        if not self and self.expires_at is not None:
-            self.expires_at = None
-            Index(self._tx, *_EXPIRING).remove(self._key)
+        self.expires_at = self.expires_at if self else None
         head = [self.start, self.stop, self.expires_at]
         self._tx.put((self._kind, self._key), head if self else None)
+        if self._listed_as != self._pair() or not self:
+            Ranking(self._tx, _ALL).remove(self._listed_as)
+        if self:
+            Ranking(self._tx, _ALL).add(self._pair())
+        self._listed_as = self._pair()
+
+    def _pair(self) -> Pair:
+        return [self.expires_at or NEVER, f"{self._kind}:{self._key}"]
 
 
-class Sequences(Journaled, SequenceStorage):
+def note_sequence(tx: Transaction, key: str, kind: SequenceKind) -> None:
+    """Put one that an earlier release made into the ranking."""
+    (sequence := _Sequence(tx, kind, key)).keep(len(sequence))
+
+
+class Sequences(SequenceStorage):
+    def __init__(self, journal: Journal) -> None:
+        self._journal = journal
+
     def push(self, kind: SequenceKind, key: str, value: str, bounds: Bounds) -> Pushed:
         cap, evict, ttl = bounds
         with self._journal.transaction() as tx:
@@ -77,11 +98,28 @@ class Sequences(Journaled, SequenceStorage):
             return len(_Sequence(tx, "queue", key))
 
     def sweep(self, batch_size: int, dry_run: bool) -> Iterator[int]:
-        def visit(tx: Transaction, key: str) -> bool:
-            sequence = _Sequence(tx, "list", key)
-            expired = sequence.expired
-            if expired and not dry_run:
-                sequence.keep(0)
-            return expired
+        page: list[Pair] = []
+        while True:
+            with self._journal.transaction() as tx:
+                oldest = islice(Ranking(tx, _ALL).pairs(page[-1] if page else None), batch_size)
+                if not (page := [pair for pair in oldest if pair[0] <= tx.now]):
+                    return
+                for _, name in () if dry_run else page:
+                    _Sequence(tx, *name.split(":", 1)).keep(0)
+            yield len(page)
 
-        return in_batches(self._journal, _EXPIRING, batch_size, visit)
+    def rewrite(self, change: Rewrite) -> Iterator[int]:
+        """One sequence at a time. One whose expiry moves meanwhile moves ahead of us."""
+        pair = None
+        while True:
+            with self._journal.transaction() as tx:
+                if not (pair := next(Ranking(tx, _ALL).pairs(pair), None)):
+                    return
+                sequence = _Sequence(tx, *pair[1].split(":", 1))
+            for name in map(sequence.name_of, range(sequence.start, sequence.stop)):
+                with self._journal.transaction() as tx:
+                    if is_changed := (old := tx.get(*name)) != (
+                        new := old and change(old, pair[1])
+                    ):
+                        tx.put(name, new)
+                yield is_changed

@@ -13,10 +13,9 @@ from redis.exceptions import AskError, ClusterError, NoPermissionError, RedisErr
 # By a number of arguments that they take, so that ``refused_commands.lua`` can try them.
 _COMMANDS = [
     "TIME",
-    "DEL EXISTS GET GETDEL HGETALL LLEN LPOP PERSIST SCAN SPOP",
-    "HDEL HEXISTS HGET HMGET HSCAN PEXPIRE PEXPIREAT RPUSH SADD SET SREM SSCAN ZREM ZSCAN ZSCORE",
-    "HINCRBY HSET HSETNX LRANGE LSET LTRIM ZADD ZCOUNT ZINCRBY "
-    "ZRANGE ZRANGEBYLEX ZRANGEBYSCORE ZREVRANGEBYLEX ZREVRANGEBYSCORE",
+    "DEL EXISTS GET GETDEL HGETALL LLEN LPOP PERSIST PTTL SCAN TYPE ZCARD",
+    "HDEL HGET HSCAN PEXPIRE PEXPIREAT RPUSH SADD SET SREM SSCAN ZREM ZSCAN ZSCORE",
+    "HSET LRANGE LSET LTRIM ZADD ZCOUNT ZRANGE ZRANGEBYSCORE",
 ]
 COMMANDS = {name: count for count, names in enumerate(_COMMANDS) for name in names.split()}
 _CLUSTER = "is a cluster, where RedisStore's scripts cannot run. Use one primary, or Sentinel"

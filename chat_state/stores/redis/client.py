@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from functools import cache, cached_property, partial
 from hashlib import sha1
 from importlib.resources import files
-from typing import Any
+from typing import Any, NamedTuple
 from urllib.parse import quote
 
 from django.core.exceptions import ImproperlyConfigured
@@ -16,29 +16,25 @@ from chat_state.exceptions import StoreUnavailable
 from chat_state.process.batching import Batcher
 from chat_state.process.threads import per_process, store_pool
 from chat_state.process.waiting import in_greenlet, result_of
-from chat_state.stores import damage
-from chat_state.stores.codec import decode, dump
-from chat_state.stores.records import Conversation, Fence
+from chat_state.stores.backend import BATCH
 from chat_state.stores.redis.checks import configuration_errors, refusal_in
 from chat_state.stores.redis.connections import Connections
-from chat_state.stores.storage import StepRecorded, lease_lost
 
 Argument = str | bytes | float | None
-# Keeps each script to a few milliseconds, during which Redis serves nobody else.
-BATCH = 500
 _MOST_COMMANDS = 256
-_LEASE_LOST = -1
+
+
+class Script(NamedTuple):
+    sha: str
+    source: str
 
 
 @cache
-def _script(name: str) -> tuple[str, str]:
-    shared = (
-        ["_common", "_records"] if name.startswith(("turn", "action", "entry")) else ["_common"]
-    )
-    shared += ["_turns"] if name in ("turn_load", "turn_read") else []
-    lua = files(__package__) / "lua"
-    source = "".join((lua / f"{part}.lua").read_text() for part in [*shared, name])
-    return sha1(source.encode(), usedforsecurity=False).hexdigest(), source
+def script(*names: str, after: str = "") -> Script:
+    """These files of ``lua/`` as one script. ARGV[1] is the key prefix, and '' stands for None."""
+    parts = [(files(__package__) / "lua" / f"{name}.lua").read_text() for name in names]
+    source = "".join(["local prefix, call = ARGV[1], redis.call\n", after, *parts])
+    return Script(sha1(source.encode(), usedforsecurity=False).hexdigest(), source)
 
 
 def raw(text: str) -> bytes:
@@ -88,9 +84,8 @@ class Client:
         except RedisError as error:
             raise self._unavailable(error) from error
 
-    def run(self, name: str, *arguments: Argument) -> Any:
-        """Run a script from ``lua/``. None is sent as the empty string."""
-        sha, source = _script(name)
+    def run(self, code: Script, *arguments: Argument) -> Any:
+        sha, source = code
         rest = (0, self.prefix, *arguments)
         try:
             try:
@@ -100,18 +95,13 @@ class Client:
         except RedisError as error:
             raise self._unavailable(error) from error
 
-    def run_fenced(self, name: str, fence: Fence | None, *arguments: Argument) -> int:
-        """Run a script that starts by checking a turn's fence."""
-        turn_id, owner, step = fence or ("", "", None)
-        result: int = self.run(name, turn_id, owner, *(step or ("", "")), *arguments)
-        if fence and result < 0:
-            raise lease_lost(fence) if result == _LEASE_LOST else StepRecorded()
-        return result
-
-    def run_until_done(self, name: str, *arguments: Argument, batch: int = BATCH) -> Iterator[int]:
-        """Run a script that works in batches, and yield each one's size."""
-        while count := self.run(name, *arguments, batch):
-            yield count
+    def keys(self, start: str) -> Iterator[list[bytes]]:
+        """Pages of the keys of ours that start so, without the prefix. Redis may repeat one."""
+        cursor = None
+        while cursor != b"0":
+            pattern = f"{self.prefix}{start}*"
+            cursor, page = self.send("SCAN", cursor or 0, "MATCH", pattern, "COUNT", 10 * BATCH)
+            yield [key[len(self.prefix) :] for key in page]
 
     def scan(self, command: str, key: str) -> Iterator[list[bytes]]:
         """Pages of one set or hash of ours. Redis may repeat a member."""
@@ -172,36 +162,3 @@ def _reply_on(connection: Any) -> Any:
 
 def _is_refusal(reply: object) -> bool:
     return isinstance(reply, ResponseError) and not isinstance(reply, NoScriptError)
-
-
-def records(reply: bytes) -> list[Any]:
-    """A script's lines of JSON. A damaged one is None."""
-    try:
-        found: list[Any] = decode(b"[%b]" % reply.replace(b"\n", b","))
-        if len(found) == reply.count(b"\n") + bool(reply):
-            return found
-    except ValueError:
-        pass
-    return [_record(line) for line in reply.split(b"\n")]
-
-
-def _record(line: bytes) -> Any:
-    with damage.passing_over("A record in Redis"):
-        return decode(line)
-    return None
-
-
-def pairs(reply: list[bytes] | dict[bytes, bytes]) -> dict[str, str]:
-    """A hash, which version 2 of the protocol sends as a list and version 3 as a map."""
-    items = reply.items() if isinstance(reply, dict) else zip(reply[::2], reply[1::2], strict=True)
-    return {field.decode(): value.decode(errors="replace") for field, value in items}
-
-
-def named(conversation: Conversation) -> tuple[str, str, str]:
-    """The arguments by which a script can list a conversation in its channel."""
-    return conversation.id, conversation.scope, dump(conversation.key)
-
-
-class OnClient:
-    def __init__(self, client: Client) -> None:
-        self._client, self._prefix = client, client.prefix

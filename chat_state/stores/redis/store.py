@@ -1,4 +1,4 @@
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from django.core.checks import CheckMessage
@@ -6,20 +6,16 @@ from django.core.checks import CheckMessage
 from chat_state.exceptions import StoreUnavailable
 from chat_state.stores.arguments import Duration, check_key, optional_seconds, options_of, seconds
 from chat_state.stores.base import StateStore
+from chat_state.stores.chat.upkeep import Rewrite
 from chat_state.stores.codec import decode, encode
 from chat_state.stores.outages import TIMEOUT
-from chat_state.stores.records import Scope
 from chat_state.stores.redis import checks
-from chat_state.stores.redis.actions import Actions
-from chat_state.stores.redis.client import Client, milliseconds, raw
-from chat_state.stores.redis.conversion import RedisConversion
-from chat_state.stores.redis.jobs import Jobs
-from chat_state.stores.redis.rewriting import Rewriter
+from chat_state.stores.redis.backend import RedisBackend
+from chat_state.stores.redis.client import Client, milliseconds, raw, script
+from chat_state.stores.redis.old_formats import OldKeys
+from chat_state.stores.redis.rewriting import rewrite_values
 from chat_state.stores.redis.sequences import Sequences
-from chat_state.stores.redis.threads import Threads
-from chat_state.stores.redis.transcripts import Transcripts
-from chat_state.stores.redis.turns import Turns
-from chat_state.stores.storage import Rewrite, Storage
+from chat_state.stores.storage import Storage
 
 T = TypeVar("T")
 
@@ -38,13 +34,9 @@ class RedisStore(StateStore):
         self.cache_alias = cache_alias
         with options_of("RedisStore"):
             self._client = client = Client(cache_alias, key_prefix, seconds(timeout, "timeout"))
-        actions, transcripts = Actions(client), Transcripts(client)
-        lists, turns, threads = Sequences(client), Turns(client), Threads(client)
-        self._storage = Storage(
-            lists, turns, threads, actions, transcripts, Jobs(client), RedisConversion(client)
-        )
-        # Redis expires the other kinds by itself.
-        self._sweeps = {"actions": actions.sweep, "transcripts": transcripts.sweep}
+        backend = RedisBackend(client)
+        old_keys = OldKeys(client, backend, key_prefix)
+        self._storage = Storage(key_prefix, backend, Sequences(client), old_keys.move)
 
     @property
     def storage(self) -> Storage:
@@ -63,14 +55,15 @@ class RedisStore(StateStore):
         return self._set(self._key("lock", key), _owner(owner), seconds(ttl), "NX")
 
     def release_lock(self, key: str, *, owner: str) -> bool:
-        return bool(self._client.run("release_lock", raw(f"lock:{check_key(key)}"), _owner(owner)))
+        lock = raw(f"lock:{check_key(key)}")
+        return bool(self._client.run(script("lock"), lock, _owner(owner), None))
 
     def force_lock(self, key: str, *, owner: str, ttl: Duration) -> bool:
         return self._set(self._key("lock", key), _owner(owner), seconds(ttl))
 
     def extend_lock(self, key: str, *, owner: str, ttl: Duration) -> bool:
         lock, lifetime = raw(f"lock:{check_key(key)}"), milliseconds(seconds(ttl))
-        return bool(self._client.run("extend_lock", lock, _owner(owner), lifetime))
+        return bool(self._client.run(script("lock"), lock, _owner(owner), lifetime))
 
     def get(self, key: str, default: Any = None) -> Any:
         text = self._client.send("GET", self._key("value", key))
@@ -91,11 +84,11 @@ class RedisStore(StateStore):
         return default if text is None else decode(text)
 
     def sweep(self, kind: str, batch_size: int, dry_run: bool) -> Iterator[int]:
-        if kind in self._sweeps:
-            yield from self._sweeps[kind](batch_size, dry_run)
+        """Redis expires lists by itself, as it does locks and values."""
+        return iter(()) if kind == "lists" else super().sweep(kind, batch_size, dry_run)
 
-    def rewrite(self, scopes: Sequence[Scope], change: Rewrite) -> Iterator[int]:
-        return Rewriter(self._client, change).rewrite()
+    def rewrite_values(self, change: Rewrite) -> Iterator[int]:
+        return rewrite_values(self._client, change)
 
     def now(self) -> float:
         return self._client.now()
@@ -108,7 +101,7 @@ class RedisStore(StateStore):
             return []
         found, commands = [], (part for command in checks.COMMANDS.items() for part in command)
         try:
-            refused = self._client.run("refused_commands", *commands).decode()
+            refused = self._client.run(script("refused_commands"), *commands).decode()
             found += checks.acl_errors(self.cache_alias, refused)
             found += checks.server_problems(self.cache_alias, self._client.send("INFO").decode())
         except StoreUnavailable as error:

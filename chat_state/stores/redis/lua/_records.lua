@@ -1,78 +1,67 @@
--- Comes before the scripts for turns, actions and transcripts. They join JSON and never parse it.
+-- Comes before read.lua and write.lua, and after SCHEMA, which has each kind's declaration as JSON.
+-- A record is a hash. Each field of content is a field of the hash, and "record" has all others.
+local time, declared = call('TIME'), {}
+local now = time[1] + time[2] / 1e6
 
--- JSON has no line break in it. With a record to a line, a damaged one spoils no other.
-local function lines(records)
-  return table.concat(records, '\n')
+local function kind_named(name)
+  declared[name] = declared[name] or cjson.decode(SCHEMA[name])
+  return declared[name]
 end
 
-local function one_line(json)
-  return string.find(json, '\n', 1, true) and '?' or json
+-- Lua and cjson would print a time with 14 digits, and so lose its fraction.
+local function exact(number)
+  return string.format('%.17g', number)
 end
 
--- A hash's fields. A key of another type is none of our making, and would fail every write.
-local function fields(key, ...)
-  local found = redis.pcall('HMGET', key, ...)
-  if found.err then call('DEL', key) end
-  return found
+-- A record leaves out its blank fields, so each of these is nil.
+local function unless_blank(value)
+  if value ~= cjson.null and value ~= '' and value ~= false then return value end
 end
 
--- The fields that no script sets, then the others.
-local function action_json(id)
-  if id == '' then return 'null' end
-  local part = fields(prefix .. 'action:' .. id,
-    'fixed', 'created', 'expires', 'choice', 'by', 'decided')
-  for i = 1, 6 do
-    if not part[i] then return 'null' end
+-- A value in a condition or a bound. A time on this server's clock comes as {"from_now": seconds}.
+local function given(value)
+  return type(value) == 'table' and now + value.from_now or unless_blank(value)
+end
+
+local function key_of(kind, id)
+  return prefix .. kind.name .. ':' .. id
+end
+
+local function index_key(kind, index, group)
+  return prefix .. 'index:' .. kind.name .. ':' .. index .. ':' .. group
+end
+
+-- Its fields without content. If there are none to be read, whether that is because of damage.
+local function load(key)
+  local json = redis.pcall('HGET', key, 'record')
+  if not json then return nil, call('EXISTS', key) == 1 end
+  local is_json, record = pcall(cjson.decode, json)
+  if is_json and string.sub(json, 1, 1) == '{' then return record end
+  return nil, true
+end
+
+local function is_among(value, list)
+  if not list.set then
+    list.set = {}
+    for _, each in ipairs(list) do list.set[each] = true end
   end
-  return '[' .. one_line(part[1]) .. ',{"created_at":' .. part[2] .. ',"expires_at":' .. part[3]
-    .. ',"choice":' .. part[4] .. ',"by":[' .. part[5] .. '],"decided_at":' .. part[6] .. '}]'
+  return list.set[value or ''] == true
 end
 
--- A channel lists the conversations that have entries, or actions, for as long as they have.
-local function list_conversation(kind, scope, id, key)
-  call('HSET', prefix .. 'with-' .. kind .. ':' .. scope, id, key)
-end
-
-local function unlist_if_empty(kind, scope, id)
-  if call('EXISTS', prefix .. kind .. '-in:' .. id) == 0 then
-    call('HDEL', prefix .. 'with-' .. kind .. ':' .. scope, id)
+local function meets(kind, key, record, where)
+  for _, condition in ipairs(where) do
+    local name, test, wanted = unpack(condition)
+    local value, holds = record[name], nil
+    if kind.content[name] then value = unless_blank(call('HGET', key, name)) end
+    if test == 'in' or test == 'not in' then
+      holds = is_among(value, wanted) == (test == 'in')
+    elseif test == '=' then
+      holds = value == given(wanted)
+    else
+      holds = type(value) == 'number' and (value <= given(wanted)) == (test == '<=')
+    end
+    if not holds then return false end
   end
-end
-
-local function leave_line(line, id)
-  call('ZREM', prefix .. 'line:' .. line, id)
-  if call('EXISTS', prefix .. 'line:' .. line) == 0 then call('SREM', prefix .. 'lines', line) end
-end
-
-local function drop_action(id)
-  local scope, conversation = unpack(fields(prefix .. 'action:' .. id, 'scope', 'conversation'))
-  if scope and conversation then
-    call('SREM', prefix .. 'actions-in:' .. conversation, id)
-    unlist_if_empty('actions', scope, conversation)
-  end
-  for _, user in ipairs(fields(prefix .. 'action:' .. id, 'user', 'decider')) do
-    if user and user ~= '' then call('SREM', prefix .. 'actions-of:' .. user, id) end
-  end
-  call('ZREM', prefix .. 'expiring-actions', id)
-  call('DEL', prefix .. 'action:' .. id)
-end
-
--- An entry is "scope conversation created expires turn{json}", under a position of 16 digits.
-local function entry_header(packed)
-  return string.match(packed or '', '^(%x+) (%x+) (%S+) (%S*) (%x*)()')
-end
-
-local function drop_entry(user, position)
-  local entries, order = prefix .. 'entries:' .. user, prefix .. 'entry-order:' .. user
-  local scope, conversation = entry_header(call('HGET', entries, position))
-  call('HDEL', entries, position)
-  call('ZREM', order, '*' .. position, (conversation or '') .. position)
-  call('ZREM', prefix .. 'entry-ages:' .. (scope or ''), user .. position)
-  call('ZREM', prefix .. 'expiring-entries', user .. position)
-  if conversation then
-    call('ZREM', prefix .. 'entries-in:' .. conversation, user .. position)
-    unlist_if_empty('entries', scope, conversation)
-  end
-  if not call('ZRANGEBYLEX', order, '[*', '(*:', 'LIMIT', 0, 1)[1] then call('DEL', entries, order) end
+  return true
 end
 

@@ -1,0 +1,21 @@
+"""From a model's row to what its record says."""
+
+from typing import Any
+
+from chat_state.stores.codec import from_stored
+from chat_state.stores.kinds import KINDS
+from chat_state.stores.records import Conversation
+from chat_state.stores.schema import CONVERSATION_FIELDS
+
+_BY_MODEL = {kind.model: kind for kind in KINDS}
+
+
+def content(row: Any, field: str) -> str:
+    """One field of content, decrypted."""
+    kind = _BY_MODEL[row._meta.object_name]
+    id_ = getattr(row, kind.columns.get("id", "id"))
+    return from_stored(getattr(row, field), kind.place(id_, field))
+
+
+def conversation_of(row: Any) -> Conversation:
+    return Conversation(*(getattr(row, name) for name in CONVERSATION_FIELDS))

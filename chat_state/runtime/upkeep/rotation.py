@@ -1,0 +1,39 @@
+"""Brings all of a store's content to the newest key."""
+
+from itertools import chain
+from typing import NamedTuple
+
+from chat_state.exceptions import MissingKey
+from chat_state.runtime.setup import all_setups
+from chat_state.stores import StateStore
+from chat_state.stores.chat import upkeep
+from chat_state.stores.codec import with_newest_key
+from chat_state.stores.outbox import Outbox
+
+
+class Rotated(NamedTuple):
+    rewritten: int
+    unreadable: int
+    """The pieces of content that no key opens. They stay as they are."""
+
+
+def rotate(store: StateStore) -> Rotated:
+    storage, unreadable = store.storage, 0
+    scopes = [setup.scope for setup in all_setups() if setup.store is store]
+    storage.conversion.complete_all(scopes)
+
+    def change(stored: str, place: str) -> str:
+        nonlocal unreadable
+        try:
+            return with_newest_key(stored, place)
+        except MissingKey:
+            unreadable += 1
+            return stored
+
+    counts = chain(
+        # First, since an item that is applied meanwhile becomes a record.
+        Outbox(storage, is_durable=store.durable).rewrite(scopes, change),
+        upkeep.rewrite(storage.backend, change),
+        store.rewrite_values(change),
+    )
+    return Rotated(sum(counts), unreadable)

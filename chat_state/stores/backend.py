@@ -1,0 +1,243 @@
+"""What a store does for a channel: it reads and writes records, and knows nothing of chat."""
+
+import random
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager
+from typing import Any, NamedTuple, TypeVar
+
+from chat_state.exceptions import StoreUnavailable
+from chat_state.process.waiting import sleep
+from chat_state.stores.blocking import MayBlock
+from chat_state.stores.schema import Fields, Index, Kind, Row, Where
+
+T = TypeVar("T")
+R = TypeVar("R", bound=tuple[Any, ...])
+Found = Sequence[Any]
+"""The values of the fields that a query asked for, and two more. Those are a range's cursor."""
+
+ID = ("id",)
+NOTHING: Mapping[str, Any] = {}
+# Holds row locks for milliseconds, and keeps a script of Redis's as short.
+BATCH = 500
+# Small enough that a page of the largest records still fits in memory.
+PAGE = 200
+
+
+class FromNow(float):
+    """In a condition or a bound: so many seconds after the store's present time."""
+
+
+NOW = FromNow(0)
+IS_LIVE: Where = (("expires_at", ">", NOW),)
+
+
+# Queries
+
+
+class Get(NamedTuple):
+    """Those of these records that exist and meet the conditions, in any order."""
+
+    kind: Kind[Any]
+    ids: Sequence[str]
+    fields: Fields = ID
+    where: Where = ()
+    durable: bool = False
+    """Whether what it finds must be on disk when it returns, for an answer such as "duplicate"."""
+
+
+class Range(NamedTuple):
+    """The first records of one group of an index, from ``start`` up to and with ``stop``."""
+
+    of: Index
+    group: tuple[str, ...]
+    fields: Fields
+    limit: int
+    start: float | None = None
+    stop: float | None = None
+    where: Where = ()
+    descending: bool = False
+    after: Found | None = None
+    """The last two values of the last row of the page before."""
+    may_give_up: bool = False
+    """Whether it may end early, once very many records have failed ``where``."""
+
+
+class Count(NamedTuple):
+    """One row, with the size of one group of an index."""
+
+    of: Index
+    group: tuple[str, ...]
+
+
+Query = Get | Range | Count
+
+
+class Rows(NamedTuple):
+    clock: float
+    found: list[list[Found]]
+    """For each query."""
+
+
+# Guards
+
+
+class Has(NamedTuple):
+    """The record exists and meets the conditions, such as a version or a live lease."""
+
+    kind: Kind[Any]
+    id: str
+    where: Where = ()
+
+
+class Lacks(NamedTuple):
+    """The record does not exist. Follow it with an ``Add`` of that record."""
+
+    kind: Kind[Any]
+    id: str
+
+
+Guard = Has | Lacks
+Times = Mapping[str, float | None]
+"""Fields to set by the store's clock, each with its seconds from now."""
+
+
+# Writes
+
+
+class Add(NamedTuple):
+    """Store a new record. The store gives it its number in each index that ``is_numbered``."""
+
+    kind: Kind[Any]
+    row: Row
+    times: Times = NOTHING
+    cap: int | None = None
+    """Keep only the records with so many of the last numbers, in its ``capped_index``."""
+
+
+class Put(NamedTuple):
+    """Store a record, or set these fields of the one that has its id."""
+
+    kind: Kind[Any]
+    row: Row
+    times: Times = NOTHING
+    first_times: Times = NOTHING
+    """As ``times``, for fields that keep a value which they already have."""
+
+
+class Patch(NamedTuple):
+    """Set fields of those of these records that exist and meet the conditions."""
+
+    kind: Kind[Any]
+    ids: Sequence[str]
+    row: Mapping[str, Any] = NOTHING
+    times: Times = NOTHING
+    first_times: Times = NOTHING
+    where: Where = ()
+    skips_locked: bool = False
+    """Whether to pass over a record that someone has locked, and not wait for it."""
+
+
+class Delete(NamedTuple):
+    """Remove those of these records that meet the conditions, with their children."""
+
+    kind: Kind[Any]
+    ids: Sequence[str]
+    where: Where = ()
+
+
+Write = Add | Put | Patch | Delete
+
+
+class Applied(NamedTuple):
+    counts: Sequence[int]
+    """How many records each write has found, or stored."""
+
+
+class Refused(NamedTuple):
+    guard: Guard
+    """The first that did not hold."""
+
+
+class TransactionLost(StoreUnavailable):
+    """A user's transaction lost its connection. It has either rolled back or committed."""
+
+
+class Backend(MayBlock, ABC):
+    """One store's records, for one key prefix."""
+
+    using: str | None = None
+    """The Django database that has the records, if they are in one."""
+
+    @abstractmethod
+    def read(self, queries: Sequence[Query], *, to_write: bool = False) -> Rows:
+        """Answer all queries as of one moment, in one round trip. Damaged records are left out.
+
+        ``to_write`` says that a write may follow, which SQLite must know inside a transaction.
+        """
+
+    @abstractmethod
+    def write(self, guards: Sequence[Guard], changes: Sequence[Write]) -> Applied | Refused:
+        """Make all of the writes if all of the guards hold, and otherwise none.
+
+        No two of the writes may be to one record. They are durable when this returns.
+        """
+
+    @abstractmethod
+    def ids(self, kind: Kind[Any]) -> Iterator[list[str]]:
+        """Pages of the ids of all records of a kind that has content and no parent."""
+
+    @abstractmethod
+    def groups(self, index: Index) -> Iterable[str]:
+        """The groups of an index that ``lists_groups``. Some may be of another key prefix."""
+
+    def reconnect(self) -> None:  # Only a backend that keeps connections needs it.
+        """Have the next call use a new connection: the last one has gone silent."""
+
+    def contended(self, record: Has, try_again: Callable[[], T]) -> T:
+        """Try again after a lost race for a record. A backend that can make rivals queue does."""
+        sleep(random.uniform(0, 0.004))
+        return try_again()
+
+    def users_transaction(
+        self,
+    ) -> AbstractContextManager[Callable[[Has, Add], Applied | Refused]]:
+        """A transaction on ``using`` for a user's own writes, with a call that adds one of ours.
+
+        That call locks only what it adds, and is ``Refused`` by a ``Lacks`` if that exists. The
+        block raises ``TransactionLost`` where it can be run again.
+        """
+        raise NotImplementedError(f"{type(self).__name__} is not in a Django database.")
+
+    # Shorthands
+
+    def find(self, query: Query) -> list[Found]:
+        return self.read([query]).found[0]
+
+    def get(self, kind: Kind[R], ids: Sequence[str]) -> list[R]:
+        """Those of these records that exist, in any order."""
+        pages = (ids[at : at + BATCH] for at in range(0, len(ids), BATCH))
+        return [kind.load(row) for page in pages for row in self.find(Get(kind, page, kind.fields))]
+
+    def pages(self, query: Range) -> Iterator[list[Found]]:
+        """All that a range holds, ``limit`` at a time. Its records may be deleted meanwhile."""
+        while page := self.find(query):
+            yield page
+            if len(page) < query.limit:
+                return
+            query = query._replace(after=page[-1][-2:])
+
+    def values(self, index: Index, group: tuple[str, ...], fields: Fields) -> Iterator[Found]:
+        """Some small fields of each record of one group."""
+        return (row for page in self.pages(Range(index, group, fields, BATCH)) for row in page)
+
+    def records(self, index: Index, *group: str, where: Where = ()) -> Iterator[Any]:
+        """The records of one group, in their order."""
+        pages = self.pages(Range(index, group, index.kind.fields, PAGE, where=where))
+        return (index.kind.load(row) for page in pages for row in page)
+
+    def apply(self, *writes: Write) -> Sequence[int]:
+        """Make writes that have no guard, and give their counts."""
+        outcome = self.write((), writes)
+        assert isinstance(outcome, Applied)
+        return outcome.counts

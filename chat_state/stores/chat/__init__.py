@@ -1,0 +1,1 @@
+"""The rules for each kind of a channel's records, written once for every backend."""

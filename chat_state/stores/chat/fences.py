@@ -1,0 +1,66 @@
+"""The lease check, and the step, that go with each write of a turn's."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from chat_state.exceptions import LeaseLost
+from chat_state.fields import escape
+from chat_state.stores.backend import NOW, Add, Applied, Backend, Guard, Has, Lacks, Refused, Write
+from chat_state.stores.kinds import CHUNK, STEP, TURN
+from chat_state.stores.records import Chunk, Fence
+from chat_state.stores.schema import Condition, Kind
+
+IS_LEASED: Condition = ("lease_until", ">", NOW)
+
+
+class StepRecorded(Exception):
+    """The write was made before, along with its step, so it was not made again."""
+
+
+def lease_lost(fence: Fence) -> LeaseLost:
+    """The error for a write that this fence has stopped."""
+    return LeaseLost(
+        f"Turn {fence.turn_id} no longer holds its lease, so nothing was written. "
+        "Let this error end the handler."
+    )
+
+
+def holds_lease(fence: Fence) -> Has:
+    return Has(TURN, fence.turn_id, (("owner", "=", escape(fence.owner)), IS_LEASED))
+
+
+def add_step(fence: Fence) -> Add:
+    kind: Kind[Any] = CHUNK if isinstance(fence.step, Chunk) else STEP
+    return Add(kind, kind.row(fence.step, turn_id=fence.turn_id))
+
+
+def is_applied(outcome: Applied | Refused, fence: Fence | None) -> bool:
+    """Raises if it was the fence that refused."""
+    if isinstance(outcome, Applied):
+        return True
+    if fence and outcome.guard.kind is TURN:
+        raise lease_lost(fence)
+    if outcome.guard.kind.parent is TURN:
+        raise StepRecorded
+    return False
+
+
+def write_fenced(
+    backend: Backend,
+    fence: Fence | None,
+    writes: Sequence[Write],
+    *,
+    before: Sequence[Guard] = (),
+    after: Sequence[Guard] = (),
+) -> bool:
+    """False if a guard ``before`` or ``after`` the fence has refused. No step is recorded then.
+
+    It raises ``LeaseLost`` unless the lease is live, and ``StepRecorded`` if the step is there.
+    """
+    guards = [*before]
+    if fence:
+        guards.append(holds_lease(fence))
+        if fence.step:
+            writes = [*writes, step := add_step(fence)]
+            guards.append(Lacks(step.kind, fence.step.id))
+    return is_applied(backend.write([*guards, *after], writes), fence)

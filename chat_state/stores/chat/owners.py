@@ -1,0 +1,58 @@
+"""Which conversations are one user's alone."""
+
+from collections.abc import Iterator
+from itertools import compress
+
+from chat_state.stores.backend import ID, Backend, Delete, Get, Has, Lacks, Put, Query, Range
+from chat_state.stores.chat.fences import write_fenced
+from chat_state.stores.ids import digest
+from chat_state.stores.kinds import HEAD, KINDS, OWNER, STATE, SUBSCRIPTION
+from chat_state.stores.records import Conversation, Fence, Owner, Scope
+
+_PAGE = 200
+# Each is one query of a read, and each number of them is one more statement for a server to keep.
+_CHECKED_AT_ONCE = 16
+
+
+class OwnerStorage:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def note(self, conversation: Conversation, user_ref: str, fence: Fence | None) -> None:
+        owner = Owner(conversation, digest(conversation.id, "owner", user_ref), user_ref)
+        if not self._backend.find(Get(OWNER, (owner.id,))):
+            write_fenced(self._backend, fence, [Put(OWNER, OWNER.row(owner))])
+
+    def conversations_of(self, user_ref: str) -> list[Conversation]:
+        owners = self._backend.records(OWNER["user"], user_ref)
+        return sorted((owner.conversation for owner in owners), key=lambda each: each.key)
+
+    def sweep(self, scope: Scope, dry_run: bool) -> Iterator[int]:
+        """Forget the owners of the conversations of which nothing else is left."""
+        query = Range(OWNER["channel"], (scope.id,), ("conversation_ref", "id"), _PAGE)
+        for page in self._backend.pages(query):
+            ids = [row[0] for row in page]
+            heads = Get(HEAD, ids, ("id", "version"))
+            found = self._backend.read([heads, Get(STATE, ids), Get(SUBSCRIPTION, ids)]).found
+            versions = {row[0]: row[1] for row in found[0]}
+            empty = self._empty({*ids} - {row[0] for rows in found[1:] for row in rows})
+            left = [row for row in page if row[0] in empty]
+            yield sum(dry_run or self._forget(row[1], row[0], versions) for row in left)
+
+    def _empty(self, conversation_ids: set[str]) -> set[str]:
+        """Those that no record of any other kind is in."""
+        indexes = (kind.indexes.get("conversation") for kind in KINDS[::-1] if kind is not OWNER)
+        for index in filter(None, indexes):
+            ids = [*conversation_ids]
+            for at in range(0, len(ids), _CHECKED_AT_ONCE):
+                batch = ids[at : at + _CHECKED_AT_ONCE]
+                queries: list[Query] = [Range(index, (id_,), ID, 1) for id_ in batch]
+                conversation_ids -= {*compress(batch, self._backend.read(queries).found)}
+        return conversation_ids
+
+    def _forget(self, owner_id: str, conversation_id: str, versions: dict[str, str]) -> bool:
+        """Unless a turn has come meanwhile, which may have found its owner noted."""
+        seen = versions.get(conversation_id)
+        is_as_seen = Has(HEAD, conversation_id, (("version", "=", seen),))
+        guard = is_as_seen if seen else Lacks(HEAD, conversation_id)
+        return write_fenced(self._backend, None, [Delete(OWNER, (owner_id,))], before=[guard])

@@ -1,0 +1,309 @@
+"""Turns, with their heads, leases, steps and chunks."""
+
+from collections import defaultdict
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from itertools import chain
+from time import monotonic
+from typing import Any, TypeVar
+
+from chat_state.fields import escape, unescape
+from chat_state.stores.arguments import MAX_COUNT
+from chat_state.stores.backend import (
+    BATCH,
+    ID,
+    IS_LIVE,
+    NOTHING,
+    NOW,
+    PAGE,
+    Add,
+    Backend,
+    Count,
+    Delete,
+    FromNow,
+    Get,
+    Has,
+    Lacks,
+    Patch,
+    Put,
+    Query,
+    Range,
+    Write,
+)
+from chat_state.stores.changes import change
+from chat_state.stores.chat.fences import IS_LEASED, add_step, holds_lease, is_applied, write_fenced
+from chat_state.stores.chat.swap import CompareAndSwap, Decide
+from chat_state.stores.kinds import ACTION, CHUNK, FINISHED_EVENT, HEAD, STEP, SUBSCRIPTION, TURN
+from chat_state.stores.records import (
+    AWAITS_SUBSCRIPTION,
+    CHANGING_FIELDS,
+    Census,
+    Change,
+    Conversation,
+    Due,
+    Fence,
+    Head,
+    Scope,
+    Snapshot,
+    Turn,
+    TurnContents,
+)
+from chat_state.stores.schema import Where
+
+T = TypeVar("T")
+
+_DUE_FIELDS = ("due_at", "id", "key", "tenant_ref")
+_STARTS = {"first_started_at": 0.0}
+_NO_HEAD = Head()
+
+
+class TurnStorage:
+    """Turns change by compare-and-swap on their conversation's head."""
+
+    def __init__(self, backend: Backend) -> None:
+        self._backend, self.using = backend, backend.using
+
+    # One conversation
+
+    def load(
+        self,
+        conversation: Conversation,
+        turn_id: str = "",
+        action_id: str = "",
+        *,
+        durable: bool = False,
+    ) -> Snapshot:
+        """The conversation at one moment, with the turn and the action that have these ids.
+
+        With ``durable``, no crash can undo that turn, or that action's decision.
+        """
+        own = (conversation.id,)
+        queries: list[Query] = [
+            Get(HEAD, own, HEAD.fields),
+            Get(SUBSCRIPTION, own),
+            Get(FINISHED_EVENT, (turn_id,), ID, IS_LIVE),
+            Get(TURN, (turn_id,), TURN.fields, (), durable),
+            Range(TURN["queue"], own, TURN.fields, 1),
+            Range(TURN["due"], own, TURN.fields, 1),
+        ]
+        if action_id:
+            queries.append(Get(ACTION, (action_id,), ACTION.fields, (), durable))
+        clock, found = self._backend.read(queries, to_write=True)
+        head, subscribed, finished, turn, front, soonest, *action = found
+        return Snapshot(
+            conversation,
+            clock,
+            monotonic(),
+            HEAD.load_first(head) or _NO_HEAD,
+            bool(subscribed),
+            bool(finished),
+            TURN.load_first(turn),
+            TURN.load_first(front),
+            TURN.load_first(soonest),
+            ACTION.load_first(action[0]) if action else None,
+        )
+
+    def commit(self, snapshot: Snapshot, change: Change) -> bool:
+        """Apply ``change`` if the head still has the version in ``snapshot``."""
+        (id_, scope, channel, key), seen = snapshot.conversation, snapshot.head.version
+        row = HEAD.row(change.head, id=id_, scope=scope, channel=channel, key=key)
+        guard = Has(HEAD, id_, (("version", "=", seen),)) if seen else Lacks(HEAD, id_)
+        writes = [Patch(HEAD, (id_,), row) if seen else Add(HEAD, row), *_writes(change)]
+        return write_fenced(self._backend, change.fence, writes, before=[guard])
+
+    def transact(
+        self, conversation: Conversation, decide: Decide[T], turn_id: str = "", action_id: str = ""
+    ) -> T:
+        """Load, decide and commit, again and again until nobody came between."""
+        return CompareAndSwap(self, conversation, decide, turn_id, action_id).run()
+
+    def contended(self, conversation: Conversation, try_again: Callable[[], T]) -> T:
+        return self._backend.contended(Has(HEAD, conversation.id), try_again)
+
+    def mark_changed(self, conversation: Conversation) -> None:
+        """Give the head a new version, so that those who watch it read the conversation again."""
+        self.transact(conversation, lambda snapshot: (None, change(snapshot)))
+
+    def unfinished(self, conversation: Conversation, limit: int | None = None) -> list[Turn]:
+        """A conversation's queue, by position."""
+        return self._first("queue", conversation.id, limit)
+
+    def by_due_time(self, conversation: Conversation) -> list[Turn]:
+        """A conversation's turns that have a ``due_at``, which its timers do, in that order."""
+        return self._first("due", conversation.id)
+
+    def all_in(self, conversation: Conversation) -> list[Turn]:
+        return [*self._backend.records(TURN["conversation"], conversation.id)]
+
+    # Leases
+
+    def renew(self, fence: Fence, ttl: float) -> None:
+        """Make the lease end ``ttl`` from now. The head stays as it is."""
+        renewal = Patch(TURN, (fence.turn_id,), NOTHING, {"lease_until": ttl})
+        write_fenced(self._backend, fence, [renewal])
+
+    def renew_all(self, leases: Mapping[Fence, float]) -> dict[Fence, float]:
+        """Renew each for its length, in one round trip, and give what ``time_left`` would.
+
+        It waits for no turn that someone has locked. That one's lease stays as it is.
+        """
+        by_length = defaultdict(list)
+        for fence, length in leases.items():
+            by_length[length].append(fence)
+        count = sum(self._backend.apply(*(_renewal(*each) for each in by_length.items())))
+        return dict(leases) if count == len(leases) else self.time_left(leases)
+
+    def time_left(self, fences: Collection[Fence]) -> dict[Fence, float]:
+        """The seconds for which each of these leases that is live will last."""
+        ids = [fence.turn_id for fence in fences]
+        query = Get(TURN, ids, ("id", "owner", "lease_until"), (IS_LEASED,))
+        clock, [found] = self._backend.read([query])
+        left = {(id_, unescape(owner)): until - clock for id_, owner, until, *_ in found}
+        return {f: left[f.turn_id, f.owner] for f in fences if (f.turn_id, f.owner) in left}
+
+    def reconnect(self) -> None:
+        self._backend.reconnect()
+
+    @contextmanager
+    def users_transaction(self) -> Iterator[Callable[[Fence], object]]:
+        """A transaction on ``using`` for a user's writes. It gives the call that adds a step."""
+        with self._backend.users_transaction() as add:
+            yield lambda fence: is_applied(add(holds_lease(fence), add_step(fence)), fence)
+
+    # A turn's bulky parts
+
+    def contents(self, turn_id: str) -> TurnContents | None:
+        """A turn's payload and steps."""
+        own = (turn_id,)
+        queries = Get(TURN, own, ("payload",)), Range(STEP["parent"], own, STEP.fields, MAX_COUNT)
+        turn, steps = self._backend.read(queries).found
+        payload = turn and TURN.content_of(turn_id, "payload", turn[0][0])
+        return TurnContents(payload or "", dict(map(STEP.load, steps))) if turn else None
+
+    def chunks(self, turn_id: str) -> dict[str, str]:
+        """Those of all of its attempts, by their ids."""
+        return dict(self._backend.records(CHUNK["parent"], turn_id))
+
+    def news(self, conversation_ids: Sequence[str], chunk_ids: Sequence[str]) -> dict[str, str]:
+        """In one round trip, by id: the versions of these heads, and these chunks if they exist."""
+        versions = Get(HEAD, conversation_ids, ("id", "version"))
+        heads, chunks = self._backend.read([versions, Get(CHUNK, chunk_ids, CHUNK.fields)]).found
+        return {row[0]: row[1] for row in heads} | dict(map(CHUNK.load, chunks))
+
+    # Across conversations
+
+    def find(self, turn_ids: Sequence[str]) -> list[Turn]:
+        """Those of these turns that exist, in this order."""
+        found = {turn.id: turn for turn in self._backend.get(TURN, turn_ids)}
+        return [found[turn_id] for turn_id in turn_ids if turn_id in found]
+
+    def due_heads(
+        self, scopes: Sequence[Scope], limit: int | None, within: float, without: Collection[str]
+    ) -> list[Due]:
+        """The heads that are due ``within`` so long, earliest first, but for these tenants'."""
+        others: Where = (("tenant_ref", "not in", [*without]),) if without else ()
+        due = Range(HEAD["due"], (), _DUE_FIELDS, limit or MAX_COUNT, None, FromNow(within), others)
+        queries = [due._replace(group=(scope.id,), may_give_up=True) for scope in scopes]
+        found = (
+            Due(at, Conversation(id_, *scope, unescape(key)), tenant_ref)
+            for scope, rows in zip(scopes, self._backend.read(queries).found, strict=True)
+            for at, id_, key, tenant_ref, *_ in rows
+        )
+        return sorted(found)[:limit]
+
+    def due(
+        self, scopes: Sequence[Scope], limit: int | None = None, *, within: float = 0
+    ) -> list[Conversation]:
+        """The conversations of those heads."""
+        return [each.conversation for each in self.due_heads(scopes, limit, within, ())]
+
+    def busy(self, scope: Scope) -> list[Conversation]:
+        """The conversations that have unfinished turns."""
+        heads = self._backend.values(HEAD["due"], (scope.id,), ("key", "unfinished"))
+        return [scope.conversation(unescape(key)) for key, count, *_ in heads if count]
+
+    def lines(self) -> Iterable[str]:
+        """The lines in which any turn waits. Some may be of another key prefix, or empty."""
+        return self._backend.groups(TURN["line"])
+
+    def in_line(self, line: str, limit: int, since: float = 0) -> list[Turn]:
+        """The first turns of a line that arrived ``since`` that time, in their order of arrival."""
+        return self._first("line", line, limit, since)
+
+    def failed(self, scope: Scope) -> Iterator[Turn]:
+        return self._backend.records(TURN["status"], scope.id, "failed")
+
+    def of_user(self, user_ref: str) -> Iterator[Turn]:
+        """The turns with this ``user_ref`` or ``subject_ref``."""
+        clicks = self._backend.records(TURN["subject"], user_ref)
+        others = (turn for turn in clicks if turn.user_ref != user_ref)
+        return chain(self._backend.records(TURN["user"], user_ref), others)
+
+    def census(self, scope: Scope, now: float) -> Census:
+        """Count a channel's turns, without reading those that wait or have failed."""
+        backend, index, waits = self._backend, TURN["status"], (scope.id, "waiting")
+        first = Range(index, waits, ("queued_at",), 1)
+        queries = Count(index, waits), Count(index, (scope.id, "failed")), first
+        [waiting], [failed], oldest = backend.read(queries).found
+        held = backend.values(index, (scope.id, AWAITS_SUBSCRIPTION), ("queued_at", "position"))
+        queued = [row for row in held if row[1] is not None]
+        running = [
+            *backend.values(index, (scope.id, "running"), ("lease_until", "conversation_ref"))
+        ]
+        dead = [row[1] for row in running if row[0] <= now]
+        expired = backend.pages(Range(TURN["expiry"], (), ("scope",), BATCH, stop=now))
+        return Census(
+            waiting[0] + len(queued),
+            min((row[0] for row in (*oldest, *queued)), default=now if waiting[0] else None),
+            len(running) - len(dead),
+            failed[0] - sum(row[0] == scope.id for page in expired for row in page),
+            dead,
+        )
+
+    def sweep(self, batch_size: int, dry_run: bool) -> Iterator[int]:
+        """Remove expired failed turns, each through its head, since a retry may race for it."""
+
+        def remove(snapshot: Snapshot) -> tuple[bool, Change | None]:
+            turn = snapshot.turn
+            if turn is None or not turn.is_expired(snapshot.clock):
+                return False, None
+            return True, change(snapshot, forget=[turn])
+
+        expired = Range(TURN["expiry"], (), TURN.fields, min(batch_size, PAGE), stop=NOW)
+        for page in self._backend.pages(expired):
+            turns = map(TURN.load, page)
+            yield sum(dry_run or self.transact(t.conversation, remove, t.id) for t in turns)
+
+    def _first(
+        self, index: str, group: str, limit: int | None = None, start: float | None = None
+    ) -> list[Turn]:
+        query = Range(TURN[index], (group,), TURN.fields, limit or MAX_COUNT, start)
+        return [*map(TURN.load, self._backend.find(query))]
+
+
+def _writes(change: Change) -> Iterator[Write]:
+    """The store notes when a turn is first saved as running, for ``EntryQuery.turn_id``."""
+    payloads = change.payloads
+    for turn in change.added:
+        yield Add(TURN, TURN.row(turn, payload=payloads[turn.id]), _start_of(turn))
+    for turn in change.updated:
+        row = TURN.row(turn, payload=payloads[turn.id]) if turn.id in payloads else TURN.row(turn)
+        yield Patch(TURN, (turn.id,), row, NOTHING, _start_of(turn))
+    for at in range(0, len(change.removed), BATCH):
+        yield Delete(TURN, [turn.id for turn in change.removed[at : at + BATCH]])
+    for turn_id, until in change.finished_events.items():
+        yield Put(FINISHED_EVENT, {"id": turn_id, "expires_at": until})
+    for action in change.actions:
+        decision = {name: getattr(action, name) for name in CHANGING_FIELDS}
+        yield Patch(ACTION, (action.id,), ACTION.to_stored(action.id, decision))
+
+
+def _start_of(turn: Turn) -> Mapping[str, Any]:
+    return _STARTS if turn.status == "running" else NOTHING
+
+
+def _renewal(length: float, fences: list[Fence]) -> Patch:
+    """An owner's name is unique to one claim, so a list of ids and one of owners suffice."""
+    ids, owners = [fence.turn_id for fence in fences], [escape(fence.owner) for fence in fences]
+    is_held: Where = (("owner", "in", owners), IS_LEASED)
+    return Patch(TURN, ids, times={"lease_until": length}, where=is_held, skips_locked=True)

@@ -1,0 +1,198 @@
+"""Records as rows of the models."""
+
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any, TypeVar, cast
+
+from django.db import (
+    Error,
+    IntegrityError,
+    InterfaceError,
+    OperationalError,
+    connections,
+    transaction,
+)
+from django.db.backends.base.base import BaseDatabaseWrapper
+
+from chat_state.stores.backend import (
+    Add,
+    Applied,
+    Backend,
+    Delete,
+    Guard,
+    Has,
+    Lacks,
+    Patch,
+    Query,
+    Refused,
+    Rows,
+    TransactionLost,
+    Write,
+)
+from chat_state.stores.database import reads, writes
+from chat_state.stores.database.database import Table
+from chat_state.stores.database.deadlines import deadline
+from chat_state.stores.database.queries import in_pages
+from chat_state.stores.database.side_connections import side_connections
+from chat_state.stores.database.sql import model_of, table
+from chat_state.stores.database.writes import Step, WholeWrite
+from chat_state.stores.kinds import HEAD
+from chat_state.stores.schema import Index, Kind
+
+T = TypeVar("T")
+
+# Enough for any one event. Each further shape would be one more statement for the server to keep.
+_MOST_IN_A_STATEMENT = 8
+
+
+class SqlBackend(Table, Backend):
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self.using = self.database.alias
+        self._statements: dict[Hashable, Any] = {}
+        self._is_postgres = self.vendor == "postgresql"
+
+    def read(self, queries: Sequence[Query], *, to_write: bool = False) -> Rows:
+        key = tuple([reads.shape(query, self._is_postgres) for query in queries])
+        if (read := self._statements.get(key)) is None:
+            read = self._statements[key] = reads.Read(self.vendor, self.escaped_prefix, queries)
+        params = read.params(queries)
+        if not (to_write and self.vendor == "sqlite"):
+            return read.rows(self.select(read.text, params), queries)
+
+        def as_writer(connection: BaseDatabaseWrapper) -> Any:
+            self._become_writer(connection)
+            return self.execute(connection, read.text, params)[0]
+
+        return read.rows(self.database.run(as_writer), queries)
+
+    def write(self, guards: Sequence[Guard], changes: Sequence[Write]) -> Applied | Refused:
+        if not self._is_postgres or len(changes) > _MOST_IN_A_STATEMENT:
+            return self.database.run(partial(self._one_by_one, guards, changes), atomic=True)
+        operations = [*guards, *changes]
+        key = WholeWrite, *[writes.shape(each, True) for each in operations]
+        if (whole := self._statements.get(key)) is None:
+            whole = self._statements[key] = WholeWrite(self.escaped_prefix, guards, changes)
+        [[row]] = self.database.execute(whole.text, whole.params(operations), writes=True)[0]
+        return Applied(row[1:]) if row[0] == writes.ALL_HELD else Refused(guards[row[0]])
+
+    def ids(self, kind: Kind[Any]) -> Iterator[list[str]]:
+        rows = model_of(kind).objects.filter(prefix=self.prefix)
+        for page in in_pages(self.database, rows.values_list("pk", kind.columns.get("id", "id"))):
+            yield [id_ for _, id_ in page]
+
+    def groups(self, index: Index) -> Iterator[str]:
+        [column], group = index.by, ""
+        following = f"SELECT min({column}) FROM {table(index.kind)} WHERE {column} > %(after)s"
+        while group := self.scalar(following, {"after": group}):
+            yield group
+
+    def reconnect(self) -> None:
+        side_connections.close_idle(self.database.alias)
+
+    def contended(self, record: Has, try_again: Callable[[], T]) -> T:
+        def with_its_row_locked(connection: BaseDatabaseWrapper) -> T:
+            self._run(connection, Step.guard, record)
+            return try_again()
+
+        return self.database.run_together(with_its_row_locked)
+
+    @contextmanager
+    def users_transaction(self) -> Iterator[Callable[[Has, Add], Applied | Refused]]:
+        using = self.database.alias
+        connection = connections[using]
+        is_outermost, driver = not connection.in_atomic_block, None
+        try:
+            with deadline(connection, self.database.timeout):
+                connection.ensure_connection()
+            driver = connection.connection
+            with transaction.atomic(using):
+                self._become_writer(connection)
+                yield partial(self._add_without_locks, connection)
+        except (OperationalError, InterfaceError) as error:
+            is_lost = driver is None or _is_broken(connection, driver)
+            if is_outermost and (is_lost or "database is locked" in str(error)):
+                with suppress(Error):
+                    connection.close()
+                raise TransactionLost(f"The database {using!r} is unavailable: {error}") from error
+            raise
+
+    def _add_without_locks(
+        self, connection: BaseDatabaseWrapper, guard: Has, add: Add
+    ) -> Applied | Refused:
+        """The transaction may stay open, and must not hold up renewals meanwhile.
+
+        The new row's key stands in for a lock. It is taken before the guard is checked, so a rival
+        that adds the same record waits for this transaction, and is refused if that commits.
+        """
+        try:
+            # To check the foreign key, MariaDB would lock the parent's row after all.
+            with connection.constraint_checks_disabled():
+                self._run(connection, Step.store, add)
+        except IntegrityError:
+            return Refused(Lacks(add.kind, add.row["id"]))
+        return Applied([1]) if self._run(connection, Step.check, guard)[0] else Refused(guard)
+
+    def _become_writer(self, connection: BaseDatabaseWrapper) -> None:
+        """SQLite lets a transaction wait for its lock only if it has not read anything yet."""
+        if self.vendor == "sqlite" and connection.in_atomic_block:
+            self._run(connection, Step.guard, Has(HEAD, ""))
+
+    # A write as a transaction of several statements
+
+    def _one_by_one(
+        self, guards: Sequence[Guard], changes: Sequence[Write], connection: BaseDatabaseWrapper
+    ) -> Applied | Refused:
+        if _patches_its_guard(guards, changes):  # One statement can do both.
+            patch = cast(Patch, changes[0])._replace(where=cast(Has, guards[0]).where)
+            if not self._make(connection, patch):
+                return Refused(guards[0])
+            return Applied([1, *(self._make(connection, write) for write in changes[1:])])
+        for guard in guards:
+            if bool(self._run(connection, Step.guard, guard)[1]) != isinstance(guard, Has):
+                return Refused(guard)
+        return Applied([self._make(connection, write) for write in changes])
+
+    def _make(self, connection: BaseDatabaseWrapper, write: Write) -> int:
+        if isinstance(write, Delete):
+            return self._delete(connection, write)
+        count = self._run(connection, Step.store, write)[1]
+        if isinstance(write, Add) and write.cap:
+            [[newest]] = self._run(connection, Step.newest, write)[0]
+            if newest >= write.cap:
+                numbered = write.row | {write.kind.capped_index.order: newest}
+                self._run(connection, Step.evict, write._replace(row=numbered))
+        return count if hasattr(write, "ids") else 1
+
+    def _delete(self, connection: BaseDatabaseWrapper, delete: Delete) -> int:
+        if not delete.ids:
+            return 0
+        if delete.kind.children:
+            self._run(connection, Step.hold, delete)  # Or a child could be added meanwhile.
+            ids = delete.ids
+            if delete.where:
+                ids = [id_ for (id_,) in self._run(connection, Step.matching, delete)[0]]
+            for child in delete.kind.children if ids else ():
+                self._run(connection, Step.delete_children, Delete(child, ids))
+        return self._run(connection, Step.delete, delete)[1]
+
+    def _run(
+        self, connection: BaseDatabaseWrapper, spell: writes.Spell, operation: Guard | Write
+    ) -> tuple[list[Any], int]:
+        if (step := self._statements.get(key := (spell, writes.shape(operation, False)))) is None:
+            step = self._statements[key] = Step(self.vendor, self.escaped_prefix, spell, operation)
+        return self.execute(connection, step.text, step.params([operation]))
+
+
+def _patches_its_guard(guards: Sequence[Guard], changes: Sequence[Write]) -> bool:
+    match guards, changes:
+        case [Has(kind, id_)], [Patch(where=()) as patch, *_]:
+            return patch.kind is kind and [*patch.ids] == [id_]
+    return False
+
+
+def _is_broken(connection: BaseDatabaseWrapper, driver: Any) -> bool:
+    """Django closes one on which it could not roll back. A sound one may have been lent on."""
+    is_closed = getattr(driver, "closed", False) or not getattr(driver, "open", True)
+    return bool(is_closed) or (connection.connection is driver and not connection.is_usable())

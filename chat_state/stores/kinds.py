@@ -1,0 +1,157 @@
+"""All that a channel stores. ``records`` says what each field means, and ``schema`` each term."""
+
+from typing import Any
+
+from chat_state.stores import records
+from chat_state.stores.schema import Index, Kind
+
+_IN_CONVERSATION = ("conversation_ref",)
+
+HEAD = Kind(
+    "head",
+    records.Head,
+    "Conversation",
+    {"due": Index(("scope",), "due_at"), "expiry": Index(order="expires_at")},
+    beside={"id": "", "scope": "", "channel": "", "key": ""},
+    text=("channel", "key"),
+    has_conversations_id=True,
+    expires_if=(("unfinished", "=", 0), ("due_at", "=", None)),
+    expires_unswept=True,
+    swept_as="conversations",
+)
+
+TURN = Kind(
+    "turns",
+    records.Turn,
+    "Turn",
+    {
+        "queue": Index(_IN_CONVERSATION, "position", has_no_ties=True),
+        "due": Index(_IN_CONVERSATION, "due_at"),
+        "status": Index(("scope", "status"), "queued_at"),
+        "line": Index(("line",), "arrival", lists_groups=True),
+        "subject": Index(("subject_ref",)),
+        "user": Index(("user_ref",)),
+        "conversation": Index(_IN_CONVERSATION),
+        "expiry": Index(order="expires_at"),
+    },
+    beside={"payload": "", "first_started_at": None},
+    content=("payload", "error"),
+    text=("owner", "error", "tenant", "service"),
+    derived={"due_at": ("lease_until", "ready_at"), "arrival": ("arrived_at", "queued_at")},
+)
+
+STEP = Kind(
+    "steps",
+    records.Step,
+    "TurnStep",
+    {"parent": Index(("turn_id",))},
+    beside={"turn_id": ""},
+    content=("value",),
+    parent=TURN,
+)
+
+CHUNK = Kind(
+    "chunks",
+    records.Chunk,
+    "ReplyChunk",
+    {"parent": Index(("turn_id",))},
+    beside={"turn_id": ""},
+    content=("value",),
+    parent=TURN,
+)
+
+FINISHED_EVENT = Kind(
+    "receipt",
+    records.FinishedEvent,
+    "FinishedEvent",
+    {"expiry": Index(order="expires_at")},
+    expires_unswept=True,
+    swept_as="events",
+)
+
+PLACES = Kind(
+    "places",
+    records.TenantPlaces,
+    "TenantPlaces",
+    {"expiry": Index(order="expires_at")},
+    expires_unswept=True,
+    swept_as="events",
+)
+
+STATE = Kind(
+    "state",
+    records.State,
+    "ThreadState",
+    {"channel": Index(("scope",))},
+    content=("value",),
+    text=("channel", "key"),
+    has_conversations_id=True,
+)
+
+SUBSCRIPTION = Kind(
+    "subscribed",
+    records.Subscription,
+    "Subscription",
+    {"channel": Index(("scope",))},
+    text=("channel", "key"),
+    has_conversations_id=True,
+)
+
+OWNER = Kind(
+    "owners",
+    records.Owner,
+    "ConversationOwner",
+    {
+        "channel": Index(("scope",)),
+        "user": Index(("user_ref",)),
+        "conversation": Index(_IN_CONVERSATION),
+    },
+)
+
+ACTION = Kind(
+    "actions",
+    records.StoredAction,
+    "Action",
+    {
+        "channel": Index(("scope",)),
+        "decider": Index(("decider_ref",)),
+        "user": Index(("user_ref",)),
+        "conversation": Index(_IN_CONVERSATION),
+        "expiry": Index(order="expires_at"),
+    },
+    content=("terms",),
+    text=("name", "choice", "decided_by"),
+)
+
+ALLOWED_ACTOR = Kind(
+    "allowed",
+    records.AllowedActor,
+    "AllowedActor",
+    {"actor": Index(("actor_ref",)), "parent": Index(("action_id",))},
+    parent=ACTION,
+)
+
+ENTRY = Kind(
+    "transcripts",
+    records.Entry,
+    "TranscriptEntry",
+    {
+        "user": Index(("user_ref",), "position", is_numbered=True),
+        "conversation": Index(_IN_CONVERSATION, "number", is_numbered=True),
+        "speaker": Index(("conversation_ref", "user_ref"), "position", has_no_ties=True),
+        "message": Index(("message_ref",)),
+        "summaries": Index(("summary_in",)),
+        "channel": Index(("scope",), "created_at"),
+        "expiry": Index(order="expires_at"),
+    },
+    content=("text", "data"),
+    text=("user_id", "text", "actor"),
+    columns={"id": "entry_id", "number": "id"},
+)
+
+JOB = Kind("job", records.JobRun, "JobRun")
+
+KINDS: list[Kind[Any]] = [
+    *(FINISHED_EVENT, TURN, STEP, CHUNK, HEAD, PLACES),
+    *(STATE, SUBSCRIPTION, OWNER, ACTION, ALLOWED_ACTOR, ENTRY, JOB),
+]

@@ -1,0 +1,156 @@
+"""Records as hashes, and indexes as sorted sets. ``read.lua`` and ``write.lua`` do the work."""
+
+from collections.abc import Iterator, Sequence
+from functools import cache
+from typing import Any
+
+from pydantic_core import from_json, to_json
+
+from chat_state.stores import damage
+from chat_state.stores.backend import (
+    ID,
+    Add,
+    Applied,
+    Backend,
+    Count,
+    Delete,
+    Found,
+    FromNow,
+    Get,
+    Guard,
+    Has,
+    Patch,
+    Put,
+    Query,
+    Refused,
+    Rows,
+    Write,
+)
+from chat_state.stores.kinds import KINDS
+from chat_state.stores.redis.client import Client, Script, script
+from chat_state.stores.schema import Fields, Index, Kind, Where
+
+
+class RedisBackend(Backend):
+    def __init__(self, client: Client) -> None:
+        self._client = client
+
+    def read(self, queries: Sequence[Query], *, to_write: bool = False) -> Rows:
+        asked = to_json([*map(_query, queries)])
+        try:
+            return self._read(queries, asked, None)
+        except damage.ERRORS:
+            return self._read(queries, asked, "check each record")
+
+    def write(self, guards: Sequence[Guard], changes: Sequence[Write]) -> Applied | Refused:
+        conditions = [
+            {"kind": guard.kind.name, "id": guard.id}
+            | ({"where": _where(guard.where)} if type(guard) is Has else {})
+            for guard in guards
+        ]
+        grows = any(type(w) in (Add, Put) and w.kind.content and not w.kind.parent for w in changes)
+        reply = self._client.run(
+            _script("write"), to_json([conditions, [*map(_write, changes)], grows])
+        )
+        return Refused(guards[reply]) if isinstance(reply, int) else Applied(from_json(reply))
+
+    def ids(self, kind: Kind[Any]) -> Iterator[list[str]]:
+        for names in self._client.keys(f"{kind.name}:"):
+            yield [name.decode().partition(":")[2] for name in names]
+
+    def groups(self, index: Index) -> set[str]:
+        pages = self._client.scan("SSCAN", f"groups:{index.kind.name}:{index.name}")
+        return {group.decode() for page in pages for group in page}
+
+    def reconnect(self) -> None:
+        self._client.reconnect()
+
+    def _read(self, queries: Sequence[Query], asked: bytes, careful: str | None) -> Rows:
+        reply = self._client.run(_script("read"), asked, careful)
+        clock, damaged, answers = from_json(reply.decode(errors="replace") if careful else reply)
+        if damaged:
+            damage.report("A record in Redis is damaged or missing")
+        return Rows(clock, [*map(_rows, queries, answers)])
+
+
+@cache
+def _script(name: str) -> Script:
+    declared = (f"{kind.name} = [=[{to_json(_declared(kind)).decode()}]=]" for kind in KINDS)
+    return script("_records", name, after=f"local SCHEMA = {{{', '.join(declared)}}}\n")
+
+
+def _declared(kind: Kind[Any]) -> dict[str, Any]:
+    indexes = {
+        name: {
+            "by": index.by,
+            "order": kind.order_of(index),
+            "is_numbered": index.is_numbered,
+            "lists_groups": index.lists_groups,
+        }
+        for name, index in kind.indexes.items()
+        if not (name == "expiry" and kind.expires_unswept)
+    }
+    return {
+        "name": kind.name,
+        "indexes": indexes,
+        "content": dict.fromkeys(kind.content, True),
+        "children": [child.name for child in kind.children],
+        "expires_if": kind.expires_if,
+        "expires_unswept": kind.expires_unswept,
+    }
+
+
+def _value(value: object) -> object:
+    return {"from_now": float(value)} if type(value) is FromNow else value
+
+
+def _where(where: Where) -> Sequence[Any]:
+    return where and [(name, test, _value(value)) for name, test, value in where]
+
+
+@cache
+def _content_among(kind: Kind[Any], fields: Fields) -> Fields:
+    return tuple(name for name in kind.content if name in fields)
+
+
+def _query(query: Query) -> dict[str, Any]:
+    if type(query) is Get:
+        kind, asked = query.kind, dict[str, Any](ids=query.ids)
+    else:
+        index, group = query[:2]
+        kind, asked = index.kind, {"index": index.name, "group": ":".join(group)}  # type: ignore[union-attr]
+    asked["kind"] = kind.name
+    if isinstance(query, Count):
+        return asked
+    asked["only_ids"], asked["where"] = query.fields == ID, _where(query.where)
+    asked["content"] = _content_among(kind, query.fields)
+    if not isinstance(query, Get):
+        asked["start"], asked["stop"] = _value(query.start), _value(query.stop)
+        asked["limit"], asked["after"] = query.limit, query.after
+        asked["descending"], asked["is_whole"] = query.descending, not query.may_give_up
+    return asked
+
+
+def _rows(query: Query, answer: list[Any]) -> list[Found]:
+    if isinstance(query, Count):
+        return [answer]
+    kind, rows = query.kind if isinstance(query, Get) else query.of.kind, list[Found]()
+    content = answer and _content_among(kind, query.fields)
+    for id_, score, record, *values in answer:
+        fields = kind.blank | record
+        fields["id"] = id_
+        fields.update(zip(content, values, strict=True))
+        rows.append([*map(fields.__getitem__, query.fields), score, id_])
+    return rows
+
+
+def _write(write: Write) -> dict[str, Any]:
+    asked: dict[str, Any] = {"form": type(write).__name__, "kind": write.kind.name}
+    if isinstance(write, Patch | Delete):
+        asked["ids"], asked["where"] = write.ids, _where(write.where)
+    if not isinstance(write, Delete):
+        asked["row"], asked["times"] = write.row, write.times
+        asked["first_times"] = getattr(write, "first_times", {})
+    if isinstance(write, Add) and write.cap:
+        asked["capped"], asked["cap"] = write.kind.capped_index.name, write.cap
+    return asked

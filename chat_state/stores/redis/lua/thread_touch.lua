@@ -1,2 +1,0 @@
-list_thread(clock(), 'GT')
-return 1

@@ -1,0 +1,1 @@
+"""Brings what earlier releases stored to today's format. Nothing else reads an old one."""

@@ -1,0 +1,98 @@
+"""What 0.3.0 hid in other records has its own after the upgrade, and all of it still works."""
+
+import tracemalloc
+from itertools import count
+
+import pytest
+
+from chat_state.exceptions import MissingKey
+from chat_state.runtime.upkeep.conversion import convert_all
+from chat_state.runtime.upkeep.rotation import rotate
+from chat_state.stores.kinds import STATE
+from chat_state.testing.helpers import wait_until
+from chat_state.testing.time_travel import _skip_to_next_turn
+from tests.support import backends, dumps
+from tests.support.events import click, texts
+from tests.support.processes import die
+from tests.upgrade import format_3
+from tests.upgrade.format_3 import message, page
+
+pytestmark = [pytest.mark.backends(*backends.SHARED), pytest.mark.usefixtures("eager")]
+
+
+@pytest.mark.quick_for(["lost key"], ["postgres"], ["redis"])
+@pytest.mark.parametrize("keys", ["no key", "key", "lost key"])
+def test_it_all_opens(backend, start_release, upgrade, use_keys, new_key, keys, caplog):
+    use_keys(*(own := [new_key()] * (keys != "no key")))
+    assert start_release(format_3.COMMIT, format_3).wait() == 0
+    bot = format_3.make_bot(store := upgrade(), is_old=False)
+    if keys == "lost key":
+        use_keys(new_key())
+        store.storage.conversion.complete_all([bot.scope])
+        with pytest.raises(MissingKey):
+            bot.thread("direct").state()
+        use_keys(*own)
+    store.storage.conversion.complete_all([bot.scope])
+    states = (id_ for ids in store.storage.backend.ids(STATE) for id_ in ids)
+    assert [*states] == [bot.scope.conversation("direct").id]
+    assert (store.get("value"), store.list_range("list"), store.dequeue("queue")) == (1, [2], 3)
+    assert bot.dispatch(message("secret", "group")) == "duplicate"
+    [dead] = store.storage.turns.unfinished(bot.scope.conversation(page(bot)))
+    assert "Half" in str(store.storage.turns.chunks(dead.id))
+    if own:
+        use_keys(new := new_key(), *own)
+        assert rotate(store).unreadable == 0
+        use_keys(new, *own * (backend == "eleven"))  # There, nothing had listed the values.
+
+    assert bot.edit_message(page(bot), "first", "edited")
+    assert texts(bot.transcripts.list("web:W"))[0] == "edited"
+    assert [each["state"] for each in bot.export_user("web:U1")["conversations"]] == ["of U1"]
+    assert bot.erase_user("web:U1") == {"transcripts": 2, "turns": 0, "actions": 1}
+    assert texts(bot.transcripts.list("web:U2")) == ["summarise"]
+    clicks = [click(store.get("token"), conversation="group", actor=each) for each in ("U1", "U2")]
+    assert [*map(bot.dispatch, clicks)] == ["forbidden", "queued"]
+    assert (bot.thread("direct").state(), "direct" in bot.conversations()) == (None, False)
+
+    def answered(seconds):
+        _skip_to_next_turn(bot.setup, seconds), bot.resume()
+        return store.list_range("answered")
+
+    wait_until(lambda: page(bot) in answered(0))
+    wait_until(lambda: len(answered(700)) == 21)
+    answered(9000)
+    had_outbox = backend in backends.DATABASES
+    assert sorted(store.list_range("rang")) == ["backed up", *["from the outbox"] * had_outbox]
+    assert (store.list_range("told"), bot.failed()) == (["kept"] * had_outbox, [])
+    assert "damaged" not in caplog.text
+
+    for key in [*bot.conversations()]:
+        bot.erase_conversation(key)
+    left = dumps.everything(backend, store)
+    assert [word for word in ("group", "direct") if f"{word}'" in left or f'{word}"' in left] == []
+
+
+@pytest.mark.quick_for([1500, "postgres"], [1500, "redis"], [1500, "sqlite"])
+@pytest.mark.parametrize("size", [1500, 100_000])
+@pytest.mark.timeout(1800)
+def test_a_conversion_outlives_a_kill_in_constant_memory(
+    backend, start_release, upgrade, children, monkeypatch, size
+):
+    if backend == "eleven":
+        size //= 20  # A file store takes a millisecond for each of its calls.
+    assert start_release(format_3.COMMIT, format_3, str(size)).wait() == 0
+    bot = format_3.make_bot(store := upgrade(), is_old=False)
+    monkeypatch.setattr("chat_state.runtime.upkeep.conversion.in_test_run", lambda: False)
+
+    def convert(dies_at=None):
+        writes, write = count(1), store.storage.backend.write
+        store.storage.backend.write = lambda *a: die() if next(writes) == dies_at else write(*a)
+        tracemalloc.start()
+        convert_all()
+        return tracemalloc.get_traced_memory()[1]
+
+    assert children.fork(lambda: convert(dies_at=700 if backend == "redis" else 1)).was_killed()
+    assert children.fork(convert).result() < 8 * 2**20
+    monkeypatch.setattr("chat_state.stores.upgrade.conversion.PATIENCE", -1)
+    assert texts(bot.transcripts.list("u1")) == [*map(str, range(1, size, 6))]
+    everyones = bot.thread("c0").transcript.last(size, everyone=True)
+    assert texts(everyones) == [*map(str, range(0, size, 5))]
