@@ -15,6 +15,7 @@ from chat_state.runtime.effects.log import StepLog
 from chat_state.runtime.engine import admission, lines
 from chat_state.runtime.policy import modes
 from chat_state.runtime.upkeep.watcher import watcher
+from chat_state.fields import new_id
 from tests.chaos.bot import Overloaded
 
 SABOTAGE = ("fencing", "recovery", "steps", "cap")
@@ -37,7 +38,8 @@ def sabotage(what):
     elif what == "steps":
         contents = lease.Lease.contents
         lease.Lease.contents = lambda self: contents(self)._replace(steps={})
-        StepLog.step = lambda *arguments, **fields: None
+        step = StepLog.step
+        StepLog.step = lambda self, record: step(self, record)._replace(id=new_id())
     elif what == "cap":
         lines.take_place = lambda *arguments: True
 

@@ -22,6 +22,7 @@ from chat_state.process.waiting import run_on_loop
 from chat_state.runtime.engine.admission import Admission
 from chat_state.runtime.engine.claims import lease_terms
 from chat_state.stores.chat.fences import StepRecorded
+from chat_state.stores.chat.threads import new_state
 from chat_state.stores.codec import MAX_BYTES
 from chat_state.stores.database import pipeline
 from chat_state.stores.database.database import Database
@@ -339,16 +340,16 @@ def test_a_write_that_its_fence_refuses_disturbs_no_other(make_channel, store, b
     channel.on_message(lambda thread, message: None)
     turn = Admission(channel.setup, mention()).admit(lease_terms(channel.setup)).claim.turn
     fence, threads = Fence(turn.id, turn.owner, Step(uuid4().hex, "1")), store.storage.threads
-    assert threads.save_state(fence, turn.conversation, "1", None)
+    threads.save_state(fence, turn.conversation, new_state(turn.conversation, "1"))
     if refusal is LeaseLost:
         fence = Fence(turn.id, "an earlier owner")
 
     async def write():
         await asyncio.sleep(0)  # The others each start a task first.
-        await run_on_loop(threads.save_state, fence, turn.conversation, "2", None)
+        await run_on_loop(threads.save_state, fence, turn.conversation, new_state(turn.conversation, "2"))
 
     assert type(amid_others(store, write())) is refusal
-    assert (batches[0], threads.state(turn.conversation)) == (len(KEYS) + 1, "1")
+    assert (batches[0], threads.state(turn.conversation).value) == (len(KEYS) + 1, "1")
 
 
 @DATABASES

@@ -127,10 +127,13 @@ def test_a_turn_left_behind_runs_while_new_ones_keep_the_pool_full(make_channel,
         is_over.set()
 
 
-def test_commands_start_no_thread(backend, store, tape):
+def test_commands_start_no_worker(backend, store, tape):
+    """``migrate`` calls the store, whose timeouts need the heartbeat's thread."""
     run = "from django.core.management import execute_from_command_line as run"
-    code = f"{run}; run(['', 'migrate']); run(['', 'check']); {COUNT_THREADS}"
-    assert python(code, sites.project(backend, store, tape, BOT)).endswith("threads 1\n")
+    code = f"{run}; run(['', 'check']); {COUNT_THREADS}; run(['', 'migrate', '-v0'])"
+    code += "; print({each.name for each in threading.enumerate()} - {'chat_state-heartbeat'})"
+    said = python(code, sites.project(backend, store, tape, BOT))
+    assert said.endswith("threads 1\n{'MainThread'}\n")
 
 
 def test_a_test_case_starts_no_thread_and_advances_without_pytest(backend, store, tape):

@@ -34,7 +34,7 @@ def read_until(stream, words):
 def stored_chunks(bot, user):
     turns = bot.setup.turns
     queue = turns.unfinished(bot.scope.conversation(user.key))
-    return "".join(str(turns.contents(turn.id)) for turn in queue).count('"step_kind":"chunk"')
+    return sum(len(turns.chunks(turn.id)) for turn in queue)
 
 
 @pytest.mark.backends(*backends.ALL)

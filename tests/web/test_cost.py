@@ -146,5 +146,5 @@ def test_a_process_does_not_poll_for_its_own_chunks(dictate, ann, monkeypatch):
     turns, asked = dictate.bot.setup.turns, []
     news = turns.news
     monkeypatch.setattr(turns, "news", lambda ids, steps: asked.append(steps) or news(ids, steps))
-    wait_until(lambda: asked[-3:] == [{}] * 3)
+    wait_until(lambda: asked[-3:] == [[]] * 3)
     response.close()

@@ -225,7 +225,7 @@ def test_what_release_0_3_0_stored_opens_and_is_filtered(make_site, ann, argumen
 
 
 def test_reasoning_is_sent_live_and_in_history_and_is_encrypted_and_erased(
-    deploy, model, ann, gate, settings, monkeypatch
+    deploy, model, ann, gate, settings, monkeypatch, raw
 ):
     monkeypatch.setattr(chunks, "listeners", [])  # As in another process.
     settings.CHAT_STATE_ENCRYPTION_KEYS = [Fernet.generate_key()]
@@ -236,8 +236,7 @@ def test_reasoning_is_sent_live_and_in_history_and_is_encrypted_and_erased(
     model.script += [looks_up(), 500, last]  # The rerun has the first thought from its record.
     ann.send("Hi")
     wait_until(lambda: ann.page()["changed"][-1].get("reasoning") == f"{first}\n\nNow I know")
-    [turn] = bot.setup.turns.unfinished(bot.scope.conversation(ann.key))
-    assert markers_in(bot.setup.turns.contents(turn.id)) == set()
+    assert markers_in(raw()) == set()
     ai, ag_ui = (stream for _, stream in open_all(ann))
     gate.open()
     ai, ag_ui = [*ai], [*ag_ui]
@@ -247,8 +246,7 @@ def test_reasoning_is_sent_live_and_in_history_and_is_encrypted_and_erased(
         *[("reasoning", first), ("text", "Let me see."), ("tool-look_up", None)],
         *[("reasoning", "Now I know"), ("text", "\n\nIt is sent")],
     ]
-    stored = bot.setup.storage.transcripts.find(EntryQuery(bot.scope, "web:ann"))
-    assert markers_in(stored) == set()
+    assert markers_in(raw()) == set()
     bot.erase_user("web:ann")
     assert markers_in(ann.get().json(), ann.page(), bot.export_user("web:ann")) == set()
 

@@ -95,7 +95,7 @@ class Steps(Effect[Once]):
         record = self._record(request.name, call, request.result)
         self._unsaved.append((request, record))
         self._prevent_interruption(request)
-        self._log.write(self._log.lease.renew, record)  # type: ignore[arg-type]
+        self._log.write(self._setup.turns.add_step, record)
         self._unsaved.remove((request, record))
         return record
 
@@ -103,7 +103,7 @@ class Steps(Effect[Once]):
         for request, record in self._unsaved:
             with suppress(LeaseLost, StepRecorded):
                 self._prevent_interruption(request)
-                lease.renew(lease.fence._replace(step=self._log.step(record)))
+                self._setup.turns.add_step(lease.fence._replace(step=self._log.step(record)))
 
     def mark_done(self, record: Record) -> None:
         super().mark_done(record)

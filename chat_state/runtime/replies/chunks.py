@@ -153,11 +153,11 @@ class ChunkWriter(Display):
             chunk = Chunk(id_, dump({"reply": self._name} | _change(self._stored, draft) | marks))
             lost = None
             try:
-                lease.write(lease.renew, chunk)
+                lease.write(shared.setup.turns.add_step, chunk)
             except LeaseLost as error:
                 lost, owner = error, lease.turn.owner + STOPPING
                 with suppress(StepRecorded):
-                    lease.renew(lease.fence._replace(owner=owner, step=chunk))
+                    shared.setup.turns.add_step(lease.fence._replace(owner=owner, step=chunk))
             self._stored, shared.chunk_count = draft, shared.chunk_count + 1
         if lost:
             raise lost

@@ -142,6 +142,10 @@ class TurnStorage:
         renewal = Patch(TURN, (fence.turn_id,), NOTHING, {"lease_until": ttl})
         write_fenced(self._backend, fence, [renewal])
 
+    def add_step(self, fence: Fence | None) -> None:
+        """Record the fence's step or chunk, with no other write."""
+        write_fenced(self._backend, fence, [])
+
     def renew_all(self, leases: Mapping[Fence, float]) -> dict[Fence, float]:
         """Renew each for its length, in one round trip, and give what ``time_left`` would.
 
