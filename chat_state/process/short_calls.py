@@ -2,38 +2,61 @@
 
 from collections import deque
 from collections.abc import Callable
-from concurrent.futures import Future
 from contextlib import suppress
 from contextvars import copy_context
-from functools import partial
 from logging import LogRecord
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 from chat_state.internals import run_in_context, thread_waiting_for_loop
 from chat_state.log import logger
 from chat_state.process.batching import Batcher
 from chat_state.process.offload import in_thread
-from chat_state.process.threads import helper_pool, settle, store_pool
+from chat_state.process.threads import helper_pool, store_pool
 from chat_state.process.transactions import transactions_around_loop
 from chat_state.process.turn_connections import as_user_call
-from chat_state.process.waiting import in_greenlet, result_of, wait
+from chat_state.process.waiting import Flag, in_greenlet, wait
 
 T = TypeVar("T")
-Call = Callable[[], Any]
 
 # After so long, the rest of a batch no longer waits behind a slow call.
 _PATIENCE = 0.05
 
 
+class _ShortCall(Flag):
+    """It is done once it has been made. A ``Future`` would cost more than most such calls."""
+
+    __slots__ = ("_call", "_context", "error", "result")
+
+    def __init__(self, call: Callable[[], Any]) -> None:
+        super().__init__()
+        self._call, self._context = call, copy_context()
+        self.error: BaseException | None = None
+
+    def make(self) -> None:
+        try:
+            self.result = run_in_context(self._context, self._call)
+        except BaseException as error:
+            self.error = error
+        self.set()
+
+
 def call_short(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
     """Call it where it may block, and may use the ORM."""
-    call = partial(_with_connections, partial(fn, *args, **kwargs))
+
+    def with_connections() -> T:
+        with as_user_call():
+            return fn(*args, **kwargs)
+
     if not in_greenlet() or transactions_around_loop():
-        return in_thread(_batcher, call)
-    in_context = partial(run_in_context, copy_context(), call)
-    if thread_waiting_for_loop():  # It may be one of the pool's, and so may all the others.
-        return result_of(helper_pool.submit(in_context))
-    return result_of(_batcher.call(in_context))  # type: ignore[no-any-return]
+        return in_thread(_batcher, with_connections)
+    call = _ShortCall(with_connections)
+    # A thread that waits for this loop may be one of the pool's, and so may all the others.
+    helper_pool.submit(call.make) if thread_waiting_for_loop() else _batcher.call(call)
+    if not call.done():
+        wait(call)
+    if call.error is not None:
+        raise call.error
+    return cast(T, call.result)
 
 
 def keep_logging_off_loops() -> None:
@@ -46,24 +69,18 @@ def keep_logging_off_loops() -> None:
     logger.handle = handle_off_loop  # type: ignore[method-assign]
 
 
-def _with_connections(call: Callable[[], T]) -> T:
-    with as_user_call():
-        return call()
-
-
-def _run_all(calls: list[Call]) -> list[Future[Any]]:
-    outcomes: list[Future[Any]] = [Future() for _ in calls]
-    left, pool = deque(zip(outcomes, calls, strict=True)), store_pool(_batcher)
+def _run_all(calls: list[_ShortCall]) -> list[None]:
+    left, pool = deque(calls), store_pool(_batcher)
 
     def work() -> None:
         with suppress(IndexError):  # None is left.
             while True:
-                settle(*left.popleft())
+                left.popleft().make()
 
     wait(pool.submit(work), timeout=_PATIENCE)
     for _ in range(len(left)):
         pool.submit(work)
-    return outcomes
+    return [None] * len(calls)
 
 
-_batcher: Batcher[Call, Future[Any]] = Batcher(_run_all, most=256)
+_batcher: Batcher[_ShortCall, None] = Batcher(_run_all, most=256)

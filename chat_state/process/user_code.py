@@ -12,12 +12,13 @@ from chat_state.process.loop import shared_loop
 from chat_state.process.offload import start_user_code
 from chat_state.process.time_limit import TimeLimit
 from chat_state.process.waiting import (
+    Caller,
     await_,
     caller,
     in_greenlet,
     new_task,
     result_of,
-    run_on_loop,
+    run_with_caller,
     wait,
 )
 
@@ -46,7 +47,8 @@ def call_user(
         return result
     if not in_greenlet():
         # The task comes back whole: a cancellation that escaped would lose its type and traceback.
-        return shared_loop.call(run_on_loop, _run_as_task, result, limit, waits_if_stopped).result()
+        as_task = partial(_run_as_task, result, limit, waits_if_stopped)
+        return shared_loop.call(run_with_caller, Caller(), as_task).result()
     if limit:
         return _run_as_task(result, limit, waits_if_stopped).result()
     if (cancellation := caller().cancellation) and iscoroutine(result):

@@ -83,9 +83,9 @@ def caller() -> Caller:
 # From a coroutine
 
 
-async def run_on_loop(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+def run_on_loop(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Coroutine[Any, Any, T]:
     """Call ``fn`` in a greenlet. A cancellation is raised once it has returned."""
-    return await run_with_caller(Caller(), partial(fn, *args, **kwargs))
+    return run_with_caller(Caller(), partial(fn, *args, **kwargs))
 
 
 def new_task(work: Coroutine[Any, Any, T], context: Context | None = None) -> asyncio.Task[T]:

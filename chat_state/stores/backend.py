@@ -170,14 +170,14 @@ class Backend(MayBlock, ABC):
     """The Django database that has the records, if they are in one."""
 
     @abstractmethod
-    def read(self, queries: Sequence[Query], *, to_write: bool = False) -> Rows:
+    def read(self, queries: Iterable[Query], *, to_write: bool = False) -> Rows:
         """Answer all queries as of one moment, in one round trip. Damaged records are left out.
 
         ``to_write`` says that a write may follow, which SQLite must know inside a transaction.
         """
 
     @abstractmethod
-    def write(self, guards: Sequence[Guard], changes: Sequence[Write]) -> Applied | Refused:
+    def write(self, guards: Sequence[Guard], changes: Iterable[Write]) -> Applied | Refused:
         """Make all of the writes if all of the guards hold, and otherwise none.
 
         No two of the writes may be to one record. They are durable when this returns.

@@ -4,8 +4,12 @@ import os
 import re
 import socket
 from hashlib import blake2b
+from itertools import count
+from time import time_ns
 
 _NOTHING_HASHED = blake2b(digest_size=20)
+_SEEDED = blake2b(os.urandom(32), digest_size=20)
+_HOST, _calls = socket.gethostname(), count()
 
 
 def digest(*parts: str) -> str:
@@ -21,10 +25,13 @@ def is_digest(text: str) -> bool:
     return re.fullmatch("[0-9a-f]{40}", text) is not None
 
 
-def nonce() -> str:
-    return os.urandom(8).hex()
+def nonce(length: int = 16) -> str:
+    """Hex digits that no other call gives. ``os.urandom`` would hand the GIL to another thread."""
+    hashed = _SEEDED.copy()
+    hashed.update(b"%d %d %d" % (os.getpid(), time_ns(), next(_calls)))
+    return hashed.hexdigest()[:length]
 
 
 def new_owner() -> str:
     """A name for one hold of a lock or lease, which tells an operator who holds it."""
-    return f"{socket.gethostname()}:{os.getpid()}:{nonce()}"
+    return f"{_HOST}:{os.getpid()}:{nonce()}"

@@ -92,6 +92,7 @@ class Kind(Generic[R]):
             for name in self.fields
         } | self.beside
         """The value of each field that a stored record lacks."""
+        self._no_values: Row = dict.fromkeys(self.fields)
         self.swept_as = self.swept_as or self.name
         self._texts, self._contents, self._flags = (
             [at for at, name in enumerate(self.fields) if name in names]
@@ -121,8 +122,8 @@ class Kind(Generic[R]):
 
     def row(self, record: R, **beside: Any) -> Row:
         values = record[0] + record[1:] if self._has_conversation else record
-        row = dict(zip(self.fields, values, strict=False))
-        row.update(beside)
+        row = self._no_values.copy()  # Filling this is quicker than growing a new one.
+        row.update(zip(self.fields, values, strict=False), **beside)
         return self.to_stored(row["id"], row)
 
     def to_stored(self, id_: str, fields: Row) -> Row:

@@ -10,12 +10,12 @@ from django.db import connections
 
 from chat_state import signals
 from chat_state.exceptions import LeaseLost, StoreUnavailable
+from chat_state.fields import new_id
 from chat_state.runtime.effects import lease
 from chat_state.runtime.effects.log import StepLog
 from chat_state.runtime.engine import admission, lines
 from chat_state.runtime.policy import modes
 from chat_state.runtime.upkeep.watcher import watcher
-from chat_state.fields import new_id
 from tests.chaos.bot import Overloaded
 
 SABOTAGE = ("fencing", "recovery", "steps", "cap")

@@ -346,7 +346,9 @@ def test_a_write_that_its_fence_refuses_disturbs_no_other(make_channel, store, b
 
     async def write():
         await asyncio.sleep(0)  # The others each start a task first.
-        await run_on_loop(threads.save_state, fence, turn.conversation, new_state(turn.conversation, "2"))
+        await run_on_loop(
+            threads.save_state, fence, turn.conversation, new_state(turn.conversation, "2")
+        )
 
     assert type(amid_others(store, write())) is refusal
     assert (batches[0], threads.state(turn.conversation).value) == (len(KEYS) + 1, "1")

@@ -11,7 +11,6 @@ from chat_state import Click, models
 from chat_state.contrib.web.following import FAILED, RECONNECT
 from chat_state.runtime.effects.entries import SHOWN
 from chat_state.runtime.replies import chunks
-from chat_state.stores.records import EntryQuery
 from chat_state.testing.helpers import wait_until
 from tests.support.models import Slow, calls, says, thinks
 from tests.web.conftest import by_header

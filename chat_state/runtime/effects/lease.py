@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable
-from functools import partial
 from time import monotonic
 from typing import TypeVar
 from weakref import WeakValueDictionary
@@ -88,7 +87,7 @@ class Lease(TimeLimit):
     def write(self, operation: Callable[[Fence], T], step: Step | Chunk | None = None) -> T | bool:
         """The same through ``call``. True if the step shows that an earlier try was committed."""
         try:
-            return self.call(partial(self.fenced, operation, step))
+            return self.call(lambda: self.fenced(operation, step))
         except StepRecorded:
             # That try may have been in a batch that was lost before its flush. This commit flushes.
             self.call(lambda: self.fenced(self.renew))

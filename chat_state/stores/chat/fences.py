@@ -1,6 +1,6 @@
 """The lease check, and the step, that go with each write of a turn's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 from chat_state.exceptions import LeaseLost
@@ -30,7 +30,7 @@ def holds_lease(fence: Fence) -> Has:
 
 
 def add_step(fence: Fence) -> Add:
-    kind: Kind[Any] = CHUNK if isinstance(fence.step, Chunk) else STEP
+    kind = _kind_of(fence.step)
     return Add(kind, kind.row(fence.step, turn_id=fence.turn_id))
 
 
@@ -48,7 +48,7 @@ def is_applied(outcome: Applied | Refused, fence: Fence | None) -> bool:
 def write_fenced(
     backend: Backend,
     fence: Fence | None,
-    writes: Sequence[Write],
+    writes: Iterable[Write],
     *,
     before: Sequence[Guard] = (),
     after: Sequence[Guard] = (),
@@ -61,6 +61,16 @@ def write_fenced(
     if fence:
         guards.append(holds_lease(fence))
         if fence.step:
-            writes = [*writes, step := add_step(fence)]
-            guards.append(Lacks(step.kind, fence.step.id))
-    return is_applied(backend.write([*guards, *after], writes), fence)
+            writes = _with_step(writes, fence)
+            guards.append(Lacks(_kind_of(fence.step), fence.step.id))
+    guards += after
+    return is_applied(backend.write(guards, writes), fence)
+
+
+def _with_step(writes: Iterable[Write], fence: Fence) -> Iterator[Write]:
+    yield from writes
+    yield add_step(fence)
+
+
+def _kind_of(step: object) -> Kind[Any]:
+    return CHUNK if type(step) is Chunk else STEP

@@ -1,7 +1,6 @@
 """The one way to change a conversation's turns: load, decide, and compare and swap its head."""
 
-from collections.abc import Callable, Iterator
-from functools import partial
+from collections.abc import Callable
 from typing import Generic, NamedTuple, Protocol, TypeVar
 
 from chat_state.exceptions import StoreUnavailable
@@ -61,8 +60,8 @@ class CompareAndSwap(Generic[T]):
     ) -> None:
         """``durable`` is as for ``load``."""
         self._turns, self._conversation, self._decide = turns, conversation, decide
-        self._load = partial(turns.load, durable=durable)
-        self._ids = turn_id, action_id
+        self._ids, self._durable = (turn_id, action_id), durable
+        self._earlier: Snapshot | None = None
         self._unconfirmed: list[tuple[Head, T]] = []
 
     def run(self, earlier: Snapshot | None = None, patience: float = PATIENCE) -> T:
@@ -70,15 +69,16 @@ class CompareAndSwap(Generic[T]):
 
         An ``earlier`` snapshot saves the first load, but only a commit proves it current.
         """
+        self._earlier = earlier
         try:
-            return persistently(partial(self._settle, iter([earlier])), patience)
+            return persistently(self._settle, patience)
         except StoreUnavailable as error:
             if not self._unconfirmed:
                 raise
             raise CommitUnknown(error, self._unconfirmed[-1][1]) from error
 
-    def _settle(self, unused: Iterator[Snapshot | None]) -> T:
-        earlier = next(unused, None)
+    def _settle(self) -> T:
+        earlier, self._earlier = self._earlier, None
         settled = (earlier and self._try_once(earlier)) or self._try_once()
         for _ in range(_MAX_RACES):
             if settled := settled or self._turns.contended(self._conversation, self._try_once):
@@ -88,7 +88,7 @@ class CompareAndSwap(Generic[T]):
         )
 
     def _try_once(self, given: Snapshot | None = None) -> _Settled[T] | None:
-        snapshot = given or self._load(self._conversation, *self._ids)
+        snapshot = given or self._turns.load(self._conversation, *self._ids, durable=self._durable)
         for head, result in self._unconfirmed:
             if snapshot.head.descends_from(head):
                 return _Settled(result)

@@ -48,11 +48,7 @@ class ThreadStorage:
         """The same, unless the stored state is no longer ``old``. No step is recorded then."""
         id_ = conversation.id
         guard: Guard = Has(STATE, id_, (("tag", "=", old.tag),)) if old else Lacks(STATE, id_)
-        if old:
-            writes = [_saving(conversation, new)]
-        else:
-            writes = [Add(STATE, STATE.row(new), _ACTIVE_NOW)] if new else []
-        return write_fenced(self._backend, fence, writes, after=[guard])
+        return write_fenced(self._backend, fence, _swapping(conversation, old, new), after=[guard])
 
     def is_subscribed(self, conversation: Conversation) -> bool:
         return bool(self._backend.find(Get(SUBSCRIPTION, (conversation.id,))))
@@ -90,3 +86,10 @@ def _saving(conversation: Conversation, state: State | None) -> Write:
     if state is None:
         return Delete(STATE, (conversation.id,))
     return Put(STATE, STATE.row(state), NOTHING, _ACTIVE_NOW)
+
+
+def _swapping(conversation: Conversation, old: State | None, new: State | None) -> Iterator[Write]:
+    if old:
+        yield _saving(conversation, new)
+    elif new:
+        yield Add(STATE, STATE.row(new), _ACTIVE_NOW)

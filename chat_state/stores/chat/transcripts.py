@@ -3,7 +3,6 @@
 import math
 from collections.abc import Iterator
 
-from chat_state.fields import new_id
 from chat_state.stores.backend import (
     ID,
     PAGE,
@@ -18,6 +17,7 @@ from chat_state.stores.backend import (
 )
 from chat_state.stores.chat.fences import write_fenced
 from chat_state.stores.chat.upkeep import delete_all, delete_range
+from chat_state.stores.ids import nonce
 from chat_state.stores.kinds import ENTRY, TURN
 from chat_state.stores.records import Conversation, Entry, EntryQuery, Fence, Scope
 
@@ -30,8 +30,8 @@ class TranscriptStorage:
 
     def append(self, fence: Fence | None, entry: Entry, ttl: float | None, cap: int | None) -> None:
         """Add an entry, and delete all but the user's newest ``cap``."""
-        add = Add(ENTRY, ENTRY.row(entry, id=new_id()), {"created_at": 0.0, "expires_at": ttl}, cap)
-        write_fenced(self._backend, fence, [add])
+        id_, times = nonce(24), {"created_at": 0.0, "expires_at": ttl}
+        write_fenced(self._backend, fence, [Add(ENTRY, ENTRY.row(entry, id=id_), times, cap)])
 
     def find(self, query: EntryQuery, page_size: int = PAGE) -> Iterator[Entry]:
         """The live entries that a query asks for. The first read is of ``page_size``."""

@@ -77,17 +77,7 @@ class TurnStorage:
 
         With ``durable``, no crash can undo that turn, or that action's decision.
         """
-        own = (conversation.id,)
-        queries: list[Query] = [
-            Get(HEAD, own, HEAD.fields),
-            Get(SUBSCRIPTION, own),
-            Get(FINISHED_EVENT, (turn_id,), ID, IS_LIVE),
-            Get(TURN, (turn_id,), TURN.fields, (), durable),
-            Range(TURN["queue"], own, TURN.fields, 1),
-            Range(TURN["due"], own, TURN.fields, 1),
-        ]
-        if action_id:
-            queries.append(Get(ACTION, (action_id,), ACTION.fields, (), durable))
+        queries = _snapshot_queries(conversation, turn_id, action_id, durable)
         clock, found = self._backend.read(queries, to_write=True)
         head, subscribed, finished, turn, front, soonest, *action = found
         return Snapshot(
@@ -105,11 +95,9 @@ class TurnStorage:
 
     def commit(self, snapshot: Snapshot, change: Change) -> bool:
         """Apply ``change`` if the head still has the version in ``snapshot``."""
-        (id_, scope, channel, key), seen = snapshot.conversation, snapshot.head.version
-        row = HEAD.row(change.head, id=id_, scope=scope, channel=channel, key=key)
+        id_, seen = snapshot.conversation.id, snapshot.head.version
         guard = Has(HEAD, id_, (("version", "=", seen),)) if seen else Lacks(HEAD, id_)
-        writes = [Patch(HEAD, (id_,), row) if seen else Add(HEAD, row), *_writes(change)]
-        return write_fenced(self._backend, change.fence, writes, before=[guard])
+        return write_fenced(self._backend, change.fence, _writes(snapshot, change), before=[guard])
 
     def transact(
         self, conversation: Conversation, decide: Decide[T], turn_id: str = "", action_id: str = ""
@@ -285,9 +273,25 @@ class TurnStorage:
         return [*map(TURN.load, self._backend.find(query))]
 
 
-def _writes(change: Change) -> Iterator[Write]:
+def _snapshot_queries(
+    conversation: Conversation, turn_id: str, action_id: str, durable: bool
+) -> Iterator[Query]:
+    own = (conversation.id,)
+    yield Get(HEAD, own, HEAD.fields)
+    yield Get(SUBSCRIPTION, own)
+    yield Get(FINISHED_EVENT, (turn_id,), ID, IS_LIVE)
+    yield Get(TURN, (turn_id,), TURN.fields, (), durable)
+    yield Range(TURN["queue"], own, TURN.fields, 1)
+    yield Range(TURN["due"], own, TURN.fields, 1)
+    if action_id:
+        yield Get(ACTION, (action_id,), ACTION.fields, (), durable)
+
+
+def _writes(snapshot: Snapshot, change: Change) -> Iterator[Write]:
     """The store notes when a turn is first saved as running, for ``EntryQuery.turn_id``."""
-    payloads = change.payloads
+    (id_, scope, channel, key), payloads = snapshot.conversation, change.payloads
+    head = HEAD.row(change.head, id=id_, scope=scope, channel=channel, key=key)
+    yield Patch(HEAD, (id_,), head) if snapshot.head.version else Add(HEAD, head)
     for turn in change.added:
         yield Add(TURN, TURN.row(turn, payload=payloads[turn.id]), _start_of(turn))
     for turn in change.updated:

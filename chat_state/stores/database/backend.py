@@ -1,6 +1,6 @@
 """Records as rows of the models."""
 
-from collections.abc import Callable, Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from functools import partial
 from typing import Any, TypeVar, cast
@@ -41,6 +41,7 @@ from chat_state.stores.kinds import HEAD
 from chat_state.stores.schema import Index, Kind
 
 T = TypeVar("T")
+Params = dict[str, Any]
 
 # Enough for any one event. Each further shape would be one more statement for the server to keep.
 _MOST_IN_A_STATEMENT = 8
@@ -53,28 +54,19 @@ class SqlBackend(Table, Backend):
         self._statements: dict[Hashable, Any] = {}
         self._is_postgres = self.vendor == "postgresql"
 
-    def read(self, queries: Sequence[Query], *, to_write: bool = False) -> Rows:
-        key = tuple([reads.shape(query, self._is_postgres) for query in queries])
-        if (read := self._statements.get(key)) is None:
-            read = self._statements[key] = reads.Read(self.vendor, self.escaped_prefix, queries)
-        params = read.params(queries)
+    def read(self, queries: Iterable[Query], *, to_write: bool = False) -> Rows:
+        read, params = self._spell_read([*queries])
         if not (to_write and self.vendor == "sqlite"):
-            return read.rows(self.select(read.text, params), queries)
+            return read.rows(self.select(read.text, params))
+        return read.rows(self.database.run(partial(self._read_as_writer, read.text, params)))
 
-        def as_writer(connection: BaseDatabaseWrapper) -> Any:
-            self._become_writer(connection)
-            return self.execute(connection, read.text, params)[0]
-
-        return read.rows(self.database.run(as_writer), queries)
-
-    def write(self, guards: Sequence[Guard], changes: Sequence[Write]) -> Applied | Refused:
+    def write(self, guards: Sequence[Guard], changes: Iterable[Write]) -> Applied | Refused:
+        changes = [*changes]
         if not self._is_postgres or len(changes) > _MOST_IN_A_STATEMENT:
             return self.database.run(partial(self._one_by_one, guards, changes), atomic=True)
-        operations = [*guards, *changes]
-        key = WholeWrite, *[writes.shape(each, True) for each in operations]
-        if (whole := self._statements.get(key)) is None:
-            whole = self._statements[key] = WholeWrite(self.escaped_prefix, guards, changes)
-        [[row]] = self.database.execute(whole.text, whole.params(operations), writes=True)[0]
+        text, params = self._spell_write(guards, changes)
+        del changes  # A crowd that holds its rows while it waits takes a tenth more CPU.
+        [[row]] = self.database.execute(text, params, writes=True)[0]
         return Applied(row[1:]) if row[0] == writes.ALL_HELD else Refused(guards[row[0]])
 
     def ids(self, kind: Kind[Any]) -> Iterator[list[str]]:
@@ -117,6 +109,23 @@ class SqlBackend(Table, Backend):
                     connection.close()
                 raise TransactionLost(f"The database {using!r} is unavailable: {error}") from error
             raise
+
+    def _spell_read(self, queries: list[Query]) -> tuple[reads.Read, Params]:
+        key = tuple([reads.shape(query, self._is_postgres) for query in queries])
+        if (read := self._statements.get(key)) is None:
+            read = self._statements[key] = reads.Read(self.vendor, self.escaped_prefix, queries)
+        return read, read.params(queries)
+
+    def _spell_write(self, guards: Sequence[Guard], changes: list[Write]) -> tuple[str, Params]:
+        operations = [*guards, *changes]
+        key = WholeWrite, *[writes.shape(each, True) for each in operations]
+        if (whole := self._statements.get(key)) is None:
+            whole = self._statements[key] = WholeWrite(self.escaped_prefix, guards, changes)
+        return whole.text, whole.params(operations)
+
+    def _read_as_writer(self, text: str, params: Params, connection: BaseDatabaseWrapper) -> Any:
+        self._become_writer(connection)
+        return self.execute(connection, text, params)[0]
 
     def _add_without_locks(
         self, connection: BaseDatabaseWrapper, guard: Has, add: Add

@@ -141,6 +141,7 @@ class Exchange:
                     self._unanswered_syncs -= 1
                 else:
                     self._results.append(result)
+                    pgconn.get_result()  # The None that ends a statement's results is there.
         except psycopg.Error as error:
             self._error = error
         if self._error or not self._unanswered_syncs:

@@ -33,8 +33,8 @@ T = TypeVar("T")
 MAX_PIPELINES = 3
 """Of one store at a time. Each event loop needs one. A further loop's batch takes a thread."""
 _MOST_STATEMENTS = 256
-# A larger statement would hold up the others.
-_MOST_BYTES = 256 * 1024
+# A larger value would hold up the others.
+_MOST_CHARACTERS = 256 * 1024
 # For a locked row: in a batch's first round trip, and in the second, which follows a refusal.
 _LOCK_WAIT, _SECOND_LOCK_WAIT = "20ms", "1ms"
 
@@ -63,14 +63,15 @@ class Pipeline:
         self._lost_at = self._flushed_at = -math.inf
         """When unflushed writes were last left behind, and when the last good flush began."""
 
-    def execute(self, text: str, params: Mapping[str, Any], *, writes: bool) -> Rows | None:
+    def execute(self, sql: str, params: Mapping[str, Any], *, writes: bool) -> Rows | None:
         """None if it has not been made, and must go alone, as when it met a locked row."""
-        statement = prepared.parse(text)
-        given = map(params.__getitem__, statement.parameters)
-        values = [None if value is None else str(value).encode() for value in given]
-        joined = b"".join(filter(None, values))
-        if len(joined) > _MOST_BYTES or b"\0" in joined:
-            return None
+        statement = prepared.parse(sql)
+        values: list[bytes | None] = []
+        for name in statement.parameters:
+            text = None if (value := params[name]) is None else str(value)
+            if text and (len(text) > _MOST_CHARACTERS or "\0" in text):
+                return None
+            values.append(None if text is None else text.encode())
         query = Query(statement, values, params, writes)
         return self._batcher.call(query) if in_greenlet() else self._send_blocking([query])[0]
 
@@ -177,8 +178,9 @@ def _add_chain(
     """
     numbers = []
     exchange.add(_BEGIN)
+    for_read, for_write = _set_up(lock_wait, flushed=True), _set_up(lock_wait, flushed=flushed)
     for query in queries:
-        exchange.add(_set_up(lock_wait, flushed=flushed or not query.writes))
+        exchange.add(for_write if query.writes else for_read)
         numbers.append((exchange.add(query), exchange.add(_COMMIT_AND_BEGIN)))
     exchange.sync()
     exchange.add(_ROLLBACK, may_prepare=False)  # Of the empty last one, or of the refused.

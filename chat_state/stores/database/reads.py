@@ -54,22 +54,23 @@ class Read(Statement):
             if isinstance(query, Get) and query.durable and self.in_json:
                 durable.append(f"EXISTS (SELECT {select.source})")
         selects.append(_Select(_CLOCK, "", [self.now], ""))
-        self._ordered = [at for at, query in enumerate(queries) if isinstance(query, Range)]
+        self._ordered = [(at, q.descending) for at, q in enumerate(queries) if isinstance(q, Range)]
+        self._count = len(selects)
         parts = self._as_json(selects) if self.in_json else self._in_columns(selects)
         flush = [f"flush AS ({statements.flush_if(' OR '.join(durable))})"] if durable else []
         self.set_text(" UNION ALL ".join(parts), flush)
 
-    def rows(self, fetched: list[Any], queries: Sequence[Any]) -> Rows:
-        found: list[list[Found]] = [[] for _ in range(len(queries) + 1)]
+    def rows(self, fetched: list[Any]) -> Rows:
+        found: list[list[Found]] = [[] for _ in range(self._count)]
         if self.in_json:
             for (values,) in fetched:
                 found[values.pop()].append(values)
         else:
             for row in fetched:
                 found[row[0]].append(row[self._slices[row[0]]])
-        for at in self._ordered:
+        for at, descending in self._ordered:
             # No database promises to keep the order of a union's parts.
-            found[at].sort(key=_CURSOR, reverse=queries[at].descending)
+            found[at].sort(key=_CURSOR, reverse=descending)
         return Rows(float(found.pop()[0][0]), found)
 
     def _as_json(self, selects: list[_Select]) -> list[str]:

@@ -4,7 +4,7 @@ A statement is built once for each shape of query, guard or write, from the firs
 shape. It knows where its values are found in any other.
 """
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import reduce
 from operator import attrgetter, getitem
 from typing import Any
@@ -42,7 +42,13 @@ _VARYING: dict[type, tuple[str, ...]] = {
     Patch: ("ids", "row", "times", "first_times", "where"),
     Delete: ("ids", "where"),
 }
-_VALUES_OF = {form: attrgetter(*names) for form, names in _VARYING.items()}
+_VALUES_OF: dict[type, Callable[[Any], Any]] = {
+    **{form: attrgetter(*names) for form, names in _VARYING.items()},
+    # A row goes without the names of its fields.
+    Add: lambda add: ([*add.row.values()], add.times, add.cap),
+    Put: lambda put: ([*put.row.values()], put.times, put.first_times),
+    Patch: lambda patch: (patch.ids, [*patch.row.values()], *patch[3:6]),
+}
 _POSTGRES_TYPES = {str: "text", bool: "boolean", int: "int8", float: "float8", FromNow: "float8"}
 
 
@@ -86,7 +92,10 @@ class Statement:
     def json(self, *path: Any, as_text: bool = False) -> str:
         """A part of the one parameter."""
         field = _VARYING[type(self._examples[self.at])].index(path[0])
-        keys = ",".join(map(str, (self.at, field, *path[1:])))
+        inner = path[1:]
+        if path[0] == "row" and inner:
+            inner = ([*self.example("row")].index(inner[0]),)
+        keys = ",".join(map(str, (self.at, field, *inner)))
         return f"(SELECT value {'#>>' if as_text else '#>'} '{{{keys}}}' FROM given)"
 
     def param(self, *path: Any) -> str:

@@ -25,15 +25,18 @@ def shape(operation: Any, in_json: bool) -> tuple[Any, ...]:
         return form, operation[0], where_shape(operation[2], in_json)
     if form is Lacks:
         return form, operation[0]
-    if form is Add or form is Put:
-        kind, row, times, last = operation
-        return form, kind, (*row,), (*times,), (*last,) if form is Put else bool(last)
+    if form is Add:
+        kind, row, times, cap = operation
+        return form, kind, not cap, *row, None, *times
+    if form is Put:
+        kind, row, times, first_times = operation
+        return form, kind, *row, None, *times, None, *first_times
     if form is Delete:
         kind, ids, where = operation
         return form, kind, list_shape(ids, in_json), where and where_shape(where, in_json)
     kind, ids, row, times, first_times, where, skips_locked = operation
-    which = list_shape(ids, in_json), where and where_shape(where, in_json)
-    return form, kind, which, (*row,), (*times,), (*first_times,), skips_locked
+    which = list_shape(ids, in_json), where and where_shape(where, in_json), skips_locked
+    return form, kind, which, *row, None, *times, None, *first_times
 
 
 class _Writing(Statement):
@@ -42,11 +45,12 @@ class _Writing(Statement):
     def _values(self, write: Add | Put | Patch) -> tuple[dict[str, str], str]:
         """The SQL for each field's new value, and the FROM clause that those need."""
         kind, source = write.kind, ""
-        names = [name for name in write.row if name not in write.times]
+        names = {name: at for at, name in enumerate(write.row) if name not in write.times}
         if self.in_json and names:
-            typed = ", ".join(f'"{name}" {_postgres_type(kind, name)}' for name in names)
-            source = f"FROM jsonb_to_record({self.json('row')}) AS new({typed})"
-        values = {name: f'new."{name}"' if source else self.param("row", name) for name in names}
+            source = f"FROM (SELECT {self.json('row')} AS fields OFFSET 0) AS new"
+            values = {n: f"(fields ->> {at})::{_postgres_type(kind, n)}" for n, at in names.items()}
+        else:
+            values = {name: self.param("row", name) for name in names}
         for times in ("times", "first_times"):
             values |= {name: self.from_now(times, name) for name in getattr(write, times, ())}
         return values, source

@@ -1,7 +1,7 @@
 """Records as values, and indexes as rankings, in the journal's transactions."""
 
 import operator
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from itertools import islice, takewhile
 from typing import Any
 
@@ -45,11 +45,11 @@ class JournalBackend(Backend):
     def __init__(self, journal: Journal) -> None:
         self._journal = journal
 
-    def read(self, queries: Sequence[Query], *, to_write: bool = False) -> Rows:
+    def read(self, queries: Iterable[Query], *, to_write: bool = False) -> Rows:
         with self._journal.transaction() as tx:
             return Rows(tx.now, [*map(Records(tx).find, queries)])
 
-    def write(self, guards: Sequence[Guard], changes: Sequence[Write]) -> Applied | Refused:
+    def write(self, guards: Sequence[Guard], changes: Iterable[Write]) -> Applied | Refused:
         with self._journal.transaction() as tx:
             records = Records(tx)
             if refusing := next((guard for guard in guards if not records.holds(guard)), None):

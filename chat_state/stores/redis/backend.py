@@ -1,6 +1,6 @@
 """Records as hashes, and indexes as sorted sets. ``read.lua`` and ``write.lua`` do the work."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
 from typing import Any
 
@@ -35,14 +35,16 @@ class RedisBackend(Backend):
     def __init__(self, client: Client) -> None:
         self._client = client
 
-    def read(self, queries: Sequence[Query], *, to_write: bool = False) -> Rows:
+    def read(self, queries: Iterable[Query], *, to_write: bool = False) -> Rows:
+        queries = [*queries]
         asked = to_json([*map(_query, queries)])
         try:
             return self._read(queries, asked, None)
         except damage.ERRORS:
             return self._read(queries, asked, "check each record")
 
-    def write(self, guards: Sequence[Guard], changes: Sequence[Write]) -> Applied | Refused:
+    def write(self, guards: Sequence[Guard], changes: Iterable[Write]) -> Applied | Refused:
+        changes = [*changes]
         conditions = [
             {"kind": guard.kind.name, "id": guard.id}
             | ({"where": _where(guard.where)} if type(guard) is Has else {})
