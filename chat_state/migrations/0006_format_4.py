@@ -1,13 +1,18 @@
 """The tables and columns of 0.4.0. ``stores/upgrade`` then moves what older ones had hidden."""
 
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
-from django.db import migrations, models
+from django.db import DatabaseError, migrations, models
 from django.db.models.functions import Cast
 
 from chat_state.fields import AnyTextField, DigestField, JSONTextField, MomentField, new_id
 
 _BATCH = 10_000
+# MySQL's errors for a table, a column, an index or a foreign key that is there, or is gone.
+_MADE_ALREADY = {1050, 1051, 1060, 1061, 1091, 1826}
+_CANNOT_CREATE = 1005  # MariaDB's for a foreign key that is there has 121 in its text.
 
 
 def fill_entry_ids(apps: Any, schema_editor: Any) -> None:
@@ -16,8 +21,17 @@ def fill_entry_ids(apps: Any, schema_editor: Any) -> None:
     entries = model.objects.using(schema_editor.connection.alias).order_by("pk")
     last = -1
     while batch := list(entries.filter(pk__gt=last).values_list("pk", flat=True)[:_BATCH]):
-        own = entries.filter(pk__gt=last, pk__lte=(last := batch[-1]))
+        own = entries.filter(pk__gt=last, pk__lte=(last := batch[-1]), entry_id="")
         own.update(entry_id=Cast("pk", models.CharField(max_length=40)))
+
+
+def _unless_made(execute: Callable[..., None], *statement: Any, **options: Any) -> None:
+    try:
+        execute(*statement, **options)
+    except DatabaseError as error:
+        is_key_made = error.args[0] == _CANNOT_CREATE and "errno: 121" in error.args[1]
+        if not (is_key_made or error.args[0] in _MADE_ALREADY):
+            raise
 
 
 def _id() -> tuple[str, Any]:
@@ -41,6 +55,12 @@ def _index(model: str, name: str, *fields: str) -> migrations.AddIndex:
 class Migration(migrations.Migration):
     dependencies = [("chat_state", "0005_format_3")]
 
+    def apply(self, project_state: Any, schema_editor: Any, collect_sql: bool = False) -> Any:
+        """MySQL commits each change by itself, so a run that was killed has left some made."""
+        if schema_editor.connection.vendor == "mysql":
+            schema_editor.execute = partial(_unless_made, schema_editor.execute)
+        return super().apply(project_state, schema_editor, collect_sql)
+
     operations = [
         migrations.AddField("turn", "blame", models.IntegerField(db_default=0)),
         migrations.AddField("turn", "blame_if_killed", models.IntegerField(db_default=0)),
@@ -49,10 +69,11 @@ class Migration(migrations.Migration):
         migrations.RemoveIndex("turn", "chat_state_turn_status"),
         _index("turn", "turn_state", "scope", "status", "queued_at"),
         _index("action", "action_scope", "scope", "id"),
-        migrations.AddField("transcriptentry", "entry_id", DigestField(default=new_id)),
+        migrations.AddField("transcriptentry", "entry_id", DigestField(default="")),
         migrations.AddField("transcriptentry", "message_ref", DigestField(db_default="")),
         migrations.AddField("transcriptentry", "summary_in", DigestField(db_default="")),
         migrations.RunPython(fill_entry_ids, hints={"model_name": "transcriptentry"}),
+        migrations.AlterField("transcriptentry", "entry_id", DigestField(default=new_id)),
         _index("transcriptentry", "entry_id", "entry_id"),
         _index("transcriptentry", "entry_message", "message_ref", "id"),
         _index("transcriptentry", "entry_summary", "summary_in", "id"),

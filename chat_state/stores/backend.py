@@ -86,7 +86,7 @@ class Has(NamedTuple):
     """The record exists and meets the conditions, such as a version or a live lease."""
 
     kind: Kind[Any]
-    id: str
+    id: Any
     where: Where = ()
 
 
@@ -142,7 +142,7 @@ class Delete(NamedTuple):
     """Remove those of these records that meet the conditions, with their children."""
 
     kind: Kind[Any]
-    ids: Sequence[str]
+    ids: Sequence[Any]
     where: Where = ()
 
 

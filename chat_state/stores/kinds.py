@@ -151,6 +151,9 @@ ENTRY = Kind(
 
 JOB = Kind("job", records.JobRun, "JobRun")
 
+# It is in the caller's database, whatever the store is. ``outbox`` has its rules.
+OUTBOX_ITEM = Kind("outbox", records.OutboxItem, "OutboxItem")
+
 KINDS: list[Kind[Any]] = [
     *(FINISHED_EVENT, TURN, STEP, CHUNK, HEAD, PLACES),
     *(STATE, SUBSCRIPTION, OWNER, ACTION, ALLOWED_ACTOR, ENTRY, JOB),

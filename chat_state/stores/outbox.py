@@ -4,14 +4,15 @@ Whatever the store is, they are rows of a table in the caller's database.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from functools import cache
-from typing import TYPE_CHECKING, Any, NamedTuple
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, NamedTuple, TypeVar
 
 from django.apps import apps
 from django.conf import settings
 from django.db import router
 
 from chat_state.process.offload import in_thread
+from chat_state.stores.chat.fences import ItemGone
 from chat_state.stores.chat.upkeep import Rewrite
 from chat_state.stores.codec import opened, to_stored
 from chat_state.stores.outages import TIMEOUT
@@ -20,6 +21,8 @@ from chat_state.stores.storage import Storage
 
 if TYPE_CHECKING:
     from chat_state.stores.database.outbox import OutboxTable
+
+T = TypeVar("T")
 
 
 class Item(NamedTuple):
@@ -57,21 +60,34 @@ class Outbox:
             found = self._table(using).committed([scope.id for scope in scopes])
             yield from (Item(using, *row) for row in found)
 
-    def take(self, item: Item, apply: Callable[[str], object]) -> None:
+    def value(self, item: Item) -> str | None:
+        """None if it is gone."""
+        stored = self._table(item.using).value(item.number)
+        return stored and opened(stored, _place(item.scope))
+
+    def take(self, item: Item, apply: Callable[[int | None], T]) -> T | None:
         """Unless it is gone: apply it, and remove it.
 
-        In the store's own database that is one transaction. Elsewhere a crash can repeat ``apply``.
+        ``apply`` gets the ``outbox_item`` for its change, and gives something true if it has made
+        one. In the store's own database, that commit removes the item. Elsewhere a crash can come
+        between the two, and repeat ``apply``.
         """
-        place = _place(item.scope)
-        self._table(item.using).take(item.number, lambda stored: apply(opened(stored, place)))
+        table = self._table(item.using)
+        if item.using != self._storage.backend.using:
+            return table.remove_after(item.number, partial(apply, None))
+        try:
+            if not (result := apply(item.number)):
+                table.remove(item.number)
+        except ItemGone:
+            return None
+        return result
 
     def remove_if(self, scope: Scope, is_unwanted: Callable[[str], bool]) -> int:
         """Remove some of a channel's items without applying them, and count those."""
         return sum(
-            self._table(item.using).replace(item.number, stored, None)
+            self._table(item.using).remove(item.number)
             for item in self.committed([scope])
-            if (stored := self._table(item.using).value(item.number))
-            and is_unwanted(opened(stored, _place(scope.id)))
+            if (value := self.value(item)) and is_unwanted(value)
         )
 
     def rewrite(self, scopes: Sequence[Scope], change: Rewrite) -> Iterator[int]:

@@ -327,6 +327,13 @@ class JobRun(NamedTuple):
     ran_at: float = 0.0
 
 
+class OutboxItem(NamedTuple):
+    """A row of the outbox. Only its removal is a write of the backend's."""
+
+    id: int
+    scope: str
+
+
 class Fence(NamedTuple):
     """Makes a write depend on a live lease, and records ``step`` along with it."""
 
@@ -465,6 +472,8 @@ class Change(NamedTuple):
     """Saves the ``CHANGING_FIELDS`` of those that still exist."""
     fence: Fence | None = None
     """If a handler makes the change."""
+    outbox_item: int | None = None
+    """The number of the item that it applies. That must still be there, and is removed."""
 
     @property
     def saved(self) -> tuple[Turn, ...]:

@@ -177,3 +177,19 @@ def test_rivals_apply_each_once_and_in_order(make_site, store, told):
         is_over.set()
     rival.result()
     assert told() == [str(number) for number in range(20)]
+
+
+@databases
+@pytest.mark.parametrize("rival", ["applies it", "erases it"])
+def test_an_item_that_a_rival_has_taken_is_not_applied_again(make_site, store, told, rival):
+    bot = make_site(dedup_ttl=0.01)
+
+    def interfere():
+        bot.resume() if rival == "applies it" else bot.erase_user("web:U1")
+        outlast(store, 0.02)
+
+    with transaction.atomic(store.using):
+        transaction.on_commit(interfere, store.using)
+        bot.dispatch(Notice(id="n", conversation="c", name="done", actor="U1"))
+    assert (len(told()), bot.resume()) == (rival == "applies it", 0)
+    assert not OutboxItem.objects.using(store.using).filter(scope=bot.scope.id)

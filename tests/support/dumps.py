@@ -1,6 +1,7 @@
 """Reads a store behind its back."""
 
 import sqlite3
+import time
 from contextlib import closing
 
 from django.apps import apps
@@ -26,7 +27,10 @@ def everything(backend, store):
 
     def file():
         with closing(sqlite3.connect(store.path)) as db:
-            return db.execute("SELECT * FROM item").fetchall()
+            live = (
+                "SELECT * FROM item WHERE expires IS NULL OR expires > ?"  # It removes no others.
+            )
+            return db.execute(live, [time.time()]).fetchall()
 
     read = {"redis": keys, "eleven": file, "memory": lambda: [store._values]}
     return repr([*read.get(backend, tables)()])

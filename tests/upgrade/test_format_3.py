@@ -1,16 +1,20 @@
 """What 0.3.0 hid in other records has its own after the upgrade, and all of it still works."""
 
 import tracemalloc
+from contextlib import suppress
 from itertools import count
 
 import pytest
+from django.db import connections
 
 from chat_state.exceptions import MissingKey
+from chat_state.models import TranscriptEntry
 from chat_state.runtime.upkeep.conversion import convert_all
 from chat_state.runtime.upkeep.rotation import rotate
 from chat_state.stores.kinds import STATE
 from chat_state.testing.helpers import wait_until
 from chat_state.testing.time_travel import _skip_to_next_turn
+from tests.reruns.flaky import Flaky
 from tests.support import backends, dumps
 from tests.support.events import click, texts
 from tests.support.processes import die
@@ -96,3 +100,27 @@ def test_a_conversion_outlives_a_kill_in_constant_memory(
     assert texts(bot.transcripts.list("u1")) == [*map(str, range(1, size, 6))]
     everyones = bot.thread("c0").transcript.last(size, everyone=True)
     assert texts(everyones) == [*map(str, range(0, size, 5))]
+
+
+@pytest.mark.backends("mariadb")
+def test_a_migration_goes_on_wherever_it_was_stopped(start_release, upgrade, empty_database):
+    """MariaDB commits each change of a table by itself. Each run here gets one change further."""
+    assert start_release(format_3.COMMIT, format_3, "30").wait() == 0
+    made = set()
+
+    def stop_after_a_new_change(execute, statement, *rest):
+        result = execute(statement, *rest)
+        if statement.startswith(("ALTER", "CREATE", "DROP")) and statement not in made:
+            made.add(statement)
+            raise Flaky
+        return result
+
+    store = None
+    with connections[empty_database].execute_wrapper(stop_after_a_new_change):
+        while store is None:
+            with suppress(Flaky):
+                store = upgrade()
+    entries = format_3.make_bot(store, is_old=False).transcripts.list("u1")
+    assert len(made) > 20 and texts(entries) == [*map(str, range(1, 30, 6))]
+    ids = TranscriptEntry.objects.using(empty_database).values_list("entry_id", flat=True)
+    assert len({*ids} - {""}) == 30

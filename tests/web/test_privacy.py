@@ -228,6 +228,7 @@ def test_reasoning_is_sent_live_and_in_history_and_is_encrypted_and_erased(
 ):
     monkeypatch.setattr(chunks, "listeners", [])  # As in another process.
     settings.CHAT_STATE_ENCRYPTION_KEYS = [Fernet.generate_key()]
+    of_other_tests = [*map(raw().count, MARKERS)]
     bot, first = deploy(urls={"show_reasoning": True}), f"{THOUGHT} one\n\nand two"
     last = Slow(
         thinks("Now I know"), says("It is sent"), between=lambda w: w != "It" or gate.wait()
@@ -235,7 +236,7 @@ def test_reasoning_is_sent_live_and_in_history_and_is_encrypted_and_erased(
     model.script += [looks_up(), 500, last]  # The rerun has the first thought from its record.
     ann.send("Hi")
     wait_until(lambda: ann.page()["changed"][-1].get("reasoning") == f"{first}\n\nNow I know")
-    assert markers_in(raw()) == set()
+    assert [*map(raw().count, MARKERS)] == of_other_tests
     ai, ag_ui = (stream for _, stream in open_all(ann))
     gate.open()
     ai, ag_ui = [*ai], [*ag_ui]
@@ -245,7 +246,7 @@ def test_reasoning_is_sent_live_and_in_history_and_is_encrypted_and_erased(
         *[("reasoning", first), ("text", "Let me see."), ("tool-look_up", None)],
         *[("reasoning", "Now I know"), ("text", "\n\nIt is sent")],
     ]
-    assert markers_in(raw()) == set()
+    assert [*map(raw().count, MARKERS)] == of_other_tests
     bot.erase_user("web:ann")
     assert markers_in(ann.get().json(), ann.page(), bot.export_user("web:ann")) == set()
 

@@ -80,16 +80,22 @@ class Timers(Effect[TimerWrite]):
             self.perform(write)
             return
         where = {"conversation": self._conversation.key, "user_id": self._speaker.user_id}
-        wake = partial(self._setup.wake, self._conversation)
-        outbox.after_commit(self._setup, {"timer": write, **where}, self.apply_item, wake)
+        setup, item = self._setup, {"timer": write, **where}
+        apply = partial(self.apply_item, setup)
+        outbox.after_commit(setup, item, apply, lambda _: setup.wake(self._conversation))
 
     @classmethod
-    def apply_item(cls, setup: Setup, item: outbox.Item) -> None:
-        """Make a write that waited for its caller's transaction."""
+    def apply_item(cls, setup: Setup, item: outbox.Item, number: int | None) -> bool:
+        """Make a write that waited for its caller's transaction. See ``Outbox.take``."""
         write, speaker = TimerWrite(*item["timer"]), Speaker(item["user_id"], None, None)
         conversation = setup.scope.conversation(item["conversation"])
         timers = cls(Context(setup, conversation, speaker, StepLog()))
-        timers._change_turns(partial(timers._writing, write), None, write.timer)
+
+        def transition(snapshot: Snapshot) -> Change | None:
+            writes = timers._writing(write, snapshot)
+            return writes and writes._replace(outbox_item=number)
+
+        return timers._change_turns(transition, None, write.timer)
 
     def identify(self, request: TimerWrite) -> str:
         return self._log.next_id(f"timer {request.timer}")

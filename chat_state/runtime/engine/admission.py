@@ -63,8 +63,8 @@ class Verdict(NamedTuple):
     """That turn, if it is known and due."""
     fenced_off: str = ""
     """The owner of the lease that this event has ended."""
-    deferred: Item | None = None
-    """For an event that is not stored yet, since it waits for the caller's transaction."""
+    deferred: tuple[Item, Snapshot] | None = None
+    """For an event that waits for the caller's transaction: its item, and what it was judged by."""
 
 
 Ruling = tuple[Verdict | Question | None, Change | None]
@@ -88,13 +88,17 @@ class Admission:
         self._lease: LeaseTerms | None = None
         self._trace = telemetry.current_trace()
         self._is_committed = False
+        self._outbox_item: int | None = None
 
     @classmethod
-    def of_committed(cls, setup: Setup, payload: Payload, tenant: str) -> "Admission":
+    def of_committed(
+        cls, setup: Setup, payload: Payload, tenant: str, outbox_item: int | None
+    ) -> "Admission":
         """For a deferred event. Its caller was told that it is queued, so no bound refuses it."""
         admission = cls(setup, payload.event)
         admission.answers = {Ask.USER: payload.user_id, Ask.TENANT: tenant}
         admission._trace, admission._is_committed = payload.trace, True
+        admission._outbox_item = outbox_item
         return admission
 
     def check_handler(self) -> None:
@@ -137,15 +141,16 @@ class Admission:
         for ask in (Ask.USER, Ask.TENANT):
             if ask not in self.answers:
                 return Question(ask, snapshot), None
-        arrival = self._arrival(self._with_early_edit(snapshot, accepted))
-        return self._defer(arrival.turn) or self._enqueue(snapshot, arrival)
+        if deferral := self._defer(snapshot, self.answers[Ask.TENANT] or ""):
+            return deferral
+        return self._enqueue(snapshot, self._arrival(self._with_early_edit(snapshot, accepted)))
 
-    def _defer(self, turn: Turn) -> Ruling | None:
+    def _defer(self, snapshot: Snapshot, tenant: str) -> Ruling | None:
         if self._kind.is_from_the_site and not self._is_committed and open_transactions():
             user_id = self.answers.get(Ask.USER)
             payload = self._kind(event=self.event, user_id=user_id, trace=self._trace)
-            item = {"payload": payload.pack(), "tenant": turn.tenant}
-            return Verdict(Outcome.QUEUED, deferred=item), None
+            item = {"payload": payload.pack(), "tenant": tenant}
+            return Verdict(Outcome.QUEUED, deferred=(item, snapshot)), None
         return None
 
     def _with_early_edit(self, snapshot: Snapshot, accepted: Accepted) -> Accepted:
@@ -165,7 +170,11 @@ class Admission:
         if is_expired:
             return None, transitions.forget(snapshot, known, dependents)
         arrival = Arrival(known, None, dependents)
-        return self._drop_or_ask(snapshot) or self._defer(known) or self._enqueue(snapshot, arrival)
+        return (
+            self._drop_or_ask(snapshot)
+            or self._defer(snapshot, known.tenant)
+            or self._enqueue(snapshot, arrival)
+        )
 
     def _move_to(self, conversation: Conversation | None) -> Ruling | None:
         """A turn is changed only through the head of its own conversation."""
@@ -242,7 +251,7 @@ class Admission:
             next_turn=due or (queued if may_start else None),
             fenced_off=ended.owner if ended else "",
         )
-        return verdict, writes
+        return verdict, writes._replace(outbox_item=self._outbox_item)
 
     def _refuse(self, snapshot: Snapshot, outcome: Outcome | None) -> Ruling:
         due = self._mode.next_turn(snapshot)

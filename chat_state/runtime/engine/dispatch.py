@@ -96,7 +96,8 @@ class Dispatch:
                 self._begin(verdict.claim)
         if isinstance(verdict, Verdict) and verdict.deferred:
             go_on = partial(_proceed, setup, self._admission.conversation)
-            outbox.after_commit(setup, verdict.deferred, relay.apply_item, go_on)
+            item, snapshot = verdict.deferred
+            outbox.after_commit(setup, item, partial(relay.admit_item, setup, snapshot), go_on)
         elif isinstance(verdict, Verdict):
             is_left_unclaimed = verdict.runnable and not verdict.claim
             if is_left_unclaimed and setup.delivery.needs_auto_resume and not in_isolated_test():
@@ -128,5 +129,5 @@ class Dispatch:
         return optional_identifier(answer, f"identify_{ask.value}'s result")
 
 
-def _proceed(setup: Setup, conversation: Conversation) -> None:
-    Runner(setup, conversation).proceed()
+def _proceed(setup: Setup, conversation: Conversation, verdict: Verdict | None) -> None:
+    Runner(setup, conversation).proceed(verdict and verdict.next_turn)

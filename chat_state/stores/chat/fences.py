@@ -6,7 +6,7 @@ from typing import Any
 from chat_state.exceptions import LeaseLost
 from chat_state.fields import escape
 from chat_state.stores.backend import NOW, Add, Applied, Backend, Guard, Has, Lacks, Refused, Write
-from chat_state.stores.kinds import CHUNK, STEP, TURN
+from chat_state.stores.kinds import CHUNK, OUTBOX_ITEM, STEP, TURN
 from chat_state.stores.records import Chunk, Fence
 from chat_state.stores.schema import Condition, Kind
 
@@ -15,6 +15,10 @@ IS_LEASED: Condition = ("lease_until", ">", NOW)
 
 class StepRecorded(Exception):
     """The write was made before, along with its step, so it was not made again."""
+
+
+class ItemGone(Exception):
+    """The write was for an item of the outbox that has been applied, or erased."""
 
 
 def lease_lost(fence: Fence) -> LeaseLost:
@@ -42,6 +46,8 @@ def is_applied(outcome: Applied | Refused, fence: Fence | None) -> bool:
         raise lease_lost(fence)
     if outcome.guard.kind.parent is TURN:
         raise StepRecorded
+    if outcome.guard.kind is OUTBOX_ITEM:
+        raise ItemGone
     return False
 
 

@@ -33,7 +33,16 @@ from chat_state.stores.backend import (
 from chat_state.stores.changes import change
 from chat_state.stores.chat.fences import IS_LEASED, add_step, holds_lease, is_applied, write_fenced
 from chat_state.stores.chat.swap import CompareAndSwap, Decide
-from chat_state.stores.kinds import ACTION, CHUNK, FINISHED_EVENT, HEAD, STEP, SUBSCRIPTION, TURN
+from chat_state.stores.kinds import (
+    ACTION,
+    CHUNK,
+    FINISHED_EVENT,
+    HEAD,
+    OUTBOX_ITEM,
+    STEP,
+    SUBSCRIPTION,
+    TURN,
+)
 from chat_state.stores.records import (
     AWAITS_SUBSCRIPTION,
     CHANGING_FIELDS,
@@ -96,8 +105,10 @@ class TurnStorage:
     def commit(self, snapshot: Snapshot, change: Change) -> bool:
         """Apply ``change`` if the head still has the version in ``snapshot``."""
         id_, seen = snapshot.conversation.id, snapshot.head.version
-        guard = Has(HEAD, id_, (("version", "=", seen),)) if seen else Lacks(HEAD, id_)
-        return write_fenced(self._backend, change.fence, _writes(snapshot, change), before=[guard])
+        guards = [Has(HEAD, id_, (("version", "=", seen),)) if seen else Lacks(HEAD, id_)]
+        if change.outbox_item:
+            guards.append(Has(OUTBOX_ITEM, change.outbox_item))
+        return write_fenced(self._backend, change.fence, _writes(snapshot, change), before=guards)
 
     def transact(
         self, conversation: Conversation, decide: Decide[T], turn_id: str = "", action_id: str = ""
@@ -304,6 +315,8 @@ def _writes(snapshot: Snapshot, change: Change) -> Iterator[Write]:
     for action in change.actions:
         decision = {name: getattr(action, name) for name in CHANGING_FIELDS}
         yield Patch(ACTION, (action.id,), ACTION.to_stored(action.id, decision))
+    if change.outbox_item:
+        yield Delete(OUTBOX_ITEM, (change.outbox_item,))
 
 
 def _start_of(turn: Turn) -> Mapping[str, Any]:

@@ -1,12 +1,17 @@
 """The rows behind ``stores.outbox``, in one database."""
 
 from collections.abc import Callable, Iterator, Sequence
+from typing import TypeVar
 
-from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db import connections
 
 from chat_state.models import OutboxItem
 from chat_state.stores.database.database import Database
 from chat_state.stores.database.queries import delete, in_pages
+
+T = TypeVar("T")
+
+_INSERT = "INSERT INTO chat_state_outboxitem (scope, value) VALUES (%s, %s)"
 
 
 class OutboxTable:
@@ -14,7 +19,12 @@ class OutboxTable:
         self._database = database
 
     def add(self, scope: str, value: str) -> int:
-        return OutboxItem.objects.using(self._database.alias).create(scope=scope, value=value).pk
+        """On the caller's connection. The ORM would take longer than all the rest of a notice."""
+        connection = connections[self._database.alias]
+        returns = connection.vendor == "postgresql"
+        with connection.cursor() as cursor:
+            cursor.execute(_INSERT + " RETURNING id" * returns, [scope, value])
+            return int(cursor.fetchone()[0] if returns else cursor.lastrowid)
 
     def committed(self, scopes: Sequence[str]) -> Iterator[tuple[int, str]]:
         rows = OutboxItem.objects.filter(scope__in=scopes).values_list("pk", "scope")
@@ -24,21 +34,14 @@ class OutboxTable:
         row = OutboxItem.objects.filter(pk=number).values_list("value", flat=True)
         return self._database.run(lambda connection: row.using(connection.alias).first())
 
-    def replace(self, number: int, old: str, new: str | None) -> int:
-        """With no ``new`` value, it is deleted."""
+    def replace(self, number: int, old: str, new: str) -> int:
+        row = OutboxItem.objects.filter(pk=number, value=old)
+        return self._database.run(lambda connection: row.using(connection.alias).update(value=new))
 
-        def work(connection: BaseDatabaseWrapper) -> int:
-            row = OutboxItem.objects.using(connection.alias).filter(pk=number, value=old)
-            return delete(row) if new is None else row.update(value=new)
+    def remove(self, number: int) -> int:
+        row = OutboxItem.objects.filter(pk=number)
+        return self._database.run(lambda connection: delete(row.using(connection.alias)))
 
-        return self._database.run(work)
-
-    def take(self, number: int, apply: Callable[[str], object]) -> None:
-        def work(connection: BaseDatabaseWrapper) -> None:
-            row = OutboxItem.objects.using(connection.alias).filter(pk=number)
-            # This waits for a rival that has it, so items are applied in their order.
-            if row.update(scope=""):
-                apply(row.values_list("value", flat=True).get())
-                delete(row)
-
-        self._database.run_together(work)
+    def remove_after(self, number: int, apply: Callable[[], T]) -> T | None:
+        """A rival waits meanwhile, and then finds it gone, so items are applied in their order."""
+        return self._database.run_together(lambda _: apply() if self.remove(number) else None)

@@ -76,7 +76,7 @@ class Pipeline:
         return self._batcher.call(query) if in_greenlet() else self._send_blocking([query])[0]
 
     def _send_blocking(self, queries: list[Query]) -> list[Rows | None]:
-        with side_connections.borrow(self._alias, self._timeout) as side:
+        with side_connections.reserve(self._alias, self._timeout) as side:
             return self._send_on(side, queries)
 
     def _send(self, queries: list[Query]) -> list[Rows | None]:

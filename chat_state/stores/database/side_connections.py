@@ -37,16 +37,24 @@ class SideConnections(ResetOnFork):
     @contextmanager
     def borrow(self, alias: str, timeout: float) -> Iterator[BaseDatabaseWrapper]:
         """A connection to that database, which the ORM can use by its own alias."""
-        key = _key(alias)
-        slots = self._slots.get(key) or self._slots.setdefault(key, Slots(MAX_CONNECTIONS))
-        slots.acquire(timeout)
-        try:
-            side = self.take(alias)
+        with self.reserve(alias, timeout) as side:
             connections[side.alias] = side
             try:
                 yield side
             finally:
                 del connections[side.alias]
+
+    @contextmanager
+    def reserve(self, alias: str, timeout: float) -> Iterator[BaseDatabaseWrapper]:
+        """The same for a caller that needs no ORM, which is quicker."""
+        key = _key(alias)
+        slots = self._slots.get(key) or self._slots.setdefault(key, Slots(MAX_CONNECTIONS))
+        slots.acquire(timeout)
+        try:
+            side = self.take(alias)
+            try:
+                yield side
+            finally:
                 self.give_back(alias, side)
         finally:
             slots.release()

@@ -219,7 +219,7 @@ def _listed(assigned: dict[str, str]) -> str:
 
 
 def _holding(kind: Kind[Any]) -> str:
-    column = _parent(kind) if kind.parent else "prefix"
+    column = _parent(kind) if kind.parent else "scope" if "scope" in kind.blank else "prefix"
     return f"UPDATE {table(kind)} SET {column} = {column}"
 
 
