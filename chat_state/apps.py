@@ -1,3 +1,5 @@
+from importlib import import_module
+
 from django.apps import AppConfig
 from django.core import checks
 from django.core.signals import request_finished, request_started
@@ -24,6 +26,8 @@ class ChatStateConfig(AppConfig):
         checks.register(check_stores, "chat_state")
         checks.register(check_stores_for_deploy, "chat_state", deploy=True)
         checks.register(check_settings, "chat_state")
+        # Now, and not in a thread of ours: a fork during an import would lock the child.
+        import_module("chat_state.stores.database.outbox")
         connection_lookup.install()
         short_calls.keep_logging_off_loops()
         before_threads_end(shutdown.at_exit)

@@ -52,6 +52,7 @@ class Database:
     def __init__(self, using: str | None, timeout: float, prepare: bool) -> None:
         self._using, self.timeout, self.prepare = using, timeout, prepare
         self._underway, self._timed_out_at = _Underway(), -math.inf
+        self._pipeline: Pipeline | None = None
 
     @property
     def alias(self) -> str:
@@ -69,15 +70,18 @@ class Database:
         most = _TRANSACTIONS_AT_ONCE[self.vendor] * _MOST_IN_A_TRANSACTION[self.vendor]
         return Batcher(self._run_in_transactions, most)
 
-    @cached_property
-    def _pipeline(self) -> "Pipeline | None":
-        """None unless it has psycopg 3 and ``prepare=True``, and is not on Windows."""
+    def load_pipeline(self) -> None:
+        """It needs psycopg 3 and ``prepare=True``, and does not work on Windows.
+
+        The first caller imports it, and not a later thread: a fork then would lock the child.
+        """
         driver: Any = connection_in_use(self.alias).Database  # type: ignore[attr-defined]
         if driver.__name__ != "psycopg" or not self.prepare or sys.platform == "win32":
-            return None
+            return
         from chat_state.stores.database.pipeline import Pipeline  # noqa: PLC0415
 
-        return Pipeline(self.alias, self.timeout) if driver.Pipeline.is_supported() else None
+        if driver.Pipeline.is_supported():
+            self._pipeline = Pipeline(self.alias, self.timeout)
 
     def execute(self, statement: str, params: Any, *, writes: bool) -> tuple[list[Any], int]:
         """A statement's rows, and how many it has changed."""

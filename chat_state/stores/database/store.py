@@ -90,6 +90,7 @@ class DatabaseStore(StateStore):
             if _is_tenant_app():
                 raise ImproperlyConfigured(_TENANT_APP)
             database = Database(alias, self._database.timeout, self._database.prepare)
+            database.load_pipeline()
             self._by_alias[alias] = _Tables.for_alias(alias, database, self.key_prefix)
         return self._by_alias[alias]
 
