@@ -65,11 +65,11 @@ def transactions_around_loop() -> list[BaseDatabaseWrapper]:
 
     Django keeps connections by thread, so a coroutine cannot see these for itself.
     """
-    if not in_greenlet():
-        return _find_transactions_around_loop()
-    if (state := caller()).transactions is None:
-        state.transactions = _find_transactions_around_loop()
-    return state.transactions
+    if (found := (state := caller()).transactions) is None:
+        found = _find_transactions_around_loop()
+        if in_greenlet():
+            state.transactions = found
+    return found
 
 
 def _find_transactions_around_loop() -> list[BaseDatabaseWrapper]:

@@ -230,10 +230,13 @@ def wait(*futures: AnyFuture[Any] | Flag, timeout: float | None = None) -> None:
             done.get(timeout=timeout)
         return
     loop, wakeup = asyncio.get_running_loop(), GreenletEvent()
+    wake, context = wakeup.set, Context()  # Or asyncio would copy ours for each callback.
     for future in futures:
-        is_on_loop = isinstance(future, asyncio.Future)
-        future.add_done_callback(wakeup.set if is_on_loop else partial(_set_on, loop, wakeup))
-    timer = None if timeout is None else loop.call_later(timeout, wakeup.set)
+        if isinstance(future, asyncio.Future):
+            future.add_done_callback(wake, context=context)
+        else:
+            future.add_done_callback(partial(_set_on, loop, wakeup))
+    timer = None if timeout is None else loop.call_later(timeout, wake, context=context)
     wakeup.wait()
     if timer:
         timer.cancel()

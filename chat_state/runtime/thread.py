@@ -11,7 +11,7 @@ from chat_state.exceptions import InvalidValue
 from chat_state.process.user_code import call_user
 from chat_state.process.waiting import run_on_loop
 from chat_state.runtime.config import StateT
-from chat_state.runtime.effects import Effects
+from chat_state.runtime.effects import Effects, OnFirstUse
 from chat_state.runtime.effects.state import Write
 from chat_state.runtime.effects.timeouts import Timeout
 from chat_state.runtime.events.message import File
@@ -43,8 +43,9 @@ class Thread(Generic[StateT]):
         """1 on the first run."""
         self.transcript = ThreadTranscript(effects.context, effects.entries)
         self.effects = effects
-        self.replies = Replies(effects)
-        """These two are for the engine and ``contrib``. They may change in any release."""
+        """It and ``replies`` are for the engine and ``contrib``, and may change in any release."""
+
+    replies = OnFirstUse(lambda self: Replies(self.effects))
 
     @cached_property
     def agent(self) -> Any:

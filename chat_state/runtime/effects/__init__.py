@@ -1,7 +1,7 @@
 """Every call on a thread that writes is an effect. ``base`` has the rule for them all."""
 
 from collections.abc import Callable
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic, TypeVar, cast
 
 from chat_state.runtime.effects.actions import Actions, Revocations
 from chat_state.runtime.effects.base import Context, Effect
@@ -16,17 +16,19 @@ from chat_state.runtime.events.payload import Payload
 T = TypeVar("T")
 
 
-class _OnFirstUse(Generic[T]):
+class OnFirstUse(Generic[T]):
     """As ``cached_property``, but two threads that come at once get the same value."""
 
-    def __init__(self, build: Callable[["Effects"], T]) -> None:
+    def __init__(self, build: Callable[[Any], T]) -> None:
         self._build = build
 
     def __set_name__(self, owner: type, name: str) -> None:
         self._name = name
 
-    def __get__(self, effects: "Effects", owner: type) -> T:
-        built: T = vars(effects).setdefault(self._name, self._build(effects))
+    def __get__(self, instance: object, owner: type) -> T:
+        if instance is None:
+            return cast(T, self)
+        built: T = vars(instance).setdefault(self._name, self._build(instance))
         return built
 
 
@@ -34,13 +36,13 @@ class Effects:
     """The writes that one ``Thread`` can make. Most turns use only a few kinds."""
 
     context: Context
-    state = _OnFirstUse(lambda self: State(self.context))
-    subscription = _OnFirstUse(lambda self: Subscription(self.context))
-    timers = _OnFirstUse(lambda self: Timers(self.context))
-    actions: "_OnFirstUse[Actions]" = _OnFirstUse(lambda self: Actions(self.context))
-    revocations = _OnFirstUse(lambda self: Revocations(self.context))
-    timeouts = _OnFirstUse(lambda self: Timeouts(self.context, self.actions))
-    replacements = _OnFirstUse(lambda self: Replacements(self.context))
+    state = OnFirstUse(lambda self: State(self.context))
+    subscription = OnFirstUse(lambda self: Subscription(self.context))
+    timers = OnFirstUse(lambda self: Timers(self.context))
+    actions: "OnFirstUse[Actions]" = OnFirstUse(lambda self: Actions(self.context))
+    revocations = OnFirstUse(lambda self: Revocations(self.context))
+    timeouts = OnFirstUse(lambda self: Timeouts(self.context, self.actions))
+    replacements = OnFirstUse(lambda self: Replacements(self.context))
 
     def __init__(self, context: Context, payload: Payload | None = None) -> None:
         self.context, self.log, self.payload = context, context.log, payload

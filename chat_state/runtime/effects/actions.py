@@ -107,7 +107,7 @@ class Actions(Effect[NewAction]):
         )
         # An action goes with its own user anyway.
         others = {*(request.terms.allowed or ())} - {request.terms.actor if user_ref else None}
-        add = partial(self._setup.storage.actions.add, action=action, allowed=others)
+        add = partial(self._storage.actions.add, action=action, allowed=others)
         self._log.write(partial(add, ttl=self._setup.rules.action_retention), record)
         return record
 
@@ -127,7 +127,7 @@ class Actions(Effect[NewAction]):
             noted = with_terms(snapshot.action, posts=[*terms.posts, post][-_MAX_POSTS:])
             return None, change(snapshot, actions=[noted])
 
-        action, transact = self.load(action_id), self._setup.turns.transact
+        action, transact = self.load(action_id), self._storage.turns.transact
         if action and action.conversation.scope == self._conversation.scope:
             self._log.read(partial(transact, action.conversation, decide, action_id=action_id))
 
@@ -199,10 +199,10 @@ class Actions(Effect[NewAction]):
         return self.id_of(record["tokens"][0][1])
 
     def load(self, action_id: str) -> StoredAction | None:
-        return self._log.read(partial(self._setup.storage.actions.get, action_id))
+        return self._log.read(partial(self._storage.actions.get, action_id))
 
     def _siblings_of(self, action: StoredAction) -> list[StoredAction]:
-        return self._log.read(partial(decisions.siblings_of, self._setup.turns, action))
+        return self._log.read(partial(decisions.siblings_of, self._storage.turns, action))
 
 
 class Revocations(Effect[str]):
@@ -217,7 +217,7 @@ class Revocations(Effect[str]):
         def transition(snapshot: Snapshot) -> Change | None:
             terms = snapshot.action and Terms.unpack(snapshot.action.terms)
             is_its_token = terms and digest(request) in terms.choices
-            return decisions.revoke(self._setup.turns, snapshot) if is_its_token else None
+            return decisions.revoke(self._storage.turns, snapshot) if is_its_token else None
 
         record = self._log.record(self.kind, call)
         is_revoked = self._change_turns(transition, record, action_id=self._action_id(request))

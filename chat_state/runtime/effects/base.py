@@ -8,6 +8,7 @@ from chat_state.runtime.effects.log import Record, StepLog
 from chat_state.runtime.events.payload import Speaker
 from chat_state.runtime.setup import Setup
 from chat_state.stores.records import Change, Conversation, Fence, Snapshot
+from chat_state.stores.storage import Storage
 
 R = TypeVar("R")
 
@@ -34,6 +35,10 @@ class Effect(ABC, Generic[R]):
 
     def __init__(self, context: Context) -> None:
         self._setup, self._conversation, self._speaker, self._log = context
+
+    @property
+    def _storage(self) -> Storage:
+        return self._log.lease.storage if self._log.lease else self._setup.storage
 
     @abstractmethod
     def identify(self, request: R) -> str:
@@ -87,7 +92,7 @@ class Effect(ABC, Generic[R]):
                     return False, None
                 return True, self._setup.rules.mode.timed(snapshot, writes)._replace(fence=fence)
 
-            return self._setup.turns.transact(self._conversation, decide, turn_id, action_id)
+            return self._storage.turns.transact(self._conversation, decide, turn_id, action_id)
 
         return self._log.write(write, record)
 

@@ -102,19 +102,19 @@ class Entries(Effect[Entry]):
         for entry in self._recent() if turn_ids else ():
             is_theirs = (entry.first_turn_id or entry.turn_id) in turn_ids
             if is_theirs and entry.role != "tool":
-                self._log.write(partial(self._setup.storage.transcripts.remove, entry=entry), None)
+                self._log.write(partial(self._storage.transcripts.remove, entry=entry), None)
 
     def _add_data(self, like: Entry, more: dict[str, Any]) -> None:
         own = (entry for entry in self._recent() if entry.turn_id == self._log.turn_id)
         entry = next((entry for entry in own if _content(entry) == _content(like)), None)
         if entry and isinstance(data := load_json(entry.data), dict):
             entry = entry._replace(data=encode(data | more))
-            self._log.write(partial(self._setup.storage.transcripts.replace, entry=entry), None)
+            self._log.write(partial(self._storage.transcripts.replace, entry=entry), None)
 
     def _recent(self) -> Iterator[Entry]:
         """The user's newest in this conversation."""
         query = self._query()._replace(conversation=self._conversation)
-        pages = self._setup.storage.transcripts.find(query, 20)
+        pages = self._storage.transcripts.find(query, 20)
         return islice(pages, _MOST_SEARCHED if self._is_kept else 0)
 
     def newest_first(
@@ -129,7 +129,7 @@ class Entries(Effect[Entry]):
             conversation=None if across_conversations else self._conversation,
         )
         hidden = {record["call"] for record in self._log.unreached_of(self.kind, _LASTING)}
-        found = self._setup.storage.transcripts.find(query, count + len(hidden))
+        found = self._storage.transcripts.find(query, count + len(hidden))
         return (entry for entry in found if entry.step_id not in hidden) if hidden else found
 
     def identify(self, request: Entry) -> str:
@@ -149,7 +149,7 @@ class Entries(Effect[Entry]):
                 data=request.data,
                 summary_in=request.summary_in,
             )
-            self._log.write(partial(self._setup.storage.transcripts.replace, entry=entry), None)
+            self._log.write(partial(self._storage.transcripts.replace, entry=entry), None)
             return earlier
         if earlier:
             self.undo(earlier)
@@ -162,7 +162,7 @@ class Entries(Effect[Entry]):
 
     def undo(self, record: Record) -> None:
         if stored := self._stored.get(record["call"]):
-            remove = partial(self._setup.storage.transcripts.remove, entry=stored)
+            remove = partial(self._storage.transcripts.remove, entry=stored)
             self._log.write(remove, self._log.withdraw(record))
 
     def _is_in_place(self, earlier: Record) -> bool:
@@ -192,7 +192,7 @@ class Entries(Effect[Entry]):
             entry = entry._replace(
                 turn_id=turn.id, first_turn_id=turn.first_id, step_id=record["call"]
             )
-        rules, append = self._setup.rules, self._setup.storage.transcripts.append
+        rules, append = self._setup.rules, self._storage.transcripts.append
         self._log.write(lambda f: append(f, entry, rules.retention, rules.max_per_user), record)
         return record
 
@@ -207,7 +207,7 @@ class Entries(Effect[Entry]):
         """The turn's own entries. It sees no later ones, so they are the newest."""
         kinds = (record["step_kind"] for record in self._log.earlier)
         own = sum(kind in (self.kind, _LASTING) for kind in kinds) + self._added
-        find = partial(self._setup.storage.transcripts.find, self._query(), own)
+        find = partial(self._storage.transcripts.find, self._query(), own)
         return self._log.read(lambda: {entry.step_id: entry for entry in islice(find(), own)})
 
 

@@ -51,7 +51,7 @@ class Lease(TimeLimit):
         """The error of a call that we gave up on. That too leaves the turn incomplete."""
         self.saw_outage = False
         """Whether the store has failed us since the last renewal."""
-        self._turns, self._confirmed_at = setup.turns, -math.inf
+        self.storage, self._confirmed_at = setup.storage, -math.inf
         _held[turn.owner] = self
 
     def timeout_error(self) -> LeaseLost:
@@ -97,16 +97,16 @@ class Lease(TimeLimit):
         """Raise ``LeaseLost`` unless the lease is live, and renew one that is half gone."""
 
         def check(fence: Fence) -> None:
-            if self._turns.time_left([fence]).get(fence, 0) < self.length / 2:
+            if self.storage.turns.time_left([fence]).get(fence, 0) < self.length / 2:
                 self.renew(fence)
 
         if self.stopped.done() or monotonic() - self._confirmed_at > _JUST_NOW:
             self.write(check)
 
     def contents(self) -> TurnContents:
-        if contents := self.call(lambda: self._turns.contents(self.turn.id)):
+        if contents := self.call(lambda: self.storage.turns.contents(self.turn.id)):
             return contents
         raise lease_lost(self.fence)
 
     def renew(self, fence: Fence) -> None:
-        self._turns.renew(fence, self.length)
+        self.storage.turns.renew(fence, self.length)

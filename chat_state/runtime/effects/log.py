@@ -1,12 +1,12 @@
 """A turn's steps: the records of what its attempts have done, each committed with its write."""
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Callable, Mapping, Sequence
 from contextvars import ContextVar
 from itertools import count
 from typing import Any, TypeVar
 
+from chat_state import telemetry
 from chat_state.runtime.effects.lease import Lease
 from chat_state.stores.codec import dump, load_json
 from chat_state.stores.ids import digest
@@ -76,12 +76,12 @@ class StepLog:
         log, names = _enclosing.get()
         return names if log is self else ()
 
-    @contextmanager
-    def inside(self, name: str) -> Iterator[None]:
-        """Calls in this block belong to the ``once`` step with this name."""
+    def call_inside(self, name: str, fn: Callable[..., T], *args: Any) -> T:
+        """The calls that ``fn`` makes belong to the ``once`` step with this name."""
         outer = _enclosing.set((self, (*self.within, name)))
         try:
-            yield
+            with telemetry.step(name):
+                return fn(*args)
         finally:
             _enclosing.reset(outer)
 

@@ -23,7 +23,7 @@ class Replacements(Effect[StoredAction]):
 
     def keep_newest(self, name: str) -> None:
         """Call this after making one. Of two turns that do so at once, the later sees both."""
-        storage = self._setup.storage.actions
+        storage = self._storage.actions
         found = self._log.read(lambda: [*storage.open_in(self._conversation)])
         ours = [action for action in found if action.name == name and self._is_ours(action)]
         for action in sorted(ours, key=lambda action: (action.created_at, action.id))[:-1]:
@@ -35,7 +35,7 @@ class Replacements(Effect[StoredAction]):
     def apply(self, request: StoredAction, call: str) -> Record | None:
         def transition(snapshot: Snapshot) -> Change | None:
             action = decisions.open_action(snapshot)
-            return action and decisions.expire(self._setup.turns, snapshot, [action])
+            return action and decisions.expire(self._storage.turns, snapshot, [action])
 
         terms = Terms.unpack(request.terms)
         record = self._log.record(self.kind, call, posts=[*terms.posts] if terms else [])

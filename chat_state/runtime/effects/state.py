@@ -187,13 +187,13 @@ class State(Value):
         )
 
     def _load(self) -> str | None:
-        self._last = stored = self._setup.storage.threads.state(self._conversation)
+        self._last = stored = self._storage.threads.state(self._conversation)
         return stored and readable(stored.value)
 
     def _save(self, fence: Fence | None, value: str | None, expected: str | None) -> bool:
         new = new_state(self._conversation, value)
         if expected is None:
-            self._setup.storage.threads.save_state(fence, self._conversation, new)
+            self._storage.threads.save_state(fence, self._conversation, new)
         elif not self._swap(fence, new, expected):
             return False
         self._last = new
@@ -201,7 +201,7 @@ class State(Value):
 
     def _swap(self, fence: Fence | None, new: records.State | None, expected: str) -> bool:
         """A write of an equal value has changed the stored state, but is no conflict."""
-        threads, old = self._setup.storage.threads, self._last
+        threads, old = self._storage.threads, self._last
 
         def is_expected(state: records.State | None) -> bool:
             return state_tag(state and readable(state.value)) == expected
@@ -220,10 +220,10 @@ class Subscription(Value):
         self.perform(Write("set", _as_value(on)))
 
     def _load(self) -> str | None:
-        return _as_value(self._setup.storage.threads.is_subscribed(self._conversation))
+        return _as_value(self._storage.threads.is_subscribed(self._conversation))
 
     def _save(self, fence: Fence | None, value: str | None, expected: str | None) -> bool:
-        self._setup.storage.threads.set_subscribed(fence, self._conversation, value is not None)
+        self._storage.threads.set_subscribed(fence, self._conversation, value is not None)
         return True
 
 

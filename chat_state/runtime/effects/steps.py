@@ -7,7 +7,6 @@ from inspect import isawaitable, iscoroutine
 from itertools import count
 from typing import Any, NamedTuple
 
-from chat_state import telemetry
 from chat_state.exceptions import ChatStateError, InvalidValue, LeaseLost
 from chat_state.process.transactions import open_transactions
 from chat_state.process.user_code import call_user
@@ -71,8 +70,7 @@ class Steps(Effect[Once]):
                 self._prevent_interruption(request)
                 record = call_user(self._run_atomically, lease, name, call, fn, result)
             elif not record:
-                with self._log.inside(name), telemetry.step(name):
-                    value = call_user(fn)
+                value = self._log.call_inside(name, call_user, fn)
         except BaseException:
             self._taken.discard(name)
             raise
@@ -95,7 +93,7 @@ class Steps(Effect[Once]):
         record = self._record(request.name, call, request.result)
         self._unsaved.append((request, record))
         self._prevent_interruption(request)
-        self._log.write(self._setup.turns.add_step, record)
+        self._log.write(self._storage.turns.add_step, record)
         self._unsaved.remove((request, record))
         return record
 
@@ -103,7 +101,7 @@ class Steps(Effect[Once]):
         for request, record in self._unsaved:
             with suppress(LeaseLost, StepRecorded):
                 self._prevent_interruption(request)
-                self._setup.turns.add_step(lease.fence._replace(step=self._log.step(record)))
+                self._storage.turns.add_step(lease.fence._replace(step=self._log.step(record)))
 
     def mark_done(self, record: Record) -> None:
         super().mark_done(record)
@@ -138,7 +136,7 @@ class Steps(Effect[Once]):
             self._taken.add(name)
 
     def _prepare(self, lease: Lease, name: str, atomic: bool) -> None:
-        using, inside = self._setup.turns.using, {each.alias for each in open_transactions()}
+        using, inside = self._storage.turns.using, {each.alias for each in open_transactions()}
         if atomic and using is None:
             raise InvalidValue(
                 f"once({name!r}, atomic=True) needs a DatabaseStore. A "
@@ -166,9 +164,8 @@ class Steps(Effect[Once]):
             # The connection may have been lost after the commit.
             if next(tries) and (stored := lease.contents().steps.get(call)):
                 return read_step(call, stored)
-            with self._setup.turns.users_transaction() as add_step:
-                with self._log.inside(name), telemetry.step(name):
-                    value = _not_awaitable(name, fn())
+            with self._storage.turns.users_transaction() as add_step:
+                value = self._log.call_inside(name, lambda: _not_awaitable(name, fn()))
                 record = result.keep(value)
                 result.give(record)  # If this raises, the rows go too, and the step can run again.
                 lease.fenced(add_step, self._log.step(self._record(name, call, record)))

@@ -146,7 +146,7 @@ class Timers(Effect[TimerWrite]):
             is_known = "payload" in wanted and not has_fired
             write = is_known and TimerWrite(*(wanted[name] for name in TimerWrite._fields))
             return self._writing(write, snapshot) if write else None
-        turns = self._setup.turns
+        turns = self._storage.turns
         for backup in turns.find([_backup_id(timer_id)]):
             if backup.owner == own_id and (contents := turns.contents(backup.id)):
                 restored = backup._replace(
@@ -156,7 +156,7 @@ class Timers(Effect[TimerWrite]):
         return timer and change(snapshot, forget=[timer])
 
     def _writing(self, write: TimerWrite, snapshot: Snapshot) -> Change | None:
-        turns, own_id, timer = self._setup.turns, self._log.turn_id, snapshot.turn
+        turns, own_id, timer = self._storage.turns, self._log.turn_id, snapshot.turn
         backup_id = _backup_id(write.timer)
         found = {turn.id: turn for turn in turns.find([backup_id, *filter(None, [own_id])])}
         own, backup = found.get(own_id), found.get(backup_id)

@@ -1,6 +1,6 @@
 """Decides what becomes of an arriving event, and records it, in one atomic step."""
 
-from enum import Enum
+from enum import StrEnum
 from functools import partial
 from typing import NamedTuple
 
@@ -36,7 +36,7 @@ def early_edit_key(turn_id: str) -> str:
     return f"chat_state:edit:{turn_id}"
 
 
-class Ask(Enum):
+class Ask(StrEnum):
     """A callable of the user's must answer first. It may be async, so it is not called here."""
 
     USER = "user"

@@ -103,7 +103,7 @@ class Attempt:
         setup.notify_turn(signals.turn_started, turn)
         lease.call(lambda: setup.note_activity(turn.conversation))
         contents = TurnContents(self.claim.payload, {}) if self.claim.payload else lease.contents()
-        merged = lease.call(lambda: dependents.merged_into(setup.turns, turn))
+        merged = lease.call(lambda: dependents.merged_into(lease.storage.turns, turn))
         earlier = dependents.payloads_in(merged, turn)
         self._payload = payload = events.unpack(contents.payload).with_earlier(earlier)
         if payload.is_private and turn.user_ref:
@@ -153,7 +153,9 @@ class Attempt:
 
     def _commit(self, ending: Ending) -> Ending:
         decide = partial(settle, self.setup, self.lease, ending)
-        swap = CompareAndSwap(self.setup.turns, self.turn.conversation, decide, self.turn.id)
+        swap = CompareAndSwap(
+            self.lease.storage.turns, self.turn.conversation, decide, self.turn.id
+        )
         # The claim's snapshot saves a load, but a failure may need to know of the subscription.
         claimed = self.claim.snapshot
         is_enough = ending.result != "failed" or claimed.head.unfinished == 1

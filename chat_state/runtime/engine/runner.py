@@ -200,11 +200,14 @@ class Runner:
     def _end_when_overrun(self, attempt: Attempt) -> None:
         """A handler that blocks cannot be stopped, so another thread ends its turn and goes on."""
 
+        attempt.lease.overrun.add_done_callback(partial(self._on_overrun, attempt))
+
+    def _on_overrun(self, attempt: Attempt, overrun: object) -> None:
         def end() -> None:
             if self._end(attempt, partial(attempt.end, None)).more:
                 self.hand_over()
 
-        attempt.lease.overrun.add_done_callback(lambda overrun: helper_pool.start(end))
+        helper_pool.start(end)
 
     def _release(self, attempt: Attempt) -> None:
         self._end(attempt, attempt.release)

@@ -1,6 +1,7 @@
 """The lease check, and the step, that go with each write of a turn's."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import Any
 
 from chat_state.exceptions import LeaseLost
@@ -34,7 +35,7 @@ def holds_lease(fence: Fence) -> Has:
 
 
 def add_step(fence: Fence) -> Add:
-    kind = _kind_of(fence.step)
+    kind: Kind[Any] = CHUNK if type(fence.step) is Chunk else STEP
     return Add(kind, kind.row(fence.step, turn_id=fence.turn_id))
 
 
@@ -67,16 +68,7 @@ def write_fenced(
     if fence:
         guards.append(holds_lease(fence))
         if fence.step:
-            writes = _with_step(writes, fence)
-            guards.append(Lacks(_kind_of(fence.step), fence.step.id))
+            writes = chain(writes, [step := add_step(fence)])
+            guards.append(Lacks(step.kind, fence.step.id))
     guards += after
     return is_applied(backend.write(guards, writes), fence)
-
-
-def _with_step(writes: Iterable[Write], fence: Fence) -> Iterator[Write]:
-    yield from writes
-    yield add_step(fence)
-
-
-def _kind_of(step: object) -> Kind[Any]:
-    return CHUNK if type(step) is Chunk else STEP

@@ -85,7 +85,7 @@ class Database:
 
     def execute(self, statement: str, params: Any, *, writes: bool) -> tuple[list[Any], int]:
         """A statement's rows, and how many it has changed."""
-        may_pipeline = _may_batch() if in_greenlet() else self._is_on_side_connection()
+        may_pipeline = _may_batch() or self._is_on_side_connection()
         pipeline = self._pipeline if may_pipeline and isinstance(params, dict) else None
         if pipeline and (answer := pipeline.execute(statement, params, writes=writes)):
             return answer
