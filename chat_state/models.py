@@ -290,6 +290,8 @@ class OutboxItem(models.Model):
     """A notice or a timer's change, written in a user's transaction, until it has been applied."""
 
     scope = DigestField()
+    conversation_ref = DigestField(db_default="")
+    user_ref = DigestField(db_default="")
     value = JSONTextField()
 
     class Meta:

@@ -14,7 +14,7 @@ def content(row: Any, field: str) -> str:
     """One field of content, decrypted."""
     kind = _BY_MODEL[row._meta.object_name]
     id_ = getattr(row, kind.columns.get("id", "id"))
-    return from_stored(getattr(row, field), kind.place(id_, field))
+    return from_stored(getattr(row, field), kind.label(id_, field))
 
 
 def conversation_of(row: Any) -> Conversation:

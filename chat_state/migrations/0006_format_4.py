@@ -1,13 +1,19 @@
 """The tables and columns of 0.4.0. ``stores/upgrade`` then moves what older ones had hidden."""
 
+import json
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
 from django.db import DatabaseError, migrations, models
 from django.db.models.functions import Cast
 
+from chat_state.exceptions import MissingKey
 from chat_state.fields import AnyTextField, DigestField, JSONTextField, MomentField, new_id
+from chat_state.stores import damage
+from chat_state.stores.codec import from_stored
+from chat_state.stores.records import Scope
 
 _BATCH = 10_000
 # MySQL's errors for a table, a column, an index or a foreign key that is there, or is gone.
@@ -23,6 +29,21 @@ def fill_entry_ids(apps: Any, schema_editor: Any) -> None:
     while batch := list(entries.filter(pk__gt=last).values_list("pk", flat=True)[:_BATCH]):
         own = entries.filter(pk__gt=last, pk__lte=(last := batch[-1]), entry_id="")
         own.update(entry_id=Cast("pk", models.CharField(max_length=40)))
+
+
+def fill_outbox_refs(apps: Any, schema_editor: Any) -> None:
+    """An item that cannot be read keeps blank refs. It is applied once its key is back."""
+    items = apps.get_model("chat_state", "OutboxItem").objects.using(schema_editor.connection.alias)
+    for number, scope_id, stored in items.values_list("pk", "scope", "value").iterator():
+        with suppress(MissingKey, *damage.ERRORS):
+            item, scope = json.loads(from_stored(stored, "")), Scope(scope_id, "")
+            if "timer" not in item:
+                payload = json.loads(item["payload"])
+                item = payload["event"] | {"user_id": payload["user_id"]}
+            items.filter(pk=number).update(
+                conversation_ref=scope.conversation(item["conversation"]).id,
+                user_ref=scope.user_ref(item["user_id"]),
+            )
 
 
 def _unless_made(execute: Callable[..., None], *statement: Any, **options: Any) -> None:
@@ -77,6 +98,9 @@ class Migration(migrations.Migration):
         _index("transcriptentry", "entry_id", "entry_id"),
         _index("transcriptentry", "entry_message", "message_ref", "id"),
         _index("transcriptentry", "entry_summary", "summary_in", "id"),
+        migrations.AddField("outboxitem", "conversation_ref", DigestField(db_default="")),
+        migrations.AddField("outboxitem", "user_ref", DigestField(db_default="")),
+        migrations.RunPython(fill_outbox_refs, hints={"model_name": "outboxitem"}),
         migrations.DeleteModel("TranscriptHead"),
         migrations.CreateModel(
             "ReplyChunk",

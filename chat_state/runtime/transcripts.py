@@ -154,7 +154,7 @@ class Transcripts:
     def delete(self, user_id: str) -> int:
         """Delete a user's whole history, and count its entries."""
         setup, user_id = self._setup, identifier(user_id, "user_id")
-        return summaries.delete_history(setup.storage.transcripts, setup.scope, user_id)
+        return summaries.delete_history(setup.storage, setup.scope, user_id)
 
     async def aappend(
         self,

@@ -14,7 +14,7 @@ from chat_state.stores.schema import Fields, Index, Kind, Row, Where
 T = TypeVar("T")
 R = TypeVar("R", bound=tuple[Any, ...])
 Found = Sequence[Any]
-"""The values of the fields that a query asked for, and two more. Those are a range's cursor."""
+"""The requested fields' values, then the sort value and the id, which ``Range.after`` takes."""
 
 ID = ("id",)
 NOTHING: Mapping[str, Any] = {}
@@ -91,7 +91,7 @@ class Has(NamedTuple):
 
 
 class Lacks(NamedTuple):
-    """The record does not exist. Follow it with an ``Add`` of that record."""
+    """The record does not exist. It excludes a rival only if the same write adds that record."""
 
     kind: Kind[Any]
     id: str
@@ -112,7 +112,7 @@ class Add(NamedTuple):
     row: Row
     times: Times = NOTHING
     cap: int | None = None
-    """Keep only the records with so many of the last numbers, in its ``capped_index``."""
+    """Delete those of its group in ``capped_index`` that are at least this many numbers older."""
 
 
 class Put(NamedTuple):
@@ -121,7 +121,7 @@ class Put(NamedTuple):
     kind: Kind[Any]
     row: Row
     times: Times = NOTHING
-    first_times: Times = NOTHING
+    times_if_unset: Times = NOTHING
     """As ``times``, for fields that keep a value which they already have."""
 
 
@@ -132,7 +132,7 @@ class Patch(NamedTuple):
     ids: Sequence[str]
     row: Mapping[str, Any] = NOTHING
     times: Times = NOTHING
-    first_times: Times = NOTHING
+    times_if_unset: Times = NOTHING
     where: Where = ()
     skips_locked: bool = False
     """Whether to pass over a record that someone has locked, and not wait for it."""

@@ -27,7 +27,7 @@ from chat_state.stores.chat import upkeep
 from chat_state.stores.chat.upkeep import Rewrite
 from chat_state.stores.codec import decode, encode, seal, unseal
 from chat_state.stores.defaults import Defaults
-from chat_state.stores.kinds import KINDS as RECORD_KINDS
+from chat_state.stores.kinds import KINDS
 from chat_state.stores.primitives import Primitives
 from chat_state.stores.renewing_lock import RenewingLock
 from chat_state.stores.sealing import seal_values
@@ -38,9 +38,9 @@ T = TypeVar("T")
 OnFull = Literal["raise", "drop-oldest", "drop-newest"]
 Progress = Callable[[str, int], object]
 
-KINDS = (
+SWEEP_NAMES = (
     *("locks", "values", "lists"),
-    *dict.fromkeys(kind.swept_as for kind in RECORD_KINDS if "expiry" in kind.indexes),
+    *dict.fromkeys(kind.swept_as for kind in KINDS if "expiry" in kind.indexes),
 )
 # Holds row locks for milliseconds, and is well under SQLite's limit on parameters.
 BATCH_SIZE = 1000
@@ -156,7 +156,7 @@ class StateStore(MayBlock, Primitives):
         *,
         batch_size: int = BATCH_SIZE,
         dry_run: bool = False,
-        kinds: tuple[str, ...] = KINDS,
+        kinds: tuple[str, ...] = SWEEP_NAMES,
         progress: Progress | None = None,
     ) -> dict[str, int]:
         """Remove what has expired, and count it. ``progress`` gets a kind's count so far."""
@@ -290,7 +290,7 @@ class StateStore(MayBlock, Primitives):
         *,
         batch_size: int = BATCH_SIZE,
         dry_run: bool = False,
-        kinds: tuple[str, ...] = KINDS,
+        kinds: tuple[str, ...] = SWEEP_NAMES,
         progress: Progress | None = None,
     ) -> dict[str, int]:
         """The async twin of ``cleanup_expired``."""

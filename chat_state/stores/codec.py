@@ -21,7 +21,8 @@ _SURROGATE_PAIR = re.compile("[\ud800-\udbff][\udc00-\udfff]")
 _TOO_LARGE = "A value may take at most 8 MiB as JSON. Store it elsewhere and keep a reference."
 _ENCRYPTED, _PLAIN = "chat_state:encrypted", "chat_state:plain"
 _MARKS = (f'{{"{_ENCRYPTED}":', f'{{"{_PLAIN}":')
-_WRAPPED = re.compile(rf'\{{"(?:{_ENCRYPTED}":"([\w=-]+)"|{_PLAIN}":(".*"))\}}', re.ASCII)
+# Each of Fernet's tokens starts so. Before 0.3.0, a user's text could have any other.
+_WRAPPED = re.compile(rf'\{{"(?:{_ENCRYPTED}":"(gAAAAA[\w=-]+)"|{_PLAIN}":(".*"))\}}', re.ASCII)
 _NESTED = re.compile(
     rf'("payload":|"[0-9a-f]{{40}}",)"\{{\\"{_ENCRYPTED}\\":\\"([\w=-]+)\\"\}}"', re.ASCII
 )

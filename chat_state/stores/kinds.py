@@ -12,11 +12,11 @@ HEAD = Kind(
     records.Head,
     "Conversation",
     {"due": Index(("scope",), "due_at"), "expiry": Index(order="expires_at")},
-    beside={"id": "", "scope": "", "channel": "", "key": ""},
+    extra_fields={"id": "", "scope": "", "channel": "", "key": ""},
     text=("channel", "key"),
-    has_conversations_id=True,
+    one_per_conversation=True,
     expires_if=(("unfinished", "=", 0), ("due_at", "=", None)),
-    expires_unswept=True,
+    uses_ttl=True,
     swept_as="conversations",
 )
 
@@ -34,7 +34,7 @@ TURN = Kind(
         "conversation": Index(_IN_CONVERSATION),
         "expiry": Index(order="expires_at"),
     },
-    beside={"payload": "", "first_started_at": None},
+    extra_fields={"payload": "", "first_started_at": None},
     content=("payload", "error"),
     text=("owner", "error", "tenant", "service"),
     derived={"due_at": ("lease_until", "ready_at"), "arrival": ("arrived_at", "queued_at")},
@@ -45,7 +45,7 @@ STEP = Kind(
     records.Step,
     "TurnStep",
     {"parent": Index(("turn_id",))},
-    beside={"turn_id": ""},
+    extra_fields={"turn_id": ""},
     content=("value",),
     parent=TURN,
 )
@@ -55,7 +55,7 @@ CHUNK = Kind(
     records.Chunk,
     "ReplyChunk",
     {"parent": Index(("turn_id",))},
-    beside={"turn_id": ""},
+    extra_fields={"turn_id": ""},
     content=("value",),
     parent=TURN,
 )
@@ -65,7 +65,7 @@ FINISHED_EVENT = Kind(
     records.FinishedEvent,
     "FinishedEvent",
     {"expiry": Index(order="expires_at")},
-    expires_unswept=True,
+    uses_ttl=True,
     swept_as="events",
 )
 
@@ -74,7 +74,7 @@ PLACES = Kind(
     records.TenantPlaces,
     "TenantPlaces",
     {"expiry": Index(order="expires_at")},
-    expires_unswept=True,
+    uses_ttl=True,
     swept_as="events",
 )
 
@@ -85,7 +85,7 @@ STATE = Kind(
     {"channel": Index(("scope",))},
     content=("value",),
     text=("channel", "key"),
-    has_conversations_id=True,
+    one_per_conversation=True,
 )
 
 SUBSCRIPTION = Kind(
@@ -94,7 +94,7 @@ SUBSCRIPTION = Kind(
     "Subscription",
     {"channel": Index(("scope",))},
     text=("channel", "key"),
-    has_conversations_id=True,
+    one_per_conversation=True,
 )
 
 OWNER = Kind(

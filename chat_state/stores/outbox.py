@@ -16,7 +16,7 @@ from chat_state.stores.chat.fences import ItemGone
 from chat_state.stores.chat.upkeep import Rewrite
 from chat_state.stores.codec import opened, to_stored
 from chat_state.stores.outages import TIMEOUT
-from chat_state.stores.records import Scope
+from chat_state.stores.records import Conversation, Scope
 from chat_state.stores.storage import Storage
 
 if TYPE_CHECKING:
@@ -32,7 +32,7 @@ class Item(NamedTuple):
 
 
 class Outbox:
-    """A store marks each other database that has had an item, so that none is polled in vain."""
+    """The store notes which other databases have held an item, and only those are polled."""
 
     def __init__(self, storage: Storage, *, is_durable: bool) -> None:
         self._storage, self._is_durable = storage, is_durable
@@ -45,62 +45,60 @@ class Outbox:
             return False
         return router.allow_migrate_model(using, apps.get_model("chat_state", "OutboxItem"))
 
-    def add(self, using: str, scope: Scope, value: str) -> Item:
-        """Write it on the caller's connection."""
-        if using != self._storage.backend.using and using not in self._aliases():
-            self._storage.jobs.mark(_job(using))
-        stored = to_stored(value, _place(scope.id))
-        return Item(
-            using, in_thread(self._storage, self._table(using).add, scope.id, stored), scope.id
-        )
+    def aliases(self) -> list[str]:
+        """The databases that may have items."""
+        own = self._storage.backend.using
+        usable = (using for using in settings.DATABASES if using != own and self.can_use(using))
+        others = {_job(using): using for using in usable}
+        marked = self._storage.jobs.last_runs(*others) if others else ()
+        return [*filter(None, [own]), *(others[job] for job in marked)]
 
-    def committed(self, scopes: Sequence[Scope]) -> Iterator[Item]:
+    def add(self, using: str, conversation: Conversation, user_ref: str, value: str) -> Item:
+        """Write it on the caller's connection."""
+        scope = conversation.scope
+        row = scope, conversation.id, user_ref, to_stored(value, _label(scope))
+        number = in_thread(self._storage, self._table(using).add, *row)
+        if using != self._storage.backend.using and using not in self.aliases():
+            self._storage.jobs.mark(_job(using))
+        return Item(using, number, scope)
+
+    def committed(self, using: str, scopes: Sequence[Scope]) -> Iterator[Item]:
         """Those that are left, in their order."""
-        for using in self._aliases():
-            found = self._table(using).committed([scope.id for scope in scopes])
-            yield from (Item(using, *row) for row in found)
+        found = self._table(using).committed([scope.id for scope in scopes])
+        return (Item(using, *row) for row in found)
 
     def value(self, item: Item) -> str | None:
         """None if it is gone."""
         stored = self._table(item.using).value(item.number)
-        return stored and opened(stored, _place(item.scope))
+        return stored and opened(stored, _label(item.scope))
 
     def take(self, item: Item, apply: Callable[[int | None], T]) -> T | None:
         """Unless it is gone: apply it, and remove it.
 
-        ``apply`` gets the ``outbox_item`` for its change, and gives something true if it has made
-        one. In the store's own database, that commit removes the item. Elsewhere a crash can come
-        between the two, and repeat ``apply``.
+        ``apply(number)`` puts the number into its ``Change``, whose commit then deletes the item.
+        It returns something true if it has committed. Outside the store's own database the number
+        is None, and a crash before the deletion repeats ``apply``.
         """
         table = self._table(item.using)
         if item.using != self._storage.backend.using:
             return table.remove_after(item.number, partial(apply, None))
         try:
             if not (result := apply(item.number)):
-                table.remove(item.number)
+                table.erase(pk=item.number)
         except ItemGone:
             return None
         return result
 
-    def remove_if(self, scope: Scope, is_unwanted: Callable[[str], bool]) -> int:
-        """Remove some of a channel's items without applying them, and count those."""
-        return sum(
-            self._table(item.using).remove(item.number)
-            for item in self.committed([scope])
-            if (value := self.value(item)) and is_unwanted(value)
-        )
+    def erase(self, scope_id: str, **ref: str) -> int:
+        """Delete the items with this ``user_ref`` or ``conversation_ref``, and count them."""
+        return sum(self._table(using).erase(scope=scope_id, **ref) for using in self.aliases())
 
     def rewrite(self, scopes: Sequence[Scope], change: Rewrite) -> Iterator[int]:
-        for using, number, scope in self.committed(scopes):
-            old = self._table(using).value(number)
-            if old and (new := change(old, _place(scope))) != old:
-                yield self._table(using).replace(number, old, new)
-
-    def _aliases(self) -> list[str]:
-        own = self._storage.backend.using
-        others = {_job(using): using for using in settings.DATABASES if using != own}
-        marked = self._storage.jobs.last_runs(*others) if others and self._is_durable else ()
-        return [*filter(None, [own]), *(others[job] for job in marked)]
+        for using in self.aliases():
+            for _, number, scope in self.committed(using, scopes):
+                old = self._table(using).value(number)
+                if old and (new := change(old, _label(scope))) != old:
+                    yield self._table(using).replace(number, new)
 
     def _table(self, using: str) -> "OutboxTable":
         from chat_state.stores.database.outbox import OutboxTable  # noqa: PLC0415
@@ -120,5 +118,5 @@ def _job(using: str) -> str:
     return f"outbox in {using}"
 
 
-def _place(scope_id: str) -> str:
+def _label(scope_id: str) -> str:
     return f"outbox:{scope_id}"

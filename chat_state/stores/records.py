@@ -358,8 +358,7 @@ class StoredAction(NamedTuple):
     decided_at: float | None = None
 
 
-DECISION_FIELDS = ("expires_at", "choice", "decided_by", "decider_ref", "decided_at")
-CHANGING_FIELDS = (*DECISION_FIELDS, "terms")
+CHANGING_FIELDS = ("expires_at", "choice", "decided_by", "decider_ref", "decided_at", "terms")
 """The fields of a ``StoredAction`` that can change."""
 
 

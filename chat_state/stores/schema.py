@@ -56,7 +56,7 @@ class Kind(Generic[R]):
     model: str
     """The Django model that has a column for each field."""
     indexes: Mapping[str, Index] = field(default_factory=dict)
-    beside: Row = field(default_factory=dict)
+    extra_fields: Row = field(default_factory=dict)
     """Fields that are stored with the record and are not read with it, each with its default."""
     content: Fields = ()
     """The fields that hold what people have said. They are encrypted."""
@@ -66,14 +66,14 @@ class Kind(Generic[R]):
     """Fields to order by. Each has the value of the first of its sources that is not None."""
     columns: Mapping[str, str] = field(default_factory=dict)
     """The model's names for fields, where they differ."""
-    has_conversations_id: bool = False
+    one_per_conversation: bool = False
     """Whether a conversation has one of it, under the conversation's own id."""
     parent: "Kind[Any] | None" = None
     """Deleting a record of that kind deletes those that the index ``parent`` groups under it."""
     expires_if: Where = ()
     """What else must hold before a record that is past its ``expires_at`` is removed."""
-    expires_unswept: bool = False
-    """Whether a backend may leave its expiry to a key's TTL. It is then in no other index."""
+    uses_ttl: bool = False
+    """Whether a backend may expire it with a TTL. It must be in no other index by then."""
     swept_as: str = ""
     """The name under which ``cleanup_expired`` sweeps and counts it, if not its own."""
     children: list["Kind[Any]"] = field(init=False, default_factory=list, repr=False)
@@ -90,7 +90,7 @@ class Kind(Generic[R]):
             if types.get(name, str) in (str, Conversation)
             else record._field_defaults.get(name)
             for name in self.fields
-        } | self.beside
+        } | self.extra_fields
         """The value of each field that a stored record lacks."""
         self._no_values: Row = dict.fromkeys(self.fields)
         self.swept_as = self.swept_as or self.name
@@ -116,21 +116,21 @@ class Kind(Generic[R]):
         """Of these fields, the first that is not None orders a record. With none, its id does."""
         return () if index.order == "id" else self.derived.get(index.order, (index.order,))
 
-    def place(self, id_: str, name: str) -> str:
-        """What a piece of content is bound to, so that it opens nowhere else."""
+    def label(self, id_: str, name: str) -> str:
+        """It is encrypted along with a piece of content, which then opens in no other record."""
         return f"{self.name}.{name}:{id_}"
 
-    def row(self, record: R, **beside: Any) -> Row:
+    def row(self, record: R, **extra: Any) -> Row:
         values = record[0] + record[1:] if self._has_conversation else record
         row = self._no_values.copy()  # Filling this is quicker than growing a new one.
-        row.update(zip(self.fields, values, strict=False), **beside)
+        row.update(zip(self.fields, values, strict=False), **extra)
         return self.to_stored(row["id"], row)
 
     def to_stored(self, id_: str, fields: Row) -> Row:
         """Encrypt and escape some of a record's fields, in place."""
         for name in self.content:
             if fields.get(name):
-                fields[name] = to_stored(fields[name], self.place(id_, name))
+                fields[name] = to_stored(fields[name], self.label(id_, name))
         for name in self.text:
             if text := fields.get(name):
                 fields[name] = escape(text)
@@ -138,7 +138,7 @@ class Kind(Generic[R]):
 
     def content_of(self, id_: str, name: str, stored: str) -> str:
         """One field of content. If no key opens it, it is ``Unreadable``."""
-        return opened(unescape(stored) if name in self.text else stored, self.place(id_, name))
+        return opened(unescape(stored) if name in self.text else stored, self.label(id_, name))
 
     def load(self, found: Sequence[Any]) -> R:
         """The record, from what a query for its ``fields`` has found."""
@@ -149,7 +149,7 @@ class Kind(Generic[R]):
             values[at] = bool(values[at])
         for at in self._contents:
             if values[at] and self._id_of:
-                values[at] = opened(values[at], self.place(self._id_of(values), self.fields[at]))
+                values[at] = opened(values[at], self.label(self._id_of(values), self.fields[at]))
         if self._has_conversation:
             values[: len(CONVERSATION_FIELDS)] = [Conversation(*values[: len(CONVERSATION_FIELDS)])]
         return tuple.__new__(self.record, values)

@@ -2,19 +2,21 @@
 
 from collections.abc import Callable
 from contextlib import AbstractContextManager, nullcontext
-from functools import partial, wraps
+from functools import wraps
 from typing import Any
 
 from chat_state.stores.arguments import check_key, optional_seconds
 from chat_state.stores.codec import seal, unseal
-from chat_state.stores.defaults.journal import is_journals
+from chat_state.stores.defaults.journal import is_journal_key
+from chat_state.stores.defaults.sealed_values import AS_STORED
 
 Method = Callable[..., Any]
 
 
 def _get(method: Method) -> Method:
     def get(self: Any, key: str, default: Any = None) -> Any:
-        return unseal(method(self, key, default), f"value:{key}")
+        found = method(self, key, default)
+        return found if default is AS_STORED else unseal(found, f"value:{key}")
 
     return get
 
@@ -27,16 +29,14 @@ def _consume(method: Method) -> Method:
     return consume
 
 
-def _set(method: Method, *, if_absent: bool = False) -> Method:
+def _set(method: Method) -> Method:
     def set_(self: Any, key: str, value: Any, ttl: Any = None) -> Any:
         if (sealed := seal(value, f"value:{key}")) is value:
             return method(self, key, value, ttl)
         noting: AbstractContextManager[None] = nullcontext()
         if self._lists_sealed_values():
-            lasts = optional_seconds(ttl)
-            noting = self._defaults.sealed_values.setting(
-                check_key(key), lasts, if_absent=if_absent
-            )
+            values = self._defaults.sealed_values
+            noting = values.changing(check_key(key), sealed, optional_seconds(ttl))
         with noting:
             result = method(self, key, sealed, ttl)
         return value if result is sealed else result
@@ -46,9 +46,9 @@ def _set(method: Method, *, if_absent: bool = False) -> Method:
 
 def _delete(method: Method) -> Method:
     def delete(self: Any, key: str, *default: Any) -> Any:
-        if not self._lists_sealed_values() or is_journals(key):
+        if not self._lists_sealed_values() or is_journal_key(key):
             return method(self, key, *default)
-        with self._defaults.sealed_values.removing(check_key(key)):
+        with self._defaults.sealed_values.changing(check_key(key)):
             return method(self, key, *default)
 
     return delete
@@ -58,7 +58,7 @@ _WRAPPERS: dict[str, Callable[[Method], Method]] = {
     "get": _get,
     "consume": _consume,
     "set": _set,
-    "set_if_absent": partial(_set, if_absent=True),
+    "set_if_absent": _set,
     "delete": _delete,
 }
 

@@ -245,6 +245,40 @@ def test_a_providers_summary_goes_with_a_message_that_it_covers(
     assert ("19.90" in str(told)) == has_call
 
 
+def test_a_rerun_writes_no_summary_of_a_message_that_was_deleted_since(shop, model):
+    bot = shop.deploy()
+    model.script += [says("Noted"), [summary(), says("Sent")], says("Hello")]
+    bot.dispatch(mention("4242"))
+    shop.failures = 1
+    assert bot.dispatch(mention("Where?")) == "queued" and bot.delete_message("c", "4242")
+    advance(bot, 100)
+    bot.dispatch(mention("Hi"))
+    told = lines(model.requests[-1])
+    assert "compaction" not in told and told[-2:] == ["assistant: Sent", "user: Hi"]
+
+
+def test_a_result_quotes_no_arguments_that_are_deleted_as_it_is_written(shop, model, monkeypatch):
+    bot = shop.deploy()
+    transcripts = bot.setup.storage.transcripts
+    append = transcripts.append
+
+    def delete_first(fence, entry, *rest):
+        if '"result"' in entry.data and "4242" in entry.data:
+            transcripts.delete(entry.user_ref)
+        return append(fence, entry, *rest)
+
+    monkeypatch.setattr(transcripts, "append", delete_first)
+
+    @shop.tool
+    def note(card: str):
+        return "noted"
+
+    model.script += [calls("note", card="4242"), says("Done")]
+    bot.dispatch(mention("Note it"))
+    stored = str(bot.transcripts.list("web:U1"))
+    assert "noted" in stored and "4242" not in stored
+
+
 @pytest.mark.backends("memory")
 def test_a_notice_is_told_to_the_model_and_remembered(shop, model):
     bot = shop.deploy()

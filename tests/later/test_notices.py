@@ -1,8 +1,9 @@
 import threading
 from contextlib import suppress
+from uuid import uuid4
 
 import pytest
-from django.db import transaction
+from django.db import OperationalError, connections, transaction
 
 from chat_state import Notice, Retry, TranscriptsConfig
 from chat_state.exceptions import InvalidValue
@@ -193,3 +194,24 @@ def test_an_item_that_a_rival_has_taken_is_not_applied_again(make_site, store, t
         bot.dispatch(Notice(id="n", conversation="c", name="done", actor="U1"))
     assert (len(told()), bot.resume()) == (rival == "applies it", 0)
     assert not OutboxItem.objects.using(store.using).filter(scope=bot.scope.id)
+
+
+@pytest.fixture
+def other_database(tmp_path):
+    """The alias of one that has no tables."""
+    alias, own = f"other{uuid4().hex}", {"NAME": str(tmp_path / "other"), "OPTIONS": {}}
+    connections.settings[alias] = connections.settings["default"] | own
+    yield alias
+    connections[alias].close()
+    del connections[alias], connections.settings[alias]
+
+
+@pytest.mark.backends("redis", "postgres")
+def test_a_database_without_the_outbox_holds_up_nothing_else(make_site, told, other_database):
+    bot = make_site()
+    with pytest.raises(OperationalError), transaction.atomic(other_database):
+        bot.dispatch(notice())
+    assert (bot.resume(), bot.erase_user("web:U1")["turns"]) == (0, 0)
+    bot.setup.storage.jobs.mark(f"outbox in {other_database}")  # As if it had gone away since.
+    bot.thread("c").schedule("ring", "timer", after=0)
+    assert (bot.resume(), told()) == (1, ["timer"])

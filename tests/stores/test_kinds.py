@@ -9,7 +9,7 @@ from django.db import models
 from chat_state.fields import AnyTextField, JSONTextField
 from chat_state.runtime.upkeep.rotation import rotate
 from chat_state.stores.backend import Get, Put
-from chat_state.stores.base import KINDS as SWEPT
+from chat_state.stores.base import SWEEP_NAMES
 from chat_state.stores.ids import digest
 from chat_state.stores.kinds import KINDS
 from chat_state.stores.records import Conversation
@@ -43,9 +43,10 @@ def gaps(kind, fields):
         "export and erasure by user": "user_ref" not in fields or "user" in indexes,
         "erasure by conversation": "conversation_ref" not in fields or "conversation" in indexes,
         "any erasure": not kind.content
-        or root.has_conversations_id
+        or root.one_per_conversation
         or "conversation" in root.indexes,
-        "sweeps": "expires_at" not in fields or ("expiry" in indexes and kind.swept_as in SWEPT),
+        "sweeps": "expires_at" not in fields
+        or ("expiry" in indexes and kind.swept_as in SWEEP_NAMES),
     }
     return [name for name, is_covered in checks.items() if not is_covered]
 
@@ -101,7 +102,7 @@ def put(store, make_channel):
     conversation = make_channel().scope.conversation("c")
 
     def put(kind, **given):
-        id_ = conversation.id if kind.has_conversations_id else digest(conversation.id, kind.name)
+        id_ = conversation.id if kind.one_per_conversation else digest(conversation.id, kind.name)
         row = kind.blank | kind.record._field_defaults | conversation._asdict() | {"id": id_}
         row |= {"conversation_ref": conversation.id, "conversation": "c", "version": "v"}
         row |= {"user_ref": conversation.in_scope.user_ref("u"), "user_id": "u", "status": "failed"}

@@ -217,7 +217,7 @@ def writes(store, scope, conversation):
         lambda fence: storage.threads.set_subscribed(fence, conversation, False),
         lambda fence: storage.actions.add(fence, action, 600),
         lambda fence: storage.transcripts.append(fence, entry(scope, "a"), None, None),
-        lambda fence: storage.transcripts.replace(fence, entry(scope, "b")),
+        lambda fence: storage.transcripts.update(fence, entry(scope, "b"), text="c"),
         lambda fence: storage.transcripts.remove(fence, entry(scope, "b")),
     ]
 
@@ -283,13 +283,14 @@ def test_an_entry_is_rewritten_or_removed_where_it_is(store, scope):
     first, second, third = transcripts.find(query)
     by_the_store = {"id": "", "created_at": 0, "expires_at": None, "number": 0}
     assert first._replace(**by_the_store) == entry(scope, ODD, turn_id=digest("t"))
-    transcripts.replace(None, rewritten := second._replace(text=ODD * 2, role="tool"))
+    rewritten = second._replace(text=ODD * 2, role="tool")
+    transcripts.update(None, second, text=ODD * 2, role="tool")
     transcripts.remove(None, first)
     assert [*transcripts.find(query)] == [*transcripts.find(query, 1)] == [rewritten, third]
 
     transcripts.delete(scope.user_ref("u"))
     transcripts.append(None, entry(scope, "same position"), None, None)
-    transcripts.replace(None, first)
+    transcripts.update(None, first, text="back")
     transcripts.remove(None, first)
     assert texts(transcripts.find(query)) == ["same position"]
 
@@ -375,3 +376,8 @@ def test_a_change_can_be_fenced_and_replace_a_payload(turns, conversation, fence
     with pytest.raises(LeaseLost):
         replace("3", fence._replace(owner="another"))
     assert turns.contents(fence.turn_id).payload == "1"
+
+
+def test_hundreds_of_channels_are_looked_at_together(store):
+    scopes = [Scope.of(store.key_prefix, str(number)) for number in range(600)]
+    assert store.storage.turns.due(scopes) == []

@@ -5,14 +5,19 @@ from contextlib import suppress
 from itertools import count
 
 import pytest
+from django.core.management import call_command
 from django.db import connections
 
-from chat_state.exceptions import MissingKey
-from chat_state.models import TranscriptEntry
+from chat_state.exceptions import MissingKey, StoreUnavailable
+from chat_state.models import OutboxItem, TranscriptEntry
+from chat_state.runtime import registry
 from chat_state.runtime.upkeep.conversion import convert_all
 from chat_state.runtime.upkeep.rotation import rotate
+from chat_state.runtime.upkeep.sweeps import sweep
+from chat_state.runtime.upkeep.users import UserData
+from chat_state.stores import DatabaseStore
 from chat_state.stores.kinds import STATE
-from chat_state.testing.helpers import wait_until
+from chat_state.testing.helpers import outlast, wait_until
 from chat_state.testing.time_travel import _skip_to_next_turn
 from tests.reruns.flaky import Flaky
 from tests.support import backends, dumps
@@ -124,3 +129,67 @@ def test_a_migration_goes_on_wherever_it_was_stopped(start_release, upgrade, emp
     assert len(made) > 20 and texts(entries) == [*map(str, range(1, 30, 6))]
     ids = TranscriptEntry.objects.using(empty_database).values_list("entry_id", flat=True)
     assert len({*ids} - {""}) == 30
+
+
+@pytest.mark.backends("sqlite", "redis")
+def test_a_channel_that_migrate_has_not_seen_is_converted_bit_by_bit(
+    start_release, upgrade, monkeypatch
+):
+    assert start_release(format_3.COMMIT, format_3, "900").wait() == 0
+    bot, refusals = format_3.make_bot(upgrade(), is_old=False), 0
+    monkeypatch.setattr("chat_state.stores.upgrade.conversion.PATIENCE", -1)
+    while refusals < 100:
+        with suppress(StoreUnavailable):
+            assert len(bot.transcripts.list("u1")) == 150
+            break
+        refusals += 1
+    assert 3 < refusals < 100
+
+
+@pytest.mark.backends("sqlite")
+def test_a_removed_channel_is_converted_and_erased(start_release, upgrade, monkeypatch):
+    assert start_release(format_3.COMMIT, format_3, "900").wait() == 0
+    name = format_3.make_bot(store := upgrade(), is_old=False).name
+    monkeypatch.setattr("chat_state.stores.upgrade.conversion.PATIENCE", -1)
+    assert UserData.left_by(store, name, "u1").erase()["transcripts"] == 150
+
+
+@pytest.mark.backends("sqlite")
+@pytest.mark.parametrize("is_encrypted", [False, True])
+def test_old_outbox_items_learn_whose_they_are(
+    start_release, upgrade, use_keys, new_key, is_encrypted
+):
+    use_keys(*[new_key()] * is_encrypted)
+    assert start_release(format_3.COMMIT, format_3).wait() == 0
+    refs = OutboxItem.objects.using(upgrade().using).values_list("conversation_ref", flat=True)
+    assert len(refs) > 1 and all(refs)
+
+
+@pytest.mark.backends("postgres")
+def test_migrating_only_a_part_converts_nothing(empty_database, monkeypatch, caplog):
+    format_3.make_bot(DatabaseStore(using=empty_database), is_old=False)
+    monkeypatch.setattr("chat_state.runtime.upkeep.conversion.in_test_run", lambda: False)
+    call_command("migrate", "chat_state", "0005", database=empty_database, verbosity=0)
+    assert "converted" not in caplog.text
+
+
+@pytest.mark.backends("eleven")
+def test_a_removed_channel_is_rotated_if_it_is_named(start_release, upgrade, use_keys, new_key):
+    use_keys(old := new_key())
+    assert start_release(format_3.COMMIT, format_3).wait() == 0
+    name = format_3.make_bot(store := upgrade(), is_old=False).name
+    registry.channels.clear()
+    use_keys(new := new_key(), old)
+    assert rotate(store, [name]).unreadable == 0
+    use_keys(new)
+    assert UserData.left_by(store, name, "web:W").export()["turns"]
+
+
+@pytest.mark.backends("memory")
+def test_the_start_of_state_retention_is_kept(make_channel, store, monkeypatch):
+    bot = make_channel(state_retention=0.05)
+    bot.thread("c").set_state(1), outlast(store, 0.05)
+    store.set(f"chat_state:state_retention:{bot.scope.id}", store.now() - 60)
+    monkeypatch.setattr("chat_state.runtime.upkeep.conversion.in_test_run", lambda: False)
+    convert_all()
+    assert sweep(store, "cleanup_expired")["conversations"] == 1

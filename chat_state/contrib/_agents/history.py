@@ -46,8 +46,6 @@ class History:
         """By run: its newest note that says where its calls without a result stand."""
         self.own_messages = 0
         """How many of the turn's own it has."""
-        self.words: set[tuple[float, str]] = set()
-        """The time and the text of each user's message that it has read."""
 
     def read(self) -> list[Any]:
         """The framework's messages. Words get their full length back before results do."""
@@ -91,8 +89,6 @@ class History:
         )
         for record in stored:
             entry = public(record)
-            if entry.role == "user":
-                self.words.add((record.created_at, entry.text))
             mark = (note := note_of(entry)).get("mark")
             if mark == notes.LEFT_OUT or (note and entry.role != notes.ROLE):
                 is_left_out.setdefault(entry.turn_id, mark == notes.LEFT_OUT)

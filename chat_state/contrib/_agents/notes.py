@@ -6,7 +6,7 @@ perhaps a ``mark``. Calls and results are separate entries, which ``history`` pa
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any
+from typing import Any, TypeVar
 
 from chat_state import Thread, TranscriptEntry
 from chat_state.contrib._agents.dialect import Dialect, Result, as_text, clip
@@ -17,6 +17,7 @@ from chat_state.runtime.effects import summaries
 from chat_state.runtime.effects.entries import AGENT_NOTE, HAS_SUMMARY
 from chat_state.runtime.transcripts import public
 
+T = TypeVar("T")
 Note = dict[str, Any]
 ROLE = "tool"
 """Of all but the entry with a run's reply."""
@@ -49,8 +50,6 @@ class Notes:
         self._earlier = frozenset(self.written)
         self.writing: Writing | None = None
         """If the run is streamed. It is shown all that the run's earlier turns have not shown."""
-        self.covered: set[tuple[float, str]] = set()
-        """The messages that a summary by this run would cover."""
 
     async def response(self, number: int, messages: list[Any]) -> None:
         """One with no call is held back, as it may be the reply, or a guardrail may refuse it."""
@@ -86,22 +85,27 @@ class Notes:
             if len(text := as_text(result.value)) > self._size:
                 result = Result(result.id, clip(text, self._size))
             if (key := f"result {number} {result.id}") not in self.written:
-                await self.write(key, [result], call=await self._reading(number, call))
+                await self._write_result(key, result, number, call)
             if self.writing:
                 await self.writing.result(self._id(number, result.id), result.value)
 
-    async def _reading(self, number: int, call: Call) -> str:
-        """For when a cap parts a result from its call. Arguments that were deleted stay so."""
+    async def _write_result(self, key: str, result: Result, number: int, call: Call) -> None:
+        """It quotes its call, in case a cap parts the two. Arguments that were deleted stay so."""
         effects, wanted = self._thread.effects, (self._run_id, f"response {number}")
 
-        def is_stored() -> bool:
+        def id_of_response() -> str:
             everyone = not self._thread.user_id
             found = effects.entries.newest_first(4, across_conversations=False, everyone=everyone)
-            notes = (note_of(public(entry)) for entry in found)
-            return wanted in ((note.get("run"), note.get("key")) for note in notes)
+            notes = ((entry.id, note_of(public(entry))) for entry in found)
+            return next((id_ for id_, n in notes if (n.get("run"), n.get("key")) == wanted), "")
 
-        has_arguments = await run_on_loop(effects.log.read, is_stored)
-        return clip(str(call), _CALL_LENGTH) if has_arguments else call.name
+        needs, quoted = (
+            await run_on_loop(effects.log.read, id_of_response),
+            clip(str(call), _CALL_LENGTH),
+        )
+        if not (needs and await self.write(key, [result], needs=needs, call=quoted)):
+            self.written.discard(key)
+            await self.write(key, [result], call=call.name)
 
     def _id(self, number: int, call_id: str) -> str:
         """A provider's ids may repeat."""
@@ -116,29 +120,35 @@ class Notes:
         if parts := self._dialect.parts(messages):
             await self.write(key, parts, **note)
 
-    async def write(self, key: str, parts: Sequence[Any] = (), **note: Any) -> None:
-        if key not in self.written:
-            self.written.add(key)
-            append = partial(self._thread.effects.entries.append_lasting, f"{self._run_id} {key}")
-            await self._append(partial(append, ROLE), parts, note | {"key": key})
+    async def write(
+        self, key: str, parts: Sequence[Any] = (), needs: str = "", **note: Any
+    ) -> bool:
+        """False if it ``needs`` another entry, by its id, that is gone."""
+        if key in self.written:
+            return True
+        self.written.add(key)
+        append = partial(self._thread.effects.entries.append_lasting, f"{self._run_id} {key}", ROLE)
+        return await self._append(partial(append, needs=needs), parts, note | {"key": key})
 
     async def reply(self, text: str, **note: Any) -> None:
         """The entry that people read. It has the response that was held back, if any."""
         parts = self._dialect.parts(self._held[1] if self._held else [])
         await self._append(partial(self._thread.transcript.append, text), parts, note)
 
-    async def _append(self, append: Callable[..., None], parts: Sequence[Any], note: Note) -> None:
+    async def _append(self, append: Callable[..., T], parts: Sequence[Any], note: Note) -> T:
         setup, conversation, _, log = self._thread.effects.context
         messages = (part for part in parts if not isinstance(part, Result))
         summary = {HAS_SUMMARY: True} if any(map(self._dialect.has_summary, messages)) else {}
 
-        def append_and_check() -> None:
-            append(data=self._data(parts, note | summary))
+        def append_and_check() -> T:
+            result = append(data=self._data(parts, note | summary))
             if summary:
-                check = partial(summaries.remove_if_outdated, setup.storage.transcripts)
-                log.read(partial(check, conversation, self.covered))
+                log.read(
+                    partial(summaries.remove_if_outdated, setup.storage, conversation, log.turn_id)
+                )
+            return result
 
-        await run_on_loop(append_and_check)
+        return await run_on_loop(append_and_check)
 
     def _data(self, parts: Iterable[Any], note: Note) -> dict[str, Note]:
         stored = [

@@ -164,7 +164,6 @@ class Run:
             )
         history = History(self._thread, self._dialect, self._window, self._is_replayed)
         messages = await run_on_loop(history.read)
-        self.notes.covered |= history.words
         # A turn of no user has no entries, and a cap may have removed them before a rerun.
         messages += (
             say("user", text) for text in words[: max(0, len(words) - history.own_messages)]

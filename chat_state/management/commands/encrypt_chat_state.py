@@ -1,6 +1,6 @@
 from typing import Any
 
-from django.core.management.base import CommandError
+from django.core.management.base import CommandError, CommandParser
 
 from chat_state.management.base import ChatStateCommand
 from chat_state.runtime.setup import all_stores
@@ -12,13 +12,20 @@ from chat_state.stores import encryption
 class Command(ChatStateCommand):
     help = "Bring all stored content to the newest key. Safe beside live traffic, and to stop."
 
-    def handle(self, *, verbosity: int, **options: Any) -> None:
+    def add_arguments(self, parser: CommandParser) -> None:
+        parser.add_argument(
+            "--removed-channel",
+            action="append",
+            help="Also cover this channel, which no bots.py defines any more. May be repeated.",
+        )
+
+    def handle(self, *, verbosity: int, removed_channel: list[str] | None, **options: Any) -> None:
         if not encryption.keys():
             raise CommandError(f"{encryption.SETTING} has no key.")
         stores, unreadable = all_stores(), []
 
         def rewrite(name: str) -> None:
-            rotated = rotate(stores[name])
+            rotated = rotate(stores[name], removed_channel or ())
             if rotated.unreadable:
                 unreadable.append(f"{rotated.unreadable} in {name}")
             if verbosity:

@@ -22,6 +22,7 @@ HAS_SUMMARY = "has_summary"
 """True in a note whose ``parts`` hold a summary of the conversation before it."""
 _LASTING = "lasting entry"
 _MOST_SEARCHED = 2000
+_GIVEN = ("role", "text", "data", "summary_in")
 
 
 def message_step(turn_id: str) -> str:
@@ -88,14 +89,21 @@ class Entries(Effect[Entry]):
         """The turn's own is deleted. The handler's entries keep the places that they had."""
         self._log.forget(self._log.next_id(self.kind))
 
-    def append_lasting(self, key: str, role: str, data: Any, text: str = "") -> None:
-        """Append an entry that no rerun replaces or deletes. It is matched by ``key``."""
+    def append_lasting(
+        self, key: str, role: str, data: Any, text: str = "", needs: str = ""
+    ) -> bool:
+        """Append an entry that no rerun replaces or deletes. It is matched by ``key``.
+
+        False if it ``needs`` another entry, by its id, that is gone.
+        """
         call = digest(self._log.turn_id, _LASTING, key)
         if call in self._log.stored_ids:
             self._log.forget(call)
         elif entry := self._entry(text, role, data):
+            if not self._add(entry, self._log.record(_LASTING, call), needs):
+                return False
             self._added += 1
-            self._add(entry, self._log.record(_LASTING, call))
+        return True
 
     def remove_words_of(self, turn_ids: Collection[str]) -> None:
         """Delete the user's messages and replies of these turns, in this conversation."""
@@ -105,11 +113,16 @@ class Entries(Effect[Entry]):
                 self._log.write(partial(self._storage.transcripts.remove, entry=entry), None)
 
     def _add_data(self, like: Entry, more: dict[str, Any]) -> None:
+        """An entry that has lost its summary meanwhile is no longer ``like`` it, and stays so."""
         own = (entry for entry in self._recent() if entry.turn_id == self._log.turn_id)
         entry = next((entry for entry in own if _content(entry) == _content(like)), None)
         if entry and isinstance(data := load_json(entry.data), dict):
-            entry = entry._replace(data=encode(data | more))
-            self._log.write(partial(self._storage.transcripts.replace, entry=entry), None)
+            self._update(entry, data=encode(data | more))
+
+    def _update(self, entry: Entry, **fields: str) -> None:
+        self._log.write(
+            lambda fence: self._storage.transcripts.update(fence, entry, **fields), None
+        )
 
     def _recent(self) -> Iterator[Entry]:
         """The user's newest in this conversation."""
@@ -143,18 +156,13 @@ class Entries(Effect[Entry]):
     def apply(self, request: Entry, call: str) -> Record:
         earlier = self._log.unreached.get(call)
         if earlier and self._is_in_place(earlier):
-            entry = self._stored[call]._replace(
-                role=request.role,
-                text=request.text,
-                data=request.data,
-                summary_in=request.summary_in,
-            )
-            self._log.write(partial(self._storage.transcripts.replace, entry=entry), None)
+            self._update(self._stored[call], **{name: getattr(request, name) for name in _GIVEN})
             return earlier
         if earlier:
             self.undo(earlier)
         self._added += 1
-        return self._add(request, self._log.record(self.kind, self._log.current(call)))
+        self._add(request, record := self._log.record(self.kind, self._log.current(call)))
+        return record
 
     def mark_done(self, record: Record) -> None:
         super().mark_done(record)
@@ -186,15 +194,16 @@ class Entries(Effect[Entry]):
             summary_in=self._conversation.id if has_summary(data) else "",
         )
 
-    def _add(self, entry: Entry, record: Record) -> Record:
+    def _add(self, entry: Entry, record: Record, needs: str = "") -> bool:
         if lease := self._log.lease:
             turn = lease.turn
             entry = entry._replace(
                 turn_id=turn.id, first_turn_id=turn.first_id, step_id=record["call"]
             )
         rules, append = self._setup.rules, self._storage.transcripts.append
-        self._log.write(lambda f: append(f, entry, rules.retention, rules.max_per_user), record)
-        return record
+        return self._log.write(
+            lambda fence: append(fence, entry, rules.retention, rules.max_per_user, needs), record
+        )
 
     def _query(self) -> EntryQuery:
         scope, retention = self._conversation.in_scope, self._setup.rules.retention

@@ -29,7 +29,7 @@ def read_step(step_id: str, stored: str) -> Record:
     return {"call": step_id, "order": [], **load_json(stored), "id": step_id}
 
 
-def _in_order(stored: Mapping[str, str]) -> list[Record]:
+def in_order(stored: Mapping[str, str]) -> list[Record]:
     return sorted((read_step(*step) for step in stored.items()), key=lambda r: r["order"])
 
 
@@ -47,7 +47,7 @@ class StepLog:
         self.turn_id = lease.turn.id if lease else ""
         self.tenant = lease.turn.tenant if lease else ""
         self.attempt = lease.turn.attempt if lease else 0
-        own, theirs = _in_order(stored), (r for steps in interrupted for r in _in_order(steps))
+        own, theirs = in_order(stored), (r for steps in interrupted for r in in_order(steps))
         inherited = [r | {"inherited": True} for r in theirs if r["step_kind"] in _INHERITED]
         self.stored_ids = {step_id for steps in (stored, *interrupted) for step_id in steps}
         self._undone = {record["step"] for record in own if record["step_kind"] == "withdrawal"}

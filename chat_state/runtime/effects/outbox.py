@@ -7,6 +7,7 @@ from typing import Any, TypeVar
 from chat_state.process.transactions import defer_to_commit, open_transactions
 from chat_state.runtime.setup import Setup
 from chat_state.stores.codec import dump
+from chat_state.stores.records import Conversation
 
 T = TypeVar("T")
 Item = dict[str, Any]
@@ -14,6 +15,8 @@ Item = dict[str, Any]
 
 def after_commit(
     setup: Setup,
+    conversation: Conversation,
+    user_id: str | None,
     item: Item,
     apply: Callable[[Item, int | None], T],
     go_on: Callable[[T | None], object],
@@ -26,6 +29,8 @@ def after_commit(
     work: Callable[[], T | None] = partial(apply, item, None)
     aliases = sorted({each.alias for each in open_transactions()}, key=lambda alias: alias != own)
     if using := next(filter(outbox.can_use, aliases), None):
-        stored = outbox.add(using, setup.scope, dump(item))
+        stored = outbox.add(
+            using, conversation, conversation.in_scope.user_ref(user_id), dump(item)
+        )
         work = partial(outbox.take, stored, partial(apply, item))
     defer_to_commit(lambda: go_on(work()))

@@ -1,48 +1,51 @@
 """An agent's summary quotes what came before it, so it goes with any message that it covers."""
 
-from collections.abc import Set
 from contextlib import suppress
-from itertools import takewhile
 
 from chat_state.exceptions import MissingKey
 from chat_state.runtime.effects.entries import AGENT_NOTE, HAS_SUMMARY, has_summary
+from chat_state.runtime.effects.log import StepLog
 from chat_state.stores import damage
 from chat_state.stores.chat.transcripts import TranscriptStorage
-from chat_state.stores.codec import dump, load_json, readable
-from chat_state.stores.records import Conversation, Entry, EntryQuery, Scope
+from chat_state.stores.codec import dump, load_json
+from chat_state.stores.ids import digest
+from chat_state.stores.records import Conversation, Entry, EntryQuery, Scope, Step
+from chat_state.stores.storage import Storage
 
-Words = Set[tuple[float, str]]
-"""The time and the text of each message that a model was told."""
+_OUTDATED = "outdated history"
+"""The kind of the step that tells a turn that what it has read may have been changed or deleted."""
 
 
-def delete_history(transcripts: TranscriptStorage, scope: Scope, user_id: str) -> int:
+def delete_history(storage: Storage, scope: Scope, user_id: str) -> int:
     """Delete a user's entries, and count them. Other speakers' summaries of them go too."""
-    first_said = {
-        e.conversation: e.created_at for e in transcripts.find(EntryQuery(scope, user_id))
-    }
-    count = transcripts.delete(scope.user_ref(user_id))
+    entries = storage.transcripts.find(EntryQuery(scope, user_id))
+    first_said = {entry.conversation: entry.created_at for entry in entries}
+    count = storage.transcripts.delete(scope.user_ref(user_id))
     for conversation, since in first_said.items():
-        remove_since(transcripts, conversation, since)
+        remove_since(storage, conversation, since)
     return count
 
 
-def remove_since(transcripts: TranscriptStorage, conversation: Conversation, since: float) -> None:
-    """Remove those that anyone's turn has written in the conversation since that time."""
-    for entry in transcripts.with_summaries(conversation):
+def remove_since(storage: Storage, conversation: Conversation, since: float) -> None:
+    """A message of that time has been changed or deleted: remove the summaries that may quote it.
+
+    A turn that has started may yet write one, even in a rerun, so it is told first.
+    """
+    for turn in storage.turns.all_in(conversation):
+        if turn.attempt:
+            id_ = digest(turn.id, _OUTDATED)
+            storage.turns.put_step(turn.id, Step(id_, dump(StepLog().record(_OUTDATED, id_))))
+    for entry in storage.transcripts.with_summaries(conversation):
         if entry.created_at >= since:
-            _remove_summary(transcripts, entry)
+            _remove_summary(storage.transcripts, entry)
 
 
-def remove_if_outdated(
-    transcripts: TranscriptStorage, conversation: Conversation, covered: Words
-) -> None:
-    """Call this after writing one. A message that it covers may have gone or changed meanwhile."""
-    if covered:
-        since = min(covered)[0] - 1
-        newest_first = transcripts.find(EntryQuery(conversation.in_scope, None, conversation))
-        present = takewhile(lambda entry: entry.created_at >= since, newest_first)
-        if covered - {(entry.created_at, readable(entry.text)) for entry in present}:
-            remove_since(transcripts, conversation, since)
+def remove_if_outdated(storage: Storage, conversation: Conversation, turn_id: str) -> None:
+    """A turn calls this after it has written a summary."""
+    if storage.turns.has_step(digest(turn_id, _OUTDATED)):
+        for entry in storage.transcripts.with_summaries(conversation):
+            if entry.turn_id == turn_id:
+                _remove_summary(storage.transcripts, entry)
 
 
 def _remove_summary(transcripts: TranscriptStorage, entry: Entry) -> None:
@@ -56,4 +59,4 @@ def _remove_summary(transcripts: TranscriptStorage, entry: Entry) -> None:
     if entry.role == "tool":
         transcripts.remove(None, entry)
     else:
-        transcripts.replace(None, entry._replace(data=kept, summary_in=""))
+        transcripts.update(None, entry, data=kept, summary_in="")

@@ -79,10 +79,10 @@ class Timers(Effect[TimerWrite]):
         if self._log.lease or not open_transactions():
             self.perform(write)
             return
-        where = {"conversation": self._conversation.key, "user_id": self._speaker.user_id}
-        setup, item = self._setup, {"timer": write, **where}
-        apply = partial(self.apply_item, setup)
-        outbox.after_commit(setup, item, apply, lambda _: setup.wake(self._conversation))
+        setup, conversation, user_id = self._setup, self._conversation, self._speaker.user_id
+        item = {"timer": write, "conversation": conversation.key, "user_id": user_id}
+        apply, wake = partial(self.apply_item, setup), lambda _: setup.wake(conversation)
+        outbox.after_commit(setup, conversation, user_id, item, apply, wake)
 
     @classmethod
     def apply_item(cls, setup: Setup, item: outbox.Item, number: int | None) -> bool:

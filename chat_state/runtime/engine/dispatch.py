@@ -95,9 +95,7 @@ class Dispatch:
             if isinstance(verdict, Verdict) and verdict.claim:
                 self._begin(verdict.claim)
         if isinstance(verdict, Verdict) and verdict.deferred:
-            go_on = partial(_proceed, setup, self._admission.conversation)
-            item, snapshot = verdict.deferred
-            outbox.after_commit(setup, item, partial(relay.admit_item, setup, snapshot), go_on)
+            self._admit_after_commit(*verdict.deferred)
         elif isinstance(verdict, Verdict):
             is_left_unclaimed = verdict.runnable and not verdict.claim
             if is_left_unclaimed and setup.delivery.needs_auto_resume and not in_isolated_test():
@@ -106,6 +104,15 @@ class Dispatch:
                 about = {"conversation": self._event.conversation, "event": self._event}
                 self._setup.notify(signal, turn_id=self._admission.turn_id, **about)
         return verdict
+
+    def _admit_after_commit(self, item: outbox.Item, snapshot: Snapshot) -> None:
+        setup, conversation = self._setup, self._admission.conversation
+        admit, go_on = (
+            partial(relay.admit_item, setup, snapshot),
+            partial(_proceed, setup, conversation),
+        )
+        user_id = self._admission.answers.get(Ask.USER)
+        outbox.after_commit(setup, conversation, user_id, item, admit, go_on)
 
     def _begin(self, claim: Claim) -> None:
         if self._setup.delivery.answers_caller:

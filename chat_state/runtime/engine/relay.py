@@ -1,10 +1,9 @@
 """Applies what waited for a transaction: at its commit, or later if the process died then."""
 
-from collections.abc import Sequence
-from contextlib import suppress
+from collections.abc import Iterator, Sequence
 from functools import partial
 
-from chat_state.exceptions import MissingKey
+from chat_state.exceptions import MissingKey, StoreUnavailable
 from chat_state.log import logger
 from chat_state.runtime import events
 from chat_state.runtime.effects import outbox
@@ -39,7 +38,7 @@ def _apply(setup: Setup, stored: Item) -> None:
 def catch_up(setups: Sequence[Setup], limit: int | None = None) -> int:
     """Apply the items that these channels of one store have left, and count them."""
     by_scope, count = {setup.scope.id: setup for setup in setups}, 0
-    for item in setups[0].outbox.committed([setup.scope for setup in setups]):
+    for item in _left_by(setups):
         try:
             _apply(by_scope[item.scope], item)
         except (MissingKey, *damage.ERRORS) as error:
@@ -52,11 +51,13 @@ def catch_up(setups: Sequence[Setup], limit: int | None = None) -> int:
     return count
 
 
-def is_of_user(user_id: str, stored: str) -> bool:
-    """Whether an item, as ``Outbox`` gives it, is a notice or a timer of this user's."""
-    with damage.passing_over("An item of the outbox"), suppress(MissingKey):
-        item = load_json(stored)
-        return user_id == (
-            item["user_id"] if "timer" in item else events.unpack(item["payload"]).user_id
-        )
-    return False
+def _left_by(setups: Sequence[Setup]) -> Iterator[Item]:
+    """A database that is away, and is not the store's own, holds up only its own items."""
+    first = setups[0]
+    for using in first.outbox.aliases():
+        try:
+            yield from first.outbox.committed(using, [setup.scope for setup in setups])
+        except StoreUnavailable as error:
+            if using == first.turns.using:
+                raise
+            logger.warning("The outbox in the database %r cannot be read: %s", using, error)

@@ -14,7 +14,7 @@ _ALL |= {kind.kind: kind for kind in KINDS}
 
 
 def kind_of(turn: Turn) -> type[Payload]:
-    """The base class stands for an approval's timeout, and for a kind that is newer than us."""
+    """The base class stands for an approval's timeout."""
     return _ALL.get(turn.kind, Payload)
 
 

@@ -104,7 +104,7 @@ class Payload(ABC):
 
     @classmethod
     def read(cls, stored: dict[str, Any]) -> Self:
-        """From what ``fields`` gave. Fields that a newer release added are left out."""
+        """From what ``fields`` gave."""
         return cls(event=build(cls.event_class, stored["event"]), user_id=stored["user_id"])
 
     def fields(self) -> dict[str, Any]:

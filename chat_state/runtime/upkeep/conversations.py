@@ -14,6 +14,7 @@ from chat_state.stores import StateStore
 from chat_state.stores.arguments import MAX_SECONDS
 from chat_state.stores.chat import upkeep
 from chat_state.stores.kinds import ACTION, ENTRY, HEAD, KINDS, OWNER, STATE, SUBSCRIPTION, TURN
+from chat_state.stores.outbox import Outbox
 from chat_state.stores.records import Change, Conversation, EntryQuery, Snapshot, Turn
 from chat_state.stores.schema import Kind
 
@@ -54,6 +55,8 @@ def _of_user(setup: Setup, user_id: str) -> Iterator[str]:
 def erase(store: StateStore, conversation: Conversation) -> dict[str, int]:
     """Delete all that is stored for it, and count each kind."""
     storage = store.storage
+    outbox = Outbox(storage, is_durable=store.durable)
+    outbox.erase(conversation.scope, conversation_ref=conversation.id)
     erase_kinds = partial(upkeep.erase_conversation, storage.backend, conversation)
     # Actions go before the turns, so that no click adds one, and again once no turn can add any.
     counts = erase_kinds([ACTION])
@@ -61,13 +64,13 @@ def erase(store: StateStore, conversation: Conversation) -> dict[str, int]:
     counts += erase_kinds(kind for kind in KINDS if kind not in (TURN, *_LAST))
     erase_kinds(_LAST)
     return {
-        "states": counts[STATE],
-        "subscriptions": counts[SUBSCRIPTION],
+        "states": counts.pop(STATE, 0),
+        "subscriptions": counts.pop(SUBSCRIPTION, 0),
         "turns": sum(turn.status not in ("pending", "backup") for turn in turns),
         "timers": sum(turn.status == "pending" for turn in turns),
-        "actions": counts[ACTION],
-        "transcripts": counts[ENTRY],
-    }
+        "actions": counts.pop(ACTION, 0),
+        "transcripts": counts.pop(ENTRY, 0),
+    } | {kind.name: count for kind, count in counts.items()}
 
 
 def _erase_turns(store: StateStore, conversation: Conversation) -> list[Turn]:

@@ -73,7 +73,7 @@ class Edit:
             for turn_id in (*turn.merged.split(), turn.id):
                 if events.kind_of(turn).is_message and (contents := setup.turns.contents(turn_id)):
                     yield events.for_listing(contents.payload).event.id
-        for entry in setup.storage.transcripts.of_message(self._ref):
+        for entry in setup.storage.transcripts.of_message(self._ref, setup.rules.retention):
             data = load_json(entry.data) if entry.data else None
             if isinstance(data, dict) and isinstance(details := data.get(MESSAGE), dict):
                 yield str(details.get("id", ""))
@@ -181,16 +181,16 @@ class _TurnEdit:
     # Its entry
 
     def _entry(self) -> Entry | None:
-        entries = self._setup.storage.transcripts.of_message(self._ref)
+        entries = self._setup.storage.transcripts.of_message(self._ref, self._setup.rules.retention)
         return next((e for e in entries if e.step_id == message_step(self._turn_id)), None)
 
     def _change_entry(self, entry: Entry) -> None:
         transcripts = self._setup.storage.transcripts
         if self._changes:
-            transcripts.replace(None, entry._replace(text=self._changes["text"]))
+            transcripts.update(None, entry, text=self._changes["text"])
         else:
             transcripts.remove(None, entry)
-        summaries.remove_since(transcripts, self._conversation, entry.created_at)
+        summaries.remove_since(self._setup.storage, self._conversation, entry.created_at)
         # An open page reads the transcript again when the head changes.
         if self._setup.shows_transcript(self._conversation.key):
             self._setup.turns.mark_changed(self._conversation)

@@ -6,7 +6,7 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
 
-from chat_state.runtime.effects.log import read_step
+from chat_state.runtime.effects.log import in_order
 from chat_state.runtime.events.decisions import has_timed_out
 from chat_state.runtime.events.terms import Terms
 from chat_state.runtime.transcripts import public
@@ -15,15 +15,21 @@ from chat_state.stores.codec import decode, load_json, readable
 from chat_state.stores.kinds import ACTION, ENTRY, KINDS, OWNER, TURN
 from chat_state.stores.records import Entry, EntryQuery, Scope, StoredAction, Turn, TurnContents
 from chat_state.stores.schema import Kind
+from chat_state.stores.storage import Storage
 
 Record = dict[str, Any]
 
 
 class Export:
     def __init__(
-        self, store: StateStore, scope: Scope, user_id: str, retention: float | None
+        self,
+        store: StateStore,
+        storage: Storage,
+        scope: Scope,
+        user_id: str,
+        retention: float | None,
     ) -> None:
-        self._store, self._storage, self._scope = store, store.storage, scope
+        self._store, self._storage, self._scope = store, storage, scope
         self.user_id, self._ref, self._retention = user_id, scope.user_ref(user_id), retention
 
     def sections(self) -> dict[str, Iterator[Record]]:
@@ -87,7 +93,7 @@ class Export:
             # Not the traceback, nor the steps of a click on someone else's callback: they can
             # quote other people.
             if payload["user_id"] == self.user_id and turn.subject_ref in ("", self._ref):
-                steps = (read_step(*step) for step in contents.steps.items())
+                steps = in_order(contents.steps)
                 record["steps"] = [step["result"] for step in steps if "result" in step]
         return record
 

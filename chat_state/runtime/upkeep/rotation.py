@@ -1,5 +1,6 @@
 """Brings all of a store's content to the newest key."""
 
+from collections.abc import Iterable
 from itertools import chain
 from typing import NamedTuple
 
@@ -9,6 +10,7 @@ from chat_state.stores import StateStore
 from chat_state.stores.chat import upkeep
 from chat_state.stores.codec import with_newest_key
 from chat_state.stores.outbox import Outbox
+from chat_state.stores.records import Scope
 
 
 class Rotated(NamedTuple):
@@ -17,9 +19,11 @@ class Rotated(NamedTuple):
     """The pieces of content that no key opens. They stay as they are."""
 
 
-def rotate(store: StateStore) -> Rotated:
+def rotate(store: StateStore, removed: Iterable[str] = ()) -> Rotated:
+    """``removed`` names the channels that are gone, whose old records may be listed nowhere."""
     storage, unreadable = store.storage, 0
     scopes = [setup.scope for setup in all_setups() if setup.store is store]
+    scopes += (Scope.of(store.key_prefix, name) for name in removed)
     storage.conversion.complete_all(scopes)
 
     def change(stored: str, place: str) -> str:

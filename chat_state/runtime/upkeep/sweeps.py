@@ -7,14 +7,14 @@ from chat_state import signals
 from chat_state.exceptions import StoreUnavailable
 from chat_state.runtime.setup import Setup, all_setups
 from chat_state.stores import StateStore
-from chat_state.stores.base import BATCH_SIZE, KINDS, Progress
+from chat_state.stores.base import BATCH_SIZE, SWEEP_NAMES, Progress
 
 T = TypeVar("T")
 
 JOBS = {
     "sweep_actions": ("actions",),
     "sweep_transcripts": ("transcripts",),
-    "cleanup_expired": KINDS,
+    "cleanup_expired": SWEEP_NAMES,
 }
 
 
@@ -63,17 +63,23 @@ def _old_entries(setup: Setup, batch_size: int, dry_run: bool) -> Iterator[int]:
         yield from setup.storage.transcripts.sweep_older(setup.scope, max_age, batch_size, dry_run)
 
 
+def state_retention_job(setup: Setup) -> str:
+    """Its mark says since when the channel has had ``state_retention``."""
+    return f"state_retention {setup.scope.id}"
+
+
 def _idle_conversations(setup: Setup, batch_size: int, dry_run: bool) -> Iterator[int]:
     """Remove the state and subscription of those with no turn for ``state_retention``."""
-    store, limit = setup.store, setup.rules.state_retention
+    jobs, limit = setup.storage.jobs, setup.rules.state_retention
     # Turns are noted only while the option is on, so nothing is known to be idle for longer.
-    since = f"chat_state:state_retention:{setup.scope.id}"
-    if not dry_run:
-        store.set_if_absent(since, store.now()) if limit else store.delete(since)
-    if limit and store.get(since, store.now()) <= store.now() - limit:
+    since = jobs.last_runs(job := state_retention_job(setup)).get(job)
+    if not dry_run and bool(limit) != bool(since):
+        jobs.mark(job) if limit else jobs.forget(job)
+    if limit and since and since <= setup.store.now() - limit:
         yield from setup.storage.threads.sweep_idle(setup.scope, limit, dry_run)
 
 
 def _forgotten_owners(setup: Setup, batch_size: int, dry_run: bool) -> Iterator[int]:
-    """An owner goes with the last of its conversation's records, which were counted."""
-    return (0 for _ in setup.storage.owners.sweep(setup.scope, dry_run))
+    """Where conversations expire, delete the owners of the empty ones. They add to no count."""
+    if setup.rules.keeps_transcripts or setup.rules.state_retention:
+        yield from (0 for _ in setup.storage.owners.sweep(setup.scope, dry_run))

@@ -11,6 +11,7 @@ from chat_state.log import logger
 from chat_state.runtime.effects import summaries
 from chat_state.runtime.engine import dependents, recovery, relay, transitions
 from chat_state.runtime.events.fields import identifier
+from chat_state.runtime.events.payload import Payload
 from chat_state.runtime.events.terms import Terms, with_terms
 from chat_state.runtime.setup import Setup
 from chat_state.runtime.upkeep import conversations, edits
@@ -19,7 +20,7 @@ from chat_state.runtime.upkeep.operations import change_turn
 from chat_state.stores import StateStore
 from chat_state.stores.changes import change
 from chat_state.stores.chat import upkeep
-from chat_state.stores.kinds import ACTION, HEAD, KINDS, OWNER, TURN
+from chat_state.stores.kinds import ACTION, ENTRY, KINDS, OWNER, TURN
 from chat_state.stores.outbox import Outbox
 from chat_state.stores.records import (
     Change,
@@ -57,7 +58,8 @@ class UserData(NamedTuple):
 
     @property
     def _storage(self) -> Storage:
-        self.store.storage.conversion.complete(self.scope)
+        """``migrate`` has not converted a removed channel, so this may take long."""
+        self.store.storage.conversion.complete(self.scope, may_take_long=self.setup is None)
         return self.store.storage
 
     def export(self) -> Record:
@@ -66,9 +68,8 @@ class UserData(NamedTuple):
 
     def sections(self) -> dict[str, Iterator[Record]]:
         """The export's lists, each read as it is iterated."""
-        self.store.storage.conversion.complete(self.scope)
         retention = self.setup.rules.retention if self.setup else None
-        return Export(self.store, self.scope, self.user_id, retention).sections()
+        return Export(self.store, self._storage, self.scope, self.user_id, retention).sections()
 
     def erase(self) -> dict[str, int]:
         """Other people's turns that waited behind the user's then go on."""
@@ -81,9 +82,9 @@ class UserData(NamedTuple):
         storage = self._storage
         if self.setup:
             relay.catch_up([self.setup])
-        # What is left is of a channel that was removed.
+        # Those that could not be applied, as in a removed channel or under a lost key.
         outbox = Outbox(storage, is_durable=self.store.durable)
-        unsent = outbox.remove_if(self.scope, partial(relay.is_of_user, self.user_id))
+        unsent = outbox.erase(self.scope.id, user_ref=self._ref)
         # While the records that tell their actors are there, so that this can be done again.
         disallowed = self._leave_allowed_lists(actors := self._actors())
         for platform, actor in actors:
@@ -93,19 +94,20 @@ class UserData(NamedTuple):
         turns, actions = self._erase_turns(), self._erase_actions()
         if late := self._erase_turns():  # Of a click that came before its action was gone.
             turns, actions = turns | late, actions + self._erase_actions()
-        entries = summaries.delete_history(storage.transcripts, self.scope, self.user_id)
-        upkeep.erase_user(storage.backend, self._ref, (k for k in KINDS if k not in (TURN, OWNER)))
+        entries = summaries.delete_history(storage, self.scope, self.user_id)
+        kinds = (kind for kind in KINDS if kind not in (TURN, ACTION, ENTRY, OWNER))
+        others = upkeep.erase_user(storage.backend, self._ref, kinds)
         counts = {
             "transcripts": entries,
             "turns": len(turns) + unsent,
             "actions": disallowed + actions,
-        }
+        } | {kind.name: count for kind, count in others.items()}
         private = storage.owners.conversations_of(self._ref)
         for conversation in private:
             rest = conversations.erase(self.store, conversation)
-            counts = {kind: count + rest[kind] for kind, count in counts.items()}
+            counts = {kind: count + rest.get(kind, 0) for kind, count in counts.items()}
         for conversation in {turn.conversation for turn in turns.values()}:
-            upkeep.erase_conversation(storage.backend, conversation, [HEAD])
+            storage.turns.forget_head_if_idle(conversation)
         return counts, [*{turn.conversation for turn in turns.values()} - {*private}]
 
     def _erase_actions(self) -> int:
@@ -126,10 +128,16 @@ class UserData(NamedTuple):
         """The turn of another user's approval stays, and loses only who decided it."""
         turns = self._storage.turns
         if turn.subject_ref not in ("", self._ref):
-            payload = dependents.payload_of(turns, turn)
+            payload = self._payload_of(turn)
             if payload and self.scope.user_ref(payload.user_id) == turn.subject_ref:
                 return transitions.disown(snapshot, turn, payload)
         return dependents.finish(turns, snapshot, turn)
+
+    def _payload_of(self, turn: Turn) -> Payload | None:
+        """None if no key opens it."""
+        with suppress(MissingKey):
+            return dependents.payload_of(self._storage.turns, turn)
+        return None
 
     def _leave_allowed_lists(self, actors: set[tuple[str, str]]) -> int:
         """Counts the actions that nothing else of the erasure will."""
@@ -151,12 +159,8 @@ class UserData(NamedTuple):
         if self.setup is None or self.setup.identify_user:
             entries = self._storage.transcripts.find(EntryQuery(self.scope, self.user_id))
             found |= {(entry.platform, entry.actor) for entry in entries}
-            turns = self._storage.turns
-            own = (
-                dependents.payload_of(turns, t)
-                for t in turns.of_user(self._ref)
-                if t.user_ref == self._ref
-            )
+            turns = self._storage.turns.of_user(self._ref)
+            own = (self._payload_of(turn) for turn in turns if turn.user_ref == self._ref)
             found |= {(each.event.platform, each.event.actor or "") for each in own if each}
         return {(platform, actor) for platform, actor in found if actor}
 

@@ -3,10 +3,10 @@
 from collections.abc import Iterator
 from itertools import compress
 
-from chat_state.stores.backend import ID, Backend, Delete, Get, Has, Lacks, Put, Query, Range
+from chat_state.stores.backend import ID, Backend, Delete, Get, Lacks, Put, Query, Range
 from chat_state.stores.chat.fences import write_fenced
 from chat_state.stores.ids import digest
-from chat_state.stores.kinds import HEAD, KINDS, OWNER, STATE, SUBSCRIPTION
+from chat_state.stores.kinds import HEAD, KINDS, OWNER
 from chat_state.stores.records import Conversation, Fence, Owner, Scope
 
 _PAGE = 200
@@ -32,12 +32,10 @@ class OwnerStorage:
         query = Range(OWNER["channel"], (scope.id,), ("conversation_ref", "id"), _PAGE)
         for page in self._backend.pages(query):
             ids = [row[0] for row in page]
-            heads = Get(HEAD, ids, ("id", "version"))
-            found = self._backend.read([heads, Get(STATE, ids), Get(SUBSCRIPTION, ids)]).found
-            versions = {row[0]: row[1] for row in found[0]}
-            empty = self._empty({*ids} - {row[0] for rows in found[1:] for row in rows})
+            found = self._backend.read([Get(k, ids) for k in KINDS if k.one_per_conversation]).found
+            empty = self._empty({*ids} - {row[0] for rows in found for row in rows})
             left = [row for row in page if row[0] in empty]
-            yield sum(dry_run or self._forget(row[1], row[0], versions) for row in left)
+            yield sum(dry_run or self._forget(row[1], row[0]) for row in left)
 
     def _empty(self, conversation_ids: set[str]) -> set[str]:
         """Those that no record of any other kind is in."""
@@ -50,9 +48,7 @@ class OwnerStorage:
                 conversation_ids -= {*compress(batch, self._backend.read(queries).found)}
         return conversation_ids
 
-    def _forget(self, owner_id: str, conversation_id: str, versions: dict[str, str]) -> bool:
+    def _forget(self, owner_id: str, conversation_id: str) -> bool:
         """Unless a turn has come meanwhile, which may have found its owner noted."""
-        seen = versions.get(conversation_id)
-        is_as_seen = Has(HEAD, conversation_id, (("version", "=", seen),))
-        guard = is_as_seen if seen else Lacks(HEAD, conversation_id)
-        return write_fenced(self._backend, None, [Delete(OWNER, (owner_id,))], before=[guard])
+        is_idle = Lacks(HEAD, conversation_id)
+        return write_fenced(self._backend, None, [Delete(OWNER, (owner_id,))], before=[is_idle])

@@ -1,5 +1,6 @@
 """A conversation's state and subscription."""
 
+import math
 from collections.abc import Iterator
 
 from chat_state.stores.backend import (
@@ -66,10 +67,13 @@ class ThreadStorage:
     def sweep_idle(self, scope: Scope, idle_for: float, dry_run: bool) -> Iterator[int]:
         """Remove those that are untouched for so long, and count their conversations."""
         is_idle: Where = (("active_at", "<=", FromNow(-idle_for)),)
+        cutoff = self._backend.read([]).clock - idle_for
         for kind in _BOTH:
-            idle = Range(kind["channel"], (scope.id,), ("id",), BATCH, where=is_idle)
-            for page in self._backend.pages(idle):
-                ids = [row[0] for row in page]
+            # Not with ``where``, for which one read could go through all that are in use.
+            everyone = Range(kind["channel"], (scope.id,), ("id", "active_at"), BATCH)
+            for page in self._backend.pages(everyone):
+                if not (ids := [row[0] for row in page if (row[1] or math.inf) <= cutoff]):
+                    continue
                 if not dry_run:
                     yield max(self._backend.apply(*(Delete(each, ids, is_idle) for each in _BOTH)))
                 elif kind is STATE:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterator
 
+from chat_state.stores.arguments import MAX_COUNT
 from chat_state.stores.backend import (
     ID,
     PAGE,
@@ -11,6 +12,7 @@ from chat_state.stores.backend import (
     Delete,
     FromNow,
     Get,
+    Has,
     Patch,
     Query,
     Range,
@@ -21,17 +23,25 @@ from chat_state.stores.ids import nonce
 from chat_state.stores.kinds import ENTRY, TURN
 from chat_state.stores.records import Conversation, Entry, EntryQuery, Fence, Scope
 
-_REWRITTEN = ("role", "text", "data", "summary_in")
-
 
 class TranscriptStorage:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
 
-    def append(self, fence: Fence | None, entry: Entry, ttl: float | None, cap: int | None) -> None:
-        """Add an entry, and delete all but the user's newest ``cap``."""
+    def append(
+        self, fence: Fence | None, entry: Entry, ttl: float | None, cap: int | None, needs: str = ""
+    ) -> bool:
+        """Add an entry, and delete all but the user's newest ``cap``.
+
+        False if it ``needs`` an entry, by its id, that is gone.
+        """
         id_, times = nonce(24), {"created_at": 0.0, "expires_at": ttl}
-        write_fenced(self._backend, fence, [Add(ENTRY, ENTRY.row(entry, id=id_), times, cap)])
+        return write_fenced(
+            self._backend,
+            fence,
+            [Add(ENTRY, ENTRY.row(entry, id=id_), times, cap)],
+            after=[Has(ENTRY, needs)] if needs else (),
+        )
 
     def find(self, query: EntryQuery, page_size: int = PAGE) -> Iterator[Entry]:
         """The live entries that a query asks for. The first read is of ``page_size``."""
@@ -48,33 +58,36 @@ class TranscriptStorage:
             for entry in map(ENTRY.load, rows):
                 if entry.created_at <= oldest and query.newest_first:
                     return
-                is_live = entry.created_at > oldest and (entry.expires_at or math.inf) > now
-                if is_live and (entry.created_at <= newest or entry.turn_id == query.turn_id):
+                is_seen = entry.created_at <= newest or entry.turn_id == query.turn_id
+                if is_seen and _is_live(entry, now, query.max_age):
                     # On Redis, 0.1.0 kept only the digest of an entry's user.
                     yield entry if entry.user_id else entry._replace(user_id=query.user_id or "")
             if len(rows) < page.limit:
                 return
             page = page._replace(after=rows[-1][-2:], limit=min(page.limit * 2, PAGE))
 
-    def of_message(self, message_ref: str) -> list[Entry]:
-        """The entries of one message and of its regenerations, newest first."""
-        found = self._backend.records(ENTRY["message"], message_ref)
-        return sorted(found, key=lambda entry: -entry.number)
+    def of_message(self, message_ref: str, max_age: float | None) -> list[Entry]:
+        """The live entries of one message and of its regenerations, newest first."""
+        query = Range(ENTRY["message"], (message_ref,), ENTRY.fields, MAX_COUNT)
+        now, [rows] = self._backend.read([query])
+        live = (entry for entry in map(ENTRY.load, rows) if _is_live(entry, now, max_age))
+        return sorted(live, key=lambda entry: -entry.number)
 
     def with_summaries(self, conversation: Conversation) -> Iterator[Entry]:
         return self._backend.records(ENTRY["summaries"], conversation.id)
 
-    def replace(self, fence: Fence | None, entry: Entry) -> None:
-        """Rewrite an entry where it is, if it is still there. Its times stay."""
-        fields = ENTRY.to_stored(entry.id, {name: getattr(entry, name) for name in _REWRITTEN})
-        write_fenced(self._backend, fence, [Patch(ENTRY, (entry.id,), fields)])
+    def update(self, fence: Fence | None, entry: Entry, **fields: str) -> bool:
+        """Set some of its fields. False if it is gone, or has lost or gained a summary since."""
+        as_read = Has(ENTRY, entry.id, (("summary_in", "=", entry.summary_in),))
+        patch = Patch(ENTRY, (entry.id,), ENTRY.to_stored(entry.id, {**fields}))
+        return write_fenced(self._backend, fence, [patch], after=[as_read] * ("data" in fields))
 
     def remove(self, fence: Fence | None, entry: Entry) -> None:
         write_fenced(self._backend, fence, [Delete(ENTRY, (entry.id,))])
 
     def delete(self, user_ref: str) -> int:
-        """Delete all of a user's entries, and count them."""
-        return delete_all(self._backend, [ENTRY["user"]], user_ref)[ENTRY]
+        """Delete all of a user's entries, also those that are added meanwhile, and count them."""
+        return sum(iter(lambda: delete_all(self._backend, [ENTRY["user"]], user_ref)[ENTRY], 0))
 
     def sweep_older(
         self, scope: Scope, max_age: float, batch_size: int, dry_run: bool
@@ -89,3 +102,7 @@ class TranscriptStorage:
             self._backend.pages(old._replace(fields=("expires_at",))),
         )
         return (sum((row[0] or math.inf) > now for row in page) for page in pages)
+
+
+def _is_live(entry: Entry, now: float, max_age: float | None) -> bool:
+    return (entry.expires_at or math.inf) > now and (entry.created_at > now - (max_age or math.inf))

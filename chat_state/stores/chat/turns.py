@@ -54,6 +54,7 @@ from chat_state.stores.records import (
     Head,
     Scope,
     Snapshot,
+    Step,
     Turn,
     TurnContents,
 )
@@ -64,6 +65,7 @@ T = TypeVar("T")
 _DUE_FIELDS = ("due_at", "id", "key", "tenant_ref")
 _STARTS = {"first_started_at": 0.0}
 _NO_HEAD = Head()
+_MOST_QUERIES = 100  # In one read. SQLite refuses 500.
 
 
 class TurnStorage:
@@ -122,6 +124,11 @@ class TurnStorage:
     def mark_changed(self, conversation: Conversation) -> None:
         """Give the head a new version, so that those who watch it read the conversation again."""
         self.transact(conversation, lambda snapshot: (None, change(snapshot)))
+
+    def forget_head_if_idle(self, conversation: Conversation) -> None:
+        """It holds the conversation's key. One with early edits stays, and expires in minutes."""
+        is_idle: Where = (*HEAD.expires_if, ("early_edits", "=", ""))
+        self._backend.apply(Delete(HEAD, (conversation.id,), is_idle))
 
     def unfinished(self, conversation: Conversation, limit: int | None = None) -> list[Turn]:
         """A conversation's queue, by position."""
@@ -183,6 +190,13 @@ class TurnStorage:
         payload = turn and TURN.content_of(turn_id, "payload", turn[0][0])
         return TurnContents(payload or "", dict(map(STEP.load, steps))) if turn else None
 
+    def put_step(self, turn_id: str, step: Step) -> None:
+        """From outside the turn, if that is still there."""
+        self._backend.write([Has(TURN, turn_id)], [Put(STEP, STEP.row(step, turn_id=turn_id))])
+
+    def has_step(self, step_id: str) -> bool:
+        return bool(self._backend.find(Get(STEP, (step_id,))))
+
     def chunks(self, turn_id: str) -> dict[str, str]:
         """Those of all of its attempts, by their ids."""
         return dict(self._backend.records(CHUNK["parent"], turn_id))
@@ -207,9 +221,11 @@ class TurnStorage:
         others: Where = (("tenant_ref", "not in", [*without]),) if without else ()
         due = Range(HEAD["due"], (), _DUE_FIELDS, limit or MAX_COUNT, None, FromNow(within), others)
         queries = [due._replace(group=(scope.id,), may_give_up=True) for scope in scopes]
+        batches = (queries[at : at + _MOST_QUERIES] for at in range(0, len(queries), _MOST_QUERIES))
+        answers = (rows for batch in batches for rows in self._backend.read(batch).found)
         found = (
             Due(at, Conversation(id_, *scope, unescape(key)), tenant_ref)
-            for scope, rows in zip(scopes, self._backend.read(queries).found, strict=True)
+            for scope, rows in zip(scopes, answers, strict=True)
             for at, id_, key, tenant_ref, *_ in rows
         )
         return sorted(found)[:limit]
@@ -299,7 +315,7 @@ def _snapshot_queries(
 
 
 def _writes(snapshot: Snapshot, change: Change) -> Iterator[Write]:
-    """The store notes when a turn is first saved as running, for ``EntryQuery.turn_id``."""
+    """The writes that apply a change."""
     (id_, scope, channel, key), payloads = snapshot.conversation, change.payloads
     head = HEAD.row(change.head, id=id_, scope=scope, channel=channel, key=key)
     yield Patch(HEAD, (id_,), head) if snapshot.head.version else Add(HEAD, head)
@@ -320,6 +336,7 @@ def _writes(snapshot: Snapshot, change: Change) -> Iterator[Write]:
 
 
 def _start_of(turn: Turn) -> Mapping[str, Any]:
+    """The store notes when a turn is first saved as running, for ``EntryQuery.turn_id``."""
     return _STARTS if turn.status == "running" else NOTHING
 
 

@@ -5,7 +5,19 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
 
 from chat_state.fields import escape, unescape
-from chat_state.stores.backend import BATCH, ID, NOW, Backend, Delete, Get, Patch, Query, Range
+from chat_state.stores.backend import (
+    BATCH,
+    ID,
+    NOW,
+    Applied,
+    Backend,
+    Delete,
+    Get,
+    Has,
+    Patch,
+    Query,
+    Range,
+)
 from chat_state.stores.kinds import KINDS
 from chat_state.stores.records import Conversation, Scope
 from chat_state.stores.schema import Index, Kind, Where
@@ -65,7 +77,7 @@ def erase_conversation(
     """Delete its records of these kinds. A record that ``expires_if`` must meet that too."""
     kinds = [*kinds]
     indexes = [kind["conversation"] for kind in kinds if "conversation" in kind.indexes]
-    own = [Delete(k, (conversation.id,), k.expires_if) for k in kinds if k.has_conversations_id]
+    own = [Delete(k, (conversation.id,), k.expires_if) for k in kinds if k.one_per_conversation]
     return delete_all(backend, indexes, conversation.id, own)
 
 
@@ -77,7 +89,7 @@ def erase_user(backend: Backend, user_ref: str, kinds: Iterable[Kind[Any]]) -> C
 def conversation_keys(backend: Backend, scope: Scope) -> Iterator[str]:
     """Those of the records that have an index ``channel``. They may repeat."""
     for kind in (each for each in KINDS if "channel" in each.indexes):
-        key = ("key",) if kind.has_conversations_id else ("conversation",)
+        key = ("key",) if kind.one_per_conversation else ("conversation",)
         yield from (unescape(row[0]) for row in backend.values(kind["channel"], (scope.id,), key))
 
 
@@ -99,8 +111,10 @@ def _rewrite(backend: Backend, kind: Kind[Any], ids: list[str], change: Rewrite)
         for id_, *values in backend.find(query):
             for name, old in zip(kind.content, values, strict=False):
                 is_text = name in kind.text
-                new = change(unescape(old) if is_text else old, kind.place(id_, name))
+                new = change(unescape(old) if is_text else old, kind.label(id_, name))
                 if (new := escape(new) if is_text else new) != old:
-                    patch = Patch(kind, (id_,), {name: new}, where=((name, "=", old),))
-                    count += backend.apply(patch)[0]
+                    # As a guard: MySQL would refuse one statement with two large values.
+                    as_read = Has(kind, id_, ((name, "=", old),))
+                    outcome = backend.write([as_read], [Patch(kind, (id_,), {name: new})])
+                    count += isinstance(outcome, Applied)
     return count

@@ -36,7 +36,7 @@ from chat_state.stores.database.deadlines import deadline
 from chat_state.stores.database.queries import in_pages
 from chat_state.stores.database.side_connections import side_connections
 from chat_state.stores.database.sql import model_of, table
-from chat_state.stores.database.writes import Step, WholeWrite
+from chat_state.stores.database.writes import SingleStatement, WholeWrite
 from chat_state.stores.kinds import HEAD
 from chat_state.stores.schema import Index, Kind
 
@@ -85,7 +85,7 @@ class SqlBackend(Table, Backend):
 
     def contended(self, record: Has, try_again: Callable[[], T]) -> T:
         def with_its_row_locked(connection: BaseDatabaseWrapper) -> T:
-            self._run(connection, Step.guard, record)
+            self._run(connection, SingleStatement.guard, record)
             return try_again()
 
         return self.database.run_together(with_its_row_locked)
@@ -138,15 +138,19 @@ class SqlBackend(Table, Backend):
         try:
             # To check the foreign key, MariaDB would lock the parent's row after all.
             with connection.constraint_checks_disabled():
-                self._run(connection, Step.store, add)
+                self._run(connection, SingleStatement.store, add)
         except IntegrityError:
             return Refused(Lacks(add.kind, add.row["id"]))
-        return Applied([1]) if self._run(connection, Step.check, guard)[0] else Refused(guard)
+        return (
+            Applied([1])
+            if self._run(connection, SingleStatement.check, guard)[0]
+            else Refused(guard)
+        )
 
     def _become_writer(self, connection: BaseDatabaseWrapper) -> None:
         """SQLite lets a transaction wait for its lock only if it has not read anything yet."""
         if self.vendor == "sqlite" and connection.in_atomic_block:
-            self._run(connection, Step.guard, Has(HEAD, ""))
+            self._run(connection, SingleStatement.guard, Has(HEAD, ""))
 
     # A write as a transaction of several statements
 
@@ -159,45 +163,52 @@ class SqlBackend(Table, Backend):
                 return Refused(guards[0])
             return Applied([1, *(self._make(connection, write) for write in changes[1:])])
         for guard in guards:
-            if bool(self._run(connection, Step.guard, guard)[1]) != isinstance(guard, Has):
+            if bool(self._run(connection, SingleStatement.guard, guard)[1]) != isinstance(
+                guard, Has
+            ):
                 return Refused(guard)
         return Applied([self._make(connection, write) for write in changes])
 
     def _make(self, connection: BaseDatabaseWrapper, write: Write) -> int:
         if isinstance(write, Delete):
             return self._delete(connection, write)
-        count = self._run(connection, Step.store, write)[1]
+        count = self._run(connection, SingleStatement.store, write)[1]
         if isinstance(write, Add) and write.cap:
-            [[newest]] = self._run(connection, Step.newest, write)[0]
+            [[newest]] = self._run(connection, SingleStatement.newest, write)[0]
             if newest >= write.cap:
                 numbered = write.row | {write.kind.capped_index.order: newest}
-                self._run(connection, Step.evict, write._replace(row=numbered))
+                self._run(connection, SingleStatement.evict, write._replace(row=numbered))
         return count if hasattr(write, "ids") else 1
 
     def _delete(self, connection: BaseDatabaseWrapper, delete: Delete) -> int:
         if not delete.ids:
             return 0
         if delete.kind.children:
-            self._run(connection, Step.hold, delete)  # Or a child could be added meanwhile.
+            self._run(
+                connection, SingleStatement.hold, delete
+            )  # Or a child could be added meanwhile.
             ids = delete.ids
             if delete.where:
-                ids = [id_ for (id_,) in self._run(connection, Step.matching, delete)[0]]
+                ids = [id_ for (id_,) in self._run(connection, SingleStatement.matching, delete)[0]]
             for child in delete.kind.children if ids else ():
-                self._run(connection, Step.delete_children, Delete(child, ids))
-        return self._run(connection, Step.delete, delete)[1]
+                self._run(connection, SingleStatement.delete_children, Delete(child, ids))
+        return self._run(connection, SingleStatement.delete, delete)[1]
 
     def _run(
         self, connection: BaseDatabaseWrapper, spell: writes.Spell, operation: Guard | Write
     ) -> tuple[list[Any], int]:
         if (step := self._statements.get(key := (spell, writes.shape(operation, False)))) is None:
-            step = self._statements[key] = Step(self.vendor, self.escaped_prefix, spell, operation)
+            step = self._statements[key] = SingleStatement(
+                self.vendor, self.escaped_prefix, spell, operation
+            )
         return self.execute(connection, step.text, step.params([operation]))
 
 
 def _patches_its_guard(guards: Sequence[Guard], changes: Sequence[Write]) -> bool:
     match guards, changes:
-        case [Has(kind, id_)], [Patch(where=()) as patch, *_]:
-            return patch.kind is kind and [*patch.ids] == [id_]
+        case [Has(kind, id_, where)], [Patch(where=()) as patch, *_]:
+            is_small = not any(name in kind.content for name, *_ in where)
+            return is_small and patch.kind is kind and [*patch.ids] == [id_]
     return False
 
 

@@ -11,19 +11,20 @@ from chat_state.stores.database.queries import delete, in_pages
 
 T = TypeVar("T")
 
-_INSERT = "INSERT INTO chat_state_outboxitem (scope, value) VALUES (%s, %s)"
+_INSERT = """INSERT INTO chat_state_outboxitem (scope, conversation_ref, user_ref, value)
+VALUES (%s, %s, %s, %s)"""
 
 
 class OutboxTable:
     def __init__(self, database: Database) -> None:
         self._database = database
 
-    def add(self, scope: str, value: str) -> int:
+    def add(self, *row: str) -> int:
         """On the caller's connection. The ORM would take longer than all the rest of a notice."""
         connection = connections[self._database.alias]
         returns = connection.vendor == "postgresql"
         with connection.cursor() as cursor:
-            cursor.execute(_INSERT + " RETURNING id" * returns, [scope, value])
+            cursor.execute(_INSERT + " RETURNING id" * returns, row)
             return int(cursor.fetchone()[0] if returns else cursor.lastrowid)
 
     def committed(self, scopes: Sequence[str]) -> Iterator[tuple[int, str]]:
@@ -34,14 +35,16 @@ class OutboxTable:
         row = OutboxItem.objects.filter(pk=number).values_list("value", flat=True)
         return self._database.run(lambda connection: row.using(connection.alias).first())
 
-    def replace(self, number: int, old: str, new: str) -> int:
-        row = OutboxItem.objects.filter(pk=number, value=old)
-        return self._database.run(lambda connection: row.using(connection.alias).update(value=new))
-
-    def remove(self, number: int) -> int:
+    def replace(self, number: int, value: str) -> int:
         row = OutboxItem.objects.filter(pk=number)
-        return self._database.run(lambda connection: delete(row.using(connection.alias)))
+        return self._database.run(
+            lambda connection: row.using(connection.alias).update(value=value)
+        )
+
+    def erase(self, **conditions: object) -> int:
+        rows = OutboxItem.objects.filter(**conditions)
+        return self._database.run(lambda connection: delete(rows.using(connection.alias)))
 
     def remove_after(self, number: int, apply: Callable[[], T]) -> T | None:
         """A rival waits meanwhile, and then finds it gone, so items are applied in their order."""
-        return self._database.run_together(lambda _: apply() if self.remove(number) else None)
+        return self._database.run_together(lambda _: apply() if self.erase(pk=number) else None)

@@ -3,7 +3,8 @@
 from collections.abc import Iterator
 from typing import Any
 
-from django.db.models import QuerySet
+from django.db.backends.base.base import BaseDatabaseWrapper
+from django.db.models import F, QuerySet
 
 from chat_state import models
 from chat_state.stores.chat.upkeep import Rewrite
@@ -30,9 +31,9 @@ class Rewriter(Table):
             )
 
     def _swap(self, rows: QuerySet[Any], pk: object, old: str, new: str) -> int:
-        row = rows.model.objects.filter(pk=pk, value=old)
-        return (
-            0
-            if new == old
-            else int(self.database.run(lambda c: row.using(c.alias).update(value=new)))
-        )
+        def swap(connection: BaseDatabaseWrapper) -> int:
+            """In two statements, since MySQL would refuse one with two large values."""
+            row = rows.model.objects.using(connection.alias).filter(pk=pk)
+            return int(row.filter(value=old).update(value=F("value")) and row.update(value=new))
+
+        return 0 if new == old else self.database.run(swap, atomic=True)

@@ -38,15 +38,15 @@ _VARYING: dict[type, tuple[str, ...]] = {
     Has: ("id", "where"),
     Lacks: ("id", "id"),
     Add: ("row", "times", "cap"),
-    Put: ("row", "times", "first_times"),
-    Patch: ("ids", "row", "times", "first_times", "where"),
+    Put: ("row", "times", "times_if_unset"),
+    Patch: ("ids", "row", "times", "times_if_unset", "where"),
     Delete: ("ids", "where"),
 }
 _VALUES_OF: dict[type, Callable[[Any], Any]] = {
     **{form: attrgetter(*names) for form, names in _VARYING.items()},
     # A row goes without the names of its fields.
     Add: lambda add: ([*add.row.values()], add.times, add.cap),
-    Put: lambda put: ([*put.row.values()], put.times, put.first_times),
+    Put: lambda put: ([*put.row.values()], put.times, put.times_if_unset),
     Patch: lambda patch: (patch.ids, [*patch.row.values()], *patch[3:6]),
 }
 _POSTGRES_TYPES = {str: "text", bool: "boolean", int: "int8", float: "float8", FromNow: "float8"}
@@ -139,7 +139,7 @@ class Statement:
         return spelled
 
     def filter(self, kind: Kind[Any]) -> str:
-        """The same, to follow a condition that an index answers. No planner uses one for this."""
+        """The conditions in a ``coalesce``, so that the planner picks no index for them."""
         conditions = self.conditions(kind)
         return f" AND coalesce({' AND '.join(conditions)}, false)" if conditions else ""
 

@@ -29,14 +29,14 @@ def shape(operation: Any, in_json: bool) -> tuple[Any, ...]:
         kind, row, times, cap = operation
         return form, kind, not cap, *row, None, *times
     if form is Put:
-        kind, row, times, first_times = operation
-        return form, kind, *row, None, *times, None, *first_times
+        kind, row, times, times_if_unset = operation
+        return form, kind, *row, None, *times, None, *times_if_unset
     if form is Delete:
         kind, ids, where = operation
         return form, kind, list_shape(ids, in_json), where and where_shape(where, in_json)
-    kind, ids, row, times, first_times, where, skips_locked = operation
+    kind, ids, row, times, times_if_unset, where, skips_locked = operation
     which = list_shape(ids, in_json), where and where_shape(where, in_json), skips_locked
-    return form, kind, which, *row, None, *times, None, *first_times
+    return form, kind, which, *row, None, *times, None, *times_if_unset
 
 
 class _Writing(Statement):
@@ -51,7 +51,7 @@ class _Writing(Statement):
             values = {n: f"(fields ->> {at})::{_postgres_type(kind, n)}" for n, at in names.items()}
         else:
             values = {name: self.param("row", name) for name in names}
-        for times in ("times", "first_times"):
+        for times in ("times", "times_if_unset"):
             values |= {name: self.from_now(times, name) for name in getattr(write, times, ())}
         return values, source
 
@@ -61,7 +61,7 @@ class _Writing(Statement):
         for name in (each for each in values if each != "id"):
             column = self.column(write.kind, name)
             first = f"coalesce({table(write.kind)}.{column}, {values[name]})"
-            assigned[column] = first if name in write.first_times else values[name]
+            assigned[column] = first if name in write.times_if_unset else values[name]
         return assigned
 
     def _insert(self, write: Add | Put, condition: str) -> str:
@@ -163,7 +163,7 @@ class WholeWrite(_Writing):
         return [insert]
 
 
-class Step(_Writing):
+class SingleStatement(_Writing):
     """One statement of a transaction. ``spell`` is one of its public methods."""
 
     def __init__(self, vendor: str, prefix: str, spell: "Spell", operation: Guard | Write) -> None:
@@ -211,7 +211,7 @@ class Step(_Writing):
         return f"{only_mariadb} {delete} LIMIT {2**62}" if self.vendor == "mysql" else delete
 
 
-Spell = Callable[[Step, Any], str]
+Spell = Callable[[SingleStatement, Any], str]
 
 
 def _listed(assigned: dict[str, str]) -> str:

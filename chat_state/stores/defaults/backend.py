@@ -71,7 +71,7 @@ class JournalBackend(Backend):
 
 
 class Records:
-    """The same inside one transaction."""
+    """Runs queries, guards and writes in one transaction of the journal."""
 
     def __init__(self, tx: Transaction) -> None:
         self._tx = tx
@@ -114,7 +114,7 @@ class Records:
         # Nothing lists some of what earlier releases stored, so no conversion can reach it.
         if stored is True:
             return kind.blank | {"id": id_, "expires_at": NEVER}
-        if isinstance(stored, str) and kind.has_conversations_id and kind.content:
+        if isinstance(stored, str) and kind.one_per_conversation and kind.content:
             return kind.blank | {"id": id_, kind.content[0]: stored}
         if stored is not None:
             damage.report(f"The record {id_} is damaged")
@@ -169,10 +169,10 @@ class Records:
 
     def _save(self, write: Put | Patch, id_: str, old: Row | None) -> int:
         kind, row = write.kind, {**(old or write.kind.blank), **write.row, "id": id_}
-        first = {name: at for name, at in write.first_times.items() if not (old and old[name])}
+        first = {name: at for name, at in write.times_if_unset.items() if not (old and old[name])}
         row |= {name: self._time(at) for name, at in {**write.times, **first}.items()}
         self._reindex(kind, old, row)
-        expires = kind.expires_unswept and self._meets(row, kind.expires_if)
+        expires = kind.uses_ttl and self._meets(row, kind.expires_if)
         ttl = max(row["expires_at"] - self._tx.now, _SHORTEST_TTL) if expires else None
         stored = {name: row[name] for name, blank in kind.blank.items() if row[name] != blank}
         self._tx.put((kind.name, id_), stored, ttl)
@@ -201,7 +201,7 @@ class Records:
             (everyone.add if new else everyone.remove)([0, row["id"]])
         for name, index in kind.indexes.items():
             before, after = _place(index, old), _place(index, new)
-            if before == after or (name == "expiry" and kind.expires_unswept):
+            if before == after or (name == "expiry" and kind.uses_ttl):
                 continue
             if before:
                 (ranking := self._ranking(index, before[0])).remove(before[1])

@@ -26,7 +26,7 @@ def _key(name: Name) -> str:
     return f"chat_state:{digest(*name)}"
 
 
-def is_journals(key: object) -> bool:
+def is_journal_key(key: object) -> bool:
     return isinstance(key, str) and is_digest(key.removeprefix("chat_state:")) and ":" in key
 
 

@@ -135,11 +135,11 @@ def _turns_of(scope: Scope, tx: Transaction, key: str) -> None:
 def _turn(tx: Transaction, id_: str) -> None:
     if (stored := _take(tx, "turn", id_)) is None:
         return
-    beside = {
+    extra = {
         "payload": _take(tx, "payload", id_) or "",
         "first_started_at": _take(tx, "first start", id_),
     }
-    Records(tx).make(Put(TURN, row := old_records.row(TURN, stored, **beside)))
+    Records(tx).make(Put(TURN, row := old_records.row(TURN, stored, **extra)))
     for step_id in [*_Index(tx, "steps", id_)]:
         Records(tx).make(old_records.step(id_, step_id, _take(tx, "step", step_id)))
         _Index(tx, "steps", id_).remove(step_id)

@@ -7,42 +7,37 @@ write of a value is noted first, and is made under the journal's lock.
 from collections.abc import Iterator
 from contextlib import contextmanager
 from itertools import islice
-from typing import Any
 
 from chat_state.stores.backend import BATCH
 from chat_state.stores.chat.upkeep import Rewrite
-from chat_state.stores.codec import to_stored
+from chat_state.stores.codec import dump, unseal
 from chat_state.stores.defaults.journal import Journal, Transaction
 from chat_state.stores.defaults.ranking import NEVER, Pair, Ranking
+from chat_state.stores.ids import digest
 from chat_state.stores.primitives import Primitives
 
 _NAME = "sealed values"
-_MISSING = object()
+AS_STORED = object()
+"""As the default of a store's ``get``, it gives an encrypted value unopened."""
+Expiries = dict[str, float]
+"""By the digest of each encrypted value that a key may have: when that value expires."""
 
 
 class SealedValues:
-    """A note has the value's expiry, and a sample that is under the same key as the value."""
+    """While a value is being set, its note has the old expiry too, since the write may fail."""
 
     def __init__(self, store: Primitives, journal: Journal) -> None:
         self._store, self._journal = store, journal
 
     @contextmanager
-    def setting(self, key: str, ttl: float | None, *, if_absent: bool) -> Iterator[None]:
+    def changing(self, key: str, sealed: object = None, ttl: float | None = None) -> Iterator[None]:
+        """Around a write that may set this value, or that deletes the key."""
         with self._journal.transaction() as tx:
-            if not (if_absent and self._store.get(key, _MISSING) is not _MISSING):
-                _forget(tx, key)
-                tx.put(
-                    (_NAME, key), [ends := tx.now + ttl if ttl else NEVER, to_stored("-", _NAME)]
-                )
-                Ranking(tx, _NAME).add([ends, key])
+            if sealed is not None:
+                self._note(tx, key, {_digest(sealed): tx.now + ttl if ttl else NEVER})
                 tx.commit()
             yield
-
-    @contextmanager
-    def removing(self, key: str) -> Iterator[None]:
-        with self._journal.transaction() as tx:
-            yield
-            _forget(tx, key)
+            self._note(tx, key, {})
 
     def rewrite(self, change: Rewrite) -> Iterator[int]:
         page: list[Pair] = []
@@ -63,18 +58,30 @@ class SealedValues:
                 for key in keys:
                     _forget(tx, key)
 
+    def _note(self, tx: Transaction, key: str, coming: Expiries) -> None:
+        present = _digest(self._store.get(key, AS_STORED))
+        noted: Expiries = tx.get(_NAME, key) or {}
+        _forget(tx, key)
+        if expiries := {each: noted[each] for each in noted.keys() & {present}} | coming:
+            tx.put((_NAME, key), expiries)
+            Ranking(tx, _NAME).add([max(expiries.values()), key])
+
     def _rewrite(self, key: str, change: Rewrite) -> bool:
         with self._journal.transaction() as tx:
-            ends, sample = tx.get(_NAME, key) or (0, "")
-            if ends <= tx.now or change(sample, _NAME) == sample:
+            sealed = self._store.get(key, AS_STORED)
+            ends = (tx.get(_NAME, key) or {}).get(_digest(sealed), 0)
+            if ends <= tx.now or change(dump(sealed), f"value:{key}") == dump(sealed):
                 return False
-            value: Any = self._store.get(key, _MISSING)
-            if value is not _MISSING:
-                self._store.set(key, value, None if ends == NEVER else ends - tx.now)
-            return value is not _MISSING
+            value = unseal(sealed, f"value:{key}")
+            self._store.set(key, value, None if ends == NEVER else ends - tx.now)
+            return True
+
+
+def _digest(sealed: object) -> str:
+    return "" if sealed is AS_STORED else digest(dump(sealed))
 
 
 def _forget(tx: Transaction, key: str) -> None:
-    if note := tx.get(_NAME, key):
-        Ranking(tx, _NAME).remove([note[0], key])
+    if expiries := tx.get(_NAME, key):
+        Ranking(tx, _NAME).remove([max(expiries.values()), key])
         tx.delete(_NAME, key)

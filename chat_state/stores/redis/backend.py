@@ -90,7 +90,7 @@ def _declared(kind: Kind[Any]) -> dict[str, Any]:
             "lists_groups": index.lists_groups,
         }
         for name, index in kind.indexes.items()
-        if not (name == "expiry" and kind.expires_unswept)
+        if not (name == "expiry" and kind.uses_ttl)
     }
     return {
         "name": kind.name,
@@ -98,7 +98,7 @@ def _declared(kind: Kind[Any]) -> dict[str, Any]:
         "content": dict.fromkeys(kind.content, True),
         "children": [child.name for child in kind.children],
         "expires_if": kind.expires_if,
-        "expires_unswept": kind.expires_unswept,
+        "uses_ttl": kind.uses_ttl,
     }
 
 
@@ -152,7 +152,7 @@ def _write(write: Write) -> dict[str, Any]:
         asked["ids"], asked["where"] = write.ids, _where(write.where)
     if not isinstance(write, Delete):
         asked["row"], asked["times"] = write.row, write.times
-        asked["first_times"] = getattr(write, "first_times", {})
+        asked["times_if_unset"] = getattr(write, "times_if_unset", {})
     if isinstance(write, Add) and write.cap:
         asked["capped"], asked["cap"] = write.kind.capped_index.name, write.cap
     return asked

@@ -35,7 +35,7 @@ class OldKeys:
         self._done_id = digest(key_prefix, _JOB)
 
     def move(self, scope: Scope | None) -> Iterator[None]:
-        """It moves all channels' records as the store's."""
+        """It moves everything when ``scope`` is None, and nothing for one channel."""
         passes: list[dict[str, Move]] = [
             {"turn": self._turn, "action": self._action, "jobs": self._jobs},
             {"threads-in": self._threads, "entries": self._entries},
@@ -61,8 +61,8 @@ class OldKeys:
 
     def _turn(self, key: str) -> None:
         fields = self._fields(key)
-        beside = {"payload": fields["payload"], "first_started_at": _time(fields, "first-start")}
-        row = old_records.row(TURN, decode(fields["record"]), **beside)
+        extra = {"payload": fields["payload"], "first_started_at": _time(fields, "first-start")}
+        row = old_records.row(TURN, decode(fields["record"]), **extra)
         if row["status"] == "running":  # A renewal moved only this.
             row["lease_until"] = _time(fields, "due")
         steps = [

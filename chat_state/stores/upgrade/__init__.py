@@ -1,1 +1,1 @@
-"""Brings what earlier releases stored to today's format. Nothing else reads an old one."""
+"""Converts what earlier releases stored. A backend's old layout is in its own ``old_formats``."""

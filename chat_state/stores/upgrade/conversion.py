@@ -1,7 +1,7 @@
 """Converts a store, and then each channel in it, once."""
 
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import nullcontext
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from time import monotonic
 
 from chat_state.exceptions import StoreUnavailable
@@ -11,7 +11,7 @@ from chat_state.process.waiting import Mutex
 from chat_state.stores.backend import Backend
 from chat_state.stores.chat.jobs import JobStorage
 from chat_state.stores.records import Scope
-from chat_state.stores.upgrade.hidden_records import HiddenRecords
+from chat_state.stores.upgrade.format_3 import Format3Converter
 
 Move = Callable[[Scope | None], Iterator[None]]
 """Moves a backend's own old layout: what belongs to the whole store, or else to one channel.
@@ -21,6 +21,9 @@ It yields after each batch. It can be stopped at any point, and can run beside i
 
 # Enough to find that a new store is empty, and short enough for a webhook to answer.
 PATIENCE = 2.0
+# The marks of a converted channel. It gets the second if none of its content lacked a key.
+_CONVERTED, _ALL_READ = "format 4", "format 4 whole"
+_Begun = dict[Scope | None, Iterator[None]]
 
 
 class Conversion:
@@ -28,37 +31,47 @@ class Conversion:
         self._backend, self._jobs, self._move = backend, jobs, move
         self._done: set[Scope | None] = set()
 
-    def complete(self, *scopes: Scope) -> None:
-        """Call this before these channels' records are used. It raises if that would take long."""
+    def complete(self, *scopes: Scope, may_take_long: bool = False) -> None:
+        """Call this before these channels' records are used.
+
+        It raises if that takes long. The next call then goes on from there.
+        """
         if self._done.issuperset((None, *scopes)):
             return
+        deadline = math.inf if may_take_long else monotonic() + PATIENCE
         # One that is in a transaction must not wait for another, who may be waiting for that.
-        is_free = not any(each.in_atomic_block for each in callers_connections())
-        deadline = monotonic() + PATIENCE
-        with per_process(self, "mutex", Mutex) if is_free else nullcontext():
-            self._complete(scopes, deadline)
+        if any(each.in_atomic_block for each in callers_connections()):
+            self._complete(scopes, deadline, {})
+            return
+        with per_process(self, "mutex", Mutex):
+            self._complete(scopes, deadline, per_process(self, "begun", dict))
 
-    def _complete(self, scopes: Iterable[Scope], deadline: float) -> None:
-        for scope in (None, *scopes):
-            for _ in () if scope in self._done else self._batches(scope, "format 4"):
+    def _complete(self, scopes: Iterable[Scope], deadline: float, begun: _Begun) -> None:
+        for scope in (each for each in (None, *scopes) if each not in self._done):
+            for _ in (batches := begun.pop(scope, None) or self._batches(scope, _CONVERTED)):
                 if monotonic() > deadline:
+                    begun[scope] = batches
                     raise StoreUnavailable(
-                        "The store's records have yet to be converted for this release. "
-                        "Run `python manage.py migrate`."
+                        "The store's records have yet to be converted for this release. Run "
+                        "`python manage.py migrate`, with the channel defined in a bots.py."
                     )
             self._done.add(scope)
 
-    def complete_all(self, scopes: Iterable[Scope]) -> None:
-        """The same, however long it takes, and with what a missing key has held up before."""
-        for scope in (None, *scopes):
-            sum(1 for _ in self._batches(scope, "format 4 whole"))
-            self._done.add(scope)
+    def complete_all(self, scopes: Sequence[Scope]) -> bool:
+        """The same, however long it takes, and with what a missing key has held up before.
 
-    def _batches(self, scope: Scope | None, unless: str) -> Iterator[None]:
+        False if there is still content that no key opens.
+        """
+        for scope in (None, *scopes):
+            sum(1 for _ in self._batches(scope, _ALL_READ))
+            self._done.add(scope)
+        return all(self._jobs.last_runs(f"{_ALL_READ} {scope.id}") for scope in scopes)
+
+    def _batches(self, scope: Scope | None, done_mark: str) -> Iterator[None]:
         if scope is None:
             yield from self._move(None)
-        elif not self._jobs.last_runs(f"{unless} {scope.id}", to_write=True):
+        elif not self._jobs.last_runs(f"{done_mark} {scope.id}", to_write=True):
             yield from self._move(scope)
-            yield from (hidden := HiddenRecords(self._backend, scope, self._move)).convert()
-            marks = ["format 4", "format 4 whole"] if hidden.is_complete else ["format 4"]
+            yield from (converter := Format3Converter(self._backend, scope, self._move)).convert()
+            marks = [_CONVERTED, _ALL_READ] if converter.is_complete else [_CONVERTED]
             self._jobs.mark(*(f"{mark} {scope.id}" for mark in marks))

@@ -11,10 +11,10 @@ from chat_state.stores.records import Conversation
 from chat_state.stores.schema import CONVERSATION_FIELDS, Kind, Row
 
 
-def row(kind: Kind[Any], stored: Any, **beside: Any) -> Row:
+def row(kind: Kind[Any], stored: Any, **extra: Any) -> Row:
     """Format 1 had arrays. Later ones had objects, without the fields that had their defaults."""
     fields = format_1.by_name(kind.name, stored) if isinstance(stored, list) else {**stored}
-    fields |= beside
+    fields |= extra
     if "conversation" in fields:
         fields.update(zip(CONVERSATION_FIELDS, fields["conversation"], strict=True))
     fields = kind.blank | kind.record._field_defaults | fields
@@ -27,8 +27,8 @@ def conversation_of(converted: Row) -> Conversation:
     return Conversation(*(unescape(converted[name]) for name in CONVERSATION_FIELDS))
 
 
-def head(conversation: Conversation, stored: Any, **beside: Any) -> Put:
-    return Put(HEAD, row(HEAD, stored, **conversation._asdict(), **beside))
+def head(conversation: Conversation, stored: Any, **extra: Any) -> Put:
+    return Put(HEAD, row(HEAD, stored, **conversation._asdict(), **extra))
 
 
 def step(turn_id: str, id_: str, stored: str) -> Put:

@@ -71,13 +71,13 @@ local function save(kind, id, old, write, was_damaged)
     end
   end
   for name, seconds in pairs(write.times) do record[name] = unless_blank(seconds) and now + seconds end
-  for name, seconds in pairs(write.first_times) do record[name] = old and old[name] or now + seconds end
+  for name, seconds in pairs(write.times_if_unset) do record[name] = old and old[name] or now + seconds end
   record.id = nil
   call('HSET', key, 'record', to_json(record))
   reindex(kind, id, old, record, was_damaged)
-  if kind.expires_unswept and meets(kind, key, record, kind.expires_if) then
+  if kind.uses_ttl and meets(kind, key, record, kind.expires_if) then
     call('PEXPIREAT', key, string.format('%.0f', math.ceil(record.expires_at * 1000)))
-  elseif kind.expires_unswept then
+  elseif kind.uses_ttl then
     call('PERSIST', key)
   end
 end

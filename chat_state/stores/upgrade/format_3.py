@@ -1,7 +1,7 @@
 """Gives their own records and fields to what format 3 hid in others. It is the same on any backend.
 
-Each step can be made again. Content that no key opens stays as it is, and its record gets the
-value that makes every search look at it.
+Each step can be made again. Content that no key opens stays as it is. Such an entry is marked as
+a possible summary, and such an action as allowing anyone, so that erasures check them.
 """
 
 import re
@@ -25,7 +25,7 @@ _REGENERATED = re.compile(r"(\S+) [0-9a-f]{40}")
 _UNFINISHED = ("waiting", "running", "failed", "merged", "backup")
 
 
-class HiddenRecords:
+class Format3Converter:
     def __init__(
         self, backend: Backend, scope: Scope, move: Callable[[Scope], Iterator[None]]
     ) -> None:
@@ -59,11 +59,11 @@ class HiddenRecords:
                 yield
 
     def _place(self, state: State) -> list[Write]:
-        """No worker that held one is running."""
+        """Delete an old record of a tenant's places. No worker that held one is running."""
         return [Delete(STATE, [state.id])]
 
     def _owner(self, state: State) -> list[Write]:
-        """This one has the user. The keys of that user's conversations are in another channel."""
+        """Make ``Owner`` records from one user's old list of private conversations."""
         if (user_ref := self._open(state.value)) is None:
             return []
         owned = Scope(digest(user_ref, "private conversations"), "")
@@ -86,7 +86,7 @@ class HiddenRecords:
         return writes
 
     def _action(self, action: StoredAction) -> list[Write]:
-        """An erasure read all actions to find an actor. Format 2 had a field for one post."""
+        """Index its allowed actors, and put format 2's one post into the list of posts."""
         if (terms := self._open(action.terms)) is None:
             return [*allowing(action, [ANY_ACTOR])]
         writes: list[Write] = [*allowing(action, terms["allowed"] or ())]
@@ -98,7 +98,7 @@ class HiddenRecords:
         return writes
 
     def _entry(self, entry: Entry) -> list[Write]:
-        """An edit read the whole transcript, to find a message and the summaries that cover it."""
+        """Fill ``message_ref`` and ``summary_in``, by which an edit finds it."""
         data = self._open(entry.data, {}) if entry.data else {}
         has_summary = data is None or _inside(data, "agent_run").get("has_summary")
         found = {"summary_in": entry.conversation.id if has_summary else ""}
