@@ -47,6 +47,17 @@ def wait_for_last_write_to_age():
     wait_until(lambda: monotonic() > until)
 
 
+@pytest.mark.backends("postgres")
+def test_with_nobody_watching_its_cursor_a_thread_sends_as_many(make_channel, monkeypatch):
+    exchange = pytest.importorskip("chat_state.stores.database.exchange").Exchange
+    channel, sent, finish = make_channel(), [], exchange.finish
+    channel.on_message(lambda thread, message: None)
+    channel.dispatch(mention("connects"))
+    monkeypatch.setattr(exchange, "finish", lambda *a: sent.append(a[0]._side) or finish(*a))
+    channel.dispatch(mention())
+    assert sent == [connections["postgres"]] * 3
+
+
 def test_each_hot_store_operation_is_one(store, trips):
     for _ in range(2):
         for call in (

@@ -21,6 +21,7 @@ from chat_state.models import CacheEntry
 from chat_state.process.batching import Batcher
 from chat_state.process.connection_lookup import connection_in_use
 from chat_state.process.offload import in_thread
+from chat_state.process.testing import pass_guard
 from chat_state.process.threads import in_own_thread, store_pool
 from chat_state.process.transactions import in_test_case, transactions_around_loop
 from chat_state.process.waiting import in_greenlet, result_of
@@ -85,15 +86,25 @@ class Database:
 
     def execute(self, statement: str, params: Any, *, writes: bool) -> tuple[list[Any], int]:
         """A statement's rows, and how many it has changed."""
-        may_pipeline = _may_batch() or self._is_on_side_connection()
-        pipeline = self._pipeline if may_pipeline and isinstance(params, dict) else None
-        if pipeline and (answer := pipeline.execute(statement, params, writes=writes)):
+        pipeline = self._pipeline if isinstance(params, dict) else None
+        if pipeline and (answer := self._send_directly(pipeline, statement, params, writes)):
             return answer
         return self.run(lambda c: prepared.run(c, statement, params, prepare=self.prepare))
 
-    def _is_on_side_connection(self) -> bool:
-        is_alone = self._underway.connection is None and not running_loop()
-        return is_alone and not _may_use(connection_in_use(self.alias))
+    def _send_directly(
+        self, pipeline: "Pipeline", statement: str, params: dict[str, Any], writes: bool
+    ) -> tuple[list[Any], int] | None:
+        """None if it needs Django's cursor: in a transaction, or where someone watches that."""
+        if _may_batch():
+            return pipeline.execute(statement, params, writes)
+        if self._underway.connection or running_loop():
+            return None
+        if not _may_use(own := connection_in_use(self.alias)):
+            return pipeline.execute(statement, params, writes)
+        if own.in_atomic_block or own.queries_logged or own.execute_wrappers:
+            return None
+        pass_guard(self.alias)
+        return pipeline.execute(statement, params, writes, own)
 
     def run(self, work: Work[T], *, atomic: bool = False, long: bool = False) -> T:
         """Call ``work`` on a connection that commits at once, and again after a lost race."""

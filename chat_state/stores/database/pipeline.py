@@ -1,7 +1,7 @@
 """Sends the statements of an event loop's greenlets to PostgreSQL together, on that loop.
 
 Each is its own transaction, so one that is refused disturbs no other. Their commits do not wait for
-the disk. One last commit does, and no statement is answered before it. A thread of ours sends
+the disk. One last commit does, and no statement is answered before it. A thread sends
 its one statement in the same way, which takes less CPU than Django's cursor.
 """
 
@@ -63,8 +63,17 @@ class Pipeline:
         self._lost_at = self._flushed_at = -math.inf
         """When unflushed writes were last left behind, and when the last good flush began."""
 
-    def execute(self, sql: str, params: Mapping[str, Any], *, writes: bool) -> Rows | None:
-        """None if it has not been made, and must go alone, as when it met a locked row."""
+    def execute(
+        self,
+        sql: str,
+        params: Mapping[str, Any],
+        writes: bool,
+        own: BaseDatabaseWrapper | None = None,
+    ) -> Rows | None:
+        """None if it has not been made, and must go alone, as when it met a locked row.
+
+        ``own`` is the calling thread's connection, if that is to be used.
+        """
         statement = prepared.parse(sql)
         values: list[bytes | None] = []
         for name in statement.parameters:
@@ -73,7 +82,9 @@ class Pipeline:
                 return None
             values.append(None if text is None else text.encode())
         query = Query(statement, values, params, writes)
-        return self._batcher.call(query) if in_greenlet() else self._send_blocking([query])[0]
+        if in_greenlet():
+            return self._batcher.call(query)
+        return (self._send_on(own, [query]) if own else self._send_blocking([query]))[0]
 
     def _send_blocking(self, queries: list[Query]) -> list[Rows | None]:
         with side_connections.reserve(self._alias, self._timeout) as side:

@@ -77,8 +77,17 @@ class RedisBackend(Backend):
 
 @cache
 def _script(name: str) -> Script:
-    declared = (f"{kind.name} = [=[{to_json(_declared(kind)).decode()}]=]" for kind in KINDS)
+    declared = (f"{kind.name} = function() return {_lua(_declared(kind))} end" for kind in KINDS)
     return script("_records", name, after=f"local SCHEMA = {{{', '.join(declared)}}}\n")
+
+
+def _lua(value: Any) -> str:
+    """As a literal, which Redis builds faster than it parses JSON."""
+    if isinstance(value, dict):
+        return f"{{{', '.join(f'[{_lua(key)}] = {_lua(each)}' for key, each in value.items())}}}"
+    if isinstance(value, list | tuple):
+        return f"{{{', '.join(map(_lua, value))}}}"
+    return "cjson.null" if value is None else to_json(value).decode()
 
 
 def _declared(kind: Kind[Any]) -> dict[str, Any]:
@@ -138,10 +147,10 @@ def _rows(query: Query, answer: list[Any]) -> list[Found]:
         return [answer]
     kind, rows = query.kind if isinstance(query, Get) else query.of.kind, list[Found]()
     content = answer and _content_among(kind, query.fields)
-    for id_, score, record, *values in answer:
+    for id_, score, record, values in answer:
         fields = kind.blank | record
         fields["id"] = id_
-        fields.update(zip(content, values, strict=True))
+        fields.update((name, value) for name, value in zip(content, values, strict=True) if value)
         rows.append([*map(fields.__getitem__, query.fields), score, id_])
     return rows
 

@@ -1,10 +1,10 @@
--- Comes before read.lua and write.lua, and after SCHEMA, which has each kind's declaration as JSON.
+-- Comes before read.lua and write.lua, and after SCHEMA, whose functions give each kind's declaration.
 -- A record is a hash. Each field of content is a field of the hash, and "record" has all others.
 local time, declared = call('TIME'), {}
 local now = time[1] + time[2] / 1e6
 
 local function kind_named(name)
-  declared[name] = declared[name] or cjson.decode(SCHEMA[name])
+  declared[name] = declared[name] or SCHEMA[name]()
   return declared[name]
 end
 

@@ -1,12 +1,12 @@
 -- Takes queries as JSON. Gives the clock, the number of damaged records, and each query's rows.
--- A row is its id, its score, its record and its content. With ARGV[3], each record is checked.
+-- A row is its id, its score, its record and a list of its content. With ARGV[3], each record is checked.
 local is_careful, damaged = ARGV[3] ~= '', 0
 -- The server does nothing else meanwhile, so a range passes over no more records than this.
 local MOST_PASSED = 50000
 
 -- nil if it is not wanted, and false if it is not there.
 local function row_of(query, kind, id, score)
-  local key, json = key_of(kind, id), '{}'
+  local key = key_of(kind, id)
   if query.where[1] or (is_careful and not query.only_ids) then
     local record, is_damaged = load(key)
     if record and not meets(kind, key, record, query.where) then return nil end
@@ -16,11 +16,11 @@ local function row_of(query, kind, id, score)
       return nil
     end
   end
-  if not query.only_ids then json = redis.pcall('HGET', key, 'record') end
-  if (query.only_ids or not json) and call('EXISTS', key) == 0 then return false end
-  local row = '["' .. id .. '",' .. score .. ',' .. (type(json) == 'string' and json or '?')
-  for _, name in ipairs(query.content) do row = row .. ',' .. cjson.encode(redis.pcall('HGET', key, name) or '') end
-  return row .. ']'
+  if query.only_ids then return call('EXISTS', key) == 1 and '["' .. id .. '",' .. score .. ',{},[]]' end
+  local fields = redis.pcall('HMGET', key, 'record', unpack(query.content))
+  local json = table.remove(fields, 1)
+  if not json and call('EXISTS', key) == 0 then return false end
+  return '["' .. id .. '",' .. score .. ',' .. (json or '?') .. ',' .. (#fields > 0 and cjson.encode(fields) or '[]') .. ']'
 end
 
 local function get(query, kind)

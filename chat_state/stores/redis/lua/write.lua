@@ -1,21 +1,27 @@
 -- Takes guards and writes as JSON. Gives the number of the guard that refused, or each write's count.
 local guards, writes, grows = unpack(cjson.decode(ARGV[2]))
 
+-- cjson writes all that it can write exactly, which is far quicker than a loop over the fields.
 local function to_json(record)
-  local members = {}
+  local plain, times = {}, ''
   for name, value in pairs(record) do
-    members[#members + 1] = '"' .. name .. '":' .. (type(value) == 'number' and exact(value) or cjson.encode(value))
+    if type(value) == 'number' and (value % 1 ~= 0 or value >= 1e14) then
+      times = times .. ',"' .. name .. '":' .. exact(value)
+    else
+      plain[name] = value
+    end
   end
-  return '{' .. table.concat(members, ',') .. '}'
+  if not next(plain) then return '{' .. string.sub(times, 2) .. '}' end
+  return string.sub(cjson.encode(plain), 1, -2) .. times .. '}'
 end
 
 local function group_of(index, record)
-  local values = {}
-  for number, name in ipairs(index.by) do
+  local group
+  for _, name in ipairs(index.by) do
     if not record[name] then return nil end
-    values[number] = record[name]
+    group = group and group .. ':' .. record[name] or record[name]
   end
-  return table.concat(values, ':')
+  return group or ''
 end
 
 -- Its group and its score in an index. It has no score if it is not in it.
@@ -58,14 +64,14 @@ local function remove(kind, id, old)
 end
 
 local function save(kind, id, old, write, was_damaged)
-  local key, record = key_of(kind, id), {}
+  local key, record, content = key_of(kind, id), {}, {}
   if was_damaged then call('DEL', key) end
   for name, value in pairs(old or {}) do record[name] = value end
   for name, value in pairs(write.row) do
     if not kind.content[name] then
       record[name] = unless_blank(value)
     elseif value ~= '' then
-      call('HSET', key, name, value)
+      content[#content + 1], content[#content + 2] = name, value
     elseif old then
       call('HDEL', key, name)
     end
@@ -73,7 +79,7 @@ local function save(kind, id, old, write, was_damaged)
   for name, seconds in pairs(write.times) do record[name] = unless_blank(seconds) and now + seconds end
   for name, seconds in pairs(write.times_if_unset) do record[name] = old and old[name] or now + seconds end
   record.id = nil
-  call('HSET', key, 'record', to_json(record))
+  call('HSET', key, 'record', to_json(record), unpack(content))
   reindex(kind, id, old, record, was_damaged)
   if kind.uses_ttl and meets(kind, key, record, kind.expires_if) then
     call('PEXPIREAT', key, string.format('%.0f', math.ceil(record.expires_at * 1000)))
