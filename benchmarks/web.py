@@ -49,7 +49,8 @@ async def _measure(backend: str, one: str, other: str, children: Children) -> li
                 return response
 
         pages = await asyncio.gather(*map(open_page, range(_STREAMS)))
-        await asyncio.sleep(3)  # The connections that opened them go when they have been idle.
+        # The connections that opened them go when idle, and PostgreSQL's counts lag by up to 10 s.
+        await asyncio.sleep(12)
         idle = await asyncio.to_thread(_idle_cost, backend, children.last.pid)
         assert not any(page.content.at_eof() for page in pages)
         return [*delays, *idle]
