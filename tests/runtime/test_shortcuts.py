@@ -94,8 +94,10 @@ def test_plans_are_kept_with_no_setting_left_behind_and_may_vanish(store, monkey
     monkeypatch.setattr("chat_state.stores.database.prepared._pooled", set())
     store.set("k", 1), store.get("k")
     with connections[store.using].cursor() as cursor:
-        assert cursor.execute("SELECT count(*) FROM pg_prepared_statements").fetchone() == (2,)
+        # The third makes each statement's settings.
+        assert cursor.execute("SELECT count(*) FROM pg_prepared_statements").fetchone() == (3,)
         assert cursor.execute("SHOW enable_seqscan").fetchone() == ("on",)
+        assert cursor.execute("SHOW lock_timeout").fetchone() == ("0",)
         cursor.execute("DEALLOCATE ALL")
     assert (store.get("k"), store.set_if_absent("k", 2)) == (1, False)
 
