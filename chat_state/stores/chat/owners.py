@@ -3,13 +3,12 @@
 from collections.abc import Iterator
 from itertools import compress
 
-from chat_state.stores.backend import ID, Backend, Delete, Get, Lacks, Put, Query, Range
+from chat_state.stores.backend import ID, PAGE, Backend, Delete, Get, Lacks, Put, Query, Range
 from chat_state.stores.chat.fences import write_fenced
 from chat_state.stores.ids import digest
 from chat_state.stores.kinds import HEAD, KINDS, OWNER
 from chat_state.stores.records import Conversation, Fence, Owner, Scope
 
-_PAGE = 200
 # Each is one query of a read, and each number of them is one more statement for a server to keep.
 _CHECKED_AT_ONCE = 16
 
@@ -29,7 +28,7 @@ class OwnerStorage:
 
     def sweep(self, scope: Scope, dry_run: bool) -> Iterator[int]:
         """Forget the owners of the conversations of which nothing else is left."""
-        query = Range(OWNER["channel"], (scope.id,), ("conversation_ref", "id"), _PAGE)
+        query = Range(OWNER["channel"], (scope.id,), ("conversation_ref", "id"), PAGE)
         for page in self._backend.pages(query):
             ids = [row[0] for row in page]
             found = self._backend.read([Get(k, ids) for k in KINDS if k.one_per_conversation]).found

@@ -163,9 +163,8 @@ class SqlBackend(Table, Backend):
                 return Refused(guards[0])
             return Applied([1, *(self._make(connection, write) for write in changes[1:])])
         for guard in guards:
-            if bool(self._run(connection, SingleStatement.guard, guard)[1]) != isinstance(
-                guard, Has
-            ):
+            is_found = bool(self._run(connection, SingleStatement.guard, guard)[1])
+            if is_found != isinstance(guard, Has):
                 return Refused(guard)
         return Applied([self._make(connection, write) for write in changes])
 
@@ -184,9 +183,8 @@ class SqlBackend(Table, Backend):
         if not delete.ids:
             return 0
         if delete.kind.children:
-            self._run(
-                connection, SingleStatement.hold, delete
-            )  # Or a child could be added meanwhile.
+            # Or a child could be added meanwhile.
+            self._run(connection, SingleStatement.hold, delete)
             ids = delete.ids
             if delete.where:
                 ids = [id_ for (id_,) in self._run(connection, SingleStatement.matching, delete)[0]]
