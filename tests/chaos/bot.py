@@ -31,6 +31,10 @@ def tenant_of(event):
     return int(event.conversation[1:]) % TENANTS
 
 
+async def think(tenant):
+    await asyncio.sleep(0)
+
+
 def make_bot(store, tape, delivery, lease, crowd=False):
     """``store`` may be a memory store, whose rows are then lines on the tape.
 
@@ -140,13 +144,13 @@ def make_bot(store, tape, delivery, lease, crowd=False):
         for each in begin(thread, message):
             answer_one(thread, each)
 
-    async def model(text):
+    async def model(message):
         yield "re "
         if tape.path.with_name("outage").exists():
             tape.add("outage")
             raise RetryLater
-        await asyncio.sleep(0)
-        yield text
+        await think(tenant_of(message))
+        yield message.text
 
     async def stream(thread, message):
         with watched():
@@ -155,7 +159,7 @@ def make_bot(store, tape, delivery, lease, crowd=False):
             try:
                 for each in begin(thread, message):
                     await sync_to_async(answer_one)(thread, each)
-                    await thread.areply(model(each.text))
+                    await thread.areply(model(each))
                 await sync_to_async(prove_lease)(thread)
             finally:
                 tape.add("place", tenant_of(message), -1)

@@ -1,3 +1,4 @@
+import asyncio
 import os
 import subprocess
 import sys
@@ -74,9 +75,17 @@ def test_a_crowd_streams_through_outages_and_keeps_its_caps(chaos, tape, calm):
 
 
 @pytest.mark.backends("redis")
-def test_the_checker_notices_a_cap_that_is_not_kept(chaos):
+def test_the_checker_notices_a_cap_that_is_not_kept(chaos, tape, monkeypatch):
+    async def think_until_a_cap_is_passed(tenant):
+        tape.add("thinking", tenant)
+        while max(Counter(each for (each,) in tape.read("thinking")).values()) <= CAP:  # noqa: ASYNC110
+            await asyncio.sleep(0.01)  # The others are in other processes.
+
+    monkeypatch.setattr("tests.chaos.bot.think", think_until_a_cap_is_passed)
     crowd = {"events": 60, "conversations": 40, "faults": 0, "crowd": True, "calm": True}
-    report = chaos(delivery="background", sabotage="cap", **crowd).run()
+    run = chaos(delivery="background", sabotage="cap", lost_replies=0, **crowd)
+    run.blind.clear()  # An attempt that an outage or a restart ends is not counted.
+    report = run.run()
     assert report["over the cap"] > 0 and report["most leases of a tenant"] > CAP
 
 
