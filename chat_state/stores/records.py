@@ -4,7 +4,7 @@ Ids and refs are digests with the store's key prefix in them, so no two channels
 share one. ``kinds`` declares how each record is stored.
 """
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import lru_cache
 from time import monotonic
 from types import MappingProxyType
@@ -473,6 +473,8 @@ class Change(NamedTuple):
     """If a handler makes the change."""
     outbox_item: int | None = None
     """The number of the item that it applies. That must still be there, and is removed."""
+    other_writes: Sequence[Any] = ()
+    """Writes to records of other kinds."""
 
     @property
     def saved(self) -> tuple[Turn, ...]:

@@ -111,11 +111,11 @@ def test_each_call_on_a_thread_is_one(make_channel, trips):
         thread.transcript.append("reply")
 
     for text in "ab":
-        with trips(3 + 1 + 5):
+        with trips(3 + 5):
             channel.dispatch(mention(text))
 
 
-def test_a_serial_dispatch_with_state_and_transcript_is_eight(make_channel, trips):
+def test_a_serial_dispatch_with_state_and_transcript_is_seven(make_channel, trips):
     channel = make_channel(concurrency="serial", transcripts=TranscriptsConfig(600, 2))
 
     @channel.on_message
@@ -125,14 +125,14 @@ def test_a_serial_dispatch_with_state_and_transcript_is_eight(make_channel, trip
         thread.transcript.append("reply")
 
     for text in "abc":
-        with trips(8):
+        with trips(7):
             channel.dispatch(mention(text))
     assert channel.thread("c").state() == 3
 
 
 @pytest.mark.backends("postgres")
 @pytest.mark.parametrize("steps", [0, 3])
-def test_that_dispatch_is_five_commits_and_a_step_is_a_check_and_a_commit(
+def test_that_dispatch_is_four_commits_and_a_step_is_a_check_and_a_commit(
     make_channel, store, trips, steps
 ):
     channel = make_channel(concurrency="serial", transcripts=TranscriptsConfig())
@@ -151,11 +151,11 @@ def test_that_dispatch_is_five_commits_and_a_step_is_a_check_and_a_commit(
 
     def commits(text):
         before = next_transaction()
-        with trips(8 + 2 * steps):
+        with trips(7 + 2 * steps):
             channel.dispatch(mention(text))
         return next_transaction() - before - 1
 
-    assert min(map(commits, "abc")) == 5 + steps  # The least, since autovacuum commits too.
+    assert min(map(commits, "abc")) == 4 + steps  # The least, since autovacuum commits too.
 
 
 def test_a_click_is_three_and_a_rerun_sends_nothing_for_what_it_replays(make_channel, trips):

@@ -1,5 +1,6 @@
 import asyncio
 import threading
+from dataclasses import replace
 
 import pytest
 
@@ -122,7 +123,8 @@ def test_a_turn_that_first_ran_inside_anothers_step_repeats_no_entry(make_bot, m
 
 
 def test_a_failed_transcript_write_loses_no_message(make_bot, store, runs, monkeypatch):
-    bot = make_bot(transcripts=TranscriptsConfig())
+    # Under a cap, a turn is stored first, and its attempt writes the entry.
+    bot = make_bot(transcripts=TranscriptsConfig(), max_running_per_tenant=1)
 
     def down(*args):
         raise StoreUnavailable("down")
@@ -133,6 +135,23 @@ def test_a_failed_transcript_write_loses_no_message(make_bot, store, runs, monke
         bot.dispatch(mention())
     monkeypatch.undo()
     assert (bot.failed(), bot.resume(), runs) == ([], 1, [("hi", 2)])
+    assert texts(bot.transcripts.list("web:U1")) == ["hi"]
+
+
+def test_the_commit_that_starts_a_turn_has_its_entry_and_owner(make_bot, runs, monkeypatch):
+    bot = make_bot(transcripts=TranscriptsConfig())
+    bot.thread("c").set_state("private")
+
+    def down(*args):
+        raise SystemExit
+
+    monkeypatch.setattr("chat_state.runtime.engine.dependents.merged_into", down)
+    with pytest.raises(SystemExit):
+        bot.dispatch(replace(mention(), is_private=True))
+    monkeypatch.undo()
+    assert (runs, texts(bot.transcripts.list("web:U1"))) == ([], ["hi"])
+    assert [each["state"] for each in bot.export_user("web:U1")["conversations"]] == ["private"]
+    assert (bot.resume(), runs) == (1, [("hi", 2)])
     assert texts(bot.transcripts.list("web:U1")) == ["hi"]
 
 

@@ -46,9 +46,7 @@ class Effects:
 
     def __init__(self, context: Context, payload: Payload | None = None) -> None:
         self.context, self.log, self.payload = context, context.log, payload
-        # Someone whom ``identify_user`` gave no user leaves no entry. The site's own turns do.
-        needs_user = bool(payload and (payload.event.actor or not payload.is_from_the_site))
-        self.entries = Entries(context, needs_user=needs_user)
+        self.entries = Entries(context, payload)
         self._by_kind: dict[str, Effect[Any]] = {}
         """For the records of earlier attempts, if there are any."""
         if self.log.earlier:

@@ -45,8 +45,11 @@ class Entries(Effect[Entry]):
 
     kind = "entry"
 
-    def __init__(self, context: Context, *, needs_user: bool = False) -> None:
+    def __init__(self, context: Context, payload: Payload | None = None) -> None:
+        """``payload`` is that of the turn, if there is one."""
         super().__init__(context)
+        # Someone whom ``identify_user`` gave no user leaves no entry. The site's own turns do.
+        needs_user = payload and (payload.event.actor or not payload.is_from_the_site)
         self._is_kept = self._setup.rules.keeps_transcripts and bool(
             self._speaker.user_id or not needs_user
         )
@@ -73,20 +76,31 @@ class Entries(Effect[Entry]):
             self._add_data(unposted, {SHOWN: shown})
         self._unposted = None
 
-    def append_message(self, payload: Payload, data: Any, merged_turn: str) -> None:
-        """The turn's own, or one whose turn was merged into this one and has not appended it."""
-        call = message_step(merged_turn)
-        if not (entry := self._entry(payload.words, "user", data)):
-            return
-        ref = message_ref(self._conversation, payload.event.platform, payload.event.id)
-        entry = entry._replace(message_ref=ref)
-        if not merged_turn:
+    def message_entry(self, payload: Payload) -> Entry | None:
+        """The entry with an event's message. None if the transcript keeps nothing of it."""
+        is_shown = self._is_kept and self._setup.shows_transcript(self._conversation.key)
+        details = payload.details() if is_shown else None
+        has_content = details or payload.words.strip()
+        if not (has_content and (entry := self._entry(payload.words, "user", details))):
+            return None
+        event = payload.event
+        return entry._replace(message_ref=message_ref(self._conversation, event.platform, event.id))
+
+    def append_message(self, payload: Payload) -> None:
+        """The turn's own."""
+        if entry := self.message_entry(payload):
             self.perform(entry)
-        elif call not in self._log.stored_ids:
+        elif payload.is_edited:
+            self.skip_message()
+
+    def append_merged_message(self, payload: Payload, turn_id: str) -> None:
+        """That of a turn which was merged into this one, unless that turn has appended it."""
+        call = message_step(turn_id)
+        if call not in self._log.stored_ids and (entry := self.message_entry(payload)):
             self._add(entry, self._log.record("merged entry", call))
 
     def skip_message(self) -> None:
-        """The turn's own is deleted. The handler's entries keep the places that they had."""
+        """The turn's own is deleted, or written already. The handler's entries come after it."""
         self._log.forget(self._log.next_id(self.kind))
 
     def append_lasting(

@@ -10,7 +10,7 @@ from chat_state.process.transactions import open_transactions
 from chat_state.runtime import events
 from chat_state.runtime.effects.lease import tell_holder
 from chat_state.runtime.effects.outbox import Item
-from chat_state.runtime.engine import transitions
+from chat_state.runtime.engine import opening, transitions
 from chat_state.runtime.engine.claims import Claim, ClaimRenewal
 from chat_state.runtime.engine.dependents import dependents_of
 from chat_state.runtime.engine.transitions import Arrival, LeaseTerms
@@ -143,7 +143,8 @@ class Admission:
                 return Question(ask, snapshot), None
         if deferral := self._defer(snapshot, self.answers[Ask.TENANT] or ""):
             return deferral
-        return self._enqueue(snapshot, self._arrival(self._with_early_edit(snapshot, accepted)))
+        accepted = self._with_early_edit(snapshot, accepted)
+        return self._enqueue(snapshot, self._arrival(accepted), accepted.payload)
 
     def _defer(self, snapshot: Snapshot, tenant: str) -> Ruling | None:
         if self._kind.is_from_the_site and not self._is_committed and open_transactions():
@@ -227,12 +228,15 @@ class Admission:
             )
         return arrival
 
-    def _enqueue(self, snapshot: Snapshot, arrival: Arrival) -> Ruling:
+    def _enqueue(self, snapshot: Snapshot, arrival: Arrival, new: Payload | None = None) -> Ruling:
+        """``new`` is the payload, unless the turn is a failed one whose event came again."""
         arrival = self._among_others(snapshot, arrival) if self._kind.is_message else arrival
         ended = arrival.interrupted or arrival.forced_out
         if self._lease and _is_alone(snapshot, arrival):
             # The usual case, which needs no look at the queue as it would be.
             writes = transitions.enqueue(snapshot, self._rules, arrival, self._lease)
+            if new and (first := opening.writes_for_claim(self._setup, writes.added[0], new)):
+                writes = writes._replace(other_writes=first)
             return Verdict(Outcome.QUEUED, Claim.after(snapshot, writes), runnable=True), writes
         writes = transitions.enqueue(snapshot, self._rules, arrival, None)
         after, queued = snapshot.after(writes), writes.saved[0]

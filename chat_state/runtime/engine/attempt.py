@@ -18,7 +18,7 @@ from chat_state.runtime.effects import Effects
 from chat_state.runtime.effects import lease as leases
 from chat_state.runtime.effects.base import Context
 from chat_state.runtime.effects.log import StepLog
-from chat_state.runtime.engine import dependents
+from chat_state.runtime.engine import dependents, opening
 from chat_state.runtime.engine.claims import Claim, retake_if_late
 from chat_state.runtime.engine.ending import Ending, judge, settle
 from chat_state.runtime.engine.renewal import Renewals
@@ -106,17 +106,13 @@ class Attempt:
         merged = lease.call(lambda: dependents.merged_into(lease.storage.turns, turn))
         earlier = dependents.payloads_in(merged, turn)
         self._payload = payload = events.unpack(contents.payload).with_earlier(earlier)
-        if payload.is_private and turn.user_ref:
-            lease.write(partial(setup.storage.owners.note, turn.conversation, turn.user_ref))
         log = StepLog(lease, contents.steps, [each.steps for each in merged.values()])
         effects = Effects(Context(setup, turn.conversation, payload.speaker, log), payload)
-        is_shown = setup.shows_transcript(turn.conversation.key)
-        for turn_id, each in (*zip(merged, earlier, strict=True), ("", payload)):
-            effects.entries.remove_words_of(each.replaces)
-            if (details := each.details() if is_shown else None) or each.words.strip():
-                effects.entries.append_message(each, details, turn_id)
-            elif each.is_edited and each is payload:
-                effects.entries.skip_message()
+        if self.claim.has_message_entry:
+            effects.entries.skip_message()
+        else:
+            by_turn = dict(zip(merged, earlier, strict=True))
+            opening.write_in_attempt(effects, turn, payload, by_turn)
         return Thread(effects)
 
     def _call_handler(

@@ -36,12 +36,14 @@ class Claim(NamedTuple):
     snapshot: Snapshot
     payload: str | None
     """Known only if the same commit added the turn."""
+    has_message_entry: bool = False
+    """Whether that commit also made the turn's opening writes."""
 
     @classmethod
     def after(cls, before: Snapshot, writes: Change) -> "Claim":
         [turn] = (turn for turn in writes.saved if turn.status == "running")
         after = Snapshot(before.conversation, before.clock, before.read_at, writes.head, turn=turn)
-        return cls(turn, after, writes.payloads.get(turn.id))
+        return cls(turn, after, writes.payloads.get(turn.id), bool(writes.other_writes))
 
 
 class Blocked(Enum):

@@ -18,9 +18,9 @@ class OwnerStorage:
         self._backend = backend
 
     def note(self, conversation: Conversation, user_ref: str, fence: Fence | None) -> None:
-        owner = Owner(conversation, digest(conversation.id, "owner", user_ref), user_ref)
-        if not self._backend.find(Get(OWNER, (owner.id,))):
-            write_fenced(self._backend, fence, [Put(OWNER, OWNER.row(owner))])
+        put = noting(conversation, user_ref)
+        if not self._backend.find(Get(OWNER, (put.row["id"],))):
+            write_fenced(self._backend, fence, [put])
 
     def conversations_of(self, user_ref: str) -> list[Conversation]:
         owners = self._backend.records(OWNER["user"], user_ref)
@@ -51,3 +51,9 @@ class OwnerStorage:
         """Unless a turn has come meanwhile, which may have found its owner noted."""
         is_idle = Lacks(HEAD, conversation_id)
         return write_fenced(self._backend, None, [Delete(OWNER, (owner_id,))], before=[is_idle])
+
+
+def noting(conversation: Conversation, user_ref: str) -> Put:
+    """The write that says that a conversation is this user's."""
+    owner = Owner(conversation, digest(conversation.id, "owner", user_ref), user_ref)
+    return Put(OWNER, OWNER.row(owner))

@@ -35,13 +35,8 @@ class TranscriptStorage:
 
         False if it ``needs`` an entry, by its id, that is gone.
         """
-        id_, times = nonce(24), {"created_at": 0.0, "expires_at": ttl}
-        return write_fenced(
-            self._backend,
-            fence,
-            [Add(ENTRY, ENTRY.row(entry, id=id_), times, cap)],
-            after=[Has(ENTRY, needs)] if needs else (),
-        )
+        guards = [Has(ENTRY, needs)] if needs else ()
+        return write_fenced(self._backend, fence, [adding(entry, ttl, cap)], after=guards)
 
     def find(self, query: EntryQuery, page_size: int = PAGE) -> Iterator[Entry]:
         """The live entries that a query asks for. The first read is of ``page_size``."""
@@ -102,6 +97,11 @@ class TranscriptStorage:
             self._backend.pages(old._replace(fields=("expires_at",))),
         )
         return (sum((row[0] or math.inf) > now for row in page) for page in pages)
+
+
+def adding(entry: Entry, ttl: float | None, cap: int | None) -> Add:
+    """The write that ``append`` makes."""
+    return Add(ENTRY, ENTRY.row(entry, id=nonce(24)), {"created_at": 0.0, "expires_at": ttl}, cap)
 
 
 def _is_live(entry: Entry, now: float, max_age: float | None) -> bool:

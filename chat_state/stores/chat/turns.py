@@ -333,6 +333,7 @@ def _writes(snapshot: Snapshot, change: Change) -> Iterator[Write]:
         yield Patch(ACTION, (action.id,), ACTION.to_stored(action.id, decision))
     if change.outbox_item:
         yield Delete(OUTBOX_ITEM, (change.outbox_item,))
+    yield from change.other_writes
 
 
 def _start_of(turn: Turn) -> Mapping[str, Any]:

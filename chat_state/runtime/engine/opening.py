@@ -1,0 +1,52 @@
+"""What a turn writes before its handler runs: its conversation's owner, and its messages."""
+
+from collections.abc import Mapping
+from functools import partial
+
+from chat_state.runtime.effects import Effects
+from chat_state.runtime.effects.base import Context
+from chat_state.runtime.effects.entries import Entries, message_step
+from chat_state.runtime.effects.log import StepLog
+from chat_state.runtime.events.payload import Payload
+from chat_state.runtime.setup import Setup
+from chat_state.stores.backend import Write
+from chat_state.stores.chat import fences, owners, transcripts
+from chat_state.stores.records import Fence, Turn
+
+
+def write_in_attempt(
+    effects: Effects, turn: Turn, payload: Payload, earlier: Mapping[str, Payload]
+) -> None:
+    """``earlier`` has the messages that were merged into the turn, by the ids of their turns."""
+    if _names_owner(turn, payload):
+        note = effects.context.setup.storage.owners.note
+        effects.log.write(partial(note, turn.conversation, turn.user_ref), None)
+    for turn_id, each in earlier.items():
+        effects.entries.remove_words_of(each.replaces)
+        effects.entries.append_merged_message(each, turn_id)
+    effects.entries.remove_words_of(payload.replaces)
+    effects.entries.append_message(payload)
+
+
+def writes_for_claim(setup: Setup, turn: Turn, payload: Payload) -> list[Write]:
+    """The same for a new turn, in the commit that starts it, which saves a commit.
+
+    It is empty if the attempt must do this, since it needs a read or has no entry to write.
+    """
+    rules = setup.rules
+    if turn.merged or payload.replaces or not rules.keeps_transcripts:
+        return []
+    context = Context(setup, turn.conversation, payload.speaker, log := StepLog())
+    if not (entry := Entries(context, payload).message_entry(payload)):
+        return []
+    step = log.step(log.record(Entries.kind, message_step(turn.id)))
+    entry = entry._replace(turn_id=turn.id, step_id=step.id)
+    return [
+        transcripts.adding(entry, rules.retention, rules.max_per_user),
+        fences.add_step(Fence(turn.id, turn.owner, step)),
+        *([owners.noting(turn.conversation, turn.user_ref)] if _names_owner(turn, payload) else ()),
+    ]
+
+
+def _names_owner(turn: Turn, payload: Payload) -> bool:
+    return payload.is_private and bool(turn.user_ref)
