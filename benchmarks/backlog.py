@@ -5,11 +5,11 @@ import logging
 import time
 from collections.abc import Iterator
 from typing import Any
-from unittest.mock import patch
 from uuid import uuid4
 
 from django.test import override_settings
 
+from benchmarks import servers
 from benchmarks.timing import table
 from chat_state import Channel, Message, StoreConfig
 from chat_state.exceptions import RetryLater
@@ -17,7 +17,6 @@ from chat_state.runtime import registry
 from chat_state.runtime.delivery.wakes import wakes
 from chat_state.runtime.engine.admission import Admission, Ask
 from chat_state.runtime.upkeep.watcher import watcher
-from chat_state.stores.database.database import Database
 from chat_state.testing.helpers import wait_until
 from tests.support import backends
 
@@ -70,16 +69,12 @@ def another_tenants_wait(size: int) -> str:
 
 
 def statements_a_second(size: int, cause: str) -> str:
-    backlog, run, sent = Backlog(size, cause), Database.execute, list[None]()
+    backlog = Backlog(size, cause)
     turns, scopes = backlog.bot.setup.turns, [backlog.bot.scope]
     wait_until(lambda: time.sleep(0.5) or not turns.due(scopes, 1), 600)  # type: ignore[func-returns-value]
     wait_until(lambda: wakes.load <= CAP, 600)  # Until the first attempts have ended.
 
-    def counted(*arguments: Any, **options: Any) -> Any:
-        sent.append(None)
-        return run(*arguments, **options)
-
-    with patch.object(Database, "execute", counted):
+    with servers.counted(backlog.bot.store) as sent:
         time.sleep(WATCHED_FOR)
     backlog.end()
     return f"{len(sent) / WATCHED_FOR:.0f}"

@@ -1,7 +1,7 @@
 """Direct access to the throwaway servers: to fill, measure and empty them."""
 
-from collections.abc import Iterator
-from contextlib import contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
 from itertools import islice
 from typing import Any
 from unittest import mock
@@ -16,6 +16,7 @@ from redis import Connection, Redis
 from chat_state.runtime import registry
 from chat_state.stores import DatabaseStore, RedisStore, StateStore
 from chat_state.stores.backend import BATCH, Write
+from chat_state.stores.database.pipeline import Pipeline
 from chat_state.stores.ids import nonce
 from chat_state.stores.records import Scope
 from tests.support import backends
@@ -67,13 +68,21 @@ def empty_store(backend: str, number: int) -> StateStore:
 @contextmanager
 def counted(store: StateStore) -> Iterator[list[object]]:
     """The statements or commands that any thread of this process sends meanwhile."""
-    owner, method = (
-        (CursorWrapper, "execute")
-        if isinstance(store, DatabaseStore)
-        else (Connection, "send_packed_command")
-    )
-    with mock.patch.object(owner, method, autospec=True, side_effect=getattr(owner, method)) as spy:
-        yield spy.call_args_list  # type: ignore[misc]
+    sent: list[object] = []
+
+    def noting(send: Callable[..., Any]) -> Callable[..., Any]:
+        def note_and_send(*arguments: Any, **options: Any) -> Any:
+            sent.append(arguments)
+            return send(*arguments, **options)
+
+        return note_and_send
+
+    on_postgres = (CursorWrapper, "execute"), (Pipeline, "execute")
+    on_redis = ((Connection, "send_packed_command"),)
+    with ExitStack() as stack:
+        for owner, name in on_postgres if isinstance(store, DatabaseStore) else on_redis:
+            stack.enter_context(mock.patch.object(owner, name, noting(getattr(owner, name))))
+        yield sent
 
 
 def copy(alias: str, table: str, count: int, **changed: object) -> None:

@@ -61,7 +61,7 @@ class Setup:
 
     @property
     def outbox(self) -> Outbox:
-        return Outbox(self.storage, is_durable=self.store.durable)
+        return Outbox(self.store)
 
     def outlet(self, conversation: str, given: MakeOutlet | None = None) -> Outlet | None:
         make = self.outlets.find(conversation, given)

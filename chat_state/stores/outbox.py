@@ -12,12 +12,12 @@ from django.conf import settings
 from django.db import router
 
 from chat_state.process.offload import in_thread
+from chat_state.stores.base import StateStore
 from chat_state.stores.chat.fences import ItemGone
 from chat_state.stores.chat.upkeep import Rewrite
 from chat_state.stores.codec import opened, to_stored
 from chat_state.stores.outages import TIMEOUT
 from chat_state.stores.records import Conversation, Scope
-from chat_state.stores.storage import Storage
 
 if TYPE_CHECKING:
     from chat_state.stores.database.outbox import OutboxTable
@@ -34,8 +34,8 @@ class Item(NamedTuple):
 class Outbox:
     """The store notes which other databases have held an item, and only those are polled."""
 
-    def __init__(self, storage: Storage, *, is_durable: bool) -> None:
-        self._storage, self._is_durable = storage, is_durable
+    def __init__(self, store: StateStore) -> None:
+        self._storage, self._is_durable = store.storage, store.durable
 
     def can_use(self, using: str) -> bool:
         """Whether this database has the table."""

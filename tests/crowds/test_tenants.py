@@ -87,6 +87,19 @@ def test_no_backlog_delays_another_tenant(make_channel, settings, monkeypatch, i
     wait_until(lambda: len(started) == 61)
 
 
+@pytest.mark.backends("redis")
+def test_the_backlog_of_a_removed_channel_is_left_alone(make_channel, store, monkeypatch):
+    looks = []
+    monkeypatch.setattr(watcher._Watch, "_look", lambda self: looks.append(self._setups))
+    setups = [make_channel(delivery="background").setup]
+    watch = watcher._Watch(store, lambda: setups)
+    for _ in range(2):  # The second is as one that it has set itself, behind a backlog.
+        watch.look_soon()
+        wait_until(lambda: not watch._looks.load)
+        setups = []
+    assert len(looks) == 1
+
+
 def test_turns_wait_for_the_cap_in_order_and_at_no_cost(busy):
     bot = busy(retry=Retry(attempts=1))
     assert [bot.dispatch(of("a", number)) for number in (1, 2, 3)] == ["queued"] * 3

@@ -55,8 +55,7 @@ def _of_user(setup: Setup, user_id: str) -> Iterator[str]:
 def erase(store: StateStore, conversation: Conversation) -> dict[str, int]:
     """Delete all that is stored for it, and count each kind."""
     storage = store.storage
-    outbox = Outbox(storage, is_durable=store.durable)
-    outbox.erase(conversation.scope, conversation_ref=conversation.id)
+    Outbox(store).erase(conversation.scope, conversation_ref=conversation.id)
     erase_kinds = partial(upkeep.erase_conversation, storage.backend, conversation)
     # Actions go before the turns, so that no click adds one, and again once no turn can add any.
     counts = erase_kinds([ACTION])

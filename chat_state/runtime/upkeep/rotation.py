@@ -36,7 +36,7 @@ def rotate(store: StateStore, removed: Iterable[str] = ()) -> Rotated:
 
     counts = chain(
         # First, since an item that is applied meanwhile becomes a record.
-        Outbox(storage, is_durable=store.durable).rewrite(scopes, change),
+        Outbox(store).rewrite(scopes, change),
         upkeep.rewrite(storage.backend, change),
         store.rewrite_values(change),
     )

@@ -83,8 +83,7 @@ class UserData(NamedTuple):
         if self.setup:
             relay.catch_up([self.setup])
         # Those that could not be applied, as in a removed channel or under a lost key.
-        outbox = Outbox(storage, is_durable=self.store.durable)
-        unsent = outbox.erase(self.scope.id, user_ref=self._ref)
+        unsent = Outbox(self.store).erase(self.scope.id, user_ref=self._ref)
         # While the records that tell their actors are there, so that this can be done again.
         disallowed = self._leave_allowed_lists(actors := self._actors())
         for platform, actor in actors:

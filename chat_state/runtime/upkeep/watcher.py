@@ -4,8 +4,7 @@ It covers background channels and those of ``resume_turns --watch``. In a proces
 requests, it also covers inline and "tasks" channels, which is called automatic resume.
 """
 
-from collections import defaultdict
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from contextlib import suppress
 from functools import partial
 from time import monotonic
@@ -79,16 +78,13 @@ class Watcher(ResetOnFork):
             self._started_in = None
             return
         heartbeat.after(_EVERY, self._beat)
-        by_store: defaultdict[StateStore, list[Setup]] = defaultdict(list)
-        for setup in setups:
-            by_store[setup.store].append(setup)
-        for store, its_own in by_store.items():
-            per_process(store, "watch", partial(_Watch, store)).look_soon(its_own)
+        for store in {setup.store for setup in setups}:
+            per_process(store, "watch", partial(_Watch, store, self._watched)).look_soon()
 
 
 class _Watch:
-    def __init__(self, store: StateStore) -> None:
-        self._store, self._setups = store, list[Setup]()
+    def __init__(self, store: StateStore, watched: Callable[[], list[Setup]]) -> None:
+        self._store, self._watched, self._setups = store, watched, list[Setup]()
         self._looks, self._sweeps = Pool("watch", 1), Pool("sweep", 1)
         self._due_at = self._lines_at = self._chores_at = 0.0
         """When to read the due turns, tend the lines, and do the chores."""
@@ -98,9 +94,10 @@ class _Watch:
         self._first_seen: dict[Due, float] = {}
         """Since when each due turn has been seen to wait for a task worker."""
 
-    def look_soon(self, setups: list[Setup] | None = None) -> None:
-        self._setups = setups or self._setups
-        if not self._looks.load:
+    def look_soon(self) -> None:
+        setups = [setup for setup in self._watched() if setup.store is self._store]
+        if setups and not self._looks.load:
+            self._setups = setups
             self._looks.start(self._look_despite_outages)
 
     def _look_despite_outages(self) -> None:

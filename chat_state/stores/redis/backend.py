@@ -2,6 +2,8 @@
 
 from collections.abc import Iterable, Iterator, Sequence
 from functools import cache
+from itertools import islice
+from operator import itemgetter
 from typing import Any
 
 from pydantic_core import from_json, to_json
@@ -69,10 +71,14 @@ class RedisBackend(Backend):
 
     def _read(self, queries: Sequence[Query], asked: bytes, careful: str | None) -> Rows:
         reply = self._client.run(_script("read"), asked, careful)
-        clock, damaged, answers = from_json(reply.decode(errors="replace") if careful else reply)
-        if damaged:
+        clock, damaged, *rest = reply.decode(errors="replace" if careful else "strict").split("\0")
+        if damaged != "0":
             damage.report("A record in Redis is damaged or missing")
-        return Rows(clock, [*map(_rows, queries, answers)])
+        parts = iter(rest)
+        found = [_rows(query, parts) for query in queries]
+        if next(parts, None) is not None:
+            raise ValueError("A record holds a NUL.")
+        return Rows(float(clock), found)
 
 
 @cache
@@ -142,16 +148,21 @@ def _query(query: Query) -> dict[str, Any]:
     return asked
 
 
-def _rows(query: Query, answer: list[Any]) -> list[Found]:
+def _rows(query: Query, parts: Iterator[str]) -> list[Found]:
+    """Take one query's answer from the reply."""
+    count = int(next(parts, ""))
     if isinstance(query, Count):
-        return [answer]
+        return [[count]]
+    if not count:
+        return []
     kind, rows = query.kind if isinstance(query, Get) else query.of.kind, list[Found]()
-    content = answer and _content_among(kind, query.fields)
-    for id_, score, record, values in answer:
-        fields = kind.blank | record
-        fields["id"] = id_
-        fields.update((name, value) for name, value in zip(content, values, strict=True) if value)
-        rows.append([*map(fields.__getitem__, query.fields), score, id_])
+    content = _content_among(kind, query.fields)
+    values_of = itemgetter(*query.fields, "score", "id")
+    for _ in range(count):
+        id_, score, record = islice(parts, 3)
+        fields = kind.blank | from_json(record)
+        fields.update(zip(content, parts, strict=False), id=id_, score=from_json(score))
+        rows.append(values_of(fields))
     return rows
 
 
