@@ -2,6 +2,7 @@
 
 import asyncio
 import threading
+from collections import deque
 from collections.abc import Callable, Coroutine
 from concurrent.futures import Future
 from contextlib import suppress
@@ -34,6 +35,8 @@ class SharedLoop(ResetOnFork):
     def _reset(self) -> None:
         self._starting = threading.Lock()
         self._loop: asyncio.AbstractEventLoop | None = None
+        self._unstarted: deque[Callable[[], object]] = deque()
+        self._will_start = False
 
     def call(self, fn: Callable[..., Coroutine[Any, Any, T]], *args: Any) -> T:
         """As ``async_to_sync``: it has our context, and its ORM calls come back to this thread."""
@@ -47,10 +50,16 @@ class SharedLoop(ResetOnFork):
 
     def start_greenlet(self, work: Callable[[], object]) -> None:
         """Have ``work`` run on the loop, in an empty context. It must handle its own errors."""
-        context = Context()
-        self.ensure_started().call_soon_threadsafe(
-            detach, run_on_loop(work), context, context=context
-        )
+        loop = self.ensure_started()
+        self._unstarted.append(work)
+        if not self._will_start:  # To wake the loop takes a system call, and hands over the GIL.
+            self._will_start = True
+            loop.call_soon_threadsafe(self._start_all, context=Context())
+
+    def _start_all(self) -> None:
+        self._will_start = False
+        for _ in range(len(self._unstarted)):
+            detach(run_on_loop(self._unstarted.popleft()), Context())
 
     def ensure_started(self) -> asyncio.AbstractEventLoop:
         if self._loop:

@@ -1,8 +1,8 @@
 """Sends the statements of an event loop's greenlets to PostgreSQL together, on that loop.
 
-Each is its own transaction, so one that is refused disturbs no other. Their commits do not wait for
-the disk. One last commit does, and no statement is answered before it. A thread sends
-its one statement in the same way, which takes less CPU than Django's cursor.
+Each write is its own transaction, so one that is refused disturbs no other. Their commits do not
+wait for the disk. One last commit does, and no statement is answered before it. A thread sends its
+one statement in the same way, which takes less CPU than Django's cursor.
 """
 
 import asyncio
@@ -11,6 +11,8 @@ import threading
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache, partial
+from itertools import groupby
+from operator import attrgetter
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -183,16 +185,19 @@ class Pipeline:
 def _add_chain(
     exchange: Exchange, queries: list[Query], lock_wait: str, flushed: bool
 ) -> list[tuple[int, int]]:
-    """A transaction for each query. Gives the numbers of each one's statement, and of its commit.
+    """Gives the numbers of each query's statement, and of its commit.
 
-    A sync after each would end it too, but costs both sides a system call.
+    Each write has its own transaction, and reads that follow one another share one. A sync would
+    end a transaction too, but costs both sides a system call.
     """
     numbers = []
     exchange.add(_BEGIN)
-    for_read, for_write = _set_up(lock_wait, flushed=True), _set_up(lock_wait, flushed=flushed)
-    for query in queries:
-        exchange.add(for_write if query.writes else for_read)
-        numbers.append((exchange.add(query), exchange.add(_COMMIT_AND_BEGIN)))
+    for writes, run in groupby(queries, attrgetter("writes")):
+        set_up = _set_up(lock_wait, flushed=flushed or not writes)
+        for together in ([query] for query in run) if writes else [[*run]]:
+            exchange.add(set_up)
+            sent, commit = [*map(exchange.add, together)], exchange.add(_COMMIT_AND_BEGIN)
+            numbers += [(number, commit) for number in sent]
     exchange.sync()
     exchange.add(_ROLLBACK, may_prepare=False)  # Of the empty last one, or of the refused.
     return numbers
