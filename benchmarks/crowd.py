@@ -16,7 +16,8 @@ from benchmarks.crowd_contenders import CONTENDERS
 from benchmarks.timing import table
 from tests.support import backends
 
-RUNS, MOST_RUNS = 3, 10
+RUNS, MOST_RUNS = 3, 20
+DISTURBED_AFTER = 5.0
 Result = tuple[float, float, float, int]
 CONNECTIONS = "SELECT count(*) FROM pg_stat_activity WHERE datname = %s"
 
@@ -42,9 +43,9 @@ def answer(name: str, size: int) -> Result:
     return seconds, cpu, memory, most
 
 
-def undisturbed(runs: list[Result]) -> list[Result]:
+def undisturbed(name: str, runs: list[Result]) -> list[Result]:
     """Procrastinate's server is sometimes busy for 10 s more, by chance. Such a run is left out."""
-    return [run for run in runs if run[0] < 2 * min(runs)[0]]
+    return [run for run in runs if name != "Procrastinate" or run[0] < DISTURBED_AFTER]
 
 
 def rows() -> Iterator[list[object]]:
@@ -52,10 +53,10 @@ def rows() -> Iterator[list[object]]:
     results: dict[tuple[str, int], list[Result]] = {case: [] for case in cases}
     for _ in range(MOST_RUNS):
         for case, so_far in results.items():
-            if len(undisturbed(so_far)) < RUNS:
+            if len(undisturbed(case[0], so_far)) < RUNS:
                 so_far.append(answer(*case))
     for (name, size), every_run in results.items():
-        runs = undisturbed(every_run)
+        runs = undisturbed(name, every_run) or every_run
         seconds, cpu, memory, connections = zip(*runs, strict=True)
         spread = f"{min(seconds):.2f} to {max(seconds):.2f}"
         yield [

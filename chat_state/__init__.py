@@ -1,6 +1,7 @@
 """The durable state layer for chat bots and agents on Django."""
 
 from chat_state.runtime.channel import Channel
+from chat_state.runtime.chats import Chat
 from chat_state.runtime.config import StoreConfig, TranscriptsConfig
 from chat_state.runtime.events.click import Action, Click
 from chat_state.runtime.events.failure import FailedTurn
@@ -17,6 +18,7 @@ from chat_state.stores import get_store
 __all__ = [
     "Action",
     "Channel",
+    "Chat",
     "Click",
     "FailedTurn",
     "File",

@@ -138,6 +138,28 @@ class ThreadState(Row):
         indexes = (models.Index(fields=["scope", "id"], name="chat_state_state_scope"),)
 
 
+class Chat(Row):
+    """A conversation that has a transcript. ``title`` is empty unless someone has set one."""
+
+    scope = DigestField()
+    channel = AnyTextField(_("channel"))
+    key = AnyTextField(_("conversation"))
+    web_ref = DigestField()
+    user_id = AnyTextField(_("user"), db_default="")
+    user_ref = DigestField(db_default="")
+    tenant = AnyTextField(_("tenant"), db_default="")
+    title = AnyTextField(_("title"), db_default="")
+    created_at = MomentField(_("created"))
+    updated_at = MomentField(_("updated"))
+
+    class Meta(Row.Meta):
+        indexes = (
+            models.Index(fields=["scope", "updated_at", "id"], name="chat_state_chat_latest"),
+            models.Index(fields=["user_ref", "updated_at", "id"], name="chat_state_chat_user"),
+            models.Index(fields=["web_ref", "updated_at", "id"], name="chat_state_chat_web"),
+        )
+
+
 class InConversation(Row):
     scope = DigestField()
     channel = AnyTextField(_("channel"))
@@ -362,6 +384,8 @@ class TranscriptEntry(models.Model):
     data = JSONTextField(db_default="")
     message_ref = DigestField(db_default="")
     summary_in = DigestField(db_default="")
+    score = models.SmallIntegerField(_("score"), null=True)
+    comment = AnyTextField(_("comment"), db_default="")
     created_at = MomentField(_("time"))
     expires_at = MomentField(_("expires"), null=True, db_index=True)
 

@@ -16,5 +16,9 @@ event_duplicate = Signal()
 event_dropped = Signal()
 event_ignored = Signal()
 
+# The sender is the Channel. Arguments: conversation, turn_id, entry: the reply's TranscriptEntry,
+# score: 1, -1, or None if it was taken back, and comment.
+feedback_given = Signal()
+
 # The sender is the store's class. Arguments: store, counts.
 sweep_finished = Signal()

@@ -16,12 +16,11 @@ from chat_state.admin.filters import ChannelFilter
 from chat_state.admin.operations import OperableAdmin, audit
 from chat_state.admin.stored import content
 from chat_state.admin.turns import event_of, status_of
-from chat_state.runtime.outlet import WEB
 from chat_state.runtime.upkeep import conversations
 from chat_state.stores.codec import load_json
 from chat_state.stores.database.clock import Now, live
 from chat_state.stores.ids import is_digest
-from chat_state.stores.records import Conversation, Scope
+from chat_state.stores.records import WEB, Conversation, Scope
 
 _TURNS_SHOWN = 50
 _FAILING_SHOWN, _FAILURES_READ = 10, 1000

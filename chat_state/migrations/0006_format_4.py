@@ -63,6 +63,10 @@ def _prefix() -> tuple[str, Any]:
     return "prefix", AnyTextField(verbose_name="key prefix")
 
 
+def _blank_text(name: str) -> AnyTextField:
+    return AnyTextField(db_default="", verbose_name=name)
+
+
 def _parent(model: str, **options: Any) -> tuple[str, Any]:
     return model, models.ForeignKey(
         f"chat_state.{model}", models.DO_NOTHING, related_name="+", **options
@@ -93,6 +97,10 @@ class Migration(migrations.Migration):
         migrations.AddField("transcriptentry", "entry_id", DigestField(default="")),
         migrations.AddField("transcriptentry", "message_ref", DigestField(db_default="")),
         migrations.AddField("transcriptentry", "summary_in", DigestField(db_default="")),
+        migrations.AddField(
+            "transcriptentry", "score", models.SmallIntegerField(null=True, verbose_name="score")
+        ),
+        migrations.AddField("transcriptentry", "comment", _blank_text("comment")),
         migrations.RunPython(fill_entry_ids, hints={"model_name": "transcriptentry"}),
         migrations.AlterField("transcriptentry", "entry_id", DigestField(default=new_id)),
         _index("transcriptentry", "entry_id", "entry_id"),
@@ -131,6 +139,26 @@ class Migration(migrations.Migration):
         ),
         _index("conversationowner", "owner_scope", "scope", "id"),
         _index("conversationowner", "owner_conv", "conversation_ref"),
+        migrations.CreateModel(
+            "Chat",
+            [
+                *(_id(), _prefix()),
+                ("scope", DigestField()),
+                ("channel", AnyTextField(verbose_name="channel")),
+                ("key", AnyTextField(verbose_name="conversation")),
+                ("web_ref", DigestField()),
+                ("user_id", _blank_text("user")),
+                ("user_ref", DigestField(db_default="")),
+                ("tenant", _blank_text("tenant")),
+                ("title", _blank_text("title")),
+                ("created_at", MomentField(verbose_name="created")),
+                ("updated_at", MomentField(verbose_name="updated")),
+            ],
+            options={"abstract": False, "default_permissions": ()},
+        ),
+        _index("chat", "chat_latest", "scope", "updated_at", "id"),
+        _index("chat", "chat_user", "user_ref", "updated_at", "id"),
+        _index("chat", "chat_web", "web_ref", "updated_at", "id"),
         migrations.CreateModel(
             "AllowedActor",
             [

@@ -1,6 +1,7 @@
 """``Channel``: one bot's handlers and options, and every operation on its conversations."""
 
 from collections.abc import AsyncIterator, Callable, Iterator
+from datetime import datetime
 from functools import partial
 from itertools import islice
 from typing import Any, Generic, Literal, TypeVar
@@ -10,6 +11,8 @@ from django.core.exceptions import ImproperlyConfigured
 
 from chat_state.exceptions import InvalidValue
 from chat_state.process.offload import in_thread, run_to_its_end
+from chat_state.runtime import chats
+from chat_state.runtime.chats import Chat
 from chat_state.runtime.config import StateT, StoreConfig
 from chat_state.runtime.delivery import delivery_named
 from chat_state.runtime.effects import Effects
@@ -167,6 +170,20 @@ class Channel(Generic[StateT]):
             Effects(Context(self.setup, self.scope.conversation(key), speaker, StepLog()))
         )
 
+    def chats(
+        self,
+        user_id: str | None = None,
+        *,
+        search: str = "",
+        limit: int = 50,
+        before: Chat | datetime | None = None,
+    ) -> list[Chat]:
+        """The conversations that have a transcript, or those that one user began, latest first.
+
+        ``search`` keeps those with all of its words. ``before`` is the last chat of a page.
+        """
+        return chats.page(self.setup, user_id, search, limit, before)
+
     def edit_message(
         self,
         conversation: str,
@@ -244,6 +261,18 @@ class Channel(Generic[StateT]):
     async def adispatch(self, event: Event) -> Outcome:
         """The async twin of ``dispatch``."""
         return await run_to_its_end(self._dispatch(event).run)
+
+    async def achats(
+        self,
+        user_id: str | None = None,
+        *,
+        search: str = "",
+        limit: int = 50,
+        before: Chat | datetime | None = None,
+    ) -> list[Chat]:
+        """The async twin of ``chats``."""
+        read = partial(self.chats, user_id, search=search, limit=limit, before=before)
+        return await run_to_its_end(in_thread, self.store, read)
 
     async def aedit_message(
         self,

@@ -12,11 +12,10 @@ from django.urls import get_resolver
 from chat_state.exceptions import InvalidValue, PlatformUnavailable, ReplyRefused, RetryLater
 from chat_state.runtime.events.message import File
 from chat_state.runtime.retry import calling
+from chat_state.stores.records import WEB
 
 PLATFORM_ERRORS = (PlatformUnavailable, ReplyRefused, RetryLater)
 MAX_LABEL = 75
-WEB = "web:"
-"""How the keys of web chats start."""
 Call = Literal["post", "edit", "preview"]
 
 

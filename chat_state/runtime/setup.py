@@ -5,6 +5,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any
 
+from django.core.exceptions import ImproperlyConfigured
 from django.dispatch import Signal
 
 from chat_state.log import log_signal
@@ -62,6 +63,13 @@ class Setup:
     @property
     def outbox(self) -> Outbox:
         return Outbox(self.store)
+
+    def check_keeps_transcripts(self) -> None:
+        if not self.rules.keeps_transcripts:
+            raise ImproperlyConfigured(
+                f"Channel {self.name!r} keeps no transcripts. "
+                "Give it StoreConfig(transcripts=TranscriptsConfig())."
+            )
 
     def outlet(self, conversation: str, given: MakeOutlet | None = None) -> Outlet | None:
         make = self.outlets.find(conversation, given)

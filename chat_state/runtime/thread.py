@@ -1,6 +1,7 @@
 """What a handler can do with its conversation."""
 
 from collections.abc import Awaitable, Callable, Iterable
+from copy import deepcopy
 from datetime import datetime
 from functools import cached_property, partial
 from typing import Any, Generic, TypeVar, cast, overload
@@ -14,6 +15,7 @@ from chat_state.runtime.config import StateT
 from chat_state.runtime.effects import Effects, OnFirstUse
 from chat_state.runtime.effects.state import Write
 from chat_state.runtime.effects.timeouts import Timeout
+from chat_state.runtime.effects.titles import check_title
 from chat_state.runtime.events.message import File
 from chat_state.runtime.events.terms import Allowed, check_choices
 from chat_state.runtime.replies import Replies, Request, files
@@ -54,6 +56,11 @@ class Thread(Generic[StateT]):
             raise ImproperlyConfigured(f"Channel {self._setup.name!r} was given no agent.")
         return self._setup.make_agent(self.conversation)
 
+    @cached_property
+    def context(self) -> Any:
+        """The ``context`` of its message or notice, or of the turn that led to this one."""
+        return deepcopy(self.effects.context.speaker.context)
+
     @property
     def cancelled(self) -> bool:
         """Whether the turn has been stopped, or has lost its lease. Long sync work should ask."""
@@ -78,6 +85,11 @@ class Thread(Generic[StateT]):
     def download(self, file: File, *, limit: int = files.MAX_DOWNLOAD) -> bytes:
         """The bytes of one of ``message.files``. Past the ``limit`` it raises ``InvalidValue``."""
         return files.download(self.replies.shared.outlet(), file, limit)
+
+    def set_title(self, text: str) -> None:
+        """Name the conversation in ``channel.chats``. With "", its first message does so again."""
+        self._setup.check_keeps_transcripts()
+        self.effects.titles.perform(check_title(text))
 
     # Subscription
 
@@ -214,6 +226,10 @@ class Thread(Generic[StateT]):
         """The async twin of ``download``."""
         download = partial(self.download, file, limit=limit)
         return cast(bytes, await run_on_loop(call_user, download))
+
+    async def aset_title(self, text: str) -> None:
+        """The async twin of ``set_title``."""
+        await run_on_loop(self.set_title, text)
 
     async def asubscribe(self) -> None:
         """The async twin of ``subscribe``."""

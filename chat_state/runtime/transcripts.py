@@ -7,8 +7,6 @@ from functools import partial
 from itertools import islice
 from typing import Any
 
-from django.core.exceptions import ImproperlyConfigured
-
 from chat_state.exceptions import InvalidValue
 from chat_state.process.waiting import run_on_loop
 from chat_state.runtime.effects import entries, summaries
@@ -37,6 +35,10 @@ class TranscriptEntry:
     """Whose turn appended it."""
     turn_id: str | None = None
     data: Any = None
+    id: str = ""
+    score: int | None = None
+    """The feedback on a reply, 1 or -1, with its ``comment``."""
+    comment: str = ""
 
 
 Entries = list[TranscriptEntry]
@@ -54,6 +56,9 @@ def public(entry: Entry) -> TranscriptEntry:
         "actor": entry.actor or None,
         "turn_id": entry.first_turn_id or entry.turn_id or None,
         "data": load_json(entry.data) if entry.data else None,
+        "id": entry.id,
+        "score": entry.score,
+        "comment": readable(entry.comment),
     }
     object.__setattr__(shown, "__dict__", fields)
     return shown
@@ -118,11 +123,7 @@ class Transcripts:
         data: Any = None,
     ) -> None:
         """Add an entry to a user's history."""
-        if not self._rules.keeps_transcripts:
-            raise ImproperlyConfigured(
-                f"Channel {self._setup.name!r} keeps no transcripts. "
-                "Give it StoreConfig(transcripts=TranscriptsConfig())."
-            )
+        self._setup.check_keeps_transcripts()
         where = self._setup.scope.conversation(identifier(conversation, "conversation"))
         speaker = Speaker(identifier(user_id, "user_id"), None, label(platform, "platform"))
         entries.Entries(Context(self._setup, where, speaker, StepLog())).append(text, role, data)

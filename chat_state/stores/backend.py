@@ -22,6 +22,8 @@ NOTHING: Mapping[str, Any] = {}
 BATCH = 500
 # Small enough that a page of the largest records still fits in memory.
 PAGE = 200
+# Each is one query of a read, and each number of them is one more statement for a server to keep.
+_GROUPS_AT_ONCE = 16
 
 
 class FromNow(float):
@@ -121,8 +123,8 @@ class Put(NamedTuple):
     kind: Kind[Any]
     row: Row
     times: Times = NOTHING
-    times_if_unset: Times = NOTHING
-    """As ``times``, for fields that keep a value which they already have."""
+    keeps: Fields = ()
+    """Those of these fields that keep a value which they already have. None may be content."""
 
 
 class Patch(NamedTuple):
@@ -132,7 +134,7 @@ class Patch(NamedTuple):
     ids: Sequence[str]
     row: Mapping[str, Any] = NOTHING
     times: Times = NOTHING
-    times_if_unset: Times = NOTHING
+    keeps: Fields = ()
     where: Where = ()
     skips_locked: bool = False
     """Whether to pass over a record that someone has locked, and not wait for it."""
@@ -235,6 +237,15 @@ class Backend(MayBlock, ABC):
         """The records of one group, in their order."""
         pages = self.pages(Range(index, group, index.kind.fields, PAGE, where=where))
         return (index.kind.load(row) for page in pages for row in page)
+
+    def first_of_each(self, index: Index, groups: list[str], fields: Fields) -> dict[str, Found]:
+        """The first record of each of these groups that has any."""
+        first: dict[str, Found] = {}
+        for at in range(0, len(groups), _GROUPS_AT_ONCE):
+            some = groups[at : at + _GROUPS_AT_ONCE]
+            found = self.read([Range(index, (group,), fields, 1) for group in some]).found
+            first |= {group: rows[0] for group, rows in zip(some, found, strict=True) if rows}
+        return first
 
     def apply(self, *writes: Write) -> Sequence[int]:
         """Make writes that have no guard, and give their counts."""

@@ -25,6 +25,11 @@ def is_digest(text: str) -> bool:
     return re.fullmatch("[0-9a-f]{40}", text) is not None
 
 
+def is_entry_id(text: str) -> bool:
+    """The same for an entry's. Those of old entries are numbers, or digests."""
+    return re.fullmatch("[0-9a-f]{1,40}", text) is not None
+
+
 def nonce(length: int = 16) -> str:
     """Hex digits that no other call gives. ``os.urandom`` would hand the GIL to another thread."""
     hashed = _SEEDED.copy()

@@ -97,6 +97,20 @@ SUBSCRIPTION = Kind(
     one_per_conversation=True,
 )
 
+CHAT = Kind(
+    "chats",
+    records.StoredChat,
+    "Chat",
+    {
+        "latest": Index(("scope",), "updated_at"),
+        "user": Index(("user_ref",), "updated_at"),
+        "web": Index(("web_ref",), "updated_at"),
+    },
+    content=("title",),
+    text=("channel", "key", "user_id", "tenant", "title"),
+    one_per_conversation=True,
+)
+
 OWNER = Kind(
     "owners",
     records.Owner,
@@ -144,8 +158,8 @@ ENTRY = Kind(
         "channel": Index(("scope",), "created_at"),
         "expiry": Index(order="expires_at"),
     },
-    content=("text", "data"),
-    text=("user_id", "text", "actor"),
+    content=("text", "data", "comment"),
+    text=("user_id", "text", "actor", "comment"),
     columns={"id": "entry_id", "number": "id"},
 )
 
@@ -156,5 +170,5 @@ OUTBOX_ITEM = Kind("outbox", records.OutboxItem, "OutboxItem")
 
 KINDS: list[Kind[Any]] = [
     *(FINISHED_EVENT, TURN, STEP, CHUNK, HEAD, PLACES),
-    *(STATE, SUBSCRIPTION, OWNER, ACTION, ALLOWED_ACTOR, ENTRY, JOB),
+    *(STATE, SUBSCRIPTION, CHAT, OWNER, ACTION, ALLOWED_ACTOR, ENTRY, JOB),
 ]

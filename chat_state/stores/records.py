@@ -24,6 +24,10 @@ EMPTY: Mapping[str, Any] = MappingProxyType({})
 TRAIL_LENGTH = 16 * 9
 
 
+WEB = "web:"
+"""How the keys of web chats start. The actor follows, then a colon, and then the chat's name."""
+
+
 class Scope(NamedTuple):
     """One channel under one key prefix."""
 
@@ -70,6 +74,12 @@ class Conversation(NamedTuple):
     def owner_ref(self, user_id: str | None) -> str:
         """The ``user_ref`` of an entry. One of no user belongs to its conversation."""
         return self.in_scope.user_ref(user_id) if user_id else digest(self.id, "no user")
+
+    @property
+    def web_ref(self) -> str:
+        """The same for all of one actor's web chats. Empty for any other conversation."""
+        is_web = self.key.startswith(WEB)
+        return digest(self.scope, "web chats", self.key.split(":", 2)[1]) if is_web else ""
 
     def turn_id(self, platform: str, event_id: str) -> str:
         """The id of the turn that handles an event."""
@@ -303,6 +313,28 @@ class Subscription(NamedTuple):
     active_at: float | None = None
 
 
+class StoredChat(NamedTuple):
+    """Lists a conversation that has a transcript. Its first four fields are as for ``State``."""
+
+    id: str
+    scope: str
+    channel: str
+    key: str
+    web_ref: str
+    user_id: str = ""
+    """Of the first entry that had a user. The tenant is likewise the first."""
+    user_ref: str = ""
+    tenant: str = ""
+    title: str = ""
+    """Empty unless someone has set one. The first message is read for the default."""
+    created_at: float = 0.0
+    updated_at: float = 0.0
+
+    @property
+    def where(self) -> Conversation:
+        return Conversation(*self[:4])
+
+
 class Owner(NamedTuple):
     """Says that a conversation is one user's alone."""
 
@@ -390,6 +422,9 @@ class Entry(NamedTuple):
     """For a user's message: what an edit finds it by. Its regenerations have the same."""
     summary_in: str = ""
     """Its conversation's id, if its data holds an agent's summary of what came before it."""
+    score: int | None = None
+    """For a reply: its reader's feedback, with ``comment``."""
+    comment: str = ""
 
 
 class EntryQuery(NamedTuple):

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 
 from chat_state.stores.backend import Backend
 from chat_state.stores.chat.actions import ActionStorage
+from chat_state.stores.chat.chats import ChatStorage
 from chat_state.stores.chat.jobs import JobStorage
 from chat_state.stores.chat.owners import OwnerStorage
 from chat_state.stores.chat.places import PlaceStorage
@@ -30,5 +31,5 @@ class Storage:
         self.turns, self.threads = TurnStorage(backend), ThreadStorage(backend)
         self.actions, self.transcripts = ActionStorage(backend), TranscriptStorage(backend)
         self.owners, self.jobs = OwnerStorage(backend), JobStorage(backend, key_prefix)
-        self.places = PlaceStorage(backend)
+        self.places, self.chats = PlaceStorage(backend), ChatStorage(backend)
         self.conversion = Conversion(backend, self.jobs, move_old_records)

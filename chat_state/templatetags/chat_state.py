@@ -2,7 +2,6 @@
 
 import json
 from typing import Any
-from urllib.parse import quote
 
 from django.conf import settings
 from django.http import HttpRequest
@@ -12,14 +11,17 @@ from django.utils.translation import gettext as _
 from chat_state.contrib.web.identity import user_tag_for
 
 register = Library()
-_MODULES = ("session", "storage", "outbox", "view")
+_MODULES = ("session", "storage", "outbox", "elements", "history", "box", "list")
 
 
 @register.inclusion_tag("chat_state/chat.html", takes_context=True)
 def chat(
-    context: Context, prefix: str, name: object = "main", greeting: str = ""
+    context: Context, prefix: str, name: object = None, greeting: str = "", *, list: bool = False
 ) -> dict[str, Any]:
-    """The widget, for the routes of ``web.urls`` at this ``prefix``, and the chat of this name."""
+    """The widget, for the routes of ``web.urls`` at this ``prefix``, and the chat of this name.
+
+    With ``list``, it also shows the user's past chats, and by default opens a new one.
+    """
     words = {
         "you": _("You"),
         "assistant": _("Assistant"),
@@ -36,6 +38,26 @@ def chat(
         "edit": _("Edit"),
         "discard": _("Discard"),
         "remove": _("Remove {}"),
+        "copy message": _("Copy"),
+        "copied": _("Copied."),
+        "edit message": _("Change this message"),
+        "new text": _("The new text"),
+        "send new text": _("Change"),
+        "again message": _("Answer again"),
+        "good message": _("Good answer"),
+        "bad message": _("Bad answer"),
+        "comment": _("What was wrong? (optional)"),
+        "send comment": _("Add comment"),
+        "cancel": _("Cancel"),
+        "untitled": _("Untitled chat"),
+        "no chats": _("No chats yet."),
+        "no match": _("No chat has these words."),
+        "rename": _("Rename"),
+        "title": _("Title"),
+        "save": _("Save"),
+        "not saved": _("That could not be saved. Try again."),
+        "delete": _("Delete"),
+        "sure": _("Delete this chat for good?"),
         "reasoning": _("Reasoning"),
         "arguments": _("Arguments"),
         "result": _("Result"),
@@ -60,7 +82,7 @@ def chat(
     request = getattr(context, "request", None) or context.get("request")
     options = {
         "prefix": prefix,
-        "url": f"{prefix}widget/{quote(str(name), safe='')}/",
+        "name": (None if list else "main") if name is None else str(name),
         "user": user_tag_for(request, prefix) if isinstance(request, HttpRequest) else "",
         "max_bytes": settings.DATA_UPLOAD_MAX_MEMORY_SIZE,
         "csrf_header": settings.CSRF_HEADER_NAME.removeprefix("HTTP_").replace("_", "-"),
@@ -71,5 +93,6 @@ def chat(
         "options": json.dumps(options),
         "modules": _MODULES,
         "greeting": greeting,
+        "has_list": list,
         "nonce": context.get("csp_nonce"),
     }

@@ -115,9 +115,10 @@ def widgets(request):
     """A widget for each ``chat`` in the query."""
     page = Template(
         "<!doctype html><title>Chat</title>{% load chat_state %}"
-        '{% for name in chats %}{% chat "/chat/" name %}{% endfor %}'
+        '{% for name in chats %}{% chat "/chat/" name list=has_list %}{% endfor %}'
     )
-    values = {"chats": request.GET.getlist("chat", ["main"])}
+    has_list = "list" in request.GET
+    values = {"chats": request.GET.getlist("chat", [None]), "has_list": has_list}
     context = Context(values) if "no_request" in request.GET else RequestContext(request, values)
     policy = "default-src 'self'; require-trusted-types-for 'script'"
     return HttpResponse(page.render(context), headers={"Content-Security-Policy": policy})

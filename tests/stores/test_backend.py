@@ -110,7 +110,7 @@ def test_times_are_the_stores_and_a_first_time_stays(records, conversation):
     row = ACTION.row(own := action(conversation, "a"))
     records.apply(Add(ACTION, row, {"created_at": 0.0, "expires_at": 600.0, "decided_at": None}))
     for seconds in (100.0, 300.0):
-        records.apply(Patch(ACTION, [own.id], times_if_unset={"decided_at": seconds}))
+        records.apply(Patch(ACTION, [own.id], times={"decided_at": seconds}, keeps=("decided_at",)))
     now, [[found]] = records.read(
         [Get(ACTION, [own.id], ("created_at", "expires_at", "decided_at"))]
     )

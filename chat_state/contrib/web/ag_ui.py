@@ -84,6 +84,13 @@ class _Run(BaseModel):
     messages: list[Any] = []
     resume: chats.ShortList[_Resume] | None = None
     forwarded: Any = Field(None, alias="forwardedProps")
+    context: Any = None
+    state: Any = None
+
+    @property
+    def sent(self) -> dict[str, Any]:
+        own = {"forwardedProps": self.forwarded, "context": self.context, "state": self.state}
+        return {name: value for name, value in own.items() if value is not None}
 
 
 def info(visit: Visit) -> HttpResponseBase:
@@ -111,7 +118,9 @@ def run(visit: Visit, agent: str = "") -> HttpResponseBase:
                 raise
     if incoming:
         again = isinstance(request.forwarded, dict) and request.forwarded.get("regenerate") is True
-        chat.send(incoming, again=again)
+        known = chat.view().said(incoming.id)
+        edit = bool(known and known.text != incoming.text and not again)
+        chat.send(incoming._replace(sent=request.sent), again=again, edit=edit)
         find = chats.answer_to(incoming.id)
     find = find or chats.current_answer(chat.view())
     _note_run(chat, request.run_id, find)

@@ -47,13 +47,14 @@ class _Message(BaseModel):
     id: str
     role: Literal["user", "assistant"]
     parts: chats.ShortList[_Part]
+    metadata: Any = None
 
 
 class _Stop(BaseModel):
     message_id: str | None = Field(None, alias="messageId")
 
 
-class _Request(_Stop):
+class _Request(_Stop, extra="allow"):
     id: str
     messages: list[Any] = Field(min_length=1)
     trigger: Literal["submit-message", "regenerate-message"] = "submit-message"
@@ -68,15 +69,16 @@ def send(visit: Visit) -> HttpResponseBase:
     reader = visit.reader(chat)
     if message.role == "assistant":
         return _respond(visit, reader, _decide(chat, message))
-    if request.message_id == message.id and not (again or chat.view().said(message.id)):
-        raise InvalidValue("A message cannot be edited. Send a new one.")
+    edit = request.message_id == message.id and not again
     text = "\n\n".join(part.text for part in message.parts if part.type == "text")
     files = [
         chats.file_of(part.filename, part.media_type, chats.content_of(part.url))
         for part in message.parts
         if part.type == "file"
     ]
-    chat.send(chats.Incoming(message.id, text, files), again=again)
+    metadata = {} if message.metadata is None else {"metadata": message.metadata}
+    sent = (request.model_extra or {}) | metadata
+    chat.send(chats.Incoming(message.id, text, files, sent), again=again, edit=edit)
     return _respond(visit, reader, _Answer(chats.answer_to(message.id)))
 
 
@@ -127,6 +129,8 @@ def messages(visit: Visit, name: str) -> HttpResponseBase:
                 metadata = _metadata(view.state(answer))
                 found[answer] = {"id": answer, "role": "assistant", "parts": [], **metadata}
             found[answer]["parts"] += map(_part, pieces_of([item]))
+            if item.score:
+                found[answer].setdefault("metadata", {})["score"] = item.score
     return JsonResponse([*found.values()], safe=False)
 
 

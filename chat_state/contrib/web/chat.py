@@ -3,10 +3,12 @@
 import re
 from base64 import b64decode
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, NamedTuple, TypeVar
 
 from django.core.exceptions import ImproperlyConfigured
+from django.http import HttpRequest
 from django.utils.translation import gettext as _
 from pydantic import Field
 
@@ -20,11 +22,13 @@ from chat_state.contrib.web.reading import decision_id
 from chat_state.contrib.web.refusals import Refused
 from chat_state.contrib.web.view import UNDER_WAY, Said, Shown, View
 from chat_state.exceptions import InvalidValue, MissingKey, QueueFull, StoreUnavailable
+from chat_state.runtime import feedback
 from chat_state.runtime.events.fields import check_text
 from chat_state.runtime.events.message import PageMessage, check_room_on_page, regenerated_id
 from chat_state.runtime.replies.content import MAX_LENGTH
 from chat_state.stores import tokens
 from chat_state.stores.chat.swap import PATIENCE
+from chat_state.stores.ids import digest
 from chat_state.stores.outages import persistently
 from chat_state.stores.records import Snapshot
 
@@ -41,6 +45,8 @@ class Incoming(NamedTuple):
     id: str
     text: str
     files: Sequence[File] = ()
+    sent: Mapping[str, Any] = {}
+    """The client's own fields, for ``context``."""
 
 
 def file_of(name: str | None, media_type: str, base64: str) -> File:
@@ -61,26 +67,27 @@ def content_of(url: str) -> str:
 
 
 class Chat:
-    def __init__(self, options: Options, actor: object, chat: str) -> None:
+    def __init__(self, request: HttpRequest, options: Options, actor: object, chat: str) -> None:
+        self._context_for = partial(options.context_for, request)
         self.channel, self._actor = options.channel, str(actor)
         self.key = identity.conversation(actor, chat)
-        self._where = self.channel.scope.conversation(self.key)
+        self.where = self.channel.scope.conversation(self.key)
         self._visible = partial(privacy.visible, options=options, actor=self._actor)
         self._rate = Rate(self.channel, self._actor, options.rate)
 
     def view(self, count: int = COUNT, version: str | None = None) -> View:
         """A ``version`` that the head had before this call saves one read."""
-        return self._visible(feed.view_of(self.channel.setup, self._where, count, version))
+        return self._visible(feed.view_of(self.channel.setup, self.where, count, version))
 
     def reader(self, count: int, is_visitor: bool) -> feed.Reader:
         return feed.Reader(
-            self.channel.setup, self._where, count, self._actor, self._visible, is_visitor
+            self.channel.setup, self.where, count, self._actor, self._visible, is_visitor
         )
 
     def _check_limits(self, event_id: str) -> Snapshot:
         """Refuse a new event past a limit, whatever is queued. One that is known passes."""
-        turn_id = self._where.turn_id("web", event_id)
-        load = partial(self.channel.setup.turns.load, self._where, turn_id)
+        turn_id = self.where.turn_id("web", event_id)
+        load = partial(self.channel.setup.turns.load, self.where, turn_id)
         snapshot = persistently(load, PATIENCE)
         if not (snapshot.turn or snapshot.event_finished):
             check_room_on_page(snapshot)
@@ -89,15 +96,17 @@ class Chat:
 
     # Messages
 
-    def send(self, incoming: Incoming, *, again: bool = False) -> Outcome:
-        """A message that is known is not answered anew, unless ``again`` asks for that."""
+    def send(self, incoming: Incoming, *, again: bool = False, edit: bool = False) -> Outcome:
+        """A message that is known is not answered anew, unless ``again`` or ``edit`` asks so."""
         incoming = _checked(incoming)
         snapshot = self._check_limits(incoming.id)
         view = self.view(version=snapshot.head.version)
+        if edit:
+            return self._edit(view, incoming)
         if (known := view.said(incoming.id)) is None:
             return self._dispatch(self._message(incoming))
         if known.text != incoming.text:
-            raise InvalidValue(_("A message cannot be edited. Send a new one."))
+            raise InvalidValue(_("Another message has this id. Reload the page."))
         if again and known != view.messages[-1]:
             raise InvalidValue(_("Only the last message can be answered again."))
         return self._answer_again(view, known, incoming) if again else Outcome.DUPLICATE
@@ -111,17 +120,48 @@ class Chat:
             for turn in view.progress(answer):
                 self.channel.retry(turn, fresh=True)
             return Outcome.QUEUED
-        replies = view.replies(answer)
-        replaces = (answer, *{each.turn for each in replies} - {answer})
-        incoming = incoming._replace(id=regenerated_id(incoming.id, answer))
-        self._check_limits(incoming.id)
-        outcome = self._dispatch(self._message(incoming, replaces=replaces))
-        for reply in replies:
-            if reply.approval and reply.approval.state == "open":
-                self.channel.thread(self.key).revoke(reply.draft.buttons[0].token)
-        return outcome
+        message = self._message_again(incoming, answer)
+        return self._replace(view, [said, *view.replies(answer)], message)
 
-    def _message(self, incoming: Incoming, **more: Any) -> Message:
+    def _edit(self, view: View, incoming: Incoming) -> Outcome:
+        """A message that the history lacks, as one that was stopped while it waited, is new."""
+        count = MAX_COUNT if view.has_earlier and not view.said(incoming.id) else COUNT
+        view = view if count == COUNT else self.view(count)
+        said = view.said(incoming.id)
+        if said and said.text == incoming.text and said == view.messages[-1]:
+            return Outcome.DUPLICATE  # The same edit again, or one that changes nothing.
+        message = self._message_again(incoming, digest(said.turn if said else "", incoming.text))
+        if said is None:
+            return self._dispatch(message)
+        later = view.items[view.items.index(said) :]
+        answers = {view.answer_of(item.turn) for item in later if isinstance(item, Said)}
+        unfinished = {t: each for answer in answers for t, each in view.progress(answer).items()}
+        for turn, progress in reversed(unfinished.items()):  # Or a later one would start.
+            self.channel.discard(turn) if progress.state == "failed" else self.stop(turn)
+        if unfinished:  # A Stop keeps what it had shown.
+            view = self.view(count + len(unfinished))
+            later += [reply for answer in answers for reply in view.replies(answer)]
+        return self._replace(view, later, message)
+
+    def _message_again(self, incoming: Incoming, version: str) -> Message:
+        """It needs a new id, which is the same if the request is repeated."""
+        incoming = incoming._replace(id=regenerated_id(incoming.id, version))
+        self._check_limits(incoming.id)
+        return self._message(incoming)
+
+    def _replace(self, view: View, old: list[Said | Shown], message: Message) -> Outcome:
+        """Withdraw the approvals of these items, and send a message whose turn deletes them."""
+        for item in old:
+            if isinstance(item, Shown) and item.approval and item.approval.state == "open":
+                self.channel.thread(self.key).revoke(item.draft.buttons[0].token)
+        entries = {item.entry_id for item in old} - {""}
+        # The earlier messages of a burst have the same turn, and stay.
+        staying = (said for said in view.messages if said.entry_id not in entries)
+        shared = {said.turn for said in staying if said.entry_id}
+        turns = {item.turn for item in old} - shared
+        return self._dispatch(replace(message, replaces=(*sorted(turns), *sorted(entries))))
+
+    def _message(self, incoming: Incoming) -> Message:
         return PageMessage(
             id=incoming.id,
             conversation=self.key,
@@ -130,12 +170,22 @@ class Chat:
             is_mention=True,
             is_private=True,
             files=tuple(incoming.files),
+            context=self._context_for({**incoming.sent}),
             dedup_ttl=REDELIVERY_WINDOW,
-            **more,
         )
 
     def stop(self, turn: str | None = None) -> int:
         return self.channel.cancel(self.key, turn_id=turn)
+
+    def give_feedback(self, id_: str, score: int | None, comment: str) -> None:
+        """The id is a reply's, or an answer's, which stands for its last reply."""
+        self._rate.count()
+        reply = self._reply_with(
+            lambda view, r: bool(r.entry_id) and id_ in (r.id, view.answer_of(r.turn))
+        )
+        setup = self.channel.setup
+        if not (reply and feedback.give(setup, self.where, reply.entry_id, score, comment)):
+            raise Refused(404, _("This chat has no such reply."))
 
     # Buttons
 
@@ -145,13 +195,13 @@ class Chat:
         Any other button can be pressed again and again, so its clicks count as messages.
         """
         action_id = tokens.action_id(self.channel.store.key_prefix, token)
-        reply = self._reply_with(lambda each: token in (b.token for b in each.draft.buttons))
+        reply = self._reply_with(lambda view, each: token in (b.token for b in each.draft.buttons))
         if not (reply and reply.approval):
             click = self._click(f"click {_checked_id(id_)}", token)
             self._check_limits(click.id)
             return self._dispatch(click)
         outcome = self._dispatch(self._click(decision_id(action_id), token))
-        action = self.channel.setup.turns.load(self._where, action_id=action_id).action
+        action = self.channel.setup.turns.load(self.where, action_id=action_id).action
         [choice] = (button.choice for button in reply.draft.buttons if button.token == token)
         if action and action.choice != choice:
             raise Refused(409, REFUSALS[Outcome.ALREADY_DECIDED])
@@ -159,7 +209,7 @@ class Chat:
 
     def asking(self, decisions: Mapping[str, bool]) -> tuple[Shown, str]:
         """The reply whose calls these are, by their ids, and the token for what they add up to."""
-        reply = self._reply_with(lambda each: not _asked(each).isdisjoint(decisions))
+        reply = self._reply_with(lambda view, each: not _asked(each).isdisjoint(decisions))
         if reply is None:
             raise Refused(404, _("This chat has asked for no such approval."))
         if _asked(reply) != decisions.keys():
@@ -167,10 +217,10 @@ class Chat:
         choice = "approve" if all(decisions.values()) else "deny"
         return reply, next(b.token for b in reply.draft.buttons if b.choice == choice)
 
-    def _reply_with(self, is_meant: Callable[[Shown], bool]) -> Shown | None:
+    def _reply_with(self, is_meant: Callable[[View, Shown], bool]) -> Shown | None:
         for count in (COUNT, MAX_COUNT):
             view = self.view(count)
-            if found := [*filter(is_meant, view.replies())]:
+            if found := [reply for reply in view.replies() if is_meant(view, reply)]:
                 return found[-1]
             if not view.has_earlier:
                 break
@@ -202,8 +252,8 @@ class Chat:
 
     def _has_run(self, event: Message | Click) -> bool:
         """Whether its turn is stored and has begun. If not, no handler can have raised."""
-        turn_id = self._where.turn_id("web", event.id)
-        load = partial(self.channel.setup.turns.load, self._where, turn_id)
+        turn_id = self.where.turn_id("web", event.id)
+        load = partial(self.channel.setup.turns.load, self.where, turn_id)
         snapshot = persistently(load, PATIENCE)
         return snapshot.event_finished or bool(snapshot.turn and snapshot.turn.attempt)
 
@@ -239,7 +289,7 @@ def _checked(incoming: Incoming) -> Incoming:
         raise Refused(
             413, _("A message has at most %(text)s characters and %(files)s files.") % limits
         )
-    return Incoming(_checked_id(incoming.id), check_text(incoming.text), incoming.files)
+    return incoming._replace(id=_checked_id(incoming.id), text=check_text(incoming.text))
 
 
 def _checked_id(id_: str) -> str:

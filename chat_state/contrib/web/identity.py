@@ -11,7 +11,7 @@ from chat_state.contrib.web import sessions
 from chat_state.contrib.web.tenants import schema_of_users
 from chat_state.exceptions import InvalidValue
 from chat_state.runtime.events.fields import identifier
-from chat_state.runtime.outlet import WEB
+from chat_state.stores.records import WEB
 
 USER_HEADER = "X-Chat-User"
 _MAX_CHAT = 200

@@ -3,24 +3,33 @@
 from collections.abc import Callable, Collection
 from typing import Any, NamedTuple
 
+from asgiref.sync import iscoroutinefunction
 from django.http import HttpRequest
 
 from chat_state import Channel
 from chat_state.exceptions import InvalidValue
 from chat_state.runtime.events.handlers import check_callable
+from chat_state.stores.arguments import options_of
+from chat_state.stores.codec import encode
 
 Identify = Callable[[HttpRequest], object]
+MakeContext = Callable[[HttpRequest, dict[str, Any]], object]
 
 
 class Options(NamedTuple):
     channel: Channel[Any]
     identify: Identify
+    context: MakeContext | None
     show_tools: Collection[str] | bool
     show_reasoning: bool
     rate: int | None
 
     def checked(self) -> "Options":
         check_callable(self.identify, "identify", "request")
+        if self.context is not None:
+            check_callable(self.context, "context", "request", "sent")
+            if iscoroutinefunction(self.context):
+                raise InvalidValue("context must be a sync function. It may use the ORM.")
         if not isinstance(self.show_reasoning, bool):
             raise InvalidValue(
                 f"show_reasoning must be True or False, not {self.show_reasoning!r}."
@@ -36,6 +45,16 @@ class Options(NamedTuple):
         """None if nobody is signed in."""
         actor = self.identify(request)
         return None if actor == "" else actor
+
+    def context_for(self, request: HttpRequest, sent: dict[str, Any]) -> object:
+        """That of a message. ``sent`` has the client's own fields."""
+        if self.context is None:
+            return None
+        encode(sent)  # So that what is wrong with it is the client's error, and not the site's.
+        context = self.context(request, sent)
+        with options_of("What web.urls(context=) returned"):
+            encode(context)
+        return context
 
     def shows_tool(self, name: str) -> bool:
         return self.show_tools if isinstance(self.show_tools, bool) else name in self.show_tools

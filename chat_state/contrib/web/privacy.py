@@ -4,10 +4,14 @@ import re
 from dataclasses import replace
 
 from chat_state.contrib._agents.approvals import question_without_arguments
+from chat_state.contrib._agents.notes import note_of
 from chat_state.contrib.web.options import Options
 from chat_state.contrib.web.view import Question, Said, Shown, View
+from chat_state.runtime.effects.entries import SHOWN
 from chat_state.runtime.replies import markdown
 from chat_state.runtime.replies.content import Draft, ToolUse
+from chat_state.runtime.transcripts import public
+from chat_state.stores.records import Entry
 
 # Release 0.3.0 stored the whole calls after these words, on one line. All after a name goes.
 _OLD_WARNING = re.compile(r"(Approved, but not run, as its tool no longer takes it: [^(\n]*)(.*)")
@@ -21,6 +25,14 @@ def visible(view: View, options: Options, actor: str) -> View:
     )
     shown = [i for i in items if isinstance(i, Said) or i.is_whole or not i.draft.is_empty]
     return replace(view, items=shown)
+
+
+def is_shown_whole(stored: Entry) -> bool:
+    """Whether its text is surely not cut above. A search must not tell what was cut."""
+    entry = public(stored)
+    shown = entry.data.get(SHOWN) if isinstance(entry.data, dict) else None
+    may_ask = "asked" in note_of(entry) or (shown and shown.get("tokens"))
+    return not (may_ask or _OLD_WARNING.search(entry.text))
 
 
 def _reply(reply: Shown, questions: dict[str, Question], options: Options, actor: str) -> Shown:

@@ -9,6 +9,7 @@ from chat_state.contrib._agents.notes import note_of
 from chat_state.contrib.web.queued import Queued, queued_messages
 from chat_state.contrib.web.view import Approval, Progress, Question, Said, Shown, State, View
 from chat_state.runtime import events
+from chat_state.runtime.chats import SPOKEN_ROLES
 from chat_state.runtime.effects.entries import SHOWN
 from chat_state.runtime.engine import transitions
 from chat_state.runtime.events.message import MESSAGE, original_id
@@ -21,7 +22,6 @@ from chat_state.stores import tokens
 from chat_state.stores.ids import digest
 from chat_state.stores.records import Conversation, Entry, EntryQuery, Turn
 
-_SHOWN_ROLES = ("user", "assistant", "operator")
 _LAST_TURNS = 200
 # How many of a turn's chunks are asked for in the first read, and in each further one.
 _FIRST_CHUNKS, _LATER_CHUNKS = 20, 400
@@ -59,8 +59,9 @@ class Reading:
         stored = [_item(entry, under_way) for entry in reversed(entries[: self._count])]
         items = [self._with_approval(item) for item in stored if item]
         queued = queued_messages(self._setup, self._conversation, turns)
-        replaced = {turn_id for _, message in queued for turn_id in message.replaces}
-        items = _with_waiting([item for item in items if item.turn not in replaced], queued)
+        replaced = {id_ for _, message in queued for id_ in message.replaces}
+        kept = [item for item in items if replaced.isdisjoint((item.turn, item.entry_id))]
+        items = _with_waiting(kept, queued)
         follows = {
             self._conversation.turn_id("web", decision_id(item.approval.id)): item.turn
             for item in items
@@ -91,7 +92,7 @@ class Reading:
         setup = self._setup
         query = EntryQuery(setup.scope, None, self._conversation, setup.rules.retention)
         found = setup.storage.transcripts.find(query)
-        return [*islice((entry for entry in found if entry.role in _SHOWN_ROLES), self._count + 1)]
+        return [*islice((entry for entry in found if entry.role in SPOKEN_ROLES), self._count + 1)]
 
     def _failed(self, public_ids: list[str], queue: list[Turn]) -> list[Turn]:
         """A turn that has taken over is found through the one whose id it goes by."""
@@ -146,10 +147,13 @@ def _item(stored: Entry, under_way: set[str]) -> Said | Shown | None:
     turn = entry.turn_id or id_
     if entry.role == "user":
         details = data.get(MESSAGE)
-        return _said(details if isinstance(details, dict) else {}, entry.text, turn, id_)
+        said = _said(details if isinstance(details, dict) else {}, entry.text, turn, id_)
+        return said._replace(entry_id=entry.id)
     note = note_of(entry)
     question = Question(note["asked"], tuple(note.get("tools", ()))) if "asked" in note else None
-    reply = Shown(id_, Draft(entry.text), turn, question=question)
+    reply = Shown(
+        id_, Draft(entry.text), turn, question=question, entry_id=entry.id, score=entry.score
+    )
     if shown := data.get(SHOWN):
         return reply._replace(
             id=shown["id"],
@@ -175,5 +179,10 @@ def _with_waiting(
         if message.details
         for said in [_said(message.details, message.text, turn.public_id)]
     }
-    known = [waiting.pop(item.id, item) if isinstance(item, Said) else item for item in items]
+    known = [
+        waiting.pop(item.id, item)._replace(entry_id=item.entry_id)
+        if isinstance(item, Said)
+        else item
+        for item in items
+    ]
     return [*known, *waiting.values()]

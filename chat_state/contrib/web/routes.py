@@ -8,28 +8,32 @@ from django.core.exceptions import ImproperlyConfigured
 from django.urls import URLPattern, path
 
 from chat_state import Channel, File, Outlet, Part
-from chat_state.contrib.web import ag_ui, ai_sdk, feed, identity, widget
-from chat_state.contrib.web.options import Identify, Options
+from chat_state.contrib.web import ag_ui, ai_sdk, chat_list, feed, identity, widget
+from chat_state.contrib.web.options import Identify, MakeContext, Options
 from chat_state.contrib.web.site import route, session
-from chat_state.runtime.outlet import WEB
 from chat_state.runtime.replies.content import MAX_LENGTH
 from chat_state.stores.arguments import options_of
+from chat_state.stores.records import WEB
 
-_ROUTES: list[tuple[str, str, Any]] = [
-    ("GET", "session", session),
-    ("POST", "ai", ai_sdk.send),
-    ("GET", "ai/<name>/stream", ai_sdk.resume),
-    ("POST", "ai/<name>/stop", ai_sdk.stop),
-    ("GET", "ai/<name>/messages", ai_sdk.messages),
-    ("POST", "ag-ui", ag_ui.run),
-    ("GET", "ag-ui/info", ag_ui.info),
-    ("POST", "ag-ui/agent/<agent>/run", ag_ui.run),
-    ("POST", "ag-ui/agent/<agent>/connect", ag_ui.connect),
-    ("POST", "ag-ui/agent/<agent>/stop/<name>", ag_ui.stop),
-    ("GET", "widget/<name>/events", widget.events),
-    ("POST", "widget/<name>/send", widget.send),
-    ("POST", "widget/<name>/click", widget.click),
-    ("POST", "widget/<name>/stop", widget.stop),
+_ROUTES: list[tuple[str, str, Any, str]] = [
+    ("GET", "session", session, "session"),
+    ("GET", "chats", chat_list.chats, "chats"),
+    ("POST", "chats/<name>/title", chat_list.title, "title"),
+    ("POST", "chats/<name>/delete", chat_list.delete, "delete"),
+    ("POST", "chats/<name>/feedback", chat_list.feedback, "feedback"),
+    ("POST", "ai", ai_sdk.send, "ai"),
+    ("GET", "ai/<name>/stream", ai_sdk.resume, "ai-stream"),
+    ("POST", "ai/<name>/stop", ai_sdk.stop, "ai-stop"),
+    ("GET", "ai/<name>/messages", ai_sdk.messages, "ai-messages"),
+    ("POST", "ag-ui", ag_ui.run, "ag-ui"),
+    ("GET", "ag-ui/info", ag_ui.info, "ag-ui-info"),
+    ("POST", "ag-ui/agent/<agent>/run", ag_ui.run, "ag-ui-run"),
+    ("POST", "ag-ui/agent/<agent>/connect", ag_ui.connect, "ag-ui-connect"),
+    ("POST", "ag-ui/agent/<agent>/stop/<name>", ag_ui.stop, "ag-ui-stop"),
+    ("GET", "widget/<name>/events", widget.events, "widget-events"),
+    ("POST", "widget/<name>/send", widget.send, "widget-send"),
+    ("POST", "widget/<name>/click", widget.click, "widget-click"),
+    ("POST", "widget/<name>/stop", widget.stop, "widget-stop"),
 ]
 
 
@@ -49,6 +53,7 @@ def urls(
     channel: Channel[Any],
     *,
     identify: Identify | None = None,
+    context: MakeContext | None = None,
     show_tools: Collection[str] | bool = (),
     show_reasoning: bool = False,
     rate: int | None = 60,
@@ -56,6 +61,8 @@ def urls(
     """The chat's routes, for ``path("chat/", web.urls(channel))``.
 
     ``identify(request)`` gives the actor, or None for a 403. By default it is the signed-in user.
+    ``context(request, sent)`` gives a message's ``thread.context``. ``sent`` has the client's own
+    fields, which are not to be trusted.
     The browser gets a tool's arguments and result only if ``show_tools`` names it or is True, and
     the model's reasoning only with ``show_reasoning``. An actor may send ``rate`` messages a
     minute, or any number if it is None.
@@ -67,11 +74,12 @@ def urls(
         )
     identify = identity.signed_in if identify is None else identify
     with options_of("web.urls"):
-        options = Options(channel, identify, show_tools, show_reasoning, rate).checked()
+        options = Options(channel, identify, context, show_tools, show_reasoning, rate).checked()
     channel.add_outlet(WEB, PageOutlet)
     feed.watch_turns(channel)
-    return (
-        [path(p, route(options, method, view)) for method, p, view in _ROUTES],
-        None,
-        None,
-    )
+    prefix = f"chat_state-{channel.name.replace(':', '-')}"  # A colon would name a namespace.
+    patterns = [
+        path(address, route(options, method, view), name=f"{prefix}-{name}")
+        for method, address, view, name in _ROUTES
+    ]
+    return patterns, None, None

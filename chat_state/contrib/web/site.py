@@ -38,7 +38,7 @@ class Visit(NamedTuple):
     """Closed when the request gets any response but a stream."""
 
     def chat(self, name: str) -> Chat:
-        return Chat(self.options, self.actor, name)
+        return Chat(self.request, self.options, self.actor, name)
 
     def reader(self, chat: Chat, count: int = COUNT) -> Reader:
         """Take it before anything is read or stored, since there may be too many."""

@@ -18,6 +18,8 @@ class Said(NamedTuple):
     text: str
     files: list[dict[str, Any]]
     turn: str
+    entry_id: str = ""
+    """Empty while it waits."""
 
 
 class Approval(NamedTuple):
@@ -57,6 +59,9 @@ class Shown(NamedTuple):
     approval: Approval | None = None
     question: Question | None = None
     """If an agent asks for an approval with it, so that it may quote a call."""
+    entry_id: str = ""
+    """Empty until it is whole."""
+    score: int | None = None
 
 
 Newer = Mapping[str, Shown]

@@ -34,11 +34,12 @@ class _File(BaseModel):
     url: str
 
 
-class _Message(BaseModel):
+class _Message(BaseModel, extra="allow"):
     id: str
     text: str = ""
     files: chats.ShortList[_File] = []
     again: bool = False
+    edit: bool = False
 
 
 class _Click(BaseModel):
@@ -61,8 +62,9 @@ def events(visit: Visit, name: str) -> HttpResponseBase:
 def send(visit: Visit, name: str) -> HttpResponseBase:
     message = visit.body(_Message, _NAME)
     files = [chats.file_of(f.name, f.media_type, chats.content_of(f.url)) for f in message.files]
-    incoming = chats.Incoming(message.id, message.text, files)
-    return JsonResponse({"outcome": visit.chat(name).send(incoming, again=message.again)})
+    incoming = chats.Incoming(message.id, message.text, files, message.model_extra or {})
+    outcome = visit.chat(name).send(incoming, again=message.again, edit=message.edit)
+    return JsonResponse({"outcome": outcome})
 
 
 def click(visit: Visit, name: str) -> HttpResponseBase:
@@ -176,6 +178,7 @@ def _details(item: Said | Shown, old: Said | Shown | None) -> dict[str, Any]:
     return {
         "is_whole": item.is_whole,
         "is_stopped": item.is_stopped,
+        "score": item.score,
         "was_interrupted": item.was_interrupted,
         "reasoning": _reasoning(item.draft),
         "tools": [{"name": tool.name, "state": tool.state} for tool in item.draft.tools],

@@ -11,6 +11,7 @@ from chat_state.runtime.effects.state import State, Subscription
 from chat_state.runtime.effects.steps import Steps
 from chat_state.runtime.effects.timeouts import Timeouts
 from chat_state.runtime.effects.timers import Timers
+from chat_state.runtime.effects.titles import Titles
 from chat_state.runtime.events.payload import Payload
 
 T = TypeVar("T")
@@ -39,6 +40,7 @@ class Effects:
     state = OnFirstUse(lambda self: State(self.context))
     subscription = OnFirstUse(lambda self: Subscription(self.context))
     timers = OnFirstUse(lambda self: Timers(self.context))
+    titles = OnFirstUse(lambda self: Titles(self.context))
     actions: "OnFirstUse[Actions]" = OnFirstUse(lambda self: Actions(self.context))
     revocations = OnFirstUse(lambda self: Revocations(self.context))
     timeouts = OnFirstUse(lambda self: Timeouts(self.context, self.actions))
@@ -50,7 +52,7 @@ class Effects:
         self._by_kind: dict[str, Effect[Any]] = {}
         """For the records of earlier attempts, if there are any."""
         if self.log.earlier:
-            writes = (self.state, self.subscription, self.entries, self.timers)
+            writes = (self.state, self.subscription, self.entries, self.timers, self.titles)
             writes_of_actions = (self.actions, self.revocations, self.timeouts, self.replacements)
             self._by_kind = {effect.kind: effect for effect in (*writes, *writes_of_actions)}
         self.steps = Steps(context, self._by_kind)

@@ -62,7 +62,7 @@ class Actions(Effect[NewAction]):
     ) -> list[str]:
         """A token for each choice. A callback has the one choice None."""
         encode(data)
-        user_id, actor, platform, default_allowed = self._speaker
+        user_id, actor, platform, default_allowed, context = self._speaker
         minted = dict(zip(choices, tokens.mint(len(choices)), strict=True))
         terms = Terms(
             data,
@@ -72,6 +72,7 @@ class Actions(Effect[NewAction]):
             anywhere=anywhere,
             user_id=user_id,
             actor=actor,
+            context=context,
         )
         name = check_key(name, "An action's name")
         with self._mutex:

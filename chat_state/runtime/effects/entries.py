@@ -10,8 +10,9 @@ from chat_state.runtime.effects.log import Record
 from chat_state.runtime.events.fields import check_text, label
 from chat_state.runtime.events.message import original_id
 from chat_state.runtime.events.payload import Payload
+from chat_state.stores.chat.transcripts import adding
 from chat_state.stores.codec import dump, encode, load_json, readable
-from chat_state.stores.ids import digest
+from chat_state.stores.ids import digest, is_entry_id
 from chat_state.stores.records import Conversation, Entry, EntryQuery
 
 SHOWN = "chat_state_reply"
@@ -119,12 +120,22 @@ class Entries(Effect[Entry]):
             self._added += 1
         return True
 
-    def remove_words_of(self, turn_ids: Collection[str]) -> None:
-        """Delete the user's messages and replies of these turns, in this conversation."""
-        for entry in self._recent() if turn_ids else ():
-            is_theirs = (entry.first_turn_id or entry.turn_id) in turn_ids
-            if is_theirs and entry.role != "tool":
-                self._log.write(partial(self._storage.transcripts.remove, entry=entry), None)
+    def remove_replaced(self, ids: Collection[str]) -> None:
+        """Delete these entries of the conversation, and its user's words from these turns."""
+        if not ids:
+            return
+        transcripts, turn_ids = self._storage.transcripts, {*ids}
+        found = self._log.read(
+            lambda: [
+                *transcripts.get(self._conversation, [*filter(is_entry_id, ids)]),
+                *(e for e in self._recent() if (e.first_turn_id or e.turn_id) in turn_ids),
+            ]
+        )
+        if words := {entry.id: entry for entry in found if entry.role != "tool"}:
+            self._remove(*words.values())
+
+    def _remove(self, *entries: Entry, record: Record | None = None) -> None:
+        self._log.write(lambda fence: self._storage.transcripts.remove(fence, *entries), record)
 
     def _add_data(self, like: Entry, more: dict[str, Any]) -> None:
         """An entry that has lost its summary meanwhile is no longer ``like`` it, and stays so."""
@@ -184,15 +195,14 @@ class Entries(Effect[Entry]):
 
     def undo(self, record: Record) -> None:
         if stored := self._stored.get(record["call"]):
-            remove = partial(self._storage.transcripts.remove, entry=stored)
-            self._log.write(remove, self._log.withdraw(record))
+            self._remove(stored, record=self._log.withdraw(record))
 
     def _is_in_place(self, earlier: Record) -> bool:
         """Whether it comes after all that this attempt has appended, in any ``once`` step."""
         return bool(earlier["order"] >= self._last_order)
 
     def _entry(self, text: str, role: str, data: Any) -> Entry | None:
-        user_id, actor, platform, _ = self._speaker
+        user_id, actor, platform, *_ = self._speaker
         if not self._is_kept:
             return None
         encode(text := check_text(text))
@@ -215,9 +225,8 @@ class Entries(Effect[Entry]):
                 turn_id=turn.id, first_turn_id=turn.first_id, step_id=record["call"]
             )
         rules, append = self._setup.rules, self._storage.transcripts.append
-        return self._log.write(
-            lambda fence: append(fence, entry, rules.retention, rules.max_per_user, needs), record
-        )
+        writes = adding(entry, rules.retention, rules.max_per_user, self._log.tenant)
+        return self._log.write(lambda fence: append(fence, writes, needs), record)
 
     def _query(self) -> EntryQuery:
         scope, retention = self._conversation.in_scope, self._setup.rules.retention

@@ -21,6 +21,7 @@ def delete_history(storage: Storage, scope: Scope, user_id: str) -> int:
     entries = storage.transcripts.find(EntryQuery(scope, user_id))
     first_said = {entry.conversation: entry.created_at for entry in entries}
     count = storage.transcripts.delete(scope.user_ref(user_id))
+    storage.chats.forget_user(scope.user_ref(user_id))
     for conversation, since in first_said.items():
         remove_since(storage, conversation, since)
     return count

@@ -90,6 +90,7 @@ class Timeouts(Effect[Timeout]):
         return ClickPayload(
             event=click,
             user_id=terms.user_id,
+            inherited_context=terms.context,
             trace=telemetry.current_trace(),
             name=action.name,
             data=terms.data,

@@ -59,7 +59,7 @@ class Timers(Effect[TimerWrite]):
             raise InvalidValue("at must be a datetime with a time zone.")
         delay = None if at else seconds(after, "after", allow_zero=True)
         meaning = digest(encode(data), repr((after, at)))
-        user_id, actor, platform, _ = self._speaker
+        user_id, actor, platform, _, context = self._speaker
         timer = Timer(
             name=check_key(name, "A timer's name"),
             data=data,
@@ -68,7 +68,9 @@ class Timers(Effect[TimerWrite]):
             actor=actor,
             platform=platform or "web",
         )
-        payload = TimerPayload(event=timer, user_id=user_id, trace=telemetry.current_trace()).pack()
+        payload = TimerPayload(
+            event=timer, user_id=user_id, trace=telemetry.current_trace(), inherited_context=context
+        ).pack()
         timestamp = at.timestamp() if at else None
         self._request(TimerWrite(self._id_of(name, key), meaning, payload, delay, timestamp))
 

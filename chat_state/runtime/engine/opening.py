@@ -22,9 +22,9 @@ def write_in_attempt(
         note = effects.context.setup.storage.owners.note
         effects.log.write(partial(note, turn.conversation, turn.user_ref), None)
     for turn_id, each in earlier.items():
-        effects.entries.remove_words_of(each.replaces)
+        effects.entries.remove_replaced(each.replaces)
         effects.entries.append_merged_message(each, turn_id)
-    effects.entries.remove_words_of(payload.replaces)
+    effects.entries.remove_replaced(payload.replaces)
     effects.entries.append_message(payload)
 
 
@@ -42,7 +42,7 @@ def writes_for_claim(setup: Setup, turn: Turn, payload: Payload) -> list[Write]:
     step = log.step(log.record(Entries.kind, message_step(turn.id)))
     entry = entry._replace(turn_id=turn.id, step_id=step.id)
     return [
-        transcripts.adding(entry, rules.retention, rules.max_per_user),
+        *transcripts.adding(entry, rules.retention, rules.max_per_user, turn.tenant),
         fences.add_step(Fence(turn.id, turn.owner, step)),
         *([owners.noting(turn.conversation, turn.user_ref)] if _names_owner(turn, payload) else ()),
     ]

@@ -31,7 +31,7 @@ def unpack(stored: str) -> Payload:
         fields = load_json(stored)
         [kind, *_] = (kind for kind in _ALL.values() if kind.marker in fields)
         payload = kind.read(fields)
-        payload.trace = fields.get("trace", "")
+        payload.trace, payload.inherited_context = fields.get("trace", ""), fields.get("context")
         return payload
     raise InvalidValue("The turn's stored event is missing or damaged. Discard the turn.")
 

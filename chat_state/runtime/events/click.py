@@ -85,7 +85,12 @@ class ClickPayload(Payload):
             return Outcome.FORBIDDEN
         payload = cls(event=event, user_id=at.user_id, name=action.name, data=terms.data)
         accepted = Accepted(payload, action.conversation, subject_ref=action.user_ref)
-        if (choice := terms.choices[digest(event.token)]) is None:
+        choice = terms.choices[digest(event.token)]
+        is_by_maker = terms.user_id == at.user_id if terms.user_id else terms.actor == event.actor
+        # A context can carry its user's rights, and a callback's turn is that of whoever clicks.
+        if choice is not None or is_by_maker:
+            payload.inherited_context = terms.context
+        if choice is None:
             return accepted
         decision = decisions.decide(
             at.turns,

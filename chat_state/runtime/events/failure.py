@@ -55,7 +55,8 @@ class FailurePayload(Payload):
     @classmethod
     def read(cls, stored: dict[str, Any]) -> Self:
         [kind, *_] = (kind for kind in KINDS if kind.marker in stored)
-        return cls._around(kind.read(stored), stored["failure"])
+        (cause := kind.read(stored)).inherited_context = stored.get("context")
+        return cls._around(cause, stored["failure"])
 
     def fields(self) -> dict[str, Any]:
         return self.cause.fields() | {"failure": self.failure}

@@ -46,13 +46,15 @@ class Message:
     is_private: bool = False
     """Whether the conversation is its user's alone. Their export and erasure then cover it."""
     data: Any = None
+    context: Any = None
+    """JSON for ``thread.context``, such as the sender's organisation."""
     dedup_ttl: Duration | None = None
     """How long the platform may redeliver. The longer of this and the channel's holds."""
     earlier: tuple["Message", ...] = ()
     """The other messages of its burst, and those of a turn that it interrupted, oldest first."""
     files: tuple[File, ...] = ()
     replaces: tuple[str, ...] = ()
-    """The ids of turns whose words leave the transcript when this one starts. Tool calls stay."""
+    """The ids of turns and of entries that leave the transcript when it starts. Tool calls stay."""
 
     def __post_init__(self) -> None:
         clean(self)
@@ -126,6 +128,10 @@ class MessagePayload(Payload):
 
     def with_edit(self, changes: dict[str, Any]) -> Self:
         return replace(self, event=replace(self.event, **changes), is_edited=True)
+
+    @property
+    def context(self) -> Any:
+        return self.event.context
 
     @property
     def is_private(self) -> bool:

@@ -22,6 +22,8 @@ class Notice:
     conversation: str
     name: str
     data: Any = None
+    context: Any = None
+    """JSON for ``thread.context``."""
     actor: str | None = None
     """Whom it is for. Their turn's entries go into their history, and go with their erasure."""
     platform: str = "web"
@@ -42,6 +44,10 @@ class NoticePayload(Payload):
     @property
     def handler_names(self) -> tuple[str, ...]:
         return (named("on_notice", self.event.name),)
+
+    @property
+    def context(self) -> Any:
+        return self.event.context
 
     def describe(self) -> str:
         return gettext("Notice: %(name)s") % {"name": self.event.name}

@@ -36,6 +36,7 @@ class Speaker(NamedTuple):
     platform: str | None
     default_allowed: str | None = None
     """The actor who may click its buttons, unless the handler names others."""
+    context: Any = None
 
 
 class Reception(NamedTuple):
@@ -83,6 +84,8 @@ class Payload(ABC):
     """The span that caused it."""
     is_edited: bool = False
     """Whether its ``words`` have changed since it arrived."""
+    inherited_context: Any = None
+    """For a timer or a click: the context of the turn that made the timer or the button."""
 
     # How it is accepted
 
@@ -109,6 +112,7 @@ class Payload(ABC):
 
     def fields(self) -> dict[str, Any]:
         stored = {self.marker: True, "user_id": self.user_id, "event": dict(vars(self.event))}
+        stored |= {} if self.inherited_context is None else {"context": self.inherited_context}
         return stored | ({"trace": self.trace} if self.trace else {})
 
     def pack(self) -> str:
@@ -128,7 +132,13 @@ class Payload(ABC):
 
     @property
     def speaker(self) -> Speaker:
-        return Speaker(self.user_id, self.event.actor, self.event.platform, self.event.actor)
+        actor = self.event.actor
+        return Speaker(self.user_id, actor, self.event.platform, actor, self.context)
+
+    @property
+    def context(self) -> Any:
+        """What its handler gets as ``thread.context``."""
+        return self.inherited_context
 
     @property
     def words(self) -> str:
@@ -142,7 +152,7 @@ class Payload(ABC):
 
     @property
     def replaces(self) -> tuple[str, ...]:
-        """The turns whose words leave the transcript when it starts."""
+        """The turns and the entries whose words leave the transcript when it starts."""
         return ()
 
     def details(self) -> dict[str, Any] | None:

@@ -34,6 +34,8 @@ class Terms(NamedTuple):
     """Whether that decision was made on one of its siblings."""
     posts: Sequence[Any] = ()
     """The messages that show its buttons."""
+    context: Any = None
+    """That of the turn that made it."""
 
     def meaning(self, name: str) -> str:
         """Equal for the same terms in another order, which a set or a model's JSON may have."""

@@ -13,13 +13,23 @@ from chat_state.runtime.setup import Setup
 from chat_state.stores import StateStore
 from chat_state.stores.arguments import MAX_SECONDS
 from chat_state.stores.chat import upkeep
-from chat_state.stores.kinds import ACTION, ENTRY, HEAD, KINDS, OWNER, STATE, SUBSCRIPTION, TURN
+from chat_state.stores.kinds import (
+    ACTION,
+    CHAT,
+    ENTRY,
+    HEAD,
+    KINDS,
+    OWNER,
+    STATE,
+    SUBSCRIPTION,
+    TURN,
+)
 from chat_state.stores.outbox import Outbox
 from chat_state.stores.records import Change, Conversation, EntryQuery, Snapshot, Turn
 from chat_state.stores.schema import Kind
 
 # So that an erasure which is cut short can be made again.
-_LAST: tuple[Kind[Any], ...] = (HEAD, OWNER)
+_LAST: tuple[Kind[Any], ...] = (CHAT, HEAD, OWNER)
 
 
 def keys(setup: Setup, prefix: str, user_id: str | None) -> Iterator[str]:

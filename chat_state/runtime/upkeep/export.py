@@ -12,8 +12,16 @@ from chat_state.runtime.events.terms import Terms
 from chat_state.runtime.transcripts import public
 from chat_state.stores import StateStore, damage, tokens
 from chat_state.stores.codec import decode, load_json, readable
-from chat_state.stores.kinds import ACTION, ENTRY, KINDS, OWNER, TURN
-from chat_state.stores.records import Entry, EntryQuery, Scope, StoredAction, Turn, TurnContents
+from chat_state.stores.kinds import ACTION, CHAT, ENTRY, KINDS, OWNER, TURN
+from chat_state.stores.records import (
+    Entry,
+    EntryQuery,
+    Scope,
+    StoredAction,
+    StoredChat,
+    Turn,
+    TurnContents,
+)
 from chat_state.stores.schema import Kind
 from chat_state.stores.storage import Storage
 
@@ -39,8 +47,9 @@ class Export:
             "turns": self._turns(),
             "actions": self._actions(),
             "conversations": self._private_conversations(),
+            "chats": map(_chat, self._storage.chats.of_user(self._ref)),
         }
-        others = (kind for kind in KINDS if kind not in (ENTRY, TURN, ACTION, OWNER))
+        others = (kind for kind in KINDS if kind not in (ENTRY, TURN, ACTION, CHAT, OWNER))
         found |= {kind.name: self._whole(kind) for kind in others if "user" in kind.indexes}
         return {name: map(self._without_tokens, records) for name, records in found.items()}
 
@@ -93,6 +102,7 @@ class Export:
             # Not the traceback, nor the steps of a click on someone else's callback: they can
             # quote other people.
             if payload["user_id"] == self.user_id and turn.subject_ref in ("", self._ref):
+                record |= {"context": payload["context"]} if "context" in payload else {}
                 steps = in_order(contents.steps)
                 record["steps"] = [step["result"] for step in steps if "result" in step]
         return record
@@ -103,6 +113,7 @@ class Export:
             # To someone who only decided it, the data is another user's.
             if action.user_ref == self._ref and (terms := Terms.unpack(action.terms)):
                 record["data"] = terms.data
+                record |= {} if terms.context is None else {"context": terms.context}
             yield record
 
 
@@ -113,6 +124,16 @@ def _iso(seconds: float | None) -> str | None:
 def _entry(stored: Entry) -> Record:
     entry = public(stored)
     return asdict(entry) | {"created_at": entry.created_at.isoformat()}
+
+
+def _chat(chat: StoredChat) -> Record:
+    return {
+        "conversation": chat.key,
+        "title": readable(chat.title) or None,
+        "tenant": chat.tenant or None,
+        "created_at": _iso(chat.created_at),
+        "updated_at": _iso(chat.updated_at),
+    }
 
 
 def _turn(turn: Turn) -> Record:

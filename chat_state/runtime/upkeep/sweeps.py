@@ -31,7 +31,7 @@ def sweep(
         batch_size=batch_size, dry_run=dry_run, kinds=kinds, progress=progress
     )
     by_channel = ("transcripts", _old_entries), ("conversations", _idle_conversations)
-    for kind, remove in (*by_channel, ("conversations", _forgotten_owners)):
+    for kind, remove in (*by_channel, ("conversations", _emptied_conversations)):
         for setup in (each for each in all_setups() if kind in kinds and each.store is store):
             for removed in remove(setup, batch_size, dry_run):
                 counts[kind] += removed
@@ -79,7 +79,9 @@ def _idle_conversations(setup: Setup, batch_size: int, dry_run: bool) -> Iterato
         yield from setup.storage.threads.sweep_idle(setup.scope, limit, dry_run)
 
 
-def _forgotten_owners(setup: Setup, batch_size: int, dry_run: bool) -> Iterator[int]:
-    """Where conversations expire, delete the owners of the empty ones. They add to no count."""
+def _emptied_conversations(setup: Setup, batch_size: int, dry_run: bool) -> Iterator[int]:
+    """Delete the chats and the owners of the conversations that are empty. Neither is counted."""
+    if not dry_run:
+        yield from (0 for _ in setup.storage.chats.sweep(setup.scope))
     if setup.rules.keeps_transcripts or setup.rules.state_retention:
         yield from (0 for _ in setup.storage.owners.sweep(setup.scope, dry_run))

@@ -20,7 +20,7 @@ from chat_state.runtime.upkeep.operations import change_turn
 from chat_state.stores import StateStore
 from chat_state.stores.changes import change
 from chat_state.stores.chat import upkeep
-from chat_state.stores.kinds import ACTION, ENTRY, KINDS, OWNER, TURN
+from chat_state.stores.kinds import ACTION, CHAT, ENTRY, KINDS, OWNER, TURN
 from chat_state.stores.outbox import Outbox
 from chat_state.stores.records import (
     Change,
@@ -94,7 +94,7 @@ class UserData(NamedTuple):
         if late := self._erase_turns():  # Of a click that came before its action was gone.
             turns, actions = turns | late, actions + self._erase_actions()
         entries = summaries.delete_history(storage, self.scope, self.user_id)
-        kinds = (kind for kind in KINDS if kind not in (TURN, ACTION, ENTRY, OWNER))
+        kinds = (kind for kind in KINDS if kind not in (TURN, ACTION, ENTRY, CHAT, OWNER))
         others = upkeep.erase_user(storage.backend, self._ref, kinds)
         counts = {
             "transcripts": entries,

@@ -89,7 +89,7 @@ export class Outbox {
   }
 
   async #post({ route, body, files }) {
-    const { session, saved, url, max_bytes, word } = this.#options;
+    const { session, saved, urlOf, max_bytes, word } = this.#options;
     const refusal = (status, error) => ({ status, details: { error } });
     const encoded = [];
     let size = new Blob([body.text ?? ""]).size;
@@ -107,6 +107,6 @@ export class Outbox {
       }
     }
     if (isTooLarge()) return refusal(413, word("too large"));
-    return session.post(url + route, JSON.stringify(files.length ? { ...body, files: encoded } : body), this.#signal);
+    return session.post(urlOf(route), JSON.stringify(files.length ? { ...body, files: encoded } : body), this.#signal);
   }
 }

@@ -34,11 +34,11 @@ export class Saved {
   #ofUser;
   #ofChat;
 
-  constructor({ prefix, url }, user) {
+  constructor(prefix, user, chat) {
     this.user = user;
     this.#ofSite = `chat-state ${prefix} `;
     this.#ofUser = `${this.#ofSite}${user} `;
-    this.#ofChat = `${this.#ofUser}${url} `;
+    this.#ofChat = `${this.#ofUser}${encodeURIComponent(chat)} `;
   }
 
   /** Each record by its name. Their files have no `content` yet. */
@@ -62,6 +62,14 @@ export class Saved {
   /** Its files stay, since they pass between the draft and a message. */
   remove(name) {
     withRecords((records) => records.removeItem(this.#ofChat + name));
+  }
+
+  /** Removes all of this chat's records, with their files. */
+  clear() {
+    for (const [name, { files }] of Object.entries(this.read())) {
+      this.remove(name);
+      this.removeFiles(files);
+    }
   }
 
   async contentOf({ content, key }) {

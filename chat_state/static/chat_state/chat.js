@@ -2,8 +2,8 @@
 
 // The page has a script tag for each module, since a static files storage may put hashes in their names.
 const load = (name) => import(document.querySelector(`script[data-chat-module="${name}"]`).src);
-const [{ Session }, { Saved }, { Outbox }, { Box, History, setText }] = await Promise.all(
-  ["session", "storage", "outbox", "view"].map(load),
+const [{ Session }, { Saved }, { Outbox }, { setText }, { History }, { Box }, { List }] = await Promise.all(
+  ["session", "storage", "outbox", "elements", "history", "box", "list"].map(load),
 );
 
 const PAGE = 100;
@@ -29,8 +29,11 @@ class Chat extends HTMLElement {
   #session;
   #history;
   #box;
+  #list;
   #connection;
-  // The rest is one user's. #begin sets all of it.
+  #name;
+  #outboxes = new Map(); // By chat. One goes on posting after the user has opened another chat.
+  // The rest is of one user's open chat. #begin sets all of it.
   #saved;
   #outbox;
   #accepted; // Messages that the server has confirmed, and not sent back yet.
@@ -63,15 +66,33 @@ class Chat extends HTMLElement {
     this.#send({ text, files: [...files].map((content) => ({ name: content.name, content })) }, id);
   }
 
+  /** The id of the open chat. */
+  get chat() {
+    return this.#name;
+  }
+
+  /** Show another of the user's chats, or with no id a new one. */
+  open(name = newId()) {
+    this.#name = String(name);
+    this.#begin();
+    this.#showSaved(true);
+    this.#connect();
+    this.#fire("chat:open", { chat: this.#name });
+  }
+
   #setUp() {
     this.#options = JSON.parse(this.dataset.options);
     this.#session = new Session(this.#options, (hasLeft) => this.#onUser(hasLeft));
-    this.#history = new History(this.#part, this.#word, {
+    this.#name = this.#firstChat();
+    const actions = {
       click: (token) => this.#press("click", { id: newId(), token }),
+      again: () => this.#press("send", { ...this.#status.again, again: true }),
+      change: (id, text) => this.#press("send", { id, text, edit: true }),
+      rate: (id, score, comment) => this.#queue("feedback", { id, score, comment }),
       // A refused message has a new id, since the server may remember the old one as dropped.
       retry: (request) => {
         this.#outbox.take(request);
-        this.#press("send", { ...request.body, id: newId() }, request.files);
+        this.#press("send", request.body.edit ? request.body : { ...request.body, id: newId() }, request.files);
       },
       edit: (request) => {
         this.#edit(request);
@@ -82,19 +103,38 @@ class Chat extends HTMLElement {
         this.#setProblem("");
         this.#box.focus();
       },
-    });
+    };
+    this.#history = new History(this.#part, this.#word, actions);
     this.#box = new Box(this.#part, this.#word, {
       send: (draft) => this.#send(draft, newId()),
       change: (draft) => this.#saveDraft(draft),
       removeFile: (file) => this.#saved.removeFiles([file]),
     });
     this.#part(".chat-stop").onclick = () => this.#status.stop.forEach((turn) => this.#press("stop", { turn }));
-    this.#part(".chat-again").onclick = () => this.#press("send", { ...this.#status.again, again: true });
+    this.#part(".chat-again").onclick = actions.again;
     this.#part(".chat-earlier").onclick = () => {
       this.#count = Math.min(this.#count * 2, MOST);
       this.#connect();
     };
+    if (this.#part(".chat-list")) this.#list = this.#newList();
     this.#begin();
+  }
+
+  #newList() {
+    return new List(this.#part, this.#word, {
+      session: this.#session,
+      prefix: this.#options.prefix,
+      open: (name) => {
+        this.open(name);
+        this.#box.focus();
+      },
+      onDelete: (name) => {
+        this.#outboxes.get(name)?.requests.splice(0);
+        if (name === this.#name) this.open();
+        this.#savedOf(name).clear();
+      },
+      onFailure: (answer) => this.#setProblem(answer.details.error ?? this.#word("not saved")),
+    });
   }
 
   #fire(name, detail) {
@@ -103,36 +143,60 @@ class Chat extends HTMLElement {
 
   // The user
 
+  #savedOf(name) {
+    return new Saved(this.#options.prefix, this.#session.user, name);
+  }
+
+  // With a list and no name, a reload opens the chat that was open. No chat has the empty name.
+  #firstChat() {
+    return this.#options.name ?? this.#savedOf("").read().open?.name ?? newId();
+  }
+
   #begin() {
-    this.#saved = new Saved(this.#options, this.#session.user);
-    this.#outbox = new Outbox({
+    const [name, { prefix }] = [this.#name, this.#options];
+    this.#saved = this.#savedOf(name);
+    const outbox = (this.#outbox = this.#outboxes.get(name) ?? new Outbox({
       ...this.#options,
+      urlOf: (route) => `${prefix}${route === "feedback" ? "chats" : "widget"}/${encodeURIComponent(name)}/${route}`,
       session: this.#session,
       saved: this.#saved,
       word: this.#word,
       onChange: () => this.#showProgress(),
-      onAnswer: (request, answer) => this.#onAnswer(request, answer),
-    });
+      onAnswer: (request, answer) => (outbox === this.#outbox ? this.#onAnswer(request, answer) : this.#list?.refresh()),
+    }));
+    this.#outboxes.set(name, outbox);
     [this.#accepted, this.#count, this.#status, this.#tag, this.#failures] = [[], PAGE, {}, undefined, {}];
     this.#part(".chat-earlier").hidden = true;
+    this.#list?.markOpen(name);
   }
 
-  // What is saved is shown only here, once the server has said whose browser this is now.
   #onUser(hasLeft) {
-    if (this.#saved.user !== this.#session.user) this.#begin();
-    const { draft = {}, ...requests } = this.#saved.read();
+    const name = this.#name;
+    if (this.#saved.user !== this.#session.user) {
+      this.#outboxes.clear();
+      this.#name = this.#firstChat();
+      this.#begin();
+    }
+    this.#showSaved(hasLeft);
+    this.#saved.removeOthers();
     if (hasLeft) {
+      this.#list?.clear();
+      this.#fire("chat:forget");
+    }
+    if (hasLeft || name !== this.#name) this.#connect();
+  }
+
+  // What is saved is shown only once the server has said whose browser this is now.
+  #showSaved(replacesAll) {
+    const { draft = {}, ...requests } = this.#session.isConfirmed ? this.#saved.read() : {};
+    if (replacesAll) {
       this.#history.clear();
       this.#box.clear();
     }
-    this.#saved.removeOthers();
     this.#setProblem("");
     this.#box.add(draft);
     this.#outbox.restore(Object.values(requests));
-    if (hasLeft) {
-      this.#fire("chat:forget");
-      this.#connect();
-    }
+    if (this.#list && this.#session.user) this.#savedOf("").write("open", { name: this.#name, files: [] });
   }
 
   // A hidden tab gives its connection up, since a browser allows a site only a few. Another user may
@@ -147,9 +211,10 @@ class Chat extends HTMLElement {
   async #connect() {
     this.#connection?.abort();
     const { signal } = (this.#connection = new AbortController());
+    this.#list?.refresh();
     for (let refusals = 0; !signal.aborted && !document.hidden && this.isConnected; ) {
       const query = new URLSearchParams({ count: this.#count, seen: this.#tag ?? "" });
-      const answer = await this.#session.get(`${this.#options.url}events?${query}`, signal);
+      const answer = await this.#session.get(`${this.#options.prefix}widget/${encodeURIComponent(this.#name)}/events?${query}`, signal);
       if (signal.aborted) return;
       if (answer.user !== undefined) this.removeAttribute("data-concealed");
       this.#noteFailure("reading", !answer.ok && answer);
@@ -164,6 +229,7 @@ class Chat extends HTMLElement {
   }
 
   #show(view) {
+    if (this.#tag !== undefined && view.status.state !== this.#status.state) this.#list?.refresh();
     this.#history.keepingPlace(() => {
       this.#history.show(view, this.#tag !== undefined);
       [this.#tag, this.#status] = [view.tag, view.status];
@@ -188,6 +254,7 @@ class Chat extends HTMLElement {
     const name = { running: attempt > 1 ? "rerunning" : state, retrying: awaits_service ? "outage" : state, stopped: "" }[state] ?? state;
     setText(this.#part(".chat-status"), failure ? this.#reasonOf(failure) : this.#word(isSending ? "sending" : name, attempt));
     this.dataset.state = failure ? (failure.isTemporary ? "offline" : "refused") : isSending ? "sending" : state;
+    this.toggleAttribute("data-can-repeat", Boolean(again) && state === "ended" && !isSending);
     this.#part(".chat-stop").hidden = !stop.length;
     this.#part(".chat-again").hidden = !again || isSending || state === "ended" || UNDER_WAY.includes(state);
   }
@@ -226,12 +293,12 @@ class Chat extends HTMLElement {
 
   #queue(route, body, files) {
     this.#setProblem("");
-    this.#outbox.add(route, body, files);
+    this.#outbox.add(route, route === "send" ? { ...this.fields, ...body } : body, files);
   }
 
   #onAnswer(request, answer) {
     const { route, body, refusal } = request;
-    if (answer.ok && route === "send" && !body.again) this.#accepted.push(request);
+    if (answer.ok && route === "send" && !body.again && !body.edit) this.#accepted.push(request);
     this.#history.keepingPlace(() => this.#noteFailure("posting", answer.isTemporary && answer));
     if (answer.isTemporary) return;
     if (!answer.ok) this.#setProblem(this.#reasonOf(answer));

@@ -1,16 +1,12 @@
 """Which conversations are one user's alone."""
 
 from collections.abc import Iterator
-from itertools import compress
 
-from chat_state.stores.backend import ID, PAGE, Backend, Delete, Get, Lacks, Put, Query, Range
+from chat_state.stores.backend import ID, PAGE, Backend, Delete, Get, Lacks, Put, Range
 from chat_state.stores.chat.fences import write_fenced
 from chat_state.stores.ids import digest
 from chat_state.stores.kinds import HEAD, KINDS, OWNER
 from chat_state.stores.records import Conversation, Fence, Owner, Scope
-
-# Each is one query of a read, and each number of them is one more statement for a server to keep.
-_CHECKED_AT_ONCE = 16
 
 
 class OwnerStorage:
@@ -40,11 +36,7 @@ class OwnerStorage:
         """Those that no record of any other kind is in."""
         indexes = (kind.indexes.get("conversation") for kind in KINDS[::-1] if kind is not OWNER)
         for index in filter(None, indexes):
-            ids = [*conversation_ids]
-            for at in range(0, len(ids), _CHECKED_AT_ONCE):
-                batch = ids[at : at + _CHECKED_AT_ONCE]
-                queries: list[Query] = [Range(index, (id_,), ID, 1) for id_ in batch]
-                conversation_ids -= {*compress(batch, self._backend.read(queries).found)}
+            conversation_ids -= self._backend.first_of_each(index, [*conversation_ids], ID).keys()
         return conversation_ids
 
     def _forget(self, owner_id: str, conversation_id: str) -> bool:

@@ -5,7 +5,6 @@ from collections.abc import Iterator
 
 from chat_state.stores.backend import (
     BATCH,
-    NOTHING,
     Add,
     Backend,
     Delete,
@@ -55,7 +54,9 @@ class ThreadStorage:
         return bool(self._backend.find(Get(SUBSCRIPTION, (conversation.id,))))
 
     def set_subscribed(self, fence: Fence | None, conversation: Conversation, on: bool) -> None:
-        put = Put(SUBSCRIPTION, SUBSCRIPTION.row(Subscription(*conversation)), NOTHING, _ACTIVE_NOW)
+        put = Put(
+            SUBSCRIPTION, SUBSCRIPTION.row(Subscription(*conversation)), _ACTIVE_NOW, ("active_at",)
+        )
         write_fenced(
             self._backend, fence, [put if on else Delete(SUBSCRIPTION, (conversation.id,))]
         )
@@ -89,7 +90,7 @@ def new_state(conversation: Conversation, value: str | None) -> State | None:
 def _saving(conversation: Conversation, state: State | None) -> Write:
     if state is None:
         return Delete(STATE, (conversation.id,))
-    return Put(STATE, STATE.row(state), NOTHING, _ACTIVE_NOW)
+    return Put(STATE, STATE.row(state), _ACTIVE_NOW, ("active_at",))
 
 
 def _swapping(conversation: Conversation, old: State | None, new: State | None) -> Iterator[Write]:

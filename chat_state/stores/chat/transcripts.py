@@ -1,7 +1,7 @@
 """Transcript entries, in the order of their user and in that of their conversation."""
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 
 from chat_state.stores.arguments import MAX_COUNT
 from chat_state.stores.backend import (
@@ -16,7 +16,9 @@ from chat_state.stores.backend import (
     Patch,
     Query,
     Range,
+    Write,
 )
+from chat_state.stores.chat.chats import listing
 from chat_state.stores.chat.fences import write_fenced
 from chat_state.stores.chat.upkeep import delete_all, delete_range
 from chat_state.stores.ids import nonce
@@ -28,15 +30,14 @@ class TranscriptStorage:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
 
-    def append(
-        self, fence: Fence | None, entry: Entry, ttl: float | None, cap: int | None, needs: str = ""
-    ) -> bool:
-        """Add an entry, and delete all but the user's newest ``cap``.
-
-        False if it ``needs`` an entry, by its id, that is gone.
-        """
+    def append(self, fence: Fence | None, writes: Sequence[Write], needs: str = "") -> bool:
+        """Make the writes of ``adding``. False if the entry whose id it ``needs`` is gone."""
         guards = [Has(ENTRY, needs)] if needs else ()
-        return write_fenced(self._backend, fence, [adding(entry, ttl, cap)], after=guards)
+        return write_fenced(self._backend, fence, writes, after=guards)
+
+    def get(self, conversation: Conversation, ids: Sequence[str]) -> list[Entry]:
+        """Those of these entries that are in this conversation, in any order."""
+        return [e for e in self._backend.get(ENTRY, ids) if e.conversation.id == conversation.id]
 
     def find(self, query: EntryQuery, page_size: int = PAGE) -> Iterator[Entry]:
         """The live entries that a query asks for. The first read is of ``page_size``."""
@@ -54,7 +55,7 @@ class TranscriptStorage:
                 if entry.created_at <= oldest and query.newest_first:
                     return
                 is_seen = entry.created_at <= newest or entry.turn_id == query.turn_id
-                if is_seen and _is_live(entry, now, query.max_age):
+                if is_seen and is_live(entry, now, query.max_age):
                     # On Redis, 0.1.0 kept only the digest of an entry's user.
                     yield entry if entry.user_id else entry._replace(user_id=query.user_id or "")
             if len(rows) < page.limit:
@@ -65,20 +66,20 @@ class TranscriptStorage:
         """The live entries of one message and of its regenerations, newest first."""
         query = Range(ENTRY["message"], (message_ref,), ENTRY.fields, MAX_COUNT)
         now, [rows] = self._backend.read([query])
-        live = (entry for entry in map(ENTRY.load, rows) if _is_live(entry, now, max_age))
+        live = (entry for entry in map(ENTRY.load, rows) if is_live(entry, now, max_age))
         return sorted(live, key=lambda entry: -entry.number)
 
     def with_summaries(self, conversation: Conversation) -> Iterator[Entry]:
         return self._backend.records(ENTRY["summaries"], conversation.id)
 
-    def update(self, fence: Fence | None, entry: Entry, **fields: str) -> bool:
+    def update(self, fence: Fence | None, entry: Entry, **fields: object) -> bool:
         """Set some of its fields. False if it is gone, or has lost or gained a summary since."""
         as_read = Has(ENTRY, entry.id, (("summary_in", "=", entry.summary_in),))
         patch = Patch(ENTRY, (entry.id,), ENTRY.to_stored(entry.id, {**fields}))
         return write_fenced(self._backend, fence, [patch], after=[as_read] * ("data" in fields))
 
-    def remove(self, fence: Fence | None, entry: Entry) -> None:
-        write_fenced(self._backend, fence, [Delete(ENTRY, (entry.id,))])
+    def remove(self, fence: Fence | None, *entries: Entry) -> None:
+        write_fenced(self._backend, fence, [Delete(ENTRY, [entry.id for entry in entries])])
 
     def delete(self, user_ref: str) -> int:
         """Delete all of a user's entries, also those that are added meanwhile, and count them."""
@@ -99,10 +100,11 @@ class TranscriptStorage:
         return (sum((row[0] or math.inf) > now for row in page) for page in pages)
 
 
-def adding(entry: Entry, ttl: float | None, cap: int | None) -> Add:
-    """The write that ``append`` makes."""
-    return Add(ENTRY, ENTRY.row(entry, id=nonce(24)), {"created_at": 0.0, "expires_at": ttl}, cap)
+def adding(entry: Entry, ttl: float | None, cap: int | None, tenant: str) -> list[Write]:
+    """The writes that add an entry, list its chat, and delete all but the user's newest ``cap``."""
+    row, times = ENTRY.row(entry, id=nonce(24)), {"created_at": 0.0, "expires_at": ttl}
+    return [Add(ENTRY, row, times, cap), listing(entry, tenant)]
 
 
-def _is_live(entry: Entry, now: float, max_age: float | None) -> bool:
+def is_live(entry: Entry, now: float, max_age: float | None) -> bool:
     return (entry.expires_at or math.inf) > now and (entry.created_at > now - (max_age or math.inf))

@@ -323,7 +323,7 @@ def _writes(snapshot: Snapshot, change: Change) -> Iterator[Write]:
         yield Add(TURN, TURN.row(turn, payload=payloads[turn.id]), _start_of(turn))
     for turn in change.updated:
         row = TURN.row(turn, payload=payloads[turn.id]) if turn.id in payloads else TURN.row(turn)
-        yield Patch(TURN, (turn.id,), row, NOTHING, _start_of(turn))
+        yield Patch(TURN, (turn.id,), row, _start_of(turn), ("first_started_at",))
     for at in range(0, len(change.removed), BATCH):
         yield Delete(TURN, [turn.id for turn in change.removed[at : at + BATCH]])
     for turn_id, until in change.finished_events.items():

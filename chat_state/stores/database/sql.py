@@ -38,16 +38,16 @@ _VARYING: dict[type, tuple[str, ...]] = {
     Has: ("id", "where"),
     Lacks: ("id", "id"),
     Add: ("row", "times", "cap"),
-    Put: ("row", "times", "times_if_unset"),
-    Patch: ("ids", "row", "times", "times_if_unset", "where"),
+    Put: ("row", "times"),
+    Patch: ("ids", "row", "times", "where"),
     Delete: ("ids", "where"),
 }
 _VALUES_OF: dict[type, Callable[[Any], Any]] = {
     **{form: attrgetter(*names) for form, names in _VARYING.items()},
     # A row goes without the names of its fields.
     Add: lambda add: ([*add.row.values()], add.times, add.cap),
-    Put: lambda put: ([*put.row.values()], put.times, put.times_if_unset),
-    Patch: lambda patch: (patch.ids, [*patch.row.values()], *patch[3:6]),
+    Put: lambda put: ([*put.row.values()], put.times),
+    Patch: lambda patch: (patch.ids, [*patch.row.values()], patch.times, patch.where),
 }
 _POSTGRES_TYPES = {str: "text", bool: "boolean", int: "int8", float: "float8", FromNow: "float8"}
 

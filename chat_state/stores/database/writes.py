@@ -29,14 +29,14 @@ def shape(operation: Any, in_json: bool) -> tuple[Any, ...]:
         kind, row, times, cap = operation
         return form, kind, not cap, *row, None, *times
     if form is Put:
-        kind, row, times, times_if_unset = operation
-        return form, kind, *row, None, *times, None, *times_if_unset
+        kind, row, times, keeps = operation
+        return form, kind, *row, None, *times, None, *keeps
     if form is Delete:
         kind, ids, where = operation
         return form, kind, list_shape(ids, in_json), where and where_shape(where, in_json)
-    kind, ids, row, times, times_if_unset, where, skips_locked = operation
+    kind, ids, row, times, keeps, where, skips_locked = operation
     which = list_shape(ids, in_json), where and where_shape(where, in_json), skips_locked
-    return form, kind, which, *row, None, *times, None, *times_if_unset
+    return form, kind, which, *row, None, *times, None, *keeps
 
 
 class _Writing(Statement):
@@ -51,8 +51,7 @@ class _Writing(Statement):
             values = {n: f"(fields ->> {at})::{_postgres_type(kind, n)}" for n, at in names.items()}
         else:
             values = {name: self.param("row", name) for name in names}
-        for times in ("times", "times_if_unset"):
-            values |= {name: self.from_now(times, name) for name in getattr(write, times, ())}
+        values |= {name: self.from_now("times", name) for name in write.times}
         return values, source
 
     def _assigned(self, write: Put | Patch, values: dict[str, str]) -> dict[str, str]:
@@ -60,8 +59,10 @@ class _Writing(Statement):
         assigned = {}
         for name in (each for each in values if each != "id"):
             column = self.column(write.kind, name)
-            first = f"coalesce({table(write.kind)}.{column}, {values[name]})"
-            assigned[column] = first if name in write.times_if_unset else values[name]
+            old = f"{table(write.kind)}.{column}"
+            old = f"nullif({old}, '')" if write.kind.blank[name] == "" else old
+            is_kept = name in write.keeps
+            assigned[column] = f"coalesce({old}, {values[name]})" if is_kept else values[name]
         return assigned
 
     def _insert(self, write: Add | Put, condition: str) -> str:

@@ -169,8 +169,8 @@ class Records:
 
     def _save(self, write: Put | Patch, id_: str, old: Row | None) -> int:
         kind, row = write.kind, {**(old or write.kind.blank), **write.row, "id": id_}
-        first = {name: at for name, at in write.times_if_unset.items() if not (old and old[name])}
-        row |= {name: self._time(at) for name, at in {**write.times, **first}.items()}
+        row |= {name: self._time(at) for name, at in write.times.items()}
+        row |= {name: old[name] for name in write.keeps if old and old[name]}
         self._reindex(kind, old, row)
         expires = kind.uses_ttl and self._meets(row, kind.expires_if)
         ttl = max(row["expires_at"] - self._tx.now, _SHORTEST_TTL) if expires else None

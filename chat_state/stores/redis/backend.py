@@ -157,11 +157,11 @@ def _rows(query: Query, parts: Iterator[str]) -> list[Found]:
         return []
     kind, rows = query.kind if isinstance(query, Get) else query.of.kind, list[Found]()
     content = _content_among(kind, query.fields)
-    values_of = itemgetter(*query.fields, "score", "id")
+    values_of = itemgetter(*query.fields, "sorted_by", "id")
     for _ in range(count):
         id_, score, record = islice(parts, 3)
         fields = kind.blank | from_json(record)
-        fields.update(zip(content, parts, strict=False), id=id_, score=from_json(score))
+        fields.update(zip(content, parts, strict=False), id=id_, sorted_by=from_json(score))
         rows.append(values_of(fields))
     return rows
 
@@ -172,7 +172,7 @@ def _write(write: Write) -> dict[str, Any]:
         asked["ids"], asked["where"] = write.ids, _where(write.where)
     if not isinstance(write, Delete):
         asked["row"], asked["times"] = write.row, write.times
-        asked["times_if_unset"] = getattr(write, "times_if_unset", {})
+        asked["keeps"] = getattr(write, "keeps", ())
     if isinstance(write, Add) and write.cap:
         asked["capped"], asked["cap"] = write.kind.capped_index.name, write.cap
     return asked

@@ -14,12 +14,13 @@ from chat_state.stores import damage
 from chat_state.stores.arguments import MAX_COUNT
 from chat_state.stores.backend import PAGE, Backend, Delete, Patch, Put, Range, Write
 from chat_state.stores.chat.actions import ANY_ACTOR, allowing
+from chat_state.stores.chat.chats import listing
 from chat_state.stores.chat.owners import OwnerStorage
 from chat_state.stores.codec import dump, load_json
 from chat_state.stores.ids import digest
 from chat_state.stores.kinds import ACTION, CHUNK, ENTRY, STATE, STEP, TURN
 from chat_state.stores.records import Chunk, Entry, Scope, State, StoredAction, Turn
-from chat_state.stores.schema import Index
+from chat_state.stores.schema import Index, Row
 
 _REGENERATED = re.compile(r"(\S+) [0-9a-f]{40}")
 _UNFINISHED = ("waiting", "running", "failed", "merged", "backup")
@@ -44,6 +45,23 @@ class Format3Converter:
             yield from self._each(TURN["status"], (self._scope.id, status), self._turn)
         yield from self._each(ACTION["channel"], (self._scope.id,), self._action)
         yield from self._each(ENTRY["channel"], (self._scope.id,), self._entry)
+        yield from self._list_chats()
+
+    def _list_chats(self) -> Iterator[None]:
+        """The entries come oldest first, so each page only moves its chats' latest times on."""
+        fields = tuple(name for name in ENTRY.fields if name not in ENTRY.content)
+        for page in self._backend.pages(Range(ENTRY["channel"], (self._scope.id,), fields, PAGE)):
+            rows: dict[str, Row] = {}
+            for found in page:
+                stored = ENTRY.blank | dict(zip(fields, found, strict=False))
+                entry = ENTRY.load([stored[name] for name in ENTRY.fields])
+                row = (put := listing(entry)).row | {"created_at": entry.created_at}
+                earlier = rows.get(entry.conversation.id, {})
+                row |= {name: earlier[name] for name in put.keeps if earlier.get(name)}
+                rows[entry.conversation.id] = row | {"updated_at": entry.created_at}
+            self._backend.apply(*(put._replace(row=row, times={}) for row in rows.values()))
+            if len(page) == PAGE:
+                yield
 
     def _each(
         self, index: Index, group: tuple[str, ...], convert: Callable[[Any], list[Write]]

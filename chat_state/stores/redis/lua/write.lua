@@ -77,7 +77,7 @@ local function save(kind, id, old, write, was_damaged)
     end
   end
   for name, seconds in pairs(write.times) do record[name] = unless_blank(seconds) and now + seconds end
-  for name, seconds in pairs(write.times_if_unset) do record[name] = old and old[name] or now + seconds end
+  for _, name in ipairs(write.keeps) do record[name] = old and old[name] or record[name] end
   record.id = nil
   call('HSET', key, 'record', to_json(record), unpack(content))
   reindex(kind, id, old, record, was_damaged)

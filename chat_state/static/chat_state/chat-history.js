@@ -1,24 +1,12 @@
-// The widget's elements: the history, and the box in which a message is written.
+// The messages of the open chat.
 
-// From [tag, attributes, ...children]. A string is always text.
-function build(node) {
-  if (!Array.isArray(node)) return node;
-  const [tag, attributes, ...children] = node;
-  const element = document.createElement(tag);
-  for (const [name, value] of Object.entries(attributes)) element.setAttribute(name, value);
-  for (const child of children) element.append(build(child));
-  return element;
-}
+const { ask, build, button, iconButton, setText } = await import(document.querySelector('script[data-chat-module="elements"]').src);
 
-const button = (label, onclick, attributes = {}) =>
-  Object.assign(build(["button", { type: "button", ...attributes }, label]), { onclick });
+const MAX_TEXT = 100_000;
+const MAX_COMMENT = 5000;
+
 const chip = (state, ...children) => build(["span", { class: `chat-chip chat-${state}` }, ...children]);
 const note = (text) => build(["p", { class: "chat-note" }, text]);
-
-// Only when it differs, or a screen reader would read it again.
-export function setText(element, text) {
-  if (element.textContent !== text) element.textContent = text;
-}
 
 export class History {
   #items = new Map(); // By key: each item's element, and its details as they are shown.
@@ -27,7 +15,10 @@ export class History {
   #word;
   #actions;
 
-  /** `actions` are what its buttons do: `click(token)`, and `retry`, `edit` and `discard` of a request. */
+  /**
+   * `actions` are what its buttons do: `click(token)`, `again()`, `change(id, text)`, `rate(id, score, comment)`,
+   * and `retry`, `edit` and `discard` of a request.
+   */
   constructor(part, word, actions) {
     [this.#part, this.#word, this.#actions] = [part, word, actions];
   }
@@ -91,6 +82,47 @@ export class History {
     return build(["li", { class: isUser ? "chat-user" : "chat-bot" }, speaker, ...parts]);
   }
 
+  #newStored(key) {
+    const [speaker, id] = [key.split(":", 1)[0], key.slice(key.indexOf(":") + 1)];
+    const element = this.#newItem(speaker === "user");
+    const text = element.querySelector(".chat-text");
+    const icon = (name, onclick) => iconButton(name, this.#word(`${name} message`), onclick);
+    const copy = async () => {
+      await navigator.clipboard.writeText(text.innerText);
+      setText(this.#part(".chat-announcer"), this.#word("copied"));
+    };
+    const own = speaker === "user"
+      ? [icon("edit", () => this.#edit(element, id, text.textContent))]
+      : [icon("good", () => this.#rate(element, id, 1)), icon("bad", () => this.#rate(element, id, -1)), icon("again", this.#actions.again)];
+    // Only a secure page has the clipboard.
+    element.append(build(["div", { class: "chat-actions" }, ...(navigator.clipboard ? [icon("copy", copy)] : []), ...own]));
+    return element;
+  }
+
+  #ask(element, name, value, maxlength) {
+    return ask(element, { label: this.#word(name), value, maxlength, confirm: this.#word(`send ${name}`), cancel: this.#word("cancel") });
+  }
+
+  async #edit(element, id, old) {
+    const text = await this.#ask(element, "new text", old, MAX_TEXT);
+    if (text?.trim() && text !== old) this.#actions.change(id, text);
+  }
+
+  // The score is sent at once, since most people write no comment. A second press takes it back.
+  async #rate(element, id, pressed) {
+    const score = element.querySelector(`.chat-icon-${pressed > 0 ? "good" : "bad"}`).ariaPressed === "true" ? null : pressed;
+    element.querySelector(":scope > .chat-ask")?.reset();
+    this.#showScore(element, score);
+    this.#actions.rate(id, score);
+    const comment = score === -1 && (await this.#ask(element, "comment", "", MAX_COMMENT));
+    if (comment) this.#actions.rate(id, score, comment);
+  }
+
+  #showScore(element, score) {
+    element.querySelector(".chat-icon-good")?.setAttribute("aria-pressed", score === 1);
+    element.querySelector(".chat-icon-bad")?.setAttribute("aria-pressed", score === -1);
+  }
+
   #newUnsent(request) {
     const element = this.#newItem(true);
     const [, before, text, after] = element.children;
@@ -105,9 +137,9 @@ export class History {
   }
 
   #showItem({ key, kept, blocks, reasoning, contents, ...details }, isNews) {
-    if (!this.#items.has(key)) this.#items.set(key, { element: this.#newItem(key.startsWith("user:")) });
+    if (!this.#items.has(key)) this.#items.set(key, { element: this.#newStored(key) });
     const item = this.#items.get(key);
-    const [before, text, after] = [...item.element.children].slice(-3);
+    const [before, text, after, tools] = ["before", "text", "after", "actions"].map((name) => item.element.querySelector(`.chat-${name}`));
     this.#showReasoning(item.element, reasoning);
     blocks.map(build).forEach((block, number) => {
       const old = text.children[kept + number];
@@ -119,6 +151,8 @@ export class History {
     if (item.details === shown) return;
     item.details = shown;
     item.element.setAttribute("aria-busy", details.is_whole === false);
+    tools.hidden = details.is_whole === false || details.files?.length > 0;
+    this.#showScore(tools, details.score);
     const old = [...before.querySelectorAll(".chat-tool")];
     const focused = old.findIndex((each) => each.contains(document.activeElement));
     before.replaceChildren(...this.#before(details, item.contents));
@@ -162,75 +196,5 @@ export class History {
     if (ending) return [note(ending)];
     return buttons.map(({ label, token }, number) =>
       button(named(label), () => this.#actions.click(token), { class: number ? "" : "chat-primary" }));
-  }
-}
-
-/** Its draft is `{text, files}`, and each file is `{name, content}`. */
-export class Box {
-  #files = [];
-  #textarea;
-  #attached;
-  #word;
-  #actions;
-
-  /** `actions` are `send(draft)`, `change(draft)` and `removeFile(file)`. */
-  constructor(part, word, actions) {
-    [this.#textarea, this.#attached, this.#word, this.#actions] = [part("textarea"), part(".chat-attached"), word, actions];
-    const [form, picker] = [part("form"), part("[type=file]")];
-    form.onsubmit = (event) => {
-      event.preventDefault();
-      if (this.isEmpty) return;
-      const { draft } = this;
-      this.clear();
-      actions.send(draft);
-    };
-    this.#textarea.oninput = () => actions.change(this.draft);
-    this.#textarea.onkeydown = (event) => {
-      // Safari ends a composition before the Enter that confirms it, and gives that key the code 229.
-      if (event.key !== "Enter" || event.shiftKey || event.isComposing || event.keyCode === 229) return;
-      event.preventDefault();
-      form.requestSubmit();
-    };
-    part(".chat-attach").onclick = () => picker.click();
-    picker.onchange = () => {
-      this.add({ files: [...picker.files].map((content) => ({ name: content.name, content })) });
-      picker.value = "";
-    };
-  }
-
-  get draft() {
-    return { text: this.#textarea.value, files: this.#files };
-  }
-
-  get isEmpty() {
-    return !this.#textarea.value.trim() && !this.#files.length;
-  }
-
-  focus() {
-    this.#textarea.focus({ preventScroll: true });
-  }
-
-  clear() {
-    this.#textarea.value = "";
-    this.#setFiles([]);
-  }
-
-  /** Puts text before what is there, and adds files. */
-  add({ text = "", files = [] }) {
-    if (text) this.#textarea.value = [text, this.#textarea.value].filter(Boolean).join("\n\n");
-    this.#setFiles([...this.#files, ...files]);
-  }
-
-  #setFiles(files) {
-    this.#files = files;
-    this.#attached.replaceChildren(...files.map((file) => {
-      const remove = () => {
-        this.#setFiles(this.#files.filter((each) => each !== file));
-        this.#actions.removeFile(file);
-        this.focus();
-      };
-      return chip("picked", file.name, button("", remove, { "aria-label": this.#word("remove", file.name) }));
-    }));
-    this.#actions.change(this.draft);
   }
 }

@@ -1,0 +1,73 @@
+"""The list of a channel's conversations. ``transcripts`` moves one up with each entry."""
+
+from collections.abc import Iterator, Sequence
+
+from chat_state.stores.backend import ID, PAGE, Backend, Delete, Patch, Put, Range
+from chat_state.stores.chat.fences import write_fenced
+from chat_state.stores.kinds import CHAT, ENTRY
+from chat_state.stores.records import Conversation, Entry, Fence, Scope, StoredChat
+from chat_state.stores.schema import Row
+
+_NOW = {"created_at": 0.0, "updated_at": 0.0}
+_OF_FIRST_ENTRY = ("created_at", "user_id", "user_ref", "tenant")
+
+
+class ChatStorage:
+    def __init__(self, backend: Backend) -> None:
+        self._backend = backend
+
+    def latest_first(
+        self, index: str, group: str, before: tuple[float, str] | None, page_size: int
+    ) -> Iterator[tuple[StoredChat, Entry]]:
+        """Those that have any entry, each with its oldest. That one may have expired."""
+        query = Range(CHAT[index], (group,), CHAT.fields, page_size, descending=True, after=before)
+        for page in self._backend.pages(query):
+            chats = [*map(CHAT.load, page)]
+            ids = [chat.id for chat in chats]
+            oldest = self._backend.first_of_each(ENTRY["conversation"], ids, ENTRY.fields)
+            yield from ((chat, ENTRY.load(oldest[chat.id])) for chat in chats if chat.id in oldest)
+
+    def of_user(self, user_ref: str) -> Iterator[StoredChat]:
+        return self._backend.records(CHAT["user"], user_ref)
+
+    def set_title(self, fence: Fence | None, conversation: Conversation, title: str) -> None:
+        put = Put(CHAT, _row(conversation, title=title), _NOW, tuple(_NOW))
+        write_fenced(self._backend, fence, [put])
+
+    def rename(self, conversation: Conversation, title: str) -> bool:
+        """As ``set_title``, but False if there is no such chat."""
+        patch = Patch(CHAT, [conversation.id], CHAT.to_stored(conversation.id, {"title": title}))
+        return bool(self._backend.apply(patch)[0])
+
+    def forget_user(self, user_ref: str) -> None:
+        """Call this once their entries are gone. A chat with others' entries stays listed."""
+        nobodys = dict.fromkeys(("user_id", "user_ref", "tenant", "title"), "")
+        for page in self._backend.pages(Range(CHAT["user"], (user_ref,), ID, PAGE)):
+            self._delete_empty(page)
+            self._backend.apply(Patch(CHAT, [row[0] for row in page], nobodys))
+
+    def sweep(self, scope: Scope) -> Iterator[None]:
+        """Delete those whose entries are all gone. It yields after each page."""
+        for page in self._backend.pages(Range(CHAT["latest"], (scope.id,), ID, PAGE)):
+            self._delete_empty(page)
+            yield
+
+    def _delete_empty(self, page: Sequence[Sequence[object]]) -> None:
+        """An entry that comes meanwhile changes ``updated_at``, and so keeps its chat."""
+        seen = {str(id_): updated_at for id_, updated_at, _ in page}
+        in_use = self._backend.first_of_each(ENTRY["conversation"], [*seen], ID)
+        empty = [Delete(CHAT, [i], (("updated_at", "=", seen[i]),)) for i in seen.keys() - in_use]
+        if empty:
+            self._backend.apply(*empty)
+
+
+def listing(entry: Entry, tenant: str = "") -> Put:
+    """The write that goes with a new entry."""
+    has_user = entry.user_id or entry.user_ref != entry.conversation.owner_ref(None)
+    user = {"user_id": entry.user_id, "user_ref": entry.user_ref if has_user else ""}
+    return Put(CHAT, _row(entry.conversation, tenant=tenant, **user), _NOW, _OF_FIRST_ENTRY)
+
+
+def _row(conversation: Conversation, **fields: str) -> Row:
+    row = conversation._asdict() | fields | {"web_ref": conversation.web_ref}
+    return CHAT.to_stored(conversation.id, row)

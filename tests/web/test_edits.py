@@ -1,0 +1,144 @@
+"""An edit of an earlier message, beside approvals, bursts, Stops and failures."""
+
+import pytest
+
+from chat_state import Retry
+from chat_state.testing import advance
+from chat_state.testing.helpers import wait_until
+from tests.support.events import texts
+from tests.web.pages import User, said, text
+
+
+def edit(user, id_, words):
+    return user.post(f"widget/{user.chat}/send", {"id": id_, "text": words, "edit": True})
+
+
+def by_use_chat(user, id_, words):
+    return text(user.ai(said(words, id_), messageId=id_))
+
+
+def by_ag_ui(user, id_, words):
+    message = {"id": id_, "role": "user", "content": words}
+    return text(user.post("ag-ui", {"threadId": user.chat, "runId": "r", "messages": [message]}))
+
+
+@pytest.fixture
+def make_bot(make_site, gate):
+    def make(**options):
+        bot = make_site(**{"delivery": "inline", "retry": Retry(attempts=1)} | options)
+        bot.seen = []
+
+        def slowly():
+            yield "Begun"
+            gate.wait()
+
+        @bot.on_message
+        def answer(thread, message):
+            bot.seen.append(texts(thread.transcript.last(20)))
+            if message.text == "fail":
+                raise ValueError
+            if message.text == "ask":
+                thread.transcript.append("looked up", "tool")
+                bot.buttons = thread.approval("pay", 1, choices=["approve", "deny"])
+                thread.reply("Pay?", buttons=bot.buttons)
+            else:
+                thread.reply(slowly() if message.text == "slow" else f"re {message.text}")
+
+        return bot
+
+    return make
+
+
+def settle(bot):
+    wait_until(lambda: not bot.setup.turns.busy(bot.scope))
+
+
+@pytest.mark.parametrize("send", [edit, by_use_chat, by_ag_ui])
+def test_it_replaces_the_message_and_all_after_it(make_bot, ann, send, raw):
+    bot = make_bot()
+    ann.send("a"), ann.post("widget/c/send", {"id": "b", "text": "the old words"}), ann.send("ask")
+    bot.thread(ann.key).reply("From staff")
+    for _ in range(2):  # The second is a client's retry.
+        send(ann, "b", "new")
+    assert ann.history() == ["a", "re a", "new", "re new"]
+    assert [message["id"] for message in ann.get().json()[::2]] == ["a", "b"]
+    assert bot.seen[3:] == [["a", "re a", "looked up", "new"]]
+    assert "the old words" not in raw()
+    assert (
+        ann.post("widget/c/click", {"id": "1", "token": bot.buttons["approve"]}).status_code == 410
+    )
+
+
+def test_it_can_be_edited_back_and_answered_again(make_bot, ann):
+    bot = make_bot()
+    ann.send("a")
+    for words in "babb":
+        edit(ann, "a", words)
+    ann.post("widget/c/send", {"id": "a", "text": "b", "again": True})
+    assert (bot.seen, ann.history()) == ([[words] for words in "ababb"], ["b", "re b"])
+    assert [chat.title for chat in bot.chats()] == ["b"]
+    assert bot.delete_message(ann.key, "a") and ann.history() == ["re b"]
+
+
+def test_it_stops_the_answer_and_the_messages_that_wait(make_bot, ann, gate):
+    bot = make_bot(delivery="background")
+    ann.send("a"), ann.send("slow"), ann.send("waits")
+    wait_until(lambda: "Begun" in str(ann.page()))
+    edit(ann, "slow", "new")
+    settle(bot), gate.open()
+    assert ann.history() == ["a", "re a", "new", "re new"]
+    assert bot.seen[2:] == [["a", "re a", "new"]]
+
+
+def test_an_edit_of_a_waiting_message_lets_the_answer_before_it_go_on(make_bot, ann, gate):
+    bot = make_bot(delivery="background")
+    ann.send("slow"), ann.send("waits")
+    edit(ann, "waits", "new")
+    gate.open()
+    settle(bot)
+    assert (ann.history(), len(bot.seen)) == (["slow", "Begun", "new", "re new"], 2)
+
+
+def test_a_failed_turn_after_it_cannot_come_back(make_bot, ann):
+    bot = make_bot()
+    ann.send("a"), ann.send("fail")
+    edit(ann, "a", "new")
+    assert (ann.history(), bot.failed()) == (["new", "re new"], [])
+
+
+@pytest.mark.parametrize("fields", [{"text": "new", "edit": True}, {"text": "b", "again": True}])
+def test_the_earlier_messages_of_a_burst_stay(make_bot, ann, fields):
+    bot = make_bot(delivery="background", debounce=60)
+    ann.send("a"), ann.send("b")
+    advance(bot, 61)
+    ann.post("widget/c/send", {"id": "b", **fields})
+    assert ann.history() == ["a", fields["text"]]
+    advance(bot, 61)
+    assert ann.history() == ["a", fields["text"], f"re {fields['text']}"]
+
+
+def test_a_rerun_of_its_turn_removes_no_more(make_site, ann):
+    bot = make_site(delivery="inline")
+
+    @bot.on_message
+    def answer(thread, message):
+        thread.reply(f"re {message.text}")
+        if message.text == "new" and thread.attempt == 1:
+            raise ValueError
+
+    ann.send("a"), ann.send("b"), edit(ann, "b", "new")
+    assert ann.history() == ["a", "re a", "new", "re new"]
+
+
+def test_it_reaches_no_other_users_chat(make_bot, ann):
+    make_bot()
+    ann.send("a"), edit(bob := User("bob"), "a", "new")
+    assert (ann.history(), bob.history()) == (["a", "re a"], ["new", "re new"])
+
+
+def test_another_text_under_a_known_id_is_no_edit_unless_it_says_so(make_bot, ann):
+    make_bot()
+    ann.send("a")
+    assert ann.post("widget/c/send", {"id": "a", "text": "other"}).status_code == 400
+    assert ann.ai(said("other", "a")).status_code == 400
+    assert ann.history() == ["a", "re a"]
