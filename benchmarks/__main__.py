@@ -20,6 +20,7 @@ SECTIONS = [
     "notices",
     "agents",
     "web",
+    "chats",
     "sweeps",
     "admin",
 ]

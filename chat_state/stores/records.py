@@ -78,8 +78,8 @@ class Conversation(NamedTuple):
     @property
     def web_ref(self) -> str:
         """The same for all of one actor's web chats. Empty for any other conversation."""
-        is_web = self.key.startswith(WEB)
-        return digest(self.scope, "web chats", self.key.split(":", 2)[1]) if is_web else ""
+        _, actor, *name = self.key.split(":", 2) if self.key.startswith(WEB) else ("", "")
+        return digest(self.scope, "web chats", actor) if name else ""
 
     def turn_id(self, platform: str, event_id: str) -> str:
         """The id of the turn that handles an event."""

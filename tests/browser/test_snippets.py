@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.browser.pages import expect, go_offline, lose_the_answer, until
+from tests.browser.pages import expect, go_offline, lose_the_answer, say, until
 from tests.docs.test_code import PAGES
 from tests.support.chromium import shoot
 from tests.support.node import CLIENTS, need_clients
@@ -38,7 +38,7 @@ def bundle(name, static):
         (folder / file).write_text(code)
     command = ["node", CLIENTS / "bundle.js", folder, static, name]
     taken = subprocess.check_output(command, text=True).split()
-    assert {Path(file).name for file in taken} - {"<stdin>"} == USES[name]
+    assert {Path(file).name for file in taken} - {"<stdin>"} == USES.get(name, set())
 
 
 @pytest.fixture(params=USES)
@@ -139,3 +139,14 @@ def test_a_server_that_keeps_no_stream_open_is_asked_again_and_again(page, compu
     shows(page, "Tell Story", "Story begins", "and ends")
     assert "goes on" not in page.inner_text("body")
     assert computer.handled(computer.ann) == [["Tell Story"]]
+
+
+def test_copilotkit_lists_the_users_chats(computer):
+    for name in ("one", "two"):
+        page = computer.open(f"widget?chat={name}")
+        say(page, f"Chat {name}")
+        expect(page.locator(".chat-bot")).to_have_count(1)
+    bundle("copilotkit-threads", computer.site.static)
+    page.route(lambda url: not url.startswith(computer.url), lambda route: route.abort())
+    page.goto(f"{computer.url}client/copilotkit-threads")
+    expect(page.locator("main p")).to_have_text(["two: Chat two", "one: Chat one"])

@@ -156,6 +156,14 @@ def test_an_erased_user_leaves_only_the_chats_that_others_are_in(make_bot):
     assert not is_stored(bot, "group")
 
 
+def test_a_title_goes_with_any_user_whom_it_may_quote(make_bot):
+    bot = make_bot()
+    say(bot, "group", "First"), say(bot, "group", "Second", "U2")
+    bot.thread("group").set_title("About U2")
+    bot.erase_user("web:U2")
+    assert titles(bot) == ["First"]
+
+
 @pytest.mark.parametrize("limit", [{"retention": 1}, {"max_per_user": 2}])
 def test_a_chat_goes_with_its_last_entry(make_bot, store, limit):
     bot = make_bot(TranscriptsConfig(**limit))

@@ -69,6 +69,7 @@ def test_it_opens_and_its_turns_finish_with_nothing_repeated(
         entries = bot.transcripts.list("web:U1", conversation=conversation)
         lines = [f"{kind}{text}" for text in own for kind in ("", "note: ", "re: ", "done: ")]
         assert (texts(entries), bot.thread(conversation).state()) == (lines, len(own))
+    assert {chat.title for chat in bot.chats("web:U1")} == {*sent[:5]}
     for text in ("failed", "running"):
         before, after = store.list_range(f"tokens of {text}")
         assert before == after

@@ -53,6 +53,12 @@ def test_it_all_opens(backend, start_release, upgrade, use_keys, new_key, keys, 
         assert rotate(store).unreadable == 0
         use_keys(new, *own * (backend == "eleven"))  # There, nothing had listed the values.
 
+    chats = bot.chats()
+    assert [(c.conversation, c.title) for c in bot.chats("web:W")] == [(page(bot), "again")]
+    assert {c.conversation for c in bot.chats("web:U1")} == {"direct", "group"}
+    for chat in chats:
+        entries = bot.thread(chat.conversation).transcript.last(100, everyone=True)
+        assert (chat.created_at, chat.updated_at) == (entries[0].created_at, entries[-1].created_at)
     assert bot.edit_message(page(bot), "first", "edited")
     assert texts(bot.transcripts.list("web:W"))[0] == "edited"
     assert [each["state"] for each in bot.export_user("web:U1")["conversations"]] == ["of U1"]

@@ -4,8 +4,9 @@ import pytest
 from django.core.exceptions import ImproperlyConfigured, PermissionDenied
 from django.urls import reverse
 
-from chat_state import signals
+from chat_state import Retry, signals
 from chat_state.contrib.web import chat_list
+from tests.support.events import mention
 from tests.web.pages import User, said, text
 
 
@@ -135,7 +136,7 @@ def test_context_gets_the_request_and_each_clients_own_fields(make_bot, ann):
     own = {"forwardedProps": {"a": 1}, "context": [{"value": "v"}], "state": {"b": 2}}
     message = {"id": "b", "role": "user", "content": "b"}
     text(ann.post("ag-ui", {"threadId": "c", "runId": "1", "messages": [message], **own}))
-    ann.send("c", page="/orders"), ann.send("c", page="/again", again=True)
+    ann.send("c", fields={"page": "/orders"}), ann.send("c", fields={"page": "/again"}, again=True)
     sent = [{"model": "small", "metadata": {"page": 1}}, own, {"page": "/orders"}]
     assert bot.contexts == [["ann", each] for each in (*sent, {"page": "/again"})]
 
@@ -147,8 +148,8 @@ def test_a_context_that_fails_stores_nothing(make_bot, ann):
         return object()
 
     bot = make_bot({"context": context})
-    assert ann.send("a", org="other").status_code == 403
-    assert ann.send("a", size=float("nan")).status_code == 400
+    assert ann.send("a", fields={"org": "other"}).status_code == 403
+    assert ann.send("a", fields={"size": float("nan")}).status_code == 400
     with pytest.raises(ImproperlyConfigured, match=r"context=.*not JSON"):
         ann.send("a")
     assert (bot.contexts, ann.history()) == ([], [])
@@ -158,3 +159,21 @@ def test_a_context_that_fails_stores_nothing(make_bot, ann):
 def test_routes_have_names(make_bot):
     bot = make_bot()
     assert reverse(f"chat_state-{bot.name}-feedback", args=["c"]) == "/chat/chats/c/feedback"
+
+
+def test_a_key_that_only_starts_as_an_actors_is_not_theirs(make_bot):
+    make_bot().dispatch(mention("Private", conversation="web:42", actor="bob"))
+    assert titles(User("42")) == {}
+
+
+def test_a_context_can_refuse_a_retry(make_site, ann):
+    is_refused = []
+
+    def context(request, sent):
+        if is_refused:
+            raise PermissionDenied
+
+    bot = make_site({"context": context}, delivery="inline", retry=Retry(attempts=1))
+    bot.on_message(lambda thread, message: 1 / 0)
+    ann.send("a"), is_refused.append(True)
+    assert (ann.send("a", again=True).status_code, bot.failed()[0].attempt) == (403, 1)

@@ -2,7 +2,9 @@
 
 import pytest
 
-from chat_state import Retry
+from chat_state import Notice, Retry
+from chat_state.contrib.web import chat
+from chat_state.runtime.effects.entries import AGENT_NOTE, HAS_SUMMARY
 from chat_state.testing import advance
 from chat_state.testing.helpers import wait_until
 from tests.support.events import texts
@@ -17,9 +19,11 @@ def by_use_chat(user, id_, words):
     return text(user.ai(said(words, id_), messageId=id_))
 
 
-def by_ag_ui(user, id_, words):
+def by_ag_ui(user, id_, words, run=None):
     message = {"id": id_, "role": "user", "content": words}
-    return text(user.post("ag-ui", {"threadId": user.chat, "runId": "r", "messages": [message]}))
+    return text(
+        user.post("ag-ui", {"threadId": user.chat, "runId": run or words, "messages": [message]})
+    )
 
 
 @pytest.fixture
@@ -142,3 +146,84 @@ def test_another_text_under_a_known_id_is_no_edit_unless_it_says_so(make_bot, an
     assert ann.post("widget/c/send", {"id": "a", "text": "other"}).status_code == 400
     assert ann.ai(said("other", "a")).status_code == 400
     assert ann.history() == ["a", "re a"]
+
+
+@pytest.mark.parametrize("first", [("a", "one"), ("b", "one"), ("b", None)])
+def test_it_takes_over_from_an_edit_that_waits(make_bot, ann, first):
+    bot = make_bot(delivery="background", debounce=60)
+    for words in "ab":
+        ann.send(words), advance(bot, 61)
+    edit(ann, *first) if first[1] else ann.send(first[0], again=True)
+    edit(ann, "a", "two")
+    advance(bot, 61)
+    assert (bot.seen[2:], ann.history()) == ([["two"]], ["two", "re two"])
+
+
+def test_one_that_was_stopped_as_it_waited_can_be_made_again(make_bot, ann):
+    bot = make_bot(delivery="background", debounce=60)
+    ann.send("a"), advance(bot, 61)
+    for _ in range(2):
+        edit(ann, "a", "new"), ann.post("widget/c/stop")
+        assert ann.history() == ["a", "re a"]
+    edit(ann, "a", "new"), advance(bot, 61)
+    assert ann.history() == ["new", "re new"]
+
+
+def test_a_late_retry_deletes_nothing(make_bot, ann):
+    make_bot()
+    ann.send("a"), edit(ann, "a", "new"), ann.send("later"), edit(ann, "a", "new")
+    assert ann.history() == ["new", "re new", "later", "re later"]
+
+
+def test_a_run_that_is_sent_again_does_not_undo_a_redaction(make_bot, ann):
+    bot = make_bot()
+    by_ag_ui(ann, "a", "card 4242"), ann.send("later")
+    bot.edit_message(ann.key, "a", "card")
+    by_ag_ui(ann, "a", "card 4242")
+    assert ann.history()[::2] == ["card", "later"]
+
+
+def test_ag_ui_can_edit_a_message_beyond_the_last_page(make_bot, ann):
+    bot = make_bot()
+    ann.send("a")
+    for _ in range(chat.COUNT):
+        bot.thread(ann.key).transcript.append("more")
+    by_ag_ui(ann, "a", "new")
+    assert ann.history() == ["new", "re new"]
+
+
+def test_it_can_change_only_the_files(make_bot, ann):
+    make_bot()
+    file = {"name": "f", "media_type": "text/plain", "url": "data:;base64,eA=="}
+    ann.send("a", files=[file]), by_use_chat(ann, "a", "a")
+    assert [part["type"] for part in ann.get().json()[0]["parts"]] == ["text"]
+
+
+def test_a_summary_of_the_old_words_goes_too(make_bot, ann, raw):
+    bot = make_bot()
+    ann.send("a")
+    summary = {AGENT_NOTE: {HAS_SUMMARY: True, "parts": ["a summary of it"]}}
+    bot.thread(ann.key, user_id="web:ann").transcript.append("", "tool", data=summary)
+    edit(ann, "a", "new")
+    assert "a summary of it" not in raw()
+
+
+def test_one_that_would_be_dropped_withdraws_nothing(make_bot, ann, gate):
+    bot = make_bot(delivery="background", concurrency="drop")
+    bot.on_notice("busy")(lambda thread, notice: gate.wait())
+    bot.on_action("pay")(lambda thread, action: None)
+    ann.send("ask"), settle(bot)
+    bot.dispatch(Notice(id="1", conversation=ann.key, name="busy"))
+    assert edit(ann, "ask", "new").status_code == 409
+    gate.open()
+    assert ann.decide(True).status_code == 200
+
+
+def test_what_a_running_click_says_goes_too(make_bot, ann, gate):
+    bot = make_bot(delivery="background")
+    bot.on_action("pay")(lambda thread, action: (gate.wait(), thread.reply("Paid")))
+    ann.send("ask"), settle(bot)
+    ann.post("widget/c/click", {"id": "1", "token": bot.buttons["approve"]})
+    edit(ann, "ask", "new")
+    gate.open(), settle(bot)
+    assert ann.history() == ["new", "re new"]

@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, StrictBool
 
 from chat_state.contrib._shared import parse
 from chat_state.contrib.web import chat as chats
-from chat_state.contrib.web import streams
+from chat_state.contrib.web import chat_list, streams
 from chat_state.contrib.web.encoder import Event
 from chat_state.contrib.web.following import (
     FAILED,
@@ -98,7 +98,21 @@ def info(visit: Visit) -> HttpResponseBase:
     names = ("default", visit.options.channel.name)
     agents = {name: {"name": name, "description": ""} for name in names}
     about = {"version": version("django-chat-state"), "mode": "sse", "telemetryDisabled": True}
-    return JsonResponse(about | {"agents": agents})
+    offered = {"list": True, "inspect": False, "mutations": False, "realtimeMetadata": False}
+    return JsonResponse(about | {"agents": agents, "threadEndpoints": offered})
+
+
+def threads(visit: Visit) -> HttpResponseBase:
+    """The actor's chats, for CopilotKit's ``useThreads``."""
+    query = visit.request.GET
+    found, following = chat_list.page(visit, "", query.get("cursor", ""))
+    listed = [
+        {"id": chat_list.name_of(chat), "name": chat.title or None, "archived": False}
+        | {"agentId": query.get("agentId", "default")}
+        | {"createdAt": chat.created_at.isoformat(), "updatedAt": chat.updated_at.isoformat()}
+        for chat in found
+    ]
+    return JsonResponse({"threads": listed, "nextCursor": following})
 
 
 def run(visit: Visit, agent: str = "") -> HttpResponseBase:
@@ -118,9 +132,10 @@ def run(visit: Visit, agent: str = "") -> HttpResponseBase:
                 raise
     if incoming:
         again = isinstance(request.forwarded, dict) and request.forwarded.get("regenerate") is True
-        known = chat.view().said(incoming.id)
-        edit = bool(known and known.text != incoming.text and not again)
-        chat.send(incoming._replace(sent=request.sent), again=again, edit=edit)
+        is_changed = chat.text_of(incoming.id) not in (None, incoming.text) and not again
+        # A run that is sent again, after a lost connection, has the text from before any change.
+        if not (is_changed and chat.channel.store.get(_run_key(chat, request.run_id))):
+            chat.send(incoming._replace(sent=request.sent), again=again, edit=is_changed)
         find = chats.answer_to(incoming.id)
     find = find or chats.current_answer(chat.view())
     _note_run(chat, request.run_id, find)

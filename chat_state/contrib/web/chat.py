@@ -2,7 +2,7 @@
 
 import re
 from base64 import b64decode
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, NamedTuple, TypeVar
@@ -23,11 +23,13 @@ from chat_state.contrib.web.refusals import Refused
 from chat_state.contrib.web.view import UNDER_WAY, Said, Shown, View
 from chat_state.exceptions import InvalidValue, MissingKey, QueueFull, StoreUnavailable
 from chat_state.runtime import feedback
+from chat_state.runtime.effects.entries import message_ref
 from chat_state.runtime.events.fields import check_text
 from chat_state.runtime.events.message import PageMessage, check_room_on_page, regenerated_id
 from chat_state.runtime.replies.content import MAX_LENGTH
 from chat_state.stores import tokens
 from chat_state.stores.chat.swap import PATIENCE
+from chat_state.stores.codec import readable
 from chat_state.stores.ids import digest
 from chat_state.stores.outages import persistently
 from chat_state.stores.records import Snapshot
@@ -111,55 +113,80 @@ class Chat:
             raise InvalidValue(_("Only the last message can be answered again."))
         return self._answer_again(view, known, incoming) if again else Outcome.DUPLICATE
 
+    def text_of(self, id_: str) -> str | None:
+        """That of the message with this id, however old it is. None if there is none."""
+        if said := self.view().said(id_):
+            return said.text
+        setup, ref = self.channel.setup, message_ref(self.where, "web", id_)
+        entries = setup.storage.transcripts.of_message(ref, setup.rules.retention)
+        return readable(entries[0].text) if entries else None
+
     def _answer_again(self, view: View, said: Said, incoming: Incoming) -> Outcome:
         answer = view.answer_of(said.turn)
         if view.state(answer) in UNDER_WAY:
             return Outcome.DUPLICATE
         if view.state(answer) == "failed":  # It goes on from its steps, and so repeats none.
             self._rate.count()
+            self._context_for({**incoming.sent})  # It may refuse.
             for turn in view.progress(answer):
                 self.channel.retry(turn, fresh=True)
             return Outcome.QUEUED
+        self._check_not_dropped(view, ())
         message = self._message_again(incoming, answer)
-        return self._replace(view, [said, *view.replies(answer)], message)
+        return self._replace(view, [said, *view.replies(answer)], message, ())
 
     def _edit(self, view: View, incoming: Incoming) -> Outcome:
         """A message that the history lacks, as one that was stopped while it waited, is new."""
         count = MAX_COUNT if view.has_earlier and not view.said(incoming.id) else COUNT
         view = view if count == COUNT else self.view(count)
-        said = view.said(incoming.id)
-        if said and said.text == incoming.text and said == view.messages[-1]:
+        said, names = view.said(incoming.id), [file.name for file in incoming.files]
+        if said and (said.text, [file["name"] for file in said.files]) == (incoming.text, names):
             return Outcome.DUPLICATE  # The same edit again, or one that changes nothing.
         message = self._message_again(incoming, digest(said.turn if said else "", incoming.text))
         if said is None:
             return self._dispatch(message)
         later = view.items[view.items.index(said) :]
         answers = {view.answer_of(item.turn) for item in later if isinstance(item, Said)}
-        unfinished = {t: each for answer in answers for t, each in view.progress(answer).items()}
-        for turn, progress in reversed(unfinished.items()):  # Or a later one would start.
+        stopped = {t: each for t, each in view.turns.items() if view.answer_of(t) in answers}
+        self._check_not_dropped(view, [turn for turn, each in stopped.items() if each.can_stop])
+        for turn, progress in reversed(stopped.items()):  # Or a later one would start.
             self.channel.discard(turn) if progress.state == "failed" else self.stop(turn)
-        if unfinished:  # A Stop keeps what it had shown.
-            view = self.view(count + len(unfinished))
+        # What they were to replace, what they had shown, and what a click's turn is yet to say.
+        more = [id_ for each in stopped.values() for id_ in each.replaces]
+        more += (turn for turn, each in view.turns.items() if not each.can_stop)
+        if stopped:
+            view = self.view(count + len(stopped))
             later += [reply for answer in answers for reply in view.replies(answer)]
-        return self._replace(view, later, message)
+        return self._replace(view, later, message, more)
+
+    def _check_not_dropped(self, view: View, to_be_stopped: Collection[str]) -> None:
+        """Before anything is stopped or withdrawn for a message that would then be refused."""
+        rules = self.channel.setup.rules
+        busy = {turn for turn, each in view.turns.items() if each.state in UNDER_WAY}
+        if rules.mode.drops and not rules.on_overlap and busy.difference(to_be_stopped):
+            raise _dropped()
 
     def _message_again(self, incoming: Incoming, version: str) -> Message:
-        """It needs a new id, which is the same if the request is repeated."""
-        incoming = incoming._replace(id=regenerated_id(incoming.id, version))
-        self._check_limits(incoming.id)
-        return self._message(incoming)
+        """It needs a new id. One that has finished and changed nothing was stopped as it waited."""
+        while self._check_limits(id_ := regenerated_id(incoming.id, version)).event_finished:
+            version = digest(version)
+        return self._message(incoming._replace(id=id_))
 
-    def _replace(self, view: View, old: list[Said | Shown], message: Message) -> Outcome:
-        """Withdraw the approvals of these items, and send a message whose turn deletes them."""
+    def _replace(
+        self, view: View, old: list[Said | Shown], message: Message, more: Sequence[str]
+    ) -> Outcome:
+        """Withdraw the approvals of these items, and send a message whose turn deletes them.
+
+        ``more`` has the ids of other turns and entries that it deletes too.
+        """
         for item in old:
             if isinstance(item, Shown) and item.approval and item.approval.state == "open":
                 self.channel.thread(self.key).revoke(item.draft.buttons[0].token)
-        entries = {item.entry_id for item in old} - {""}
+        entries = {*(item.entry_id for item in old), *more} - {""}
         # The earlier messages of a burst have the same turn, and stay.
         staying = (said for said in view.messages if said.entry_id not in entries)
-        shared = {said.turn for said in staying if said.entry_id}
-        turns = {item.turn for item in old} - shared
-        return self._dispatch(replace(message, replaces=(*sorted(turns), *sorted(entries))))
+        turns = {item.turn for item in old} - {said.turn for said in staying if said.entry_id}
+        return self._dispatch(replace(message, replaces=tuple(sorted(turns | entries))))
 
     def _message(self, incoming: Incoming) -> Message:
         return PageMessage(
@@ -245,7 +272,7 @@ class Chat:
         if outcome in _STATUSES:
             raise Refused(_STATUSES[outcome], REFUSALS[outcome])
         if outcome is Outcome.DROPPED:
-            raise Refused(409, _("The last message is still being answered, so this was dropped."))
+            raise _dropped()
         if outcome is Outcome.IGNORED:
             raise ImproperlyConfigured(f"Channel {self.channel.name!r} has no on_message handler.")
         return outcome
@@ -256,6 +283,10 @@ class Chat:
         load = partial(self.channel.setup.turns.load, self.where, turn_id)
         snapshot = persistently(load, PATIENCE)
         return snapshot.event_finished or bool(snapshot.turn and snapshot.turn.attempt)
+
+
+def _dropped() -> Refused:
+    return Refused(409, _("The last message is still being answered, so this was dropped."))
 
 
 def answer_to(message_id: str) -> Find:

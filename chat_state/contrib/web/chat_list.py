@@ -1,7 +1,6 @@
 """The routes under ``chats``, which all clients share: the list, titles, deletion and feedback."""
 
 import re
-from typing import Any
 
 from django.http import HttpResponseBase, JsonResponse
 from django.utils.translation import gettext as _
@@ -11,7 +10,7 @@ from chat_state.contrib.web import identity, privacy
 from chat_state.contrib.web.refusals import Refused
 from chat_state.contrib.web.site import Visit
 from chat_state.exceptions import InvalidValue
-from chat_state.runtime.chats import Cursor, Listing
+from chat_state.runtime.chats import Chat, Cursor, Listing
 from chat_state.runtime.effects.titles import check_title
 
 PAGE_SIZE = 50
@@ -30,25 +29,29 @@ class _Feedback(BaseModel):
     comment: str | None = Field(None, max_length=MAX_COMMENT)
 
 
-def page(visit: Visit, search: str, before: str) -> tuple[list[dict[str, Any]], str | None]:
+def page(visit: Visit, search: str, before: str) -> tuple[list[Chat], str | None]:
     """The actor's chats, and what to give as ``before`` for the next page, if there is one."""
     channel = visit.options.channel
     group = channel.scope.conversation(identity.conversation(visit.actor, "any")).web_ref
     listing = Listing(channel.setup, search, privacy.is_shown_whole)
     found = listing.page("web", group, _cursor(before), PAGE_SIZE + 1)
-    chats = [
-        {"id": chat.conversation.split(":", 2)[-1], "title": chat.title}
-        | {"updated_at": chat.updated_at.isoformat()}
-        for chat in found[:PAGE_SIZE]
-    ]
     has_more = len(found) > PAGE_SIZE
-    return chats, "{!r}-{}".format(*found[PAGE_SIZE - 1].cursor) if has_more else None
+    return found[:PAGE_SIZE], "{!r}-{}".format(*found[PAGE_SIZE - 1].cursor) if has_more else None
+
+
+def name_of(chat: Chat) -> str:
+    """What its client calls it."""
+    return chat.conversation.split(":", 2)[-1]
 
 
 def chats(visit: Visit) -> HttpResponseBase:
     query = visit.request.GET
     found, following = page(visit, query.get("search", ""), query.get("before", ""))
-    return JsonResponse({"chats": found, "next": following})
+    listed = [
+        {"id": name_of(chat), "title": chat.title, "updated_at": chat.updated_at.isoformat()}
+        for chat in found
+    ]
+    return JsonResponse({"chats": listed, "next": following})
 
 
 def title(visit: Visit, name: str) -> HttpResponseBase:

@@ -70,6 +70,9 @@ class Reading:
         failed = self._failed([*(item.turn for item in items), *follows], turns)
         follows |= {transitions.report_id(turn): turn.public_id for turn in failed}
         progress = {turn.public_id: _progress(turn) for turn in (*failed, *turns)}
+        for turn, message in queued:
+            own = progress[turn.public_id]
+            progress[turn.public_id] = own._replace(replaces=own.replaces + message.replaces)
         return Stored(version, View(items, progress, follows, len(entries) > self._count), turns)
 
     def _read_chunks(self, turns: list[Turn]) -> None:

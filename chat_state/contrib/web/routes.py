@@ -27,6 +27,7 @@ _ROUTES: list[tuple[str, str, Any, str]] = [
     ("GET", "ai/<name>/messages", ai_sdk.messages, "ai-messages"),
     ("POST", "ag-ui", ag_ui.run, "ag-ui"),
     ("GET", "ag-ui/info", ag_ui.info, "ag-ui-info"),
+    ("GET", "ag-ui/threads", ag_ui.threads, "ag-ui-threads"),
     ("POST", "ag-ui/agent/<agent>/run", ag_ui.run, "ag-ui-run"),
     ("POST", "ag-ui/agent/<agent>/connect", ag_ui.connect, "ag-ui-connect"),
     ("POST", "ag-ui/agent/<agent>/stop/<name>", ag_ui.stop, "ag-ui-stop"),

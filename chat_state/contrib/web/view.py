@@ -76,6 +76,8 @@ class Progress(NamedTuple):
     can_stop: bool
     awaits_service: bool = False
     """Whether it is retrying after an outage, which uses no attempt."""
+    replaces: tuple[str, ...] = ()
+    """What its messages take out of the transcript. The view lacks that already."""
 
 
 @dataclass(frozen=True)

@@ -34,12 +34,13 @@ class _File(BaseModel):
     url: str
 
 
-class _Message(BaseModel, extra="allow"):
+class _Message(BaseModel):
     id: str
     text: str = ""
     files: chats.ShortList[_File] = []
     again: bool = False
     edit: bool = False
+    fields: dict[str, Any] = {}
 
 
 class _Click(BaseModel):
@@ -62,7 +63,7 @@ def events(visit: Visit, name: str) -> HttpResponseBase:
 def send(visit: Visit, name: str) -> HttpResponseBase:
     message = visit.body(_Message, _NAME)
     files = [chats.file_of(f.name, f.media_type, chats.content_of(f.url)) for f in message.files]
-    incoming = chats.Incoming(message.id, message.text, files, message.model_extra or {})
+    incoming = chats.Incoming(message.id, message.text, files, message.fields)
     outcome = visit.chat(name).send(incoming, again=message.again, edit=message.edit)
     return JsonResponse({"outcome": outcome})
 

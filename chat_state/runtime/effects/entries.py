@@ -120,10 +120,8 @@ class Entries(Effect[Entry]):
             self._added += 1
         return True
 
-    def remove_replaced(self, ids: Collection[str]) -> None:
-        """Delete these entries of the conversation, and its user's words from these turns."""
-        if not ids:
-            return
+    def replaced_by(self, ids: Collection[str]) -> list[Entry]:
+        """These entries of the conversation, and its user's from these turns, but no tool's."""
         transcripts, turn_ids = self._storage.transcripts, {*ids}
         found = self._log.read(
             lambda: [
@@ -131,10 +129,9 @@ class Entries(Effect[Entry]):
                 *(e for e in self._recent() if (e.first_turn_id or e.turn_id) in turn_ids),
             ]
         )
-        if words := {entry.id: entry for entry in found if entry.role != "tool"}:
-            self._remove(*words.values())
+        return [*{entry.id: entry for entry in found if entry.role != "tool"}.values()]
 
-    def _remove(self, *entries: Entry, record: Record | None = None) -> None:
+    def remove(self, *entries: Entry, record: Record | None = None) -> None:
         self._log.write(lambda fence: self._storage.transcripts.remove(fence, *entries), record)
 
     def _add_data(self, like: Entry, more: dict[str, Any]) -> None:
@@ -195,7 +192,7 @@ class Entries(Effect[Entry]):
 
     def undo(self, record: Record) -> None:
         if stored := self._stored.get(record["call"]):
-            self._remove(stored, record=self._log.withdraw(record))
+            self.remove(stored, record=self._log.withdraw(record))
 
     def _is_in_place(self, earlier: Record) -> bool:
         """Whether it comes after all that this attempt has appended, in any ``once`` step."""

@@ -17,23 +17,27 @@ _OUTDATED = "outdated history"
 
 
 def delete_history(storage: Storage, scope: Scope, user_id: str) -> int:
-    """Delete a user's entries, and count them. Other speakers' summaries of them go too."""
+    """Delete and count a user's entries. The summaries and titles that may quote them go too."""
     entries = storage.transcripts.find(EntryQuery(scope, user_id))
     first_said = {entry.conversation: entry.created_at for entry in entries}
     count = storage.transcripts.delete(scope.user_ref(user_id))
     storage.chats.forget_user(scope.user_ref(user_id))
     for conversation, since in first_said.items():
         remove_since(storage, conversation, since)
+        storage.chats.rename(conversation, "")
     return count
 
 
-def remove_since(storage: Storage, conversation: Conversation, since: float) -> None:
+def remove_since(
+    storage: Storage, conversation: Conversation, since: float, by_turn: str = ""
+) -> None:
     """A message of that time has been changed or deleted: remove the summaries that may quote it.
 
-    A turn that has started may yet write one, even in a rerun, so it is told first.
+    A turn that has started may yet write one, even in a rerun, so it is told first. ``by_turn``
+    has made the change before reading anything, and needs no telling.
     """
     for turn in storage.turns.all_in(conversation):
-        if turn.attempt:
+        if turn.attempt and turn.id != by_turn:
             id_ = digest(turn.id, _OUTDATED)
             storage.turns.put_step(turn.id, Step(id_, dump(StepLog().record(_OUTDATED, id_))))
     for entry in storage.transcripts.with_summaries(conversation):

@@ -37,7 +37,7 @@ class Claim(NamedTuple):
     payload: str | None
     """Known only if the same commit added the turn."""
     has_message_entry: bool = False
-    """Whether that commit also made the turn's opening writes."""
+    """Whether that commit also wrote its message into the transcript, and named its owner."""
 
     @classmethod
     def after(cls, before: Snapshot, writes: Change) -> "Claim":

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from functools import partial
 
-from chat_state.runtime.effects import Effects
+from chat_state.runtime.effects import Effects, summaries
 from chat_state.runtime.effects.base import Context
 from chat_state.runtime.effects.entries import Entries, message_step
 from chat_state.runtime.effects.log import StepLog
@@ -22,9 +22,9 @@ def write_in_attempt(
         note = effects.context.setup.storage.owners.note
         effects.log.write(partial(note, turn.conversation, turn.user_ref), None)
     for turn_id, each in earlier.items():
-        effects.entries.remove_replaced(each.replaces)
+        _remove_replaced(effects, each)
         effects.entries.append_merged_message(each, turn_id)
-    effects.entries.remove_replaced(payload.replaces)
+    _remove_replaced(effects, payload)
     effects.entries.append_message(payload)
 
 
@@ -46,6 +46,15 @@ def writes_for_claim(setup: Setup, turn: Turn, payload: Payload) -> list[Write]:
         fences.add_step(Fence(turn.id, turn.owner, step)),
         *([owners.noting(turn.conversation, turn.user_ref)] if _names_owner(turn, payload) else ()),
     ]
+
+
+def _remove_replaced(effects: Effects, payload: Payload) -> None:
+    """Summaries go first, since a rerun finds them only by the entries that they cover."""
+    if payload.replaces and (replaced := effects.entries.replaced_by(payload.replaces)):
+        setup, conversation, _, log = effects.context
+        since = min(entry.created_at for entry in replaced)
+        log.read(partial(summaries.remove_since, setup.storage, conversation, since, log.turn_id))
+        effects.entries.remove(*replaced)
 
 
 def _names_owner(turn: Turn, payload: Payload) -> bool:

@@ -68,7 +68,7 @@ class Message:
             is_mention=bool(self.is_mention),
             is_private=bool(self.is_private),
             files=tuple(files),
-            replaces=tuple([identifier(each, "A replaced turn's id") for each in self.replaces]),
+            replaces=tuple([identifier(each, "An id in replaces") for each in self.replaces]),
         )
 
 
@@ -88,9 +88,9 @@ def check_room_on_page(snapshot: Snapshot) -> None:
         raise QueueFull(f"A web chat may have {MAX_WAITING_ON_PAGE} messages waiting.")
 
 
-def regenerated_id(id_: str, replaced_turn: str) -> str:
-    """The id under which a message is dispatched again, which must not be a duplicate's."""
-    return f"{id_} {replaced_turn}"
+def regenerated_id(id_: str, version: str) -> str:
+    """The id under which a message is dispatched again. ``version`` is a digest."""
+    return f"{id_} {version}"
 
 
 def original_id(id_: str) -> str:

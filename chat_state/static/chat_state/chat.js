@@ -293,7 +293,7 @@ class Chat extends HTMLElement {
 
   #queue(route, body, files) {
     this.#setProblem("");
-    this.#outbox.add(route, route === "send" ? { ...this.fields, ...body } : body, files);
+    this.#outbox.add(route, route === "send" ? { fields: this.fields ?? undefined, ...body } : body, files);
   }
 
   #onAnswer(request, answer) {

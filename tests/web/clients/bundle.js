@@ -26,6 +26,12 @@ const plainPage = `
   $("#approve").onclick = () => chat.decide(true).catch(console.error);
   $("#stop").onclick = chat.stop;`;
 
+const threadsPage = `
+  import { CopilotKitProvider, useThreads } from "@copilotkit/react-core/v2";
+  import { createRoot } from "react-dom/client";
+  const Threads = () => useThreads({ agentId: "default" }).threads.map(({ id, name }) => <p key={id}>{id}: {name}</p>);
+  createRoot(document.querySelector("main")).render(<CopilotKitProvider runtimeUrl="/chat/ag-ui"><Threads /></CopilotKitProvider>);`;
+
 // The hook and the snippet must use one copy of `ai`: the one that the hook depends on.
 function sdk(hooks) {
   const require = createRequire(join(here, "node_modules", hooks, "package.json"));
@@ -36,6 +42,7 @@ const [contents, alias] = {
   ai6: () => [inReact("use-chat.jsx"), sdk("ai6-react")],
   ai7: () => [inReact("use-chat.jsx"), sdk("ai7-react")],
   copilotkit: () => [inReact("copilotkit.jsx")],
+  "copilotkit-threads": () => [threadsPage],
   "http-agent": () => [plainPage],
 }[name]();
 
@@ -49,7 +56,7 @@ const { metafile } = await build({
   jsx: "automatic",
   splitting: true,
   // In development React runs each effect twice, and CopilotKit loads an inspector.
-  define: { "process.env.NODE_ENV": name === "copilotkit" ? '"production"' : '"development"' },
+  define: { "process.env.NODE_ENV": name.startsWith("copilotkit") ? '"production"' : '"development"' },
   loader: { ".woff": "empty", ".woff2": "empty", ".ttf": "empty" },
   outdir: output,
   entryNames: name,
