@@ -121,3 +121,21 @@ def test_the_callers_own_usage_counts_each_request_once(shop, model):
     assert [vars(reply.usage) for reply in shop.posted] == [
         {"requests": 1, "input_tokens": 90, "output_tokens": 10}
     ] * 2
+
+
+@pytest.mark.backends("postgres")
+@pytest.mark.parametrize(("choice", "told"), [(None, "withdrawn"), ("deny", "not approved")])
+def test_after_an_edit_the_model_knows_that_the_call_did_not_run(shop, model, choice, told):
+    model.script += [refund(80), *[says("Fine")] * bool(choice), says("Hello")]
+    bot = shop.deploy()
+    bot.dispatch(mention("Refund 80"))
+    buttons = shop.posted[0].buttons
+    bot.dispatch(click(buttons[choice])) if choice else bot.thread("c").revoke(buttons["deny"])
+    turns = {entry.turn_id for entry in bot.transcripts.list("web:U1")}
+    bot.dispatch(mention("Edited", replaces=tuple(turns)))
+    [result] = results(model.requests[-1])
+    assert told in result and "Refund 80" not in str(lines(model.requests[-1]))
+    assert [entry.text for entry in bot.transcripts.list("web:U1") if entry.text] == [
+        "Edited",
+        "Hello",
+    ]

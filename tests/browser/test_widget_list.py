@@ -100,6 +100,19 @@ def test_edit_answer_again_copy_and_thumbs(page, computer):
     expect(page.get_by_role("button", name="Bad answer")).to_have_attribute("aria-pressed", "true")
 
 
+def test_a_new_chat_keeps_its_draft_and_has_no_thumbs_in_mid_answer(page, computer):
+    box = page.get_by_role("textbox", name="Message")
+    press(page, "New chat"), box.fill("Tell it"), press(page, "Second"), press(page, "New chat")
+    expect(box).to_have_value("Tell it")
+    box.press("Enter")
+    expect(shown(page).last).to_have_text("it begins")
+    expect(page.get_by_role("button", name="Bad answer")).to_have_count(0)
+    computer.site.tape.add("go on", computer.ann, "it")
+    page.set_viewport_size({"width": 1000, "height": 260})
+    press(page, "Bad answer")
+    expect(page.get_by_role("button", name="Add comment")).to_be_in_viewport(ratio=0.9)
+
+
 def test_the_next_user_sees_no_title_and_no_search(page, computer):
     page.get_by_role("searchbox").fill("Second")
     expect(titles(page)).to_have_count(1)

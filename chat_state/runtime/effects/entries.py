@@ -1,6 +1,6 @@
 """Transcript entries. A rerun's take the places of those from the earlier attempts."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import islice
 from typing import Any
@@ -22,6 +22,8 @@ AGENT_NOTE = "agent_run"
 HAS_SUMMARY = "has_summary"
 """True in a note whose ``parts`` hold a summary of the conversation before it."""
 _LASTING = "lasting entry"
+# In an agent's note: the approval that it asks for, and why its calls have no result.
+_ABOUT_CALLS = ("asked", "unanswered")
 _MOST_SEARCHED = 2000
 _GIVEN = ("role", "text", "data", "summary_in")
 
@@ -131,7 +133,20 @@ class Entries(Effect[Entry]):
         )
         return [*{entry.id: entry for entry in found if entry.role != "tool"}.values()]
 
-    def remove(self, *entries: Entry, record: Record | None = None) -> None:
+    def remove_words(self, entries: Sequence[Entry]) -> None:
+        """One that tells an agent what became of its calls keeps that alone, as a tool's entry."""
+        kept = set()
+        for entry in entries:
+            data = load_json(entry.data) if entry.data else None
+            note = data.get(AGENT_NOTE) if isinstance(data, dict) else None
+            if isinstance(note, dict) and not note.keys().isdisjoint(_ABOUT_CALLS):
+                left = {key: note[key] for key in ("run", *_ABOUT_CALLS) if key in note}
+                blank = {"role": "tool", "text": "", "summary_in": "", "score": None, "comment": ""}
+                if self._update(entry, data=dump({AGENT_NOTE: left}), **blank):
+                    kept.add(entry.id)
+        self._remove(*(entry for entry in entries if entry.id not in kept))
+
+    def _remove(self, *entries: Entry, record: Record | None = None) -> None:
         self._log.write(lambda fence: self._storage.transcripts.remove(fence, *entries), record)
 
     def _add_data(self, like: Entry, more: dict[str, Any]) -> None:
@@ -141,8 +156,8 @@ class Entries(Effect[Entry]):
         if entry and isinstance(data := load_json(entry.data), dict):
             self._update(entry, data=encode(data | more))
 
-    def _update(self, entry: Entry, **fields: str) -> None:
-        self._log.write(
+    def _update(self, entry: Entry, **fields: object) -> bool:
+        return self._log.write(
             lambda fence: self._storage.transcripts.update(fence, entry, **fields), None
         )
 
@@ -192,7 +207,7 @@ class Entries(Effect[Entry]):
 
     def undo(self, record: Record) -> None:
         if stored := self._stored.get(record["call"]):
-            self.remove(stored, record=self._log.withdraw(record))
+            self._remove(stored, record=self._log.withdraw(record))
 
     def _is_in_place(self, earlier: Record) -> bool:
         """Whether it comes after all that this attempt has appended, in any ``once`` step."""

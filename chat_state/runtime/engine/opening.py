@@ -54,7 +54,7 @@ def _remove_replaced(effects: Effects, payload: Payload) -> None:
         setup, conversation, _, log = effects.context
         since = min(entry.created_at for entry in replaced)
         log.read(partial(summaries.remove_since, setup.storage, conversation, since, log.turn_id))
-        effects.entries.remove(*replaced)
+        effects.entries.remove_words(replaced)
 
 
 def _names_owner(turn: Turn, payload: Payload) -> bool:

@@ -41,7 +41,7 @@ export const isSubmitKey = (event) => event.key === "Enter" && !event.shiftKey &
  * Puts a small form at the end of `parent`, and gives its text, or null if it is cancelled.
  * With no `value` it has no field, and only asks whether to go on.
  */
-export function ask(parent, { label, value, maxlength, confirm, cancel }) {
+export function ask(parent, { label, value, maxlength, isSelected, confirm, cancel }) {
   parent.querySelector(":scope > .chat-ask")?.reset();
   const opener = document.activeElement;
   const field = value === undefined ? ["p", {}, label] : ["textarea", { rows: 1, dir: "auto", "aria-label": label, placeholder: label, maxlength }, value];
@@ -49,7 +49,8 @@ export function ask(parent, { label, value, maxlength, confirm, cancel }) {
   const form = parent.appendChild(build(["form", { class: "chat-ask", "aria-label": label, autocomplete: "off" }, field, ...buttons]));
   const box = form.querySelector("textarea");
   (box ?? form.elements[0]).focus();
-  box?.setSelectionRange(value.length, value.length);
+  box?.setSelectionRange(isSelected ? 0 : value.length, value.length);
+  form.scrollIntoView({ block: "nearest" });
   form.onkeydown = (event) => {
     if (event.key === "Escape" && !event.isComposing) form.reset();
     if (event.target !== box || !isSubmitKey(event)) return;

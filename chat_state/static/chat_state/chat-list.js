@@ -23,6 +23,11 @@ export class List {
       this.refresh(SEARCH_PAUSE);
     };
     toggle.onclick = () => this.#setExpanded(toggle.ariaExpanded !== "true");
+    part(".chat-list").onkeydown = ({ key, target }) => {
+      if (key !== "Escape" || toggle.ariaExpanded !== "true" || target.closest(".chat-ask")) return;
+      this.#setExpanded(false);
+      toggle.focus();
+    };
     part(".chat-new").onclick = () => this.#open();
     part(".chat-more").onclick = () => {
       this.#pages++;
@@ -64,7 +69,11 @@ export class List {
     const [list, old] = [this.#part(".chat-chats"), this.#rows];
     this.#rows = new Map(chats.map(({ id }) => [id, old.get(id) ?? this.#newRow(id)]));
     for (const [id, row] of old) if (!this.#rows.has(id)) row.remove();
-    for (const { id, title } of chats) setText(this.#rows.get(id).firstChild, title || this.#word("untitled"));
+    for (const { id, title } of chats) {
+      const [name, ...icons] = this.#rows.get(id).querySelectorAll(":scope > button");
+      setText(name, title || this.#word("untitled"));
+      for (const icon of icons) icon.setAttribute("aria-description", name.textContent);
+    }
     [...this.#rows.values()].forEach((row, at) => row === list.children[at] || list.insertBefore(row, list.children[at]));
     this.markOpen(this.#openId);
     this.#part(".chat-more").hidden = !next;
@@ -89,7 +98,7 @@ export class List {
 
   async #rename(id, row) {
     const words = { label: this.#word("title"), confirm: this.#word("save"), cancel: this.#word("cancel") };
-    const title = await ask(row, { ...words, value: row.firstChild.textContent, maxlength: MAX_TITLE });
+    const title = await ask(row, { ...words, value: row.firstChild.textContent, maxlength: MAX_TITLE, isSelected: true });
     if (title !== null) await this.#post(id, "title", { title });
   }
 

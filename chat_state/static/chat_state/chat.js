@@ -32,6 +32,7 @@ class Chat extends HTMLElement {
   #list;
   #connection;
   #name;
+  #unusedName; // Of the new chat in which nothing is sent yet. It may have a draft.
   #outboxes = new Map(); // By chat. One goes on posting after the user has opened another chat.
   // The rest is of one user's open chat. #begin sets all of it.
   #saved;
@@ -72,7 +73,7 @@ class Chat extends HTMLElement {
   }
 
   /** Show another of the user's chats, or with no id a new one. */
-  open(name = newId()) {
+  open(name = this.#newName()) {
     this.#name = String(name);
     this.#begin();
     this.#showSaved(true);
@@ -126,7 +127,9 @@ class Chat extends HTMLElement {
       prefix: this.#options.prefix,
       open: (name) => {
         this.open(name);
-        this.#box.focus();
+        // On a touch screen, the keyboard would cover a chat that was opened to be read.
+        if (name && !matchMedia("(hover: hover)").matches) this.#part(".chat-history").focus();
+        else this.#box.focus();
       },
       onDelete: (name) => {
         this.#outboxes.get(name)?.requests.splice(0);
@@ -149,7 +152,11 @@ class Chat extends HTMLElement {
 
   // With a list and no name, a reload opens the chat that was open. No chat has the empty name.
   #firstChat() {
-    return this.#options.name ?? this.#savedOf("").read().open?.name ?? newId();
+    return this.#options.name ?? this.#savedOf("").read().open?.name ?? this.#newName();
+  }
+
+  #newName() {
+    return (this.#unusedName ??= newId());
   }
 
   #begin() {
@@ -281,6 +288,7 @@ class Chat extends HTMLElement {
         return this.#setProblem(this.#word("not sent", answer.details.error ?? ""));
       }
     }
+    if (this.#name === this.#unusedName) this.#unusedName = undefined;
     this.#queue("send", { id, text }, files);
     this.#history.scrollToEnd();
   }
