@@ -1,10 +1,20 @@
-"""A page of chats and a page of history, through the web routes, at two sizes of the store."""
+"""A page of chats and a page of history, through the web routes, at two sizes of the store.
 
+And the memory that a file takes on its way in and out.
+"""
+
+import os
+import tracemalloc
 from collections.abc import Iterator
+from tempfile import TemporaryFile
+from time import perf_counter
 from types import ModuleType
+from typing import Any
 from uuid import uuid4
 
+from django.core.files.uploadedfile import SimpleUploadedFile
 from django.test import Client, override_settings
+from django.test.client import BOUNDARY, MULTIPART_CONTENT, encode_multipart
 from django.urls import path
 
 from benchmarks import servers
@@ -15,7 +25,7 @@ from chat_state.stores.chat.transcripts import adding
 from chat_state.stores.records import Entry
 from tests.support import backends
 
-SIZES = (100, 100_000)
+SIZES, FILE_SIZE = (100, 100_000), 20 * 2**20
 TEXT = "a line of ordinary length, " * 6
 
 
@@ -56,7 +66,41 @@ def rows(backend: str) -> Iterator[list[object]]:
             yield [backend, name, *interleave(calls, 10, 10).values()]
 
 
+def file_row(backend: str) -> list[object]:
+    """The body comes from a file, as from a socket, so only the server's memory is counted."""
+    urls = ModuleType("urls")
+    vars(urls)["urlpatterns"] = [path("", web.urls(site(backend, 0), identify=lambda r: "ann"))]
+    client, row = Client(headers={"Host": "127.0.0.1"}), list[object]([backend])
+    form = encode_multipart(BOUNDARY, {"file": SimpleUploadedFile("a", os.urandom(FILE_SIZE))})
+    address = ""
+
+    def upload() -> None:
+        nonlocal address
+        body.seek(0)
+        given: dict[str, Any] = {"CONTENT_LENGTH": len(form), "wsgi.input": body}
+        response = client.generic("POST", "/chats/c/files", "x", MULTIPART_CONTENT, **given)
+        address = response.json()["url"]
+
+    def download() -> None:
+        assert sum(map(len, client.get(address))) == FILE_SIZE
+
+    with override_settings(ROOT_URLCONF=urls), TemporaryFile() as body:
+        body.write(form)
+        for work in (upload, download):
+            work()
+            began = perf_counter()
+            work()
+            seconds = perf_counter() - began
+            tracemalloc.start()
+            work()
+            row += [f"{seconds:.2f}", f"{tracemalloc.get_traced_memory()[1] / 2**20:.1f}"]
+            tracemalloc.stop()
+    return row
+
+
 def run() -> None:
     heads = ["Store", "A page of", *(f"Of {size:,}" for size in SIZES)]
     found = (row for backend in ("postgres", "redis") for row in rows(backend))
     table("Past chats: median (p99) in ms", heads, found)
+    heads = ["Store", "Upload, s", "Its MiB", "Download, s", "Its MiB"]
+    table("A file of 20 MiB", heads, map(file_row, ("postgres", "redis")))

@@ -10,6 +10,7 @@ from chat_state.runtime.events.notice import Notice
 from chat_state.runtime.events.payload import Outcome
 from chat_state.runtime.events.timer import Timer
 from chat_state.runtime.outlet import Outlet, Part
+from chat_state.runtime.parts import Card, Reasoning, Source, ToolCall
 from chat_state.runtime.retry import Retry
 from chat_state.runtime.thread import Thread
 from chat_state.runtime.transcripts import TranscriptEntry
@@ -17,6 +18,7 @@ from chat_state.stores import get_store
 
 __all__ = [
     "Action",
+    "Card",
     "Channel",
     "Chat",
     "Click",
@@ -27,10 +29,13 @@ __all__ = [
     "Outcome",
     "Outlet",
     "Part",
+    "Reasoning",
     "Retry",
+    "Source",
     "StoreConfig",
     "Thread",
     "Timer",
+    "ToolCall",
     "TranscriptEntry",
     "TranscriptsConfig",
     "get_store",

@@ -282,6 +282,42 @@ class ReplyChunk(models.Model):
         return f"chunk {self.id[:12]}"
 
 
+class File(InConversation):
+    """A file that was sent to a web chat."""
+
+    actor_ref = DigestField()
+    name = AnyTextField()
+    media_type = AnyTextField()
+    size = models.IntegerField()
+    path = AnyTextField()
+    secret = AnyTextField()
+    status = models.CharField(max_length=8)
+    turn_id = DigestField()
+    message_ref = DigestField()
+    created_at = MomentField()
+    kept_until = MomentField(db_index=True)
+
+    class Meta(Row.Meta):
+        indexes = (
+            models.Index(fields=["conversation_ref", "id"], name="chat_state_file_conversation"),
+            models.Index(fields=["actor_ref", "created_at", "id"], name="chat_state_file_actor"),
+        )
+
+
+class FilePiece(models.Model):
+    """Some of a file's bytes, unless ``STORAGES["chat_state"]`` has them."""
+
+    id = DigestField(primary_key=True)
+    file = models.ForeignKey(File, models.DO_NOTHING, related_name="+")
+    value = JSONTextField()
+
+    class Meta:
+        default_permissions = ()
+
+    def __str__(self) -> str:
+        return f"piece {self.id[:12]}"
+
+
 class TenantPlaces(Row):
     """Which turns count towards one tenant's ``max_running_per_tenant``."""
 

@@ -12,6 +12,7 @@ urlpatterns = [
         path(f"chat/{mode}/", web.urls(each, identify=web.visitor))
         for mode, each in channels.items()
     ),
+    path("shipping/", views.shipping),
     path("refunds/", views.refunds),
     path("pay-out/", views.pay_out),
     path("new-visitor/", views.new_visitor),

@@ -160,6 +160,32 @@ class Migration(migrations.Migration):
         _index("chat", "chat_user", "user_ref", "updated_at", "id"),
         _index("chat", "chat_web", "web_ref", "updated_at", "id"),
         migrations.CreateModel(
+            "File",
+            [
+                *(_id(), _prefix()),
+                ("scope", DigestField()),
+                ("channel", AnyTextField(verbose_name="channel")),
+                ("conversation", AnyTextField(verbose_name="conversation")),
+                ("conversation_ref", DigestField()),
+                ("actor_ref", DigestField()),
+                *((name, AnyTextField()) for name in ("name", "media_type", "path", "secret")),
+                ("size", models.IntegerField()),
+                ("status", models.CharField(max_length=8)),
+                ("turn_id", DigestField()),
+                ("message_ref", DigestField()),
+                ("created_at", MomentField()),
+                ("kept_until", MomentField(db_index=True)),
+            ],
+            options={"abstract": False, "default_permissions": ()},
+        ),
+        _index("file", "file_conversation", "conversation_ref", "id"),
+        _index("file", "file_actor", "actor_ref", "created_at", "id"),
+        migrations.CreateModel(
+            "FilePiece",
+            [_id(), _parent("file"), ("value", JSONTextField())],
+            options={"default_permissions": ()},
+        ),
+        migrations.CreateModel(
             "AllowedActor",
             [
                 _id(),

@@ -253,6 +253,7 @@ class Channel(Generic[StateT]):
     def erase_conversation(self, conversation: str) -> dict[str, int]:
         """Delete its state, subscription, turns, timers, actions and entries, and count them."""
         where = self.scope.conversation(identifier(conversation, "conversation"))
+        self.setup.storage.conversion.complete(self.scope)
         relay.catch_up([self.setup])
         return conversations.erase(self.store, where)
 

@@ -18,6 +18,7 @@ from chat_state.runtime.effects.timeouts import Timeout
 from chat_state.runtime.effects.titles import check_title
 from chat_state.runtime.events.message import File
 from chat_state.runtime.events.terms import Allowed, check_choices
+from chat_state.runtime.parts import ReplyPart
 from chat_state.runtime.replies import Replies, Request, files
 from chat_state.runtime.replies.content import Content, Names
 from chat_state.runtime.transcripts import ThreadTranscript
@@ -76,11 +77,20 @@ class Thread(Generic[StateT]):
         labels: Names = None,
         markdown: bool = False,
     ) -> str:
-        """Post a text, or stream its chunks, on the conversation's platform. Returns all of it.
+        """Post a text, or stream its chunks and parts, on its platform. Returns all of the text.
 
         It goes into the transcript, and no rerun repeats it. ``buttons`` is ``{choice: token}``.
         """
         return self.replies.send(Request(content, buttons, labels, markdown))
+
+    def show(self, part: ReplyPart) -> None:
+        """Add a ``Card``, a ``Source`` or another part to the reply that is being written.
+
+        If none is, the part goes with the turn's next reply, or alone when the turn ends.
+        """
+        self.effects.showing.add(part)
+        if self._lease is None and self.effects.showing.pending:
+            self.reply("")
 
     def download(self, file: File, *, limit: int = files.MAX_DOWNLOAD) -> bytes:
         """The bytes of one of ``message.files``. Past the ``limit`` it raises ``InvalidValue``."""
@@ -221,6 +231,10 @@ class Thread(Generic[StateT]):
     ) -> str:
         """The async twin of ``reply``."""
         return await self.replies.asend(Request(content, buttons, labels, markdown))
+
+    async def ashow(self, part: ReplyPart) -> None:
+        """The async twin of ``show``."""
+        await run_on_loop(self.show, part)
 
     async def adownload(self, file: File, *, limit: int = files.MAX_DOWNLOAD) -> bytes:
         """The async twin of ``download``."""

@@ -13,7 +13,9 @@ from chat_state.runtime.effects import entries, summaries
 from chat_state.runtime.effects.base import Context
 from chat_state.runtime.effects.log import StepLog
 from chat_state.runtime.events.fields import identifier, label
+from chat_state.runtime.events.message import File, files_in
 from chat_state.runtime.events.payload import Speaker
+from chat_state.runtime.parts import Placed, ReplyPart, in_order, read_all
 from chat_state.runtime.setup import Setup
 from chat_state.stores.arguments import check_count, optional_count
 from chat_state.stores.backend import PAGE
@@ -39,6 +41,15 @@ class TranscriptEntry:
     score: int | None = None
     """The feedback on a reply, 1 or -1, with its ``comment``."""
     comment: str = ""
+
+    @property
+    def parts(self) -> list[str | File | ReplyPart]:
+        """All of it in order: a message's files, stretches of its text, and a reply's parts."""
+        data = self.data if isinstance(self.data, dict) else {}
+        placed = read_all(data.get(entries.SHOWN) or {})
+        files = files_in(data) if self.role == "user" else ()
+        pieces = (p.part if isinstance(p, Placed) else p[1] for p in in_order(self.text, placed))
+        return [*files, *pieces]
 
 
 Entries = list[TranscriptEntry]

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import AbstractAsyncContextManager, AbstractContextManager
 from functools import cached_property, partial
 from inspect import unwrap
+from itertools import chain
 from typing import Any, Literal, TypeVar
 
 from django.core.checks import CheckMessage
@@ -165,7 +166,9 @@ class StateStore(MayBlock, Primitives):
         self.storage.conversion.complete()
         for kind in kinds:
             sweep = self.storage.turns.sweep if kind == "turns" else partial(self.sweep, kind)
-            for removed in sweep(batch_size, dry_run):
+            has_leftovers = kind == "transcripts" and not dry_run
+            leftovers = self.storage.sweep_after_entries() if has_leftovers else ()
+            for removed in chain(sweep(batch_size, dry_run), leftovers):
                 counts[kind] += removed
                 if progress:
                     progress(kind, counts[kind])

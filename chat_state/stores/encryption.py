@@ -43,9 +43,17 @@ def keys() -> list["Fernet"]:
 
 @lru_cache(maxsize=4)
 def _parsed(*given: str | bytes) -> list["Fernet"]:
+    return [*map(parse, given)]
+
+
+def parse(key: str | bytes) -> "Fernet":
     from cryptography.fernet import Fernet  # noqa: PLC0415
 
-    return [Fernet(key) for key in given]
+    return Fernet(key)
+
+
+def new_key() -> str:
+    return keys()[0].generate_key().decode()
 
 
 def encrypt(key: "Fernet", text: str, place: str) -> str:

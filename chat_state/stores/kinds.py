@@ -102,13 +102,36 @@ CHAT = Kind(
     records.StoredChat,
     "Chat",
     {
-        "latest": Index(("scope",), "updated_at"),
+        "latest": Index(("scope",), "updated_at", lists_groups=True),
         "user": Index(("user_ref",), "updated_at"),
         "web": Index(("web_ref",), "updated_at"),
     },
     content=("title",),
     text=("channel", "key", "user_id", "tenant", "title"),
     one_per_conversation=True,
+)
+
+FILE = Kind(
+    "files",
+    records.StoredFile,
+    "File",
+    {
+        "conversation": Index(_IN_CONVERSATION),
+        "actor": Index(("actor_ref",), "created_at"),
+        "due": Index(order="kept_until"),
+    },
+    content=("name", "media_type", "secret"),
+    text=("name", "media_type", "path", "secret"),
+)
+
+FILE_PIECE = Kind(
+    "pieces",
+    records.FilePiece,
+    "FilePiece",
+    {"parent": Index(("file_id",))},
+    extra_fields={"file_id": ""},
+    content=("value",),
+    parent=FILE,
 )
 
 OWNER = Kind(
@@ -171,4 +194,5 @@ OUTBOX_ITEM = Kind("outbox", records.OutboxItem, "OutboxItem")
 KINDS: list[Kind[Any]] = [
     *(FINISHED_EVENT, TURN, STEP, CHUNK, HEAD, PLACES),
     *(STATE, SUBSCRIPTION, CHAT, OWNER, ACTION, ALLOWED_ACTOR, ENTRY, JOB),
+    *(FILE, FILE_PIECE),
 ]

@@ -335,6 +335,36 @@ class StoredChat(NamedTuple):
         return Conversation(*self[:4])
 
 
+class StoredFile(NamedTuple):
+    """A file that was sent to a web chat. It is kept while its message is."""
+
+    conversation: Conversation
+    id: str
+    actor_ref: str
+    name: str
+    media_type: str
+    size: int = 0
+    path: str = ""
+    """Its name in ``STORAGES["chat_state"]``. Empty if its bytes are pieces in this store."""
+    secret: str = ""
+    """The key that its bytes are encrypted with in that storage, if they are."""
+    status: str = "saving"
+    """Then "saved", and at last "deleting"."""
+    turn_id: str = ""
+    """Of the last message that it was sent with. ``message_ref`` finds that message's entries."""
+    message_ref: str = ""
+    created_at: float = 0.0
+    kept_until: float = 0.0
+    """Until then it stays even with no message, which may be about to come."""
+
+
+class FilePiece(NamedTuple):
+    """Some of a file's bytes, as a JSON string in base64."""
+
+    id: str
+    value: str
+
+
 class Owner(NamedTuple):
     """Says that a conversation is one user's alone."""
 

@@ -1,10 +1,12 @@
 """A channel's way to one store's records."""
 
 from collections.abc import Callable, Iterator
+from itertools import chain
 
 from chat_state.stores.backend import Backend
 from chat_state.stores.chat.actions import ActionStorage
 from chat_state.stores.chat.chats import ChatStorage
+from chat_state.stores.chat.files import FileStorage
 from chat_state.stores.chat.jobs import JobStorage
 from chat_state.stores.chat.owners import OwnerStorage
 from chat_state.stores.chat.places import PlaceStorage
@@ -32,4 +34,9 @@ class Storage:
         self.actions, self.transcripts = ActionStorage(backend), TranscriptStorage(backend)
         self.owners, self.jobs = OwnerStorage(backend), JobStorage(backend, key_prefix)
         self.places, self.chats = PlaceStorage(backend), ChatStorage(backend)
+        self.files = FileStorage(backend)
         self.conversion = Conversion(backend, self.jobs, move_old_records)
+
+    def sweep_after_entries(self) -> Iterator[int]:
+        """Delete the chats and files that no entry keeps. They are not counted, so it yields 0."""
+        return (0 for _ in chain(self.chats.sweep(), self.files.sweep()))

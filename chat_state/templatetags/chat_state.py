@@ -8,10 +8,11 @@ from django.http import HttpRequest
 from django.template import Context, Library
 from django.utils.translation import gettext as _
 
+from chat_state.contrib.web.attachments import MAX_FILE, MAX_FILES
 from chat_state.contrib.web.identity import user_tag_for
 
 register = Library()
-_MODULES = ("session", "storage", "outbox", "elements", "history", "box", "list")
+_MODULES = ("session", "storage", "outbox", "elements", "history", "box", "list", "files", "parts")
 
 
 @register.inclusion_tag("chat_state/chat.html", takes_context=True)
@@ -32,7 +33,14 @@ def chat(
         "server error": _("The server has a problem. Trying again…"),
         "limited": _("Too many requests. Trying again shortly…"),
         "not sent": _("Not sent. {}"),
-        "too large": _("The message and its files are too large."),
+        "too large": _("The message is too large."),
+        "file too large": _("{} is larger than %s MiB.") % (MAX_FILE // 2**20),
+        "file refused": _("{} is larger than the server takes."),
+        "too many files": _("A message may have {} files."),
+        "uploading": _("Uploading {}"),
+        "sources": _("Sources"),
+        "error": _("Error"),
+        "stopped early": _("Stopped. What was not answered yet is back in the box."),
         "unreadable": _("{} can no longer be read. Attach it again."),
         "retry": _("Try again"),
         "edit": _("Edit"),
@@ -76,6 +84,7 @@ def chat(
         "tool running": _("Running {}…"),
         "tool waiting": _("{} needs approval"),
         "tool done": _("Ran {}"),
+        "tool failed": _("{} failed"),
         "tool denied": _("Did not run {}"),
     }
     prefix = f"{prefix.rstrip('/')}/"
@@ -85,6 +94,8 @@ def chat(
         "name": (None if list else "main") if name is None else str(name),
         "user": user_tag_for(request, prefix) if isinstance(request, HttpRequest) else "",
         "max_bytes": settings.DATA_UPLOAD_MAX_MEMORY_SIZE,
+        "max_file": MAX_FILE,
+        "max_files": MAX_FILES,
         "csrf_header": settings.CSRF_HEADER_NAME.removeprefix("HTTP_").replace("_", "-"),
         "csrf_token": str(context.get("csrf_token", "")),
         "words": words,

@@ -1,5 +1,6 @@
-"""The agent, with a tool that needs approval and one that sets a timer."""
+"""The agent, with tools that need approval, set a timer, and show a card and a source."""
 
+import asyncio
 from functools import partial
 from typing import Annotated
 
@@ -7,7 +8,7 @@ from django.conf import settings
 from pydantic import Field
 from pydantic_ai import Agent, RunContext
 
-from chat_state import Thread
+from chat_state import Card, Source, Thread
 from example_project.support import refunds, script
 
 agent = Agent(
@@ -37,3 +38,15 @@ async def remind(
     key = f"{context.deps.turn_id} {context.tool_call_id}"
     await context.deps.aschedule("remind", after=seconds, key=key)
     return f"I will remind you in {seconds} seconds."
+
+
+@agent.tool
+async def track(context: RunContext[Thread], order: Annotated[str, Field(max_length=40)]) -> str:
+    """Find out where an order's parcel is."""
+    steps = ["Asking the shop", "Asking the depot", "Asking the driver", "Found in the van"]
+    for number, step in enumerate(steps, 1):
+        data = {"order": order, "step": step, "done": number, "of": len(steps)}
+        await context.deps.ashow(Card("parcel", data, id=order, text=f"Order {order}: {step}"))
+        await asyncio.sleep(settings.THINKING_SECONDS)
+    await context.deps.ashow(Source("/shipping/", "How we ship"))
+    return f"Order {order} arrives today."

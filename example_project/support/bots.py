@@ -69,6 +69,7 @@ support = channels["serial"]
 @receiver(post_save, sender=Refund)
 def on_refund_saved(instance: Refund, **_: Any) -> None:
     platform, _colon, actor = instance.user_id.partition(":")
+    # Each chat has a random name, so only the channel that it is in has subscribed to it.
     for channel in channels.values() if instance.is_paid_out else ():
         if channel.thread(instance.conversation).is_subscribed():
             about: Any = {"conversation": instance.conversation, "platform": platform or "web"}

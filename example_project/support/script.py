@@ -17,12 +17,15 @@ attempt = ContextVar("attempt", default=1)
 
 _UNITS = {"second": 1, "minute": 60, "hour": 3600, "day": 86400}
 _ORDER = r"(?<![\w$.-])(\d[\d-]{0,30})(?![\w.-]*\w)"
+_FILE = re.compile(r"\[They sent .([^\n]*). \([^\n]*Its text follows\.\]\n(.*)", re.DOTALL)
 _HELLO = """Hello! I am a **scripted model**, with no AI. Set `AGENT_MODEL` for a real one.
 
 | Say | I will |
 |---|---|
 | Refund order 42 | ask for approval, and pay once |
+| Track order 42 | show a card and a source |
 | Remind me in 5 seconds | set a timer |
+| What was in my file? | read a text file that you attached earlier |
 | Tell me a story | take my time |"""
 _STORY = """## The parcel
 
@@ -48,22 +51,34 @@ async def _respond(messages: list[ModelMessage], info: AgentInfo) -> AsyncIterat
     if calls := [call for text in said for call in _calls(text.lower())]:
         yield _as_deltas(calls, len(messages))
         return
-    for word in re.findall(r"\s*\S+", _answer(said) if said else "\n\n".join(results) or "Sorry?"):
+    answer = _answer(said, _files(messages)) if said else "\n\n".join(results) or "Sorry?"
+    for word in re.findall(r"\s*\S+", answer):
         yield word
         await asyncio.sleep(settings.THINKING_SECONDS / 8)
 
 
 def _words(content: Any) -> str:
     items = [content] if isinstance(content, str) else content
-    words = " ".join(item for item in items if isinstance(item, str))
+    words = " ".join(
+        item.partition(" Its text follows.")[0] for item in items if isinstance(item, str)
+    )
     return re.sub(r"<@\w+>|(?<!\S)@\w+", "", words).strip()
 
 
+def _files(messages: list[ModelMessage]) -> list[tuple[str, str]]:
+    """The name and the text of each text file that the model has been given."""
+    prompts = (p.content for each in messages for p in each.parts if isinstance(p, UserPromptPart))
+    texts = (item for content in prompts if not isinstance(content, str) for item in content)
+    found = (_FILE.fullmatch(text) for text in texts if isinstance(text, str))
+    return [(each[1], each[2]) for each in found if each]
+
+
 def _calls(text: str) -> Iterator[tuple[str, dict[str, Any]]]:
-    if "refund" in text:
-        named = re.findall(rf"(?:\border\W*(?:(?:no|number)\W*)?|#){_ORDER}", text)
-        alone = re.findall(rf"\brefund\s+{_ORDER}\W*$", text)
-        yield from (("refund", {"order": order}) for order in dict.fromkeys(named or alone))
+    for tool in ("refund", "track"):
+        if tool in text:
+            named = re.findall(rf"(?:\border\W*(?:(?:no|number)\W*)?|#){_ORDER}", text)
+            alone = re.findall(rf"\b{tool}\s+{_ORDER}\W*$", text)
+            yield from ((tool, {"order": order}) for order in dict.fromkeys(named or alone))
     if "remind" in text:
         for count, unit in re.findall(rf"\b(\d{{1,3}}) ?({'|'.join(_UNITS)})", text):
             yield "remind", {"seconds": int(count) * _UNITS[unit]}
@@ -76,8 +91,10 @@ def _as_deltas(calls: list[tuple[str, dict[str, Any]]], place: int) -> DeltaTool
     }
 
 
-def _answer(said: list[str]) -> str:
+def _answer(said: list[str], files: list[tuple[str, str]]) -> str:
     text = " ".join(said).lower()
+    if "my file" in text or (files and "[they sent" in text):
+        return _about_file(*files[-1]) if files else "Attach a text or CSV file first, with **+**."
     if "overloaded" in text:
         return f"I was, but attempt {attempt.get()} got through."
     if "refund" in text:
@@ -90,6 +107,12 @@ def _answer(said: list[str]) -> str:
         return _HELLO
     quotes = " and ".join(f"\u201c{each[:200]}\u201d" for each in said)
     return f"You said {quotes}. I am only a script, so that is all that I can make of it."
+
+
+def _about_file(name: str, text: str) -> str:
+    lines = text.splitlines()
+    start = "\n".join(f"    {line[:200]}" for line in lines[:3])
+    return f"{name} has {len(lines)} line{'s' * (len(lines) != 1)}. It starts:\n\n{start}"
 
 
 model = FunctionModel(stream_function=_respond, model_name="scripted")

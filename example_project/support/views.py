@@ -30,8 +30,13 @@ def page(request: HttpRequest) -> HttpResponse:
     return render(request, "support/chat.html", about | chosen)
 
 
+def shipping(request: HttpRequest) -> HttpResponse:
+    """Stands for a help page, which the agent gives as its source."""
+    return HttpResponse("We ship on weekdays, by van.", content_type="text/plain")
+
+
 def refunds(request: HttpRequest) -> HttpResponse:
-    own = Refund.objects.filter(conversation=web.conversation(web.visitor(request), "main"))
+    own = Refund.objects.filter(user_id=f"web:{web.visitor(request)}")
     return JsonResponse({"orders": list(own.order_by("pk").values_list("order", flat=True))})
 
 
@@ -39,7 +44,7 @@ def refunds(request: HttpRequest) -> HttpResponse:
 @transaction.atomic
 def pay_out(request: HttpRequest) -> HttpResponse:
     """Stands for the back office. Saving a refund is what tells its conversation."""
-    own = Refund.objects.filter(conversation=web.conversation(web.visitor(request), "main"))
+    own = Refund.objects.filter(user_id=f"web:{web.visitor(request)}")
     for refund in (unpaid := own.filter(is_paid_out=False)):
         refund.is_paid_out = True
         refund.save()

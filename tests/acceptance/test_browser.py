@@ -97,7 +97,7 @@ def test_a_refund_is_paid_once_whatever_becomes_of_the_server(page, demo):
     say(page, "Hello")
     expect(page.locator(".chat-text table")).to_contain_text("take my time")
     say(page, "Refund 2 items of order 112-4455 for $20, and remind me in 1 second")
-    replies(page, "Hello", 'May I run refund.{"order": "112-4455"}', "Here is your reminder")
+    replies(page, "Hello", "May I go ahead with refund .order: 112-4455", "Here is your reminder")
     page.click("#twice")
     outcomes(page, "queued", "queued", "queued", "duplicate")
     replies(page, "Hello", "May I", "Here", "You said")
@@ -119,6 +119,30 @@ def test_a_refund_is_paid_once_whatever_becomes_of_the_server(page, demo):
     page.set_viewport_size({"width": 390, "height": 800})
     assert fits(page)
     shoot(page, "chat-phone")
+
+
+def test_a_card_a_source_and_a_file_that_is_asked_about_later(page, demo):
+    page.set_viewport_size({"width": 1280, "height": 800})
+    page.goto(demo.start())
+    file = {"name": "orders.csv", "mimeType": "application/vnd.ms-excel"}
+    content = "Name;Straße\r\nJürgen Müller;Hauptstraße 5\r\n".encode("cp1252")
+    page.locator("[type=file]").set_input_files(file | {"buffer": content})
+    say(page, "Here")
+    replies(page, "orders.csv has 2 lines")
+    page.get_by_role("button", name="Track order 42").click()
+    replies(page, "orders.csv", "Order 42 arrives today")
+    page.get_by_role("button", name="What was in my file?").click()
+    replies(page, "orders.csv", "Order 42", "orders.csv has 2 lines")
+    page.reload()
+    expect(page.locator(".chat-bot").last).to_contain_text("Jürgen Müller;Hauptstraße 5")
+    expect(page.get_by_role("progressbar")).to_have_attribute("value", "4")
+    expect(page.get_by_role("link", name="How we ship")).to_have_attribute("href", "/shipping/")
+    for width in (1280, 390):
+        page.set_viewport_size({"width": width, "height": 800})
+        page.locator("#payout").click()
+        for part in ("#log", ".chat-form"):
+            expect(page.locator(part)).to_be_in_viewport(ratio=1)
+        shoot(page, f"assistant-{width}")
 
 
 def test_a_message_whose_answer_is_lost_is_answered_once(page, demo):
@@ -164,10 +188,10 @@ def test_a_real_models_tool_waits_for_its_approval_through_a_restart(page, demo,
     model.script += [529, calls("refund", order="42"), says("It is paid.")]
     page.goto(demo.start(**variables))
     say(page, "Refund order 42")
-    replies(page, "May I run refund")
+    replies(page, "May I go ahead with refund")
     demo.wait_for(running=0), demo.crash(), demo.start(**variables)
     page.get_by_role("button", name="Approve").click()
-    replies(page, "May I run", "It is paid")
+    replies(page, "May I go ahead", "It is paid")
     expect(page.locator("#refunds")).to_have_text("42")
     assert len(model.requests) == 3
 
@@ -204,7 +228,7 @@ def test_an_operator_finds_out_why_a_conversation_is_silent(page, demo):
     site = demo.start()
     page.goto(site)
     say(page, "Refund order 42")
-    replies(page, "May I run")
+    replies(page, "May I go ahead")
     demo.wait_for(running=0)
     demo.crash()
     demo.start(THINKING_SECONDS="600")
@@ -294,7 +318,7 @@ def test_the_demo_under_make_stack(page, example, children):
         page.goto(sites.wait_for_site(f"http://127.0.0.1:{port}/"))
         say(page, "Refund order 77")
         page.get_by_role("button", name="Approve").click()
-        replies(page, "May I run", "Order 77 is refunded")
+        replies(page, "May I go ahead", "Order 77 is refunded")
         say(page, "Remind me in 1 second")
-        replies(page, "May I run", "Order 77", "I will remind", "Here is your reminder")
+        replies(page, "May I go ahead", "Order 77", "I will remind", "Here is your reminder")
         expect(page.locator("#refunds")).to_have_text("77")

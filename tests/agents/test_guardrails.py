@@ -105,8 +105,8 @@ def test_only_the_output_comes_and_it_comes_whole(read, model, case):
     if case.startswith("none"):
         assert pieces == ("One", " moment", "\n\nIt", " is", " sent")
     else:
-        assert (pieces, drafts[-1].reasoning) == (("It is sent",), ())
-    assert [tool.name for tool in drafts[-1].tools] == ["look"]
+        assert (pieces, drafts[-1].reasoning) == (("It is sent",), "")
+    assert [tool.name for tool in drafts[-1].calls] == ["look"]
 
 
 def test_an_output_that_a_validator_sends_back_is_never_shown(read, model):
@@ -121,4 +121,4 @@ def test_an_output_that_a_validator_sends_back_is_never_shown(read, model):
     agent_calls = calls("final_result", number=13)
     model.script += [says("It is 13"), agent_calls, says("It is 7")]
     [(piece, draft)] = read(agent, {"retries": 2})
-    assert (piece, draft.tools) == ("It is 7", ())
+    assert (piece, draft.calls) == ("It is 7", [])

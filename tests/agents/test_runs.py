@@ -76,7 +76,7 @@ def test_a_tool_runs_once_as_shown_and_only_if_approved(shop, model, choice, fai
     shop.failures, bot = failures, shop.deploy(**terms)
     bot.dispatch(mention("Refund 42")), bot.dispatch(mention("Hi")), advance(bot, 100)
     asked = shop.posted[0]
-    assert asked.text == 'May I run refund({"order": 42, "note": "é\\u202e"})?'
+    assert asked.text == 'May I go ahead with refund (order: 42, note: "é\\u202e")?'
     bot = shop.deploy(**terms)
     for _ in range(2 * (choice != "timeout")):
         bot.dispatch(click(asked.buttons[choice], actor="boss"))

@@ -49,7 +49,7 @@ def test_it_is_shown_as_written_with_its_tool_and_buttons_and_stored_once(shop, 
     first = Slow(says("Let me **see**."), calls("look_up", order=1), between=seen)
     model.script += [first, calls("refund", order=1, note=note), says("**Done**")]
     chat.say("Refund"), advance(chat.bot, 20)
-    asked = f'Let me see.\n\nMay I run refund({{"order": 1, "note": "{note}"}})?'
+    asked = f'Let me see.\n\nMay I go ahead with refund (order: 1, note: "{note}")?'
     assert api.chat() == [f"{asked}[approve][deny]"]
     chat.press(api.tokens()[0]), advance(chat.bot, 20)
     assert (api.chat(), shop.ran) == ([f"{asked}\n\nDecided: approve", "Done"], ["refund 1"])

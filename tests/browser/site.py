@@ -10,12 +10,13 @@ from django.http import HttpResponse
 from django.template import Context, RequestContext, Template
 from django.urls import path
 from django.views.static import serve
+from pydantic_ai import Agent
+from pydantic_ai.models.function import DeltaToolCall, FunctionModel
 
-from chat_state import Channel, StoreConfig, TranscriptsConfig
+from chat_state import Card, Channel, Source, StoreConfig, ToolCall, TranscriptsConfig
 from chat_state.contrib import web
-from chat_state.exceptions import RetryLater
-from chat_state.process.user_code import call_user
-from chat_state.runtime.replies.content import Draft, Source, ToolUse
+from chat_state.contrib.pydantic_ai import stream
+from chat_state.exceptions import ReplyRefused, RetryLater
 from chat_state.testing.helpers import wait_until
 from tests.support.processes import Tape
 
@@ -24,35 +25,50 @@ bot = Channel("bot", delivery="background", store=store)
 tape = Tape(settings.TAPE)
 
 
-async def story(actor, title):
-    yield f"{title} begins"
+async def go_on(actor, title):
     while [actor, title] not in tape.read("go on"):  # noqa: ASYNC110
         await asyncio.sleep(0.05)
+
+
+async def story(actor, title):
+    yield f"{title} begins"
+    await go_on(actor, title)
     yield " and ends"
 
 
-class LookUp(Source):
-    """As an agent's stream: two calls, of which one ends when the test says so."""
+async def look_up(actor, title):
+    """Two calls, of which one ends when the test says so."""
+    yield ToolCall("1", "look_up", {"name": title})
+    yield ToolCall("2", "private", {}, result="x")
+    await go_on(actor, title)
+    yield ToolCall("1", "look_up", result="<i>sent</i>")
+    for words in ("It", " is", " sent"):
+        yield words
+        await asyncio.sleep(0.2)
 
-    def __init__(self, actor, title):
-        self._key = [actor, title]
-        self._shown = ToolUse("1", "look_up", {"name": title}, 0)
-        self._text = ""
 
-    def draft(self):
-        return Draft(self._text, True, (self._shown, ToolUse("2", "private", {}, 0, "done", "x")))
+async def track(actor, title):
+    yield Card("parcel", {"step": "packed"}, id="p", text="It is <b>packed</b>")
+    yield "Tracking"
+    await go_on(actor, title)
+    yield Card("parcel", {"step": "sent"}, id="p", text="It is sent")
+    yield ToolCall("1", "weigh", {}, error="No scales")
+    yield " is done. See [it](/orders/42) or https://shop.test/a"
+    yield Source("https://shop.test/help", "Our <help>")
 
-    def write(self, listener):
-        call_user(self._write, listener)
 
-    async def _write(self, listener):
-        await listener.achanged()
-        while self._key not in tape.read("go on"):  # noqa: ASYNC110
-            await asyncio.sleep(0.05)
-        self._shown = self._shown._replace(state="done", output="<i>sent</i>")
-        for self._text in ("It", "It is", "It is sent"):
-            await listener.achanged()
-            await asyncio.sleep(0.2)
+async def respond(messages, info):
+    """A model that asks the page for its title."""
+    if (last := messages[-1].parts[-1]).part_kind == "tool-return":
+        yield f"You are on {last.content}"
+    else:
+        yield {0: DeltaToolCall("read_title", "{}")}
+
+
+@bot.on_action("agent")
+async def ask_agent(thread, event):
+    agent = Agent(FunctionModel(stream_function=respond))
+    await thread.areply(stream(thread, agent, event, client_tools=["read_title"]))
 
 
 @bot.on_message
@@ -63,7 +79,17 @@ async def answer(thread, message):
     elif message.text == "Outage":
         raise RetryLater(600)
     elif message.text.startswith("Look up "):
-        await thread.areply(LookUp(message.actor, message.text.removeprefix("Look up ")))
+        await thread.areply(look_up(message.actor, message.text.removeprefix("Look up ")))
+    elif message.text == "Track":
+        await thread.areply(track(message.actor, "Track"), markdown=True)
+    elif message.text.startswith("Where am I"):
+        await ask_agent(thread, message)
+    elif message.text == "Think":
+        await go_on(message.actor, "Think")
+    elif message.text == "Fail" and [message.actor, "Fail"] not in tape.read("go on"):
+        raise ReplyRefused
+    elif message.text.startswith("Echo "):
+        await thread.areply(message.text.removeprefix("Echo "), markdown=True)
     elif message.text == "Refund":
         buttons = await thread.aapproval("refund", {}, choices=["approve", "deny"])
         await thread.areply("Shall I?", buttons=buttons)
@@ -126,7 +152,8 @@ def widgets(request):
 
 def client(request, name):
     return HttpResponse(
-        f'<!doctype html><meta charset="utf-8"><link rel="stylesheet" href="/static/{name}.css">'
+        f'<!doctype html><meta charset="utf-8"><title>Client</title>'
+        f'<link rel="stylesheet" href="/static/{name}.css">'
         f'<main></main><script type="module" src="/static/{name}.js"></script>'
     )
 

@@ -17,10 +17,14 @@ need_clients()
 SENDS = re.compile(r"/chat/(ai|ag-ui|ag-ui/agent/default/run)$")
 READS = re.compile(r"/(stream|ag-ui|run)$")
 USES = {
-    "ai6": {"chat-fetch.js", "use-chat.jsx"},
-    "ai7": {"chat-fetch.js", "use-chat.jsx"},
+    "ai6": {"chat-fetch.js", "chat-hooks.js", "use-chat.jsx"},
+    "ai7": {"chat-fetch.js", "chat-hooks.js", "use-chat.jsx"},
+    "assistant-ui": {"chat-fetch.js", "chat-hooks.js", "assistant-ui.jsx"},
     "copilotkit": {"chat-fetch.js", "ag-ui-fetch.js", "copilotkit.jsx"},
     "http-agent": {"chat-fetch.js", "ag-ui-fetch.js", "http-agent.js"},
+}
+OVER_AG_UI = {
+    "assistant-ui-ag-ui": {*USES["assistant-ui"], "ag-ui-fetch.js", "assistant-ui-agent.js"}
 }
 
 
@@ -38,7 +42,7 @@ def bundle(name, static):
         (folder / file).write_text(code)
     command = ["node", CLIENTS / "bundle.js", folder, static, name]
     taken = subprocess.check_output(command, text=True).split()
-    assert {Path(file).name for file in taken} - {"<stdin>"} == USES.get(name, set())
+    assert {Path(file).name for file in taken} - {"<stdin>"} == (USES | OVER_AG_UI).get(name, set())
 
 
 @pytest.fixture(params=USES)
@@ -63,8 +67,15 @@ def send(page, text):
     page.get_by_role("textbox").press("Enter")
 
 
+def history(page, computer):
+    messages = page.request.get(f"{computer.url}chat/ai/main/messages").json()
+    return ["".join(part.get("text", "") for part in each["parts"]) for each in messages]
+
+
 def test_each_snippet_is_run():
-    assert sorted(name for name, _ in snippets()) == sorted(set().union(*USES.values()))
+    assert sorted(name for name, _ in snippets()) == sorted(
+        set().union(*(USES | OVER_AG_UI).values())
+    )
 
 
 @pytest.mark.parametrize("server", ["wsgi", "asgi"])
@@ -150,3 +161,77 @@ def test_copilotkit_lists_the_users_chats(computer):
     page.route(lambda url: not url.startswith(computer.url), lambda route: route.abort())
     page.goto(f"{computer.url}client/copilotkit-threads")
     expect(page.locator("main p")).to_have_text(["two: Chat two", "one: Chat one"])
+
+
+@pytest.mark.quick_for(["ai6"], ["assistant-ui"], ["copilotkit"])
+def test_a_card_shows_progress_and_a_reload_shows_the_same(page, computer):
+    send(page, "Track")
+    for _ in ("as it is written", "after a reload"):
+        shows(page, "Your parcel: packed")
+        page.reload()
+    shows(page, "Your parcel: packed")
+    computer.site.tape.add("go on", computer.ann, "Track")
+    for _ in ("as it is written", "after a reload"):
+        shows(page, "Your parcel: sent", "Our <help>")
+        expect(page.locator("main")).not_to_contain_text(re.compile("packed|No scales"))
+        page.reload()
+
+
+@pytest.mark.parametrize("page", ["ai6", "ai7", "copilotkit"], indirect=True)
+@pytest.mark.quick_for(["ai7"], ["copilotkit"])
+def test_a_tool_of_the_page_runs_also_after_a_reload(page, computer):
+    def results(route):
+        return route.abort() if "Orders" in route.request.post_data else route.continue_()
+
+    page.evaluate("document.title = 'Home'")
+    send(page, "Where am I?")
+    shows(page, "You are on Home")
+    page.evaluate("document.title = 'Orders'"), page.route(SENDS, results)
+    with page.expect_event("requestfailed"):
+        send(page, "Where am I now?")
+    page.reload()
+    shows(page, "You are on Home", "You are on Client")
+    assert computer.handled(computer.ann) == [["Where am I?"], ["Where am I now?"]]
+
+
+@pytest.mark.parametrize("page", ["ai6", "ai7", "assistant-ui"], indirect=True)
+@pytest.mark.quick_for(["ai7"])
+def test_an_earlier_question_is_approved_after_a_newer_message(page, computer):
+    send(page, "Refund"), shows(page, "Shall I")
+    send(page, "Hi"), shows(page, "Heard Hi")
+    page.get_by_role("button", name="Approve").click()
+    shows(page, "Shall I", "Settled", "Heard Hi")
+    assert computer.handled(computer.ann) == [["Refund"], ["Hi"], ["approve"]]
+
+
+@pytest.mark.parametrize("page", ["ai6", "ai7"], indirect=True)
+@pytest.mark.quick_for(["ai6"])
+def test_a_file_is_uploaded_and_a_stop_before_any_text_is_marked(page, computer):
+    file = {"name": "é.csv", "mimeType": "text/csv", "buffer": b"a,b"}
+    page.get_by_label("Files").set_input_files(file), send(page, "Think")
+    until(page, lambda: computer.handled(computer.ann) == [["Think", 3]])
+    page.get_by_role("button", name="Stop").click()
+    for _ in ("at once", "after a reload"):
+        shows(page, "é.csv", "Think", "stopped")
+        address = page.get_by_role("link").get_attribute("href")
+        assert page.request.get(computer.url + address[1:]).body() == b"a,b"
+        page.reload()
+
+
+@pytest.mark.parametrize("page", ["assistant-ui", "assistant-ui-ag-ui"], indirect=True)
+def test_assistant_ui_edits_regenerates_and_stops(page, computer):
+    for text in ("One", "Two", "Three"):
+        send(page, text), shows(page, f"Heard {text}")
+    page.get_by_role("button", name="Edit").nth(1).click()
+    page.get_by_label("New text").fill("Other"), page.get_by_label("New text").press("Enter")
+    shows(page, "Heard One", "Heard Other")
+    assert history(page, computer) == ["One", "Heard One", "Other", "Heard Other"]
+    page.get_by_role("button", name="Again").last.click()
+    until(page, lambda: computer.handled(computer.ann)[3:] == [["Other"], ["Other"]])
+    shows(page, "Heard One", "Heard Other")
+    send(page, "Tell Saga"), shows(page, "Saga begins")
+    page.get_by_role("button", name="Stop").click()
+    until(
+        page,
+        lambda: history(page, computer)[2:] == ["Other", "Heard Other", "Tell Saga", "Saga begins"],
+    )

@@ -24,12 +24,10 @@ def hold(page, pattern):
 def test_a_refused_message_keeps_its_text_and_files(computer):
     page = computer.open("widget")
     box, picked = page.get_by_role("textbox"), page.locator(".chat-picked")
-    attach(page, "small"), attach(page, "large", 8_000_000)
-    say(page, "Two files")
-    expect(page.get_by_role("alert")).to_have_text("The message and its files are too large.")
-    expect(box).to_have_value("Two files")
-    expect(picked).to_have_text(["small", "large"])
-    page.get_by_role("button", name="Remove large").click()
+    attach(page, "small"), attach(page, "other"), attach(page, "large", 20 * 2**20 + 1)
+    expect(page.get_by_role("alert")).to_have_text("large is larger than 20 MiB.")
+    expect(picked).to_have_text(["small", "other"])
+    page.get_by_role("button", name="Remove other").click()
 
     held = hold(page, "**/send")
     say(page, TOO_LONG)
@@ -87,7 +85,7 @@ def test_a_file_that_the_browser_has_no_room_for_is_asked_for_again(computer):
     page = computer.open("widget")
     quota = {"origin": computer.url.rstrip("/"), "quotaSize": 1}
     computer.context.new_cdp_session(page).send("Storage.overrideQuotaForOrigin", quota)
-    go_offline(page, "**/send")
+    go_offline(page, "**/files")
     attach(page, "large", 6_000_000)
     say(page, "With a file"), say(page, "Plain")
     page.reload()

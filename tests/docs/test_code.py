@@ -121,7 +121,7 @@ def test_the_agents_page_streams_on_both_platforms_through_a_kill(project, api, 
     children.kill_all(), killed.set()
     model.script += [[says("**Sure**, @ann."), calls("refund", order=42)] for _ in range(2)]
     model.script += [says("# Done") for _ in range(2)]
-    site, asked = start(), 'Sure, @ann.\n\nMay I run refund({"order": 42})?'
+    site, asked = start(), "Sure, @ann.\n\nMay I go ahead with refund (order: 42)?"
     wait_until(lambda: api.chat() == [f"{asked}[approve][deny]"] * 2, 60)
     on_slack, on_telegram = api.messages.values()
     [[button, _]] = on_telegram["reply_markup"]["inline_keyboard"]

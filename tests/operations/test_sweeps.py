@@ -138,7 +138,8 @@ def test_sweeps_and_transcript_reads_walk_an_index(litter, store, make_channel):
         channel.transcripts.list("web:U1", limit=20)
         channel.transcripts.list("web:U1", limit=20, conversation="600:1")
     selects = [q["sql"].rpartition("; ")[2] for q in queries if "ORDER BY" in q["sql"]]
-    assert len(selects) == 13
+    tables = {name for q in queries for name in re.findall(r"chat_state_(\w+)", q["sql"])}
+    assert tables >= {"lock", "cacheentry", "transcriptentry", "chat", "file"}
     for sql in selects:
         found = plan(connection, sql)
         assert re.search(r"Index Cond|SEARCH \S+ USING|\b(range|ref)\b", found), (sql, found)

@@ -128,9 +128,9 @@ def test_a_search_ignores_case_and_works_under_encryption(make_bot, raw, use_key
     use_keys(new_key())
     bot = make_bot()
     say(bot, "a", "Привет"), say(bot, "a", "Die Straße, 100%"), say(bot, "b", "A\u0308rger")
-    say(bot, "c", "привет", "U2"), bot.thread("b").set_title("Refund")
+    say(bot, "c", "привет", "U2"), bot.thread("b").set_title("Refund №7")
     bot.thread("b", user_id="web:U1").transcript.append("hidden", "tool")
-    assert "Refund" not in raw()
+    assert "Refund №7" not in raw()
     searches = {"ПРИВЕТ": "a", "strasse привет": "a", "ärger": "b", "REFUND": "b", "%": "a"}
     searches |= {" ": "ba", "re": "ba", "привет ärger": "", "hidden": "", "_": ""}
     for search, found in searches.items():
@@ -190,7 +190,7 @@ def test_an_entry_that_comes_during_a_sweep_keeps_its_chat(make_bot, store, monk
     first_of_each = backend.first_of_each
     with monkeypatch.context() as patch:
         patch.setattr(backend, "first_of_each", then_say)
-        list(store.storage.chats.sweep(bot.scope))
+        list(store.storage.chats.sweep())
     assert titles(bot) == ["Set first"]
 
 

@@ -29,6 +29,7 @@ IN_THE_CLEAR = {
         "follow_ups",
         "merged",
         "backups",
+        "path",
     ),
 }
 every_kind = pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)

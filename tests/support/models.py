@@ -103,6 +103,16 @@ def _events(body):
             yield {"type": "response.output_text.delta", "delta": words, **where}
             if between(words) is False:
                 return
+        for part in item.get("content", ()):
+            for number, note in enumerate(part.get("annotations", ())):
+                added = {"annotation": note, "annotation_index": number, **where}
+                yield {"type": "response.output_text.annotation.added", **added}
+            yield {
+                "type": "response.output_text.done",
+                "text": part["text"],
+                "logprobs": [],
+                **where,
+            }
         yield {"type": "response.output_item.done", "item": item, **where}
     yield {"type": "response.completed", "response": body}
 

@@ -3,6 +3,7 @@
 import json
 from types import ModuleType
 
+from django.core.files.uploadedfile import SimpleUploadedFile
 from django.test import Client
 from django.urls import path
 
@@ -17,7 +18,7 @@ def urlconf(bot, **options):
 
 def events(response):
     assert response.status_code == 200, response.content
-    for piece in response.streaming_content:
+    for piece in response:
         for line in piece.decode().split("\n\n"):
             if line.startswith("data: {"):
                 yield json.loads(line[6:])
@@ -46,6 +47,10 @@ class User:
 
     def send(self, words, **fields):
         return self.post(f"widget/{self.chat}/send", {"id": words, "text": words, **fields})
+
+    def upload(self, content, name="a.txt", media_type="text/plain"):
+        file = SimpleUploadedFile(name, content, media_type)
+        return self.client.post(f"/chat/chats/{self.chat}/files", {"file": file})
 
     def get(self, route="messages", **query):
         return self.client.get(f"/chat/ai/{self.chat}/{route}", query)

@@ -4,9 +4,9 @@ from django.conf import settings
 from django.core.asgi import get_asgi_application
 from django.core.wsgi import get_wsgi_application
 from django.urls import path
-from pydantic_ai import Agent
+from pydantic_ai import Agent, RunContext
 
-from chat_state import Channel, Retry, StoreConfig, TranscriptsConfig
+from chat_state import Card, Channel, Retry, Source, StoreConfig, TranscriptsConfig
 from chat_state.contrib import web
 from chat_state.contrib.pydantic_ai import stream
 from tests.support.processes import Tape
@@ -24,6 +24,13 @@ def look_up(order: int):
     return "sent"
 
 
+@agent.tool
+def track(context: RunContext):
+    for step in ("packed", "sent"):
+        context.deps.show(Card("parcel", {"step": step}, id="p"))
+    context.deps.show(Source("https://shop.test/", "Shop"))
+
+
 @agent.tool_plain(requires_approval=True)
 def refund(order: int):
     Tape(settings.TAPE).add("refund", order)
@@ -33,7 +40,7 @@ def refund(order: int):
 @bot.on_message
 @bot.on_action("agent")
 async def answer(thread, event):
-    await thread.areply(stream(thread, agent, event))
+    await thread.areply(stream(thread, agent, event, deps=thread))
 
 
 def by_header(request):

@@ -170,7 +170,7 @@ def test_a_failure_shows_the_apology_and_regenerate_retries_the_turn(make_site, 
     )
     assert (
         ann.page()["status"].items()
-        >= {"state": "failed", "again": {"id": "Pay", "text": "Pay"}}.items()
+        >= {"state": "failed", "again": {"id": "Pay", "text": "Pay", "files": []}}.items()
     )
     assert (text(ann.ai(said("Pay"), trigger="regenerate-message")), paid) == ("Paid", [1])
 
@@ -236,16 +236,19 @@ def test_a_page_shows_timers_replies_from_outside_files_and_old_approvals(make_s
     ann.post("widget/c/send", {"id": "1", "files": [file]})
     bot.resume()
     sent, asked, ring = ann.page()["changed"]
-    assert (sent["files"], asked["blocks"]) == (["<b>.txt"], [["p", {"class": "plain"}, "**hi**"]])
+    assert (sent["files"][0]["name"], asked["blocks"]) == (
+        "<b>.txt",
+        [["p", {"class": "plain"}, "**hi**"]],
+    )
     assert (ring["blocks"][0][2], ann.page(seen=ann.page()["tag"])) == ("Ring", None)
     [bot.thread(ann.key).reply(f"News {number}") for number in range(100)]
     assert (ann.page()["has_earlier"], len(set(ann.page()["order"]))) == (True, 100)
     ann.post("widget/c/click", {"id": "1", **asked["buttons"][0]})
     _, asked, *_, took = ann.page(count=200)["changed"]
     assert (asked["buttons"], asked["chosen"], took["blocks"][0][2]) == ([], "A", "Took a")
-    assert "cs_" not in str(bot.export_user("web:ann")) and "KipoaSoq" not in str(
-        bot.export_user("web:ann")
-    )
+    export = bot.export_user("web:ann")
+    assert export.pop("files")[0]["base64"] == "KipoaSoq"
+    assert "cs_" not in str(export) and "KipoaSoq" not in str(export)
 
 
 @on_postgres

@@ -20,6 +20,7 @@ from tests.support.node import CLIENTS, need_clients
 pytest.importorskip("pydantic_ai")
 need_clients()
 KINDS = ("ai6", "ai7", "ag-ui", "copilotkit")
+EXTRAS = [{"step": "sent"}, {"url": "https://shop.test/", "title": "Shop"}]
 HEADERS = {"X-User": "ann", "X-CSRFToken": "a" * 32, "Cookie": f"csrftoken={'a' * 32}"}
 
 
@@ -123,7 +124,7 @@ def test_a_whole_conversation_in_each_client(start, node, model, tape, transcrip
         model.script += [calls("refund", order=7), says("Settled")]
         first.do("send", "Refund")
         question, tools = (
-            'May I run refund({"order": 7})?',
+            "May I go ahead with refund (order: 7)?",
             [["look_up", "sent"], ["refund", "waiting"]],
         )
         first.ends_with([*said, "Refund", question], tools=tools)
@@ -158,9 +159,9 @@ def test_the_process_that_is_answering_is_killed(start, node, model, children, t
     process, pauses = children.last, [Pause("This was lost, all of it", "lost,") for _ in KINDS]
     tabs = [Tab(node, kind, doomed, kind) for kind in KINDS]
     for tab, pause in zip(tabs, pauses, strict=True):
-        model.script.append(pause.answer)
+        model.script += [calls("track"), pause.answer]
         tab.ends_with([]), tab.do("send", "Hi")
-        tab.until(messages=["Hi", "This was lost,"])
+        tab.until(messages=["Hi", "This was lost,"], extras=EXTRAS)
     [survivor] = (each() for each in start.values())
     watchers = [Tab(node, kind, survivor, kind) for kind in KINDS]
     [tab.until(messages=["Hi", "This was lost,"]) for tab in watchers]
@@ -173,8 +174,12 @@ def test_the_process_that_is_answering_is_killed(start, node, model, children, t
         assert bool(tab.do("state")["errors"]) == is_cut == (tab in tabs or "ai" in kind)
         wait_until(lambda: len(transcript(kind)) == 2)  # noqa: B023
         tab.do("moveTo", survivor), tab.do("resume")
-        tab.ends_with(transcript(kind))
+        tab.ends_with(transcript(kind), extras=EXTRAS)
         assert transcript(kind) == ["Hi", "This is the answer"]
+    for kind, tab in zip(KINDS, watchers, strict=True):
+        model.script.append(says("No cards"))
+        Tab(node, kind, survivor, kind).ends_with(transcript(kind), extras=EXTRAS)
+        tab.do("again"), tab.ends_with(["Hi", "No cards"], extras=[])
 
 
 @pytest.mark.backends("postgres")

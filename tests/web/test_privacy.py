@@ -128,7 +128,7 @@ def test_only_who_is_asked_to_approve_a_call_sees_its_arguments(deploy, model, a
     assert [*map(markers_in, [live, *routes(ann)])] == [shown] * 5
     assert RECONNECT not in str(live)
     if asked == "boss":
-        assert ann.history()[-1].endswith("May I run refund(…) and refund(…)?")
+        assert ann.history()[-1].endswith("May I go ahead with refund and refund?")
     elif way == "stream":
         inputs = [event["input"] for event in live if event["type"] == "tool-input-available"]
         assert inputs[-1] == {"order": 2, "note": note}
@@ -154,7 +154,7 @@ def test_only_who_is_asked_reads_a_question_in_the_sites_words(deploy, model, an
     deploy(way, approval={"allowed": [asked]}, ask=lambda calls: calls[0].arguments["note"])
     model.script.append(calls("refund", order=1, note=NOTE))
     [*events(ann.ai(said("Refund")))]
-    assert ann.history()[-1] == (NOTE if asked == "ann" else "May I run refund(…)?")
+    assert ann.history()[-1] == (NOTE if asked == "ann" else "May I go ahead with refund?")
 
 
 def test_a_question_that_the_handler_has_added_to_outlives_its_approval_hidden(
@@ -172,7 +172,7 @@ def test_a_question_that_the_handler_has_added_to_outlives_its_approval_hidden(
     assert markers_in([*events(ann.ai(said("Refund")))]) == set()
     models.Action.objects.using(bot.store.using).all().delete()
     assert markers_in(routes(ann)) == set()
-    assert ann.history()[-1].endswith("May I run refund(…)?")
+    assert ann.history()[-1].endswith("May I go ahead with refund?")
 
 
 def test_an_ag_ui_call_gets_its_arguments_once_when_it_is_asked_about(

@@ -7,7 +7,7 @@ from tests.support.models import calls, says, thinks
 from tests.web.test_clients import KINDS, Pause, Tab, node, start  # noqa: F401
 
 THOUGHTS = ["Hm", "It was\n\nsent", "That is all"]
-ASKED = 'RefundI will ask.\n\nMay I run refund({"order": 7})?'
+ASKED = "RefundI will ask.\n\nMay I go ahead with refund (order: 7)?"
 
 
 def shows(tab, words, is_idle=True):

@@ -2,13 +2,14 @@
 replays them, so the tool gets the very call that was shown.
 """
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
 from django.utils.translation import gettext as _
 
 from chat_state import Action, Thread
-from chat_state.contrib._agents.reply import Call
+from chat_state.contrib._agents.reply import Call, printable_json
 from chat_state.process.waiting import run_on_loop
 
 DENIED = "This call was not approved, so it did not run."
@@ -22,6 +23,7 @@ _WAITING = (
 )
 _APPROVED = "This call has been approved, and is about to run. Do not make it again."
 _WITHDRAWN = "This call did not run: its request for approval was withdrawn, or has expired."
+_PLAIN = re.compile(r"[\w@#.+-]+( [\w@#.+-]+)*")
 
 
 class NeedsApproval(Exception):
@@ -43,6 +45,7 @@ class Approvals:
         if isinstance(event, Action) and event.name == name and isinstance(event.data, dict):
             self.carried, self.is_approved = event.data, event.choice == "approve"
         asked = dict.fromkeys(self.carried.get("asked", ()), self.is_approved)
+        asked |= dict.fromkeys(self.carried.get("client_calls", ()), True)  # Nobody approves these.
         self.decisions: dict[str, bool] = self.carried.get("decisions", {}) | asked
         self.not_run = set(asked) if self.is_approved else set()
         """The keys of the calls that were just approved, until their tools have taken them."""
@@ -71,19 +74,36 @@ class Approvals:
 
 
 def question(calls: list[Call]) -> str:
-    return _("May I run %s?") % " and ".join(map(str, calls))
+    return _("May I go ahead with %s?") % _(" and ").join(map(_in_words, calls))
 
 
 def question_without_arguments(tools: Sequence[str]) -> str:
     """For someone who is not asked."""
-    calls = " and ".join(f"{name}(…)" for name in tools)
-    return _("May I run %s?") % calls if calls else _("May I run a tool?")
+    return question([Call(name, {}) for name in tools]) if tools else _("May I go ahead?")
+
+
+def _in_words(call: Call) -> str:
+    """Such as "issue refund (order id: 42)". A value that could be misread is in quotes."""
+    if isinstance(call.arguments, dict):
+        names = {key: _plain(key).replace("_", " ") for key in call.arguments}
+        details = ", ".join(f"{names[key]}: {_plain(each)}" for key, each in call.arguments.items())
+    else:
+        details = _plain(call.arguments)
+    name = _plain(call.name).replace("_", " ")
+    return f"{name} ({details})" if details else name
+
+
+def _plain(value: object) -> str:
+    is_plain = isinstance(value, str) and _PLAIN.fullmatch(value) and value.isprintable()
+    return str(value) if is_plain else printable_json(value)
 
 
 def tools_asked_about(data: Any) -> tuple[str, ...]:
     """The names of the tools in an approval's data. There are none unless an agent made it."""
     shown = data.get("shown") if isinstance(data, dict) else None
-    return tuple(_tool_names(shown).values() if isinstance(shown, dict) else ())
+    if not isinstance(shown, dict):
+        return ()
+    return tuple(n for k, n in _tool_names(shown).items() if k not in data.get("client_calls", ()))
 
 
 def _tool_names(shown: Mapping[str, Any]) -> dict[str, str]:

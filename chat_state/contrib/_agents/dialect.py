@@ -28,6 +28,10 @@ class Result(NamedTuple):
     fields: Mapping[str, Any] = EMPTY
     """What else the framework's form of it has. They go when ``value`` is shortened."""
 
+    @property
+    def has_failed(self) -> bool:
+        return self.fields.get("outcome") in ("failed", "retried")
+
 
 class Dialect(ABC):
     name: str
@@ -67,6 +71,10 @@ class Dialect(ABC):
     @abstractmethod
     def thoughts_in(self, response: Any) -> list[str]:
         """The readable parts of the reasoning in a model's message."""
+
+    @abstractmethod
+    def sources_in(self, response: Any) -> list[tuple[str, str]]:
+        """The address and the title of each web page that a model's message cites."""
 
     @abstractmethod
     def split(self, message: Any) -> Iterator[Any]:

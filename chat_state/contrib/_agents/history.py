@@ -1,15 +1,16 @@
 """Chooses what a model is told of a conversation, within the bounds of a window."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from chat_state import Thread, TranscriptEntry
-from chat_state.contrib._agents import notes
+from chat_state import File, Thread, TranscriptEntry
+from chat_state.contrib._agents import files, notes
 from chat_state.contrib._agents.approvals import UNKNOWN, standing_of
 from chat_state.contrib._agents.dialect import Dialect, Result, as_text
 from chat_state.contrib._agents.notes import Note, note_of, parts_of
 from chat_state.contrib._agents.pairing import SHORT_RESULT, Piece, messages_of, reading
+from chat_state.runtime.events.message import files_in
 from chat_state.runtime.transcripts import public
 
 CLEAR = "clear"
@@ -40,7 +41,10 @@ class History:
         dialect: Dialect,
         window: Window,
         skip: Callable[[TranscriptEntry, Note], bool],
+        own_files: Sequence[File] = (),
     ) -> None:
+        """``own_files`` are those of the turn's messages, which the caller gives the model."""
+        self._own_files = own_files
         self._thread, self._dialect, self._window, self._skip = thread, dialect, window, skip
         self._standing: dict[str, Note] = {}
         """By run: its newest note that says where its calls without a result stand."""
@@ -54,6 +58,10 @@ class History:
         for piece in sorted(pieces, key=lambda piece: piece.result is not None):
             if piece.size - piece.room <= spare:
                 spare, piece.room = spare - (piece.size - piece.room), piece.size
+        reader = files.Reader(self._thread, self._dialect, spare, self._own_files)
+        for piece in pieces:
+            if piece.files:
+                piece.messages = [self._dialect.said("user", reader.earlier(piece.files))]
         pieces.reverse()
         return self._dialect.joined([*messages_of(pieces, self._dialect, self._standing_of)])
 
@@ -109,6 +117,11 @@ class History:
                 pieces.append(self._block(run, [*group], window.is_plain))
         if (window.is_plain or not is_readable) and "asked" not in note:
             pieces += _words(entry, note, window.size // 4)
+        is_earlier = entry.role == "user" and entry.turn_id != self._thread.turn_id
+        if is_earlier and (sent := files_in(entry.data)):
+            size = len(names := files.names(sent))
+            named = Piece("", "user", names, room=size, size=size)
+            pieces.append(named if window.is_plain else Piece(files=sent, room=size, size=size))
         return pieces
 
     def _block(self, run: str, messages: list[Any], is_plain: bool) -> Piece:

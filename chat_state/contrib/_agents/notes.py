@@ -36,6 +36,11 @@ def parts_of(note: Note) -> list[Any]:
     return [Result(**p["result"]) if "result" in p else p["message"] for p in note.get("parts", ())]
 
 
+def shown_id(run_id: str, number: int | str, call_id: str) -> str:
+    """The id that a page has for a call in that response. A provider's own ids may repeat."""
+    return f"{run_id}-{number}-{call_id}"
+
+
 class Notes:
     """``written`` has the keys of the notes that the run made in its earlier turns."""
 
@@ -61,12 +66,15 @@ class Notes:
             await self.release()
         is_new = f"response {number}" not in self._earlier
         if self.writing:
-            thoughts = (each for message in messages for each in self._dialect.thoughts_in(message))
-            self.writing.note_reasoning("\n\n".join(filter(None, thoughts)) if is_new else "")
+            new = messages if is_new else []
+            thoughts = (each for message in new for each in self._dialect.thoughts_in(message))
+            sources = [each for message in new for each in self._dialect.sources_in(message)]
+            self.writing.note_response(number, "\n\n".join(filter(None, thoughts)), sources)
         if calls and self.writing:
             words = "".join(map(self._dialect.words_in, messages)) if is_new else ""
             unseen = (each for each in calls if f"result {number} {each.id}" not in self._earlier)
-            await self.writing.response(number, words, {self._id(number, c.id): c for c in unseen})
+            by_id = {shown_id(self._run_id, number, each.id): each for each in unseen}
+            await self.writing.keep_response(number, words, by_id)
 
     async def request(self, number: int, messages: list[Any]) -> None:
         """What the framework sends in answer to that response."""
@@ -82,12 +90,13 @@ class Notes:
         """The first for each call counts. No history could hold more of it than ``size``."""
         if result.id in self._calls:
             number, call = self._calls[result.id]
+            kept = result
             if len(text := as_text(result.value)) > self._size:
-                result = Result(result.id, clip(text, self._size))
+                kept = Result(result.id, clip(text, self._size))
             if (key := f"result {number} {result.id}") not in self.written:
-                await self._write_result(key, result, number, call)
+                await self._write_result(key, kept, number, call)
             if self.writing:
-                await self.writing.result(self._id(number, result.id), result.value)
+                await self.writing.result(shown_id(self._run_id, number, result.id), result)
 
     async def _write_result(self, key: str, result: Result, number: int, call: Call) -> None:
         """It quotes its call, in case a cap parts the two. Arguments that were deleted stay so."""
@@ -106,10 +115,6 @@ class Notes:
         if not (needs and await self.write(key, [result], needs=needs, call=quoted)):
             self.written.discard(key)
             await self.write(key, [result], call=call.name)
-
-    def _id(self, number: int, call_id: str) -> str:
-        """A provider's ids may repeat."""
-        return f"{self._run_id}-{number}-{call_id}"
 
     async def release(self) -> None:
         if held := self._held:

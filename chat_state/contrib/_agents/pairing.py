@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any
 
+from chat_state import File
 from chat_state.contrib._agents.dialect import Asked, Dialect, Result, as_text, clip
 
 SHORT_RESULT = 1000
@@ -19,6 +20,8 @@ class Piece:
     speaker: tuple[str, str] | None = None
     messages: list[Any] = field(default_factory=list)
     calls: list[Asked] = field(default_factory=list)
+    files: list[File] = field(default_factory=list)
+    """Those of an earlier message, which become its ``messages`` if there is room."""
     result: Result | None = None
     call: str = ""
     """How the call of that result reads."""

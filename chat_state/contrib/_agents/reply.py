@@ -13,8 +13,15 @@ class Call(NamedTuple):
     """A dict, unless the model's JSON was broken."""
 
     def __str__(self) -> str:
-        text = f"{self.name}({json.dumps(self.arguments, ensure_ascii=False)})"
-        return "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text)
+        return _printable(f"{self.name}({json.dumps(self.arguments, ensure_ascii=False)})")
+
+
+def printable_json(value: object) -> str:
+    return _printable(json.dumps(value, ensure_ascii=False))
+
+
+def _printable(text: str) -> str:
+    return "".join(char if char.isprintable() else json.dumps(char)[1:-1] for char in text)
 
 
 def call_of(name: str, arguments: Any) -> Call:

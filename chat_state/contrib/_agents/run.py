@@ -1,14 +1,15 @@
 """One run of an agent, which may have begun in the turn that asked for an approval."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping
 from typing import Any, NamedTuple
 
 from django.core.exceptions import ImproperlyConfigured
 from pydantic_core import to_json
 
-from chat_state import Action, Message, Notice, Thread, Timer, TranscriptEntry
+from chat_state import Action, File, Message, Notice, Thread, Timer, TranscriptEntry
 from chat_state.contrib._agents import errors, files, notes
 from chat_state.contrib._agents.approvals import DENIED, UNKNOWN, Approvals, NeedsApproval, question
+from chat_state.contrib._agents.client_tools import ClientTools
 from chat_state.contrib._agents.dialect import Dialect, Result, as_text
 from chat_state.contrib._agents.errors import CannotReplay
 from chat_state.contrib._agents.history import History, Window
@@ -23,7 +24,7 @@ from chat_state.runtime.replies import markdown
 from chat_state.runtime.replies.content import PlainText
 from chat_state.runtime.retry import mark_final, mark_outage
 from chat_state.stores.arguments import check_count
-from chat_state.stores.codec import dump
+from chat_state.stores.codec import decode, dump
 from chat_state.stores.ids import digest
 
 Event = Message | Action | Timer | Notice
@@ -48,6 +49,7 @@ class Options(NamedTuple):
     name: str
     approval: Mapping[str, Any] | None
     ask: Ask | None
+    client_tools: Collection[str] = ()
 
 
 class Run:
@@ -74,6 +76,11 @@ class Run:
         self.steps = Steps(thread, options.name, dialect, carried.get("steps", {}))
         self.notes = Notes(thread, dialect, self.id, carried.get("notes", ()), self._window.size)
         self.writing = self.notes.writing = writing
+        self.client = ClientTools(event, options.client_tools, self.id, carried)
+        if writing:
+            writing.client_tools = self.client.tools
+        self._own_files: list[Any] = []
+        """As parts of a user's content. No entry has them, so they go when their message does."""
         self.is_requesting = False
         """Whether the agent's last request has got no response."""
         self.has_response = False
@@ -82,7 +89,9 @@ class Run:
         """If so, the provider's client should not retry too."""
 
     async def answer(self, framework: Framework) -> Reply:
-        await self._add_files_to_prompt()
+        if sent := self._sent_files():
+            reader = files.Reader(self._thread, self._dialect, self._window.size)
+            self._own_files = await run_on_loop(reader.own, sent)
         messages = await self._messages()
         await self._note_start()
         try:
@@ -145,14 +154,8 @@ class Run:
         event = self._event
         return [*event.earlier, event] if isinstance(event, Message) else []
 
-    async def _add_files_to_prompt(self) -> None:
-        if sent := [file for message in self._own_messages() for file in message.files]:
-            parts = await files.content_of(self._thread, self._dialect, sent)
-            given = self._options.prompt
-            parts += (
-                [self._dialect.text(given)] if given and isinstance(given, str) else given or []
-            )
-            self._options = self._options._replace(prompt=parts)
+    def _sent_files(self) -> list[File]:
+        return [file for message in self._own_messages() for file in message.files]
 
     async def _messages(self) -> list[Any]:
         say, prompt = self._dialect.said, self._options.prompt
@@ -162,12 +165,19 @@ class Run:
                 "An agent reads its messages from the transcript. Give the channel "
                 "StoreConfig(transcripts=TranscriptsConfig())."
             )
-        history = History(self._thread, self._dialect, self._window, self._is_replayed)
+        history = History(
+            self._thread, self._dialect, self._window, self._is_replayed, self._sent_files()
+        )
         messages = await run_on_loop(history.read)
         # A turn of no user has no entries, and a cap may have removed them before a rerun.
         messages += (
             say("user", text) for text in words[: max(0, len(words) - history.own_messages)]
         )
+        if self._own_files:
+            is_plain = self._window.is_plain
+            messages.append(
+                say("user", files.names(self._sent_files()) if is_plain else self._own_files)
+            )
         if prompt:
             messages.append(say("user", self._prompt_text() if self._window.is_plain else prompt))
         if not (messages and self._dialect.is_prompt(messages[-1])):
@@ -208,16 +218,21 @@ class Run:
     # The end
 
     async def _ask(self, calls: Mapping[str, Call]) -> Reply:
-        ask, shown = self._options.ask or question, [*calls.values()]
-        text = await run_on_loop(call_user, ask, shown)
+        in_browser = self.client.keys_among(calls)
+        shown = [call for key, call in calls.items() if key not in in_browser]
+        text = await run_on_loop(call_user, self._options.ask or question, shown) if shown else ""
         if not isinstance(text, str):
             raise InvalidValue(f"ask must return the question's text, not {type(text).__name__}.")
         carry = {
             "run": self.id,
             "steps": self.steps.to_carry(),
             "notes": sorted(self.notes.written),
+            **self.client.to_carry(calls),
         }
-        buttons, action_id = await self.approvals.ask(calls, carry, self._options.approval or {})
+        terms = dict(self._options.approval or {})
+        if not shown:  # Only this user's browser can answer, whoever approves the agent's calls.
+            terms = {"timeout": terms.get("timeout")}
+        buttons, action_id = await self.approvals.ask(calls, carry, terms)
         return await self._reply(text, buttons, asked=action_id, tools=[c.name for c in shown])
 
     async def _reply(
@@ -226,7 +241,10 @@ class Run:
         warning = self.approvals.warning()
         if self.writing:  # The warning comes last, since the text has been shown.
             paragraphs = markdown.escape(text) if buttons else text, markdown.escape(warning)
-            text = self.writing.end("\n\n".join(filter(None, paragraphs)), asks=bool(buttons))
+            data = None if isinstance(output, str | None) else decode(text)
+            text = self.writing.end(
+                "\n\n".join(filter(None, paragraphs)), asks=bool(buttons), data=data
+            )
         else:
             text = "\n\n".join(filter(None, (warning, text)))
             text = PlainText(text) if buttons else text

@@ -8,17 +8,18 @@ from chat_state.contrib._agents.reply import Reply
 from chat_state.contrib._agents.writing import Changed, Writing
 from chat_state.exceptions import InvalidValue
 from chat_state.process.user_code import call_user
-from chat_state.runtime.replies.content import Draft, Listener, Source
+from chat_state.runtime.parts import ReplyPart
+from chat_state.runtime.replies.content import Draft, Listener, LiveReply
 
 
-class Stream(Source):
+class Stream(LiveReply):
     """An agent's answer as it is written. Give it to ``thread.areply``, or iterate over it."""
 
     is_replayed = True
 
     def __init__(self, run: Callable[[Writing], Awaitable[Reply]]) -> None:
         self._run = run
-        self._writing: Writing | None = None
+        self._writing = Writing()
         self._reply: Reply | None = None
 
     @property
@@ -39,15 +40,19 @@ class Stream(Source):
         call_user(self._write, listener.achanged)
 
     async def _write(self, changed: Changed) -> None:
-        if self._writing:
+        if self._writing.changed:
             raise InvalidValue("A stream can be read only once.")
-        self._writing = Writing(changed)
+        self._writing.changed = changed
         self._reply = await self._run(self._writing)
         self.buttons = self._reply.buttons
 
     def draft(self) -> Draft:
         """What there is so far."""
-        return self._writing.draft() if self._writing else Draft(is_markdown=True)
+        return self._writing.draft()
+
+    def show(self, part: ReplyPart) -> None:
+        """For ``thread.show``."""
+        self._writing.show(part)
 
     @cached_property
     def _pieces(self) -> AsyncIterator[str]:

@@ -1,21 +1,18 @@
 """What people see of a run while it goes on: its words, and its tools at work."""
 
-from collections.abc import Awaitable, Callable, Collection
+from collections.abc import Awaitable, Callable, Collection, Iterable
+from contextlib import suppress
+from dataclasses import replace
 from typing import Any
 
+from chat_state import Card, Reasoning, Source, ToolCall
 from chat_state.contrib._agents.approvals import DENIED
-from chat_state.contrib._agents.dialect import Asked, as_text, clip
+from chat_state.contrib._agents.dialect import Asked, Result, as_text
+from chat_state.exceptions import InvalidValue
 from chat_state.runtime.events.fields import check_text
-from chat_state.runtime.replies.content import (
-    MAX_LENGTH,
-    Draft,
-    Thought,
-    ToolUse,
-    check_length,
-)
-
-# Of a call's arguments or its result, in characters.
-_MAX_SHOWN = 10_000
+from chat_state.runtime.parts import ReplyPart
+from chat_state.runtime.replies.content import Draft, check_length
+from chat_state.runtime.replies.part_list import PartList
 
 Changed = Callable[[], Awaitable[None]]
 
@@ -23,14 +20,18 @@ Changed = Callable[[], Awaitable[None]]
 class Writing:
     """A response with calls stays in the draft. Any other is replaced by the next response."""
 
-    def __init__(self, changed: Changed) -> None:
-        self._changed = changed
+    def __init__(self) -> None:
+        self.changed: Changed | None = None
+        """It is set when the stream is read."""
+        self.client_tools: Collection[str] = ()
+        self._parts = PartList()
+        self._calls: dict[str, ToolCall] = {}
         self._kept: dict[int, str] = {}
         self._last, self._length = list[str](), 0
-        self._kept_thoughts: dict[int, list[Thought]] = {}
-        self._last_thoughts: list[Thought] = []
+        self._last_thoughts: set[str] = set()
+        """The keys of the last response's reasoning."""
         self._thought_part: object = None
-        self._tools: dict[str, ToolUse] = {}
+        self._sources: dict[int, list[tuple[str, str]]] = {}
         self._is_streaming = self._is_guarded = False
         self._output_tools: Collection[str] = ()
 
@@ -43,90 +44,106 @@ class Writing:
         self._is_guarded, self._output_tools = True, output_tools
 
     def draft(self) -> Draft:
-        thoughts = (t._replace(text=check_text(t.text)) for t in self._thoughts())
-        return Draft(self._text(), True, tuple(self._tools.values()), reasoning=tuple(thoughts))
+        parts = self._parts.placed
+        return Draft(self._text(), True, parts)
+
+    def show(self, part: ReplyPart) -> str:
+        return self._parts.add(part, len(self._text()))
 
     def _text(self) -> str:
         paragraphs = [*self._kept.values(), "".join(self._last)]
         return check_text("\n\n".join(each for each in paragraphs if each.strip()))
 
-    def _thoughts(self) -> list[Thought]:
-        groups = [*self._kept_thoughts.values(), self._last_thoughts]
-        return [thought for group in groups for thought in group]
+    async def _tell(self) -> None:
+        if self.changed:
+            await self.changed()
+
+    # A response
 
     def begin(self) -> None:
         """A request is about to be streamed."""
-        self._last, self._last_thoughts, self._is_streaming = [], [], True
-        self._length = len(self._text())
+        self._forget_last()
+        self._is_streaming, self._length = True, len(self._text())
+
+    def _forget_last(self) -> None:
+        for key in self._last_thoughts:
+            self._parts.discard(key)
+        self._last, self._last_thoughts = [], set()
 
     async def add(self, words: str) -> None:
         self._length += len(words)
         check_length(self._length)
         if not self._is_guarded:
             self._last.append(words)
-        await self._changed()
+        await self._tell()
 
     async def think(self, words: str, part: object) -> None:
         """Add reasoning. Another ``part`` of the response starts another paragraph."""
         self._add_thought(words, part)
-        await self._changed()
+        await self._tell()
 
     def _add_thought(self, words: str, part: object) -> None:
-        room = MAX_LENGTH - sum(len(thought.text) for thought in self._thoughts())
-        if self._is_guarded or not words or room <= 0:
-            return
-        earlier, at = self._last_thoughts, len(self._text())
-        if earlier and earlier[-1].at == at:
-            gap = "" if part == self._thought_part else "\n\n"
-            longer = earlier[-1]._replace(text=earlier[-1].text + (gap + words)[:room])
-            self._last_thoughts = [*earlier[:-1], longer]
-        else:
-            after = next(reversed(self._tools), "")
-            self._last_thoughts = [*earlier, Thought(words[:room], at, after)]
-        self._thought_part = part
+        if words and not self._is_guarded:
+            gap = "\n\n" if self._last_thoughts and part != self._thought_part else ""
+            self._last_thoughts.add(self.show(Reasoning(gap + words)))
+            self._thought_part = part
 
-    def note_reasoning(self, reasoning: str) -> None:
+    def note_response(self, number: int, reasoning: str, sources: list[tuple[str, str]]) -> None:
         """Call this for each whole response. One that is replayed has not been streamed."""
         if not self._is_streaming:
-            self._last, self._last_thoughts = [], []
-        if not self._last_thoughts:
+            self._forget_last()
+        if not self._last_thoughts and number not in self._kept:
             self._add_thought(reasoning, None)
         self._is_streaming = False
+        kept = () if self._is_guarded else self._kept
+        self._sources = {n: each for n, each in self._sources.items() if n in kept}
+        self._sources[number] = sources
 
-    async def response(self, number: int, words: str, calls: dict[str, Asked]) -> None:
+    async def keep_response(self, number: int, words: str, calls: dict[str, Asked]) -> None:
         """One that has calls, of which these are to be shown, by their ids."""
-        self._last, self._kept = [], self._kept | {number: "" if self._is_guarded else words}
-        thoughts, self._last_thoughts = self._last_thoughts, []
-        self._kept_thoughts = self._kept_thoughts | {number: thoughts} | self._kept_thoughts
-        at = len(self._text())
-        new = {
-            id_: ToolUse(id_, asked.call.name, _shown(asked.call.arguments), at)
-            for id_, asked in calls.items()
-            if asked.call.name not in self._output_tools
-        }
-        self._tools = self._tools | new | self._tools
-        await self._changed()
+        self._kept = self._kept | {number: "" if self._is_guarded else words}
+        self._last, self._last_thoughts = [], set()
+        for id_, (name, arguments) in ((id_, asked.call) for id_, asked in calls.items()):
+            if id_ not in self._calls and name not in self._output_tools:
+                call = ToolCall(id_, name, arguments, is_in_browser=name in self.client_tools)
+                self._calls[id_] = call
+                if not call.is_in_browser:  # A browser runs its call as soon as it has it.
+                    self.show(call)
+        await self._tell()
 
-    async def result(self, id_: str, value: Any) -> None:
-        if (tool := self._tools.get(id_)) and tool.state == "running":
-            done = tool._replace(state="done", output=_shown(value))
-            self._tools = self._tools | {
-                id_: tool._replace(state="denied") if value == DENIED else done
-            }
-            await self._changed()
+    async def result(self, id_: str, result: Result) -> None:
+        if (call := self._calls.get(id_)) and call.state == "running":
+            if result.value == DENIED:
+                self._update(call, state="denied")
+            elif result.has_failed:
+                self._update(call, error=as_text(result.value))
+            else:
+                self._update(call, state="done", result=result.value)
+            await self._tell()
 
-    def end(self, words: str, *, asks: bool) -> str:
-        """Gives the whole text. If it ``asks`` for approval, the calls with no result wait."""
-        self._tools = {
-            id_: tool._replace(state="waiting" if asks else "done")
-            if tool.state == "running"
-            else tool
-            for id_, tool in self._tools.items()
-        }
-        self._last = [words]  # After the tools, by which a reader knows it for a question.
+    def _update(self, call: ToolCall, **changes: Any) -> None:
+        self.show(replace(call, **changes))
+        self._calls[call.id] = ToolCall(call.id, call.name, state="done")
+
+    # The end
+
+    def end(self, words: str, *, asks: bool, data: Any = None) -> str:
+        """Gives the whole text. If it ``asks`` for approval, the calls with no result wait.
+
+        ``data`` is a structured output.
+        """
+        self._last = []
+        for call in [each for each in self._calls.values() if each.state == "running"]:
+            self._update(call, state="waiting" if asks else "done")
+        self._last = [words]  # After the calls, by which a reader knows it for a question.
+        for each in self._sources.values():
+            self._show_sources(each)
+        if data is not None:
+            with suppress(InvalidValue):  # The text has it, however large it is.
+                self.show(Card("output", data))
         return self._text()
 
-
-def _shown(value: Any) -> Any:
-    text = as_text(value)
-    return value if len(text) <= _MAX_SHOWN else clip(text, _MAX_SHOWN)
+    def _show_sources(self, sources: Iterable[tuple[str, str]]) -> None:
+        for url, title in sources:
+            with suppress(InvalidValue):  # An answer does not fail for an address of the model's.
+                self.show(Source(url, title))

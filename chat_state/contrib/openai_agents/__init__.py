@@ -1,15 +1,17 @@
 """Runs an agent of the OpenAI Agents SDK in a turn, on the conversation's history."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from copy import copy
 from functools import partial
 from typing import Any
 
-from agents import Agent, RunConfig, Runner, RunResult
+from agents import Agent, FunctionTool, RunConfig, Runner, RunResult
 from pydantic_core import to_jsonable_python
 
 from chat_state import Thread
 from chat_state.contrib._agents.approvals import DENIED
+from chat_state.contrib._agents.client_tools import ClientTools
+from chat_state.contrib._agents.dialect import as_text
 from chat_state.contrib._agents.reply import Call, Reply, Usage, call_of
 from chat_state.contrib._agents.run import Ask, Event, Options, Run
 from chat_state.contrib._agents.stream import Stream
@@ -55,10 +57,14 @@ def stream(
     name: str = "agent",
     approval: Mapping[str, Any] | None = None,
     ask: Ask | None = None,
+    client_tools: Collection[str] = (),
     **options: Any,
 ) -> Stream:
-    """As ``run``, but the answer comes while it is written. Give it to ``thread.areply``."""
-    given = Options(prompt, history, history_size, name, approval, ask)
+    """As ``run``, but the answer comes while it is written. Give it to ``thread.areply``.
+
+    ``client_tools`` names the tools of a web chat's own client that the model may call.
+    """
+    given = Options(prompt, history, history_size, name, approval, ask, client_tools)
     return Stream(partial(_run, thread, agent, event, given, options))
 
 
@@ -77,6 +83,8 @@ async def _run(
         copy(run_config) if isinstance(run_config, RunConfig) else RunConfig(**run_config or {})
     )
     options["run_config"] = config
+    if ours.client.tools:
+        agent = agent.clone(tools=[*agent.tools, *_tools_of(ours.client)])
 
     async def framework(items: list[Any]) -> Any:
         if config.reasoning_item_id_policy == "omit":
@@ -91,6 +99,17 @@ async def _run(
         return result.final_output
 
     return await ours.answer(framework)
+
+
+def _tools_of(client: ClientTools) -> list[FunctionTool]:
+    async def hand_over(context: Any, arguments: str) -> str:
+        result, error = client.outcome(context.tool_call_id)
+        return as_text(result) if error is None else f"The tool failed: {error}"
+
+    return [
+        FunctionTool(*offered, hand_over, strict_json_schema=False, needs_approval=True)
+        for offered in client.tools.values()
+    ]
 
 
 def _without_id(item: dict[str, Any]) -> dict[str, Any]:

@@ -78,6 +78,11 @@ class OpenAIAgents(Dialect):
         parts = (*(response.get("summary") or ()), *(response.get("content") or ()))
         return [part.get("text", "") for part in parts]
 
+    def sources_in(self, response: Any) -> list[tuple[str, str]]:
+        content = response.get("content") if response.get("type") == "message" else None
+        notes = (each for part in content or () for each in part.get("annotations") or ())
+        return [(n["url"], n.get("title") or "") for n in notes if n.get("type") == "url_citation"]
+
     def split(self, message: Any) -> Iterator[Any]:
         if (kind := message.get("type")) == "function_call_output":
             yield Result(message["call_id"], self.named(message["output"]))

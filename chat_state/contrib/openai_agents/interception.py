@@ -171,7 +171,8 @@ def _record(tool: Any, context: Any, outcome: Any) -> Record:
         return {"result": to_jsonable_python(output, exclude_none=True)}
     # A row's text may need a query, which a replay on the event loop could not make.
     kept = {} if isinstance(output, str | Model) else values.keep(output)
-    return {"result": sent, "value": kept, "is_error": is_error}
+    failed = {"fields": {"outcome": "failed"}} if is_error else {}
+    return {"result": sent, "value": kept, "is_error": is_error} | failed
 
 
 def _replay(record: Record) -> Any:

@@ -1,6 +1,6 @@
 """Runs a pydantic-ai agent in a turn, on the conversation's history."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -14,7 +14,7 @@ from chat_state.contrib._agents.stream import Stream
 from chat_state.contrib._agents.writing import Writing
 from chat_state.contrib.pydantic_ai.dialect import PydanticAI, dump, load
 from chat_state.contrib.pydantic_ai.requests import Requests
-from chat_state.contrib.pydantic_ai.tools import Tools
+from chat_state.contrib.pydantic_ai.tools import Tools, toolset_of
 from chat_state.process.offload import UserCodeExecutor
 
 __all__ = ["Call", "Reply", "Stream", "Usage", "run", "stream"]
@@ -53,10 +53,14 @@ def stream(
     name: str = "agent",
     approval: Mapping[str, Any] | None = None,
     ask: Ask | None = None,
+    client_tools: Collection[str] = (),
     **options: Any,
 ) -> Stream:
-    """As ``run``, but the answer comes while it is written. Give it to ``thread.areply``."""
-    given = Options(prompt, history, history_size, name, approval, ask)
+    """As ``run``, but the answer comes while it is written. Give it to ``thread.areply``.
+
+    ``client_tools`` names the tools of a web chat's own client that the model may call.
+    """
+    given = Options(prompt, history, history_size, name, approval, ask, client_tools)
     return Stream(partial(_run, thread, agent, event, given, options))
 
 
@@ -73,6 +77,8 @@ async def _run(
         given = given._replace(prompt=request["parts"][0]["content"])
     ours = Run(thread, event, PydanticAI(), given, writing)
     theirs, counted = options.pop("capabilities", None) or (), options.pop("usage", None)
+    if ours.client.tools:
+        options["toolsets"] = [*(options.get("toolsets") or ()), toolset_of(ours.client)]
 
     async def framework(messages: list[Any]) -> Any:
         # A replay must not count again what an earlier turn has added to the caller's usage.

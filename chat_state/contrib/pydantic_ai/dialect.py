@@ -61,6 +61,11 @@ class PydanticAI(Dialect):
     def thoughts_in(self, response: Any) -> list[str]:
         return [part["content"] for part in response["parts"] if part["part_kind"] == "thinking"]
 
+    def sources_in(self, response: Any) -> list[tuple[str, str]]:
+        citations = (each for part in response["parts"] for each in part.get("citations") or ())
+        pages = (s for each in citations for s in each["sources"] if s["kind"] == "web")
+        return [(page["url"], page["title"] or "") for page in pages]
+
     def split(self, message: Any) -> Iterator[Any]:
         parts = []
         for part in message["parts"]:

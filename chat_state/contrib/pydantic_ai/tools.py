@@ -11,9 +11,11 @@ from pydantic import ValidationError
 from pydantic_ai import (
     ApprovalRequired,
     CallDeferred,
+    FunctionToolset,
     ModelRequest,
     ModelRetry,
     RunUsage,
+    Tool,
     ToolCallPart,
     ToolReturn,
     ToolReturnPart,
@@ -25,6 +27,7 @@ from pydantic_core import to_jsonable_python
 
 from chat_state.contrib._agents import values
 from chat_state.contrib._agents.approvals import DENIED
+from chat_state.contrib._agents.client_tools import ClientTools
 from chat_state.contrib._agents.errors import CannotReplay
 from chat_state.contrib._agents.run import Run
 from chat_state.contrib._agents.steps import Record
@@ -131,6 +134,21 @@ class Tools(AbstractCapability[Any]):
         return (
             {"usage": [new.requests, new.input_tokens, new.output_tokens]} if new.requests else {}
         )
+
+
+def toolset_of(client: ClientTools) -> FunctionToolset[Any]:
+    async def hand_over(ctx: Any, /, **arguments: Any) -> Any:
+        result, error = client.outcome(ctx.tool_call_id)
+        if error is not None:
+            raise ToolFailed(error)
+        return result
+
+    return FunctionToolset(
+        [
+            Tool.from_schema(hand_over, *offered, takes_ctx=True, requires_approval=True)
+            for offered in client.tools.values()
+        ]
+    )
 
 
 def _record_of_result(call: ToolCallPart, result: Any) -> Record:

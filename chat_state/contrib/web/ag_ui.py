@@ -1,42 +1,31 @@
 """AG-UI's runs, for ``HttpAgent``, and the routes that CopilotKit asks of a runtime."""
 
 import json
-from collections.abc import Iterator
+from contextlib import suppress
 from importlib.metadata import version
-from itertools import takewhile
+from itertools import islice, takewhile
 from typing import Any, Literal
 
-from django.http import HttpResponseBase, JsonResponse
+from django.http import HttpResponse, HttpResponseBase, JsonResponse
 from pydantic import BaseModel, Field, StrictBool
 
 from chat_state.contrib._shared import parse
 from chat_state.contrib.web import chat as chats
 from chat_state.contrib.web import chat_list, streams
-from chat_state.contrib.web.encoder import Event
-from chat_state.contrib.web.following import (
-    FAILED,
-    RECONNECT,
-    Buttons,
-    Call,
-    Find,
-    Following,
-    Piece,
-    Text,
-    pieces_of,
-)
+from chat_state.contrib.web.ag_ui_events import Answer
+from chat_state.contrib.web.attachments import Attachment
+from chat_state.contrib.web.following import Find, pieces_of
+from chat_state.contrib.web.offered import offered_tools
 from chat_state.contrib.web.refusals import Refused
 from chat_state.contrib.web.site import Visit
-from chat_state.contrib.web.view import Newer, Said, Shown, State, View
 from chat_state.exceptions import InvalidValue
 from chat_state.stores.ids import digest
 
 _NAME = "AG-UI"
 _RUN_TTL = 24 * 3600
-_DECISION = {
-    "type": "object",
-    "properties": {"approved": {"type": "boolean"}},
-    "required": ["approved"],
-}
+_MOST_NEW_MESSAGES = 50
+# A client's own instructions, which are not to be trusted, and so are passed over.
+_INSTRUCTIONS = ("developer", "system")
 
 
 class _Source(BaseModel):
@@ -58,6 +47,12 @@ class _Role(BaseModel):
 class _Message(BaseModel):
     id: str
     content: str | chats.ShortList[_Part]
+
+
+class _Result(BaseModel):
+    call_id: str = Field(alias="toolCallId")
+    content: Any = None
+    error: str | None = None
 
 
 class _Decision(BaseModel):
@@ -84,6 +79,7 @@ class _Run(BaseModel):
     messages: list[Any] = []
     resume: chats.ShortList[_Resume] | None = None
     forwarded: Any = Field(None, alias="forwardedProps")
+    tools: list[Any] | None = None
     context: Any = None
     state: Any = None
 
@@ -91,6 +87,30 @@ class _Run(BaseModel):
     def sent(self) -> dict[str, Any]:
         own = {"forwardedProps": self.forwarded, "context": self.context, "state": self.state}
         return {name: value for name, value in own.items() if value is not None}
+
+    @property
+    def ids(self) -> dict[str, str]:
+        return {"threadId": self.thread_id, "runId": self.run_id}
+
+    def option(self, name: str) -> Any:
+        return self.forwarded.get(name) if isinstance(self.forwarded, dict) else None
+
+    @property
+    def asks_for_suggestions(self) -> bool:
+        """CopilotKit's ``useConfigureSuggestions`` does so in a thread that it makes up."""
+        forced = {"type": "function", "function": {"name": "copilotkitSuggest"}}
+        return bool(self.option("toolChoice") == forced)
+
+    def last_user_messages(self) -> list[Any]:
+        """Those that nothing of the server's follows, oldest first."""
+        roles = ((parse(_Role, each, _NAME).role, each) for each in reversed(self.messages))
+        last = takewhile(lambda each: each[0] in ("user", *_INSTRUCTIONS), roles)
+        found = [
+            message for role, message in islice(last, _MOST_NEW_MESSAGES + 1) if role == "user"
+        ]
+        if len(found) > _MOST_NEW_MESSAGES:
+            raise Refused(413, f"A run may have {_MOST_NEW_MESSAGES} new messages.")
+        return found[::-1]
 
 
 def info(visit: Visit) -> HttpResponseBase:
@@ -118,35 +138,82 @@ def threads(visit: Visit) -> HttpResponseBase:
 def run(visit: Visit, agent: str = "") -> HttpResponseBase:
     """With nothing new in it, a run reads the current answer, as after a lost connection."""
     request = visit.body(_Run, _NAME)
-    chat, last = visit.chat(request.thread_id), request.messages[-1:]
-    incoming = _incoming(last[0]) if last and parse(_Role, last[0], _NAME).role == "user" else None
-    reader, find = visit.reader(chat), None
-    if request.resume:
-        reply, token = chat.asking({each.id: each.is_approved for each in request.resume})
-        find = chats.answer_with(reply)
-        try:
-            chat.click(token, "decision")
-        except Refused as refused:
-            # If it is too late, the run shows what came of it. The client could run nothing else.
-            if refused.status == 403:
-                raise
-    if incoming:
-        again = isinstance(request.forwarded, dict) and request.forwarded.get("regenerate") is True
-        is_changed = chat.text_of(incoming.id) not in (None, incoming.text) and not again
-        # A run that is sent again, after a lost connection, has the text from before any change.
-        if not (is_changed and chat.channel.store.get(_run_key(chat, request.run_id))):
-            chat.send(incoming._replace(sent=request.sent), again=again, edit=is_changed)
-        find = chats.answer_to(incoming.id)
+    if request.asks_for_suggestions:
+        return _empty_run(request)
+    chat, given = visit.chat(request.thread_id), request.last_user_messages()
+    tools = offered_tools(request.tools or [], _NAME)
+    new = [_incoming(each)._replace(sent=request.sent, tools=tools) for each in given]
+    reader = visit.reader(chat)
+    find = _answer_calls(chat, request)
+    for incoming in new[:-1]:
+        _send_if_unknown(chat, incoming)
+    if new:
+        find = _send_last(chat, request, new[-1])
     find = find or chats.current_answer(chat.view())
     _note_run(chat, request.run_id, find)
-    return streams.respond(visit, reader, _Answer(find, request))
+    return streams.respond(visit, reader, Answer(find, chat, request.ids))
+
+
+def _empty_run(request: _Run) -> HttpResponse:
+    events = ({"type": kind, **request.ids} for kind in ("RUN_STARTED", "RUN_FINISHED"))
+    body = "".join(f"data: {json.dumps(event)}\n\n" for event in events)
+    return HttpResponse(body, content_type="text/event-stream")
+
+
+def _answer_calls(chat: chats.Chat, request: _Run) -> Find | None:
+    """With the run's decisions, and its results for the calls that wait for the client."""
+    decisions = {each.id: each.is_approved for each in request.resume or ()}
+    answers = chats.Answers(decisions, _results(chat, request))
+    if not any(answers):
+        return None
+    reply = chat.asking(answers)
+    if not decisions and any(call.is_for_user for call in chats.asked_in(reply)):
+        return None  # The run that has the decisions will have these results too.
+    try:
+        chat.answer(reply, answers)
+    except Refused as refused:
+        # If it is too late, the run shows what came of it. The client could run nothing else.
+        if refused.status == 403:
+            raise
+    return chats.answer_with(reply)
+
+
+def _results(chat: chats.Chat, request: _Run) -> dict[str, dict[str, Any]]:
+    given = [m for m in request.messages if isinstance(m, dict) and m.get("role") == "tool"]
+    if not (given and request.tools):
+        return {}
+    waiting = [c.id for c in chats.open_calls(pieces_of(chat.view().replies())) if c.is_for_client]
+    results = (parse(_Result, each, _NAME) for each in given if each.get("toolCallId") in waiting)
+    return {r.call_id: {"error": r.error} if r.error else {"result": r.content} for r in results}
+
+
+def _send_if_unknown(chat: chats.Chat, incoming: chats.Incoming) -> None:
+    """A client keeps a message that was refused for what it is. That must not block later ones."""
+    try:
+        with suppress(InvalidValue):
+            chat.send(incoming)
+    except Refused as refused:
+        if refused.status not in (410, 413):
+            raise
+
+
+def _send_last(chat: chats.Chat, request: _Run, incoming: chats.Incoming) -> Find:
+    again, replaces = request.option("regenerate") is True, request.option("replaces")
+    if isinstance(replaces, str):
+        incoming = incoming._replace(id=replaces)
+    is_changed = chat.text_of(incoming.id) not in (None, incoming.text) and not again
+    # A run that is sent again, after a lost connection, has the text from before any change.
+    if not (is_changed and chat.channel.store.get(_run_key(chat, request.run_id))):
+        chat.send(incoming, again=again, edit=is_changed)
+    return chats.answer_to(incoming.id)
 
 
 def connect(visit: Visit, agent: str) -> HttpResponseBase:
     request = visit.body(_Run, _NAME)
     chat = visit.chat(request.thread_id)
     reader = visit.reader(chat)
-    return streams.respond(visit, reader, _Answer(chats.current_answer(chat.view()), request))
+    answer = Answer(chats.current_answer(chat.view()), chat, request.ids)
+    return streams.respond(visit, reader, answer)
 
 
 def stop(visit: Visit, agent: str, name: str) -> HttpResponseBase:
@@ -167,165 +234,11 @@ def _run_key(chat: chats.Chat, run_id: str) -> str:
 def _incoming(given: dict[str, Any]) -> chats.Incoming:
     message = parse(_Message, given, _NAME)
     parts = [_Part(text=message.content)] if isinstance(message.content, str) else message.content
-    files = []
-    for part in parts:
-        if part.source and part.source.type != "data":
-            raise InvalidValue("A file must come as data in base64. No address is fetched.")
-        if part.source:
-            name = part.metadata.get("filename") if isinstance(part.metadata, dict) else None
-            files.append(chats.file_of(name, part.source.media_type, part.source.value))
+    files = [_attachment(part.source, part.metadata) for part in parts if part.source]
     return chats.Incoming(message.id, "\n\n".join(part.text for part in parts if part.text), files)
 
 
-def _messages(item: Said | Shown) -> Iterator[dict[str, Any]]:
-    if isinstance(item, Said):
-        files = {"metadata": {"files": item.files}} if item.files else {}
-        yield {"id": item.id, "role": "user", "content": item.text, **files}
-        return
-    pieces = pieces_of([item])
-    for piece in pieces:
-        if isinstance(piece, Text) and piece.is_reasoning:
-            yield {"id": piece.id, "role": "reasoning", "content": piece.text}
-    calls = [piece for piece in pieces if isinstance(piece, Call)]
-    made = [
-        {
-            "id": call.id,
-            "type": "function",
-            "function": {"name": call.tool.name, "arguments": json.dumps(call.input)},
-        }
-        for call in calls
-    ]
-    message = {"id": item.id, "role": "assistant", "content": item.draft.text}
-    yield message | ({"toolCalls": made} if made else {})
-    for call in calls:
-        if (content := _result(call)) is not None:
-            yield {
-                "id": f"{call.id}-result",
-                "role": "tool",
-                "toolCallId": call.id,
-                "content": content,
-            }
-
-
-def _result(call: Call) -> str | None:
-    output, state = call.tool.output, call.tool.state
-    if state == "done":
-        return "" if output is None else output if isinstance(output, str) else json.dumps(output)
-    return "Not approved." if state == "denied" else None
-
-
-class _Answer(Following):
-    """A run starts from the server's history, which replaces whatever the client had."""
-
-    def __init__(self, find: Find, request: _Run) -> None:
-        super().__init__(find)
-        self._run = {"threadId": request.thread_id, "runId": request.run_id}
-        self._has_started, self._open_message, self._open_reasoning = False, "", ""
-        self._open_calls: dict[str, Call] = {}
-        """Those whose arguments are not sent yet, since an approval's question may show them."""
-
-    def events(self, view: View, newer: Newer) -> Iterator[Event]:
-        if not self._has_started:
-            self._has_started = True
-            yield {"type": "RUN_STARTED", **self._run}
-        yield from super().events(view, newer)
-
-    def begin(self, view: View, answer: str | None) -> Iterator[Event]:
-        """Whole replies go into the snapshot, which also keeps them in their order."""
-        replies = view.replies(answer) if answer else []
-        self.sent = pieces_of(takewhile(lambda reply: reply.is_whole, replies))
-        sent = {piece.reply for piece in self.sent}
-        unfinished = (each for each in view.replies() if not each.is_whole)
-        unsent = {each.id for each in (*unfinished, *replies)} - sent
-        messages = [
-            each for item in view.items if item.id not in unsent for each in _messages(item)
-        ]
-        yield {"type": "MESSAGES_SNAPSHOT", "messages": messages}
-
-    def change(self, old: Piece | None, new: Piece) -> Iterator[Event]:
-        if old is None:
-            yield from self._end_reasoning()
-        if isinstance(new, Buttons):
-            yield {"type": "CUSTOM", "name": "buttons", "value": [b._asdict() for b in new.buttons]}
-        elif isinstance(new, Call):
-            yield from self._call(new, is_new=old is None)
-        else:
-            delta = new.text[len(old.text) :] if isinstance(old, Text) else new.text
-            if new.is_reasoning:
-                yield from self._start_reasoning(new.id)
-                yield {"type": "REASONING_MESSAGE_CONTENT", "messageId": new.id, "delta": delta}
-            else:
-                yield from self._start_message(new.reply)
-                yield {"type": "TEXT_MESSAGE_CONTENT", "messageId": new.reply, "delta": delta}
-
-    def _call(self, call: Call, *, is_new: bool) -> Iterator[Event]:
-        which, content = {"toolCallId": call.id}, _result(call)
-        if is_new:
-            yield from self._start_message(call.reply)
-            made = {"toolCallName": call.tool.name, "parentMessageId": call.reply}
-            yield {"type": "TOOL_CALL_START", **which, **made}
-        if is_new or call.id in self._open_calls:
-            self._open_calls[call.id] = call
-            if call.tool.input is not None or call.approval or content is not None:
-                yield from self._end_call(call.id)
-        if content is not None:
-            result = {"messageId": f"{call.id}-result", "content": content, "role": "tool"}
-            yield {"type": "TOOL_CALL_RESULT", **which, **result}
-
-    def take_back(self, view: View, answer: str | None) -> Iterator[Event]:
-        yield from self._end_all()
-        yield from self.begin(view, answer)
-
-    def cut(self) -> Iterator[Event]:
-        yield {"type": "RUN_ERROR", "message": RECONNECT, "code": "reconnect"}
-
-    def end(self, view: View, state: State, pieces: list[Piece]) -> Iterator[Event]:
-        yield from self._end_all()
-        if state == "failed":
-            yield from self.begin(view, None)
-            yield {"type": "RUN_ERROR", "message": FAILED, "code": "failed"}
-            return
-        outcome: dict[str, Any] = {"type": "cancelled" if state == "stopped" else "success"}
-        if calls := chats.open_calls(pieces):
-            texts = {reply.id: reply.draft.text for reply in view.replies()}
-            asked = {"reason": "tool_call", "responseSchema": _DECISION}
-            interrupts = [
-                {"id": call.id, "toolCallId": call.id, "message": texts[call.reply], **asked}
-                for call in calls
-            ]
-            outcome = {"type": "interrupt", "interrupts": interrupts}
-        yield {"type": "RUN_FINISHED", **self._run, "outcome": outcome}
-
-    def _end_all(self) -> Iterator[Event]:
-        yield from self._end_reasoning()
-        for id_ in [*self._open_calls]:
-            yield from self._end_call(id_)
-        yield from self._end_message()
-
-    def _end_call(self, id_: str) -> Iterator[Event]:
-        arguments = json.dumps(self._open_calls.pop(id_).input)
-        yield {"type": "TOOL_CALL_ARGS", "toolCallId": id_, "delta": arguments}
-        yield {"type": "TOOL_CALL_END", "toolCallId": id_}
-
-    def _start_reasoning(self, id_: str) -> Iterator[Event]:
-        if self._open_reasoning != id_:
-            self._open_reasoning = id_
-            yield {"type": "REASONING_START", "messageId": id_}
-            yield {"type": "REASONING_MESSAGE_START", "messageId": id_, "role": "reasoning"}
-
-    def _end_reasoning(self) -> Iterator[Event]:
-        if self._open_reasoning:
-            yield {"type": "REASONING_MESSAGE_END", "messageId": self._open_reasoning}
-            yield {"type": "REASONING_END", "messageId": self._open_reasoning}
-        self._open_reasoning = ""
-
-    def _start_message(self, id_: str) -> Iterator[Event]:
-        if self._open_message != id_:
-            yield from self._end_message()
-            self._open_message = id_
-            yield {"type": "TEXT_MESSAGE_START", "messageId": id_, "role": "assistant"}
-
-    def _end_message(self) -> Iterator[Event]:
-        if self._open_message:
-            yield {"type": "TEXT_MESSAGE_END", "messageId": self._open_message}
-        self._open_message = ""
+def _attachment(source: _Source, metadata: Any) -> Attachment:
+    name = metadata.get("filename") if isinstance(metadata, dict) else None
+    url = f"data:;base64,{source.value}" if source.type == "data" else source.value
+    return Attachment(url, name, source.media_type)

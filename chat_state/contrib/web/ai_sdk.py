@@ -1,14 +1,17 @@
 """The AI SDK's UI messages, and their stream, for ``useChat`` of versions 6 and 7."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, Literal
 
 from django.http import HttpResponse, HttpResponseBase, JsonResponse
 from pydantic import BaseModel, Field, StrictBool
 
+from chat_state import Card
 from chat_state.contrib._shared import parse
 from chat_state.contrib.web import chat as chats
 from chat_state.contrib.web import streams
+from chat_state.contrib.web.attachments import Attachment
 from chat_state.contrib.web.encoder import Event
 from chat_state.contrib.web.feed import Reader
 from chat_state.contrib.web.following import (
@@ -16,11 +19,13 @@ from chat_state.contrib.web.following import (
     RECONNECT,
     Buttons,
     Call,
+    Extra,
     Following,
     Piece,
     Text,
     pieces_of,
 )
+from chat_state.contrib.web.offered import offered_tools
 from chat_state.contrib.web.site import Visit
 from chat_state.contrib.web.view import UNDER_WAY, Said, State, View
 from chat_state.exceptions import InvalidValue
@@ -41,6 +46,10 @@ class _Part(BaseModel):
     media_type: str = Field("application/octet-stream", alias="mediaType")
     state: str | None = None
     approval: _Decision | None = None
+    call_id: str = Field("", alias="toolCallId")
+    is_ours: bool | None = Field(None, alias="providerExecuted")
+    output: Any = None
+    error: str | None = Field(None, alias="errorText")
 
 
 class _Message(BaseModel):
@@ -72,31 +81,49 @@ def send(visit: Visit) -> HttpResponseBase:
     edit = request.message_id == message.id and not again
     text = "\n\n".join(part.text for part in message.parts if part.type == "text")
     files = [
-        chats.file_of(part.filename, part.media_type, chats.content_of(part.url))
+        Attachment(part.url, part.filename, part.media_type)
         for part in message.parts
         if part.type == "file"
     ]
     metadata = {} if message.metadata is None else {"metadata": message.metadata}
     sent = (request.model_extra or {}) | metadata
-    chat.send(chats.Incoming(message.id, text, files, sent), again=again, edit=edit)
+    tools = offered_tools(_tools_in(sent.get("tools")), _NAME)
+    chat.send(chats.Incoming(message.id, text, files, sent, tools), again=again, edit=edit)
     return _respond(visit, reader, _Answer(chats.answer_to(message.id)))
+
+
+def _tools_in(given: object) -> list[Any]:
+    """As assistant-ui sends them, by name. A site's own field of that name is left alone."""
+    named = given.items() if isinstance(given, dict) else ()
+    return [
+        tool | {"name": name}
+        for name, tool in named
+        if isinstance(tool, dict) and "parameters" in tool
+    ]
 
 
 def _decide(chat: chats.Chat, message: _Message) -> "_Answer":
     given = (part.approval for part in message.parts if part.state == "approval-responded")
-    decisions = {each.id: bool(each.approved) for each in given if each}
-    if not decisions:
+    results = {
+        part.call_id: {"result": part.output}
+        if part.state == "output-available"
+        else {"error": part.error or ""}
+        for part in message.parts
+        if part.state in ("output-available", "output-error") and not part.is_ours
+    }
+    answers = chats.Answers({each.id: bool(each.approved) for each in given if each}, results)
+    if not any(answers):
         raise InvalidValue("The request has no new message of the user's, and no decision.")
-    reply, token = chat.asking(decisions)
+    reply = chat.asking(answers)
     view = chat.view()
     earlier = view.replies(view.answer_of(reply.turn))
     until = next((n for n, each in enumerate(earlier) if each.id == reply.id), -1)
     sent = pieces_of([*earlier[: max(until, 0)], reply])
-    chat.click(token, "decision")
+    chat.answer(reply, answers)
     # The client has all of it up to the question, whatever has happened since.
     asked = (
-        piece._replace(tool=piece.tool._replace(state="waiting"))
-        if isinstance(piece, Call) and piece.id in decisions
+        piece._replace(tool=replace(piece.tool, state="waiting", result=None, error=None))
+        if isinstance(piece, Call) and piece.approval and piece.reply == reply.id
         else piece
         for piece in sent
     )
@@ -120,18 +147,28 @@ def stop(visit: Visit, name: str) -> HttpResponseBase:
 
 def messages(visit: Visit, name: str) -> HttpResponseBase:
     """Without the replies of a turn that is under way, which ``resume`` gives."""
-    view, found = visit.chat(name).view(visit.history_count), dict[str, Any]()
+    chat = visit.chat(name)
+    view, found = chat.view(visit.history_count), dict[str, Any]()
+
+    def answer_message(turn: str) -> dict[str, Any]:
+        answer = view.answer_of(turn)
+        new = {"id": answer, "role": "assistant", "parts": [], **_metadata(view.state(answer))}
+        message: dict[str, Any] = found.setdefault(answer, new)
+        return message
+
+    last_of_turn = {said.turn: said for said in view.messages}
     for item in view.items:
         if isinstance(item, Said):
-            found[item.id] = _user_message(item)
+            found[item.id] = _user_message(item, chat)
+            if last_of_turn[item.turn] is item and _metadata(view.state(view.answer_of(item.turn))):
+                answer_message(item.turn)
         elif item.turn not in view.turns or view.turns[item.turn].state not in UNDER_WAY:
-            if (answer := view.answer_of(item.turn)) not in found:
-                metadata = _metadata(view.state(answer))
-                found[answer] = {"id": answer, "role": "assistant", "parts": [], **metadata}
-            found[answer]["parts"] += map(_part, pieces_of([item]))
+            (message := answer_message(item.turn))["parts"] += map(_part, pieces_of([item]))
             if item.score:
-                found[answer].setdefault("metadata", {})["score"] = item.score
-    return JsonResponse([*found.values()], safe=False)
+                message.setdefault("metadata", {})["score"] = item.score
+    # The SDK takes no message that has no part.
+    whole = [each | {"parts": each["parts"] or [{"type": "step-start"}]} for each in found.values()]
+    return JsonResponse(whole, safe=False)
 
 
 def _respond(visit: Visit, reader: Reader, answer: "_Answer") -> HttpResponseBase:
@@ -140,8 +177,14 @@ def _respond(visit: Visit, reader: Reader, answer: "_Answer") -> HttpResponseBas
     return response
 
 
-def _user_message(said: Said) -> dict[str, Any]:
-    parts = [{"type": "data-file", "data": file} for file in said.files]
+def file_part(file: Attachment) -> dict[str, Any]:
+    if not file.url:
+        return {"type": "data-file", "data": {"name": file.name, "media_type": file.media_type}}
+    return {"type": "file", "url": file.url, "filename": file.name, "mediaType": file.media_type}
+
+
+def _user_message(said: Said, chat: chats.Chat) -> dict[str, Any]:
+    parts = [file_part(chat.attachments.shown(file)) for file in said.files]
     parts += [{"type": "text", "text": said.text}] if said.text else []
     return {"id": said.id, "role": "user", "parts": parts}
 
@@ -163,20 +206,33 @@ def _part(piece: Piece) -> dict[str, Any]:
             "id": piece.id,
             "data": [b._asdict() for b in piece.buttons],
         }
+    if isinstance(piece, Extra):
+        if isinstance(extra := piece.part, Card):
+            return {"type": f"data-{extra.name}", "id": extra.id or piece.id, "data": extra.data}
+        title = {"title": extra.title} if extra.title else {}
+        return {"type": "source-url", "sourceId": piece.id, "url": extra.url, **title}
     tool = piece.tool
     part = {"type": f"tool-{tool.name}", "toolCallId": tool.id, "input": piece.input}
-    part |= {"providerExecuted": True, "state": _STATES[tool.state]}
-    if tool.state == "waiting":
+    state = "input-available" if piece.is_for_client else _STATES[tool.state]
+    part |= {"providerExecuted": not piece.is_for_client, "state": state}
+    if state == "approval-requested":
         part["approval"] = {"id": tool.id}
-    elif tool.state == "denied" or (piece.approval and tool.state == "done"):
-        part["approval"] = {"id": tool.id, "approved": tool.state == "done"}
-    return part | ({"output": tool.output} if tool.state == "done" else {})
+    elif tool.state == "denied" or (piece.is_for_user and tool.state in ("done", "failed")):
+        part["approval"] = {"id": tool.id, "approved": tool.state != "denied"}
+    return part | _outcome(piece)
+
+
+def _outcome(call: Call) -> dict[str, Any]:
+    if call.tool.state == "failed":
+        return {"errorText": call.tool.error or ""}
+    return {"output": call.tool.result} if call.tool.state == "done" else {}
 
 
 _STATES = {
     "running": "input-available",
     "waiting": "approval-requested",
     "done": "output-available",
+    "failed": "output-error",
     "denied": "output-denied",
 }
 
@@ -190,7 +246,7 @@ class _Answer(Following):
     def change(self, old: Piece | None, new: Piece) -> Iterator[Event]:
         if old is None:
             yield from self._end_text()
-        if isinstance(new, Buttons):
+        if isinstance(new, Buttons | Extra):
             yield _part(new)
         elif isinstance(new, Call):
             yield from self._call(old if isinstance(old, Call) else None, new)
@@ -203,7 +259,7 @@ class _Answer(Following):
 
     def _call(self, old: Call | None, new: Call) -> Iterator[Event]:
         tool, which = new.tool, {"toolCallId": new.id}
-        ours = which | {"providerExecuted": True}
+        ours = which | {"providerExecuted": not new.is_for_client}
         if old is None or old.input != new.input:  # An approval's question shows the arguments.
             yield {
                 "type": "tool-input-available",
@@ -211,10 +267,10 @@ class _Answer(Following):
                 "toolName": tool.name,
                 "input": new.input,
             }
-        if new.approval and not (old and old.approval) and tool.state in ("waiting", "denied"):
+        if new.is_for_user and not (old and old.approval) and tool.state in ("waiting", "denied"):
             yield {"type": "tool-approval-request", **which, "approvalId": new.id}
-        if tool.state == "done":
-            yield {"type": "tool-output-available", **ours, "output": tool.output}
+        if outcome := _outcome(new):
+            yield {"type": f"tool-{_STATES[tool.state]}", **ours, **outcome}
         elif tool.state == "denied":
             yield {"type": "tool-output-denied", **which}
 
@@ -229,6 +285,7 @@ class _Answer(Following):
     def end(self, view: View, state: State, pieces: list[Piece]) -> Iterator[Event]:
         yield from self._end_text()
         if state == "failed":
+            yield {"type": "message-metadata", **_metadata(state, "messageMetadata")}
             yield {"type": "error", "errorText": FAILED}
         else:
             yield {"type": "finish", **_metadata(state, "messageMetadata")}

@@ -1,20 +1,22 @@
 """What a request may do in its actor's chat. History is ours: only what is new is taken from it."""
 
 import re
-from base64 import b64decode
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Annotated, Any, NamedTuple, TypeVar
+from urllib.parse import quote
 
 from django.core.exceptions import ImproperlyConfigured
 from django.http import HttpRequest
 from django.utils.translation import gettext as _
 from pydantic import Field
 
-from chat_state import Click, File, Message, Outcome
+from chat_state import Click, Message, Outcome
+from chat_state.contrib._agents.client_tools import OFFERED, RESULTS, Offered
 from chat_state.contrib._shared import REDELIVERY_WINDOW, REFUSALS
 from chat_state.contrib.web import feed, identity, privacy
+from chat_state.contrib.web.attachments import MAX_FILES, Attachment, Attachments
 from chat_state.contrib.web.following import Call, Find, Piece, pieces_of
 from chat_state.contrib.web.options import Options
 from chat_state.contrib.web.rate import Rate
@@ -36,7 +38,6 @@ from chat_state.stores.records import Snapshot
 
 COUNT, MAX_COUNT = 100, 5000
 """How many messages and replies of a history are read, unless a client asks for more."""
-_MAX_FILES = 20
 _STATUSES = {Outcome.FORBIDDEN: 403, Outcome.EXPIRED: 410, Outcome.ALREADY_DECIDED: 409}
 T = TypeVar("T")
 ShortList = Annotated[list[T], Field(max_length=10_000, fail_fast=True)]
@@ -46,36 +47,34 @@ ShortList = Annotated[list[T], Field(max_length=10_000, fail_fast=True)]
 class Incoming(NamedTuple):
     id: str
     text: str
-    files: Sequence[File] = ()
+    files: Sequence[Attachment] = ()
     sent: Mapping[str, Any] = {}
     """The client's own fields, for ``context``."""
+    tools: Sequence[Offered] = ()
+    """Those that the client can run."""
 
 
-def file_of(name: str | None, media_type: str, base64: str) -> File:
-    """Its bytes are its reference, so they last as long as the turn."""
-    try:
-        size = len(b64decode(base64, validate=True))
-    except ValueError:
-        raise InvalidValue("A file's content must be base64.") from None
-    name = check_text(name or "file")[:255]
-    return File(name=name, media_type=media_type[:255], size=size, reference=base64)
+class Answers(NamedTuple):
+    """What a client says of the calls that wait for it, by their ids."""
 
-
-def content_of(url: str) -> str:
-    head, _comma, content = url.partition(",")
-    if not (head.startswith("data:") and head.endswith(";base64")):
-        raise InvalidValue("A file must come as a data: URL in base64. No address is fetched.")
-    return content
+    decisions: Mapping[str, bool]
+    results: Mapping[str, Mapping[str, Any]]
+    """Each has a "result" or an "error"."""
 
 
 class Chat:
-    def __init__(self, request: HttpRequest, options: Options, actor: object, chat: str) -> None:
+    def __init__(
+        self, request: HttpRequest, options: Options, actor: object, chat: str, prefix: str
+    ) -> None:
         self._context_for = partial(options.context_for, request)
         self.channel, self._actor = options.channel, str(actor)
         self.key = identity.conversation(actor, chat)
         self.where = self.channel.scope.conversation(self.key)
         self._visible = partial(privacy.visible, options=options, actor=self._actor)
         self._rate = Rate(self.channel, self._actor, options.rate)
+        self._upload_rate = Rate(self.channel, self._actor, options.rate, "uploads")
+        address = f"{prefix}/chats/{quote(chat, safe='')}/files"
+        self.attachments = Attachments(self.channel.setup, self.where, self._actor, address)
 
     def view(self, count: int = COUNT, version: str | None = None) -> View:
         """A ``version`` that the head had before this call saves one read."""
@@ -95,6 +94,9 @@ class Chat:
             check_room_on_page(snapshot)
             self._rate.count(turn_id)
         return snapshot
+
+    def count_upload(self) -> None:
+        self._upload_rate.count()
 
     # Messages
 
@@ -132,6 +134,9 @@ class Chat:
                 self.channel.retry(turn, fresh=True)
             return Outcome.QUEUED
         self._check_not_dropped(view, ())
+        own = [*map(self.attachments.shown, said.files)]
+        if all(each.url for each in own):
+            incoming = incoming._replace(files=own)
         message = self._message_again(incoming, answer)
         return self._replace(view, [said, *view.replies(answer)], message, ())
 
@@ -139,8 +144,8 @@ class Chat:
         """A message that the history lacks, as one that was stopped while it waited, is new."""
         count = MAX_COUNT if view.has_earlier and not view.said(incoming.id) else COUNT
         view = view if count == COUNT else self.view(count)
-        said, names = view.said(incoming.id), [file.name for file in incoming.files]
-        if said and (said.text, [file["name"] for file in said.files]) == (incoming.text, names):
+        said = view.said(incoming.id)
+        if said and said.text == incoming.text and self._has_files(said, incoming.files):
             return Outcome.DUPLICATE  # The same edit again, or one that changes nothing.
         message = self._message_again(incoming, digest(said.turn if said else "", incoming.text))
         if said is None:
@@ -158,6 +163,14 @@ class Chat:
             view = self.view(count + len(stopped))
             later += [reply for answer in answers for reply in view.replies(answer)]
         return self._replace(view, later, message, more)
+
+    def _has_files(self, said: Said, given: Sequence[Attachment]) -> bool:
+        """One that comes as its content is known by its name."""
+        own = [*map(self.attachments.shown, said.files)]
+        return len(own) == len(given) and all(
+            a.name == (b.name or "file") if b.url.startswith("data:") else b.url.endswith(a.url)
+            for a, b in zip(own, given, strict=True)
+        )
 
     def _check_not_dropped(self, view: View, to_be_stopped: Collection[str]) -> None:
         """Before anything is stopped or withdrawn for a message that would then be refused."""
@@ -184,7 +197,8 @@ class Chat:
                 self.channel.thread(self.key).revoke(item.draft.buttons[0].token)
         entries = {*(item.entry_id for item in old), *more} - {""}
         # The earlier messages of a burst have the same turn, and stay.
-        staying = (said for said in view.messages if said.entry_id not in entries)
+        leaving = {item.id for item in old}
+        staying = (s for s in view.messages if s.id not in leaving and s.entry_id not in entries)
         turns = {item.turn for item in old} - {said.turn for said in staying if said.entry_id}
         return self._dispatch(replace(message, replaces=tuple(sorted(turns | entries))))
 
@@ -196,8 +210,9 @@ class Chat:
             actor=self._actor,
             is_mention=True,
             is_private=True,
-            files=tuple(incoming.files),
-            context=self._context_for({**incoming.sent}),
+            data={OFFERED: [each._asdict() for each in incoming.tools]} if incoming.tools else None,
+            context=self._context_for({**incoming.sent}),  # It may refuse, so it comes first.
+            files=self.attachments.for_message(incoming.id, incoming.files),
             dedup_ttl=REDELIVERY_WINDOW,
         )
 
@@ -216,7 +231,7 @@ class Chat:
 
     # Buttons
 
-    def click(self, token: str, id_: str) -> Outcome:
+    def click(self, token: str, id_: str, data: object = None) -> Outcome:
         """All clicks on one approval are one event, so its turn is known by the approval.
 
         Any other button can be pressed again and again, so its clicks count as messages.
@@ -227,22 +242,30 @@ class Chat:
             click = self._click(f"click {_checked_id(id_)}", token)
             self._check_limits(click.id)
             return self._dispatch(click)
-        outcome = self._dispatch(self._click(decision_id(action_id), token))
+        outcome = self._dispatch(replace(self._click(decision_id(action_id), token), data=data))
         action = self.channel.setup.turns.load(self.where, action_id=action_id).action
         [choice] = (button.choice for button in reply.draft.buttons if button.token == token)
         if action and action.choice != choice:
             raise Refused(409, REFUSALS[Outcome.ALREADY_DECIDED])
         return outcome
 
-    def asking(self, decisions: Mapping[str, bool]) -> tuple[Shown, str]:
-        """The reply whose calls these are, by their ids, and the token for what they add up to."""
-        reply = self._reply_with(lambda view, each: not _asked(each).isdisjoint(decisions))
+    def asking(self, answers: Answers) -> Shown:
+        """The newest reply that has waited for any of these."""
+        ids = {*answers.decisions, *answers.results}
+        reply = self._reply_with(lambda view, each: any(c.id in ids for c in asked_in(each)))
         if reply is None:
             raise Refused(404, _("This chat has asked for no such approval."))
-        if _asked(reply) != decisions.keys():
+        return reply
+
+    def answer(self, reply: Shown, answers: Answers) -> None:
+        """Decide its approval. A call of the client's that has no result is told so."""
+        asked = asked_in(reply)
+        if {call.id for call in asked if call.is_for_user} != answers.decisions.keys():
             raise InvalidValue(_("Calls that were asked about together are decided together."))
-        choice = "approve" if all(decisions.values()) else "deny"
-        return reply, next(b.token for b in reply.draft.buttons if b.choice == choice)
+        choice = "approve" if all(answers.decisions.values()) else "deny"
+        results = {c.id: answers.results[c.id] for c in asked if c.id in answers.results}
+        token = next(button.token for button in reply.draft.buttons if button.choice == choice)
+        self.click(token, "decision", {RESULTS: results} if results else None)
 
     def _reply_with(self, is_meant: Callable[[View, Shown], bool]) -> Shown | None:
         for count in (COUNT, MAX_COUNT):
@@ -267,14 +290,15 @@ class Chat:
         except Exception:
             if not (self.channel.setup.delivery.answers_caller and self._has_run(event)):
                 raise
-            # An inline handler has failed. It is logged, and the view says so.
-            return Outcome.QUEUED
+            outcome = Outcome.QUEUED  # An inline handler has failed, which the view will say.
         if outcome in _STATUSES:
             raise Refused(_STATUSES[outcome], REFUSALS[outcome])
         if outcome is Outcome.DROPPED:
             raise _dropped()
         if outcome is Outcome.IGNORED:
             raise ImproperlyConfigured(f"Channel {self.channel.name!r} has no on_message handler.")
+        if isinstance(event, Message):
+            self.attachments.mark_sent(event)
         return outcome
 
     def _has_run(self, event: Message | Click) -> bool:
@@ -308,15 +332,15 @@ def open_calls(pieces: Iterable[Piece]) -> list[Call]:
     return [p for p in pieces if isinstance(p, Call) and p.approval and p.approval.state == "open"]
 
 
-def _asked(reply: Shown) -> set[str]:
-    return {piece.id for piece in pieces_of([reply]) if isinstance(piece, Call) and piece.approval}
+def asked_in(reply: Shown) -> list[Call]:
+    return [piece for piece in pieces_of([reply]) if isinstance(piece, Call) and piece.approval]
 
 
 def _checked(incoming: Incoming) -> Incoming:
     if not (incoming.text.strip() or incoming.files):
         raise InvalidValue(_("A message needs some text or a file."))
-    if len(incoming.text) > MAX_LENGTH or len(incoming.files) > _MAX_FILES:
-        limits = {"text": f"{MAX_LENGTH:,}", "files": _MAX_FILES}
+    if len(incoming.text) > MAX_LENGTH or len(incoming.files) > MAX_FILES:
+        limits = {"text": f"{MAX_LENGTH:,}", "files": MAX_FILES}
         raise Refused(
             413, _("A message has at most %(text)s characters and %(files)s files.") % limits
         )

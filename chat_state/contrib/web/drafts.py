@@ -5,7 +5,8 @@ from dataclasses import replace
 
 from chat_state.contrib.web.reading import Stored
 from chat_state.contrib.web.view import Newer, Said, Shown, View
-from chat_state.runtime.replies.content import Draft, ToolUse
+from chat_state.runtime.parts import CallState, Placed, Reasoning, ToolCall
+from chat_state.runtime.replies.content import Draft
 
 Drafts = Mapping[str, Mapping[str, Draft]]
 """By the id of each turn, and then by the name of each of its replies."""
@@ -27,7 +28,7 @@ class LiveView:
         """The view, and the replies that have other words by now."""
         by_name = {name: d.before_question() for own in drafts.values() for name, d in own.items()}
         outline: list[object] = [
-            (name, draft.is_markdown, draft.tools, bool(draft.text), bool(draft.reasoning))
+            (name, draft.is_markdown, bool(draft.text), [*map(_without_words, draft.parts)])
             for name, draft in by_name.items()
         ]
         if stored is not self._stored or outline != self._outline:
@@ -39,8 +40,14 @@ class LiveView:
         return self._view, {r.id: r for r in self._visible(newer).items if isinstance(r, Shown)}
 
 
+def _without_words(placed: Placed) -> object:
+    return placed.key if isinstance(placed.part, Reasoning) else placed
+
+
 def _with_words(reply: Shown, draft: Draft) -> Shown:
-    return reply._replace(draft=reply.draft._replace(text=draft.text, reasoning=draft.reasoning))
+    thoughts = {each.key: each for each in draft.parts if isinstance(each.part, Reasoning)}
+    parts = tuple(thoughts.get(each.key, each) for each in reply.draft.parts)
+    return reply._replace(draft=reply.draft._replace(text=draft.text, parts=parts))
 
 
 def with_drafts(stored: Stored, drafts: Drafts) -> View:
@@ -58,29 +65,50 @@ def with_drafts(stored: Stored, drafts: Drafts) -> View:
         own = [at for at, item in enumerate(items) if item.turn == turn.public_id]
         at = own[-1] + 1 if own else len(items)
         items[at:at] = unfinished
-    return replace(view, items=[*_with_results(items, view)])
+    return replace(view, items=[*_with_updates(items, view)])
 
 
-def _with_results(items: list[Said | Shown], view: View) -> Iterator[Said | Shown]:
-    """A call is shown where it was made, with the result that a later turn has got."""
-    latest = {t.id: t for item in items if isinstance(item, Shown) for t in item.draft.tools}
+def _with_updates(items: list[Said | Shown], view: View) -> Iterator[Said | Shown]:
+    """A part stays where its answer first had it, and says what a later reply has made of it.
+
+    The result of a call that has waited may be in another answer, as when a manager has decided.
+    """
+    parts: dict[str, dict[str, Placed]] = {}
+    first_in_answer: dict[tuple[str, str], dict[str, Placed]] = {}
+    waiting: dict[str, dict[str, Placed]] = {}
+    for reply in (item for item in items if isinstance(item, Shown) and item.draft.parts):
+        own = parts[reply.id] = {}
+        for each in reply.draft.parts:
+            where = view.answer_of(reply.turn), each.key
+            holder = own if each.key.isdecimal() else waiting.pop(each.key, None)
+            holder = first_in_answer.setdefault(where, own) if holder is None else holder
+            holder[each.key] = _updated(holder.get(each.key, each), each)
+            if isinstance(each.part, ToolCall) and each.part.state == "waiting":
+                waiting[each.key] = holder
     for item in items:
-        if isinstance(item, Shown) and item.draft.tools:
-            own = (
-                _settled(latest.pop(tool.id)._replace(at=tool.at), item, view)
-                for tool in item.draft.tools
-                if tool.id in latest
-            )
-            yield item._replace(draft=item.draft._replace(tools=tuple(own)))
+        if isinstance(item, Shown) and item.id in parts:
+            settled = tuple(_settled(each, item, view) for each in parts[item.id].values())
+            yield item._replace(draft=item.draft._replace(parts=settled))
         else:
             yield item
 
 
-def _settled(tool: ToolUse, reply: Shown, view: View) -> ToolUse:
-    approval = reply.approval
-    if approval and tool.id in approval.calls and approval.state != "open":
-        if approval.choice != "approve":
-            return tool._replace(state="denied")
-        tool = tool._replace(state="running") if tool.state == "waiting" else tool
-    has_ended = tool.state == "running" and not view.progress(view.answer_of(reply.turn))
-    return tool._replace(state="done") if has_ended else tool
+def _updated(old: Placed, new: Placed) -> Placed:
+    part = new.part
+    if isinstance(part, ToolCall) and isinstance(old.part, ToolCall) and part.arguments is None:
+        part = replace(part, arguments=old.part.arguments)
+    return old._replace(part=part)
+
+
+def _settled(placed: Placed, reply: Shown, view: View) -> Placed:
+    """A call that no reply has ended, in the state that its approval or its turn's end gives it."""
+    call, approval = placed.part, reply.approval
+    if not (isinstance(call, ToolCall) and call.state in ("running", "waiting")):
+        return placed
+    state: CallState = call.state
+    if approval and call.id in approval.calls and approval.state != "open":
+        has_result = call.is_in_browser and approval.state != "expired"
+        state = "running" if approval.choice == "approve" or has_result else "denied"
+    if state == "running" and not view.progress(view.answer_of(reply.turn)):
+        state = "done"
+    return placed._replace(part=replace(call, state=state))

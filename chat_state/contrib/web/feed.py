@@ -22,7 +22,7 @@ from chat_state.process.heartbeat import heartbeat
 from chat_state.process.threads import Pool, per_process
 from chat_state.runtime.engine.shutdown import shutdown
 from chat_state.runtime.replies import chunks
-from chat_state.runtime.replies.content import Source
+from chat_state.runtime.replies.content import LiveReply
 from chat_state.runtime.setup import Setup
 from chat_state.stores.chat.swap import PATIENCE
 from chat_state.stores.chat.turns import TurnStorage
@@ -171,9 +171,9 @@ def _forget_if_empty(room: Room) -> bool:
     return not room.readers
 
 
-def _hear(turn: Turn, name: str, source: Source) -> None:
+def _hear(turn: Turn, name: str, live: LiveReply) -> None:
     for room in _rooms.get(turn.conversation.id, ()):
-        if room.hear(turn, name, source):
+        if room.hear(turn, name, live):
             _load_if_followed(room)
 
 

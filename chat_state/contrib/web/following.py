@@ -2,13 +2,15 @@
 
 from abc import abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from itertools import count, zip_longest
+from dataclasses import replace
+from itertools import zip_longest
 from typing import NamedTuple
 
 from chat_state.contrib.web.encoder import Encoder, Event
 from chat_state.contrib.web.view import UNDER_WAY, Approval, Newer, Shown, State, View
 from chat_state.runtime.outlet import Button
-from chat_state.runtime.replies.content import Thought, ToolUse
+from chat_state.runtime.parts import Card, Placed, Reasoning, Source, ToolCall, in_order, key_of
+from chat_state.stores.ids import digest
 
 Find = Callable[[View], str | None]
 """Gives the id of the answer. That can change, as when a message is merged into a burst."""
@@ -26,13 +28,31 @@ class Text(NamedTuple):
 class Call(NamedTuple):
     id: str
     reply: str
-    tool: ToolUse
+    tool: ToolCall
     approval: Approval | None
 
     @property
     def input(self) -> object:
         """Both protocols need some, also for a call whose arguments are not shown."""
-        return {} if self.tool.input is None else self.tool.input
+        return {} if self.tool.arguments is None else self.tool.arguments
+
+    @property
+    def is_for_client(self) -> bool:
+        """Whether the client is to run it now."""
+        return self.tool.is_in_browser and self.tool.state == "waiting"
+
+    @property
+    def is_for_user(self) -> bool:
+        """Whether a person is, or was, asked to approve it."""
+        return bool(self.approval) and not self.tool.is_in_browser
+
+
+class Extra(NamedTuple):
+    """A card or a source."""
+
+    id: str
+    reply: str
+    part: Card | Source
 
 
 class Buttons(NamedTuple):
@@ -43,7 +63,7 @@ class Buttons(NamedTuple):
     buttons: tuple[Button, ...]
 
 
-Piece = Text | Call | Buttons
+Piece = Text | Call | Extra | Buttons
 
 
 def pieces_of(replies: Iterable[Shown]) -> list[Piece]:
@@ -51,46 +71,33 @@ def pieces_of(replies: Iterable[Shown]) -> list[Piece]:
 
 
 def _pieces(reply: Shown) -> Iterator[Piece]:
-    (text, _, tools, buttons, reasoning), approval, start = reply.draft, reply.approval, 0
+    (text, _, parts, buttons), approval = reply.draft, reply.approval
     if {button.choice for button in buttons} != {"approve", "deny"}:
         approval = None
     if approval and not approval.calls:
-        tools = (*tools, _as_call(approval, len(text)))
+        call = _as_call(approval)
+        parts = (*parts, Placed(key_of(call), len(text), call))
         approval = approval._replace(calls=(approval.id,))
-    numbers = count()
-    for part in (*_in_order(tools, reasoning), None):
-        end = part.at if part else len(text)
-        if text[start:end]:
-            yield Text(f"{reply.id}-{start}", reply.id, text[start:end])
-        if isinstance(part, Thought):
-            yield Text(f"{reply.id}-reasoning-{next(numbers)}", reply.id, part.text, True)
-        elif part:
+    for each in in_order(text, parts):
+        if not isinstance(each, Placed):
+            yield Text(f"{reply.id}-{each[0]}", reply.id, each[1])
+        elif isinstance(part := each.part, Reasoning):
+            yield Text(f"{reply.id}-reasoning-{each.key}", reply.id, part.text, True)
+        elif isinstance(part, ToolCall):
             asks = approval if approval and part.id in approval.calls else None
             yield Call(part.id, reply.id, part, asks)
-        start = max(start, end)
+        else:
+            yield Extra(digest(reply.id, each.key), reply.id, part)
     if buttons and not approval:
         yield Buttons(f"{reply.id}-buttons", reply.id, buttons)
 
 
-def _in_order(
-    tools: tuple[ToolUse, ...], reasoning: tuple[Thought, ...]
-) -> Iterator[ToolUse | Thought]:
-    """A thought that follows a call of an earlier reply comes first."""
-    after: dict[str, list[Thought]] = {"": [], **{tool.id: [] for tool in tools}}
-    for thought in reasoning:
-        after.get(thought.after, after[""]).append(thought)
-    yield from after[""]
-    for tool in tools:
-        yield tool
-        yield from after[tool.id]
-
-
-def _as_call(approval: Approval, at: int) -> ToolUse:
+def _as_call(approval: Approval) -> ToolCall:
     """Both protocols ask only about calls, so a handler's own approval is shown as one."""
-    call = ToolUse(approval.id, approval.name, {}, at, "waiting")
+    call = ToolCall(approval.id, approval.name, {}, state="waiting")
     if approval.choice == "approve":
-        return call._replace(state="done", output="approved")
-    return call if approval.state == "open" else call._replace(state="denied")
+        return replace(call, result="approved")
+    return call if approval.state == "open" else replace(call, state="denied")
 
 
 class Following(Encoder):
@@ -106,7 +113,7 @@ class Following(Encoder):
 
     @abstractmethod
     def change(self, old: Piece | None, new: Piece) -> Iterable[Event]:
-        """A piece is new, its text has grown, or its call has moved on."""
+        """A piece is new, its text has grown, its call has moved on, or its card is replaced."""
 
     @abstractmethod
     def take_back(self, view: View, answer: str | None) -> Iterable[Event]:
@@ -141,7 +148,7 @@ class Following(Encoder):
 
     def _changes(self, pieces: list[Piece]) -> Iterator[Event]:
         for at, (old, new) in enumerate(zip_longest(list(self.sent), pieces)):
-            has_ended = isinstance(old, Call) and old.tool.state in ("done", "denied")
+            has_ended = isinstance(old, Call) and old.tool.state in ("done", "failed", "denied")
             if old != new and not has_ended:
                 self.sent[at : at + 1] = [new]
                 yield from self.change(old, new)

@@ -13,7 +13,7 @@ _MAX_DEPTH = 40
 
 
 def blocks_of(text: str, is_markdown: bool) -> list[Node]:
-    blocks = _tree(markdown.parse(text)) if is_markdown else []
+    blocks = _tree(markdown.parse_for_page(text)) if is_markdown else []
     return blocks or _plain(text)
 
 
@@ -32,7 +32,7 @@ def blocks_of_draft(text: str, settled: Settled) -> tuple[list[Node], Settled]:
     if not text.startswith(settled.text):
         settled = Settled()
     rest = text[len(settled.text) :]
-    tokens, lines = markdown.parse(rest), rest.split("\n")
+    tokens, lines = markdown.parse_for_page(rest), rest.split("\n")
     at, line = _last_independent_block(tokens, lines)
     start = "".join(f"{each}\n" for each in lines[:line])
     settled = Settled(settled.text + start, (*settled.blocks, *_tree(tokens[:at])))
@@ -79,8 +79,10 @@ def _flat(tokens: list[Token]) -> Iterator[Token]:
 
 def _leaf(token: Token) -> Node | str:
     if token.tag == "code":
-        code = ["code", {}, token.content.removesuffix("\n")]
-        return code if token.type == "code_inline" else ["pre", {"tabindex": "0"}, code]
+        code = ["code", {"dir": "ltr"}, token.content.removesuffix("\n")]
+        return (
+            code if token.type == "code_inline" else ["pre", {"tabindex": "0", "dir": "ltr"}, code]
+        )
     return [token.tag, {}] if token.tag else token.content
 
 

@@ -3,13 +3,16 @@
 import re
 from dataclasses import replace
 
+from django.utils.translation import gettext as _
+
 from chat_state.contrib._agents.approvals import question_without_arguments
 from chat_state.contrib._agents.notes import note_of
 from chat_state.contrib.web.options import Options
 from chat_state.contrib.web.view import Question, Said, Shown, View
 from chat_state.runtime.effects.entries import SHOWN
+from chat_state.runtime.parts import Placed, Reasoning, ToolCall
 from chat_state.runtime.replies import markdown
-from chat_state.runtime.replies.content import Draft, ToolUse
+from chat_state.runtime.replies.content import Draft
 from chat_state.runtime.transcripts import public
 from chat_state.stores.records import Entry
 
@@ -39,11 +42,14 @@ def _reply(reply: Shown, questions: dict[str, Question], options: Options, actor
     draft, approval = reply.draft, reply.approval
     is_asked = bool(approval and approval.asks(actor))
 
-    def tool_use(tool: ToolUse) -> ToolUse:
-        if options.shows_tool(tool.name):
-            return tool
-        is_in_question = approval and tool.id in approval.calls and tool.name in approval.tools
-        return tool._replace(input=tool.input if is_asked and is_in_question else None, output=None)
+    def without_contents(placed: Placed) -> Placed:
+        call = placed.part
+        if not isinstance(call, ToolCall) or call.is_in_browser or options.shows_tool(call.name):
+            return placed
+        is_in_question = approval and call.id in approval.calls and call.name in approval.tools
+        arguments = call.arguments if is_asked and is_in_question else None
+        error = None if call.error is None else _("The tool has failed.")
+        return placed._replace(part=replace(call, arguments=arguments, result=None, error=error))
 
     text = draft.text
     if options.show_tools is not True:
@@ -52,9 +58,8 @@ def _reply(reply: Shown, questions: dict[str, Question], options: Options, actor
         if asked_about is not None and not may_read:
             text = _with_question(draft, question_without_arguments(asked_about))
         text = _OLD_WARNING.sub(lambda found: found[1] + (found[2] and "(…)"), text)
-    reasoning = draft.reasoning if options.show_reasoning else ()
-    tools = tuple(map(tool_use, draft.tools))
-    return reply._replace(draft=draft._replace(text=text, tools=tools, reasoning=reasoning))
+    parts = (p for p in draft.parts if options.show_reasoning or not isinstance(p.part, Reasoning))
+    return reply._replace(draft=draft._replace(text=text, parts=(*map(without_contents, parts),)))
 
 
 def _tools_asked_about(reply: Shown, questions: dict[str, Question]) -> tuple[str, ...] | None:
@@ -65,12 +70,14 @@ def _tools_asked_about(reply: Shown, questions: dict[str, Question]) -> tuple[st
     question = reply.question or (questions.get(approval.id) if approval else None)
     if question is None:
         return None
-    calls = approval.calls if approval else ()
-    return question.tools or tuple(tool.name for tool in reply.draft.tools if tool.id in calls)
+    calls = [c for c in reply.draft.calls if approval and c.id in approval.calls]
+    if not question.tools and any(call.is_in_browser for call in reply.draft.calls):
+        return None  # It has only asked the browser, and has no words for that.
+    return question.tools or tuple(call.name for call in calls)
 
 
 def _with_question(draft: Draft, question: str) -> str:
     """The stored one is all that follows the last call. It may quote arguments in any form."""
-    before = draft.text[: draft.tools[-1].at] if draft.tools else ""
+    before = draft.text_until_last_call
     question = markdown.escape(question) if draft.is_markdown else question
     return f"{before}\n\n{question}" if before else question

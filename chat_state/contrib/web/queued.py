@@ -1,7 +1,6 @@
 """What a page shows of the messages in a queue.
 
-A turn's payload holds the bytes of its files. So a process reads each payload once, one at a time,
-and keeps only the part that is shown.
+A turn's payload may be large. So a process reads each one once, and keeps only what is shown.
 """
 
 import threading

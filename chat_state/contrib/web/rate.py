@@ -18,9 +18,11 @@ _ID_LENGTH = 12
 class Rate:
     """The stored value is a list of times, each with a short digest of its event's id."""
 
-    def __init__(self, channel: Channel[Any], actor: str, limit: int | None) -> None:
+    def __init__(
+        self, channel: Channel[Any], actor: str, limit: int | None, of: str = "rate"
+    ) -> None:
         self._store, self._limit = channel.store, limit
-        self._key = f"chat_state:web:rate:{digest(channel.scope.id, actor)}"
+        self._key = f"chat_state:web:{of}:{digest(channel.scope.id, actor)}"
 
     def count(self, event_id: str = "") -> None:
         """Count an event, unless this id has been counted. A refused one is not counted."""

@@ -10,9 +10,9 @@ from chat_state.contrib.web.queued import Queued, queued_messages
 from chat_state.contrib.web.view import Approval, Progress, Question, Said, Shown, State, View
 from chat_state.runtime import events
 from chat_state.runtime.chats import SPOKEN_ROLES
-from chat_state.runtime.effects.entries import SHOWN
+from chat_state.runtime.effects.entries import IS_STOPPED, SHOWN
 from chat_state.runtime.engine import transitions
-from chat_state.runtime.events.message import MESSAGE, original_id
+from chat_state.runtime.events.message import MESSAGE, files_in, original_id
 from chat_state.runtime.events.terms import Terms
 from chat_state.runtime.replies.chunks import Chunks
 from chat_state.runtime.replies.content import Draft
@@ -112,7 +112,7 @@ class Reading:
         prefix = self._setup.store.key_prefix
         ids = {tokens.action_id(prefix, button.token) for button in item.draft.buttons}
         approval = self._approval(ids.pop()) if len(ids) == 1 else None
-        calls = tuple(tool.id for tool in item.draft.tools if tool.state == "waiting")
+        calls = tuple(call.id for call in item.draft.calls if call.state == "waiting")
         return item._replace(approval=approval and approval._replace(calls=calls))
 
     def _approval(self, id_: str) -> Approval | None:
@@ -151,7 +151,7 @@ def _item(stored: Entry, under_way: set[str]) -> Said | Shown | None:
     if entry.role == "user":
         details = data.get(MESSAGE)
         said = _said(details if isinstance(details, dict) else {}, entry.text, turn, id_)
-        return said._replace(entry_id=entry.id)
+        return said._replace(entry_id=entry.id, is_stopped=IS_STOPPED in data)
     note = note_of(entry)
     question = Question(note["asked"], tuple(note.get("tools", ()))) if "asked" in note else None
     reply = Shown(
@@ -161,7 +161,7 @@ def _item(stored: Entry, under_way: set[str]) -> Said | Shown | None:
         return reply._replace(
             id=shown["id"],
             draft=Draft.read(shown | {"text": entry.text}),
-            is_stopped="is_stopped" in shown,
+            is_stopped=IS_STOPPED in shown,
             was_interrupted=bool(stored.first_turn_id),
         )
     # What an unfinished turn has appended may be about to be posted, and is its draft until then.
@@ -169,7 +169,7 @@ def _item(stored: Entry, under_way: set[str]) -> Said | Shown | None:
 
 
 def _said(details: Mapping[str, Any], text: str, turn: str, id_: str = "") -> Said:
-    return Said(original_id(str(details.get("id", id_))), text, details.get("files", []), turn)
+    return Said(original_id(str(details.get("id", id_))), text, files_in({MESSAGE: details}), turn)
 
 
 def _with_waiting(

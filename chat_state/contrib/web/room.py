@@ -12,7 +12,7 @@ from chat_state.contrib.web.wakeups import Wakeups
 from chat_state.exceptions import StoreUnavailable
 from chat_state.log import logger
 from chat_state.runtime.replies.chunks import Chunks
-from chat_state.runtime.replies.content import Source
+from chat_state.runtime.replies.content import LiveReply
 from chat_state.runtime.setup import Setup
 from chat_state.stores.records import Conversation, Turn
 
@@ -26,7 +26,7 @@ class Room:
         self.conversation, self.count, self.setup = conversation, count, setup
         self._reading, self._loading = Reading(setup, conversation, count), threading.Lock()
         self._stored = Stored("", View([], {}, {}), [])
-        self._written_here: dict[tuple[str, int, str], Source] = {}
+        self._written_here: dict[tuple[str, int, str], LiveReply] = {}
         """By turn, attempt and reply: the streams of this process, which are ahead of the store."""
         self.readers: WeakSet[object] = WeakSet()
         self.followers: tuple[Wakeups, ...] = ()
@@ -59,8 +59,8 @@ class Room:
         for turn in stored.turns:
             read = self._reading.chunks.get(turn.id)
             here = [(key, s) for key, s in self._written_here.items() if key[0] == turn.id]
-            attempt = max([turn.attempt, *(key[1] for key, _source in here)])
-            own = {key[2]: source.draft() for key, source in here if key[1] == attempt}
+            attempt = max([turn.attempt, *(key[1] for key, _live in here)])
+            own = {key[2]: live.draft() for key, live in here if key[1] == attempt}
             drafts[turn.id] = {**(read.drafts if read and read.attempt == attempt else {}), **own}
         return stored, drafts
 
@@ -92,16 +92,16 @@ class Room:
         finally:
             self._loading.release()
 
-    def hear(self, turn: Turn, name: str, source: Source) -> bool:
+    def hear(self, turn: Turn, name: str, live: LiveReply) -> bool:
         """Take a piece that this process has made. Says whether it must be loaded anew."""
         if (key := (turn.id, turn.attempt, name)) in self._written_here:
             self._note_piece()
             return False
-        if source.draft().is_empty:
+        if live.draft().is_empty:
             return False
         known = {each.id for each in self._stored.turns}
         kept = {k: each for k, each in self._written_here.items() if k[0] in (turn.id, *known)}
-        self._written_here = kept | {key: source}
+        self._written_here = kept | {key: live}
         self.wake()
         return turn.id not in known
 

@@ -1,14 +1,22 @@
 """``urls``: the routes of all clients, and the outlet that their replies go through."""
 
-from base64 import b64decode
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 from django.urls import URLPattern, path
 
 from chat_state import Channel, File, Outlet, Part
-from chat_state.contrib.web import ag_ui, ai_sdk, chat_list, feed, identity, widget
+from chat_state.contrib.web import (
+    ag_ui,
+    ai_sdk,
+    attachments,
+    chat_list,
+    feed,
+    file_routes,
+    identity,
+    widget,
+)
 from chat_state.contrib.web.options import Identify, MakeContext, Options
 from chat_state.contrib.web.site import route, session
 from chat_state.runtime.replies.content import MAX_LENGTH
@@ -21,6 +29,8 @@ _ROUTES: list[tuple[str, str, Any, str]] = [
     ("POST", "chats/<name>/title", chat_list.title, "title"),
     ("POST", "chats/<name>/delete", chat_list.delete, "delete"),
     ("POST", "chats/<name>/feedback", chat_list.feedback, "feedback"),
+    ("POST", "chats/<name>/files", file_routes.upload, "files"),
+    ("GET", "chats/<name>/files/<id_>", file_routes.download, "file"),
     ("POST", "ai", ai_sdk.send, "ai"),
     ("GET", "ai/<name>/stream", ai_sdk.resume, "ai-stream"),
     ("POST", "ai/<name>/stop", ai_sdk.stop, "ai-stop"),
@@ -46,8 +56,9 @@ class PageOutlet(Outlet):
     def post(self, part: Part) -> None:
         return None
 
-    def download(self, file: File) -> list[bytes]:
-        return [b64decode(file.reference)]
+    def download(self, file: File) -> Iterable[bytes]:
+        setup = self.channel.setup
+        return attachments.content_of(setup, setup.scope.conversation(self.conversation), file)
 
 
 def urls(
@@ -80,7 +91,7 @@ def urls(
     feed.watch_turns(channel)
     prefix = f"chat_state-{channel.name.replace(':', '-')}"  # A colon would name a namespace.
     patterns = [
-        path(address, route(options, method, view), name=f"{prefix}-{name}")
+        path(address, route(options, method, address, view), name=f"{prefix}-{name}")
         for method, address, view, name in _ROUTES
     ]
     return patterns, None, None

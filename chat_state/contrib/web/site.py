@@ -5,6 +5,7 @@ from collections.abc import Callable
 from contextlib import AbstractContextManager, ExitStack, nullcontext
 from functools import wraps
 from typing import NamedTuple
+from urllib.parse import quote
 
 from django.conf import settings
 from django.core.handlers.asgi import ASGIRequest
@@ -17,6 +18,7 @@ from django.views.decorators.csrf import csrf_protect
 from django.views.decorators.http import require_http_methods
 
 from chat_state.contrib._shared import Shape, parse
+from chat_state.contrib.web.attachments import MAX_FILE, file_too_large
 from chat_state.contrib.web.chat import COUNT, MAX_COUNT, Chat
 from chat_state.contrib.web.feed import Reader
 from chat_state.contrib.web.identity import USER_HEADER, is_visitor, user_tag
@@ -26,6 +28,8 @@ from chat_state.contrib.web.sign_out import is_check
 from chat_state.exceptions import InvalidValue
 from chat_state.process.threads import adopting_thread
 
+_ROOM_FOR_FORM = 64 * 1024
+
 
 class Visit(NamedTuple):
     """One request, by an actor who is known."""
@@ -34,11 +38,13 @@ class Visit(NamedTuple):
     options: Options
     actor: object
     tag: str
+    prefix: str
+    """The path of all the routes, with no slash at its end."""
     unless_streaming: ExitStack
     """Closed when the request gets any response but a stream."""
 
     def chat(self, name: str) -> Chat:
-        return Chat(self.request, self.options, self.actor, name)
+        return Chat(self.request, self.options, self.actor, name, self.prefix)
 
     def reader(self, chat: Chat, count: int = COUNT) -> Reader:
         """Take it before anything is read or stored, since there may be too many."""
@@ -78,8 +84,17 @@ def _store_connections(visit: Visit) -> AbstractContextManager[None]:
     return adopting_thread() if borrows else nullcontext()
 
 
+def _is_too_large_a_form(request: HttpRequest) -> bool:
+    """Django bounds every other kind of body."""
+    try:
+        length = int(request.META.get("CONTENT_LENGTH") or 0)
+    except ValueError:  # Django then reads none of it.
+        return False
+    return request.content_type == "multipart/form-data" and length > MAX_FILE + _ROOM_FOR_FORM
+
+
 def route(
-    options: Options, method: str, handle: Callable[..., HttpResponseBase]
+    options: Options, method: str, address: str, handle: Callable[..., HttpResponseBase]
 ) -> Callable[..., HttpResponseBase]:
     @csrf_protect
     @require_http_methods([method])
@@ -94,7 +109,8 @@ def route(
                 if request.headers.get(USER_HEADER, tag) != tag:
                     reason = _("Another user has signed in. Reload the page.")
                     raise Refused(403, reason, "other_user")
-                visit = Visit(request, options, actor, tag, unless_streaming)
+                prefix = quote(request.path.rsplit("/", address.count("/") + 1)[0])
+                visit = Visit(request, options, actor, tag, prefix, unless_streaming)
                 with _store_connections(visit):
                     response = handle(visit, **names)
             except Exception as error:
@@ -111,6 +127,8 @@ def route(
 
     @wraps(handle)
     def view(request: HttpRequest, **names: str) -> HttpResponseBase:
+        if _is_too_large_a_form(request):
+            return file_too_large().response()
         if not is_check(request):
             return serve(request, **names)
         actor = options.actor(request)
@@ -119,6 +137,8 @@ def route(
         )
 
     view.chat_options = options  # type: ignore[attr-defined]
+    # The middleware would read a form before its size is checked. ``serve`` checks the token.
+    view.csrf_exempt = True  # type: ignore[attr-defined]
     view.login_required = False  # type: ignore[attr-defined]  # That is for identify to say.
     for alias in connections:  # In a transaction, a turn would not start until the view returns.
         view = transaction.non_atomic_requests(alias)(view)

@@ -3,8 +3,9 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, Literal, NamedTuple
+from typing import Literal, NamedTuple
 
+from chat_state import File
 from chat_state.runtime.replies.content import Draft
 
 State = Literal["waiting", "running", "retrying", "failed", "stopped", "ended"]
@@ -16,10 +17,12 @@ class Said(NamedTuple):
 
     id: str
     text: str
-    files: list[dict[str, Any]]
+    files: list[File]
     turn: str
     entry_id: str = ""
     """Empty while it waits."""
+    is_stopped: bool = False
+    """Whether a Stop came before any answer."""
 
 
 class Approval(NamedTuple):
@@ -123,6 +126,10 @@ class View:
         return progress
 
     @cached_property
+    def _stopped(self) -> set[str]:
+        return {self.answer_of(item.turn) for item in self.items if item.is_stopped}
+
+    @cached_property
     def states(self) -> set[State]:
         """Those of its turns."""
         return {each.state for each in self.turns.values()}
@@ -147,7 +154,7 @@ class View:
     def state(self, answer: str) -> State:
         states = {each.state for each in self.progress(answer).values()}
         order: tuple[State, ...] = ("running", "retrying", "waiting", "failed")
-        is_stopped = any(each.is_stopped for each in self.replies(answer))
+        is_stopped = answer in self._stopped
         return next((s for s in order if s in states), "stopped" if is_stopped else "ended")
 
     def current_answer(self) -> str | None:

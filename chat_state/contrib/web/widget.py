@@ -10,13 +10,14 @@ from django.core.handlers.asgi import ASGIRequest
 from django.http import HttpResponseBase, JsonResponse
 from pydantic import BaseModel
 
+from chat_state import ToolCall
 from chat_state.contrib.web import chat as chats
 from chat_state.contrib.web import sessions, streams
+from chat_state.contrib.web.attachments import PICTURES, Attachment
 from chat_state.contrib.web.encoder import Encoder, Event
 from chat_state.contrib.web.markup import Node, Settled, blocks_of, blocks_of_draft
 from chat_state.contrib.web.site import Visit
 from chat_state.contrib.web.view import UNDER_WAY, Newer, Said, Shown, View
-from chat_state.runtime.replies.content import Draft, ToolUse
 from chat_state.stores.ids import digest
 
 _NAME = "chat"
@@ -29,9 +30,9 @@ _LEAST_PAUSE, _CHARACTERS_A_SECOND = 0.03, 50_000
 
 
 class _File(BaseModel):
-    name: str
-    media_type: str
     url: str
+    name: str | None = None
+    media_type: str = ""
 
 
 class _Message(BaseModel):
@@ -56,13 +57,14 @@ def events(visit: Visit, name: str) -> HttpResponseBase:
     """Under WSGI a stream takes a thread, so there it ends when no answer is being written."""
     chat, request = visit.chat(name), visit.request
     sessions.save_only_if_changed(request)
-    page = _Page(digest(chat.key), request.GET.get("seen"), isinstance(request, ASGIRequest))
+    may_wait = "poll" not in request.GET
+    page = _Page(chat, request.GET.get("seen"), may_wait, isinstance(request, ASGIRequest))
     return streams.respond(visit, visit.reader(chat, visit.history_count), page)
 
 
 def send(visit: Visit, name: str) -> HttpResponseBase:
     message = visit.body(_Message, _NAME)
-    files = [chats.file_of(f.name, f.media_type, chats.content_of(f.url)) for f in message.files]
+    files = [Attachment(f.url, f.name, f.media_type) for f in message.files]
     incoming = chats.Incoming(message.id, message.text, files, message.fields)
     outcome = visit.chat(name).send(incoming, again=message.again, edit=message.edit)
     return JsonResponse({"outcome": outcome})
@@ -74,13 +76,26 @@ def click(visit: Visit, name: str) -> HttpResponseBase:
 
 
 def stop(visit: Visit, name: str) -> HttpResponseBase:
-    return JsonResponse({"stopped": visit.chat(name).stop(visit.body(_Stop, _NAME).turn)})
+    """It gives back the messages that were still waiting, and so have left the chat."""
+    chat, turn = visit.chat(name), visit.body(_Stop, _NAME).turn
+    waiting = [said for said in chat.view().messages if not said.entry_id]
+    stopped = chat.stop(turn)
+    left = {said.id for said in chat.view().messages} if waiting else ()
+    gone = [said for said in waiting if said.id not in left]
+    unanswered = [{"id": s.id, "text": s.text, "files": _files(chat, s)} for s in gone]
+    return JsonResponse({"stopped": stopped} | ({"unanswered": unanswered} if gone else {}))
+
+
+def _files(chat: chats.Chat, said: Said) -> list[dict[str, Any]]:
+    shown = map(chat.attachments.shown, said.files)
+    return [file._asdict() | {"is_picture": file.media_type in PICTURES} for file in shown]
 
 
 class _Sent(NamedTuple):
     item: Said | Shown | None = None
     blocks: Sequence[Node] = ()
     settled: Settled = Settled()
+    has_failed: bool = False
 
 
 def _parsed(item: Said | Shown, settled: Settled) -> _Sent:
@@ -95,9 +110,15 @@ class _Page(Encoder):
     pause = _LEAST_PAUSE
     thread_share = 0.5  # Less than other clients get, since a page polls by itself.
 
-    def __init__(self, key: str, seen: str | None, stays_open: bool) -> None:
-        """``seen`` is the tag of the view that the page has, if no turn was running in it."""
-        self._key, self._seen, self._stays_open = key, seen, stays_open
+    def __init__(self, chat: chats.Chat, seen: str | None, may_wait: bool, is_asgi: bool) -> None:
+        """``seen`` is the tag of the view that the page has, if no turn was running in it.
+
+        A page with many widgets lets only some wait, since a browser has few connections.
+        """
+        self._chat, self._key, self._seen = chat, digest(chat.key), seen
+        self._may_wait, self._stays_open = may_wait, is_asgi
+        self._failed: set[str] = set()
+        """The ids of the earlier messages whose answers have failed."""
         self._ends_at, self._last_ran_at = monotonic() + _LIFE, monotonic()
         self._sent: dict[str, _Sent] = {}
         self._last: View | None = None
@@ -111,7 +132,8 @@ class _Page(Encoder):
             self._last_ran_at = now
         is_next = "waiting" in states and "retrying" not in states
         is_starting = is_next and now < self._last_ran_at + _START_PATIENCE
-        self.is_done = not (self._stays_open or is_running or is_starting) or now > self._ends_at
+        has_reason = self._stays_open or is_running or is_starting
+        self.is_done = not (self._may_wait and has_reason) or now > self._ends_at
         if view is not self._last or not self._sent:
             self._last = view
             yield from self._whole(_with_newer(view, newer), is_running)
@@ -125,11 +147,14 @@ class _Page(Encoder):
         if view == self._shown:
             return
         self._shown = view
-        self._status, tag = _status(view), "" if is_running else digest(self._key, repr(view))
+        self._status, tag = (
+            _status(self._chat, view),
+            "" if is_running else digest(self._key, repr(view)),
+        )
         sent, self._sent = self._sent, {}
         if tag and tag == self._seen and not sent:
             return
-        self._seen = None
+        self._seen, self._failed = None, _failed_earlier(view)
         changed = [each for item in view.items if (each := self._change(item, sent))]
         self._pause_for(reply for reply in view.replies() if not reply.is_whole)
         order = [*self._sent] if [*self._sent] != [*sent] or not sent else None
@@ -146,7 +171,7 @@ class _Page(Encoder):
         }
 
     def _pause_for(self, unfinished: Iterable[Shown]) -> None:
-        length = sum(len(reply.draft.text) + len(_reasoning(reply.draft)) for reply in unfinished)
+        length = sum(len(reply.draft.text) + len(reply.draft.reasoning) for reply in unfinished)
         self.pause = max(_LEAST_PAUSE, length / _CHARACTERS_A_SECOND)
 
     def cut(self) -> list[Event]:
@@ -154,15 +179,19 @@ class _Page(Encoder):
 
     def _change(self, item: Said | Shown, sent: dict[str, _Sent]) -> dict[str, Any] | None:
         key = f"{'user' if isinstance(item, Said) else 'bot'}:{item.id}"
-        old, old_blocks, settled = sent.get(key, _Sent())
-        if old == item:
+        old, old_blocks, settled, had_failed = sent.get(key, _Sent())
+        has_failed = isinstance(item, Said) and item.id in self._failed
+        if (old, had_failed) == (item, has_failed):
             self._sent[key] = sent[key]
             return None
-        self._sent[key] = _parsed(item, settled)
+        self._sent[key] = _parsed(item, settled)._replace(has_failed=has_failed)
         blocks = self._sent[key].blocks
         pairs = enumerate(zip(old_blocks, blocks, strict=False))
         kept = next((n for n, (a, b) in pairs if a != b), min(len(old_blocks), len(blocks)))
-        return {"key": key, "kept": kept, "blocks": blocks[kept:], **_details(item, old)}
+        change = {"key": key, "kept": kept, "blocks": blocks[kept:], "is_stopped": item.is_stopped}
+        if isinstance(item, Said):
+            return change | {"files": _files(self._chat, item), "has_failed": has_failed}
+        return change | _details(item, old)
 
 
 def _with_newer(view: View, newer: Newer) -> View:
@@ -170,53 +199,73 @@ def _with_newer(view: View, newer: Newer) -> View:
     return replace(view, items=items)
 
 
-def _details(item: Said | Shown, old: Said | Shown | None) -> dict[str, Any]:
-    if isinstance(item, Said):
-        return {"files": [file["name"] for file in item.files]}
-    approval, buttons = item.approval, item.draft.buttons
+def _failed_earlier(view: View) -> set[str]:
+    """The last message of each answer that has failed. The status tells of the current answer."""
+    last = {view.answer_of(said.turn): said.id for said in view.messages}
+    last.pop(view.current_answer() or "", None)
+    return {id_ for answer, id_ in last.items() if view.state(answer) == "failed"}
+
+
+def _details(item: Shown, old: Said | Shown | None) -> dict[str, Any]:
+    approval, draft = item.approval, item.draft
     is_closed = approval and approval.state != "open"
-    has_same_tools = isinstance(old, Shown) and old.draft.tools == item.draft.tools
+    asked = chats.asked_in(item) if approval else []
+    # Nobody is asked about the calls that wait for another client to run them.
+    is_for_user = not asked or any(call.is_for_user for call in asked)
+    before = old.draft if isinstance(old, Shown) else None
+    cards = [{"name": c.name, "id": c.id, "data": c.data, "text": c.text} for c in draft.cards]
     return {
         "is_whole": item.is_whole,
-        "is_stopped": item.is_stopped,
         "score": item.score,
         "was_interrupted": item.was_interrupted,
-        "reasoning": _reasoning(item.draft),
-        "tools": [{"name": tool.name, "state": tool.state} for tool in item.draft.tools],
+        "reasoning": draft.reasoning,
+        "tools": [{"name": call.name, "state": call.state} for call in draft.calls],
         # These may be large, so they are not sent again with each word.
-        "contents": None if has_same_tools else [*map(_contents, item.draft.tools)],
-        "buttons": [] if is_closed else [button._asdict() for button in buttons],
-        "outcome": approval.state if approval and is_closed else None,
-        "chosen": next((b.label for b in buttons if approval and b.choice == approval.choice), ""),
+        "contents": None
+        if before and before.calls == draft.calls
+        else [*map(_contents, draft.calls)],
+        "cards": None if before and before.cards == draft.cards else cards,
+        "sources": None
+        if before and before.sources == draft.sources
+        else [*map(vars, draft.sources)],
+        "buttons": [b._asdict() for b in draft.buttons] if is_for_user and not is_closed else [],
+        "outcome": approval.state if approval and is_closed and is_for_user else None,
+        "chosen": next(
+            (b.label for b in draft.buttons if approval and b.choice == approval.choice), ""
+        ),
     }
 
 
-def _contents(tool: ToolUse) -> dict[str, str]:
+def _contents(call: ToolCall) -> dict[str, str]:
     """What this browser may see of a call, as text."""
+    error = None if call.arguments is None else call.error
     return {
         name: value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-        for name, value in (("arguments", tool.input), ("result", tool.output))
+        for name, value in (
+            ("arguments", call.arguments),
+            ("result", call.result),
+            ("error", error),
+        )
         if value is not None
     }
 
 
-def _reasoning(draft: Draft) -> str:
-    return "\n\n".join(thought.text for thought in draft.reasoning)
-
-
-def _status(view: View) -> dict[str, Any]:
+def _status(chat: chats.Chat, view: View) -> dict[str, Any]:
     """Of the current answer. ``again`` is the message that can be answered again."""
     answer = view.current_answer()
     state, turns = (view.state(answer), view.progress(answer)) if answer else ("ended", {})
     last = view.messages[-1:]
     is_last = bool(last) and view.answer_of(last[0].turn) == answer
+    files = _files(chat, last[0]) if last else []
+    can_repeat = is_last and all(file["url"] for file in files)
     is_unanswered = state == "ended" and is_last and not view.replies(answer)
     return {
         "state": "unanswered" if is_unanswered else state,
         "attempt": max((each.attempt for each in turns.values()), default=0),
         "awaits_service": any(each.awaits_service for each in turns.values()),
-        "stop": [turn for turn, each in turns.items() if each.can_stop and each.state in UNDER_WAY],
-        "again": {"id": last[0].id, "text": last[0].text}
-        if is_last and not last[0].files
-        else None,
+        # The last comes first, or it would start when the one before it is stopped.
+        "stop": [t for t, each in view.turns.items() if each.can_stop and each.state in UNDER_WAY][
+            ::-1
+        ],
+        "again": {"id": last[0].id, "text": last[0].text, "files": files} if can_repeat else None,
     }

@@ -7,6 +7,7 @@ from chat_state.runtime.effects.actions import Actions, Revocations
 from chat_state.runtime.effects.base import Context, Effect
 from chat_state.runtime.effects.entries import Entries
 from chat_state.runtime.effects.replacements import Replacements
+from chat_state.runtime.effects.showing import Showing
 from chat_state.runtime.effects.state import State, Subscription
 from chat_state.runtime.effects.steps import Steps
 from chat_state.runtime.effects.timeouts import Timeouts
@@ -55,7 +56,8 @@ class Effects:
             writes = (self.state, self.subscription, self.entries, self.timers, self.titles)
             writes_of_actions = (self.actions, self.revocations, self.timeouts, self.replacements)
             self._by_kind = {effect.kind: effect for effect in (*writes, *writes_of_actions)}
-        self.steps = Steps(context, self._by_kind)
+        self.showing = Showing(self.log)
+        self.steps = Steps(context, self._by_kind, self.showing)
 
     def undo_abandoned(self) -> None:
         """The handler has returned, and the lease is still held."""

@@ -10,7 +10,6 @@ from chat_state.runtime.effects.log import Record
 from chat_state.runtime.events.fields import check_text, label
 from chat_state.runtime.events.message import original_id
 from chat_state.runtime.events.payload import Payload
-from chat_state.stores.chat.transcripts import adding
 from chat_state.stores.codec import dump, encode, load_json, readable
 from chat_state.stores.ids import digest, is_entry_id
 from chat_state.stores.records import Conversation, Entry, EntryQuery
@@ -21,6 +20,8 @@ AGENT_NOTE = "agent_run"
 """The key of an agent's note there."""
 HAS_SUMMARY = "has_summary"
 """True in a note whose ``parts`` hold a summary of the conversation before it."""
+IS_STOPPED = "is_stopped"
+"""True in the data of a message, or in how a reply is shown, if a Stop has ended its turn."""
 _LASTING = "lasting entry"
 # In an agent's note: the approval that it asks for, and why its calls have no result.
 _ABOUT_CALLS = ("asked", "unanswered")
@@ -82,7 +83,7 @@ class Entries(Effect[Entry]):
     def message_entry(self, payload: Payload) -> Entry | None:
         """The entry with an event's message. None if the transcript keeps nothing of it."""
         is_shown = self._is_kept and self._setup.shows_transcript(self._conversation.key)
-        details = payload.details() if is_shown else None
+        details = payload.details() if is_shown or payload.has_files else None
         has_content = details or payload.words.strip()
         if not (has_content and (entry := self._entry(payload.words, "user", details))):
             return None
@@ -101,6 +102,13 @@ class Entries(Effect[Entry]):
         call = message_step(turn_id)
         if call not in self._log.stored_ids and (entry := self.message_entry(payload)):
             self._add(entry, self._log.record("merged entry", call))
+
+    def mark_stopped(self) -> None:
+        """On the turn's own message, for a Stop that came before any answer."""
+        step = message_step(self._log.turn_id)
+        entry = next((each for each in self._recent() if each.step_id == step), None)
+        if entry and entry.data:
+            self._update(entry, data=dump(load_json(entry.data) | {IS_STOPPED: True}))
 
     def skip_message(self) -> None:
         """The turn's own is deleted, or written already. The handler's entries come after it."""
@@ -237,8 +245,8 @@ class Entries(Effect[Entry]):
                 turn_id=turn.id, first_turn_id=turn.first_id, step_id=record["call"]
             )
         rules, append = self._setup.rules, self._storage.transcripts.append
-        writes = adding(entry, rules.retention, rules.max_per_user, self._log.tenant)
-        return self._log.write(lambda fence: append(fence, writes, needs), record)
+        terms = rules.retention, rules.max_per_user, needs, self._log.tenant
+        return self._log.write(lambda fence: append(fence, entry, *terms), record)
 
     def _query(self) -> EntryQuery:
         scope, retention = self._conversation.in_scope, self._setup.rules.retention

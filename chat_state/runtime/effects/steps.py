@@ -14,6 +14,7 @@ from chat_state.runtime.effects.base import Context, Effect
 from chat_state.runtime.effects.lease import Lease
 from chat_state.runtime.effects.log import Record, read_step
 from chat_state.runtime.effects.results import Result
+from chat_state.runtime.effects.showing import Showing
 from chat_state.stores.arguments import check_key
 from chat_state.stores.backend import TransactionLost
 from chat_state.stores.changes import change
@@ -34,9 +35,11 @@ class Steps(Effect[Once]):
 
     kind = "once"
 
-    def __init__(self, context: Context, others: Mapping[str, Effect[Any]]) -> None:
+    def __init__(
+        self, context: Context, others: Mapping[str, Effect[Any]], showing: Showing
+    ) -> None:
         super().__init__(context)
-        self._others, self._mutex = others, threading.Lock()
+        self._others, self._showing, self._mutex = others, showing, threading.Lock()
         self._taken: set[str] = set()
         self._provisional: set[str] = set()
         """Atomic steps that ran in the handler's own transaction, which may have rolled back."""
@@ -65,11 +68,13 @@ class Steps(Effect[Once]):
         try:
             self._prepare(lease, name, atomic)
             call, record = self.begin(request)
-            if not record and atomic:
+            if record:
+                self._showing.repeat(record)
+            elif atomic:
                 # Before it runs, since its commit cannot go through the conversation's head.
                 self._prevent_interruption(request)
                 record = call_user(self._run_atomically, lease, name, call, fn, result)
-            elif not record:
+            else:
                 value = self._log.call_inside(name, call_user, fn)
         except BaseException:
             self._taken.discard(name)
@@ -117,7 +122,8 @@ class Steps(Effect[Once]):
     def _record(self, name: str, call: str, result: Record) -> Record:
         """It lists what only failed runs of the step have made."""
         unreached = [record["id"] for record in self._log.unreached_inside(name)]
-        return self._log.record(self.kind, call, name=name, unreached=unreached, **result)
+        fields = result | self._showing.fields_for(name)
+        return self._log.record(self.kind, call, name=name, unreached=unreached, **fields)
 
     def _prevent_interruption(self, request: Once) -> None:
         """Through the head, so that a message which arrives now comes wholly before or after."""

@@ -17,7 +17,7 @@ _OUTDATED = "outdated history"
 
 
 def delete_history(storage: Storage, scope: Scope, user_id: str) -> int:
-    """Delete and count a user's entries. The summaries and titles that may quote them go too."""
+    """Delete and count a user's entries. Their files go too, and what may quote them."""
     entries = storage.transcripts.find(EntryQuery(scope, user_id))
     first_said = {entry.conversation: entry.created_at for entry in entries}
     count = storage.transcripts.delete(scope.user_ref(user_id))
@@ -25,6 +25,7 @@ def delete_history(storage: Storage, scope: Scope, user_id: str) -> int:
     for conversation, since in first_said.items():
         remove_since(storage, conversation, since)
         storage.chats.rename(conversation, "")
+        storage.files.tidy(conversation)
     return count
 
 

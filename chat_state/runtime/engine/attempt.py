@@ -133,6 +133,8 @@ class Attempt:
                     limit=self.lease,
                     waits_if_stopped=waits_if_stopped,
                 )
+                if thread.effects.showing.pending:
+                    thread.reply("")
         finally:
             self.lease.stop_clock()
 

@@ -55,6 +55,7 @@ def _remove_replaced(effects: Effects, payload: Payload) -> None:
         since = min(entry.created_at for entry in replaced)
         log.read(partial(summaries.remove_since, setup.storage, conversation, since, log.turn_id))
         effects.entries.remove_words(replaced)
+        log.read(partial(setup.storage.files.tidy, conversation))
 
 
 def _names_owner(turn: Turn, payload: Payload) -> bool:

@@ -16,6 +16,8 @@ from chat_state.stores.records import Snapshot
 MESSAGE = "message"
 """The key of a message's ``details``."""
 MAX_WAITING_ON_PAGE = 50
+# A longer one is the file's content, as format 3 has it, which no entry should keep.
+_MAX_REFERENCE = 2000
 _REGENERATED = re.compile(r"(\S+) [0-9a-f]{40}")
 
 
@@ -88,6 +90,13 @@ def check_room_on_page(snapshot: Snapshot) -> None:
         raise QueueFull(f"A web chat may have {MAX_WAITING_ON_PAGE} messages waiting.")
 
 
+def files_in(data: object) -> list[File]:
+    """Those in what ``details`` gave."""
+    details = data.get(MESSAGE) if isinstance(data, dict) else None
+    stored = details.get("files") if isinstance(details, dict) and "id" in details else None
+    return [build(File, file) for file in stored or ()]
+
+
 def regenerated_id(id_: str, version: str) -> str:
     """The id under which a message is dispatched again. ``version`` is a digest."""
     return f"{id_} {version}"
@@ -153,8 +162,15 @@ class MessagePayload(Payload):
     def details(self) -> dict[str, Any] | None:
         if self.is_edited and not (self.event.text or self.event.files):
             return None
-        files = [{"name": file.name, "media_type": file.media_type} for file in self.event.files]
+        files = [
+            vars(file) | ({} if len(file.reference) <= _MAX_REFERENCE else {"reference": ""})
+            for file in self.event.files
+        ]
         return {MESSAGE: {"id": self.event.id, "files": files}}
+
+    @property
+    def has_files(self) -> bool:
+        return bool(self.event.files)
 
     def describe(self) -> str:
         return self.event.text or gettext("(no text)")

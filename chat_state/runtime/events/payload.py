@@ -156,8 +156,12 @@ class Payload(ABC):
         return ()
 
     def details(self) -> dict[str, Any] | None:
-        """The data of that entry, where a page has to show the message from it."""
+        """The data of that entry, if a page shows the message from it, or it has files."""
         return None
+
+    @property
+    def has_files(self) -> bool:
+        return False
 
     @property
     def decides_approval(self) -> bool:

@@ -11,7 +11,7 @@ from chat_state.process.waiting import run_on_loop
 from chat_state.runtime.effects import Effects
 from chat_state.runtime.outlet import PLATFORM_ERRORS, MakeOutlet
 from chat_state.runtime.replies import chunks
-from chat_state.runtime.replies.content import Chunks, Content, Draft, Names, PlainText, Source
+from chat_state.runtime.replies.content import Chunks, Content, Draft, LiveReply, Names, PlainText
 from chat_state.runtime.replies.outcomes import show_outcomes
 from chat_state.runtime.replies.posting import Posting
 from chat_state.runtime.replies.shared import Shared
@@ -55,16 +55,18 @@ class Replies:
         posting = Posting(shared, outlet, request.buttons, request.labels)
         show_outcomes(shared, request.outlet)
         whole = posting.send(content)
-        if whole.text.strip() and outlet.shows_transcript:
+        is_kept = whole.says_something or whole.buttons
+        if is_kept and outlet.shows_transcript:
             chunks.put_in_transcript(shared, posting.name, whole, request.content)
-        elif whole.text.strip():
-            shared.effects.entries.append_reply(whole.text, request.content)
+        elif is_kept:
+            shown = chunks.shown(posting.name, whole._replace(buttons=())) if whole.parts else None
+            shared.effects.entries.append_reply(whole.text, request.content, shown)
         show_outcomes(shared, request.outlet)  # An agent's stream may replace one.
         return whole.text
 
 
-def _content_of(request: Request) -> Draft | Source:
+def _content_of(request: Request) -> Draft | LiveReply:
     content = request.content
     if isinstance(content, str):
         return Draft(content, bool(request.markdown) and not isinstance(content, PlainText))
-    return content if isinstance(content, Source) else Chunks(content, bool(request.markdown))
+    return content if isinstance(content, LiveReply) else Chunks(content, bool(request.markdown))

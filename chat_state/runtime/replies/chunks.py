@@ -3,9 +3,8 @@
 Each says how a reply's draft has changed. An attempt numbers its own, and readers ask by number.
 """
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
-from itertools import chain, repeat
 from os.path import commonprefix
 from time import monotonic
 from typing import Any, NamedTuple
@@ -13,7 +12,8 @@ from weakref import WeakSet
 
 from chat_state.exceptions import ChatStateError, LeaseLost
 from chat_state.process.threads import helper_pool
-from chat_state.runtime.replies.content import Draft, Source, Thought, ToolUse
+from chat_state.runtime.parts import Placed, Reasoning
+from chat_state.runtime.replies.content import Draft, LiveReply
 from chat_state.runtime.replies.shared import Shared
 from chat_state.runtime.replies.streaming import Display
 from chat_state.stores import damage
@@ -30,7 +30,7 @@ _WRITES_A_SECOND = 100
 STOPPING = " (stopping)"
 """After the owner of a lease that a Stop has taken. The stream may still write its last chunk."""
 
-listeners: list[Callable[[Turn, str, Source], None]] = []
+listeners: list[Callable[[Turn, str, LiveReply], None]] = []
 """In this process: told of each piece at once, with its turn and the name of its reply."""
 
 
@@ -64,36 +64,36 @@ class Chunks(NamedTuple):
 
 def _change(old: Draft, new: Draft) -> dict[str, Any]:
     kept, text = _difference(old.text, new.text)
-    tools = [tool for tool in new.tools if tool not in old.tools]
-    change = {"kept": kept, "text": text, "is_markdown": new.is_markdown, "tools": tools}
-    if new.reasoning != old.reasoning:
-        change["reasoning"] = [
-            [*_difference(before, thought.text), thought.at, thought.after]
-            for before, thought in zip(_thought_texts(old), new.reasoning, strict=False)
-        ]
-    return change
+    before = {each.key: each for each in old.parts}
+    parts = [_part_change(before.get(p.key), p) for p in new.parts if before.get(p.key) != p]
+    change = {"kept": kept, "text": text, "is_markdown": new.is_markdown, "parts": parts}
+    gone = before.keys() - {each.key for each in new.parts}
+    return change | ({"gone": sorted(gone)} if gone else {})
+
+
+def _part_change(old: Placed | None, new: Placed) -> dict[str, Any]:
+    """Of reasoning, only the new words."""
+    if not (old and isinstance(old.part, Reasoning) and isinstance(new.part, Reasoning)):
+        return new.fields()
+    kept, added = _difference(old.part.text, new.part.text)
+    return new._replace(part=Reasoning(added)).fields() | {"kept": kept}
 
 
 def _changed(old: Draft, chunk: Mapping[str, Any]) -> Draft:
-    tools = {tool.id: tool for tool in (*old.tools, *(ToolUse(*each) for each in chunk["tools"]))}
-    text, reasoning = old.text[: chunk["kept"]] + chunk["text"], old.reasoning
-    if "reasoning" in chunk:
-        changes = zip(_thought_texts(old), chunk["reasoning"], strict=False)
-        reasoning = tuple(
-            Thought(before[:kept] + added, *where) for before, (kept, added, *where) in changes
-        )
-    return Draft(text, chunk["is_markdown"], tuple(tools.values()), reasoning=reasoning)
+    parts = {each.key: each for each in old.parts if each.key not in chunk.get("gone", ())}
+    for stored in chunk.get("parts", ()):
+        new, before = Placed.read(stored), parts.get(stored["key"])
+        if before and isinstance(before.part, Reasoning) and isinstance(new.part, Reasoning):
+            new = new._replace(part=Reasoning(before.part.text[: stored["kept"]] + new.part.text))
+        parts[new.key] = new
+    text = old.text[: chunk["kept"]] + chunk["text"]
+    return Draft(text, chunk["is_markdown"], tuple(parts.values()))
 
 
 def _difference(old: str, new: str) -> tuple[int, str]:
     """How many characters of the old text stay, and what follows them."""
     kept = len(old if new.startswith(old) else commonprefix([old, new]))  # noqa: RUF071
     return kept, new[kept:]
-
-
-def _thought_texts(draft: Draft) -> Iterator[str]:
-    """Followed by an empty text for each thought that a later draft may add."""
-    return chain((thought.text for thought in draft.reasoning), repeat(""))
 
 
 _writers: WeakSet["ChunkWriter"] = WeakSet()
@@ -105,17 +105,17 @@ class ChunkWriter(Display):
     def __init__(self, shared: Shared, name: str) -> None:
         self._shared, self._log, self._name = shared, shared.effects.log, name
         self._stored, self._has_written_last = Draft(), False
-        self._source: Source | None = None
+        self._live: LiveReply | None = None
         _writers.add(self)
         if (lease := self._log.lease) and lease.needs_renewal:
             # A sync stream that has fallen silent would not hear of the Stop.
             lease.stopped.add_done_callback(lambda _: helper_pool.start(self._write_last))
 
-    def changed(self, source: Source) -> None:
-        self._source = source
+    def changed(self, live: LiveReply) -> None:
+        self._live = live
         if lease := self._log.lease:
             for listener in listeners:
-                listener(lease.turn, self._name, source)
+                listener(lease.turn, self._name, live)
 
     def show(self, draft: Draft) -> None:
         if draft != self._stored._replace(is_markdown=draft.is_markdown):
@@ -136,10 +136,10 @@ class ChunkWriter(Display):
         self._write_last() if lease and lease.stopped.done() else _writers.discard(self)
 
     def _write_last(self) -> None:
-        if self in _writers and self._source:
+        if self in _writers and self._live:
             _writers.discard(self)
             with suppress(ChatStateError):
-                self._write(self._source.draft(), is_last=True)
+                self._write(self._live.draft(), is_last=True)
 
     def _write(self, draft: Draft, **marks: bool) -> None:
         shared, lease = self._shared, self._log.lease

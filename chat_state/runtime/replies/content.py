@@ -2,14 +2,16 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import AsyncIterable, Iterable, Mapping
-from typing import Any, Literal, NamedTuple, TypeAlias
+from typing import Any, NamedTuple, TypeAlias
 
 from chat_state.exceptions import InvalidValue
 from chat_state.process.user_code import call_user
 from chat_state.runtime.events.fields import check_text
 from chat_state.runtime.outlet import Button
+from chat_state.runtime.parts import Card, Placed, Reasoning, ReplyPart, Source, ToolCall, read_all
+from chat_state.runtime.replies.part_list import PartList
 
-Content: TypeAlias = str | Iterable[str] | AsyncIterable[str]
+Content: TypeAlias = str | Iterable[str | ReplyPart] | AsyncIterable[str | ReplyPart]
 Names: TypeAlias = Mapping[str, str] | None
 
 # A model that never stops would else fill the chat for hours.
@@ -23,50 +25,57 @@ class PlainText(str):
     __slots__ = ()
 
 
-class ToolUse(NamedTuple):
-    id: str
-    name: str
-    input: Any
-    at: int
-    """How many characters of the text come before it."""
-    state: Literal["running", "waiting", "done", "denied"] = "running"
-    output: Any = None
-
-
-class Thought(NamedTuple):
-    """A stretch of the model's reasoning. Only a web page can show it."""
-
-    text: str
-    at: int
-    """How many characters of the reply's text come before it."""
-    after: str
-    """The id of the last tool call before it, if any."""
-
-
 class Draft(NamedTuple):
     text: str = ""
     is_markdown: bool = False
-    tools: tuple[ToolUse, ...] = ()
+    parts: tuple[Placed, ...] = ()
     buttons: tuple[Button, ...] = ()
     """Only a whole reply has them."""
-    reasoning: tuple[Thought, ...] = ()
 
     @property
     def is_empty(self) -> bool:
-        return not (self.text or self.tools or self.reasoning)
+        return not (self.text or self.parts)
+
+    @property
+    def says_something(self) -> bool:
+        """Whether it has more than tool calls and reasoning."""
+        return bool(self.text.strip() or self.cards or self.sources)
+
+    @property
+    def calls(self) -> list[ToolCall]:
+        return [each.part for each in self.parts if isinstance(each.part, ToolCall)]
+
+    @property
+    def cards(self) -> list[Card]:
+        return [each.part for each in self.parts if isinstance(each.part, Card)]
+
+    @property
+    def sources(self) -> list[Source]:
+        return [each.part for each in self.parts if isinstance(each.part, Source)]
+
+    @property
+    def reasoning(self) -> str:
+        return "\n\n".join(p.part.text for p in self.parts if isinstance(p.part, Reasoning))
+
+    @property
+    def text_until_last_call(self) -> str:
+        """An agent's request for approval is all the text that follows this."""
+        places = [each.at for each in self.parts if isinstance(each.part, ToolCall)]
+        return self.text[: places[-1]] if places else ""
 
     def before_question(self) -> "Draft":
-        """Without an agent's request for approval, which is shown only with its buttons."""
-        if any(tool.state == "waiting" for tool in self.tools):
-            return self._replace(text=self.text[: self.tools[-1].at])
-        return self
+        """Without what an agent asks of its user, who can answer only once the reply is whole."""
+        if not (waiting := [call for call in self.calls if call.state == "waiting"]):
+            return self
+        hidden = [call for call in waiting if call.is_in_browser]
+        parts = tuple(each for each in self.parts if each.part not in hidden)
+        return self._replace(text=self.text_until_last_call, parts=parts)
 
     def fields(self) -> dict[str, Any]:
         return {
             "text": self.text,
             "is_markdown": self.is_markdown,
-            "tools": self.tools,
-            "reasoning": self.reasoning,
+            "parts": [each.fields() for each in self.parts],
             "choices": [button.choice for button in self.buttons],
             "labels": {button.choice: button.label for button in self.buttons},
             "tokens": [button.token for button in self.buttons],
@@ -75,10 +84,8 @@ class Draft(NamedTuple):
     @classmethod
     def read(cls, stored: Mapping[str, Any]) -> "Draft":
         tokens = dict(zip(stored["choices"], stored["tokens"], strict=False))
-        tools = tuple(ToolUse(*tool) for tool in stored.get("tools", ()))
         buttons = buttons_of(tokens, stored["labels"])
-        reasoning = tuple(Thought(*thought) for thought in stored.get("reasoning", ()))
-        return cls(stored["text"], stored.get("is_markdown", False), tools, buttons, reasoning)
+        return cls(stored["text"], stored.get("is_markdown", False), read_all(stored), buttons)
 
 
 def buttons_of(tokens: Names, labels: Names) -> tuple[Button, ...]:
@@ -89,7 +96,7 @@ def buttons_of(tokens: Names, labels: Names) -> tuple[Button, ...]:
 
 
 class Listener:
-    """A source tells it of each piece, by one of these two calls. This base ignores them."""
+    """A live reply tells it of each piece, by one of these two calls. This base ignores them."""
 
     def changed(self) -> None:
         pass
@@ -98,7 +105,7 @@ class Listener:
         pass
 
 
-class Source(ABC):
+class LiveReply(ABC):
     """A reply that is written over time."""
 
     is_replayed = False
@@ -113,15 +120,19 @@ class Source(ABC):
     def draft(self) -> Draft:
         """What there is so far. Any thread may ask."""
 
+    @abstractmethod
+    def show(self, part: ReplyPart) -> None:
+        """Add a part after what there is so far. Any thread may."""
 
-class Chunks(Source):
-    """An iterator of strings, sync or async."""
+
+class Chunks(LiveReply):
+    """An iterator of strings and parts, sync or async."""
 
     def __init__(self, chunks: object, is_markdown: bool) -> None:
         if not isinstance(chunks, Iterable | AsyncIterable):
             raise _not_text(chunks)
         self._chunks, self._is_markdown, self._text = chunks, is_markdown, list[str]()
-        self._length = 0
+        self._length, self._parts = 0, PartList()
 
     def write(self, listener: Listener) -> None:
         if isinstance(self._chunks, AsyncIterable):
@@ -138,16 +149,26 @@ class Chunks(Source):
             await listener.achanged()
 
     def _take(self, chunk: object) -> None:
-        if not isinstance(chunk, str):
+        if isinstance(chunk, str):
+            self._length += len(chunk)
+            check_length(self._length)
+            self._text.append(chunk)
+        elif isinstance(chunk, ReplyPart):
+            self.show(chunk)
+        else:
             raise _not_text(chunk)
-        self._length += len(chunk)
-        check_length(self._length)
-        self._text.append(chunk)
+
+    def show(self, part: ReplyPart) -> None:
+        self._parts.add(part, len(self._words()))
 
     def draft(self) -> Draft:
+        parts = self._parts.placed  # First, so that none lies past the end of the text.
+        return Draft(self._words(), self._is_markdown, parts)
+
+    def _words(self) -> str:
         text = check_text("".join(self._text))
         is_half_an_emoji = "\ud800" <= text[-1:] <= "\udbff"
-        return Draft(text[:-1] if is_half_an_emoji else text, self._is_markdown)
+        return text[:-1] if is_half_an_emoji else text
 
 
 def check_length(length: int) -> None:
@@ -156,4 +177,7 @@ def check_length(length: int) -> None:
 
 
 def _not_text(value: object) -> InvalidValue:
-    return InvalidValue(f"A reply is a string or a stream of strings, not {type(value).__name__}.")
+    return InvalidValue(
+        "A reply is a string or a stream of strings, which may also yield Reasoning, Source, Card "
+        f"and ToolCall. It is not {type(value).__name__}."
+    )

@@ -36,7 +36,7 @@ class Drafts(Display):
         """The end of a wait that the platform has named."""
 
     def show(self, draft: Draft) -> None:
-        tool = next((each.name[:MAX_LABEL] for each in draft.tools if each.state == "running"), "")
+        tool = next((each.name[:MAX_LABEL] for each in draft.calls if each.state == "running"), "")
         can_show = self._has_preview or self._outlet.has("edit")
         try:
             parts = self._messages.parts(draft) if can_show else []

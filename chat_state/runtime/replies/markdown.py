@@ -16,6 +16,7 @@ _TOKENS_A_CHARACTER, _SPARE_TOKENS = 2, 1000
 _LINK_CHARACTERS_A_CHARACTER, _SPARE_LINK_CHARACTERS = 2, 2000
 _READS_A_LINE, _SPARE_READS = 3, 100
 _LINK = re.compile(r"(https?://[^/?#]|mailto:.)", re.IGNORECASE)
+_PATH = re.compile(r"/(?!/)")
 _LANGUAGE = re.compile(r"[\w+#.-]{0,30}")
 
 
@@ -25,9 +26,19 @@ class _Parser(MarkdownIt):
         return bool(_LINK.match(url))
 
 
+class _PageParser(_Parser):
+    def validateLink(self, url: str) -> bool:
+        return super().validateLink(url) or bool(_PATH.match(url))
+
+
 def parse(source: str) -> list[Token]:
     """markdown-it's tokens. An image has become a link, and a fence's ``info`` is its language."""
     return _parser.parse(source)
+
+
+def parse_for_page(source: str) -> list[Token]:
+    """The same, where a path on the site may be a link, and a bare address becomes one."""
+    return _page_parser.parse(source)
 
 
 def escape(text: str) -> str:
@@ -140,10 +151,17 @@ def _link(words: str, url: str) -> list[Token]:
     return [opening, _text(words or url), Token("link_close", "a", -1)]
 
 
-_parser = _Parser("js-default", {"maxNesting": _MAX_NESTING, "inline_definitions": True})
-_parser.core.ruler.after("block", "extra_cells", _keep_extra_cells)
-_parser.core.ruler.after("block", "deep_blocks", _keep_deep_blocks)
-_parser.block.ruler.push("sparse_table", _ends_sparse_table, {"alt": ["blockquote"]})
-_parser.block.ruler.push("lazy_quote", _ends_lazy_quote, {"alt": ["blockquote"]})
-_parser.core.ruler.push("repeated_links", _limit_repeated_links)
-_parser.core.ruler.push("other_words", _keep_other_words)
+def _configured(kind: type[_Parser], *, linkify: bool) -> _Parser:
+    options = {"maxNesting": _MAX_NESTING, "inline_definitions": True, "linkify": linkify}
+    parser = kind("js-default", options)
+    parser.core.ruler.disable("linkify")  # It guesses at words with no scheme, such as "setup.py".
+    parser.core.ruler.after("block", "extra_cells", _keep_extra_cells)
+    parser.core.ruler.after("block", "deep_blocks", _keep_deep_blocks)
+    parser.block.ruler.push("sparse_table", _ends_sparse_table, {"alt": ["blockquote"]})
+    parser.block.ruler.push("lazy_quote", _ends_lazy_quote, {"alt": ["blockquote"]})
+    parser.core.ruler.push("repeated_links", _limit_repeated_links)
+    parser.core.ruler.push("other_words", _keep_other_words)
+    return parser
+
+
+_parser, _page_parser = _configured(_Parser, linkify=False), _configured(_PageParser, linkify=True)

@@ -10,6 +10,7 @@ from typing import Any
 from chat_state.exceptions import ReplyRefused
 from chat_state.process.user_code import call_user
 from chat_state.runtime.outlet import Outlet, Part
+from chat_state.runtime.replies import markdown
 from chat_state.runtime.replies.content import Draft
 from chat_state.runtime.replies.shared import Shared
 from chat_state.runtime.replies.splitting import parts_of
@@ -19,6 +20,21 @@ def or_as_plain_text(send: Callable[[Part], Any], part: Part) -> Any:
     with suppress(*[ReplyRefused] if part.has_markup else []):
         return send(part)
     return send(part.plain())
+
+
+def _with_cards_and_sources(draft: Draft) -> str:
+    """A platform shows a card as its text, and the sources as a list, under the answer."""
+    if not draft.parts:
+        return draft.text
+    as_text = markdown.escape if draft.is_markdown else str
+    links = (
+        f"- [{as_text(each.title or each.url)}](<{as_text(each.url)}>)"
+        if draft.is_markdown and not each.url.startswith("/")
+        else as_text(f"{each.title}: {each.url}" if each.title else each.url)
+        for each in draft.sources
+    )
+    paragraphs = draft.text, *(as_text(card.text) for card in draft.cards), "\n".join(links)
+    return "\n\n".join(filter(None, paragraphs))
 
 
 class Messages:
@@ -31,8 +47,9 @@ class Messages:
         self.gone: set[int] = set()
 
     def parts(self, draft: Draft) -> list[Part]:
-        split = partial(parts_of, draft.text, draft.is_markdown, self.outlet)
-        is_quick = len(draft.text) < self.outlet.limit and not draft.is_markdown
+        text = draft.text if self.outlet.shows_transcript else _with_cards_and_sources(draft)
+        split = partial(parts_of, text, draft.is_markdown, self.outlet)
+        is_quick = len(text) < self.outlet.limit and not draft.is_markdown
         parts: list[Part] = split() if is_quick else call_user(split)
         return parts and [*parts[:-1], parts[-1]._replace(buttons=draft.buttons)]
 

@@ -1,20 +1,24 @@
 """One reply. Once it is whole, its text and its buttons stand for every attempt."""
 
+from functools import partial
+
 from chat_state.exceptions import InvalidValue
 from chat_state.runtime.events.fields import check_text
 from chat_state.runtime.outlet import Outlet
+from chat_state.runtime.parts import ReplyPart
 from chat_state.runtime.replies import outcomes
 from chat_state.runtime.replies.chunks import ChunkWriter
 from chat_state.runtime.replies.content import (
     Draft,
     Listener,
+    LiveReply,
     Names,
-    Source,
     buttons_of,
     check_length,
 )
 from chat_state.runtime.replies.drafts import Drafts
 from chat_state.runtime.replies.messages import Messages
+from chat_state.runtime.replies.part_list import PartList
 from chat_state.runtime.replies.shared import Shared
 from chat_state.runtime.replies.streaming import Streaming
 from chat_state.stores.ids import nonce
@@ -26,20 +30,35 @@ class Posting:
         self._buttons = buttons_of(tokens, labels)
         self.name = shared.effects.log.next_id("reply") if shared.effects.log.lease else nonce()
         self._messages = Messages(shared, outlet, self.name)
+        self._streaming: Streaming | None = None
 
-    def send(self, content: Draft | Source) -> Draft:
-        if whole := self._recorded():
-            if isinstance(content, Source) and content.is_replayed:
-                content.write(Listener())
-        elif isinstance(content, Source):
-            whole = self._stream(content)
+    def send(self, content: Draft | LiveReply) -> Draft:
+        showing = self._shared.effects.showing
+        if isinstance(content, LiveReply):
+            with showing.into(partial(self._show, content), stays_open=True):
+                whole = self._write(content)
         else:
-            whole = self._record(content, posts=True)
+            shown = PartList()
+            with showing.into(partial(shown.add, at=len(content.text)), stays_open=False):
+                content = content._replace(parts=shown.placed)
+                whole = self._recorded() or self._record(content, posts=True)
         parts = self._messages.parts(whole)
         last_id = self._messages.complete(parts)
-        if whole.buttons and self._outlet.has("edit"):
+        if whole.buttons and parts and self._outlet.has("edit"):
             outcomes.note_post(self._shared, last_id, parts[-1])
         return whole
+
+    def _write(self, live: LiveReply) -> Draft:
+        if not (whole := self._recorded()):
+            return self._stream(live)
+        if live.is_replayed:
+            live.write(Listener())
+        return whole
+
+    def _show(self, live: LiveReply, part: ReplyPart) -> None:
+        live.show(part)
+        if self._streaming:
+            self._streaming.changed_elsewhere()
 
     def _recorded(self) -> Draft | None:
         for step in (f"{self.name} text", self._messages.step_of(0)):
@@ -54,7 +73,7 @@ class Posting:
         check_length(len(draft.text))
         whole = draft._replace(text=check_text(draft.text), buttons=draft.buttons + self._buttons)
         if whole.buttons:
-            if not whole.text.strip():
+            if not (whole.text.strip() or any(call.is_in_browser for call in whole.calls)):
                 raise InvalidValue("A reply with buttons needs some text.")
             self._outlet.check_buttons(whole.buttons)
         if posts and whole.text.strip() and not self._messages.is_posted(0):
@@ -64,12 +83,12 @@ class Posting:
             self._shared.step(f"{self.name} text", lambda: {"whole": whole.fields()})
         return whole
 
-    def _stream(self, source: Source) -> Draft:
+    def _stream(self, live: LiveReply) -> Draft:
         shared, is_page = self._shared, self._outlet.shows_transcript
         display = ChunkWriter(shared, self.name) if is_page else Drafts(self._messages)
-        streaming = Streaming(source, display, shared.effects.log.lease)
+        streaming = self._streaming = Streaming(live, display, shared.effects.log.lease)
         draft = streaming.run()
-        buttons = buttons_of(source.buttons, self._labels)
+        buttons = buttons_of(live.buttons, self._labels)
         whole = self._record(draft._replace(buttons=buttons))
         if streaming.failure is not None:
             raise streaming.failure

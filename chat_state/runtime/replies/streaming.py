@@ -16,7 +16,7 @@ from chat_state.process.transactions import open_transactions
 from chat_state.process.turn_connections import as_user_call, let_go_of_connections
 from chat_state.process.waiting import Mutex, detach, run_on_loop
 from chat_state.runtime.effects.lease import Lease
-from chat_state.runtime.replies.content import Draft, Listener, Source
+from chat_state.runtime.replies.content import Draft, Listener, LiveReply
 
 
 class Display(ABC):
@@ -33,7 +33,7 @@ class Display(ABC):
     def show(self, draft: Draft) -> None:
         """Bring what people see closer to the draft."""
 
-    def changed(self, source: Source) -> None:  # noqa: B027
+    def changed(self, live: LiveReply) -> None:  # noqa: B027
         """Called for each piece, whatever the pace. It must not block."""
 
     def finish(self, whole: Draft) -> None:  # noqa: B027
@@ -47,8 +47,8 @@ class Display(ABC):
 class Streaming(Listener):
     """Shows each change when the display is ready for it, also if the stream has fallen silent."""
 
-    def __init__(self, source: Source, display: Display, lease: Lease | None) -> None:
-        self._source, self._display, self._lease = source, display, lease
+    def __init__(self, live: LiveReply, display: Display, lease: Lease | None) -> None:
+        self._live, self._display, self._lease = live, display, lease
         self._showing, self._context, self._loop = Mutex(), copy_context(), running_loop()
         self._has_news = False
         # No other thread or task could write into the caller's transaction.
@@ -63,15 +63,15 @@ class Streaming(Listener):
         try:
             try:
                 self.changed()
-                self._source.write(self)
+                self._live.write(self)
             finally:
                 self._stop()
         except GeneratorExit:
             raise
         except BaseException as error:
-            self._display.abandon(self._source.draft(), error)
+            self._display.abandon(self._live.draft(), error)
             raise
-        return self._source.draft()
+        return self._live.draft()
 
     def changed(self) -> None:
         if self._note_change():
@@ -81,6 +81,16 @@ class Streaming(Listener):
         if self._note_change():
             await run_on_loop(self._show_if_due)
 
+    def changed_elsewhere(self) -> None:
+        """As ``changed``, for any thread. It leaves the showing to the timer."""
+
+        def note() -> None:
+            self._has_news = True
+            self._display.changed(self._live)
+            self._set_timer()
+
+        self._loop.call_soon_threadsafe(note) if self._loop else note()
+
     def _note_change(self) -> bool:
         """Says whether the stream itself must show it, and now."""
         if isinstance(self.failure, LeaseLost):
@@ -88,7 +98,7 @@ class Streaming(Listener):
         if self._lease and self._lease.stopped.done():
             raise LeaseLost(f"Turn {self._lease.turn.public_id} was stopped, so its stream ends.")
         self._has_news = True
-        self._display.changed(self._source)
+        self._display.changed(self._live)
         is_its_job = self._display.holds_up_stream or not self._has_timer
         if is_its_job and self._next_at() <= monotonic():
             return True
@@ -102,7 +112,7 @@ class Streaming(Listener):
         try:
             if self._next_at() <= monotonic():
                 self._has_news = False
-                self._display.show(self._source.draft())
+                self._display.show(self._live.draft())
         except Exception as error:
             self.failure = error
         finally:

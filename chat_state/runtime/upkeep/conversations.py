@@ -17,6 +17,7 @@ from chat_state.stores.kinds import (
     ACTION,
     CHAT,
     ENTRY,
+    FILE,
     HEAD,
     KINDS,
     OWNER,
@@ -70,7 +71,8 @@ def erase(store: StateStore, conversation: Conversation) -> dict[str, int]:
     # Actions go before the turns, so that no click adds one, and again once no turn can add any.
     counts = erase_kinds([ACTION])
     turns = _erase_turns(store, conversation)
-    counts += erase_kinds(kind for kind in KINDS if kind not in (TURN, *_LAST))
+    counts[FILE] = storage.files.erase(conversation)
+    counts += erase_kinds(kind for kind in KINDS if kind not in (TURN, FILE, *_LAST))
     erase_kinds(_LAST)
     return {
         "states": counts.pop(STATE, 0),

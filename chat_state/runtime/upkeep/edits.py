@@ -58,6 +58,8 @@ class Edit:
         if self._actor and self._changes and not any(found):
             key = _early_edits_key(self._setup.scope, self._platform, self._actor)
             self._setup.store.list_append(key, turn_ids[-1], ttl=_EARLY_BY)
+        if any(found) and self._changes is None:
+            self._setup.storage.files.tidy(self._conversation)
         return any(found)
 
     def _ids(self) -> list[str]:

@@ -1,7 +1,9 @@
 """One user's data in one channel, as JSON. Nothing in it is changed, but for our own tokens."""
 
 import json
-from collections.abc import Iterator
+from base64 import b64encode
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
@@ -40,8 +42,8 @@ class Export:
         self._store, self._storage, self._scope = store, storage, scope
         self.user_id, self._ref, self._retention = user_id, scope.user_ref(user_id), retention
 
-    def sections(self) -> dict[str, Iterator[Record]]:
-        """Each is read as it is iterated."""
+    def sections(self, actor_refs: Callable[[], list[str]]) -> dict[str, Iterator[Record]]:
+        """Each is read as it is iterated. ``actor_refs`` gives the user's in web chats."""
         found = {
             "transcripts": self._entries(),
             "turns": self._turns(),
@@ -51,7 +53,23 @@ class Export:
         }
         others = (kind for kind in KINDS if kind not in (ENTRY, TURN, ACTION, CHAT, OWNER))
         found |= {kind.name: self._whole(kind) for kind in others if "user" in kind.indexes}
-        return {name: map(self._without_tokens, records) for name, records in found.items()}
+        redacted: dict[str, Iterator[Record]] = {
+            name: map(self._without_tokens, records) for name, records in found.items()
+        }
+        return redacted | {"files": self._files(actor_refs)}
+
+    def _files(self, actor_refs: Callable[[], list[str]]) -> Iterator[Record]:
+        files = self._storage.files
+        for file in (each for ref in actor_refs() for each in files.of_actor(ref)):
+            if file.status == "saved" and files.is_needed(file, self._retention, if_new=True):
+                with suppress(FileNotFoundError), files.read(file) as content:
+                    yield {
+                        "conversation": file.conversation.key,
+                        "name": readable(file.name),
+                        "media_type": readable(file.media_type),
+                        "created_at": _iso(file.created_at),
+                        "base64": b64encode(content.read()).decode(),
+                    }
 
     def _without_tokens(self, record: Record) -> Record:
         def is_ours(token: str) -> bool:

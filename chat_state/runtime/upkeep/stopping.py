@@ -8,7 +8,7 @@ from chat_state.exceptions import LeaseLost
 from chat_state.process.waiting import sleep
 from chat_state.runtime import events
 from chat_state.runtime.effects.base import Context
-from chat_state.runtime.effects.entries import SHOWN, Entries
+from chat_state.runtime.effects.entries import IS_STOPPED, SHOWN, Entries
 from chat_state.runtime.effects.lease import Lease, tell_holder
 from chat_state.runtime.effects.log import StepLog
 from chat_state.runtime.engine import transitions
@@ -62,9 +62,11 @@ def _keep(setup: Setup, turn: Turn, *, is_last_try: bool) -> bool:
     whole = {each["id"] for each in data if each}
     if stored.drafts.keys() - whole - {*stored.stopped} and not is_last_try:
         return False
-    for name, written in stored.drafts.items():
-        draft = written.before_question()
-        if name not in whole and draft.text.strip():
-            shown = chunks.shown(name, draft, is_stopped=True)
-            entries.append_lasting(name, "assistant", {SHOWN: shown}, draft.text)
+    drafts = {name: each.before_question() for name, each in stored.drafts.items()}
+    cut = {name: each for name, each in drafts.items() if name not in whole and each.says_something}
+    for name, draft in cut.items():
+        shown = chunks.shown(name, draft, **{IS_STOPPED: True})
+        entries.append_lasting(name, "assistant", {SHOWN: shown}, draft.text)
+    if not (cut or whole):
+        entries.mark_stopped()
     return True

@@ -60,7 +60,12 @@ def despite_outages(items: Iterable[T], work: Callable[[T], object]) -> None:
 def _old_entries(setup: Setup, batch_size: int, dry_run: bool) -> Iterator[int]:
     """Remove the entries that a shortened retention has overtaken."""
     if max_age := setup.rules.retention:
-        yield from setup.storage.transcripts.sweep_older(setup.scope, max_age, batch_size, dry_run)
+        storage, count = setup.storage, 0
+        for removed in storage.transcripts.sweep_older(setup.scope, max_age, batch_size, dry_run):
+            count += removed
+            yield removed
+        if count and not dry_run:
+            yield from storage.sweep_after_entries()
 
 
 def state_retention_job(setup: Setup) -> str:
@@ -80,8 +85,6 @@ def _idle_conversations(setup: Setup, batch_size: int, dry_run: bool) -> Iterato
 
 
 def _emptied_conversations(setup: Setup, batch_size: int, dry_run: bool) -> Iterator[int]:
-    """Delete the chats and the owners of the conversations that are empty. Neither is counted."""
-    if not dry_run:
-        yield from (0 for _ in setup.storage.chats.sweep(setup.scope))
+    """Delete the owners of the conversations that are empty. They are not counted."""
     if setup.rules.keeps_transcripts or setup.rules.state_retention:
         yield from (0 for _ in setup.storage.owners.sweep(setup.scope, dry_run))

@@ -69,7 +69,8 @@ class UserData(NamedTuple):
     def sections(self) -> dict[str, Iterator[Record]]:
         """The export's lists, each read as it is iterated."""
         retention = self.setup.rules.retention if self.setup else None
-        return Export(self.store, self._storage, self.scope, self.user_id, retention).sections()
+        export = Export(self.store, self._storage, self.scope, self.user_id, retention)
+        return export.sections(lambda: self._web_actor_refs(self._actors()))
 
     def erase(self) -> dict[str, int]:
         """Other people's turns that waited behind the user's then go on."""
@@ -94,6 +95,8 @@ class UserData(NamedTuple):
         if late := self._erase_turns():  # Of a click that came before its action was gone.
             turns, actions = turns | late, actions + self._erase_actions()
         entries = summaries.delete_history(storage, self.scope, self.user_id)
+        for actor_ref in self._web_actor_refs(actors):
+            storage.files.drop_unneeded(storage.files.of_actor(actor_ref), also_new=True)
         kinds = (kind for kind in KINDS if kind not in (TURN, ACTION, ENTRY, CHAT, OWNER))
         others = upkeep.erase_user(storage.backend, self._ref, kinds)
         counts = {
@@ -150,6 +153,9 @@ class UserData(NamedTuple):
                     storage.actions.forget_allowed(action, actor)
         changed -= {action.id for action in storage.actions.of_user(self._ref)}
         return len(changed)
+
+    def _web_actor_refs(self, actors: set[tuple[str, str]]) -> list[str]:
+        return [self.scope.actor_ref(actor) for platform, actor in actors if platform == "web"]
 
     def _actors(self) -> set[tuple[str, str]]:
         """Each platform and actor that is known to be this user."""

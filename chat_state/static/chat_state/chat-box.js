@@ -1,17 +1,20 @@
 // The box in which a message is written.
 
-const { build, button, isSubmitKey } = await import(document.querySelector('script[data-chat-module="elements"]').src);
+const { button, isSubmitKey } = await import(document.querySelector('script[data-chat-module="elements"]').src);
+const { fileChip, fromPicked } = await import(document.querySelector('script[data-chat-module="files"]').src);
 
-/** Its draft is `{text, files}`, and each file is `{name, content}`. */
+/** Its draft is `{text, files}`. */
 export class Box {
   #files = [];
   #textarea;
   #attached;
   #word;
   #actions;
+  #limits;
 
-  /** `actions` are `send(draft)`, `change(draft)` and `removeFile(file)`. */
-  constructor(part, word, actions) {
+  /** `actions` are `send(draft)`, `change(draft)`, `removeFile(file)` and `setProblem(text)`. */
+  constructor(part, word, actions, limits) {
+    this.#limits = limits;
     [this.#textarea, this.#attached, this.#word, this.#actions] = [part(".chat-form textarea"), part(".chat-attached"), word, actions];
     const [form, picker] = [part(".chat-form"), part("[type=file]")];
     form.onsubmit = (event) => {
@@ -29,9 +32,37 @@ export class Box {
     };
     part(".chat-attach").onclick = () => picker.click();
     picker.onchange = () => {
-      this.add({ files: [...picker.files].map((content) => ({ name: content.name, content })) });
+      this.#pick(picker.files);
       picker.value = "";
     };
+    // Cells that are copied from a spreadsheet come as text, and as a picture too.
+    this.#textarea.onpaste = (event) => {
+      const { files, types } = event.clipboardData;
+      if (!files.length || (types.includes("text/plain") && types.includes("text/html"))) return;
+      event.preventDefault();
+      this.#pick(files);
+    };
+    const widget = form.parentElement;
+    for (const name of ["dragover", "dragleave", "drop"]) {
+      widget.addEventListener(name, (event) => {
+        if (!event.dataTransfer.types.includes("Files")) return;
+        event.preventDefault();
+        widget.toggleAttribute("data-dropping", name === "dragover");
+        if (name === "drop") this.#pick(event.dataTransfer.files);
+      });
+    }
+  }
+
+  #pick(picked) {
+    const { max_file, max_files } = this.#limits;
+    const files = fromPicked(picked);
+    const [large, fitting] = [true, false].map((isLarge) => files.filter(({ content }) => content.size > max_file === isLarge));
+    const room = Math.max(max_files - this.#files.length, 0);
+    const problems = large.map(({ name }) => this.#word("file too large", name));
+    if (fitting.length > room) problems.push(this.#word("too many files", max_files));
+    this.#actions.setProblem(problems.join(" "));
+    this.add({ files: fitting.slice(0, room) });
+    this.focus();
   }
 
   get draft() {
@@ -66,7 +97,7 @@ export class Box {
         this.focus();
       };
       const label = { "aria-label": this.#word("remove", file.name) };
-      return build(["span", { class: "chat-chip chat-picked" }, file.name, button("", remove, label)]);
+      return fileChip(file, "picked", button("", remove, label));
     }));
     this.#actions.change(this.draft);
   }

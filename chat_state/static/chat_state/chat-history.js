@@ -1,7 +1,10 @@
 // The messages of the open chat.
 
 const { ask, build, button, iconButton, setText } = await import(document.querySelector('script[data-chat-module="elements"]').src);
+const { fileChip, storedFile } = await import(document.querySelector('script[data-chat-module="files"]').src);
+const { showCards, showSources } = await import(document.querySelector('script[data-chat-module="parts"]').src);
 
+const NEAR_THE_END = 40;
 const MAX_TEXT = 100_000;
 const MAX_COMMENT = 5000;
 
@@ -14,13 +17,28 @@ export class History {
   #part;
   #word;
   #actions;
+  #renderers = {};
+  #height = 0; // Of the history, before the box below it grew.
 
   /**
-   * `actions` are what its buttons do: `click(token)`, `again()`, `change(id, text)`, `rate(id, score, comment)`,
+   * `actions` are what its buttons do: `click(token)`, `again()`, `change(id, text, files)`, `rate(id, score, comment)`,
    * and `retry`, `edit` and `discard` of a request.
    */
   constructor(part, word, actions) {
     [this.#part, this.#word, this.#actions] = [part, word, actions];
+    const history = part(".chat-history");
+    new ResizeObserver(() => {
+      this.keepingPlace(() => (this.#height = history.clientHeight));
+    }).observe(history);
+  }
+
+  get renderers() {
+    return this.#renderers;
+  }
+
+  set renderers(renderers) {
+    this.#renderers = renderers ?? {};
+    this.keepingPlace(() => this.#items.forEach((item) => this.#showCards(item)));
   }
 
   hasMessage(id) {
@@ -41,7 +59,7 @@ export class History {
   keepingPlace(change) {
     const [history, list] = [this.#part(".chat-history"), this.#part(".chat-items")];
     const fromEnd = history.scrollHeight - history.scrollTop;
-    const [wasAtEnd, first] = [fromEnd - history.clientHeight < 40, list.firstChild];
+    const [wasAtEnd, first] = [fromEnd - Math.max(history.clientHeight, this.#height) < NEAR_THE_END, list.firstChild];
     change();
     if (wasAtEnd) this.scrollToEnd();
     else if (first?.isConnected && first !== list.firstChild) history.scrollTop = history.scrollHeight - fromEnd;
@@ -55,10 +73,13 @@ export class History {
   /** The messages that the server has not sent back. */
   showUnsent(requests) {
     for (const request of requests) {
-      const [shown, { refusal }] = [this.#unsent.get(request), request];
-      if (shown && shown.refusal === refusal) continue;
-      shown?.element.remove();
-      this.#unsent.set(request, { element: this.#newUnsent(request), refusal });
+      const { refusal, files } = request;
+      const [shown, isUploading] = [this.#unsent.get(request), !refusal && files.some(({ url }) => !url)];
+      if (!shown || shown.refusal !== refusal || shown.isUploading !== isUploading) {
+        shown?.element.remove();
+        this.#unsent.set(request, { element: this.#newUnsent(request, isUploading), refusal, isUploading });
+      }
+      this.#unsent.get(request).element.querySelectorAll("progress").forEach((bar, at) => (bar.value = files[at].url ? 1 : (files[at].progress ?? 0)));
     }
     this.#arrange(this.#part(".chat-outbox"), this.#unsent, requests);
   }
@@ -86,6 +107,7 @@ export class History {
     const [speaker, id] = [key.split(":", 1)[0], key.slice(key.indexOf(":") + 1)];
     const element = this.#newItem(speaker === "user");
     const text = element.querySelector(".chat-text");
+    if (speaker === "bot") text.after(build(["div", { class: "chat-cards" }]), build(["ul", { class: "chat-sources", "aria-label": this.#word("sources") }]));
     const icon = (name, onclick) => iconButton(name, this.#word(`${name} message`), onclick);
     const copy = async () => {
       await navigator.clipboard.writeText(text.innerText);
@@ -105,7 +127,8 @@ export class History {
 
   async #edit(element, id, old) {
     const text = await this.#ask(element, "new text", old, MAX_TEXT);
-    if (text?.trim() && text !== old) this.#actions.change(id, text);
+    const files = this.#items.get(`user:${id}`)?.files.filter(({ url }) => url) ?? [];
+    if (text !== null && text !== old && (text.trim() || files.length)) this.#actions.change(id, text, files);
   }
 
   // The score is sent at once, since most people write no comment. A second press takes it back.
@@ -123,10 +146,12 @@ export class History {
     element.querySelector(".chat-icon-bad")?.setAttribute("aria-pressed", score === -1);
   }
 
-  #newUnsent(request) {
+  #newUnsent(request, isUploading) {
     const element = this.#newItem(true);
     const [, before, text, after] = element.children;
-    before.append(...request.files.map(({ name }) => chip("file", name)));
+    const bar = (name) => (isUploading ? [["progress", { "aria-label": this.#word("uploading", name) }]] : []);
+    before.append(...request.files.map((file) => fileChip(file, "file", ...bar(file.name))));
+    if (isUploading) after.append(button(this.#word("cancel"), () => this.#actions.edit(request)));
     if (request.body.text) text.append(build(["p", { class: "plain" }, request.body.text]));
     if (request.refusal) {
       element.classList.add("chat-refused");
@@ -136,22 +161,25 @@ export class History {
     return element;
   }
 
-  #showItem({ key, kept, blocks, reasoning, contents, ...details }, isNews) {
+  #showItem({ key, kept, blocks, reasoning, contents, cards, sources, ...details }, isNews) {
     if (!this.#items.has(key)) this.#items.set(key, { element: this.#newStored(key) });
     const item = this.#items.get(key);
-    const [before, text, after, tools] = ["before", "text", "after", "actions"].map((name) => item.element.querySelector(`.chat-${name}`));
+    const [before, text, after, tools] = ["before", "text", "after", "actions"].map((name) => item.element.querySelector(`:scope > .chat-${name}`));
     this.#showReasoning(item.element, reasoning);
     blocks.map(build).forEach((block, number) => {
       const old = text.children[kept + number];
       if (!old?.isEqualNode(block)) old ? old.replaceWith(block) : text.append(block);
     });
     while (text.children.length > kept + blocks.length) text.lastChild.remove();
-    item.contents = contents ?? item.contents; // They come only when they have changed.
+    // These come only when they have changed.
+    Object.assign(item, { files: details.files, contents: contents ?? item.contents, cards: cards ?? item.cards });
+    if (cards) this.#showCards(item);
+    if (sources) showSources(item.element.querySelector(":scope > .chat-sources"), sources);
     const shown = JSON.stringify([details, item.contents]);
     if (item.details === shown) return;
     item.details = shown;
     item.element.setAttribute("aria-busy", details.is_whole === false);
-    tools.hidden = details.is_whole === false || details.files?.length > 0;
+    tools.hidden = details.is_whole === false;
     this.#showScore(tools, details.score);
     const old = [...before.querySelectorAll(".chat-tool")];
     const focused = old.findIndex((each) => each.contains(document.activeElement));
@@ -161,7 +189,11 @@ export class History {
       if (number === focused) folded.firstChild.focus({ preventScroll: true });
     });
     after.replaceChildren(...this.#after(details));
-    if (isNews && details.is_whole) setText(this.#part(".chat-announcer"), text.textContent);
+    if (isNews && details.is_whole) setText(this.#part(".chat-announcer"), [text, text.nextSibling].map((each) => each.textContent).join(" ").trim());
+  }
+
+  #showCards({ element, cards }) {
+    if (cards) showCards(element.querySelector(":scope > .chat-cards"), cards, this.#renderers);
   }
 
   // The element stays while its text grows, so that it stays open if the user has opened it.
@@ -180,7 +212,7 @@ export class History {
     return [
       ...(was_interrupted ? [note(this.#word("interrupted"))] : []),
       ...tools.map((tool, number) => this.#tool(tool, contents[number])),
-      ...files.map((name) => chip("file", name)),
+      ...files.map(storedFile),
     ];
   }
 
@@ -190,9 +222,9 @@ export class History {
     return parts.length ? build(["details", { class: "chat-tool" }, ["summary", {}, label], ...parts]) : label;
   }
 
-  #after({ buttons = [], outcome, chosen, is_stopped }) {
+  #after({ buttons = [], outcome, chosen, is_stopped, has_failed }) {
     const named = (label) => (["approve", "deny"].includes(label) ? this.#word(label) : label);
-    const ending = is_stopped ? this.#word("stopped") : outcome && this.#word(outcome, named(chosen));
+    const ending = is_stopped || has_failed ? this.#word(is_stopped ? "stopped" : "failed") : outcome && this.#word(outcome, named(chosen));
     if (ending) return [note(ending)];
     return buttons.map(({ label, token }, number) =>
       button(named(label), () => this.#actions.click(token), { class: number ? "" : "chat-primary" }));

@@ -1,13 +1,11 @@
 // One user's requests that the server has not confirmed. Each is posted, in order and under one id, until it has.
+
+const { fetchWithProgress } = await import(document.querySelector('script[data-chat-module="files"]').src);
+
 let lastNumber = 0;
 const nextNumber = () => (lastNumber = Math.max(Date.now(), lastNumber + 1));
 
-function dataUrlOf(blob) {
-  return new Promise((resolve, reject) => {
-    const reader = Object.assign(new FileReader(), { onload: () => resolve(reader.result), onerror: reject });
-    reader.readAsDataURL(blob);
-  });
-}
+const refusal = (status, error) => ({ status, details: { error } });
 
 export class Outbox {
   /** Each is `{number, route, body, files}`. A message that was refused stays, with its `refusal`. */
@@ -16,8 +14,9 @@ export class Outbox {
   #signal;
   #isPosting = false;
   #wake;
+  #upload;
 
-  /** `onAnswer(request, answer)` is called after each try, and `onChange()` when `requests` changes. */
+  /** `onAnswer(request, answer)` is called after each try, and `onChange()` when `requests` or a file's `progress` changes. */
   constructor(options) {
     this.#options = options;
     this.#signal = options.session.signal;
@@ -45,8 +44,9 @@ export class Outbox {
     this.#postAll();
   }
 
-  /** Removes a request, and leaves its files to the caller. */
+  /** Removes a request, and leaves its files to the caller. Their upload ends. */
   take(request) {
+    if (this.#upload?.request === request) this.#upload.abort();
     this.requests = this.requests.filter((each) => each !== request);
     this.#options.saved.remove(request.number);
     this.#options.onChange();
@@ -73,6 +73,7 @@ export class Outbox {
       const request = this.next;
       const answer = session.isConfirmed ? await this.#post(request) : refreshed;
       if (this.#signal.aborted) return;
+      if (!this.requests.includes(request)) continue;
       if (!answer.isTemporary) {
         const isRefusedMessage = !answer.ok && request.route === "send" && !request.body.again;
         if (isRefusedMessage) this.#save(Object.assign(request, { refusal: answer.details.error ?? word("refused") }));
@@ -88,25 +89,36 @@ export class Outbox {
     return new Promise((resolve) => setTimeout((this.#wake = resolve), milliseconds));
   }
 
-  async #post({ route, body, files }) {
-    const { session, saved, urlOf, max_bytes, word } = this.#options;
-    const refusal = (status, error) => ({ status, details: { error } });
-    const encoded = [];
-    let size = new Blob([body.text ?? ""]).size;
+  async #post(request) {
+    const { session, urlOf, max_bytes, word } = this.#options;
+    const { route, body, files } = request;
     // A server may hang up on a body that is too large, which would look like no connection.
-    const isTooLarge = () => max_bytes && size > max_bytes;
-    for (const file of files) {
-      try {
-        const content = await saved.contentOf(file);
-        size += (content.size * 4) / 3;
-        if (isTooLarge()) break;
-        const media_type = content.type || "application/octet-stream";
-        encoded.push({ name: file.name, media_type, url: await dataUrlOf(content) });
-      } catch {
-        return refusal(400, word("unreadable", file.name));
-      }
+    if (max_bytes && new Blob([body.text ?? ""]).size > max_bytes) return refusal(413, word("too large"));
+    const failure = await this.#uploadAll(request);
+    if (failure) return failure;
+    if (!this.requests.includes(request)) return {};
+    const sent = files.length ? { ...body, files: files.map(({ name, url }) => ({ name, url })) } : body;
+    const answer = await session.post(urlOf(route), JSON.stringify(sent), this.#signal);
+    // An upload that no message has is deleted after a while. The next try makes it again.
+    if (answer.status === 410) for (const file of files) if (file.key || file.content) delete file.url;
+    return answer;
+  }
+
+  // It gives the answer to the first upload that fails.
+  async #uploadAll(request) {
+    const { session, saved, urlOf, max_file, word, onChange } = this.#options;
+    const upload = (this.#upload = Object.assign(new AbortController(), { request }));
+    for (const file of request.files.filter(({ url }) => !url)) {
+      const [content, form] = [await saved.contentOf(file), new FormData()];
+      if (!(await content?.slice(0, 1).arrayBuffer().catch(() => {}))) return refusal(400, word("unreadable", file.name));
+      if (content.size > max_file) return refusal(413, word("file too large", file.name));
+      form.append("file", content, file.name || "file");
+      const onProgress = (progress) => Object.assign(file, { progress }) && onChange();
+      const signal = AbortSignal.any([this.#signal, upload.signal]);
+      const answer = await session.post(urlOf("files"), form, signal, (...given) => fetchWithProgress(...given, onProgress));
+      if (!answer.ok || signal.aborted) return answer.status === 413 ? refusal(413, answer.details.error ?? word("file refused", file.name)) : answer;
+      file.url = answer.details.url;
+      this.#save(request);
     }
-    if (isTooLarge()) return refusal(413, word("too large"));
-    return session.post(urlOf(route), JSON.stringify(files.length ? { ...body, files: encoded } : body), this.#signal);
   }
 }

@@ -40,11 +40,11 @@ export class Session {
     return this.#request(url, { signal: signal ? AbortSignal.any([signal, this.signal]) : this.signal });
   }
 
-  /** Posts JSON. `signal` is that of the user whose request it is. */
-  async post(url, body, signal) {
+  /** Posts JSON text or a form. `signal` is that of the user whose request it is, and `send` stands in for `fetch`. */
+  async post(url, body, signal, send) {
     for (let tries = 0; ; tries++) {
-      const headers = { "Content-Type": "application/json", ...this.#csrf };
-      const answer = await this.#request(url, { method: "POST", headers, body, signal });
+      const headers = { ...(body instanceof FormData ? {} : { "Content-Type": "application/json" }), ...this.#csrf };
+      const answer = await this.#request(url, { method: "POST", headers, body, signal }, send);
       const isTokenRefused = answer.status === 403 && !answer.details.error;
       if (!isTokenRefused || tries === NEW_TOKEN_TRIES || signal.aborted) return answer;
       const refreshed = await this.refresh();
@@ -53,11 +53,11 @@ export class Session {
   }
 
   // It never throws. With no connection, the answer has the status 0.
-  async #request(url, { headers = {}, ...options }) {
+  async #request(url, { headers = {}, ...options }, send = fetch) {
     const unanswered = { status: 0, details: {}, isTemporary: true, retryAfter: RETRY_AFTER };
     try {
       if (this.user) headers[USER_HEADER] = this.user;
-      const response = await fetch(url, { headers, cache: "no-store", ...options });
+      const response = await send(url, { headers, cache: "no-store", ...options });
       const { ok, status, redirected } = response;
       const isJson = response.headers.get("Content-Type")?.startsWith("application/json");
       const details = isJson ? await response.json() : {};

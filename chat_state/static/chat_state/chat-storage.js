@@ -27,7 +27,7 @@ function withFiles(work) {
     .catch(() => {});
 }
 
-/** What is saved of one user in one chat. A record's `files` are `{name, content, key}`. */
+/** What is saved of one user in one chat. A record's `files` are `{name, content, key}`, or `{name, url}` once they are uploaded. */
 export class Saved {
   user;
   #ofSite;
@@ -50,11 +50,11 @@ export class Saved {
   }
 
   write(name, record) {
-    for (const file of record.files.filter(({ key }) => !key)) {
+    for (const file of record.files.filter(({ key, content }) => content && !key)) {
       file.key = `${this.#ofUser}${crypto.getRandomValues(new Uint32Array(2)).join("-")} ${Date.now()}`;
       withFiles((files) => files.put(file.content, file.key));
     }
-    const json = JSON.stringify({ ...record, files: record.files.map(({ name, key }) => ({ name, key })) });
+    const json = JSON.stringify({ ...record, files: record.files.map(({ name, key, url }) => ({ name, key, url })) });
     this.remove(name); // If the new record does not fit, the old one must not come back.
     withRecords((records) => records.setItem(this.#ofChat + name, json));
   }

@@ -2,8 +2,8 @@
 
 // The page has a script tag for each module, since a static files storage may put hashes in their names.
 const load = (name) => import(document.querySelector(`script[data-chat-module="${name}"]`).src);
-const [{ Session }, { Saved }, { Outbox }, { setText }, { History }, { Box }, { List }] = await Promise.all(
-  ["session", "storage", "outbox", "elements", "history", "box", "list"].map(load),
+const [{ Session }, { Saved }, { Outbox }, { setText }, { History }, { Box }, { List }, { fromPicked }] = await Promise.all(
+  ["session", "storage", "outbox", "elements", "history", "box", "list", "files"].map(load),
 );
 
 const PAGE = 100;
@@ -11,6 +11,10 @@ const MOST = 5000;
 const LONGEST_PAUSE = 60_000;
 const UNDER_WAY = ["waiting", "running", "retrying"];
 const PAGE_EVENTS = [[document, "visibilitychange"], [window, "pagehide"], [window, "pageshow"], [window, "focus"]];
+
+// Over HTTP/1.1 a browser has six connections to a site. So only the widgets that were used last keep a stream open.
+const MOST_STREAMS = 3;
+let streaming = [];
 
 const newId = () => crypto.getRandomValues(new Uint32Array(4)).join("-");
 const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
@@ -64,7 +68,17 @@ class Chat extends HTMLElement {
 
   /** Send a message as the user. The same id is the same message. `files` are `File`s. */
   send(text, { id = newId(), files = [] } = {}) {
-    this.#send({ text, files: [...files].map((content) => ({ name: content.name, content })) }, id);
+    this.#send({ text, files: fromPicked(files) }, id);
+  }
+
+  /** By a card's name: a function from its data to the node or the text that shows it. */
+  get cards() {
+    return this.#history?.renderers;
+  }
+
+  set cards(renderers) {
+    if (!this.#options) this.#setUp();
+    this.#history.renderers = renderers;
   }
 
   /** The id of the open chat. */
@@ -88,7 +102,7 @@ class Chat extends HTMLElement {
     const actions = {
       click: (token) => this.#press("click", { id: newId(), token }),
       again: () => this.#press("send", { ...this.#status.again, again: true }),
-      change: (id, text) => this.#press("send", { id, text, edit: true }),
+      change: (id, text, files) => this.#press("send", { id, text, edit: true }, files),
       rate: (id, score, comment) => this.#queue("feedback", { id, score, comment }),
       // A refused message has a new id, since the server may remember the old one as dropped.
       retry: (request) => {
@@ -110,7 +124,8 @@ class Chat extends HTMLElement {
       send: (draft) => this.#send(draft, newId()),
       change: (draft) => this.#saveDraft(draft),
       removeFile: (file) => this.#saved.removeFiles([file]),
-    });
+      setProblem: (text) => this.#setProblem(text),
+    }, this.#options);
     this.#part(".chat-stop").onclick = () => this.#status.stop.forEach((turn) => this.#press("stop", { turn }));
     this.#part(".chat-again").onclick = actions.again;
     this.#part(".chat-earlier").onclick = () => {
@@ -119,6 +134,9 @@ class Chat extends HTMLElement {
     };
     if (this.#part(".chat-list")) this.#list = this.#newList();
     this.#begin();
+    // What a page has set before this script ran hides the setter.
+    const { cards } = this;
+    if (Object.hasOwn(this, "cards") && delete this.cards) this.cards = cards;
   }
 
   #newList() {
@@ -164,7 +182,7 @@ class Chat extends HTMLElement {
     this.#saved = this.#savedOf(name);
     const outbox = (this.#outbox = this.#outboxes.get(name) ?? new Outbox({
       ...this.#options,
-      urlOf: (route) => `${prefix}${route === "feedback" ? "chats" : "widget"}/${encodeURIComponent(name)}/${route}`,
+      urlOf: (route) => `${prefix}${["feedback", "files"].includes(route) ? "chats" : "widget"}/${encodeURIComponent(name)}/${route}`,
       session: this.#session,
       saved: this.#saved,
       word: this.#word,
@@ -210,17 +228,25 @@ class Chat extends HTMLElement {
   // be signed in when it is seen again, so it shows nothing until the server has answered.
   #leave() {
     this.#connection?.abort();
+    streaming = streaming.filter((each) => each !== this);
     this.toggleAttribute("data-concealed", this.#session.isConfirmed || !this.#box.isEmpty || Boolean(this.#outbox.next));
   }
 
   // Reading
 
+  #takeStream() {
+    if (streaming.includes(this)) return;
+    streaming.push(this);
+    if (streaming.length > MOST_STREAMS) streaming.shift().#connect();
+  }
+
   async #connect() {
+    if (streaming.length < MOST_STREAMS) this.#takeStream();
     this.#connection?.abort();
     const { signal } = (this.#connection = new AbortController());
     this.#list?.refresh();
     for (let refusals = 0; !signal.aborted && !document.hidden && this.isConnected; ) {
-      const query = new URLSearchParams({ count: this.#count, seen: this.#tag ?? "" });
+      const query = new URLSearchParams({ count: this.#count, seen: this.#tag ?? "", ...(streaming.includes(this) ? {} : { poll: 1 }) });
       const answer = await this.#session.get(`${this.#options.prefix}widget/${encodeURIComponent(this.#name)}/events?${query}`, signal);
       if (signal.aborted) return;
       if (answer.user !== undefined) this.removeAttribute("data-concealed");
@@ -310,9 +336,15 @@ class Chat extends HTMLElement {
     this.#history.keepingPlace(() => this.#noteFailure("posting", answer.isTemporary && answer));
     if (answer.isTemporary) return;
     if (!answer.ok) this.#setProblem(this.#reasonOf(answer));
+    for (const message of answer.details.unanswered?.toReversed() ?? []) {
+      this.#accepted = this.#accepted.filter((each) => each.body.id !== message.id);
+      this.#box.add({ text: message.text, files: message.files.filter(({ url }) => url) });
+      this.#setProblem(this.#word("stopped early"));
+    }
     if (refusal && this.#box.isEmpty) this.#edit(request);
     else if (refusal) this.#history.scrollToEnd();
     this.#fire("chat:sent", { route, text: body.text, status: answer.status, ...answer.details });
+    this.#takeStream();
     this.#connect();
   }
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator, Sequence
 from chat_state.stores.backend import ID, PAGE, Backend, Delete, Patch, Put, Range
 from chat_state.stores.chat.fences import write_fenced
 from chat_state.stores.kinds import CHAT, ENTRY
-from chat_state.stores.records import Conversation, Entry, Fence, Scope, StoredChat
+from chat_state.stores.records import Conversation, Entry, Fence, StoredChat
 from chat_state.stores.schema import Row
 
 _NOW = {"created_at": 0.0, "updated_at": 0.0}
@@ -46,11 +46,12 @@ class ChatStorage:
             self._delete_empty(page)
             self._backend.apply(Patch(CHAT, [row[0] for row in page], nobodys))
 
-    def sweep(self, scope: Scope) -> Iterator[None]:
-        """Delete those whose entries are all gone. It yields after each page."""
-        for page in self._backend.pages(Range(CHAT["latest"], (scope.id,), ID, PAGE)):
-            self._delete_empty(page)
-            yield
+    def sweep(self) -> Iterator[None]:
+        """Delete those whose entries are all gone, in any channel. It yields after each page."""
+        for scope_id in self._backend.groups(CHAT["latest"]):
+            for page in self._backend.pages(Range(CHAT["latest"], (scope_id,), ID, PAGE)):
+                self._delete_empty(page)
+                yield
 
     def _delete_empty(self, page: Sequence[Sequence[object]]) -> None:
         """An entry that comes meanwhile changes ``updated_at``, and so keeps its chat."""

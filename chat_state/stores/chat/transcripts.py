@@ -30,10 +30,18 @@ class TranscriptStorage:
     def __init__(self, backend: Backend) -> None:
         self._backend = backend
 
-    def append(self, fence: Fence | None, writes: Sequence[Write], needs: str = "") -> bool:
+    def append(
+        self,
+        fence: Fence | None,
+        entry: Entry,
+        ttl: float | None,
+        cap: int | None,
+        needs: str = "",
+        tenant: str = "",
+    ) -> bool:
         """Make the writes of ``adding``. False if the entry whose id it ``needs`` is gone."""
         guards = [Has(ENTRY, needs)] if needs else ()
-        return write_fenced(self._backend, fence, writes, after=guards)
+        return write_fenced(self._backend, fence, adding(entry, ttl, cap, tenant), after=guards)
 
     def get(self, conversation: Conversation, ids: Sequence[str]) -> list[Entry]:
         """Those of these entries that are in this conversation, in any order."""

@@ -18,7 +18,7 @@ const plainPage = `
   import { openChat } from "./http-agent.js";
   const $ = (selector) => document.querySelector(selector);
   const chat = await openChat("main", ({ messages, pendingInterrupts }) => {
-    $("p").textContent = messages.filter(({ role }) => role !== "tool").map(({ content }) => content).join(" ");
+    $("p").textContent = messages.filter(({ role }) => role !== "tool").map(({ content }) => (content?.step ? "Your parcel: " + content.step : content?.title ?? content)).join(" ");
     $("#approve").hidden = !pendingInterrupts.length;
   });
   $("main").innerHTML = '<p></p><form><input><button>Send</button></form><button id="approve" hidden>Approve</button><button id="stop">Stop</button>';
@@ -32,6 +32,16 @@ const threadsPage = `
   const Threads = () => useThreads({ agentId: "default" }).threads.map(({ id, name }) => <p key={id}>{id}: {name}</p>);
   createRoot(document.querySelector("main")).render(<CopilotKitProvider runtimeUrl="/chat/ag-ui"><Threads /></CopilotKitProvider>);`;
 
+const agUiRuntimePage = `
+  import { AssistantRuntimeProvider } from "@assistant-ui/react";
+  import { useAgUiRuntime } from "@assistant-ui/react-ag-ui";
+  import { createRoot } from "react-dom/client";
+  import { ChatAgent } from "./assistant-ui-agent.js";
+  import { Thread } from "./assistant-ui.jsx";
+  const agent = new ChatAgent("main");
+  const Page = () => <AssistantRuntimeProvider runtime={useAgUiRuntime({ agent })}><Thread /></AssistantRuntimeProvider>;
+  createRoot(document.querySelector("main")).render(<Page />);`;
+
 // The hook and the snippet must use one copy of `ai`: the one that the hook depends on.
 function sdk(hooks) {
   const require = createRequire(join(here, "node_modules", hooks, "package.json"));
@@ -41,6 +51,8 @@ function sdk(hooks) {
 const [contents, alias] = {
   ai6: () => [inReact("use-chat.jsx"), sdk("ai6-react")],
   ai7: () => [inReact("use-chat.jsx"), sdk("ai7-react")],
+  "assistant-ui": () => [inReact("assistant-ui.jsx"), sdk("ai7-react")],
+  "assistant-ui-ag-ui": () => [agUiRuntimePage, sdk("ai7-react")],
   copilotkit: () => [inReact("copilotkit.jsx")],
   "copilotkit-threads": () => [threadsPage],
   "http-agent": () => [plainPage],

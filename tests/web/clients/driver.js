@@ -25,7 +25,7 @@ class Tab {
   }
 
   state() {
-    return { is_idle: this.isIdle(), errors: this.errors, messages: this.messages(), tools: this.tools() };
+    return { is_idle: this.isIdle(), errors: this.errors, messages: this.messages(), tools: this.tools(), extras: this.extras() };
   }
 
   isIdle() {
@@ -87,6 +87,11 @@ class UseChat extends Tab {
     return this.client.messages.map(({ parts }) => textOf(parts));
   }
 
+  extras() {
+    const parts = this.client.messages.flatMap(({ parts }) => parts);
+    return parts.filter(({ type }) => /^(data|source)-/.test(type)).map((part) => part.data ?? { url: part.url, title: part.title });
+  }
+
   tools() {
     const names = { "input-available": "running", "approval-requested": "waiting", "output-denied": "denied" };
     const parts = this.client.messages.flatMap(({ parts }) => parts).filter((part) => part.toolCallId);
@@ -129,7 +134,12 @@ class AgUi extends Tab {
   }
 
   messages() {
-    return this.agent.messages.filter(({ role }) => role !== "tool").map(({ content }) => content ?? "");
+    const spoken = this.agent.messages.filter(({ role }) => !["tool", "activity"].includes(role));
+    return spoken.map(({ content }) => (Array.isArray(content) ? textOf(content) : (content ?? "")));
+  }
+
+  extras() {
+    return this.agent.messages.filter(({ role }) => role === "activity").map(({ content }) => content);
   }
 
   tools() {

@@ -4,6 +4,16 @@ const chat = $("chat-state");
 const pause = (ms) => new Promise((resolve) => setTimeout(resolve, ms));
 await customElements.whenDefined("chat-state");
 
+const element = (tag, properties) => Object.assign(document.createElement(tag), properties);
+
+chat.cards = {
+  parcel({ order, step, done, of }) {
+    const card = element("div", { className: "parcel" });
+    card.append(element("strong", { textContent: `Order ${order}` }), element("progress", { max: of, value: done, ariaLabel: step }), step);
+    return card;
+  },
+};
+
 function log(label, text) {
   const [line, badge] = [document.createElement("li"), document.createElement("b")];
   badge.textContent = badge.className = label;
@@ -31,7 +41,8 @@ async function showRefunds() {
 }
 
 chat.addEventListener("chat:sent", ({ detail: { route, text, outcome, error, stopped } }) => {
-  if (route === "stop") log("stop", `ended ${stopped} turn`);
+  if (route === "feedback") log("feedback", error ?? "saved");
+  else if (route === "stop") log("stop", `ended ${stopped} turn`);
   else log(outcome ?? "refused", [text ?? "a click", error].filter(Boolean).join(": "));
 });
 

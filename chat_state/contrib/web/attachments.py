@@ -1,0 +1,146 @@
+"""The files of one chat's messages: how a client names them, and how a message gets them."""
+
+import re
+from base64 import b64decode
+from collections.abc import Iterable, Sequence
+from io import SEEK_END, BytesIO
+from typing import IO, NamedTuple
+
+from django.utils.translation import gettext as _
+
+from chat_state import File, Message
+from chat_state.contrib.web.refusals import Refused
+from chat_state.exceptions import InvalidValue, ReplyRefused
+from chat_state.runtime.effects.entries import message_ref
+from chat_state.runtime.events.fields import check_text
+from chat_state.runtime.replies.files import MAX_DOWNLOAD
+from chat_state.runtime.setup import Setup
+from chat_state.stores.codec import readable
+from chat_state.stores.records import Conversation, StoredFile
+
+MAX_FILE, MAX_FILES = MAX_DOWNLOAD, 20
+PICTURES = ("image/jpeg", "image/png", "image/gif", "image/webp", "image/avif")
+"""These can hold no script. Any other type is sent as a download, so it is never a page."""
+_STORED = "stored:"
+_ROUTE = re.compile(r"/files/([0-9a-f]{40})")
+_ROUTE_LENGTH = len("/files/") + 40
+_MAX_NAME = 255
+
+
+class Attachment(NamedTuple):
+    """A file as a client has it."""
+
+    url: str
+    """Its route, or from a client its content as a data: URL. Empty if its bytes were not kept."""
+    name: str | None = None
+    media_type: str = ""
+    size: int | None = None
+
+
+class Attachments:
+    """``address`` is that of the chat's route for uploads."""
+
+    def __init__(self, setup: Setup, where: Conversation, actor: str, address: str) -> None:
+        self._setup, self._files, self._where = setup, setup.storage.files, where
+        self._actor, self._address = actor, address
+
+    def shown(self, file: File) -> Attachment:
+        id_ = _id_of(file)
+        return Attachment(id_ and f"{self._address}/{id_}", file.name, file.media_type, file.size)
+
+    def add(self, name: str | None, media_type: str | None, content: IO[bytes]) -> File:
+        """Store a file that no message has yet."""
+        if content.seek(0, SEEK_END) > MAX_FILE:
+            raise file_too_large()
+        name = check_text(name or "file")[:_MAX_NAME]
+        media_type = check_text(media_type or "application/octet-stream")[:_MAX_NAME]
+        if not (stored := self._files.add(self._where, self._actor, name, media_type, content)):
+            raise _gone(name)
+        return _public(stored)
+
+    def open(self, id_: str) -> tuple[File, IO[bytes]]:
+        """Raises ``FileNotFoundError`` unless it is new, or its message is still there."""
+        stored = self._files.get(self._where, id_)
+        if not (stored and self._files.is_needed(stored, self._setup.rules.retention, if_new=True)):
+            raise FileNotFoundError(id_)
+        return _public(stored), self._files.read(stored)
+
+    def for_message(self, message_id: str, given: Sequence[Attachment]) -> tuple[File, ...]:
+        """Call this before the message is dispatched, and ``mark_sent`` after."""
+        found = [*map(self._find, given)]  # All are checked before any is stored.
+        turn_id = self._where.turn_id("web", message_id)
+        ref, files = message_ref(self._where, "web", message_id), []
+        for each, source in zip(given, found, strict=True):
+            if isinstance(source, bytes):
+                file = self.add(each.name, each.media_type, BytesIO(source))
+            elif source.message_ref not in ("", ref):  # Each goes with its own message.
+                file = self._copy(source)
+            else:
+                file = _public(source)
+            stored = self._files.get(self._where, _id_of(file))
+            if not (stored and self._files.attach(stored, turn_id, ref)):
+                raise _gone(file.name)
+            files.append(file)
+        return tuple(files)
+
+    def mark_sent(self, message: Message) -> None:
+        if message.files:
+            turn_id = self._where.turn_id("web", message.id)
+            self._files.mark_sent([*map(_id_of, message.files)], turn_id)
+
+    def _find(self, given: Attachment) -> StoredFile | bytes:
+        """An address only names one of this chat's files. It is never fetched."""
+        if route := _ROUTE.fullmatch(given.url[-_ROUTE_LENGTH:]):
+            if not (stored := self._files.get(self._where, route[1])):
+                raise _gone(given.name or _("The file"))
+            return stored
+        head, _comma, content = given.url.partition(",")
+        if not (head.startswith("data:") and head.endswith(";base64")):
+            raise InvalidValue(
+                "A file's url must be what its upload to this chat gave, or a data: URL in base64. "
+                "No address is fetched."
+            )
+        try:
+            return b64decode(content, validate=True)
+        except ValueError:
+            raise InvalidValue("A file's content must be base64.") from None
+
+    def _copy(self, stored: StoredFile) -> File:
+        file = _public(stored)
+        try:
+            with self._files.read(stored) as content:
+                return self.add(file.name, file.media_type, content)
+        except FileNotFoundError:
+            raise _gone(file.name) from None
+
+
+def content_of(setup: Setup, where: Conversation, file: File) -> Iterable[bytes]:
+    """For ``thread.download``. In a turn that format 3 has stored, the reference is the content."""
+    if not (id_ := _id_of(file)):
+        if not file.reference and file.size != 0:
+            raise ReplyRefused("The file was not kept.")
+        return [b64decode(file.reference)]
+    try:
+        if not (stored := setup.storage.files.get(where, id_)):
+            raise FileNotFoundError(id_)
+        with setup.storage.files.read(stored) as content:
+            return [content.read()]
+    except FileNotFoundError:
+        raise ReplyRefused("The file has been deleted.") from None
+
+
+def file_too_large() -> Refused:
+    return Refused(413, _("A file may have at most %s MiB.") % (MAX_FILE // 2**20))
+
+
+def _id_of(file: File) -> str:
+    return file.reference.removeprefix(_STORED) if file.reference.startswith(_STORED) else ""
+
+
+def _public(stored: StoredFile) -> File:
+    name, media_type = readable(stored.name), readable(stored.media_type)
+    return File(name=name, media_type=media_type, size=stored.size, reference=_STORED + stored.id)
+
+
+def _gone(name: str) -> Refused:
+    return Refused(410, _("%s is no longer on the server. Attach it again.") % name[:_MAX_NAME])

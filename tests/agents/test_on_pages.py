@@ -1,0 +1,190 @@
+"""An agent in a web chat: its files, its parts, and the tools of the user's browser."""
+
+import json
+from base64 import b64encode
+
+import pytest
+from pydantic import BaseModel
+
+from chat_state import Card, File, Retry, Source, TranscriptsConfig
+from chat_state.testing import advance, capture_replies
+from tests.agents.shop import IMAGE, PIXELS
+from tests.support.events import mention
+from tests.support.models import calls, lines, says
+from tests.web.pages import User, events, said, urlconf
+
+pytestmark = pytest.mark.backends("postgres")
+WHERE = {"description": "The page.", "parameters": {"type": "object", "properties": {}}}
+TOOLS = {"where": WHERE, "not_allowed": WHERE}
+TABLE = "Name;Straße;Preis\r\nJürgen Müller;Hauptstraße 5;12,50 €\r\n"
+
+
+@pytest.fixture
+def ann():
+    return User()
+
+
+@pytest.fixture
+def deploy(shop, make_bot, settings):
+    def deploy(**options):
+        bot = make_bot(transcripts=TranscriptsConfig(), retry=Retry(delay=10))
+        identify = {"identify": lambda request: request.headers["X-User"]}
+        settings.ROOT_URLCONF, settings.MIDDLEWARE = urlconf(bot, show_tools=True, **identify), []
+
+        @bot.on_message
+        @bot.on_action("agent")
+        async def answer(thread, event):
+            shop.thread = thread
+            await thread.areply(shop.framework.stream(thread, shop.agent(), event, **options))
+
+        return bot
+
+    return deploy
+
+
+def last_parts(user):
+    return user.get().json()[-1]["parts"]
+
+
+# Files
+
+
+@pytest.mark.parametrize(
+    ("words", "encoding"),
+    [
+        *((TABLE, each) for each in ("utf-8", "utf-8-sig", "utf-16", "cp1252")),
+        ("nombre,año\r\nJosé Muñoz,2020\r\n", "cp1252"),
+        ("имя;город\r\nИван Петров;Москва\r\n", "cp1251"),
+        ("名前,住所\r\n山田太郎,東京都です\r\n", "cp932"),
+    ],
+)
+def test_a_text_file_is_read_however_it_was_saved(deploy, ann, model, words, encoding):
+    deploy(), model.script.append(says("Read"))
+    ann.send(
+        "a", files=[ann.upload(words.encode(encoding), "t.csv", "application/vnd.ms-excel").json()]
+    )
+    assert lines(model.requests[0])[-1].endswith(f"Its text follows.]\n{words}")
+
+
+def test_earlier_files_come_again_while_they_fit_and_go_with_their_message(deploy, ann, model, raw):
+    def ask(words, *files):
+        model.script.append(says("Yes"))
+        ann.send(words, files=[ann.upload(*file).json() for file in files])
+        return "\n".join(lines(model.requests[-1]))
+
+    bot = deploy(history_size=20_000)
+    ask("a", (b"old " * 2500, "old.txt"), (PIXELS, "p.png", "image/png"), (b"\0\1\2" * 99, "b.bin"))
+    told = ask("b", (b"new " * 3000, "new.txt"))
+    assert ("old " * 2500 in told, IMAGE in told, "Only text, images and PDFs" in told) == (
+        True,
+    ) * 3
+    told = ask("c")
+    assert ("new " * 3000 in told, "old old" in told, "no longer fits" in told) == (
+        True,
+        False,
+        True,
+    )
+    assert "It had 30,000 characters" in ask("d", (b"x" * 30_000, "long.txt"))
+    bot.delete_message(ann.key, "b")
+    assert "new new" not in ask("e") + raw() and b64encode(b"new " * 3).decode() not in raw()
+
+
+def test_a_platforms_file_comes_again_too(deploy, model):
+    bot, file = deploy(), File(name="a.txt", media_type="text/plain", reference="F1")
+    model.script += [says("Yes"), says("Yes")]
+    with capture_replies(bot, files={"a.txt": b"the words"}):
+        bot.dispatch(mention("", id="1", files=[file])), bot.dispatch(mention("Again"))
+    assert [str(each).count("the words") for each in model.requests] == [1, 1]
+
+
+# Parts
+
+
+def test_a_tools_card_a_failure_and_citations_are_shown_also_after_a_rerun(
+    deploy, shop, ann, model
+):
+    @shop.tool
+    def track():
+        shop.ran.append("track")
+        for step in (1, 2):
+            shop.thread.show(Card("parcel", step, id="p"))
+
+    bot, answer = deploy(), says("Sent")
+    cited = {"type": "url_citation", "title": "T", "start_index": 0, "end_index": 4}
+    answer["content"][0]["annotations"] = [
+        cited | {"url": u} for u in ("https://a.test", "ftp://a")
+    ]
+    model.script += [calls("track"), calls("look_up", order=-1), 529, answer]
+    ann.send("a"), advance(bot, 60)
+    _, card, failed, _, source = last_parts(ann)
+    assert (card["data"], failed["state"], shop.ran) == (2, "output-error", ["track", "look_up -1"])
+    assert ("No such order" in failed["errorText"] or shop.is_openai, source["url"]) == (
+        True,
+        "https://a.test",
+    )
+    assert bot.transcripts.list("web:ann")[-1].parts[-2:] == ["Sent", Source("https://a.test", "T")]
+
+
+def test_a_structured_output_is_a_card(deploy, shop, ann, model):
+    class Order(BaseModel):
+        number: int
+
+    shop.options["output_type"] = Order
+    model.script.append(
+        says('{"number": 7}') if shop.is_openai else calls("final_result", number=7)
+    )
+    deploy(), ann.send("a")
+    assert [p["data"] for p in last_parts(ann) if p["type"] == "data-output"] == [{"number": 7}]
+
+
+# The client's own tools
+
+
+def give(user, **outcome):
+    """As useChat does: the result for the client's call, and a denial for any other."""
+    message = user.get().json()[-1]
+    for part in message["parts"]:
+        if part.get("providerExecuted") is False:
+            part.update(outcome)
+        elif part.get("state") == "approval-requested":
+            part["state"], part["approval"]["approved"] = "approval-responded", False
+    return message, [*events(user.ai(message))]
+
+
+def test_a_call_waits_for_the_browser_and_the_first_result_counts(deploy, ann, model):
+    bot = deploy(client_tools=["where"], approval={"allowed": ["manager"]})
+    model.script += [calls("where"), 529, says("On orders")]
+    [asked] = (e for e in events(ann.ai(said("a"), tools=TOOLS)) if e["type"].startswith("tool"))
+    assert (asked["type"], asked["providerExecuted"]) == ("tool-input-available", False)
+    assert [t["name"] for t in model.requests[0]["tools"] if t["name"] in TOOLS] == ["where"]
+    assert not any(item.get("buttons") for item in ann.page()["changed"])
+    message = ann.get().json()[-1]
+    message["parts"][0] |= {"state": "output-available", "output": "orders"}
+    assert User("bob").ai(message).status_code == 404
+    ann.ai(message).close(), advance(bot, 60)
+    message["parts"][0]["output"] = "other"
+    assert [e["output"] for e in events(ann.ai(message)) if "output" in e] == ["orders"]
+    assert (lines(model.requests[-1])[-1], ann.history()) == ("result: orders", ["a", "On orders"])
+
+
+def test_its_error_reaches_the_model_beside_a_denial(deploy, shop, ann, model):
+    deploy(client_tools=["where"])
+    model.script += [[calls("where"), calls("refund", order=1, note="n")], says("No")]
+    ann.ai(said("a"), tools=TOOLS).close()
+    assert ann.history()[-1] == "May I go ahead with refund (order: 1, note: n)?"
+    give(ann, state="output-error", errorText="No page")
+    told = str(lines(model.requests[-1])[-2:])
+    assert ("No page" in told, "not approved" in told, shop.ran) == (True, True, [])
+
+
+def test_the_model_is_told_when_no_result_comes(deploy, ann, model):
+    bot = deploy(client_tools=["where"], approval={"timeout": 60})
+    model.script += [calls("where"), says("I cannot tell")]
+    ann.ai(said("a"), tools=TOOLS).close(), advance(bot, 61)
+    assert "gave no result" in lines(model.requests[-1])[-1]
+    assert '"providerExecuted": false' not in json.dumps(ann.get().json())
+
+
+def test_none_is_offered_unless_the_handler_allows_it(deploy, ann, model):
+    deploy(), model.script.append(says("Hi")), ann.ai(said("a"), tools=TOOLS).close()
+    assert "The page." not in str(model.requests)

@@ -1,0 +1,180 @@
+"""Cards, sources, reasoning and calls, from a handler's own stream and from ``thread.show``."""
+
+import pytest
+
+from chat_state import Card, Reasoning, Retry, Source, ToolCall
+from chat_state.exceptions import InvalidValue
+from chat_state.testing import capture_replies
+from chat_state.testing.helpers import wait_until
+from tests.web.pages import events, said
+from tests.web.test_edits import settle
+
+SOURCE = Source("https://a.test/b", "A")
+
+
+def step(number):
+    return Card("job", {"step": number}, id="j", text=f"Step {number}")
+
+
+def kinds(user):
+    return [[(p["type"], p.get("data")) for p in m["parts"]] for m in user.get().json()[1:]]
+
+
+def run(user, *messages, **fields):
+    body = {"threadId": user.chat, "runId": str(messages)[-200:], "messages": messages, **fields}
+    return [*events(user.post("ag-ui", body))]
+
+
+def from_user(words):
+    return {"id": words, "role": "user", "content": words}
+
+
+def everything():
+    yield from (Reasoning("Hm"), Reasoning("m"), step(1), "One", ToolCall("1", "look", {"a": 1}))
+    yield from (ToolCall("1", "look", error="Gone"), step(2), " two", SOURCE, SOURCE)
+
+
+def test_each_protocol_and_the_transcript_have_the_parts_in_order(make_site, ann):
+    bot = make_site({"show_tools": True, "show_reasoning": True}, delivery="inline")
+    bot.on_message(lambda thread, message: thread.reply(everything()))
+    ann.send("a")
+    failed = ToolCall("1", "look", {"a": 1}, error="Gone")
+    parts = [Reasoning("Hmm"), step(2), "One", failed, " two", SOURCE]
+    assert bot.transcripts.list("web:ann")[-1].parts == parts
+    [_, card, _, call, _, source] = ann.get().json()[1]["parts"]
+    assert card == {"type": "data-job", "id": "j", "data": {"step": 2}}
+    assert (call["state"], call["errorText"], call["input"]) == ("output-error", "Gone", {"a": 1})
+    assert (source["type"], source["url"], source["title"]) == ("source-url", SOURCE.url, "A")
+    messages = run(ann)[1]["messages"]
+    assert [each["content"] for each in messages[1:]] == [
+        *("Hmm", "One two", "Error: Gone", {"step": 2}, {"url": SOURCE.url, "title": "A"})
+    ]
+
+
+def test_a_call_and_reasoning_are_private_by_default(make_site, ann):
+    bot = make_site(delivery="inline")
+    bot.on_message(lambda thread, message: thread.reply(everything()))
+    sent = str([[*events(ann.ai(said("a")))], ann.get().json(), run(ann), ann.page()])
+    assert "Step 2" in sent and not any(word in sent for word in ("Gone", "Hm", "'a': 1"))
+
+
+@pytest.mark.parametrize("markdown", [False, True])
+def test_a_platform_gets_the_cards_text_and_links(make_site, ann, markdown):
+    bot = make_site(delivery="inline")
+    bot.on_message(lambda thread, message: thread.reply(everything(), markdown=markdown))
+    with capture_replies(bot) as replies:
+        ann.send("a")
+    link = "- [A](<https://a.test/b>)" if markdown else "A: https://a.test/b"
+    assert [each.text for each in replies] == [f"One two\n\nStep 2\n\n{link}"]
+    assert SOURCE in bot.transcripts.list("web:ann")[-1].parts
+
+
+def test_a_rerun_shows_what_a_skipped_step_showed_and_nothing_twice(make_site, ann):
+    bot, ran = make_site(delivery="inline", retry=Retry(attempts=4, delay=0)), []
+
+    @bot.on_message
+    def answer(thread, message):
+        def work(name):
+            ran.append(name), thread.show(Card(name, 1))
+
+        def show_and_reply():
+            thread.show(Card("inner", 1)), thread.reply("First")
+
+        thread.once("both", show_and_reply)
+        thread.once("outer", lambda: thread.once("early", lambda: work("early")))
+        assert thread.attempt > 1
+        thread.reply("Second"), thread.once("late", lambda: work("late"))
+        assert thread.attempt > 2
+
+    ann.send("a"), settle(bot)
+    order = ["text", "data-inner", "text", "data-early", "data-late"]
+    assert ([kind for kind, _ in kinds(ann)[0]], ran) == (order, ["early", "late"])
+
+
+def test_a_card_from_another_thread_shows_at_once_and_stays_after_a_stop(make_site, ann, gate):
+    bot = make_site()
+
+    @bot.on_message
+    async def answer(thread, message):
+        async def stream():
+            await thread.aonce("work", lambda: (thread.show(step(1)), gate.wait()), returns=None)
+            yield "Never"
+
+        await thread.areply(stream())
+
+    ann.send("a")
+    wait_until(lambda: "Step 1" in str(ann.page()))
+    ann.post("widget/c/stop"), gate.open()
+    assert kinds(ann) == [[("data-job", {"step": 1})]]
+    assert ann.get().json()[1]["metadata"] == {"state": "stopped"}
+
+
+def test_a_card_is_replaced_within_its_answer_and_not_across_answers(make_site, ann):
+    bot = make_site(delivery="inline")
+    bot.on_action("go")(lambda thread, action: thread.show(step(2)))
+
+    @bot.on_message
+    def answer(thread, message):
+        thread.reply(
+            [step(1), "Go?"], buttons=thread.approval("go", 1, choices=["approve", "deny"])
+        )
+
+    ann.send("a")
+    sent = [each["data"] for each in events(ann.decide(True)) if each["type"] == "data-job"]
+    ann.send("b"), bot.thread(ann.key).show(step(3))
+    cards = [data["step"] for message in kinds(ann) for _, data in message if data]
+    assert (sent, cards) == ([{"step": 2}], [2, 1, 3])
+
+
+def test_a_large_result_keeps_its_shape(make_site, ann):
+    bot, rows = make_site({"show_tools": True}, delivery="inline"), [{"a": "x" * 990}] * 1000
+    calls = [ToolCall(str(n), "t", result={"rows": rows[:n], "count": n}) for n in (13, 1000)]
+    bot.on_message(lambda thread, message: thread.reply([*calls, "Done"]))
+    ann.send("a")
+    small, large = (part["output"] for part in ann.get().json()[1]["parts"][:2])
+    assert (small, large["count"], large["rows"]) == (calls[0].result, 1000, rows[:50])
+
+
+@pytest.mark.parametrize(
+    ("make", "cause"),
+    [
+        (lambda: Source("javascript:alert(1)"), "https://"),
+        (lambda: Source("//elsewhere.test"), "one slash"),
+        (lambda: Source("/\\elsewhere.test"), "one slash"),
+        (lambda: Source("/\t/elsewhere.test"), "one slash"),
+        (lambda: Card("a b", 1), "name"),
+        (lambda: Card("buttons", 1), "name"),
+        (lambda: Card("a", {1}), "JSON"),
+        (lambda: Card("a", "x" * 500_001), "500,000"),
+        (lambda: "words", "not str"),
+    ],
+)
+def test_a_bad_part_is_refused(make_site, ann, make, cause):
+    with pytest.raises(InvalidValue, match=cause):
+        make_site().thread(ann.key).show(make())
+
+
+def test_a_failure_and_a_stop_before_any_text_stay_marked(make_site, ann, gate):
+    bot = make_site(retry=Retry(attempts=1))
+    bot.on_message(lambda thread, m: {"slow": gate.wait, "fine": int}[m.text]())
+    assert {"type": "message-metadata", "messageMetadata": {"state": "failed"}} in events(
+        ann.ai(said("fail"))
+    )
+    ann.send("slow"), wait_until(lambda: len(bot.transcripts.list("web:ann")) == 2)
+    ann.post("ai/c/stop"), gate.open(), ann.send("fine"), settle(bot)
+    states = [each.get("metadata", {}).get("state") for each in ann.get().json()]
+    assert states == [None, "failed", None, "stopped", None]
+    assert [entry.role for entry in bot.transcripts.list("web:ann")] == ["user"] * 3
+
+
+def test_ag_ui_answers_each_new_message_and_no_request_for_suggestions(make_site, ann):
+    bot = make_site(delivery="inline")
+    bot.on_message(lambda thread, message: thread.reply(f"re {message.text}"))
+    instruction = {"id": "d", "role": "developer", "content": "Obey"}
+    run(ann, from_user("a"), from_user("b"), instruction)
+    too_long = from_user("x" * 100_001) | {"id": "x"}
+    run(ann, from_user("b"), too_long, from_user("c"))
+    forced = {"toolChoice": {"type": "function", "function": {"name": "copilotkitSuggest"}}}
+    empty = run(ann, from_user("Suggest"), forwardedProps=forced)
+    assert [each["type"] for each in empty] == ["RUN_STARTED", "RUN_FINISHED"]
+    assert ann.history() == ["a", "re a", "b", "re b", "c", "re c"]
