@@ -14,7 +14,7 @@ _MAX_ADDRESS = 8000
 _CARD_NAME = re.compile(r"[A-Za-z][\w-]{0,63}", re.ASCII)
 # The web protocols have parts of ours under these names.
 _OUR_CARDS = ("buttons", "source")
-CallState: TypeAlias = Literal["running", "waiting", "done", "failed", "denied"]
+CallState: TypeAlias = Literal["running", "waiting", "done", "failed", "denied", "stopped"]
 
 
 @dataclass(frozen=True)

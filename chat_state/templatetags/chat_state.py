@@ -36,6 +36,7 @@ def chat(
         "too large": _("The message is too large."),
         "file too large": _("{} is larger than %s MiB.") % (MAX_FILE // 2**20),
         "file refused": _("{} is larger than the server takes."),
+        "folder": _("{} is a folder. Attach the files in it."),
         "too many files": _("A message may have {} files."),
         "uploading": _("Uploading {}"),
         "sources": _("Sources"),
@@ -84,6 +85,7 @@ def chat(
         "tool running": _("Running {}…"),
         "tool waiting": _("{} needs approval"),
         "tool done": _("Ran {}"),
+        "tool stopped": _("{} was stopped"),
         "tool failed": _("{} failed"),
         "tool denied": _("Did not run {}"),
     }

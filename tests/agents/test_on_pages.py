@@ -6,7 +6,8 @@ from base64 import b64encode
 import pytest
 from pydantic import BaseModel
 
-from chat_state import Card, File, Retry, Source, TranscriptsConfig
+from chat_state import Card, File, Outlet, Retry, Source, TranscriptsConfig
+from chat_state.exceptions import PlatformUnavailable
 from chat_state.testing import advance, capture_replies
 from tests.agents.shop import IMAGE, PIXELS
 from tests.support.events import mention
@@ -73,15 +74,21 @@ def test_earlier_files_come_again_while_they_fit_and_go_with_their_message(deplo
         return "\n".join(lines(model.requests[-1]))
 
     bot = deploy(history_size=20_000)
-    ask("a", (b"old " * 2500, "old.txt"), (PIXELS, "p.png", "image/png"), (b"\0\1\2" * 99, "b.bin"))
+    ask(
+        "a", (b"old " * 2500, "old.txt"), (PIXELS, "p.jpg", "image/jpeg"), (b"\0\1\2" * 99, "b.bin")
+    )
     told = ask("b", (b"new " * 3000, "new.txt"))
     assert ("old " * 2500 in told, IMAGE in told, "Only text, images and PDFs" in told) == (
         True,
     ) * 3
     told = ask("c")
-    assert ("new " * 3000 in told, "old old" in told, "no longer fits" in told) == (
+    assert (
+        "new " * 3000 in told,
+        "It had 10,000 characters" in told,
+        "no longer fits" in told,
+    ) == (
         True,
-        False,
+        True,
         True,
     )
     assert "It had 30,000 characters" in ask("d", (b"x" * 30_000, "long.txt"))
@@ -188,3 +195,51 @@ def test_the_model_is_told_when_no_result_comes(deploy, ann, model):
 def test_none_is_offered_unless_the_handler_allows_it(deploy, ann, model):
     deploy(), model.script.append(says("Hi")), ann.ai(said("a"), tools=TOOLS).close()
     assert "The page." not in str(model.requests)
+
+
+def test_half_an_emoji_from_the_browser_breaks_no_turn(deploy, ann, model):
+    deploy(client_tools=["where"])
+    model.script += [calls("where"), says("One"), says("Two")]
+    ann.ai(said("a \ud83d", "a"), tools={"where": WHERE | {"description": "\ud83d"}}).close()
+    give(ann, state="output-available", output={"title \ud83d": ["\ud83d"]}), ann.send("b")
+    assert ann.history()[1:] == ["One", "b", "Two"]
+
+
+def test_a_call_of_the_browser_withdraws_no_approval(deploy, ann, model):
+    deploy(client_tools=["where"])
+    model.script += [calls("refund", order=1, note="n"), calls("where"), says("Hi")]
+    ann.send("a"), ann.ai(said("b"), tools=TOOLS).close(), ann.send("c")
+    assert ann.get().json()[1]["parts"][0]["state"] == "approval-requested"
+    assert "waits for the user's browser" in lines(model.requests[-1])[5]
+
+
+def test_a_run_has_its_file_after_an_approval_too(deploy, ann, model):
+    deploy(history_size=20_000)
+    model.script += [calls("refund", order=1, note="n"), says("Done")]
+    ann.send("a", files=[ann.upload(b"x" * 24_000).json()]), ann.decide(True).close()
+    assert lines(model.requests[1])[:2] == lines(model.requests[0])
+
+
+def test_a_request_downloads_at_most_20_files_and_outlasts_an_old_ones_outage(deploy, model):
+    class Platform(Outlet):
+        def post(self, part):
+            posted.append(part.text)
+
+        def download(self, file):
+            fetched.append(file.name)
+            if file.name in down:
+                raise PlatformUnavailable("Down")
+            return [b"words" if file.name == "text" else b"\0\1\2" * 99]
+
+    def send(number, *names, **details):
+        model.script.append(says("Yes")), fetched.clear()
+        files = [File(name=name, reference=name, **details) for name in names]
+        bot.dispatch(mention(f"m{number}", files=files))
+
+    bot, posted, fetched, down = deploy(), [], [], []
+    bot.add_outlet("", Platform)
+    send(0, *["binary"] * 15), send(1, *["binary"] * 15), send(2, "text")
+    send(3, "film", "film", media_type="video/mp4", size=11 * 2**20)
+    assert (fetched, "words" in str(model.requests[-1])) == (["text", *["binary"] * 19], True)
+    down.append("text"), send(4), advance(bot, 300)
+    assert len(posted) == 5

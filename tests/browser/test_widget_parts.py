@@ -37,6 +37,7 @@ def test_files_are_picked_pasted_and_dropped_and_stay_through_an_edit(computer):
     page.get_by_role("button", name="Try again").click()
     expect(page.locator(".chat-bot")).to_contain_text("Heard Fail")
     page.get_by_role("button", name="Change this message").click()
+    page.get_by_role("button", name="Remove photo.heic").click()
     page.get_by_label("The new text").last.fill("Look"), page.keyboard.press("Enter")
     expect(page.locator(".chat-bot")).to_contain_text("Heard Look")
     shoot(page, "files")
@@ -47,7 +48,7 @@ def test_files_are_picked_pasted_and_dropped_and_stay_through_an_edit(computer):
         "abc",
     )
     sizes = [len(picture), 3, 3, 5_000_000]
-    assert computer.handled(computer.ann) == [[text, *sizes] for text in ("Fail", "Fail", "Look")]
+    assert computer.handled(computer.ann) == [["Fail", *sizes]] * 2 + [["Look", *sizes[:3]]]
 
 
 def test_an_upload_shows_its_progress_and_can_be_cancelled(computer):

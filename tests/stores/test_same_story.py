@@ -25,9 +25,10 @@ MODES = [
 ]
 CONVERSATIONS, ACTORS = ("a", "b"), ("U1", "U2")
 DEEDS = ["subscribe", "step", "schedule", "unschedule", "ask", "ask", "fail", "fail"]
-MEANWHILE = ["send", "send", "send", "press", "stop", "erase_user"]
+# Conversations run side by side, so a handler may touch only its own.
+MEANWHILE = ["send", "send", "send", "press", "stop", "erase_local_user"]
 EVENTS = [*["send"] * 6, *["press", "wait"] * 3, *MEANWHILE, "repeat", "retry", "discard"]
-EVENTS += ["deploy", "erase_conversation"]
+EVENTS += ["deploy", "erase_conversation", "erase_user"]
 
 
 def delay(rng):
@@ -74,7 +75,7 @@ class Story:
 
     def send(self, rng, where):
         number, is_mention = f"{where}{rng.getrandbits(32)}", rng.random() < 0.7
-        actor = rng.choice([*ACTORS, ACTORS[0]])
+        actor = rng.choice([*ACTORS, ACTORS[0], *[f"only in {where}"] * 2])
         self.sent.append(mention(number, conversation=where, actor=actor, is_mention=is_mention))
         return self.bot.dispatch(self.sent[-1])
 
@@ -83,7 +84,7 @@ class Story:
         return sent and self.bot.dispatch(rng.choice(sent))
 
     def press(self, rng, where):
-        tokens, actor = self.tokens[where][-3:], rng.choice(ACTORS)
+        tokens, actor = self.tokens[where][-3:], rng.choice([*ACTORS, f"only in {where}"])
         return tokens and self.bot.dispatch(
             click(rng.choice(tokens), conversation=where, actor=actor)
         )
@@ -103,6 +104,9 @@ class Story:
 
     def erase_user(self, rng, where):
         return self.bot.erase_user(f"web:{rng.choice(ACTORS)}")
+
+    def erase_local_user(self, rng, where):
+        return self.bot.erase_user(f"web:only in {where}")
 
     def erase_conversation(self, rng, where):
         return self.bot.erase_conversation(where)

@@ -78,6 +78,8 @@ def test_it_outlives_its_turn_and_a_rerun_and_is_no_part_of_the_turn(
     part = send(ann, content, "flaky")
     [turn] = bot.setup.turns.unfinished(bot.scope.conversation(ann.key))
     assert len(bot.setup.turns.contents(turn.id).payload) < 1000
+    bot.store.cleanup_expired()
+    assert fetch(ann, part) == content
     advance(bot, 61), settle(bot), bot.store.cleanup_expired()
     assert (bot.seen, fetch(ann, part)) == ([[content]] * 2, content)
     assert ann.get().json()[0]["parts"][0] | {"size": len(content)} == part
@@ -153,14 +155,12 @@ def test_an_erasure_during_an_upload_leaves_nothing(make_bot, ann, content, kept
     assert (ann.upload(content).status_code, kept()) == (410, False)
 
 
-def test_it_stays_through_an_edit_a_regeneration_and_its_use_in_another_message(
-    make_bot, ann, content
-):
+def test_it_stays_through_an_edit_and_a_regeneration(make_bot, ann, content):
     bot = make_bot()
     part = send(ann, content)
     ann.send("a", text="new", edit=True, files=[part]), ann.send("a", text="new", again=True)
-    ann.send("b", files=[part]), bot.delete_message(ann.key, "b"), bot.store.cleanup_expired()
-    assert (bot.seen, fetch(ann, part)) == ([[content]] * 4, content)
+    bot.store.cleanup_expired()
+    assert (bot.seen, fetch(ann, part)) == ([[content]] * 3, content)
 
 
 def test_base64_is_stored_once_and_each_protocol_gives_its_address(make_bot, ann, content, store):
@@ -175,7 +175,7 @@ def test_base64_is_stored_once_and_each_protocol_gives_its_address(make_bot, ann
     [_, snapshot, *_] = events(ann.post("ag-ui", {"threadId": "c", "runId": "1"}))
     source = snapshot["messages"][0]["content"][1]["source"]
     assert source["value"] == ann.get().json()[0]["parts"][0]["url"]
-    again = {"id": "b", "role": "user", "content": [{"type": "image", "source": source}]}
+    again = {"id": "a", "role": "user", "content": [{"type": "image", "source": source}]}
     text(ann.post("ag-ui", {"threadId": "c", "runId": "2", "messages": [again]}))
     assert bot.seen == [[b"x"]] * 3
 
@@ -241,3 +241,50 @@ def test_it_is_encrypted_and_opens_after_a_rotation(make_bot, ann, content, kept
     )
     use_keys(new)
     assert fetch(ann, part) == content
+
+
+def test_a_request_that_runs_no_turn_stores_no_file(make_bot, ann, store):
+    bot, inline = make_bot(), {"url": "data:;base64,eA=="}
+    part = send(ann, b"x")
+    ann.send("b"), bot.delete_message(ann.key, "b"), ann.send("b", files=[inline] * 20)
+    refused = ann.send("c", files=[part])
+    assert (refused.status_code, "another message" in refused.json()["error"]) == (409, True)
+    assert len([*store.storage.files.of_conversation(bot.scope.conversation(ann.key))]) == 1
+
+
+def test_an_edit_can_replace_a_file_by_another_of_its_name(make_bot, ann):
+    bot = make_bot()
+    for number, content in enumerate(["eA==", "eA==", "eQ=="]):
+        ann.send("a", files=[{"url": f"data:;base64,{content}"}], edit=bool(number))
+    assert bot.seen == [[b"x"], [b"y"]]
+
+
+def test_a_file_that_cannot_be_deleted_stops_an_erasure_and_nothing_else(
+    make_bot, ann, monkeypatch
+):
+    def delete(backend, file):
+        if file.size == 1:
+            raise PermissionError
+        working(backend, file)
+
+    bot, working = make_bot(), file_bytes.delete
+    send(ann, b"x"), send(ann, b"xx", "b")
+    monkeypatch.setattr(file_bytes, "delete", delete)
+    ann.send("a", text="new", edit=True), bot.store.cleanup_expired()
+    left = bot.setup.storage.files.of_conversation(bot.scope.conversation(ann.key))
+    assert (ann.history(), [file.size for file in left]) == (["new", "Seen"], [1])
+    with pytest.raises(PermissionError):
+        bot.erase_user("web:ann")
+
+
+@pytest.mark.parametrize("name", [5, True, {}])
+def test_a_name_that_is_no_text_is_passed_over(make_bot, ann, name):
+    make_bot()
+    part = {
+        "source": {"type": "url", "value": f"/files/{'0' * 40}"},
+        "metadata": {"filename": name},
+    }
+    message = {"id": "a", "role": "user", "content": [part]}
+    assert (
+        ann.post("ag-ui", {"threadId": "c", "runId": "1", "messages": [message]}).status_code == 410
+    )

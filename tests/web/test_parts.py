@@ -97,6 +97,7 @@ def test_a_card_from_another_thread_shows_at_once_and_stays_after_a_stop(make_si
     @bot.on_message
     async def answer(thread, message):
         async def stream():
+            yield ToolCall("1", "pay")
             await thread.aonce("work", lambda: (thread.show(step(1)), gate.wait()), returns=None)
             yield "Never"
 
@@ -105,7 +106,8 @@ def test_a_card_from_another_thread_shows_at_once_and_stays_after_a_stop(make_si
     ann.send("a")
     wait_until(lambda: "Step 1" in str(ann.page()))
     ann.post("widget/c/stop"), gate.open()
-    assert kinds(ann) == [[("data-job", {"step": 1})]]
+    assert kinds(ann) == [[("tool-pay", None), ("data-job", {"step": 1})]]
+    assert "may or may not" in ann.get().json()[1]["parts"][0]["errorText"]
     assert ann.get().json()[1]["metadata"] == {"state": "stopped"}
 
 
@@ -178,3 +180,25 @@ def test_ag_ui_answers_each_new_message_and_no_request_for_suggestions(make_site
     empty = run(ann, from_user("Suggest"), forwardedProps=forced)
     assert [each["type"] for each in empty] == ["RUN_STARTED", "RUN_FINISHED"]
     assert ann.history() == ["a", "re a", "b", "re b", "c", "re c"]
+
+
+def test_a_part_that_a_skipped_steps_reply_took_is_not_shown_again(make_site, ann):
+    bot = make_site(delivery="inline")
+
+    @bot.on_message
+    def answer(thread, message):
+        thread.show(step(1))
+        thread.once("outer", lambda: thread.once("inner", lambda: thread.reply("Hi")))
+        assert thread.attempt > 1
+
+    ann.send("a"), settle(bot)
+    assert [entry.parts for entry in bot.transcripts.list("web:ann")] == [["a"], ["Hi", step(1)]]
+
+
+@pytest.mark.parametrize("files", [["a.png"], [{"path": "a"}], [{"name": 1}], "a", 1])
+def test_an_entrys_own_data_is_not_taken_for_files(make_site, ann, files):
+    bot = make_site()
+    bot.thread(ann.key, user_id="U1").transcript.append(
+        "x", "user", data={"message": {"id": 1, "files": files}}
+    )
+    assert (bot.transcripts.list("U1")[0].parts, ann.history()) == (["x"], ["x"])

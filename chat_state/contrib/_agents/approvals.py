@@ -21,6 +21,7 @@ _WAITING = (
     "This call waits for a person's approval, and has not run yet. "
     "If you make another call that needs approval, that withdraws this request."
 )
+_IN_BROWSER = "This call waits for the user's browser, which has given no result yet."
 _APPROVED = "This call has been approved, and is about to run. Do not make it again."
 _WITHDRAWN = "This call did not run: its request for approval was withdrawn, or has expired."
 _PLAIN = re.compile(r"[\w@#.+-]+( [\w@#.+-]+)*")
@@ -62,14 +63,20 @@ class Approvals:
         return calls and _("Approved, but not run, as its tool no longer takes it: %s") % calls
 
     async def ask(
-        self, calls: Mapping[str, Call], carry: Mapping[str, Any], terms: Mapping[str, Any]
+        self,
+        calls: Mapping[str, Call],
+        carry: Mapping[str, Any],
+        terms: Mapping[str, Any],
+        *,
+        replaces: bool,
     ) -> tuple[dict[str, str], str]:
-        """Make the approval that replaces any open one. Gives its tokens and its id."""
+        """Make the approval, and give its tokens and its id. One that ``replaces`` ends others."""
         shown = {key: str(call) for key, call in calls.items()}
         data = {**carry, "decisions": self.decisions, "asked": list(calls), "shown": shown}
         thread, effects = self._thread, self._thread.effects
         tokens = await thread.aapproval(self._name, data, choices=["approve", "deny"], **terms)
-        await run_on_loop(effects.replacements.keep_newest, self._name)
+        if replaces:
+            await run_on_loop(effects.replacements.keep_newest, self._name)
         return tokens, effects.actions.id_of(tokens["approve"])
 
 
@@ -110,11 +117,11 @@ def _tool_names(shown: Mapping[str, Any]) -> dict[str, str]:
     return {key: str(call).partition("(")[0] for key, call in shown.items()}
 
 
-def standing_of(thread: Thread, action_id: str) -> str:
+def standing_of(thread: Thread, action_id: str, *, is_for_browser: bool) -> str:
     """What to tell the model of calls whose approval's turn has not run. It blocks."""
     action, store = thread.effects.actions.load(action_id), thread.effects.context.setup.store
     if action is None or action.expires_at <= thread.effects.log.read(store.now):
         return _WITHDRAWN
     if action.decided_at is None:
-        return _WAITING
+        return _IN_BROWSER if is_for_browser else _WAITING
     return _APPROVED if action.choice == "approve" else DENIED

@@ -8,6 +8,7 @@ from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
 from chat_state import Action, Message
+from chat_state.contrib._agents.dialect import encodable
 from chat_state.contrib._agents.notes import shown_id
 from chat_state.contrib._agents.reply import Call
 from chat_state.exceptions import InvalidValue
@@ -34,11 +35,11 @@ class ClientTools:
         if isinstance(allowed, str) or not isinstance(allowed, Collection):
             raise InvalidValue(f"client_tools takes a list of names, not {allowed!r}.")
         data = event.data if isinstance(event, Message) else carried
-        offered = data.get(OFFERED, ()) if allowed and isinstance(data, dict) else ()
+        offered = encodable(data.get(OFFERED, ())) if allowed and isinstance(data, dict) else ()
         self.tools = {each["name"]: Offered(**each) for each in offered if each["name"] in allowed}
         self._run_id, self._waiting = run_id, carried.get("client_calls", ())
         answer = event.click.data if isinstance(event, Action) and carried else None
-        self._results = answer.get(RESULTS, {}) if isinstance(answer, dict) else {}
+        self._results = encodable(answer.get(RESULTS, {})) if isinstance(answer, dict) else {}
 
     def keys_among(self, calls: Mapping[str, Call]) -> list[str]:
         """An agent inside a tool may have a tool of the same name, whose key starts otherwise."""

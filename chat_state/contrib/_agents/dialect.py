@@ -123,3 +123,12 @@ def clip(text: str, length: int) -> str:
     if len(text) <= length:
         return text
     return f"{text[:length]}\n[Shortened. It had {len(text):,} characters.]"
+
+
+def encodable(value: Any) -> Any:
+    """JSON with "?" for each half of an emoji, which no API takes."""
+    if isinstance(value, str):
+        return value if value.isascii() else value.encode(errors="replace").decode()
+    if isinstance(value, dict):
+        return {encodable(key): encodable(each) for key, each in value.items()}
+    return [*map(encodable, value)] if isinstance(value, list) else value

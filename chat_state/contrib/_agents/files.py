@@ -9,77 +9,68 @@ from django.core.exceptions import ImproperlyConfigured
 
 from chat_state import File, Thread
 from chat_state.contrib._agents.dialect import Dialect, clip
-from chat_state.exceptions import InvalidValue
+from chat_state.exceptions import InvalidValue, PlatformUnavailable, RetryLater
 from chat_state.process.user_code import call_user
 from chat_state.runtime.replies.files import MAX_DOWNLOAD
 
 _SENT_AS_BYTES = ("image/jpeg", "image/png", "image/gif", "image/webp", "application/pdf")
-_NEVER_TEXT = ("audio/", "video/")
+_NEVER_TEXT = ("audio/", "video/", "application/zip", "application/vnd.openxmlformats")
 _MAX_FILES = 20
 # What an image or a PDF counts for in a window, in characters.
 _SIZE_OF_BYTES = 5000
-_MOST_BYTES_A_CHARACTER = 4
+# With less room than this, an earlier file is not even downloaded.
+_LEAST_ROOM = 1000
+# After so many attempts, a turn no longer waits for the host of an earlier message's file.
+_ATTEMPTS_FOR_EARLIER = 2
 
 
 class Reader:
-    """Reads files for one request: at most 20, and as many bytes as one download. It blocks.
+    """Reads files for one request: at most 20, and as many bytes as one download. It blocks."""
 
-    ``room`` is how many characters they may take, and ``taken`` the files that it has already.
-    """
+    def __init__(self, thread: Thread, dialect: Dialect) -> None:
+        self._thread, self._dialect = thread, dialect
+        self._files_left, self._bytes_left = _MAX_FILES, MAX_DOWNLOAD
+        self.room = 0
+        """How many more characters the files may take. Text past that is cut."""
 
-    def __init__(
-        self, thread: Thread, dialect: Dialect, room: int, taken: Sequence[File] = ()
-    ) -> None:
-        self._thread, self._dialect, self._room = thread, dialect, room
-        self._bytes = max(0, MAX_DOWNLOAD - sum(file.size or 0 for file in taken))
-        self._count = len(taken)
+    def parts(self, files: Sequence[File], *, is_earlier: bool) -> list[Any]:
+        """Of a prompt. ``is_earlier`` is False for the files of the message that is answered."""
+        return [part for file in files for part in self._parts_or_name(file, is_earlier)]
 
-    def own(self, files: Sequence[File]) -> list[Any]:
-        """Parts of a prompt, for the turn's own files. Text that does not fit is shortened."""
-        return [part for file in files for part in self._parts(file, is_own=True)]
-
-    def earlier(self, files: Sequence[File]) -> list[Any]:
-        """The same for an earlier message's. One that does not fit whole is only named."""
-        return [part for file in files for part in self._parts(file, is_own=False)]
-
-    def _parts(self, file: File, *, is_own: bool) -> list[Any]:
+    def _parts_or_name(self, file: File, is_earlier: bool) -> list[Any]:
+        gives_up = is_earlier and self._thread.attempt > _ATTEMPTS_FOR_EARLIER
+        outages = (PlatformUnavailable, RetryLater) if gives_up else ()
         try:
-            if self._count >= _MAX_FILES:
-                raise InvalidValue(f"Only {_MAX_FILES} files are shown.")
-            if not (is_own or file.reference):
-                raise InvalidValue("It was not kept.")
-            is_text = _kind(file) not in _SENT_AS_BYTES
-            parts = self._as_text(file, is_own) if is_text else self._as_bytes(file, is_own)
-        except (InvalidValue, ImproperlyConfigured) as error:
+            return self._parts(file, is_earlier)
+        except (InvalidValue, ImproperlyConfigured, *outages) as error:
             return [self._dialect.text(f"[{_sent(file)}, which you cannot see. {error}]")]
-        self._count += 1
-        return parts
 
-    def _as_bytes(self, file: File, is_own: bool) -> list[Any]:
-        if not is_own:
-            self._take_room(_SIZE_OF_BYTES)
-        content = self._download(file)
-        self._bytes -= len(content)
-        encoded = self._dialect.file(file.name[:200], _kind(file), b64encode(content).decode())
-        return [self._dialect.text(f"[They sent {file.name[:200]!r}.]"), encoded]
-
-    def _as_text(self, file: File, is_own: bool) -> list[Any]:
+    def _parts(self, file: File, is_earlier: bool) -> list[Any]:
         if _kind(file).startswith(_NEVER_TEXT):
             raise _unreadable()
-        if not is_own and (file.size or 0) > self._room * _MOST_BYTES_A_CHARACTER:
-            raise _no_room()
-        text: str = call_user(_decoded, self._download(file))
-        text = clip(text, max(self._room, 0)) if is_own else text
-        self._take_room(min(len(text), self._room) if is_own else len(text))
-        return [self._dialect.text(f"[{_sent(file)}. Its text follows.]\n{text}")]
-
-    def _take_room(self, size: int) -> None:
-        if size > self._room:
-            raise _no_room()
-        self._room -= size
+        if is_earlier and not file.reference:
+            raise InvalidValue("It was not kept.")
+        least = (
+            _SIZE_OF_BYTES if _kind(file) in _SENT_AS_BYTES else min(_LEAST_ROOM, file.size or 1)
+        )
+        if is_earlier and self.room < least:
+            raise InvalidValue("It no longer fits into what you are told of this conversation.")
+        content = self._download(file)
+        kind, text = call_user(_read, content, _kind(file))
+        if text is not None:
+            text = clip(text, max(self.room, 0))
+            self.room -= len(text)
+            return [self._dialect.text(f"[{_sent(file)}. Its text follows.]\n{text}")]
+        self.room -= _SIZE_OF_BYTES * is_earlier
+        encoded = self._dialect.file(file.name[:200], kind, b64encode(content).decode())
+        return [self._dialect.text(f"[They sent {file.name[:200]!r}.]"), encoded]
 
     def _download(self, file: File) -> bytes:
-        content: bytes = call_user(lambda: self._thread.download(file, limit=self._bytes))
+        if not self._files_left or (file.size or 0) > self._bytes_left:
+            raise InvalidValue(f"You are shown {_MAX_FILES} files and 20 MiB at a time, at most.")
+        self._files_left -= 1
+        content: bytes = call_user(lambda: self._thread.download(file, limit=self._bytes_left))
+        self._bytes_left -= len(content)
         return content
 
 
@@ -88,11 +79,15 @@ def names(files: Sequence[File]) -> str:
     return "\n".join(f"[{_sent(file)}, which you cannot see.]" for file in files)
 
 
-def _decoded(content: bytes) -> str:
+def _read(content: bytes, claimed: str) -> tuple[str, str | None]:
+    """Its type, and its text unless it is sent as bytes. Providers refuse a type that is wrong."""
     found = chardet.detect(content, prefer_superset=True, max_bytes=len(content) or 1)
+    for kind in (found["mime_type"], claimed):
+        if content and kind in _SENT_AS_BYTES:
+            return kind, None
     if found["encoding"] is None:
         raise _unreadable()
-    return content.decode(found["encoding"], "replace")
+    return claimed, content.decode(found["encoding"], "replace")
 
 
 def _kind(file: File) -> str:
@@ -105,7 +100,3 @@ def _sent(file: File) -> str:
 
 def _unreadable() -> InvalidValue:
     return InvalidValue("Only text, images and PDFs are shown.")
-
-
-def _no_room() -> InvalidValue:
-    return InvalidValue("It no longer fits into what you are told of this conversation.")

@@ -1,10 +1,10 @@
 """Chooses what a model is told of a conversation, within the bounds of a window."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from itertools import groupby
 from typing import Any, NamedTuple
 
-from chat_state import File, Thread, TranscriptEntry
+from chat_state import Thread, TranscriptEntry
 from chat_state.contrib._agents import files, notes
 from chat_state.contrib._agents.approvals import UNKNOWN, standing_of
 from chat_state.contrib._agents.dialect import Dialect, Result, as_text
@@ -41,10 +41,11 @@ class History:
         dialect: Dialect,
         window: Window,
         skip: Callable[[TranscriptEntry, Note], bool],
-        own_files: Sequence[File] = (),
+        reader: files.Reader | None = None,
+        first_turn: str = "",
     ) -> None:
-        """``own_files`` are those of the turn's messages, which the caller gives the model."""
-        self._own_files = own_files
+        """``reader`` has read the turn's own files. ``first_turn`` began the run."""
+        self._reader, self._first_turn = reader or files.Reader(thread, dialect), first_turn
         self._thread, self._dialect, self._window, self._skip = thread, dialect, window, skip
         self._standing: dict[str, Note] = {}
         """By run: its newest note that says where its calls without a result stand."""
@@ -58,12 +59,18 @@ class History:
         for piece in sorted(pieces, key=lambda piece: piece.result is not None):
             if piece.size - piece.room <= spare:
                 spare, piece.room = spare - (piece.size - piece.room), piece.size
-        reader = files.Reader(self._thread, self._dialect, spare, self._own_files)
-        for piece in pieces:
-            if piece.files:
-                piece.messages = [self._dialect.said("user", reader.earlier(piece.files))]
+        self._add_files(pieces, spare)
         pieces.reverse()
         return self._dialect.joined([*messages_of(pieces, self._dialect, self._standing_of)])
+
+    def _add_files(self, pieces: list[Piece], spare: int) -> None:
+        """After an approval, the run's own files have the room that they had before it."""
+        for is_earlier, room in ((False, self._window.size), (True, spare)):
+            self._reader.room = room
+            for piece in pieces:
+                if piece.files and (piece.turn != self._first_turn) == is_earlier:
+                    parts = self._reader.parts(piece.files, is_earlier=is_earlier)
+                    piece.messages = [self._dialect.said("user", parts)]
 
     def _newest_first(self) -> list[Piece]:
         """As many as fit when all are shortened."""
@@ -121,7 +128,11 @@ class History:
         if is_earlier and (sent := files_in(entry.data)):
             size = len(names := files.names(sent))
             named = Piece("", "user", names, room=size, size=size)
-            pieces.append(named if window.is_plain else Piece(files=sent, room=size, size=size))
+            pieces.append(
+                named
+                if window.is_plain
+                else Piece(files=sent, turn=entry.turn_id, room=size, size=size)
+            )
         return pieces
 
     def _block(self, run: str, messages: list[Any], is_plain: bool) -> Piece:
@@ -142,7 +153,9 @@ class History:
     def _standing_of(self, run: str) -> str:
         note = self._standing.get(run, {"unanswered": UNKNOWN})
         if "unanswered" not in note:
-            note["unanswered"] = standing_of(self._thread, note["asked"])
+            note["unanswered"] = standing_of(
+                self._thread, note["asked"], is_for_browser=note.get("tools") == []
+            )
         return str(note["unanswered"])
 
 

@@ -22,6 +22,8 @@ class Piece:
     calls: list[Asked] = field(default_factory=list)
     files: list[File] = field(default_factory=list)
     """Those of an earlier message, which become its ``messages`` if there is room."""
+    turn: str | None = None
+    """That of the message with those files."""
     result: Result | None = None
     call: str = ""
     """How the call of that result reads."""

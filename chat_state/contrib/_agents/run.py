@@ -10,7 +10,7 @@ from chat_state import Action, File, Message, Notice, Thread, Timer, TranscriptE
 from chat_state.contrib._agents import errors, files, notes
 from chat_state.contrib._agents.approvals import DENIED, UNKNOWN, Approvals, NeedsApproval, question
 from chat_state.contrib._agents.client_tools import ClientTools
-from chat_state.contrib._agents.dialect import Dialect, Result, as_text
+from chat_state.contrib._agents.dialect import Dialect, Result, as_text, encodable
 from chat_state.contrib._agents.errors import CannotReplay
 from chat_state.contrib._agents.history import History, Window
 from chat_state.contrib._agents.notes import Note, Notes
@@ -79,6 +79,8 @@ class Run:
         self.client = ClientTools(event, options.client_tools, self.id, carried)
         if writing:
             writing.client_tools = self.client.tools
+        self._first_turn = carried.get("turn") or thread.turn_id or ""
+        self._reader = files.Reader(thread, dialect)
         self._own_files: list[Any] = []
         """As parts of a user's content. No entry has them, so they go when their message does."""
         self.is_requesting = False
@@ -90,8 +92,8 @@ class Run:
 
     async def answer(self, framework: Framework) -> Reply:
         if sent := self._sent_files():
-            reader = files.Reader(self._thread, self._dialect, self._window.size)
-            self._own_files = await run_on_loop(reader.own, sent)
+            self._reader.room = self._window.size
+            self._own_files = await run_on_loop(self._reader.parts, sent, is_earlier=False)
         messages = await self._messages()
         await self._note_start()
         try:
@@ -166,7 +168,12 @@ class Run:
                 "StoreConfig(transcripts=TranscriptsConfig())."
             )
         history = History(
-            self._thread, self._dialect, self._window, self._is_replayed, self._sent_files()
+            self._thread,
+            self._dialect,
+            self._window,
+            self._is_replayed,
+            self._reader,
+            self._first_turn,
         )
         messages = await run_on_loop(history.read)
         # A turn of no user has no entries, and a cap may have removed them before a rerun.
@@ -184,7 +191,7 @@ class Run:
             messages.append(say("user", _GO_ON))
         if not self._dialect.is_prompt(messages[0]):
             messages.insert(0, say("user", _BEGINNING))
-        return messages
+        return [*map(encodable, messages)]
 
     def _is_replayed(self, entry: TranscriptEntry, note: Note) -> bool:
         is_needed = note.get("mark") == notes.PROMPT and not self._options.prompt
@@ -225,6 +232,7 @@ class Run:
             raise InvalidValue(f"ask must return the question's text, not {type(text).__name__}.")
         carry = {
             "run": self.id,
+            "turn": self._first_turn,
             "steps": self.steps.to_carry(),
             "notes": sorted(self.notes.written),
             **self.client.to_carry(calls),
@@ -232,7 +240,7 @@ class Run:
         terms = dict(self._options.approval or {})
         if not shown:  # Only this user's browser can answer, whoever approves the agent's calls.
             terms = {"timeout": terms.get("timeout")}
-        buttons, action_id = await self.approvals.ask(calls, carry, terms)
+        buttons, action_id = await self.approvals.ask(calls, carry, terms, replaces=bool(shown))
         return await self._reply(text, buttons, asked=action_id, tools=[c.name for c in shown])
 
     async def _reply(

@@ -241,4 +241,4 @@ def _incoming(given: dict[str, Any]) -> chats.Incoming:
 def _attachment(source: _Source, metadata: Any) -> Attachment:
     name = metadata.get("filename") if isinstance(metadata, dict) else None
     url = f"data:;base64,{source.value}" if source.type == "data" else source.value
-    return Attachment(url, name, source.media_type)
+    return Attachment(url, name if isinstance(name, str) else None, source.media_type)

@@ -12,6 +12,7 @@ from chat_state.contrib.web.encoder import Event
 from chat_state.contrib.web.following import (
     FAILED,
     RECONNECT,
+    STOPPED,
     Buttons,
     Call,
     Extra,
@@ -91,7 +92,11 @@ def _result(call: Call) -> str | None:
     result, state = call.tool.result, call.tool.state
     if state == "done":
         return "" if result is None else result if isinstance(result, str) else json.dumps(result)
-    return {"denied": "Not approved.", "failed": f"Error: {call.tool.error or ''}"}.get(state)
+    return {
+        "denied": "Not approved.",
+        "stopped": STOPPED,
+        "failed": f"Error: {call.tool.error or ''}",
+    }.get(state)
 
 
 class Answer(Following):

@@ -17,6 +17,7 @@ from chat_state.contrib.web.feed import Reader
 from chat_state.contrib.web.following import (
     FAILED,
     RECONNECT,
+    STOPPED,
     Buttons,
     Call,
     Extra,
@@ -223,8 +224,8 @@ def _part(piece: Piece) -> dict[str, Any]:
 
 
 def _outcome(call: Call) -> dict[str, Any]:
-    if call.tool.state == "failed":
-        return {"errorText": call.tool.error or ""}
+    if call.tool.state in ("failed", "stopped"):
+        return {"errorText": STOPPED if call.tool.error is None else call.tool.error}
     return {"output": call.tool.result} if call.tool.state == "done" else {}
 
 
@@ -233,6 +234,7 @@ _STATES = {
     "waiting": "approval-requested",
     "done": "output-available",
     "failed": "output-error",
+    "stopped": "output-error",
     "denied": "output-denied",
 }
 

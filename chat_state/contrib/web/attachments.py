@@ -3,6 +3,7 @@
 import re
 from base64 import b64decode
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from io import SEEK_END, BytesIO
 from typing import IO, NamedTuple
 
@@ -59,22 +60,20 @@ class Attachments:
         return _public(stored)
 
     def open(self, id_: str) -> tuple[File, IO[bytes]]:
-        """Raises ``FileNotFoundError`` unless it is new, or its message is still there."""
+        """Raises ``FileNotFoundError`` unless its message is still there, or may yet come."""
         stored = self._files.get(self._where, id_)
-        if not (stored and self._files.is_needed(stored, self._setup.rules.retention, if_new=True)):
+        if not (stored and self._files.is_needed(stored, self._setup.rules.retention)):
             raise FileNotFoundError(id_)
         return _public(stored), self._files.read(stored)
 
     def for_message(self, message_id: str, given: Sequence[Attachment]) -> tuple[File, ...]:
         """Call this before the message is dispatched, and ``mark_sent`` after."""
-        found = [*map(self._find, given)]  # All are checked before any is stored.
-        turn_id = self._where.turn_id("web", message_id)
-        ref, files = message_ref(self._where, "web", message_id), []
+        ref = message_ref(self._where, "web", message_id)
+        found = [self._find(each, ref) for each in given]  # All are checked before any is stored.
+        turn_id, files = self._where.turn_id("web", message_id), []
         for each, source in zip(given, found, strict=True):
             if isinstance(source, bytes):
                 file = self.add(each.name, each.media_type, BytesIO(source))
-            elif source.message_ref not in ("", ref):  # Each goes with its own message.
-                file = self._copy(source)
             else:
                 file = _public(source)
             stored = self._files.get(self._where, _id_of(file))
@@ -83,16 +82,34 @@ class Attachments:
             files.append(file)
         return tuple(files)
 
+    def are_same(self, message_id: str, files: Sequence[File], given: Sequence[Attachment]) -> bool:
+        """Whether a client has sent this message's own files again, by address or by content."""
+        ref = message_ref(self._where, "web", message_id)
+        found = (self._find(each, ref) for each in given)
+        return len(files) == len(given) and all(map(self._is_same, files, found))
+
+    def _is_same(self, file: File, found: StoredFile | bytes) -> bool:
+        if not isinstance(found, bytes):
+            return _id_of(file) == found.id
+        with suppress(ReplyRefused):
+            return file.size == len(found) and [*content_of(self._setup, self._where, file)] == [
+                found
+            ]
+        return False
+
     def mark_sent(self, message: Message) -> None:
         if message.files:
             turn_id = self._where.turn_id("web", message.id)
             self._files.mark_sent([*map(_id_of, message.files)], turn_id)
 
-    def _find(self, given: Attachment) -> StoredFile | bytes:
+    def _find(self, given: Attachment, ref: str) -> StoredFile | bytes:
         """An address only names one of this chat's files. It is never fetched."""
         if route := _ROUTE.fullmatch(given.url[-_ROUTE_LENGTH:]):
             if not (stored := self._files.get(self._where, route[1])):
                 raise _gone(given.name or _("The file"))
+            if stored.message_ref not in ("", ref) and self._files.has_message(stored):
+                reason = _("%s was sent with another message. Attach it again.")
+                raise Refused(409, reason % _public(stored).name)
             return stored
         head, _comma, content = given.url.partition(",")
         if not (head.startswith("data:") and head.endswith(";base64")):
@@ -104,14 +121,6 @@ class Attachments:
             return b64decode(content, validate=True)
         except ValueError:
             raise InvalidValue("A file's content must be base64.") from None
-
-    def _copy(self, stored: StoredFile) -> File:
-        file = _public(stored)
-        try:
-            with self._files.read(stored) as content:
-                return self.add(file.name, file.media_type, content)
-        except FileNotFoundError:
-            raise _gone(file.name) from None
 
 
 def content_of(setup: Setup, where: Conversation, file: File) -> Iterable[bytes]:

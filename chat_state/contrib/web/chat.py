@@ -108,7 +108,10 @@ class Chat:
         if edit:
             return self._edit(view, incoming)
         if (known := view.said(incoming.id)) is None:
-            return self._dispatch(self._message(incoming))
+            is_past = (
+                snapshot.turn or snapshot.event_finished
+            )  # Its files must not be stored again.
+            return Outcome.DUPLICATE if is_past else self._dispatch(self._message(incoming))
         if known.text != incoming.text:
             raise InvalidValue(_("Another message has this id. Reload the page."))
         if again and known != view.messages[-1]:
@@ -145,7 +148,11 @@ class Chat:
         count = MAX_COUNT if view.has_earlier and not view.said(incoming.id) else COUNT
         view = view if count == COUNT else self.view(count)
         said = view.said(incoming.id)
-        if said and said.text == incoming.text and self._has_files(said, incoming.files):
+        if (
+            said
+            and said.text == incoming.text
+            and self.attachments.are_same(said.id, said.files, incoming.files)
+        ):
             return Outcome.DUPLICATE  # The same edit again, or one that changes nothing.
         message = self._message_again(incoming, digest(said.turn if said else "", incoming.text))
         if said is None:
@@ -163,14 +170,6 @@ class Chat:
             view = self.view(count + len(stopped))
             later += [reply for answer in answers for reply in view.replies(answer)]
         return self._replace(view, later, message, more)
-
-    def _has_files(self, said: Said, given: Sequence[Attachment]) -> bool:
-        """One that comes as its content is known by its name."""
-        own = [*map(self.attachments.shown, said.files)]
-        return len(own) == len(given) and all(
-            a.name == (b.name or "file") if b.url.startswith("data:") else b.url.endswith(a.url)
-            for a, b in zip(own, given, strict=True)
-        )
 
     def _check_not_dropped(self, view: View, to_be_stopped: Collection[str]) -> None:
         """Before anything is stopped or withdrawn for a message that would then be refused."""

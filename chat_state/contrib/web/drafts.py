@@ -110,5 +110,5 @@ def _settled(placed: Placed, reply: Shown, view: View) -> Placed:
         has_result = call.is_in_browser and approval.state != "expired"
         state = "running" if approval.choice == "approve" or has_result else "denied"
     if state == "running" and not view.progress(view.answer_of(reply.turn)):
-        state = "done"
+        state = "stopped" if reply.is_stopped else "done"
     return placed._replace(part=replace(call, state=state))

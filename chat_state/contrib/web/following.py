@@ -15,6 +15,7 @@ from chat_state.stores.ids import digest
 Find = Callable[[View], str | None]
 """Gives the id of the answer. That can change, as when a message is merged into a burst."""
 FAILED = "The message could not be answered."
+STOPPED = "The call was stopped, and may or may not have taken effect."
 RECONNECT = "The answer goes on. Connect again to read it."
 
 
@@ -148,7 +149,7 @@ class Following(Encoder):
 
     def _changes(self, pieces: list[Piece]) -> Iterator[Event]:
         for at, (old, new) in enumerate(zip_longest(list(self.sent), pieces)):
-            has_ended = isinstance(old, Call) and old.tool.state in ("done", "failed", "denied")
+            has_ended = isinstance(old, Call) and old.tool.state not in ("running", "waiting")
             if old != new and not has_ended:
                 self.sent[at : at + 1] = [new]
                 yield from self.change(old, new)

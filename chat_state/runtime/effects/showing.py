@@ -19,6 +19,8 @@ class Showing:
         self._log, self._mutex = log, threading.RLock()
         self._open: list[Show] = []
         self._in_step: dict[str, dict[object, ReplyPart]] = {}
+        self._with_reply: set[str] = set()
+        """The steps that have made a reply, and so have taken what was pending before them."""
         self.pending: list[ReplyPart] = []
         """Those that wait for the next reply."""
 
@@ -45,15 +47,25 @@ class Showing:
         finally:
             with self._mutex:
                 self._open = [each for each in self._open if each != show]
-                for name in self._log.within:  # A rerun that skips these skips this reply too.
-                    self._in_step.pop(name, None)
+                self._note_reply()
+
+    def _note_reply(self) -> None:
+        """A rerun that skips the steps around a reply skips that reply too."""
+        for name in self._log.within:
+            self._in_step.pop(name, None)
+            self._with_reply.add(name)
 
     def fields_for(self, step: str) -> Record:
         """For the record of a step that has ended."""
         parts = self._in_step.pop(step, None)
-        return {"shown": [*map(fields_of, parts.values())]} if parts else {}
+        shown = {"shown": [*map(fields_of, parts.values())]} if parts else {}
+        return shown | ({"has_replied": True} if step in self._with_reply else {})
 
     def repeat(self, record: Record) -> None:
         """For a step that is skipped."""
+        if record.get("has_replied"):
+            with self._mutex:
+                self.pending = []
+                self._note_reply()
         for stored in record.get("shown", ()):
             self.add(read_part(stored))

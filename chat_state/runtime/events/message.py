@@ -91,10 +91,17 @@ def check_room_on_page(snapshot: Snapshot) -> None:
 
 
 def files_in(data: object) -> list[File]:
-    """Those in what ``details`` gave."""
-    details = data.get(MESSAGE) if isinstance(data, dict) else None
-    stored = details.get("files") if isinstance(details, dict) and "id" in details else None
-    return [build(File, file) for file in stored or ()]
+    """Those in what ``details`` gave. An entry's data may also be a handler's own, of any shape."""
+    match data:
+        case {"message": {"id": str(), "files": list(stored)}}:
+            return [build(File, file) for file in stored if _is_file(file)]
+    return []
+
+
+def _is_file(stored: object) -> bool:
+    return isinstance(stored, dict) and all(
+        isinstance(stored.get(k), str) for k in ("name", "media_type")
+    )
 
 
 def regenerated_id(id_: str, version: str) -> str:

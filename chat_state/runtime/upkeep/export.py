@@ -61,7 +61,7 @@ class Export:
     def _files(self, actor_refs: Callable[[], list[str]]) -> Iterator[Record]:
         files = self._storage.files
         for file in (each for ref in actor_refs() for each in files.of_actor(ref)):
-            if file.status == "saved" and files.is_needed(file, self._retention, if_new=True):
+            if file.status == "saved" and files.is_needed(file, self._retention):
                 with suppress(FileNotFoundError), files.read(file) as content:
                     yield {
                         "conversation": file.conversation.key,

@@ -96,7 +96,7 @@ class UserData(NamedTuple):
             turns, actions = turns | late, actions + self._erase_actions()
         entries = summaries.delete_history(storage, self.scope, self.user_id)
         for actor_ref in self._web_actor_refs(actors):
-            storage.files.drop_unneeded(storage.files.of_actor(actor_ref), also_new=True)
+            storage.files.erase_without_message(actor_ref)
         kinds = (kind for kind in KINDS if kind not in (TURN, ACTION, ENTRY, CHAT, OWNER))
         others = upkeep.erase_user(storage.backend, self._ref, kinds)
         counts = {

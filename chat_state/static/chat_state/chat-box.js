@@ -39,7 +39,9 @@ export class Box {
     this.#textarea.onpaste = (event) => {
       const { files, types } = event.clipboardData;
       if (!files.length || (types.includes("text/plain") && types.includes("text/html"))) return;
-      event.preventDefault();
+      // A file manager gives the files' names as text.
+      const text = event.clipboardData.getData("text/plain");
+      if ([...files].some(({ name }) => text.includes(name))) event.preventDefault();
       this.#pick(files);
     };
     const widget = form.parentElement;
@@ -48,17 +50,19 @@ export class Box {
         if (!event.dataTransfer.types.includes("Files")) return;
         event.preventDefault();
         widget.toggleAttribute("data-dropping", name === "dragover");
-        if (name === "drop") this.#pick(event.dataTransfer.files);
+        if (name !== "drop") return;
+        const folders = [...event.dataTransfer.items].map((item) => item.webkitGetAsEntry()).filter((entry) => entry?.isDirectory).map((entry) => entry.name);
+        this.#pick([...event.dataTransfer.files].filter((file) => !folders.includes(file.name)), folders);
       });
     }
   }
 
-  #pick(picked) {
+  #pick(picked, folders = []) {
     const { max_file, max_files } = this.#limits;
     const files = fromPicked(picked);
     const [large, fitting] = [true, false].map((isLarge) => files.filter(({ content }) => content.size > max_file === isLarge));
     const room = Math.max(max_files - this.#files.length, 0);
-    const problems = large.map(({ name }) => this.#word("file too large", name));
+    const problems = [...folders.map((name) => this.#word("folder", name)), ...large.map(({ name }) => this.#word("file too large", name))];
     if (fitting.length > room) problems.push(this.#word("too many files", max_files));
     this.#actions.setProblem(problems.join(" "));
     this.add({ files: fitting.slice(0, room) });

@@ -39,14 +39,14 @@ export const isSubmitKey = (event) => event.key === "Enter" && !event.shiftKey &
 
 /**
  * Puts a small form at the end of `parent`, and gives its text, or null if it is cancelled.
- * With no `value` it has no field, and only asks whether to go on.
+ * With no `value` it has no field, and only asks whether to go on. `more` are further elements.
  */
-export function ask(parent, { label, value, maxlength, isSelected, confirm, cancel }) {
+export function ask(parent, { label, value, maxlength, isSelected, confirm, cancel, more = [] }) {
   parent.querySelector(":scope > .chat-ask")?.reset();
   const opener = document.activeElement;
   const field = value === undefined ? ["p", {}, label] : ["textarea", { rows: 1, dir: "auto", "aria-label": label, placeholder: label, maxlength }, value];
   const buttons = [["button", { type: "reset" }, cancel], ["button", { class: "chat-primary" }, confirm]];
-  const form = parent.appendChild(build(["form", { class: "chat-ask", "aria-label": label, autocomplete: "off" }, field, ...buttons]));
+  const form = parent.appendChild(build(["form", { class: "chat-ask", "aria-label": label, autocomplete: "off" }, field, ...more, ...buttons]));
   const box = form.querySelector("textarea");
   (box ?? form.elements[0]).focus();
   box?.setSelectionRange(isSelected ? 0 : value.length, value.length);

@@ -48,7 +48,6 @@ export class History {
   clear() {
     this.show({ order: [], changed: [] });
     this.showUnsent([]);
-    setText(this.#part(".chat-announcer"), "");
   }
 
   scrollToEnd() {
@@ -67,6 +66,7 @@ export class History {
 
   show({ order, changed }, mayAnnounce) {
     for (const item of changed) this.#showItem(item, mayAnnounce && item.key === (order ?? [item.key]).at(-1));
+    if (order?.length === 0) setText(this.#part(".chat-announcer"), "");
     if (order) this.#arrange(this.#part(".chat-items"), this.#items, order);
   }
 
@@ -121,14 +121,21 @@ export class History {
     return element;
   }
 
-  #ask(element, name, value, maxlength) {
-    return ask(element, { label: this.#word(name), value, maxlength, confirm: this.#word(`send ${name}`), cancel: this.#word("cancel") });
+  #ask(element, name, value, maxlength, more) {
+    return ask(element, { label: this.#word(name), value, maxlength, more, confirm: this.#word(`send ${name}`), cancel: this.#word("cancel") });
   }
 
   async #edit(element, id, old) {
-    const text = await this.#ask(element, "new text", old, MAX_TEXT);
-    const files = this.#items.get(`user:${id}`)?.files.filter(({ url }) => url) ?? [];
-    if (text !== null && text !== old && (text.trim() || files.length)) this.#actions.change(id, text, files);
+    const stored = this.#items.get(`user:${id}`).files.filter(({ url }) => url);
+    const files = new Set(stored);
+    const chips = stored.map((file) => fileChip(file, "picked", button("", ({ target }) => {
+      files.delete(file);
+      target.form.elements[0].focus();
+      target.parentElement.remove();
+    }, { "aria-label": this.#word("remove", file.name) })));
+    const text = await this.#ask(element, "new text", old, MAX_TEXT, chips);
+    const isChanged = text !== null && (text !== old || files.size < stored.length);
+    if (isChanged && (text.trim() || files.size)) this.#actions.change(id, text, [...files]);
   }
 
   // The score is sent at once, since most people write no comment. A second press takes it back.
@@ -189,7 +196,7 @@ export class History {
       if (number === focused) folded.firstChild.focus({ preventScroll: true });
     });
     after.replaceChildren(...this.#after(details));
-    if (isNews && details.is_whole) setText(this.#part(".chat-announcer"), [text, text.nextSibling].map((each) => each.textContent).join(" ").trim());
+    if (isNews && details.is_whole) setText(this.#part(".chat-announcer"), [text, ...text.nextSibling.children].map((each) => each.textContent).join(" ").trim());
   }
 
   #showCards({ element, cards }) {

@@ -262,7 +262,7 @@ class Chat extends HTMLElement {
   }
 
   #show(view) {
-    if (this.#tag !== undefined && view.status.state !== this.#status.state) this.#list?.refresh();
+    if (this.#tag !== undefined && (view.status.state !== this.#status.state || view.order?.length === 0)) this.#list?.refresh();
     this.#history.keepingPlace(() => {
       this.#history.show(view, this.#tag !== undefined);
       [this.#tag, this.#status] = [view.tag, view.status];

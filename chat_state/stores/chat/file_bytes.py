@@ -54,7 +54,10 @@ class StoreFiles(Storage):
 
 
 def placed(file: StoredFile) -> StoredFile:
-    """With a path if the site has a storage for it. Its own key makes a rotation read no file."""
+    """With a path, if the site has a storage for files.
+
+    There it is encrypted with a key that its record holds. So a rotation changes only the record.
+    """
     if ALIAS not in settings.STORAGES:
         return file
     secret = encryption.new_key() if encryption.keys() else ""

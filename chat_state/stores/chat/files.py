@@ -5,8 +5,11 @@ Its record is written before its bytes and deleted after them, so a sweep finds 
 
 import secrets
 from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import IO
 
+from chat_state.exceptions import StoreUnavailable
+from chat_state.log import logger
 from chat_state.stores.arguments import MAX_COUNT
 from chat_state.stores.backend import NOW, PAGE, Backend, Delete, FromNow, Get, Patch, Put, Range
 from chat_state.stores.chat import file_bytes
@@ -19,9 +22,10 @@ from chat_state.stores.schema import Condition, Where
 
 UNSENT_TTL = 24 * 3600.0
 MOST_UNSENT = 40
-"""For each actor. A further upload deletes the oldest."""
+"""How many uploads with no message an actor may have. A further one deletes the oldest."""
 # For a file whose message is being dispatched, or was refused and may be sent again.
 _SENDING_TTL = 600.0
+_BATCH = 20
 _IS_SAVED: Condition = ("status", "=", "saved")
 
 
@@ -35,7 +39,7 @@ class FileStorage:
         """Store a file that no message has yet. None if it was erased meanwhile."""
         size, actor_ref = content.seek(0, 2), where.in_scope.actor_ref(actor)
         content.seek(0)
-        self.drop_unneeded(self.unsent(actor_ref)[MOST_UNSENT - 1 :], also_new=True)
+        self._try_to_delete(self.unsent(actor_ref)[MOST_UNSENT - 1 :])
         file = StoredFile(where, secrets.token_hex(20), actor_ref, name, media_type, size)
         times = {"created_at": 0.0, "kept_until": UNSENT_TTL}
         self._backend.apply(Put(FILE, FILE.row(file := file_bytes.placed(file)), times))
@@ -83,39 +87,72 @@ class FileStorage:
         where: Where = (("turn_id", "=", turn_id),)
         self._backend.apply(Patch(FILE, ids, times={"kept_until": 0.0}, where=where))
 
-    def is_needed(self, file: StoredFile, max_age: float | None = None, *, if_new: bool) -> bool:
-        """Whether its message names it, or, with ``if_new``, may be about to."""
-        turn = Get(TURN, [file.turn_id] if file.turn_id else [], ("payload",))
-        entries = Range(ENTRY["message"], (file.message_ref or file.id,), ENTRY.fields, MAX_COUNT)
-        now, [turns, rows] = self._backend.read([turn, entries])
-        contents = [TURN.content_of(file.turn_id, "payload", row[0]) for row in turns]
-        contents += (e.data for e in map(ENTRY.load, rows) if is_live(e, now, max_age))
-        is_named = any(isinstance(each, Unreadable) or file.id in each for each in contents)
-        return is_named or (if_new and file.kept_until > now)
+    def has_message(self, file: StoredFile) -> bool:
+        return not self._without_message([file])[1]
+
+    def is_needed(self, file: StoredFile, max_age: float | None) -> bool:
+        """Whether its message names it, or may yet come. ``max_age`` is that of entries."""
+        return not self._unneeded([file], max_age)
+
+    def _unneeded(self, files: list[StoredFile], max_age: float | None = None) -> list[StoredFile]:
+        now, left = self._without_message(files, max_age)
+        return [file for file in left if file.kept_until <= now]
+
+    def _without_message(
+        self, files: list[StoredFile], max_age: float | None = None
+    ) -> tuple[float, list[StoredFile]]:
+        """The time, and those that no turn or entry names. One read serves them all.
+
+        The turns are read first, since an entry is written before its turn is deleted.
+        """
+        turns = Get(TURN, [*{file.turn_id for file in files if file.turn_id}], ("id", "payload"))
+        refs = [*{file.message_ref for file in files if file.message_ref}]
+        entries = (Range(ENTRY["message"], (ref,), ENTRY.fields, MAX_COUNT) for ref in refs)
+        now, [turn_rows, *entry_rows] = self._backend.read([turns, *entries])
+        contents = {row[0]: [TURN.content_of(row[0], "payload", row[1])] for row in turn_rows}
+        for ref, rows in zip(refs, entry_rows, strict=True):
+            contents[ref] = [e.data for e in map(ENTRY.load, rows) if is_live(e, now, max_age)]
+
+        def is_named(file: StoredFile) -> bool:
+            own = (*contents.get(file.turn_id, ()), *contents.get(file.message_ref, ()))
+            return any(isinstance(each, Unreadable) or file.id in each for each in own)
+
+        return now, [file for file in files if file.status == "deleting" or not is_named(file)]
 
     # Deletion
 
-    def drop_unneeded(self, files: Iterable[StoredFile], *, also_new: bool = False) -> int:
-        """Delete and count those that have no message. A file that is sent meanwhile stays."""
-        dropped = 0
-        for file in files:
-            if file.status == "deleting" or not self.is_needed(file, if_new=not also_new):
-                as_read: Where = (("kept_until", "=", file.kept_until),)
-                dropped += self._delete(file, as_read)
-        return dropped
-
     def tidy(self, where: Conversation) -> None:
         """Call this when messages have left a conversation."""
-        self.drop_unneeded(self.of_conversation(where))
+        for some in _in_batches(self.of_conversation(where)):
+            self._try_to_delete(self._unneeded(some))
+
+    def sweep(self) -> Iterator[None]:
+        """It yields after each batch."""
+        pages = self._backend.pages(Range(FILE["due"], (), FILE.fields, PAGE, stop=NOW))
+        for some in _in_batches(FILE.load(row) for page in pages for row in page):
+            self._try_to_delete(self._unneeded(some))
+            yield
 
     def erase(self, where: Conversation) -> int:
         return sum(self._delete(file) for file in self.of_conversation(where))
 
-    def sweep(self) -> Iterator[None]:
-        """It yields after each page."""
-        for page in self._backend.pages(Range(FILE["due"], (), FILE.fields, PAGE, stop=NOW)):
-            self.drop_unneeded(map(FILE.load, page))
-            yield
+    def erase_without_message(self, actor_ref: str) -> None:
+        """An actor's files, also those whose message might yet have come."""
+        for some in _in_batches(self.of_actor(actor_ref)):
+            for file in self._without_message(some)[1]:
+                self._delete(file)
+
+    def _try_to_delete(self, files: Iterable[StoredFile]) -> None:
+        """One that has been sent since it was read stays. One that fails is left to a sweep."""
+        for file in files:
+            try:
+                self._delete(file, (("kept_until", "=", file.kept_until),))
+            except StoreUnavailable:
+                raise
+            except Exception:  # Each Django storage has errors of its own.
+                logger.exception(
+                    "File %s could not be deleted. The next sweep tries again.", file.id
+                )
 
     def _delete(self, file: StoredFile, where: Where = ()) -> int:
         mark = Patch(FILE, [file.id], {"status": "deleting"}, {"kept_until": 0.0}, where=where)
@@ -123,3 +160,8 @@ class FileStorage:
             return 0
         file_bytes.delete(self._backend, file)
         return self._backend.apply(Delete(FILE, [file.id]))[0]
+
+
+def _in_batches(files: Iterator[StoredFile]) -> Iterator[list[StoredFile]]:
+    while some := [*islice(files, _BATCH)]:
+        yield some
