@@ -109,7 +109,7 @@ def test_a_refund_is_paid_once_whatever_becomes_of_the_server(page, demo):
     page.reload()  # What was not confirmed is sent now.
     replies(page, "Hello", "May I", "Here", "You said", "Order 112-4455 is refunded", "You said")
     expect(page.locator("#refunds")).to_have_text("112-4455")
-    expect(page.locator(".chat-note:not(.chat-tool *)")).to_have_text("Decided: Approve")
+    expect(page.locator(".chat-after .chat-note")).to_have_text("Decided: Approve")
     expect(page.locator(".chat-user").last).to_contain_text("<b>*x*</b>")
     assert page.locator("chat-state :is(b, img, a[href^=javascript])").count() == 0
     say(page, "Refund order 112-4455")
@@ -173,9 +173,10 @@ def test_an_answer_outlives_a_reload_and_a_kill_and_ends_at_a_stop(page, example
     page.reload()
     expect(draft(page)).to_contain_text("Tuesday")
     (other := page.context.new_page()).goto(site)
+    other.get_by_role("button", name="Tell me a long story").click()
     other.get_by_role("button", name="Stop", exact=True).click()
     for tab in (page, other):
-        expect(tab.locator(".chat-note")).to_have_text("Stopped.")
+        expect(tab.locator(".chat-after .chat-note")).to_have_text("Stopped.")
     assert page.inner_text(".chat-items") == other.inner_text(".chat-items")
     page.click("#kill")
     outcomes(page, "queued", "killed", "rerun")

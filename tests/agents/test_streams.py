@@ -111,17 +111,17 @@ def test_it_is_an_iterator_of_text_that_is_stored_once_even_behind_another(shop,
     assert (shop.posted[0].output, shop.posted[0].usage.requests) == ("It is sent", 2)
 
 
-def test_the_model_gets_its_turns_images_and_pdfs_and_is_told_of_the_rest(bot, model):
+def test_the_model_gets_images_and_pdfs_and_is_told_of_the_rest(bot, model):
     kinds = {"a.png": "image/png", "b.pdf": "application/pdf", "c.zip": "application/zip"}
-    files = [File(name=name, media_type=kind) for name, kind in kinds.items()]
+    files = [File(name=name, media_type=kind, reference=name) for name, kind in kinds.items()]
     files.append(File(name="huge.png", media_type="image/png", size=10**9))
     model.script += [says("Nice"), says("Yes")]
     with capture_replies(bot, files={"a.png": PIXELS, "b.pdf": b"%PDF\xfb\xff"}):
         bot.dispatch(mention("", id="1", files=files)), bot.dispatch(mention("Sure?"))
     first, later = (" ".join(lines(request)) for request in model.requests)
     assert IMAGE in first and b64encode(b"%PDF\xfb\xff").decode() in first and "Go on" not in first
-    assert "'c.zip' (application/zip), which you cannot see" in first and "larger than" in first
-    assert "a.png" in later and "base64" not in later + str(bot.export_user("web:U1"))
+    assert "'c.zip' (application/zip), which you cannot see" in first and "20 MiB" in first
+    assert IMAGE in later and b64encode(PIXELS).decode() not in str(bot.export_user("web:U1"))
 
 
 def test_a_question_from_run_is_never_read_as_markdown(shop, make_bot, model, api, quick_pace):

@@ -1,11 +1,19 @@
 import pytest
 
 from chat_state import Retry, TranscriptsConfig
+from chat_state.contrib.web import feed
 from tests.web.pages import User, urlconf
 
 
 def by_header(request):
     return request.headers["X-User"]
+
+
+@pytest.fixture(autouse=True)
+def no_open_streams():
+    """A stream that an earlier test has left unread would count against the limits."""
+    for reader in [*feed._readers]:
+        reader.close()
 
 
 @pytest.fixture
