@@ -33,6 +33,7 @@ def site(backend: str, size: int) -> Channel:
     """The actor "many" has so many chats, and "long" has one chat of so many entries."""
     store = backends.make_store(backend, uuid4().hex)
     bot = Channel(uuid4().hex, store=StoreConfig(adapter=store, transcripts=TranscriptsConfig()))
+    store.storage.conversion.complete(bot.scope)  # While it is empty, as migrate would.
 
     def entry(actor: str, chat: str, number: int) -> Entry:
         where, user = bot.scope.conversation(web.conversation(actor, chat)), f"web:{actor}"
@@ -54,7 +55,8 @@ def rows(backend: str) -> Iterator[list[object]]:
     client = Client(headers={"Host": "127.0.0.1"})
 
     def get(address: str) -> None:
-        assert len(client.get(address).content) > 50 * 80
+        response = client.get(address)
+        assert len(response.content) > 50 * 80, response.content
 
     routes = {"50 chats": "chats?actor=many", "100 messages": "ai/c/messages?actor=long"}
     with override_settings(ROOT_URLCONF=urls):

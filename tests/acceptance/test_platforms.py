@@ -78,7 +78,7 @@ def test_one_reply_in_order_and_one_refund(example, children, api, state_in, del
         [[button, _]] = on_telegram["reply_markup"]["inline_keyboard"]
         together(telegram, *(telegram_click(button["callback_data"]) for _ in range(2)))
         assert slack(slack_event("<!channel>", ts="2.0", user="U2", thread_ts="1.000100")) == 200
-        decided = (f"{order})?\n\nDecided: Approve" for order in (42, 7))
+        decided = (f"(order: {order})?\n\nDecided: Approve" for order in (42, 7))
         paid = (f"Order {order} is refunded." for order in (42, 7))
         ends_with(*decided, *paid, "that is all that I can make of it.")
         assert len(api.sent("chat.postEphemeral")) == 1
