@@ -94,7 +94,7 @@ class Reading:
         """The newest first, and one more than is shown."""
         setup = self._setup
         query = EntryQuery(setup.scope, None, self._conversation, setup.rules.retention)
-        found = setup.storage.transcripts.find(query)
+        found = setup.storage.transcripts.find(query, self._count + 1)
         return [*islice((entry for entry in found if entry.role in SPOKEN_ROLES), self._count + 1)]
 
     def _failed(self, public_ids: list[str], queue: list[Turn]) -> list[Turn]:
