@@ -90,7 +90,7 @@ class ClaimRenewal:
 
 
 def retake_if_late(setup: Setup, lease: Lease, claim: Claim) -> None:
-    """A claim that waited long to be sent has a lease that is nearly over, or over."""
+    """If a claim has taken long to be answered, its lease may be nearly over, or over."""
 
     def decide(snapshot: Snapshot) -> tuple[None, Change]:
         if not (turn := snapshot.turn) or turn.owner != lease.turn.owner:

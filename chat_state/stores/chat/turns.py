@@ -320,10 +320,10 @@ def _writes(snapshot: Snapshot, change: Change) -> Iterator[Write]:
     head = HEAD.row(change.head, id=id_, scope=scope, channel=channel, key=key)
     yield Patch(HEAD, (id_,), head) if snapshot.head.version else Add(HEAD, head)
     for turn in change.added:
-        yield Add(TURN, TURN.row(turn, payload=payloads[turn.id]), _start_of(turn))
+        yield Add(TURN, TURN.row(turn, payload=payloads[turn.id]), _times_of(turn, snapshot))
     for turn in change.updated:
         row = TURN.row(turn, payload=payloads[turn.id]) if turn.id in payloads else TURN.row(turn)
-        yield Patch(TURN, (turn.id,), row, _start_of(turn), ("first_started_at",))
+        yield Patch(TURN, (turn.id,), row, _times_of(turn, snapshot), ("first_started_at",))
     for at in range(0, len(change.removed), BATCH):
         yield Delete(TURN, [turn.id for turn in change.removed[at : at + BATCH]])
     for turn_id, until in change.finished_events.items():
@@ -336,9 +336,15 @@ def _writes(snapshot: Snapshot, change: Change) -> Iterator[Write]:
     yield from change.other_writes
 
 
-def _start_of(turn: Turn) -> Mapping[str, Any]:
-    """The store notes when a turn is first saved as running, for ``EntryQuery.turn_id``."""
-    return _STARTS if turn.status == "running" else NOTHING
+def _times_of(turn: Turn, snapshot: Snapshot) -> Mapping[str, Any]:
+    """The store notes when a turn is first saved as running, for ``EntryQuery.turn_id``.
+
+    A lease is saved as the time that it has left, so a commit that waits long does not use it up.
+    """
+    if turn.status != "running":
+        return NOTHING
+    left = (turn.lease_until or 0) - snapshot.now()
+    return {**_STARTS, "lease_until": left} if left > 0 else _STARTS
 
 
 def _renewal(length: float, fences: list[Fence]) -> Patch:
