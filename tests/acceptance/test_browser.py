@@ -197,6 +197,7 @@ def test_a_real_models_tool_waits_for_its_approval_through_a_restart(page, demo,
     assert len(model.requests) == 3
 
 
+@pytest.mark.volume
 def test_a_burst_under_each_mode_and_a_model_that_recovers(page, demo):
     site = demo.start(THINKING_SECONDS="0.8")
     for mode, expected in [
@@ -282,6 +283,7 @@ for n in range(120):
 """
 
 
+@pytest.mark.volume
 def test_an_operator_retries_several_pages_of_failures_in_order(page, demo):
     demo.manage("shell", "-c", OUTAGE)
     page.goto(site := demo.start(THINKING_SECONDS="0"))
@@ -310,6 +312,7 @@ def test_an_operator_retries_several_pages_of_failures_in_order(page, demo):
     expect(page.locator("#all-failed")).to_have_count(0)
 
 
+@pytest.mark.volume
 def test_the_demo_under_make_stack(page, example, children):
     pytest.importorskip("celery")
     with sites.need(Postgres)() as postgres, sites.need(Redis)() as redis:

@@ -163,7 +163,7 @@ def test_copilotkit_lists_the_users_chats(computer):
     expect(page.locator("main p")).to_have_text(["two: Chat two", "one: Chat one"])
 
 
-@pytest.mark.quick_for(["ai6"], ["assistant-ui"], ["copilotkit"])
+@pytest.mark.quick_for(["ai6"], ["assistant-ui"])
 def test_a_card_shows_progress_and_a_reload_shows_the_same(page, computer):
     send(page, "Track")
     for _ in ("as it is written", "after a reload"):
@@ -178,7 +178,7 @@ def test_a_card_shows_progress_and_a_reload_shows_the_same(page, computer):
 
 
 @pytest.mark.parametrize("page", ["ai6", "ai7", "copilotkit"], indirect=True)
-@pytest.mark.quick_for(["ai7"], ["copilotkit"])
+@pytest.mark.quick_for(["ai7"])
 def test_a_tool_of_the_page_runs_also_after_a_reload(page, computer):
     def results(route):
         return route.abort() if "Orders" in route.request.post_data else route.continue_()

@@ -110,6 +110,7 @@ def test_code_runs_left_to_right_and_a_growing_box_keeps_the_end_in_sight(comput
     expect(page.locator(".chat-bot .chat-actions").last).to_be_in_viewport(ratio=1)
 
 
+@pytest.mark.volume
 @pytest.mark.parametrize("server", ["asgi"])
 def test_eight_widgets_share_a_browsers_six_connections(computer):
     page = computer.open("widget?" + "&".join(f"chat={number}" for number in range(8)))

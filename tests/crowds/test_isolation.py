@@ -28,7 +28,7 @@ SET_UPS = {
 }
 
 
-@pytest.mark.quick_for([1, "pool"], [1, "reuse"], [1, "tenants with few SETs"])
+@pytest.mark.quick_for([1, "pool"], [1, "tenants with few SETs"])
 @pytest.mark.parametrize(("seed", "turns"), [(1, 45), (2, 200), (3, 200)])
 @pytest.mark.parametrize("set_up", SET_UPS)
 def test_many_turns_of_many_tenants(backend, store, set_up, seed, turns):
