@@ -24,10 +24,10 @@ def test_times_are_the_stores_own(bot, store):
     def answer(thread, message):
         [turn] = store.storage.turns.find([thread.turn_id])
         assert before <= turn.queued_at + 1e-5 <= store.now() + 2e-5
-        assert turn.lease_until == pytest.approx(turn.queued_at + 60, abs=1e-3)
-        assert store.storage.turns.load(turn.conversation).head.due_at == pytest.approx(
-            turn.lease_until, abs=1e-3
-        )
+        # A lease runs from its commit, which came between these two readings of the clock.
+        assert before - 1e-3 <= turn.lease_until - 60 <= store.now() + 1e-3
+        head = store.storage.turns.load(turn.conversation).head
+        assert head.due_at == pytest.approx(turn.queued_at + 60, abs=1e-3)
         raise OSError
 
     bot.on_message(answer)
