@@ -116,6 +116,26 @@ def test_what_did_not_get_through_is_sent_again_as_its_user_only(page, computer)
     assert computer.handled(computer.bob) == [["Next"]]
 
 
+HOLD_THE_REPLAY = """
+const plain = fetch, released = new Promise((resolve) => (window.release = resolve));
+window.fetch = async (url, init) => {
+  const response = await plain(url, init);
+  if (!String(url).endsWith("/stream")) return response;
+  return new Response(response.body.pipeThrough(new TransformStream({ start: () => released })));
+};"""
+
+
+@pytest.mark.parametrize("page", ["ai6", "ai7"], indirect=True)
+@pytest.mark.quick_for(["ai7"])
+def test_a_decision_counts_while_a_reloaded_page_replays_its_question(page, computer):
+    send(page, "Refund"), shows(page, "Shall I")
+    page.add_init_script(HOLD_THE_REPLAY), page.reload()
+    expect(page.get_by_role("button", name="Stop")).to_be_visible()
+    page.get_by_role("button", name="Approve").click()
+    page.evaluate("release()")
+    shows(page, "Shall I", "Settled")
+
+
 @pytest.mark.quick_for(["ai6"], ["http-agent"])
 def test_a_stream_that_is_cut_again_and_again_goes_on_and_can_be_stopped(page, computer):
     tape, cuts = computer.site.tape, len(computer.site.tape.read("held"))

@@ -3,11 +3,13 @@ from datetime import UTC, datetime, timedelta
 
 import pytest
 from django.core.exceptions import ImproperlyConfigured
+from django.db import connections, transaction
 
 from chat_state import TranscriptsConfig, models
 from chat_state.exceptions import InvalidValue
+from chat_state.process.threads import helper_pool
 from chat_state.runtime.upkeep.sweeps import sweep
-from chat_state.testing.helpers import outlast
+from chat_state.testing.helpers import outlast, wait_until
 from tests.support.backends import DATABASES, SHARED
 from tests.support.events import mention, texts
 
@@ -124,6 +126,25 @@ def test_the_cap_is_exact_under_concurrent_appends(make_bot, children):
 
     assert max(children.race(8, append)) == 3
     assert bot.transcripts.delete("u") == 3
+
+
+@pytest.mark.backends("postgres")
+def test_an_append_that_others_overtake_is_the_newest_and_keeps_the_cap(make_bot, store):
+    add(bot := make_bot(max_per_user=2), "first")
+    chat = models.Chat.objects.using(store.using).filter(prefix=store.key_prefix, key="c")
+
+    def is_waiting():
+        with connections[store.using].cursor() as cursor:
+            cursor.execute("SELECT FROM pg_locks WHERE NOT granted")
+            return cursor.rowcount
+
+    with transaction.atomic(store.using):
+        assert chat.select_for_update()
+        slow = helper_pool.submit(lambda: add(bot, "slow"))
+        wait_until(is_waiting)
+        helper_pool.submit(lambda: add(bot, *"abc", conversation="other")).result()
+    slow.result()
+    assert texts(bot.transcripts.list("u")) == ["c", "slow"]
 
 
 def test_each_entry_has_its_own_expiry_even_after_its_channel_is_gone(make_bot, store):

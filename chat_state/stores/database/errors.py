@@ -6,7 +6,7 @@ from chat_state.exceptions import StoreUnavailable
 
 # PostgreSQL's states, then MySQL's numbers.
 _DEADLOCK = {"40001", "40P01", 1020, 1213}
-_KEY_TAKEN = {"23505", "23503", 1062, 1451}
+_KEY_TAKEN = {"23505", "23503", "23502", 1062, 1451}  # For 23502, see ``WholeWrite._number_in``.
 _NO_TABLE = {"42P01", 1146}
 
 

@@ -88,7 +88,10 @@ class _Writing(Statement):
         last = (
             f"SELECT max({index.order}) AS n FROM {table(index.kind)} WHERE {self._in_group(index)}"
         )
-        return f"SELECT coalesce(n, -1) FROM ({last}) AS newest"
+        return f"SELECT {self._number_in(index)} FROM ({last}) AS newest"
+
+    def _number_in(self, index: Index) -> str:
+        return "coalesce(n, -1)"
 
     def _evict(self, index: Index, newest: str) -> str:
         too_old = f"{index.order} <= {newest} - {self.param('cap')}"
@@ -144,6 +147,14 @@ class WholeWrite(_Writing):
         refused = f"CASE {' '.join(cases)} ELSE {ALL_HELD} END" if cases else ALL_HELD
         outcome = f"SELECT json_build_array({', '.join(['refused', *counts])}) FROM guards"
         self.set_text(outcome, [f"guards AS MATERIALIZED (SELECT {refused} AS refused)", *parts])
+
+    def _number_in(self, index: Index) -> str:
+        """NULL if rivals have deleted that record since the statement began, so it is run again.
+
+        They may have taken the next number and deleted that too, which no unique index would show.
+        """
+        newest = f"{table(index.kind)} WHERE {self._in_group(index)} AND {index.order} = n"
+        return f"CASE WHEN n IS NULL THEN -1 ELSE (SELECT n FROM {newest} FOR NO KEY UPDATE) END"
 
     def _spell(self, write: Write, name: str) -> list[str]:
         kind = write.kind
