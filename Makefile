@@ -14,7 +14,7 @@ $(VENV)/.demo: pyproject.toml
 
 $(VENV)/.test: $(VENV)/.demo
 	$(PIP) 'pip>=25.1'
-	$(PIP) -e '.[redis,celery,encryption,slack,chat-sdk,pydantic-ai,openai-agents]' --group test --group agents --group telemetry
+	$(PIP) -e '.[redis,celery,encryption,slack,chat-sdk,pydantic-ai,openai-agents,langgraph]' --group test --group agents --group telemetry
 	-$(PIP) --group postgres --group peers --group tasks
 	-if command -v mariadb_config >/dev/null; then $(PIP) --group mariadb; fi
 	@touch $@

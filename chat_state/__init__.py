@@ -11,13 +11,16 @@ from chat_state.runtime.events.payload import Outcome
 from chat_state.runtime.events.timer import Timer
 from chat_state.runtime.outlet import Outlet, Part
 from chat_state.runtime.parts import Card, Reasoning, Source, ToolCall
+from chat_state.runtime.policy.budget import Budget
 from chat_state.runtime.retry import Retry
 from chat_state.runtime.thread import Thread
 from chat_state.runtime.transcripts import TranscriptEntry
+from chat_state.runtime.usage import UsageRow
 from chat_state.stores import get_store
 
 __all__ = [
     "Action",
+    "Budget",
     "Card",
     "Channel",
     "Chat",
@@ -38,5 +41,6 @@ __all__ = [
     "ToolCall",
     "TranscriptEntry",
     "TranscriptsConfig",
+    "UsageRow",
     "get_store",
 ]

@@ -58,6 +58,15 @@ class MissingKey(ChatStateError):
     """Stored content is encrypted, and no key in ``CHAT_STATE_ENCRYPTION_KEYS`` opens it."""
 
 
+class OverBudget(ChatStateError):
+    """A budget forbids the request, so it was not made. The turn fails, and its user is told."""
+
+    def __init__(self, reason: str, reply: str = "") -> None:
+        super().__init__(reason)
+        self.reply = reply
+        """What the user is told."""
+
+
 class RetryLater(ChatStateError):
     """Raise this in a handler to wait for an outage, at no cost of an attempt.
 

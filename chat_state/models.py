@@ -224,6 +224,7 @@ class Turn(InConversation):
     backups = models.TextField(db_default="")
     first_id = DigestField(db_default="")
     has_own_step = models.BooleanField(db_default=False)
+    has_acted = models.BooleanField(db_default=False)
     fresh_from = models.IntegerField(db_default=0)
     set_by = DigestField(db_default="")
     backed_up_time = MomentField(null=True)
@@ -420,6 +421,7 @@ class TranscriptEntry(models.Model):
     data = JSONTextField(db_default="")
     message_ref = DigestField(db_default="")
     summary_in = DigestField(db_default="")
+    is_given_up = models.BooleanField(db_default=False)
     score = models.SmallIntegerField(_("score"), null=True)
     comment = AnyTextField(_("comment"), db_default="")
     created_at = MomentField(_("time"))
@@ -450,6 +452,39 @@ class TranscriptEntry(models.Model):
 
     def __str__(self) -> str:
         return f"{self._meta.verbose_name} {self.pk}"
+
+
+class Usage(Row):
+    """One day's requests to one model. Each request is in a row of each ``level``."""
+
+    scope = DigestField()
+    level = models.CharField(max_length=7)
+    day = MomentField()
+    model = AnyTextField()
+    tenant = AnyTextField()
+    tenant_ref = DigestField()
+    user_id = AnyTextField()
+    user_ref = DigestField()
+    requests = models.BigIntegerField()
+    estimated = models.BigIntegerField()
+    unpriced = models.BigIntegerField()
+    input_tokens = models.BigIntegerField()
+    cached_tokens = models.BigIntegerField()
+    output_tokens = models.BigIntegerField()
+    nanodollars = models.BigIntegerField()
+    expires_at = MomentField(null=True, db_index=True)
+
+    class Meta:
+        verbose_name = _("usage")
+        verbose_name_plural = _("usage")
+        default_permissions = ("view",)
+        indexes = (
+            models.Index(fields=["scope", "level", "day", "id"], name="chat_state_usage_level"),
+            models.Index(
+                fields=["tenant_ref", "level", "day", "id"], name="chat_state_usage_tenant"
+            ),
+            models.Index(fields=["user_ref", "day", "id"], name="chat_state_usage_user"),
+        )
 
 
 class JobRun(Row):

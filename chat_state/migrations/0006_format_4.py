@@ -185,6 +185,38 @@ class Migration(migrations.Migration):
             [_id(), _parent("file"), ("value", JSONTextField())],
             options={"default_permissions": ()},
         ),
+        migrations.AddField(
+            "transcriptentry", "is_given_up", models.BooleanField(db_default=False)
+        ),
+        migrations.AddField("turn", "has_acted", models.BooleanField(db_default=False)),
+        migrations.CreateModel(
+            "Usage",
+            [
+                *(_id(), _prefix()),
+                *((name, DigestField()) for name in ("scope", "tenant_ref", "user_ref")),
+                ("level", models.CharField(max_length=7)),
+                ("day", MomentField()),
+                *((name, AnyTextField()) for name in ("model", "tenant", "user_id")),
+                *(
+                    (name, models.BigIntegerField())
+                    for name in ("requests", "estimated", "unpriced")
+                ),
+                *(
+                    (f"{of}_tokens", models.BigIntegerField())
+                    for of in ("input", "cached", "output")
+                ),
+                ("nanodollars", models.BigIntegerField()),
+                ("expires_at", MomentField(null=True, db_index=True)),
+            ],
+            options={
+                "verbose_name": "usage",
+                "verbose_name_plural": "usage",
+                "default_permissions": ("view",),
+            },
+        ),
+        _index("usage", "usage_level", "scope", "level", "day", "id"),
+        _index("usage", "usage_tenant", "tenant_ref", "level", "day", "id"),
+        _index("usage", "usage_user", "user_ref", "day", "id"),
         migrations.CreateModel(
             "AllowedActor",
             [

@@ -1,7 +1,7 @@
 """``Channel``: one bot's handlers and options, and every operation on its conversations."""
 
-from collections.abc import AsyncIterator, Callable, Iterator
-from datetime import datetime
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from datetime import date, datetime
 from functools import partial
 from itertools import islice
 from typing import Any, Generic, Literal, TypeVar
@@ -11,7 +11,7 @@ from django.core.exceptions import ImproperlyConfigured
 
 from chat_state.exceptions import InvalidValue
 from chat_state.process.offload import in_thread, run_to_its_end
-from chat_state.runtime import chats
+from chat_state.runtime import chats, usage
 from chat_state.runtime.chats import Chat
 from chat_state.runtime.config import StateT, StoreConfig
 from chat_state.runtime.delivery import delivery_named
@@ -37,6 +37,7 @@ from chat_state.runtime.upkeep import conversations, failed, operations
 from chat_state.runtime.upkeep.edits import Edit
 from chat_state.runtime.upkeep.users import UserData
 from chat_state.runtime.upkeep.watcher import watcher
+from chat_state.runtime.usage import Grouping, UsageRow
 from chat_state.stores import StateStore
 from chat_state.stores.arguments import check_key, options_of
 from chat_state.stores.records import Scope
@@ -184,6 +185,21 @@ class Channel(Generic[StateT]):
         """
         return chats.page(self.setup, user_id, search, limit, before)
 
+    def usage(
+        self,
+        *,
+        user_id: str | None = None,
+        tenant: str | None = None,
+        since: date | None = None,
+        until: date | None = None,
+        by: Grouping | Iterable[Grouping] = (),
+    ) -> list[UsageRow]:
+        """What models were asked: one row, or one for each "day", "model", "user" or "tenant".
+
+        It counts whole UTC days, from that of ``since`` up to and with that of ``until``.
+        """
+        return usage.read(self.setup, user_id, tenant, since, until, by)
+
     def edit_message(
         self,
         conversation: str,
@@ -275,6 +291,19 @@ class Channel(Generic[StateT]):
         read = partial(self.chats, user_id, search=search, limit=limit, before=before)
         return await run_to_its_end(in_thread, self.store, read)
 
+    async def ausage(
+        self,
+        *,
+        user_id: str | None = None,
+        tenant: str | None = None,
+        since: date | None = None,
+        until: date | None = None,
+        by: Grouping | Iterable[Grouping] = (),
+    ) -> list[UsageRow]:
+        """The async twin of ``usage``."""
+        read = partial(usage.read, self.setup, user_id, tenant, since, until, by)
+        return await run_to_its_end(in_thread, self.store, read)
+
     async def aedit_message(
         self,
         conversation: str,
@@ -348,6 +377,8 @@ def _check_options(config: object, identify_user: object, identify_tenant: objec
         check_callable(identify_user, "identify_user, unless it is 'platform',", "event")
     if identify_tenant is not None:
         check_callable(identify_tenant, "identify_tenant", "event")
+    elif any(budget.per == "tenant" for budget in config.budgets):
+        raise InvalidValue("A Budget(per='tenant') needs the channel to have identify_tenant.")
 
 
 def _agent_factory(agent: Any) -> Callable[[str], Any] | None:

@@ -1,6 +1,7 @@
 """A channel's options. They are checked where they are written, so at start-up."""
 
 import warnings
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from datetime import timedelta
 from typing import Any, Generic, Literal, cast, get_args
@@ -9,6 +10,7 @@ from typing_extensions import TypeVar
 
 from chat_state.exceptions import InvalidValue
 from chat_state.runtime.events.handlers import check_callable
+from chat_state.runtime.policy.budget import Budget
 from chat_state.runtime.policy.modes import MODES
 from chat_state.runtime.policy.rules import OnOverlap, Rules
 from chat_state.runtime.retry import Retry
@@ -63,6 +65,8 @@ class StoreConfig(Generic[StateT]):
     debounce: Duration | None = None
     state_retention: Duration | None = None
     max_running_per_tenant: int | None = None
+    budgets: Sequence[Budget] = ()
+    usage_retention: Duration | None = None
     rules: Rules = field(init=False, repr=False, compare=False)
 
     def __post_init__(self) -> None:
@@ -73,6 +77,9 @@ class StoreConfig(Generic[StateT]):
                 raise InvalidValue("transcripts must be a TranscriptsConfig or None.")
             if not isinstance(self.retry, Retry | None):
                 raise InvalidValue("retry must be a Retry. Retry(attempts=1) turns retries off.")
+            is_list = isinstance(self.budgets, list | tuple)
+            if not (is_list and all(isinstance(each, Budget) for each in self.budgets)):
+                raise InvalidValue("budgets must be a list, such as [Budget(per='user', cost=2)].")
             transcripts = self.transcripts or TranscriptsConfig()
             mode, on_overlap = self._mode()
             vars(self)["rules"] = Rules(
@@ -94,6 +101,8 @@ class StoreConfig(Generic[StateT]):
                 max_running_per_tenant=optional_count(
                     self.max_running_per_tenant, "max_running_per_tenant"
                 ),
+                budgets=tuple(self.budgets),
+                usage_retention=optional_seconds(self.usage_retention, "usage_retention"),
             )
             if self.debounce and not self.rules.mode.has_bursts:
                 raise InvalidValue("debounce needs concurrency='serial' or 'interrupt'.")

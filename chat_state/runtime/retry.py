@@ -12,6 +12,7 @@ from chat_state.exceptions import (
     MAX_SERVICE,
     InvalidValue,
     MissingKey,
+    OverBudget,
     PlatformUnavailable,
     ReplayConflict,
     RetryLater,
@@ -64,7 +65,7 @@ def mark_final(error: BaseException) -> None:
 
 
 def is_final(error: BaseException) -> bool:
-    return isinstance(error, InvalidValue | ReplayConflict) or _FINAL in vars(error)
+    return isinstance(error, InvalidValue | OverBudget | ReplayConflict) or _FINAL in vars(error)
 
 
 def mark_outage(error: BaseException) -> None:
@@ -83,8 +84,12 @@ def calling(service: str) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        vars(error).setdefault(_SERVICE, service[:MAX_SERVICE])
+        name_service(error, service)
         raise
+
+
+def name_service(error: BaseException, service: str) -> None:
+    vars(error).setdefault(_SERVICE, service[:MAX_SERVICE])
 
 
 def service_of(error: BaseException) -> str:

@@ -1,6 +1,6 @@
 """What a handler can do with its conversation."""
 
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterable, Iterator
 from copy import deepcopy
 from datetime import datetime
 from functools import cached_property, partial
@@ -13,12 +13,15 @@ from chat_state.process.user_code import call_user
 from chat_state.process.waiting import run_on_loop
 from chat_state.runtime.config import StateT
 from chat_state.runtime.effects import Effects, OnFirstUse
+from chat_state.runtime.effects.spending import Tokens, check_counts
 from chat_state.runtime.effects.state import Write
+from chat_state.runtime.effects.stream_steps import StreamStep
 from chat_state.runtime.effects.timeouts import Timeout
 from chat_state.runtime.effects.titles import check_title
 from chat_state.runtime.events.message import File
 from chat_state.runtime.events.terms import Allowed, check_choices
 from chat_state.runtime.parts import ReplyPart
+from chat_state.runtime.policy.budget import Dollars
 from chat_state.runtime.replies import Replies, Request, files
 from chat_state.runtime.replies.content import Content, Names
 from chat_state.runtime.transcripts import ThreadTranscript
@@ -170,6 +173,14 @@ class Thread(Generic[StateT]):
         """
         return self.effects.steps.run(name, fn, returns, atomic=atomic)
 
+    def once_stream(self, name: str, fn: Callable[[], Any]) -> Iterator[Any]:
+        """As ``once``, for a function that gives an iterator of JSON items, such as a model's.
+
+        It passes each on as it comes, and keeps them once it has been read to its end. ``fn`` is
+        not called if a budget is spent, and its errors are judged as those of an agent's model.
+        """
+        return StreamStep(self.effects, name, fn).read()
+
     def callback(self, name: str, data: Any, *, allowed: Allowed = None) -> str:
         """A token that runs ``on_action(name)`` on every click."""
         return self.effects.actions.add(name, data, [None], allowed)[0]
@@ -200,6 +211,42 @@ class Thread(Generic[StateT]):
     def revoke(self, token: str) -> bool:
         """End the callback or approval behind a token. False if it was decided or gone already."""
         return bool(self.effects.revocations.perform(check_key(token, "token")))
+
+    # Usage
+
+    def check_budget(self, model: str | None = None) -> None:
+        """Raise ``OverBudget`` if a budget is spent, or needs a price that ``model`` lacks."""
+        self.effects.spending.check(*() if model is None else [check_key(model, "model")])
+
+    def record_usage(
+        self,
+        model: str,
+        *,
+        input_tokens: int = 0,
+        output_tokens: int = 0,
+        cached_tokens: int = 0,
+        cache_write_tokens: int = 0,
+        cost: Dollars | None = None,
+        estimated: bool = False,
+    ) -> None:
+        """Count one request of your own to a "provider:model", even if the turn was stopped.
+
+        ``input_tokens`` includes the cached ones. ``cost`` is in dollars, and is by default looked
+        up. After a step that a rerun only replays, the same numbers are not counted again.
+        """
+        tokens = Tokens(input_tokens, output_tokens, cached_tokens, cache_write_tokens)
+        self._record_usage(model, tokens, cost, estimated)
+
+    def _record_usage(
+        self, model: str, tokens: Tokens, cost: Dollars | None, estimated: bool
+    ) -> None:
+        effects = self.effects
+        step = None if effects.log.within else effects.steps.last_execution
+        effects.spending.record(
+            model, check_counts(tokens), cost=cost, is_estimate=bool(estimated), after_step=step
+        )
+        if cost is None:
+            effects.spending.check_has_price(model)
 
     # Timers
 
@@ -293,6 +340,10 @@ class Thread(Generic[StateT]):
         """The async twin of ``once``. ``fn`` may be async too, unless the step is atomic."""
         return await run_on_loop(self.effects.steps.run, name, fn, returns, atomic=atomic)
 
+    def aonce_stream(self, name: str, fn: Callable[[], Any]) -> AsyncIterator[Any]:
+        """The async twin of ``once_stream``. Use it with ``async for``."""
+        return StreamStep(self.effects, name, fn).aread()
+
     async def acallback(self, name: str, data: Any, *, allowed: Allowed = None) -> str:
         """The async twin of ``callback``."""
         return await run_on_loop(self.callback, name, data, allowed=allowed)
@@ -314,6 +365,25 @@ class Thread(Generic[StateT]):
     async def arevoke(self, token: str) -> bool:
         """The async twin of ``revoke``."""
         return await run_on_loop(self.revoke, token)
+
+    async def acheck_budget(self, model: str | None = None) -> None:
+        """The async twin of ``check_budget``."""
+        await run_on_loop(self.check_budget, model)
+
+    async def arecord_usage(
+        self,
+        model: str,
+        *,
+        input_tokens: int = 0,
+        output_tokens: int = 0,
+        cached_tokens: int = 0,
+        cache_write_tokens: int = 0,
+        cost: Dollars | None = None,
+        estimated: bool = False,
+    ) -> None:
+        """The async twin of ``record_usage``."""
+        tokens = Tokens(input_tokens, output_tokens, cached_tokens, cache_write_tokens)
+        await run_on_loop(self._record_usage, model, tokens, cost, estimated)
 
     async def aschedule(
         self,

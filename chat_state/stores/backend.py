@@ -125,6 +125,8 @@ class Put(NamedTuple):
     times: Times = NOTHING
     keeps: Fields = ()
     """Those of these fields that keep a value which they already have. None may be content."""
+    adds: Fields = ()
+    """Those of these fields whose number is added to the one that they already have."""
 
 
 class Patch(NamedTuple):

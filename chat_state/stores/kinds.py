@@ -186,6 +186,19 @@ ENTRY = Kind(
     columns={"id": "entry_id", "number": "id"},
 )
 
+USAGE = Kind(
+    "usage",
+    records.UsageTotal,
+    "Usage",
+    {
+        "level": Index(("scope", "level"), "day"),
+        "tenant": Index(("tenant_ref", "level"), "day"),
+        "user": Index(("user_ref",), "day"),
+        "expiry": Index(order="expires_at"),
+    },
+    text=("model", "tenant", "user_id"),
+)
+
 JOB = Kind("job", records.JobRun, "JobRun")
 
 # It is in the caller's database, whatever the store is. ``outbox`` has its rules.
@@ -194,5 +207,5 @@ OUTBOX_ITEM = Kind("outbox", records.OutboxItem, "OutboxItem")
 KINDS: list[Kind[Any]] = [
     *(FINISHED_EVENT, TURN, STEP, CHUNK, HEAD, PLACES),
     *(STATE, SUBSCRIPTION, CHAT, OWNER, ACTION, ALLOWED_ACTOR, ENTRY, JOB),
-    *(FILE, FILE_PIECE),
+    *(FILE, FILE_PIECE, USAGE),
 ]

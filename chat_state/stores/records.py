@@ -170,6 +170,8 @@ class Turn(NamedTuple):
     """The ``public_id`` of the interrupted turn that it has taken over from, if any."""
     has_own_step: bool = False
     """Whether its handler has completed a ``once`` step. Noted only where turns are interrupted."""
+    has_acted: bool = False
+    """For a click: whether what was decided has been done, so that a Stop would lose nothing."""
     fresh_from: int = 0
     """The first attempt after the last ``retry(fresh=True)``."""
     set_by: str = ""
@@ -365,6 +367,33 @@ class FilePiece(NamedTuple):
     value: str
 
 
+Level = Literal["channel", "tenant", "user"]
+
+
+class UsageTotal(NamedTuple):
+    """What one model was asked on one day: by a whole channel, by a tenant, or by its user."""
+
+    id: str
+    scope: str
+    level: Level
+    day: float
+    """When it began, in UTC."""
+    model: str
+    tenant: str = ""
+    tenant_ref: str = ""
+    user_id: str = ""
+    user_ref: str = ""
+    requests: int = 0
+    estimated: int = 0
+    """How many of the requests have an estimate, and how many have no price."""
+    unpriced: int = 0
+    input_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+    nanodollars: int = 0
+    expires_at: float | None = None
+
+
 class Owner(NamedTuple):
     """Says that a conversation is one user's alone."""
 
@@ -452,6 +481,8 @@ class Entry(NamedTuple):
     """For a user's message: what an edit finds it by. Its regenerations have the same."""
     summary_in: str = ""
     """Its conversation's id, if its data holds an agent's summary of what came before it."""
+    is_given_up: bool = False
+    """For a user's message: whether its turn was stopped or discarded."""
     score: int | None = None
     """For a reply: its reader's feedback, with ``comment``."""
     comment: str = ""

@@ -13,6 +13,7 @@ from chat_state.stores.chat.places import PlaceStorage
 from chat_state.stores.chat.threads import ThreadStorage
 from chat_state.stores.chat.transcripts import TranscriptStorage
 from chat_state.stores.chat.turns import TurnStorage
+from chat_state.stores.chat.usage import UsageStorage
 from chat_state.stores.records import Scope
 from chat_state.stores.sequences import SequenceStorage
 from chat_state.stores.upgrade.conversion import Conversion
@@ -34,7 +35,7 @@ class Storage:
         self.actions, self.transcripts = ActionStorage(backend), TranscriptStorage(backend)
         self.owners, self.jobs = OwnerStorage(backend), JobStorage(backend, key_prefix)
         self.places, self.chats = PlaceStorage(backend), ChatStorage(backend)
-        self.files = FileStorage(backend)
+        self.files, self.usage = FileStorage(backend), UsageStorage(backend)
         self.conversion = Conversion(backend, self.jobs, move_old_records)
 
     def sweep_after_entries(self) -> Iterator[int]:

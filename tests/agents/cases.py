@@ -7,11 +7,15 @@ from typing import NamedTuple
 import agents
 import pydantic_ai as pai
 from agents.mcp import MCPServerStreamableHttp
+from langchain.agents import create_agent
+from langchain.agents.middleware import HumanInTheLoopMiddleware
+from langchain_core.tools import tool as langchain_tool
 from pydantic import BaseModel
 from pydantic_ai.capabilities import Hooks
 from pydantic_ai.mcp import MCPToolset
 from pydantic_ai.models.openai import OpenAICompaction
 
+from tests.agents.shop import chat_model
 from tests.support.models import calls, says, summary, thinks
 
 CASES = {}
@@ -40,8 +44,8 @@ def case(*frameworks):
     return register
 
 
-PAI, OPENAI = "pydantic_ai", "openai_agents"
-BOTH = PAI, OPENAI
+PAI, OPENAI, GRAPH = "pydantic_ai", "openai_agents", "langgraph"
+BOTH, ALL = (PAI, OPENAI), (PAI, OPENAI, GRAPH)
 
 
 class Kit:
@@ -49,13 +53,23 @@ class Kit:
 
     def __init__(self, framework, ran, mcp_url):
         self.is_openai, self.ran, self.mcp_url = framework == OPENAI, ran, mcp_url
+        self.is_graph = framework == GRAPH
 
     def tool(self, fn, approval=False, **options):
+        if self.is_graph:
+            made = langchain_tool(fn, description=fn.__name__, **options)
+            made.metadata = {"asks": approval}
+            return made
         if self.is_openai:
             return agents.function_tool(fn, needs_approval=approval, **options)
         return pai.Tool(fn, requires_approval=approval, **options)
 
     def agent(self, *tools, name="shop", **options):
+        if self.is_graph:
+            asks = {each.name: each.metadata["asks"] for each in tools}
+            human = HumanInTheLoopMiddleware(asks, interrupt_mode=options.pop("mode", "batched"))
+            options["middleware"] = [human, *options.get("middleware", ())]
+            return create_agent(chat_model("gpt-5.2"), tools, system_prompt=name, **options)
         if self.is_openai:
             return agents.Agent(name, model="gpt-5.2", tools=[*tools], instructions=name, **options)
         return pai.Agent(MODEL, tools=tools, instructions=name, **options)
@@ -75,7 +89,7 @@ class Kit:
         return self.tool(pay, approval, **options)
 
 
-@case(*BOTH)
+@case(*ALL)
 def parallel_calls_and_reasoning(kit):
     both = [thinks(), calls("look", order=1), calls("look", order=2)]
     return Case(
@@ -84,14 +98,14 @@ def parallel_calls_and_reasoning(kit):
     )
 
 
-@case(*BOTH)
+@case(*ALL)
 def two_approvals_beside_a_plain_call(kit):
     first = [calls("look", order=1), calls("pay", amount=1)]
     script = [first, calls("pay", amount=2), says("Ok"), NEXT]
     return Case(kit.agent(kit.look(), kit.pay()), script, denied=(2,))
 
 
-@case(*BOTH)
+@case(*ALL)
 def bad_arguments(kit):
     return Case(
         kit.agent(kit.look()), [calls("look", order="x"), calls("look", order=1), says("Ok"), NEXT]

@@ -2,6 +2,7 @@ import pytest
 
 agents = pytest.importorskip("agents")
 pytest.importorskip("pydantic_ai")
+pytest.importorskip("langchain_openai")
 from tests.agents.shop import FRAMEWORKS, Shop  # noqa: E402
 
 agents.set_tracing_disabled(True)

@@ -6,20 +6,34 @@ from decimal import Decimal
 
 import agents
 import pydantic_ai
+from langchain.agents import create_agent, middleware
+from langchain_core.exceptions import ModelRefusalError
+from langchain_core.tools import tool as langchain_tool
+from langchain_openai import ChatOpenAI
 
 from chat_state import Retry, TranscriptsConfig
+from chat_state.contrib import langgraph as ours_langgraph
 from chat_state.contrib import openai_agents as ours_openai
 from chat_state.contrib import pydantic_ai as ours_pydantic
 
-FRAMEWORKS = {"pydantic_ai": ours_pydantic, "openai_agents": ours_openai}
+FRAMEWORKS = {
+    "pydantic_ai": ours_pydantic,
+    "openai_agents": ours_openai,
+    "langgraph": ours_langgraph,
+}
 PIXELS = b"\x89PNG\r\n\x1a\n\xff\x00"
 IMAGE = f"data:image/png;base64,{base64.b64encode(PIXELS).decode()}"
+
+
+def chat_model(name="gpt-4o"):
+    return ChatOpenAI(model=name, use_responses_api=True, max_retries=0)
 
 
 class Shop:
     def __init__(self, framework, make_bot):
         self.framework, self.make_bot = framework, make_bot
         self.is_openai = framework is ours_openai
+        self.is_graph, self.middleware = framework is ours_langgraph, []
         self.ran, self.posted, self.failures, self.is_guarded = [], [], 0, True
         self.tools, self.options, self.thread = {}, {}, None
         self.validators = []
@@ -39,6 +53,12 @@ class Shop:
                 raise pydantic_ai.exceptions.ContentFilterError("Refused")
             return output
 
+        @middleware.after_agent
+        async def check(state, runtime):
+            if not await passes(str(state["messages"][-1].text)):
+                raise ModelRefusalError("Refused")
+
+        self.middleware.append(check)
         if self.is_openai:
             self.options["output_guardrails"] = [agents.output_guardrail(guardrail)]
         self.validators.append(validator)
@@ -46,6 +66,8 @@ class Shop:
     def agent(self):
         async def look_up(order: int):
             self.ran.append(f"look_up {order}")
+            if order < 0 and self.is_graph:
+                return "No such order"
             if order < 0:
                 raise pydantic_ai.ModelRetry("No such order")
             return {"total": Decimal("19.90"), "sent": date(2030, 1, 2)}
@@ -57,11 +79,18 @@ class Shop:
         async def photo():
             if self.is_openai:
                 return agents.ToolOutputImage(image_url=IMAGE)
+            if self.is_graph:
+                return [self.image()]
             return pydantic_ai.BinaryContent(PIXELS, media_type="image/png")
 
         named = {"look_up": look_up, "refund": refund, "photo": photo} | self.tools
         guards = {fn: self.is_guarded and name == "refund" for name, fn in named.items() if fn}
         options = {"instructions": "The secret rules.", **self.options}
+        if self.is_graph:
+            tools = [langchain_tool(fn, description=fn.__name__) for fn in guards]
+            asks = {fn.__name__: each for fn, each in guards.items()}
+            layers = [middleware.HumanInTheLoopMiddleware(asks), *self.middleware]
+            return create_agent(chat_model(), tools, middleware=layers, **self.options)
         if not self.is_openai:
             tools = [pydantic_ai.Tool(fn, requires_approval=each) for fn, each in guards.items()]
             agent = pydantic_ai.Agent("openai-responses:gpt-4o", tools=tools, **options)
@@ -75,16 +104,19 @@ class Shop:
     def image(self, url=None):
         if self.is_openai:
             return {"type": "input_image", "image_url": url or IMAGE}
+        if self.is_graph:
+            return {"type": "image_url", "image_url": {"url": url or IMAGE}}
         if url:
             return pydantic_ai.ImageUrl(url)
         return pydantic_ai.BinaryContent(PIXELS, media_type="image/png")
 
-    def deploy(self, kept=None, concurrency="serial", lock_ttl=60, **options):
+    def deploy(self, kept=None, concurrency="serial", lock_ttl=60, budgets=(), **options):
         bot = self.make_bot(
             transcripts=kept or TranscriptsConfig(),
             retry=Retry(delay=10, patience=600),
             concurrency=concurrency,
             lock_ttl=lock_ttl,
+            budgets=budgets,
         )
 
         @bot.on_message

@@ -10,17 +10,20 @@ import agents
 import pydantic_ai
 import pytest
 import uvicorn
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.types import Command
 from mcp.server import MCPServer
 from pydantic_ai.capabilities import HandleDeferredToolCalls
 
 from chat_state import Outlet, Retry, TranscriptsConfig
-from chat_state.contrib._agents.approvals import DENIED
-from chat_state.contrib._agents.reply import call_of
+from chat_state.contrib.agents.dialect import DENIED
+from chat_state.contrib.agents.reply import call_of
 from chat_state.exceptions import RetryLater
 from chat_state.runtime.effects.steps import Steps
 from chat_state.testing import advance
 from chat_state.testing.helpers import wait_until
-from tests.agents.cases import CASES, OPENAI, Kit
+from tests.agents import graph_cases  # noqa: F401
+from tests.agents.cases import CASES, Kit
 from tests.agents.shop import FRAMEWORKS
 from tests.support.events import click, mention
 from tests.support.servers import free_port
@@ -108,10 +111,27 @@ class Story:
             self.endings.append(result.final_output)
             self.tokens += result.context_wrapper.usage.total_tokens
 
+    async def in_langgraph(self):
+        graph = self.case.agent.copy({"checkpointer": InMemorySaver()})
+        config = {"configurable": {"thread_id": "1"}}
+        for text in self.case.messages:
+            result = await graph.ainvoke({"messages": [("user", text)]}, config)
+            while raised := result.get("__interrupt__"):
+                [(id_, value)] = ((each.id, each.value) for each in raised)
+                requests = value.get("action_requests") or [value] * ("name" in value)
+                asked = [call_of(each["name"], each["args"]) for each in requests]
+                is_approved = self.approves(asked or [call_of("interrupt", value)])
+                one = {"type": "approve"} if is_approved else {"type": "reject", "message": DENIED}
+                answer = {"decisions": [one] * len(asked)} if "action_requests" in value else one
+                resume = {id_: answer if asked else is_approved}
+                result = await graph.ainvoke(Command(resume=resume), config)
+            self.endings.append(result.get("structured_response") or result["messages"][-1].text)
+        self.tokens = 100 * len(self.case.script)
+
     async def plainly(self, framework):
         async with connected(self.case):
             try:
-                await (self.in_openai_agents() if framework == OPENAI else self.in_pydantic_ai())
+                await getattr(self, f"in_{framework}")()
             except Exception as error:
                 self.endings.append(type(error).__name__)
                 self.tokens = None
@@ -136,6 +156,7 @@ class Story:
                 else:
                     replies.append(await module.run(thread, self.case.agent, event, **options))
 
+        self.bot = bot
         bot.add_outlet("", Nowhere)
         events = [mention(text, conversation=conversation) for text in self.case.messages]
         while events:
@@ -198,5 +219,7 @@ def test_run_does_what_the_plain_framework_does(
         assert ours.endings == plain.endings, failing
         for what in expected:
             assert found[what] == expected[what], (what, failing)
+        [used], answered = ours.bot.usage(), sum(not isinstance(each, int) for each in script)
+        assert (used.requests, used.input_tokens) == (answered * (failing + 1), used.requests * 90)
         if next(steps) <= failing:
             break

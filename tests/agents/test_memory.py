@@ -4,6 +4,7 @@ import asyncio
 import threading
 from concurrent.futures import wait
 from functools import partial
+from itertools import pairwise
 
 import pytest
 from asgiref.sync import sync_to_async
@@ -104,26 +105,89 @@ def test_history_size_bounds_the_characters_of_earlier_turns(shop, model, size):
         model.script.append(says("y" * 1000))
         bot.dispatch(mention(f"{number} " + "x" * 1000, id=number))
     *earlier, own = lines(model.requests[-1])
-    assert size / 2 - 100 < len("".join(earlier)) < size + 500 and len(own) > 1000
+    # It is cut to half, and the framework's form of a message has more than its text.
+    assert size / 4 - 100 < len("".join(earlier)) < size + 500 and len(own) > 1000
 
 
 def test_history_counts_what_people_read_however_many_calls_come_with_it(shop, model):
     bot = shop.deploy(history=2)
-    model.script += [
-        says("A"),
-        *(calls("look_up", order=n) for n in range(8)),
-        says("B"),
-        says("C"),
-    ]
-    for text in "abc":
-        bot.dispatch(mention(text))
-    first, *_, reply, own = lines(model.requests[-1])
-    assert (first, reply, own, len(results(model.requests[-1]))) == (
-        "user: b",
-        "assistant: B",
-        "user: c",
-        8,
-    )
+    for number in range(14):
+        bot.thread("c").transcript.append(f"earlier {number}")
+    model.script += [*(calls("look_up", order=n) for n in range(8)), says("B"), says("C")]
+    bot.thread("c").transcript.append("one too many"), bot.dispatch(mention("b"))
+    assert len(model.requests[0]["input"]) == 4  # With the note that earlier ones are left out.
+    bot.dispatch(mention("c"))
+    *start, reply, own = lines(model.requests[-1])
+    assert (start, reply, own) == (lines(model.requests[-2]), "assistant: B", "user: c")
+
+
+@pytest.mark.backends("memory")
+@pytest.mark.parametrize(
+    ("options", "turns", "length"),
+    [({"history": 4}, 24, 10), ({"history_size": 20_000}, 30, 500), ({}, 110, 10)],
+    ids=["count", "size", "defaults"],
+)
+@pytest.mark.quick_for([24], ["pydantic_ai", 30])
+def test_most_requests_start_as_the_one_before(shop, model, options, turns, length):
+    bot = shop.deploy(**options)
+    for number in range(turns):
+        model.script.append(says("y" * length))
+        bot.dispatch(mention(f"{number} " + "x" * length, id=number))
+    sent = [request["input"] for request in model.requests]
+    matches = [new[: len(old)] == old for old, new in pairwise(sent)]
+    assert 0.8 <= sum(matches) / len(matches) < 1
+    if "history_size" not in options:
+        least = options.get("history", 50)
+        assert all(len(each) > min(least, 2 * at) for at, each in enumerate(sent))
+
+
+@pytest.mark.backends("memory")
+@pytest.mark.parametrize("shop", ["pydantic_ai"], indirect=True)
+def test_old_results_are_shortened_many_at_a_time(shop, model):
+    @shop.tool
+    async def fetch():
+        return "x" * 20_000
+
+    bot = shop.deploy()
+    for number in range(14):
+        model.script += [calls("fetch"), says("Read")]
+        bot.dispatch(mention(id=number))
+    shortened = [str(each).count("Shortened") for each in model.requests]
+    assert len({*shortened}) == 2
+
+
+@pytest.mark.backends("memory")
+def test_a_second_speaker_changes_no_earlier_message(shop, model):
+    bot = shop.deploy()
+    model.script += [says("A"), says("B"), says("C")]
+    for text, actor in ("a", "U1"), ("b", "U2"), ("c", "U1"):
+        bot.dispatch(mention(text, actor=actor))
+    first, second, third = map(lines, model.requests)
+    assert second[:1] == first and third[: len(second)] == second and third[-1] == "user: U1: c"
+
+
+@pytest.mark.backends("postgres", "redis")
+@pytest.mark.parametrize("ending", ["stop", "discard"])
+@pytest.mark.quick_for(["postgres", "stop"], ["redis", "pydantic_ai", "discard"])
+def test_a_message_that_was_given_up_is_not_left_to_be_acted_on(shop, model, ending):
+    model.script += [529 if ending == "stop" else 401, says("Fine")]
+    bot = shop.deploy()
+    bot.dispatch(mention("Delete my account"))
+    assert bot.cancel("c") if ending == "stop" else bot.discard(bot.failed()[0].turn_id)
+    bot.dispatch(mention("Never mind"))
+    _, remark, _ = lines(model.requests[-1])
+    assert remark.startswith("assistant: [That request was cancelled")
+
+
+@pytest.mark.parametrize("has_finished", [False, True])
+def test_a_message_that_another_turn_answers_is_not_acted_on_twice(shop, model, has_finished):
+    model.script += [529, 529 if has_finished else says("Welcome"), says("Set"), says("Welcome")]
+    bot = shop.deploy(concurrency="parallel")
+    bot.dispatch(mention("Remind me")), advance(bot, 6), bot.dispatch(mention("Thanks"))
+    advance(bot, 100)
+    thanks = [each for each in map(lines, model.requests) if each[-1] == "user: Thanks"]
+    assert len(thanks) == 1 + has_finished
+    assert all("separate answer" in remark for _, remark, _ in thanks)
 
 
 def test_a_result_whose_call_was_capped_away_is_still_told(shop, model):

@@ -11,7 +11,7 @@ from chat_state.runtime.upkeep.rotation import rotate
 from chat_state.stores.backend import Get, Put
 from chat_state.stores.base import SWEEP_NAMES
 from chat_state.stores.ids import digest
-from chat_state.stores.kinds import KINDS
+from chat_state.stores.kinds import KINDS, USAGE
 from chat_state.stores.records import Conversation
 from chat_state.stores.schema import Index, Kind
 
@@ -30,6 +30,7 @@ IN_THE_CLEAR = {
         "merged",
         "backups",
         "path",
+        "model",
     ),
 }
 every_kind = pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)
@@ -108,6 +109,7 @@ def put(store, make_channel):
         row |= {"conversation_ref": conversation.id, "conversation": "c", "version": "v"}
         row |= {"user_ref": conversation.in_scope.user_ref("u"), "user_id": "u", "status": "failed"}
         row |= {"expires_at": store.now() + 600, "number": int(id_[:12], 16)}
+        row |= {"level": "user", "day": 0.0}
         row |= dict.fromkeys(kind.content, f'"secret of {store.key_prefix}"') | given
         if kind.parent:
             row[kind["parent"].by[0]] = put(kind.parent, **given)
@@ -139,6 +141,7 @@ def test_all_content_is_encrypted_and_rotated(store, put, raw, use_keys, new_key
 
 def test_an_erased_conversation_leaves_no_record(store, make_channel, put):
     kinds = [kind for kind in KINDS if "scope" in (kind.parent or kind).blank]
+    kinds.remove(USAGE)  # It holds only numbers, and knows no conversation.
     ids = {kind: put(kind) for kind in kinds}
     make_channel().erase_conversation("c")
     assert [kind.name for kind, id_ in ids.items() if exists(store, kind, id_)] == []

@@ -6,8 +6,7 @@ from typing import Any
 from agents import exceptions
 from agents.run_internal.items import drop_orphan_function_calls
 
-from chat_state.contrib._agents.dialect import Asked, Dialect, Result, as_text, file_name
-from chat_state.contrib._agents.reply import call_of
+from chat_state.contrib.agents import Asked, Dialect, Result, as_text, call_of, file_name
 
 POP = "pop"
 """In the place of an entry's items, it hides the item before it."""
@@ -38,7 +37,7 @@ def _is_part(content: Any) -> bool:
     return isinstance(content, dict) and content.get("type") in _TEXTS + _FILES
 
 
-class OpenAIAgents(Dialect):
+class Items(Dialect):
     name = "openai_agents"
     final_errors = (
         exceptions.MaxTurnsExceeded,

@@ -20,15 +20,10 @@ from agents.run_internal.turn_preparation import get_model
 from django.db.models import Model
 from pydantic_core import to_jsonable_python
 
-from chat_state.contrib._agents import values
-from chat_state.contrib._agents.approvals import DENIED
-from chat_state.contrib._agents.steps import Record
+from chat_state.contrib.agents import Record, Run, Writing, keep_value, restore_value
 from chat_state.contrib.openai_agents.guardrails import has_output_guardrails
 from chat_state.contrib.openai_agents.levels import Level
-from chat_state.contrib.openai_agents.streaming import streamed
-from chat_state.process.user_code import call_user
-from chat_state.process.waiting import run_on_loop
-from chat_state.runtime.retry import calling
+from chat_state.contrib.openai_agents.streaming import streamed, tokens_of
 
 _Outcome = agents.tool._FunctionToolInvocationResult
 _REQUEST = signature(run_loop.get_new_response)
@@ -71,19 +66,31 @@ def _wrapping(module: ModuleType, name: str) -> Callable[[Callable[..., Any]], N
 async def _request(theirs: Any, place: _Place, /, *args: Any, **kwargs: Any) -> Any:
     given = _REQUEST.bind(*args, **kwargs).arguments
     level, config = place.level, given["run_config"]
-    if place.is_in_function or not level.owns(config, given["context_wrapper"].usage):
-        return await theirs(*args, **kwargs)
-    await level.note_results(given["input"])
     model = given.get("model") or get_model(given["bindings"].execution_agent, config)
     given["tool_use_tracker"].record_model(model)
-    stepped: Any = copy(model)
+    ours: Any = copy(model)
+    if place.is_in_function or not level.owns(config, given["context_wrapper"].usage):
+        ours.get_response = partial(_counted, level.run, model, None, False)
+        return await theirs(*args, **kwargs | {"model": ours})
+    await level.note_results(given["input"])
+    level.offer(given["all_tools"])
     writing = level.run.writing if level.top is level else None
     if writing and has_output_guardrails(given["bindings"].execution_agent, config):
         writing.guard()
-    send = partial(streamed, model, writing) if writing else model.get_response
-    stepped.get_response = lambda **request: level.request(partial(send, **request))
-    with calling(_name_of(model)):
-        return await theirs(*args, **kwargs | {"model": stepped})
+    send = partial(_counted, level.run, model, writing, level.top is level)
+    ours.get_response = lambda **request: level.request(partial(send, **request))
+    return await theirs(*args, **kwargs | {"model": ours})
+
+
+async def _counted(
+    run: Run, model: Any, writing: Writing | None, is_main: bool, /, **request: Any
+) -> Any:
+    sent = [request["system_instructions"], request["input"]]
+    async with run.request([_name_of(model)], sent, is_main=is_main) as counted:
+        send = partial(streamed, model, writing, counted) if writing else model.get_response
+        response = await send(**request)
+        counted.used(tokens_of(response.usage))
+    return response
 
 
 def _name_of(model: Any) -> str:
@@ -106,8 +113,8 @@ async def _call(theirs: Any, place: _Place, /, **given: Any) -> Any:
 
 async def _call_once(level: Level, tool: Any, context: Any, invoke: Callable[[], Any]) -> Any:
     run, key = level.run, level.key_of(context.tool_call_id)
-    if run.is_denied(key):
-        return _Outcome(DENIED, is_sdk_generated_error=True)
+    if refusal := run.approvals.refusal(key):
+        return _Outcome(refusal, is_sdk_generated_error=True)
     outcomes, failures = [], list[BaseException]()
 
     async def work(inner: Level, is_in_function: bool) -> Record:
@@ -120,7 +127,7 @@ async def _call_once(level: Level, tool: Any, context: Any, invoke: Callable[[],
     perform: Callable[[], Awaitable[Record]] = partial(work, level, True)
     if tool._is_agent_tool and not await run.steps.find(key):
         # Its own steps replay it, unless it has failed, and the model has been told so.
-        run.approvals.not_run.discard(key)
+        run.approvals.taken(key)
         perform = partial(_given, await work(level.below(key, context.usage), False))
         if not failures:
             return outcomes[0]
@@ -130,7 +137,7 @@ async def _call_once(level: Level, tool: Any, context: Any, invoke: Callable[[],
     is_noted = level.top is level and not tool.tool_output_guardrails
     record, is_new = await run.tool(key, perform, context.tool_call_id if is_noted else None)
     if not record.get("is_misfit"):
-        run.approvals.not_run.discard(key)
+        run.approvals.taken(key)
     return outcomes[0] if is_new else _replay(record)
 
 
@@ -152,7 +159,7 @@ async def _failure(theirs: Any, place: _Place, /, **given: Any) -> Any:
 @_wrapping(agents.tool, "run_sync_tool")
 async def _sync_tool(theirs: Any, place: _Place, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     """As a sync handler is run, so that it can use the ORM."""
-    return await run_on_loop(call_user, partial(fn, *args, **kwargs))
+    return await place.level.run.call(partial(fn, *args, **kwargs))
 
 
 def _record(tool: Any, context: Any, outcome: Any) -> Record:
@@ -170,7 +177,7 @@ def _record(tool: Any, context: Any, outcome: Any) -> Record:
     if not isinstance(sent, str):
         return {"result": to_jsonable_python(output, exclude_none=True)}
     # A row's text may need a query, which a replay on the event loop could not make.
-    kept = {} if isinstance(output, str | Model) else values.keep(output)
+    kept = {} if isinstance(output, str | Model) else keep_value(output)
     failed = {"fields": {"outcome": "failed"}} if is_error else {}
     return {"result": sent, "value": kept, "is_error": is_error} | failed
 
@@ -178,7 +185,7 @@ def _record(tool: Any, context: Any, outcome: Any) -> Record:
 def _replay(record: Record) -> Any:
     """The tool's own value, if it can be made again, or else its text."""
     try:
-        value = values.restore(record["value"])
+        value = restore_value(record["value"])
     except LookupError:
         value = record["result"]
     return _Outcome(value, is_sdk_generated_error=record.get("is_error", False))

@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable, Iterator
 from typing import Any
 
-from agents import ModelResponse, ModelTimeoutError, RunConfig, Usage
+from agents import FunctionTool, ModelResponse, ModelTimeoutError, RunConfig, Usage
 from agents.models._retry_runtime import (
     provider_managed_retries_disabled,
     should_disable_provider_managed_retries,
@@ -13,14 +13,18 @@ from openai.types.responses import Response
 from pydantic import TypeAdapter
 from pydantic_core import to_jsonable_python
 
-from chat_state.contrib._agents.dialect import Asked, Result
-from chat_state.contrib._agents.errors import CannotReplay, is_outage
-from chat_state.contrib._agents.reply import Call
-from chat_state.contrib._agents.run import Run
-from chat_state.contrib._agents.steps import Record
-from chat_state.contrib.openai_agents.dialect import OpenAIAgents
+from chat_state.contrib.agents import (
+    Asked,
+    Call,
+    CannotReplay,
+    Record,
+    Result,
+    Run,
+    must_reach_the_turn,
+)
+from chat_state.contrib.openai_agents.dialect import Items
 
-_USAGE, _DIALECT = TypeAdapter(Usage), OpenAIAgents()
+_USAGE, _DIALECT = TypeAdapter(Usage), Items()
 _OTHER_LOCAL_CALLS = (
     "computer_call",
     "custom_tool_call",
@@ -58,8 +62,8 @@ class Level:
         return level
 
     def note_error(self, error: Exception) -> None:
-        is_ours = isinstance(error, CannotReplay | APIConnectionError | ModelTimeoutError)
-        if self.error_for_the_turn is None and (is_ours or is_outage(error)):
+        is_unreachable = isinstance(error, APIConnectionError | ModelTimeoutError)
+        if self.error_for_the_turn is None and (is_unreachable or must_reach_the_turn(error)):
             self.error_for_the_turn = error
 
     # Calls
@@ -99,12 +103,15 @@ class Level:
 
     # Requests
 
+    def offer(self, tools: list[Any]) -> None:
+        schemas = {t.name: t.params_json_schema for t in tools if isinstance(t, FunctionTool)}
+        self.run.approvals.offer(schemas, self._prefix.removesuffix(" / "))
+
     async def request(self, send: Callable[[], Awaitable[ModelResponse]]) -> ModelResponse:
         run, is_top, key = self.run, self.top is self, f"{self._prefix}model {self._count + 1}"
-        if record := await run.steps.find_response(key):
+        if record := await run.find_response(key):
             response = _response(record)
         else:
-            run.is_requesting |= is_top
             with provider_managed_retries_disabled(
                 run.is_retried or should_disable_provider_managed_retries()
             ):
@@ -113,8 +120,6 @@ class Level:
         items = to_jsonable_python(response.to_input_items())
         self._count += 1
         self._calls = {each.id: each for item in items for each in _DIALECT.calls_in(item)}
-        if is_top:
-            run.is_requesting, run.has_response = False, True
         _refuse_other_local_calls(items)
         if is_top:
             await run.notes.response(self._count, items)

@@ -7,9 +7,8 @@ from agents.memory.session_settings import resolve_session_limit
 from pydantic_core import to_jsonable_python
 
 from chat_state import Thread, TranscriptEntry
-from chat_state.contrib._agents.history import CLEAR, History, Window
-from chat_state.contrib.openai_agents.dialect import POP, OpenAIAgents, paired
-from chat_state.process.waiting import run_on_loop
+from chat_state.contrib.agents import CLEAR, History, Window
+from chat_state.contrib.openai_agents.dialect import POP, Items, paired
 
 
 class Session(SessionABC):
@@ -25,6 +24,7 @@ class Session(SessionABC):
     ) -> None:
         self.session_id, self.session_settings = thread.conversation, session_settings
         self._thread, self._window = thread, Window(history, history_size)
+        self._for_next_read: dict[str, Any] = {}
 
     async def get_items(self, limit: int | None = None) -> list[Any]:
         """The conversation so far, without the message that is about to be the run's input."""
@@ -52,11 +52,14 @@ class Session(SessionABC):
         await self._append("", CLEAR)
 
     async def _read(self, without: TranscriptEntry | None = None) -> list[Any]:
-        history = History(self._thread, OpenAIAgents(), self._window, lambda e, _: e == without)
-        return await run_on_loop(history.read)
+        history = History(self._thread, Items(), self._window, lambda e, _: e == without)
+        items, self._for_next_read = await history.read(), history.data_for_next_read()
+        return items
 
     async def _append(self, text: str, stored: Any) -> None:
-        await self._thread.transcript.aappend(text, data={OpenAIAgents.name: stored})
+        await self._thread.transcript.aappend(
+            text, data={Items.name: stored, **self._for_next_read}
+        )
 
     async def _incoming(self) -> TranscriptEntry | None:
         last = await self._thread.transcript.alast(1)

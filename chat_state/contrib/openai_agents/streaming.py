@@ -11,16 +11,25 @@ from agents.models._response_terminal import (
 from agents.models.fake_id import normalize_response_id
 from agents.usage import _response_usage_to_usage
 
-from chat_state.contrib._agents.errors import CUT_SHORT
-from chat_state.contrib._agents.writing import Writing
+from chat_state.contrib.agents import CutShort, Request, Tokens, Writing
 
 
-async def streamed(model: Any, writing: Writing, **request: Any) -> ModelResponse:
+def tokens_of(usage: Usage) -> Tokens:
+    details = usage.input_tokens_details
+    written = getattr(details, "cache_write_tokens", 0) or 0
+    return Tokens(usage.input_tokens, usage.output_tokens, details.cached_tokens or 0, written)
+
+
+async def streamed(
+    model: Any, writing: Writing, counted: Request, /, **request: Any
+) -> ModelResponse:
     """Takes the arguments of ``get_response``, and gives what that would."""
     schema, response, items = request["output_schema"], None, []
     writing.begin()
     async with aclosing(model.stream_response(**request)) as events:
         async for event in events:
+            if isinstance(delta := getattr(event, "delta", None), str):
+                counted.heard(delta)
             if event.type == "response.output_text.delta" and (
                 not schema or schema.is_plain_text()
             ):
@@ -34,12 +43,21 @@ async def streamed(model: Any, writing: Writing, **request: Any) -> ModelRespons
             elif event.type == "response.completed":
                 response = event.response
             elif event.type in ("response.incomplete", "response.failed"):
-                raise response_terminal_failure_error(event.type, event.response)
+                if event.response.usage:
+                    counted.used(tokens_of(_response_usage_to_usage(event.response.usage)))
+                failure = response_terminal_failure_error(event.type, event.response)
+                raise _with_code(failure, event.response.error)
             elif event.type in ("error", "response.error"):
-                raise response_error_event_failure_error(event.type, event)
+                raise _with_code(response_error_event_failure_error(event.type, event), event)
     if response is None:
-        raise ConnectionError(CUT_SHORT)
+        raise CutShort
     usage = _response_usage_to_usage(response.usage) if response.usage else Usage(requests=1)
     return ModelResponse._from_provider_output(
         output=response.output or items, usage=usage, response_id=normalize_response_id(response.id)
     )
+
+
+def _with_code(error: Exception, reported: object) -> Exception:
+    """The SDK has the code only in its message. The client's own errors have it in a body."""
+    vars(error)["body"] = {"code": getattr(reported, "code", None)}
+    return error

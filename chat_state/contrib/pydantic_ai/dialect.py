@@ -7,8 +7,7 @@ from pydantic_ai import ModelMessage, ModelMessagesTypeAdapter
 from pydantic_ai.durable_exec import NON_RETRYABLE_ERRORS
 from pydantic_ai.exceptions import ContentFilterError, RunCancelled, ToolRetriesExceeded
 
-from chat_state.contrib._agents.dialect import Asked, Dialect, Result, file_name
-from chat_state.contrib._agents.reply import call_of
+from chat_state.contrib.agents import Asked, Dialect, Result, call_of, file_name
 
 _FILES = ("binary", "image-url", "audio-url", "video-url", "document-url", "uploaded-file")
 _RESULTS = ("tool-return", "retry-prompt")
@@ -32,7 +31,7 @@ def fields_of(part: Any) -> dict[str, Any]:
     return {"outcome": "retried"} | fields
 
 
-class PydanticAI(Dialect):
+class Messages(Dialect):
     name = "pydantic_ai"
     final_errors = (*NON_RETRYABLE_ERRORS, RunCancelled)
     guard_errors = (ContentFilterError,)

@@ -4,7 +4,7 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from contextlib import asynccontextmanager
 from copy import copy
 from dataclasses import dataclass, field
-from functools import partial
+from hashlib import sha256
 from typing import Any
 
 from pydantic_ai import (
@@ -15,6 +15,7 @@ from pydantic_ai import (
     ModelResponse,
     PartDeltaEvent,
     PartStartEvent,
+    RequestUsage,
     RunUsage,
     TextPart,
     TextPartDelta,
@@ -25,20 +26,23 @@ from pydantic_ai import (
 from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.messages import CompactionPart
 from pydantic_ai.models import CompletedStreamedResponse, Model, StreamedResponse
+from pydantic_ai.models._request_timeout import open_request_stream
+from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 
-from chat_state.contrib._agents.approvals import DENIED
-from chat_state.contrib._agents.errors import CUT_SHORT, is_outage
-from chat_state.contrib._agents.notes import COMPACTED
-from chat_state.contrib._agents.reply import call_of
-from chat_state.contrib._agents.run import Run
-from chat_state.contrib._agents.steps import Record
-from chat_state.contrib._agents.writing import Writing
+from chat_state.contrib.agents import (
+    CutShort,
+    Record,
+    Request,
+    Run,
+    Tokens,
+    Writing,
+    as_text,
+    call_of,
+    must_reach_the_turn,
+)
 from chat_state.contrib.pydantic_ai.dialect import dump, load
 from chat_state.contrib.pydantic_ai.guardrails import has_output_guardrails
-from chat_state.runtime.retry import calling
-from chat_state.stores import codec
-from chat_state.stores.ids import digest
 
 
 @dataclass
@@ -72,19 +76,26 @@ class Requests(AbstractCapability[Any]):
         if self.run.writing and has_output_guardrails(ctx, self.output_type):
             output_tools = request_context.model_request_parameters.output_tools
             self.run.writing.guard({tool.name for tool in output_tools})
+        tools = request_context.model_request_parameters.function_tools
+        self.run.approvals.offer({tool.name: tool.parameters_json_schema for tool in tools})
         # A compaction asks this model, and not its wrapper.
         if not isinstance(request_context.model, _Compacting):
             request_context.model = _Compacting(request_context.model, self)
         return request_context
 
-    async def once(self, key: str, request: Callable[[], Awaitable[ModelResponse]]) -> Any:
-        if record := await self.run.steps.find_response(key):
+    async def once(
+        self, key: str, model: Model, sent: Any, send: Callable[[Request], Awaitable[ModelResponse]]
+    ) -> Any:
+        if record := await self.run.find_response(key):
             return _response(record)
-        self.run.is_requesting = True
-        response = await request()
+        async with self.run.request(_names(model), sent) as request:
+            _count(request, model, response := await send(request))
+        await self.keep(key, response)
+        return response
+
+    async def keep(self, key: str, response: ModelResponse) -> None:
         usage = [1, response.usage.input_tokens, response.usage.output_tokens]
         await self.run.steps.keep(key, {"result": dump([response]), "usage": usage})
-        return response
 
     async def before_node_run(self, ctx: Any, *, node: Any) -> Any:
         if isinstance(node, ModelRequestNode) and self.count:
@@ -100,14 +111,14 @@ class Requests(AbstractCapability[Any]):
 
     async def _note_response(self, before: list[Any], response: ModelResponse) -> None:
         if (summaries := _summaries_in(before)) - self._summaries:
-            await self.run.notes.messages(f"compacted {self.count}", dump(before), mark=COMPACTED)
+            await self.run.notes.compacted(str(self.count), dump(before))
         self._summaries = summaries | _summaries_in([response])
         await self.run.notes.response(self.count, dump([response]))
 
     async def on_tool_execute_error(
         self, ctx: Any, *, call: Any, tool_def: Any, args: Any, error: Exception
     ) -> Any:
-        if is_outage(error):
+        if must_reach_the_turn(error):
             self.outages[call.tool_call_id] = error
         raise error
 
@@ -116,9 +127,12 @@ class Requests(AbstractCapability[Any]):
     ) -> DeferredToolResults:
         keys = {call.tool_call_id: self.key_of(call.tool_call_id) for call in requests.approvals}
         calls = {keys[c.tool_call_id]: call_of(c.tool_name, c.args) for c in requests.approvals}
-        decisions = await self.run.decisions(calls)
+        refusals = await self.run.refusals(calls)
         return requests.build_results(
-            approvals={id_: decisions[key] or ToolDenied(DENIED) for id_, key in keys.items()}
+            approvals={
+                id_: ToolDenied(refusal) if (refusal := refusals[key]) else True
+                for id_, key in keys.items()
+            }
         )
 
 
@@ -134,12 +148,13 @@ class _Compacting(WrapperModel):
 
     async def compact_messages(self, request_context: Any, *, instructions: Any = None) -> Any:
         """After a click the history may be longer, and then needs another summary."""
-        history = digest(codec.dump(self._requests.history))[:16]
-        compact = partial(self.wrapped.compact_messages, request_context, instructions=instructions)
-        with calling(self.wrapped.model_id):
-            return await self._requests.once(
-                f"compaction {self._requests.count} {history}", compact
-            )
+        history = sha256(as_text(self._requests.history).encode()).hexdigest()[:16]
+        return await self._requests.once(
+            f"compaction {self._requests.count} {history}",
+            self.wrapped,
+            request_context.messages,
+            lambda _: self.wrapped.compact_messages(request_context, instructions=instructions),
+        )
 
 
 class _Stepped(WrapperModel):
@@ -151,22 +166,31 @@ class _Stepped(WrapperModel):
         self, messages: Any, model_settings: Any, model_request_parameters: Any
     ) -> Any:
         arguments = messages, self._with_no_retries(model_settings), model_request_parameters
-        if (writing := self._run.writing) and model_request_parameters.allow_text_output:
-            return await self._next(partial(self._streamed, writing, *arguments))
-        return await self._next(partial(self.wrapped.request, *arguments))
+
+        async def send(request: Request) -> ModelResponse:
+            if (writing := self._run.writing) and model_request_parameters.allow_text_output:
+                return await self._streamed(request, writing, *arguments)
+            return await self.wrapped.request(*arguments)
+
+        response = await self._requests.once(self._next_key(), self.wrapped, messages, send)
+        self._requests.count += 1
+        return response
 
     async def _streamed(
-        self, writing: Writing, messages: Any, settings: Any, parameters: Any
+        self, request: Request, writing: Writing, messages: Any, settings: Any, parameters: Any
     ) -> ModelResponse:
         """Only the request is streamed, so the run around it is the same as in ``run``."""
         writing.begin()
-        async with self.wrapped.request_stream(messages, settings, parameters) as stream:
-            async for event in stream:
-                is_json = parameters.output_mode in ("native", "prompted")
-                if (words := _words_in(event)) and not is_json:
-                    await writing.add(words)
-                elif thought := _thought_in(event):
-                    await writing.think(*thought)
+        async with open_request_stream(self.wrapped, messages, settings, parameters) as stream:
+            try:
+                async for event in stream:
+                    is_json = parameters.output_mode in ("native", "prompted")
+                    if (words := _words_in(event)) and not is_json:
+                        await writing.add(words)
+                    elif thought := _thought_in(event):
+                        await writing.think(*thought)
+            finally:
+                _hear(request, stream.get())
         return _whole(stream)
 
     @asynccontextmanager
@@ -177,42 +201,28 @@ class _Stepped(WrapperModel):
         model_request_parameters: Any,
         run_context: Any = None,
     ) -> AsyncIterator[Any]:
-        if record := await self._run.steps.find_response(self._next_key()):
-            self._got_response()
+        if record := await self._run.find_response(key := self._next_key()):
+            self._requests.count += 1
             yield CompletedStreamedResponse(
                 _response(record),
                 model_request_parameters=model_request_parameters,
                 replay_events=True,
             )
             return
-        self._run.is_requesting = True
-        arguments = (
-            messages,
-            self._with_no_retries(model_settings),
-            model_request_parameters,
-            run_context,
-        )
-        with calling(self.wrapped.model_id):
+        settings = self._with_no_retries(model_settings)
+        arguments = messages, settings, model_request_parameters, run_context
+        async with self._run.request(_names(self.wrapped), messages) as request:
             async with self.wrapped.request_stream(*arguments) as stream:
-                yield stream
-
-        async def whole() -> ModelResponse:
-            return _whole(stream)
-
-        await self._next(whole)
-
-    async def _next(self, request: Callable[[], Awaitable[ModelResponse]]) -> ModelResponse:
-        with calling(self.wrapped.model_id):
-            response: ModelResponse = await self._requests.once(self._next_key(), request)
-        self._got_response()
-        return response
+                try:
+                    yield stream
+                finally:
+                    _hear(request, stream.get())
+            _count(request, self.wrapped, response := _whole(stream))
+        await self._requests.keep(key, response)
+        self._requests.count += 1
 
     def _next_key(self) -> str:
         return f"model {self._requests.count + 1}"
-
-    def _got_response(self) -> None:
-        self._requests.count += 1
-        self._run.is_requesting, self._run.has_response = False, True
 
     def _with_no_retries(self, settings: Any) -> Any:
         given = {**(self.wrapped.settings or {}), **(settings or {})}
@@ -222,6 +232,31 @@ class _Stepped(WrapperModel):
             if is_left or not self._run.is_retried
             else {**(settings or {}), "max_retries": 0}
         )
+
+
+def tokens_of(usage: RequestUsage | RunUsage) -> Tokens:
+    cached = usage.cache_read_tokens, usage.cache_write_tokens
+    return Tokens(usage.input_tokens, usage.output_tokens, *cached)
+
+
+def _names(model: Model) -> list[str]:
+    """Of a model, or of each of its fallbacks."""
+    if isinstance(model, FallbackModel):
+        return [name for each in model.models for name in _names(each)]
+    return _names(model.wrapped) if isinstance(model, WrapperModel) else [model.model_id]
+
+
+def _count(request: Request, model: Model, response: ModelResponse) -> None:
+    """A provider may answer under a longer name, with a date."""
+    names, answered = _names(model), f"{response.provider_name}:{response.model_name}"
+    matching = max((name for name in names if answered.startswith(name)), key=len, default=answered)
+    request.used(tokens_of(response.usage), matching if len(names) > 1 else None)
+    _hear(request, response)
+
+
+def _hear(request: Request, response: ModelResponse) -> None:
+    written = (getattr(part, "content", getattr(part, "args", "")) for part in response.parts)
+    request.heard_in_all("".join(str(each or "") for each in written))
 
 
 def _words_in(event: Any) -> str:
@@ -241,7 +276,7 @@ def _thought_in(event: Any) -> tuple[str, int] | None:
 
 def _whole(stream: StreamedResponse) -> ModelResponse:
     if (response := stream.get()).state == "incomplete":
-        raise ConnectionError(CUT_SHORT)
+        raise CutShort
     return response
 
 

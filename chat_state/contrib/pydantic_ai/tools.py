@@ -25,14 +25,9 @@ from pydantic_ai.capabilities import AbstractCapability, CapabilityOrdering
 from pydantic_ai.exceptions import SkipToolExecution, ToolFailed, ToolFailedError, ToolRetryError
 from pydantic_core import to_jsonable_python
 
-from chat_state.contrib._agents import values
-from chat_state.contrib._agents.approvals import DENIED
-from chat_state.contrib._agents.client_tools import ClientTools
-from chat_state.contrib._agents.errors import CannotReplay
-from chat_state.contrib._agents.run import Run
-from chat_state.contrib._agents.steps import Record
+from chat_state.contrib.agents import CannotReplay, Record, Run, keep_value, restore_value
 from chat_state.contrib.pydantic_ai.dialect import dump, fields_of, load
-from chat_state.contrib.pydantic_ai.requests import Requests
+from chat_state.contrib.pydantic_ai.requests import Requests, tokens_of
 
 _FRAMEWORKS_OWN = ("tool-search", "capability-load")
 """These kinds of tool change the run itself, so a replay needs them to run."""
@@ -58,10 +53,10 @@ class Tools(AbstractCapability[Any]):
             return await handler(args)
         step = key = self.requests.key_of(call.tool_call_id)
         is_deferred = "deferral" in (await self.run.steps.find(key) or ())
-        if self.run.is_denied(key) and not is_deferred:
-            return DENIED
+        if (refusal := self.run.approvals.refusal(key)) and not is_deferred:
+            return refusal
         if ctx.tool_call_approved or not is_deferred:
-            self.run.approvals.not_run.discard(key)
+            self.run.approvals.taken(key)
             step += " approved" * is_deferred
 
         async def execute() -> Any:
@@ -84,7 +79,7 @@ class Tools(AbstractCapability[Any]):
             if "value" not in record:
                 raise ModelRetry(str(record["result"]))
             try:
-                return values.restore(record["value"], output)
+                return restore_value(record["value"], output)
             except LookupError:
                 raise CannotReplay(
                     f"The output function {output_context.function_name} ran, but its result "
@@ -94,7 +89,7 @@ class Tools(AbstractCapability[Any]):
         call = output_context.tool_call
         key = f"output {self.requests.count} {call.tool_call_id if call else ''}"
         return await self._once(
-            key, None, partial(handler, output), lambda value: {"value": values.keep(value)}, replay
+            key, None, partial(handler, output), lambda value: {"value": keep_value(value)}, replay
         )
 
     async def _once(
@@ -110,10 +105,13 @@ class Tools(AbstractCapability[Any]):
         async def perform() -> Record:
             try:
                 outcome.set_result(await work())
+                record = describe(outcome.result())
             except _DEFERRALS + _SETBACKS as error:
                 outcome.set_exception(error)
-                return _record_of_error(error) | self._delegated_usage()
-            return describe(outcome.result()) | self._delegated_usage()
+                record = _record_of_error(error)
+            finally:
+                usage = await self._delegated_usage()
+            return record | usage
 
         record, is_new = await self.run.tool(key, perform, call_id)
         if is_new:
@@ -127,18 +125,19 @@ class Tools(AbstractCapability[Any]):
             self.requests.usage_seen = self.requests.usage_seen + usage
         return replay(record)
 
-    def _delegated_usage(self) -> Record:
-        """What agents inside tools have added to the run's usage, since the last step."""
+    async def _delegated_usage(self) -> Record:
+        """Counts what agents inside tools have added to the run's usage, since the last step."""
         requests = self.requests
         new, requests.usage_seen = requests.usage - requests.usage_seen, copy(requests.usage)
-        return (
-            {"usage": [new.requests, new.input_tokens, new.output_tokens]} if new.requests else {}
-        )
+        if not new.requests:
+            return {}
+        await self.run.count_other_requests(new.requests, tokens_of(new), new.cost)
+        return {"usage": [new.requests, new.input_tokens, new.output_tokens]}
 
 
-def toolset_of(client: ClientTools) -> FunctionToolset[Any]:
+def toolset_of(run: Run) -> FunctionToolset[Any]:
     async def hand_over(ctx: Any, /, **arguments: Any) -> Any:
-        result, error = client.outcome(ctx.tool_call_id)
+        result, error = run.client.outcome(ctx.tool_call_id)
         if error is not None:
             raise ToolFailed(error)
         return result
@@ -146,7 +145,7 @@ def toolset_of(client: ClientTools) -> FunctionToolset[Any]:
     return FunctionToolset(
         [
             Tool.from_schema(hand_over, *offered, takes_ctx=True, requires_approval=True)
-            for offered in client.tools.values()
+            for offered in run.client.tools.values()
         ]
     )
 

@@ -57,6 +57,7 @@ class _Result(BaseModel):
 
 class _Decision(BaseModel):
     approved: StrictBool
+    reason: str | None = None
 
 
 class _Resume(BaseModel):
@@ -65,8 +66,9 @@ class _Resume(BaseModel):
     payload: Any = None
 
     @property
-    def is_approved(self) -> bool:
-        return self.status == "resolved" and parse(_Decision, self.payload, _NAME).approved
+    def decision(self) -> dict[str, Any]:
+        given = self.payload if self.status == "resolved" else {"approved": False}
+        return parse(_Decision, given, _NAME).model_dump(exclude_none=True)
 
 
 class _Stop(BaseModel):
@@ -162,7 +164,7 @@ def _empty_run(request: _Run) -> HttpResponse:
 
 def _answer_calls(chat: chats.Chat, request: _Run) -> Find | None:
     """With the run's decisions, and its results for the calls that wait for the client."""
-    decisions = {each.id: each.is_approved for each in request.resume or ()}
+    decisions = {each.id: each.decision for each in request.resume or ()}
     answers = chats.Answers(decisions, _results(chat, request))
     if not any(answers):
         return None

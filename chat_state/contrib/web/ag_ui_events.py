@@ -26,7 +26,7 @@ from chat_state.contrib.web.view import Newer, Said, Shown, State, View
 
 _DECISION = {
     "type": "object",
-    "properties": {"approved": {"type": "boolean"}},
+    "properties": {"approved": {"type": "boolean"}, "reason": {"type": "string"}},
     "required": ["approved"],
 }
 # Without this, a snapshot that has no activity leaves the client's cards and sources standing.

@@ -37,6 +37,7 @@ _NAME = "AI SDK"
 class _Decision(BaseModel):
     id: str
     approved: StrictBool | None = None
+    reason: str | None = None
 
 
 class _Part(BaseModel):
@@ -112,7 +113,12 @@ def _decide(chat: chats.Chat, message: _Message) -> "_Answer":
         for part in message.parts
         if part.state in ("output-available", "output-error") and not part.is_ours
     }
-    answers = chats.Answers({each.id: bool(each.approved) for each in given if each}, results)
+    decisions = {
+        each.id: {"approved": bool(each.approved)}
+        | ({"reason": each.reason} if each.reason else {})
+        for each in filter(None, given)
+    }
+    answers = chats.Answers(decisions, results)
     if not any(answers):
         raise InvalidValue("The request has no new message of the user's, and no decision.")
     reply = chat.asking(answers)

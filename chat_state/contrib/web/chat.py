@@ -13,8 +13,9 @@ from django.utils.translation import gettext as _
 from pydantic import Field
 
 from chat_state import Click, Message, Outcome
-from chat_state.contrib._agents.client_tools import OFFERED, RESULTS, Offered
 from chat_state.contrib._shared import REDELIVERY_WINDOW, REFUSALS
+from chat_state.contrib.agents.approvals import ANSWERS
+from chat_state.contrib.agents.client_tools import OFFERED, Offered
 from chat_state.contrib.web import feed, identity, privacy
 from chat_state.contrib.web.attachments import MAX_FILES, Attachment, Attachments
 from chat_state.contrib.web.following import Call, Find, Piece, pieces_of
@@ -57,7 +58,8 @@ class Incoming(NamedTuple):
 class Answers(NamedTuple):
     """What a client says of the calls that wait for it, by their ids."""
 
-    decisions: Mapping[str, bool]
+    decisions: Mapping[str, Mapping[str, Any]]
+    """Each has "approved", and may have a "reason"."""
     results: Mapping[str, Mapping[str, Any]]
     """Each has a "result" or an "error"."""
 
@@ -261,10 +263,14 @@ class Chat:
         asked = asked_in(reply)
         if {call.id for call in asked if call.is_for_user} != answers.decisions.keys():
             raise InvalidValue(_("Calls that were asked about together are decided together."))
-        choice = "approve" if all(answers.decisions.values()) else "deny"
-        results = {c.id: answers.results[c.id] for c in asked if c.id in answers.results}
+        choices = [each["approved"] for each in answers.decisions.values()]
+        # Only an agent reads the single answers. A handler of the user's own gets one choice.
+        is_by_agent = bool(reply.approval and reply.approval.tools)
+        choice = "approve" if (any if is_by_agent else all)(choices) else "deny"
+        given = {**answers.results, **answers.decisions}
+        own = {call.id: given[call.id] for call in asked if call.id in given}
         token = next(button.token for button in reply.draft.buttons if button.choice == choice)
-        self.click(token, "decision", {RESULTS: results} if results else None)
+        self.click(token, "decision", {ANSWERS: own})
 
     def _reply_with(self, is_meant: Callable[[View, Shown], bool]) -> Shown | None:
         for count in (COUNT, MAX_COUNT):

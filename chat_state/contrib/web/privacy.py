@@ -5,8 +5,8 @@ from dataclasses import replace
 
 from django.utils.translation import gettext as _
 
-from chat_state.contrib._agents.approvals import question_without_arguments
-from chat_state.contrib._agents.notes import note_of
+from chat_state.contrib.agents.approvals import question_without_arguments
+from chat_state.contrib.agents.notes import note_of
 from chat_state.contrib.web.options import Options
 from chat_state.contrib.web.view import Question, Said, Shown, View
 from chat_state.runtime.effects.entries import SHOWN

@@ -4,8 +4,8 @@ from collections.abc import Iterable, Mapping
 from itertools import islice
 from typing import Any, NamedTuple
 
-from chat_state.contrib._agents.approvals import tools_asked_about
-from chat_state.contrib._agents.notes import note_of
+from chat_state.contrib.agents.approvals import tools_asked_about
+from chat_state.contrib.agents.notes import note_of
 from chat_state.contrib.web.queued import Queued, queued_messages
 from chat_state.contrib.web.view import Approval, Progress, Question, Said, Shown, State, View
 from chat_state.runtime import events
@@ -140,7 +140,7 @@ def _progress(turn: Turn) -> Progress:
     states: dict[str, State] = {"running": "running", "failed": "failed"}
     state = states.get(turn.status, "retrying" if turn.failures or turn.outage_tries else "waiting")
     awaits_service = state == "retrying" and (turn.awaits_outage or not turn.failures)
-    return Progress(state, turn.attempt, events.kind_of(turn).can_be_cancelled, awaits_service)
+    return Progress(state, turn.attempt, events.can_be_stopped(turn), awaits_service)
 
 
 def _item(stored: Entry, under_way: set[str]) -> Said | Shown | None:

@@ -8,6 +8,7 @@ from chat_state.runtime.effects.base import Context, Effect
 from chat_state.runtime.effects.entries import Entries
 from chat_state.runtime.effects.replacements import Replacements
 from chat_state.runtime.effects.showing import Showing
+from chat_state.runtime.effects.spending import Spending
 from chat_state.runtime.effects.state import State, Subscription
 from chat_state.runtime.effects.steps import Steps
 from chat_state.runtime.effects.timeouts import Timeouts
@@ -46,6 +47,7 @@ class Effects:
     revocations = OnFirstUse(lambda self: Revocations(self.context))
     timeouts = OnFirstUse(lambda self: Timeouts(self.context, self.actions))
     replacements = OnFirstUse(lambda self: Replacements(self.context))
+    spending = OnFirstUse(lambda self: Spending(self.context))
 
     def __init__(self, context: Context, payload: Payload | None = None) -> None:
         self.context, self.log, self.payload = context, context.log, payload

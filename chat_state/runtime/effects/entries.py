@@ -20,6 +20,8 @@ AGENT_NOTE = "agent_run"
 """The key of an agent's note there."""
 HAS_SUMMARY = "has_summary"
 """True in a note whose ``parts`` hold a summary of the conversation before it."""
+STATE = "state"
+"""In a note: what an agent keeps from turn to turn. It may quote anything, as a summary does."""
 IS_STOPPED = "is_stopped"
 """True in the data of a message, or in how a reply is shown, if a Stop has ended its turn."""
 _LASTING = "lasting entry"
@@ -153,6 +155,10 @@ class Entries(Effect[Entry]):
                 if self._update(entry, data=dump({AGENT_NOTE: left}), **blank):
                     kept.add(entry.id)
         self._remove(*(entry for entry in entries if entry.id not in kept))
+
+    def replace_data(self, entry: Entry, data: Any) -> None:
+        """For an entry of any turn's. No rerun undoes it."""
+        self._update(entry, data=dump(data))
 
     def _remove(self, *entries: Entry, record: Record | None = None) -> None:
         self._log.write(lambda fence: self._storage.transcripts.remove(fence, *entries), record)

@@ -52,7 +52,12 @@ class Lease(TimeLimit):
         self.saw_outage = False
         """Whether the store has failed us since the last renewal."""
         self.storage, self._confirmed_at = setup.storage, -math.inf
+        self._made_at = monotonic()
         _held[turn.owner] = self
+
+    def now(self) -> float:
+        """An estimate of the store's time, with no read."""
+        return (self.turn.started_at or 0) + monotonic() - self._made_at
 
     def timeout_error(self) -> LeaseLost:
         return LeaseLost(

@@ -1,7 +1,8 @@
 """A turn's steps: the records of what its attempts have done, each committed with its write."""
 
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from contextvars import ContextVar
 from itertools import count
 from typing import Any, TypeVar
@@ -78,10 +79,15 @@ class StepLog:
 
     def call_inside(self, name: str, fn: Callable[..., T], *args: Any) -> T:
         """The calls that ``fn`` makes belong to the ``once`` step with this name."""
+        with self.inside(name), telemetry.step(name):
+            return fn(*args)
+
+    @contextmanager
+    def inside(self, name: str) -> Iterator[None]:
+        """The same for a block, with no span."""
         outer = _enclosing.set((self, (*self.within, name)))
         try:
-            with telemetry.step(name):
-                return fn(*args)
+            yield
         finally:
             _enclosing.reset(outer)
 

@@ -43,6 +43,9 @@ class Steps(Effect[Once]):
         self._taken: set[str] = set()
         self._provisional: set[str] = set()
         """Atomic steps that ran in the handler's own transaction, which may have rolled back."""
+        self.last_execution: str | None = None
+        """The user's last step, and the attempt in which that really ran."""
+        self.streams_begun = 0
         self._unsaved: list[tuple[Once, Record]] = []
         self._has_own_step = bool(self._log.lease and self._log.lease.turn.has_own_step)
 
@@ -56,13 +59,7 @@ class Steps(Effect[Once]):
         is_own: bool = True,
     ) -> Any:
         """Call ``fn`` and record that, unless an earlier attempt did."""
-        if (lease := self._log.lease) is None:
-            raise ChatStateError(
-                "once() belongs to a turn. Outside one, use store.set_if_absent()."
-            )
-        name = check_key(name, "A step's name")
-        if not callable(fn):
-            raise InvalidValue(f"once({name!r}, fn) takes a function: write lambda: ... around it.")
+        lease, name = self._checked(name, fn)
         request, result = Once(name, is_own), Result(name, returns)
         self._take(name, atomic)
         try:
@@ -83,7 +80,49 @@ class Steps(Effect[Once]):
             # Even with no result to keep: the effect has happened, and must not repeat.
             record = result.keep(value)
             self.finish(request._replace(result=record), call)
+        if is_own:
+            self._note_execution(name, record)
         return result.give(record)
+
+    def begin_stream(self, name: str, fn: object) -> list[Any] | None:
+        """Its items, if an earlier attempt read them all. If not, ``end_stream`` must follow."""
+        lease, name = self._checked(name, fn)
+        self._take(name, atomic=False)
+        try:
+            self._prepare(lease, name, atomic=False)
+        except BaseException:
+            self._taken.discard(name)
+            raise
+        self.streams_begun += 1
+        _, record = self.begin(Once(name))
+        self._note_execution(name, record or {})
+        if record is None:
+            return None
+        self._showing.repeat(record)
+        items: list[Any] = Result(name, ...).give(record)
+        return items
+
+    def end_stream(self, name: str, items: list[Any] | None) -> None:
+        """With no items it was not read to its end, and may begin again."""
+        if items is None:
+            self._taken.discard(name)
+        else:
+            request = Once(name, is_own=False, result={"result": items})
+            self.finish(request, self._log.current(self.identify(request)))
+
+    def _checked(self, name: str, fn: object) -> tuple[Lease, str]:
+        if (lease := self._log.lease) is None:
+            raise ChatStateError(
+                "once() belongs to a turn. Outside one, use store.set_if_absent()."
+            )
+        name = check_key(name, "A step's name")
+        if not callable(fn):
+            raise InvalidValue(f"once({name!r}, fn) takes a function: write lambda: ... around it.")
+        return lease, name
+
+    def _note_execution(self, name: str, record: Record) -> None:
+        [attempt, *_] = record.get("order") or [self._log.attempt]
+        self.last_execution = f"{attempt} {name}"
 
     def has_run(self, name: str) -> bool:
         """Whether an earlier attempt completed this step."""
@@ -134,6 +173,16 @@ class Steps(Effect[Once]):
 
         if request.is_own and self._setup.rules.mode.interrupts and not self._has_own_step:
             self._has_own_step = self._change_turns(transition, None, self._log.turn_id)
+
+    def allow_stop(self) -> None:
+        """For a click's turn, once what was decided has been done."""
+
+        def transition(snapshot: Snapshot) -> Change:
+            update = [(turn, turn._replace(has_acted=True))] if (turn := snapshot.turn) else []
+            return change(snapshot, update=update)
+
+        if self._log.lease and not self._log.lease.turn.has_acted:
+            self._change_turns(transition, None, self._log.turn_id)
 
     def _take(self, name: str, atomic: bool) -> None:
         with self._mutex:

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from chat_state.exceptions import MissingKey
-from chat_state.runtime.effects.entries import AGENT_NOTE, HAS_SUMMARY, has_summary
+from chat_state.runtime.effects.entries import AGENT_NOTE, HAS_SUMMARY, STATE, has_summary
 from chat_state.runtime.effects.log import StepLog
 from chat_state.stores import damage
 from chat_state.stores.chat.transcripts import TranscriptStorage
@@ -61,6 +61,7 @@ def _remove_summary(transcripts: TranscriptStorage, entry: Entry) -> None:
         if not has_summary(data := load_json(entry.data)):
             return
         data[AGENT_NOTE] |= {"parts": [], "framework": None, HAS_SUMMARY: False}
+        data[AGENT_NOTE].pop(STATE, None)
         kept = dump(data)
     if entry.role == "tool":
         transcripts.remove(None, entry)

@@ -5,7 +5,7 @@ from concurrent.futures import Future
 from functools import partial
 
 from chat_state import signals, telemetry
-from chat_state.exceptions import StoreUnavailable
+from chat_state.exceptions import OverBudget, StoreUnavailable
 from chat_state.internals import running_loop
 from chat_state.log import logger
 from chat_state.process.offload import install_turn_executor
@@ -23,6 +23,7 @@ from chat_state.runtime.engine.claims import Claim, retake_if_late
 from chat_state.runtime.engine.ending import Ending, judge, settle
 from chat_state.runtime.engine.renewal import Renewals
 from chat_state.runtime.engine.suspects import suspects
+from chat_state.runtime.events.click import ClickPayload
 from chat_state.runtime.events.payload import Payload
 from chat_state.runtime.setup import Setup
 from chat_state.runtime.thread import Thread
@@ -135,6 +136,10 @@ class Attempt:
                 )
                 if thread.effects.showing.pending:
                     thread.reply("")
+        except OverBudget as error:
+            if payload.is_message or isinstance(payload, ClickPayload):
+                thread.replies.tell_of_budget(error)
+            raise
         finally:
             self.lease.stop_clock()
 

@@ -42,3 +42,7 @@ def for_listing(stored: str, turn_id: str = "?", conversation: str = "?") -> Pay
         return unpack(stored)
     except InvalidValue:
         return MessagePayload(event=Message(id=turn_id, conversation=conversation), user_id=None)
+
+
+def can_be_stopped(turn: Turn) -> bool:
+    return kind_of(turn).can_be_cancelled or turn.has_acted

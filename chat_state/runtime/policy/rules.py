@@ -4,6 +4,7 @@ from collections.abc import Awaitable, Callable
 from typing import Literal, NamedTuple
 
 from chat_state.runtime.events.message import Message
+from chat_state.runtime.policy.budget import Budget
 from chat_state.runtime.policy.modes import Serial
 from chat_state.runtime.retry import Retry
 from chat_state.stores.state_type import StateType
@@ -31,3 +32,5 @@ class Rules(NamedTuple):
     debounce: float | None
     state_retention: float | None
     max_running_per_tenant: int | None
+    budgets: tuple[Budget, ...]
+    usage_retention: float | None

@@ -1,10 +1,12 @@
 """``thread.reply``: the same steps on every platform, around the calls of its ``Outlet``."""
 
 from collections.abc import AsyncIterable
+from functools import partial
 from typing import NamedTuple
 
 from django.core.exceptions import ImproperlyConfigured
 
+from chat_state.exceptions import OverBudget
 from chat_state.log import logger
 from chat_state.process.user_code import call_user
 from chat_state.process.waiting import run_on_loop
@@ -48,6 +50,15 @@ class Replies:
                 show_outcomes(self.shared)
         except (*PLATFORM_ERRORS, ImproperlyConfigured) as error:
             logger.warning("An approval keeps its buttons until the turn replies. %s", error)
+
+    def tell_of_budget(self, error: OverBudget) -> None:
+        """In a step of its own, so that it stands for none of the handler's replies in a retry."""
+        if error.reply and self.shared.setup.outlets.find(self.shared.conversation):
+            send = partial(self._send, Request(error.reply, None, None, markdown=False))
+            try:
+                self.shared.step("chat_state: over budget", send)
+            except PLATFORM_ERRORS as failure:
+                logger.warning("A user could not be told that a budget is spent. %s", failure)
 
     def _send(self, request: Request) -> str:
         shared, content = self.shared, _content_of(request)

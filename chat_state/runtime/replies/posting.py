@@ -51,7 +51,8 @@ class Posting:
     def _write(self, live: LiveReply) -> Draft:
         if not (whole := self._recorded()):
             return self._stream(live)
-        if live.is_replayed:
+        step = f"{self.name} text"
+        if live.is_replayed or (self._shared.has_run(step) and "replay" in self._shared.step(step)):
             live.write(Listener())
         return whole
 
@@ -68,8 +69,11 @@ class Posting:
                 return Draft.read(choices | stored) if stored else None
         return None
 
-    def _record(self, draft: Draft, *, posts: bool = False) -> Draft:
-        """With ``posts``, the first message's step may hold it, which saves a write."""
+    def _record(self, draft: Draft, *, posts: bool = False, replay: bool = False) -> Draft:
+        """With ``posts``, the first message's step may hold it, which saves a write.
+
+        ``replay`` says that a rerun must read the stream again, since it has used ``once_stream``.
+        """
         check_length(len(draft.text))
         whole = draft._replace(text=check_text(draft.text), buttons=draft.buttons + self._buttons)
         if whole.buttons:
@@ -80,16 +84,20 @@ class Posting:
             [first, *_] = self._messages.parts(whole)
             self._messages.post(0, first, whole=whole.fields())
         else:
-            self._shared.step(f"{self.name} text", lambda: {"whole": whole.fields()})
+            more = {"replay": True} if replay else {}
+            self._shared.step(f"{self.name} text", lambda: {"whole": whole.fields(), **more})
         return whole
 
     def _stream(self, live: LiveReply) -> Draft:
         shared, is_page = self._shared, self._outlet.shows_transcript
         display = ChunkWriter(shared, self.name) if is_page else Drafts(self._messages)
         streaming = self._streaming = Streaming(live, display, shared.effects.log.lease)
+        steps, begun_before = shared.effects.steps, shared.effects.steps.streams_begun
         draft = streaming.run()
         buttons = buttons_of(live.buttons, self._labels)
-        whole = self._record(draft._replace(buttons=buttons))
+        whole = self._record(
+            draft._replace(buttons=buttons), replay=steps.streams_begun > begun_before
+        )
         if streaming.failure is not None:
             raise streaming.failure
         display.finish(whole)

@@ -8,13 +8,14 @@ from dataclasses import asdict
 from datetime import UTC, datetime
 from typing import Any
 
+from chat_state.runtime import usage
 from chat_state.runtime.effects.log import in_order
 from chat_state.runtime.events.decisions import has_timed_out
 from chat_state.runtime.events.terms import Terms
 from chat_state.runtime.transcripts import public
 from chat_state.stores import StateStore, damage, tokens
 from chat_state.stores.codec import decode, load_json, readable
-from chat_state.stores.kinds import ACTION, CHAT, ENTRY, KINDS, OWNER, TURN
+from chat_state.stores.kinds import ACTION, CHAT, ENTRY, KINDS, OWNER, TURN, USAGE
 from chat_state.stores.records import (
     Entry,
     EntryQuery,
@@ -23,6 +24,7 @@ from chat_state.stores.records import (
     StoredChat,
     Turn,
     TurnContents,
+    UsageTotal,
 )
 from chat_state.stores.schema import Kind
 from chat_state.stores.storage import Storage
@@ -50,8 +52,9 @@ class Export:
             "actions": self._actions(),
             "conversations": self._private_conversations(),
             "chats": map(_chat, self._storage.chats.of_user(self._ref)),
+            "usage": map(_usage, self._storage.backend.records(USAGE["user"], self._ref)),
         }
-        others = (kind for kind in KINDS if kind not in (ENTRY, TURN, ACTION, CHAT, OWNER))
+        others = (kind for kind in KINDS if kind not in (ENTRY, TURN, ACTION, CHAT, OWNER, USAGE))
         found |= {kind.name: self._whole(kind) for kind in others if "user" in kind.indexes}
         redacted: dict[str, Iterator[Record]] = {
             name: map(self._without_tokens, records) for name, records in found.items()
@@ -151,6 +154,14 @@ def _chat(chat: StoredChat) -> Record:
         "tenant": chat.tenant or None,
         "created_at": _iso(chat.created_at),
         "updated_at": _iso(chat.updated_at),
+    }
+
+
+def _usage(total: UsageTotal) -> Record:
+    row = usage.of_total(total)
+    return asdict(row) | {
+        "day": str(row.day),
+        "cost": None if row.cost is None else f"{row.cost:f}",
     }
 
 

@@ -9,6 +9,7 @@ from chat_state.runtime.engine import dependents, recovery, transitions
 from chat_state.runtime.events.failure import FailedTurn, FailurePayload
 from chat_state.runtime.events.fields import identifier
 from chat_state.runtime.setup import Setup
+from chat_state.runtime.upkeep.stopping import give_up
 from chat_state.stores.arguments import check_key
 from chat_state.stores.chat.turns import TurnStorage
 from chat_state.stores.ids import is_digest
@@ -102,7 +103,7 @@ def _requeuing(
 
 
 def _removing(turns: TurnStorage, snapshot: Snapshot, found: list[Turn]) -> tuple[int, Change]:
-    return len(found), dependents.finish(turns, snapshot, *found)
+    return len(found), give_up(turns, snapshot, found)
 
 
 def _still_failed(turns: TurnStorage, snapshot: Snapshot, ids: Sequence[str]) -> list[Turn]:

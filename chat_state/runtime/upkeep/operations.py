@@ -6,11 +6,11 @@ Those that take the turns' storage, and no ``Setup``, also reach a channel that 
 from collections.abc import Callable
 
 from chat_state.runtime.effects.lease import tell_holder
-from chat_state.runtime.engine import dependents, recovery, transitions, workers
-from chat_state.runtime.events import decisions, kind_of
+from chat_state.runtime.engine import recovery, transitions, workers
+from chat_state.runtime.events import can_be_stopped, decisions, kind_of
 from chat_state.runtime.events.fields import identifier
 from chat_state.runtime.setup import Setup
-from chat_state.runtime.upkeep.stopping import keep_what_was_shown
+from chat_state.runtime.upkeep.stopping import give_up, keep_what_was_shown
 from chat_state.stores.arguments import check_key
 from chat_state.stores.chat.turns import TurnStorage
 from chat_state.stores.records import Change, Conversation, Snapshot, Turn
@@ -28,12 +28,12 @@ def cancel(setup: Setup, key: str, turn_id: str | None) -> int:
 
     def chosen() -> list[Turn]:
         queue = setup.turns.unfinished(conversation)
-        return [turn for turn in queue if kind_of(turn).can_be_cancelled and is_meant(turn)]
+        return [turn for turn in queue if can_be_stopped(turn) and is_meant(turn)]
 
     def decide(snapshot: Snapshot) -> tuple[list[Turn], Change | None]:
         queue = chosen() if snapshot.head.unfinished else []
         ended = [turn for turn in queue if ids is None or turn.id in ids]
-        return ended, dependents.finish(setup.turns, snapshot, *ended) if ended else None
+        return ended, give_up(setup.turns, snapshot, ended) if ended else None
 
     ids = None
     if setup.shows_transcript(conversation.key):

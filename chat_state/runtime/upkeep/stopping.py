@@ -1,4 +1,4 @@
-"""Before a web chat's turn is stopped, what its streams have shown goes into the transcript."""
+"""What the transcript keeps of a turn that is stopped or discarded."""
 
 from contextlib import suppress
 from itertools import takewhile
@@ -11,10 +11,11 @@ from chat_state.runtime.effects.base import Context
 from chat_state.runtime.effects.entries import IS_STOPPED, SHOWN, Entries
 from chat_state.runtime.effects.lease import Lease, tell_holder
 from chat_state.runtime.effects.log import StepLog
-from chat_state.runtime.engine import transitions
+from chat_state.runtime.engine import dependents, transitions
 from chat_state.runtime.replies import chunks
 from chat_state.runtime.setup import Setup
 from chat_state.runtime.transcripts import public
+from chat_state.stores.chat.turns import TurnStorage
 from chat_state.stores.records import Change, Snapshot, Turn
 
 # If this process dies meanwhile, the turn runs again after so long, as if nobody had stopped it.
@@ -23,8 +24,20 @@ _LEASE = 10.0
 _FIRST_CHUNK_WAIT, _LAST_CHUNK_WAIT = 0.25, 3.0
 
 
+def give_up(turns: TurnStorage, snapshot: Snapshot, ended: list[Turn]) -> Change:
+    """The change that removes these turns, and marks their messages as not to be acted on."""
+    writes = dependents.finish(turns, snapshot, *ended)
+    begun = [turn for turn in ended if turn.attempt or turn.merged]
+    ids = {id_ for turn in begun for id_ in (turn.id, *turn.merged.split())}
+    marks = [turns.giving_up(snapshot.conversation, [*ids])] if ids else []
+    return writes._replace(other_writes=marks)
+
+
 def keep_what_was_shown(setup: Setup, begun: list[Turn]) -> None:
-    """Their leases are taken first, so that nothing more is shown, and an erasure still wins."""
+    """Before a web chat's turns are stopped, put what their streams have shown in the transcript.
+
+    Their leases are taken first, so that nothing more is shown, and an erasure still wins.
+    """
     taken = [_take(setup, turn) for turn in begun]
     was_running = any(turn.status == "running" for turn in begun) and setup.store.can_renew()
     deadline = monotonic() + _LAST_CHUNK_WAIT * was_running

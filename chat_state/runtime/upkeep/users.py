@@ -20,7 +20,8 @@ from chat_state.runtime.upkeep.operations import change_turn
 from chat_state.stores import StateStore
 from chat_state.stores.changes import change
 from chat_state.stores.chat import upkeep
-from chat_state.stores.kinds import ACTION, CHAT, ENTRY, KINDS, OWNER, TURN
+from chat_state.stores.chat.usage import Spender
+from chat_state.stores.kinds import ACTION, CHAT, ENTRY, KINDS, OWNER, TURN, USAGE
 from chat_state.stores.outbox import Outbox
 from chat_state.stores.records import (
     Change,
@@ -90,6 +91,7 @@ class UserData(NamedTuple):
         for platform, actor in actors:
             with suppress(MissingKey):  # Its edits are as unreadable, and expire within minutes.
                 edits.erase_early_edits(self.store, self.scope, platform, actor)
+        storage.usage.note_erasure(spender := Spender(self.scope, user_id=self.user_id))
         # Turns go first: that fences off a running one, which could otherwise write again.
         turns, actions = self._erase_turns(), self._erase_actions()
         if late := self._erase_turns():  # Of a click that came before its action was gone.
@@ -97,7 +99,8 @@ class UserData(NamedTuple):
         entries = summaries.delete_history(storage, self.scope, self.user_id)
         for actor_ref in self._web_actor_refs(actors):
             storage.files.erase_without_message(actor_ref)
-        kinds = (kind for kind in KINDS if kind not in (TURN, ACTION, ENTRY, CHAT, OWNER))
+        storage.usage.forget_user(spender)
+        kinds = (kind for kind in KINDS if kind not in (TURN, ACTION, ENTRY, CHAT, OWNER, USAGE))
         others = upkeep.erase_user(storage.backend, self._ref, kinds)
         counts = {
             "transcripts": entries,

@@ -36,6 +36,7 @@ from chat_state.stores.chat.swap import CompareAndSwap, Decide
 from chat_state.stores.kinds import (
     ACTION,
     CHUNK,
+    ENTRY,
     FINISHED_EVENT,
     HEAD,
     OUTBOX_ITEM,
@@ -208,6 +209,13 @@ class TurnStorage:
         return {row[0]: row[1] for row in heads} | dict(map(CHUNK.load, chunks))
 
     # Across conversations
+
+    def giving_up(self, conversation: Conversation, turn_ids: list[str]) -> Patch:
+        """The write that marks the transcript's entries with these turns' messages."""
+        theirs: Where = ("turn_id", "in", turn_ids), ("role", "=", "user")
+        query = Range(ENTRY["conversation"], (conversation.id,), ID, len(turn_ids), where=theirs)
+        found = self._backend.find(query._replace(descending=True))
+        return Patch(ENTRY, [row[0] for row in found], {"is_given_up": True})
 
     def find(self, turn_ids: Sequence[str]) -> list[Turn]:
         """Those of these turns that exist, in this order."""

@@ -29,8 +29,8 @@ def shape(operation: Any, in_json: bool) -> tuple[Any, ...]:
         kind, row, times, cap = operation
         return form, kind, not cap, *row, None, *times
     if form is Put:
-        kind, row, times, keeps = operation
-        return form, kind, *row, None, *times, None, *keeps
+        kind, row, times, keeps, adds = operation
+        return form, kind, *row, None, *times, None, *keeps, None, *adds
     if form is Delete:
         kind, ids, where = operation
         return form, kind, list_shape(ids, in_json), where and where_shape(where, in_json)
@@ -63,6 +63,8 @@ class _Writing(Statement):
             old = f"nullif({old}, '')" if write.kind.blank[name] == "" else old
             is_kept = name in write.keeps
             assigned[column] = f"coalesce({old}, {values[name]})" if is_kept else values[name]
+            if isinstance(write, Put) and name in write.adds:
+                assigned[column] = f"{old} + {values[name]}"
         return assigned
 
     def _insert(self, write: Add | Put, condition: str) -> str:

@@ -171,6 +171,8 @@ class Records:
         kind, row = write.kind, {**(old or write.kind.blank), **write.row, "id": id_}
         row |= {name: self._time(at) for name, at in write.times.items()}
         row |= {name: old[name] for name in write.keeps if old and old[name]}
+        if old and isinstance(write, Put):
+            row |= {name: old[name] + row[name] for name in write.adds}
         self._reindex(kind, old, row)
         expires = kind.uses_ttl and self._meets(row, kind.expires_if)
         ttl = max(row["expires_at"] - self._tx.now, _SHORTEST_TTL) if expires else None

@@ -173,6 +173,8 @@ def _write(write: Write) -> dict[str, Any]:
     if not isinstance(write, Delete):
         asked["row"], asked["times"] = write.row, write.times
         asked["keeps"] = getattr(write, "keeps", ())
+    if isinstance(write, Put) and write.adds:
+        asked["adds"] = write.adds
     if isinstance(write, Add) and write.cap:
         asked["capped"], asked["cap"] = write.kind.capped_index.name, write.cap
     return asked

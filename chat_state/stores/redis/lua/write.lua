@@ -78,6 +78,7 @@ local function save(kind, id, old, write, was_damaged)
   end
   for name, seconds in pairs(write.times) do record[name] = unless_blank(seconds) and now + seconds end
   for _, name in ipairs(write.keeps) do record[name] = old and old[name] or record[name] end
+  for _, name in ipairs(old and write.adds or {}) do record[name] = record[name] + (old[name] or 0) end
   record.id = nil
   call('HSET', key, 'record', to_json(record), unpack(content))
   reindex(kind, id, old, record, was_damaged)

@@ -7,12 +7,19 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 from django.utils.translation import gettext as _
+from pydantic_core import to_jsonable_python
 
 from chat_state import Action, Thread
-from chat_state.contrib._agents.reply import Call, printable_json
+from chat_state.contrib.agents.dialect import DENIED, clip, encodable
+from chat_state.contrib.agents.reply import Call, printable_json, shown_id
 from chat_state.process.waiting import run_on_loop
 
-DENIED = "This call was not approved, so it did not run."
+ANSWERS = "answers"
+"""In a click's data: for each call, its "approved" and "reason", or its "result" or "error"."""
+IN_BROWSER = "client_calls"
+"""In an approval's data: the keys of the calls that the browser is to run."""
+_REASON_LENGTH = 2000
+_CHANGED = f"{DENIED} A default of its tool has changed since a person was asked."
 UNKNOWN = (
     "This call was cut short, and its outcome is unknown: it may or may not have taken effect. "
     "Find out before you make it again."
@@ -42,14 +49,64 @@ class Approvals:
         self._thread, self._name = thread, name
         self.carried: dict[str, Any] = {}
         """What the run's last turn has left, if this turn decides its approval."""
+        self.answers: Mapping[str, Any] = {}
+        """What the page has said of single calls, by the ids that it has for them."""
         self.is_approved = False
         if isinstance(event, Action) and event.name == name and isinstance(event.data, dict):
             self.carried, self.is_approved = event.data, event.choice == "approve"
-        asked = dict.fromkeys(self.carried.get("asked", ()), self.is_approved)
-        asked |= dict.fromkeys(self.carried.get("client_calls", ()), True)  # Nobody approves these.
-        self.decisions: dict[str, bool] = self.carried.get("decisions", {}) | asked
-        self.not_run = set(asked) if self.is_approved else set()
+            said = event.click.data
+            self.answers = encodable(said.get(ANSWERS, {})) if isinstance(said, dict) else {}
+        asked = {key: self._decision(key) for key in self.carried.get("asked", ())}
+        self.decisions: dict[str, bool | str] = self.carried.get("decisions", {}) | asked
+        """By key: True if it may run. If not, False, or what the model is told instead."""
+        self.not_run = {key for key, decision in asked.items() if decision is True}
         """The keys of the calls that were just approved, until their tools have taken them."""
+        self._schemas: dict[tuple[str, str], Any] = {}
+
+    def answer_to(self, key: str) -> Mapping[str, Any]:
+        """A call of an agent inside a tool has the answer to that tool's call."""
+        _, number, call_id = key.partition(" / ")[0].split(" ", 2)
+        answer: Mapping[str, Any] = self.answers.get(
+            shown_id(self.carried.get("run", ""), number, call_id), {}
+        )
+        return answer
+
+    def _decision(self, key: str) -> bool | str:
+        if key in self.carried.get(IN_BROWSER, ()):  # Nobody approves these.
+            return True
+        answer = self.answer_to(key)
+        # A call that the page could not show is approved only if all that it showed are.
+        are_all_approved = all(each.get("approved", True) for each in self.answers.values())
+        if self.is_approved and answer.get("approved", are_all_approved):
+            return True
+        reason = answer.get("reason")
+        return f"{DENIED} The reason given: {clip(reason, _REASON_LENGTH)}" if reason else False
+
+    def offer(self, schemas: Mapping[str, Any], within: str = "") -> None:
+        """Note the JSON schema of each tool. An approved call is refused if a default has changed.
+
+        ``within`` is the key of the call whose agent has these tools, if any.
+        """
+        self._schemas |= {(within, name): schema for name, schema in schemas.items()}
+        for key, (name, approved) in self.carried.get("defaults", {}).items():
+            if key in self.not_run and key.rpartition(" / ")[0] == within and name in schemas:
+                now = _defaults(schemas[name], ())
+                if any(now.get(path, value) != value for path, value in approved.items()):
+                    self.decisions[key] = _CHANGED
+
+    def refusal(self, key: str) -> str | None:
+        """What to tell the model instead of a result, if this call must not run."""
+        decision = self.decisions.get(key, True)
+        return None if decision is True else decision or DENIED
+
+    @property
+    def are_waiting(self) -> bool:
+        """Whether an approved call has yet to reach its tool."""
+        return any(self.decisions[key] is True for key in self.not_run)
+
+    def taken(self, key: str) -> None:
+        """Call this when a call has reached its tool."""
+        self.not_run.discard(key)
 
     def warning(self) -> str:
         """For the user, if what was approved was not done.
@@ -73,11 +130,26 @@ class Approvals:
         """Make the approval, and give its tokens and its id. One that ``replaces`` ends others."""
         shown = {key: str(call) for key, call in calls.items()}
         data = {**carry, "decisions": self.decisions, "asked": list(calls), "shown": shown}
+        data["defaults"] = {
+            key: [name, _defaults(self._schemas.get((key.rpartition(" / ")[0], name), {}), given)]
+            for key, (name, given) in calls.items()
+        }
         thread, effects = self._thread, self._thread.effects
         tokens = await thread.aapproval(self._name, data, choices=["approve", "deny"], **terms)
         if replaces:
             await run_on_loop(effects.replacements.keep_newest, self._name)
         return tokens, effects.actions.id_of(tokens["approve"])
+
+
+def _defaults(schema: Mapping[str, Any], given: object) -> dict[str, Any]:
+    """Of the parameters that are not ``given``, and of all fields of nested objects."""
+    own = schema.get("properties", {}).items()
+    found = {name: each for name, each in own if not (isinstance(given, dict) and name in given)}
+    for title, nested in schema.get("$defs", {}).items():
+        found |= {f"{title}.{name}": each for name, each in nested.get("properties", {}).items()}
+    defaults = {path: each.get("default") for path, each in found.items() if isinstance(each, dict)}
+    as_json: dict[str, Any] = to_jsonable_python(defaults, fallback=str, inf_nan_mode="strings")
+    return as_json
 
 
 def question(calls: list[Call]) -> str:
@@ -92,8 +164,8 @@ def question_without_arguments(tools: Sequence[str]) -> str:
 def _in_words(call: Call) -> str:
     """Such as "issue refund (order id: 42)". A value that could be misread is in quotes."""
     if isinstance(call.arguments, dict):
-        names = {key: _plain(key).replace("_", " ") for key in call.arguments}
-        details = ", ".join(f"{names[key]}: {_plain(each)}" for key, each in call.arguments.items())
+        pairs = call.arguments.items()
+        details = ", ".join(f"{_plain(k).replace('_', ' ')}: {_plain(each)}" for k, each in pairs)
     else:
         details = _plain(call.arguments)
     name = _plain(call.name).replace("_", " ")
@@ -110,7 +182,7 @@ def tools_asked_about(data: Any) -> tuple[str, ...]:
     shown = data.get("shown") if isinstance(data, dict) else None
     if not isinstance(shown, dict):
         return ()
-    return tuple(n for k, n in _tool_names(shown).items() if k not in data.get("client_calls", ()))
+    return tuple(n for k, n in _tool_names(shown).items() if k not in data.get(IN_BROWSER, ()))
 
 
 def _tool_names(shown: Mapping[str, Any]) -> dict[str, str]:

@@ -9,12 +9,12 @@ from functools import partial
 from typing import Any, TypeVar
 
 from chat_state import Thread, TranscriptEntry
-from chat_state.contrib._agents.dialect import Dialect, Result, as_text, clip
-from chat_state.contrib._agents.reply import Call
-from chat_state.contrib._agents.writing import Writing
+from chat_state.contrib.agents.dialect import Dialect, Result, as_text, clip
+from chat_state.contrib.agents.reply import Call, shown_id
+from chat_state.contrib.agents.writing import Writing
 from chat_state.process.waiting import run_on_loop
 from chat_state.runtime.effects import summaries
-from chat_state.runtime.effects.entries import AGENT_NOTE, HAS_SUMMARY
+from chat_state.runtime.effects.entries import AGENT_NOTE, HAS_SUMMARY, STATE
 from chat_state.runtime.transcripts import public
 
 T = TypeVar("T")
@@ -34,11 +34,6 @@ def note_of(entry: TranscriptEntry) -> Note:
 
 def parts_of(note: Note) -> list[Any]:
     return [Result(**p["result"]) if "result" in p else p["message"] for p in note.get("parts", ())]
-
-
-def shown_id(run_id: str, number: int | str, call_id: str) -> str:
-    """The id that a page has for a call in that response. A provider's own ids may repeat."""
-    return f"{run_id}-{number}-{call_id}"
 
 
 class Notes:
@@ -121,6 +116,10 @@ class Notes:
             self._held = None
             await self.messages(*held)
 
+    async def compacted(self, key: str, messages: list[Any]) -> None:
+        """These messages stand for the whole conversation so far, in later turns."""
+        await self.messages(f"compacted {key}", messages, mark=COMPACTED)
+
     async def messages(self, key: str, messages: list[Any], **note: Any) -> None:
         if parts := self._dialect.parts(messages):
             await self.write(key, parts, **note)
@@ -143,7 +142,10 @@ class Notes:
     async def _append(self, append: Callable[..., T], parts: Sequence[Any], note: Note) -> T:
         setup, conversation, _, log = self._thread.effects.context
         messages = (part for part in parts if not isinstance(part, Result))
-        summary = {HAS_SUMMARY: True} if any(map(self._dialect.has_summary, messages)) else {}
+        quotes = note.get("mark") == COMPACTED or any(note.get(STATE, {}).values())
+        summary = (
+            {HAS_SUMMARY: True} if quotes or any(map(self._dialect.has_summary, messages)) else {}
+        )
 
         def append_and_check() -> T:
             result = append(data=self._data(parts, note | summary))

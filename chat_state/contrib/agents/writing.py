@@ -6,8 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from chat_state import Card, Reasoning, Source, ToolCall
-from chat_state.contrib._agents.approvals import DENIED
-from chat_state.contrib._agents.dialect import Asked, Result, as_text
+from chat_state.contrib.agents.dialect import Asked, Result, as_text
 from chat_state.exceptions import InvalidValue
 from chat_state.runtime.events.fields import check_text
 from chat_state.runtime.parts import ReplyPart
@@ -113,7 +112,7 @@ class Writing:
 
     async def result(self, id_: str, result: Result) -> None:
         if (call := self._calls.get(id_)) and call.state == "running":
-            if result.value == DENIED:
+            if result.is_denied:
                 self._update(call, state="denied")
             elif result.has_failed:
                 self._update(call, error=as_text(result.value))

@@ -12,8 +12,8 @@ from chat_state.stores.codec import decode, encode
 from chat_state.stores.typed import Typed
 
 
-def keep(value: object) -> dict[str, Any]:
-    """JSON from which ``restore`` makes an equal value. It is empty if there is none."""
+def keep_value(value: object) -> dict[str, Any]:
+    """JSON from which ``restore_value`` makes an equal value. It is empty if there is none."""
     kind = type(value)
     with suppress(Exception):  # The type's own code can raise anything.
         if isinstance(value, Model):
@@ -26,7 +26,7 @@ def keep(value: object) -> dict[str, Any]:
     return {}
 
 
-def restore(kept: dict[str, Any], hint: object = None) -> Any:
+def restore_value(kept: dict[str, Any], hint: object = None) -> Any:
     """Raises ``LookupError`` if it cannot. No module is imported: the type may be ``hint``'s."""
     try:
         if "row" in kept:

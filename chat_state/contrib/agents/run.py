@@ -1,35 +1,42 @@
 """One run of an agent, which may have begun in the turn that asked for an approval."""
 
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from concurrent.futures import Executor
+from decimal import Decimal
 from typing import Any, NamedTuple
 
 from django.core.exceptions import ImproperlyConfigured
 from pydantic_core import to_json
 
 from chat_state import Action, File, Message, Notice, Thread, Timer, TranscriptEntry
-from chat_state.contrib._agents import errors, files, notes
-from chat_state.contrib._agents.approvals import DENIED, UNKNOWN, Approvals, NeedsApproval, question
-from chat_state.contrib._agents.client_tools import ClientTools
-from chat_state.contrib._agents.dialect import Dialect, Result, as_text, encodable
-from chat_state.contrib._agents.errors import CannotReplay
-from chat_state.contrib._agents.history import History, Window
-from chat_state.contrib._agents.notes import Note, Notes
-from chat_state.contrib._agents.reply import Call, Reply
-from chat_state.contrib._agents.steps import Record, Steps
-from chat_state.contrib._agents.writing import Writing
+from chat_state.contrib.agents import files, notes
+from chat_state.contrib.agents.approvals import UNKNOWN, Approvals, NeedsApproval, question
+from chat_state.contrib.agents.client_tools import ClientTools
+from chat_state.contrib.agents.dialect import DENIED, Dialect, Result, as_text, encodable
+from chat_state.contrib.agents.errors import CannotReplay, must_reach_the_turn
+from chat_state.contrib.agents.history import History, Window
+from chat_state.contrib.agents.notes import Note, Notes
+from chat_state.contrib.agents.reply import Call, Reply
+from chat_state.contrib.agents.request import Request
+from chat_state.contrib.agents.state import KeptState
+from chat_state.contrib.agents.steps import Record, Steps
+from chat_state.contrib.agents.writing import Writing
 from chat_state.exceptions import ChatStateError, InvalidValue
+from chat_state.process.offload import UserCodeExecutor
 from chat_state.process.user_code import call_user
 from chat_state.process.waiting import run_on_loop
+from chat_state.runtime import causes
+from chat_state.runtime.effects.spending import Tokens
 from chat_state.runtime.replies import markdown
 from chat_state.runtime.replies.content import PlainText
-from chat_state.runtime.retry import mark_final, mark_outage
+from chat_state.runtime.retry import mark_final
 from chat_state.stores.arguments import check_count
 from chat_state.stores.codec import decode, dump
 from chat_state.stores.ids import digest
 
 Event = Message | Action | Timer | Notice
 Ask = Callable[[list[Call]], str | Awaitable[str]]
-Framework = Callable[[list[Any]], Awaitable[Any]]
+Invoke = Callable[[list[Any]], Awaitable[Any]]
 """Runs the agent on these messages, and gives its output."""
 
 _GO_ON = "Go on."
@@ -53,6 +60,8 @@ class Options(NamedTuple):
 
 
 class Run:
+    """What ``Framework.answer`` is given. It has the run's history, steps, notes and approvals."""
+
     def __init__(
         self,
         thread: Thread,
@@ -64,7 +73,7 @@ class Run:
         """The ``prompt`` of the options is JSON here."""
         if isinstance(event, Notice) and not options.prompt:
             options = options._replace(prompt=_NOTICE.format(event.name, dump(event.data)))
-        self._thread, self._event, self._dialect, self._options = thread, event, dialect, options
+        self.thread, self._event, self._dialect, self._options = thread, event, dialect, options
         self._setup = thread.effects.context.setup
         self._window = Window(
             check_count(options.history, "history", least=0),
@@ -76,7 +85,7 @@ class Run:
         self.steps = Steps(thread, options.name, dialect, carried.get("steps", {}))
         self.notes = Notes(thread, dialect, self.id, carried.get("notes", ()), self._window.size)
         self.writing = self.notes.writing = writing
-        self.client = ClientTools(event, options.client_tools, self.id, carried)
+        self.client = ClientTools(event, options.client_tools, self.approvals)
         if writing:
             writing.client_tools = self.client.tools
         self._first_turn = carried.get("turn") or thread.turn_id or ""
@@ -85,12 +94,19 @@ class Run:
         """As parts of a user's content. No entry has them, so they go when their message does."""
         self.is_requesting = False
         """Whether the agent's last request has got no response."""
-        self.has_response = False
+        self._has_response = False
+        self._may_be_stopped = not carried
+        self._cuts: Note = {}
+        self.state = KeptState(thread, f"{dialect.name} {options.name}")
+        self.cache_key = thread.effects.context.conversation.id
+        """It is the same in all of the conversation's turns, and tells a provider nothing of it."""
+        self.default_question: Callable[[list[Call]], str] = question
         retry = self._setup.rules.retry
         self.is_retried = bool(retry and retry.attempts > 1)
         """If so, the provider's client should not retry too."""
 
-    async def answer(self, framework: Framework) -> Reply:
+    async def answer(self, invoke: Invoke) -> Reply:
+        """``invoke`` may be called twice: again with a short history, if the first is refused."""
         if sent := self._sent_files():
             self._reader.room = self._window.size
             self._own_files = await run_on_loop(self._reader.parts, sent, is_earlier=False)
@@ -98,7 +114,7 @@ class Run:
         await self._note_start()
         try:
             try:
-                output = await self._try_twice(framework, messages)
+                output = await self._try_twice(invoke, messages)
             except NeedsApproval as needed:
                 return await self._ask(needed.calls)
             except Exception as error:
@@ -111,6 +127,47 @@ class Run:
         return await self._reply(text, output=output)
 
     # For the framework's module
+
+    def request(self, models: Sequence[str], sent: object, *, is_main: bool = True) -> Request:
+        """A new request to a "provider:model", or to the first of several that answers.
+
+        ``sent`` has its messages, for an estimate. One of a tool's or a guardrail's is not main.
+        """
+        hooks = (self._on_request, self._on_response) if is_main else ()
+        return Request(self.thread, models, sent, *hooks)
+
+    def _on_request(self) -> None:
+        if not (self._may_be_stopped or self.approvals.are_waiting or self.steps.are_running):
+            self.thread.effects.steps.allow_stop()
+            self._may_be_stopped = True
+        self.is_requesting = True
+
+    def _on_response(self) -> None:
+        self.is_requesting, self._has_response = False, True
+
+    async def find_response(self, key: str) -> Record | None:
+        """What ``steps.keep`` has kept of a response under this key, in an earlier try."""
+        if (record := await self.steps.find(key)) is None:
+            return None
+        if "not_kept" in record:
+            raise CannotReplay(f"The model's response could not be kept. {record['not_kept']}")
+        self._has_response = True
+        return record
+
+    async def count_other_requests(self, count: int, tokens: Tokens, cost: Decimal | None) -> None:
+        """For those of an agent inside a tool, if only their sum is known."""
+        record = self.thread.effects.spending.record
+        await run_on_loop(record, "(in a tool)", tokens, cost=cost, requests=count)
+
+    @staticmethod
+    def executor() -> Executor:
+        """For the user's sync functions, which can then use the ORM as a handler does."""
+        return UserCodeExecutor()
+
+    @staticmethod
+    async def call(fn: Callable[[], Any]) -> Any:
+        """Call one such function."""
+        return await run_on_loop(call_user, fn)
 
     async def tool(
         self, key: str, work: Callable[[], Awaitable[Record]], call_id: str | None = None
@@ -136,19 +193,20 @@ class Run:
         shown = self.steps.shortened(record) if self._window.is_plain and call_id else record
         return shown, is_new and shown is record
 
-    async def decisions(self, calls: Mapping[str, Call]) -> dict[str, bool]:
-        """Whether each is approved, by its key. Raises ``NeedsApproval`` if nobody has said."""
-        decided = dict(self.approvals.decisions)
-        for key in calls.keys() - decided.keys():
-            if "result" in (await self.steps.find(key) or ()):  # It ran before it needed one.
-                decided[key] = True
-        if undecided := {key: call for key, call in calls.items() if key not in decided}:
-            raise NeedsApproval(undecided)
-        return decided
+    async def refusals(self, calls: Mapping[str, Call]) -> dict[str, str | None]:
+        """For calls that need approval, by their keys: None, or what to tell the model instead.
 
-    def is_denied(self, key: str) -> bool:
-        """It must not run then, even if its tool no longer asks for approval."""
-        return self.approvals.decisions.get(key) is False
+        If nobody has decided yet, it raises an error that ends the run with the question.
+        """
+        undecided = {
+            key: call
+            for key, call in calls.items()
+            if key not in self.approvals.decisions
+            and "result" not in (await self.steps.find(key) or ())  # It ran before it needed one.
+        }
+        if undecided:
+            raise NeedsApproval(undecided)
+        return {key: self.approvals.refusal(key) for key in calls}
 
     # The start
 
@@ -162,20 +220,21 @@ class Run:
     async def _messages(self) -> list[Any]:
         say, prompt = self._dialect.said, self._options.prompt
         words = [message.text for message in self._own_messages() if message.text.strip()]
-        if words and self._thread.user_id and not self._setup.rules.keeps_transcripts:
+        if words and self.thread.user_id and not self._setup.rules.keeps_transcripts:
             raise ImproperlyConfigured(
                 "An agent reads its messages from the transcript. Give the channel "
                 "StoreConfig(transcripts=TranscriptsConfig())."
             )
         history = History(
-            self._thread,
+            self.thread,
             self._dialect,
             self._window,
             self._is_replayed,
             self._reader,
             self._first_turn,
         )
-        messages = await run_on_loop(history.read)
+        messages = await history.read()
+        self._cuts = {"cuts": history.cuts} if history.cuts else {}
         # A turn of no user has no entries, and a cap may have removed them before a rerun.
         messages += (
             say("user", text) for text in words[: max(0, len(words) - history.own_messages)]
@@ -210,24 +269,28 @@ class Run:
             standing = UNKNOWN if self.approvals.is_approved else DENIED
             await self.notes.write(f"decision {len(self.approvals.decisions)}", unanswered=standing)
 
-    async def _try_twice(self, framework: Framework, messages: list[Any]) -> Any:
+    async def _try_twice(self, invoke: Invoke, messages: list[Any]) -> Any:
         """The second try replays what the first has done."""
         try:
-            return await framework(messages)
+            return await invoke(messages)
         except Exception as error:
-            if not (self.is_requesting and errors.is_refusal(error)):
+            if not (self.is_requesting and causes.cause_of(error) == "refused"):
                 raise
             self._window = self._window.short()
-            if (short := await self._messages()) == messages and not self.has_response:
+            if (short := await self._messages()) == messages and not self._has_response:
                 raise
-        return await framework(short)
+        return await invoke(short)
 
     # The end
 
     async def _ask(self, calls: Mapping[str, Call]) -> Reply:
         in_browser = self.client.keys_among(calls)
         shown = [call for key, call in calls.items() if key not in in_browser]
-        text = await run_on_loop(call_user, self._options.ask or question, shown) if shown else ""
+        text = (
+            await run_on_loop(call_user, self._options.ask or self.default_question, shown)
+            if shown
+            else ""
+        )
         if not isinstance(text, str):
             raise InvalidValue(f"ask must return the question's text, not {type(text).__name__}.")
         carry = {
@@ -258,30 +321,28 @@ class Run:
             text = PlainText(text) if buttons else text
         if self._window.is_plain:
             note["mark"] = notes.SHORT
-        await self.notes.reply(text, **note)
+        await self.notes.reply(text, **note, **self._cuts, **self.state.note)
         return Reply(text, buttons or {}, output, self.steps.usage())
 
     async def _fail(self, error: Exception) -> Reply:
-        if pause := errors.named_pause(error):
-            raise pause from error
+        cause = causes.cause_of(error) if self.is_requesting else causes.cause_in_a_tool(error)
+        if cause in ("busy", "unreachable"):
+            raise causes.for_the_turn(error, cause)
         is_final = isinstance(error, self._dialect.final_errors) and not self.is_requesting
         if self.approvals.not_run and isinstance(error, self._dialect.misfit_errors):
             await self.notes.write("misfit", unanswered=self.approvals.warning())
             return await self._reply("")
-        if self._objects_to_the_words(error):
+        if self._objects_to_the_words(error, cause):
             await self.notes.write("left out", mark=notes.LEFT_OUT)
-        if is_final or errors.is_rejection(error) or isinstance(error, self._dialect.guard_errors):
+        if is_final or cause or isinstance(error, self._dialect.guard_errors):
             mark_final(error)
-        elif errors.is_busy(error) or (self.is_requesting and errors.is_unreachable(error)):
-            mark_outage(error)
         raise error
 
-    def _objects_to_the_words(self, error: Exception) -> bool:
+    def _objects_to_the_words(self, error: Exception, cause: causes.Cause | None) -> bool:
         """A guard of the user's own can raise anything, before the first request."""
         if isinstance(error, self._dialect.guard_errors):
             return True
         if self.is_requesting:
-            return errors.is_refusal(error)
-        return not (
-            self.has_response or isinstance(error, ChatStateError) or errors.is_outage(error)
-        )
+            return cause == "refused"
+        is_ours = isinstance(error, ChatStateError) or must_reach_the_turn(error)
+        return not (self._has_response or is_ours or cause == "no credit")

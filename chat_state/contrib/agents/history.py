@@ -1,28 +1,39 @@
 """Chooses what a model is told of a conversation, within the bounds of a window."""
 
 from collections.abc import Callable, Iterator
-from itertools import groupby
+from dataclasses import replace
+from itertools import accumulate, groupby, pairwise
 from typing import Any, NamedTuple
 
 from chat_state import Thread, TranscriptEntry
-from chat_state.contrib._agents import files, notes
-from chat_state.contrib._agents.approvals import UNKNOWN, standing_of
-from chat_state.contrib._agents.dialect import Dialect, Result, as_text
-from chat_state.contrib._agents.notes import Note, note_of, parts_of
-from chat_state.contrib._agents.pairing import SHORT_RESULT, Piece, messages_of, reading
+from chat_state.contrib.agents import files, notes
+from chat_state.contrib.agents.approvals import UNKNOWN, standing_of
+from chat_state.contrib.agents.dialect import Dialect, Result, as_text
+from chat_state.contrib.agents.notes import Note, note_of, parts_of
+from chat_state.contrib.agents.overlap import answered_elsewhere
+from chat_state.contrib.agents.pairing import SHORT_RESULT, Piece, messages_of, reading
+from chat_state.process.waiting import run_on_loop
+from chat_state.runtime.effects.entries import AGENT_NOTE
 from chat_state.runtime.events.message import files_in
 from chat_state.runtime.transcripts import public
+from chat_state.stores.records import Entry
 
 CLEAR = "clear"
 """In the place of an entry's messages, it hides all before it."""
 _SHORT_COUNT, _SHORT_SIZE = 10, 20_000
+_LEAST_GROWTH = 12
+_GIVEN_UP = "[That request was cancelled. Nothing more is to be done about it, unless asked anew.]"
+_ELSEWHERE = "[That message is being handled in a separate answer. Nothing is to be done about it.]"
 _OPERATOR = "[A person on your side wrote this, not you] {}"
 
 
 class Window(NamedTuple):
+    """How much of a conversation a model is told."""
+
     entries: int
-    """Of those that people read. Tool calls and the turn's own messages come on top."""
+    """The least, of those that people read. Tool calls and the turn's own messages come on top."""
     size: int
+    """The most characters."""
     is_plain: bool = False
 
     def short(self, count: int = 0, size: int = 0) -> "Window":
@@ -31,9 +42,15 @@ class Window(NamedTuple):
             min(self.entries, count + _SHORT_COUNT), min(self.size, size + _SHORT_SIZE), True
         )
 
+    @property
+    def most_entries(self) -> int:
+        """A history grows to this before it is cut, so that providers' caches keep its start."""
+        may_grow = self.entries and not self.is_plain
+        return self.entries + (max(self.entries, _LEAST_GROWTH) if may_grow else 0)
+
 
 class History:
-    """For one read. It blocks."""
+    """One read of what a model is told of a conversation."""
 
     def __init__(
         self,
@@ -49,19 +66,54 @@ class History:
         self._thread, self._dialect, self._window, self._skip = thread, dialect, window, skip
         self._standing: dict[str, Note] = {}
         """By run: its newest note that says where its calls without a result stand."""
+        self._answered: set[str | None] = set()
         self.own_messages = 0
         """How many of the turn's own it has."""
+        self.cuts: dict[str, float] = {}
+        """The times at which it starts, and from which its results are whole. The next read
+        begins with those of the newest entry that has ``data_for_next_read``."""
 
-    def read(self) -> list[Any]:
-        """The framework's messages. Words get their full length back before results do."""
+    async def read(self) -> list[Any]:
+        """The framework's messages."""
+        return await run_on_loop(self._read)
+
+    def data_for_next_read(self) -> dict[str, Note]:
+        """For the ``data`` of the entry with the answer."""
+        return {AGENT_NOTE: {"cuts": self.cuts}} if self.cuts else {}
+
+    def _read(self) -> list[Any]:
+        """Words get their full length back before results do."""
         pieces = self._thread.effects.log.read(self._newest_first)
         spare = self._window.size - sum(piece.room for piece in pieces)
-        for piece in sorted(pieces, key=lambda piece: piece.result is not None):
-            if piece.size - piece.room <= spare:
-                spare, piece.room = spare - (piece.size - piece.room), piece.size
+        spare = _restore([piece for piece in pieces if not piece.result], spare)
+        spare = self._restore_results([piece for piece in pieces if piece.result], spare)
         self._add_files(pieces, spare)
+        pieces = self._thread.effects.log.read(lambda: self._with_remarks(pieces))
         pieces.reverse()
         return self._dialect.joined([*messages_of(pieces, self._dialect, self._standing_of)])
+
+    def _restore_results(self, results: list[Piece], spare: int) -> int:
+        """When they no longer fit, enough are shortened to leave half of the room free."""
+        since = self.cuts.get("whole", 0)
+        whole = [each for each in results if each.at >= since and 0 < each.cut_off <= spare]
+        if sum(each.cut_off for each in whole) > spare:
+            sums = accumulate(each.cut_off for each in whole)
+            last = next(at for at, used in enumerate(sums) if used >= spare / 2)
+            whole = whole[: last + 1]
+            self.cuts["whole"] = whole[-1].at
+        return _restore(whole, spare)
+
+    def _with_remarks(self, pieces: list[Piece]) -> list[Piece]:
+        """After each turn whose message the model must not act on, it is told so."""
+        open_ = [p for p in pieces if p.speaker and p.turn not in self._answered]
+        remarks = dict.fromkeys(answered_elsewhere(self._thread, open_), _ELSEWHERE)
+        remarks |= {piece.turn: _GIVEN_UP for piece in pieces if piece.is_given_up}
+        remarked = []
+        for piece in pieces:
+            if remark := remarks.pop(piece.turn, None):
+                remarked.append(Piece(role="assistant", text=remark))
+            remarked.append(piece)
+        return remarked
 
     def _add_files(self, pieces: list[Piece], spare: int) -> None:
         """After an approval, the run's own files have the room that they had before it."""
@@ -73,45 +125,64 @@ class History:
                     piece.messages = [self._dialect.said("user", parts)]
 
     def _newest_first(self) -> list[Piece]:
-        """As many as fit when all are shortened."""
+        """Back to where the last history started, if that fits when all are shortened.
+
+        If not, it is cut to what is enough: the window's ``entries``, or half of its ``size``.
+        """
         window, pieces, count, size = self._window, list[Piece](), 0, 0
-        self.own_messages = 0
-        for entry, note in self._entries():
+        self.own_messages, self.cuts, enough = 0, {}, None
+        for record, entry, note in self._entries():
             is_own, mark = entry.turn_id == self._thread.turn_id, note.get("mark")
             count += not is_own and entry.role != notes.ROLE
-            if not is_own and (count > window.entries or not window.entries):
+            if enough is None and (count > window.entries or size >= window.size / 2):
+                enough = len(pieces)
+            if enough is not None and record.created_at < self.cuts.get("start", 0):
                 break
             if self._old_messages(entry) == CLEAR or (window.is_plain and mark == notes.LEFT_OUT):
                 break
-            found = self._pieces(entry, note, window)
-            for piece in found if is_own and entry.role == "user" else ():
-                piece.size, piece.room = 0, 0  # It is never shortened.
-                self.own_messages += 1
-            if (size := size + sum(piece.room for piece in found)) > window.size:
-                break
-            pieces += reversed(found)
+            if not is_own and (count > window.most_entries or not window.entries):
+                return self._cut(pieces, enough, window)
+            for piece in reversed(self._pieces(entry, note, window)):
+                piece.turn, piece.at = entry.turn_id, record.created_at
+                piece.is_given_up = record.is_given_up and not is_own
+                if is_own and entry.role == "user":
+                    piece.size, piece.room = 0, 0  # It is never shortened.
+                    self.own_messages += 1
+                if (size := size + piece.room) > window.size:
+                    return self._cut(pieces, enough, window)
+                pieces.append(piece)
             if mark == notes.COMPACTED and not window.is_plain and self._is_native(note):
                 break
             if mark == notes.SHORT and not window.is_plain:
-                window = window.short(count, size)
+                window, enough = window.short(count, size), None
         return pieces
 
-    def _entries(self) -> Iterator[tuple[TranscriptEntry, Note]]:
+    def _cut(self, pieces: list[Piece], enough: int | None, window: Window) -> list[Piece]:
+        pieces = pieces if window.is_plain else pieces[:enough]
+        if pieces and window.entries:
+            self.cuts["start"] = pieces[-1].at
+        return pieces
+
+    def _entries(self) -> Iterator[tuple[Entry, TranscriptEntry, Note]]:
         """Without the words of the turns that were refused, and not answered later."""
         is_left_out: dict[str | None, bool] = {self._thread.turn_id: False}
+        self._answered = {self._thread.turn_id, self._first_turn}
         stored = self._thread.effects.entries.newest_first(
-            self._window.entries + 10, across_conversations=False, everyone=True
+            self._window.most_entries + 10, across_conversations=False, everyone=True
         )
         for record in stored:
             entry = public(record)
             mark = (note := note_of(entry)).get("mark")
+            self.cuts = self.cuts or {**note.get("cuts", {})}
+            if entry.role not in ("user", notes.ROLE):
+                self._answered.add(entry.turn_id)
             if mark == notes.LEFT_OUT or (note and entry.role != notes.ROLE):
                 is_left_out.setdefault(entry.turn_id, mark == notes.LEFT_OUT)
             is_words = entry.role == "user" or mark == notes.PROMPT
             if not (self._skip(entry, note) or (is_words and is_left_out.get(entry.turn_id))):
                 if "asked" in note or "unanswered" in note:
                     self._standing.setdefault(note["run"], note)
-                yield entry, note
+                yield record, entry, note
 
     def _pieces(self, entry: TranscriptEntry, note: Note, window: Window) -> list[Piece]:
         old, run, pieces = self._old_messages(entry), note.get("run", ""), list[Piece]()
@@ -120,6 +191,9 @@ class History:
         for is_result, group in groupby(parts, lambda part: isinstance(part, Result)):
             if is_result:
                 pieces += (_result(run, each, note.get("call", "")) for each in group)
+            elif is_readable and note.get("mark") == notes.COMPACTED:  # A window may cut it.
+                blocks = _from_each_prompt([*group], self._dialect)
+                pieces += (self._block(run, each, window.is_plain) for each in blocks)
             elif is_readable:
                 pieces.append(self._block(run, [*group], window.is_plain))
         if (window.is_plain or not is_readable) and "asked" not in note:
@@ -127,12 +201,8 @@ class History:
         is_earlier = entry.role == "user" and entry.turn_id != self._thread.turn_id
         if is_earlier and (sent := files_in(entry.data)):
             size = len(names := files.names(sent))
-            named = Piece("", "user", names, room=size, size=size)
-            pieces.append(
-                named
-                if window.is_plain
-                else Piece(files=sent, turn=entry.turn_id, room=size, size=size)
-            )
+            piece = Piece("", "user", names) if window.is_plain else Piece(files=sent)
+            pieces.append(replace(piece, room=size, size=size))
         return pieces
 
     def _block(self, run: str, messages: list[Any], is_plain: bool) -> Piece:
@@ -157,6 +227,19 @@ class History:
                 self._thread, note["asked"], is_for_browser=note.get("tools") == []
             )
         return str(note["unanswered"])
+
+
+def _restore(pieces: list[Piece], spare: int) -> int:
+    """Give each that fits its full length back. Returns what is then spare."""
+    for piece in pieces:
+        if piece.cut_off <= spare:
+            spare, piece.room = spare - piece.cut_off, piece.size
+    return spare
+
+
+def _from_each_prompt(messages: list[Any], dialect: Dialect) -> Iterator[list[Any]]:
+    starts = [at for at, each in enumerate(messages) if not at or dialect.is_prompt(each)]
+    return (messages[start:end] for start, end in pairwise([*starts, len(messages)]))
 
 
 def _result(run: str, result: Result, call: str) -> Piece:

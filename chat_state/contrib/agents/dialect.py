@@ -5,9 +5,11 @@ from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from chat_state.contrib._agents.reply import Call
+from chat_state.contrib.agents.reply import Call
 from chat_state.stores.codec import dump
 from chat_state.stores.records import EMPTY
+
+DENIED = "This call was not approved, so it did not run."
 
 
 class Asked(NamedTuple):
@@ -32,16 +34,23 @@ class Result(NamedTuple):
     def has_failed(self) -> bool:
         return self.fields.get("outcome") in ("failed", "retried")
 
+    @property
+    def is_denied(self) -> bool:
+        return isinstance(self.value, str) and DENIED in self.value[:300]
+
 
 class Dialect(ABC):
+    """A framework's messages and errors."""
+
     name: str
-    final_errors: tuple[type[Exception], ...]
+    """It is stored with the messages, so it can never change."""
+    final_errors: tuple[type[Exception], ...] = ()
     """Those that a rerun would meet again, such as a usage limit."""
-    guard_errors: tuple[type[Exception], ...]
+    guard_errors: tuple[type[Exception], ...] = ()
     """Those that object to what was said."""
-    stop_errors: tuple[type[Exception], ...]
+    stop_errors: tuple[type[Exception], ...] = ()
     """Those that want the running tools cancelled."""
-    misfit_errors: tuple[type[Exception], ...]
+    misfit_errors: tuple[type[Exception], ...] = ()
     """Those for a call that no tool takes."""
 
     @abstractmethod

@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import cached_property
 
-from chat_state.contrib._agents.reply import Reply
-from chat_state.contrib._agents.writing import Changed, Writing
+from chat_state.contrib.agents.reply import Reply
+from chat_state.contrib.agents.writing import Changed, Writing
 from chat_state.exceptions import InvalidValue
 from chat_state.process.user_code import call_user
 from chat_state.runtime.parts import ReplyPart

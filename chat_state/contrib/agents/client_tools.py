@@ -7,16 +7,14 @@ decides that approval, and the tool's function only hands it over.
 from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple
 
-from chat_state import Action, Message
-from chat_state.contrib._agents.dialect import encodable
-from chat_state.contrib._agents.notes import shown_id
-from chat_state.contrib._agents.reply import Call
+from chat_state import Message
+from chat_state.contrib.agents.approvals import IN_BROWSER, Approvals
+from chat_state.contrib.agents.dialect import encodable
+from chat_state.contrib.agents.reply import Call
 from chat_state.exceptions import InvalidValue
 
 OFFERED = "client_tools"
 """In a web message's data: the tools that its client has, each with the fields of ``Offered``."""
-RESULTS = "client_results"
-"""In a click's data: ``{"result": ...}`` or ``{"error": ...}``, by the id that the page has."""
 _NO_RESULT = "The user's browser gave no result, so it is not known whether this call has run."
 
 
@@ -29,17 +27,13 @@ class Offered(NamedTuple):
 class ClientTools:
     """Those of one run, which ``allowed`` names."""
 
-    def __init__(
-        self, event: object, allowed: Collection[str], run_id: str, carried: Mapping[str, Any]
-    ) -> None:
+    def __init__(self, event: object, allowed: Collection[str], approvals: Approvals) -> None:
         if isinstance(allowed, str) or not isinstance(allowed, Collection):
             raise InvalidValue(f"client_tools takes a list of names, not {allowed!r}.")
-        data = event.data if isinstance(event, Message) else carried
+        data = event.data if isinstance(event, Message) else approvals.carried
         offered = encodable(data.get(OFFERED, ())) if allowed and isinstance(data, dict) else ()
         self.tools = {each["name"]: Offered(**each) for each in offered if each["name"] in allowed}
-        self._run_id, self._waiting = run_id, carried.get("client_calls", ())
-        answer = event.click.data if isinstance(event, Action) and carried else None
-        self._results = encodable(answer.get(RESULTS, {})) if isinstance(answer, dict) else {}
+        self.allowed, self._approvals = allowed, approvals
 
     def keys_among(self, calls: Mapping[str, Call]) -> list[str]:
         """An agent inside a tool may have a tool of the same name, whose key starts otherwise."""
@@ -48,12 +42,11 @@ class ClientTools:
     def to_carry(self, calls: Mapping[str, Call]) -> dict[str, Any]:
         """For the approval that asks about these calls."""
         offered = [tool._asdict() for tool in self.tools.values()]
-        return {OFFERED: offered, "client_calls": self.keys_among(calls)} if offered else {}
+        return {OFFERED: offered, IN_BROWSER: self.keys_among(calls)} if offered else {}
 
     def outcome(self, call_id: str) -> tuple[Any, str | None]:
         """A call's result, and its error if it has failed."""
-        for _tool, number, id_ in (key.split(" ", 2) for key in self._waiting):
-            given = self._results.get(shown_id(self._run_id, number, id_))
-            if id_ == call_id and given:
+        for key in self._approvals.carried.get(IN_BROWSER, ()):
+            if key.endswith(f" {call_id}") and (given := self._approvals.answer_to(key)):
                 return given.get("result"), given.get("error")
         return None, _NO_RESULT

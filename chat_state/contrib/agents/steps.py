@@ -10,9 +10,8 @@ from itertools import count
 from typing import Any, TypeVar
 
 from chat_state import Thread
-from chat_state.contrib._agents.dialect import Dialect, as_text, clip
-from chat_state.contrib._agents.errors import CannotReplay
-from chat_state.contrib._agents.reply import Usage
+from chat_state.contrib.agents.dialect import Dialect, as_text, clip
+from chat_state.contrib.agents.reply import Usage
 from chat_state.exceptions import InvalidValue
 from chat_state.process.waiting import detach, run_on_loop
 from chat_state.stores.codec import MAX_BYTES, dump, encode
@@ -40,13 +39,9 @@ class Steps:
         self._tasks: set[asyncio.Task[Any]] = set()
 
     async def find(self, key: str) -> Record | None:
+        """Its record, if this step has been made."""
         is_made = key in self._stored or self._effects.steps.has_run(f"{self._name}: {key}")
         return await self.keep(key, {}) if is_made else None
-
-    async def find_response(self, key: str) -> Record | None:
-        if (record := await self.find(key)) and "not_kept" in record:
-            raise CannotReplay(f"The model's response could not be kept. {record['not_kept']}")
-        return record
 
     async def recall_requests(self, key: str) -> None:
         """Count those of the agent behind a call, whose run is not replayed."""
@@ -106,6 +101,10 @@ class Steps:
         self._tasks.add(task := detach(work))
         task.add_done_callback(self._tasks.discard)
         return await asyncio.shield(task)
+
+    @property
+    def are_running(self) -> bool:
+        return not all(task.done() for task in self._tasks)
 
     async def wait(self) -> None:
         while running := [task for task in self._tasks if not task.done()]:

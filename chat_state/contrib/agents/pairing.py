@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from chat_state import File
-from chat_state.contrib._agents.dialect import Asked, Dialect, Result, as_text, clip
+from chat_state.contrib.agents.dialect import Asked, Dialect, Result, as_text, clip
 
 SHORT_RESULT = 1000
 
@@ -23,12 +23,18 @@ class Piece:
     files: list[File] = field(default_factory=list)
     """Those of an earlier message, which become its ``messages`` if there is room."""
     turn: str | None = None
-    """That of the message with those files."""
+    at: float = 0
+    """When its entry was written."""
+    is_given_up: bool = False
     result: Result | None = None
     call: str = ""
     """How the call of that result reads."""
     room: int = 0
     size: int = 0
+
+    @property
+    def cut_off(self) -> int:
+        return self.size - self.room
 
     def shown(self) -> Result | None:
         if self.result and self.room < self.size:
@@ -48,8 +54,12 @@ def messages_of(
         return dialect.said("user", f"[You called {call}. Its result: {as_text(result.value)}]")
 
     results, unpaired = _pair(pieces)
-    is_group = len({piece.speaker[0] for piece in pieces if piece.speaker}) > 1
+    first, is_group = next((piece.speaker for piece in pieces if piece.speaker), None), False
     for piece in pieces:
+        if first and piece.speaker and piece.speaker[0] != first[0] and not is_group:
+            # Earlier messages get no name, so that they stay as a provider has cached them.
+            yield dialect.said("user", f"[The user above is {first[1]}. Others now speak too.]")
+            is_group = True
         if piece.text:
             name = f"{piece.speaker[1]}: " if is_group and piece.speaker else ""
             text = clip(piece.text, piece.room) if piece.room < piece.size else piece.text

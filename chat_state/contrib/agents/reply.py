@@ -16,6 +16,11 @@ class Call(NamedTuple):
         return _printable(f"{self.name}({json.dumps(self.arguments, ensure_ascii=False)})")
 
 
+def shown_id(run_id: str, number: int | str, call_id: str) -> str:
+    """The id that a page has for a call in that response. A provider's own ids may repeat."""
+    return f"{run_id}-{number}-{call_id}"
+
+
 def printable_json(value: object) -> str:
     return _printable(json.dumps(value, ensure_ascii=False))
 

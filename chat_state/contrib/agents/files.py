@@ -8,7 +8,7 @@ import chardet
 from django.core.exceptions import ImproperlyConfigured
 
 from chat_state import File, Thread
-from chat_state.contrib._agents.dialect import Dialect, clip
+from chat_state.contrib.agents.dialect import Dialect, clip
 from chat_state.exceptions import InvalidValue, PlatformUnavailable, RetryLater
 from chat_state.process.user_code import call_user
 from chat_state.runtime.replies.files import MAX_DOWNLOAD

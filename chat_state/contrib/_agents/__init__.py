@@ -1,1 +1,0 @@
-"""What the modules for agent frameworks share: history, steps, approvals and errors."""

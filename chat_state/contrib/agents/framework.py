@@ -1,0 +1,85 @@
+"""``Framework``: what a module for an agent framework subclasses, to get ``run`` and ``stream``."""
+
+from abc import abstractmethod
+from collections.abc import Collection, Mapping, Sequence
+from functools import partial
+from typing import Any, Generic, TypeVar
+
+from pydantic_core import to_jsonable_python
+
+from chat_state import Thread
+from chat_state.contrib.agents.dialect import Dialect
+from chat_state.contrib.agents.reply import Reply
+from chat_state.contrib.agents.run import Ask, Event, Options, Run
+from chat_state.contrib.agents.stream import Stream
+from chat_state.contrib.agents.writing import Writing
+
+AgentT = TypeVar("AgentT")
+
+
+class Framework(Dialect, Generic[AgentT]):
+    """A subclass translates messages, as ``Dialect`` says, and runs an agent in ``answer``."""
+
+    @abstractmethod
+    async def answer(self, run: Run, agent: AgentT, options: dict[str, Any]) -> Reply:
+        """End with ``run.answer``. ``options`` are the caller's for the framework's own run."""
+
+    def prompt_as_json(self, prompt: Sequence[Any] | str) -> Any:
+        """The caller's ``prompt``, as the content of a user's message."""
+        return to_jsonable_python(prompt)
+
+    async def run(
+        self,
+        thread: Thread,
+        agent: AgentT,
+        event: Event,
+        *,
+        prompt: Sequence[Any] | str = (),
+        history: int = 50,
+        history_size: int = 200_000,
+        name: str = "agent",
+        approval: Mapping[str, Any] | None = None,
+        ask: Ask | None = None,
+        **options: Any,
+    ) -> Reply:
+        """Answer a message, or go on after a click on ``on_action(name)``.
+
+        ``prompt`` adds to the turn's messages, as images do. ``approval`` has options for
+        ``thread.approval``, ``ask`` words its question, and the rest go to the framework's own run.
+        """
+        given = Options(prompt, history, history_size, name, approval, ask)
+        return await self._start(thread, agent, event, given, options, None)
+
+    def stream(
+        self,
+        thread: Thread,
+        agent: AgentT,
+        event: Event,
+        *,
+        prompt: Sequence[Any] | str = (),
+        history: int = 50,
+        history_size: int = 200_000,
+        name: str = "agent",
+        approval: Mapping[str, Any] | None = None,
+        ask: Ask | None = None,
+        client_tools: Collection[str] = (),
+        **options: Any,
+    ) -> Stream:
+        """As ``run``, but the answer comes while it is written. Give it to ``thread.areply``.
+
+        ``client_tools`` names the tools of a web chat's own client that the model may call.
+        """
+        given = Options(prompt, history, history_size, name, approval, ask, client_tools)
+        return Stream(partial(self._start, thread, agent, event, given, options))
+
+    async def _start(
+        self,
+        thread: Thread,
+        agent: AgentT,
+        event: Event,
+        given: Options,
+        options: dict[str, Any],
+        writing: Writing | None,
+    ) -> Reply:
+        given = given._replace(prompt=given.prompt and self.prompt_as_json(given.prompt))
+        return await self.answer(Run(thread, event, self, given, writing), agent, options)

@@ -1,0 +1,53 @@
+"""What an agent keeps from turn to turn, beside its messages.
+
+It is in the note of each answer, so it goes back with the transcript after an edit.
+"""
+
+from typing import Any
+
+from chat_state import Thread
+from chat_state.contrib.agents.notes import Note, note_of
+from chat_state.process.waiting import run_on_loop
+from chat_state.runtime.effects.entries import AGENT_NOTE, STATE
+from chat_state.runtime.transcripts import public
+from chat_state.stores.codec import dump
+from chat_state.stores.records import Entry
+
+# A large state stays only in so many of the newest answers. Else one that grows with each turn
+# would take room in the square of their number.
+_LARGE, _COPIES = 2000, 5
+
+
+class KeptState:
+    """JSON, for one framework and one run's ``name``."""
+
+    def __init__(self, thread: Thread, owner: str) -> None:
+        self._effects, self._owner = thread.effects, owner
+        self.note: Note = {}
+        """For the entry with the answer."""
+
+    async def read(self) -> dict[str, Any]:
+        """As of the newest answer that has any."""
+        return await run_on_loop(self._read)
+
+    def set(self, state: dict[str, Any]) -> None:
+        """It is kept once the run has its answer."""
+        self.note = {STATE: {self._owner: state}}
+
+    def _read(self) -> dict[str, Any]:
+        found = self._effects.log.read(self._newest)
+        if len(found) == _COPIES:
+            entry, data = found[-1]
+            if len(dump(data[AGENT_NOTE].pop(STATE))) > _LARGE:
+                self._effects.entries.replace_data(entry, data)
+        return dict(found[0][1][AGENT_NOTE][STATE][self._owner]) if found else {}
+
+    def _newest(self) -> list[tuple[Entry, Any]]:
+        found, entries = [], self._effects.entries
+        for entry in entries.newest_first(4 * _COPIES, across_conversations=False, everyone=True):
+            shown = public(entry) if entry.role == "assistant" else None
+            if shown and self._owner in note_of(shown).get(STATE, ()):
+                found.append((entry, shown.data))
+                if len(found) == _COPIES:
+                    break
+        return found

@@ -1,0 +1,137 @@
+"""A run's checkpoints. They are read from memory, and each change to that is a step of the turn.
+
+So they are fenced, encrypted and erased as any step is, and they go when the turn ends. While an
+interrupt waits, they are in its approval.
+"""
+
+import asyncio
+from base64 import b64decode, b64encode
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Iterator, Sequence
+from typing import Any
+
+import ormsgpack
+from langchain_core.messages import BaseMessage
+from langchain_core.runnables import RunnableConfig
+from langgraph.checkpoint.base import ChannelVersions, Checkpoint, CheckpointMetadata
+from langgraph.checkpoint.memory import InMemorySaver
+from langgraph.constants import START
+
+from chat_state.contrib.agents import CannotReplay, Record, Run
+from chat_state.contrib.langgraph.serializer import Serializer
+
+Path = tuple[Any, ...]
+Observer = Callable[[str, Any], Awaitable[None]]
+_TABLES = ("storage", "writes", "blobs", "transcripts", "transcript_entries")
+
+
+class Checkpointer(InMemorySaver):
+    """A checkpoint is saved with the next node's writes, since it follows from those before it."""
+
+    def __init__(self, run: Run, history: list[BaseMessage]) -> None:
+        super().__init__(serde=(serializer := Serializer(history)))
+        self._run, self._lock = run, asyncio.Lock()
+        self._tables = {name: getattr(self, name) for name in _TABLES}
+        self._tables["messages"] = serializer.messages
+        self._saved: dict[Path, Any] = {}
+        self._failure: BaseException | None = None
+        self.records: list[Record] = []
+        """Its steps so far."""
+        self.with_next_record: Record = {}
+        self.on_messages: Observer | None = None
+        """It is given a namespace, and that graph's messages, before its next node runs."""
+
+    async def load(self) -> None:
+        """What the run's earlier attempts and turns have saved."""
+        while record := await self._run.find_response(self._next_key()):
+            self.records.append(record)
+            changed, removed = _as_tuples(ormsgpack.unpackb(b64decode(record["changes"])))
+            for path, value in changed:
+                self._table_of(path)[path[-1]] = self._saved[path] = value
+            for path in removed:
+                del self._table_of(path)[path[-1]], self._saved[path]
+
+    async def save(self) -> None:
+        """Return when all so far is durable. A cancelled node does not cut that short."""
+        await self._run.steps.to_its_end(self._save())
+
+    async def _save(self) -> None:
+        async with self._lock:
+            if self._failure:
+                raise self._failure
+            now = dict(_flat(self._tables))
+            changed = [(p, v) for p, v in now.items() if self._saved.get(p, ...) is not v]
+            removed = [*self._saved.keys() - now.keys()]
+            if changed or removed or self.with_next_record:
+                changes = b64encode(ormsgpack.packb([changed, removed])).decode()
+                record, self.with_next_record = self.with_next_record | {"changes": changes}, {}
+                try:
+                    if why := (await self._run.steps.keep(self._next_key(), record)).get(
+                        "not_kept"
+                    ):
+                        raise CannotReplay(f"The graph's state could not be kept. {why}")
+                except BaseException as error:
+                    self._failure = error
+                    raise
+                self.records.append(record)
+                self._saved = now
+
+    def _next_key(self) -> str:
+        return f"checkpoint {len(self.records) + 1}"
+
+    def _table_of(self, path: Path) -> Any:
+        table = self._tables
+        for key in path[:-1]:
+            table = table[key] if isinstance(table, defaultdict) else table.setdefault(key, {})
+        return table
+
+    # For LangGraph
+
+    async def aput(
+        self,
+        config: RunnableConfig,
+        checkpoint: Checkpoint,
+        metadata: CheckpointMetadata,
+        new_versions: ChannelVersions,
+    ) -> RunnableConfig:
+        """The graph waits for this, and not for ``aput_writes``, before it goes on."""
+        await self._saves_so_far()
+        stored = self.put(config, checkpoint, metadata, new_versions)
+        if self.on_messages and "messages" in new_versions:
+            namespace = config["configurable"]["checkpoint_ns"]
+            await self.on_messages(namespace, checkpoint["channel_values"].get("messages"))
+        return stored
+
+    async def _saves_so_far(self) -> None:
+        await asyncio.sleep(0)  # For those that have only just been started.
+        async with self._lock:
+            if self._failure:
+                raise self._failure
+
+    async def aput_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        self.put_writes(config, writes, task_id, task_path)
+        if not task_path.endswith(START):
+            await self.save()
+
+    async def adelete_thread(self, thread_id: str) -> None:
+        self.delete_thread(thread_id)
+        await self.save()
+
+
+def _flat(table: dict[Any, Any], path: Path = ()) -> Iterator[tuple[Path, Any]]:
+    """Each dict is copied in one go, since a sync subgraph may write from its thread."""
+    for key, value in list(table.items()):
+        if isinstance(value, dict):
+            yield from _flat(value, (*path, key))
+        else:
+            yield (*path, key), value
+
+
+def _as_tuples(value: Any) -> Any:
+    return tuple(map(_as_tuples, value)) if isinstance(value, list) else value

@@ -1,0 +1,113 @@
+"""LangChain's messages and errors."""
+
+from collections import Counter
+from collections.abc import Iterator
+from hashlib import sha256
+from typing import Any
+
+from langchain_core.exceptions import ModelRefusalError
+from langchain_core.messages import BaseMessage, messages_from_dict
+from langgraph.errors import GraphRecursionError, InvalidUpdateError
+from pydantic_core import to_jsonable_python
+
+from chat_state.contrib.agents import Asked, Call, Dialect, Result, as_text, call_of, file_name
+
+_FILES = ("image", "image_url", "file", "audio", "input_audio", "video", "document")
+
+
+def dump(message: BaseMessage) -> dict[str, Any]:
+    """Without a tool's artifact, which no model is sent."""
+    fields = {name: value for name, value in message if name != "artifact"}
+    kept = {name: value for name, value in fields.items() if value or name == "content"}
+    kept["type"] = "ai" if message.type == "AIMessageChunk" else message.type
+    as_json: dict[str, Any] = to_jsonable_python(kept, bytes_mode="base64", fallback=str)
+    return as_json
+
+
+def load(messages: list[Any]) -> list[BaseMessage]:
+    """One with no id gets one from its content, so that it has the same in every attempt."""
+    seen, with_ids = Counter[str](), []
+    for message in messages:
+        id_ = message.get("id") or sha256(as_text(message).encode()).hexdigest()[:16]
+        seen[id_] += 1  # A reducer would merge two that have one id.
+        with_ids.append(message | {"id": id_ if seen[id_] == 1 else f"{id_}-{seen[id_]}"})
+    return messages_from_dict([{"type": each["type"], "data": each} for each in with_ids])
+
+
+def _blocks(message: Any, kind: str) -> list[Any]:
+    """In LangChain's standard form, whatever the provider."""
+    return [block for block in load([message])[0].content_blocks if block["type"] == kind]
+
+
+class Messages(Dialect):
+    name = "langgraph"
+    final_errors = (GraphRecursionError, InvalidUpdateError)
+    guard_errors = (ModelRefusalError,)
+
+    def is_prompt(self, message: Any) -> bool:
+        return bool(message["type"] == "human")
+
+    def has_summary(self, message: Any) -> bool:
+        blocks = message["content"] if isinstance(message["content"], list) else ()
+        return any(isinstance(b, dict) and b.get("type") == "compaction" for b in blocks)
+
+    def said(self, role: str, content: Any) -> Any:
+        return {"type": "human" if role == "user" else "ai", "content": content}
+
+    def text(self, words: str) -> Any:
+        return {"type": "text", "text": words}
+
+    def file(self, name: str, media_type: str, base64: str) -> Any:
+        if media_type.startswith("image/"):
+            return {"type": "image", "base64": base64, "mime_type": media_type}
+        return {"type": "file", "base64": base64, "mime_type": media_type, "filename": name}
+
+    def words_in(self, response: Any) -> str:
+        return "".join(block["text"] for block in _blocks(response, "text"))
+
+    def thoughts_in(self, response: Any) -> list[str]:
+        return [block.get("reasoning", "") for block in _blocks(response, "reasoning")]
+
+    def sources_in(self, response: Any) -> list[tuple[str, str]]:
+        notes = (n for block in _blocks(response, "text") for n in block.get("annotations") or ())
+        return [(note["url"], note.get("title") or "") for note in notes if note.get("url")]
+
+    def split(self, message: Any) -> Iterator[Any]:
+        content = self.named(message["content"])
+        if message["type"] == "tool":
+            fields = {"outcome": "failed"} if message.get("status") == "error" else {}
+            yield Result(message["tool_call_id"], content, fields)
+        else:
+            yield message | {"content": content}
+
+    def calls_in(self, message: Any) -> list[Asked]:
+        valid, broken = message.get("tool_calls", ()), message.get("invalid_tool_calls", ())
+        return [
+            *(Asked(each["id"], Call(each["name"], each["args"]), each) for each in valid),
+            *(
+                Asked(each["id"], call_of(each["name"] or "", each["args"]), each)
+                for each in broken
+            ),
+        ]
+
+    def answers(self, results: list[tuple[Asked, Result]]) -> list[Any]:
+        return [
+            {
+                "type": "tool",
+                "name": asked.call.name,
+                "tool_call_id": asked.id,
+                "content": result.value
+                if isinstance(result.value, list)
+                else as_text(result.value),
+                "status": "error" if result.has_failed else "success",
+            }
+            for asked, result in results
+        ]
+
+    def named(self, content: Any) -> Any:
+        return [*map(self._named, content)] if isinstance(content, list) else content
+
+    def _named(self, block: Any) -> Any:
+        if not (isinstance(block, dict) and block.get("type") in _FILES):
+            return block
+        return self.text(file_name(block.get("mime_type") or block["type"], block.get("url")))

@@ -1,0 +1,135 @@
+"""Runs the graph from its last checkpoint, until it ends or waits for a person."""
+
+from typing import Any
+
+from langchain_core.runnables import RunnableConfig
+from langchain_core.runnables.config import merge_configs
+from langgraph.pregel import Pregel
+from langgraph.pregel._checkpoint import empty_checkpoint
+from langgraph.types import Command
+
+from chat_state.contrib.agents import Framework, Reply, Run
+from chat_state.contrib.langgraph import interrupts, tools
+from chat_state.contrib.langgraph.callbacks import Callbacks, StreamingCallbacks
+from chat_state.contrib.langgraph.checkpointer import Checkpointer
+from chat_state.contrib.langgraph.dialect import Messages, load
+from chat_state.contrib.langgraph.shape import OUTPUT, Graph, Shape
+from chat_state.contrib.langgraph.state import dump_state, load_state
+from chat_state.contrib.langgraph.transcription import Transcription
+from chat_state.exceptions import InvalidValue
+
+
+class LangGraph(Messages, Framework[Graph]):
+    async def answer(self, run: Run, agent: Graph, options: dict[str, Any]) -> Reply:
+        _check(agent, options)
+        if run.client.allowed:
+            raise InvalidValue("A graph's tools are fixed, so it takes no client_tools.")
+        run.default_question = interrupts.question_for
+        if run.writing and Shape.of(agent).is_guarded:
+            run.writing.guard()
+        return await run.answer(lambda messages: _Invocation(run, agent, messages, options).end())
+
+
+def _check(graph: object, options: dict[str, Any]) -> None:
+    if not (isinstance(graph, Pregel) and "messages" in graph.channels):
+        raise InvalidValue("The agent must be a compiled graph whose state has messages.")
+    breakpoints = graph.interrupt_before_nodes, graph.interrupt_after_nodes
+    if any(breakpoints) or options.get("interrupt_before") or options.get("interrupt_after"):
+        raise InvalidValue("A breakpoint has no question to ask. Call interrupt() in the node.")
+
+
+class _Invocation:
+    def __init__(self, run: Run, graph: Graph, messages: list[Any], options: dict[str, Any]):
+        self._run, self._graph, self._shape = run, graph, Shape.of(graph)
+        self._history, self._options = load(messages), dict(options)
+        self._input = self._options.pop("input", None) or {}
+        self._saver = Checkpointer(run, self._history)
+        self._transcription = Transcription(run, self._shape, self._history)
+        self._saver.on_messages = self._transcription.note
+        self._callbacks = (StreamingCallbacks if run.writing else Callbacks)(
+            run, self._shape, self._saver
+        )
+        self._config = merge_configs(
+            {"configurable": {"thread_id": run.cache_key}},
+            self._options.pop("config", None),
+            {"configurable": {"__pregel_checkpointer": self._saver}},
+            {"callbacks": [self._callbacks]},
+        )
+
+    async def end(self) -> Any:
+        """The graph's structured response, or else the text of its last message."""
+        await self._saver.load()
+        records = self._saver.records
+        given = await (self._catch_up() if records else self._begin())
+        waiting = records[-1].get("waiting") if records else None
+        while True:
+            if waiting:
+                self._run.approvals.offer(self._shape.schemas())
+                given = Command(resume=await interrupts.resumes(self._run, waiting))
+                self._take(waiting)
+            values = await self._invoke(given)
+            if not (raised := values.get("__interrupt__")):
+                break
+            waiting = interrupts.describe(raised, self._transcription, self._saver)
+            self._saver.with_next_record["waiting"] = waiting
+            await self._saver.save()
+        text = await self._transcription.end(values["messages"])
+        await self._keep_state(values)
+        return text if values.get(OUTPUT) is None else values[OUTPUT]
+
+    async def _begin(self) -> Any:
+        # A sync request in an async node would swallow the error of its own check.
+        await self._run.thread.acheck_budget()
+        stored = await self._run.state.read() if self._shape.state_keys else {}
+        self._saver.with_next_record["state"] = stored
+        if values := {k: v for k, v in load_state(stored).items() if k in self._shape.state_keys}:
+            versions = {key: self._saver.get_next_version(None, None) for key in values}
+            checkpoint = empty_checkpoint()
+            checkpoint.update({"channel_values": values, "channel_versions": {**versions}})
+            metadata: Any = {"source": "update", "step": -1, "parents": {}}
+            self._saver.put(self._address(""), checkpoint, metadata, {**versions})
+        return {**self._input, "messages": [*self._history]}
+
+    async def _catch_up(self) -> None:
+        """Show again, and get to know, the messages that each graph and subgraph has so far."""
+        for namespace in list(self._saver.storage[self._address("")["configurable"]["thread_id"]]):
+            if saved := self._saver.get_tuple(self._address(namespace)):
+                messages = saved.checkpoint["channel_values"].get("messages")
+                await self._transcription.note(namespace, messages)
+        for record in self._saver.records[:-1]:
+            self._take(record.get("waiting", []))
+
+    def _take(self, waiting: list[interrupts.Waiting]) -> None:
+        for key in interrupts.own_keys(waiting):
+            self._run.approvals.taken(key)
+
+    def _address(self, namespace: str) -> RunnableConfig:
+        thread_id = str(self._config["configurable"]["thread_id"])
+        return {"configurable": {"thread_id": thread_id, "checkpoint_ns": namespace}}
+
+    async def _invoke(self, given: Any) -> Any:
+        callbacks, outputs = self._callbacks, self._graph.stream_channels_list
+        outer = tools.current.set(
+            tools.Tools(self._run, self._saver, self._transcription, callbacks)
+        )
+        try:
+            return await self._graph.ainvoke(
+                given, self._config, durability="sync", output_keys=outputs, **self._options
+            )
+        except Exception as error:
+            # Another node's request may be under way, or may have ended since.
+            self._run.is_requesting = any(error is each for each in callbacks.model_errors)
+            raise
+        finally:
+            tools.current.reset(outer)
+            await callbacks.end_all()
+
+    async def _keep_state(self, values: dict[str, Any]) -> None:
+        """After an approval, only what this run has changed: others may have answered meanwhile."""
+        if keys := self._shape.state_keys:
+            state = dump_state({key: values[key] for key in keys if key in values})
+            if self._run.approvals.carried:
+                first = self._saver.records[0]["state"]
+                changed = {key: value for key, value in state.items() if first.get(key) != value}
+                state = await self._run.state.read() | changed
+            self._run.state.set(state)

@@ -1,0 +1,81 @@
+"""Asks a person about each of a graph's interrupts, and resumes it with what they decide."""
+
+from typing import Any, TypedDict
+
+from langgraph.types import Interrupt
+from pydantic_core import to_jsonable_python
+
+from chat_state.contrib.agents import Call, Run, question
+from chat_state.contrib.langgraph.checkpointer import Checkpointer
+from chat_state.contrib.langgraph.transcription import Transcription
+
+_OWN = "interrupt"
+"""The name of the call that stands for a node's or a tool's own ``interrupt``."""
+
+
+class Waiting(TypedDict):
+    """An interrupt, as JSON."""
+
+    id: str
+    form: str
+    """"batch" or "call" for those of LangChain's middleware, or else "own"."""
+    calls: dict[str, Any]
+
+
+def describe(
+    interrupts: list[Interrupt], transcription: Transcription, checkpointer: Checkpointer
+) -> list[Waiting]:
+    described, unclaimed = [], dict(transcription.open_calls)
+    for each in interrupts:
+        value = to_jsonable_python(each.value, fallback=str)
+        own_key = f"{_OWN} {_times_resumed(each, checkpointer)} {each.id}"
+        fields, calls = value if isinstance(value, dict) else {}, {}
+        if {"action_requests", "review_configs"} <= fields.keys():
+            form = "batch"
+            for number, request in enumerate(fields["action_requests"]):
+                call = Call(request["name"], request["args"])
+                key = next((k for k, c in unclaimed.items() if c == call), f"{own_key} {number}")
+                calls[key] = unclaimed.pop(key, call)
+        elif fields.get("type") == "tool_approval":
+            form, key = "call", transcription.key_of(fields["tool_call_id"])
+            calls[key] = Call(fields["name"], fields["args"])
+        else:
+            form, calls[own_key] = "own", Call(_OWN, value)
+        described.append(Waiting(id=each.id, form=form, calls={k: [*c] for k, c in calls.items()}))
+    return described
+
+
+async def resumes(run: Run, waiting: list[Waiting]) -> dict[str, Any]:
+    """By the id of each interrupt. It ends the run with a question, unless all are decided."""
+    calls = {key: Call(*call) for each in waiting for key, call in each["calls"].items()}
+    refusals, values = await run.refusals(calls), dict[str, Any]()
+    for each in waiting:
+        own = [refusals[key] for key in each["calls"]]
+        decisions = [{"type": "reject", "message": r} if r else {"type": "approve"} for r in own]
+        forms = {"batch": {"decisions": decisions}, "call": decisions[0], "own": not own[0]}
+        values[each["id"]] = forms[each["form"]]
+    return values
+
+
+def own_keys(waiting: list[Waiting]) -> list[str]:
+    """Of the calls that no tool's result will answer."""
+    return [key for each in waiting for key in each["calls"] if key.startswith(_OWN)]
+
+
+def question_for(calls: list[Call]) -> str:
+    """An interrupt whose value is text asks in its own words."""
+    worded = [call for call in calls if call.name == _OWN and isinstance(call.arguments, str)]
+    others = [call for call in calls if call not in worded]
+    return "\n\n".join([*(call.arguments for call in worded), *[question(others)] * bool(others)])
+
+
+def _times_resumed(interrupt: Interrupt, checkpointer: Checkpointer) -> int:
+    """A node's second interrupt has the id of its first, and must not get the first's answer."""
+    counts, load = [0], checkpointer.serde.loads_typed
+    for writes in checkpointer.writes.values():
+        by_task = {(task, channel): value for task, channel, value, _ in writes.values()}
+        for (task, channel), value in by_task.items():
+            raised = by_task.get((task, "__interrupt__")) if channel == "__resume__" else None
+            if raised and any(each.id == interrupt.id for each in load(raised)):
+                counts.append(len(load(value)))
+    return max(counts)

@@ -1,0 +1,72 @@
+"""Serializes a run's values so that they hold no copy of the history, and each message once."""
+
+from base64 import b64decode, b64encode
+from dataclasses import replace
+from hashlib import sha256
+from typing import Any
+
+from langchain_core.messages import BaseMessage
+from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
+from langgraph.types import Command
+
+_HISTORY, _MESSAGE, _OWN = {"chat_state_history": True}, "chat_state_message", "chat_state_dict"
+_PLAIN = JsonPlusSerializer(pickle_fallback=False)
+_MARKS = {*_HISTORY, _MESSAGE, _OWN}
+
+
+class Serializer:
+    """A list that starts with the history is read back with the history as it is by then.
+
+    So an edit or a deletion reaches a run that has waited for a retry, or for an approval.
+    """
+
+    def __init__(self, history: list[BaseMessage]) -> None:
+        self._history = history
+        self.messages: dict[str, tuple[str, bytes]] = {}
+        """By their digests."""
+
+    def dumps_typed(self, obj: Any) -> tuple[str, bytes]:
+        return _PLAIN.dumps_typed(self._packed(obj))
+
+    def loads_typed(self, data: tuple[str, bytes]) -> Any:
+        return self._unpacked(_PLAIN.loads_typed(data))
+
+    def _packed(self, value: Any) -> Any:
+        if isinstance(value, BaseMessage):
+            stored = _PLAIN.dumps_typed(value)
+            self.messages.setdefault(digest := sha256(stored[1]).hexdigest()[:24], stored)
+            return {_MESSAGE: digest}
+        if type(value) is list:
+            count = len(self._history)
+            has_history = count and value[:count] == self._history
+            rest = map(self._packed, value[count:] if has_history else value)
+            return [_HISTORY, *rest] if has_history else [*rest]
+        if type(value) is dict:
+            packed = {key: self._packed(each) for key, each in value.items()}
+            # A user's own dict may look like one of our marks.
+            return {_OWN: [*packed.items()]} if packed.keys() & _MARKS else packed
+        if isinstance(value, Command):
+            return replace(value, update=self._packed(value.update))
+        return value
+
+    def _unpacked(self, value: Any) -> Any:
+        if type(value) is list:
+            has_history = bool(value) and type(value[0]) is dict and value[0] == _HISTORY
+            return [*self._history * has_history, *map(self._unpacked, value[has_history:])]
+        if type(value) is dict and _MESSAGE in value:
+            return _PLAIN.loads_typed(self.messages[value[_MESSAGE]])
+        if type(value) is dict:
+            return {key: self._unpacked(each) for key, each in value.get(_OWN) or value.items()}
+        if isinstance(value, Command):
+            return replace(value, update=self._unpacked(value.update))
+        return value
+
+
+def pack(value: object) -> dict[str, str]:
+    """Any value that LangGraph can store, as JSON."""
+    kind, packed = _PLAIN.dumps_typed(value)
+    return {"kind": kind, "packed": b64encode(packed).decode()}
+
+
+def unpack(kept: dict[str, str]) -> Any:
+    return _PLAIN.loads_typed((kept["kind"], b64decode(kept["packed"])))

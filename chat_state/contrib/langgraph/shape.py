@@ -1,0 +1,144 @@
+"""What a run needs to know of a graph's nodes and channels."""
+
+from collections.abc import Iterator
+from functools import cached_property
+from types import FunctionType, MethodType
+from typing import Any
+from weakref import WeakKeyDictionary, proxy
+
+from langgraph.channels import EphemeralValue, UntrackedValue
+from langgraph.constants import END
+from langgraph.prebuilt import ToolNode
+from langgraph.pregel import Pregel
+
+Graph = Pregel[Any, Any, Any, Any]
+OUTPUT = "structured_response"
+# LangChain's own middleware that runs after a model, and leaves its words alone.
+_HARMLESS = ("HumanInTheLoopMiddleware", "ModelCallLimit", "ToolCallLimit", "TodoListMiddleware")
+_shapes: WeakKeyDictionary[Graph, "Shape"] = WeakKeyDictionary()
+
+
+class Shape:
+    def __init__(self, graph: Graph) -> None:
+        self._graph = proxy(graph)
+        nodes = {name: node.bound for name, node in graph.nodes.items()}
+        self._tool_nodes = {name: n for name, n in nodes.items() if isinstance(n, ToolNode)}
+        self._subgraphs = {
+            name: Shape.of(node)
+            for name, node in nodes.items()
+            if isinstance(node, Pregel) and "messages" in node.channels
+        }
+        self.state_keys = [
+            key
+            for key in graph.stream_channels_list
+            if key not in ("messages", OUTPUT)
+            and not isinstance(graph.channels[key], EphemeralValue | UntrackedValue)
+        ]
+        """Those that a checkpointer would keep from turn to turn, beside the messages."""
+
+    @classmethod
+    def of(cls, graph: Graph) -> "Shape":
+        return _shapes.get(graph) or _shapes.setdefault(graph, cls(graph))
+
+    def shares_messages(self, namespace: str) -> bool:
+        """Whether it is the graph's, or a subgraph's that is a node, whose messages become its."""
+        name, rest = _first_node(namespace)
+        return not name or (name in self._subgraphs and self._subgraphs[name].shares_messages(rest))
+
+    def schemas(self) -> dict[str, Any]:
+        """Of its tools, by their names."""
+        tools = (tool for node in self._tool_nodes.values() for tool in node.tools_by_name.values())
+        own = {tool.name: _json_schema(tool.tool_call_schema) for tool in tools}
+        return {n: s for each in self._subgraphs.values() for n, s in each.schemas().items()} | own
+
+    def may_show(self, namespace: str) -> bool:
+        """Whether the words of this task's model may be shown while they are written."""
+        name, rest = _first_node(namespace)
+        if name not in self._last_to_speak:
+            return False
+        return not rest or (name in self._subgraphs and self._subgraphs[name].may_show(rest))
+
+    @cached_property
+    def is_guarded(self) -> bool:
+        """Whether a node could check the words of a model that calls tools, after it."""
+        callers = {name for name, after in self._edges.items() if after & self._tool_nodes.keys()}
+        callers |= {"model"} & self._edges.keys()
+        callers |= {name for name, each in self._subgraphs.items() if each._tool_nodes}
+        is_inner_guarded = any(each.is_guarded for each in self._subgraphs.values())
+        return is_inner_guarded or not {*filter(self._may_judge, callers)} <= self._last_to_speak
+
+    @cached_property
+    def _edges(self) -> dict[str, set[str]]:
+        edges: dict[str, set[str]] = {name: set() for name in self._graph.nodes}
+        for edge in self._graph.get_graph().edges:
+            edges.setdefault(edge.source, set()).add(edge.target)
+        return edges
+
+    @cached_property
+    def _last_to_speak(self) -> set[str]:
+        """The nodes after which no other could refuse or change the answer."""
+        return {
+            name
+            for name, node in self._graph.nodes.items()
+            if self._may_judge(name)
+            and not self._can_end_after_a_judge(name)
+            and not any(map(_may_change_response, _middleware_in(node.bound)))
+        }
+
+    def _can_end_after_a_judge(self, speaker: str) -> bool:
+        """A path that leads back to the speaker does not count: that then has the last word."""
+        found = [(name, False) for name in self._edges[speaker]]
+        for name, is_judged in found:
+            if name == END and is_judged:
+                return True
+            if name not in (speaker, END):
+                after = ((each, is_judged or self._may_judge(name)) for each in self._edges[name])
+                found += {*after} - {*found}
+        return False
+
+    def _may_judge(self, name: str) -> bool:
+        is_harmless = name.startswith(_HARMLESS) or name.endswith(".before_model")
+        return not (is_harmless or name in self._tool_nodes)
+
+
+def _first_node(namespace: str) -> tuple[str, str]:
+    """From "node:task|inner:task": the outer node's name, and the rest."""
+    first, _, rest = namespace.partition("|")
+    return first.partition(":")[0], rest
+
+
+def _json_schema(schema: Any) -> Any:
+    return schema if isinstance(schema, dict) else schema.model_json_schema()
+
+
+def _middleware_in(node: Any) -> Iterator[Any]:
+    """``create_agent`` keeps the middleware that wraps its model only in its node's closures."""
+    function = getattr(node, "afunc", None)
+    is_agents = getattr(function, "__qualname__", "").startswith("create_agent.")
+    found, seen = [function] * is_agents, set[int]()
+    for each in found:
+        if id(each) in seen:
+            continue
+        seen.add(id(each))
+        if isinstance(each, MethodType) and hasattr(each.__self__, "awrap_model_call"):
+            yield each.__self__
+        elif isinstance(each, FunctionType):
+            found += map(_contents, each.__closure__ or ())
+        elif isinstance(each, list | tuple):
+            found += each
+
+
+def _contents(cell: Any) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:  # Its variable was never set.
+        return None
+
+
+def _may_change_response(middleware: Any) -> bool:
+    """LangChain's own only choose, retry or prompt the model."""
+    hooks = type(middleware).awrap_model_call, type(middleware).wrap_model_call
+    return any(
+        not hook.__module__.startswith("langchain") or hook.__qualname__.startswith("wrap_model_")
+        for hook in hooks
+    )

@@ -1,0 +1,94 @@
+"""Writes the messages that a graph adds into the transcript, as they come."""
+
+from collections import Counter
+from hashlib import sha256
+from typing import Any
+
+from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
+
+from chat_state.contrib.agents import Call, Run
+from chat_state.contrib.langgraph.dialect import dump
+from chat_state.contrib.langgraph.shape import Shape
+
+# How LangGraph's errors begin, or go on, for a call that fits no tool.
+_MISFITS = ("Error invoking tool", "is not a valid tool")
+
+
+class Transcription:
+    def __init__(self, run: Run, shape: Shape, history: list[BaseMessage]) -> None:
+        self._run, self._shape, self._history = run, shape, history
+        self._seen = {message.id for message in history}
+        self._told = Counter(map(_gist, history))
+        """What a later turn would read of the conversation."""
+        self._keys: dict[str, str] = {}
+        """By the id of each call: its key, as the run's approvals know it."""
+        self.open_calls: dict[str, Call] = {}
+        """By their keys: those that have no result yet."""
+
+    def key_of(self, call_id: str) -> str:
+        return self._keys.get(call_id, f"tool 0 {call_id}")
+
+    async def note(self, namespace: str, messages: Any) -> None:
+        """A last message with no call is held back: it may be the answer, or be refused."""
+        if not (isinstance(messages, list) and messages):
+            return
+        is_shared = self._shape.shares_messages(namespace)
+        has_history = messages[: len(self._history)] == self._history
+        for message in (each for each in messages if isinstance(each, BaseMessage)):
+            is_held = message is messages[-1] and _is_answer(message)
+            if message.id not in self._seen and not is_held:
+                self._see(message)
+                # Other messages in a rewritten history may quote it, as a summary does.
+                if is_shared and (has_history or isinstance(message, AIMessage | ToolMessage)):
+                    self._seen.add(message.id)
+                    self._told[_gist(message)] += 1
+                    await self._write(message)
+
+    async def note_result(self, message: ToolMessage) -> None:
+        """At once, so that it is remembered if the calls beside it are cut short."""
+        self._see(message)
+        await self._write(message)
+
+    async def end(self, messages: list[BaseMessage]) -> str:
+        """Note the graph's last messages, and give the text of its answer."""
+        await self.note("", messages)
+        is_new = bool(messages) and messages[-1].id not in {each.id for each in self._history}
+        has_answer = is_new and _is_answer(messages[-1])
+        before = messages[:-1] if has_answer else messages
+        await self._run.notes.release()
+        if Counter(map(_gist, before)) != self._told:
+            await self._run.notes.compacted("end", [*map(dump, before)])
+        if has_answer:
+            await self._write(messages[-1])
+        return str(messages[-1].text) if is_new else ""
+
+    def _see(self, message: BaseMessage) -> None:
+        for call in message.tool_calls if isinstance(message, AIMessage) else ():
+            key = self._keys[str(call["id"])] = f"tool {_number(message)} {call['id']}"
+            self.open_calls[key] = Call(call["name"], call["args"])
+        if isinstance(message, ToolMessage):
+            self.open_calls.pop(key := self.key_of(message.tool_call_id), None)
+            is_misfit = message.status == "error" and any(m in message.text for m in _MISFITS)
+            if not (is_misfit or self._run.approvals.refusal(key)):
+                self._run.approvals.taken(key)
+
+    async def _write(self, message: BaseMessage) -> None:
+        notes = self._run.notes
+        if isinstance(message, AIMessage):
+            await notes.response(_number(message), [dump(message)])
+        else:
+            await notes.request(_number(message), [dump(message)])
+
+
+def _is_answer(message: BaseMessage) -> bool:
+    return isinstance(message, AIMessage) and not (message.tool_calls or message.invalid_tool_calls)
+
+
+def _number(message: BaseMessage) -> int:
+    """From its id, since parallel nodes end in any order."""
+    return int(sha256(str(message.id).encode()).hexdigest()[:10], 16)
+
+
+def _gist(message: BaseMessage) -> str:
+    calls = getattr(message, "tool_calls", ())
+    return repr((message.type, message.content, calls))

@@ -1,0 +1,50 @@
+"""``Budget``: how much may be asked of models in a day."""
+
+from dataclasses import dataclass
+from decimal import Decimal
+from typing import get_args
+
+from chat_state.exceptions import InvalidValue
+from chat_state.stores.arguments import options_of
+from chat_state.stores.records import Level
+
+Dollars = Decimal | float | int
+_MOST_DOLLARS = 10**6
+
+
+@dataclass(frozen=True, kw_only=True)
+class Budget:
+    """A limit for each "user", "tenant" or "channel" and each UTC day.
+
+    ``tokens`` counts input and output together. ``cost`` is in US dollars.
+    """
+
+    per: Level
+    tokens: int | None = None
+    cost: Dollars | None = None
+
+    def __post_init__(self) -> None:
+        with options_of("Budget"):
+            if self.per not in get_args(Level):
+                raise InvalidValue(f"per must be 'user', 'tenant' or 'channel', not {self.per!r}.")
+            if self.tokens is None and self.cost is None:
+                raise InvalidValue("It needs tokens, a cost, or both.")
+            if self.tokens is not None and (type(self.tokens) is not int or self.tokens < 0):
+                raise InvalidValue(f"tokens must be a whole number, not {self.tokens!r}.")
+            if self.cost is not None:
+                nanodollars(self.cost)
+
+    def is_spent(self, tokens: int, spent_nanodollars: int) -> bool:
+        """Whether so much reaches either of its limits."""
+        if self.tokens is not None and tokens >= self.tokens:
+            return True
+        return self.cost is not None and spent_nanodollars >= nanodollars(self.cost)
+
+
+def nanodollars(cost: object) -> int:
+    """Costs are added up as whole numbers, so that no sum is rounded."""
+    is_number = isinstance(cost, Decimal | float | int) and not isinstance(cost, bool)
+    dollars = Decimal(str(cost) if is_number else "NaN")
+    if not (dollars.is_finite() and 0 <= dollars <= _MOST_DOLLARS):
+        raise InvalidValue(f"cost must be a number of dollars up to a million, not {cost!r}.")
+    return round(dollars * 10**9)
