@@ -19,6 +19,8 @@ SECTIONS = [
     "timers",
     "notices",
     "agents",
+    "graphs",
+    "usage",
     "web",
     "chats",
     "sweeps",

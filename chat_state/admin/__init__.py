@@ -1,5 +1,23 @@
 """The admin for the database store. Django imports this only if its admin is installed."""
 
-from chat_state.admin import actions, conversations, keyed, locks, overview, transcripts, turns
+from chat_state.admin import (
+    actions,
+    conversations,
+    keyed,
+    locks,
+    overview,
+    transcripts,
+    turns,
+    usage,
+)
 
-__all__ = ["actions", "conversations", "keyed", "locks", "overview", "transcripts", "turns"]
+__all__ = [
+    "actions",
+    "conversations",
+    "keyed",
+    "locks",
+    "overview",
+    "transcripts",
+    "turns",
+    "usage",
+]

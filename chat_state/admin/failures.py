@@ -63,7 +63,7 @@ RETRY_FRESH = replace(
 DISCARD = _on_failed(
     "discard",
     _("Discard"),
-    _("The message is deleted, unanswered."),
+    _("The turn is deleted, unanswered. Its message stays in the history, as cancelled."),
     _("Only a failed turn can be discarded."),
 )
 

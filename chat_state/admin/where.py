@@ -2,6 +2,8 @@
 
 from typing import Any
 
+from django.http import HttpRequest
+
 from chat_state.runtime import registry
 from chat_state.runtime.channel import Channel
 from chat_state.runtime.setup import all_stores
@@ -41,3 +43,14 @@ def store_of(prefix: str) -> DatabaseStore:
 
 def turns_of(prefix: str) -> TurnStorage:
     return store_of(prefix).storage.turns
+
+
+def chosen_channel(request: HttpRequest) -> Channel | None:
+    """For a page that shows one at a time, on any store. By default it is the first."""
+    first = next(iter(registry.channels.values()), None)
+    return registry.channels.get(request.GET.get("channel", ""), first)
+
+
+def channel_choices(chosen: Channel | None) -> dict[str, Any]:
+    """The context of ``channel_choice.html``."""
+    return {"channel_names": [*registry.channels], "channel": chosen and chosen.name}

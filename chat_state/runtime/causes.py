@@ -44,8 +44,9 @@ _NO_ANSWER = {
     *("httpclienterror", "modelconnectionerror", "modeltimeouterror", "modelrequesttimeout"),
     "incompletestreamerror",
 }
-# LangChain raises a plain ValueError for a failed response, with the code in its text.
-_CODE_IN_TEXT = re.compile(r"^(?:ResponseError\(code='|\{'code': ')?(\w+)[:']")
+# For a failed response, LangChain and OpenAI's Agents SDK have the code only in their error's text.
+_WITH_CODE_IN_TEXT = ("ValueError", "ModelBehaviorError")
+_CODE_IN_TEXT = re.compile(r"(?:^|\bcode='?|'code': ')(\w+)[:';.]")
 
 
 def cause_of(error: BaseException) -> Cause | None:
@@ -118,7 +119,7 @@ def _codes(error: BaseException) -> Iterator[str]:
         found += (_inside(fields, name) for name in ("code", "type", "status"))
     found += (_inside(each, "Error", "Code") for each in (body, getattr(error, "response", None)))
     found += (getattr(error, f"provider_error_{name}", None) for name in ("code", "type"))
-    if type(error) is ValueError:
+    if type(error).__name__ in _WITH_CODE_IN_TEXT:
         found += _CODE_IN_TEXT.findall(str(error))
     return (each.lower() for each in found if isinstance(each, str))
 

@@ -6,8 +6,10 @@ from decimal import Decimal
 
 import agents
 import pydantic_ai
+import pytest
 from langchain.agents import create_agent, middleware
 from langchain_core.exceptions import ModelRefusalError
+from langchain_core.tools import ToolException
 from langchain_core.tools import tool as langchain_tool
 from langchain_openai import ChatOpenAI
 
@@ -29,9 +31,13 @@ def chat_model(name="gpt-4o"):
     return ChatOpenAI(model=name, use_responses_api=True, max_retries=0)
 
 
+not_a_graph = pytest.mark.parametrize("shop", ["pydantic_ai", "openai_agents"], indirect=True)
+
+
 class Shop:
     def __init__(self, framework, make_bot):
         self.framework, self.make_bot = framework, make_bot
+        self.name = framework.__name__.rpartition(".")[2]
         self.is_openai = framework is ours_openai
         self.is_graph, self.middleware = framework is ours_langgraph, []
         self.ran, self.posted, self.failures, self.is_guarded = [], [], 0, True
@@ -66,10 +72,8 @@ class Shop:
     def agent(self):
         async def look_up(order: int):
             self.ran.append(f"look_up {order}")
-            if order < 0 and self.is_graph:
-                return "No such order"
             if order < 0:
-                raise pydantic_ai.ModelRetry("No such order")
+                raise (ToolException if self.is_graph else pydantic_ai.ModelRetry)("No such order")
             return {"total": Decimal("19.90"), "sent": date(2030, 1, 2)}
 
         async def refund(order: int, note: str):
@@ -88,8 +92,11 @@ class Shop:
         options = {"instructions": "The secret rules.", **self.options}
         if self.is_graph:
             tools = [langchain_tool(fn, description=fn.__name__) for fn in guards]
+            for each in tools:
+                each.handle_tool_error = True
             asks = {fn.__name__: each for fn, each in guards.items()}
-            layers = [middleware.HumanInTheLoopMiddleware(asks), *self.middleware]
+            human = middleware.HumanInTheLoopMiddleware(asks, interrupt_mode="per_call")
+            layers = [human, *self.middleware]
             return create_agent(chat_model(), tools, middleware=layers, **self.options)
         if not self.is_openai:
             tools = [pydantic_ai.Tool(fn, requires_approval=each) for fn, each in guards.items()]

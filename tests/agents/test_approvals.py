@@ -6,6 +6,7 @@ import pytest
 from chat_state import TranscriptsConfig
 from chat_state.contrib import telegram
 from chat_state.contrib.telegram.replies import TelegramOutlet
+from chat_state.exceptions import RetryLater
 from chat_state.testing import advance
 from tests.support import backends
 from tests.support.events import click, mention, texts
@@ -139,3 +140,38 @@ def test_after_an_edit_the_model_knows_that_the_call_did_not_run(shop, model, ch
         "Edited",
         "Hello",
     ]
+
+
+@pytest.mark.backends("postgres", "redis")
+@pytest.mark.quick_for(["postgres"])
+def test_stop_works_once_the_approved_tools_have_run(shop, model):
+    @shop.tool
+    def refund(order: int, note: str):
+        if shop.thread.attempt == 1:
+            raise RetryLater(50)
+        return "paid"
+
+    model.script += [calls("refund", order=1, note=""), 429]
+    bot = shop.deploy()
+    bot.dispatch(mention()), bot.dispatch(click(shop.posted[0].buttons["approve"]))
+    assert (bot.cancel("c"), advance(bot, 60), bot.cancel("c"), advance(bot, 1000)) == (0, 1, 1, 0)
+    model.script += [says("Yes")]
+    bot.dispatch(mention("Paid?"))
+    assert results(model.requests[-1]) == ["result: paid"]
+
+
+@pytest.mark.backends("memory")
+@pytest.mark.parametrize("default", [5, 5000])
+def test_a_call_does_not_run_with_a_default_that_nobody_approved(shop, model, default):
+    def deploy(default):
+        @shop.tool
+        async def refund(order: int, amount: int = default):
+            shop.ran.append(amount)
+
+        return shop.deploy()
+
+    model.script += [calls("refund", order=1), says("Done")]
+    deploy(5).dispatch(mention())
+    deploy(default).dispatch(click(shop.posted[0].buttons["approve"]))
+    assert shop.ran == [5] * (default == 5)
+    assert shop.posted[1].text.startswith("Approved, but not run") == (default != 5)

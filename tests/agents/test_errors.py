@@ -3,6 +3,7 @@
 import agents
 import pydantic_ai
 import pytest
+from langchain.agents import middleware
 from pydantic_ai.capabilities import Hooks
 from pydantic_ai.models.function import FunctionModel
 
@@ -103,11 +104,16 @@ def test_a_guardrail_that_trips_on_one_message_fails_only_that_turn(shop, model)
         assert "poison" not in str(request_context.messages)
         return request_context
 
-    shop.options = (
-        {"input_guardrails": [guard]}
-        if shop.is_openai
-        else {"capabilities": [Hooks(before_model_request=check)]}
-    )
+    @middleware.before_model
+    async def check_state(state, runtime):
+        assert "poison" not in str(state["messages"])
+
+    if shop.is_graph:
+        shop.middleware = [check_state]
+    elif shop.is_openai:
+        shop.options = {"input_guardrails": [guard]}
+    else:
+        shop.options = {"capabilities": [Hooks(before_model_request=check)]}
     model.script += [says("B")]
     bot = shop.deploy()
     for text in ("poison", "b"):
@@ -118,18 +124,15 @@ def test_a_guardrail_that_trips_on_one_message_fails_only_that_turn(shop, model)
 
 def test_a_limit_fails_the_turn_at_once_with_the_frameworks_own_error(shop, model):
     model.script += [calls("look_up", order=1)]
-    limit = (
-        {"max_turns": 1}
-        if shop.is_openai
-        else {"usage_limits": pydantic_ai.UsageLimits(request_limit=1)}
-    )
+    limit, error = {
+        "pydantic_ai": ({"usage_limits": pydantic_ai.UsageLimits(request_limit=1)}, "UsageLimit"),
+        "openai_agents": ({"max_turns": 1}, "MaxTurnsExceeded"),
+        "langgraph": ({"config": {"recursion_limit": 2}}, "GraphRecursionError"),
+    }[shop.name]
     bot = shop.deploy(**limit)
     bot.dispatch(mention()), advance(bot, 1000)
     [failed] = bot.failed()
-    assert (
-        failed.attempt == 1
-        and ("MaxTurnsExceeded" if shop.is_openai else "UsageLimitExceeded") in failed.error
-    )
+    assert failed.attempt == 1 and error in failed.error
 
 
 def test_an_outage_in_a_tool_reaches_the_turn_and_not_the_model(shop, model):
@@ -139,7 +142,9 @@ def test_an_outage_in_a_tool_reaches_the_turn_and_not_the_model(shop, model):
             raise RetryLater(500)
         return "paid"
 
-    if not shop.is_openai:  # The other framework tells the model of errors by default.
+    if shop.is_graph:
+        shop.middleware = [middleware.ToolRetryMiddleware(max_retries=0)]
+    elif not shop.is_openai:  # The other framework tells the model of errors by default.
         shop.options["capabilities"] = [Hooks(tool_execute_error=lambda ctx, **_: "It broke")]
     model.script += [calls("pay"), says("Paid")]
     bot = shop.deploy()

@@ -14,7 +14,7 @@ from chat_state.exceptions import RetryLater
 from chat_state.process.threads import helper_pool
 from chat_state.testing import advance
 from chat_state.testing.helpers import wait_until
-from tests.agents.shop import FRAMEWORKS, Shop
+from tests.agents.shop import FRAMEWORKS, Shop, not_a_graph
 from tests.support import backends
 from tests.support.events import click, mention, texts
 from tests.support.models import calls, lines, says, summary
@@ -149,11 +149,11 @@ def test_old_results_are_shortened_many_at_a_time(shop, model):
         return "x" * 20_000
 
     bot = shop.deploy()
-    for number in range(14):
+    for number in range(13):
         model.script += [calls("fetch"), says("Read")]
         bot.dispatch(mention(id=number))
     shortened = [str(each).count("Shortened") for each in model.requests]
-    assert len({*shortened}) == 2
+    assert len({*shortened}) == 2 and shortened[-1] >= 4
 
 
 @pytest.mark.backends("memory")
@@ -205,6 +205,7 @@ def test_a_rerun_has_its_message_when_its_own_calls_have_capped_that_away(shop, 
     assert model.requests[1]["input"] == model.requests[2]["input"]
 
 
+@not_a_graph
 def test_more_than_fits_in_one_entry_or_one_approval(shop, model):
     @shop.tool
     async def fetch(page: int):
@@ -254,7 +255,7 @@ def test_the_instructions_are_not_stored_and_erasure_takes_the_calls(shop, model
 
 def test_the_other_frameworks_calls_are_told_as_text(shop, model):
     model.script += [calls("look_up", order=1), says("Sent"), says("Yes")]
-    [other] = (each for each in FRAMEWORKS.values() if each is not shop.framework)
+    [other, _] = (each for each in FRAMEWORKS.values() if each is not shop.framework)
     Shop(other, shop.make_bot).deploy().dispatch(mention("a"))
     shop.deploy().dispatch(mention("b"))
     _, told, reply, _ = lines(model.requests[-1])

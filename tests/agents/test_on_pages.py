@@ -9,7 +9,7 @@ from pydantic import BaseModel
 from chat_state import Card, File, Outlet, Retry, Source, TranscriptsConfig
 from chat_state.exceptions import PlatformUnavailable
 from chat_state.testing import advance, capture_replies
-from tests.agents.shop import IMAGE, PIXELS
+from tests.agents.shop import IMAGE, PIXELS, not_a_graph
 from tests.support.events import mention
 from tests.support.models import calls, lines, says
 from tests.web.pages import User, events, said, urlconf
@@ -136,12 +136,29 @@ def test_a_structured_output_is_a_card(deploy, shop, ann, model):
     class Order(BaseModel):
         number: int
 
-    shop.options["output_type"] = Order
-    model.script.append(
-        says('{"number": 7}') if shop.is_openai else calls("final_result", number=7)
-    )
+    shop.options["response_format" if shop.is_graph else "output_type"] = Order
+    is_text = shop.is_openai or shop.is_graph
+    model.script.append(says('{"number": 7}') if is_text else calls("final_result", number=7))
     deploy(), ann.send("a")
     assert [p["data"] for p in last_parts(ann) if p["type"] == "data-output"] == [{"number": 7}]
+
+
+# Decisions
+
+
+def test_calls_are_decided_one_by_one_and_a_reason_reaches_the_model(deploy, shop, ann, model):
+    bot = deploy()
+    model.script += [[calls("refund", order=n, note="") for n in (1, 2)], 529, says("Half")]
+    ann.send("a")
+    message = ann.get().json()[-1]
+    for part in (each for each in message["parts"] if "approval" in each):
+        part["state"] = "approval-responded"
+        part["approval"] |= {"approved": part["input"]["order"] == 1, "reason": "Too late"}
+    ann.ai(message, messageId=message["id"]).close(), advance(bot, 60)
+    paid, denied = lines(model.requests[-1])[-2:]
+    assert (shop.ran, paid) == (["refund 1"], "result: paid") and "Too late" in denied
+    states = [part["state"] for part in last_parts(ann) if part["type"] == "tool-refund"]
+    assert states == ["output-available", "output-denied"]
 
 
 # The client's own tools
@@ -158,6 +175,7 @@ def give(user, **outcome):
     return message, [*events(user.ai(message))]
 
 
+@not_a_graph
 def test_a_call_waits_for_the_browser_and_the_first_result_counts(deploy, ann, model):
     bot = deploy(client_tools=["where"], approval={"allowed": ["manager"]})
     model.script += [calls("where"), 529, says("On orders")]
@@ -174,6 +192,7 @@ def test_a_call_waits_for_the_browser_and_the_first_result_counts(deploy, ann, m
     assert (lines(model.requests[-1])[-1], ann.history()) == ("result: orders", ["a", "On orders"])
 
 
+@not_a_graph
 def test_its_error_reaches_the_model_beside_a_denial(deploy, shop, ann, model):
     deploy(client_tools=["where"])
     model.script += [[calls("where"), calls("refund", order=1, note="n")], says("No")]
@@ -184,6 +203,7 @@ def test_its_error_reaches_the_model_beside_a_denial(deploy, shop, ann, model):
     assert ("No page" in told, "not approved" in told, shop.ran) == (True, True, [])
 
 
+@not_a_graph
 def test_the_model_is_told_when_no_result_comes(deploy, ann, model):
     bot = deploy(client_tools=["where"], approval={"timeout": 60})
     model.script += [calls("where"), says("I cannot tell")]
@@ -192,11 +212,13 @@ def test_the_model_is_told_when_no_result_comes(deploy, ann, model):
     assert '"providerExecuted": false' not in json.dumps(ann.get().json())
 
 
+@not_a_graph
 def test_none_is_offered_unless_the_handler_allows_it(deploy, ann, model):
     deploy(), model.script.append(says("Hi")), ann.ai(said("a"), tools=TOOLS).close()
     assert "The page." not in str(model.requests)
 
 
+@not_a_graph
 def test_half_an_emoji_from_the_browser_breaks_no_turn(deploy, ann, model):
     deploy(client_tools=["where"])
     model.script += [calls("where"), says("One"), says("Two")]
@@ -205,6 +227,7 @@ def test_half_an_emoji_from_the_browser_breaks_no_turn(deploy, ann, model):
     assert ann.history()[1:] == ["One", "b", "Two"]
 
 
+@not_a_graph
 def test_a_call_of_the_browser_withdraws_no_approval(deploy, ann, model):
     deploy(client_tools=["where"])
     model.script += [calls("refund", order=1, note="n"), calls("where"), says("Hi")]
@@ -213,6 +236,7 @@ def test_a_call_of_the_browser_withdraws_no_approval(deploy, ann, model):
     assert "waits for the user's browser" in lines(model.requests[-1])[5]
 
 
+@not_a_graph
 def test_a_run_has_its_file_after_an_approval_too(deploy, ann, model):
     deploy(history_size=20_000)
     model.script += [calls("refund", order=1, note="n"), says("Done")]
@@ -220,6 +244,7 @@ def test_a_run_has_its_file_after_an_approval_too(deploy, ann, model):
     assert lines(model.requests[1])[:2] == lines(model.requests[0])
 
 
+@not_a_graph
 def test_a_request_downloads_at_most_20_files_and_outlasts_an_old_ones_outage(deploy, model):
     class Platform(Outlet):
         def post(self, part):

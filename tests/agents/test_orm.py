@@ -49,7 +49,9 @@ def test_a_tool_that_returns_a_row_makes_one(shop, model, backend):
     shop.failures, bot = 1, shop.deploy()
     bot.dispatch(mention()), advance(bot, 1000), bot.retry_failed()
     assert rows.count() == 1
-    if shop.is_openai:  # It sends the row's str, where pydantic-ai has no way to send it.
+    if (
+        shop.is_openai or shop.is_graph
+    ):  # It sends the row's str, where pydantic-ai has no way to send it.
         assert lines(model.requests[-1])[-1] == f"result: {rows.get()}"
     else:
         assert "create must return what the model can be sent" in bot.failed()[0].error

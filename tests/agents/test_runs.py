@@ -20,9 +20,9 @@ def test_history_has_tool_calls_and_every_speaker(shop, model):
     bot = shop.deploy()
     bot.dispatch(mention("Where is it?")), bot.dispatch(mention("Really?", actor="U2"))
     first, call, result, *rest = lines(model.requests[-1])
-    assert (first, call) == ("user: U1: Where is it?", "call look_up")
+    assert (first, call) == ("user: Where is it?", "call look_up")
     assert result == lines(model.requests[1])[-1] and "19.90" in result and "2030" in result
-    assert rest == ["assistant: It was sent", "user: U2: Really?"]
+    assert rest[::2] == ["assistant: It was sent", "user: U2: Really?"] and "U1" in rest[1]
     assert texts(shop.posted) == ["It was sent", "Yes"]
     assert "look_up" in str(bot.export_user("web:U1")["transcripts"][1]["data"])
 

@@ -41,6 +41,9 @@ class Project:
         assert done.returncode == 0, done.stdout + done.stderr
         return done.stdout
 
+    def start(self, *arguments):
+        return subprocess.Popen([self.python, *arguments], cwd=self.folder, env=self.env)
+
     def add(self, name, code):
         with (self.folder / name).open("a") as file:
             file.write(f"\n{code}\n")

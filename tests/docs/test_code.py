@@ -50,6 +50,8 @@ SPECIAL = [
     *PLATFORMS,
     "README.md",
     "docs/agents.md",
+    "docs/langgraph.md",
+    "docs/own-loop.md",
     "docs/outlets.md",
     "docs/web.md",
     "docs/testing.md",

@@ -1,10 +1,11 @@
-"""OpenAI's Responses API on loopback. It refuses what the real one does."""
+"""OpenAI's Responses API on loopback. It refuses what the real one does, and has Anthropic's too."""
 
 import json
 import re
 import threading
 from contextlib import suppress
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import NamedTuple
 from uuid import uuid4
 
 USAGE = {"input_tokens": 90, "output_tokens": 10, "total_tokens": 100}
@@ -86,9 +87,21 @@ class Slow(list):
         self.between = between
 
 
+class Fails(NamedTuple):
+    """An error. With the status 200 it is a failed response, or an ``event`` of a stream."""
+
+    status: int
+    code: str
+    message: str = "no"
+    event: str = "response.failed"
+
+
 def _events(body):
     between = getattr(body["output"], "between", lambda words: None)
     yield {"type": "response.created", "response": body | {"output": [], "status": "in_progress"}}
+    if error := body.get("error"):
+        yield {"type": body["event"], **(error if body["event"] == "error" else {"response": body})}
+        return
     for index, item in enumerate(body["output"]):
         where = {"output_index": index, "item_id": item["id"], "content_index": 0}
         added = item | {"summary": []} if item["type"] == "reasoning" else item
@@ -117,15 +130,43 @@ def _events(body):
     yield {"type": "response.completed", "response": body}
 
 
+def _anthropic_events(body):
+    start = {"id": "msg_1", "type": "message", "role": "assistant", "model": body["model"]}
+    usage = {"input_tokens": 90, "output_tokens": 1}
+    yield {"type": "message_start", "message": start | {"content": [], "usage": usage}}
+    for index, item in enumerate(body["output"]):
+        if item["type"] == "message":
+            block = {"type": "text", "text": ""}
+            delta = {"type": "text_delta", "text": item["content"][0]["text"]}
+        else:
+            block = {"type": "tool_use", "id": item["call_id"], "name": item["name"], "input": {}}
+            delta = {"type": "input_json_delta", "partial_json": item["arguments"]}
+        yield {"type": "content_block_start", "index": index, "content_block": block}
+        yield {"type": "content_block_delta", "index": index, "delta": delta}
+        yield {"type": "content_block_stop", "index": index}
+    ending = {"delta": {"stop_reason": "end_turn"}, "usage": {"output_tokens": 10}}
+    yield from ({"type": "message_delta", **ending}, {"type": "message_stop"})
+
+
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         server, sent = self.server, self.rfile.read(int(self.headers["Content-Length"]))
         server.requests.append(request := json.loads(sent))
-        is_refused = is_malformed(request["input"]) or server.refuses(sent.decode())
+        is_refused = is_malformed(request.get("input") or request["messages"]) or server.refuses(
+            sent.decode()
+        )
         answer = 400 if is_refused or not server.script else server.script.pop(0)
         answer = answer() if callable(answer) else answer
         if isinstance(answer, int):
             status, body = answer, {"error": {"message": "no", "type": "error"}}
+        elif isinstance(answer, Fails):
+            status, body = (
+                answer.status,
+                {"error": {"code": answer.code, "message": answer.message}},
+            )
+            if status == 200:
+                body |= {"id": "resp_1", "object": "response", "created_at": 1, "output": []}
+                body |= {"model": request["model"], "status": "failed", "event": answer.event}
         else:
             status, body = 200, {"id": f"resp_{uuid4().hex}", "object": "response", "created_at": 1}
             body |= {"model": request["model"], "status": "completed", "usage": USAGE}
@@ -138,6 +179,9 @@ class _Handler(BaseHTTPRequestHandler):
         self.end_headers()
         with suppress(ConnectionError):  # A stopped turn has hung up.
             events = (f"data: {json.dumps(event)}\n\n" for event in _events(body))
+            if "messages" in request:
+                own = _anthropic_events(body)
+                events = (f"event: {each['type']}\ndata: {json.dumps(each)}\n\n" for each in own)
             for piece in events if is_stream else [json.dumps(body)]:
                 self.wfile.write(piece.encode())
 
@@ -154,6 +198,8 @@ class MockModel(ThreadingHTTPServer):
         self.refuses = lambda text: False
         self.environment = {
             "OPENAI_BASE_URL": f"http://127.0.0.1:{self.server_port}/v1",
+            "ANTHROPIC_BASE_URL": f"http://127.0.0.1:{self.server_port}",
+            "ANTHROPIC_API_KEY": "none",
             "OPENAI_API_KEY": "none",
             "OPENAI_AGENTS_DISABLE_TRACING": "1",
         }

@@ -57,9 +57,9 @@ class Dialect(ABC):
     def is_prompt(self, message: Any) -> bool:
         """Whether it is a user's."""
 
-    @abstractmethod
     def has_summary(self, message: Any) -> bool:
         """Whether it holds a compaction of the messages before it."""
+        return False
 
     @abstractmethod
     def said(self, role: str, content: Any) -> Any:
@@ -77,13 +77,13 @@ class Dialect(ABC):
     def words_in(self, response: Any) -> str:
         """What a model's message says to the user."""
 
-    @abstractmethod
     def thoughts_in(self, response: Any) -> list[str]:
         """The readable parts of the reasoning in a model's message."""
+        return []
 
-    @abstractmethod
     def sources_in(self, response: Any) -> list[tuple[str, str]]:
         """The address and the title of each web page that a model's message cites."""
+        return []
 
     @abstractmethod
     def split(self, message: Any) -> Iterator[Any]:

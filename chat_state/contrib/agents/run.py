@@ -136,6 +136,12 @@ class Run:
         hooks = (self._on_request, self._on_response) if is_main else ()
         return Request(self.thread, models, sent, *hooks)
 
+    def shortened(self, result: Any) -> Any:
+        """A tool's result, as little as it is once a provider has refused the history."""
+        return (
+            self.steps.shortened({"result": result})["result"] if self._window.is_plain else result
+        )
+
     def _on_request(self) -> None:
         if not (self._may_be_stopped or self.approvals.are_waiting or self.steps.are_running):
             self.thread.effects.steps.allow_stop()

@@ -6,6 +6,7 @@ its ``fields`` are those of a ``Result``. A framework's module may add more.
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from contextlib import AbstractContextManager
 from itertools import count
 from typing import Any, TypeVar
 
@@ -66,6 +67,25 @@ class Steps:
             run, name = self._effects.steps.run, f"{self._name}: {key}"
             self._stored[key] = await run_on_loop(run, name, keepable, is_own=False)
         return self._read(key)
+
+    def forget(self, key: str) -> None:
+        """No approval need carry this step of the present turn."""
+        if key not in self.carried:
+            self._stored.pop(key, None)
+
+    # Parts of a run that the framework itself never repeats, such as the nodes of a graph
+
+    def inside(self, key: str) -> AbstractContextManager[None]:
+        """What the user's code does to its thread in this block belongs to that part."""
+        return self._effects.log.inside(f"{self._name}: {key}")
+
+    def summary_of(self, key: str) -> Record:
+        """JSON for ``skip``, once the part has ended."""
+        return self._effects.steps.summary_of(f"{self._name}: {key}")
+
+    def skip(self, summary: Record) -> None:
+        """In a rerun: the timers, entries and cards of this part stand, though it does not run."""
+        self._effects.steps.skip(summary)
 
     def _read(self, key: str) -> Record:
         stored = self._stored[key]

@@ -8,7 +8,7 @@ from uuid import UUID
 from langchain_core.callbacks import BaseCallbackHandler
 from langgraph.constants import TAG_NOSTREAM
 
-from chat_state.contrib.agents import Request, Run, Tokens, must_reach_the_turn
+from chat_state.contrib.agents import CutShort, Request, Run, Tokens, must_reach_the_turn
 from chat_state.contrib.langgraph.checkpointer import Checkpointer
 from chat_state.contrib.langgraph.shape import Shape
 
@@ -94,6 +94,10 @@ class Callbacks(BaseCallbackHandler):
         )
         request.heard_in_all(generation.text)
         request.used(tokens)
+        if _is_cut_short(generation):
+            self.model_errors.append(error := CutShort())
+            await request.end(error)
+            raise error
         await request.end()
         record = self._checkpointer.with_next_record
         sums = zip(record.get("usage", (0, 0, 0)), (1, *tokens[:2]), strict=True)
@@ -112,6 +116,13 @@ class Callbacks(BaseCallbackHandler):
     def _ended(self, run_id: UUID) -> Request | None:
         self._shown = None if self._shown == run_id else self._shown
         return self._requests.pop(run_id, None)
+
+
+def _is_cut_short(generation: Any) -> bool:
+    """LangChain takes a stream that has only stopped for whole. These providers say when it is."""
+    said = {**generation.message.response_metadata, **(generation.generation_info or {})}
+    has_ended = any(said.get(name) for name in ("finish_reason", "stop_reason", "status"))
+    return said.get("model_provider") in ("openai", "anthropic") and not has_ended
 
 
 class StreamingCallbacks(Callbacks):

@@ -7,11 +7,11 @@ interrupt waits, they are in its approval.
 import asyncio
 from base64 import b64decode, b64encode
 from collections import defaultdict
-from collections.abc import Awaitable, Callable, Iterator, Sequence
-from typing import Any
+from collections.abc import Iterator, Sequence
+from typing import Any, Protocol
 
 import ormsgpack
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import BaseMessage, ToolMessage
 from langchain_core.runnables import RunnableConfig
 from langgraph.checkpoint.base import ChannelVersions, Checkpoint, CheckpointMetadata
 from langgraph.checkpoint.memory import InMemorySaver
@@ -21,15 +21,24 @@ from chat_state.contrib.agents import CannotReplay, Record, Run
 from chat_state.contrib.langgraph.serializer import Serializer
 
 Path = tuple[Any, ...]
-Observer = Callable[[str, Any], Awaitable[None]]
 _TABLES = ("storage", "writes", "blobs", "transcripts", "transcript_entries")
+
+
+class Observer(Protocol):
+    async def note(self, namespace: str, messages: Any) -> None:
+        """A graph's or a subgraph's messages, before its next node runs."""
+
+    async def note_result(self, message: ToolMessage) -> None:
+        """A tool's result."""
 
 
 class Checkpointer(InMemorySaver):
     """A checkpoint is saved with the next node's writes, since it follows from those before it."""
 
-    def __init__(self, run: Run, history: list[BaseMessage]) -> None:
-        super().__init__(serde=(serializer := Serializer(history)))
+    def __init__(
+        self, run: Run, history: list[BaseMessage], observer: Observer | None = None
+    ) -> None:
+        super().__init__(serde=(serializer := Serializer(history, run.shortened)))
         self._run, self._lock = run, asyncio.Lock()
         self._tables = {name: getattr(self, name) for name in _TABLES}
         self._tables["messages"] = serializer.messages
@@ -38,18 +47,42 @@ class Checkpointer(InMemorySaver):
         self.records: list[Record] = []
         """Its steps so far."""
         self.with_next_record: Record = {}
-        self.on_messages: Observer | None = None
-        """It is given a namespace, and that graph's messages, before its next node runs."""
+        self.ended_nodes: dict[str, Record] = {}
+        """By the id of each task that has returned: its summary, to be saved with its writes."""
+        self._observer = observer
 
     async def load(self) -> None:
-        """What the run's earlier attempts and turns have saved."""
+        """Go through what earlier attempts and turns have saved, and show it again in its order."""
         while record := await self._run.find_response(self._next_key()):
             self.records.append(record)
+        ended = {summary["name"] for each in self.records for summary in each.get("nodes", ())}
+        for number, record in enumerate(self.records, 1):
             changed, removed = _as_tuples(ormsgpack.unpackb(b64decode(record["changes"])))
             for path, value in changed:
                 self._table_of(path)[path[-1]] = self._saved[path] = value
             for path in removed:
                 del self._table_of(path)[path[-1]], self._saved[path]
+            await self._observe_again([path for path, _ in changed])
+            is_of_this_turn = _key(number) not in self._run.steps.carried
+            for summary in record.get("nodes", ()) if is_of_this_turn else ():
+                if ended.isdisjoint(summary["within"]):  # Or the node around it has all of it.
+                    self._run.steps.skip(summary)
+
+    async def _observe_again(self, paths: list[Path]) -> None:
+        """Those that a graph had, and then the results of tools whose step it had not ended."""
+        if not self._observer:
+            return
+        for _, thread_id, namespace, id_ in (path for path in paths if path[0] == "storage"):
+            where = {"thread_id": thread_id, "checkpoint_ns": namespace, "checkpoint_id": id_}
+            if saved := self.get_tuple({"configurable": where}):
+                values = saved.checkpoint["channel_values"]
+                await self._observer.note(namespace, values.get("messages"))
+        for path in (path for path in paths if path[0] == "writes"):
+            _, channel, value, _ = self._saved[path]
+            written = self.serde.loads_typed(value) if channel == "messages" else None
+            for each in written if isinstance(written, list) else ():
+                if isinstance(each, ToolMessage):
+                    await self._observer.note_result(each)
 
     async def save(self) -> None:
         """Return when all so far is durable. A cancelled node does not cut that short."""
@@ -77,7 +110,7 @@ class Checkpointer(InMemorySaver):
                 self._saved = now
 
     def _next_key(self) -> str:
-        return f"checkpoint {len(self.records) + 1}"
+        return _key(len(self.records) + 1)
 
     def _table_of(self, path: Path) -> Any:
         table = self._tables
@@ -97,9 +130,9 @@ class Checkpointer(InMemorySaver):
         """The graph waits for this, and not for ``aput_writes``, before it goes on."""
         await self._saves_so_far()
         stored = self.put(config, checkpoint, metadata, new_versions)
-        if self.on_messages and "messages" in new_versions:
+        if self._observer and "messages" in new_versions:
             namespace = config["configurable"]["checkpoint_ns"]
-            await self.on_messages(namespace, checkpoint["channel_values"].get("messages"))
+            await self._observer.note(namespace, checkpoint["channel_values"].get("messages"))
         return stored
 
     async def _saves_so_far(self) -> None:
@@ -117,11 +150,17 @@ class Checkpointer(InMemorySaver):
     ) -> None:
         self.put_writes(config, writes, task_id, task_path)
         if not task_path.endswith(START):
+            if summary := self.ended_nodes.get(task_id):
+                self.with_next_record.setdefault("nodes", []).append(summary)
             await self.save()
 
     async def adelete_thread(self, thread_id: str) -> None:
         self.delete_thread(thread_id)
         await self.save()
+
+
+def _key(number: int) -> str:
+    return f"checkpoint {number}"
 
 
 def _flat(table: dict[Any, Any], path: Path = ()) -> Iterator[tuple[Path, Any]]:

@@ -110,4 +110,6 @@ class Messages(Dialect):
     def _named(self, block: Any) -> Any:
         if not (isinstance(block, dict) and block.get("type") in _FILES):
             return block
-        return self.text(file_name(block.get("mime_type") or block["type"], block.get("url")))
+        address = block.get("image_url") or block.get("url")
+        address = address.get("url") if isinstance(address, dict) else address
+        return self.text(file_name(block.get("mime_type") or block["type"], address))

@@ -2,14 +2,13 @@
 
 from typing import Any
 
-from langchain_core.runnables import RunnableConfig
 from langchain_core.runnables.config import merge_configs
 from langgraph.pregel import Pregel
 from langgraph.pregel._checkpoint import empty_checkpoint
 from langgraph.types import Command
 
 from chat_state.contrib.agents import Framework, Reply, Run
-from chat_state.contrib.langgraph import interrupts, tools
+from chat_state.contrib.langgraph import interception, interrupts
 from chat_state.contrib.langgraph.callbacks import Callbacks, StreamingCallbacks
 from chat_state.contrib.langgraph.checkpointer import Checkpointer
 from chat_state.contrib.langgraph.dialect import Messages, load
@@ -43,11 +42,13 @@ class _Invocation:
         self._run, self._graph, self._shape = run, graph, Shape.of(graph)
         self._history, self._options = load(messages), dict(options)
         self._input = self._options.pop("input", None) or {}
-        self._saver = Checkpointer(run, self._history)
         self._transcription = Transcription(run, self._shape, self._history)
-        self._saver.on_messages = self._transcription.note
+        self._saver = Checkpointer(run, self._history, self._transcription)
         self._callbacks = (StreamingCallbacks if run.writing else Callbacks)(
             run, self._shape, self._saver
+        )
+        self._interceptor = interception.Interceptor(
+            run, self._saver, self._transcription, self._callbacks
         )
         self._config = merge_configs(
             {"configurable": {"thread_id": run.cache_key}},
@@ -60,10 +61,14 @@ class _Invocation:
         """The graph's structured response, or else the text of its last message."""
         await self._saver.load()
         records = self._saver.records
-        given = await (self._catch_up() if records else self._begin())
+        given = None if records else await self._begin()
+        for record in records[:-1]:
+            self._take(record.get("waiting", []))
         waiting = records[-1].get("waiting") if records else None
         while True:
             if waiting:
+                for key in records[-1]["calls"]:  # So that each attempt's approval is the same.
+                    await self._run.steps.find(key)
                 self._run.approvals.offer(self._shape.schemas())
                 given = Command(resume=await interrupts.resumes(self._run, waiting))
                 self._take(waiting)
@@ -71,7 +76,8 @@ class _Invocation:
             if not (raised := values.get("__interrupt__")):
                 break
             waiting = interrupts.describe(raised, self._transcription, self._saver)
-            self._saver.with_next_record["waiting"] = waiting
+            calls = self._interceptor.calls_to_carry()
+            self._saver.with_next_record |= {"waiting": waiting, "calls": calls}
             await self._saver.save()
         text = await self._transcription.end(values["messages"])
         await self._keep_state(values)
@@ -87,31 +93,20 @@ class _Invocation:
             checkpoint = empty_checkpoint()
             checkpoint.update({"channel_values": values, "channel_versions": {**versions}})
             metadata: Any = {"source": "update", "step": -1, "parents": {}}
-            self._saver.put(self._address(""), checkpoint, metadata, {**versions})
+            where = {
+                "thread_id": str(self._config["configurable"]["thread_id"]),
+                "checkpoint_ns": "",
+            }
+            self._saver.put({"configurable": where}, checkpoint, metadata, {**versions})
         return {**self._input, "messages": [*self._history]}
-
-    async def _catch_up(self) -> None:
-        """Show again, and get to know, the messages that each graph and subgraph has so far."""
-        for namespace in list(self._saver.storage[self._address("")["configurable"]["thread_id"]]):
-            if saved := self._saver.get_tuple(self._address(namespace)):
-                messages = saved.checkpoint["channel_values"].get("messages")
-                await self._transcription.note(namespace, messages)
-        for record in self._saver.records[:-1]:
-            self._take(record.get("waiting", []))
 
     def _take(self, waiting: list[interrupts.Waiting]) -> None:
         for key in interrupts.own_keys(waiting):
             self._run.approvals.taken(key)
 
-    def _address(self, namespace: str) -> RunnableConfig:
-        thread_id = str(self._config["configurable"]["thread_id"])
-        return {"configurable": {"thread_id": thread_id, "checkpoint_ns": namespace}}
-
     async def _invoke(self, given: Any) -> Any:
         callbacks, outputs = self._callbacks, self._graph.stream_channels_list
-        outer = tools.current.set(
-            tools.Tools(self._run, self._saver, self._transcription, callbacks)
-        )
+        outer = interception.current.set(self._interceptor)
         try:
             return await self._graph.ainvoke(
                 given, self._config, durability="sync", output_keys=outputs, **self._options
@@ -121,7 +116,7 @@ class _Invocation:
             self._run.is_requesting = any(error is each for each in callbacks.model_errors)
             raise
         finally:
-            tools.current.reset(outer)
+            interception.current.reset(outer)
             await callbacks.end_all()
 
     async def _keep_state(self, values: dict[str, Any]) -> None:

@@ -1,11 +1,12 @@
 """Serializes a run's values so that they hold no copy of the history, and each message once."""
 
 from base64 import b64decode, b64encode
+from collections.abc import Callable
 from dataclasses import replace
 from hashlib import sha256
 from typing import Any
 
-from langchain_core.messages import BaseMessage
+from langchain_core.messages import BaseMessage, ToolMessage
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.types import Command
 
@@ -20,8 +21,8 @@ class Serializer:
     So an edit or a deletion reaches a run that has waited for a retry, or for an approval.
     """
 
-    def __init__(self, history: list[BaseMessage]) -> None:
-        self._history = history
+    def __init__(self, history: list[BaseMessage], shortened: Callable[[Any], Any]) -> None:
+        self._history, self._shortened = history, shortened
         self.messages: dict[str, tuple[str, bytes]] = {}
         """By their digests."""
 
@@ -54,7 +55,10 @@ class Serializer:
             has_history = bool(value) and type(value[0]) is dict and value[0] == _HISTORY
             return [*self._history * has_history, *map(self._unpacked, value[has_history:])]
         if type(value) is dict and _MESSAGE in value:
-            return _PLAIN.loads_typed(self.messages[value[_MESSAGE]])
+            message = _PLAIN.loads_typed(self.messages[value[_MESSAGE]])
+            if isinstance(message, ToolMessage):
+                message.content = self._shortened(message.content)
+            return message
         if type(value) is dict:
             return {key: self._unpacked(each) for key, each in value.get(_OWN) or value.items()}
         if isinstance(value, Command):

@@ -45,19 +45,12 @@ async def streamed(
             elif event.type in ("response.incomplete", "response.failed"):
                 if event.response.usage:
                     counted.used(tokens_of(_response_usage_to_usage(event.response.usage)))
-                failure = response_terminal_failure_error(event.type, event.response)
-                raise _with_code(failure, event.response.error)
+                raise response_terminal_failure_error(event.type, event.response)
             elif event.type in ("error", "response.error"):
-                raise _with_code(response_error_event_failure_error(event.type, event), event)
+                raise response_error_event_failure_error(event.type, event)
     if response is None:
         raise CutShort
     usage = _response_usage_to_usage(response.usage) if response.usage else Usage(requests=1)
     return ModelResponse._from_provider_output(
         output=response.output or items, usage=usage, response_id=normalize_response_id(response.id)
     )
-
-
-def _with_code(error: Exception, reported: object) -> Exception:
-    """The SDK has the code only in its message. The client's own errors have it in a body."""
-    vars(error)["body"] = {"code": getattr(reported, "code", None)}
-    return error

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from itertools import count
 from typing import Any, TypeVar
@@ -82,10 +82,14 @@ class StepLog:
         with self.inside(name), telemetry.step(name):
             return fn(*args)
 
-    @contextmanager
-    def inside(self, name: str) -> Iterator[None]:
+    def inside(self, name: str) -> AbstractContextManager[None]:
         """The same for a block, with no span."""
-        outer = _enclosing.set((self, (*self.within, name)))
+        return self.only_inside((*self.within, name))
+
+    @contextmanager
+    def only_inside(self, names: tuple[str, ...]) -> Iterator[None]:
+        """For a block that belongs to these steps, whichever its caller is in."""
+        outer = _enclosing.set((self, names))
         try:
             yield
         finally:

@@ -124,6 +124,15 @@ class Steps(Effect[Once]):
         [attempt, *_] = record.get("order") or [self._log.attempt]
         self.last_execution = f"{attempt} {name}"
 
+    def summary_of(self, name: str) -> Record:
+        """Of a ``log.inside(name)`` block that has ended, for a caller that records that itself."""
+        return self._record(name, "", {})
+
+    def skip(self, summary: Record) -> None:
+        """Let what an earlier attempt did in such a block stand, as for a step that is skipped."""
+        self._showing.repeat(summary)
+        self.mark_done(summary)
+
     def has_run(self, name: str) -> bool:
         """Whether an earlier attempt completed this step."""
         return self.identify(Once(name)) in self._log.stored_ids

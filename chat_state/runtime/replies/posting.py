@@ -91,7 +91,7 @@ class Posting:
     def _stream(self, live: LiveReply) -> Draft:
         shared, is_page = self._shared, self._outlet.shows_transcript
         display = ChunkWriter(shared, self.name) if is_page else Drafts(self._messages)
-        streaming = self._streaming = Streaming(live, display, shared.effects.log.lease)
+        streaming = self._streaming = Streaming(live, display, shared.effects.log)
         steps, begun_before = shared.effects.steps, shared.effects.steps.streams_begun
         draft = streaming.run()
         buttons = buttons_of(live.buttons, self._labels)

@@ -15,7 +15,7 @@ from chat_state.process.threads import helper_pool
 from chat_state.process.transactions import open_transactions
 from chat_state.process.turn_connections import as_user_call, let_go_of_connections
 from chat_state.process.waiting import Mutex, detach, run_on_loop
-from chat_state.runtime.effects.lease import Lease
+from chat_state.runtime.effects.log import StepLog
 from chat_state.runtime.replies.content import Draft, Listener, LiveReply
 
 
@@ -47,8 +47,10 @@ class Display(ABC):
 class Streaming(Listener):
     """Shows each change when the display is ready for it, also if the stream has fallen silent."""
 
-    def __init__(self, live: LiveReply, display: Display, lease: Lease | None) -> None:
-        self._live, self._display, self._lease = live, display, lease
+    def __init__(self, live: LiveReply, display: Display, log: StepLog) -> None:
+        self._live, self._display, self._lease = live, display, log.lease
+        # A piece may come from inside a step of the stream's, which the showing is no part of.
+        self._as_the_reply = partial(log.only_inside, log.within)
         self._showing, self._context, self._loop = Mutex(), copy_context(), running_loop()
         self._has_news = False
         # No other thread or task could write into the caller's transaction.
@@ -112,7 +114,8 @@ class Streaming(Listener):
         try:
             if self._next_at() <= monotonic():
                 self._has_news = False
-                self._display.show(self._live.draft())
+                with self._as_the_reply():
+                    self._display.show(self._live.draft())
         except Exception as error:
             self.failure = error
         finally:

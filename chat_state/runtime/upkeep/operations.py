@@ -24,7 +24,7 @@ def cancel(setup: Setup, key: str, turn_id: str | None) -> int:
     def is_meant(turn: Turn) -> bool:
         if named:
             return named in (turn.id, *turn.merged.split())
-        return turn.status == "running" or kind_of(turn).is_message
+        return turn.status == "running" or turn.has_acted or kind_of(turn).is_message
 
     def chosen() -> list[Turn]:
         queue = setup.turns.unfinished(conversation)

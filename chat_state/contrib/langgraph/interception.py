@@ -1,0 +1,150 @@
+"""Wraps three functions of LangGraph, which has no hook around a node, or around any tool's call.
+
+Outside a run, each wrapper only calls the function that it wraps.
+"""
+
+from collections.abc import Awaitable, Callable
+from contextvars import ContextVar
+from functools import partial, wraps
+from hashlib import sha256
+from typing import Any
+
+from langchain_core.messages import ToolMessage
+from langgraph.prebuilt import ToolNode
+from langgraph.pregel import _runner
+from langsmith._runtime_overrides import get_runtime_overrides, set_runtime_overrides
+
+from chat_state.contrib.agents import Record, Run
+from chat_state.contrib.langgraph.callbacks import Callbacks
+from chat_state.contrib.langgraph.checkpointer import Checkpointer
+from chat_state.contrib.langgraph.serializer import pack, unpack
+from chat_state.contrib.langgraph.transcription import Transcription
+
+_node: ContextVar[tuple[str, str]] = ContextVar("chat_state_node", default=("", ""))
+"""The running node's key, which is the same in every attempt, and the id of its task."""
+
+
+class Interceptor:
+    def __init__(
+        self,
+        run: Run,
+        checkpointer: Checkpointer,
+        transcription: Transcription,
+        callbacks: Callbacks,
+    ) -> None:
+        self.run, self.checkpointer = run, checkpointer
+        self.transcription, self.callbacks = transcription, callbacks
+        self._calls: dict[str, str] = {}
+        """By the key of each call that has been a step: the id of its node's task."""
+
+    def owns(self, config: Any) -> bool:
+        """A graph that a tool runs with a checkpointer of its own is only part of that tool."""
+        return config.get("configurable", {}).get("__pregel_checkpointer") is self.checkpointer
+
+    async def node(self, task: Any, work: Callable[[], Awaitable[Any]]) -> Any:
+        """A rerun skips a node that has ended, so what that did to the thread must stand."""
+        # Not from the task's id: that changes if its checkpoint was not saved.
+        where = (
+            _node.get()[0],
+            task.config["metadata"].get("langgraph_step"),
+            task.name,
+            _plain(task.path),
+        )
+        key = f"node {sha256(repr(where).encode()).hexdigest()[:16]}"
+        outer = _node.set((key, task.id))
+        try:
+            with self.run.steps.inside(key):
+                result = await work()
+        finally:
+            _node.reset(outer)
+        self.checkpointer.ended_nodes[task.id] = self.run.steps.summary_of(key)
+        return result
+
+    def calls_to_carry(self) -> list[str]:
+        """Those of the nodes that will run again. The checkpoints have the results of the rest."""
+        for key, task_id in self._calls.items():
+            if task_id in self.checkpointer.ended_nodes:
+                self.run.steps.forget(key)
+        return [key for key, id_ in self._calls.items() if id_ not in self.checkpointer.ended_nodes]
+
+    def refusal(self, call: Any) -> ToolMessage | None:
+        """A denied call must not run, even if a deploy has removed what asked about it."""
+        if refusal := self.run.approvals.refusal(self.transcription.key_of(call["id"])):
+            return ToolMessage(refusal, name=call["name"], tool_call_id=call["id"], status="error")
+        return None
+
+    async def call(self, call: Any, work: Callable[[], Awaitable[Any]]) -> Any:
+        """Each is a step, since a node may run several."""
+        outcomes = []
+
+        async def perform() -> Record:
+            outcomes.append(await work())
+            if self.callbacks.error_for_the_turn and getattr(outcomes[0], "status", "") == "error":
+                raise self.callbacks.error_for_the_turn
+            try:
+                return pack(outcomes[0])
+            except TypeError as error:
+                return {"not_kept": str(error)}
+
+        async def perform_and_note() -> Any:
+            node, task_id = _node.get()
+            record, _ = await self.run.tool(key := f"call {call['id']} of {node}", perform)
+            self._calls[key] = task_id
+            outcome = outcomes[0] if outcomes else unpack(record)
+            if isinstance(outcome, ToolMessage):
+                await self.transcription.note_result(outcome)
+            return outcome
+
+        return await self.run.steps.to_its_end(perform_and_note())
+
+
+def _plain(path: tuple[Any, ...]) -> list[Any]:
+    """Without the ids that the path of a ``@task`` has."""
+    return [_plain(each) if isinstance(each, tuple) else each for each in path[:3]]
+
+
+current: ContextVar[Interceptor | None] = ContextVar("chat_state_langgraph", default=None)
+_run_call, _run_node = ToolNode._arun_one, vars(_runner)["arun_with_retry"]
+_execute_call, _their_to_thread = (
+    ToolNode._execute_tool_async,
+    get_runtime_overrides().aio_to_thread,
+)
+
+
+@wraps(_run_call)
+async def _call(node: ToolNode, call: Any, input_type: Any, tool_runtime: Any) -> Any:
+    work, ours = partial(_run_call, node, call, input_type, tool_runtime), current.get()
+    if not (ours and ours.owns(tool_runtime.config)):
+        return await work()
+    is_sync = node._wrap_tool_call and not node._awrap_tool_call  # It then bypasses ``_execute``.
+    return (is_sync and ours.refusal(call)) or await ours.call(call, work)
+
+
+@wraps(_execute_call)
+async def _execute(node: ToolNode, request: Any, input_type: Any, config: Any) -> Any:
+    ours = current.get()
+    refusal = ours and ours.owns(config) and ours.refusal(request.tool_call)
+    return refusal or await _execute_call(node, request, input_type, config)
+
+
+@wraps(_run_node)
+async def _task(task: Any, *args: Any, **kwargs: Any) -> Any:
+    work, ours = partial(_run_node, task, *args, **kwargs), current.get()
+    return await (ours.node(task, work) if ours and ours.owns(task.config) else work())
+
+
+async def _to_thread(default: Any, context: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
+    """LangSmith runs each middleware in a context that it has copied in a thread, even untraced.
+
+    The handler's language, and its way to its connections, would not be visible there.
+    """
+    if current.get():
+        return context.run(fn, *args, **kwargs)
+    to_thread = partial(_their_to_thread, default) if _their_to_thread else default
+    return await to_thread(context, fn, *args, **kwargs)
+
+
+set_runtime_overrides(aio_to_thread=_to_thread)
+ToolNode._execute_tool_async = _execute  # type: ignore[method-assign,assignment]
+ToolNode._arun_one = _call  # type: ignore[method-assign,assignment]
+vars(_runner)["arun_with_retry"] = _task

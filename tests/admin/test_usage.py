@@ -1,0 +1,15 @@
+import pytest
+
+pytestmark = pytest.mark.backends("sqlite", "redis")
+PAGE = "/admin/chat_state/usage/"
+
+
+def test_it_shows_each_grouping_to_those_who_may_see_it(make_channel, admin_client, client):
+    make_channel("other")
+    thread = make_channel().thread("c", user_id="<b>ann")
+    thread.record_usage("openai:gpt-4o", input_tokens=1_000_000), thread.record_usage("own")
+    for by, name in ("user", "&lt;b&gt;ann"), ("model", "openai:gpt-4o"), ("day", "<rect"):
+        page = admin_client.get(PAGE, {"channel": "bot", "by": by, "days": "x"}).text
+        assert name in page and "$2.5000" in page and "1 with no price" in page
+    assert "$2.5" not in admin_client.get(PAGE, {"channel": "bot", "user_id": "bob"}).text
+    assert "$2.5" not in admin_client.get(PAGE).text and client.get(PAGE).status_code == 302

@@ -1,0 +1,198 @@
+"""What only LangGraph has: its checkpointer, its state, its nodes and its interrupts."""
+
+import pytest
+from langchain.agents import create_agent, middleware
+from langchain_core.messages import AIMessage
+from langgraph.checkpoint.conformance import checkpointer_test, validate
+from langgraph.graph import START, StateGraph
+from langgraph.prebuilt import ToolNode
+from langgraph.types import interrupt
+
+from chat_state import Budget, Card, Retry, TranscriptsConfig
+from chat_state.contrib import langgraph
+from chat_state.contrib.agents.run import Options, Run
+from chat_state.contrib.langgraph.checkpointer import Checkpointer
+from chat_state.contrib.langgraph.dialect import Messages
+from chat_state.contrib.langgraph.shape import Shape
+from chat_state.testing import advance, capture_replies
+from tests.agents.cases import GRAPH, Kit
+from tests.agents.graph_cases import State, chain, speak
+from tests.agents.shop import chat_model
+from tests.support import backends
+from tests.support.events import click, mention, texts
+from tests.support.models import calls, lines, says
+
+pytestmark = pytest.mark.backends("postgres")
+
+
+@pytest.fixture
+def deploy(make_bot):
+    def deploy(graph, budgets=()):
+        bot = make_bot(transcripts=TranscriptsConfig(), retry=Retry(), budgets=budgets)
+        bot.posted = []
+
+        @bot.on_message
+        @bot.on_action("agent")
+        async def answer(thread, event):
+            bot.thread_now = thread
+            bot.posted.append(await langgraph.run(thread, graph, event))
+
+        return bot
+
+    return deploy
+
+
+def noting(state):
+    return {"facts": [state["messages"][-1].text]}
+
+
+def telling(state):
+    return {"messages": AIMessage(" ".join(fact[:5] for fact in state["facts"]))}
+
+
+@pytest.mark.backends("postgres", "redis")
+@pytest.mark.quick_for(["postgres"])
+def test_the_checkpointer_passes_the_required_conformance_tests_and_reads_back(make_bot):
+    bot, reports, saved = make_bot(retry=Retry()), [], []
+
+    @bot.on_message
+    async def answer(thread, message):
+        names = iter(range(100))
+
+        def make():
+            options = Options((), 0, 1, f"agent {next(names)}", None, None)
+            return Checkpointer(Run(thread, message, Messages(), options, None), [])
+
+        @checkpointer_test(name="ours")
+        async def factory():
+            yield (saver := make())
+            await saver.save()
+            saved.append([each async for each in saver.alist(None)])
+
+        if thread.attempt == 1:
+            required = {"put", "put_writes", "get_tuple", "list", "delete_thread"}
+            reports.append(await validate(factory, capabilities=required))
+            raise OSError
+        for expected in saved:
+            await (saver := make()).load()
+            assert expected and [each async for each in saver.alist(None)] == expected
+
+    bot.dispatch(mention()), advance(bot, 100)
+    assert reports[0].passed_all_base() and len(saved) == 5 and not bot.failed()
+
+
+@pytest.mark.backends(*backends.ALL)
+def test_its_records_are_encrypted_and_erased(deploy, raw, use_keys, new_key, store):
+    def ask(state):
+        return {"facts": [interrupt("Sure?")]} if len(state["facts"]) > 1 else {}
+
+    bot = deploy(chain(noting, ask, telling))
+    use_keys(new_key())
+    bot.dispatch(mention("a secret")), bot.dispatch(mention("b secret", id="2"))
+    assert texts(bot.posted) == ["a sec", "Sure?"] and "a secret" not in raw()
+    bot.erase_user("web:U1")
+    assert bot.dispatch(click(bot.posted[1].buttons["approve"])) == "expired"
+    bot.dispatch(mention("c"))
+    assert bot.posted[-1].text == "c"
+
+
+def test_state_goes_back_with_an_edit_and_a_deletion(deploy):
+    bot = deploy(chain(noting, telling))
+    for text in "abc":
+        bot.dispatch(mention(text))
+    bot.dispatch(mention("d", replaces=(bot.transcripts.list("web:U1")[-1].turn_id,)))
+    bot.delete_message("c", "b"), bot.dispatch(mention("e"))
+    assert texts(bot.posted)[2:] == ["a b c", "a b d", "a e"]
+
+
+def test_what_is_stored_grows_in_line_with_a_state_that_grows(deploy):
+    bot, sizes = deploy(chain(noting, lambda state: {"messages": AIMessage("Ok")})), []
+    for number in range(40):
+        bot.dispatch(mention(f"{number} " + "x" * 1000, id=number))
+        if number in (19, 39):
+            sizes.append(len(str(bot.export_user("web:U1"))))
+    assert sizes[1] < 2.3 * sizes[0]
+
+
+def test_a_message_and_a_deletion_while_an_interrupt_is_open(deploy, model):
+    def ask(state):
+        return {"facts": [str(interrupt("Sure?"))]} if "pay" in state["facts"][-1] else {}
+
+    model.script += [says("A"), says("B"), says("Paid"), says("C")]
+    bot = deploy(chain(noting, ask, speak))
+    for text in ("4242", "pay", "hello"):
+        bot.dispatch(mention(text))
+    bot.delete_message("c", "4242"), bot.dispatch(click(bot.posted[1].buttons["approve"]))
+    told = lines(model.requests[-1])
+    assert texts(bot.posted) == ["A", "Sure?", "B", "Paid"]
+    assert "user: hello" in told and "user: 4242" not in told and "True" in told[0]
+
+
+def test_what_a_finished_node_did_to_its_thread_stands(make_bot):
+    bot, ran, threads = make_bot(transcripts=TranscriptsConfig(), retry=Retry()), [], []
+
+    def first(state):
+        threads[-1].schedule("later", after=500), threads[-1].show(Card("seen", 1, text="Card"))
+        threads[-1].update_state(lambda count: (count or 0) + 1)
+
+    def second(state):
+        threads[-1].update_state(lambda count: count + 10)
+        assert threads[-1].attempt > 1
+        return {"messages": AIMessage("Done")}
+
+    graph = chain(first, second)
+    bot.on_timer("later")(lambda thread, timer: ran.append(thread.state()))
+
+    @bot.on_message
+    async def answer(thread, event):
+        threads.append(thread)
+        await thread.areply(langgraph.stream(thread, graph, event))
+
+    with capture_replies(bot):
+        bot.dispatch(mention()), advance(bot, 1000)
+    assert ran == [11]
+    assert bot.transcripts.list("web:U1")[-1].parts == [Card("seen", 1, text="Card"), "Done"]
+
+
+def test_a_call_beside_one_that_interrupts_its_node_runs_once(deploy, model):
+    kit = Kit(GRAPH, ran := [], None)
+
+    def pay():
+        return f"paid: {interrupt('Pay?')}"
+
+    graph = StateGraph(State).add_sequence([speak, ToolNode([kit.look(), kit.tool(pay)]), telling])
+    model.script += [[calls("look", order=1), calls("pay")]]
+    bot = deploy(graph.add_edge(START, "speak").compile())
+    bot.dispatch(mention()), bot.dispatch(click(bot.posted[0].buttons["deny"]))
+    assert ran == ["look 1"] and "paid: False" in str(bot.export_user("web:U1")["transcripts"])
+
+
+@pytest.mark.parametrize("blocks_the_loop", [False, True])
+def test_a_sync_request_is_counted_and_held_to_its_budget(deploy, model, blocks_the_loop):
+    async def speak_on_the_loop(state):
+        return speak(state)
+
+    model.script += [says("A"), says("B")]
+    nodes = [speak_on_the_loop] if blocks_the_loop else [speak, speak]
+    bot = deploy(chain(*nodes), [Budget(per="user", tokens=100)])
+    bot.dispatch(mention("a")), bot.dispatch(mention("b"))
+    assert len(model.requests) == bot.usage()[0].requests == 1
+
+
+@pytest.mark.backends("memory")
+def test_words_are_shown_only_where_nothing_can_check_them_later(model, backend):
+    def shows(*layers):
+        shape = Shape(
+            graph := create_agent(chat_model(), [Kit(GRAPH, [], None).look()], middleware=layers)
+        )
+        assert graph and shape.is_guarded != shape.may_show("model:1")
+        return not shape.is_guarded
+
+    prompt = middleware.dynamic_prompt(lambda request: "Hi")
+    assert shows(prompt, middleware.ModelRetryMiddleware(), middleware.TodoListMiddleware())
+    assert not shows(
+        prompt, middleware.wrap_model_call(name="check")(lambda asked, ask: ask(asked))
+    )
+    assert not shows(middleware.PIIMiddleware("email", apply_to_output=True))
+    shape = Shape(graph := chain(speak, telling))
+    assert graph and [shape.may_show(f"node{at}0:1") for at in (0, 1)] == [False, True]

@@ -1,0 +1,79 @@
+"""The pages on LangGraph and on a loop of one's own, each with a kill in mid-run."""
+
+import json
+import threading
+
+import pytest
+
+from tests.docs.project import Project
+from tests.support.models import calls, lines, says
+from tests.support.processes import ROOT
+
+SCRIPT = """
+import os, sys, time
+from chat_state import Click, Message
+from chat_state.testing import capture_replies
+from chat_state.testing.helpers import wait_until
+from support import bots
+
+bot, what = getattr(bots, sys.argv[1]), sys.argv[2]
+with capture_replies(bot) as replies:
+    if what == "message":
+        bot.dispatch(Message(id="1", conversation="c", text="Order 42", actor="U1", is_mention=True))
+    elif what != "resume":
+        bot.dispatch(Click(id="2", conversation="c", token=what, actor="U1"))
+    where = bot.scope.conversation("c")
+    wait_until(lambda: bot.resume() + 1 and not bot.setup.turns.unfinished(where))
+print(json.dumps([replies[-1].text, replies[-1].buttons, bot.usage()[0].requests, bot.failed()]))
+"""
+
+
+@pytest.fixture
+def follow(tmp_path, model, children):
+    def follow(page):
+        project = Project(tmp_path, PYTHONPATH=str(ROOT), **model.environment)
+        project.env["DJANGO_SETTINGS_MODULE"] = "mysite.settings"
+        project.follow(page)
+        bots = project.folder / "support/bots.py"
+        bots.write_text(bots.read_text().replace('"serial"', '"serial", lock_ttl=1'))
+        project.add("drive.py", f"import django, json; django.setup(){SCRIPT}")
+        return project
+
+    return follow
+
+
+def killed_at_its_request(project, model, *arguments):
+    """The script's next answer after those that it has is never given."""
+    has_asked, is_dead = threading.Event(), threading.Event()
+    model.script.append(lambda: (has_asked.set(), is_dead.wait(60), 500)[-1])
+    with project.start("drive.py", *arguments) as process:
+        try:
+            assert has_asked.wait(60)
+        finally:
+            process.kill(), is_dead.set()
+
+
+def test_the_graph_goes_on_after_a_kill_and_refunds_once(follow, model):
+    pytest.importorskip("langchain_openai")
+    project = follow("docs/langgraph.md")
+    model.script += [calls("refund", order=42)]
+    text, buttons, *_ = json.loads(project.run("drive.py", "support", "message"))
+    assert text == "May I go ahead with refund (order: 42)?"
+    killed_at_its_request(project, model, "support", buttons["approve"])
+    bots = project.folder / "support/bots.py"
+    bots.write_text(bots.read_text().replace("is refunded", "is refunded again"))
+    model.script += [says("Done")]
+    assert json.loads(project.run("drive.py", "support", "resume")) == ["Done", {}, 2, []]
+    assert lines(model.requests[-1])[-1] == "result: Order 42 is refunded."
+
+
+@pytest.mark.parametrize("channel", ["gpt", "claude"])
+def test_each_loop_goes_on_after_a_kill_and_an_outage(follow, model, channel):
+    pytest.importorskip("anthropic")
+    project = follow("docs/own-loop.md")
+    model.script += [[says("One moment."), calls("look_up", order=42)]]
+    killed_at_its_request(project, model, channel, "message")
+    model.script += [529, says("Sent")]
+    text, _, requests, failed = json.loads(project.run("drive.py", channel, "resume"))
+    assert (text, requests, failed) == ("One moment.\n\nSent", 2, [])
+    assert len(model.requests) == 4 and "Order 42 was sent." in str(model.requests[-1])
