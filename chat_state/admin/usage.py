@@ -35,14 +35,16 @@ class UsageAdmin(ReadOnlyAdmin):
             raise PermissionDenied
         channel, asked = where.chosen_channel(request), request.GET
         span = next((each for each in _SPANS if str(each) == asked.get("days")), 30)
-        by = next((name for name in _GROUPINGS if name == asked.get("by")), "model")
+        by: Grouping = next((name for name in _GROUPINGS if name == asked.get("by")), "model")
         choices = {"spans": _SPANS, "span": span, "groupings": _GROUPINGS.items(), "by": by}
         context = {"title": gettext("Usage"), **choices, **where.channel_choices(channel)}
         if channel is None:
             return self.page(request, "usage", **context)
         today = datetime.fromtimestamp(channel.store.now(), UTC).date()
         days = [today - timedelta(days=back) for back in reversed(range(span))]
-        whose = {name: asked.get(name, "").strip()[:400] or None for name in ("user_id", "tenant")}
+        whose: dict[str, Any] = {
+            name: asked.get(name, "").strip()[:400] or None for name in ("user_id", "tenant")
+        }
         [total], by_day, grouped = (
             channel.usage(since=days[0], by=each, **whose) for each in ((), ("day",), (by,))
         )

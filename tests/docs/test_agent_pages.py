@@ -19,7 +19,7 @@ from support import bots
 bot, what = getattr(bots, sys.argv[1]), sys.argv[2]
 with capture_replies(bot) as replies:
     if what == "message":
-        bot.dispatch(Message(id="1", conversation="c", text="Order 42", actor="U1", is_mention=True))
+        bot.dispatch(Message(id="1", conversation="c", text="Order", actor="U1", is_mention=True))
     elif what != "resume":
         bot.dispatch(Click(id="2", conversation="c", token=what, actor="U1"))
     where = bot.scope.conversation("c")

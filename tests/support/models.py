@@ -1,4 +1,4 @@
-"""OpenAI's Responses API on loopback. It refuses what the real one does, and has Anthropic's too."""
+"""OpenAI's Responses API on loopback. It refuses what the real one does. It has Claude's too."""
 
 import json
 import re
