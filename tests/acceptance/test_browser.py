@@ -226,6 +226,7 @@ def test_a_burst_under_each_mode_and_a_model_that_recovers(page, demo):
     expect(page.get_by_role("group", name="Messages")).to_contain_text("42 has been paid out.")
 
 
+@pytest.mark.volume
 def test_an_operator_finds_out_why_a_conversation_is_silent(page, demo):
     site = demo.start()
     page.goto(site)

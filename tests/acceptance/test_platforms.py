@@ -25,6 +25,7 @@ WEB = "example_project.wsgi"
 @pytest.mark.parametrize(
     ("state_in", "delivery"), [("postgres", "celery"), ("redis", "background")]
 )
+@pytest.mark.quick_for(["celery"])
 def test_one_reply_in_order_and_one_refund(example, children, api, state_in, delivery):
     pytest.importorskip("slack_bolt")
     pytest.importorskip("celery")

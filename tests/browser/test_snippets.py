@@ -79,7 +79,7 @@ def test_each_snippet_is_run():
 
 
 @pytest.mark.parametrize("server", ["wsgi", "asgi"])
-@pytest.mark.quick_for(["wsgi", "ai7"], ["wsgi", "copilotkit"])
+@pytest.mark.quick_for(["wsgi", "ai7"])
 def test_what_did_not_get_through_is_sent_again_as_its_user_only(page, computer):
     def while_offline(act):
         expect(page.get_by_role("textbox")).to_be_visible()

@@ -38,12 +38,7 @@ def violations(report):
     return {key: report[key] for key in VIOLATIONS}
 
 
-QUICK = [
-    ("sqlite", "inline"),
-    ("postgres", "background"),
-    ("mariadb", "inline"),
-    ("redis", "celery"),
-]
+QUICK = [("postgres", "background"), ("mariadb", "inline"), ("redis", "celery")]
 
 
 @pytest.mark.backends(*DURABLE)
@@ -64,7 +59,7 @@ def test_a_short_run_has_reruns_and_no_violation(chaos, delivery):
 
 @pytest.mark.backends("postgres", "redis")
 @pytest.mark.parametrize("calm", [False, True])
-@pytest.mark.quick_for(["postgres", False], ["redis", True])
+@pytest.mark.quick_for(["postgres", False])
 def test_a_crowd_streams_through_outages_and_keeps_its_caps(chaos, tape, calm):
     report = chaos(delivery="background", crowd=True, calm=calm, conversations=24).run()
     assert violations(report) == NONE and report["outage"] == 1

@@ -29,7 +29,9 @@ from tests.upgrade.format_3 import message, page
 pytestmark = [pytest.mark.backends(*backends.SHARED), pytest.mark.usefixtures("eager")]
 
 
-@pytest.mark.quick_for(["lost key"], ["postgres"], ["redis"])
+@pytest.mark.quick_for(
+    ["sqlite", "no key"], ["postgres", "lost key"], ["mariadb", "key"], ["redis", "lost key"]
+)
 @pytest.mark.parametrize("keys", ["no key", "key", "lost key"])
 def test_it_all_opens(backend, start_release, upgrade, use_keys, new_key, keys, caplog):
     use_keys(*(own := [new_key()] * (keys != "no key")))
