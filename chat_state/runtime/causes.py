@@ -11,7 +11,7 @@ from typing import Any, Literal
 from chat_state.exceptions import ChatStateError, InvalidValue, RetryLater
 from chat_state.runtime import retry
 
-Cause = Literal["busy", "unreachable", "no credit", "refused", "rejected"]
+Cause = Literal["busy", "unreachable", "no credit", "refused", "misconfigured"]
 """``refused`` is for what the request holds. ``rejected`` is for its key, its model or its path."""
 
 # In each table the first match counts. A provider's error has a code where it has no status, as
@@ -19,7 +19,7 @@ Cause = Literal["busy", "unreachable", "no credit", "refused", "rejected"]
 _BY_CODE: dict[Cause, str] = {
     "no credit": "insufficient_quota billing_hard_limit_reached billing_not_active billing_error "
     "servicequotaexceededexception modelquotaexceedederror",
-    "rejected": "authentication_error permission_error not_found_error invalid_api_key "
+    "misconfigured": "authentication_error permission_error not_found_error invalid_api_key "
     "model_not_found unauthenticated permission_denied not_found failed_precondition "
     "accessdeniedexception resourcenotfoundexception modelauthenticationerror",
     "busy": "server_error rate_limit_exceeded server_is_overloaded vector_store_timeout "
@@ -36,7 +36,7 @@ _CODES = {cause: {*codes.split()} for cause, codes in _BY_CODE.items()}
 # For the errors whose code is only that of any bad request, or of any rate limit.
 _BY_WORDS: dict[Cause, re.Pattern[str]] = {
     "no credit": re.compile(r"credit balance is too low|specified API usage limits|PerDay"),
-    "rejected": re.compile(r"API key not valid|API_KEY_INVALID"),
+    "misconfigured": re.compile(r"API key not valid|API_KEY_INVALID"),
 }
 _BAD_REQUEST = {"invalid_request_error", "invalid_argument"}
 _NO_ANSWER = {
@@ -91,7 +91,7 @@ def for_the_turn(error: Exception, cause: Cause | None) -> Exception:
 
 
 def _likeliest_to_pass(causes: Iterable[Cause | None]) -> Cause | None:
-    order = ("busy", "unreachable", None, "refused", "no credit", "rejected")
+    order = ("busy", "unreachable", None, "refused", "no credit", "misconfigured")
     return min(causes, key=order.index)
 
 
@@ -100,7 +100,7 @@ def _by_status(status: int) -> Cause | None:
         return "busy"
     if status in (400, 413, 422):
         return "refused"
-    return None if status < 400 else "no credit" if status == 402 else "rejected"
+    return None if status < 400 else "no credit" if status == 402 else "misconfigured"
 
 
 def _status(error: BaseException) -> int:

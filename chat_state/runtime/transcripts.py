@@ -41,6 +41,8 @@ class TranscriptEntry:
     score: int | None = None
     """The feedback on a reply, 1 or -1, with its ``comment``."""
     comment: str = ""
+    is_cancelled: bool = False
+    """Whether its turn was stopped or discarded."""
 
     @property
     def parts(self) -> list[str | File | ReplyPart]:
@@ -70,6 +72,7 @@ def public(entry: Entry) -> TranscriptEntry:
         "id": entry.id,
         "score": entry.score,
         "comment": readable(entry.comment),
+        "is_cancelled": entry.is_given_up,
     }
     object.__setattr__(shown, "__dict__", fields)
     return shown

@@ -482,7 +482,7 @@ class Entry(NamedTuple):
     summary_in: str = ""
     """Its conversation's id, if its data holds an agent's summary of what came before it."""
     is_given_up: bool = False
-    """For a user's message: whether its turn was stopped or discarded."""
+    """Whether its turn was stopped or discarded."""
     score: int | None = None
     """For a reply: its reader's feedback, with ``comment``."""
     comment: str = ""

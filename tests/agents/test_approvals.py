@@ -175,3 +175,15 @@ def test_a_call_does_not_run_with_a_default_that_nobody_approved(shop, model, de
     deploy(default).dispatch(click(shop.posted[0].buttons["approve"]))
     assert shop.ran == [5] * (default == 5)
     assert shop.posted[1].text.startswith("Approved, but not run") == (default != 5)
+
+
+def test_after_a_stop_that_follows_a_decision_the_request_is_cancelled(shop, model):
+    model.script += [calls("refund", order=1, note=""), 529, says("Fine")]
+    bot = shop.deploy()
+    (
+        bot.dispatch(mention("refund, then more")),
+        bot.dispatch(click(shop.posted[0].buttons["approve"])),
+    )
+    assert bot.cancel("c") == 1
+    bot.dispatch(mention("never mind"))
+    assert "was cancelled" in lines(model.requests[-1])[-2]

@@ -1,5 +1,8 @@
 """What only LangGraph has: its checkpointer, its state, its nodes and its interrupts."""
 
+import re
+from base64 import b64decode
+
 import pytest
 from langchain.agents import create_agent, middleware
 from langchain_core.messages import AIMessage
@@ -27,8 +30,8 @@ pytestmark = pytest.mark.backends("postgres")
 
 @pytest.fixture
 def deploy(make_bot):
-    def deploy(graph, budgets=()):
-        bot = make_bot(transcripts=TranscriptsConfig(), retry=Retry(), budgets=budgets)
+    def deploy(graph, budgets=(), **kept):
+        bot = make_bot(transcripts=TranscriptsConfig(**kept), retry=Retry(), budgets=budgets)
         bot.posted = []
 
         @bot.on_message
@@ -114,18 +117,58 @@ def test_what_is_stored_grows_in_line_with_a_state_that_grows(deploy):
     assert sizes[1] < 2.3 * sizes[0]
 
 
-def test_a_message_and_a_deletion_while_an_interrupt_is_open(deploy, model):
-    def ask(state):
-        return {"facts": [str(interrupt("Sure?"))]} if "pay" in state["facts"][-1] else {}
+def asking(state):
+    return {"facts": [str(interrupt("Sure?"))]} if "pay" in state["facts"][-1] else {}
 
-    model.script += [says("A"), says("B"), says("Paid"), says("C")]
-    bot = deploy(chain(noting, ask, speak))
-    for text in ("4242", "pay", "hello"):
-        bot.dispatch(mention(text))
-    bot.delete_message("c", "4242"), bot.dispatch(click(bot.posted[1].buttons["approve"]))
-    told = lines(model.requests[-1])
-    assert texts(bot.posted) == ["A", "Sure?", "B", "Paid"]
-    assert "user: hello" in told and "user: 4242" not in told and "True" in told[0]
+
+def test_a_message_while_an_interrupt_is_open_keeps_its_part_of_the_state(deploy, model):
+    model.script += [says("A"), says("Paid"), says("B")]
+    bot = deploy(chain(noting, asking, speak))
+    bot.dispatch(mention("pay")), bot.dispatch(mention("hello"))
+    bot.dispatch(click(bot.posted[0].buttons["approve"])), bot.dispatch(mention("later"))
+    assert texts(bot.posted) == ["Sure?", "A", "Paid", "B"]
+    assert "user: hello" in lines(model.requests[1])
+    assert "['True', 'hello', 'later', 'pay']" in lines(model.requests[2])[0]
+
+
+@pytest.mark.parametrize("how", ["deleted", "erased", "decided, then erased"])
+@pytest.mark.parametrize("copy_in", [None, "state", "messages"])
+def test_no_approval_brings_back_what_was_deleted(deploy, model, copy_in, how):
+    kit = Kit(GRAPH, [], None)
+    redacting = [middleware.PIIMiddleware("email")] * (copy_in == "messages")
+    is_agent = copy_in != "state"
+    bot = deploy(
+        kit.agent(kit.pay(), middleware=redacting) if is_agent else chain(noting, asking, speak)
+    )
+    model.script += [says("A"), *[calls("pay", amount=1)] * is_agent, says("B"), says("C")]
+    bot.dispatch(mention("my secret", actor="U2")), bot.dispatch(mention("pay a@example.com"))
+    approve = click(bot.posted[1].buttons["approve"])
+    outcome = how.startswith("decided") and bot.dispatch(approve)
+    bot.delete_message("c", "my secret") if how == "deleted" else bot.erase_user("web:U2")
+    model.requests.clear()
+    is_withdrawn = copy_in and not outcome
+    assert (outcome or bot.dispatch(approve)) == ("expired" if is_withdrawn else "queued")
+    bot.dispatch(mention("later"))
+    exported = bot.export_user("web:U1")
+    kept = [b64decode(each) for each in re.findall(r"'changes': '(.*?)'", str(exported))]
+    assert model.requests and "my secret" not in f"{model.requests} {exported} {kept}"
+
+
+def test_an_erasure_reaches_a_state_that_has_outlived_the_message(deploy):
+    bot = deploy(chain(noting, telling), max_per_user=4)
+    for text, actor in (("my secret", "U2"), ("a", "U1"), ("x", "U2"), ("y", "U2")):
+        bot.dispatch(mention(text, actor=actor))
+    bot.erase_user("web:U2"), bot.dispatch(mention("later"))
+    assert bot.posted[-1].text == "later"
+
+
+def test_a_stop_loses_nothing_that_follows_a_nodes_own_interrupt(deploy, model):
+    model.script += [529, says("Draft")]
+    bot = deploy(chain(noting, asking, speak, telling))
+    bot.dispatch(mention("pay")), bot.dispatch(click(bot.posted[0].buttons["approve"]))
+    assert bot.cancel("c") == 0
+    advance(bot, 1000)
+    assert bot.posted[-1].text == "pay True"
 
 
 def test_what_a_finished_node_did_to_its_thread_stands(make_bot):
@@ -177,6 +220,41 @@ def test_a_sync_request_is_counted_and_held_to_its_budget(deploy, model, blocks_
     bot = deploy(chain(*nodes), [Budget(per="user", tokens=100)])
     bot.dispatch(mention("a")), bot.dispatch(mention("b"))
     assert len(model.requests) == bot.usage()[0].requests == 1
+
+
+def test_a_request_that_gets_past_a_spent_budget_is_counted_and_ends_the_run(deploy, model):
+    async def speak_on_the_loop(state):
+        return speak(state)
+
+    model.script += [says("A"), says("B")]
+    bot = deploy(chain(*[speak_on_the_loop] * 4), [Budget(per="user", tokens=50)])
+    bot.dispatch(mention("a"))
+    assert len(model.requests) == bot.usage()[0].requests == 2 and not bot.posted
+
+
+def test_no_middleware_makes_an_answer_of_a_spent_budget(deploy, model):
+    model.script += [calls("look", order=1)]
+    retrying = [middleware.ModelRetryMiddleware(initial_delay=0.01)]
+    agent = create_agent(chat_model(), [Kit(GRAPH, [], None).look()], middleware=retrying)
+    bot = deploy(agent, [Budget(per="user", tokens=50)])
+    bot.dispatch(mention("a"))
+    assert not bot.posted and "OverBudget" in bot.failed()[0].error
+
+
+def test_an_edit_takes_back_what_a_node_has_said_before_the_answer(deploy, model):
+    model.script += [says("A"), says("B")]
+    bot = deploy(chain(noting, telling, speak))
+    bot.dispatch(mention("my secret"))
+    bot.dispatch(mention("b", replaces=(bot.transcripts.list("web:U1")[-1].turn_id,)))
+    assert "assistant: my se" in lines(model.requests[0]) and "my se" not in str(model.requests[1])
+
+
+def test_an_approved_call_does_not_run_if_no_budget_is_left_to_tell_of_it(deploy, model):
+    kit = Kit(GRAPH, ran := [], None)
+    model.script += [calls("pay", amount=1)]
+    bot = deploy(kit.agent(kit.pay()), [Budget(per="user", tokens=50)])
+    bot.dispatch(mention()), bot.dispatch(click(bot.posted[0].buttons["approve"]))
+    assert not ran and "OverBudget" in bot.failed()[0].error
 
 
 @pytest.mark.backends("memory")

@@ -1,8 +1,11 @@
 """``thread.once_stream``, alone and inside a reply's generator."""
 
+from contextlib import suppress
+
 import pytest
 
 from chat_state import Budget, Retry
+from chat_state.exceptions import LeaseLost
 from chat_state.testing import advance, capture_replies
 from tests.support.events import mention, texts
 
@@ -77,3 +80,24 @@ def test_what_it_refuses(bot, source, error):
     bot.on_message(lambda thread, message: [*thread.once_stream("model", lambda: source)])
     bot.dispatch(mention())
     assert error in bot.failed()[0].error
+
+
+def test_a_stop_closes_a_sync_stream_at_once_so_that_its_usage_is_counted(bot):
+    kept = []
+
+    @bot.on_message
+    def answer(thread, message):
+        def model():
+            try:
+                yield "One"
+                bot.cancel("c")
+                yield from ("Two", "Three")
+            finally:
+                thread.record_usage("own", input_tokens=5)
+
+        kept.append(words := (word for word in thread.once_stream("model", model)))
+        thread.reply(words)
+
+    with suppress(LeaseLost):
+        bot.dispatch(mention())
+    assert kept and bot.usage()[0].input_tokens == 5

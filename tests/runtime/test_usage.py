@@ -11,7 +11,7 @@ from chat_state.exceptions import InvalidValue, OverBudget
 from chat_state.runtime.effects.spending import Spending
 from chat_state.testing import advance
 from tests.support.backends import ALL, SHARED
-from tests.support.events import mention
+from tests.support.events import click, mention
 
 MODEL = "openai:gpt-4o"
 
@@ -142,3 +142,23 @@ def test_bad_input_is_named(make_channel):
     for query in ({"by": "week"}, {"since": "2030-01-01"}):
         with pytest.raises(InvalidValue, match=next(iter(query))):
             bot.usage(**query)
+
+
+def test_a_turn_that_begins_after_an_erasure_is_its_users_own_even_if_stopped(make_bot):
+    bot = make_bot()
+
+    @bot.on_message
+    def answer(thread, message):
+        bot.cancel("c"), thread.record_usage("m", input_tokens=1)
+
+    bot.erase_user("web:U1"), bot.dispatch(mention())
+    assert [row.user_id for row in bot.usage(by="user")] == ["web:U1"]
+
+
+def test_an_approvals_turn_is_billed_to_the_tenant_that_asked(make_bot):
+    bot, tokens = make_bot(identify_tenant=lambda event: event.actor.partition("/")[0]), {}
+    ask = {"choices": ["yes"], "allowed": ["b/boss"]}
+    bot.on_message(lambda thread, message: tokens.update(thread.approval("pay", 1, **ask)))
+    bot.on_action("pay")(lambda thread, action: thread.record_usage("m", input_tokens=1))
+    bot.dispatch(mention(actor="a/ann")), bot.dispatch(click(tokens["yes"], actor="b/boss"))
+    assert [(r.user_id, r.tenant) for r in bot.usage(by=["user", "tenant"])] == [("web:a/ann", "a")]

@@ -14,7 +14,7 @@ from chat_state.contrib.agents.reply import Call, shown_id
 from chat_state.contrib.agents.writing import Writing
 from chat_state.process.waiting import run_on_loop
 from chat_state.runtime.effects import summaries
-from chat_state.runtime.effects.entries import AGENT_NOTE, HAS_SUMMARY, STATE
+from chat_state.runtime.effects.entries import AGENT_NOTE, HAS_SUMMARY, ONLY_WORDS, STATE
 from chat_state.runtime.transcripts import public
 
 T = TypeVar("T")
@@ -122,7 +122,9 @@ class Notes:
 
     async def messages(self, key: str, messages: list[Any], **note: Any) -> None:
         if parts := self._dialect.parts(messages):
-            await self.write(key, parts, **note)
+            has_calls = any(isinstance(p, Result) or self._dialect.calls_in(p) for p in parts)
+            more: Note = {} if has_calls or note else {ONLY_WORDS: True}
+            await self.write(key, parts, **note, **more)
 
     async def write(
         self, key: str, parts: Sequence[Any] = (), needs: str = "", **note: Any
@@ -139,8 +141,12 @@ class Notes:
         parts = self._dialect.parts(self._held[1] if self._held else [])
         await self._append(partial(self._thread.transcript.append, text), parts, note)
 
-    async def _append(self, append: Callable[..., T], parts: Sequence[Any], note: Note) -> T:
+    def remove_if_outdated(self) -> None:
+        """Call this after storing anything that may quote the conversation. It blocks."""
         setup, conversation, _, log = self._thread.effects.context
+        log.read(partial(summaries.remove_if_outdated, setup.storage, conversation, log.turn_id))
+
+    async def _append(self, append: Callable[..., T], parts: Sequence[Any], note: Note) -> T:
         messages = (part for part in parts if not isinstance(part, Result))
         quotes = note.get("mark") == COMPACTED or any(note.get(STATE, {}).values())
         summary = (
@@ -150,9 +156,7 @@ class Notes:
         def append_and_check() -> T:
             result = append(data=self._data(parts, note | summary))
             if summary:
-                log.read(
-                    partial(summaries.remove_if_outdated, setup.storage, conversation, log.turn_id)
-                )
+                self.remove_if_outdated()
             return result
 
         return await run_on_loop(append_and_check)

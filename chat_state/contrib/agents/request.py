@@ -1,6 +1,7 @@
 """One request to a model: its budget is checked before it, and its usage is recorded after it."""
 
 import asyncio
+import re
 from collections.abc import Callable, Sequence
 from functools import partial
 from types import TracebackType
@@ -15,8 +16,8 @@ from chat_state.runtime.effects.spending import Tokens
 from chat_state.runtime.retry import name_service
 
 _CHARACTERS_IN_A_TOKEN = 4
-# A longer string with no space is a file, which costs far less than its base64 would.
-_SIZE_OF_A_FILE = 5000
+# A file costs far less than its base64 would as text.
+_SIZE_OF_A_FILE, _BASE64 = 5000, re.compile(r"(data:[^,]*,)?[\w+/-]*=*", re.ASCII)
 
 
 class Request:
@@ -93,8 +94,6 @@ def _was_under_way(error: BaseException) -> bool:
 
 def _size(value: Any) -> int:
     if isinstance(value, str):
-        return (
-            len(value) if " " in value or not value.isascii() else min(len(value), _SIZE_OF_A_FILE)
-        )
+        return min(len(value), _SIZE_OF_A_FILE) if _BASE64.fullmatch(value) else len(value)
     inner = value.values() if isinstance(value, dict) else value if isinstance(value, list) else ()
     return sum(map(_size, inner))

@@ -26,6 +26,7 @@ from chat_state.process.offload import UserCodeExecutor
 from chat_state.process.user_code import call_user
 from chat_state.process.waiting import run_on_loop
 from chat_state.runtime import causes
+from chat_state.runtime.effects.entries import AGENT_NOTE, HAS_SUMMARY, STEPS
 from chat_state.runtime.effects.spending import Tokens
 from chat_state.runtime.replies import markdown
 from chat_state.runtime.replies.content import PlainText
@@ -82,7 +83,7 @@ class Run:
         self.approvals = Approvals(thread, event, options.name)
         carried = self.approvals.carried
         self.id = carried.get("run") or digest(thread.effects.log.turn_id, options.name)[:16]
-        self.steps = Steps(thread, options.name, dialect, carried.get("steps", {}))
+        self.steps = Steps(thread, options.name, dialect, carried.get(STEPS, {}))
         self.notes = Notes(thread, dialect, self.id, carried.get("notes", ()), self._window.size)
         self.writing = self.notes.writing = writing
         self.client = ClientTools(event, options.client_tools, self.approvals)
@@ -95,7 +96,10 @@ class Run:
         self.is_requesting = False
         """Whether the agent's last request has got no response."""
         self._has_response = False
-        self._may_be_stopped = not carried
+        self.allows_stop_later = bool(carried)
+        """Whether a click's turn may be stopped once its approved calls have returned."""
+        self.steps_quote_history = False
+        """If so, an edit or a deletion in the conversation withdraws the run's approval."""
         self._cuts: Note = {}
         self.state = KeptState(thread, f"{dialect.name} {options.name}")
         self.cache_key = thread.effects.context.conversation.id
@@ -107,6 +111,8 @@ class Run:
 
     async def answer(self, invoke: Invoke) -> Reply:
         """``invoke`` may be called twice: again with a short history, if the first is refused."""
+        if self.approvals.not_run and self.thread.attempt == 1:
+            await self.thread.acheck_budget()  # Or nobody would be told that the calls have run.
         if sent := self._sent_files():
             self._reader.room = self._window.size
             self._own_files = await run_on_loop(self._reader.parts, sent, is_earlier=False)
@@ -143,9 +149,9 @@ class Run:
         )
 
     def _on_request(self) -> None:
-        if not (self._may_be_stopped or self.approvals.are_waiting or self.steps.are_running):
+        if self.allows_stop_later and not (self.approvals.are_waiting or self.steps.are_running):
             self.thread.effects.steps.allow_stop()
-            self._may_be_stopped = True
+            self.allows_stop_later = False
         self.is_requesting = True
 
     def _on_response(self) -> None:
@@ -302,7 +308,8 @@ class Run:
         carry = {
             "run": self.id,
             "turn": self._first_turn,
-            "steps": self.steps.to_carry(),
+            STEPS: self.steps.to_carry(),
+            **({AGENT_NOTE: {HAS_SUMMARY: True}} if self.steps_quote_history else {}),
             "notes": sorted(self.notes.written),
             **self.client.to_carry(calls),
         }
@@ -310,6 +317,8 @@ class Run:
         if not shown:  # Only this user's browser can answer, whoever approves the agent's calls.
             terms = {"timeout": terms.get("timeout")}
         buttons, action_id = await self.approvals.ask(calls, carry, terms, replaces=bool(shown))
+        if self.steps_quote_history:
+            await run_on_loop(self.notes.remove_if_outdated)
         return await self._reply(text, buttons, asked=action_id, tools=[c.name for c in shown])
 
     async def _reply(

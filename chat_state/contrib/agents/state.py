@@ -27,7 +27,7 @@ class KeptState:
         """For the entry with the answer."""
 
     async def read(self) -> dict[str, Any]:
-        """As of the newest answer that has any."""
+        """As of the newest answer that has any. It also removes the oldest copy of a large one."""
         return await run_on_loop(self._read)
 
     def set(self, state: dict[str, Any]) -> None:

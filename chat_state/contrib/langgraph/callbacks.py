@@ -11,6 +11,7 @@ from langgraph.constants import TAG_NOSTREAM
 from chat_state.contrib.agents import CutShort, Request, Run, Tokens, must_reach_the_turn
 from chat_state.contrib.langgraph.checkpointer import Checkpointer
 from chat_state.contrib.langgraph.shape import Shape
+from chat_state.exceptions import OverBudget
 
 
 def _either_way(method: Callable[..., Awaitable[None]]) -> Any:
@@ -37,6 +38,10 @@ class Callbacks(BaseCallbackHandler):
         self._run, self._shape, self._checkpointer = run, shape, checkpointer
         self._loop = asyncio.get_running_loop()
         self._requests: dict[UUID, Request] = {}
+        self._refused: dict[UUID, Request] = {}
+        """LangChain makes such a request even so, if it is a sync one in an async node."""
+        self.over_budget: OverBudget | None = None
+        """It ends the run with its node, even if LangChain or a middleware has swallowed it."""
         self._shown: UUID | None = None
         """The request whose words are being shown."""
         self.model_errors: list[BaseException] = []
@@ -54,7 +59,11 @@ class Callbacks(BaseCallbackHandler):
     ) -> None:
         model = f"{metadata.get('ls_provider', '')}:{metadata.get('ls_model_name', '')}"
         request = self._run.request([model], [each.content for each in messages[0]])
-        await request.begin()
+        try:
+            await request.begin()
+        except OverBudget as error:
+            self.over_budget, self._refused[run_id] = error, request
+            raise
         self._requests[run_id] = request
         if (writing := self._run.writing) and self._shown is None:
             # A sync call in an async node blocks our loop, and LangChain calls this on another.
@@ -115,7 +124,7 @@ class Callbacks(BaseCallbackHandler):
 
     def _ended(self, run_id: UUID) -> Request | None:
         self._shown = None if self._shown == run_id else self._shown
-        return self._requests.pop(run_id, None)
+        return self._requests.pop(run_id, None) or self._refused.pop(run_id, None)
 
 
 def _is_cut_short(generation: Any) -> bool:

@@ -109,6 +109,12 @@ class Checkpointer(InMemorySaver):
                 self.records.append(record)
                 self._saved = now
 
+    def written_to(self, key: str) -> Iterator[Any]:
+        """What the outermost graph's nodes have written to this key of its state, in order."""
+        for (_, namespace, _), writes in sorted(self.writes.items()):
+            own = (value for _, channel, value, _ in writes.values() if channel == key)
+            yield from map(self.serde.loads_typed, () if namespace else own)
+
     def _next_key(self) -> str:
         return _key(len(self.records) + 1)
 

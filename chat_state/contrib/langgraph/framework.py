@@ -1,5 +1,6 @@
 """Runs the graph from its last checkpoint, until it ends or waits for a person."""
 
+from itertools import chain
 from typing import Any
 
 from langchain_core.runnables.config import merge_configs
@@ -69,6 +70,7 @@ class _Invocation:
             if waiting:
                 for key in records[-1]["calls"]:  # So that each attempt's approval is the same.
                     await self._run.steps.find(key)
+                self._run.steps_quote_history |= self._has_state()
                 self._run.approvals.offer(self._shape.schemas())
                 given = Command(resume=await interrupts.resumes(self._run, waiting))
                 self._take(waiting)
@@ -100,9 +102,16 @@ class _Invocation:
             self._saver.put({"configurable": where}, checkpoint, metadata, {**versions})
         return {**self._input, "messages": [*self._history]}
 
+    def _has_state(self) -> bool:
+        """Whether any key has had a value in this run. A middleware's are often all empty."""
+        first = load_state(self._saver.records[0]["state"]).values()
+        written = chain.from_iterable(map(self._saver.written_to, self._shape.state_keys))
+        return any(each not in (None, [], {}) for each in chain(first, written))
+
     def _take(self, waiting: list[interrupts.Waiting]) -> None:
         for key in interrupts.own_keys(waiting):
             self._run.approvals.taken(key)
+            self._run.allows_stop_later = False  # What was approved may be in any later node.
 
     async def _invoke(self, given: Any) -> Any:
         callbacks, outputs = self._callbacks, self._graph.stream_channels_list
@@ -120,11 +129,21 @@ class _Invocation:
             await callbacks.end_all()
 
     async def _keep_state(self, values: dict[str, Any]) -> None:
-        """After an approval, only what this run has changed: others may have answered meanwhile."""
-        if keys := self._shape.state_keys:
-            state = dump_state({key: values[key] for key in keys if key in values})
-            if self._run.approvals.carried:
-                first = self._saver.records[0]["state"]
-                changed = {key: value for key, value in state.items() if first.get(key) != value}
-                state = await self._run.state.read() | changed
-            self._run.state.set(state)
+        if not (keys := self._shape.state_keys):
+            return
+        values = {key: values[key] for key in keys if key in values}
+        if self._run.approvals.carried:  # Others may have answered meanwhile.
+            first, newest = self._saver.records[0]["state"], await self._run.state.read()
+            changed = {
+                key: newest[key]
+                for key in keys
+                if newest.get(key) != first.get(key) and key in newest
+            }
+            values |= {key: self._with_own_writes(key, v) for key, v in load_state(changed).items()}
+        self._run.state.set(dump_state(values))
+
+    def _with_own_writes(self, key: str, value: Any) -> Any:
+        channel = self._graph.channels[key].from_checkpoint(value)  # type: ignore[union-attr]
+        for written in self._saver.written_to(key):
+            channel.update([written])
+        return channel.get()

@@ -57,6 +57,8 @@ class Interceptor:
                 result = await work()
         finally:
             _node.reset(outer)
+        if self.callbacks.over_budget:
+            raise self.callbacks.over_budget
         self.checkpointer.ended_nodes[task.id] = self.run.steps.summary_of(key)
         return result
 

@@ -109,6 +109,8 @@ def _settled(placed: Placed, reply: Shown, view: View) -> Placed:
     if approval and call.id in approval.calls and approval.state != "open":
         has_result = call.is_in_browser and approval.state != "expired"
         state = "running" if approval.choice == "approve" or has_result else "denied"
-    if state == "running" and not view.progress(view.answer_of(reply.turn)):
+    if state == "running" and view.state(view.answer_of(reply.turn)) == "failed":
+        state = "stopped"
+    elif state == "running" and not view.progress(view.answer_of(reply.turn)):
         state = "stopped" if reply.is_stopped else "done"
     return placed._replace(part=replace(call, state=state))

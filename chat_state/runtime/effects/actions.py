@@ -73,6 +73,7 @@ class Actions(Effect[NewAction]):
             user_id=user_id,
             actor=actor,
             context=context,
+            tenant=self._log.tenant,
         )
         name = check_key(name, "An action's name")
         with self._mutex:

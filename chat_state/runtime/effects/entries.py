@@ -22,6 +22,10 @@ HAS_SUMMARY = "has_summary"
 """True in a note whose ``parts`` hold a summary of the conversation before it."""
 STATE = "state"
 """In a note: what an agent keeps from turn to turn. It may quote anything, as a summary does."""
+STEPS = "steps"
+"""In the data of an agent's approval: the run so far. A note there says if it has a summary."""
+ONLY_WORDS = "only_words"
+"""True in a note whose messages have no call and no result, and so go when their reply does."""
 IS_STOPPED = "is_stopped"
 """True in the data of a message, or in how a reply is shown, if a Stop has ended its turn."""
 _LASTING = "lasting entry"
@@ -133,7 +137,7 @@ class Entries(Effect[Entry]):
         return True
 
     def replaced_by(self, ids: Collection[str]) -> list[Entry]:
-        """These entries of the conversation, and its user's from these turns, but no tool's."""
+        """These entries of the conversation, and its user's from these turns, but no call's."""
         transcripts, turn_ids = self._storage.transcripts, {*ids}
         found = self._log.read(
             lambda: [
@@ -141,15 +145,14 @@ class Entries(Effect[Entry]):
                 *(e for e in self._recent() if (e.first_turn_id or e.turn_id) in turn_ids),
             ]
         )
-        return [*{entry.id: entry for entry in found if entry.role != "tool"}.values()]
+        words = (e for e in found if e.role != "tool" or _note_in(e).get(ONLY_WORDS))
+        return [*{entry.id: entry for entry in words}.values()]
 
     def remove_words(self, entries: Sequence[Entry]) -> None:
         """One that tells an agent what became of its calls keeps that alone, as a tool's entry."""
         kept = set()
         for entry in entries:
-            data = load_json(entry.data) if entry.data else None
-            note = data.get(AGENT_NOTE) if isinstance(data, dict) else None
-            if isinstance(note, dict) and not note.keys().isdisjoint(_ABOUT_CALLS):
+            if not (note := _note_in(entry)).keys().isdisjoint(_ABOUT_CALLS):
                 left = {key: note[key] for key in ("run", *_ABOUT_CALLS) if key in note}
                 blank = {"role": "tool", "text": "", "summary_in": "", "score": None, "comment": ""}
                 if self._update(entry, data=dump({AGENT_NOTE: left}), **blank):
@@ -267,6 +270,12 @@ class Entries(Effect[Entry]):
         own = sum(kind in (self.kind, _LASTING) for kind in kinds) + self._added
         find = partial(self._storage.transcripts.find, self._query(), own)
         return self._log.read(lambda: {entry.step_id: entry for entry in islice(find(), own)})
+
+
+def _note_in(entry: Entry) -> dict[str, Any]:
+    data = load_json(entry.data) if entry.data else None
+    note = data.get(AGENT_NOTE) if isinstance(data, dict) else None
+    return note if isinstance(note, dict) else {}
 
 
 def _content(entry: Entry) -> tuple[str, str, str]:

@@ -108,7 +108,9 @@ class Spending:
             self._seen[same] += 1
             receipt = Receipt(digest(same, str(self._seen[same])), _FOR_A_RERUN)
         kept_for = self._setup.rules.usage_retention
-        add = partial(self._setup.storage.usage.add, self._by, request, receipt, self._log.turn_id)
+        add = partial(
+            self._setup.storage.usage.add, self._by, request, receipt, lease.turn if lease else None
+        )
         self._log.read(partial(add, kept_for and kept_for + DAY))
 
     def _now(self) -> float:

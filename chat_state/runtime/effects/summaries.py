@@ -1,15 +1,29 @@
 """An agent's summary quotes what came before it, so it goes with any message that it covers."""
 
 from contextlib import suppress
+from typing import Any
 
 from chat_state.exceptions import MissingKey
-from chat_state.runtime.effects.entries import AGENT_NOTE, HAS_SUMMARY, STATE, has_summary
+from chat_state.runtime.effects.entries import AGENT_NOTE, HAS_SUMMARY, STATE, STEPS, has_summary
 from chat_state.runtime.effects.log import StepLog
+from chat_state.runtime.events import decisions
+from chat_state.runtime.events.click import ClickPayload
+from chat_state.runtime.events.terms import Terms, with_terms
 from chat_state.stores import damage
+from chat_state.stores.changes import change
 from chat_state.stores.chat.transcripts import TranscriptStorage
 from chat_state.stores.codec import dump, load_json
 from chat_state.stores.ids import digest
-from chat_state.stores.records import Conversation, Entry, EntryQuery, Scope, Step
+from chat_state.stores.records import (
+    Change,
+    Conversation,
+    Entry,
+    EntryQuery,
+    Scope,
+    Snapshot,
+    Step,
+    StoredAction,
+)
 from chat_state.stores.storage import Storage
 
 _OUTDATED = "outdated history"
@@ -19,11 +33,11 @@ _OUTDATED = "outdated history"
 def delete_history(storage: Storage, scope: Scope, user_id: str) -> int:
     """Delete and count a user's entries. Their files go too, and what may quote them."""
     entries = storage.transcripts.find(EntryQuery(scope, user_id))
-    first_said = {entry.conversation: entry.created_at for entry in entries}
+    conversations = {entry.conversation for entry in entries}
     count = storage.transcripts.delete(scope.user_ref(user_id))
     storage.chats.forget_user(scope.user_ref(user_id))
-    for conversation, since in first_said.items():
-        remove_since(storage, conversation, since)
+    for conversation in conversations:
+        remove_since(storage, conversation, 0)  # A summary may have outlived an entry of theirs.
         storage.chats.rename(conversation, "")
         storage.files.tidy(conversation)
     return count
@@ -34,11 +48,12 @@ def remove_since(
 ) -> None:
     """A message of that time has been changed or deleted: remove the summaries that may quote it.
 
-    A turn that has started may yet write one, even in a rerun, so it is told first. ``by_turn``
-    has made the change before reading anything, and needs no telling.
+    A turn that has started, or that goes on from an approval, may yet write one, so it is told
+    first. ``by_turn`` has made the change before reading anything, and needs no telling.
     """
+    _withdraw_quoting(storage, conversation)
     for turn in storage.turns.all_in(conversation):
-        if turn.attempt and turn.id != by_turn:
+        if (turn.attempt or turn.kind == ClickPayload.kind) and turn.id != by_turn:
             id_ = digest(turn.id, _OUTDATED)
             storage.turns.put_step(turn.id, Step(id_, dump(StepLog().record(_OUTDATED, id_))))
     for entry in storage.transcripts.with_summaries(conversation):
@@ -47,11 +62,34 @@ def remove_since(
 
 
 def remove_if_outdated(storage: Storage, conversation: Conversation, turn_id: str) -> None:
-    """A turn calls this after it has written a summary."""
+    """A turn calls this after it has written a summary, or an approval that has one."""
     if storage.turns.has_step(digest(turn_id, _OUTDATED)):
+        _withdraw_quoting(storage, conversation)
         for entry in storage.transcripts.with_summaries(conversation):
             if entry.turn_id == turn_id:
                 _remove_summary(storage.transcripts, entry)
+
+
+def _withdraw_quoting(storage: Storage, conversation: Conversation) -> None:
+    """An approval whose steps may quote the conversation loses them, and so cannot stay open."""
+
+    def decide(snapshot: Snapshot) -> tuple[None, Change | None]:
+        if not (snapshot.action and (data := _quoting_data(snapshot.action))):
+            return None, None
+        action = with_terms(snapshot.action, data=data | {STEPS: {}, AGENT_NOTE: {}})
+        if decisions.open_action(snapshot):
+            return None, decisions.expire(storage.turns, snapshot, [action])
+        return None, change(snapshot, actions=[action])
+
+    for action in filter(_quoting_data, storage.actions.all_in(conversation)):
+        storage.turns.transact(conversation, decide, action_id=action.id)
+
+
+def _quoting_data(action: StoredAction) -> Any:
+    with suppress(MissingKey):
+        terms = Terms.unpack(action.terms)
+        return terms and has_summary(terms.data) and terms.data
+    return None
 
 
 def _remove_summary(transcripts: TranscriptStorage, entry: Entry) -> None:

@@ -203,7 +203,7 @@ class Admission:
             user_ref=scope.user_ref(self.answers[Ask.USER]),
             actor_ref=digest(scope.id, event.platform, event.actor or ""),
             subject_ref=accepted.subject_ref,
-            tenant=self.answers[Ask.TENANT] or "",
+            tenant=accepted.tenant or self.answers[Ask.TENANT] or "",
         )
         accepted.payload.trace = self._trace
         return Arrival(turn, accepted.payload.pack(), decision=accepted.decision)

@@ -108,7 +108,7 @@ class ClickPayload(Payload):
         payload.choice = choice
         if terms.user_id not in (None, at.user_id):
             payload.user_id, payload.asked_by = terms.user_id, terms.actor or ""
-        return accepted._replace(decision=decision)
+        return accepted._replace(decision=decision, tenant=terms.tenant)
 
     def fire(self, at: Reception) -> Decision | None:
         """The stand-in click has the action's id."""

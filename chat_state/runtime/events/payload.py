@@ -58,6 +58,8 @@ class Accepted(NamedTuple):
     subject_ref: str = ""
     """Another user whose data the turn holds."""
     decision: Decision = Decision()
+    tenant: str = ""
+    """Whose turn it is, if that may be another tenant than the event's."""
 
 
 @dataclass(kw_only=True)

@@ -35,7 +35,8 @@ class Terms(NamedTuple):
     posts: Sequence[Any] = ()
     """The messages that show its buttons."""
     context: Any = None
-    """That of the turn that made it."""
+    """That of the turn that made it, as ``tenant`` is."""
+    tenant: str = ""
 
     def meaning(self, name: str) -> str:
         """Equal for the same terms in another order, which a set or a model's JSON may have."""

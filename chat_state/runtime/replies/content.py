@@ -1,7 +1,7 @@
 """What a reply says: while it is written, and once it is whole."""
 
 from abc import ABC, abstractmethod
-from collections.abc import AsyncIterable, Iterable, Mapping
+from collections.abc import AsyncIterable, Generator, Iterable, Mapping
 from typing import Any, NamedTuple, TypeAlias
 
 from chat_state.exceptions import InvalidValue
@@ -140,8 +140,13 @@ class Chunks(LiveReply):
             return
         iterator = iter(self._chunks)
         while (chunk := call_user(next, iterator, _END)) is not _END:
-            self._take(chunk)
-            listener.changed()
+            try:
+                self._take(chunk)
+                listener.changed()
+            except Exception:
+                if isinstance(iterator, Generator):  # Its ``finally`` may have usage to record.
+                    call_user(iterator.close)
+                raise
 
     async def _awrite(self, chunks: AsyncIterable[object], listener: Listener) -> None:
         async for chunk in chunks:

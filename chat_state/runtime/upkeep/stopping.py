@@ -22,6 +22,8 @@ from chat_state.stores.records import Change, Snapshot, Turn
 _LEASE = 10.0
 # For a stream's first chunk, which may be on its way, and for its last, if it has had any.
 _FIRST_CHUNK_WAIT, _LAST_CHUNK_WAIT = 0.25, 3.0
+# A turn's arrival is dated by an estimate of the store's clock.
+_CLOCK_ERROR = 5.0
 
 
 def give_up(turns: TurnStorage, snapshot: Snapshot, ended: list[Turn]) -> Change:
@@ -29,7 +31,10 @@ def give_up(turns: TurnStorage, snapshot: Snapshot, ended: list[Turn]) -> Change
     writes = dependents.finish(turns, snapshot, *ended)
     begun = [turn for turn in ended if turn.attempt or turn.merged]
     ids = {id_ for turn in begun for id_ in (turn.id, *turn.merged.split())}
-    marks = [turns.giving_up(snapshot.conversation, [*ids])] if ids else []
+    arrivals = (turn.arrival for turn in writes.removed if turn.id in ids)
+    marks = (
+        [turns.giving_up(snapshot.conversation, ids, min(arrivals) - _CLOCK_ERROR)] if ids else []
+    )
     return writes._replace(other_writes=marks)
 
 

@@ -35,6 +35,9 @@ class ActionStorage:
         )
         return chain(own, (action for action in decided if action.user_ref != user_ref))
 
+    def all_in(self, conversation: Conversation) -> Iterator[StoredAction]:
+        return self._backend.records(ACTION["conversation"], conversation.id)
+
     def open_in(self, conversation: Conversation) -> Iterator[StoredAction]:
         """Its live actions that are undecided."""
         is_open = (*IS_LIVE, ("decided_at", "=", None))

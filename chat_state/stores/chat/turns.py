@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from itertools import chain
+from itertools import chain, takewhile
 from time import monotonic
 from typing import Any, TypeVar
 
@@ -210,12 +210,14 @@ class TurnStorage:
 
     # Across conversations
 
-    def giving_up(self, conversation: Conversation, turn_ids: list[str]) -> Patch:
-        """The write that marks the transcript's entries with these turns' messages."""
-        theirs: Where = ("turn_id", "in", turn_ids), ("role", "=", "user")
-        query = Range(ENTRY["conversation"], (conversation.id,), ID, len(turn_ids), where=theirs)
-        found = self._backend.find(query._replace(descending=True))
-        return Patch(ENTRY, [row[0] for row in found], {"is_given_up": True})
+    def giving_up(self, conversation: Conversation, turn_ids: set[str], since: float) -> Patch:
+        """The write that marks these turns' entries. None of them is older than ``since``."""
+        fields = ("id", "turn_id", "created_at")
+        query = Range(ENTRY["conversation"], (conversation.id,), fields, 20, descending=True)
+        newest = takewhile(
+            lambda row: row[2] >= since, chain.from_iterable(self._backend.pages(query))
+        )
+        return Patch(ENTRY, [row[0] for row in newest if row[1] in turn_ids], {"is_given_up": True})
 
     def find(self, turn_ids: Sequence[str]) -> list[Turn]:
         """Those of these turns that exist, in this order."""

@@ -19,7 +19,8 @@ from chat_state.stores.backend import (
 )
 from chat_state.stores.ids import digest
 from chat_state.stores.kinds import FINISHED_EVENT, TURN, USAGE
-from chat_state.stores.records import FinishedEvent, Level, Scope, UsageTotal
+from chat_state.stores.records import FinishedEvent, Level, Scope, Turn, UsageTotal
+from chat_state.stores.schema import Where
 
 DAY = 86400.0
 SUMS = (
@@ -64,7 +65,12 @@ class UsageStorage:
         self._backend = backend
 
     def add(
-        self, by: Spender, request: UsageTotal, receipt: Receipt, turn_id: str, ttl: float | None
+        self,
+        by: Spender,
+        request: UsageTotal,
+        receipt: Receipt,
+        turn: Turn | None,
+        ttl: float | None,
     ) -> None:
         """It needs no lease, as a stopped turn has paid too. It brings back no erased user."""
 
@@ -76,10 +82,17 @@ class UsageStorage:
             outcome = self._backend.write([*guards, is_new], [noted, *puts])
             return not isinstance(outcome, Refused) or outcome.guard == is_new
 
-        if not turn_id:
+        if turn is None:
             is_settled(by)
-        elif not is_settled(by, Has(TURN, turn_id)):  # It was stopped, or erased.
-            _ = is_settled(by, Lacks(FINISHED_EVENT, _erasure_id(by))) or is_settled(by.erased())
+            return
+        erased_earlier: Where = (("expires_at", "<=", turn.arrival + _ERASURE_TTL),)
+        signs_of_no_erasure = (
+            Has(TURN, turn.id),
+            Lacks(FINISHED_EVENT, _erasure_id(by)),
+            Has(FINISHED_EVENT, _erasure_id(by), erased_earlier),
+        )
+        if not any(is_settled(by, guard) for guard in signs_of_no_erasure):
+            is_settled(by.erased())
 
     def today(self, by: Spender, levels: Sequence[Level]) -> list[list[UsageTotal]]:
         """For each level, in one read."""
