@@ -15,11 +15,13 @@ from chat_state.runtime.policy.budget import Budget
 from chat_state.runtime.retry import Retry
 from chat_state.runtime.thread import Thread
 from chat_state.runtime.transcripts import TranscriptEntry
+from chat_state.runtime.upkeep.approvals import Approval
 from chat_state.runtime.usage import UsageRow
 from chat_state.stores import get_store
 
 __all__ = [
     "Action",
+    "Approval",
     "Budget",
     "Card",
     "Channel",

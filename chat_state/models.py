@@ -112,6 +112,7 @@ class Conversation(Row):
     tenant_ref = DigestField(db_default="")
     early_edits = models.TextField(db_default="")
     trail = models.CharField(max_length=255, db_default="")
+    staff_ref = DigestField(db_default="")
 
     class Meta:
         verbose_name = _("conversation")
@@ -151,12 +152,32 @@ class Chat(Row):
     title = AnyTextField(_("title"), db_default="")
     created_at = MomentField(_("created"))
     updated_at = MomentField(_("updated"))
+    staff_since = MomentField(null=True)
+    staff_reason = AnyTextField(db_default="")
+    assignee = AnyTextField(db_default="")
 
     class Meta(Row.Meta):
         indexes = (
             models.Index(fields=["scope", "updated_at", "id"], name="chat_state_chat_latest"),
             models.Index(fields=["user_ref", "updated_at", "id"], name="chat_state_chat_user"),
             models.Index(fields=["web_ref", "updated_at", "id"], name="chat_state_chat_web"),
+            models.Index(fields=["scope", "staff_since", "id"], name="chat_state_chat_staff"),
+        )
+
+
+class Inbox(Chat):
+    """Gives the admin's inbox a place in the index, and its permissions."""
+
+    class Meta:
+        proxy = True
+        verbose_name = _("inbox")
+        verbose_name_plural = _("inbox")
+        default_permissions = ("view",)
+        permissions = (
+            ("take_over_chat", "Can take a chat over"),
+            ("hand_back_chat", "Can hand a chat back"),
+            ("reply_to_chat", "Can reply in a chat"),
+            ("decide_approval", "Can decide an approval"),
         )
 
 
@@ -373,6 +394,7 @@ class Action(InConversation):
     decided_by = AnyTextField(_("decided by"))
     decider_ref = DigestField(db_index=True)
     decided_at = MomentField(_("decided"), null=True)
+    staff_since = MomentField(null=True)
 
     class Meta:
         verbose_name = _("action")
@@ -382,6 +404,7 @@ class Action(InConversation):
         indexes = (
             models.Index(fields=["conversation_ref"], name="chat_state_action_conv"),
             models.Index(fields=["scope", "id"], name="chat_state_action_scope"),
+            models.Index(fields=["scope", "staff_since", "id"], name="chat_state_action_staff"),
         )
 
 
@@ -424,6 +447,7 @@ class TranscriptEntry(models.Model):
     is_given_up = models.BooleanField(db_default=False)
     score = models.SmallIntegerField(_("score"), null=True)
     comment = AnyTextField(_("comment"), db_default="")
+    rated_at = MomentField(null=True)
     created_at = MomentField(_("time"))
     expires_at = MomentField(_("expires"), null=True, db_index=True)
 
@@ -447,11 +471,22 @@ class TranscriptEntry(models.Model):
             models.Index(fields=["message_ref", "id"], name="chat_state_entry_message"),
             models.Index(fields=["summary_in", "id"], name="chat_state_entry_summary"),
             models.Index(fields=["scope", "created_at"], name="chat_state_entry_age"),
+            models.Index(fields=["scope", "rated_at"], name="chat_state_entry_rated"),
             models.Index(fields=["platform", "role"], name="chat_state_entry_source"),
         )
 
     def __str__(self) -> str:
         return f"{self._meta.verbose_name} {self.pk}"
+
+
+class Feedback(TranscriptEntry):
+    """Gives the admin's list of feedback a place in the index, and a permission."""
+
+    class Meta:
+        proxy = True
+        verbose_name = _("feedback")
+        verbose_name_plural = _("feedback")
+        default_permissions = ("view",)
 
 
 class Usage(Row):

@@ -3,6 +3,8 @@
 from chat_state.admin import (
     actions,
     conversations,
+    feedback,
+    inbox,
     keyed,
     locks,
     overview,
@@ -14,6 +16,8 @@ from chat_state.admin import (
 __all__ = [
     "actions",
     "conversations",
+    "feedback",
+    "inbox",
     "keyed",
     "locks",
     "overview",

@@ -12,9 +12,9 @@ from chat_state.admin import display, where
 from chat_state.admin.columns import ConversationColumn
 from chat_state.admin.filters import ChannelFilter
 from chat_state.admin.operations import OperableAdmin, Operation
-from chat_state.admin.stored import content, conversation_of
+from chat_state.admin.stored import content, conversation_of, terms_of
+from chat_state.contrib.agents.approvals import calls_asked_about
 from chat_state.models import Action
-from chat_state.runtime.events.terms import Terms
 from chat_state.runtime.upkeep import operations as engine
 from chat_state.stores.database.clock import Now
 
@@ -32,6 +32,22 @@ class DecidedFilter(admin.SimpleListFilter):
         return queryset.filter(decided_at__isnull=self.value() == "pending")
 
 
+def _about(action: Any) -> str:
+    """The calls that an agent asks about, or else its data, for those who may read that."""
+    if not display.may_read_text(action.request):
+        return ""
+    if (terms := terms_of(action)) is None:
+        return str(display.UNREADABLE)
+    return ", ".join(calls_asked_about(terms.data)) or json.dumps(terms.data, ensure_ascii=False)
+
+
+def _describe(action: Any) -> str:
+    names = map(display.text, (action.conversation, action.name, _about(action)))
+    return format_html(
+        "{}: {} {} ({}, {})", *names, action.id[:6], display.moment(action.created_at)
+    )
+
+
 @admin.register(Action)
 class ActionAdmin(ConversationColumn, OperableAdmin):
     """Live callbacks and approvals, never with their tokens."""
@@ -47,13 +63,7 @@ class ActionAdmin(ConversationColumn, OperableAdmin):
             permission="revoke_action",
             warning=_("Its buttons will answer that they have expired."),
             rows=lambda: Action.objects.using(where.database()),
-            describe=lambda row: format_html(
-                "{}: {} ({}, {})",
-                display.text(row.conversation),
-                display.text(row.name),
-                row.id[:6],
-                display.moment(row.created_at),
-            ),
+            describe=_describe,
             perform=lambda row: engine.revoke(
                 where.turns_of(row.prefix), conversation_of(row), row.id
             ),
@@ -72,26 +82,19 @@ class ActionAdmin(ConversationColumn, OperableAdmin):
     @admin.display(description=_("name"))
     def name_(self, action: Any) -> str:
         """With what tells two of one name apart."""
-        terms = (
-            Terms.unpack(content(action, "terms"))
-            if display.may_read_text(action.request)
-            else None
-        )
-        data = json.dumps(terms.data, ensure_ascii=False) if terms else ""
-        return display.with_note(
-            display.text(action.name), display.text(f"{action.id[:6]} {data}", 60)
-        )
+        about = display.text(f"{action.id[:6]} {_about(action)}", 80)
+        return display.with_note(display.text(action.name), about)
 
     @admin.display(description=_("user"))
     def user(self, action: Any) -> str:
-        terms = Terms.unpack(content(action, "terms"))
+        terms = terms_of(action)
         return display.user_link(self.admin_site, action.request, terms and terms.user_id)
 
     @admin.display(description=_("status"))
     def status(self, action: Any) -> str:
         if action.decided_at is None:
             return display.badge(gettext("pending"), "")
-        terms = Terms.unpack(content(action, "terms"))
+        terms = terms_of(action)
         unchosen = gettext("superseded") if terms and terms.superseded else gettext("timed out")
         choice = display.badge(display.text(action.choice or unchosen), "plain")
         return display.with_note(choice, display.text(action.decided_by))
@@ -107,11 +110,15 @@ class ActionAdmin(ConversationColumn, OperableAdmin):
 
     @admin.display(description=_("who may click"))
     def allowed(self, action: Any) -> str:
-        if (terms := Terms.unpack(content(action, "terms"))) and terms.allowed is None:
+        if (terms := terms_of(action)) and terms.allowed is None:
             return gettext("anyone")
+        if terms and terms.is_for_staff:
+            return gettext("staff")
         return display.text(", ".join((terms and terms.allowed) or ()), display.PAGE)
 
     @admin.display(description=_("data"))
     def data(self, action: Any) -> str:
-        terms = Terms.unpack(content(action, "terms"))
-        return display.json_block(terms and terms.data)
+        terms = terms_of(action)
+        if terms and calls_asked_about(terms.data):
+            return display.block(_about(action))
+        return display.json_block(terms.data) if terms else display.block(content(action, "terms"))

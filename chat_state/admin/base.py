@@ -8,6 +8,7 @@ from django.contrib import admin, messages
 from django.contrib.admin.options import IncorrectLookupParameters
 from django.contrib.admin.views.main import PAGE_VAR, ChangeList
 from django.core.exceptions import PermissionDenied
+from django.db import connections
 from django.db.models import Q, QuerySet
 from django.http import HttpRequest, HttpResponse
 from django.template.response import TemplateResponse
@@ -29,7 +30,15 @@ _CONTENT = ("text", "error")
 def having_words(term: str, fields: Iterable[str]) -> Q:
     """Each word or quoted phrase must be in one of the fields, as it is stored."""
     words = [escape(phrase or word) for phrase, word in _WORD.findall(term)][:_MOST_WORDS]
-    return Q(*(Q(*((f"{f}__icontains", word) for f in fields), _connector=Q.OR) for word in words))
+    return Q(
+        *(Q(*(_containing(field, word) for field in fields), _connector=Q.OR) for word in words)
+    )
+
+
+def _containing(field: str, word: str) -> tuple[str, str]:
+    """SQLite's ``LIKE`` knows the case of ASCII letters only."""
+    needs_regex = not word.isascii() and connections[where.database()].vendor == "sqlite"
+    return (f"{field}__iregex", re.escape(word)) if needs_regex else (f"{field}__icontains", word)
 
 
 class UncountedList(ChangeList):

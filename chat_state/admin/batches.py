@@ -96,7 +96,7 @@ class Batch(NamedTuple):
     def report(self, progress: Counter[str]) -> list[tuple[str, int]]:
         is_retry = self.operation != "discard"
         words = {
-            "ended": gettext("finished") if is_retry else gettext("discarded"),
+            "ended": gettext("finished, stopped or erased") if is_retry else gettext("discarded"),
             "discarded": gettext("discarded later"),
             "failed again": gettext("failed again"),
             "put off": gettext("raised again, and waiting for another attempt"),

@@ -10,17 +10,16 @@ from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
 from chat_state import models
-from chat_state.admin import display, entries, history, silence, where
+from chat_state.admin import display, history, silence, where
 from chat_state.admin.base import ReadOnlyAdmin, having_words
 from chat_state.admin.filters import ChannelFilter
 from chat_state.admin.operations import OperableAdmin, audit
 from chat_state.admin.stored import content
 from chat_state.admin.turns import event_of, status_of
 from chat_state.runtime.upkeep import conversations
-from chat_state.stores.codec import load_json
 from chat_state.stores.database.clock import Now, live
 from chat_state.stores.ids import is_digest
-from chat_state.stores.records import WEB, Conversation, Scope
+from chat_state.stores.records import WEB, Conversation, EntryQuery, Scope
 
 _TURNS_SHOWN = 50
 _FAILING_SHOWN, _FAILURES_READ = 10, 1000
@@ -29,6 +28,7 @@ _NAMED_BY: list[tuple[Any, str, str]] = [
     (models.Conversation, "id", "key"),
     (models.Subscription, "id", "key"),
     (models.ThreadState, "id", "key"),
+    (models.Chat, "id", "key"),
     (models.Turn, "conversation_ref", "conversation"),
     (models.Action, "conversation_ref", "conversation"),
     (models.TranscriptEntry, "conversation_ref", "conversation"),
@@ -90,7 +90,7 @@ class ConversationAdmin(ReadOnlyAdmin):
     def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> Any:
         if not self.has_view_permission(request) or request.method == "POST":
             raise PermissionDenied
-        return self._show(request, _stored(object_id)[0])
+        return self._show(request, *_stored(object_id))
 
     def _failing(self, request: HttpRequest) -> dict[str, Any]:
         """A conversation whose turns have all failed is idle, and so drops out of the list."""
@@ -118,8 +118,8 @@ class ConversationAdmin(ReadOnlyAdmin):
         by_channel = {each.name: each.scope.conversation(key) for each in where.channels_here()}
         if name not in by_channel:
             raise Http404(gettext("No such channel is in this database."))
-        if find_conversation(by_channel[name].id):
-            return self._show(request, by_channel[name])
+        if found := find_conversation(by_channel[name].id):
+            return self._show(request, *found)
         elsewhere = [
             (display.conversation_link(self.admin_site, request, each.id, key), display.text(other))
             for other, each in by_channel.items()
@@ -130,7 +130,7 @@ class ConversationAdmin(ReadOnlyAdmin):
             request, "unknown", title=gettext("Conversation"), found=elsewhere, **names
         )
 
-    def _show(self, request: HttpRequest, conversation: Conversation) -> HttpResponse:
+    def _show(self, request: HttpRequest, conversation: Conversation, prefix: str) -> HttpResponse:
         ref, readable = conversation.id, display.may_read_text(request)
         turns = _rows(models.Turn, conversation_ref=ref).filter(live()).annotate(now=Now())
         failed = turns.filter(status="failed").order_by("arrival")
@@ -150,8 +150,9 @@ class ConversationAdmin(ReadOnlyAdmin):
         last = failed.order_by("-failed_at").first()
         own = {"conversation": conversation.key.encode(errors="backslashreplace")}
         own["channel"] = conversation.channel.encode(errors="backslashreplace")
-        said = _rows(models.TranscriptEntry, conversation_ref__range=(ref, ref))
-        said = said.filter(entries.visible()).order_by("-conversation_ref", "-id")
+        retention = facts.channel.config.rules.retention if facts.channel else None
+        said = EntryQuery(conversation.in_scope, None, conversation, retention)
+        backend = where.store_of(prefix).storage.backend
         has_history = request.user.has_perm("chat_state.view_transcriptentry")
         return self.page(
             request,
@@ -162,14 +163,14 @@ class ConversationAdmin(ReadOnlyAdmin):
             reasons=silence.reasons(facts),
             facts=facts,
             readable=readable,
-            state=state and readable and display.json_block(load_json(content(state, "value"))),
+            state=state and readable and display.stored_json(content(state, "value")),
             unfinished=head.unfinished if head else 0,
             queue=self._table(request, facts.queue),
             timers=self._table(request, facts.timers),
             failed=self._table(request, failed[:_TURNS_SHOWN]),
             all_failed=self._turn_list(request, status="failed", **own),
             error=last and readable and display.block(content(last, "error")),
-            history=has_history and history.as_chat(self.admin_site, request, said),
+            history=has_history and history.as_chat(self.admin_site, request, backend, said),
             erase=self.may(request, "erase_conversation") and self.url("erase", ref=ref),
         )
 

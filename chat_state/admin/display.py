@@ -11,21 +11,23 @@ from django.urls import reverse
 from django.utils import formats, timezone
 from django.utils.html import format_html
 from django.utils.safestring import SafeString
-from django.utils.translation import gettext
+from django.utils.translation import gettext, gettext_lazy
 
-from chat_state.admin import where
-from chat_state.models import Action, TranscriptEntry
+from chat_state.models import TranscriptEntry
 from chat_state.runtime import events
 from chat_state.runtime.setup import all_stores
-from chat_state.stores import tokens
+from chat_state.stores import damage, tokens
+from chat_state.stores.codec import Unreadable, load_json
 
 LINE, PAGE = 120, 20_000
+UNREADABLE = gettext_lazy("(no key in CHAT_STATE_ENCRYPTION_KEYS opens this)")
 
 
 def _is_our_token(token: str) -> bool:
-    prefixes = {store.key_prefix for store in all_stores().values()}
-    ids = [tokens.action_id(prefix, token) for prefix in prefixes]
-    return Action.objects.using(where.database()).filter(pk__in=ids).exists()
+    return any(
+        store.storage.actions.get(tokens.action_id(store.key_prefix, token))
+        for store in all_stores().values()
+    )
 
 
 def may_read_text(request: HttpRequest) -> bool:
@@ -33,13 +35,18 @@ def may_read_text(request: HttpRequest) -> bool:
     return any(map(request.user.has_perm, names))
 
 
-def text(value: str, limit: int = LINE) -> SafeString:
-    """Escaped, with no token in it, and unable to turn the text around it right to left."""
+def shortened(value: object, limit: int) -> str:
+    """With no token in it, and no character that a page cannot have."""
     # Past the cut too: that could divide a token, and each that is hidden shortens the text.
-    shown = tokens.redact_real(value[: 4 * limit + 24], _is_our_token)
+    shown = tokens.redact_real(str(value)[: 4 * limit + 24], _is_our_token)
     shown = f"{shown[:limit]}\u2026" if len(shown) > limit else shown
-    shown = shown.replace("\0", "\u2400").encode(errors="backslashreplace").decode()
-    return format_html("<bdi>{}</bdi>", shown)
+    return shown.replace("\0", "\u2400").encode(errors="backslashreplace").decode()
+
+
+def text(value: object, limit: int = LINE) -> SafeString:
+    """Escaped and ``shortened``, and unable to turn the text around it right to left."""
+    value = UNREADABLE if isinstance(value, Unreadable) else value
+    return format_html("<bdi>{}</bdi>", shortened(value, limit))
 
 
 def block(value: str) -> SafeString:
@@ -51,7 +58,14 @@ def json_block(value: Any) -> SafeString:
 
 
 def event(payload: str, limit: int = LINE) -> SafeString:
-    return text(events.for_listing(payload).describe(), limit)
+    is_readable = not isinstance(payload, Unreadable)
+    return text(events.for_listing(payload).describe() if is_readable else payload, limit)
+
+
+def stored_json(content: str) -> SafeString:
+    with damage.passing_over("Stored JSON"):
+        return block(content) if isinstance(content, Unreadable) else json_block(load_json(content))
+    return block("")
 
 
 def moment(value: datetime | None) -> str:

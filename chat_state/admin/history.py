@@ -1,48 +1,152 @@
-"""Transcript entries as a chat, a page at a time."""
+"""Transcript entries as a chat, a page at a time, from any store."""
 
+import json
+from collections.abc import Callable
+from datetime import UTC, datetime
+from itertools import islice
 from typing import Any
 
 from django.contrib.admin import AdminSite
-from django.db.models import QuerySet
 from django.http import HttpRequest
+from django.utils.html import format_html, format_html_join
+from django.utils.safestring import SafeString
 
+from chat_state import Card, File, Source, ToolCall, TranscriptEntry
 from chat_state.admin import display
-from chat_state.admin.stored import content
+from chat_state.admin.where import channels_elsewhere
+from chat_state.contrib.agents.dialect import Result
+from chat_state.contrib.agents.notes import note_of, parts_of
+from chat_state.contrib.web.attachments import PICTURES
+from chat_state.contrib.web.markup import Node, blocks_of
+from chat_state.exceptions import MissingKey
+from chat_state.runtime.effects.entries import AGENT_NOTE, IS_STOPPED, SHOWN
+from chat_state.runtime.events.message import MESSAGE
+from chat_state.runtime.transcripts import public
 from chat_state.stores import damage
-from chat_state.stores.codec import load_json
+from chat_state.stores.backend import Backend
+from chat_state.stores.chat.transcripts import TranscriptStorage
+from chat_state.stores.ids import is_entry_id
+from chat_state.stores.kinds import ENTRY
+from chat_state.stores.records import Entry, EntryQuery
 
 _PER_PAGE = 50
+_OUR_KEYS = (AGENT_NOTE, SHOWN, MESSAGE, IS_STOPPED)
+FileUrl = Callable[[Entry, int], str]
+"""From an entry, and the number of one of its files."""
 
 
-def data_of(entry: Any) -> str:
-    with damage.passing_over(f"The data of entry {entry.pk}"):
-        return display.json_block(load_json(content(entry, "data"))) if entry.data else ""
-    return ""
-
-
-def as_chat(site: AdminSite, request: HttpRequest, newest_first: QuerySet[Any]) -> dict[str, Any]:
+def as_chat(
+    site: AdminSite,
+    request: HttpRequest,
+    backend: Backend,
+    query: EntryQuery,
+    file_url: FileUrl | None = None,
+) -> dict[str, Any]:
     """The context of ``history.html``."""
-    before = request.GET.get("before", "")
-    if before.isdecimal() and len(before) < 19:
-        newest_first = newest_first.filter(id__lt=int(before))
-    found, query = list(newest_first[: _PER_PAGE + 1]), request.GET.copy()
-    shown = found[:_PER_PAGE]
-    query.pop("before", None)
+    before = entry_before(request, backend, query.scope.id)
+    entries = TranscriptStorage(backend).find(query._replace(after=before), _PER_PAGE + 1)
+    found = [*islice(entries, _PER_PAGE + 1)]
+    shown = (shown_entry(site, request, entry, file_url) for entry in reversed(found[:_PER_PAGE]))
+    return {"entries": [*filter(None, shown)], **pager(request, found, _PER_PAGE)}
+
+
+def entry_before(request: HttpRequest, backend: Backend, scope_id: str) -> Entry | None:
+    """The last entry of the page before, which the address names."""
+    id_ = request.GET.get("before", "")
+    found = backend.get(ENTRY, [id_]) if is_entry_id(id_) else []
+    return next((entry for entry in found if entry.conversation.scope == scope_id), None)
+
+
+def pager(request: HttpRequest, found: list[Entry], size: int) -> dict[str, Any]:
+    """The addresses of the next page and of the first. ``found`` has one more than a page."""
+    query = request.GET.copy()
+    is_later, _ = query.pop("before", None), query.pop("seen", None)
     newest = f"{request.path}?{query.urlencode()}"
-    return {
-        "entries": [
-            {
-                "role": row.role,
-                "text": display.text(content(row, "text"), display.PAGE),
-                "data": data_of(row),
-                "time": display.moment(row.created_at),
-                "user": display.user_link(site, request, row.user_id),
-                "conversation": display.conversation_link(
-                    site, request, row.conversation_ref, row.conversation
-                ),
-            }
-            for row in reversed(shown)
-        ],
-        "older": len(found) > len(shown) and f"{newest}&before={shown[-1].id}",
-        "newest": before and newest,
+    older = len(found) > size and f"{newest}&before={found[size - 1].id}"
+    return {"older": older, "newest": is_later and newest}
+
+
+def shown_entry(
+    site: AdminSite, request: HttpRequest, stored: Entry, file_url: FileUrl | None = None
+) -> dict[str, Any] | None:
+    """None for an agent's note that has nothing for people to read."""
+    where = stored.conversation
+    has_page = all(each.scope.id != where.scope for each in channels_elsewhere())
+    about = {
+        "role": stored.role,
+        "time": display.moment(datetime.fromtimestamp(stored.created_at, UTC)),
+        "user": display.user_link(site, request, stored.user_id) if stored.user_id else "",
+        "conversation": display.conversation_link(site, request, where.id, where.key)
+        if has_page
+        else display.text(where.key, 60),
     }
+    try:
+        with damage.passing_over(f"Entry {stored.id}"):
+            contents = _contents(
+                public(stored), lambda number: file_url and file_url(stored, number)
+            )
+            return about | contents if any(contents.values()) or stored.role != "tool" else None
+    except MissingKey:
+        return about | {"text": display.text(display.UNREADABLE)}
+    return about
+
+
+def _contents(entry: TranscriptEntry, file_url: Callable[[int], object]) -> dict[str, Any]:
+    note, parts = note_of(entry), entry.parts
+    data = entry.data if isinstance(entry.data, dict) else {}
+    is_markdown = data.get(SHOWN, {}).get("is_markdown", bool(note))
+    files = enumerate(each for each in parts if isinstance(each, File))
+    # An agent's results have entries of their own, also where its answer is not streamed.
+    calls = [_agents_call(note, each) for each in parts_of(note) if isinstance(each, Result)]
+    calls += [_call(each) for each in parts if isinstance(each, ToolCall) and not note]
+    own_data = {k: v for k, v in data.items() if k not in _OUR_KEYS} if data else entry.data
+    return {
+        "text": _html(blocks_of(display.shortened(entry.text, display.PAGE), is_markdown)),
+        "author": entry.author and display.text(entry.author),
+        "files": [(display.text(f.name), file_url(n), f.media_type in PICTURES) for n, f in files],
+        "cards": [_card(each) for each in parts if isinstance(each, Card)],
+        "sources": [
+            (s.url, display.text(s.title or s.url)) for s in parts if isinstance(s, Source)
+        ],
+        "calls": calls,
+        "data": "" if own_data in (None, {}) else display.json_block(own_data),
+        "score": entry.score,
+        "comment": entry.comment and display.text(entry.comment, display.PAGE),
+        "is_cancelled": entry.is_cancelled and entry.role == "user",
+    }
+
+
+def _agents_call(note: dict[str, Any], result: Result) -> dict[str, Any]:
+    name, _, arguments = str(note.get("call", "")).partition("(")
+    return _call(ToolCall("call", name or "?", arguments.removesuffix(")"), result=result.value))
+
+
+def _call(call: ToolCall) -> dict[str, Any]:
+    outcome = call.result if call.error is None else call.error
+    texts = (
+        v if isinstance(v, str) else json.dumps(v, ensure_ascii=False)
+        for v in (call.arguments, outcome)
+    )
+    return {
+        "name": display.text(call.name),
+        **dict(zip(("arguments", "result"), map(display.block, texts), strict=True)),
+    }
+
+
+def _card(card: Card) -> tuple[str, str]:
+    return display.text(card.text or card.name, display.PAGE), display.json_block(card.data)
+
+
+def _html(nodes: list[Node] | list[Any]) -> SafeString:
+    return format_html_join(
+        "", "{}", ((_element(*n) if isinstance(n, list) else n,) for n in nodes)
+    )
+
+
+def _element(tag: str, attributes: dict[str, Any], *children: Any) -> SafeString:
+    opening = format_html("<{}{}>", tag, format_html_join("", ' {}="{}"', attributes.items()))
+    return (
+        opening
+        if tag in ("br", "hr")
+        else format_html("{}{}</{}>", opening, _html([*children]), tag)
+    )

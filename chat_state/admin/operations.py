@@ -131,6 +131,8 @@ class OperableAdmin(ReadOnlyAdmin):
     ) -> HttpResponse:
         if not (rows := self._applicable(request, op, rows)):
             return HttpResponseRedirect(back)
+        for row in rows:
+            row.request = request
         return self.page(
             request,
             "confirm",

@@ -7,7 +7,7 @@ from django.utils.translation import gettext, ngettext
 
 from chat_state.admin import display
 from chat_state.admin.turns import is_put_off, what_it_awaits
-from chat_state.exceptions import InvalidState
+from chat_state.exceptions import InvalidState, MissingKey
 from chat_state.runtime.channel import Channel
 from chat_state.runtime.upkeep.status import is_resumed
 
@@ -56,6 +56,8 @@ def _of_channel(facts: Facts) -> Iterator[Reason]:
         yield gettext("Nothing is resuming turns, so those that are due may not run."), "warning"
     try:
         rules.state.load(facts.state)
+    except MissingKey:
+        yield gettext("No encryption key opens its state, so its turns wait."), "error"
     except InvalidState:
         yield gettext("Its state does not fit the channel's type, so reading it fails."), "error"
 

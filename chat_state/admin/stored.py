@@ -2,7 +2,8 @@
 
 from typing import Any
 
-from chat_state.stores.codec import from_stored
+from chat_state.runtime.events.terms import Terms
+from chat_state.stores.codec import Unreadable, opened
 from chat_state.stores.kinds import KINDS
 from chat_state.stores.records import Conversation
 from chat_state.stores.schema import CONVERSATION_FIELDS
@@ -11,11 +12,17 @@ _BY_MODEL = {kind.model: kind for kind in KINDS}
 
 
 def content(row: Any, field: str) -> str:
-    """One field of content, decrypted."""
+    """One field of content, decrypted. If no key opens it, it is ``Unreadable``."""
     kind = _BY_MODEL[row._meta.object_name]
     id_ = getattr(row, kind.columns.get("id", "id"))
-    return from_stored(getattr(row, field), kind.label(id_, field))
+    return opened(getattr(row, field), kind.label(id_, field))
 
 
 def conversation_of(row: Any) -> Conversation:
     return Conversation(*(getattr(row, name) for name in CONVERSATION_FIELDS))
+
+
+def terms_of(action: Any) -> Terms | None:
+    """None if they are damaged, or if no key opens them."""
+    stored = content(action, "terms")
+    return None if isinstance(stored, Unreadable) else Terms.unpack(stored)

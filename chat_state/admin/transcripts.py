@@ -8,7 +8,7 @@ from django.http import HttpRequest
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from chat_state.admin import display, entries, history
+from chat_state.admin import display, entries
 from chat_state.admin.columns import ConversationColumn
 from chat_state.admin.stored import content
 from chat_state.admin.users import UsersAdmin
@@ -71,7 +71,7 @@ class TranscriptAdmin(ConversationColumn, UsersAdmin):
 
     @admin.display(description=_("data"))
     def data_(self, entry: Any) -> str:
-        return history.data_of(entry) or "-"
+        return display.stored_json(content(entry, "data")) if entry.data else "-"
 
     @admin.display(description=_("time left"))
     def time_left(self, entry: Any) -> str:

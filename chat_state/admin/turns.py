@@ -18,6 +18,7 @@ from chat_state.models import Turn
 from chat_state.runtime import events
 from chat_state.runtime.engine.suspects import GROUPS
 from chat_state.runtime.upkeep import operations as engine
+from chat_state.stores.codec import Unreadable
 from chat_state.stores.database.clock import live
 from chat_state.stores.records import AWAITS_SUBSCRIPTION
 
@@ -88,6 +89,8 @@ def event_of(turn: Any, limit: int = display.LINE) -> str:
 
 def _exception(error: str) -> str:
     """The last exception, with the first line of its message."""
+    if isinstance(error, Unreadable):
+        return ""
     lines = error.rpartition("Traceback (most recent call last):")[2].splitlines()
     return next((line for line in lines if line[:1].strip()), "")
 
@@ -179,7 +182,8 @@ class TurnAdmin(ConversationColumn, FailuresAdmin):
 
     @admin.display(description=_("user"))
     def user(self, turn: Any) -> str:
-        user_id = events.for_listing(content(turn, "payload")).user_id
+        payload = content(turn, "payload")
+        user_id = None if isinstance(payload, Unreadable) else events.for_listing(payload).user_id
         return display.user_link(self.admin_site, turn.request, user_id)
 
     @admin.display(description=_("arrived"))

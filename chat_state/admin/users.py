@@ -1,16 +1,18 @@
 """One page for each user: their conversations and history, export and erasure."""
 
 from collections import Counter
+from itertools import islice
+from tempfile import TemporaryFile
 from typing import Any
 
 from django.contrib import messages
 from django.db.models import Max, Q
 from django.http import (
+    FileResponse,
     Http404,
     HttpRequest,
     HttpResponse,
     HttpResponseRedirect,
-    StreamingHttpResponse,
 )
 from django.http.response import HttpResponseBase
 from django.urls import URLPattern
@@ -24,8 +26,10 @@ from chat_state.admin import display, entries, history, where
 from chat_state.admin.base import ReadOnlyAdmin
 from chat_state.admin.conversations import find_conversation
 from chat_state.admin.operations import audit
+from chat_state.exceptions import ChatStateError
 from chat_state.runtime.upkeep.users import UserData, stream_export
 from chat_state.stores.arguments import MAX_KEY_LENGTH
+from chat_state.stores.records import EntryQuery
 
 _CONVERSATIONS_SHOWN, _CONVERSATIONS_NAMED = 100, 10
 
@@ -37,12 +41,12 @@ def _user(request: HttpRequest) -> str:
     return user_id
 
 
-def _by_channel(request: HttpRequest) -> list[UserData]:
+def _by_channel(request: HttpRequest, user_id: str) -> list[UserData]:
     """Every channel of the project, on any store, and removed ones that left entries here."""
     current = where.channels_here() + where.channels_elsewhere()
     removed = entries.scopes(request).items()
-    return [UserData.in_channel(channel.setup, _user(request)) for channel in current] + [
-        UserData.left_by(where.store_of(prefix), scope.channel, _user(request))
+    return [UserData.in_channel(channel.setup, user_id) for channel in current] + [
+        UserData.left_by(where.store_of(prefix), scope.channel, user_id)
         for scope, prefix in removed
         if where.channel_of(scope.id) is None
     ]
@@ -60,10 +64,11 @@ def _rows_of(request: HttpRequest, user_id: str) -> list[Any]:
 
 
 def _meant_instead(request: HttpRequest, user_id: str) -> list[str]:
-    """For an id of which nothing is stored here: the users who have it on some platform."""
+    """For an id of which nothing is stored: the users who have it on some platform."""
 
     def is_stored(each: str) -> bool:
-        return any(rows.exists() for rows in _rows_of(request, each))
+        elsewhere = (next(c.conversations(user_id=each), "") for c in where.channels_elsewhere())
+        return any(rows.exists() for rows in _rows_of(request, each)) or any(elsewhere)
 
     return [] if is_stored(user_id) else [*filter(is_stored, entries.ids_meant_by(user_id))]
 
@@ -88,15 +93,29 @@ class UsersAdmin(ReadOnlyAdmin):
             ):
                 link = display.conversation_link(self.admin_site, request, ref, key)
                 names[ref] = format_html("{} ({})", link, display.text(channel))
+        for channel in where.channels_elsewhere():
+            for key in islice(channel.conversations(user_id=user_id), _CONVERSATIONS_SHOWN):
+                names[channel.scope.conversation(key).id] = format_html(
+                    "{} ({})", display.text(key, 60), display.text(channel.name)
+                )
         return names
+
+    def _histories(self, request: HttpRequest, user_id: str) -> list[tuple[str, dict[str, Any]]]:
+        """One for each channel in which the user has entries."""
+        found: list[tuple[str, dict[str, Any]]] = []
+        for data in _by_channel(request, user_id):
+            retention = data.setup.rules.retention if data.setup else None
+            query = EntryQuery(data.scope, user_id, None, retention)
+            chat = history.as_chat(self.admin_site, request, data.store.storage.backend, query)
+            found += [(display.text(data.scope.channel), chat)] if chat["entries"] else []
+        return found
 
     def _show(self, request: HttpRequest) -> HttpResponse:
         user_id = _user(request)
         conversations = self._conversations(request, user_id)
         meant = [] if conversations else _meant_instead(request, user_id)
-        if len(meant) == 1 and not where.channels_elsewhere():
+        if len(meant) == 1:
             return HttpResponseRedirect(self.url("chat", user=meant[0]))
-        said = self.get_queryset(request).filter(entries.of_user(request, user_id))
         return self.page(
             request,
             "user",
@@ -104,7 +123,7 @@ class UsersAdmin(ReadOnlyAdmin):
             user_id=display.text(user_id, 400),
             meant=[display.user_link(self.admin_site, request, other) for other in meant],
             conversations=[*conversations.values()],
-            history=history.as_chat(self.admin_site, request, said),
+            histories=self._histories(request, user_id),
             export=len(meant) < 2
             and self.may(request, "export_user")
             and self.url("export", user=user_id),
@@ -114,20 +133,28 @@ class UsersAdmin(ReadOnlyAdmin):
         )
 
     def _ask_which(self, request: HttpRequest) -> HttpResponse | None:
-        if len(_meant_instead(request, _user(request))) < 2:
+        if not _meant_instead(request, _user(request)):
             return None
-        said = gettext("That id is on several platforms. Choose the user whom you mean.")
+        said = gettext("That id lacks its platform. Choose the user whom you mean.")
         self.message_user(request, said, messages.WARNING)
         return HttpResponseRedirect(self.url("chat", user=_user(request)))
 
     def _export(self, request: HttpRequest) -> HttpResponseBase:
         if question := self._ask_which(request):
             return question
-        pieces = stream_export(_user(request), _by_channel(request))
+        # All of it is read first, so that an error gives no file that only looks whole.
+        file = TemporaryFile()  # noqa: SIM115  # The response closes it.
+        try:
+            pieces = stream_export(_user(request), _by_channel(request, _user(request)))
+            file.writelines(piece.encode() for piece in pieces)
+        except ChatStateError as error:
+            file.close()
+            self.message_user(request, gettext("Nothing was exported. %s") % error, messages.ERROR)
+            return HttpResponseRedirect(self.url("chat", user=_user(request)))
+        file.seek(0)
         what = gettext("Export: a user's chat data")
         audit(request, models.TranscriptEntry, what, gettext("Export"))
-        headers = {"Content-Disposition": 'attachment; filename="chat-user.json"'}
-        return StreamingHttpResponse(pieces, content_type="application/json", headers=headers)
+        return FileResponse(file, as_attachment=True, filename="chat-user.json")
 
     def _erase(self, request: HttpRequest) -> HttpResponse:
         if question := self._ask_which(request):
@@ -154,7 +181,7 @@ class UsersAdmin(ReadOnlyAdmin):
                 back=self.url("chat", user=user_id),
             )
         counts = Counter({"transcripts": 0, "turns": 0, "actions": 0})
-        for data in _by_channel(request):
+        for data in _by_channel(request, user_id):
             counts.update(data.erase())
         done = gettext("Erased. Entries: %(transcripts)d, turns: %(turns)d, actions: %(actions)d.")
         what = gettext("Erase: a user's chat data")

@@ -77,6 +77,12 @@ def _index(model: str, name: str, *fields: str) -> migrations.AddIndex:
     return migrations.AddIndex(model, models.Index(fields=fields, name=f"chat_state_{name}"))
 
 
+def _page(name: str, model: str, **options: Any) -> migrations.CreateModel:
+    names = dict.fromkeys(("verbose_name", "verbose_name_plural"), name.lower())
+    options |= {"proxy": True, "default_permissions": ("view",), **names}
+    return migrations.CreateModel(name, [], options, bases=(f"chat_state.{model}",))
+
+
 class Migration(migrations.Migration):
     dependencies = [("chat_state", "0005_format_3")]
 
@@ -153,12 +159,31 @@ class Migration(migrations.Migration):
                 ("title", _blank_text("title")),
                 ("created_at", MomentField(verbose_name="created")),
                 ("updated_at", MomentField(verbose_name="updated")),
+                ("staff_since", MomentField(null=True)),
+                *((name, AnyTextField(db_default="")) for name in ("staff_reason", "assignee")),
             ],
             options={"abstract": False, "default_permissions": ()},
         ),
         _index("chat", "chat_latest", "scope", "updated_at", "id"),
         _index("chat", "chat_user", "user_ref", "updated_at", "id"),
         _index("chat", "chat_web", "web_ref", "updated_at", "id"),
+        _index("chat", "chat_staff", "scope", "staff_since", "id"),
+        migrations.AddField("conversation", "staff_ref", DigestField(db_default="")),
+        migrations.AddField("action", "staff_since", MomentField(null=True)),
+        _index("action", "action_staff", "scope", "staff_since", "id"),
+        migrations.AddField("transcriptentry", "rated_at", MomentField(null=True)),
+        _index("transcriptentry", "entry_rated", "scope", "rated_at"),
+        _page("Feedback", "transcriptentry"),
+        _page(
+            "Inbox",
+            "chat",
+            permissions=(
+                ("take_over_chat", "Can take a chat over"),
+                ("hand_back_chat", "Can hand a chat back"),
+                ("reply_to_chat", "Can reply in a chat"),
+                ("decide_approval", "Can decide an approval"),
+            ),
+        ),
         migrations.CreateModel(
             "File",
             [

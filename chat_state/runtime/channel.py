@@ -33,7 +33,8 @@ from chat_state.runtime.outlet import MakeOutlet
 from chat_state.runtime.setup import Setup, channels
 from chat_state.runtime.thread import Thread
 from chat_state.runtime.transcripts import Transcripts
-from chat_state.runtime.upkeep import conversations, failed, operations
+from chat_state.runtime.upkeep import approvals, conversations, failed, handovers, operations
+from chat_state.runtime.upkeep.approvals import Approval
 from chat_state.runtime.upkeep.edits import Edit
 from chat_state.runtime.upkeep.users import UserData
 from chat_state.runtime.upkeep.watcher import watcher
@@ -176,14 +177,16 @@ class Channel(Generic[StateT]):
         user_id: str | None = None,
         *,
         search: str = "",
+        needs_staff: bool | None = None,
         limit: int = 50,
         before: Chat | datetime | None = None,
     ) -> list[Chat]:
         """The conversations that have a transcript, or those that one user began, latest first.
 
         ``search`` keeps those with all of its words. ``before`` is the last chat of a page.
+        ``needs_staff`` keeps those that are in the inbox, or those that are not.
         """
-        return chats.page(self.setup, user_id, search, limit, before)
+        return chats.page(self.setup, user_id, search, needs_staff, limit, before)
 
     def usage(
         self,
@@ -221,6 +224,27 @@ class Channel(Generic[StateT]):
     def delete_message(self, conversation: str, id: str, *, platform: str = "web") -> bool:
         """Take a message out of the transcript and the queue, and say whether it was found."""
         return Edit(self.setup, conversation, id, platform, None).apply()
+
+    # Staff
+
+    def take_over(self, conversation: str, staff: str) -> bool:
+        """Stop the running answer. Until ``hand_back``, messages go only into the transcript.
+
+        False if someone other than ``staff`` has the conversation.
+        """
+        return handovers.take_over(self.setup, conversation, staff)
+
+    def hand_back(self, conversation: str) -> bool:
+        """Take it out of the inbox, and let handlers answer again. False if it was not there."""
+        return handovers.hand_back(self.setup, conversation)
+
+    def approvals(self, conversation: str | None = None) -> list[Approval]:
+        """The open approvals of the channel, or of one conversation, oldest first."""
+        return approvals.open_ones(self.setup, conversation)
+
+    def decide(self, id: str, choice: str, *, by: str) -> Outcome:
+        """Decide any approval as a click would, whoever is allowed. ``by`` is who decides."""
+        return approvals.decide(self.setup, id, choice, by, self.dispatch)
 
     # Operations
 
@@ -284,11 +308,12 @@ class Channel(Generic[StateT]):
         user_id: str | None = None,
         *,
         search: str = "",
+        needs_staff: bool | None = None,
         limit: int = 50,
         before: Chat | datetime | None = None,
     ) -> list[Chat]:
         """The async twin of ``chats``."""
-        read = partial(self.chats, user_id, search=search, limit=limit, before=before)
+        read = partial(chats.page, self.setup, user_id, search, needs_staff, limit, before)
         return await run_to_its_end(in_thread, self.store, read)
 
     async def ausage(
@@ -321,6 +346,22 @@ class Channel(Generic[StateT]):
     async def adelete_message(self, conversation: str, id: str, *, platform: str = "web") -> bool:
         """The async twin of ``delete_message``."""
         return await run_to_its_end(self.delete_message, conversation, id, platform=platform)
+
+    async def atake_over(self, conversation: str, staff: str) -> bool:
+        """The async twin of ``take_over``."""
+        return await run_to_its_end(self.take_over, conversation, staff)
+
+    async def ahand_back(self, conversation: str) -> bool:
+        """The async twin of ``hand_back``."""
+        return await run_to_its_end(self.hand_back, conversation)
+
+    async def aapprovals(self, conversation: str | None = None) -> list[Approval]:
+        """The async twin of ``approvals``."""
+        return await run_to_its_end(in_thread, self.store, self.approvals, conversation)
+
+    async def adecide(self, id: str, choice: str, *, by: str) -> Outcome:
+        """The async twin of ``decide``."""
+        return await run_to_its_end(self.decide, id, choice, by=by)
 
     async def aresume(self) -> int:
         """The async twin of ``resume``."""

@@ -41,40 +41,68 @@ class Chat:
     created_at: datetime
     updated_at: datetime
     """When its latest entry was added."""
+    assignee: str | None
+    """Who has taken it over."""
+    staff_since: datetime | None
+    """When it came into the inbox, if it is there."""
+    staff_reason: str
+    """What ``ask_for_staff`` gave."""
     cursor: Cursor = field(repr=False, compare=False)
     """For our own use: where the next page starts."""
 
 
-def page(setup: Setup, user_id: object, search: str, limit: int, before: object) -> list[Chat]:
+def page(
+    setup: Setup, user_id: object, search: str, needs_staff: bool | None, limit: int, before: object
+) -> list[Chat]:
     setup.check_keeps_transcripts()
     user_ref = "" if user_id is None else setup.scope.user_ref(identifier(user_id, "user_id"))
     index, group = ("user", user_ref) if user_ref else ("latest", setup.scope.id)
-    return Listing(setup, search).page(index, group, _cursor(before), check_count(limit, "limit"))
+    listing, cursor = Listing(setup, search, needs_staff=needs_staff), _cursor(before)
+    if needs_staff and not user_ref:
+        return listing.page_of_inbox(cursor, check_count(limit, "limit"))
+    return listing.page(index, group, cursor, check_count(limit, "limit"))
 
 
 class Listing:
     """One request for chats. With a search, it reads their entries until its page is full."""
 
     def __init__(
-        self, setup: Setup, search: str, is_searched: Callable[[Entry], bool] = lambda entry: True
+        self,
+        setup: Setup,
+        search: str,
+        is_searched: Callable[[Entry], bool] = lambda entry: True,
+        *,
+        needs_staff: bool | None = None,
     ) -> None:
         if len(search := check_text(search)) > _MAX_SEARCH:
             raise InvalidValue(f"A search has at most {_MAX_SEARCH} characters.")
         self._setup, self._words, self._is_searched = setup, _folded(search).split(), is_searched
+        self._needs_staff = needs_staff
 
     def page(self, index: str, group: str, before: Cursor | None, limit: int) -> list[Chat]:
         setup, size = self._setup, PAGE if self._words else min(limit, PAGE)
         now, retention = setup.store.now(), setup.rules.retention
         found = (
-            self._listed(chat, oldest if is_live(oldest, now, retention) else None)
+            self.listed(chat, oldest if is_live(oldest, now, retention) else None)
             for chat, oldest in setup.storage.chats.latest_first(index, group, before, size)
         )
         return [*islice(filter(None, found), limit)]
 
-    def _listed(self, chat: StoredChat, oldest: Entry | None) -> Chat | None:
-        """None if all of its entries have expired, or if the search does not find it."""
+    def page_of_inbox(self, before: Cursor | None, limit: int) -> list[Chat]:
+        """Its index is in another order. It is short, so all of it is read and sorted."""
+        by_cursor = {
+            (c.updated_at, c.id): c
+            for c in self._setup.storage.chats.in_inbox(self._setup.scope.id)
+        }
+        cursors = sorted((each for each in by_cursor if not before or each < before), reverse=True)
+        return [*islice(filter(None, (self.listed(by_cursor[each]) for each in cursors)), limit)]
+
+    def listed(self, chat: StoredChat, oldest: Entry | None = None) -> Chat | None:
+        """None if it is not sought, or if it is outside the inbox and its entries have expired."""
+        if self._needs_staff not in (None, is_in_inbox := chat.staff_since is not None):
+            return None
         first = [oldest] if oldest and _gives_title(oldest) else self._first_entries(chat)
-        if not first:
+        if not (first or is_in_inbox):
             return None
         said = next((entry.text for entry in first if _gives_title(entry)), "")
         title = readable(chat.title) or _start_of(readable(said))
@@ -101,8 +129,18 @@ class Listing:
 
 def public(chat: StoredChat, title: str) -> Chat:
     created, updated = (datetime.fromtimestamp(t, UTC) for t in (chat.created_at, chat.updated_at))
-    whose = chat.user_id or None, chat.tenant or None
-    return Chat(chat.key, title, *whose, created, updated, (chat.updated_at, chat.id))
+    return Chat(
+        conversation=chat.key,
+        title=title,
+        user_id=chat.user_id or None,
+        tenant=chat.tenant or None,
+        created_at=created,
+        updated_at=updated,
+        assignee=chat.assignee or None,
+        staff_since=datetime.fromtimestamp(chat.staff_since, UTC) if chat.staff_since else None,
+        staff_reason=readable(chat.staff_reason),
+        cursor=(chat.updated_at, chat.id),
+    )
 
 
 def _cursor(before: object) -> Cursor | None:

@@ -15,7 +15,8 @@ def give(
     for entry in transcripts.get(conversation, [entry_id]):
         if (entry.score, entry.comment) == (score, comment):
             return True
-        if not transcripts.update(None, entry, score=score, comment=comment):
+        rated_at = setup.store.now() if score else None
+        if not transcripts.update(None, entry, score=score, comment=comment, rated_at=rated_at):
             return False
         setup.turns.mark_changed(conversation)
         rated = public(entry._replace(score=score, comment=comment))

@@ -14,10 +14,12 @@ from chat_state.process.waiting import run_on_loop
 from chat_state.runtime.config import StateT
 from chat_state.runtime.effects import Effects, OnFirstUse
 from chat_state.runtime.effects.spending import Tokens, check_counts
+from chat_state.runtime.effects.staff import MAX_REASON
 from chat_state.runtime.effects.state import Write
 from chat_state.runtime.effects.stream_steps import StreamStep
 from chat_state.runtime.effects.timeouts import Timeout
 from chat_state.runtime.effects.titles import check_title
+from chat_state.runtime.events.fields import check_text
 from chat_state.runtime.events.message import File
 from chat_state.runtime.events.terms import Allowed, check_choices
 from chat_state.runtime.parts import ReplyPart
@@ -79,12 +81,14 @@ class Thread(Generic[StateT]):
         buttons: Names = None,
         labels: Names = None,
         markdown: bool = False,
+        author: str | None = None,
     ) -> str:
         """Post a text, or stream its chunks and parts, on its platform. Returns all of the text.
 
         It goes into the transcript, and no rerun repeats it. ``buttons`` is ``{choice: token}``.
+        With an ``author``, it is shown as that person's, and not as the assistant's.
         """
-        return self.replies.send(Request(content, buttons, labels, markdown))
+        return self.replies.send(Request(content, buttons, labels, markdown, author=author))
 
     def show(self, part: ReplyPart) -> None:
         """Add a ``Card``, a ``Source`` or another part to the reply that is being written.
@@ -103,6 +107,11 @@ class Thread(Generic[StateT]):
         """Name the conversation in ``channel.chats``. With "", its first message does so again."""
         self._setup.check_keeps_transcripts()
         self.effects.titles.perform(check_title(text))
+
+    def ask_for_staff(self, reason: str = "") -> None:
+        """Put the conversation into the inbox. Handlers go on answering until it is taken over."""
+        self._setup.check_keeps_transcripts()
+        self.effects.staff.perform(check_text(reason).strip()[:MAX_REASON])
 
     # Subscription
 
@@ -197,10 +206,11 @@ class Thread(Generic[StateT]):
     ) -> dict[str, str]:
         """A token for each choice. The first click on any of them decides, or else the ``timeout``.
 
-        With ``anywhere``, the ``allowed`` actors may click from other conversations too.
+        With ``anywhere``, the ``allowed`` actors may click from other conversations too. With
+        ``allowed="staff"`` nobody can click, and ``channel.decide`` or the inbox decides.
         """
         names = check_choices(choices)
-        if anywhere and (allowed is None or allowed == "anyone"):
+        if anywhere and allowed in (None, "anyone", "staff"):
             raise InvalidValue("anywhere=True needs allowed to be a list of actors.")
         limit = optional_seconds(timeout, "timeout")
         minted = self.effects.actions.add(name, data, names, allowed, anywhere=bool(anywhere))
@@ -275,9 +285,10 @@ class Thread(Generic[StateT]):
         buttons: Names = None,
         labels: Names = None,
         markdown: bool = False,
+        author: str | None = None,
     ) -> str:
         """The async twin of ``reply``."""
-        return await self.replies.asend(Request(content, buttons, labels, markdown))
+        return await self.replies.asend(Request(content, buttons, labels, markdown, author=author))
 
     async def ashow(self, part: ReplyPart) -> None:
         """The async twin of ``show``."""
@@ -291,6 +302,10 @@ class Thread(Generic[StateT]):
     async def aset_title(self, text: str) -> None:
         """The async twin of ``set_title``."""
         await run_on_loop(self.set_title, text)
+
+    async def aask_for_staff(self, reason: str = "") -> None:
+        """The async twin of ``ask_for_staff``."""
+        await run_on_loop(self.ask_for_staff, reason)
 
     async def asubscribe(self) -> None:
         """The async twin of ``subscribe``."""

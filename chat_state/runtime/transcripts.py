@@ -45,6 +45,12 @@ class TranscriptEntry:
     """Whether its turn was stopped or discarded."""
 
     @property
+    def author(self) -> str | None:
+        """The person whose reply it is. Its role is then "operator"."""
+        shown = self.data.get(entries.SHOWN) if isinstance(self.data, dict) else None
+        return shown.get("author") if shown else None
+
+    @property
     def parts(self) -> list[str | File | ReplyPart]:
         """All of it in order: a message's files, stretches of its text, and a reply's parts."""
         data = self.data if isinstance(self.data, dict) else {}

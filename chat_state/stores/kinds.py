@@ -15,7 +15,7 @@ HEAD = Kind(
     extra_fields={"id": "", "scope": "", "channel": "", "key": ""},
     text=("channel", "key"),
     one_per_conversation=True,
-    expires_if=(("unfinished", "=", 0), ("due_at", "=", None)),
+    expires_if=(("unfinished", "=", 0), ("due_at", "=", None), ("staff_ref", "=", "")),
     uses_ttl=True,
     swept_as="conversations",
 )
@@ -105,9 +105,10 @@ CHAT = Kind(
         "latest": Index(("scope",), "updated_at", lists_groups=True),
         "user": Index(("user_ref",), "updated_at"),
         "web": Index(("web_ref",), "updated_at"),
+        "staff": Index(("scope",), "staff_since"),
     },
-    content=("title",),
-    text=("channel", "key", "user_id", "tenant", "title"),
+    content=("title", "staff_reason"),
+    text=("channel", "key", "user_id", "tenant", "title", "staff_reason", "assignee"),
     one_per_conversation=True,
 )
 
@@ -151,6 +152,7 @@ ACTION = Kind(
     "Action",
     {
         "channel": Index(("scope",)),
+        "staff": Index(("scope",), "staff_since"),
         "decider": Index(("decider_ref",)),
         "user": Index(("user_ref",)),
         "conversation": Index(_IN_CONVERSATION),
@@ -178,6 +180,7 @@ ENTRY = Kind(
         "speaker": Index(("conversation_ref", "user_ref"), "position", has_no_ties=True),
         "message": Index(("message_ref",)),
         "summaries": Index(("summary_in",)),
+        "feedback": Index(("scope",), "rated_at"),
         "channel": Index(("scope",), "created_at"),
         "expiry": Index(order="expires_at"),
     },

@@ -108,6 +108,8 @@ class Head(NamedTuple):
     """The ids, between spaces, of the turns whose messages were edited before they arrived."""
     trail: str = ""
     """The last few versions, by which a commit whose reply was lost can tell that it was made."""
+    staff_ref: str = ""
+    """A digest of the person who has taken the conversation over. The head then never expires."""
 
     def next_version(self, **changes: Any) -> "Head":
         version = nonce()
@@ -331,6 +333,10 @@ class StoredChat(NamedTuple):
     """Empty unless someone has set one. The first message is read for the default."""
     created_at: float = 0.0
     updated_at: float = 0.0
+    staff_since: float | None = None
+    """When it came into the inbox, if it is there. It then stays, even with no entry."""
+    staff_reason: str = ""
+    assignee: str = ""
 
     @property
     def where(self) -> Conversation:
@@ -447,9 +453,14 @@ class StoredAction(NamedTuple):
     decided_by: str = ""
     decider_ref: str = ""
     decided_at: float | None = None
+    staff_since: float | None = None
+    """When it was made, if it waits for staff to decide it."""
 
 
-CHANGING_FIELDS = ("expires_at", "choice", "decided_by", "decider_ref", "decided_at", "terms")
+CHANGING_FIELDS = (
+    *("expires_at", "terms", "staff_since"),
+    *("choice", "decided_by", "decider_ref", "decided_at"),
+)
 """The fields of a ``StoredAction`` that can change."""
 
 
@@ -486,6 +497,7 @@ class Entry(NamedTuple):
     score: int | None = None
     """For a reply: its reader's feedback, with ``comment``."""
     comment: str = ""
+    rated_at: float | None = None
 
 
 class EntryQuery(NamedTuple):
@@ -499,6 +511,8 @@ class EntryQuery(NamedTuple):
     """Only what was there when this turn first started, and the turn's own entries."""
     owner_ref: str = ""
     """In the place of ``user_id``: the ``user_ref`` of entries that have no user."""
+    after: Entry | None = None
+    """The last of the page before."""
 
     @property
     def user_ref(self) -> str:

@@ -71,6 +71,7 @@ def chat(
         "arguments": _("Arguments"),
         "result": _("Result"),
         "refused": _("The request was refused. Reload the page."),
+        "staff": _("You are talking to a person."),
         "waiting": _("Waiting…"),
         "running": _("Working…"),
         "rerunning": _("Working, on attempt {}…"),

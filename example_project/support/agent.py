@@ -1,4 +1,4 @@
-"""The agent, with tools that need approval, set a timer, and show a card and a source."""
+"""The agent, with tools that need approval, set a timer, show a card, and ask for a person."""
 
 import asyncio
 from functools import partial
@@ -19,7 +19,7 @@ agent = Agent(
 )
 
 
-# Whoever asked may approve. A real shop would pass approval={"allowed": MANAGERS} to stream.
+# Whoever asked may approve. A real shop would pass approval={"allowed": "staff"} to stream.
 @agent.tool(requires_approval=True)
 async def refund(context: RunContext[Thread], order: Annotated[str, Field(max_length=40)]) -> str:
     """Pay an order back."""
@@ -38,6 +38,13 @@ async def remind(
     key = f"{context.deps.turn_id} {context.tool_call_id}"
     await context.deps.aschedule("remind", after=seconds, key=key)
     return f"I will remind you in {seconds} seconds."
+
+
+@agent.tool
+async def ask_for_person(context: RunContext[Thread], reason: str) -> str:
+    """Ask a member of staff to take the conversation over."""
+    await context.deps.aask_for_staff(reason)
+    return "I have asked a colleague to join us."
 
 
 @agent.tool

@@ -26,6 +26,7 @@ _HELLO = """Hello! I am a **scripted model**, with no AI. Set `AGENT_MODEL` for 
 | Track order 42 | show a card and a source |
 | Remind me in 5 seconds | set a timer |
 | What was in my file? | read a text file that you attached earlier |
+| I want a person | put you into the admin's Inbox |
 | Tell me a story | take my time |"""
 _STORY = """## The parcel
 
@@ -79,6 +80,8 @@ def _calls(text: str) -> Iterator[tuple[str, dict[str, Any]]]:
             named = re.findall(rf"(?:\border\W*(?:(?:no|number)\W*)?|#){_ORDER}", text)
             alone = re.findall(rf"\b{tool}\s+{_ORDER}\W*$", text)
             yield from ((tool, {"order": order}) for order in dict.fromkeys(named or alone))
+    if re.search(r"\b(a person|a human)\b", text):
+        yield "ask_for_person", {"reason": "The customer has asked for a person."}
     if "remind" in text:
         for count, unit in re.findall(rf"\b(\d{{1,3}}) ?({'|'.join(_UNITS)})", text):
             yield "remind", {"seconds": int(count) * _UNITS[unit]}

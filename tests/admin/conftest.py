@@ -11,8 +11,10 @@ from tests.support.backends import store_setting
 def empty(backend, store):
     """The admin shows all prefixes, so clear what other tests left, and make ours the default."""
     tables = list(apps.get_app_config("chat_state").get_models())
-    for table in sorted(tables, key=lambda table: not hasattr(table, "turn")):
-        table.objects.all()._raw_delete(store.using)
+    for table in sorted(
+        tables, key=lambda table: not (hasattr(table, "turn") or hasattr(table, "file"))
+    ):
+        table.objects.all()._raw_delete(getattr(store, "using", "default"))
     apps.get_model("admin.LogEntry").objects.all().delete()
     with override_settings(CHAT_STATE={"default": store_setting(backend, store.key_prefix)}):
         yield

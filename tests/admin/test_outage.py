@@ -65,7 +65,9 @@ def test_all_with_one_error_are_retried_in_order_while_the_page_returns(
     assert 'value="overloaded OSError"' in after and "finished" not in after
     go.set()
     result = outcome(client, after)
-    assert "Finished</th><td>62<" in result and "Failed again</th><td>1<" in result
+    assert (
+        "Finished, stopped or erased</th><td>62<" in result and "Failed again</th><td>1<" in result
+    )
     assert (answered, len(channel.failed())) == (in_order(70, 3), 8)
 
 
@@ -93,7 +95,7 @@ def test_under_celery(staff, make_channel, backend, store, tape, children, broke
     bots = {"bot": ["celery", {"concurrency": "serial"}]}
     env = sites.project(backend, store, tape, bots, CELERY_BROKER_URL=broker.url)
     sites.celery(children, "tests.project.celery", env, *sites.WORKER, "-c", "2")
-    assert "Finished</th><td>63<" in outcome(client, after)
+    assert "Finished, stopped or erased</th><td>63<" in outcome(client, after)
     states = {key: [*map(int, channel.thread(key).state())] for key in in_order(70, 3)}
     assert states == in_order(70, 3)
 

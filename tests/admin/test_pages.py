@@ -22,7 +22,8 @@ from tests.support.events import click, mention
 
 pytestmark = pytest.mark.backends(*DATABASES)
 LISTS = ["overview", "conversation", "turn", "lock", "action", "transcriptentry"]
-LISTS += ["subscription", "cacheentry"]
+LISTS += ["subscription", "cacheentry", "inbox", "feedback"]
+WITH_TEXT = ("turn", "transcriptentry", "inbox", "feedback")
 ODD = f"{HOSTILE}\0\ud800"
 
 
@@ -34,7 +35,7 @@ def bot(empty, make_channel, store):
     @channel.on_message
     def answer(thread, message):
         channel.token = token = thread.approval(ODD, message.text, choices=[ODD])[ODD]
-        thread.subscribe()
+        thread.subscribe(), thread.ask_for_staff(message.text + token)
         thread.set_state([message.text, token])
         thread.transcript.append(token)
         raise ValueError(message.text + token)
@@ -79,7 +80,7 @@ def test_shortening_a_text_leaves_no_part_of_a_token(bot):
 
 
 def test_text_needs_the_turn_or_transcript_permission(staff, bot):
-    others = [f"view_{name}" for name in LISTS if name not in ("turn", "transcriptentry")]
+    others = [f"view_{name}" for name in LISTS if name not in WITH_TEXT]
     pages = crawl(staff(*others), LISTS)
     assert any("/conversation/" in url and "/change/" in url for url in pages)
     assert "private" not in "".join(pages.values())
@@ -226,12 +227,14 @@ def test_history_and_lists_page_at_a_fixed_number_of_queries(staff, make_channel
         assert not any("COUNT(" in sql or "DISTINCT" in sql for sql in ours)
         return len(ours)
 
+    of_history = set()
     for count in (2, 60):
         add(channel, count, f"of {count}")
         for query in ({}, {"user": "ann"}, {"role": "user"}, {"channel": "bot"}):
             # Two more find the platforms, for an id that is typed without one.
             assert queries("transcriptentry/", **query) == (5 if "user" in query else 3)
-        assert queries("transcriptentry/chat/", user="ann") == 7
+        of_history.add(queries("transcriptentry/chat/", user="ann"))
+    assert len(of_history) == 1
     newest = page(client, "transcriptentry/chat/", user="ann")
     assert newest.index("of 60 10.") < newest.index("of 60 59.")
     older = page(client, links(newest, "before=")[0])
@@ -249,3 +252,9 @@ def test_export_and_erase_are_audited_without_the_user(staff, bot):
     assert bot.transcripts.list(f"web:{HOSTILE}") == []
     assert LogEntry.objects.count() == 2
     assert "script" not in str(list(LogEntry.objects.values()))
+
+
+def test_a_search_ignores_case_in_any_script(staff, make_channel):
+    add(make_channel(transcripts=TranscriptsConfig()), 1, "Привет, Ärger (a+b)")
+    for term in ("привет", "ärger"):
+        assert "(a+b) 0." in page(staff(), "transcriptentry/", q=term)

@@ -27,10 +27,13 @@ def ann():
 
 @pytest.fixture
 def deploy(shop, make_bot, settings):
-    def deploy(**options):
+    def deploy(show_tools=True, **options):
         bot = make_bot(transcripts=TranscriptsConfig(), retry=Retry(delay=10))
         identify = {"identify": lambda request: request.headers["X-User"]}
-        settings.ROOT_URLCONF, settings.MIDDLEWARE = urlconf(bot, show_tools=True, **identify), []
+        settings.ROOT_URLCONF, settings.MIDDLEWARE = (
+            urlconf(bot, show_tools=show_tools, **identify),
+            [],
+        )
 
         @bot.on_message
         @bot.on_action("agent")
@@ -268,3 +271,21 @@ def test_a_request_downloads_at_most_20_files_and_outlasts_an_old_ones_outage(de
     assert (fetched, "words" in str(model.requests[-1])) == (["text", *["binary"] * 19], True)
     down.append("text"), send(4), advance(bot, 300)
     assert len(posted) == 5
+
+
+def test_staff_approve_a_call_and_the_agent_is_told_what_they_wrote(deploy, shop, ann, model):
+    bot = deploy(show_tools=False, approval={"allowed": "staff"})
+    model.script += [calls("refund", order=1, note="private"), says("Paid"), says("Fine")]
+    asked = [*events(ann.ai(said("a")))]
+    shown = json.dumps([asked, ann.get().json(), ann.page()])
+    assert "staff have been asked" in shown and "approval-request" not in shown
+    assert "cs_" not in shown and "private" not in shown
+    [approval] = bot.approvals()
+    assert "order: 1" in approval.question and not shop.ran
+    bot.decide(approval.id, "approve", by="dana")
+    assert len(shop.ran) == 1 and ann.history()[1].endswith("Paid")
+    bot.take_over(ann.key, "dana"), ann.send("b")
+    assert ann.page()["status"]["state"] == "staff"
+    bot.thread(ann.key).reply("Mine", author="Dana"), bot.hand_back(ann.key), ann.send("c")
+    assert ann.history()[2:] == ["b", "Dana: Mine", "c", "Fine"]
+    assert "A person on your side wrote this, not you] Mine" in str(model.requests[-1])

@@ -7,6 +7,7 @@ import pytest
 from django.core.exceptions import ImproperlyConfigured
 
 from chat_state.exceptions import InvalidValue
+from chat_state.runtime.events.staff import StaffReply
 from chat_state.testing import advance
 from tests.contrib.chats import SECRET, slowly
 from tests.support.platform_rules import Refusal
@@ -186,3 +187,21 @@ def test_bad_replies_are_refused_by_name(chat, api):
     with pytest.raises(error, match=cause):
         chat.reply(chat.bot.thread("web:1"), "hi")
     assert api.chat() == []
+
+
+def test_staff_have_their_name_shown_and_their_approval_has_no_buttons(chat, api):
+    def handler(thread):
+        buttons = thread.approval("pay", 1, choices=["yes"], allowed="staff")
+        chat.reply(thread, "Pay?", buttons=buttons)
+        handler.key = thread.conversation
+
+    chat.run(handler)
+    chat.connect(), chat.bot.on_action("pay")(lambda thread, action: None)
+    assert api.chat() == ["Pay?\n\nOur staff have been asked to decide this."]
+    [approval] = chat.bot.approvals()
+    chat.bot.decide(approval.id, "yes", by="dana")
+    data = {"content": "Hi <!channel>", "author": "Dana"}
+    for _ in range(2):
+        chat.bot.dispatch(StaffReply(id="1", conversation=handler.key, name="staff", data=data))
+    assert approval.question == "Pay?" and not api.pings
+    assert api.chat() == ["Pay?\n\nDecided: yes", "Dana: Hi <!channel>"]

@@ -16,7 +16,16 @@ from chat_state.stores.records import Conversation
 from chat_state.stores.schema import Index, Kind
 
 # A store's own keys, and the outbox, are no records.
-OTHER_MODELS = {"Lock", "CacheEntry", "Sequence", "SequenceItem", "OutboxItem", "Overview"}
+OTHER_MODELS = {
+    "Lock",
+    "CacheEntry",
+    "Sequence",
+    "SequenceItem",
+    "OutboxItem",
+    "Overview",
+    "Inbox",
+    "Feedback",
+}
 # Free text that is no content: names, ids, and lists of digests. docs/encryption.md lists these.
 IN_THE_CLEAR = {
     *("channel", "key", "conversation", "owner", "tenant", "service", "name", "choice"),
@@ -31,6 +40,7 @@ IN_THE_CLEAR = {
         "backups",
         "path",
         "model",
+        "assignee",
     ),
 }
 every_kind = pytest.mark.parametrize("kind", KINDS, ids=lambda kind: kind.name)

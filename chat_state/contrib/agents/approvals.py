@@ -177,6 +177,12 @@ def _plain(value: object) -> str:
     return str(value) if is_plain else printable_json(value)
 
 
+def calls_asked_about(data: Any) -> list[str]:
+    """Those in an approval's data, with their arguments. None unless an agent made it."""
+    shown = data.get("shown") if isinstance(data, dict) and "run" in data else None
+    return [*map(str, shown.values())] if isinstance(shown, dict) else []
+
+
 def tools_asked_about(data: Any) -> tuple[str, ...]:
     """The names of the tools in an approval's data. There are none unless an agent made it."""
     shown = data.get("shown") if isinstance(data, dict) else None

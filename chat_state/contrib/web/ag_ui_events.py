@@ -69,7 +69,8 @@ def _messages(reply: Shown) -> Iterator[dict[str, Any]]:
         }
         for call in calls
     ]
-    message = {"id": reply.id, "role": "assistant", "content": reply.draft.text}
+    message = {"id": reply.id, "role": "assistant", "content": reply.draft.signed_text}
+    message |= {"name": reply.draft.author} if reply.draft.author else {}
     yield message | ({"toolCalls": made} if made else {})
     for call in calls:
         if (content := _result(call)) is not None:

@@ -171,6 +171,8 @@ def messages(visit: Visit, name: str) -> HttpResponseBase:
                 answer_message(item.turn)
         elif item.turn not in view.turns or view.turns[item.turn].state not in UNDER_WAY:
             (message := answer_message(item.turn))["parts"] += map(_part, pieces_of([item]))
+            if item.draft.author:
+                message.setdefault("metadata", {})["author"] = item.draft.author
             if item.score:
                 message.setdefault("metadata", {})["score"] = item.score
     # The SDK takes no message that has no part.

@@ -21,12 +21,12 @@ from chat_state.contrib.web.attachments import MAX_FILES, Attachment, Attachment
 from chat_state.contrib.web.following import Call, Find, Piece, pieces_of
 from chat_state.contrib.web.options import Options
 from chat_state.contrib.web.rate import Rate
-from chat_state.contrib.web.reading import decision_id
 from chat_state.contrib.web.refusals import Refused
 from chat_state.contrib.web.view import UNDER_WAY, Said, Shown, View
 from chat_state.exceptions import InvalidValue, MissingKey, QueueFull, StoreUnavailable
 from chat_state.runtime import feedback
 from chat_state.runtime.effects.entries import message_ref
+from chat_state.runtime.events.click import decision_id
 from chat_state.runtime.events.fields import check_text
 from chat_state.runtime.events.message import PageMessage, check_room_on_page, regenerated_id
 from chat_state.runtime.replies.content import MAX_LENGTH

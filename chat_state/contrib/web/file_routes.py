@@ -9,6 +9,7 @@ from django.http import HttpResponseBase, JsonResponse, StreamingHttpResponse
 from django.utils.http import content_disposition_header
 from django.utils.translation import gettext as _
 
+from chat_state import File
 from chat_state.contrib.web.ai_sdk import file_part
 from chat_state.contrib.web.attachments import PICTURES
 from chat_state.contrib.web.refusals import Refused
@@ -35,18 +36,22 @@ def download(visit: Visit, name: str, id_: str) -> HttpResponseBase:
         file, content = visit.chat(name).attachments.open(id_)
     except FileNotFoundError:
         raise Refused(404, _("This chat has no such file.")) from None
+    headers = headers_for(file) | {"Content-Length": str(file.size)}
+    return _Download(content, isinstance(visit.request, ASGIRequest), headers)
+
+
+def headers_for(file: File) -> dict[str, str]:
+    """With these, no browser runs anything in a file that a user has sent."""
     is_picture = file.media_type in PICTURES
     printable = "".join(char if char.isprintable() else "_" for char in file.name)
-    headers = {
+    return {
         "Content-Type": file.media_type if is_picture else "application/octet-stream",
-        "Content-Length": str(file.size),
         "Content-Disposition": str(content_disposition_header(not is_picture, printable)),
         "Content-Security-Policy": "sandbox; default-src 'none'",
         "Cross-Origin-Resource-Policy": "same-site",
         "X-Content-Type-Options": "nosniff",
         "Cache-Control": "private, no-store",
     }
-    return _Download(content, isinstance(visit.request, ASGIRequest), headers)
 
 
 class _Download(StreamingHttpResponse):

@@ -16,6 +16,7 @@ Find = Callable[[View], str | None]
 """Gives the id of the answer. That can change, as when a message is merged into a burst."""
 FAILED = "The message could not be answered."
 STOPPED = "The call was stopped, and may or may not have taken effect."
+_NOT_APPROVED = "The call was not approved."
 RECONNECT = "The answer goes on. Connect again to read it."
 
 
@@ -72,7 +73,10 @@ def pieces_of(replies: Iterable[Shown]) -> list[Piece]:
 
 
 def _pieces(reply: Shown) -> Iterator[Piece]:
-    (text, _, parts, buttons), approval = reply.draft, reply.approval
+    draft, approval = reply.draft, reply.approval
+    text, parts, buttons = draft.signed_text, draft.parts, draft.buttons
+    if approval and approval.is_for_staff:
+        parts, buttons = tuple(map(_without_question, parts)), ()
     if {button.choice for button in buttons} != {"approve", "deny"}:
         approval = None
     if approval and not approval.calls:
@@ -91,6 +95,15 @@ def _pieces(reply: Shown) -> Iterator[Piece]:
             yield Extra(digest(reply.id, each.key), reply.id, part)
     if buttons and not approval:
         yield Buttons(f"{reply.id}-buttons", reply.id, buttons)
+
+
+def _without_question(placed: Placed) -> Placed:
+    """A client would show buttons for a call that waits, and expects them before a denial."""
+    if not (isinstance(call := placed.part, ToolCall) and call.state in ("waiting", "denied")):
+        return placed
+    if call.state == "denied":
+        return placed._replace(part=replace(call, state="failed", error=_NOT_APPROVED))
+    return placed._replace(part=replace(call, state="running"))
 
 
 def _as_call(approval: Approval) -> ToolCall:

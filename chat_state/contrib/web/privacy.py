@@ -13,6 +13,7 @@ from chat_state.runtime.effects.entries import SHOWN
 from chat_state.runtime.parts import Placed, Reasoning, ToolCall
 from chat_state.runtime.replies import markdown
 from chat_state.runtime.replies.content import Draft
+from chat_state.runtime.replies.outcomes import waits_for_staff
 from chat_state.runtime.transcripts import public
 from chat_state.stores.records import Entry
 
@@ -58,6 +59,8 @@ def _reply(reply: Shown, questions: dict[str, Question], options: Options, actor
         if asked_about is not None and not may_read:
             text = _with_question(draft, question_without_arguments(asked_about))
         text = _OLD_WARNING.sub(lambda found: found[1] + (found[2] and "(…)"), text)
+    if approval and approval.is_for_staff:
+        text += f"\n\n{waits_for_staff()}"
     parts = (p for p in draft.parts if options.show_reasoning or not isinstance(p.part, Reasoning))
     return reply._replace(draft=draft._replace(text=text, parts=(*map(without_contents, parts),)))
 

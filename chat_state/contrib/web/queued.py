@@ -34,7 +34,7 @@ def queued_messages(
     setup: Setup, conversation: Conversation, queue: list[Turn]
 ) -> list[tuple[Turn, Queued]]:
     """In their order, each with the turn that will answer it."""
-    turns = [turn for turn in queue if events.kind_of(turn).is_message]
+    turns = [turn for turn in queue if events.holds_message(turn)]
     newest = {turn.id for turn in turns[-_MOST_WAITING:]}
     last_edit = setup.store.get(last_edit_key(conversation)) if turns else None
     cache = per_process(setup.store, "queued messages", _Cache)

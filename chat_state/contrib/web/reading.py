@@ -12,6 +12,7 @@ from chat_state.runtime import events
 from chat_state.runtime.chats import SPOKEN_ROLES
 from chat_state.runtime.effects.entries import IS_STOPPED, SHOWN
 from chat_state.runtime.engine import transitions
+from chat_state.runtime.events.click import decision_id
 from chat_state.runtime.events.message import MESSAGE, files_in, original_id
 from chat_state.runtime.events.terms import Terms
 from chat_state.runtime.replies.chunks import Chunks
@@ -25,11 +26,6 @@ from chat_state.stores.records import Conversation, Entry, EntryQuery, Turn
 _LAST_TURNS = 200
 # How many of a turn's chunks are asked for in the first read, and in each further one.
 _FIRST_CHUNKS, _LATER_CHUNKS = 20, 400
-
-
-def decision_id(approval: str) -> str:
-    """The id of a click on an approval, by which its turn is known to go on from the question."""
-    return f"decision {approval}"
 
 
 class Stored(NamedTuple):
@@ -73,7 +69,16 @@ class Reading:
         for turn, message in queued:
             own = progress[turn.public_id]
             progress[turn.public_id] = own._replace(replaces=own.replaces + message.replaces)
-        return Stored(version, View(items, progress, follows, len(entries) > self._count), turns)
+        has_earlier, is_with_staff = len(entries) > self._count, self._is_with_staff(items, turns)
+        return Stored(version, View(items, progress, follows, has_earlier, is_with_staff), turns)
+
+    def _is_with_staff(self, items: list[Said | Shown], turns: list[Turn]) -> bool:
+        if not items or any(events.kind_of(turn).is_message for turn in turns):
+            return False
+        if isinstance(last := items[-1], Shown) and not (last.is_stopped or last.draft.author):
+            return False
+        chat = self._setup.storage.chats.get(self._conversation.id)
+        return bool(chat and chat.assignee)
 
     def _read_chunks(self, turns: list[Turn]) -> None:
         begun = {turn.id: turn.attempt for turn in turns if turn.attempt}
@@ -125,7 +130,11 @@ class Reading:
         approval = Approval(id_, action.name, "open")
         if terms := Terms.unpack(action.terms):
             allowed = None if terms.allowed is None else tuple(terms.allowed)
-            approval = approval._replace(allowed=allowed, tools=tools_asked_about(terms.data))
+            approval = approval._replace(
+                allowed=allowed,
+                tools=tools_asked_about(terms.data),
+                is_for_staff=terms.is_for_staff,
+            )
         if action.decided_at is not None:
             state: Any = "decided" if action.choice else "timed out"
             self._closed[id_] = approval._replace(state=state, choice=action.choice)

@@ -36,6 +36,7 @@ class Approval(NamedTuple):
     """The actors who may decide it, or None for anyone."""
     tools: tuple[str, ...] = ()
     """The names of the tools that an agent asks about."""
+    is_for_staff: bool = False
 
     def asks(self, actor: str) -> bool:
         return self.allowed is None or actor in self.allowed
@@ -95,6 +96,8 @@ class View:
     follows: Mapping[str, str]
     """By turn: the one that it goes on from."""
     has_earlier: bool = False
+    is_with_staff: bool = False
+    """Whether a person has taken over. It is not looked up if the assistant has spoken last."""
 
     def answer_of(self, turn: str) -> str:
         return self._answers.get(turn, turn)

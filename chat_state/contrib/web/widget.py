@@ -212,11 +212,13 @@ def _details(item: Shown, old: Said | Shown | None) -> dict[str, Any]:
     asked = chats.asked_in(item) if approval else []
     # Nobody is asked about the calls that wait for another client to run them.
     is_for_user = not asked or any(call.is_for_user for call in asked)
+    has_buttons = is_for_user and not (is_closed or (approval and approval.is_for_staff))
     before = old.draft if isinstance(old, Shown) else None
     cards = [{"name": c.name, "id": c.id, "data": c.data, "text": c.text} for c in draft.cards]
     return {
         "is_whole": item.is_whole,
         "score": item.score,
+        "author": draft.author,
         "was_interrupted": item.was_interrupted,
         "reasoning": draft.reasoning,
         "tools": [{"name": call.name, "state": call.state} for call in draft.calls],
@@ -228,7 +230,7 @@ def _details(item: Shown, old: Said | Shown | None) -> dict[str, Any]:
         "sources": None
         if before and before.sources == draft.sources
         else [*map(vars, draft.sources)],
-        "buttons": [b._asdict() for b in draft.buttons] if is_for_user and not is_closed else [],
+        "buttons": [b._asdict() for b in draft.buttons] if has_buttons else [],
         "outcome": approval.state if approval and is_closed and is_for_user else None,
         "chosen": next(
             (b.label for b in draft.buttons if approval and b.choice == approval.choice), ""
@@ -257,10 +259,11 @@ def _status(chat: chats.Chat, view: View) -> dict[str, Any]:
     last = view.messages[-1:]
     is_last = bool(last) and view.answer_of(last[0].turn) == answer
     files = _files(chat, last[0]) if last else []
-    can_repeat = is_last and all(file["url"] for file in files)
-    is_unanswered = state == "ended" and is_last and not view.replies(answer)
+    can_repeat = is_last and all(file["url"] for file in files) and not view.is_with_staff
+    can_repeat &= not any(isinstance(i, Shown) and i.draft.author for i in view.items[-1:])
+    is_unanswered = state == "ended" and is_last and view.items[-1] is last[0]
     return {
-        "state": "unanswered" if is_unanswered else state,
+        "state": "staff" if view.is_with_staff else "unanswered" if is_unanswered else state,
         "attempt": max((each.attempt for each in turns.values()), default=0),
         "awaits_service": any(each.awaits_service for each in turns.values()),
         # The last comes first, or it would start when the one before it is stopped.

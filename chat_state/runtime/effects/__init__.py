@@ -9,6 +9,7 @@ from chat_state.runtime.effects.entries import Entries
 from chat_state.runtime.effects.replacements import Replacements
 from chat_state.runtime.effects.showing import Showing
 from chat_state.runtime.effects.spending import Spending
+from chat_state.runtime.effects.staff import StaffRequests
 from chat_state.runtime.effects.state import State, Subscription
 from chat_state.runtime.effects.steps import Steps
 from chat_state.runtime.effects.timeouts import Timeouts
@@ -43,6 +44,7 @@ class Effects:
     subscription = OnFirstUse(lambda self: Subscription(self.context))
     timers = OnFirstUse(lambda self: Timers(self.context))
     titles = OnFirstUse(lambda self: Titles(self.context))
+    staff = OnFirstUse(lambda self: StaffRequests(self.context))
     actions: "OnFirstUse[Actions]" = OnFirstUse(lambda self: Actions(self.context))
     revocations = OnFirstUse(lambda self: Revocations(self.context))
     timeouts = OnFirstUse(lambda self: Timeouts(self.context, self.actions))
@@ -55,7 +57,14 @@ class Effects:
         self._by_kind: dict[str, Effect[Any]] = {}
         """For the records of earlier attempts, if there are any."""
         if self.log.earlier:
-            writes = (self.state, self.subscription, self.entries, self.timers, self.titles)
+            writes = (
+                self.state,
+                self.subscription,
+                self.entries,
+                self.timers,
+                self.titles,
+                self.staff,
+            )
             writes_of_actions = (self.actions, self.revocations, self.timeouts, self.replacements)
             self._by_kind = {effect.kind: effect for effect in (*writes, *writes_of_actions)}
         self.showing = Showing(self.log)

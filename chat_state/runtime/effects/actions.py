@@ -7,11 +7,12 @@ from collections.abc import Iterator, Sequence
 from functools import cached_property, partial
 from typing import Any, NamedTuple
 
+from chat_state.exceptions import InvalidValue
 from chat_state.process.waiting import Mutex
 from chat_state.runtime.effects.base import Context, Effect
 from chat_state.runtime.effects.log import Record
 from chat_state.runtime.events import decisions
-from chat_state.runtime.events.click import Action
+from chat_state.runtime.events.click import ClickPayload
 from chat_state.runtime.events.terms import Allowed, Terms, check_allowed, with_terms
 from chat_state.stores import tokens
 from chat_state.stores.arguments import check_key
@@ -62,6 +63,8 @@ class Actions(Effect[NewAction]):
     ) -> list[str]:
         """A token for each choice. A callback has the one choice None."""
         encode(data)
+        if allowed == "staff" and None in choices:
+            raise InvalidValue("allowed='staff' is for an approval. Staff cannot press a callback.")
         user_id, actor, platform, default_allowed, context = self._speaker
         minted = dict(zip(choices, tokens.mint(len(choices)), strict=True))
         terms = Terms(
@@ -74,6 +77,7 @@ class Actions(Effect[NewAction]):
             actor=actor,
             context=context,
             tenant=self._log.tenant,
+            is_for_staff=allowed == "staff",
         )
         name = check_key(name, "An action's name")
         with self._mutex:
@@ -109,7 +113,12 @@ class Actions(Effect[NewAction]):
         )
         # An action goes with its own user anyway.
         others = {*(request.terms.allowed or ())} - {request.terms.actor if user_ref else None}
-        add = partial(self._storage.actions.add, action=action, allowed=others)
+        add = partial(
+            self._storage.actions.add,
+            action=action,
+            allowed=others,
+            is_for_staff=request.terms.is_for_staff,
+        )
         self._log.write(partial(add, ttl=self._setup.rules.action_retention), record)
         return record
 
@@ -118,6 +127,10 @@ class Actions(Effect[NewAction]):
         self.made[self._id_in(record)] = record.get("name", "")
 
     # Where its buttons are
+
+    def is_for_staff(self, token: str) -> bool:
+        action = self.load(self.id_of(token))
+        return bool(action and (terms := Terms.unpack(action.terms)) and terms.is_for_staff)
 
     def note_post(self, action_id: str, post: Any) -> None:
         """It may be another conversation's, whose head is then the one to go through."""
@@ -133,10 +146,9 @@ class Actions(Effect[NewAction]):
         if action and action.conversation.scope == self._conversation.scope:
             self._log.read(partial(transact, action.conversation, decide, action_id=action_id))
 
-    def posts(self, decided: Action) -> list[Any]:
+    def posts(self, decided: ClickPayload) -> list[Any]:
         """What ``note_post`` has kept with the approval and with its siblings."""
-        click = decided.click
-        action = self.load(click.id if decided.timed_out else self.id_of(click.token))
+        action = self.load(decided.id_of_action(self._setup.store.key_prefix))
         group = [action, *self._siblings_of(action)] if action else []
         return [post for each in group if (t := Terms.unpack(each.terms)) for post in t.posts]
 

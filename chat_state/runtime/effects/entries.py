@@ -32,6 +32,7 @@ _LASTING = "lasting entry"
 # In an agent's note: the approval that it asks for, and why its calls have no result.
 _ABOUT_CALLS = ("asked", "unanswered")
 _MOST_SEARCHED = 2000
+_NO_FEEDBACK = {"score": None, "comment": "", "rated_at": None}
 _GIVEN = ("role", "text", "data", "summary_in")
 
 
@@ -80,7 +81,9 @@ class Entries(Effect[Entry]):
         ``shown`` is how a page is to show it, which goes into either entry's data.
         """
         unposted = self._unposted
-        if not (unposted and unposted.text in (text, asked)):
+        if shown and shown.get("author"):
+            self.append(text, "operator", {SHOWN: shown})
+        elif not (unposted and unposted.text in (text, asked)):
             self.append(text, "assistant", shown and {SHOWN: shown})
         elif shown:
             self._add_data(unposted, {SHOWN: shown})
@@ -154,7 +157,7 @@ class Entries(Effect[Entry]):
         for entry in entries:
             if not (note := _note_in(entry)).keys().isdisjoint(_ABOUT_CALLS):
                 left = {key: note[key] for key in ("run", *_ABOUT_CALLS) if key in note}
-                blank = {"role": "tool", "text": "", "summary_in": "", "score": None, "comment": ""}
+                blank = {"role": "tool", "text": "", "summary_in": ""} | _NO_FEEDBACK
                 if self._update(entry, data=dump({AGENT_NOTE: left}), **blank):
                     kept.add(entry.id)
         self._remove(*(entry for entry in entries if entry.id not in kept))

@@ -38,7 +38,7 @@ def delete_history(storage: Storage, scope: Scope, user_id: str) -> int:
     storage.chats.forget_user(scope.user_ref(user_id))
     for conversation in conversations:
         remove_since(storage, conversation, 0)  # A summary may have outlived an entry of theirs.
-        storage.chats.rename(conversation, "")
+        storage.chats.forget_words(conversation)
         storage.files.tidy(conversation)
     return count
 

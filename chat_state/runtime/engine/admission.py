@@ -14,10 +14,12 @@ from chat_state.runtime.engine import opening, transitions
 from chat_state.runtime.engine.claims import Claim, ClaimRenewal
 from chat_state.runtime.engine.dependents import dependents_of
 from chat_state.runtime.engine.transitions import Arrival, LeaseTerms
+from chat_state.runtime.events.click import StaffClick
 from chat_state.runtime.events.fields import check_size
 from chat_state.runtime.events.kinds import Event
 from chat_state.runtime.events.message import MessagePayload
 from chat_state.runtime.events.payload import Accepted, Outcome, Payload
+from chat_state.runtime.events.staff import StaffReply
 from chat_state.runtime.policy import bursts
 from chat_state.runtime.setup import Setup
 from chat_state.stores.arguments import optional_seconds
@@ -85,6 +87,8 @@ class Admission:
             self.answers[Ask.USER] = event.actor and f"{event.platform}:{event.actor}"
         if setup.identify_tenant is None:
             self.answers[Ask.TENANT] = None
+        if isinstance(event, StaffClick | StaffReply):  # Staff are no users of the channel.
+            self.answers = {Ask.USER: None, Ask.TENANT: None}
         self._lease: LeaseTerms | None = None
         self._trace = telemetry.current_trace()
         self._is_committed = False
@@ -184,8 +188,12 @@ class Admission:
         self.conversation = conversation
         return None, None
 
+    def _is_for_a_handler(self, snapshot: Snapshot) -> bool:
+        """Whether it is a message, and no person has taken its conversation over."""
+        return self._kind.is_message and not snapshot.head.staff_ref
+
     def _drop_or_ask(self, snapshot: Snapshot) -> Ruling | None:
-        if not (self._kind.is_message and self._mode.in_the_way(snapshot)):
+        if not (self._is_for_a_handler(snapshot) and self._mode.in_the_way(snapshot)):
             return None
         if self._rules.on_overlap and Ask.OVERLAP not in self.answers:
             return Question(Ask.OVERLAP, snapshot), None
@@ -230,7 +238,9 @@ class Admission:
 
     def _enqueue(self, snapshot: Snapshot, arrival: Arrival, new: Payload | None = None) -> Ruling:
         """``new`` is the payload, unless the turn is a failed one whose event came again."""
-        arrival = self._among_others(snapshot, arrival) if self._kind.is_message else arrival
+        arrival = (
+            self._among_others(snapshot, arrival) if self._is_for_a_handler(snapshot) else arrival
+        )
         ended = arrival.interrupted or arrival.forced_out
         if self._lease and _is_alone(snapshot, arrival):
             # The usual case, which needs no look at the queue as it would be.

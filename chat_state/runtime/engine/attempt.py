@@ -25,6 +25,7 @@ from chat_state.runtime.engine.renewal import Renewals
 from chat_state.runtime.engine.suspects import suspects
 from chat_state.runtime.events.click import ClickPayload
 from chat_state.runtime.events.payload import Payload
+from chat_state.runtime.events.staff import NotedPayload
 from chat_state.runtime.setup import Setup
 from chat_state.runtime.thread import Thread
 from chat_state.stores.chat.fences import lease_lost
@@ -75,6 +76,8 @@ class Attempt:
             if isinstance(thread := self._thread, Exception):
                 raise thread
             assert thread and self._payload
+            if self.turn.kind == NotedPayload.kind:
+                return None
             handler = self.setup.handlers.find(self._payload.handler_names)
             if own_connections:
                 handler = self._with_own_connections(handler)

@@ -12,7 +12,9 @@ from typing import Any, NamedTuple
 from chat_state.exceptions import MissingKey
 from chat_state.runtime.events.decisions import Decision
 from chat_state.runtime.events.failure import FailurePayload
+from chat_state.runtime.events.message import MessagePayload
 from chat_state.runtime.events.payload import Payload
+from chat_state.runtime.events.staff import NotedPayload
 from chat_state.runtime.policy.bursts import Burst
 from chat_state.runtime.policy.rules import Rules
 from chat_state.runtime.retry import Pause, service_of
@@ -311,6 +313,16 @@ def report_id(turn: Turn) -> str:
 # For operators and tests
 
 
+def take_over(snapshot: Snapshot, messages: Sequence[Turn], staff_ref: str) -> Change:
+    """These turns lose their leases and their pauses. They, and later messages, are only noted."""
+    writes = change(snapshot, update=[(turn, _noted(turn)) for turn in messages])
+    return writes._replace(head=writes.head._replace(staff_ref=staff_ref))
+
+
+def hand_back(writes: Change) -> Change:
+    return writes._replace(head=writes.head._replace(staff_ref=""))
+
+
 def disown(snapshot: Snapshot, turn: Turn, payload: Payload) -> Change:
     """Take the user who caused it out of a turn that belongs to another."""
     nobodys = turn._replace(user_ref="", actor_ref="", tenant="")
@@ -349,6 +361,10 @@ def _waiting(turn: Turn) -> Turn:
     )
 
 
+def _noted(message: Turn) -> Turn:
+    return _waiting(message)._replace(kind=NotedPayload.kind, blame=0, deaths=0)
+
+
 def _merged(turn: Turn) -> Turn:
     waiting = _waiting(turn)
     return waiting._replace(status="merged", position=None, ready_at=None, merged="", backups="")
@@ -361,6 +377,8 @@ def _holding(earlier: Sequence[Turn], turn: Turn) -> Turn:
 
 
 def _queued(snapshot: Snapshot, turn: Turn, places_on: int = 1) -> Turn:
+    if snapshot.head.staff_ref and turn.kind == MessagePayload.kind:
+        turn = _noted(turn)
     now, is_follow_up = snapshot.now(), turn.status == AWAITS_SUBSCRIPTION
     return turn._replace(
         status=AWAITS_SUBSCRIPTION if is_follow_up else "waiting",

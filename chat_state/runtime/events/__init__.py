@@ -1,16 +1,19 @@
 """One class for each kind of event, which knows how it is accepted, stored, routed and merged."""
 
+from typing import get_args
+
 from chat_state.exceptions import InvalidValue
 from chat_state.runtime.events.failure import FailurePayload
-from chat_state.runtime.events.kinds import KINDS
+from chat_state.runtime.events.kinds import KINDS, Event
 from chat_state.runtime.events.message import Message, MessagePayload
 from chat_state.runtime.events.payload import Payload
+from chat_state.runtime.events.staff import NotedPayload
 from chat_state.stores import damage
 from chat_state.stores.codec import load_json
 from chat_state.stores.records import Turn
 
 _ALL: dict[str, type[Payload]] = {FailurePayload.kind: FailurePayload}
-_ALL |= {kind.kind: kind for kind in KINDS}
+_ALL |= {kind.kind: kind for kind in KINDS} | {NotedPayload.kind: NotedPayload}
 
 
 def kind_of(turn: Turn) -> type[Payload]:
@@ -22,7 +25,7 @@ def kind_for(event: object) -> type[Payload]:
     for kind in KINDS:
         if kind.is_dispatched and isinstance(event, kind.event_class):
             return kind
-    names = [kind.event_class.__name__ for kind in reversed(KINDS) if kind.is_dispatched]
+    names = [each.__name__ for each in get_args(Event)]
     raise InvalidValue(f"dispatch takes a {' or a '.join(names)}, not {type(event).__name__}.")
 
 
@@ -46,3 +49,8 @@ def for_listing(stored: str, turn_id: str = "?", conversation: str = "?") -> Pay
 
 def can_be_stopped(turn: Turn) -> bool:
     return kind_of(turn).can_be_cancelled or turn.has_acted
+
+
+def holds_message(turn: Turn) -> bool:
+    """Whether its event is a message, be that for a handler or for staff."""
+    return issubclass(kind_of(turn), MessagePayload)

@@ -41,6 +41,15 @@ class Click:
         return is_start or conversation == self.conversation
 
 
+class StaffClick(Click):
+    """Stands in for a click, for ``channel.decide``. Its token is the choice."""
+
+
+def decision_id(action_id: str) -> str:
+    """The id of a decision's click, by which a page knows its turn to go on from the question."""
+    return f"decision {action_id}"
+
+
 @dataclass(frozen=True, kw_only=True)
 class Action:
     """A click on a callback or an approval, with what was stored behind the token."""
@@ -51,7 +60,7 @@ class Action:
     """None for a callback, and after a timeout."""
     actor: str | None
     click: Click
-    """After a timeout, a stand-in with the conversation and platform, and no data."""
+    """After a timeout or ``decide``, a stand-in with the conversation and platform, and no data."""
     timed_out: bool = False
 
 
@@ -70,22 +79,34 @@ class ClickPayload(Payload):
     timed_out: bool = False
     asked_by: str | None = None
     """If another user has decided: the asker's actor, or the empty string if they had none."""
+    is_by_staff: bool = False
 
     @classmethod
     def action_id(cls, event: Click, key_prefix: str) -> str:
+        if isinstance(event, StaffClick):
+            return event.id.removeprefix(decision_id(""))
         return tokens.action_id(key_prefix, event.token)
+
+    def id_of_action(self, key_prefix: str) -> str:
+        is_stand_in = self.timed_out or self.is_by_staff
+        return (
+            str(self.event.id.removeprefix(decision_id("")))
+            if is_stand_in
+            else self.action_id(self.event, key_prefix)
+        )
 
     @classmethod
     def receive(cls, event: Click, at: Reception) -> Accepted | Outcome:
         action = at.snapshot.action
         terms = action and action.expires_at > at.snapshot.clock and Terms.unpack(action.terms)
-        if not (action and terms and digest(event.token) in terms.choices):
+        is_by_staff = isinstance(event, StaffClick)
+        if not (action and terms and (is_by_staff or digest(event.token) in terms.choices)):
             return Outcome.EXPIRED
-        if not _is_allowed(event, at, action, terms):
+        if not (is_by_staff or _is_allowed(event, at, action, terms)):
             return Outcome.FORBIDDEN
         payload = cls(event=event, user_id=at.user_id, name=action.name, data=terms.data)
         accepted = Accepted(payload, action.conversation, subject_ref=action.user_ref)
-        choice = terms.choices[digest(event.token)]
+        choice = event.token if is_by_staff else terms.choices[digest(event.token)]
         is_by_maker = terms.user_id == at.user_id if terms.user_id else terms.actor == event.actor
         # A context can carry its user's rights, and a callback's turn is that of whoever clicks.
         if choice is not None or is_by_maker:
@@ -105,8 +126,8 @@ class ClickPayload(Payload):
         # So that a click cannot approve after the limit, only because no worker was free.
         if not decision or any((t.ready_at or 0) <= at.snapshot.clock for t in decision.timeouts):
             return Outcome.ALREADY_DECIDED
-        payload.choice = choice
-        if terms.user_id not in (None, at.user_id):
+        payload.choice, payload.is_by_staff = choice, is_by_staff
+        if is_by_staff or terms.user_id not in (None, at.user_id):
             payload.user_id, payload.asked_by = terms.user_id, terms.actor or ""
         return accepted._replace(decision=decision, tenant=terms.tenant)
 
@@ -125,6 +146,7 @@ class ClickPayload(Payload):
     def fields(self) -> dict[str, Any]:
         action = {"name": self.name, "data": self.data, "choice": self.choice}
         action |= {"timed_out": True} if self.timed_out else {}
+        action |= {"is_by_staff": True} if self.is_by_staff else {}
         action |= {} if self.asked_by is None else {"asked_by": self.asked_by}
         return super().fields() | {"action": action}
 
@@ -146,7 +168,10 @@ class ClickPayload(Payload):
     @property
     def speaker(self) -> Speaker:
         speaker = super().speaker
-        return speaker if self.asked_by is None else speaker._replace(actor=self.asked_by or None)
+        if self.asked_by is not None:
+            speaker = speaker._replace(actor=self.asked_by or None)
+        # Staff have no buttons, so a further question is for whoever asked.
+        return speaker._replace(default_allowed=speaker.actor) if self.is_by_staff else speaker
 
     @property
     def decides_approval(self) -> bool:

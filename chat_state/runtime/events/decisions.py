@@ -46,7 +46,7 @@ def decide(
     siblings, now = siblings_of(turns, action), snapshot.now()
     if any(each.decided_at is not None for each in (action, *siblings)):
         return None
-    decided = action._replace(decided_at=now, expires_at=now + retention)
+    decided = action._replace(decided_at=now, expires_at=now + retention, staff_since=None)
     superseded = (with_terms(each, superseded=True)._replace(decided_at=now) for each in siblings)
     return Decision([decided, *superseded], _timeouts(turns, [action]))
 

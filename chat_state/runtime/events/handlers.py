@@ -11,6 +11,8 @@ from chat_state.exceptions import ChatStateError, InvalidValue
 from chat_state.stores.arguments import options_of
 
 Handler = Callable[..., Any]
+STAFF_REPLY = "a reply from staff"
+_BUILT_IN: dict[str, Handler] = {STAFF_REPLY: lambda thread, notice: thread.reply(**notice.data)}
 
 
 class Handlers:
@@ -18,7 +20,7 @@ class Handlers:
 
     def __init__(self, channel: str) -> None:
         self._channel = channel
-        self._by_decorator: dict[str, Handler] = {}
+        self._by_decorator = dict(_BUILT_IN)
         self.are_all_async = False
 
     def add(self, decorator: str, handler: Handler) -> None:
@@ -26,7 +28,8 @@ class Handlers:
             check_callable(handler, f"The {decorator} handler", "thread", "event")
         if self._by_decorator.setdefault(decorator, handler) is not handler:
             raise ImproperlyConfigured(f"Channel {self._channel!r} has two {decorator} handlers.")
-        self.are_all_async = all(map(iscoroutinefunction, self._by_decorator.values()))
+        own = (each for name, each in self._by_decorator.items() if name not in _BUILT_IN)
+        self.are_all_async = all(map(iscoroutinefunction, own))
 
     def has(self, names: Sequence[str]) -> bool:
         return not self._by_decorator.keys().isdisjoint(names)

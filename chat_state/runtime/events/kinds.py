@@ -6,9 +6,16 @@ from chat_state.runtime.events.click import Click, ClickPayload
 from chat_state.runtime.events.message import Message, MessagePayload
 from chat_state.runtime.events.notice import Notice, NoticePayload
 from chat_state.runtime.events.payload import Payload
+from chat_state.runtime.events.staff import StaffReplyPayload
 from chat_state.runtime.events.timer import Timer, TimerPayload
 
-KINDS: tuple[type[Payload], ...] = (NoticePayload, TimerPayload, ClickPayload, MessagePayload)
+KINDS: tuple[type[Payload], ...] = (
+    StaffReplyPayload,
+    NoticePayload,
+    TimerPayload,
+    ClickPayload,
+    MessagePayload,
+)
 """A stored payload is of the first kind whose ``marker`` it has."""
 
 Event: TypeAlias = Message | Click | Notice

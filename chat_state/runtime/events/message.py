@@ -126,6 +126,8 @@ class MessagePayload(Payload):
         if isinstance(event, PageMessage):
             check_room_on_page(at.snapshot)
         payload = cls(event=event, user_id=at.user_id)
+        if at.snapshot.head.staff_ref:
+            return Accepted(payload)
         is_routed = event.is_mention or at.snapshot.subscribed
         # An unfinished turn may be about to subscribe.
         if at.handlers.has(payload.handler_names) and (is_routed or at.snapshot.head.unfinished):

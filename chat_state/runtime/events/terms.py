@@ -12,7 +12,7 @@ from chat_state.stores.codec import dump, known_fields, load_json
 from chat_state.stores.ids import digest
 from chat_state.stores.records import StoredAction
 
-Allowed: TypeAlias = Iterable[str] | Literal["anyone"] | None
+Allowed: TypeAlias = Iterable[str] | Literal["anyone", "staff"] | None
 
 
 class Terms(NamedTuple):
@@ -37,6 +37,7 @@ class Terms(NamedTuple):
     context: Any = None
     """That of the turn that made it, as ``tenant`` is."""
     tenant: str = ""
+    is_for_staff: bool = False
 
     def meaning(self, name: str) -> str:
         """Equal for the same terms in another order, which a set or a model's JSON may have."""
@@ -75,12 +76,16 @@ def check_allowed(allowed: Allowed, own_actor: str | None) -> list[str] | None:
     """The actors who may click, or None for anyone."""
     if allowed == "anyone":
         return None
+    if allowed == "staff":
+        return []
     if allowed is None:
         if own_actor is None:
             raise InvalidValue("With no actor to default to, allowed must be a list or 'anyone'.")
         return [own_actor]
     if isinstance(allowed, str | bytes) or not isinstance(allowed, Iterable):
-        raise InvalidValue("allowed must be a list of actors, or 'anyone'. Write one as ['U1'].")
+        raise InvalidValue(
+            "allowed must be a list of actors, 'anyone' or 'staff'. Write one as ['U1']."
+        )
     if not (actors := [identifier(actor, "An allowed actor") for actor in allowed]):
         raise InvalidValue("allowed is empty, so nobody could ever click.")
     return actors

@@ -6,17 +6,20 @@ from typing import NamedTuple
 
 from django.core.exceptions import ImproperlyConfigured
 
-from chat_state.exceptions import OverBudget
+from chat_state.exceptions import InvalidValue, OverBudget
 from chat_state.log import logger
 from chat_state.process.user_code import call_user
 from chat_state.process.waiting import run_on_loop
 from chat_state.runtime.effects import Effects
+from chat_state.runtime.events.fields import check_text
 from chat_state.runtime.outlet import PLATFORM_ERRORS, MakeOutlet
 from chat_state.runtime.replies import chunks
 from chat_state.runtime.replies.content import Chunks, Content, Draft, LiveReply, Names, PlainText
 from chat_state.runtime.replies.outcomes import show_outcomes
 from chat_state.runtime.replies.posting import Posting
 from chat_state.runtime.replies.shared import Shared
+
+_MAX_AUTHOR = 200
 
 
 class Request(NamedTuple):
@@ -27,6 +30,7 @@ class Request(NamedTuple):
     labels: Names
     markdown: bool
     outlet: MakeOutlet | None = None
+    author: str | None = None
 
 
 class Replies:
@@ -70,8 +74,11 @@ class Replies:
         if is_kept and outlet.shows_transcript:
             chunks.put_in_transcript(shared, posting.name, whole, request.content)
         elif is_kept:
-            shown = chunks.shown(posting.name, whole._replace(buttons=())) if whole.parts else None
-            shared.effects.entries.append_reply(whole.text, request.content, shown)
+            shown = chunks.shown(posting.name, whole._replace(buttons=()))
+            has_details = whole.parts or whole.author
+            shared.effects.entries.append_reply(
+                whole.text, request.content, shown if has_details else None
+            )
         show_outcomes(shared, request.outlet)  # An agent's stream may replace one.
         return whole.text
 
@@ -79,5 +86,15 @@ class Replies:
 def _content_of(request: Request) -> Draft | LiveReply:
     content = request.content
     if isinstance(content, str):
-        return Draft(content, bool(request.markdown) and not isinstance(content, PlainText))
+        is_markdown = bool(request.markdown) and not isinstance(content, PlainText)
+        return Draft(content, is_markdown, author=_checked_author(request.author))
+    if request.author is not None:
+        raise InvalidValue("A reply with an author must be a string, and not a stream.")
     return content if isinstance(content, LiveReply) else Chunks(content, bool(request.markdown))
+
+
+def _checked_author(author: object) -> str:
+    name = "" if author is None else " ".join(check_text(author).split())
+    if author is not None and not 0 < len(name) <= _MAX_AUTHOR:
+        raise InvalidValue(f"author must be a name of 1 to {_MAX_AUTHOR} characters.")
+    return name

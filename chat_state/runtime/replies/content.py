@@ -9,6 +9,7 @@ from chat_state.process.user_code import call_user
 from chat_state.runtime.events.fields import check_text
 from chat_state.runtime.outlet import Button
 from chat_state.runtime.parts import Card, Placed, Reasoning, ReplyPart, Source, ToolCall, read_all
+from chat_state.runtime.replies import markdown
 from chat_state.runtime.replies.part_list import PartList
 
 Content: TypeAlias = str | Iterable[str | ReplyPart] | AsyncIterable[str | ReplyPart]
@@ -31,6 +32,18 @@ class Draft(NamedTuple):
     parts: tuple[Placed, ...] = ()
     buttons: tuple[Button, ...] = ()
     """Only a whole reply has them."""
+    author: str = ""
+    """The person who has written it, if one has."""
+
+    @property
+    def signed_text(self) -> str:
+        """For a client that has no other way to show the author."""
+        if not self.author:
+            return self.text
+        name = (
+            f"**{markdown.escape(self.author)}:**\n\n" if self.is_markdown else f"{self.author}: "
+        )
+        return name + self.text
 
     @property
     def is_empty(self) -> bool:
@@ -79,13 +92,14 @@ class Draft(NamedTuple):
             "choices": [button.choice for button in self.buttons],
             "labels": {button.choice: button.label for button in self.buttons},
             "tokens": [button.token for button in self.buttons],
-        }
+        } | ({"author": self.author} if self.author else {})
 
     @classmethod
     def read(cls, stored: Mapping[str, Any]) -> "Draft":
         tokens = dict(zip(stored["choices"], stored["tokens"], strict=False))
         buttons = buttons_of(tokens, stored["labels"])
-        return cls(stored["text"], stored.get("is_markdown", False), read_all(stored), buttons)
+        is_markdown, author = stored.get("is_markdown", False), stored.get("author", "")
+        return cls(stored["text"], is_markdown, read_all(stored), buttons, author)
 
 
 def buttons_of(tokens: Names, labels: Names) -> tuple[Button, ...]:

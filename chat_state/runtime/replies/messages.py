@@ -25,7 +25,7 @@ def or_as_plain_text(send: Callable[[Part], Any], part: Part) -> Any:
 def _with_cards_and_sources(draft: Draft) -> str:
     """A platform shows a card as its text, and the sources as a list, under the answer."""
     if not draft.parts:
-        return draft.text
+        return draft.signed_text
     as_text = markdown.escape if draft.is_markdown else str
     links = (
         f"- [{as_text(each.title or each.url)}](<{as_text(each.url)}>)"
@@ -33,7 +33,7 @@ def _with_cards_and_sources(draft: Draft) -> str:
         else as_text(f"{each.title}: {each.url}" if each.title else each.url)
         for each in draft.sources
     )
-    paragraphs = draft.text, *(as_text(card.text) for card in draft.cards), "\n".join(links)
+    paragraphs = draft.signed_text, *(as_text(card.text) for card in draft.cards), "\n".join(links)
     return "\n\n".join(filter(None, paragraphs))
 
 

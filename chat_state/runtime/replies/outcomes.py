@@ -7,7 +7,7 @@ from django.utils.translation import gettext as _
 
 from chat_state.exceptions import ReplyRefused
 from chat_state.log import logger
-from chat_state.runtime.events.click import Action
+from chat_state.runtime.events.click import Action, ClickPayload
 from chat_state.runtime.outlet import MAX_LABEL, MakeOutlet, Outlet, Part, Span
 from chat_state.runtime.replies.messages import or_as_plain_text
 from chat_state.runtime.replies.shared import Shared
@@ -15,6 +15,10 @@ from chat_state.stores.ids import digest
 
 Post = dict[str, Any]
 """A message with buttons, as their action keeps it."""
+
+
+def waits_for_staff() -> str:
+    return _("Our staff have been asked to decide this.")
 
 
 def note_post(shared: Shared, id_: Any, part: Part) -> None:
@@ -30,9 +34,9 @@ def note_post(shared: Shared, id_: Any, part: Part) -> None:
 def show_outcomes(shared: Shared, given: MakeOutlet | None = None) -> None:
     """For the approval that this turn decides, and for those that it has replaced."""
     effects, payload = shared.effects, shared.effects.payload
-    if payload and payload.decides_approval:
+    if isinstance(payload, ClickPayload) and payload.decides_approval:
         if shared.decided_posts is None:
-            shared.decided_posts = effects.actions.posts(payload.subject)
+            shared.decided_posts = effects.actions.posts(payload)
         for post in shared.decided_posts:
             _show(shared, given, post, _outcome(payload.subject, post))
     for post in effects.replacements.posts:

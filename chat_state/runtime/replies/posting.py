@@ -4,7 +4,7 @@ from functools import partial
 
 from chat_state.exceptions import InvalidValue
 from chat_state.runtime.events.fields import check_text
-from chat_state.runtime.outlet import Outlet
+from chat_state.runtime.outlet import Outlet, Part
 from chat_state.runtime.parts import ReplyPart
 from chat_state.runtime.replies import outcomes
 from chat_state.runtime.replies.chunks import ChunkWriter
@@ -42,11 +42,19 @@ class Posting:
             with showing.into(partial(shown.add, at=len(content.text)), stays_open=False):
                 content = content._replace(parts=shown.placed)
                 whole = self._recorded() or self._record(content, posts=True)
-        parts = self._messages.parts(whole)
+        parts = self._parts(whole)
         last_id = self._messages.complete(parts)
-        if whole.buttons and parts and self._outlet.has("edit"):
-            outcomes.note_post(self._shared, last_id, parts[-1])
+        if whole.buttons and parts and (self._outlet.has("edit") or not parts[-1].buttons):
+            outcomes.note_post(self._shared, last_id, parts[-1]._replace(buttons=whole.buttons))
         return whole
+
+    def _parts(self, whole: Draft) -> list[Part]:
+        """On a platform, an approval that is for staff has a note in the place of its buttons."""
+        parts, actions = self._messages.parts(whole), self._shared.effects.actions
+        has_buttons = parts and whole.buttons and not self._outlet.shows_transcript
+        if has_buttons and actions.is_for_staff(whole.buttons[0].token):
+            parts[-1] = parts[-1]._replace(buttons=(), note=outcomes.waits_for_staff())
+        return parts
 
     def _write(self, live: LiveReply) -> Draft:
         if not (whole := self._recorded()):
@@ -81,7 +89,7 @@ class Posting:
                 raise InvalidValue("A reply with buttons needs some text.")
             self._outlet.check_buttons(whole.buttons)
         if posts and whole.text.strip() and not self._messages.is_posted(0):
-            [first, *_] = self._messages.parts(whole)
+            [first, *_] = self._parts(whole)
             self._messages.post(0, first, whole=whole.fields())
         else:
             more = {"replay": True} if replay else {}

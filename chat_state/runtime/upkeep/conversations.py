@@ -91,7 +91,8 @@ def _erase_turns(store: StateStore, conversation: Conversation) -> list[Turn]:
         for turn_id in snapshot.head.early_edits.split():
             store.delete(early_edit_key(turn_id))
         ended = turns.all_in(conversation)
-        return ended, transitions.finish(snapshot, ended, []) if ended else None
+        writes = transitions.hand_back(transitions.finish(snapshot, ended, []))
+        return ended, writes if ended or snapshot.head.staff_ref else None
 
     ended = turns.transact(conversation, decide)
     for turn in ended:

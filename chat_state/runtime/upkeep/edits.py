@@ -73,7 +73,7 @@ class Edit:
         setup, conversation = self._setup, self._conversation
         for turn in setup.turns.unfinished(conversation):
             for turn_id in (*turn.merged.split(), turn.id):
-                if events.kind_of(turn).is_message and (contents := setup.turns.contents(turn_id)):
+                if events.holds_message(turn) and (contents := setup.turns.contents(turn_id)):
                     yield events.for_listing(contents.payload).event.id
         for entry in setup.storage.transcripts.of_message(self._ref, setup.rules.retention):
             data = load_json(entry.data) if entry.data else None
@@ -137,7 +137,7 @@ class _TurnEdit:
         if (turn := snapshot.turn) is None:
             is_past = has_entry or snapshot.event_finished
             return None, None if is_past else self._keep_for_its_arrival(snapshot)
-        if not events.kind_of(turn).is_message:
+        if not events.holds_message(turn):
             return None, None
         turns = self._setup.turns
         reports = turns.find([transitions.report_id(turn)]) if turn.failure_reported else []

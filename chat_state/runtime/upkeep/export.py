@@ -152,6 +152,7 @@ def _chat(chat: StoredChat) -> Record:
         "conversation": chat.key,
         "title": readable(chat.title) or None,
         "tenant": chat.tenant or None,
+        **({"staff_reason": readable(chat.staff_reason)} if chat.staff_reason else {}),
         "created_at": _iso(chat.created_at),
         "updated_at": _iso(chat.updated_at),
     }

@@ -2,11 +2,12 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
 
 from django.utils.translation import gettext
 
-from chat_state.exceptions import StoreUnavailable
+from chat_state.exceptions import MissingKey, StoreUnavailable
 from chat_state.runtime.engine import recovery
 from chat_state.runtime.engine.dependents import payload_of
 from chat_state.runtime.setup import Setup, all_setups, all_stores
@@ -70,7 +71,10 @@ class Status:
             "CHAT_STATE_AUTO_RESUME = False."
         )
         if self.stalled:
-            found.append(gettext("Some turns are stalled: nobody is running them."))
+            said = gettext(
+                "Some turns are stalled: they or their timers are due, and nobody runs them."
+            )
+            found.append(said)
         if not_resumed := [each.channel for each in self.channels if not each.resumed]:
             found.append(
                 gettext(
@@ -176,7 +180,9 @@ def _whole_line(setup: Setup, line: str) -> Iterator[Turn]:
 
 
 def _tenant_of(setup: Setup, turn: Turn) -> str:
-    payload = None if turn.tenant else payload_of(setup.turns, turn)
+    payload = None
+    with suppress(MissingKey):
+        payload = None if turn.tenant else payload_of(setup.turns, turn)
     return turn.tenant or (payload and payload.user_id) or turn.conversation.key
 
 

@@ -187,6 +187,8 @@ export class History {
     item.details = shown;
     item.element.setAttribute("aria-busy", details.is_whole === false);
     tools.hidden = details.is_whole === false;
+    item.element.classList.toggle("chat-staff", Boolean(details.author));
+    if (details.author) setText(item.element.querySelector(".chat-speaker"), details.author);
     this.#showScore(tools, details.score);
     const old = [...before.querySelectorAll(".chat-tool")];
     const focused = old.findIndex((each) => each.contains(document.activeElement));

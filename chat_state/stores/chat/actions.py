@@ -8,7 +8,9 @@ from chat_state.stores.chat.fences import write_fenced
 from chat_state.stores.ids import digest
 from chat_state.stores.kinds import ACTION, ALLOWED_ACTOR
 from chat_state.stores.records import AllowedActor, Conversation, Fence, Scope, StoredAction
+from chat_state.stores.schema import Where
 
+_IS_OPEN: Where = (*IS_LIVE, ("decided_at", "=", None))
 ANY_ACTOR = ""
 """Stands for the actors of an old action whose terms no key opened when it was converted."""
 
@@ -18,10 +20,17 @@ class ActionStorage:
         self._backend = backend
 
     def add(
-        self, fence: Fence | None, action: StoredAction, ttl: float, allowed: Iterable[str] = ()
+        self,
+        fence: Fence | None,
+        action: StoredAction,
+        ttl: float,
+        allowed: Iterable[str] = (),
+        *,
+        is_for_staff: bool = False,
     ) -> None:
         """Store an undecided action. ``allowing`` will find it by each of the ``allowed``."""
-        add = Add(ACTION, ACTION.row(action), {"created_at": 0.0, "expires_at": ttl})
+        times = {"created_at": 0.0, "expires_at": ttl, "staff_since": 0.0 if is_for_staff else None}
+        add = Add(ACTION, ACTION.row(action), times)
         write_fenced(self._backend, fence, [add, *allowing(action, allowed)])
 
     def get(self, action_id: str) -> StoredAction | None:
@@ -40,8 +49,14 @@ class ActionStorage:
 
     def open_in(self, conversation: Conversation) -> Iterator[StoredAction]:
         """Its live actions that are undecided."""
-        is_open = (*IS_LIVE, ("decided_at", "=", None))
-        return self._backend.records(ACTION["conversation"], conversation.id, where=is_open)
+        return self._backend.records(ACTION["conversation"], conversation.id, where=_IS_OPEN)
+
+    def open_in_channel(self, scope: Scope) -> Iterator[StoredAction]:
+        return self._backend.records(ACTION["channel"], scope.id, where=_IS_OPEN)
+
+    def open_for_staff(self, scope: Scope) -> Iterator[StoredAction]:
+        """The oldest first."""
+        return self._backend.records(ACTION["staff"], scope.id, where=_IS_OPEN)
 
     def allowing(self, scope: Scope, actor: str) -> Iterator[StoredAction]:
         """The actions that were added with this actor among the ``allowed``, and perhaps others."""

@@ -30,6 +30,20 @@ class ChatStorage:
     def of_user(self, user_ref: str) -> Iterator[StoredChat]:
         return self._backend.records(CHAT["user"], user_ref)
 
+    def get(self, id_: str) -> StoredChat | None:
+        return next(iter(self._backend.get(CHAT, [id_])), None)
+
+    def in_inbox(self, scope_id: str) -> Iterator[StoredChat]:
+        """The one that has been there longest comes first."""
+        return self._backend.records(CHAT["staff"], scope_id)
+
+    def ask_for_staff(self, fence: Fence | None, conversation: Conversation, reason: str) -> None:
+        write_fenced(self._backend, fence, [entering_inbox(conversation, staff_reason=reason)])
+
+    def forget_words(self, conversation: Conversation) -> None:
+        """Its title and its reason may quote anyone in it."""
+        self._backend.apply(Patch(CHAT, [conversation.id], {"title": "", "staff_reason": ""}))
+
     def set_title(self, fence: Fence | None, conversation: Conversation, title: str) -> None:
         put = Put(CHAT, _row(conversation, title=title), _NOW, tuple(_NOW))
         write_fenced(self._backend, fence, [put])
@@ -57,7 +71,10 @@ class ChatStorage:
         """An entry that comes meanwhile changes ``updated_at``, and so keeps its chat."""
         seen = {str(id_): updated_at for id_, updated_at, _ in page}
         in_use = self._backend.first_of_each(ENTRY["conversation"], [*seen], ID)
-        empty = [Delete(CHAT, [i], (("updated_at", "=", seen[i]),)) for i in seen.keys() - in_use]
+        empty = [
+            Delete(CHAT, [id_], (("updated_at", "=", seen[id_]), ("staff_since", "=", None)))
+            for id_ in seen.keys() - in_use
+        ]
         if empty:
             self._backend.apply(*empty)
 
@@ -67,6 +84,16 @@ def listing(entry: Entry, tenant: str = "") -> Put:
     has_user = entry.user_id or entry.user_ref != entry.conversation.owner_ref(None)
     user = {"user_id": entry.user_id, "user_ref": entry.user_ref if has_user else ""}
     return Put(CHAT, _row(entry.conversation, tenant=tenant, **user), _NOW, _OF_FIRST_ENTRY)
+
+
+def entering_inbox(conversation: Conversation, **fields: str) -> Put:
+    """One that is there already keeps its place."""
+    times = _NOW | {"staff_since": 0.0}
+    return Put(CHAT, _row(conversation, **fields), times, tuple(times))
+
+
+def leaving_inbox(conversation: Conversation) -> Patch:
+    return Patch(CHAT, [conversation.id], {"staff_since": None, "staff_reason": "", "assignee": ""})
 
 
 def _row(conversation: Conversation, **fields: str) -> Row:

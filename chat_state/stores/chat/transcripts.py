@@ -24,6 +24,9 @@ from chat_state.stores.chat.upkeep import delete_all, delete_range
 from chat_state.stores.ids import nonce
 from chat_state.stores.kinds import ENTRY, TURN
 from chat_state.stores.records import Conversation, Entry, EntryQuery, Fence, Scope
+from chat_state.stores.schema import Where
+
+_RATED_PAGE = 60
 
 
 class TranscriptStorage:
@@ -53,6 +56,8 @@ class TranscriptStorage:
         index = "speaker" if all(groups) else "user" if query.user_ref else "conversation"
         group, size = tuple(filter(None, groups)), max(1, min(page_size, PAGE))
         page = Range(ENTRY[index], group, ENTRY.fields, size, descending=query.newest_first)
+        if last := query.after:
+            page = page._replace(after=(getattr(last, ENTRY[index].order), last.id))
         own_start = [Get(TURN, (query.turn_id,), ("first_started_at",))] if query.turn_id else []
         while True:
             queries: list[Query] = [page, *own_start]
@@ -76,6 +81,17 @@ class TranscriptStorage:
         now, [rows] = self._backend.read([query])
         live = (entry for entry in map(ENTRY.load, rows) if is_live(entry, now, max_age))
         return sorted(live, key=lambda entry: -entry.number)
+
+    def rated(
+        self, scope: Scope, score: int | None, max_age: float | None, after: Entry | None
+    ) -> Iterator[Entry]:
+        """The live entries with this score, or with any. Those that were rated last come first."""
+        where: Where = (("score", "=", score),) if score else ()
+        query = Range(ENTRY["feedback"], (scope.id,), ENTRY.fields, _RATED_PAGE, where=where)
+        query = query._replace(descending=True, after=after and (after.rated_at, after.id))
+        now = self._backend.read([]).clock
+        found = (ENTRY.load(row) for page in self._backend.pages(query) for row in page)
+        return (entry for entry in found if is_live(entry, now, max_age))
 
     def with_summaries(self, conversation: Conversation) -> Iterator[Entry]:
         return self._backend.records(ENTRY["summaries"], conversation.id)

@@ -1,0 +1,98 @@
+"""``channel.approvals`` and ``channel.decide``: open approvals, for staff."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from datetime import UTC, datetime
+from itertools import takewhile
+
+from chat_state.exceptions import InvalidValue
+from chat_state.runtime.effects.entries import AGENT_NOTE, SHOWN
+from chat_state.runtime.events.click import Click, StaffClick, decision_id
+from chat_state.runtime.events.fields import identifier
+from chat_state.runtime.events.payload import Outcome
+from chat_state.runtime.events.terms import Terms
+from chat_state.runtime.setup import Setup
+from chat_state.runtime.transcripts import public
+from chat_state.stores import tokens
+from chat_state.stores.arguments import check_key
+from chat_state.stores.ids import is_digest
+from chat_state.stores.records import EntryQuery, StoredAction
+
+
+@dataclass(frozen=True)
+class Approval:
+    """One that nobody has decided yet."""
+
+    id: str
+    """For ``channel.decide``."""
+    conversation: str
+    name: str
+    question: str
+    """The text that was posted with it. It is empty if there is none, or if that is gone."""
+    choices: tuple[str, ...]
+    user_id: str | None
+    """Whose turn asked."""
+    is_for_staff: bool
+    created_at: datetime
+
+
+def open_ones(setup: Setup, key: str | None) -> list[Approval]:
+    actions = setup.storage.actions
+    if key is None:
+        found = actions.open_in_channel(setup.scope)
+    else:
+        found = actions.open_in(setup.scope.conversation(identifier(key, "conversation")))
+    return sorted(among(setup, found), key=lambda approval: approval.created_at)
+
+
+def among(setup: Setup, actions: Iterable[StoredAction]) -> Iterator[Approval]:
+    """Without callbacks, and without the approvals that only a failed attempt has made."""
+    for action in actions:
+        terms = Terms.unpack(action.terms)
+        if not terms or None in terms.choices.values():
+            continue
+        question = _question(setup, action, terms)
+        if question or not terms.siblings:
+            yield Approval(
+                action.id,
+                action.conversation.key,
+                action.name,
+                question,
+                tuple(filter(None, terms.choices.values())),
+                terms.user_id,
+                terms.is_for_staff,
+                datetime.fromtimestamp(action.created_at, UTC),
+            )
+
+
+def _question(setup: Setup, action: StoredAction, terms: Terms) -> str:
+    """From the entry that has its buttons, or else from what a platform was sent."""
+    query = EntryQuery(setup.scope, None, action.conversation, setup.rules.retention)
+    found = setup.storage.transcripts.find(query, 20) if setup.rules.keeps_transcripts else ()
+    for entry in map(public, takewhile(lambda e: e.created_at >= action.created_at, found)):
+        data = entry.data if isinstance(entry.data, dict) else {}
+        shown = data.get(SHOWN, {}).get("tokens", ())
+        ids = {tokens.action_id(setup.store.key_prefix, token) for token in shown}
+        if entry.text and action.id in (*ids, data.get(AGENT_NOTE, {}).get("asked")):
+            return entry.text
+    return "".join(span[0] for post in terms.posts[-1:] for span in post.get("spans", ()))
+
+
+def decide(
+    setup: Setup, id_: str, choice: str, by: str, dispatch: Callable[[Click], Outcome]
+) -> Outcome:
+    by, choice = identifier(by, "by"), check_key(choice, "choice")
+    action = setup.storage.actions.get(id_) if is_digest(check_key(id_, "id")) else None
+    terms = action and action.conversation.scope == setup.scope.id and Terms.unpack(action.terms)
+    if not (action and terms):
+        return Outcome.EXPIRED
+    if choice not in terms.choices.values():
+        choices = sorted(filter(None, terms.choices.values()))
+        raise InvalidValue(f"That approval has the choices {choices}, and not {choice!r}.")
+    if action.decided_at is not None:
+        return Outcome.ALREADY_DECIDED
+    key, platform = action.conversation.key, terms.platform or "web"
+    outcome = dispatch(
+        StaffClick(id=decision_id(id_), conversation=key, token=choice, actor=by, platform=platform)
+    )
+    return Outcome.ALREADY_DECIDED if outcome is Outcome.DUPLICATE else outcome

@@ -1,0 +1,158 @@
+"""A person takes over, replies, decides and hands back, beside retries, bursts and erasure."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+from django.core.management import call_command
+
+from chat_state import Notice, Retry, TranscriptsConfig
+from chat_state.exceptions import InvalidValue, LeaseLost
+from chat_state.testing import advance, capture_replies
+from chat_state.testing.helpers import wait_until
+from tests.support.backends import ALL
+from tests.support.events import burst, click, follow_up, mention, texts
+
+pytestmark = pytest.mark.backends(*ALL)
+
+
+@pytest.fixture
+def deploy(make_bot, request):
+    def deploy(**options):
+        bot = make_bot(transcripts=TranscriptsConfig(), retry=Retry(), **options)
+        capture = capture_replies(bot)
+        bot.replies, bot.tokens, bot.actions = capture.__enter__(), {}, []
+        request.addfinalizer(lambda: capture.__exit__(None, None, None))
+
+        @bot.on_message
+        def answer(thread, message):
+            if message.text == "person":
+                thread.ask_for_staff(f"asked on attempt {thread.attempt}")
+            if message.text in ("person", "flaky") and thread.attempt == 1:
+                raise OSError
+            if message.text == "refund":
+                bot.tokens = thread.approval("pay", 42, choices=["yes", "no"], allowed="staff")
+                thread.reply("Refund 42?", buttons=bot.tokens)
+            else:
+                thread.reply(" ".join(burst(message)))
+
+        @bot.on_action("pay")
+        def pay(thread, action):
+            bot.actions.append((action.choice, action.actor, thread.user_id, thread.tenant))
+
+        bot.on_notice("news")(lambda thread, notice: thread.reply("News"))
+        return bot
+
+    return deploy
+
+
+def said(bot):
+    return texts(bot.thread("c").transcript.last(100, everyone=True))
+
+
+def test_a_request_is_listed_once_and_no_rerun_brings_it_back(deploy):
+    bot = deploy()
+    bot.dispatch(mention("other", conversation="d")), bot.dispatch(mention("person"))
+    [chat] = bot.chats(needs_staff=True)
+    assert (chat.conversation, chat.staff_reason, chat.assignee) == (
+        "c",
+        "asked on attempt 1",
+        None,
+    )
+    assert [each.conversation for each in bot.chats(needs_staff=False)] == ["d"]
+    assert bot.chats("web:U1", needs_staff=True) == [chat]
+    assert (bot.hand_back("c"), bot.hand_back("c")) == (True, False)
+    advance(bot, 100)
+    assert texts(bot.replies) == ["other", "person"] and not bot.chats(needs_staff=True)
+
+
+@pytest.mark.parametrize("concurrency", ["serial", "parallel", "interrupt", "drop"])
+def test_messages_reach_only_the_transcript_until_it_is_handed_back(deploy, concurrency):
+    bot = deploy(concurrency=concurrency)
+    bot.dispatch(mention("flaky"))
+    assert [bot.take_over("c", who) for who in ("dana", "eli", "dana")] == [True, False, True]
+    bot.dispatch(follow_up("a")), bot.dispatch(mention("b"))
+    assert bot.dispatch(mention("b")) == "duplicate" and bot.chats()[0].assignee == "dana"
+    bot.thread("c").reply("Hello", author="Dana")
+    bot.dispatch(Notice(id="n", conversation="c", name="news"))
+    bot.hand_back("c"), advance(bot, 1000), bot.dispatch(mention("c"))
+    assert texts(bot.replies) == ["Dana: Hello", "News", "c"]
+    assert said(bot) == ["flaky", "a", "b", "Hello", "News", "c", "c"]
+    entry = bot.thread("c").transcript.last(100, everyone=True)[3]
+    assert (entry.role, entry.author) == ("operator", "Dana")
+
+
+def test_a_burst_that_is_being_gathered_goes_to_the_person(deploy):
+    bot = deploy(debounce=60)
+    bot.dispatch(mention("a")), bot.dispatch(mention("b")), bot.take_over("c", "dana")
+    bot.dispatch(mention("c"))
+    assert said(bot) == ["a", "b", "c"]
+    bot.hand_back("c"), bot.dispatch(mention("d")), advance(bot, 100)
+    assert texts(bot.replies) == ["d"]
+
+
+def test_a_running_answer_stops_and_those_behind_it_are_kept(make_channel, gate):
+    bot, lost = make_channel(concurrency="serial", transcripts=TranscriptsConfig()), []
+
+    @bot.on_message
+    def answer(thread, message):
+        gate.wait()
+        try:
+            thread.transcript.append("too late")
+        except LeaseLost:
+            lost.append(message.text)
+
+    with gate.holding(bot, mention("a")):
+        bot.dispatch(mention("b"))
+        assert bot.take_over("c", "dana")
+    assert (lost, said(bot), bot.failed()) == (["a"], ["a", "b"], [])
+
+
+def test_of_many_who_take_over_at_once_one_wins(deploy):
+    bot = deploy()
+    with ThreadPoolExecutor(6) as pool:
+        won = [*pool.map(lambda who: bot.take_over("c", who) and who, "abcdef")]
+    assert [*filter(None, won)] == [bot.chats(needs_staff=True)[0].assignee]
+
+
+def test_it_outlasts_sweeps_and_a_users_erasure_but_not_its_own(deploy, store):
+    bot = deploy(dedup_ttl=0.01)
+    bot.dispatch(mention("person")), bot.take_over("c", "dana"), bot.erase_user("web:U1")
+    wait_until(
+        lambda: store.now() > bot.setup.turns.load(bot.scope.conversation("c")).head.expires_at
+    )
+    call_command("cleanup_expired", verbosity=0)
+    [chat] = bot.chats(needs_staff=True)
+    assert (chat.assignee, chat.staff_reason, chat.user_id) == ("dana", "", None)
+    bot.dispatch(mention("a", actor="U2")), bot.erase_conversation("c"), bot.dispatch(mention("b"))
+    assert texts(bot.replies) == ["b"] and not bot.chats(needs_staff=True)
+
+
+def test_only_staff_decide_an_approval_that_is_theirs_and_only_once(deploy):
+    bot = deploy(identify_tenant=lambda event: event.data["team"])
+    bot.dispatch(mention("refund", data={"team": "t"})), bot.take_over("c", "dana")
+    [approval] = bot.approvals()
+    assert (approval.question, approval.choices, approval.is_for_staff) == (
+        "Refund 42?",
+        ("yes", "no"),
+        True,
+    )
+    assert bot.approvals("c") == [approval] and not bot.approvals("d")
+    assert not bot.replies[0].buttons and bot.dispatch(click(bot.tokens["yes"])) == "forbidden"
+    with pytest.raises(InvalidValue, match="choices"):
+        bot.decide(approval.id, "maybe", by="dana")
+    outcomes = [bot.decide(id_, "yes", by="dana") for id_ in (approval.id, approval.id, "other")]
+    assert outcomes == ["queued", "already_decided", "expired"] and not bot.approvals()
+    assert bot.actions == [("yes", "dana", "web:U1", "t")]
+
+
+@pytest.mark.backends("memory")
+def test_bad_arguments_are_named(deploy):
+    thread = deploy().thread("c")
+    for call, cause in (
+        (lambda: thread.reply("a", author=" "), "author"),
+        (lambda: thread.reply(iter("a"), author="Dana"), "stream"),
+        (lambda: thread.callback("a", 1, allowed="staff"), "approval"),
+        (lambda: thread.approval("a", 1, choices=["y"], allowed="staff", anywhere=True), "list"),
+    ):
+        with pytest.raises(InvalidValue, match=cause):
+            call()
