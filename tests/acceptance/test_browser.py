@@ -350,6 +350,7 @@ def test_a_person_takes_over_in_the_inbox_through_a_crash(page, demo):
     demo.crash(), demo.start(), say(page, "Thank you")
     expect(inbox.locator(".entry.user").last).to_contain_text("Thank you")
     expect(box).to_have_value("half a thought")
+    expect(inbox.locator("#inbox-offline")).to_be_hidden()
     inbox.emulate_media(color_scheme="dark")
     at_both_widths(inbox, "inbox-chat"), shoot(page, "chat-with-staff")
     inbox.get_by_role("button", name="Hand back").click()

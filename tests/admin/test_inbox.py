@@ -129,6 +129,9 @@ def test_feedback_is_listed_filtered_and_paged(bot, staff):
         page(client, "feedback/", thumbs="down"),
     ):
         assert re.findall(r"reply \d+", shown) == ["reply 0"] and "&gt; 0" in shown
+    chat = page(client := staff(), "inbox/chat/", channel="bot", id=where.id)
+    older = page(client, links(chat, "before=")[0])
+    assert re.findall(r'plain">(reply \d+)', older) == ["reply 0", "reply 1", "reply 2"]
     assert client.get(f"{BASE}feedback/1/change/").status_code == 302
 
 

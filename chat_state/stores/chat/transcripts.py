@@ -88,10 +88,10 @@ class TranscriptStorage:
         """The live entries with this score, or with any. Those that were rated last come first."""
         where: Where = (("score", "=", score),) if score else ()
         query = Range(ENTRY["feedback"], (scope.id,), ENTRY.fields, _RATED_PAGE, where=where)
-        query = query._replace(descending=True, after=after and (after.rated_at, after.id))
+        query = query._replace(descending=True, stop=after.rated_at if after else None)
         now = self._backend.read([]).clock
         found = (ENTRY.load(row) for page in self._backend.pages(query) for row in page)
-        return (entry for entry in found if is_live(entry, now, max_age))
+        return (entry for entry in found if entry != after and is_live(entry, now, max_age))
 
     def with_summaries(self, conversation: Conversation) -> Iterator[Entry]:
         return self._backend.records(ENTRY["summaries"], conversation.id)
