@@ -112,7 +112,8 @@ def _contents(entry: TranscriptEntry, file_url: Callable[[int], object]) -> dict
         "data": "" if own_data in (None, {}) else display.json_block(own_data),
         "score": entry.score,
         "comment": entry.comment and display.text(entry.comment, display.PAGE),
-        "is_cancelled": entry.is_cancelled and entry.role == "user",
+        "is_cancelled": entry.role != "tool"
+        and (entry.is_cancelled or IS_STOPPED in data.get(SHOWN, ())),
     }
 
 

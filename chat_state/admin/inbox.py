@@ -210,20 +210,27 @@ class InboxAdmin(ReadOnlyAdmin):
             audit(request, Inbox, f"{gettext('Take over')}: {chat.id[:12]}", gettext("Take over"))
         # A customer is shown no user name, since that is half of a login.
         author = getattr(request.user, "first_name", "").strip() or gettext("Staff")
-        id_, data = (
-            digest(request.POST.get("form_id", ""), text),
-            {"content": text, "author": author},
+        asked = inbox_rows.last_entry(channel, chat, ["user"])
+        reply = StaffReply(
+            id=digest(request.POST.get("form_id", ""), text),
+            conversation=chat.key,
+            name="staff",
+            data={"content": text, "author": author},
+            user_id=(asked.user_id if asked else chat.user_id) or None,
+            dedup_ttl=86400,
         )
-        reply = StaffReply(id=id_, conversation=chat.key, name="staff", data=data, dedup_ttl=86400)
         _dispatching(channel, partial(channel.dispatch, reply))
 
     def _decide(self, request: HttpRequest, channel: Channel[Any], chat: StoredChat) -> None:
         id_, choice = request.GET.get("approval", ""), request.POST.get("choice", "")
-        outcome = _dispatching(
-            channel, partial(channel.decide, id_, choice, by=request.user.get_username())
-        )
-        if outcome in (Outcome.ALREADY_DECIDED, Outcome.EXPIRED):
+        is_open = any(each.id == id_ for each in channel.setup.storage.actions.open_in(chat.where))
+        decide = partial(channel.decide, id_, choice, by=request.user.get_username())
+        if not is_open or _dispatching(channel, decide) in (
+            Outcome.ALREADY_DECIDED,
+            Outcome.EXPIRED,
+        ):
             raise ChatStateError(gettext("That request was no longer open."))
+        self.message_user(request, gettext("You have decided: %s") % choice)
 
 
 def _dispatching(channel: Channel[Any], dispatch: Callable[[], Outcome]) -> Outcome:

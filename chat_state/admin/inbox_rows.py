@@ -1,6 +1,6 @@
 """What the inbox shows of its chats and approvals. One that no key opens is marked."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
 from typing import Any
 
@@ -10,10 +10,10 @@ from chat_state import Channel
 from chat_state.admin import display
 from chat_state.contrib.agents.approvals import calls_asked_about
 from chat_state.exceptions import MissingKey
-from chat_state.runtime.chats import SPOKEN_ROLES, Listing
+from chat_state.runtime.chats import Listing
 from chat_state.runtime.events.terms import Terms
 from chat_state.runtime.upkeep import approvals
-from chat_state.stores.records import EntryQuery, StoredAction, StoredChat
+from chat_state.stores.records import Entry, EntryQuery, StoredAction, StoredChat
 
 _MOST_READ_FOR_LAST_WORDS = 30
 
@@ -26,10 +26,14 @@ def title_of(channel: Channel[Any], chat: StoredChat) -> str:
     return display.text((listed and listed.title) or chat.key)
 
 
-def chat_row(channel: Channel[Any], chat: StoredChat, now: float) -> dict[str, Any]:
+def last_entry(channel: Channel[Any], chat: StoredChat, roles: Collection[str]) -> Entry | None:
     query = EntryQuery(channel.scope, None, chat.where, channel.setup.rules.retention)
     newest = islice(channel.setup.storage.transcripts.find(query, 2), _MOST_READ_FOR_LAST_WORDS)
-    last = next((entry for entry in newest if entry.role in SPOKEN_ROLES), None)
+    return next((entry for entry in newest if entry.role in roles), None)
+
+
+def chat_row(channel: Channel[Any], chat: StoredChat, now: float) -> dict[str, Any]:
+    last = last_entry(channel, chat, ("user", "operator"))
     return {
         "where": chat.where,
         "title": title_of(channel, chat),
@@ -46,8 +50,10 @@ def chat_row(channel: Channel[Any], chat: StoredChat, now: float) -> dict[str, A
 def approval_rows(
     channel: Channel[Any], actions: Iterable[StoredAction], now: float
 ) -> Iterator[dict[str, Any]]:
-    for action in actions:
+    for action in sorted(actions, key=lambda action: action.created_at):
+        chat = channel.setup.storage.chats.get(action.conversation.id)
         row = {
+            "title": chat and title_of(channel, chat),
             "where": action.conversation,
             "since": action.created_at,
             "waited": waited(now - action.created_at),

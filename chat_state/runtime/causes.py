@@ -12,7 +12,7 @@ from chat_state.exceptions import ChatStateError, InvalidValue, RetryLater
 from chat_state.runtime import retry
 
 Cause = Literal["busy", "unreachable", "no credit", "refused", "misconfigured"]
-"""``refused`` is for what the request holds. ``rejected`` is for its key, its model or its path."""
+"""``refused`` is for what the request holds. ``misconfigured`` is for its key, model or path."""
 
 # In each table the first match counts. A provider's error has a code where it has no status, as
 # inside a stream, and the code says more: no credit comes as a 400, a 402 or a 429.

@@ -71,6 +71,9 @@ def test_a_shift(bot, staff):
     ann.send("thanks")
     assert ann.history()[2:] == ["Staff: Hello\nthere", "thanks"]
     assert "Unanswered" in page(dana, "inbox/")
+    assert bot.transcripts.list("web:ann", roles="operator")[0].text == "Hello\nthere"
+    for change in ({"text": "other", "edit": True}, {"text": HOSTILE, "again": True}):
+        assert ann.post("widget/c/send", {"id": "1", **change}).status_code == 409
 
     press(dana, mine, "decide", choice="approve")
     assert "no longer open" in press(eli, theirs, "decide", choice="deny")

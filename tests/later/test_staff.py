@@ -18,7 +18,7 @@ pytestmark = pytest.mark.backends(*ALL)
 @pytest.fixture
 def deploy(make_bot, request):
     def deploy(**options):
-        bot = make_bot(transcripts=TranscriptsConfig(), retry=Retry(), **options)
+        bot = make_bot(transcripts=TranscriptsConfig(), **{"retry": Retry()} | options)
         capture = capture_replies(bot)
         bot.replies, bot.tokens, bot.actions = capture.__enter__(), {}, []
         request.addfinalizer(lambda: capture.__exit__(None, None, None))
@@ -156,3 +156,45 @@ def test_bad_arguments_are_named(deploy):
     ):
         with pytest.raises(InvalidValue, match=cause):
             call()
+
+
+def test_a_failed_message_goes_to_the_person_too(deploy):
+    bot = deploy(retry=Retry(attempts=1))
+    bot.dispatch(mention("flaky")), bot.take_over("c", "dana"), bot.hand_back("c")
+    assert (bot.retry_failed(), said(bot), bot.replies) == (0, ["flaky"], [])
+
+
+def test_a_message_of_no_user_reaches_the_person(deploy):
+    bot = deploy(identify_user=lambda event: None)
+    bot.take_over("c", "dana"), bot.dispatch(mention("a"))
+    assert said(bot) == ["a"]
+
+
+@pytest.mark.parametrize("how", ["deleted", "erased after its entries"])
+def test_a_reason_goes_with_what_it_may_quote(deploy, how):
+    bot = deploy()
+    bot.dispatch(mention("person"))
+    if how == "deleted":
+        bot.delete_message("c", "person")
+    else:
+        entries = bot.setup.storage.transcripts
+        entries.delete(bot.scope.user_ref("web:U1")), bot.erase_user("web:U1")
+    assert bot.chats(needs_staff=True)[0].staff_reason == ""
+
+
+def test_a_decisions_next_approval_is_for_staff_and_no_export_names_them(deploy):
+    bot = deploy()
+    bot.on_action("first")(lambda thread, action: thread.approval("pay", 2, choices=["yes"]))
+    bot.thread("c", user_id="ann").approval("first", 1, choices=["yes"], allowed="staff")
+    bot.decide(bot.approvals()[0].id, "yes", by="dana.login")
+    assert bot.approvals()[0].is_for_staff and "dana" not in str(bot.export_user("ann"))
+
+
+def test_a_tenants_cap_holds_up_no_message_for_staff(make_channel, gate):
+    kept = {"transcripts": TranscriptsConfig(), "max_running_per_tenant": 1}
+    bot = make_channel(concurrency="serial", **kept)
+    bot.on_message(lambda thread, message: gate.wait())
+    bot.take_over("c", "dana")
+    with gate.holding(bot, mention("busy", conversation="d")):
+        bot.dispatch(mention("a"))
+        assert said(bot) == ["a"]

@@ -178,7 +178,7 @@ def _plain(value: object) -> str:
 
 
 def calls_asked_about(data: Any) -> list[str]:
-    """Those in an approval's data, with their arguments. None unless an agent made it."""
+    """Those in an approval's data, with their arguments. Only an agent's has any."""
     shown = data.get("shown") if isinstance(data, dict) and "run" in data else None
     return [*map(str, shown.values())] if isinstance(shown, dict) else []
 

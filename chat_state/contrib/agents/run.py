@@ -315,7 +315,8 @@ class Run:
         }
         terms = dict(self._options.approval or {})
         if not shown:  # Only this user's browser can answer, whoever approves the agent's calls.
-            terms = {"timeout": terms.get("timeout")}
+            actor = self.thread.effects.context.speaker.actor
+            terms = {"timeout": terms.get("timeout"), "allowed": actor and [actor]}
         buttons, action_id = await self.approvals.ask(calls, carry, terms, replaces=bool(shown))
         if self.steps_quote_history:
             await run_on_loop(self.notes.remove_if_outdated)

@@ -4,6 +4,7 @@ import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
+from itertools import dropwhile
 from typing import Annotated, Any, NamedTuple, TypeVar
 from urllib.parse import quote
 
@@ -109,6 +110,8 @@ class Chat:
         view = self.view(version=snapshot.head.version)
         if edit:
             return self._edit(view, incoming)
+        if again:
+            _check_no_person_answered(view, incoming.id)
         if (known := view.said(incoming.id)) is None:
             is_past = (
                 snapshot.turn or snapshot.event_finished
@@ -156,6 +159,7 @@ class Chat:
             and self.attachments.are_same(said.id, said.files, incoming.files)
         ):
             return Outcome.DUPLICATE  # The same edit again, or one that changes nothing.
+        _check_no_person_answered(view, incoming.id)
         message = self._message_again(incoming, digest(said.turn if said else "", incoming.text))
         if said is None:
             return self._dispatch(message)
@@ -312,6 +316,12 @@ class Chat:
         load = partial(self.channel.setup.turns.load, self.where, turn_id)
         snapshot = persistently(load, PATIENCE)
         return snapshot.event_finished or bool(snapshot.turn and snapshot.turn.attempt)
+
+
+def _check_no_person_answered(view: View, message_id: str) -> None:
+    later = dropwhile(lambda item: item is not view.said(message_id), view.items)
+    if any(isinstance(item, Shown) and item.draft.author for item in later):
+        raise Refused(409, _("A person has replied since, so this message stays as it is."))
 
 
 def _dropped() -> Refused:

@@ -75,7 +75,8 @@ class Reading:
     def _is_with_staff(self, items: list[Said | Shown], turns: list[Turn]) -> bool:
         if not items or any(events.kind_of(turn).is_message for turn in turns):
             return False
-        if isinstance(last := items[-1], Shown) and not (last.is_stopped or last.draft.author):
+        has_person = any(isinstance(each, Shown) and each.draft.author for each in items)
+        if isinstance(last := items[-1], Shown) and not (last.is_stopped or has_person):
             return False
         chat = self._setup.storage.chats.get(self._conversation.id)
         return bool(chat and chat.assignee)

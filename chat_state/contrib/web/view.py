@@ -97,7 +97,7 @@ class View:
     """By turn: the one that it goes on from."""
     has_earlier: bool = False
     is_with_staff: bool = False
-    """Whether a person has taken over. It is not looked up if the assistant has spoken last."""
+    """Whether a person has taken over. It is not looked up while only the assistant answers."""
 
     def answer_of(self, turn: str) -> str:
         return self._answers.get(turn, turn)

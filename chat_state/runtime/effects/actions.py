@@ -65,7 +65,8 @@ class Actions(Effect[NewAction]):
         encode(data)
         if allowed == "staff" and None in choices:
             raise InvalidValue("allowed='staff' is for an approval. Staff cannot press a callback.")
-        user_id, actor, platform, default_allowed, context = self._speaker
+        user_id, actor, platform, default_allowed, context, asks_staff = self._speaker
+        allowed = "staff" if allowed is None and asks_staff and None not in choices else allowed
         minted = dict(zip(choices, tokens.mint(len(choices)), strict=True))
         terms = Terms(
             data,

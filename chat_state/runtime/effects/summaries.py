@@ -38,7 +38,7 @@ def delete_history(storage: Storage, scope: Scope, user_id: str) -> int:
     storage.chats.forget_user(scope.user_ref(user_id))
     for conversation in conversations:
         remove_since(storage, conversation, 0)  # A summary may have outlived an entry of theirs.
-        storage.chats.forget_words(conversation)
+        storage.chats.rename(conversation, "")
         storage.files.tidy(conversation)
     return count
 
@@ -51,7 +51,7 @@ def remove_since(
     A turn that has started, or that goes on from an approval, may yet write one, so it is told
     first. ``by_turn`` has made the change before reading anything, and needs no telling.
     """
-    _withdraw_quoting(storage, conversation)
+    _withdraw_quoting(storage, conversation, since)
     for turn in storage.turns.all_in(conversation):
         if (turn.attempt or turn.kind == ClickPayload.kind) and turn.id != by_turn:
             id_ = digest(turn.id, _OUTDATED)
@@ -59,18 +59,19 @@ def remove_since(
     for entry in storage.transcripts.with_summaries(conversation):
         if entry.created_at >= since:
             _remove_summary(storage.transcripts, entry)
+    storage.chats.forget_reason(conversation)  # A model may have written that too.
 
 
 def remove_if_outdated(storage: Storage, conversation: Conversation, turn_id: str) -> None:
     """A turn calls this after it has written a summary, or an approval that has one."""
     if storage.turns.has_step(digest(turn_id, _OUTDATED)):
-        _withdraw_quoting(storage, conversation)
+        _withdraw_quoting(storage, conversation, 0)
         for entry in storage.transcripts.with_summaries(conversation):
             if entry.turn_id == turn_id:
                 _remove_summary(storage.transcripts, entry)
 
 
-def _withdraw_quoting(storage: Storage, conversation: Conversation) -> None:
+def _withdraw_quoting(storage: Storage, conversation: Conversation, since: float) -> None:
     """An approval whose steps may quote the conversation loses them, and so cannot stay open."""
 
     def decide(snapshot: Snapshot) -> tuple[None, Change | None]:
@@ -81,8 +82,9 @@ def _withdraw_quoting(storage: Storage, conversation: Conversation) -> None:
             return None, decisions.expire(storage.turns, snapshot, [action])
         return None, change(snapshot, actions=[action])
 
-    for action in filter(_quoting_data, storage.actions.all_in(conversation)):
-        storage.turns.transact(conversation, decide, action_id=action.id)
+    for action in storage.actions.all_in(conversation):
+        if action.created_at >= since and _quoting_data(action):
+            storage.turns.transact(conversation, decide, action_id=action.id)
 
 
 def _quoting_data(action: StoredAction) -> Any:

@@ -59,7 +59,7 @@ class Timers(Effect[TimerWrite]):
             raise InvalidValue("at must be a datetime with a time zone.")
         delay = None if at else seconds(after, "after", allow_zero=True)
         meaning = digest(encode(data), repr((after, at)))
-        user_id, actor, platform, _, context = self._speaker
+        user_id, actor, platform, _, context, _ = self._speaker
         timer = Timer(
             name=check_key(name, "A timer's name"),
             data=data,

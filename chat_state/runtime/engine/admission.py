@@ -88,7 +88,7 @@ class Admission:
         if setup.identify_tenant is None:
             self.answers[Ask.TENANT] = None
         if isinstance(event, StaffClick | StaffReply):  # Staff are no users of the channel.
-            self.answers = {Ask.USER: None, Ask.TENANT: None}
+            self.answers = {Ask.USER: getattr(event, "user_id", None), Ask.TENANT: None}
         self._lease: LeaseTerms | None = None
         self._trace = telemetry.current_trace()
         self._is_committed = False

@@ -158,7 +158,9 @@ def _decide(setup: Setup, only: str, admit: Admit, snapshot: Snapshot) -> Ruling
 
 def _claim_or_park(setup: Setup, snapshot: Snapshot, turn: Turn, writes: Change) -> Ruling:
     claim = Claim.after(snapshot, writes)
-    if lines.take_place(setup, snapshot, turn, claim.turn):
+    if not events.kind_of(turn).has_users_handler or lines.take_place(
+        setup, snapshot, turn, claim.turn
+    ):
         return claim, writes
     return Parked(turn), transitions.park(snapshot, setup.rules, turn, turn.tenant_ref)
 

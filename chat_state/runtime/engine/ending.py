@@ -87,7 +87,7 @@ def fail(
     setup: Setup, snapshot: Snapshot, turn: Turn, error: BaseException, *, needs_operator: bool
 ) -> Change:
     turns, is_news = setup.turns, turn.kind != FailurePayload.kind and not turn.failure_reported
-    is_reported = is_news and setup.handlers.has(["on_failure"])
+    is_reported = is_news and kind_of(turn).has_users_handler and setup.handlers.has(["on_failure"])
     return transitions.fail(
         snapshot,
         setup.rules,

@@ -42,7 +42,7 @@ class Click:
 
 
 class StaffClick(Click):
-    """Stands in for a click, for ``channel.decide``. Its token is the choice."""
+    """Stands in for a click, for ``channel.decide``. In the place of a token it has a choice."""
 
 
 def decision_id(action_id: str) -> str:
@@ -170,8 +170,12 @@ class ClickPayload(Payload):
         speaker = super().speaker
         if self.asked_by is not None:
             speaker = speaker._replace(actor=self.asked_by or None)
-        # Staff have no buttons, so a further question is for whoever asked.
-        return speaker._replace(default_allowed=speaker.actor) if self.is_by_staff else speaker
+        # Staff can press no button, so a callback is for whoever asked.
+        return (
+            speaker._replace(default_allowed=speaker.actor, asks_staff=True)
+            if self.is_by_staff
+            else speaker
+        )
 
     @property
     def decides_approval(self) -> bool:

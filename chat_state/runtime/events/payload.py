@@ -37,6 +37,8 @@ class Speaker(NamedTuple):
     default_allowed: str | None = None
     """The actor who may click its buttons, unless the handler names others."""
     context: Any = None
+    asks_staff: bool = False
+    """Whether its approvals are for staff, unless the handler says otherwise."""
 
 
 class Reception(NamedTuple):
@@ -79,6 +81,8 @@ class Payload(ABC):
     """Whether our user's code causes it, and so it follows that code's transaction."""
     can_be_cancelled: ClassVar[bool] = False
     can_be_forced_out: ClassVar[bool] = False
+    has_users_handler: ClassVar[bool] = True
+    """If not, no tenant's cap holds it up, and ``on_failure`` is not told of it."""
 
     event: Any
     user_id: str | None

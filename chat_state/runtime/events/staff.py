@@ -14,17 +14,21 @@ class NotedPayload(MessagePayload):
     """
 
     kind = "noted"
-    is_message = can_be_cancelled = can_be_forced_out = False
+    is_message = can_be_cancelled = can_be_forced_out = has_users_handler = False
 
 
+@dataclass(frozen=True, kw_only=True)
 class StaffReply(Notice):
     """A reply from the inbox, which a turn posts once. Its data has the arguments of ``reply``."""
+
+    user_id: str | None = None
+    """Whom it answers. It goes into their history, and so with their erasure."""
 
 
 @dataclass(kw_only=True)
 class StaffReplyPayload(NoticePayload):
     kind, marker, event_class = "staff reply", "is_staff_reply", StaffReply
-    can_be_cancelled = False
+    can_be_cancelled = has_users_handler = False
 
     @property
     def handler_names(self) -> tuple[str, ...]:

@@ -182,7 +182,7 @@ def _action(action: StoredAction) -> Record:
         "created_at": _iso(action.created_at),
         "expires_at": _iso(action.expires_at),
         "choice": action.choice or None,
-        "decided_by": action.decided_by or None,
+        "decided_by": action.decided_by if action.decider_ref else None,  # Staff are not named.
         "decided_at": _iso(action.decided_at),
         "timed_out": has_timed_out(action),
     }

@@ -5,7 +5,7 @@ from chat_state.runtime.engine import recovery, transitions
 from chat_state.runtime.events import kind_of
 from chat_state.runtime.events.fields import identifier
 from chat_state.runtime.setup import Setup
-from chat_state.runtime.upkeep import operations
+from chat_state.runtime.upkeep import failed, operations
 from chat_state.runtime.upkeep.stopping import keep_what_was_shown
 from chat_state.stores.changes import change
 from chat_state.stores.chat import chats
@@ -39,6 +39,8 @@ def take_over(setup: Setup, key: str, staff: str) -> bool:
     for turn in setup.turns.unfinished(conversation):
         if turn.has_acted:  # An agent that only has to tell of an approved call.
             operations.cancel(setup, conversation.key, turn.id)
+    has_failed = (t for t in setup.turns.all_in(conversation) if t.status == "failed")
+    failed.requeue(setup.turns, [turn for turn in has_failed if kind_of(turn).is_message])
     recovery.proceed_all(setup, [conversation])
     return True
 

@@ -40,9 +40,8 @@ class ChatStorage:
     def ask_for_staff(self, fence: Fence | None, conversation: Conversation, reason: str) -> None:
         write_fenced(self._backend, fence, [entering_inbox(conversation, staff_reason=reason)])
 
-    def forget_words(self, conversation: Conversation) -> None:
-        """Its title and its reason may quote anyone in it."""
-        self._backend.apply(Patch(CHAT, [conversation.id], {"title": "", "staff_reason": ""}))
+    def forget_reason(self, conversation: Conversation) -> None:
+        self._backend.apply(Patch(CHAT, [conversation.id], {"staff_reason": ""}))
 
     def set_title(self, fence: Fence | None, conversation: Conversation, title: str) -> None:
         put = Put(CHAT, _row(conversation, title=title), _NOW, tuple(_NOW))
@@ -55,7 +54,7 @@ class ChatStorage:
 
     def forget_user(self, user_ref: str) -> None:
         """Call this once their entries are gone. A chat with others' entries stays listed."""
-        nobodys = dict.fromkeys(("user_id", "user_ref", "tenant", "title"), "")
+        nobodys = dict.fromkeys(("user_id", "user_ref", "tenant", "title", "staff_reason"), "")
         for page in self._backend.pages(Range(CHAT["user"], (user_ref,), ID, PAGE)):
             self._delete_empty(page)
             self._backend.apply(Patch(CHAT, [row[0] for row in page], nobodys))
