@@ -394,6 +394,7 @@ class Action(InConversation):
     decided_by = AnyTextField(_("decided by"))
     decider_ref = DigestField(db_index=True)
     decided_at = MomentField(_("decided"), null=True)
+    summary_in = DigestField(db_default="")
     staff_since = MomentField(null=True)
 
     class Meta:
@@ -404,6 +405,7 @@ class Action(InConversation):
         indexes = (
             models.Index(fields=["conversation_ref"], name="chat_state_action_conv"),
             models.Index(fields=["scope", "id"], name="chat_state_action_scope"),
+            models.Index(fields=["summary_in", "id"], name="chat_state_action_summary"),
             models.Index(fields=["scope", "staff_since", "id"], name="chat_state_action_staff"),
         )
 

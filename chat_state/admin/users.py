@@ -135,7 +135,7 @@ class UsersAdmin(ReadOnlyAdmin):
     def _ask_which(self, request: HttpRequest) -> HttpResponse | None:
         if not _meant_instead(request, _user(request)):
             return None
-        said = gettext("That id lacks its platform. Choose the user whom you mean.")
+        said = gettext("That id may be on several platforms. Choose the user whom you mean.")
         self.message_user(request, said, messages.WARNING)
         return HttpResponseRedirect(self.url("chat", user=_user(request)))
 

@@ -170,6 +170,8 @@ class Migration(migrations.Migration):
         _index("chat", "chat_staff", "scope", "staff_since", "id"),
         migrations.AddField("conversation", "staff_ref", DigestField(db_default="")),
         migrations.AddField("action", "staff_since", MomentField(null=True)),
+        migrations.AddField("action", "summary_in", DigestField(db_default="")),
+        _index("action", "action_summary", "summary_in", "id"),
         _index("action", "action_staff", "scope", "staff_since", "id"),
         migrations.AddField("transcriptentry", "rated_at", MomentField(null=True)),
         _index("transcriptentry", "entry_rated", "scope", "rated_at"),

@@ -153,6 +153,7 @@ ACTION = Kind(
     {
         "channel": Index(("scope",)),
         "staff": Index(("scope",), "staff_since"),
+        "summaries": Index(("summary_in",)),
         "decider": Index(("decider_ref",)),
         "user": Index(("user_ref",)),
         "conversation": Index(_IN_CONVERSATION),

@@ -455,10 +455,12 @@ class StoredAction(NamedTuple):
     decided_at: float | None = None
     staff_since: float | None = None
     """When it was made, if it waits for staff to decide it."""
+    summary_in: str = ""
+    """Its conversation's id, if its data may quote what was said before it."""
 
 
 CHANGING_FIELDS = (
-    *("expires_at", "terms", "staff_since"),
+    *("expires_at", "terms", "staff_since", "summary_in"),
     *("choice", "decided_by", "decider_ref", "decided_at"),
 )
 """The fields of a ``StoredAction`` that can change."""

@@ -145,6 +145,7 @@ def test_a_card_a_source_and_a_file_that_is_asked_about_later(page, demo):
         shoot(page, f"assistant-{width}")
 
 
+@pytest.mark.volume
 def test_a_message_whose_answer_is_lost_is_answered_once(page, demo):
     page.goto(demo.start())
     page.route("**/send", lose_the_answer, times=1)
@@ -164,6 +165,7 @@ def test_a_message_whose_answer_is_lost_is_answered_once(page, demo):
     replies(page, "You said .As another")
 
 
+@pytest.mark.volume
 def test_an_answer_outlives_a_reload_and_a_kill_and_ends_at_a_stop(page, example, children):
     env, port = example(THINKING_SECONDS="0.5")[0], free_port()
     make(children, "demo", port, env)
@@ -184,6 +186,7 @@ def test_an_answer_outlives_a_reload_and_a_kill_and_ends_at_a_stop(page, example
     assert page.inner_text(".chat-bot >> nth=1").count("Monday") == 1
 
 
+@pytest.mark.volume
 def test_a_real_models_tool_waits_for_its_approval_through_a_restart(page, demo, model):
     variables = model.environment | {"AGENT_MODEL": "openai-responses:gpt-5.2"}
     model.script += [529, calls("refund", order="42"), says("It is paid.")]

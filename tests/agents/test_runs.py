@@ -69,6 +69,7 @@ def test_retry_after_names_the_pause(shop, model):
 
 @pytest.mark.parametrize("failures", [0, 1])
 @pytest.mark.parametrize("choice", ["approve", "deny", "timeout"])
+@pytest.mark.quick_for(["postgres", 1], ["redis", 0, "approve"])
 def test_a_tool_runs_once_as_shown_and_only_if_approved(shop, model, choice, failures):
     both = [calls("look_up", order=1), calls("refund", order=42, note="é\u202e")]
     model.script += [both, says("Hello"), says("Settled"), says("Bye")]
@@ -102,6 +103,7 @@ def test_two_approvals_in_one_run_and_a_denial_that_outlives_the_guard(shop, mod
 
 @pytest.mark.parametrize("size", [1, 2, 3])
 @pytest.mark.parametrize("limit", ["window", "cap"])
+@pytest.mark.quick_for(["postgres", "window"], ["redis", "cap", 2])
 def test_no_window_cap_or_erasure_parts_a_call_from_its_result(shop, model, limit, size):
     bot = (
         shop.deploy(history=size)

@@ -160,7 +160,7 @@ def test_a_stream_that_is_cut_again_and_again_goes_on_and_can_be_stopped(page, c
 
 
 @pytest.mark.parametrize("server", ["one thread"])
-@pytest.mark.quick_for(["copilotkit"])
+@pytest.mark.volume
 def test_a_server_that_keeps_no_stream_open_is_asked_again_and_again(page, computer):
     send(page, "Tell Story")
     shows(page, "Tell Story", "Story begins")

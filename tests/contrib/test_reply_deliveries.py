@@ -11,6 +11,7 @@ pytestmark = pytest.mark.backends("postgres")
 
 
 @pytest.mark.parametrize("delivery", ["background", "celery"])
+@pytest.mark.quick_for(["background"])
 def test_it_is_shown_once_within_the_limits(backend, store, tape, children, api, broker, delivery):
     bots = {"replier": [delivery, {"concurrency": "serial"}]}
     env = sites.project(backend, store, tape, bots, API_URL=api.url, CELERY_BROKER_URL=broker.url)

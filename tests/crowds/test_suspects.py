@@ -69,6 +69,7 @@ def test_a_crowd_drains_in_a_few_rounds_after_kills_that_none_of_it_caused(run_c
 
 
 @pytest.mark.backends("redis")
+@pytest.mark.volume
 def test_a_killer_in_a_crowd_is_the_only_one_set_aside(run_crowd, tape):
     async def answer(thread, message):
         await asyncio.sleep(0.3)

@@ -68,6 +68,7 @@ def test_the_graph_goes_on_after_a_kill_and_refunds_once(follow, model):
 
 
 @pytest.mark.parametrize("channel", ["gpt", "claude"])
+@pytest.mark.quick_for(["gpt"])
 def test_each_loop_goes_on_after_a_kill_and_an_outage(follow, model, channel):
     pytest.importorskip("anthropic")
     project = follow("docs/own-loop.md")

@@ -144,6 +144,7 @@ def test_outages_longer_than_the_lease_are_no_deaths(make_channel, store, proxy)
     assert (channel.thread("c").state() >= 4, channel.failed()) == (True, [])
 
 
+@pytest.mark.quick_for(["postgres"], ["redis"])
 def test_silent_connections_cost_no_lease(make_channel, store, proxy, ten_turns):
     finish = ten_turns(make_channel(adapter=proxy.make_store(timeout=1), lock_ttl=LEASE))
     outlast(store, LEASE / 2)
@@ -152,6 +153,7 @@ def test_silent_connections_cost_no_lease(make_channel, store, proxy, ten_turns)
     finish()
 
 
+@pytest.mark.quick_for(["postgres"])
 def test_a_frozen_store_holds_up_no_other(make_channel, store, proxy, ten_turns, gate):
     frozen = make_channel("frozen", adapter=proxy.store, lock_ttl=LEASE)
     frozen.on_message(lambda thread, message: proxy.silence(also_new=True) or gate.wait())
@@ -266,6 +268,7 @@ def test_an_idle_connection_that_the_server_closed_fails_no_call(proxy):
 @pytest.mark.parametrize(
     ("count", "lease"), [(60, 2), pytest.param(2000, 5, marks=pytest.mark.volume)]
 )
+@pytest.mark.quick_for(["mariadb"])
 def test_many_running_turns_10_ms_away_lose_no_lease(make_channel, store, proxy, count, lease):
     channel, started = make_channel(adapter=proxy.store, lock_ttl=lease), Counter()
     proxy.delay.value = 0.01

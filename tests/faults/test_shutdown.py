@@ -108,6 +108,7 @@ def running_turns(store, channel):
     ("server", "send"),
     [(server, send) for server in SERVERS for send in (os.kill, os.killpg)],
 )
+@pytest.mark.quick_for([os.kill])
 def test_a_server_releases_the_turns_that_outlast_the_grace(
     backend, store, make_channel, children, tape, server, send
 ):

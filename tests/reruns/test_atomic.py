@@ -66,6 +66,7 @@ def test_a_kill_leaves_one_row(make_bot, rows, children, tape, moment):
 
 
 @pytest.mark.parametrize("moment", MOMENTS)
+@pytest.mark.quick_for(["postgres"])
 def test_a_freeze_past_the_lease_leaves_one_row(make_bot, backend, rows, children, tape, moment):
     def note_and_freeze():
         tape.add("frozen")

@@ -154,6 +154,7 @@ class Story:
 @pytest.mark.parametrize(
     "seed", [16, 18, *(pytest.param(n, marks=pytest.mark.volume) for n in (*range(16), 19, 22))]
 )
+@pytest.mark.quick_for([16])
 def test_it_ends_as_on_the_memory_store(make_bot, store, seed):
     expected = Story(make_bot, MemoryStore(), seed).tell(40)
     assert Story(make_bot, store, seed).tell(40) == expected

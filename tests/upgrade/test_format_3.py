@@ -88,7 +88,7 @@ def test_it_all_opens(backend, start_release, upgrade, use_keys, new_key, keys, 
     assert [word for word in ("group", "direct") if f"{word}'" in left or f'{word}"' in left] == []
 
 
-@pytest.mark.quick_for([1500, "postgres"], [1500, "redis"], [1500, "sqlite"])
+@pytest.mark.quick_for([1500, "postgres"], [1500, "redis"])
 @pytest.mark.parametrize("size", [1500, 100_000])
 @pytest.mark.timeout(1800)
 def test_a_conversion_outlives_a_kill_in_constant_memory(

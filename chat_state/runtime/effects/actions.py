@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 from chat_state.exceptions import InvalidValue
 from chat_state.process.waiting import Mutex
 from chat_state.runtime.effects.base import Context, Effect
+from chat_state.runtime.effects.entries import has_summary
 from chat_state.runtime.effects.log import Record
 from chat_state.runtime.events import decisions
 from chat_state.runtime.events.click import ClickPayload
@@ -110,7 +111,12 @@ class Actions(Effect[NewAction]):
         )
         user_ref = self._setup.scope.user_ref(self._speaker.user_id)
         action = StoredAction(
-            self._conversation, self._id_in(record), request.name, request.terms.pack(), user_ref
+            self._conversation,
+            self._id_in(record),
+            request.name,
+            request.terms.pack(),
+            user_ref,
+            summary_in=self._conversation.id if has_summary(request.terms.data) else "",
         )
         # An action goes with its own user anyway.
         others = {*(request.terms.allowed or ())} - {request.terms.actor if user_ref else None}

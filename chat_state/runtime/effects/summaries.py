@@ -1,7 +1,6 @@
 """An agent's summary quotes what came before it, so it goes with any message that it covers."""
 
 from contextlib import suppress
-from typing import Any
 
 from chat_state.exceptions import MissingKey
 from chat_state.runtime.effects.entries import AGENT_NOTE, HAS_SUMMARY, STATE, STEPS, has_summary
@@ -22,7 +21,6 @@ from chat_state.stores.records import (
     Scope,
     Snapshot,
     Step,
-    StoredAction,
 )
 from chat_state.stores.storage import Storage
 
@@ -75,23 +73,18 @@ def _withdraw_quoting(storage: Storage, conversation: Conversation, since: float
     """An approval whose steps may quote the conversation loses them, and so cannot stay open."""
 
     def decide(snapshot: Snapshot) -> tuple[None, Change | None]:
-        if not (snapshot.action and (data := _quoting_data(snapshot.action))):
+        if not (snapshot.action and (terms := Terms.unpack(snapshot.action.terms))):
             return None, None
-        action = with_terms(snapshot.action, data=data | {STEPS: {}, AGENT_NOTE: {}})
+        data = terms.data | {STEPS: {}, AGENT_NOTE: {}}
+        action = with_terms(snapshot.action, data=data)._replace(summary_in="")
         if decisions.open_action(snapshot):
             return None, decisions.expire(storage.turns, snapshot, [action])
         return None, change(snapshot, actions=[action])
 
-    for action in storage.actions.all_in(conversation):
-        if action.created_at >= since and _quoting_data(action):
-            storage.turns.transact(conversation, decide, action_id=action.id)
-
-
-def _quoting_data(action: StoredAction) -> Any:
-    with suppress(MissingKey):
-        terms = Terms.unpack(action.terms)
-        return terms and has_summary(terms.data) and terms.data
-    return None
+    for action in storage.actions.with_summaries(conversation):
+        if action.created_at >= since:
+            with suppress(MissingKey):
+                storage.turns.transact(conversation, decide, action_id=action.id)
 
 
 def _remove_summary(transcripts: TranscriptStorage, entry: Entry) -> None:

@@ -44,8 +44,8 @@ class ActionStorage:
         )
         return chain(own, (action for action in decided if action.user_ref != user_ref))
 
-    def all_in(self, conversation: Conversation) -> Iterator[StoredAction]:
-        return self._backend.records(ACTION["conversation"], conversation.id)
+    def with_summaries(self, conversation: Conversation) -> Iterator[StoredAction]:
+        return self._backend.records(ACTION["summaries"], conversation.id)
 
     def open_in(self, conversation: Conversation) -> Iterator[StoredAction]:
         """Its live actions that are undecided."""
