@@ -215,3 +215,21 @@ def test_a_database_without_the_outbox_holds_up_nothing_else(make_site, told, ot
     bot.setup.storage.jobs.mark(f"outbox in {other_database}")  # As if it had gone away since.
     bot.thread("c").schedule("ring", "timer", after=0)
     assert (bot.resume(), told()) == (1, ["timer"])
+
+
+@pytest.mark.backends("sqlite", "postgres", "mariadb", "redis")
+def test_one_that_loses_a_race_for_its_conversation_is_not_lost(make_channel, monkeypatch):
+    """A database store tries again inside a transaction of its own, which is not the caller's."""
+    channel, seen = make_channel(), []
+    channel.on_notice("news")(lambda thread, notice: seen.append(notice.id))
+    turns = channel.setup.turns
+    commit = turns.commit
+
+    def after_a_rival(snapshot, change):
+        monkeypatch.setattr(turns, "commit", commit)
+        turns.mark_changed(snapshot.conversation)
+        return commit(snapshot, change)
+
+    monkeypatch.setattr(turns, "commit", after_a_rival)
+    assert channel.dispatch(Notice(id="1", conversation="c", name="news")) == "handled"
+    assert seen == ["1"]

@@ -91,7 +91,7 @@ class Admission:
             self.answers = {Ask.USER: getattr(event, "user_id", None), Ask.TENANT: None}
         self._lease: LeaseTerms | None = None
         self._trace = telemetry.current_trace()
-        self._is_committed = False
+        self._is_committed = self._waits_for_commit = False
         self._outbox_item: int | None = None
 
     @classmethod
@@ -117,6 +117,9 @@ class Admission:
     ) -> Verdict | Question:
         """With the ``terms`` of a lease, a turn that may run at once is claimed as well."""
         self._lease = terms
+        # Not while deciding: after a lost race, that is inside a transaction of the store's own.
+        may_wait = self._kind.is_from_the_site and not self._is_committed
+        self._waits_for_commit = may_wait and bool(open_transactions())
         ids = self.turn_id, self._kind.action_id(self.event, self._setup.store.key_prefix)
         with ClaimRenewal(self._setup) as renewal:
             decide = partial(self._decide_and_cover, renewal)
@@ -151,7 +154,7 @@ class Admission:
         return self._enqueue(snapshot, self._arrival(accepted), accepted.payload)
 
     def _defer(self, snapshot: Snapshot, tenant: str) -> Ruling | None:
-        if self._kind.is_from_the_site and not self._is_committed and open_transactions():
+        if self._waits_for_commit:
             user_id = self.answers.get(Ask.USER)
             payload = self._kind(event=self.event, user_id=user_id, trace=self._trace)
             item = {"payload": payload.pack(), "tenant": tenant}
