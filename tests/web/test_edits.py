@@ -113,11 +113,16 @@ def test_a_failed_turn_after_it_cannot_come_back(make_bot, ann):
 @pytest.mark.parametrize("fields", [{"text": "new", "edit": True}, {"text": "b", "again": True}])
 def test_the_earlier_messages_of_a_burst_stay(make_bot, ann, fields):
     bot = make_bot(delivery="background", debounce=60)
+
+    def answer_the_burst():
+        advance(bot, 61)  # A background worker may take the turn first, and still be running it.
+        wait_until(lambda: not bot.setup.turns.unfinished(bot.scope.conversation(ann.key)))
+
     ann.send("a"), ann.send("b")
-    advance(bot, 61)
+    answer_the_burst()
     ann.post("widget/c/send", {"id": "b", **fields})
     assert ann.history() == ["a", fields["text"]]
-    advance(bot, 61)
+    answer_the_burst()
     assert ann.history() == ["a", fields["text"], f"re {fields['text']}"]
 
 
