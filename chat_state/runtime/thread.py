@@ -13,12 +13,11 @@ from chat_state.process.user_code import call_user
 from chat_state.process.waiting import run_on_loop
 from chat_state.runtime.config import StateT
 from chat_state.runtime.effects import Effects, OnFirstUse
+from chat_state.runtime.effects.chats import MAX_REASON, check_title
 from chat_state.runtime.effects.spending import Tokens, check_counts
-from chat_state.runtime.effects.staff import MAX_REASON
 from chat_state.runtime.effects.state import Write
 from chat_state.runtime.effects.stream_steps import StreamStep
 from chat_state.runtime.effects.timeouts import Timeout
-from chat_state.runtime.effects.titles import check_title
 from chat_state.runtime.events.fields import check_text
 from chat_state.runtime.events.message import File
 from chat_state.runtime.events.terms import Allowed, check_choices

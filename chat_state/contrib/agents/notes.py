@@ -14,7 +14,7 @@ from chat_state.contrib.agents.reply import Call, shown_id
 from chat_state.contrib.agents.writing import Writing
 from chat_state.process.waiting import run_on_loop
 from chat_state.runtime.effects import summaries
-from chat_state.runtime.effects.entries import AGENT_NOTE, HAS_SUMMARY, ONLY_WORDS, STATE
+from chat_state.runtime.effects.entries import AGENT_NOTE, HAS_SUMMARY, ONLY_WORDS, STATE, note_in
 from chat_state.runtime.transcripts import public
 
 T = TypeVar("T")
@@ -28,8 +28,7 @@ _CALL_LENGTH = 500
 
 
 def note_of(entry: TranscriptEntry) -> Note:
-    note = entry.data.get(AGENT_NOTE) if isinstance(entry.data, dict) else None
-    return note if isinstance(note, dict) else {}
+    return note_in(entry.data)
 
 
 def parts_of(note: Note) -> list[Any]:

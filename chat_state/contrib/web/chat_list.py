@@ -11,7 +11,7 @@ from chat_state.contrib.web.refusals import Refused
 from chat_state.contrib.web.site import Visit
 from chat_state.exceptions import InvalidValue
 from chat_state.runtime.chats import Chat, Cursor, Listing
-from chat_state.runtime.effects.titles import check_title
+from chat_state.runtime.effects.chats import check_title
 
 PAGE_SIZE = 50
 MAX_COMMENT = 5000

@@ -5,16 +5,15 @@ from typing import Any, Generic, TypeVar, cast
 
 from chat_state.runtime.effects.actions import Actions, Revocations
 from chat_state.runtime.effects.base import Context, Effect
+from chat_state.runtime.effects.chats import StaffRequests, Titles
 from chat_state.runtime.effects.entries import Entries
 from chat_state.runtime.effects.replacements import Replacements
 from chat_state.runtime.effects.showing import Showing
 from chat_state.runtime.effects.spending import Spending
-from chat_state.runtime.effects.staff import StaffRequests
 from chat_state.runtime.effects.state import State, Subscription
 from chat_state.runtime.effects.steps import Steps
 from chat_state.runtime.effects.timeouts import Timeouts
 from chat_state.runtime.effects.timers import Timers
-from chat_state.runtime.effects.titles import Titles
 from chat_state.runtime.events.payload import Payload
 
 T = TypeVar("T")

@@ -47,9 +47,14 @@ def message_ref(conversation: Conversation, platform: str, message_id: str) -> s
     return message_step(conversation.turn_id(platform, original_id(message_id)))
 
 
-def has_summary(data: object) -> bool:
+def note_in(data: object) -> dict[str, Any]:
+    """An agent's note in an entry's or an approval's data. Empty if there is none."""
     note = data.get(AGENT_NOTE) if isinstance(data, dict) else None
-    return isinstance(note, dict) and bool(note.get(HAS_SUMMARY))
+    return note if isinstance(note, dict) else {}
+
+
+def has_summary(data: object) -> bool:
+    return bool(note_in(data).get(HAS_SUMMARY))
 
 
 class Entries(Effect[Entry]):
@@ -152,14 +157,14 @@ class Entries(Effect[Entry]):
                 *(e for e in self._recent() if (e.first_turn_id or e.turn_id) in turn_ids),
             ]
         )
-        words = (e for e in found if e.role != "tool" or _note_in(e).get(ONLY_WORDS))
+        words = (e for e in found if e.role != "tool" or _note_of(e).get(ONLY_WORDS))
         return [*{entry.id: entry for entry in words}.values()]
 
     def remove_words(self, entries: Sequence[Entry]) -> None:
         """One that tells an agent what became of its calls keeps that alone, as a tool's entry."""
         kept = set()
         for entry in entries:
-            if not (note := _note_in(entry)).keys().isdisjoint(_ABOUT_CALLS):
+            if not (note := _note_of(entry)).keys().isdisjoint(_ABOUT_CALLS):
                 left = {key: note[key] for key in ("run", *_ABOUT_CALLS) if key in note}
                 blank = {"role": "tool", "text": "", "summary_in": ""} | _NO_FEEDBACK
                 if self._update(entry, data=dump({AGENT_NOTE: left}), **blank):
@@ -279,10 +284,8 @@ class Entries(Effect[Entry]):
         return self._log.read(lambda: {entry.step_id: entry for entry in islice(find(), own)})
 
 
-def _note_in(entry: Entry) -> dict[str, Any]:
-    data = load_json(entry.data) if entry.data else None
-    note = data.get(AGENT_NOTE) if isinstance(data, dict) else None
-    return note if isinstance(note, dict) else {}
+def _note_of(entry: Entry) -> dict[str, Any]:
+    return note_in(load_json(entry.data) if entry.data else None)
 
 
 def _content(entry: Entry) -> tuple[str, str, str]:

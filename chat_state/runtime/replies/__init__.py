@@ -74,11 +74,9 @@ class Replies:
         if is_kept and outlet.shows_transcript:
             chunks.put_in_transcript(shared, posting.name, whole, request.content)
         elif is_kept:
-            shown = chunks.shown(posting.name, whole._replace(buttons=()))
             has_details = whole.parts or whole.author
-            shared.effects.entries.append_reply(
-                whole.text, request.content, shown if has_details else None
-            )
+            shown = chunks.shown(posting.name, whole._replace(buttons=())) if has_details else None
+            shared.effects.entries.append_reply(whole.text, request.content, shown)
         show_outcomes(shared, request.outlet)  # An agent's stream may replace one.
         return whole.text
 
