@@ -54,6 +54,7 @@ def make_bot(make_site, gate):
 
 
 def settle(bot):
+    """Also after ``advance``, since a background worker may have taken the turn first."""
     wait_until(lambda: not bot.setup.turns.busy(bot.scope))
 
 
@@ -113,16 +114,11 @@ def test_a_failed_turn_after_it_cannot_come_back(make_bot, ann):
 @pytest.mark.parametrize("fields", [{"text": "new", "edit": True}, {"text": "b", "again": True}])
 def test_the_earlier_messages_of_a_burst_stay(make_bot, ann, fields):
     bot = make_bot(delivery="background", debounce=60)
-
-    def answer_the_burst():
-        advance(bot, 61)  # A background worker may take the turn first, and still be running it.
-        wait_until(lambda: not bot.setup.turns.unfinished(bot.scope.conversation(ann.key)))
-
     ann.send("a"), ann.send("b")
-    answer_the_burst()
+    advance(bot, 61), settle(bot)
     ann.post("widget/c/send", {"id": "b", **fields})
     assert ann.history() == ["a", fields["text"]]
-    answer_the_burst()
+    advance(bot, 61), settle(bot)
     assert ann.history() == ["a", fields["text"], f"re {fields['text']}"]
 
 
@@ -157,20 +153,20 @@ def test_another_text_under_a_known_id_is_no_edit_unless_it_says_so(make_bot, an
 def test_it_takes_over_from_an_edit_that_waits(make_bot, ann, first):
     bot = make_bot(delivery="background", debounce=60)
     for words in "ab":
-        ann.send(words), advance(bot, 61)
+        ann.send(words), advance(bot, 61), settle(bot)
     edit(ann, *first) if first[1] else ann.send(first[0], again=True)
     edit(ann, "a", "two")
-    advance(bot, 61)
+    advance(bot, 61), settle(bot)
     assert (bot.seen[2:], ann.history()) == ([["two"]], ["two", "re two"])
 
 
 def test_one_that_was_stopped_as_it_waited_can_be_made_again(make_bot, ann):
     bot = make_bot(delivery="background", debounce=60)
-    ann.send("a"), advance(bot, 61)
+    ann.send("a"), advance(bot, 61), settle(bot)
     for _ in range(2):
         edit(ann, "a", "new"), ann.post("widget/c/stop")
         assert ann.history() == ["a", "re a"]
-    edit(ann, "a", "new"), advance(bot, 61)
+    edit(ann, "a", "new"), advance(bot, 61), settle(bot)
     assert ann.history() == ["new", "re new"]
 
 

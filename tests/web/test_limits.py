@@ -24,6 +24,7 @@ from chat_state.testing import advance
 from tests.support import backends
 from tests.web.conftest import by_header
 from tests.web.pages import User, events, said, text, urlconf
+from tests.web.test_edits import settle
 
 pytestmark = pytest.mark.backends("postgres")
 MIB = 2**20
@@ -188,12 +189,12 @@ def test_a_regenerated_message_can_be_edited_and_deleted(make_bot, make_site, an
     bot = make_site(debounce=60)
     bot.on_message(lambda thread, message: thread.reply("Ok"))
     for again in (False, True, True):
-        advance(bot, 60), ann.send("old", id="1", again=again)
+        advance(bot, 60), settle(bot), ann.send("old", id="1", again=again)
     if not waits:
-        advance(bot, 60)
+        advance(bot, 60), settle(bot)
     assert (bot.edit_message(ann.key, "1", "new"), ann.history()[0]) == (True, "new")
     assert bot.delete_message(ann.key, "1")
-    advance(bot, 60)
+    advance(bot, 60), settle(bot)
     assert bot.transcripts.list("web:ann", roles=["user"]) == []
 
 
