@@ -31,7 +31,10 @@ def fill() -> None:
     """Over 100 days. What the filters look for is oldest, which is their worst case."""
     store, start = new_store("postgres"), time.time() - 100 * DAY
     config = StoreConfig(adapter=store, transcripts=TranscriptsConfig(retention=365 * DAY))
-    quiet, busy = (Channel(name, store=config).scope for name in ("quiet", "busy"))
+    channels = [Channel(name, store=config) for name in ("quiet", "busy")]
+    for channel in channels:
+        channel.chats()  # Rows from before its first use would count as an older release's.
+    quiet, busy = (channel.scope for channel in channels)
     rare = {"role": "'tool'", "platform": "'teams'", "text": "'a needle'", "created_at": start}
     servers.fill_entries("postgres", store.key_prefix, quiet, 10, **rare | {"position": "n"})
     at = f"{start} + n * {100 * DAY / 1e6}"
@@ -65,7 +68,10 @@ def retry_all(client: Client) -> Iterator[list[object]]:
     started = time.monotonic()
     after = client.post(link(form, r"retry/\?all"), follow=True)
     yield ["Retry all, until the next page is shown", f"{(time.monotonic() - started) * 1000:.0f}"]
-    while b"Finished</th><td>10,000<" not in client.get(link(after, "/batch/")).content:
+    while (
+        b"Finished, stopped or erased</th><td>10,000<"
+        not in client.get(link(after, "/batch/")).content
+    ):
         time.sleep(1)
     yield ["Retry all, until all are answered", f"{(time.monotonic() - started) * 1000:.0f}"]
 

@@ -40,7 +40,8 @@ def add_timers(channel: Channel) -> None:
         return
     own_id = "md5(n::text) || '00000000'"
     servers.copy(store.using, "conversation", TIMERS, id=own_id, key="n", due_at="due_at + n / 1e3")
-    servers.copy(store.using, "turn", TIMERS, id=own_id, conversation="n", conversation_ref=own_id)
+    own = {"conversation": "n", "conversation_ref": own_id, "queued_at": "queued_at - n / 1e3"}
+    servers.copy(store.using, "turn", TIMERS, id=own_id, **own)
 
 
 def dispatch_beside_timers(backend: str) -> list[object]:

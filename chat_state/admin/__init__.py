@@ -1,4 +1,4 @@
-"""The admin for the database store. Django imports this only if its admin is installed."""
+"""The admin's pages. Django imports this only if its admin is installed."""
 
 from chat_state.admin import (
     actions,

@@ -1,111 +1,127 @@
-"""One page with all that decides whether a conversation gets an answer."""
+"""The list of conversations, and one page with all that decides whether one gets an answer."""
 
+from collections.abc import Callable, Iterable, Iterator
+from itertools import chain, islice
+from operator import attrgetter
 from typing import Any
 
 from django.contrib import admin
-from django.core.exceptions import PermissionDenied
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import URLPattern, reverse
 from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
 from chat_state import models
-from chat_state.admin import display, history, silence, where
-from chat_state.admin.base import ReadOnlyAdmin, having_words
-from chat_state.admin.filters import ChannelFilter
+from chat_state.admin import display, history, silence, turn_rows
+from chat_state.admin.lists import CHANNEL, RowPagesAdmin
+from chat_state.admin.locks import RELEASE_LEASE
 from chat_state.admin.operations import OperableAdmin, audit
-from chat_state.admin.stored import content
-from chat_state.admin.turns import event_of, status_of
+from chat_state.admin.search import Row, Search, merged
+from chat_state.admin.sources import Source, sources_of
+from chat_state.admin.turn_rows import TurnRow
 from chat_state.runtime.upkeep import conversations
-from chat_state.stores.database.clock import Now, live
+from chat_state.stores.backend import Get
+from chat_state.stores.chat import upkeep
 from chat_state.stores.ids import is_digest
-from chat_state.stores.records import WEB, Conversation, EntryQuery, Scope
+from chat_state.stores.kinds import CHAT, HEAD, STATE, SUBSCRIPTION, TURN
+from chat_state.stores.records import WEB, Conversation, EntryQuery
+from chat_state.stores.schema import Index
 
-_TURNS_SHOWN = 50
-_FAILING_SHOWN, _FAILURES_READ = 10, 1000
-# An idle conversation has no head, so any row of it may have to say what it is called.
-_NAMED_BY: list[tuple[Any, str, str]] = [
-    (models.Conversation, "id", "key"),
-    (models.Subscription, "id", "key"),
-    (models.ThreadState, "id", "key"),
-    (models.Chat, "id", "key"),
-    (models.Turn, "conversation_ref", "conversation"),
-    (models.Action, "conversation_ref", "conversation"),
-    (models.TranscriptEntry, "conversation_ref", "conversation"),
-]
+_TURNS_SHOWN, _FAILING_SHOWN = 50, 10
+Located = tuple[Source, Conversation]
 
 
-def _rows(model: Any, **which: Any) -> Any:
-    return model.objects.using(where.database()).filter(**which)
-
-
-def find_conversation(ref: str) -> tuple[Conversation, str] | None:
-    """With its key prefix."""
-    for model, ref_column, key_column in _NAMED_BY if is_digest(ref) else ():
-        names = _rows(model, **{ref_column: ref}).values_list("prefix", "channel", key_column)
-        for prefix, channel, key in names[:1]:
-            return Scope.of(prefix, channel).conversation(key), prefix
+def locate(request: HttpRequest, id_: str) -> Located | None:
+    """None if no store has anything of this conversation."""
+    sources = sources_of(request)
+    for storage in sources.by_store().values() if is_digest(id_) else ():
+        found = upkeep.find_conversation(storage.backend, id_)
+        if found and found.scope in sources.by_scope:
+            return sources.by_scope[found.scope], found
+    if sources.outages:
+        raise sources.outages[0]
     return None
 
 
-def _stored(ref: str) -> tuple[Conversation, str]:
-    if found := find_conversation(ref):
-        return found
-    raise Http404(gettext("Nothing is stored for this conversation."))
+def _named(search: Search, key: str) -> list[Located]:
+    found = (locate(search.request, each.scope.conversation(key).id) for each in search.sources)
+    return [*filter(None, found)]
+
+
+def _conversation_of(record: Any) -> Conversation:
+    return getattr(record, "conversation", None) or Conversation(*record[:4])
+
+
+def _distinct(search: Search, seen: set[str]) -> Callable[..., Iterator[Located]]:
+    """A call that gives the conversations of one index in each channel, but for those ``seen``."""
+
+    def keep(row: Row[Any]) -> bool:
+        where = _conversation_of(row.record)
+        is_gone = hasattr(row.record, "status") and not turn_rows.is_listed(row)
+        if is_gone or where.id in seen or not search.matches(where.key):
+            return False
+        seen.add(where.id)
+        return True
+
+    def scan(index: Index, *group: str) -> Iterator[Located]:
+        scans = (
+            search.scan(each.store, index, (each.scope.id, *group), keep, descending=True)
+            for each in search.sources
+        )
+        for row in merged(scans, attrgetter(index.order), descending=True):
+            yield row.source, _conversation_of(row.record)
+
+    return scan
 
 
 @admin.register(models.Conversation)
-class ConversationAdmin(ReadOnlyAdmin):
-    change_list_template = "admin/chat_state/conversations.html"
-    list_display = ("conversation", "channel_", "unfinished_", "waiting_")
-    list_display_links = None
-    list_filter = (ChannelFilter,)
-    search_fields = ("key",)
-    ordering = ("-unfinished", "-expires_at")
-
-    @admin.display(description=_("conversation"))
-    def conversation(self, head: Any) -> str:
-        return display.conversation_link(self.admin_site, head.request, head.id, head.key)
-
-    @admin.display(description=_("channel"))
-    def channel_(self, head: Any) -> str:
-        return display.text(head.channel)
-
-    @admin.display(description=_("unfinished turns"), ordering="unfinished")
-    def unfinished_(self, head: Any) -> str:
-        return display.labelled(head.unfinished, gettext("unfinished"))
-
-    @admin.display(description=_("waiting turns"), ordering="waiting")
-    def waiting_(self, head: Any) -> str:
-        return display.labelled(head.waiting, gettext("waiting"))
+class ConversationAdmin(RowPagesAdmin):
+    template = "conversations"
+    headings = (_("conversation"), _("channel"), _("unfinished turns"), _("waiting turns"))
+    filters = (CHANNEL,)
+    search_hint = _("Words from a key")
 
     def get_urls(self) -> list[URLPattern]:
         erase = self.route("erase", self._erase, "erase_conversation")
         return [self.route("open", self._open), erase, *super().get_urls()]
 
-    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        names = [channel.name for channel in where.channels_here()]
-        return super().changelist_view(request, {"channel_names": names, **self._failing(request)})
+    def rows(self, search: Search) -> Iterable[Located]:
+        named = _named(search, search.term) if search.term else []
+        scan = _distinct(search, {where.id for _source, where in named})
+        busy = (scan(TURN["status"], status) for status in ("running", "waiting"))
+        idle = map(scan, (CHAT["latest"], STATE["channel"], SUBSCRIPTION["channel"]))
+        others = (scan(TURN["status"], status) for status in ("failed", "pending"))
+        return chain(named, *busy, *idle, *others)
 
-    def change_view(self, request: HttpRequest, object_id: str, *args: Any, **kwargs: Any) -> Any:
-        if not self.has_view_permission(request) or request.method == "POST":
-            raise PermissionDenied
-        return self._show(request, *_stored(object_id))
+    def cells(self, request: HttpRequest, rows: list[Any]) -> Iterable[list[object]]:
+        counts: dict[str, Any] = {}
+        for source in {source for source, _where in rows}:
+            ids = [where.id for each, where in rows if each == source]
+            heads = source.storage.backend.find(Get(HEAD, ids, ("id", "unfinished", "waiting")))
+            counts |= {head[0]: head[1:3] for head in heads}
+        for _source, where in rows:
+            unfinished, waiting = counts.get(where.id, (0, 0))
+            yield [
+                display.conversation_link(self.admin_site, request, where),
+                display.text(where.channel),
+                display.labelled(unfinished, gettext("unfinished")),
+                display.labelled(waiting, gettext("waiting")),
+            ]
 
-    def _failing(self, request: HttpRequest) -> dict[str, Any]:
-        """A conversation whose turns have all failed is idle, and so drops out of the list."""
-        failed = _rows(models.Turn, status="failed").filter(live()).order_by("-arrival")
-        failed = failed.filter(having_words(request.GET.get("q", ""), ["conversation"]))
-        if channel := request.GET.get("channel"):
-            failed = failed.filter(channel=channel)
-        found = dict.fromkeys(
-            failed.values_list("conversation_ref", "conversation", "channel")[:_FAILURES_READ]
-        )
-        failing = [
-            (display.conversation_link(self.admin_site, request, ref, key), display.text(name))
-            for ref, key, name in list(found)[:_FAILING_SHOWN]
-        ]
-        return {"failing": failing, "all_failed": self._turn_list(request, status="failed")}
+    def context(self, search: Search, rows: list[Any]) -> dict[str, Any]:
+        request, failed = search.request, _distinct(search, set())(TURN["status"], "failed")
+        return {
+            "channel_names": sorted({source.scope.channel for source in sources_of(request)}),
+            "failing": [
+                (display.conversation_link(self.admin_site, request, c), display.text(c.channel))
+                for _, c in islice(failed, _FAILING_SHOWN)
+            ],
+            "all_failed": self._turn_list(request, status="failed"),
+        }
+
+    def row_page(self, request: HttpRequest, id_: str) -> HttpResponse | None:
+        found = locate(request, id_)
+        return self._show(request, *found) if found else None
 
     def _turn_list(self, request: HttpRequest, **query: Any) -> str:
         if not (self.admin_site.is_registered(models.Turn) and self.may(request, "view_turn")):
@@ -115,83 +131,92 @@ class ConversationAdmin(ReadOnlyAdmin):
 
     def _open(self, request: HttpRequest) -> HttpResponse:
         name, key = request.GET.get("channel", ""), request.GET.get("key", "").strip()
-        by_channel = {each.name: each.scope.conversation(key) for each in where.channels_here()}
-        if name not in by_channel:
-            raise Http404(gettext("No such channel is in this database."))
-        if found := find_conversation(by_channel[name].id):
-            return self._show(request, *found)
+        sources = sources_of(request)
+        found = [*filter(None, (locate(request, s.scope.conversation(key).id) for s in sources))]
+        for source, where in found:
+            if where.channel == name:
+                return self._show(request, source, where)
+        if all(source.scope.channel != name for source in sources):
+            raise Http404(gettext("There is no such channel."))
         elsewhere = [
-            (display.conversation_link(self.admin_site, request, each.id, key), display.text(other))
-            for other, each in by_channel.items()
-            if find_conversation(each.id)
+            (display.conversation_link(self.admin_site, request, c), display.text(c.channel))
+            for _, c in found
         ]
         names = {"key": display.text(key, 400), "channel": display.text(name)}
         return self.page(
             request, "unknown", title=gettext("Conversation"), found=elsewhere, **names
         )
 
-    def _show(self, request: HttpRequest, conversation: Conversation, prefix: str) -> HttpResponse:
-        ref, readable = conversation.id, display.may_read_text(request)
-        turns = _rows(models.Turn, conversation_ref=ref).filter(live()).annotate(now=Now())
-        failed = turns.filter(status="failed").order_by("arrival")
-        head, state = (_rows(m, id=ref).first() for m in (models.Conversation, models.ThreadState))
-        actions = _rows(models.Action, conversation_ref=ref, decided_at=None, expires_at__gt=Now())
+    def _show(self, request: HttpRequest, source: Source, where: Conversation) -> HttpResponse:
+        storage, readable = source.storage, display.may_read_text(request)
+        snapshot, state = storage.turns.load(where), storage.threads.state(where)
+        turns = [Row(source, turn, snapshot.clock) for turn in storage.turns.all_in(where)]
+        turns = sorted(filter(turn_rows.is_listed, turns), key=lambda row: row.record.arrival)
+        failed = [row for row in turns if row.record.status == "failed"]
+        queue = [row for row in turns if row.record.position is not None]
+        timers = [row for row in turns if row.record.status == "pending"]
         facts = silence.Facts(
-            channel=where.channel_of(conversation.scope),
-            queue=list(turns.exclude(position=None).order_by("position")[:_TURNS_SHOWN]),
-            waiting=head.waiting if head else 0,
-            timers=list(turns.filter(status="pending").order_by("due_at")[:_TURNS_SHOWN]),
-            failed=failed.count(),
-            open_actions=actions.count(),
-            subscribed=_rows(models.Subscription, id=ref).exists(),
-            state=state and content(state, "value"),
-            is_web_chat=conversation.key.startswith(WEB),
+            channel=source.channel,
+            queue=sorted(queue, key=lambda row: row.record.position or 0),
+            waiting=snapshot.head.waiting,
+            timers=sorted(timers, key=lambda row: row.record.ready_at or 0),
+            failed=len(failed),
+            has_open_actions=any(storage.actions.open_in(where)),
+            subscribed=snapshot.subscribed,
+            is_taken_over=bool(snapshot.head.staff_ref),
+            state=state.value if state else None,
+            is_web_chat=where.key.startswith(WEB),
         )
-        last = failed.order_by("-failed_at").first()
-        own = {"conversation": conversation.key.encode(errors="backslashreplace")}
-        own["channel"] = conversation.channel.encode(errors="backslashreplace")
-        retention = facts.channel.config.rules.retention if facts.channel else None
-        said = EntryQuery(conversation.in_scope, None, conversation, retention)
-        backend = where.store_of(prefix).storage.backend
+        last = max((row.record for row in failed), key=lambda t: t.failed_at or 0, default=None)
+        own = {"conversation": where.key.encode(errors="backslashreplace")}
+        own["channel"] = where.channel.encode(errors="backslashreplace")
+        said = EntryQuery(source.scope, None, where, source.retention)
         has_history = request.user.has_perm("chat_state.view_transcriptentry")
         return self.page(
             request,
             "conversation",
             title=gettext("Conversation"),
-            key=display.text(conversation.key, 400),
-            channel=display.text(conversation.channel),
+            key=display.text(where.key, 400),
+            channel=display.text(where.channel),
             reasons=silence.reasons(facts),
             facts=facts,
             readable=readable,
-            state=state and readable and display.stored_json(content(state, "value")),
-            unfinished=head.unfinished if head else 0,
+            state=state and readable and display.stored_json(state.value),
+            unfinished=snapshot.head.unfinished,
             queue=self._table(request, facts.queue),
             timers=self._table(request, facts.timers),
-            failed=self._table(request, failed[:_TURNS_SHOWN]),
+            failed=self._table(request, failed),
             all_failed=self._turn_list(request, status="failed", **own),
-            error=last and readable and display.block(content(last, "error")),
-            history=has_history and history.as_chat(self.admin_site, request, backend, said),
-            erase=self.may(request, "erase_conversation") and self.url("erase", ref=ref),
+            error=last and readable and display.block(last.error),
+            history=has_history
+            and history.as_chat(self.admin_site, request, storage.backend, said),
+            erase=self.may(request, "erase_conversation") and self.url("erase", ref=where.id),
         )
 
-    def _table(self, request: HttpRequest, turns: Any) -> list[list[object]]:
-        def row(turn: Any) -> list[object]:
-            site, model = self.admin_site, models.Lock if turn.status == "running" else models.Turn
-            operator = site.is_registered(model) and site.get_model_admin(model)
-            back = display.conversation_url(site.name, turn.conversation_ref)
-            lease = turn.lease_until and display.time_left(turn.lease_until, turn.now)
+    def _table(self, request: HttpRequest, rows: list[TurnRow]) -> list[list[object]]:
+        site, payloads = self.admin_site, turn_rows.payloads_of(rows[:_TURNS_SHOWN])
+
+        def cells(row: TurnRow) -> list[object]:
+            turn = row.record
+            model, only = (models.Lock, [RELEASE_LEASE]) if turn.lease_until else (models.Turn, [])
+            pages = site.is_registered(model) and site.get_model_admin(model)
+            back = display.conversation_url(site.name, turn.conversation.id)
+            lease = turn.lease_until and display.time_left(turn.lease_until, row.now)
+            event = display.with_note(display.event(payloads[turn.id]), turn_rows.note_on(turn))
             return [
-                event_of(turn) if display.may_read_text(request) else gettext("(hidden)"),
-                status_of(turn),
+                event if display.may_read_text(request) else gettext("(hidden)"),
+                turn_rows.status_of(row),
                 display.labelled(turn.attempt, ngettext("attempt", "attempts", turn.attempt)),
                 display.with_note(display.holder(turn.owner), lease or ""),
-                operator.links(request, turn, back) if isinstance(operator, OperableAdmin) else "",
+                pages.links(request, row, back, *only) if isinstance(pages, OperableAdmin) else "",
             ]
 
-        return [row(turn) for turn in turns]
+        return [*map(cells, rows[:_TURNS_SHOWN])]
 
     def _erase(self, request: HttpRequest) -> HttpResponse:
-        conversation, prefix = _stored(request.GET.get("ref", ""))
+        if not (found := locate(request, request.GET.get("ref", ""))):
+            return self.gone(request)
+        source, where = found
         if request.method != "POST":
             return self.page(
                 request,
@@ -201,21 +226,18 @@ class ConversationAdmin(ReadOnlyAdmin):
                     "This conversation's state, subscription, turns, timers and actions, and what "
                     "everyone said in it, are deleted for good."
                 ),
-                lines=[display.text(conversation.key, 400)],
-                action=self.url("erase", ref=conversation.id),
-                back=display.conversation_url(self.admin_site.name, conversation.id),
+                lines=[display.text(where.key, 400)],
+                action=self.url("erase", ref=where.id),
+                back=display.conversation_url(self.admin_site.name, where.id),
             )
-        if channel := where.channel_of(conversation.scope):
-            counts = channel.erase_conversation(conversation.key)
+        if source.channel:
+            counts = source.channel.erase_conversation(where.key)
         else:
-            counts = conversations.erase(where.store_of(prefix), conversation)
-        done = (
-            gettext(
-                "Erased. States: %(states)d, subscriptions: %(subscriptions)d, turns: %(turns)d, "
-                "timers: %(timers)d, actions: %(actions)d, entries: %(transcripts)d."
-            )
-            % counts
+            counts = conversations.erase(source.store, where)
+        done = gettext(
+            "Erased. States: %(states)d, subscriptions: %(subscriptions)d, turns: %(turns)d, "
+            "timers: %(timers)d, actions: %(actions)d, entries: %(transcripts)d."
         )
-        audit(request, models.Conversation, gettext("Erase: a conversation"), done)
-        self.message_user(request, done)
+        audit(request, models.Conversation, gettext("Erase: a conversation"), done % counts)
+        self.message_user(request, done % counts)
         return HttpResponseRedirect(self.url("changelist"))

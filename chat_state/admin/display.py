@@ -1,7 +1,7 @@
 """Stored text and times, fit for a page."""
 
 import json
-from datetime import datetime
+from datetime import UTC, datetime
 from typing import Any
 from urllib.parse import urlencode
 
@@ -18,6 +18,7 @@ from chat_state.runtime import events
 from chat_state.runtime.setup import all_stores
 from chat_state.stores import damage, tokens
 from chat_state.stores.codec import Unreadable, load_json
+from chat_state.stores.records import Conversation
 
 LINE, PAGE = 120, 20_000
 UNREADABLE = gettext_lazy("(no key in CHAT_STATE_ENCRYPTION_KEYS opens this)")
@@ -58,7 +59,7 @@ def json_block(value: Any) -> SafeString:
 
 
 def event(payload: str, limit: int = LINE) -> SafeString:
-    is_readable = not isinstance(payload, Unreadable)
+    is_readable = payload and not isinstance(payload, Unreadable)
     return text(events.for_listing(payload).describe() if is_readable else payload, limit)
 
 
@@ -68,10 +69,10 @@ def stored_json(content: str) -> SafeString:
     return block("")
 
 
-def moment(value: datetime | None) -> str:
+def moment(value: float | None) -> str:
     if value is None:
         return "-"
-    local = timezone.localtime(value)
+    local = timezone.localtime(datetime.fromtimestamp(value, UTC))
     return f"{formats.date_format(local, 'DATE_FORMAT')}, {local:%H:%M:%S}"
 
 
@@ -86,18 +87,14 @@ def duration(seconds: float) -> str:
     return gettext("%d s") % max(seconds, 0)
 
 
-def between(start: datetime, end: datetime) -> str:
-    return duration((end - start).total_seconds())
-
-
-def time_left(expires_at: datetime | None, now: datetime) -> str:
+def time_left(expires_at: float | None, now: float) -> str:
     if expires_at is None:
         return gettext("never expires")
-    return between(now, expires_at) if expires_at > now else gettext("expired")
+    return duration(expires_at - now) if expires_at > now else gettext("expired")
 
 
 def with_note(main: object, note: object) -> SafeString:
-    """Two facts in one cell, so that a list fits beside its filters."""
+    """Two facts in one cell, so that a list fits a narrow page."""
     return format_html('{}<div class="quiet">{}</div>', main, note)
 
 
@@ -110,7 +107,7 @@ def badge(label: object, tone: str) -> SafeString:
     return format_html('<span class="chat-state-badge {}">{}</span>', tone, label)
 
 
-def liveness(expires_at: datetime, now: datetime) -> SafeString:
+def liveness(expires_at: float, now: float) -> SafeString:
     return badge(gettext("live"), "good") if expires_at > now else badge(gettext("expired"), "bad")
 
 
@@ -125,10 +122,11 @@ def conversation_url(site: str, ref: str) -> str:
     return reverse("admin:chat_state_conversation_change", args=[ref], current_app=site)
 
 
-def conversation_link(site: AdminSite, request: HttpRequest, ref: str, key: str) -> SafeString:
+def conversation_link(site: AdminSite, request: HttpRequest, where: Conversation) -> SafeString:
+    key = text(where.key, 60)
     if not request.user.has_perm("chat_state.view_conversation"):
-        return text(key, 60)
-    return format_html('<a href="{}">{}</a>', conversation_url(site.name, ref), text(key, 60))
+        return key
+    return format_html('<a href="{}">{}</a>', conversation_url(site.name, where.id), key)
 
 
 def user_page(site: AdminSite, request: HttpRequest) -> str:

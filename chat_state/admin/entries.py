@@ -1,129 +1,137 @@
 """Finding transcript entries quickly among millions."""
 
+from collections.abc import Iterable, Iterator
 from datetime import date, datetime, time, timedelta
+from itertools import chain, groupby
+from operator import attrgetter
 from typing import Any
 
-from django.contrib.admin.options import IncorrectLookupParameters
-from django.db.models import F, Q, QuerySet
+from django.core.exceptions import BadRequest
+from django.db.models import Q
 from django.http import HttpRequest
 from django.utils import timezone
-from django.utils.translation import gettext_lazy as _
 
-from chat_state.admin import where
-from chat_state.admin.filters import ChannelFilter, InputFilter
-from chat_state.exceptions import InvalidValue
+from chat_state.admin.search import PER_PAGE, Row, Search, find, merged
+from chat_state.admin.sources import Source, databases, sources_of
 from chat_state.models import TranscriptEntry
-from chat_state.runtime.events.fields import label
-from chat_state.stores.database.clock import after, live
-from chat_state.stores.records import Scope
+from chat_state.stores import encryption
+from chat_state.stores.backend import PAGE, Range
+from chat_state.stores.chat.transcripts import is_live
+from chat_state.stores.kinds import ENTRY
+from chat_state.stores.records import Entry
+
+EntryRow = Row[Entry]
 
 
-def visible() -> Q:
+def is_visible(row: EntryRow) -> bool:
     """Within its own retention, and within its channel's current one."""
-    condition = live()
-    for channel in where.channels_here():
-        if retention := channel.config.rules.retention:
-            condition &= ~Q(scope=channel.scope.id, created_at__lte=after(-retention))
-    return condition
+    return is_live(row.record, row.now, row.source.retention)
 
 
-def newest_first(request: HttpRequest) -> list[Any]:
-    """Spelled so that a filter's own index is used, not a walk back through every newer row."""
-    if any(request.GET.get(name) for name in ("user", "conversation", "date")):
-        return [(F("id") + 0).desc()]
-    return ["-created_at"] if request.GET.get("channel") else ["-id"]
+def ids_meant_by(request: HttpRequest, actor: str) -> list[str]:
+    """The user ids of an actor that was typed without its platform.
 
-
-def scopes(request: HttpRequest) -> dict[Scope, str]:
-    """Every channel that has entries, removed ones too, with its key prefix.
-
-    It hops along an index, one query for each, where ``DISTINCT`` would read the whole table.
+    Only a database has an index of platforms. Elsewhere they are those of the newest entries.
     """
-    if "chat_state_scopes" not in vars(request):
-        rows = TranscriptEntry.objects.using(where.database()).order_by("scope")
-        found, last = {}, ""
-        while row := rows.filter(scope__gt=last).values_list("scope", "channel", "prefix").first():
-            last, channel, prefix = row
-            found[Scope(last, channel)] = prefix
-        vars(request)["chat_state_scopes"] = found
-    return dict(vars(request)["chat_state_scopes"])
-
-
-def ids_meant_by(actor: str) -> list[str]:
-    """The user ids of an actor that was typed without its platform."""
-    rows = TranscriptEntry.objects.using(where.database()).order_by("platform")
-    platforms, last = {"slack", "telegram", "web"}, ""
-    while last := rows.filter(platform__gt=last).values_list("platform", flat=True).first() or "":
-        platforms.add(last)
+    platforms = {"slack", "telegram", "web"}
+    for source in (each for each in sources_of(request) if not each.storage.backend.using):
+        newest = Range(ENTRY["channel"], (source.scope.id,), ("platform",), PAGE, descending=True)
+        platforms.update(row[0] for row in source.storage.backend.find(newest))
+    for using in databases():
+        rows = TranscriptEntry.objects.using(using).order_by("platform")
+        names, last = rows.values_list("platform", flat=True), ""
+        while last := names.filter(platform__gt=last).first() or "":
+            platforms.add(last)
     return [f"{platform}:{actor.strip()}" for platform in sorted(platforms)] + [actor.strip()]
 
 
-def of_user(request: HttpRequest, *ids: str) -> Q:
-    return Q(user_ref__in=[scope.user_ref(id_) for scope in scopes(request) for id_ in ids])
+class EntrySearch:
+    """The entries that a list asks for, the newest first."""
+
+    def __init__(self, search: Search) -> None:
+        self._search = search
+        self._users = ids_meant_by(search.request, search["user"]) if search["user"] else []
+        self._labels = {name: search[name] for name in ("platform", "role") if search[name]}
+        self._start, self._stop = _day(search["date"])
+
+    def __iter__(self) -> Iterator[EntryRow]:
+        search, key = self._search, self._search["conversation"]
+        if self._users or key:
+            return self._newest(self._of(self._users, "" if self._users else key, self._has_words))
+        named = self._newest(
+            self._of(ids_meant_by(search.request, search.term), search.term, self._fits)
+            if search.term
+            else []
+        )
+        if first := next(named, None):
+            # To look for an id in all text would make the commonest search the slowest.
+            return self._newest([chain([first], named), *map(self._scanned, search.sources)])
+        can_ask = self._labels or (search.words and not encryption.keys())
+        in_sql = [each for each in search.sources if can_ask and each.storage.backend.using]
+        scans = [self._scanned(each) for each in search.sources if each not in in_sql]
+        return self._newest([*scans, *(self._in_sql(using, in_sql) for using in databases())])
+
+    def _fits(self, row: EntryRow) -> bool:
+        """All filters, but not the words."""
+        entry = row.record
+        refs = map(row.source.scope.user_ref, self._users)
+        return (
+            is_visible(row)
+            and (self._start or 0) <= entry.created_at < (self._stop or entry.created_at + 1)
+            and all(getattr(entry, name) == value for name, value in self._labels.items())
+            and self._search["conversation"] in ("", entry.conversation.key)
+            and (not self._users or entry.user_ref in refs)
+        )
+
+    def _has_words(self, row: EntryRow) -> bool:
+        return self._fits(row) and self._search.matches(row.record.text)
+
+    def _of(self, users: list[str], key: str, keep: Any) -> Iterator[Iterator[EntryRow]]:
+        """A scan for each of these users, and for this conversation, in each channel."""
+        for store, scope, _ in self._search.sources:
+            groups = [("user", scope.user_ref(user)) for user in users]
+            for index, ref in groups + [("conversation", scope.conversation(key).id)] * bool(key):
+                yield self._search.scan(store, ENTRY[index], (ref,), keep, descending=True)
+
+    def _scanned(self, source: Source) -> Iterator[EntryRow]:
+        bounds = {"start": self._start, "stop": self._stop, "descending": True}
+        group = (source.scope.id,)
+        return self._search.scan(source.store, ENTRY["channel"], group, self._has_words, **bounds)
+
+    def _in_sql(self, using: str, sources: list[Source]) -> Iterator[EntryRow]:
+        """A database can look through all of its entries, and not only the newest."""
+        search = self._search
+        scopes = [each.scope.id for each in sources if each.storage.backend.using == using]
+        if not all(value.isascii() and value.isprintable() for value in self._labels.values()):
+            return
+        wanted = Q(scope__in=scopes, **self._labels)
+        wanted &= Q() if encryption.keys() else search.in_sql(using, "text")
+        wanted &= Q(created_at__gte=self._start, created_at__lt=self._stop) if self._start else Q()
+        rows = TranscriptEntry.objects.using(using).filter(wanted).order_by("-id")
+
+        def candidates() -> Iterator[EntryRow]:
+            pairs = rows.values_list("id", "entry_id")
+            older, size = pairs, PER_PAGE + 1
+            while page := [*older[:size]]:
+                yield from find(search.request, ENTRY, [entry_id for _, entry_id in page])
+                if len(page) < size:
+                    return
+                older, size = pairs.filter(id__lt=page[-1][0]), 10 * PER_PAGE
+
+        yield from search.kept(candidates(), self._has_words)
+
+    def _newest(self, scans: Iterable[Iterable[EntryRow]]) -> Iterator[EntryRow]:
+        """An entry that two scans find is given once."""
+        rows = merged(scans, attrgetter("created_at", "id"), descending=True)
+        return (next(same) for _, same in groupby(rows, attrgetter("record.id")))
 
 
-def in_conversation(request: HttpRequest, key: str) -> Q:
-    return Q(conversation_ref__in=[scope.conversation(key).id for scope in scopes(request)])
-
-
-class UserFilter(InputFilter):
-    title = _("user")
-    parameter_name = "user"
-
-    def narrow(self, request: HttpRequest, rows: QuerySet[Any], value: str) -> QuerySet[Any]:
-        return rows.filter(of_user(request, *ids_meant_by(value)))
-
-
-class ConversationFilter(InputFilter):
-    title = _("conversation")
-    parameter_name = "conversation"
-
-    def narrow(self, request: HttpRequest, rows: QuerySet[Any], value: str) -> QuerySet[Any]:
-        return rows.filter(in_conversation(request, value))
-
-
-class ScopeFilter(ChannelFilter):
-    """By channel, removed ones included."""
-
-    def lookups(self, request: HttpRequest, model_admin: Any) -> list[tuple[str, str]]:
-        stored = {(scope.channel, scope.channel) for scope in scopes(request)}
-        return sorted(stored.union(super().lookups(request, model_admin)))
-
-    def queryset(self, request: HttpRequest, queryset: QuerySet[Any]) -> QuerySet[Any]:
-        ids = [scope.id for scope in scopes(request) if scope.channel == self.value()]
-        return queryset.filter(scope__in=ids) if self.value() else queryset
-
-
-class PlatformFilter(InputFilter):
-    title = _("platform")
-    parameter_name = "platform"
-
-    def narrow(self, request: HttpRequest, rows: QuerySet[Any], value: str) -> QuerySet[Any]:
-        try:
-            return rows.filter(**{self.parameter_name: label(value, self.parameter_name)})
-        except InvalidValue:
-            return rows.none()
-
-
-class RoleFilter(PlatformFilter):
-    title = _("role")
-    parameter_name = "role"
-
-
-class DayFilter(InputFilter):
-    title = _("date")
-    parameter_name = "date"
-    input_type = "date"
-
-    def narrow(self, request: HttpRequest, rows: QuerySet[Any], value: str) -> QuerySet[Any]:
-        # Naming every scope lets the index on (scope, created_at) serve the range.
-        rows = rows.filter(scope__in=[scope.id for scope in scopes(request)])
-        try:
-            start = datetime.combine(date.fromisoformat(value), time())
-            start = start.replace(tzinfo=timezone.get_current_timezone())
-            return rows.filter(created_at__gte=start, created_at__lt=start + timedelta(days=1))
-        except (ValueError, OverflowError) as error:
-            raise IncorrectLookupParameters(error) from error
-
-
-FILTERS = (UserFilter, ConversationFilter, ScopeFilter, PlatformFilter, RoleFilter, DayFilter)
+def _day(text: str) -> tuple[float | None, float | None]:
+    """When it begins and ends, in the current time zone."""
+    if not text:
+        return None, None
+    try:
+        start = datetime.combine(date.fromisoformat(text), time(), timezone.get_current_timezone())
+        return start.timestamp(), (start + timedelta(days=1)).timestamp()
+    except (ValueError, OverflowError) as error:
+        raise BadRequest("date must be as in 2027-01-31.") from error

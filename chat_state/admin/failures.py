@@ -1,31 +1,29 @@
 """Retrying and discarding failed turns: one, a selection, or all that a list has on any page."""
 
+import math
+from collections.abc import Iterable
 from dataclasses import replace
-from datetime import UTC, datetime
+from itertools import islice
 from typing import Any
+from urllib.parse import urlsplit
 
-from django.contrib import admin, messages
-from django.db.models import QuerySet
-from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
+from django.contrib import messages
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect, QueryDict
 from django.urls import URLPattern
 from django.utils.html import format_html
 from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
-from chat_state.admin import display, where
+from chat_state.admin import display
 from chat_state.admin.batches import MAX_TURNS, Batch
+from chat_state.admin.lists import address
 from chat_state.admin.operations import OperableAdmin, Operation, audit
-from chat_state.admin.stored import content
+from chat_state.admin.search import DEPTH, Search
+from chat_state.admin.sources import Source, sources_of
+from chat_state.admin.turn_rows import TurnRow, describe, find_turns
 from chat_state.exceptions import ChatStateError
-from chat_state.models import Turn
 
 _LINES_SHOWN, _BATCHES_SHOWN = 10, 5
-
-
-def describe(turn: Turn) -> str:
-    return format_html(
-        "{}: {}", display.text(turn.conversation), display.event(content(turn, "payload"))
-    )
 
 
 def _on_failed(name: str, label: Any, warning: Any, only_for: Any) -> Operation:
@@ -34,10 +32,10 @@ def _on_failed(name: str, label: Any, warning: Any, only_for: Any) -> Operation:
         label=label,
         permission=f"{name}_turn",
         warning=warning,
-        rows=lambda: Turn.objects.using(where.database()).order_by("arrival"),
+        find=find_turns,
         describe=describe,
         perform=None,
-        applies=lambda turn: turn.status == "failed",
+        applies=lambda row: row.record.status == "failed",
         only_for=only_for,
     )
 
@@ -75,57 +73,38 @@ def _label(operation: str) -> Any:
     return next(op.label for op in _ON_FAILED if op.name == operation)
 
 
-def _count(failed: QuerySet[Turn]) -> int:
-    """It stops one past the most that a batch takes."""
-    return failed.order_by().values("pk")[: MAX_TURNS + 1].count()
-
-
 class FailuresAdmin(OperableAdmin):
-    change_list_template = "admin/chat_state/turns.html"
-    actions = ("retry", "retry_fresh", "discard")
+    template = "turns"
 
-    def has_retry_permission(self, request: HttpRequest) -> bool:
-        return self.may(request, RETRY.permission)
-
-    def has_discard_permission(self, request: HttpRequest) -> bool:
-        return self.may(request, DISCARD.permission)
-
-    @admin.action(description=_("Retry the selected failed turns"), permissions=["retry"])
-    def retry(self, request: HttpRequest, turns: QuerySet[Turn]) -> HttpResponse:
-        return self._confirm_selected(request, RETRY, turns)
-
-    @admin.action(description=_("Retry them on the present state"), permissions=["retry"])
-    def retry_fresh(self, request: HttpRequest, turns: QuerySet[Turn]) -> HttpResponse:
-        return self._confirm_selected(request, RETRY_FRESH, turns)
-
-    @admin.action(description=_("Discard the selected failed turns"), permissions=["discard"])
-    def discard(self, request: HttpRequest, turns: QuerySet[Turn]) -> HttpResponse:
-        return self._confirm_selected(request, DISCARD, turns)
+    def failed(self, search: Search) -> Iterable[TurnRow]:
+        """The failed ones among the list's ``rows``."""
+        raise NotImplementedError
 
     def get_urls(self) -> list[URLPattern]:
         return [self.route("batch", self._batch), *super().get_urls()]
 
-    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        response: Any = super().changelist_view(request, extra_context)
-        if listing := (getattr(response, "context_data", None) or {}).get("cl"):
-            count, back = _count(listing.queryset.filter(status="failed")), _first_page(request)
-            response.context_data |= {
-                "failed": f"{min(count, MAX_TURNS):,}{'+' * (count > MAX_TURNS)}" if count else "",
-                "batches": [
-                    (
-                        self.url("batch", key=key),
-                        _label(operation),
-                        display.moment(datetime.fromtimestamp(at, UTC)),
-                    )
-                    for key, operation, at in reversed(Batch.recent()[-_BATCHES_SHOWN:])
-                ],
-                "for_all": [
-                    (self.url(op.name, all=1, back=back), op.label)
-                    for op in _ON_FAILED
-                    if self.may(request, op.permission)
-                ],
-            }
-        return response  # type: ignore[no-any-return]
+    def checkbox(self, request: HttpRequest, row: TurnRow) -> str:
+        if not (RETRY.applies(row) and self._offered(request)):
+            return ""
+        box = '<input type="checkbox" form="selected" name="target" value="{}" aria-label="{}">'
+        return format_html(box, RETRY.target(row), gettext("Select"))
+
+    def context(self, search: Search, rows: list[Any]) -> dict[str, Any]:
+        count = sum(1 for _ in islice(self.failed(search), DEPTH))
+        # A later page may be empty once its turns are gone.
+        back, offered = address(search.request, p=None), self._offered(search.request)
+        may_be_more = count == DEPTH or search.is_cut
+        return {
+            "failed": count and f"{count:,}{'+' * may_be_more}",
+            "batches": [
+                (self.url("batch", key=key), _label(operation), display.moment(at))
+                for key, operation, at in reversed(Batch.recent()[-_BATCHES_SHOWN:])
+            ],
+            "for_all": [(self.url(op.name, all=1, back=back), op.label) for op in offered],
+            "for_selected": any(map(RETRY.applies, rows))
+            and [(self.url(op.name), op.label) for op in offered],
+            "back": back,
+        }
 
     def operate(self, op: Operation, request: HttpRequest) -> HttpResponse:
         if op.perform or "all" not in request.GET:
@@ -134,18 +113,14 @@ class FailuresAdmin(OperableAdmin):
         if request.method != "POST":
             return self._confirm_all(request, op, back)
         try:
-            seen = self.listed_at(request, back).filter(
-                status="failed", failed_at__lte=float(request.GET["all"])
-            )
-            rows = list(seen.order_by("arrival").values_list("scope", "prefix", "pk")[:MAX_TURNS])
-            self._start(request, op, rows)
+            asked_at = float(request.GET["all"])
+            seen = (r for r in self._all(request, back) if (r.record.failed_at or 0) <= asked_at)
+            turns = [(row.source, row.record.id) for row in islice(seen, MAX_TURNS)]
+            self._start(request, op, turns)
             what = ngettext(
-                "%(operation)s: %(count)d turn", "%(operation)s: %(count)d turns", len(rows)
-            ) % {
-                "operation": op.label,
-                "count": len(rows),
-            }
-            audit(request, Turn, what, str(op.label))
+                "%(operation)s: %(count)d turn", "%(operation)s: %(count)d turns", len(turns)
+            ) % {"operation": op.label, "count": len(turns)}
+            audit(request, self.model, what, str(op.label))
         except (ChatStateError, ValueError) as error:
             self.message_user(request, str(error), messages.ERROR)
         return HttpResponseRedirect(back)
@@ -153,23 +128,23 @@ class FailuresAdmin(OperableAdmin):
     def perform(self, request: HttpRequest, op: Operation, rows: list[Any]) -> None:
         if op.perform:
             super().perform(request, op, rows)
-            return
-        self._start(request, op, [(turn.scope, turn.prefix, turn.pk) for turn in rows])
-        for turn in rows:
-            audit(request, Turn, f"{op.label}: {turn}", str(op.label))
+        else:
+            self._start(request, op, [(row.source, row.record.id) for row in rows])
+            self.audit_each(request, op, rows)
 
-    def _confirm_selected(
-        self, request: HttpRequest, op: Operation, turns: QuerySet[Turn]
-    ) -> HttpResponse:
-        if request.POST.get("select_across") == "1":
-            return self._confirm_all(request, op, _first_page(request))
-        return self.confirm(request, op, list(turns), _first_page(request))
+    def _offered(self, request: HttpRequest) -> list[Operation]:
+        return [op for op in _ON_FAILED if self.may(request, op.permission)]
+
+    def _all(self, request: HttpRequest, list_address: str) -> Iterable[TurnRow]:
+        """The failed turns of the list at this address, from all its pages."""
+        return self.failed(Search(request, QueryDict(urlsplit(list_address).query), math.inf))
 
     def _confirm_all(self, request: HttpRequest, op: Operation, back: str) -> HttpResponse:
         """Turns that fail after this page is shown are not among those that it asks about."""
-        now = where.store_of("chat_state").now()
-        failed = self.listed_at(request, back).filter(status="failed")
-        count = min(_count(failed), MAX_TURNS)
+        lines, count, latest = list[str](), 0, 0.0
+        for count, row in enumerate(islice(self._all(request, back), MAX_TURNS), 1):
+            lines += [describe(request, row)] if count <= _LINES_SHOWN else []
+            latest = max(latest, row.record.failed_at or 0)
         return self.page(
             request,
             "confirm",
@@ -178,21 +153,21 @@ class FailuresAdmin(OperableAdmin):
             )
             % {"operation": op.label, "count": f"{count:,}"},
             warning=op.warning,
-            lines=[*map(describe, failed[:_LINES_SHOWN])],
+            lines=lines,
             more=max(0, count - _LINES_SHOWN),
-            action=self.url(op.name, all=now, back=back),
+            action=self.url(op.name, all=latest, back=back),
             back=back,
         )
 
-    def _start(self, request: HttpRequest, op: Operation, rows: list[tuple[str, str, str]]) -> None:
-        key, batch = Batch.start(op.name, rows)
-        progress = batch.progress()
+    def _start(self, request: HttpRequest, op: Operation, turns: list[tuple[Source, str]]) -> None:
+        batch = Batch.start(op.name, turns)
+        progress = batch.progress(sources_of(request))
         said = ", ".join(f"{count:,} {label}" for label, count in batch.report(progress))
         text = format_html(
             '{}: {}. <a href="{}">{}</a>',
             op.label,
             said or gettext("nothing was left to do"),
-            self.url("batch", key=key),
+            self.url("batch", key=batch.key),
             gettext("Follow its progress"),
         )
         is_bad = progress["failed again"] or progress["put off"]
@@ -203,21 +178,14 @@ class FailuresAdmin(OperableAdmin):
     def _batch(self, request: HttpRequest) -> HttpResponse:
         if (batch := Batch.find(request.GET.get("key", ""))) is None:
             raise Http404(gettext("No such batch is kept."))
-        progress = batch.progress()
+        progress = batch.progress(sources_of(request))
         return self.page(
             request,
             "batch",
             title=_label(batch.operation),
-            total=len(batch.ids),
+            total=progress.total(),
             report=batch.report(progress),
             is_going_on=not progress.keys() <= {"ended", "discarded", "failed again"},
             untouched=progress["untouched"],
             failed_list=self.url("changelist", status="failed"),
         )
-
-
-def _first_page(request: HttpRequest) -> str:
-    """The list with its filters. A later page may be empty once its turns are gone."""
-    query = request.GET.copy()
-    query.pop("p", None)
-    return f"{request.path}?{query.urlencode()}"

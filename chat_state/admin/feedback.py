@@ -1,15 +1,13 @@
 """The replies that their readers have rated, on any store."""
 
 from itertools import islice
-from typing import Any
 
 from django.contrib import admin
-from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext
 
-from chat_state.admin import history, where
-from chat_state.admin.base import ReadOnlyAdmin
+from chat_state.admin import history, sources
+from chat_state.admin.base import PagesAdmin
 from chat_state.admin.inbox import chat_url
 from chat_state.models import Feedback
 
@@ -18,17 +16,10 @@ _SCORES = {"down": -1, "up": 1}
 
 
 @admin.register(Feedback)
-class FeedbackAdmin(ReadOnlyAdmin):
-    fields = ("score",)
-
-    def get_object(self, *args: Any, **kwargs: Any) -> None:
-        """No entry has a page here, or this permission would open all of them."""
-
-    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        if not self.has_view_permission(request):
-            raise PermissionDenied
+class FeedbackAdmin(PagesAdmin):
+    def main_page(self, request: HttpRequest) -> HttpResponse:
         channel, thumbs, site = (
-            where.chosen_channel(request),
+            sources.chosen_channel(request),
             request.GET.get("thumbs", ""),
             self.admin_site,
         )
@@ -51,5 +42,5 @@ class FeedbackAdmin(ReadOnlyAdmin):
             entries=entries,
             thumbs=thumbs,
             **history.pager(request, found, _PER_PAGE),
-            **where.channel_choices(channel),
+            **sources.channel_choices(channel),
         )

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable
-from datetime import UTC, datetime
 from itertools import islice
 from typing import Any
 
@@ -13,7 +12,6 @@ from django.utils.safestring import SafeString
 
 from chat_state import Card, File, Source, ToolCall, TranscriptEntry
 from chat_state.admin import display
-from chat_state.admin.where import channels_elsewhere
 from chat_state.contrib.agents.dialect import Result
 from chat_state.contrib.agents.notes import note_of, parts_of
 from chat_state.contrib.web.attachments import PICTURES
@@ -70,15 +68,11 @@ def shown_entry(
     site: AdminSite, request: HttpRequest, stored: Entry, file_url: FileUrl | None = None
 ) -> dict[str, Any] | None:
     """None for an agent's note that has nothing for people to read."""
-    where = stored.conversation
-    has_page = all(each.scope.id != where.scope for each in channels_elsewhere())
     about = {
         "role": stored.role,
-        "time": display.moment(datetime.fromtimestamp(stored.created_at, UTC)),
+        "time": display.moment(stored.created_at),
         "user": display.user_link(site, request, stored.user_id) if stored.user_id else "",
-        "conversation": display.conversation_link(site, request, where.id, where.key)
-        if has_page
-        else display.text(where.key, 60),
+        "conversation": display.conversation_link(site, request, stored.conversation),
     }
     try:
         with damage.passing_over(f"Entry {stored.id}"):

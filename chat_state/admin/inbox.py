@@ -9,7 +9,6 @@ from typing import Any
 
 from django.contrib import admin, messages
 from django.contrib.admin import AdminSite
-from django.core.exceptions import PermissionDenied
 from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
 from django.urls import URLPattern, reverse
 from django.utils.translation import gettext
@@ -17,7 +16,7 @@ from django.views.decorators.http import require_POST
 
 from chat_state import Channel, Outcome
 from chat_state.admin import display, history, inbox_rows
-from chat_state.admin.base import ReadOnlyAdmin
+from chat_state.admin.base import PagesAdmin
 from chat_state.admin.operations import audit
 from chat_state.contrib.web.file_routes import headers_for
 from chat_state.contrib.web.queued import queued_messages
@@ -56,9 +55,7 @@ def _chat_of(request: HttpRequest) -> tuple[Channel[Any], StoredChat]:
 
 
 @admin.register(Inbox)
-class InboxAdmin(ReadOnlyAdmin):
-    fields = ("key",)
-
+class InboxAdmin(PagesAdmin):
     def get_urls(self) -> list[URLPattern]:
         acts: list[tuple[str, Act, str, str]] = [
             ("take_over", self._take_over, "take_over_chat", gettext("Take over")),
@@ -79,9 +76,7 @@ class InboxAdmin(ReadOnlyAdmin):
 
     # The pages
 
-    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        if not self.has_view_permission(request):
-            raise PermissionDenied
+    def main_page(self, request: HttpRequest) -> HttpResponse:
         chats, approvals, outages = list[Any](), list[Any](), []
         for channel in registry.channels.values():
             try:
@@ -107,7 +102,7 @@ class InboxAdmin(ReadOnlyAdmin):
             approvals=rows[1],
             is_cut=max(len(chats), len(approvals)) >= _ROWS_SHOWN,
             count=len(approvals) + sum(bool(c["unanswered"] or not c["assignee"]) for c in chats),
-            outages=outages,
+            away=outages,
             has_channels=len(registry.channels) > 1,
         )
 

@@ -1,6 +1,8 @@
 """Subscriptions and cache entries. A cache value may be a secret, so it is never even read."""
 
-from typing import Any
+from collections.abc import Iterable, Iterator
+from itertools import chain, count
+from typing import Any, NamedTuple
 
 from django.contrib import admin
 from django.db.models import Func, IntegerField, QuerySet
@@ -8,10 +10,24 @@ from django.http import HttpRequest
 from django.template.defaultfilters import filesizeformat
 from django.utils.translation import gettext_lazy as _
 
+from chat_state import models
 from chat_state.admin import display
-from chat_state.admin.base import ReadOnlyAdmin
-from chat_state.admin.filters import ChannelFilter
-from chat_state.models import CacheEntry, Subscription
+from chat_state.admin.lists import CHANNEL, ListAdmin
+from chat_state.admin.search import PER_PAGE, Row, Search
+from chat_state.admin.sources import database_store, databases, sources_of
+from chat_state.stores import DatabaseStore, StateStore
+from chat_state.stores.database.clock import Now
+from chat_state.stores.kinds import SUBSCRIPTION
+from chat_state.stores.listing import Keyspace, Listed
+from chat_state.stores.records import Conversation
+
+
+class KeyRow(NamedTuple):
+    """One of a store's own keys, with the time on that store."""
+
+    store: StateStore
+    listed: Listed
+    now: float
 
 
 class _Bytes(Func):
@@ -22,47 +38,87 @@ class _Bytes(Func):
         return self.as_sql(compiler, connection, template="LENGTH(CAST(%(expressions)s AS BLOB))")
 
 
-class KeyedAdmin(ReadOnlyAdmin):
-    list_display_links = None
-    search_fields = ("key",)
-
-    @admin.display(description=_("key"))
-    def key_(self, row: Any) -> str:
-        return display.text(row.key)
-
-    @admin.display(description=_("key prefix"))
-    def prefix_(self, row: Any) -> str:
-        return display.text(row.prefix)
-
-
-@admin.register(Subscription)
-class SubscriptionAdmin(KeyedAdmin):
-    list_display = fields = ("conversation", "channel_", "prefix_")
-    list_filter = (ChannelFilter,)
-
-    @admin.display(description=_("key"))
-    def conversation(self, row: Any) -> str:
-        if not row.channel:
-            return self.key_(row)
-        return display.conversation_link(self.admin_site, row.request, row.id, row.key)
-
-    @admin.display(description=_("channel"))
-    def channel_(self, row: Any) -> str:
-        return display.text(row.channel)
+def own_keys(search: Search, keyspace: Keyspace) -> Iterator[KeyRow]:
+    """Those of each database under any key prefix, and then those of the other stores."""
+    for using in databases():
+        wanted = _table(keyspace).using(using).filter(search.in_sql(using, "key"))
+        for start in count(0, 10 * PER_PAGE):
+            page = _from_table(using, wanted[start : start + 10 * PER_PAGE])
+            yield from page
+            if len(page) < 10 * PER_PAGE:
+                break
+    for store, now in sources_of(search.request).clocks.items():
+        if list_keys := getattr(store, "list_keys", None):
+            found = search.kept(list_keys(keyspace, search.matches), bool)
+            yield from (KeyRow(store, listed, now) for listed in found)
 
 
-@admin.register(CacheEntry)
-class CacheEntryAdmin(KeyedAdmin):
-    list_display = fields = ("key_", "size", "time_left", "prefix_")
+def _table(keyspace: Keyspace) -> QuerySet[Any]:
+    if keyspace == "lock":
+        return models.Lock.objects.annotate(now=Now()).order_by("-expires_at")
+    if keyspace == "value":
+        sized = models.CacheEntry.objects.annotate(now=Now(), size=_Bytes("value"))
+        return sized.defer("value").order_by("id")
+    return models.Subscription.objects.annotate(now=Now()).filter(scope="").order_by("id")
 
-    def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
-        rows: QuerySet[Any] = super().get_queryset(request).annotate(bytes=_Bytes("value"))
-        return rows.defer("value")
 
-    @admin.display(description=_("size"), ordering="bytes")
-    def size(self, row: Any) -> str:
-        return filesizeformat(row.bytes)
+def _from_table(using: str, rows: Iterable[Any]) -> list[KeyRow]:
+    found, stores = list[KeyRow](), dict[str, StateStore]()
+    for row in rows:
+        fields = {name: vars(row)[name] for name in Listed._fields if name in vars(row)}
+        fields |= {k: v.timestamp() for k, v in fields.items() if k.endswith("_at") and v}
+        stores[row.prefix] = stores.get(row.prefix) or database_store(using, row.prefix)
+        found.append(KeyRow(stores[row.prefix], Listed(row.prefix, **fields), row.now.timestamp()))
+    return found
 
-    @admin.display(description=_("time left"), ordering="expires_at")
-    def time_left(self, row: Any) -> str:
-        return display.time_left(row.expires_at, row.now)
+
+class KeysAdmin(ListAdmin):
+    template = "keys"
+    search_hint = _("Words from a key")
+
+    def context(self, search: Search, rows: list[Any]) -> dict[str, Any]:
+        stores = sources_of(search.request).clocks
+        others = (
+            s for s in stores if not (isinstance(s, DatabaseStore) or hasattr(s, "list_keys"))
+        )
+        return {"unlisted": sorted({type(store).__name__ for store in others})}
+
+
+@admin.register(models.Subscription)
+class SubscriptionAdmin(KeysAdmin):
+    headings = (_("key"), _("channel"), _("key prefix"))
+    filters = (CHANNEL,)
+
+    def rows(self, search: Search) -> Iterable[Row[Any] | KeyRow]:
+        def keep(row: Row[Any]) -> bool:
+            return search.matches(row.record.key)
+
+        index = SUBSCRIPTION["channel"]
+        scans = (search.scan(each.store, index, (each.scope.id,), keep) for each in search.sources)
+        return chain(*scans, () if search["channel"] else own_keys(search, "subscription"))
+
+    def cells(self, request: HttpRequest, rows: list[Any]) -> Iterable[list[object]]:
+        for row in rows:
+            if isinstance(row, KeyRow):
+                yield [display.text(row.listed.key), "-", display.text(row.listed.key_prefix)]
+            else:
+                where = Conversation(*row.record[:4])
+                link = display.conversation_link(self.admin_site, request, where)
+                yield [link, display.text(where.channel), display.text(row.source.store.key_prefix)]
+
+
+@admin.register(models.CacheEntry)
+class CacheEntryAdmin(KeysAdmin):
+    headings = (_("key"), _("size"), _("time left"), _("key prefix"))
+
+    def rows(self, search: Search) -> Iterable[KeyRow]:
+        return own_keys(search, "value")
+
+    def cells(self, request: HttpRequest, rows: list[Any]) -> Iterable[list[object]]:
+        for _store, listed, now in rows:
+            yield [
+                display.text(listed.key),
+                filesizeformat(listed.size),
+                display.time_left(listed.expires_at, now),
+                display.text(listed.key_prefix),
+            ]

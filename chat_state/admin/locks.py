@@ -1,123 +1,128 @@
 """Locks, and above them the leases that running turns hold."""
 
+import math
+from collections.abc import Iterable
+from itertools import islice
 from typing import Any
 
 from django.contrib import admin
-from django.db.models import QuerySet
-from django.http import HttpRequest, HttpResponse
+from django.http import HttpRequest, QueryDict
 from django.utils.html import format_html
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from chat_state.admin import display, where
-from chat_state.admin.base import having_words
+from chat_state.admin import display
+from chat_state.admin.keyed import KeyRow, KeysAdmin, own_keys
 from chat_state.admin.operations import OperableAdmin, Operation
-from chat_state.admin.stored import conversation_of
-from chat_state.models import Lock, Turn
+from chat_state.admin.search import DEPTH, Search
+from chat_state.admin.turn_rows import TurnRow, find_turns, with_status
+from chat_state.models import Lock
 from chat_state.runtime.upkeep import operations as engine
-from chat_state.stores.database.clock import Now
+from chat_state.stores import DatabaseStore
 from chat_state.stores.database.queries import delete
 from chat_state.stores.ids import digest
 
 _LEASES_SHOWN = 100
 
 
-def _locks() -> QuerySet[Lock]:
-    return Lock.objects.using(where.database())
+def _id_of(row: KeyRow) -> str:
+    return digest(type(row.store).__name__, row.listed.key_prefix, row.listed.key)
 
 
-def _leases() -> QuerySet[Turn]:
-    return Turn.objects.using(where.database()).filter(status="running").defer("payload", "error")
+def _find_locks(request: HttpRequest, ids: list[str]) -> list[KeyRow]:
+    """An address holds no key, since logs keep addresses. So this goes through the locks."""
+    locks = own_keys(Search(request, QueryDict(), math.inf), "lock")
+    return [*islice((row for row in locks if _id_of(row) in ids), len(ids))]
 
 
-def _release_lock(lock: Lock) -> bool:
+def _release_lock(row: KeyRow) -> bool:
+    lock = row.listed
+    if not isinstance(row.store, DatabaseStore):
+        return row.store.release_lock(lock.key, owner=lock.owner)
     # By time too, since a newer holder may use the same name. A datetime is a rounded float.
-    taken_by = lock.acquired_at.timestamp() + 1e-5
-    same = _locks().filter(pk=lock.pk, owner_ref=lock.owner_ref, acquired_at__lte=taken_by)
-    return bool(delete(same))
+    taken_by = (lock.acquired_at or 0) + 1e-5
+    own = Lock.objects.using(row.store.using).filter(pk=digest(lock.key_prefix, lock.key))
+    return bool(delete(own.filter(owner_ref=digest(lock.owner), acquired_at__lte=taken_by)))
 
 
-def _release_lease(turn: Turn) -> bool:
-    turns, channel = where.turns_of(turn.prefix), where.channel_of(turn.scope)
-    return engine.release(
-        turns, conversation_of(turn), turn.id, turn.owner, channel.setup if channel else None
-    )
+def _release_lease(row: TurnRow) -> bool:
+    source, turn = row.source, row.record
+    turns = source.storage.turns
+    return engine.release(turns, turn.conversation, turn.id, turn.owner, source.setup)
 
 
 def _held(key: str, owner: str) -> str:
     return format_html(gettext("{}, held by {}"), display.text(key), display.holder(owner))
 
 
-@admin.register(Lock)
-class LockAdmin(OperableAdmin):
-    change_list_template = "admin/chat_state/locks.html"
-    list_display = fields = ("key_", "holder", "age", "time_left", "status")
-    list_display_links = None
-    search_fields = ("key", "owner")
-    ordering = ("-expires_at",)
-    operations = (
-        Operation(
-            name="release",
-            label=_("Release"),
-            permission="release_lock",
-            warning=_("Its holder may still be at work, and someone else can then take the lock."),
-            rows=_locks,
-            describe=lambda lock: _held(lock.key, lock.owner),
-            perform=_release_lock,
-            version=lambda lock: digest(lock.owner, lock.acquired_at.isoformat()),
-        ),
-        Operation(
-            name="release_lease",
-            label=_("Release"),
-            permission="release_lock",
-            warning=_(
-                "The holder can write no more, and the turn runs again: on a worker, at the next "
-                "resume, or with the conversation's next event."
-            ),
-            rows=_leases,
-            describe=lambda turn: _held(turn.conversation, turn.owner),
-            perform=_release_lease,
-            applies=lambda turn: turn.status == "running",
-            version=lambda turn: digest(turn.owner),
-        ),
-    )
+RELEASE = Operation(
+    name="release",
+    label=_("Release"),
+    permission="release_lock",
+    warning=_("Its holder may still be at work, and someone else can then take the lock."),
+    find=_find_locks,
+    describe=lambda request, row: _held(row.listed.key, row.listed.owner),
+    perform=_release_lock,
+    id_of=_id_of,
+    version=lambda row: digest(row.listed.owner, str(row.listed.acquired_at)),
+)
+RELEASE_LEASE = Operation(
+    name="release_lease",
+    label=_("Release"),
+    permission="release_lock",
+    warning=_(
+        "The holder can write no more, and the turn runs again: on a worker, at the next "
+        "resume, or with the conversation's next event."
+    ),
+    find=find_turns,
+    describe=lambda request, row: _held(row.record.conversation.key, row.record.owner),
+    perform=_release_lease,
+    applies=lambda row: row.record.status == "running",
+    version=lambda row: digest(row.record.owner),
+)
 
-    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        sought = having_words(request.GET.get("q", ""), ["conversation"])
-        turns = _leases().filter(sought).annotate(now=Now())
+
+@admin.register(Lock)
+class LockAdmin(KeysAdmin, OperableAdmin):
+    template = "locks"
+    headings = (_("key"), _("holder"), _("age"), _("time left"), _("status"), "")
+    operations = (RELEASE, RELEASE_LEASE)
+
+    def rows(self, search: Search) -> Iterable[KeyRow]:
+        return own_keys(search, "lock")
+
+    def cells(self, request: HttpRequest, rows: list[Any]) -> Iterable[list[object]]:
+        for row in rows:
+            lock, now = row.listed, row.now
+            yield [
+                display.text(lock.key),
+                *_times(lock.owner, lock.acquired_at, lock.expires_at or math.inf, now),
+                self.links(request, row, request.get_full_path(), RELEASE),
+            ]
+
+    def context(self, search: Search, rows: list[Any]) -> dict[str, Any]:
+        request = search.request
+        # Only keys are searched. This permission shows no error, so it must find none.
+        running = with_status(search, ["running"], in_errors=False)
+        found = sorted(islice(running, DEPTH), key=lambda row: row.record.lease_until or 0)
         leases = [
             (
-                display.conversation_link(
-                    self.admin_site, request, t.conversation_ref, t.conversation
-                ),
-                display.text(t.channel),
-                display.holder(t.owner),
-                display.between(t.started_at, t.now),
-                display.time_left(t.lease_until, t.now),
-                display.liveness(t.lease_until, t.now),
-                self.links(request, t, request.get_full_path()),
+                display.conversation_link(self.admin_site, request, turn.conversation),
+                display.text(turn.conversation.channel),
+                *_times(turn.owner, turn.started_at, turn.lease_until or 0, row.now),
+                self.links(request, row, request.get_full_path(), RELEASE_LEASE),
             )
-            for t in turns.order_by("lease_until")[:_LEASES_SHOWN]
+            for row in found[:_LEASES_SHOWN]
+            for turn in [row.record]
         ]
-        context = {"leases": leases, "leases_cut": len(leases) == _LEASES_SHOWN}
-        return super().changelist_view(request, context)
+        more = {"leases": leases, "leases_cut": len(found) > _LEASES_SHOWN}
+        return super().context(search, rows) | more
 
-    @admin.display(description=_("key"))
-    def key_(self, lock: Any) -> str:
-        return display.text(lock.key)
 
-    @admin.display(description=_("holder"))
-    def holder(self, lock: Any) -> str:
-        return display.holder(lock.owner)
-
-    @admin.display(description=_("age"), ordering="-acquired_at")
-    def age(self, lock: Any) -> str:
-        return display.between(lock.acquired_at, lock.now)
-
-    @admin.display(description=_("time left"), ordering="expires_at")
-    def time_left(self, lock: Any) -> str:
-        return display.time_left(lock.expires_at, lock.now)
-
-    @admin.display(description=_("status"))
-    def status(self, lock: Any) -> str:
-        return display.liveness(lock.expires_at, lock.now)
+def _times(owner: str, since: float | None, until: float, now: float) -> list[object]:
+    return [
+        display.holder(owner),
+        display.duration(now - since) if since else "-",
+        display.time_left(until if until < math.inf else None, now),
+        display.liveness(until, now),
+    ]

@@ -1,12 +1,12 @@
 """Every reason for which a conversation may get no answer."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 from django.utils.translation import gettext, ngettext
 
 from chat_state.admin import display
-from chat_state.admin.turns import is_put_off, what_it_awaits
+from chat_state.admin.turn_rows import TurnRow, is_put_off, is_stalled, what_it_awaits
 from chat_state.exceptions import InvalidState, MissingKey
 from chat_state.runtime.channel import Channel
 from chat_state.runtime.upkeep.status import is_resumed
@@ -16,15 +16,16 @@ Reason = tuple[str, str]
 
 
 class Facts(NamedTuple):
-    """What is stored for one conversation. The turns are rows with the store's time in ``now``."""
+    """What is stored for one conversation."""
 
     channel: Channel | None
-    queue: list[Any]
+    queue: list[TurnRow]
     waiting: int
-    timers: list[Any]
+    timers: list[TurnRow]
     failed: int
-    open_actions: int
+    has_open_actions: bool
     subscribed: bool
+    is_taken_over: bool
     state: str | None
     is_web_chat: bool
     """Each of its messages is a mention, so it needs no subscription."""
@@ -63,16 +64,16 @@ def _of_channel(facts: Facts) -> Iterator[Reason]:
 
 
 def _of_queue(facts: Facts) -> Iterator[Reason]:
-    running = [turn for turn in facts.queue if turn.status == "running"]
-    if any(turn.lease_until <= turn.now for turn in running):
+    running = [row for row in facts.queue if row.record.status == "running"]
+    if any(map(is_stalled, running)):
         yield gettext("The worker of a turn is gone. The turn waits to be resumed."), "error"
-    if live := [turn for turn in running if turn.lease_until > turn.now]:
-        spent = display.between(min(turn.started_at for turn in live), live[0].now)
+    if live := [row for row in running if not is_stalled(row)]:
+        spent = display.duration(max(row.now - (row.record.started_at or row.now) for row in live))
         said = gettext("A turn is running, and has been for %s.") % spent
         behind = ngettext("%d waits behind it.", "%d wait behind it.", facts.waiting)
         yield (f"{said} {behind % facts.waiting}", "warning") if facts.waiting else (said, "info")
-    if later := next(filter(is_put_off, facts.queue), None):
-        left = display.between(later.now, later.ready_at)
+    if row := next(filter(is_put_off, facts.queue), None):
+        later, left = row.record, display.duration((row.record.ready_at or 0) - row.now)
         if later.line:
             yield gettext("A turn %s, and uses no attempt.") % what_it_awaits(later), "warning"
         elif later.attempt:
@@ -93,7 +94,9 @@ def _of_the_rest(facts: Facts) -> Iterator[Reason]:
         yield said % {"count": count}, "error"
     if not (facts.subscribed or facts.is_web_chat):
         yield gettext("It is not subscribed, so only mentions are answered."), "warning"
-    if any(timer.ready_at <= timer.now for timer in facts.timers):
+    if any((timer.record.ready_at or 0) <= timer.now for timer in facts.timers):
         yield gettext("A timer is due, and has not fired yet."), "warning"
-    if facts.open_actions:
+    if facts.is_taken_over:
+        yield gettext("Staff have taken it over, so messages reach no handler."), "warning"
+    if facts.has_open_actions:
         yield gettext("Buttons are open, so the bot may be waiting for a click."), "info"

@@ -1,78 +1,62 @@
 """The list of transcript entries, and the page of one."""
 
+from collections.abc import Iterable
 from typing import Any
 
-from django.contrib import admin, messages
-from django.db.models import F, Q, QuerySet
-from django.http import HttpRequest
+from django.contrib import admin
+from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from chat_state.admin import display, entries
-from chat_state.admin.columns import ConversationColumn
-from chat_state.admin.stored import content
+from chat_state.admin import display
+from chat_state.admin.entries import EntryRow, EntrySearch, is_visible
+from chat_state.admin.lists import CHANNEL, CONVERSATION, Filter, RowPagesAdmin
+from chat_state.admin.search import Search, find
 from chat_state.admin.users import UsersAdmin
 from chat_state.models import TranscriptEntry
-
-# To look for an id in all text would make the commonest search the slowest.
-_TEXT_BESIDE_AN_ID, _MATCHES_BESIDE_AN_ID = 50_000, 900
+from chat_state.stores.ids import is_entry_id
+from chat_state.stores.kinds import ENTRY
 
 
 @admin.register(TranscriptEntry)
-class TranscriptAdmin(ConversationColumn, UsersAdmin):
-    list_display = ("excerpt", "user", "conversation_")
-    fields = ("time", "user", "role", "whole", "data_", "conversation_", "platform", "time_left")
-    list_filter = entries.FILTERS
-    search_fields = ("text",)
-    search_help_text = _("A user id, a conversation, or words from the text.")
-    sortable_by = ()
+class TranscriptAdmin(UsersAdmin, RowPagesAdmin):
+    headings = (_("text"), _("user"), _("conversation"))
+    filters = (
+        Filter("user", _("user")),
+        CONVERSATION,
+        CHANNEL,
+        Filter("platform", _("platform")),
+        Filter("role", _("role")),
+        Filter("date", _("date"), input_type="date"),
+    )
+    search_hint = _("A user id, a conversation, or words from the text")
 
-    def get_queryset(self, request: HttpRequest) -> QuerySet[Any]:
-        return super().get_queryset(request).filter(entries.visible())
+    def rows(self, search: Search) -> Iterable[EntryRow]:
+        return EntrySearch(search)
 
-    def get_ordering(self, request: HttpRequest) -> list[Any]:
-        return entries.newest_first(request)
+    def cells(self, request: HttpRequest, rows: list[Any]) -> Iterable[list[object]]:
+        for entry in (row.record for row in rows):
+            text = self.row_link(entry.id, display.text(entry.text or gettext("(no text)")))
+            note = f"{entry.role} \xb7 {entry.platform} \xb7 {display.moment(entry.created_at)}"
+            yield [
+                display.with_note(text, note),
+                display.user_link(self.admin_site, request, entry.user_id),
+                self.conversation_cell(request, entry.conversation),
+            ]
 
-    def get_search_results(
-        self, request: HttpRequest, queryset: QuerySet[Any], search_term: str
-    ) -> tuple[QuerySet[Any], bool]:
-        if not (term := search_term.strip()):
-            return queryset, False
-        named = entries.of_user(request, term, *entries.ids_meant_by(term))
-        named |= entries.in_conversation(request, term)
-        table = self.get_queryset(request).order_by()
-        if not table.filter(named).order_by((F("id") + 0).desc()).values("id")[:1]:
-            return super().get_search_results(request, queryset, term)
-        ids = table.order_by("-id").values_list("id", flat=True)
-        if (oldest := ids[0] - _TEXT_BESIDE_AN_ID) > 0:
-            note = gettext("That is an id, so text was searched only in the newest %s entries.")
-            self.message_user(request, note % f"{_TEXT_BESIDE_AN_ID:,}", messages.INFO)
-        said = ids.filter(self.matching(request, term, ["text"]), id__gt=oldest)[
-            :_MATCHES_BESIDE_AN_ID
-        ]
-        return queryset.filter(named | Q(id__in=list(said))).order_by((F("id") + 0).desc()), False
-
-    @admin.display(description=_("time"))
-    def time(self, entry: Any) -> str:
-        return display.moment(entry.created_at)
-
-    @admin.display(description=_("user"))
-    def user(self, entry: Any) -> str:
-        return display.user_link(self.admin_site, entry.request, entry.user_id)
-
-    @admin.display(description=_("text"))
-    def excerpt(self, entry: Any) -> str:
-        note = f"{entry.role} \xb7 {entry.platform} \xb7 {self.time(entry)}"
-        return display.with_note(display.text(content(entry, "text") or gettext("(no text)")), note)
-
-    @admin.display(description=_("text"))
-    def whole(self, entry: Any) -> str:
-        return display.block(content(entry, "text"))
-
-    @admin.display(description=_("data"))
-    def data_(self, entry: Any) -> str:
-        return display.stored_json(content(entry, "data")) if entry.data else "-"
-
-    @admin.display(description=_("time left"))
-    def time_left(self, entry: Any) -> str:
-        return display.time_left(entry.expires_at, entry.now)
+    def row_page(self, request: HttpRequest, id_: str) -> HttpResponse | None:
+        found = find(request, ENTRY, [id_]) if is_entry_id(id_) else []
+        if not (row := next(filter(is_visible, found), None)):
+            return None
+        entry = row.record
+        fields = {
+            gettext("time"): display.moment(entry.created_at),
+            gettext("user"): display.user_link(self.admin_site, request, entry.user_id),
+            gettext("role"): entry.role,
+            gettext("text"): display.block(entry.text),
+            gettext("data"): display.stored_json(entry.data) if entry.data else "-",
+            gettext("conversation"): self.conversation_cell(request, entry.conversation),
+            gettext("platform"): entry.platform,
+            gettext("time left"): display.time_left(entry.expires_at, row.now),
+        }
+        return self.details(request, fields)

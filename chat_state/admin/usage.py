@@ -6,13 +6,12 @@ from heapq import nlargest
 from typing import Any
 
 from django.contrib import admin
-from django.core.exceptions import PermissionDenied
 from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from chat_state.admin import display, where
-from chat_state.admin.base import ReadOnlyAdmin
+from chat_state.admin import display, sources
+from chat_state.admin.base import PagesAdmin
 from chat_state.models import Usage
 from chat_state.runtime.usage import Grouping, UsageRow
 
@@ -27,17 +26,13 @@ _ROWS_SHOWN = 100
 
 
 @admin.register(Usage)
-class UsageAdmin(ReadOnlyAdmin):
-    fields = ("day",)
-
-    def changelist_view(self, request: HttpRequest, extra_context: Any = None) -> HttpResponse:
-        if not self.has_view_permission(request):
-            raise PermissionDenied
-        channel, asked = where.chosen_channel(request), request.GET
+class UsageAdmin(PagesAdmin):
+    def main_page(self, request: HttpRequest) -> HttpResponse:
+        channel, asked = sources.chosen_channel(request), request.GET
         span = next((each for each in _SPANS if str(each) == asked.get("days")), 30)
         by: Grouping = next((name for name in _GROUPINGS if name == asked.get("by")), "model")
         choices = {"spans": _SPANS, "span": span, "groupings": _GROUPINGS.items(), "by": by}
-        context = {"title": gettext("Usage"), **choices, **where.channel_choices(channel)}
+        context = {"title": gettext("Usage"), **choices, **sources.channel_choices(channel)}
         if channel is None:
             return self.page(request, "usage", **context)
         today = datetime.fromtimestamp(channel.store.now(), UTC).date()

@@ -1,12 +1,10 @@
 """One page for each user: their conversations and history, export and erasure."""
 
 from collections import Counter
-from itertools import islice
 from tempfile import TemporaryFile
 from typing import Any
 
 from django.contrib import messages
-from django.db.models import Max, Q
 from django.http import (
     FileResponse,
     Http404,
@@ -22,16 +20,18 @@ from django.utils.translation import gettext
 from django.views.decorators.http import require_POST
 
 from chat_state import models
-from chat_state.admin import display, entries, history, where
-from chat_state.admin.base import ReadOnlyAdmin
-from chat_state.admin.conversations import find_conversation
+from chat_state.admin import display, entries, history
+from chat_state.admin.base import PagesAdmin
+from chat_state.admin.conversations import locate
 from chat_state.admin.operations import audit
+from chat_state.admin.sources import Source, sources_of
 from chat_state.exceptions import ChatStateError
+from chat_state.runtime.upkeep.conversations import keys_of_user
 from chat_state.runtime.upkeep.users import UserData, stream_export
 from chat_state.stores.arguments import MAX_KEY_LENGTH
-from chat_state.stores.records import EntryQuery
+from chat_state.stores.records import Conversation, EntryQuery
 
-_CONVERSATIONS_SHOWN, _CONVERSATIONS_NAMED = 100, 10
+_CONVERSATIONS_SHOWN, _CONVERSATIONS_NAMED, _ENTRIES_READ = 100, 10, 2000
 
 
 def _user(request: HttpRequest) -> str:
@@ -41,39 +41,45 @@ def _user(request: HttpRequest) -> str:
     return user_id
 
 
+def _sources(request: HttpRequest) -> list[Source]:
+    """All or none: an export or an erasure must not pass over a store that is away."""
+    sources = sources_of(request)
+    if sources.outages:
+        raise sources.outages[0]
+    return [*sources]
+
+
 def _by_channel(request: HttpRequest, user_id: str) -> list[UserData]:
-    """Every channel of the project, on any store, and removed ones that left entries here."""
-    current = where.channels_here() + where.channels_elsewhere()
-    removed = entries.scopes(request).items()
-    return [UserData.in_channel(channel.setup, user_id) for channel in current] + [
-        UserData.left_by(where.store_of(prefix), scope.channel, user_id)
-        for scope, prefix in removed
-        if where.channel_of(scope.id) is None
+    return [
+        UserData.in_channel(each.setup, user_id)
+        if each.setup
+        else UserData.left_by(each.store, each.scope.channel, user_id)
+        for each in _sources(request)
     ]
 
 
-def _rows_of(request: HttpRequest, user_id: str) -> list[Any]:
-    scopes = {*entries.scopes(request), *(channel.scope for channel in where.channels_here())}
-    refs = [scope.user_ref(user_id) for scope in scopes]
-    conditions: dict[Any, Q] = {
-        models.TranscriptEntry: Q(user_ref__in=refs),
-        models.Turn: Q(user_ref__in=refs) | Q(subject_ref__in=refs),
-        models.Action: Q(user_ref__in=refs) | Q(decider_ref__in=refs),
-    }
-    return [model.objects.using(where.database()).filter(q) for model, q in conditions.items()]
+def _conversations_of(request: HttpRequest, user_id: str) -> list[Conversation]:
+    """Those of each channel, as far as a page shows them."""
+    return [
+        source.scope.conversation(key)
+        for source in _sources(request)
+        for keys in [keys_of_user(source.storage, source.scope, user_id, _ENTRIES_READ)]
+        for key in [*dict.fromkeys(keys)][:_CONVERSATIONS_SHOWN]
+    ]
 
 
 def _meant_instead(request: HttpRequest, user_id: str) -> list[str]:
     """For an id of which nothing is stored: the users who have it on some platform."""
 
     def is_stored(each: str) -> bool:
-        elsewhere = (next(c.conversations(user_id=each), "") for c in where.channels_elsewhere())
-        return any(rows.exists() for rows in _rows_of(request, each)) or any(elsewhere)
+        return any(_conversations_of(request, each))
 
-    return [] if is_stored(user_id) else [*filter(is_stored, entries.ids_meant_by(user_id))]
+    return (
+        [] if is_stored(user_id) else [*filter(is_stored, entries.ids_meant_by(request, user_id))]
+    )
 
 
-class UsersAdmin(ReadOnlyAdmin):
+class UsersAdmin(PagesAdmin):
     def get_urls(self) -> list[URLPattern]:
         return [
             self.route("chat", self._show),
@@ -83,22 +89,15 @@ class UsersAdmin(ReadOnlyAdmin):
         ]
 
     def _conversations(self, request: HttpRequest, user_id: str) -> dict[str, SafeString]:
-        names = {}
-        for rows in _rows_of(request, user_id):
-            newest = rows.values("conversation_ref").annotate(last=Max("pk")).order_by("-last")
-            ids = [group["last"] for group in newest[:_CONVERSATIONS_SHOWN]]
-            named = rows.filter(pk__in=ids).order_by("-pk")
-            for ref, key, channel in named.values_list(
-                "conversation_ref", "conversation", "channel"
-            ):
-                link = display.conversation_link(self.admin_site, request, ref, key)
-                names[ref] = format_html("{} ({})", link, display.text(channel))
-        for channel in where.channels_elsewhere():
-            for key in islice(channel.conversations(user_id=user_id), _CONVERSATIONS_SHOWN):
-                names[channel.scope.conversation(key).id] = format_html(
-                    "{} ({})", display.text(key, 60), display.text(channel.name)
-                )
-        return names
+        site = self.admin_site
+        return {
+            each.id: format_html(
+                "{} ({})",
+                display.conversation_link(site, request, each),
+                display.text(each.channel),
+            )
+            for each in _conversations_of(request, user_id)
+        }
 
     def _histories(self, request: HttpRequest, user_id: str) -> list[tuple[str, dict[str, Any]]]:
         """One for each channel in which the user has entries."""
@@ -191,7 +190,7 @@ class UsersAdmin(ReadOnlyAdmin):
         else:
             none = gettext("No entry, turn or action was stored under this id.")
             self.message_user(request, none, messages.WARNING)
-        if kept := [link for ref, link in conversations.items() if find_conversation(ref)]:
+        if kept := [link for ref, link in conversations.items() if locate(request, ref)]:
             named = format_html_join(", ", "{}", zip(kept[:_CONVERSATIONS_NAMED]))
             self.message_user(request, format_html("{} {}", left, named), messages.WARNING)
         return HttpResponseRedirect(self.url("changelist"))

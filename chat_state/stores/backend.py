@@ -223,13 +223,16 @@ class Backend(MayBlock, ABC):
         pages = (ids[at : at + BATCH] for at in range(0, len(ids), BATCH))
         return [kind.load(row) for page in pages for row in self.find(Get(kind, page, kind.fields))]
 
-    def pages(self, query: Range) -> Iterator[list[Found]]:
-        """All that a range holds, ``limit`` at a time. Its records may be deleted meanwhile."""
+    def pages(self, query: Range, later_size: int = 0) -> Iterator[list[Found]]:
+        """All that a range holds, ``limit`` at a time. Its records may be deleted meanwhile.
+
+        ``later_size`` is for the pages after the first.
+        """
         while page := self.find(query):
             yield page
             if len(page) < query.limit:
                 return
-            query = query._replace(after=page[-1][-2:])
+            query = query._replace(after=page[-1][-2:], limit=later_size or query.limit)
 
     def values(self, index: Index, group: tuple[str, ...], fields: Fields) -> Iterator[Found]:
         """Some small fields of each record of one group."""

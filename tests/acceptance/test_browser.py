@@ -265,7 +265,7 @@ def test_an_operator_finds_out_why_a_conversation_is_silent(page, demo):
     page.fill("#filter-role", "assistant")
     page.keyboard.press("Enter")
     expect(page.locator("#result_list tbody tr")).to_have_count(3)
-    page.locator(".field-user a").first.click()
+    page.locator("#result_list td:nth-child(2) a").first.click()
     expect(page.locator(".chat-state-chat .entry")).to_have_count(6)  # A call is with its result.
     at_both_widths(page, "history")
 

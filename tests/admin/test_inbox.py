@@ -135,7 +135,7 @@ def test_feedback_is_listed_filtered_and_paged(bot, staff):
     chat = page(client := staff(), "inbox/chat/", channel="bot", id=where.id)
     older = page(client, links(chat, "before=")[0])
     assert re.findall(r'plain">(reply \d+)', older) == ["reply 0", "reply 1", "reply 2"]
-    assert client.get(f"{BASE}feedback/1/change/").status_code == 302
+    assert client.get(f"{BASE}feedback/1/change/").status_code == 404
 
 
 @pytest.mark.parametrize("keys", ["missing", "wrong", "mixed"])

@@ -11,7 +11,7 @@ from tests.admin.pages import BASE, HOSTILE, confirm, links, outcome, page
 from tests.support.backends import DATABASES
 from tests.support.events import click, mention
 
-pytestmark = pytest.mark.backends(*DATABASES)
+pytestmark = pytest.mark.backends(*DATABASES, "redis")
 
 
 def audit():
@@ -20,8 +20,12 @@ def audit():
     return [entry["change_message"] for entry in entries]
 
 
-@pytest.mark.parametrize("next_owner", ["same", "other"])
-def test_release_frees_only_the_holder_that_was_on_the_page(staff, store, next_owner):
+@pytest.mark.backends(*DATABASES)
+def test_release_spares_a_newer_holder_of_the_same_name(staff, store):
+    test_release_frees_only_the_holder_that_was_on_the_page(staff, store, "same")
+
+
+def test_release_frees_only_the_holder_that_was_on_the_page(staff, store, next_owner="other"):
     client = staff("view_lock", "release_lock")
     store.acquire_lock(HOSTILE, owner="same", ttl=600)
     [url] = links(page(client, "lock/"), "/release/")
@@ -76,8 +80,8 @@ def test_retry_and_discard_one_or_many(staff, bot):
     confirm(client, page(client, links(page(client, "turn/"), "/retry/?target")[0]))
     wait_until(lambda: bot.thread("c").state() == 1)
     assert len(bot.failed()) == 2
-    chosen = {"action": "discard", "_selected_action": [turn.turn_id for turn in bot.failed()]}
-    form = client.post(f"{BASE}turn/", chosen).content.decode()
+    chosen = re.findall(r'form="selected" name="target" value="([^"]+)', page(client, "turn/"))
+    form = page(client, "turn/discard/", target=chosen)
     assert len(bot.failed()) == 2
     assert "Discarded</th><td>2<" in outcome(client, confirm(client, form))
     assert (bot.failed(), audit()) == ([], ["Retry", "Discard", "Discard"])
@@ -120,7 +124,11 @@ def test_an_entry_of_no_user_is_shown(staff, make_channel):
 
 def test_revoke(staff, bot):
     client = staff("view_action", "revoke_action")
-    confirm(client, page(client, links(page(client, "action/"), "/revoke/")[0]))
+    [address] = links(page(client, "action/"), "/revoke/")
+    bot.thread("c").approval("pay", {"order": 41}, choices=["yes"], allowed="anyone")
+    asked = "".join(page(staff(), url) for url in links(page(staff(), "action/"), "/revoke/"))
+    assert "order&quot;: 41" in asked and "<bdi>pay" in asked
+    confirm(client, page(client, address))
     assert (bot.dispatch(click(bot.token)), audit()) == ("expired", ["Revoke"])
 
 
@@ -140,15 +148,15 @@ def test_each_operation_needs_its_own_permission(staff, bot, store):
         all_others = staff(*views, *(urls.keys() - {permission}))
         assert all_others.post(url).status_code == staff(permission).post(url).status_code == 403
         assert url not in "".join(page(all_others, name) for name in ("turn/", "action/", "lock/"))
-    bulk = {"action": "discard", "_selected_action": [bot.failed()[0].turn_id]}
-    assert b"sure" not in staff(*views).post(f"{BASE}turn/", bulk, follow=True).content
+    assert 'type="checkbox"' not in page(staff(*views), "turn/")
     assert (len(bot.failed()), audit()) == (3, [])
 
 
 def test_not_even_a_superuser_adds_edits_or_deletes(staff, bot):
     client, turn = staff(), bot.failed()[0].turn_id
     for path in ("turn/add/", "lock/add/", f"turn/{turn}/change/", f"turn/{turn}/delete/"):
-        assert client.post(BASE + path, {"post": "yes"}).status_code == 403
+        assert client.post(BASE + path, {"post": "yes"}).status_code in (403, 404)
+    assert len(bot.failed()) == 3
 
 
 def test_a_button_is_on_the_rows_page_and_only_for_those_who_may_use_it(staff, bot):
@@ -166,8 +174,8 @@ def test_a_timer_is_cancelled_and_cannot_be_discarded(staff, bot):
     bot.thread("c").schedule("nudge", after=7200)
     listing = page(client, "turn/", status="pending")
     assert "Timer: nudge" in listing and "fires in" in listing
-    chosen = {"action": "discard", "_selected_action": re.findall(r"turn/(\w{40})/change", listing)}
-    assert b"Only a failed turn" in client.post(f"{BASE}turn/", chosen, follow=True).content
+    chosen = {"target": re.findall(r"turn/(\w{40})/change", listing)[0] + "."}
+    assert b"Only a failed turn" in client.post(f"{BASE}turn/discard/", chosen, follow=True).content
     assert "Cancel: 1 done" in confirm(client, page(client, links(listing, "/cancel/")[0]))
     assert "Timer: nudge" not in page(client, "turn/")
 
@@ -178,6 +186,7 @@ def test_a_conversation_is_erased(staff, bot):
     assert staff("view_conversation").post(erase).status_code == 403
     assert "turns: 3, timers: 0, actions: 1" in confirm(client, page(client, erase))
     assert list(bot.conversations()) == []
+    assert b"No such conversation is stored" in client.get(erase, follow=True).content
 
 
 def test_a_user_with_no_transcript_has_a_page_and_erasure_says_what_it_leaves(staff, bot):

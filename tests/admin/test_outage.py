@@ -12,12 +12,12 @@ from django.core.management import CommandError, call_command
 from chat_state import Retry
 from chat_state.exceptions import RetryLater
 from chat_state.testing.helpers import wait_until
-from tests.admin.pages import BASE, confirm, links, outcome, page
+from tests.admin.pages import confirm, links, outcome, page
 from tests.support import sites
 from tests.support.backends import ALL, DATABASES
 from tests.support.events import mention
 
-pytestmark = pytest.mark.backends(*DATABASES)
+pytestmark = pytest.mark.backends(*DATABASES, "redis")
 
 
 def leave_failures(make_channel, count, conversations, **options):
@@ -74,8 +74,7 @@ def test_all_with_one_error_are_retried_in_order_while_the_page_returns(
 def test_a_turn_that_fails_after_the_question_is_left_alone(staff, make_channel):
     leave_failures(make_channel, 2, 1)
     client = staff()
-    chosen = {"action": "discard", "select_across": "1", "_selected_action": ["x"]}
-    form = client.post(f"{BASE}turn/", chosen).content.decode()
+    form = page(client, links(page(client, "turn/"), "/discard/?all")[0])
     channel = make_channel()
     channel.on_message(lambda thread, message: 1 / 0)
     with suppress(ZeroDivisionError):

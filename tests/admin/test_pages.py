@@ -1,18 +1,19 @@
 import json
+import re
 from contextlib import suppress
 
 import pytest
 from django.contrib.admin.models import LogEntry
-from django.db import connections
 from django.test import override_settings
-from django.test.utils import CaptureQueriesContext
 from django.utils import timezone
 
-from chat_state import Retry, TranscriptsConfig, models
-from chat_state.admin import display
+from chat_state import Retry, TranscriptsConfig
+from chat_state.admin import display, entries, failures, inbox, lists, search
 from chat_state.contrib import web
+from chat_state.exceptions import StoreUnavailable
 from chat_state.runtime import registry
 from chat_state.stores import MemoryStore
+from chat_state.stores import backend as backends
 from chat_state.testing import advance
 from chat_state.testing.helpers import outlast
 from tests.admin.pages import BASE, HOSTILE, confirm, links, page
@@ -20,7 +21,7 @@ from tests.stores.test_database import Router
 from tests.support.backends import DATABASES
 from tests.support.events import click, mention
 
-pytestmark = pytest.mark.backends(*DATABASES)
+pytestmark = pytest.mark.backends(*DATABASES, "redis")
 LISTS = ["overview", "conversation", "turn", "lock", "action", "transcriptentry"]
 LISTS += ["subscription", "cacheentry", "inbox", "feedback"]
 WITH_TEXT = ("turn", "transcriptentry", "inbox", "feedback")
@@ -62,9 +63,8 @@ def crawl(client, names):
 
 @pytest.mark.parametrize("use_tz", [True, False])
 def test_every_page_escapes_text_and_shows_no_token_or_cache_value(staff, bot, store, use_tz):
-    entry = models.CacheEntry.objects.using(store.using).get()
     with override_settings(USE_TZ=use_tz):
-        pages = crawl(staff(), [*LISTS, f"cacheentry/{entry.pk}/change"])
+        pages = crawl(staff(), LISTS)
     everything = "".join(pages.values())
     assert len(pages) > 20
     assert "private &lt;script&gt;" in everything
@@ -98,8 +98,9 @@ def test_odd_searches_and_ids_are_no_error(staff, bot):
 
 
 def test_a_value_cannot_be_guessed_through_the_url(staff, bot):
-    for query in ("cacheentry/?value__startswith=%22b", "action/?terms__contains=private"):
-        assert staff().get(BASE + query).status_code == 400
+    for guess in ("%22b", "%22x"):
+        assert "11\xa0bytes" in page(staff(), f"cacheentry/?value__startswith={guess}")
+    assert "/change/" not in page(staff("view_action"), "action/", q="private")
     assert "11\xa0bytes" not in page(staff(), "cacheentry/", q="bot token")
 
 
@@ -113,6 +114,7 @@ def test_the_conversation_page_says_why_it_is_silent(staff, make_channel, gate):
     (other := make_channel("other")).thread("c").set_state(1)
     other.resume()  # Which says nothing of "bot".
     assert "Nothing is stored under this key" in shown() and "<bdi>other</bdi> has it" in shown()
+    assert "It is not subscribed, so only mentions" in shown()
     with suppress(ZeroDivisionError):
         channel.dispatch(mention("bad"))
     with gate.holding(channel, mention("slow")):
@@ -121,7 +123,7 @@ def test_the_conversation_page_says_why_it_is_silent(staff, make_channel, gate):
         assert [part for part in (*reasons, "Queue (2)", "pid") if part not in shown()] == []
         assert 'class="success"' not in shown()
     assert all(part in shown() for part in ("2 turns failed", "ZeroDivisionError"))
-    models.Conversation.objects.using(channel.store.using).all().delete()
+    channel.setup.turns.forget_head_if_idle(channel.scope.conversation("c"))
     assert links(page(client, "conversation/"), channel.scope.conversation("c").id)
 
 
@@ -174,12 +176,13 @@ def test_a_search_takes_words_apart_a_bare_id_and_a_word_that_is_a_key(staff, ma
     assert [*map(found, ("parcel  REFUND", "U9", "refund"))] == [(True, False)] * 2 + [(True, True)]
 
 
-def test_a_channel_on_another_store_is_named_and_counted(staff, make_channel):
+def test_a_channel_on_another_store_is_listed_and_counted(staff, make_channel):
     channel = make_channel("elsewhere", adapter=MemoryStore())
     channel.on_message(lambda thread, message: 1 / 0)
     with suppress(ZeroDivisionError):
         channel.dispatch(mention())
-    assert "“elsewhere” is on another store (MemoryStore)" in page(staff(), "turn/")
+    assert "ZeroDivisionError" in page(staff(), "turn/")
+    assert "MemoryStore cannot list its own keys" in page(staff(), "cacheentry/")
     overview = page(staff(), "overview/")
     assert 'badge bad">1<' in overview
     assert "No sweep is running" in overview
@@ -217,29 +220,85 @@ def test_transcripts_are_found_by_each_filter_within_their_retention(staff, make
     assert "too old" not in page(client, "transcriptentry/chat/", user="ann")
 
 
-def test_history_and_lists_page_at_a_fixed_number_of_queries(staff, make_channel, store):
+def test_history_and_lists_have_pages(staff, make_channel):
     client, channel = staff(), make_channel(transcripts=TranscriptsConfig())
-
-    def queries(path, **query):
-        with CaptureQueriesContext(connections[store.using]) as sent:
-            page(client, path, **query)
-        ours = [query["sql"] for query in sent if "chat_state_" in query["sql"]]
-        assert not any("COUNT(" in sql or "DISTINCT" in sql for sql in ours)
-        return len(ours)
-
-    of_history = set()
-    for count in (2, 60):
-        add(channel, count, f"of {count}")
-        for query in ({}, {"user": "ann"}, {"role": "user"}, {"channel": "bot"}):
-            # Two more find the platforms, for an id that is typed without one.
-            assert queries("transcriptentry/", **query) == (5 if "user" in query else 3)
-        of_history.add(queries("transcriptentry/chat/", user="ann"))
-    assert len(of_history) == 1
+    add(channel, 2, "of 2"), add(channel, 60, "of 60")
+    for query in ({}, {"user": "ann"}, {"role": "user"}, {"channel": "bot"}, {"q": "of"}):
+        first = page(client, "transcriptentry/", **query)
+        both = first + page(client, links(first, "p=2")[0])
+        assert re.findall(r"<bdi>of (\d+ \d+)", both) == [
+            f"{count} {number}" for count in (60, 2) for number in reversed(range(count))
+        ]
     newest = page(client, "transcriptentry/chat/", user="ann")
     assert newest.index("of 60 10.") < newest.index("of 60 59.")
     older = page(client, links(newest, "before=")[0])
     assert ("of 60 9." in older, "of 60 10." in older, links(older, "before=")) == (True, False, [])
-    assert "of 2 0." in page(client, "transcriptentry/", p=2)
+
+
+@pytest.mark.backends("postgres", "redis")
+def test_each_page_reads_as_much_at_ten_times_the_data(staff, make_channel, store, monkeypatch):
+    client, channel = staff(), make_channel(transcripts=TranscriptsConfig(), concurrency="serial")
+    monkeypatch.setattr(failures, "DEPTH", 8), monkeypatch.setattr(lists, "DEPTH", 8)
+    monkeypatch.setattr(lists, "PER_PAGE", 2), monkeypatch.setattr(search, "PER_PAGE", 2)
+    monkeypatch.setattr(search, "BATCH", 3), monkeypatch.setattr(inbox, "_ROWS_SHOWN", 5)
+    monkeypatch.setattr(backends, "PAGE", 8), monkeypatch.setattr(entries, "PAGE", 8)
+    backend, counts = type(store.storage.backend), []
+    read = backend.read
+
+    def counting(self, queries, **options):
+        rows = read(self, queries, **options)
+        counts.append(1 + sum(map(len, rows.found)))
+        return rows
+
+    @channel.on_message
+    def answer(thread, message):
+        thread.subscribe(), thread.set_state(1), thread.schedule("later", after=9999)
+        thread.ask_for_staff(), thread.approval("pay", 1, choices=["y"], allowed="staff")
+        raise OSError
+
+    def costs(numbers):
+        for number in numbers:
+            with suppress(OSError):
+                channel.dispatch(mention(conversation=f"c{number}", actor=f"U{number}"))
+        paths = [f"{name}/?q={word}" for name in LISTS for word in ("", "absent", "c0")]
+        paths += ["conversation/open/?channel=bot&key=c0", "transcriptentry/chat/?user=web:U0"]
+        with monkeypatch.context() as patch:
+            patch.setattr(backend, "read", counting)
+            for path in paths:
+                counts.clear(), page(client, path)
+                yield path, sum(counts)
+
+    assert dict(costs(range(16))) == dict(costs(range(16, 160)))
+
+
+def test_a_search_that_stops_short_says_so_and_can_go_on(staff, make_channel, monkeypatch):
+    monkeypatch.setattr(lists, "DEPTH", 5)
+    for name in ["wanted", *"abcdef"]:
+        make_channel().thread("c").approval(name, 1, choices=["y"], allowed="anyone")
+    short = page(client := staff(), "action/", q="wanted")
+    assert "Not all records were searched" in short and "<bdi>wanted" not in short
+    whole = page(client, links(short, "depth=")[0])
+    assert "Not all records" not in whole and "<bdi>wanted" in whole
+
+
+@pytest.mark.backends("postgres")
+def test_a_store_that_is_away_hides_no_other_and_stops_an_erasure(staff, bot, make_channel):
+    class Away(MemoryStore):
+        def now(self):
+            raise StoreUnavailable("It is away.")
+
+    make_channel("away", adapter=Away())
+    listed = page(client := staff(), "turn/")
+    assert "It is away." in listed and "private" in listed
+    refused = client.post(f"{BASE}transcriptentry/erase/?user=web:{HOSTILE}")
+    assert refused.status_code == 503 and bot.failed()
+
+
+def test_an_overdue_timer_is_counted_as_stalled(staff, make_channel):
+    channel = make_channel(lock_ttl=0.01)
+    channel.thread("c").schedule("ring", after=0.01)
+    outlast(channel.store, 0.05)
+    assert 'stalled conversations" class="chat-state-badge bad">1<' in page(staff(), "overview/")
 
 
 def test_export_and_erase_are_audited_without_the_user(staff, bot):

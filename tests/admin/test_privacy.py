@@ -1,13 +1,15 @@
 import pytest
 from django.db import transaction
+from django.http import HttpRequest
 
 from chat_state import Retry, TranscriptsConfig
 from chat_state.admin.batches import Batch
+from chat_state.admin.sources import source_of, sources_of
 from chat_state.runtime.effects import outbox
 from chat_state.testing.helpers import wait_until
 from tests.support.events import mention
 
-pytestmark = pytest.mark.backends("postgres")
+pytestmark = pytest.mark.backends("postgres", "redis")
 APP = "/admin/chat_state/"
 
 
@@ -27,13 +29,13 @@ def test_text_is_shown_as_it_was_written(bot, staff):
     assert "docs_getting_started_with_refunds.pdf" in page(staff(), "transcriptentry/")
 
 
-def test_encrypted_text_is_shown_and_not_searched(bot, staff, settings):
+def test_encrypted_text_is_shown_and_searched(bot, staff, settings):
     fernet = pytest.importorskip("cryptography.fernet")
     settings.CHAT_STATE_ENCRYPTION_KEYS = [fernet.Fernet.generate_key()]
     bot.dispatch(mention("my parcel"))
     assert "my parcel" in page(staff(), "transcriptentry/", q="web:U1")
-    found = page(staff(), "transcriptentry/", q="encrypted")
-    assert "cannot be searched" in found and "my parcel" not in found
+    assert "my parcel" in page(staff(), "transcriptentry/", q="PARCEL")
+    assert "my parcel" not in page(staff(), "transcriptentry/", q="encrypted")
 
 
 def test_an_id_on_two_platforms_is_neither_exported_nor_erased(bot, staff):
@@ -68,6 +70,7 @@ def test_an_erased_conversation_leaves_the_list(bot, staff):
     assert "their-key" not in page(staff(), "conversation/")
 
 
+@pytest.mark.backends("postgres")
 def test_an_erasure_takes_the_timer_that_a_dead_process_has_committed(bot, staff, monkeypatch):
     bot.dispatch(mention())
     with monkeypatch.context() as patch, transaction.atomic(bot.store.using):
@@ -81,8 +84,8 @@ def test_an_erasure_takes_the_timer_that_a_dead_process_has_committed(bot, staff
 def test_a_retry_that_is_discarded_later_did_not_finish(bot, staff):
     with pytest.raises(ZeroDivisionError):
         bot.dispatch(mention("fail"))
-    rows = [(bot.scope.id, bot.store.key_prefix, bot.failed()[0].turn_id)]
-    key, retry = Batch.start("retry", rows)
-    wait_until(lambda: retry.progress() == {"failed again": 1})
-    Batch.start("discard", rows)
-    assert retry.progress() == {"discarded": 1} and key in page(staff(), "turn/")
+    turns, sources = [(source_of(bot), bot.failed()[0].turn_id)], sources_of(HttpRequest())
+    retry = Batch.start("retry", turns)
+    wait_until(lambda: retry.progress(sources) == {"failed again": 1})
+    Batch.start("discard", turns)
+    assert retry.progress(sources) == {"discarded": 1} and retry.key in page(staff(), "turn/")

@@ -84,6 +84,8 @@ async def answer(thread, message):
         await thread.areply(track(message.actor, "Track"), markdown=True)
     elif message.text.startswith("Where am I"):
         await ask_agent(thread, message)
+    elif message.text == "Person":
+        await thread.aschedule("person", after=0.3)
     elif message.text == "Think":
         await go_on(message.actor, "Think")
     elif message.text == "Fail" and [message.actor, "Fail"] not in tape.read("go on"):
@@ -95,6 +97,11 @@ async def answer(thread, message):
         await thread.areply("Shall I?", buttons=buttons)
     else:
         await thread.areply(f"Heard {message.text}")
+
+
+@bot.on_timer("person")
+def reply_as_a_person(thread, timer):
+    thread.reply("Here I am", author="Dana")
 
 
 @bot.on_action("refund")

@@ -255,3 +255,11 @@ def test_assistant_ui_edits_regenerates_and_stops(page, computer):
         page,
         lambda: history(page, computer)[2:] == ["Other", "Heard Other", "Tell Saga", "Saga begins"],
     )
+
+
+@pytest.mark.parametrize("server", ["wsgi", "asgi"])
+@pytest.mark.quick_for(["asgi", "ai7"], ["asgi", "http-agent"])
+def test_a_persons_reply_appears_in_the_open_page(page, computer):
+    send(page, "Hi"), shows(page, "Heard Hi")
+    send(page, "Person"), shows(page, "Heard Hi", "Person", "Dana: Here I am")
+    send(page, "Next"), shows(page, "Heard Hi", "Dana: Here I am", "Heard Next")

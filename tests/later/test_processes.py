@@ -8,9 +8,11 @@ from urllib.parse import urlencode
 
 import pytest
 
-from chat_state import Channel, StoreConfig
+from chat_state import Channel, StoreConfig, TranscriptsConfig
+from chat_state.runtime import registry
 from chat_state.testing.helpers import outlast, wait_until
 from tests.support import backends, sites
+from tests.support.events import texts
 
 pytestmark = [
     pytest.mark.backends(*backends.DURABLE),
@@ -205,3 +207,22 @@ def test_a_retry_a_burst_and_a_timer_outlive_a_kill(deployment, tape, children):
     assert sorted(tape.read("end")) == [["one", "two"], ["reminds"], ["retried"]]
     [[late]] = tape.read("late")
     assert late >= 0
+
+
+def test_a_takeover_stops_a_workers_answer_and_outlives_a_kill(deployment, tape, children, store):
+    kept = StoreConfig(adapter=store, concurrency="serial", transcripts=TranscriptsConfig())
+    registry.channels.pop("agent")
+    staffs = Channel(
+        "agent",
+        store=kept,
+    )
+    deployment.start(debounce=None, transcripts=True, lock_ttl=2)
+    deployment.send("one", until="never"), tape.wait_for("start")
+    assert staffs.take_over("c", "dana")
+    tape.wait_for("cancelled"), deployment.send("two"), children.kill_all()
+    deployment.start(debounce=None, transcripts=True, lock_ttl=2)
+    deployment.send("three"), wait_until(deployment.is_idle)
+    staffs.hand_back("c"), deployment.send("four")
+    assert tape.wait_for("end") == [["four"]]
+    said = texts(staffs.thread("c").transcript.last(9, everyone=True))
+    assert (said, len(tape.read("start"))) == (["one", "two", "three", "four"], 2)

@@ -1,16 +1,20 @@
 """A person takes over, replies, decides and hands back, beside retries, bursts and erasure."""
 
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
+from itertools import count
 
 import pytest
 from django.core.management import call_command
 
-from chat_state import Notice, Retry, TranscriptsConfig
+from chat_state import Notice, Outlet, Retry, TranscriptsConfig
 from chat_state.exceptions import InvalidValue, LeaseLost
+from chat_state.runtime.events.staff import StaffReply
 from chat_state.testing import advance, capture_replies
 from chat_state.testing.helpers import wait_until
-from tests.support.backends import ALL
+from tests.support.backends import ALL, DURABLE
 from tests.support.events import burst, click, follow_up, mention, texts
+from tests.support.processes import die
 
 pytestmark = pytest.mark.backends(*ALL)
 
@@ -198,3 +202,49 @@ def test_a_tenants_cap_holds_up_no_message_for_staff(make_channel, gate):
     with gate.holding(bot, mention("busy", conversation="d")):
         bot.dispatch(mention("a"))
         assert said(bot) == ["a"]
+
+
+def test_a_timer_that_falls_due_during_a_takeover_fires_once(deploy):
+    bot = deploy()
+    bot.on_timer("nudge")(lambda thread, timer: thread.reply("Still there?"))
+    bot.thread("c").schedule("nudge", after=60), bot.take_over("c", "dana")
+    bot.dispatch(mention("a")), advance(bot, 100), bot.hand_back("c"), advance(bot, 100)
+    assert (texts(bot.replies), said(bot)) == (["Still there?"], ["a", "Still there?"])
+
+
+@pytest.mark.backends(*DURABLE)
+@pytest.mark.quick_for(["postgres"], ["redis"])
+def test_a_kill_after_any_write_of_a_takeover_and_a_reply(make_channel, store, children, tape):
+    class Taped(Outlet):
+        def post(self, part):
+            if [self.conversation, part.mark] not in tape.read("posted"):
+                tape.add("posted", self.conversation, part.mark)
+
+    def shift(key):
+        bot.take_over(key, "dana")
+        data = {"content": "Hello", "author": "Dana"}
+        bot.dispatch(StaffReply(id="1", conversation=key, name="staff", data=data))
+
+    def killed_shift(key, writes):
+        def write_and_die(self, *arguments):
+            outcome = write(self, *arguments)
+            return outcome if next(left) else die()
+
+        backend, left = type(store.storage.backend), count(writes, -1)
+        write, backend.write = backend.write, write_and_die
+        shift(key)
+
+    options = {"transcripts": TranscriptsConfig(), "retry": Retry(delay=600), "lock_ttl": 0.5}
+    bot = make_channel(concurrency="serial", **options)
+    bot.add_outlet("c", Taped), bot.on_message(lambda thread, message: 1 / 0)
+    keys = []
+    for writes in count():
+        keys.append(key := f"c{writes}")
+        bot.dispatch(mention("a", conversation=key)), bot.dispatch(mention("b", conversation=key))
+        if not children.fork(partial(killed_shift, key, writes)).was_killed():
+            break
+        shift(key)
+    wait_until(lambda: not (bot.resume() or bot.setup.turns.busy(bot.scope)))
+    for key in keys:
+        assert texts(bot.thread(key).transcript.last(9, everyone=True)) == ["a", "b", "Hello"]
+    assert len(keys) > 5 and sorted(key for key, _ in tape.read("posted")) == sorted(keys)

@@ -5,7 +5,7 @@ import time
 from django.conf import settings
 from django.db import connection
 
-from chat_state import Channel, Message, StoreConfig
+from chat_state import Channel, Message, StoreConfig, TranscriptsConfig
 from chat_state.contrib import slack, telegram
 from chat_state.exceptions import RetryLater
 from chat_state.models import Subscription
@@ -95,7 +95,8 @@ def reply_at_length(thread, event):
 
 HANDLERS = {"async": answer_on_the_loop, "agent": converse, "replier": reply_at_length}
 for name, (delivery, options) in settings.BOTS.items():
-    channel = Channel(name, delivery=delivery, store=StoreConfig(**options))
+    kept = {"transcripts": TranscriptsConfig()} if options.get("transcripts") else {}
+    channel = Channel(name, delivery=delivery, store=StoreConfig(**options | kept))
     channel.on_message(HANDLERS.get(name, answer))
     channel.on_action("ask")(reply_at_length)
     channel.on_timer("remind")(lambda thread, timer: tape.add("late", time.time() - timer.data))

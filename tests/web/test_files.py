@@ -1,7 +1,6 @@
 """Files last as long as their message, in the store or in ``STORAGES["chat_state"]``."""
 
 import os
-import re
 from base64 import b64encode
 from contextlib import suppress
 from io import BytesIO, StringIO
@@ -180,6 +179,17 @@ def test_base64_is_stored_once_and_each_protocol_gives_its_address(make_bot, ann
     assert bot.seen == [[b"x"]] * 3
 
 
+def test_a_message_that_was_refused_for_anothers_file_blocks_no_later_run(make_bot, ann, content):
+    bot = make_bot()
+    source = {"type": "url", "value": send(ann, content)["url"]}
+    messages = [{"id": "b", "role": "user", "content": [{"type": "image", "source": source}]}]
+    run = {"threadId": "c", "runId": "1", "messages": messages}
+    assert ann.post("ag-ui", run).status_code == 409
+    messages.append({"id": "c", "role": "user", "content": "next"})
+    text(ann.post("ag-ui", run))
+    assert bot.seen == [[content], []]
+
+
 def test_nobody_else_gets_it_or_can_attach_it(make_bot, ann, content):
     bot, bob = make_bot(), User("bob")
     part, absent = send(ann, content), {"url": f"/chat/chats/c/files/{'0' * 40}"}
@@ -232,13 +242,11 @@ def test_it_is_encrypted_and_opens_after_a_rotation(make_bot, ann, content, kept
     part = ann.upload(content, "a secret name").json()
     ann.send("a", files=[part])
     on_disk = b"".join(each.read_bytes() for each in kept.folder.rglob("*") if each.is_file())
-    assert content[:12] not in on_disk and not re.search(
-        f"a secret name|{b64encode(content[:12]).decode()}", raw()
-    )
-    (
-        use_keys(new := Fernet.generate_key().decode(), old),
-        call_command("encrypt_chat_state", stdout=StringIO()),
-    )
+    stored = raw()
+    assert content[:12] not in on_disk and "a secret name" not in stored
+    assert b64encode(content[:12]).decode() not in stored
+    use_keys(new := Fernet.generate_key().decode(), old)
+    call_command("encrypt_chat_state", stdout=StringIO())
     use_keys(new)
     assert fetch(ann, part) == content
 

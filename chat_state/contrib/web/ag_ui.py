@@ -195,7 +195,7 @@ def _send_if_unknown(chat: chats.Chat, incoming: chats.Incoming) -> None:
         with suppress(InvalidValue):
             chat.send(incoming)
     except Refused as refused:
-        if refused.status not in (410, 413):
+        if refused.status not in (409, 410, 413):
             raise
 
 

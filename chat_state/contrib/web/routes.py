@@ -15,6 +15,7 @@ from chat_state.contrib.web import (
     feed,
     file_routes,
     identity,
+    news,
     widget,
 )
 from chat_state.contrib.web.options import Identify, MakeContext, Options
@@ -29,6 +30,7 @@ _ROUTES: list[tuple[str, str, Any, str]] = [
     ("POST", "chats/<name>/title", chat_list.title, "title"),
     ("POST", "chats/<name>/delete", chat_list.delete, "delete"),
     ("POST", "chats/<name>/feedback", chat_list.feedback, "feedback"),
+    ("GET", "chats/<name>/news", news.news, "news"),
     ("POST", "chats/<name>/files", file_routes.upload, "files"),
     ("GET", "chats/<name>/files/<id_>", file_routes.download, "file"),
     ("POST", "ai", ai_sdk.send, "ai"),

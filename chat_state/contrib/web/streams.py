@@ -23,6 +23,8 @@ from chat_state.contrib.web.wsgi_threads import waiting_streams
 from chat_state.process.testing import in_isolated_test
 from chat_state.runtime.engine.shutdown import shutdown
 
+IDLE_LIFE = 300
+"""For a stream that follows no answer. Its client then connects again, with its newest cookies."""
 # Proxies close a connection that is silent for long.
 _COMMENT, _COMMENT_EVERY = ": \n\n", 15.0
 # Under WSGI only a write shows that the client has gone, and so frees its thread.

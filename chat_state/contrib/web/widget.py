@@ -21,8 +21,6 @@ from chat_state.contrib.web.view import UNDER_WAY, Newer, Said, Shown, View
 from chat_state.stores.ids import digest
 
 _NAME = "chat"
-# The page then connects again, with the cookies that it has by then.
-_LIFE = 300
 # Under WSGI, for how long a stream waits for a queued turn to start.
 _START_PATIENCE = 2.0
 # At worst, Markdown is parsed whole each time, so a longer reply is sent less often.
@@ -119,7 +117,7 @@ class _Page(Encoder):
         self._may_wait, self._stays_open = may_wait, is_asgi
         self._failed: set[str] = set()
         """The ids of the earlier messages whose answers have failed."""
-        self._ends_at, self._last_ran_at = monotonic() + _LIFE, monotonic()
+        self._ends_at, self._last_ran_at = monotonic() + streams.IDLE_LIFE, monotonic()
         self._sent: dict[str, _Sent] = {}
         self._last: View | None = None
         self._shown: View | None = None

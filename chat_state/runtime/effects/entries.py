@@ -7,10 +7,10 @@ from typing import Any
 
 from chat_state.runtime.effects.base import Context, Effect
 from chat_state.runtime.effects.log import Record
+from chat_state.runtime.events import kind_of
 from chat_state.runtime.events.fields import check_text, label
 from chat_state.runtime.events.message import original_id
 from chat_state.runtime.events.payload import Payload
-from chat_state.runtime.events.staff import NotedPayload
 from chat_state.stores.codec import dump, encode, load_json, readable
 from chat_state.stores.ids import digest, is_entry_id
 from chat_state.stores.records import Conversation, Entry, EntryQuery
@@ -67,7 +67,7 @@ class Entries(Effect[Entry]):
         super().__init__(context)
         # Someone whom ``identify_user`` gave no user leaves no entry. The site's own turns do.
         # So does a message for staff, who could not read it otherwise.
-        is_for_staff = self._log.lease and self._log.lease.turn.kind == NotedPayload.kind
+        is_for_staff = self._log.lease and kind_of(self._log.lease.turn).only_writes_entry
         is_by_person = payload and (payload.event.actor or not payload.is_from_the_site)
         needs_user = is_by_person and not is_for_staff
         self._is_kept = self._setup.rules.keeps_transcripts and bool(

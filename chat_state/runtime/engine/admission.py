@@ -14,12 +14,10 @@ from chat_state.runtime.engine import opening, transitions
 from chat_state.runtime.engine.claims import Claim, ClaimRenewal
 from chat_state.runtime.engine.dependents import dependents_of
 from chat_state.runtime.engine.transitions import Arrival, LeaseTerms
-from chat_state.runtime.events.click import StaffClick
 from chat_state.runtime.events.fields import check_size
 from chat_state.runtime.events.kinds import Event
 from chat_state.runtime.events.message import MessagePayload
 from chat_state.runtime.events.payload import Accepted, Outcome, Payload
-from chat_state.runtime.events.staff import StaffReply
 from chat_state.runtime.policy import bursts
 from chat_state.runtime.setup import Setup
 from chat_state.stores.arguments import optional_seconds
@@ -87,7 +85,7 @@ class Admission:
             self.answers[Ask.USER] = event.actor and f"{event.platform}:{event.actor}"
         if setup.identify_tenant is None:
             self.answers[Ask.TENANT] = None
-        if isinstance(event, StaffClick | StaffReply):  # Staff are no users of the channel.
+        if self._kind.is_by_staff:
             self.answers = {Ask.USER: getattr(event, "user_id", None), Ask.TENANT: None}
         self._lease: LeaseTerms | None = None
         self._trace = telemetry.current_trace()

@@ -25,7 +25,6 @@ from chat_state.runtime.engine.renewal import Renewals
 from chat_state.runtime.engine.suspects import suspects
 from chat_state.runtime.events.click import ClickPayload
 from chat_state.runtime.events.payload import Payload
-from chat_state.runtime.events.staff import NotedPayload
 from chat_state.runtime.setup import Setup
 from chat_state.runtime.thread import Thread
 from chat_state.stores.chat.fences import lease_lost
@@ -76,7 +75,7 @@ class Attempt:
             if isinstance(thread := self._thread, Exception):
                 raise thread
             assert thread and self._payload
-            if self.turn.kind == NotedPayload.kind:
+            if events.kind_of(self.turn).only_writes_entry:
                 return None
             handler = self.setup.handlers.find(self._payload.handler_names)
             if own_connections:

@@ -12,13 +12,13 @@ from chat_state.stores import damage
 from chat_state.stores.codec import load_json
 from chat_state.stores.records import Turn
 
-_ALL: dict[str, type[Payload]] = {FailurePayload.kind: FailurePayload}
-_ALL |= {kind.kind: kind for kind in KINDS} | {NotedPayload.kind: NotedPayload}
+_STORED: tuple[type[Payload], ...] = (FailurePayload, *KINDS)
+_BY_NAME = {kind.kind: kind for kind in _STORED} | {NotedPayload.kind: NotedPayload}
 
 
 def kind_of(turn: Turn) -> type[Payload]:
     """The base class stands for an approval's timeout."""
-    return _ALL.get(turn.kind, Payload)
+    return _BY_NAME.get(turn.kind, Payload)
 
 
 def kind_for(event: object) -> type[Payload]:
@@ -32,7 +32,7 @@ def kind_for(event: object) -> type[Payload]:
 def unpack(stored: str) -> Payload:
     with damage.passing_over("The event of a turn"):
         fields = load_json(stored)
-        [kind, *_] = (kind for kind in _ALL.values() if kind.marker in fields)
+        [kind, *_] = (kind for kind in _STORED if kind.marker in fields)
         payload = kind.read(fields)
         payload.trace, payload.inherited_context = fields.get("trace", ""), fields.get("context")
         return payload

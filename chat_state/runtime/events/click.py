@@ -41,10 +41,6 @@ class Click:
         return is_start or conversation == self.conversation
 
 
-class StaffClick(Click):
-    """Stands in for a click, for ``channel.decide``. In the place of a token it has a choice."""
-
-
 def decision_id(action_id: str) -> str:
     """The id of a decision's click, by which a page knows its turn to go on from the question."""
     return f"decision {action_id}"
@@ -79,57 +75,56 @@ class ClickPayload(Payload):
     timed_out: bool = False
     asked_by: str | None = None
     """If another user has decided: the asker's actor, or the empty string if they had none."""
-    is_by_staff: bool = False
 
     @classmethod
     def action_id(cls, event: Click, key_prefix: str) -> str:
-        if isinstance(event, StaffClick):
-            return event.id.removeprefix(decision_id(""))
         return tokens.action_id(key_prefix, event.token)
 
     def id_of_action(self, key_prefix: str) -> str:
-        is_stand_in = self.timed_out or self.is_by_staff
-        return (
-            str(self.event.id.removeprefix(decision_id("")))
-            if is_stand_in
-            else self.action_id(self.event, key_prefix)
-        )
+        return str(self.event.id) if self.timed_out else self.action_id(self.event, key_prefix)
 
     @classmethod
     def receive(cls, event: Click, at: Reception) -> Accepted | Outcome:
         action = at.snapshot.action
         terms = action and action.expires_at > at.snapshot.clock and Terms.unpack(action.terms)
-        is_by_staff = isinstance(event, StaffClick)
-        if not (action and terms and (is_by_staff or digest(event.token) in terms.choices)):
+        if not (action and terms):
             return Outcome.EXPIRED
-        if not (is_by_staff or _is_allowed(event, at, action, terms)):
-            return Outcome.FORBIDDEN
-        payload = cls(event=event, user_id=at.user_id, name=action.name, data=terms.data)
+        if isinstance(payload := cls.chosen(event, at, action, terms), Outcome):
+            return payload
         accepted = Accepted(payload, action.conversation, subject_ref=action.user_ref)
-        choice = event.token if is_by_staff else terms.choices[digest(event.token)]
+        if payload.choice is None:
+            return accepted
+        decided = action._replace(
+            choice=payload.choice,
+            decided_by=event.actor or "",
+            decider_ref=action.conversation.in_scope.user_ref(at.user_id),
+        )
+        decision = decisions.decide(at.turns, at.snapshot, decided, at.action_retention)
+        # So that a click cannot approve after the limit, only because no worker was free.
+        if not decision or any((t.ready_at or 0) <= at.snapshot.clock for t in decision.timeouts):
+            return Outcome.ALREADY_DECIDED
+        return accepted._replace(decision=decision, tenant=terms.tenant)
+
+    @classmethod
+    def chosen(
+        cls, event: Click, at: Reception, action: StoredAction, terms: Terms
+    ) -> Self | Outcome:
+        """The payload with the event's choice, or the refusal of a click that may not choose."""
+        if digest(event.token) not in terms.choices:
+            return Outcome.EXPIRED
+        if not _is_allowed(event, at, action, terms):
+            return Outcome.FORBIDDEN
+        choice = terms.choices[digest(event.token)]
+        payload = cls(
+            event=event, user_id=at.user_id, name=action.name, data=terms.data, choice=choice
+        )
         is_by_maker = terms.user_id == at.user_id if terms.user_id else terms.actor == event.actor
         # A context can carry its user's rights, and a callback's turn is that of whoever clicks.
         if choice is not None or is_by_maker:
             payload.inherited_context = terms.context
-        if choice is None:
-            return accepted
-        decision = decisions.decide(
-            at.turns,
-            at.snapshot,
-            action._replace(
-                choice=choice,
-                decided_by=event.actor or "",
-                decider_ref=action.conversation.in_scope.user_ref(at.user_id),
-            ),
-            at.action_retention,
-        )
-        # So that a click cannot approve after the limit, only because no worker was free.
-        if not decision or any((t.ready_at or 0) <= at.snapshot.clock for t in decision.timeouts):
-            return Outcome.ALREADY_DECIDED
-        payload.choice, payload.is_by_staff = choice, is_by_staff
-        if is_by_staff or terms.user_id not in (None, at.user_id):
+        if choice is not None and terms.user_id not in (None, at.user_id):
             payload.user_id, payload.asked_by = terms.user_id, terms.actor or ""
-        return accepted._replace(decision=decision, tenant=terms.tenant)
+        return payload
 
     def fire(self, at: Reception) -> Decision | None:
         """The stand-in click has the action's id."""
@@ -146,7 +141,6 @@ class ClickPayload(Payload):
     def fields(self) -> dict[str, Any]:
         action = {"name": self.name, "data": self.data, "choice": self.choice}
         action |= {"timed_out": True} if self.timed_out else {}
-        action |= {"is_by_staff": True} if self.is_by_staff else {}
         action |= {} if self.asked_by is None else {"asked_by": self.asked_by}
         return super().fields() | {"action": action}
 
@@ -168,14 +162,7 @@ class ClickPayload(Payload):
     @property
     def speaker(self) -> Speaker:
         speaker = super().speaker
-        if self.asked_by is not None:
-            speaker = speaker._replace(actor=self.asked_by or None)
-        # Staff can press no button, so a callback is for whoever asked.
-        return (
-            speaker._replace(default_allowed=speaker.actor, asks_staff=True)
-            if self.is_by_staff
-            else speaker
-        )
+        return speaker if self.asked_by is None else speaker._replace(actor=self.asked_by or None)
 
     @property
     def decides_approval(self) -> bool:

@@ -6,10 +6,11 @@ from chat_state.runtime.events.click import Click, ClickPayload
 from chat_state.runtime.events.message import Message, MessagePayload
 from chat_state.runtime.events.notice import Notice, NoticePayload
 from chat_state.runtime.events.payload import Payload
-from chat_state.runtime.events.staff import StaffReplyPayload
+from chat_state.runtime.events.staff import StaffDecisionPayload, StaffReplyPayload
 from chat_state.runtime.events.timer import Timer, TimerPayload
 
 KINDS: tuple[type[Payload], ...] = (
+    StaffDecisionPayload,
     StaffReplyPayload,
     NoticePayload,
     TimerPayload,

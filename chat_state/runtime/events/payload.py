@@ -83,6 +83,10 @@ class Payload(ABC):
     can_be_forced_out: ClassVar[bool] = False
     has_users_handler: ClassVar[bool] = True
     """If not, no tenant's cap holds it up, and ``on_failure`` is not told of it."""
+    only_writes_entry: ClassVar[bool] = False
+    """Whether its turn calls no handler, and writes its entry even if it has no user."""
+    is_by_staff: ClassVar[bool] = False
+    """Staff are no users of the channel, so it is not asked for their user id or their tenant."""
 
     event: Any
     user_id: str | None

@@ -7,9 +7,10 @@ from itertools import takewhile
 
 from chat_state.exceptions import InvalidValue
 from chat_state.runtime.effects.entries import AGENT_NOTE, SHOWN
-from chat_state.runtime.events.click import Click, StaffClick, decision_id
+from chat_state.runtime.events.click import Click, decision_id
 from chat_state.runtime.events.fields import identifier
 from chat_state.runtime.events.payload import Outcome
+from chat_state.runtime.events.staff import StaffDecision
 from chat_state.runtime.events.terms import Terms
 from chat_state.runtime.setup import Setup
 from chat_state.runtime.transcripts import public
@@ -93,6 +94,8 @@ def decide(
         return Outcome.ALREADY_DECIDED
     key, platform = action.conversation.key, terms.platform or "web"
     outcome = dispatch(
-        StaffClick(id=decision_id(id_), conversation=key, token=choice, actor=by, platform=platform)
+        StaffDecision(
+            id=decision_id(id_), conversation=key, token=choice, actor=by, platform=platform
+        )
     )
     return Outcome.ALREADY_DECIDED if outcome is Outcome.DUPLICATE else outcome

@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 from functools import partial
+from itertools import islice
 from typing import Any
 
 from chat_state.exceptions import InvalidValue
@@ -26,8 +27,9 @@ from chat_state.stores.kinds import (
     TURN,
 )
 from chat_state.stores.outbox import Outbox
-from chat_state.stores.records import Change, Conversation, EntryQuery, Snapshot, Turn
+from chat_state.stores.records import Change, Conversation, EntryQuery, Scope, Snapshot, Turn
 from chat_state.stores.schema import Kind
+from chat_state.stores.storage import Storage
 
 # So that an erasure which is cut short can be made again.
 _LAST: tuple[Kind[Any], ...] = (CHAT, HEAD, OWNER)
@@ -38,7 +40,8 @@ def keys(setup: Setup, prefix: str, user_id: str | None) -> Iterator[str]:
     if not isinstance(prefix, str):
         raise InvalidValue(f"prefix must be a string, not {type(prefix).__name__}.")
     user_id = optional_identifier(user_id, "user_id")
-    found, seen = _all(setup) if user_id is None else _of_user(setup, user_id), set[str]()
+    found = _all(setup) if user_id is None else keys_of_user(setup.storage, setup.scope, user_id)
+    seen = set[str]()
 
     def is_new(key: str) -> bool:
         was_seen = key in seen
@@ -55,9 +58,12 @@ def _all(setup: Setup) -> Iterator[str]:
     yield from (turn.conversation.key for turn in storage.turns.failed(scope))
 
 
-def _of_user(setup: Setup, user_id: str) -> Iterator[str]:
-    storage, ref = setup.storage, setup.scope.user_ref(user_id)
-    entries = storage.transcripts.find(EntryQuery(setup.scope, user_id))
+def keys_of_user(
+    storage: Storage, scope: Scope, user_id: str, most_entries: int | None = None
+) -> Iterator[str]:
+    """They may repeat."""
+    ref = scope.user_ref(user_id)
+    entries = islice(storage.transcripts.find(EntryQuery(scope, user_id)), most_entries)
     for records in (entries, storage.turns.of_user(ref), storage.actions.of_user(ref)):
         yield from (record.conversation.key for record in records)
     yield from (each.key for each in storage.owners.conversations_of(ref))

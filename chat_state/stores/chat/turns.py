@@ -191,6 +191,11 @@ class TurnStorage:
         payload = turn and TURN.content_of(turn_id, "payload", turn[0][0])
         return TurnContents(payload or "", dict(map(STEP.load, steps))) if turn else None
 
+    def payloads(self, turn_ids: Sequence[str]) -> dict[str, str]:
+        """By id, of those of these turns that exist."""
+        found = self._backend.find(Get(TURN, turn_ids, ("id", "payload")))
+        return {id_: TURN.content_of(id_, "payload", stored) for id_, stored, *_ in found}
+
     def put_step(self, turn_id: str, step: Step) -> None:
         """From outside the turn, if that is still there."""
         self._backend.write([Has(TURN, turn_id)], [Put(STEP, STEP.row(step, turn_id=turn_id))])

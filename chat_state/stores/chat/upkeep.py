@@ -20,7 +20,7 @@ from chat_state.stores.backend import (
 )
 from chat_state.stores.kinds import KINDS
 from chat_state.stores.records import Conversation, Scope
-from chat_state.stores.schema import Index, Kind, Where
+from chat_state.stores.schema import CONVERSATION_FIELDS, Index, Kind, Where
 
 Rewrite = Callable[[str, str], str]
 """From stored content and its place to what is to be stored. It may give the same text."""
@@ -91,6 +91,15 @@ def conversation_keys(backend: Backend, scope: Scope) -> Iterator[str]:
     for kind in (each for each in KINDS if "channel" in each.indexes):
         key = ("key",) if kind.one_per_conversation else ("conversation",)
         yield from (unescape(row[0]) for row in backend.values(kind["channel"], (scope.id,), key))
+
+
+def find_conversation(backend: Backend, id_: str) -> Conversation | None:
+    """From any of its records, since an idle conversation has no head."""
+    own = [Get(k, (id_,), Conversation._fields) for k in KINDS if k.one_per_conversation]
+    indexes = (kind["conversation"] for kind in KINDS if "conversation" in kind.indexes)
+    others = [Range(index, (id_,), CONVERSATION_FIELDS, 1) for index in indexes]
+    found = (row for rows in backend.read([*own, *others]).found for row in rows)
+    return next((Conversation(*map(unescape, row[:4])) for row in found), None)
 
 
 def rewrite(backend: Backend, change: Rewrite) -> Iterator[int]:

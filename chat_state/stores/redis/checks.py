@@ -13,7 +13,7 @@ from redis.exceptions import AskError, ClusterError, NoPermissionError, RedisErr
 # By a number of arguments that they take, so that ``refused_commands.lua`` can try them.
 _COMMANDS = [
     "TIME",
-    "DEL EXISTS GET GETDEL HGETALL LLEN LPOP PERSIST PTTL SCAN TYPE ZCARD",
+    "DEL EXISTS GET GETDEL HGETALL LLEN LPOP PERSIST PTTL SCAN STRLEN TYPE ZCARD",
     "HDEL HGET HMGET HSCAN PEXPIRE PEXPIREAT RPUSH SADD SET SREM SSCAN ZREM ZSCAN ZSCORE",
     "HSET LRANGE LSET LTRIM ZADD ZCOUNT ZRANGE ZRANGEBYSCORE",
 ]

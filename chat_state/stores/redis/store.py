@@ -1,4 +1,4 @@
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 from django.core.checks import CheckMessage
@@ -8,10 +8,12 @@ from chat_state.stores.arguments import Duration, check_key, optional_seconds, o
 from chat_state.stores.base import StateStore
 from chat_state.stores.chat.upkeep import Rewrite
 from chat_state.stores.codec import decode, encode
+from chat_state.stores.listing import Keyspace, Listed
 from chat_state.stores.outages import TIMEOUT
 from chat_state.stores.redis import checks
 from chat_state.stores.redis.backend import RedisBackend
 from chat_state.stores.redis.client import Client, milliseconds, raw, script
+from chat_state.stores.redis.listing import list_keys
 from chat_state.stores.redis.old_formats import OldKeys
 from chat_state.stores.redis.rewriting import rewrite_values
 from chat_state.stores.redis.sequences import Sequences
@@ -89,6 +91,12 @@ class RedisStore(StateStore):
 
     def rewrite_values(self, change: Rewrite) -> Iterator[int]:
         return rewrite_values(self._client, change)
+
+    def list_keys(
+        self, keyspace: Keyspace, is_wanted: Callable[[str], bool]
+    ) -> Iterator[Listed | None]:
+        """Its own locks, values or subscriptions, for the admin."""
+        return list_keys(self._client, self.key_prefix, keyspace, is_wanted)
 
     def now(self) -> float:
         return self._client.now()

@@ -1,0 +1,43 @@
+"""Tells a client of replies that it has not asked for, as its protocol cannot."""
+
+from collections.abc import Iterator
+from time import monotonic
+
+from django.core.handlers.asgi import ASGIRequest
+from django.http import HttpResponseBase
+
+from chat_state.contrib.web import sessions, streams
+from chat_state.contrib.web.encoder import Encoder, Event
+from chat_state.contrib.web.site import Visit
+from chat_state.contrib.web.view import UNDER_WAY, Newer, View
+
+
+def news(visit: Visit, name: str) -> HttpResponseBase:
+    """Under WSGI a stream takes a thread, so there it ends after its first event."""
+    sessions.save_only_if_changed(visit.request)
+    life = streams.IDLE_LIFE if isinstance(visit.request, ASGIRequest) else 0
+    return streams.respond(visit, visit.reader(visit.chat(name)), _News(life))
+
+
+class _News(Encoder):
+    """An event names the latest whole reply that is not from the turn of a user's message."""
+
+    def __init__(self, life: float) -> None:
+        self._ends_at = monotonic() + life
+        self._view: View | None = None
+        self._sent: Event | None = None
+
+    def events(self, view: View, newer: Newer) -> Iterator[Event]:
+        self.is_done = monotonic() >= self._ends_at
+        if view is self._view:
+            return
+        self._view = view
+        left_out = {said.turn for said in view.messages}
+        left_out |= {turn for turn, each in view.turns.items() if each.state in UNDER_WAY}
+        unasked = (reply.id for reply in reversed(view.replies()) if reply.turn not in left_out)
+        if (event := {"latest": next(unasked, None)}) != self._sent:
+            self._sent = event
+            yield event
+
+    def cut(self) -> Iterator[Event]:
+        return iter(())
