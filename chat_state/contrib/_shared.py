@@ -11,6 +11,7 @@ from pydantic import BaseModel, ValidationError
 
 from chat_state import Outcome
 from chat_state.exceptions import InvalidValue
+from chat_state.stores.ids import digest
 from chat_state.stores.tokens import redact
 
 Shape = TypeVar("Shape", bound=BaseModel)
@@ -42,6 +43,15 @@ def without(keys: Container[str], value: Any) -> Any:
     if isinstance(value, dict):
         return {key: without(keys, each) for key, each in value.items() if key not in keys}
     return [without(keys, each) for each in value] if isinstance(value, list) else value
+
+
+def store_key(purpose: str, *names: str) -> str:
+    """A key for the store's own values, from which the names cannot be read."""
+    return f"chat_state:{purpose}:{digest(*names)}"
+
+
+def quoted(text: str) -> str:
+    return "> " + text.replace("\n", "\n> ")
 
 
 def plain_response(text: str, status: int) -> HttpResponse:

@@ -13,6 +13,7 @@ from chat_state.contrib.slack import blocks
 from chat_state.contrib.slack.outlet import SlackOutlet
 from chat_state.contrib.telegram import Client, entities
 from chat_state.contrib.telegram.outlet import TelegramOutlet
+from chat_state.contrib.web.markup import blocks_of
 from chat_state.runtime.replies.content import Chunks
 from chat_state.runtime.replies.markdown import escape
 from chat_state.runtime.replies.splitting import parts_of
@@ -212,3 +213,107 @@ def test_plain_parts_stay_as_the_text_grows(text, more):
     parts, later = (parts_of(each, False, outlet) for each in (text, text + more))
     assert "".join("".join(part.text for part in parts).split()) == "".join(text.split())
     assert later[: len(parts[:-1])] == parts[:-1]
+
+
+def shown_everywhere(source):
+    """As a platform and a page show it, with no styles."""
+
+    def words(node):
+        if isinstance(node, str):
+            return node
+        tag, attributes, *children = node
+        start = f"{attributes['value']}. " if "value" in attributes else ""
+        return start + "".join(map(words, children)) + "\n" * (tag in ("p", "li", "br"))
+
+    [outlet, *_], _ = outlets()
+    spans = [span for part in parts_of(source, True, outlet) for span in part.spans]
+    return "".join(span.text for span in spans), "".join(map(words, blocks_of(source, True)))
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        *("A pallet holds 4*5*12 = 240", "2**3 + 4**2", "x**n + y**n", "(1+2)*(3+4)*(5+6)"),
+        *("2*-3*4", "$4*$5*$6", "10%*5%*2", "w*h*d", "5~~6 or 7~~8", "[0]*n + [1]*m", "**4**5"),
+        *("\u0664*\u0665*\u0661\u0662", "4\u500b*5\u6bb5*12\u5217", "\u03c0**n + \u03b1**n"),
+        *("2019. good\n2023. better", "3. a\n2. b\n1. c", ">5 kg", ">= 5", "5 + 5\n=\n10"),
+    ],
+)
+def test_markup_changes_no_number(source):
+    assert [each.split() for each in shown_everywhere(source)] == [source.split()] * 2
+
+
+@pytest.mark.parametrize(
+    ("source", "seen"),
+    [
+        ("*so 4*5 = 20*", "so 4*5 = 20"),
+        ("**2**3 = 8**", "2**3 = 8"),
+        ("**5**kg, *a*-b, (**7**), **bold**s", "5kg, a-b, (7), bolds"),
+        ("see [1](https://a.b)[2](https://c.d) `3`4", "see 1 2 3 4"),
+        ("```42\nx\n```", "42 x"),
+        ("1. a\n1. b", "1. a 2. b"),
+        ("12\n+ 30", "12 \u2022 + 30"),
+    ],
+)
+def test_markup_beside_numbers_still_works(source, seen):
+    assert shown_everywhere(source)[0].split() == seen.split()
+
+
+@pytest.mark.parametrize(
+    "source",
+    [
+        "**\u914d\u9001\u6599\uff08\u7a0e\u8fbc\uff09**\u306f\u4e94\u767e\u5186\u3067\u3059\u3002",
+        "\u3053\u308c\u306f**\u300c\u91cd\u8981\u300d**\u3067\u3059",
+        "\u4fa1\u683c\u306f**500**\u5186",
+        "**\u5408\u8a08\uff1a**500\u5186",
+        "**\uc694\uae08(VAT)**\uc740",
+        "\u0e23\u0e32\u0e04\u0e32**500**\u0e1a\u0e32\u0e17",
+    ],
+)
+def test_bold_works_in_scripts_without_spaces(source):
+    [outlet, *_], _ = outlets()
+    [part] = parts_of(source, True, outlet)
+    assert [span.text for span in part.spans if span.styles] == [source.split("**")[1]]
+    assert "*" not in "".join(shown_everywhere(source))
+
+
+DIGITS = [
+    "0123456789",
+    *("".join(chr(zero + n) for n in range(10)) for zero in (0x660, 0x966, 0xFF10)),
+]
+NUMBERS = st.sampled_from(DIGITS).flatmap(lambda digits: st.text(digits, min_size=1, max_size=3))
+OPERANDS = st.builds(
+    str.format, st.sampled_from(["{}", "{}", "({})", "-{}", "${}", "{}%"]), NUMBERS
+)
+OPERATORS = [*"*+-/^<>=~_|&\xd7", "*", "*", "**", "~~", " * ", " ** ", " - ", "<=", ">="]
+SUMS = st.builds(
+    lambda first, rest: first + "".join(map("".join, rest)),
+    NUMBERS,
+    st.lists(st.tuples(st.sampled_from(OPERATORS), OPERANDS), max_size=5),
+).filter(lambda text: not re.search(r"[^\d]_|_[^\d]", text))
+AROUND = [
+    "{}",
+    "{}",
+    "so {}",
+    "**a {} b**",
+    "*a {} b*",
+    "`{}`",
+    "[{}](https://a.b)",
+    "\u5408\u8a08{}\u5186",
+]
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=300)
+@given(st.lists(st.tuples(SUMS, st.sampled_from(AROUND), st.sampled_from([" ", "\n", "\n\n- a "]))))
+def test_no_digit_or_operator_is_lost_or_joined_to_another_in_any_script(sums):
+    source = "".join(around.format(text) + gap for text, around, gap in sums)
+    for shown in shown_everywhere(source):
+        assert re.findall(r"\d+", shown) == re.findall(r"\d+", source)
+        assert [text for text, _, _ in sums if text not in shown] == []
+
+
+def test_telegram_gets_an_email_address_as_text():
+    _, [outlet, fields_of, _] = outlets()
+    [part] = parts_of("[**Write**](mailto:a@b.test) <c@d.test>", True, outlet)
+    fields = fields_of(part)
+    assert fields["text"] == "Write (mailto:a@b.test) c@d.test" and not fields["entities"]

@@ -1,9 +1,11 @@
 import asyncio
+from concurrent.futures import ThreadPoolExecutor
+from copy import copy
 
 import pytest
 
 from chat_state.contrib import slack
-from chat_state.exceptions import InvalidValue, StoreUnavailable
+from chat_state.exceptions import InvalidValue, PlatformUnavailable, ReplyRefused, StoreUnavailable
 from chat_state.stores import MemoryStore
 from tests.support.platform_rules import Refusal
 from tests.support.platforms import SIGNING_SECRET, TOKEN, signed, slack_click, slack_event
@@ -238,3 +240,80 @@ def test_buttons_are_replaced_though_the_handler_does_not_reply(post, bot, api):
     slack.reply(thread, WebClient("xoxb-1", base_url=api.url), "Pay?", buttons=tokens)
     post(slack_click(slack.buttons(tokens)["elements"][0]))
     assert api.chat() == ["Pay?\n\nDecided: yes"]
+
+
+def test_text_is_as_people_see_it():
+    cells = [[{"type": "raw_text", "text": text} for text in row] for row in ("ab", "12")]
+    cells[0][0] = {"type": "rich_text", "elements": [{"elements": [{"text": "a"}]}]}
+    table = {"blocks": [{"type": "table", "rows": cells}]}
+    event = slack.message(slack_event("a &lt; b &amp;lt; &lt;@UBOT&gt;", attachments=[table]))
+    assert (event.text, event.is_mention) == ("a < b &lt; <@UBOT>\na | b\n1 | 2", False)
+
+
+@pytest.mark.parametrize("is_told", [True, False])
+def test_no_answer_stays_in_the_channel_when_its_thread_is_deleted(post, bot, api, is_told):
+    event = slack_event()
+    gone = {"subtype": "message_deleted", "deleted_ts": "1.000100", "ts": "2.0"}
+    post(event), api.deleted_threads.append("1.000100")
+    if is_told:
+        post(slack_event(user=None, previous_message=event["event"], **gone))
+    with pytest.raises(ReplyRefused, match="thread"):
+        bot.thread(slack.message(event).conversation).reply("**Private**", markdown=True)
+    assert (api.chat(), len(api.sent("chat.postMessage"))) == ([], int(not is_told))
+
+
+def test_a_message_stands_in_once_slack_has_ended_its_status_call(post, bot, api):
+    def slow():
+        api.sent("chat.postMessage", 1)
+        yield "Done"
+
+    api.script["assistant.threads.setStatus"] = [Refusal(400, "method_deprecated")] * 9
+    bot.thread(slack.message(slack_event()).conversation).reply(slow())
+    assert "Working" in api.sent("chat.postMessage")[0]["text"] and api.chat() == ["Done"]
+
+
+@pytest.fixture(params=["App", "AsyncApp"])
+def installations(bot, api, tmp_path, request):
+    """An app for many workspaces, whose token in T1 is about to expire."""
+    from slack_bolt import App
+    from slack_bolt.async_app import AsyncApp
+    from slack_bolt.oauth.async_oauth_settings import AsyncOAuthSettings
+    from slack_bolt.oauth.oauth_settings import OAuthSettings
+    from slack_sdk import WebClient
+    from slack_sdk.oauth.installation_store import FileInstallationStore, Installation
+    from slack_sdk.web.async_client import AsyncWebClient
+
+    kept = FileInstallationStore(base_dir=str(tmp_path))
+    token = {"bot_token": "old", "bot_refresh_token": "r1", "bot_token_expires_in": 60}
+    kept.save(Installation(team_id="T1", user_id="U1", bot_id="B1", bot_user_id="UBOT", **token))
+    app, settings, client = {
+        "App": (App, OAuthSettings, WebClient),
+        "AsyncApp": (AsyncApp, AsyncOAuthSettings, AsyncWebClient),
+    }[request.param]
+    oauth = settings(client_id="1", client_secret="2", installation_store=kept)
+    options = {"signing_secret": SIGNING_SECRET, "client": client(base_url=api.url)}
+    slack.connect(app(oauth_settings=oauth, **options), bot)
+    return kept
+
+
+def test_a_refresh_token_is_spent_once(installations, bot, api, monkeypatch):
+    def found_before_the_refresh(**where):
+        return copy(old)
+
+    old = installations.find_installation(enterprise_id=None, team_id="T1")
+    monkeypatch.setattr(installations, "find_installation", found_before_the_refresh)
+    monkeypatch.setattr(installations, "save", lambda installation: None)
+    with ThreadPoolExecutor(3) as pool:
+        [*pool.map(lambda name: bot.thread(f"slack:A1:T1:{name}").reply("Hi"), "ABC")]
+    assert [each["refresh_token"] for each in api.sent("oauth.v2.access")] == ["r1"]
+    assert [each["token"] for each in api.sent("chat.postMessage")] == ["new"] * 3
+
+
+def test_a_reply_to_a_workspace_that_has_uninstalled_fails_at_once(installations, bot, api):
+    with pytest.raises(ReplyRefused, match="not installed"):
+        bot.thread("slack:A1:T2:C1").reply("Hi")
+    for method in ("auth.test", "chat.postMessage"):
+        api.script[method] = [Refusal(400, "account_inactive"), Refusal(500, "internal_error")]
+    for error in (ReplyRefused, PlatformUnavailable):
+        with pytest.raises(error):
+            bot.thread("slack:A1:T1:C1").reply("Hi")

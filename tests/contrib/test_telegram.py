@@ -1,4 +1,5 @@
 import json
+import traceback
 from functools import partial
 
 import pytest
@@ -6,7 +7,7 @@ from django.core.exceptions import ImproperlyConfigured
 from django.test import RequestFactory
 
 from chat_state.contrib import telegram
-from chat_state.exceptions import StoreUnavailable
+from chat_state.exceptions import ReplyRefused, StoreUnavailable
 from chat_state.testing import advance
 from tests.support.platform_rules import Refusal
 from tests.support.platforms import BOT, TOKEN, telegram_click, telegram_post, telegram_update
@@ -237,3 +238,43 @@ def test_a_wrong_token_is_refused_without_being_shown():
     with pytest.raises(ImproperlyConfigured, match="BotFather") as raised:
         telegram.Client("12:se cret")
     assert "cret" not in str(raised.value)
+
+
+MEMBER = {"message_id": 3, "from": {"id": 9, "first_name": "Ann"}, "text": "Wo ist\nes?"}
+LINK = {"type": "text_link", "offset": 2, "length": 2, "url": "https://a.test/"}
+
+
+@pytest.mark.parametrize(
+    ("text", "fields", "seen"),
+    [
+        ("In English", {"reply_to_message": MEMBER}, "In English\n> Wo ist\n> es?"),
+        ("Why?", {"reply_to_message": MEMBER, "quote": {"text": "ist"}}, "Why?\n> ist"),
+        ("yes", {"reply_to_message": FROM_BOT | {"text": "Refund?"}}, "yes"),
+        ("hi", {"reply_to_message": MEMBER | {"forum_topic_created": {"name": "t"}}}, "hi"),
+        ("\U0001f600it!", {"entities": [LINK]}, "\U0001f600it (https://a.test/)!"),
+        (None, {"location": {"latitude": 1.5, "longitude": 2}}, "[location: 1.5, 2]"),
+        (None, {"contact": {"first_name": "Bo", "phone_number": "+1"}}, "[contact: Bo, +1]"),
+        (None, {"poll": {"question": "Tea?", "options": [{"text": "no"}]}}, "[poll: Tea?, no]"),
+    ],
+)
+def test_the_text_has_what_people_see(text, fields, seen):
+    assert message(telegram_update(text, **fields)).text == seen
+
+
+def test_the_photo_that_is_replied_to_is_among_the_files():
+    replied = MEMBER | {"text": None, "photo": [{"file_id": "F1"}]}
+    [file] = message(telegram_update("What is it?", reply_to_message=replied)).files
+    assert file.reference == "F1"
+
+
+def test_a_server_of_ones_own_gives_files_from_its_folder(api, tmp_path):
+    client = telegram.Client("1:secret", api_url=api.url)
+    (folder := tmp_path / "1:secret").mkdir()
+    (folder / "a").write_bytes(b"photo"), (tmp_path / "b").write_bytes(b"other")
+    api.paths |= {"a": f"{folder}/a", "outside": f"{folder}/../b", "absent": f"{folder}/c"}
+    assert b"".join(client.download("a")) == b"photo"
+    for file_id in ("outside", "absent"):
+        with pytest.raises(ReplyRefused, match="folder") as refusal:
+            b"".join(client.download(file_id))
+        assert "secret" not in "".join(traceback.format_exception(refusal.value)[-1:])
+        assert refusal.value.__context__ is None

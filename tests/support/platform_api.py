@@ -74,6 +74,7 @@ class MockAPI(ThreadingHTTPServer):
         self.url, self.mutex = f"http://127.0.0.1:{self.server_port}/", threading.Lock()
         self.calls, self.messages, self.pings, self.admins = [], {}, [], []
         self.script, self.retry_after = defaultdict(list), 1
+        self.deleted_threads, self.paths = [], {}
         self.files, self.supergroups = {}, {}
         """By name: a file's pieces. By a group's id: that of the supergroup that it has become."""
         self.gap, self.too_fast, self._last = 0, 0, {}
@@ -100,6 +101,13 @@ class MockAPI(ThreadingHTTPServer):
         status = "administrator" if fields.get("user_id") in self.admins else "member"
         result = {"message_id": id_, "status": status, "file_path": f"x/{fields.get('file_id')}"}
         answer = {"ok": True, "ts": id_, "result": result, **IDENTITY}
+        if method == "chat.postMessage":  # With its thread gone, Slack posts in the channel.
+            is_there = fields.get("thread_ts") not in (None, *self.deleted_threads)
+            answer["message"] = {"thread_ts": fields["thread_ts"]} if is_there else {}
+        if method == "oauth.v2.access":
+            answer |= {"token_type": "bot", "access_token": "new", "refresh_token": "r2"}
+            answer["expires_in"] = 43200
+        result["file_path"] = self.paths.get(fields.get("file_id"), result["file_path"])
         answer["file"] = {"url_private": f"{self.url}files/{fields.get('file')}"}
         return None if fate == "lost" else answer | self._page(method, fields)
 

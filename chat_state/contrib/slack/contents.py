@@ -2,9 +2,10 @@
 
 from collections.abc import Iterator
 from typing import Any
+from xml.sax.saxutils import unescape
 
 from chat_state import File
-from chat_state.contrib._shared import parse, without
+from chat_state.contrib._shared import parse, quoted, without
 from chat_state.contrib.slack import shapes
 
 # With this link, anyone can open the file.
@@ -12,12 +13,16 @@ _SECRETS = ("permalink_public",)
 
 
 def text_of(post: shapes.Post) -> str:
-    """What they wrote, and then what they forwarded, as a quote."""
+    """What they wrote, then the tables that they pasted, and what they forwarded as a quote."""
     shared = (each.get("text") for each in post.attachments if _is_message(each))
-    quotes = (
-        "> " + text.replace("\n", "\n> ") for text in shared if text and isinstance(text, str)
+    quotes = (quoted(unescape(text)) for text in shared if text and isinstance(text, str))
+    rows = (
+        " | ".join("".join(_words(cell)) for cell in row)
+        for each in _objects([post.blocks, post.attachments])
+        if each.get("type") == "table"
+        for row in each.get("rows") or ()
     )
-    return "\n".join(filter(None, [post.text, *quotes]))
+    return "\n".join(filter(None, [unescape(post.text or ""), *rows, *quotes]))
 
 
 def data_of(post: shapes.Post) -> dict[str, Any]:
@@ -52,13 +57,23 @@ def _is_message(attachment: dict[str, Any]) -> bool:
 
 
 def _files(value: Any) -> Iterator[Any]:
-    if isinstance(value, dict):
-        yield from value.get("files") or ()
-        if isinstance(file := value.get("slack_file") or value.get("file"), dict):
+    for each in _objects(value):
+        yield from each.get("files") or ()
+        if isinstance(file := each.get("slack_file") or each.get("file"), dict):
             yield {"url_private": file.get("url")} | file
-        if id_ := value.get("file_id"):
+        if id_ := each.get("file_id"):
             yield {"id": id_}
+
+
+def _words(cell: Any) -> Iterator[str]:
+    return (str(each.get("text") or each.get("url") or "") for each in _objects(cell))
+
+
+def _objects(value: Any) -> Iterator[dict[str, Any]]:
+    """All in this JSON, at any depth."""
+    if isinstance(value, dict):
+        yield value
         value = list(value.values())
     if isinstance(value, list):
         for each in value:
-            yield from _files(each)
+            yield from _objects(each)

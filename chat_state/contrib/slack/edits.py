@@ -8,7 +8,7 @@ from pydantic import BaseModel
 from chat_state import Channel, Message
 from chat_state.contrib._edits import Edit
 from chat_state.contrib._shared import parse
-from chat_state.contrib.slack import shapes
+from chat_state.contrib.slack import deleted_threads, shapes
 from chat_state.contrib.slack.duplicates import as_first_seen
 from chat_state.contrib.slack.events import message
 
@@ -37,10 +37,13 @@ def apply_edit(channel: Channel[Any], body: Mapping[str, Any], bot_user_id: str 
         found = message(as_new, bot_user_id=bot_user_id) if "ts" in fields else None
         return found and as_first_seen(channel, found, as_new)
 
-    # A thread's first message leaves a tombstone.
+    # A thread's first message leaves a tombstone, unless it has no replies: then the thread goes.
     if subtype == "message_deleted" or change.message.get("subtype") == "tombstone":
         ts = change.deleted_ts or change.message.get("ts")
         if deleted := read(({"ts": ts} if ts else {}) | change.previous_message):
+            if subtype == "message_deleted" and deleted.id == deleted.data["thread_ts"]:
+                deleted_threads.note(channel, deleted.conversation)
+                channel.cancel(deleted.conversation)
             Edit(deleted).apply(channel)
     elif after := read(change.message):
         # Slack also says this when it adds the preview of a link, or counts a reply.

@@ -9,9 +9,10 @@ from weakref import WeakKeyDictionary
 from django.core.exceptions import ImproperlyConfigured
 
 from chat_state import Channel
+from chat_state.contrib.slack import rotation
 from chat_state.contrib.slack.address import Address
 from chat_state.contrib.slack.outlet import SlackOutlet, as_ours
-from chat_state.exceptions import PlatformUnavailable
+from chat_state.exceptions import ReplyRefused
 from chat_state.process.user_code import call_user
 from chat_state.stores.ids import digest
 
@@ -21,6 +22,7 @@ _apps: WeakKeyDictionary[Channel[Any], dict[str, Any]] = WeakKeyDictionary()
 
 def add(channel: Channel[Any], app: Any) -> None:
     _apps.setdefault(channel, {})[_fingerprint(app)] = app
+    rotation.make_exclusive(_authorize(app), channel)
     channel.add_outlet("slack:", _outlet)
 
 
@@ -63,13 +65,14 @@ def _token(app: Any, address: Address, installation: Mapping[str, Any]) -> str:
     where = {
         "enterprise_id": address.workspace if is_org_wide else installation.get("enterprise_id"),
         "team_id": None if is_org_wide else address.workspace,
-        "user_id": None,
     }
     context = BoltContext(where, client=app.client, is_enterprise_install=is_org_wide)
-    authorize = partial(_authorize(app), context=context, **where)
-    failure: Exception = PlatformUnavailable("Bolt found no working bot token for the workspace.")
+    authorize = partial(_authorize(app), context=context, user_id=None, **where)
+    failure: Exception = ReplyRefused("The Slack app is not installed in this workspace.")
     try:
-        if (found := call_user(authorize)) and found.bot_token:
+        # Bolt also finds nothing if its test of the token fails. Slack's answer to ours says why.
+        found = call_user(authorize) or rotation.stored_bot(_authorize(app), where, is_org_wide)
+        if found and found.bot_token:
             return str(found.bot_token)
     except Exception as error:
         failure = as_ours(error)

@@ -10,7 +10,7 @@ from django.utils.translation import gettext as _
 
 from chat_state import Channel, File, Outlet, Part
 from chat_state.contrib._downloads import fetch
-from chat_state.contrib.slack import blocks
+from chat_state.contrib.slack import blocks, deleted_threads
 from chat_state.contrib.slack.address import Address
 from chat_state.exceptions import (
     ChatStateError,
@@ -76,7 +76,13 @@ class SlackOutlet(Outlet):
         fields = blocks.fields_of(part) | {"thread_ts": self._address.thread_ts}
         # A preview would have Slack fetch any address that a model was talked into writing.
         fields |= {"mrkdwn": False, "unfurl_links": False, "unfurl_media": False}
-        return self._in_channel("chat_postMessage", **fields)["ts"]
+        if not (self._address.thread_ts and deleted_threads.has(self.channel, self.conversation)):
+            posted = self._in_channel("chat_postMessage", **fields)
+            if not self._address.thread_ts or "thread_ts" in posted.get("message", fields):
+                return posted["ts"]
+            deleted_threads.note(self.channel, self.conversation)
+            self.delete(posted["ts"])
+        raise ReplyRefused("The thread has been deleted, so the reply would be in the channel.")
 
     def edit(self, id_: Any, part: Part) -> None:
         self._in_channel("chat_update", ts=id_, **blocks.fields_of(part))

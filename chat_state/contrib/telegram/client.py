@@ -3,7 +3,10 @@
 import json
 import re
 from collections.abc import Iterator
+from contextlib import suppress
+from functools import partial
 from http.client import HTTPException
+from pathlib import Path
 from typing import Any
 from urllib.error import HTTPError
 from urllib.parse import quote
@@ -11,7 +14,7 @@ from urllib.request import Request, urlopen
 
 from django.core.exceptions import ImproperlyConfigured
 
-from chat_state.contrib._downloads import fetch
+from chat_state.contrib._downloads import PIECE, fetch
 from chat_state.exceptions import PlatformUnavailable, ReplyRefused, RetryLater
 from chat_state.stores.tokens import redact
 
@@ -58,7 +61,21 @@ class Client:
     def download(self, file_id: str) -> Iterator[bytes]:
         """A file's bytes in pieces, from this client's own server."""
         path = self.call("getFile", file_id=file_id).get("file_path", "")
+        if Path(path).is_absolute():
+            return self._read(Path(path))
         return fetch(f"{self._api_url}/file/bot{self._token}/{quote(path)}", {})
+
+    def _read(self, path: Path) -> Iterator[bytes]:
+        """A server that runs with ``--local`` names a file on its disk, in this bot's folder."""
+        with suppress(OSError):  # Such an error has the path, and so the token.
+            if {self._token, self._token.replace(":", "~")} & {*path.resolve().parts}:
+                with path.open("rb") as file:
+                    yield from iter(partial(file.read, PIECE), b"")
+                return
+        raise ReplyRefused(
+            "The file is not in this bot's folder of the Bot API server. Mount that folder here, "
+            "under the same path."
+        )
 
     def _send(self, method: str, body: bytes) -> Any:
         url = f"{self._api_url}/bot{self._token}/{method}"

@@ -1,10 +1,11 @@
 """A message as text and entities, which need no escaping."""
 
 import re
+from collections.abc import Iterator
 from itertools import accumulate, groupby
 from typing import Any
 
-from chat_state.runtime.outlet import Button, Part
+from chat_state.runtime.outlet import Button, Part, Span
 
 _USERNAME = re.compile(r"(?<![A-Za-z0-9])@[A-Za-z0-9_]+")
 # Telegram ignores the entities after these.
@@ -28,6 +29,7 @@ def has_few_entities(part: Part) -> bool:
 
 
 def fields_of(part: Part) -> dict[str, Any]:
+    part = part._replace(spans=(*_without_email_links(part.spans),))
     words = "".join(span.text for span in part.spans)
     text = f"{words.rstrip()}\n\n{part.note}".lstrip("" if words else None) if part.note else words
     # For each character: the entity that may be in no other, its styles, and whether it is quoted.
@@ -50,6 +52,16 @@ def fields_of(part: Part) -> dict[str, Any]:
 def keyboard(buttons: tuple[Button, ...]) -> dict[str, Any]:
     row = [{"text": button.label, "callback_data": button.token} for button in buttons]
     return {"inline_keyboard": [row[start : start + 4] for start in range(0, len(row), 4)]}
+
+
+def _without_email_links(spans: tuple[Span, ...]) -> Iterator[Span]:
+    """Telegram would link to the address's domain, over http. As text, it finds the address."""
+    for link, same in groupby(spans, lambda span: span.link):
+        if link.lower().startswith("mailto:"):
+            linked = Part((*same,))
+            yield Span(linked.text, block=linked.spans[0].block)
+        else:
+            yield from same
 
 
 def _names(text: str) -> list[tuple[int, int]]:

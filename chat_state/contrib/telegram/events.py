@@ -7,7 +7,7 @@ from typing import Any
 from chat_state import Click, File, Message
 from chat_state.contrib._edits import Edit
 from chat_state.contrib._shared import REDELIVERY_WINDOW, parse, without
-from chat_state.contrib.telegram import shapes
+from chat_state.contrib.telegram import contents, shapes
 from chat_state.contrib.telegram.address import Address, bot_name
 from chat_state.exceptions import InvalidValue
 from chat_state.stores.tokens import is_token
@@ -65,19 +65,23 @@ def message(update: Mapping[str, Any], *, bot_username: str) -> Message | None:
     address = _address(post)
     is_direct = post.chat.type == "private" or post.direct_messages_topic is not None
     is_for_bot = is_direct or not attachments.keys().isdisjoint(_FOR_THE_BOT)
+    replied = _replied_to(post)
+    is_to_bot = bool(replied and replied.sender and bot_name(replied.sender.username) == bot)
+    # The bot's own words are in its history already.
+    earlier = context["reply_to_message"] if replied and not is_to_bot else {}
     return Message(
         # A video that Telegram is still processing has no id yet.
         id=str(post.message_id or f"update:{parsed.update_id}"),
         conversation=address.key(bot),
-        text=text,
+        text=contents.text_of(post, attachments, replied if earlier else None),
         actor=_actor(post),
         platform="telegram",
-        is_mention=is_for_bot or _replies_to(bot, post) or _names(bot, post, text),
+        is_mention=is_for_bot or is_to_bot or _names(bot, post, text),
         is_private=is_direct,
         data=address._asdict()
         | {"message_id": post.message_id, "attachments": attachments}
         | context,
-        files=_files(attachments),
+        files=_files(attachments) + _files(earlier or context.get("external_reply") or {}),
         dedup_ttl=REDELIVERY_WINDOW,
     )
 
@@ -176,12 +180,10 @@ def _address(post: shapes.Post) -> Address:
     return Address(post.chat.id, None if direct else topic, direct, post.business_connection_id)
 
 
-def _replies_to(bot: str, post: shapes.Post) -> bool:
-    """Every message of a topic is a reply to the topic's first, which the bot may have made."""
+def _replied_to(post: shapes.Post) -> shapes.Replied | None:
+    """Telegram also calls every message of a topic a reply to the topic's first."""
     replied = post.reply_to_message
-    if replied is None or replied.sender is None or replied.forum_topic_created:
-        return False
-    return bot_name(replied.sender.username) == bot
+    return None if replied is None or replied.forum_topic_created else replied
 
 
 def _names(bot: str, post: shapes.Post, text: str) -> bool:

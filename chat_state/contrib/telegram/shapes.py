@@ -30,11 +30,20 @@ class Entity(BaseModel):
     offset: int
     length: int
     user: User | None = None
+    url: str | None = None
 
 
 class Replied(BaseModel):
     sender: User | None = Field(None, alias="from")
     forum_topic_created: Any = None
+    text: str | None = None
+    caption: str | None = None
+
+
+class Quote(BaseModel):
+    """The part of the earlier message that a reply has picked out."""
+
+    text: str = ""
 
 
 class File(BaseModel):
@@ -61,6 +70,7 @@ class Post(BaseModel):
     migrate_to_chat_id: int | None = None
     migrate_from_chat_id: int | None = None
     reply_to_message: Replied | None = None
+    quote: Quote | None = None
     text: str | None = None
     entities: list[Entity] = []
     caption: str | None = None

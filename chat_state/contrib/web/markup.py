@@ -95,4 +95,4 @@ def _attributes(token: Token) -> dict[str, Any]:
         }
     if style := token.attrs.get("style"):  # A strict CSP allows no such attribute.
         return {"class": str(style).rpartition(":")[2]}
-    return {"start": token.attrs["start"]} if "start" in token.attrs else {}
+    return {"value": token.attrs["value"]} if "value" in token.attrs else {}

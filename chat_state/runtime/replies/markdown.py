@@ -10,6 +10,8 @@ from markdown_it.rules_block.table import escapedSplit
 from markdown_it.rules_core import StateCore
 from markdown_it.token import Token
 
+from chat_state.runtime.replies.markdown_numbers import keep_numbers
+
 _MAX_NESTING = 24
 # A cell is three tokens, so this fits a table whose cells are one character each.
 _TOKENS_A_CHARACTER, _SPARE_TOKENS = 2, 1000
@@ -17,7 +19,7 @@ _LINK_CHARACTERS_A_CHARACTER, _SPARE_LINK_CHARACTERS = 2, 2000
 _READS_A_LINE, _SPARE_READS = 3, 100
 _LINK = re.compile(r"(https?://[^/?#]|mailto:.)", re.IGNORECASE)
 _PATH = re.compile(r"/(?!/)")
-_LANGUAGE = re.compile(r"[\w+#.-]{0,30}")
+_LANGUAGE = re.compile(r"([^\W\d][\w+#.-]{0,29})?")
 
 
 class _Parser(MarkdownIt):
@@ -151,7 +153,7 @@ def _link(words: str, url: str) -> list[Token]:
     return [opening, _text(words or url), Token("link_close", "a", -1)]
 
 
-def _configured(kind: type[_Parser], *, linkify: bool) -> _Parser:
+def _configured(kind: type[_Parser], *, linkify: bool) -> MarkdownIt:
     options = {"maxNesting": _MAX_NESTING, "inline_definitions": True, "linkify": linkify}
     parser = kind("js-default", options)
     parser.core.ruler.disable("linkify")  # It guesses at words with no scheme, such as "setup.py".
@@ -161,7 +163,7 @@ def _configured(kind: type[_Parser], *, linkify: bool) -> _Parser:
     parser.block.ruler.push("lazy_quote", _ends_lazy_quote, {"alt": ["blockquote"]})
     parser.core.ruler.push("repeated_links", _limit_repeated_links)
     parser.core.ruler.push("other_words", _keep_other_words)
-    return parser
+    return parser.use(keep_numbers)
 
 
 _parser, _page_parser = _configured(_Parser, linkify=False), _configured(_PageParser, linkify=True)

@@ -47,9 +47,8 @@ def _block(node: SyntaxTreeNode, indent: str) -> Iterator[Span]:
         yield Span("\u2014" * 8)
     else:
         for number, item in enumerate(node.children):
-            count = int(node.attrs.get("start", 1)) + number
             yield Span(f"\n{indent}" if number else "")
-            yield Span(f"{count}. " if node.type == "ordered_list" else "\u2022 ")
+            yield Span(f"{item.attrs['value']}. " if node.type == "ordered_list" else "\u2022 ")
             yield from _blocks(item.children, f"{indent}    ", "\n")
 
 

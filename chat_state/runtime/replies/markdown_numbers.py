@@ -1,0 +1,117 @@
+"""A markdown-it plugin by which markup changes no number, and works in scripts without spaces.
+
+CommonMark reads ``4*5*12`` as emphasis, numbers a list afresh, and finds no bold beside Japanese
+punctuation.
+"""
+
+import re
+from itertools import pairwise
+from unicodedata import category, east_asian_width
+
+from markdown_it import MarkdownIt, rules_block
+from markdown_it.parser_inline import ParserInline
+from markdown_it.rules_block import StateBlock
+from markdown_it.rules_core import StateCore
+from markdown_it.rules_inline.state_inline import Scanned, StateInline
+from markdown_it.token import Token
+from markdown_it.utils import EnvType
+
+_ENDS_OPERAND = ")]%\uff09\uff05"
+# After an operator: a number, perhaps behind a bracket, a sign or a currency.
+_NUMBER = re.compile(r"[(\[+\-.$\xa3\xa5\u20ac\u2212\uff08]{0,4}\d")
+_COMPARISON = re.compile(r">[\d=]")
+
+
+def keep_numbers(parser: MarkdownIt) -> None:
+    parser.inline.__class__ = _InlineParser  # It keeps the rules that its preset has chosen.
+    chains = ["paragraph", "reference", "blockquote", "list"]
+    parser.block.ruler.at("blockquote", _quote_unless_comparison, {"alt": chains})
+    parser.core.ruler.after("block", "list_numbers", _keep_list_numbers)
+    parser.core.ruler.after("block", "signs", _keep_signs)
+    parser.core.ruler.push("numbers_apart", _keep_numbers_apart)
+
+
+class _InlineParser(ParserInline):
+    def parse(self, src: str, md: MarkdownIt, env: EnvType, tokens: list[Token]) -> list[Token]:
+        self.tokenize(state := _InlineState(src, md, env, tokens))
+        for rule in self.ruler2.getRules(""):
+            rule(state)
+        return state.tokens
+
+
+class _InlineState(StateInline):
+    def scanDelims(self, start: int, canSplitWord: bool) -> Scanned:
+        """Whether a run of stars, tildes or underscores may open and close a style."""
+        can_open, can_close, length = super().scanDelims(start, canSplitWord)
+        end = start + length
+        before = self.src[start - 1] if start else " "
+        after = self.src[end] if end < self.posMax else " "
+        if canSplitWord and length > 1 and not after.isspace() and _has_no_spaces(before):
+            return Scanned(True, True, length)
+        if canSplitWord and length > 1 and not before.isspace() and _has_no_spaces(after):
+            can_close = True
+        if not (before.isalnum() or before in _ENDS_OPERAND):
+            return Scanned(can_open, can_close, length)
+        is_product = length == 1 and after.isalnum()
+        is_sum = not before.isalpha() or after.isdigit()
+        is_operator = is_product or (is_sum and _NUMBER.match(self.src, end, self.posMax))
+        can_open = can_open and length > 1 and _has_no_spaces(after)
+        return Scanned(can_open, can_close and not is_operator, length)
+
+
+def _has_no_spaces(char: str) -> bool:
+    """Whether it is of a script in which a style may begin or end with no space beside it."""
+    is_wide_mark = category(char)[0] == "P" and east_asian_width(char) in "WF"
+    return is_wide_mark or category(char) in ("Lo", "Lm") or "\u0e31" <= char <= "\u0e4e"
+
+
+def _quote_unless_comparison(state: StateBlock, line: int, end_line: int, silent: bool) -> bool:
+    is_comparison = _COMPARISON.match(state.src, state.bMarks[line] + state.tShift[line])
+    return not is_comparison and rules_block.blockquote(state, line, end_line, silent)
+
+
+def _keep_list_numbers(state: StateCore) -> None:
+    """Each item gets its own number as ``value``, unless all of its list's are written "1."."""
+    lists: list[list[Token]] = []
+    for token in state.tokens:
+        if token.type == "ordered_list_open":
+            lists.append([])
+        elif token.type == "list_item_open" and token.info:
+            lists[-1].append(token)
+        elif token.type == "ordered_list_close":
+            items = lists.pop()
+            counts_itself = all(item.info == "1" for item in items)
+            for number, item in enumerate(items, 1):
+                item.attrs["value"] = str(number) if counts_itself else item.info
+
+
+def _keep_signs(state: StateCore) -> None:
+    """A plus before a number is no mere bullet, and a lone "=" or "-" underlines no heading."""
+    tokens, lines = state.tokens, state.src.split("\n")
+    for at, token in enumerate(tokens[:-2]):
+        if token.type == "list_item_open" and token.markup == "+":
+            if (words := tokens[at + 2]).type == "inline" and _NUMBER.match(words.content):
+                words.content = f"+ {words.content}"
+        elif token.type == "heading_open" and token.markup in ("=", "-") and token.map:
+            underline = lines[token.map[1] - 1].strip("> \t")
+            if len(underline) < 3:
+                tokens[at + 1].content += f"\n{underline}"
+                token.type, tokens[at + 2].type = "paragraph_open", "paragraph_close"
+                token.tag = tokens[at + 2].tag = "p"
+
+
+def _keep_numbers_apart(state: StateCore) -> None:
+    """Two numbers with only markup between them, as in a row of citations, get a space."""
+    for block in (token for token in state.tokens if token.children):
+        children = block.children or []
+        shown = [at for at, child in enumerate(children) if child.content or child.tag == "br"]
+        gaps = {
+            next((n for n in range(one + 1, other) if children[n].nesting > 0), other)
+            for one, other in pairwise(shown)
+            if children[one].content[-1:].isdigit() and children[other].content[:1].isdigit()
+        }
+        block.children = [
+            each
+            for at, child in enumerate(children)
+            for each in ([Token("text", "", 0, content=" "), child] if at in gaps else [child])
+        ]
