@@ -14,7 +14,7 @@ from django.utils.translation import gettext_lazy as _
 from chat_state.admin import display
 from chat_state.admin.lists import CHANNEL, Filter, RowPagesAdmin
 from chat_state.admin.operations import OperableAdmin, Operation
-from chat_state.admin.search import Row, Search, find, merged
+from chat_state.admin.search import Row, Search, find, merged, without_repeats
 from chat_state.contrib.agents.approvals import calls_asked_about
 from chat_state.models import Action
 from chat_state.runtime.events.terms import Terms
@@ -112,18 +112,13 @@ class ActionAdmin(RowPagesAdmin, OperableAdmin):
 
         if is_digest(search.term) and (found := _find(search.request, [search.term])):
             return found
-        homes = [(each.store, each.scope.conversation(search.term).id) for each in search.sources]
-        own = [
-            row
-            for store, id_ in homes * bool(search.term)
-            for row in search.scan(store, ACTION["conversation"], (id_,), keep)
-        ]
+        own = search.in_conversation(search.term, ACTION, keep)
         scans = (
             search.scan(store, ACTION["expiry"], (), keep, start=NOW, descending=True)
             for store in dict.fromkeys(source.store for source in search.sources)
         )
         own.sort(key=lambda row: -row.record.expires_at)
-        return own or merged(scans, attrgetter("expires_at"), descending=True)
+        return without_repeats(own, merged(scans, attrgetter("expires_at"), descending=True))
 
     def cells(self, request: HttpRequest, rows: list[Any]) -> Iterable[list[object]]:
         for row in rows:

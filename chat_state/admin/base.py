@@ -47,7 +47,7 @@ class PagesAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
                 return view(request, **arguments)
             except StoreUnavailable as error:
                 title = gettext("A store is unavailable")
-                response = self.page(request, "page", title=title, outages=[error])
+                response = self.page(request, "outage", title=title, outages=[error])
                 response.status_code = 503
                 return response
 

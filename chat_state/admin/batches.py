@@ -80,7 +80,7 @@ class Batch(NamedTuple):
 
     def progress(self, sources: Sources) -> Counter[str]:
         """How many turns are at each ``failed.Progress``."""
-        if sources.outages and self.ids.keys() - sources.by_scope.keys():
+        if sources.outages and self.ids.keys() - {source.scope.id for source in sources}:
             raise sources.outages[0]
         discarded = self._discarded_later()
         counts = Counter(discarded=len(discarded))

@@ -6,8 +6,9 @@ from operator import attrgetter
 from typing import Any
 
 from django.contrib import admin
-from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect
+from django.http import Http404, HttpRequest, HttpResponse, HttpResponseRedirect, QueryDict
 from django.urls import URLPattern, reverse
+from django.utils.html import format_html
 from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
@@ -34,22 +35,26 @@ Located = tuple[Source, Conversation]
 def locate(request: HttpRequest, id_: str) -> Located | None:
     """None if no store has anything of this conversation."""
     sources = sources_of(request)
-    for storage in sources.by_store().values() if is_digest(id_) else ():
-        found = upkeep.find_conversation(storage.backend, id_)
-        if found and found.scope in sources.by_scope:
-            return sources.by_scope[found.scope], found
-    if sources.outages:
+    found = _located(sources, lambda source: id_) if is_digest(id_) else []
+    if not found and sources.outages:
         raise sources.outages[0]
-    return None
+    return found[0] if found else None
 
 
-def _named(search: Search, key: str) -> list[Located]:
-    found = (locate(search.request, each.scope.conversation(key).id) for each in search.sources)
-    return [*filter(None, found)]
+def _named(sources: Iterable[Source], key: str) -> list[Located]:
+    return _located(sources, lambda source: source.scope.conversation(key).id)
+
+
+def _located(sources: Iterable[Source], id_in: Callable[[Source], str]) -> list[Located]:
+    found = (
+        (each, upkeep.find_conversation(each.storage.backend, id_in(each))) for each in sources
+    )
+    return [(each, where) for each, where in found if where and where.scope == each.scope.id]
 
 
 def _conversation_of(record: Any) -> Conversation:
-    return getattr(record, "conversation", None) or Conversation(*record[:4])
+    where: Conversation = getattr(record, "conversation", None) or record.where
+    return where
 
 
 def _distinct(search: Search, seen: set[str]) -> Callable[..., Iterator[Located]]:
@@ -86,7 +91,7 @@ class ConversationAdmin(RowPagesAdmin):
         return [self.route("open", self._open), erase, *super().get_urls()]
 
     def rows(self, search: Search) -> Iterable[Located]:
-        named = _named(search, search.term) if search.term else []
+        named = _named(search.sources, search.term) if search.term else []
         scan = _distinct(search, {where.id for _source, where in named})
         busy = (scan(TURN["status"], status) for status in ("running", "waiting"))
         idle = map(scan, (CHAT["latest"], STATE["channel"], SUBSCRIPTION["channel"]))
@@ -132,11 +137,12 @@ class ConversationAdmin(RowPagesAdmin):
     def _open(self, request: HttpRequest) -> HttpResponse:
         name, key = request.GET.get("channel", ""), request.GET.get("key", "").strip()
         sources = sources_of(request)
-        found = [*filter(None, (locate(request, s.scope.conversation(key).id) for s in sources))]
+        found = _named(sources, key)
         for source, where in found:
             if where.channel == name:
                 return self._show(request, source, where)
         if all(source.scope.channel != name for source in sources):
+            sources.whole()  # Its store may be away.
             raise Http404(gettext("There is no such channel."))
         elsewhere = [
             (display.conversation_link(self.admin_site, request, c), display.text(c.channel))
@@ -150,16 +156,17 @@ class ConversationAdmin(RowPagesAdmin):
     def _show(self, request: HttpRequest, source: Source, where: Conversation) -> HttpResponse:
         storage, readable = source.storage, display.may_read_text(request)
         snapshot, state = storage.turns.load(where), storage.threads.state(where)
-        turns = [Row(source, turn, snapshot.clock) for turn in storage.turns.all_in(where)]
-        turns = sorted(filter(turn_rows.is_listed, turns), key=lambda row: row.record.arrival)
-        failed = [row for row in turns if row.record.status == "failed"]
-        queue = [row for row in turns if row.record.position is not None]
-        timers = [row for row in turns if row.record.status == "pending"]
+        search = Search(request, QueryDict())
+        turns = search.first(search.scan(source.store, TURN["conversation"], (where.id,), bool))
+        failed = [r for r in turns if r.record.status == "failed" and turn_rows.is_listed(r)]
+        failed.sort(key=lambda row: row.record.arrival)
+        queue = storage.turns.unfinished(where, _TURNS_SHOWN)
+        due = storage.turns.by_due_time(where, snapshot.head.unfinished + _TURNS_SHOWN)
         facts = silence.Facts(
             channel=source.channel,
-            queue=sorted(queue, key=lambda row: row.record.position or 0),
+            queue=[Row(source, turn, snapshot.clock) for turn in queue],
             waiting=snapshot.head.waiting,
-            timers=sorted(timers, key=lambda row: row.record.ready_at or 0),
+            timers=[Row(source, turn, snapshot.clock) for turn in due if turn.status == "pending"],
             failed=len(failed),
             has_open_actions=any(storage.actions.open_in(where)),
             subscribed=snapshot.subscribed,
@@ -226,7 +233,11 @@ class ConversationAdmin(RowPagesAdmin):
                     "This conversation's state, subscription, turns, timers and actions, and what "
                     "everyone said in it, are deleted for good."
                 ),
-                lines=[display.text(where.key, 400)],
+                lines=[
+                    format_html(
+                        "{} ({})", display.text(where.key, 400), display.text(where.channel)
+                    )
+                ],
                 action=self.url("erase", ref=where.id),
                 back=display.conversation_url(self.admin_site.name, where.id),
             )

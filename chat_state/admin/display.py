@@ -13,6 +13,7 @@ from django.utils.html import format_html
 from django.utils.safestring import SafeString
 from django.utils.translation import gettext, gettext_lazy
 
+from chat_state.exceptions import StoreUnavailable
 from chat_state.models import TranscriptEntry
 from chat_state.runtime import events
 from chat_state.runtime.setup import all_stores
@@ -25,10 +26,13 @@ UNREADABLE = gettext_lazy("(no key in CHAT_STATE_ENCRYPTION_KEYS opens this)")
 
 
 def _is_our_token(token: str) -> bool:
-    return any(
-        store.storage.actions.get(tokens.action_id(store.key_prefix, token))
-        for store in all_stores().values()
-    )
+    try:
+        return any(
+            store.storage.actions.get(tokens.action_id(store.key_prefix, token))
+            for store in all_stores().values()
+        )
+    except StoreUnavailable:
+        return True
 
 
 def may_read_text(request: HttpRequest) -> bool:
@@ -36,10 +40,14 @@ def may_read_text(request: HttpRequest) -> bool:
     return any(map(request.user.has_perm, names))
 
 
+def without_tokens(value: str) -> str:
+    return tokens.redact_real(value, _is_our_token)
+
+
 def shortened(value: object, limit: int) -> str:
     """With no token in it, and no character that a page cannot have."""
     # Past the cut too: that could divide a token, and each that is hidden shortens the text.
-    shown = tokens.redact_real(str(value)[: 4 * limit + 24], _is_our_token)
+    shown = without_tokens(str(value)[: 4 * limit + 24])
     shown = f"{shown[:limit]}\u2026" if len(shown) > limit else shown
     return shown.replace("\0", "\u2400").encode(errors="backslashreplace").decode()
 

@@ -12,7 +12,7 @@ from django.http import HttpRequest
 from django.utils import timezone
 
 from chat_state.admin.search import PER_PAGE, Row, Search, find, merged
-from chat_state.admin.sources import Source, databases, sources_of
+from chat_state.admin.sources import Source, sources_of
 from chat_state.models import TranscriptEntry
 from chat_state.stores import encryption
 from chat_state.stores.backend import PAGE, Range
@@ -37,7 +37,7 @@ def ids_meant_by(request: HttpRequest, actor: str) -> list[str]:
     for source in (each for each in sources_of(request) if not each.storage.backend.using):
         newest = Range(ENTRY["channel"], (source.scope.id,), ("platform",), PAGE, descending=True)
         platforms.update(row[0] for row in source.storage.backend.find(newest))
-    for using in databases():
+    for using in sources_of(request).databases:
         rows = TranscriptEntry.objects.using(using).order_by("platform")
         names, last = rows.values_list("platform", flat=True), ""
         while last := names.filter(platform__gt=last).first() or "":
@@ -69,7 +69,12 @@ class EntrySearch:
         can_ask = self._labels or (search.words and not encryption.keys())
         in_sql = [each for each in search.sources if can_ask and each.storage.backend.using]
         scans = [self._scanned(each) for each in search.sources if each not in in_sql]
-        return self._newest([*scans, *(self._in_sql(using, in_sql) for using in databases())])
+        return self._newest(
+            [
+                *scans,
+                *(self._in_sql(using, in_sql) for using in sources_of(search.request).databases),
+            ]
+        )
 
     def _fits(self, row: EntryRow) -> bool:
         """All filters, but not the words."""

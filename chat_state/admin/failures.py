@@ -21,7 +21,7 @@ from chat_state.admin.operations import OperableAdmin, Operation, audit
 from chat_state.admin.search import DEPTH, Search
 from chat_state.admin.sources import Source, sources_of
 from chat_state.admin.turn_rows import TurnRow, describe, find_turns
-from chat_state.exceptions import ChatStateError
+from chat_state.exceptions import ChatStateError, StoreUnavailable
 
 _LINES_SHOWN, _BATCHES_SHOWN = 10, 5
 
@@ -94,11 +94,15 @@ class FailuresAdmin(OperableAdmin):
         # A later page may be empty once its turns are gone.
         back, offered = address(search.request, p=None), self._offered(search.request)
         may_be_more = count == DEPTH or search.is_cut
+        try:
+            batches = Batch.recent()[-_BATCHES_SHOWN:]
+        except StoreUnavailable:
+            batches = []
         return {
             "failed": count and f"{count:,}{'+' * may_be_more}",
             "batches": [
                 (self.url("batch", key=key), _label(operation), display.moment(at))
-                for key, operation, at in reversed(Batch.recent()[-_BATCHES_SHOWN:])
+                for key, operation, at in reversed(batches)
             ],
             "for_all": [(self.url(op.name, all=1, back=back), op.label) for op in offered],
             "for_selected": any(map(RETRY.applies, rows))
@@ -137,7 +141,10 @@ class FailuresAdmin(OperableAdmin):
 
     def _all(self, request: HttpRequest, list_address: str) -> Iterable[TurnRow]:
         """The failed turns of the list at this address, from all its pages."""
-        return self.failed(Search(request, QueryDict(urlsplit(list_address).query), math.inf))
+        search = Search(request, QueryDict(urlsplit(list_address).query), math.inf)
+        if not (search["channel"] and search.sources):
+            sources_of(request).whole()  # Or the question and the answer could differ by a store.
+        return self.failed(search)
 
     def _confirm_all(self, request: HttpRequest, op: Operation, back: str) -> HttpResponse:
         """Turns that fail after this page is shown are not among those that it asks about."""

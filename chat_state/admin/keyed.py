@@ -14,12 +14,13 @@ from chat_state import models
 from chat_state.admin import display
 from chat_state.admin.lists import CHANNEL, ListAdmin
 from chat_state.admin.search import PER_PAGE, Row, Search
-from chat_state.admin.sources import database_store, databases, sources_of
+from chat_state.admin.sources import database_store, sources_of
 from chat_state.stores import DatabaseStore, StateStore
 from chat_state.stores.database.clock import Now
 from chat_state.stores.kinds import SUBSCRIPTION
 from chat_state.stores.listing import Keyspace, Listed
-from chat_state.stores.records import Conversation
+
+_ALSO_SEARCHED = {"lock": ("owner",)}
 
 
 class KeyRow(NamedTuple):
@@ -40,8 +41,12 @@ class _Bytes(Func):
 
 def own_keys(search: Search, keyspace: Keyspace) -> Iterator[KeyRow]:
     """Those of each database under any key prefix, and then those of the other stores."""
-    for using in databases():
-        wanted = _table(keyspace).using(using).filter(search.in_sql(using, "key"))
+    for using in sources_of(search.request).databases:
+        wanted = (
+            _table(keyspace)
+            .using(using)
+            .filter(search.in_sql(using, "key", *_ALSO_SEARCHED.get(keyspace, ())))
+        )
         for start in count(0, 10 * PER_PAGE):
             page = _from_table(using, wanted[start : start + 10 * PER_PAGE])
             yield from page
@@ -102,7 +107,7 @@ class SubscriptionAdmin(KeysAdmin):
             if isinstance(row, KeyRow):
                 yield [display.text(row.listed.key), "-", display.text(row.listed.key_prefix)]
             else:
-                where = Conversation(*row.record[:4])
+                where = row.record.where
                 link = display.conversation_link(self.admin_site, request, where)
                 yield [link, display.text(where.channel), display.text(row.source.store.key_prefix)]
 

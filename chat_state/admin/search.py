@@ -1,15 +1,20 @@
 """What a list is asked for, and how its records are read from any store."""
 
+import math
 import re
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import reduce
 from heapq import merge
+from itertools import chain, islice
+from operator import or_
 from typing import Any, Generic, TypeVar
 
 from django.db import connections
 from django.db.models import Q
 from django.http import HttpRequest, QueryDict
 
+from chat_state.admin import display
 from chat_state.admin.sources import Source, sources_of
 from chat_state.fields import escape
 from chat_state.stores import StateStore
@@ -53,19 +58,24 @@ class Search:
         """Whether each word or quoted phrase is in one of the texts."""
         if not self.words:
             return True
-        text = "\n".join(each for each in texts if not isinstance(each, Unreadable)).casefold()
-        return all(word.casefold() in text for word in self.words)
+        text = "\n".join(each for each in texts if not isinstance(each, Unreadable))
+        # Or a search would give away a button's token, a letter at a time.
+        return self._is_in(text) and self._is_in(display.without_tokens(text))
 
-    def in_sql(self, using: str, field: str) -> Q:
-        """``matches``, for a column. SQLite's ``LIKE`` knows the case of ASCII letters only."""
-        is_sqlite = connections[using].vendor == "sqlite"
-        lookups = (
-            (f"{field}__iregex", re.escape(word))
-            if is_sqlite and not word.isascii()
-            else (f"{field}__icontains", word)
-            for word in map(escape, self.words)
-        )
-        return Q(*lookups)
+    def _is_in(self, text: str) -> bool:
+        folded = text.casefold()
+        return all(word.casefold() in folded for word in self.words)
+
+    def in_sql(self, using: str, *columns: str) -> Q:
+        """``matches``, for columns. SQLite's ``LIKE`` knows the case of ASCII letters only."""
+
+        def containing(column: str, word: str) -> Q:
+            if connections[using].vendor == "sqlite" and not word.isascii():
+                return Q((f"{column}__iregex", re.escape(word)))
+            return Q((f"{column}__icontains", word))
+
+        words = map(escape, self.words)
+        return Q(*(reduce(or_, (containing(each, word) for each in columns)) for word in words))
 
     def kept(self, found: Iterable[R | None], keep: Callable[[R], object]) -> Iterator[R]:
         """Those to keep, until ``depth`` others have been passed over."""
@@ -77,6 +87,12 @@ class Search:
                 self.is_cut = True
                 return
 
+    def first(self, found: Iterable[R]) -> list[R]:
+        """No more than ``depth`` of them."""
+        taken = [*islice(found, None if math.isinf(self.depth) else int(self.depth))]
+        self.is_cut |= len(taken) >= self.depth
+        return taken
+
     def scan(
         self,
         store: StateStore,
@@ -87,18 +103,25 @@ class Search:
     ) -> Iterator[Row[Any]]:
         """The rows to keep from one group of an index. ``options`` are those of a ``Range``."""
         query = Range(index, group, index.kind.fields, PER_PAGE + 1, **options)
-        wanted = {source.scope.id: source for source in self.sources}
+        wanted = {source.scope.id: source for source in self.sources if source.store is store}
 
         def rows() -> Iterator[Row[Any] | None]:
-            for page in self._all.by_store()[store].backend.pages(query, BATCH):
+            for page in store.storage.backend.pages(query, BATCH):
                 for record in map(index.kind.load, page):
                     source = wanted.get(_scope_of(record))
                     yield source and Row(source, record, self._all.clocks[store])
 
         return self.kept(rows(), keep)
 
-    def now(self, source: Source) -> float:
-        return self._all.clocks[source.store]
+    def in_conversation(
+        self, key: str, kind: Kind[Any], keep: Callable[[Row[Any]], object]
+    ) -> list[Row[Any]]:
+        """The rows to keep of the conversation with this key, in each channel."""
+        scans = (
+            self.scan(store, kind["conversation"], (scope.conversation(key).id,), keep)
+            for store, scope, _ in self.sources
+        )
+        return self.first(chain.from_iterable(scans)) if key else []
 
 
 def _scope_of(record: Any) -> str:
@@ -115,8 +138,19 @@ def merged(
 def find(request: HttpRequest, kind: Kind[Any], ids: list[str]) -> list[Row[Any]]:
     """Those of these records that any store has, in this order."""
     sources, found = sources_of(request), dict[str, Row[Any]]()
-    for store, storage in sources.by_store().items():
-        for record in storage.backend.get(kind, ids):
-            if source := sources.by_scope.get(_scope_of(record)):
+    for store, own in sources.by_store.items():
+        for record in store.storage.backend.get(kind, ids) if own else ():
+            if source := own.get(_scope_of(record)):
                 found[record.id] = Row(source, record, sources.clocks[store])
+    if len(found) < len(ids):
+        sources.whole()  # The others may be in a store that is away.
     return [found[id_] for id_ in ids if id_ in found]
+
+
+def without_repeats(*lists: Iterable[Row[Any]]) -> Iterator[Row[Any]]:
+    """One list after another, with each record only where it is first."""
+    seen = set[str]()
+    for row in chain(*lists):
+        if row.record.id not in seen:
+            seen.add(row.record.id)
+            yield row

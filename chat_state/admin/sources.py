@@ -1,7 +1,7 @@
 """The channels whose records the admin shows: the project's own, and removed ones."""
 
-from collections.abc import Iterator
-from dataclasses import dataclass, field
+from collections.abc import Callable, Iterator
+from functools import partial
 from typing import Any, NamedTuple
 
 from django.http import HttpRequest
@@ -40,32 +40,79 @@ class Source(NamedTuple):
         return self.setup.rules.retention if self.setup else None
 
 
-@dataclass
 class Sources:
-    """All that one request can show."""
+    """All that one request can show. A channel that has moved is in its old store too."""
 
-    by_scope: dict[str, Source] = field(default_factory=dict)
-    clocks: dict[StateStore, float] = field(default_factory=dict)
-    """The time on each store that answers."""
-    outages: list[StoreUnavailable] = field(default_factory=list)
-    """Of the other stores, whose channels are left out."""
+    def __init__(self) -> None:
+        self.by_store: dict[StateStore, dict[str, Source]] = {}
+        """By scope, in each store that answers. Objects that reach the same records are one."""
+        self.clocks: dict[StateStore, float] = {}
+        self.outages: list[StoreUnavailable] = []
+        self.databases = databases()
+        """The aliases of those that answer."""
+        self._first: dict[object, StateStore] = {}
+        self._searched_databases: set[str] = set()
+        stores, channels = [*all_stores().values()], [*registry.channels.values()]
+        for store in stores:
+            self._try(store, partial(self._add_own, store, channels))
+        for store in [*self.by_store]:
+            self._try(store, partial(self._add_removed, store, channels))
 
     def __iter__(self) -> Iterator[Source]:
-        return iter(self.by_scope.values())
+        """The project's own channels come first."""
+        found = (source for own in self.by_store.values() for source in own.values())
+        return iter(sorted(found, key=lambda source: source.channel is None))
 
-    def by_store(self) -> dict[StateStore, Storage]:
-        return {source.store: source.storage for source in self}
+    def whole(self) -> list[Source]:
+        """For work that must not pass over a store that is away."""
+        if self.outages:
+            raise self.outages[0]
+        return [*self]
+
+    def _try(self, store: StateStore, add: Callable[[], None]) -> None:
+        try:
+            add()
+        except StoreUnavailable as error:
+            self.outages.append(error)
+            self.databases = [each for each in self.databases if each != _alias_of(store)]
+
+    def _add_own(self, store: StateStore, channels: list[Channel[Any]]) -> None:
+        own = [channel for channel in channels if channel.store is store]
+        now = store.now()
+        store.storage.conversion.complete(*(channel.scope for channel in own))
+        store = self._first.setdefault(_place_of(store), store)
+        self.clocks[store] = now
+        self.by_store.setdefault(store, {}).update(
+            (channel.scope.id, Source(store, channel.scope, channel)) for channel in own
+        )
+
+    def _add_removed(self, store: StateStore, channels: list[Channel[Any]]) -> None:
+        if (alias := _alias_of(store)) in self._searched_databases:
+            return
+        self._searched_databases |= {alias} if alias else set()
+        current = {(_place_of(channel.store), channel.scope) for channel in channels}
+        for found, scope, _ in _in_tables(alias) if alias else _with_chats(store):
+            if (_place_of(found), scope) not in current:
+                home = self._first.setdefault(_place_of(found), found)
+                self.clocks.setdefault(home, self.clocks[store])
+                self.by_store.setdefault(home, {})[scope.id] = Source(home, scope)
+
+
+def _alias_of(store: StateStore) -> str:
+    return str(store.using) if isinstance(store, DatabaseStore) else ""
+
+
+def _place_of(store: StateStore) -> object:
+    """Equal for two store objects that reach the same records."""
+    server = _alias_of(store), getattr(store, "cache_alias", "")
+    return (server, store.key_prefix) if any(server) else store
 
 
 def sources_of(request: HttpRequest) -> Sources:
     if "chat_state_sources" not in vars(request):
-        vars(request)["chat_state_sources"] = _find_sources()
+        vars(request)["chat_state_sources"] = Sources()
     found: Sources = vars(request)["chat_state_sources"]
     return found
-
-
-def source_of(channel: Channel[Any]) -> Source:
-    return Source(channel.store, channel.scope, channel)
 
 
 def databases() -> list[str]:
@@ -77,25 +124,6 @@ def databases() -> list[str]:
 
 def database_store(using: str, key_prefix: str) -> DatabaseStore:
     return DatabaseStore(using=using, key_prefix=key_prefix, prepare=False)
-
-
-def _find_sources() -> Sources:
-    sources, channels = Sources(), [*map(source_of, registry.channels.values())]
-    for store in all_stores().values():
-        try:
-            now, own = store.now(), [each for each in channels if each.store is store]
-            for channel in own:
-                channel.storage.conversion.complete(channel.scope)
-            using = store.storage.backend.using
-            stored = [*(_in_tables(using) if using else _with_chats(store))]
-        except StoreUnavailable as error:
-            sources.outages.append(error)
-            continue
-        known = {each.scope.id for each in channels} | sources.by_scope.keys()
-        found = own + [each for each in stored if each.scope.id not in known]
-        sources.by_scope |= {each.scope.id: each for each in found}
-        sources.clocks |= dict.fromkeys((store, *(each.store for each in found)), now)
-    return sources
 
 
 def _with_chats(store: StateStore) -> Iterator[Source]:

@@ -9,7 +9,7 @@ from django.utils.html import format_html
 from django.utils.translation import gettext
 
 from chat_state.admin import display
-from chat_state.admin.search import Row, Search, find, merged
+from chat_state.admin.search import Row, Search, find, merged, without_repeats
 from chat_state.runtime.engine.suspects import GROUPS
 from chat_state.stores.codec import Unreadable
 from chat_state.stores.kinds import TURN
@@ -31,29 +31,22 @@ def with_status(
 ) -> Iterator[TurnRow]:
     """The turns that a search asks for, one status after another, the longest queued first.
 
-    A whole conversation's key is looked up. Other words are looked for in keys and errors.
+    Words are looked for in keys and errors. A whole conversation's key is also looked up.
     """
-    named = search["conversation"] or search.term
-    homes = [(source, source.scope.conversation(named)) for source in search.sources if named]
-    own = [
-        Row(source, turn, search.now(source))
-        for source, where in homes
-        for turn in source.storage.turns.all_in(where)
-    ]
-    own.sort(key=lambda row: row.record.arrival)
 
     def keep(row: TurnRow) -> bool:
-        turn = row.record
-        return is_listed(row) and search.matches(
-            turn.conversation.key, turn.error if in_errors else ""
-        )
+        error = row.record.error if in_errors else ""
+        return is_listed(row) and search.matches(row.record.conversation.key, error)
+
+    own = search.in_conversation(search["conversation"] or search.term, TURN, keep)
+    own.sort(key=lambda row: row.record.queued_at)
 
     def of(status: str) -> Iterable[TurnRow]:
-        if own or search["conversation"]:
-            return (row for row in own if row.record.status == status and keep(row))
-        groups = ((source.store, (source.scope.id, status)) for source in search.sources)
+        searched = [] if search["conversation"] else search.sources
+        groups = ((source.store, (source.scope.id, status)) for source in searched)
         scans = (search.scan(store, TURN["status"], group, keep) for store, group in groups)
-        return merged(scans, attrgetter("queued_at"))
+        named = (row for row in own if row.record.status == status)
+        return without_repeats(named, merged(scans, attrgetter("queued_at")))
 
     return chain.from_iterable(map(of, statuses))
 
@@ -69,7 +62,9 @@ def payloads_of(rows: list[TurnRow]) -> dict[str, str]:
 def describe(request: HttpRequest, row: TurnRow) -> str:
     turn = row.record
     event = display.event(payloads_of([row])[turn.id])
-    return format_html("{}: {}", display.text(turn.conversation.key), event)
+    return format_html(
+        "{}: {}", display.text(turn.conversation.key), display.with_note(event, note_on(turn))
+    )
 
 
 def is_put_off(row: TurnRow) -> bool:

@@ -57,7 +57,9 @@ class TurnAdmin(RowPagesAdmin, FailuresAdmin):
     operations = (RETRY, RETRY_FRESH, DISCARD, CANCEL)
 
     def rows(self, search: Search, only: str = "") -> Iterable[TurnRow]:
-        names = [name for name in _STATUSES if {search["status"], only} <= {"", name}]
+        names = [
+            name for name in _STATUSES if search["status"] in ("", name) and only in ("", name)
+        ]
         statuses = [status for name in names for status in _STATUSES[name][1]]
         if is_digest(search.term) and (found := find_turns(search.request, [search.term])):
             return [row for row in found if row.record.status in statuses]

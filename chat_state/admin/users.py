@@ -24,7 +24,7 @@ from chat_state.admin import display, entries, history
 from chat_state.admin.base import PagesAdmin
 from chat_state.admin.conversations import locate
 from chat_state.admin.operations import audit
-from chat_state.admin.sources import Source, sources_of
+from chat_state.admin.sources import sources_of
 from chat_state.exceptions import ChatStateError
 from chat_state.runtime.upkeep.conversations import keys_of_user
 from chat_state.runtime.upkeep.users import UserData, stream_export
@@ -41,20 +41,12 @@ def _user(request: HttpRequest) -> str:
     return user_id
 
 
-def _sources(request: HttpRequest) -> list[Source]:
-    """All or none: an export or an erasure must not pass over a store that is away."""
-    sources = sources_of(request)
-    if sources.outages:
-        raise sources.outages[0]
-    return [*sources]
-
-
 def _by_channel(request: HttpRequest, user_id: str) -> list[UserData]:
     return [
         UserData.in_channel(each.setup, user_id)
         if each.setup
         else UserData.left_by(each.store, each.scope.channel, user_id)
-        for each in _sources(request)
+        for each in sources_of(request)
     ]
 
 
@@ -62,7 +54,7 @@ def _conversations_of(request: HttpRequest, user_id: str) -> list[Conversation]:
     """Those of each channel, as far as a page shows them."""
     return [
         source.scope.conversation(key)
-        for source in _sources(request)
+        for source in sources_of(request)
         for keys in [keys_of_user(source.storage, source.scope, user_id, _ENTRIES_READ)]
         for key in [*dict.fromkeys(keys)][:_CONVERSATIONS_SHOWN]
     ]
@@ -119,6 +111,7 @@ class UsersAdmin(PagesAdmin):
             request,
             "user",
             title=gettext("User"),
+            outages=sources_of(request).outages,
             user_id=display.text(user_id, 400),
             meant=[display.user_link(self.admin_site, request, other) for other in meant],
             conversations=[*conversations.values()],
@@ -132,6 +125,8 @@ class UsersAdmin(PagesAdmin):
         )
 
     def _ask_which(self, request: HttpRequest) -> HttpResponse | None:
+        """Before an export or an erasure, which must not pass over a store that is away."""
+        sources_of(request).whole()
         if not _meant_instead(request, _user(request)):
             return None
         said = gettext("That id may be on several platforms. Choose the user whom you mean.")

@@ -306,6 +306,10 @@ class State(NamedTuple):
     active_at: float | None = None
     """When it was made, or when its conversation last had a turn under ``state_retention``."""
 
+    @property
+    def where(self) -> Conversation:
+        return Conversation(self.id, self.scope, self.channel, self.key)
+
 
 class Subscription(NamedTuple):
     """A channel's subscription to a conversation. Its fields are as those of ``State``."""
@@ -315,6 +319,10 @@ class Subscription(NamedTuple):
     channel: str
     key: str
     active_at: float | None = None
+
+    @property
+    def where(self) -> Conversation:
+        return Conversation(self.id, self.scope, self.channel, self.key)
 
 
 class StoredChat(NamedTuple):
@@ -340,7 +348,7 @@ class StoredChat(NamedTuple):
 
     @property
     def where(self) -> Conversation:
-        return Conversation(*self[:4])
+        return Conversation(self.id, self.scope, self.channel, self.key)
 
 
 class StoredFile(NamedTuple):

@@ -9,12 +9,13 @@ from django.contrib.admin.models import LogEntry
 from django.urls import path
 
 from chat_state import Card, Retry, ToolCall, TranscriptsConfig
+from chat_state.exceptions import StoreUnavailable
 from chat_state.runtime import feedback
 from chat_state.testing import advance
 from tests.admin.pages import BASE, HOSTILE, links, page
 from tests.admin.test_pages import LISTS, crawl
 from tests.support.events import mention
-from tests.web.pages import User, urlconf
+from tests.web.pages import User, events, urlconf
 
 pytestmark = pytest.mark.backends("postgres", "redis")
 ALL_RIGHTS = ("view_inbox", "take_over_chat", "hand_back_chat", "reply_to_chat", "decide_approval")
@@ -82,6 +83,36 @@ def test_a_shift(bot, staff):
     assert "About &lt;" not in press(dana, opened(dana), "hand_back", assignee=assignee)
     logged = LogEntry.objects.order_by("pk").values_list("change_message", flat=True)
     assert [*dict.fromkeys(logged)] == ["Take over", "Reply", "Decide", "Hand back"]
+
+
+def test_a_reply_is_kept_while_the_store_is_away(bot, staff, monkeypatch):
+    def away(*arguments, **options):
+        raise StoreUnavailable("It is away.")
+
+    client, ann = staff(), User()
+    ann.send("a")
+    shown = opened(client)
+    with monkeypatch.context() as patch:
+        patch.setattr(type(bot.store.storage.backend), "read", away)
+        refused = press(client, shown, "reply", text="My <words>")
+    assert "It is away." in refused and "My &lt;words&gt;</textarea>" in refused
+
+
+def test_a_decisions_result_comes_last_and_is_news(bot, staff):
+    def tag():
+        return next(events(ann.client.get("/chat/chats/c/news")))["tag"]
+
+    bot.on_action("other")(lambda thread, action: thread.reply("Paid"))
+    client, ann = staff(), User()
+    ann.send("a")
+    thread, tags = bot.thread(ann.key, user_id="web:ann"), [tag()]
+    buttons = thread.approval("other", 1, choices=["approve", "deny"], allowed="staff")
+    thread.reply("May I?", buttons=buttons), tags.append(tag())
+    press(client, opened(client), "reply", text="Hello"), tags.append(tag())
+    ann.send("b"), tags.append(tag())
+    bot.decide(bot.approvals()[-1].id, "approve", by="dana"), tags.append(tag())
+    assert ann.history()[-3:] == ["Staff: Hello", "b", "Paid"]
+    assert (tags[0], tags[2], len({*tags})) == (None, tags[3], 4)
 
 
 def test_each_button_needs_its_permission(bot, staff):

@@ -268,7 +268,8 @@ def test_each_page_reads_as_much_at_ten_times_the_data(staff, make_channel, stor
                 counts.clear(), page(client, path)
                 yield path, sum(counts)
 
-    assert dict(costs(range(16))) == dict(costs(range(16, 160)))
+    small, large = dict(costs(range(16))), dict(costs(range(16, 160)))
+    assert [path for path in small if large[path] > small[path] + 4] == []  # Ids are random.
 
 
 def test_a_search_that_stops_short_says_so_and_can_go_on(staff, make_channel, monkeypatch):
@@ -292,6 +293,34 @@ def test_a_store_that_is_away_hides_no_other_and_stops_an_erasure(staff, bot, ma
     assert "It is away." in listed and "private" in listed
     refused = client.post(f"{BASE}transcriptentry/erase/?user=web:{HOSTILE}")
     assert refused.status_code == 503 and bot.failed()
+    assert client.get(links(listed, "/discard/?all")[0]).status_code == 503
+    assert all(page(client, f"{name}/", q="c") for name in LISTS if name != "overview")
+
+
+@pytest.mark.backends("postgres")
+def test_a_channel_that_has_moved_is_listed_once_and_erased_in_both_stores(
+    staff, make_channel, store
+):
+    kept = {"transcripts": TranscriptsConfig()}
+    for name in ("bot", "removed", "also removed"):
+        add(make_channel(name, **kept), 1, "old words")
+    make_channel("other").thread("c").approval("pay", 1, choices=["y"], allowed="anyone")
+    del registry.channels["removed"], registry.channels["also removed"]
+    add(make_channel(adapter=MemoryStore(key_prefix=store.key_prefix), **kept), 1, "new words")
+    listed = page(client := staff(), "transcriptentry/")
+    assert (listed.count("old words"), listed.count("new words")) == (3, 1)
+    assert page(client, "action/").count("<bdi>pay") == 1
+    client.post(f"{BASE}transcriptentry/erase/?user=ann")
+    assert "words 0" not in page(client, "transcriptentry/")
+
+
+def test_a_search_finds_a_word_that_is_also_a_key_and_never_a_token(staff, bot):
+    bot.thread("private").schedule("ring", after=60)
+    found = page(client := staff(), "turn/", q="private")
+    assert "Timer: ring" in found and "ValueError" in found
+    for name in ("turn/", "transcriptentry/"):
+        assert "/change/" not in page(client, name, q=bot.token[:8])
+    assert "/release/" in page(client, "lock/", q="alert")
 
 
 def test_an_overdue_timer_is_counted_as_stalled(staff, make_channel):

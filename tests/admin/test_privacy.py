@@ -1,10 +1,9 @@
 import pytest
 from django.db import transaction
-from django.http import HttpRequest
 
 from chat_state import Retry, TranscriptsConfig
 from chat_state.admin.batches import Batch
-from chat_state.admin.sources import source_of, sources_of
+from chat_state.admin.sources import Sources
 from chat_state.runtime.effects import outbox
 from chat_state.testing.helpers import wait_until
 from tests.support.events import mention
@@ -84,7 +83,8 @@ def test_an_erasure_takes_the_timer_that_a_dead_process_has_committed(bot, staff
 def test_a_retry_that_is_discarded_later_did_not_finish(bot, staff):
     with pytest.raises(ZeroDivisionError):
         bot.dispatch(mention("fail"))
-    turns, sources = [(source_of(bot), bot.failed()[0].turn_id)], sources_of(HttpRequest())
+    sources = Sources()
+    turns = [(next(iter(sources)), bot.failed()[0].turn_id)]
     retry = Batch.start("retry", turns)
     wait_until(lambda: retry.progress(sources) == {"failed again": 1})
     Batch.start("discard", turns)

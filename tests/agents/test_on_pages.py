@@ -283,9 +283,11 @@ def test_staff_approve_a_call_and_the_agent_is_told_what_they_wrote(deploy, shop
     [approval] = bot.approvals()
     assert "order: 1" in approval.question and not shop.ran
     bot.decide(approval.id, "approve", by="dana")
-    assert len(shop.ran) == 1 and ann.history()[1].endswith("Paid")
+    assert len(shop.ran) == 1 and ann.history()[2] == "Paid"
+    parts = [part for message in ann.get().json() for part in message["parts"]]
+    assert [part["state"] for part in parts if "toolCallId" in part] == ["output-available"]
     bot.take_over(ann.key, "dana"), ann.send("b")
     assert ann.page()["status"]["state"] == "staff"
     bot.thread(ann.key).reply("Mine", author="Dana"), bot.hand_back(ann.key), ann.send("c")
-    assert ann.history()[2:] == ["b", "Dana: Mine", "c", "Fine"]
+    assert ann.history()[3:] == ["b", "Dana: Mine", "c", "Fine"]
     assert "A person on your side wrote this, not you] Mine" in str(model.requests[-1])

@@ -1,6 +1,7 @@
 """Tells a client of replies that it has not asked for, as its protocol cannot."""
 
 from collections.abc import Iterator
+from itertools import islice
 from time import monotonic
 
 from django.core.handlers.asgi import ASGIRequest
@@ -9,7 +10,8 @@ from django.http import HttpResponseBase
 from chat_state.contrib.web import sessions, streams
 from chat_state.contrib.web.encoder import Encoder, Event
 from chat_state.contrib.web.site import Visit
-from chat_state.contrib.web.view import UNDER_WAY, Newer, View
+from chat_state.contrib.web.view import UNDER_WAY, Newer, Progress, View
+from chat_state.stores.ids import digest
 
 
 def news(visit: Visit, name: str) -> HttpResponseBase:
@@ -20,7 +22,10 @@ def news(visit: Visit, name: str) -> HttpResponseBase:
 
 
 class _News(Encoder):
-    """An event names the latest whole reply that is not from the turn of a user's message."""
+    """Its tag stands for the last reply that answers no message, and for the failed turns.
+
+    It is None if there is neither.
+    """
 
     def __init__(self, life: float) -> None:
         self._ends_at = monotonic() + life
@@ -35,9 +40,16 @@ class _News(Encoder):
         left_out = {said.turn for said in view.messages}
         left_out |= {turn for turn, each in view.turns.items() if each.state in UNDER_WAY}
         unasked = (reply.id for reply in reversed(view.replies()) if reply.turn not in left_out)
-        if (event := {"latest": next(unasked, None)}) != self._sent:
+        late = (turn for turn, each in view.turns.items() if _has_failed(each))
+        names = [*islice(unasked, 1), *sorted(late)]
+        if (event := {"tag": digest(*names) if names else None}) != self._sent:
             self._sent = event
             yield event
 
     def cut(self) -> Iterator[Event]:
         return iter(())
+
+
+def _has_failed(turn: Progress) -> bool:
+    """Also while it runs again, so that the tag changes when it has its answer."""
+    return turn.attempt > 1 if turn.state == "running" else turn.attempt > 0

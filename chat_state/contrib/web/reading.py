@@ -61,7 +61,8 @@ class Reading:
         follows = {
             self._conversation.turn_id("web", decision_id(item.approval.id)): item.turn
             for item in items
-            if isinstance(item, Shown) and item.approval
+            # What staff decide can come much later, so its reply is an answer of its own.
+            if isinstance(item, Shown) and item.approval and not item.approval.is_for_staff
         }
         failed = self._failed([*(item.turn for item in items), *follows], turns)
         follows |= {transitions.report_id(turn): turn.public_id for turn in failed}

@@ -89,7 +89,7 @@ class ClickPayload(Payload):
         terms = action and action.expires_at > at.snapshot.clock and Terms.unpack(action.terms)
         if not (action and terms):
             return Outcome.EXPIRED
-        if isinstance(payload := cls.chosen(event, at, action, terms), Outcome):
+        if isinstance(payload := cls.from_choice(event, at, action, terms), Outcome):
             return payload
         accepted = Accepted(payload, action.conversation, subject_ref=action.user_ref)
         if payload.choice is None:
@@ -106,7 +106,7 @@ class ClickPayload(Payload):
         return accepted._replace(decision=decision, tenant=terms.tenant)
 
     @classmethod
-    def chosen(
+    def from_choice(
         cls, event: Click, at: Reception, action: StoredAction, terms: Terms
     ) -> Self | Outcome:
         """The payload with the event's choice, or the refusal of a click that may not choose."""

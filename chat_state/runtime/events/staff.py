@@ -60,7 +60,7 @@ class StaffDecisionPayload(ClickPayload):
         return event.id.removeprefix(decision_id(""))
 
     @classmethod
-    def chosen(
+    def from_choice(
         cls, event: Click, at: Reception, action: StoredAction, terms: Terms
     ) -> Self | Outcome:
         return cls(

@@ -135,9 +135,9 @@ class TurnStorage:
         """A conversation's queue, by position."""
         return self._first("queue", conversation.id, limit)
 
-    def by_due_time(self, conversation: Conversation) -> list[Turn]:
+    def by_due_time(self, conversation: Conversation, limit: int | None = None) -> list[Turn]:
         """A conversation's turns that have a ``due_at``, which its timers do, in that order."""
-        return self._first("due", conversation.id)
+        return self._first("due", conversation.id, limit)
 
     def all_in(self, conversation: Conversation) -> list[Turn]:
         return [*self._backend.records(TURN["conversation"], conversation.id)]

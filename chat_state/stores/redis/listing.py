@@ -5,22 +5,33 @@ from collections.abc import Callable, Iterator
 from chat_state.stores.listing import Keyspace, Listed
 from chat_state.stores.redis.client import Client
 
+# One page of a scan costs about as much as reading so many records.
+_COST_OF_A_PAGE = 50
+_GONE = -2
+
 
 def list_keys(
-    client: Client, key_prefix: str, keyspace: Keyspace, is_wanted: Callable[[str], bool]
+    client: Client, key_prefix: str, keyspace: Keyspace, is_wanted: Callable[..., bool]
 ) -> Iterator[Listed | None]:
-    """It gives None for every hundred keys or so that it has passed, so that a caller can stop."""
+    """``is_wanted`` gets a key, and a lock's owner.
+
+    Redis finds these only by walking all its keys. So each None stands for some work that found
+    nothing, and a caller can stop after enough of them.
+    """
     seen, now = set[bytes](), client.now()
     for names in client.keys(f"{keyspace}:"):
         for name in sorted({*names} - seen):
-            key = name.partition(b":")[2].decode(errors="surrogatepass")
-            if not is_wanted(key):
+            whole, key = client.prefix.encode() + name, _text(name.partition(b":")[2])
+            owner = client.send("GET", whole) if keyspace == "lock" else b""
+            if owner is None or not is_wanted(key, _text(owner)):
                 continue
             seen.add(name)
-            whole = client.prefix.encode() + name
-            owner = client.send("GET", whole) if keyspace == "lock" else b""
             size = client.send("STRLEN", whole) if keyspace == "value" else 0
-            if (left := client.send("PTTL", whole)) != -2 and owner is not None:
+            if (left := client.send("PTTL", whole)) != _GONE:
                 until = None if left < 0 else now + left / 1000
-                yield Listed(key_prefix, key, until, size, owner.decode(errors="surrogatepass"))
-        yield from [None] * 50
+                yield Listed(key_prefix, key, until, size, _text(owner))
+        yield from [None] * _COST_OF_A_PAGE
+
+
+def _text(stored: bytes) -> str:
+    return stored.decode(errors="surrogatepass")

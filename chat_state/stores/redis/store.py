@@ -93,7 +93,7 @@ class RedisStore(StateStore):
         return rewrite_values(self._client, change)
 
     def list_keys(
-        self, keyspace: Keyspace, is_wanted: Callable[[str], bool]
+        self, keyspace: Keyspace, is_wanted: Callable[..., bool]
     ) -> Iterator[Listed | None]:
         """Its own locks, values or subscriptions, for the admin."""
         return list_keys(self._client, self.key_prefix, keyspace, is_wanted)
