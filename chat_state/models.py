@@ -340,7 +340,7 @@ class FilePiece(models.Model):
         return f"piece {self.id[:12]}"
 
 
-class TenantPlaces(Row):
+class TenantSlots(Row):
     """Which turns count towards one tenant's ``max_running_per_tenant``."""
 
     version = DigestField()

@@ -173,6 +173,11 @@ def tape(tmp_path):
 
 
 @pytest.fixture
+def ran():
+    return []
+
+
+@pytest.fixture
 def gate():
     return Gate()
 

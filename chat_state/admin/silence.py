@@ -74,7 +74,7 @@ def _of_queue(facts: Facts) -> Iterator[Reason]:
         yield (f"{said} {behind % facts.waiting}", "warning") if facts.waiting else (said, "info")
     if row := next(filter(is_put_off, facts.queue), None):
         later, left = row.record, display.duration((row.record.ready_at or 0) - row.now)
-        if later.line:
+        if later.wait_queue:
             yield gettext("A turn %s, and uses no attempt.") % what_it_awaits(later), "warning"
         elif later.attempt:
             yield gettext("A turn raised, and its next attempt is in %s.") % left, "warning"

@@ -109,7 +109,7 @@ def _when(row: TurnRow) -> str:
 def what_it_awaits(turn: Turn) -> str:
     """Of a turn that is parked."""
     scope = turn.conversation.in_scope
-    if turn.line in map(scope.suspects_line, range(GROUPS)):
+    if turn.wait_queue in map(scope.suspects_queue, range(GROUPS)):
         return gettext("waits for other turns that have lost two workers")
     if not turn.awaits_outage:
         return gettext("waits for its tenant's cap")

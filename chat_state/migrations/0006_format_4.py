@@ -122,7 +122,7 @@ class Migration(migrations.Migration):
             options={"default_permissions": ()},
         ),
         migrations.CreateModel(
-            "TenantPlaces",
+            "TenantSlots",
             [
                 *(_id(), _prefix()),
                 ("version", DigestField()),

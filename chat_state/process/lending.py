@@ -34,7 +34,7 @@ _RELAYING_MODULES = (__name__, "django.utils.asyncio", "contextlib")
 _RELAYING_FUNCTIONS = {"cursor", "_cursor", "chunked_cursor", "temporary_connection"}
 
 
-class Owner(Protocol):
+class Borrower(Protocol):
     """The turn whose connection object it is."""
 
     timeout: float
@@ -43,7 +43,7 @@ class Owner(Protocol):
     by_alias: dict[str, BaseDatabaseWrapper]
 
     @property
-    def parent(self) -> "Owner | None":
+    def parent(self) -> "Borrower | None":
         """The turn that has dispatched it, and is waiting for it."""
 
     def is_stopped(self) -> bool: ...
@@ -58,7 +58,7 @@ class Owner(Protocol):
 class Lending(BaseDatabaseWrapper):
     """It is mixed into the class of the project's backend."""
 
-    owner: Owner
+    owner: Borrower
 
     def __init__(self, *arguments: Any) -> None:
         self._servers: ServerConnections | None = None
@@ -216,7 +216,7 @@ class _Cursor(CursorWrapper):
             self.db.note_closed(self)
 
 
-def _callers_holding(owner: Owner, alias: str) -> Iterator[Owner]:
+def _callers_holding(owner: Borrower, alias: str) -> Iterator[Borrower]:
     """The turns that are waiting for this one, and have a server connection meanwhile."""
     while owner.parent:
         owner = owner.parent
@@ -239,7 +239,7 @@ def _mixed(ours: type, theirs: type) -> type:
     return type(theirs.__name__, (ours, theirs), {})
 
 
-def new_connection(alias: str, owner: Owner) -> BaseDatabaseWrapper:
+def new_connection(alias: str, owner: Borrower) -> BaseDatabaseWrapper:
     """One that any thread may use. SQLite has no server, and so no limit."""
     settings = without_pool(connections.settings[alias])
     connection = _backend(settings["ENGINE"])(settings, alias)

@@ -35,7 +35,7 @@ from chat_state.runtime.thread import Thread
 from chat_state.runtime.transcripts import Transcripts
 from chat_state.runtime.upkeep import approvals, conversations, failed, handovers, operations
 from chat_state.runtime.upkeep.approvals import Approval
-from chat_state.runtime.upkeep.edits import Edit
+from chat_state.runtime.upkeep.edits import MessageEdit
 from chat_state.runtime.upkeep.users import UserData
 from chat_state.runtime.upkeep.watcher import watcher
 from chat_state.runtime.usage import Grouping, UsageRow
@@ -219,11 +219,11 @@ class Channel(Generic[StateT]):
         With its author as ``actor``, their erasure finds an edit that came before its message.
         """
         changes = {"text": text} | ({} if data is ... else {"data": data})
-        return Edit(self.setup, conversation, id, platform, changes, actor).apply()
+        return MessageEdit(self.setup, conversation, id, platform, changes, actor).apply()
 
     def delete_message(self, conversation: str, id: str, *, platform: str = "web") -> bool:
         """Take a message out of the transcript and the queue, and say whether it was found."""
-        return Edit(self.setup, conversation, id, platform, None).apply()
+        return MessageEdit(self.setup, conversation, id, platform, None).apply()
 
     # Staff
 

@@ -16,7 +16,7 @@ from chat_state.stores.records import WEB
 
 PLATFORM_ERRORS = (PlatformUnavailable, ReplyRefused, RetryLater)
 MAX_LABEL = 75
-Call = Literal["post", "edit", "preview"]
+CallKind = Literal["post", "edit", "preview"]
 
 
 class Span(NamedTuple):
@@ -127,7 +127,7 @@ class Outlet(ABC):
     def check_buttons(self, buttons: tuple[Button, ...]) -> None:  # noqa: B027
         """Raise ``InvalidValue`` for buttons that the platform would refuse."""
 
-    def rate_limits(self, call: Call) -> Mapping[str, float]:
+    def rate_limits(self, call: CallKind) -> Mapping[str, float]:
         """The seconds between such calls, by the name of each limit. All turns share a name."""
         return {self.conversation: self.pause}
 

@@ -23,7 +23,7 @@ from chat_state.runtime.events.message import File
 from chat_state.runtime.events.terms import Allowed, check_choices
 from chat_state.runtime.parts import ReplyPart
 from chat_state.runtime.policy.budget import Dollars
-from chat_state.runtime.replies import Replies, Request, files
+from chat_state.runtime.replies import Replies, ReplyRequest, files
 from chat_state.runtime.replies.content import Content, Names
 from chat_state.runtime.transcripts import ThreadTranscript
 from chat_state.stores.arguments import Duration, check_key, optional_seconds
@@ -87,7 +87,7 @@ class Thread(Generic[StateT]):
         It goes into the transcript, and no rerun repeats it. ``buttons`` is ``{choice: token}``.
         With an ``author``, it is shown as that person's, and not as the assistant's.
         """
-        return self.replies.send(Request(content, buttons, labels, markdown, author=author))
+        return self.replies.send(ReplyRequest(content, buttons, labels, markdown, author=author))
 
     def show(self, part: ReplyPart) -> None:
         """Add a ``Card``, a ``Source`` or another part to the reply that is being written.
@@ -100,7 +100,7 @@ class Thread(Generic[StateT]):
 
     def download(self, file: File, *, limit: int = files.MAX_DOWNLOAD) -> bytes:
         """The bytes of one of ``message.files``. Past the ``limit`` it raises ``InvalidValue``."""
-        return files.download(self.replies.shared.outlet(), file, limit)
+        return files.download(self.replies.context.outlet(), file, limit)
 
     def set_title(self, text: str) -> None:
         """Name the conversation in ``channel.chats``. With "", its first message does so again."""
@@ -287,7 +287,9 @@ class Thread(Generic[StateT]):
         author: str | None = None,
     ) -> str:
         """The async twin of ``reply``."""
-        return await self.replies.asend(Request(content, buttons, labels, markdown, author=author))
+        return await self.replies.asend(
+            ReplyRequest(content, buttons, labels, markdown, author=author)
+        )
 
     async def ashow(self, part: ReplyPart) -> None:
         """The async twin of ``show``."""

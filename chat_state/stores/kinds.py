@@ -28,7 +28,7 @@ TURN = Kind(
         "queue": Index(_IN_CONVERSATION, "position", has_no_ties=True),
         "due": Index(_IN_CONVERSATION, "due_at"),
         "status": Index(("scope", "status"), "queued_at"),
-        "line": Index(("line",), "arrival", lists_groups=True),
+        "wait_queue": Index(("wait_queue",), "arrival", lists_groups=True),
         "subject": Index(("subject_ref",)),
         "user": Index(("user_ref",)),
         "conversation": Index(_IN_CONVERSATION),
@@ -38,6 +38,7 @@ TURN = Kind(
     content=("payload", "error"),
     text=("owner", "error", "tenant", "service"),
     derived={"due_at": ("lease_until", "ready_at"), "arrival": ("arrived_at", "queued_at")},
+    columns={"wait_queue": "line"},
 )
 
 STEP = Kind(
@@ -69,10 +70,10 @@ FINISHED_EVENT = Kind(
     swept_as="events",
 )
 
-PLACES = Kind(
-    "places",
-    records.TenantPlaces,
-    "TenantPlaces",
+SLOTS = Kind(
+    "slots",
+    records.TenantSlots,
+    "TenantSlots",
     {"expiry": Index(order="expires_at")},
     uses_ttl=True,
     swept_as="events",
@@ -209,7 +210,7 @@ JOB = Kind("job", records.JobRun, "JobRun")
 OUTBOX_ITEM = Kind("outbox", records.OutboxItem, "OutboxItem")
 
 KINDS: list[Kind[Any]] = [
-    *(FINISHED_EVENT, TURN, STEP, CHUNK, HEAD, PLACES),
+    *(FINISHED_EVENT, TURN, STEP, CHUNK, HEAD, SLOTS),
     *(STATE, SUBSCRIPTION, CHAT, OWNER, ACTION, ALLOWED_ACTOR, ENTRY, JOB),
     *(FILE, FILE_PIECE, USAGE),
 ]

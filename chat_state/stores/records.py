@@ -50,11 +50,11 @@ class Scope(NamedTuple):
         """What the actions that an actor may click are found by."""
         return digest(self.id, "allowed actor", actor)
 
-    def outage_line(self, service: str = "") -> str:
+    def outage_queue(self, service: str = "") -> str:
         """The line of the turns that wait for this service. A tenant's is its ``tenant_ref``."""
         return digest(self.id, "outage", service) if service else self.id
 
-    def suspects_line(self, group: int) -> str:
+    def suspects_queue(self, group: int) -> str:
         """The line of one group of the turns that have lost two workers."""
         return digest(self.id, "suspects", str(group))
 
@@ -182,7 +182,7 @@ class Turn(NamedTuple):
     """For a backup: the ``ready_at`` of its timer. With none of its own, it is never due."""
     tenant: str = ""
     """What ``identify_tenant`` gave, if anything."""
-    line: str = ""
+    wait_queue: str = ""
     """The line in which it waits, for an outage, for its tenant's cap, or as a suspect."""
     service: str = ""
     """The name of what was away, when it last met an outage."""
@@ -215,7 +215,7 @@ class Turn(NamedTuple):
 
     @property
     def awaits_outage(self) -> bool:
-        return self.line == self.conversation.in_scope.outage_line(self.service)
+        return self.wait_queue == self.conversation.in_scope.outage_queue(self.service)
 
     @property
     def dependent_ids(self) -> list[str]:
@@ -283,13 +283,13 @@ class FinishedEvent(NamedTuple):
     expires_at: float
 
 
-class TenantPlaces(NamedTuple):
+class TenantSlots(NamedTuple):
     """Which turns count towards one tenant's ``max_running_per_tenant``."""
 
     id: str
     version: str
     holders: str
-    """JSON, which ``engine/places.py`` reads."""
+    """JSON, which ``engine/slots.py`` reads."""
     expires_at: float = 0.0
 
 

@@ -112,6 +112,10 @@ class Kind(Generic[R]):
         """The first that ``is_numbered``."""
         return next(index for index in self.indexes.values() if index.is_numbered)
 
+    def column(self, name: str) -> str:
+        """The model's name for a field."""
+        return self.columns.get(name, name)
+
     def order_of(self, index: Index) -> Fields:
         """Of these fields, the first that is not None orders a record. With none, its id does."""
         return () if index.order == "id" else self.derived.get(index.order, (index.order,))

@@ -9,7 +9,7 @@ from chat_state.stores.chat.chats import ChatStorage
 from chat_state.stores.chat.files import FileStorage
 from chat_state.stores.chat.jobs import JobStorage
 from chat_state.stores.chat.owners import OwnerStorage
-from chat_state.stores.chat.places import PlaceStorage
+from chat_state.stores.chat.slots import SlotStorage
 from chat_state.stores.chat.threads import ThreadStorage
 from chat_state.stores.chat.transcripts import TranscriptStorage
 from chat_state.stores.chat.turns import TurnStorage
@@ -34,7 +34,7 @@ class Storage:
         self.turns, self.threads = TurnStorage(backend), ThreadStorage(backend)
         self.actions, self.transcripts = ActionStorage(backend), TranscriptStorage(backend)
         self.owners, self.jobs = OwnerStorage(backend), JobStorage(backend, key_prefix)
-        self.places, self.chats = PlaceStorage(backend), ChatStorage(backend)
+        self.slots, self.chats = SlotStorage(backend), ChatStorage(backend)
         self.files, self.usage = FileStorage(backend), UsageStorage(backend)
         self.conversion = Conversion(backend, self.jobs, move_old_records)
 

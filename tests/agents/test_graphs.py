@@ -13,7 +13,7 @@ from langgraph.types import interrupt
 
 from chat_state import Budget, Card, Retry, TranscriptsConfig
 from chat_state.contrib import langgraph
-from chat_state.contrib.agents.run import Options, Run
+from chat_state.contrib.agents.run import Run, RunOptions
 from chat_state.contrib.langgraph.checkpointer import Checkpointer
 from chat_state.contrib.langgraph.dialect import Messages
 from chat_state.contrib.langgraph.shape import Shape
@@ -63,7 +63,7 @@ def test_the_checkpointer_passes_the_required_conformance_tests_and_reads_back(m
         names = iter(range(100))
 
         def make():
-            options = Options((), 0, 1, f"agent {next(names)}", None, None)
+            options = RunOptions((), 0, 1, f"agent {next(names)}", None, None)
             return Checkpointer(Run(thread, message, Messages(), options, None), [])
 
         @checkpointer_test(name="ours")

@@ -8,7 +8,7 @@ from chat_state import File, Retry, TranscriptsConfig
 from chat_state.testing import advance, capture_replies
 from chat_state.testing.helpers import wait_until
 from tests.agents.shop import IMAGE, PIXELS
-from tests.contrib.chats import Chat
+from tests.platforms.chats import Chat
 from tests.support.events import mention
 from tests.support.models import Slow, calls, lines, says, thinks
 

@@ -13,7 +13,7 @@ from chat_state.exceptions import LeaseLost, StoreUnavailable
 from chat_state.fields import new_id
 from chat_state.runtime.effects import lease
 from chat_state.runtime.effects.log import StepLog
-from chat_state.runtime.engine import admission, lines
+from chat_state.runtime.engine import admission, wait_queues
 from chat_state.runtime.policy import modes
 from chat_state.runtime.upkeep.watcher import watcher
 from tests.chaos.bot import Overloaded
@@ -41,7 +41,7 @@ def sabotage(what):
         step = StepLog.step
         StepLog.step = lambda self, record: step(self, record)._replace(id=new_id())
     elif what == "cap":
-        lines.take_place = lambda *arguments: True
+        wait_queues.take_slot = lambda *arguments: True
 
 
 def size_for_one_machine():

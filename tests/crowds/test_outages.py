@@ -5,7 +5,7 @@ import pytest
 
 from chat_state import Outlet, Retry
 from chat_state.exceptions import InvalidValue, PlatformUnavailable, RetryLater
-from chat_state.runtime.engine import lines
+from chat_state.runtime.engine import wait_queues
 from chat_state.runtime.upkeep.status import read_status
 from chat_state.testing import advance
 from chat_state.testing.helpers import wait_until
@@ -85,7 +85,7 @@ def test_a_pause_of_nothing_does_not_spin(make_outage):
 
 
 def test_a_crowd_costs_no_more_than_a_few_and_drains_in_order(make_outage, monkeypatch):
-    monkeypatch.setattr(lines, "_MOST_TRYING", 2)
+    monkeypatch.setattr(wait_queues, "_MOST_TRYING", 2)
     monkeypatch.setattr("chat_state.runtime.engine.recovery.in_isolated_test", lambda: True)
     bot = make_outage(retry=Retry(delay=30, max_delay=30))
     # Those in the line name no pause. If theirs ended during the drain, the clock would order them.
@@ -104,7 +104,7 @@ def test_a_crowd_costs_no_more_than_a_few_and_drains_in_order(make_outage, monke
 
 @pytest.mark.backends("postgres", "redis")
 def test_those_of_another_outage_hold_nobody_up(make_outage, monkeypatch):
-    monkeypatch.setattr(lines, "_MOST_TRYING", 2)
+    monkeypatch.setattr(wait_queues, "_MOST_TRYING", 2)
     bot = make_outage(make="make_channel", delivery="background", retry=Retry(delay=0.1))
     bot.error = lambda message: RetryLater(600 if int(message.text) < 5 else None)
     send(bot, 15)
@@ -135,12 +135,12 @@ def test_a_stop_and_an_erasure_leave_nothing_in_the_line(make_outage):
     bot = make_outage()
     send(bot, 2)
     assert (bot.cancel("c0"), bot.erase_user("web:U1")["turns"]) == (1, 1)
-    assert bot.scope.outage_line() not in bot.setup.turns.lines()
+    assert bot.scope.outage_queue() not in bot.setup.turns.wait_queues()
 
 
 @pytest.mark.backends("postgres", "redis", "sqlite")
 def test_each_service_has_its_own_line(make_outage, monkeypatch):
-    monkeypatch.setattr(lines, "_MOST_TRYING", 2)
+    monkeypatch.setattr(wait_queues, "_MOST_TRYING", 2)
     bot = make_outage(retry=Retry(delay=30, max_delay=30))
     bot.error = lambda message: RetryLater(service="a")
     send(bot, 30)
@@ -155,13 +155,13 @@ def test_each_service_has_its_own_line(make_outage, monkeypatch):
 
 @pytest.mark.backends("memory")
 def test_a_turn_that_gets_past_one_service_calls_its_line(make_outage, monkeypatch):
-    monkeypatch.setattr(lines, "_MOST_TRYING", 2)
+    monkeypatch.setattr(wait_queues, "_MOST_TRYING", 2)
     bot = make_outage(retry=Retry(delay=1))
     bot.error = lambda message: RetryLater(service="model")
     send(bot, 20)
     bot.error = lambda message: RetryLater(600, service="slack")
     advance(bot, 2)
-    assert len(bot.setup.turns.in_line(bot.scope.outage_line("slack"), 99)) == 20
+    assert len(bot.setup.turns.in_wait_queue(bot.scope.outage_queue("slack"), 99)) == 20
 
 
 @pytest.mark.parametrize("service", [7, "x" * 201])
@@ -180,6 +180,6 @@ def test_a_reply_names_its_platform(make_bot):
     bot.add_outlet("c", FaxOutlet)
     bot.on_message(lambda thread, message: thread.reply("Hello"))
     bot.dispatch(mention())
-    assert [turn.service for turn in bot.setup.turns.in_line(bot.scope.outage_line("fax"), 9)] == [
-        "fax"
-    ]
+    assert [
+        turn.service for turn in bot.setup.turns.in_wait_queue(bot.scope.outage_queue("fax"), 9)
+    ] == ["fax"]

@@ -13,8 +13,8 @@ from django.core.management import call_command
 from chat_state import Retry
 from chat_state.models import Overview
 from chat_state.runtime.delivery import wakes
-from chat_state.runtime.engine.admission import Admission, Ask
-from chat_state.runtime.engine.places import Places
+from chat_state.runtime.engine.admission import Admission, Identifier
+from chat_state.runtime.engine.slots import Slots
 from chat_state.runtime.upkeep import watcher
 from chat_state.runtime.upkeep.status import read_status
 from chat_state.testing import advance
@@ -35,7 +35,7 @@ def by_data(event):
 def strand(bot, event):
     """Stores a turn, as another process would, and wakes nobody."""
     admission = Admission(bot.setup, event)
-    admission.answers[Ask.TENANT] = event.data
+    admission.answers[Identifier.TENANT] = event.data
     admission.admit()
 
 
@@ -108,7 +108,7 @@ def test_turns_wait_for_the_cap_in_order_and_at_no_cost(busy):
     bot.end()
     wait_until(lambda: len(bot.ran) == 5 and not list(bot.setup.turns.busy(bot.scope)))
     assert bot.ran == [(text, 1) for text in ("a0", "b0", "a1", "a2", "a3")]
-    assert bot.setup.turns.in_line(bot.scope.outage_line(), 9) == []
+    assert bot.setup.turns.in_wait_queue(bot.scope.outage_queue(), 9) == []
 
 
 @pytest.mark.backends("postgres", "redis")
@@ -154,7 +154,7 @@ def test_a_worker_that_loses_the_race_for_a_burst_frees_no_place(busy):
     bot = busy()
     running = bot.setup.turns.load(bot.scope.conversation("a0")).front
     as_it_was, its_newest = running._replace(attempt=0), running._replace(id="0" * 40)
-    Places(bot.setup, running.tenant_ref, 1, bot.store.now()).take(as_it_was, its_newest)
+    Slots(bot.setup, running.tenant_ref, 1, bot.store.now()).take(as_it_was, its_newest)
     assert bot.dispatch(of("a", 1)) == "queued"
     bot.end()
     wait_until(lambda: len(bot.ran) == 2 and not list(bot.setup.turns.busy(bot.scope)))

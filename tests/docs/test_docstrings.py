@@ -7,7 +7,7 @@ from chat_state import exceptions
 from chat_state.runtime.transcripts import ThreadTranscript, Transcripts
 
 MODULES = ["", ".stores", ".testing", ".contrib.slack", ".contrib.telegram", ".contrib.web"]
-MODULES += [".contrib.pydantic_ai", ".contrib.openai_agents"]
+MODULES += [".contrib.pydantic_ai", ".contrib.openai_agents", ".contrib.langgraph"]
 
 
 def exported(name):

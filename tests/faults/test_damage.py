@@ -14,7 +14,7 @@ from chat_state.runtime.upkeep.sweeps import sweep
 from chat_state.stores.backend import Put
 from chat_state.stores.defaults.journal import _key
 from chat_state.stores.ids import digest
-from chat_state.stores.kinds import PLACES
+from chat_state.stores.kinds import SLOTS
 from chat_state.stores.records import EntryQuery
 from chat_state.testing.helpers import outlast
 from tests.support.backends import DATABASES
@@ -165,7 +165,7 @@ def test_a_tenants_places(make_bot, store, caplog, holders):
     bot = make_bot(max_running_per_tenant=1)
     id_ = digest(bot.scope.id, "places", bot.scope.user_ref("web:U1"))
     row = {"id": id_, "version": "v", "holders": holders}
-    store.storage.backend.apply(Put(PLACES, row, {"expires_at": 600.0}))
+    store.storage.backend.apply(Put(SLOTS, row, {"expires_at": 600.0}))
     record(bot, "runs")
     assert (bot.resume(), bot.thread("c").state()) == (1, ["runs"])
     assert "places is damaged" in caplog.text

@@ -129,7 +129,7 @@ def test_sweeps_and_transcript_reads_walk_an_index(litter, store, make_channel):
     from chat_state.runtime.upkeep.sweeps import sweep as run_sweep
 
     # A planner rightly reads a whole table if other tests have left it full of expired rows.
-    for table in (models.FinishedEvent, models.Conversation, models.TenantPlaces, models.Usage):
+    for table in (models.FinishedEvent, models.Conversation, models.TenantSlots, models.Usage):
         table.objects.all()._raw_delete(store.using)
     channel = litter(150, 600)
     connection = connections[store.using]

@@ -37,7 +37,7 @@ def answer(thread, message):
 
 
 async def converse(thread, message):
-    """The agent of tests/later/test_processes.py."""
+    """The agent of tests/delivery/test_processes.py."""
     orders = message.data or {}
     tape.add("start", message.text, thread.attempt, os.getpid(), time.monotonic())
     if "fail" in orders and thread.attempt == 1:
@@ -70,7 +70,7 @@ async def answer_on_the_loop(thread, message):
 
 
 def reply_at_length(thread, event):
-    """The bot of tests/contrib/test_reply_deliveries.py. Its first stream breaks."""
+    """The bot of tests/platforms/test_reply_deliveries.py. Its first stream breaks."""
 
     def chunks():
         for number in range(60):

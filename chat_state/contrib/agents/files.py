@@ -24,7 +24,7 @@ _LEAST_ROOM = 1000
 _ATTEMPTS_FOR_EARLIER = 2
 
 
-class Reader:
+class FileReader:
     """Reads files for one request: at most 20, and as many bytes as one download. It blocks."""
 
     def __init__(self, thread: Thread, dialect: Dialect) -> None:

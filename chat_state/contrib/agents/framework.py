@@ -10,7 +10,7 @@ from pydantic_core import to_jsonable_python
 from chat_state import Thread
 from chat_state.contrib.agents.dialect import Dialect
 from chat_state.contrib.agents.reply import Reply
-from chat_state.contrib.agents.run import Ask, Event, Options, Run
+from chat_state.contrib.agents.run import Event, MakeQuestion, Run, RunOptions
 from chat_state.contrib.agents.stream import Stream
 from chat_state.contrib.agents.writing import Writing
 
@@ -39,7 +39,7 @@ class Framework(Dialect, Generic[AgentT]):
         history_size: int = 200_000,
         name: str = "agent",
         approval: Mapping[str, Any] | None = None,
-        ask: Ask | None = None,
+        ask: MakeQuestion | None = None,
         **options: Any,
     ) -> Reply:
         """Answer a message, or go on after a click on ``on_action(name)``.
@@ -47,7 +47,7 @@ class Framework(Dialect, Generic[AgentT]):
         ``prompt`` adds to the turn's messages, as images do. ``approval`` has options for
         ``thread.approval``, ``ask`` words its question, and the rest go to the framework's own run.
         """
-        given = Options(prompt, history, history_size, name, approval, ask)
+        given = RunOptions(prompt, history, history_size, name, approval, ask)
         return await self._start(thread, agent, event, given, options, None)
 
     def stream(
@@ -61,7 +61,7 @@ class Framework(Dialect, Generic[AgentT]):
         history_size: int = 200_000,
         name: str = "agent",
         approval: Mapping[str, Any] | None = None,
-        ask: Ask | None = None,
+        ask: MakeQuestion | None = None,
         client_tools: Collection[str] = (),
         **options: Any,
     ) -> Stream:
@@ -69,7 +69,7 @@ class Framework(Dialect, Generic[AgentT]):
 
         ``client_tools`` names the tools of a web chat's own client that the model may call.
         """
-        given = Options(prompt, history, history_size, name, approval, ask, client_tools)
+        given = RunOptions(prompt, history, history_size, name, approval, ask, client_tools)
         return Stream(partial(self._start, thread, agent, event, given, options))
 
     async def _start(
@@ -77,7 +77,7 @@ class Framework(Dialect, Generic[AgentT]):
         thread: Thread,
         agent: AgentT,
         event: Event,
-        given: Options,
+        given: RunOptions,
         options: dict[str, Any],
         writing: Writing | None,
     ) -> Reply:

@@ -58,11 +58,11 @@ class History:
         dialect: Dialect,
         window: Window,
         skip: Callable[[TranscriptEntry, Note], bool],
-        reader: files.Reader | None = None,
+        reader: files.FileReader | None = None,
         first_turn: str = "",
     ) -> None:
         """``reader`` has read the turn's own files. ``first_turn`` began the run."""
-        self._reader, self._first_turn = reader or files.Reader(thread, dialect), first_turn
+        self._reader, self._first_turn = reader or files.FileReader(thread, dialect), first_turn
         self._thread, self._dialect, self._window, self._skip = thread, dialect, window, skip
         self._standing: dict[str, Note] = {}
         """By run: its newest note that says where its calls without a result stand."""

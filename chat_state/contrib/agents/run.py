@@ -19,7 +19,7 @@ from chat_state.contrib.agents.notes import Note, Notes
 from chat_state.contrib.agents.reply import Call, Reply
 from chat_state.contrib.agents.request import Request
 from chat_state.contrib.agents.state import KeptState
-from chat_state.contrib.agents.steps import Record, Steps
+from chat_state.contrib.agents.steps import Record, RunSteps
 from chat_state.contrib.agents.writing import Writing
 from chat_state.exceptions import ChatStateError, InvalidValue
 from chat_state.process.offload import UserCodeExecutor
@@ -36,7 +36,7 @@ from chat_state.stores.codec import decode, dump
 from chat_state.stores.ids import digest
 
 Event = Message | Action | Timer | Notice
-Ask = Callable[[list[Call]], str | Awaitable[str]]
+MakeQuestion = Callable[[list[Call]], str | Awaitable[str]]
 Invoke = Callable[[list[Any]], Awaitable[Any]]
 """Runs the agent on these messages, and gives its output."""
 
@@ -48,7 +48,7 @@ _NOTICE = "[A notice from the site, not from the user] {}: {}"
 _NOT_KEPT = "This call ran, but its result could not be kept."
 
 
-class Options(NamedTuple):
+class RunOptions(NamedTuple):
     """Those of ``run`` that are ours."""
 
     prompt: Any
@@ -56,7 +56,7 @@ class Options(NamedTuple):
     history_size: int
     name: str
     approval: Mapping[str, Any] | None
-    ask: Ask | None
+    ask: MakeQuestion | None
     client_tools: Collection[str] = ()
 
 
@@ -68,7 +68,7 @@ class Run:
         thread: Thread,
         event: Event,
         dialect: Dialect,
-        options: Options,
+        options: RunOptions,
         writing: Writing | None,
     ) -> None:
         """The ``prompt`` of the options is JSON here."""
@@ -83,14 +83,14 @@ class Run:
         self.approvals = Approvals(thread, event, options.name)
         carried = self.approvals.carried
         self.id = carried.get("run") or digest(thread.effects.log.turn_id, options.name)[:16]
-        self.steps = Steps(thread, options.name, dialect, carried.get(STEPS, {}))
+        self.steps = RunSteps(thread, options.name, dialect, carried.get(STEPS, {}))
         self.notes = Notes(thread, dialect, self.id, carried.get("notes", ()), self._window.size)
         self.writing = self.notes.writing = writing
         self.client = ClientTools(event, options.client_tools, self.approvals)
         if writing:
             writing.client_tools = self.client.tools
         self._first_turn = carried.get("turn") or thread.turn_id or ""
-        self._reader = files.Reader(thread, dialect)
+        self._reader = files.FileReader(thread, dialect)
         self._own_files: list[Any] = []
         """As parts of a user's content. No entry has them, so they go when their message does."""
         self.is_requesting = False

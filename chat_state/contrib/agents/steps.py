@@ -29,7 +29,7 @@ def _is_tool(key: str) -> bool:
     return key.rpartition(" / ")[2].startswith("tool ")
 
 
-class Steps:
+class RunSteps:
     """``carried`` has those of the run's earlier turns."""
 
     def __init__(

@@ -7,8 +7,8 @@ from chat_sdk.types import WebhookOptions
 from django.core.exceptions import ImproperlyConfigured
 from django.http import HttpRequest, HttpResponse
 
-from chat_state.contrib._shared import View, plain_response, webhook
 from chat_state.contrib.chat_sdk.loop import keep
+from chat_state.contrib.platforms import View, plain_response, webhook
 from chat_state.exceptions import StoreUnavailable
 from chat_state.process.loop import shared_loop
 

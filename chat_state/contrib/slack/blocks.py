@@ -5,9 +5,10 @@ from collections.abc import Iterable
 from itertools import groupby
 from typing import Any
 
+from chat_state import Part
+from chat_state.contrib.platforms import MAX_LABEL, Button, Span
 from chat_state.contrib.slack.events import ACTION_PREFIX
 from chat_state.exceptions import InvalidValue
-from chat_state.runtime.outlet import MAX_LABEL, Button, Part, Span
 
 _MAX_BUTTONS = 25
 _CONTAINERS = {

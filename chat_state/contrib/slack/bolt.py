@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from django.core.exceptions import ImproperlyConfigured
 
 from chat_state import Channel, Click
-from chat_state.contrib._shared import REFUSALS
+from chat_state.contrib.platforms import REFUSALS, call_user, run_to_its_end
 from chat_state.contrib.slack import installations
 from chat_state.contrib.slack.address import Address
 from chat_state.contrib.slack.duplicates import as_first_seen
@@ -16,8 +16,6 @@ from chat_state.contrib.slack.edits import apply_edit
 from chat_state.contrib.slack.events import ACTION_PREFIX, click, message
 from chat_state.exceptions import InvalidValue, ReplyRefused
 from chat_state.log import logger
-from chat_state.process.offload import run_to_its_end
-from chat_state.process.user_code import call_user
 
 if TYPE_CHECKING:
     from slack_bolt import App

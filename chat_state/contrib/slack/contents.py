@@ -5,7 +5,7 @@ from typing import Any
 from xml.sax.saxutils import unescape
 
 from chat_state import File
-from chat_state.contrib._shared import parse, quoted, without
+from chat_state.contrib.platforms import parse, quoted, without
 from chat_state.contrib.slack import shapes
 
 # With this link, anyone can open the file.

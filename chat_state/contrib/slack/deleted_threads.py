@@ -3,7 +3,7 @@
 from typing import Any
 
 from chat_state import Channel
-from chat_state.contrib._shared import REDELIVERY_WINDOW, store_key
+from chat_state.contrib.platforms import REDELIVERY_WINDOW, store_key
 
 
 def note(channel: Channel[Any], conversation: str) -> None:

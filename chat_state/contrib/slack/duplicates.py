@@ -5,10 +5,9 @@ from dataclasses import replace
 from typing import Any, TypeVar
 
 from chat_state import Channel, Click, Message
-from chat_state.contrib._shared import REDELIVERY_WINDOW, parse
+from chat_state.contrib.platforms import REDELIVERY_WINDOW, digest, parse
 from chat_state.contrib.slack import shapes
 from chat_state.contrib.slack.address import Address
-from chat_state.stores.ids import digest
 
 E = TypeVar("E", Message, Click)
 

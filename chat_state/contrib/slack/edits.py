@@ -6,8 +6,7 @@ from typing import Any
 from pydantic import BaseModel
 
 from chat_state import Channel, Message
-from chat_state.contrib._edits import Edit
-from chat_state.contrib._shared import parse
+from chat_state.contrib.platforms import PlatformEdit, parse
 from chat_state.contrib.slack import deleted_threads, shapes
 from chat_state.contrib.slack.duplicates import as_first_seen
 from chat_state.contrib.slack.events import message
@@ -44,9 +43,9 @@ def apply_edit(channel: Channel[Any], body: Mapping[str, Any], bot_user_id: str 
             if subtype == "message_deleted" and deleted.id == deleted.data["thread_ts"]:
                 deleted_threads.note(channel, deleted.conversation)
                 channel.cancel(deleted.conversation)
-            Edit(deleted).apply(channel)
+            PlatformEdit(deleted).apply(channel)
     elif after := read(change.message):
         # Slack also says this when it adds the preview of a link, or counts a reply.
         before = read(change.previous_message)
         if after.text != before.text if before else "edited" in change.message:
-            Edit(after, change.ts).apply(channel)
+            PlatformEdit(after, change.ts).apply(channel)

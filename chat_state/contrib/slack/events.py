@@ -5,11 +5,10 @@ from collections.abc import Mapping
 from typing import Any
 
 from chat_state import Click, Message
-from chat_state.contrib._shared import REDELIVERY_WINDOW, parse
+from chat_state.contrib.platforms import REDELIVERY_WINDOW, is_token, parse
 from chat_state.contrib.slack import contents, shapes
 from chat_state.contrib.slack.address import Address
 from chat_state.exceptions import InvalidValue
-from chat_state.stores.tokens import is_token
 
 ACTION_PREFIX = "chat_state:"
 # The other subtypes are edits, deletions, joins and other news of the channel.

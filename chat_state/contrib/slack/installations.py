@@ -9,12 +9,11 @@ from weakref import WeakKeyDictionary
 from django.core.exceptions import ImproperlyConfigured
 
 from chat_state import Channel
+from chat_state.contrib.platforms import call_user, digest
 from chat_state.contrib.slack import rotation
 from chat_state.contrib.slack.address import Address
 from chat_state.contrib.slack.outlet import SlackOutlet, as_ours
 from chat_state.exceptions import ReplyRefused
-from chat_state.process.user_code import call_user
-from chat_state.stores.ids import digest
 
 _apps: WeakKeyDictionary[Channel[Any], dict[str, Any]] = WeakKeyDictionary()
 """Each channel's Bolt apps, by their fingerprints."""

@@ -9,7 +9,7 @@ from urllib.parse import urlsplit
 from django.utils.translation import gettext as _
 
 from chat_state import Channel, File, Outlet, Part
-from chat_state.contrib._downloads import fetch
+from chat_state.contrib.platforms import Button, CallKind, fetch
 from chat_state.contrib.slack import blocks, deleted_threads
 from chat_state.contrib.slack.address import Address
 from chat_state.exceptions import (
@@ -19,7 +19,6 @@ from chat_state.exceptions import (
     ReplyRefused,
     RetryLater,
 )
-from chat_state.runtime.outlet import Button, Call
 
 _PASSING = (
     *("fatal_error", "internal_error", "request_timeout", "service_unavailable"),
@@ -68,7 +67,7 @@ class SlackOutlet(Outlet):
     def check_buttons(self, buttons: tuple[Button, ...]) -> None:
         blocks.actions(buttons)
 
-    def rate_limits(self, call: Call) -> dict[str, float]:
+    def rate_limits(self, call: CallKind) -> dict[str, float]:
         app, workspace, channel, _thread = self._address
         return {f"slack:{app}:{workspace}:{channel if call == 'post' else call}": self.pause}
 

@@ -5,11 +5,16 @@ from functools import partial
 from typing import TYPE_CHECKING, Any, TypeAlias
 
 from chat_state import Thread
+from chat_state.contrib.platforms import (
+    Content,
+    MakeOutlet,
+    Names,
+    areply_through,
+    buttons_of,
+    reply_through,
+)
 from chat_state.contrib.slack import blocks
 from chat_state.contrib.slack.outlet import SlackOutlet
-from chat_state.runtime.outlet import MakeOutlet
-from chat_state.runtime.replies import Request
-from chat_state.runtime.replies.content import Content, Names, buttons_of
 
 if TYPE_CHECKING:
     from slack_sdk import WebClient
@@ -28,7 +33,7 @@ def reply(
     markdown: bool = False,
 ) -> str:
     """``thread.reply``, with a client of your choice."""
-    return thread.replies.send(Request(text, buttons, labels, markdown, _outlet(client)))
+    return reply_through(_outlet(client), thread, text, buttons, labels, markdown)
 
 
 async def areply(
@@ -41,7 +46,7 @@ async def areply(
     markdown: bool = False,
 ) -> str:
     """The async twin of ``reply``."""
-    return await thread.replies.asend(Request(text, buttons, labels, markdown, _outlet(client)))
+    return await areply_through(_outlet(client), thread, text, buttons, labels, markdown)
 
 
 def buttons(tokens: Mapping[str, str], labels: Names = None) -> dict[str, Any]:

@@ -8,9 +8,7 @@ from time import time
 from typing import Any
 
 from chat_state import Channel
-from chat_state.contrib._shared import store_key
-from chat_state.process.offload import run_to_its_end
-from chat_state.process.user_code import call_user
+from chat_state.contrib.platforms import call_user, run_to_its_end, store_key
 
 _LONGEST_REFRESH = 30
 

@@ -14,9 +14,8 @@ from urllib.request import Request, urlopen
 
 from django.core.exceptions import ImproperlyConfigured
 
-from chat_state.contrib._downloads import PIECE, fetch
+from chat_state.contrib.platforms import PIECE, fetch, redact
 from chat_state.exceptions import PlatformUnavailable, ReplyRefused, RetryLater
-from chat_state.stores.tokens import redact
 
 
 class ChatMoved(ReplyRefused):

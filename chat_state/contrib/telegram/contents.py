@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from chat_state.contrib._shared import quoted, without
+from chat_state.contrib.platforms import quoted, without
 from chat_state.contrib.telegram import shapes
 
 # By attachment: the fields that people read in it, at any depth.

@@ -5,7 +5,8 @@ from collections.abc import Iterator
 from itertools import accumulate, groupby
 from typing import Any
 
-from chat_state.runtime.outlet import Button, Part, Span
+from chat_state import Part
+from chat_state.contrib.platforms import Button, Span
 
 _USERNAME = re.compile(r"(?<![A-Za-z0-9])@[A-Za-z0-9_]+")
 # Telegram ignores the entities after these.

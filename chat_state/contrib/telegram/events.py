@@ -5,12 +5,10 @@ from mimetypes import guess_extension
 from typing import Any
 
 from chat_state import Click, File, Message
-from chat_state.contrib._edits import Edit
-from chat_state.contrib._shared import REDELIVERY_WINDOW, parse, without
+from chat_state.contrib.platforms import REDELIVERY_WINDOW, PlatformEdit, is_token, parse, without
 from chat_state.contrib.telegram import contents, shapes
 from chat_state.contrib.telegram.address import Address, bot_name
 from chat_state.exceptions import InvalidValue
-from chat_state.stores.tokens import is_token
 
 # Telegram sends these only to the bot that they are meant for.
 _FOR_THE_BOT = (
@@ -106,21 +104,23 @@ def click(update: Mapping[str, Any], *, bot_username: str) -> Click | None:
     )
 
 
-def edits(update: Mapping[str, Any], *, bot_username: str) -> list[Edit]:
+def edits(update: Mapping[str, Any], *, bot_username: str) -> list[PlatformEdit]:
     """Telegram tells a bot of edits anywhere, and of deletions only in business chats."""
     for kind in ("message", "business_message"):
         if isinstance(post := update.get(f"edited_{kind}"), dict):
             as_new = {"update_id": update["update_id"], kind: post}
             edited = message(as_new, bot_username=bot_username)
             return (
-                [Edit(edited, parse(shapes.Edited, post, "Telegram").edit_date)] if edited else []
+                [PlatformEdit(edited, parse(shapes.Edited, post, "Telegram").edit_date)]
+                if edited
+                else []
             )
     if gone := parse(shapes.Update, update, "Telegram").deleted_business_messages:
         key = Address(gone.chat.id, None, None, gone.business_connection_id).key(
             bot_name(bot_username)
         )
         return [
-            Edit(Message(id=str(id_), conversation=key, platform="telegram"))
+            PlatformEdit(Message(id=str(id_), conversation=key, platform="telegram"))
             for id_ in gone.message_ids
         ]
     return []

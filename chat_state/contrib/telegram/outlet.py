@@ -4,11 +4,11 @@ from collections.abc import Iterator
 from typing import Any
 
 from chat_state import Channel, File, Outlet, Part
+from chat_state.contrib.platforms import CallKind
 from chat_state.contrib.telegram import entities, moves
 from chat_state.contrib.telegram.address import Address, bot_of
 from chat_state.contrib.telegram.client import ChatMoved, Client
 from chat_state.exceptions import InvalidValue, ReplyRefused
-from chat_state.runtime.outlet import Call
 
 _CALLS_A_SECOND = 30
 
@@ -31,7 +31,7 @@ class TelegramOutlet(Outlet):
     def fits(self, part: Part) -> bool:
         return entities.units(part.text) <= self.limit and entities.has_few_entities(part)
 
-    def rate_limits(self, call: Call) -> dict[str, float]:
+    def rate_limits(self, call: CallKind) -> dict[str, float]:
         chat, bot = self._address.chat_id, f"telegram:{self._bot}"
         own = f"{bot}:{chat}:preview" if call == "preview" else f"{bot}:{chat}"
         return {own: self.pause * (3 if chat < 0 else 1), bot: self.pause / _CALLS_A_SECOND}

@@ -5,12 +5,17 @@ from functools import partial
 from typing import Any
 
 from chat_state import Thread
+from chat_state.contrib.platforms import (
+    Content,
+    MakeOutlet,
+    Names,
+    areply_through,
+    buttons_of,
+    reply_through,
+)
 from chat_state.contrib.telegram import entities
 from chat_state.contrib.telegram.client import Client
 from chat_state.contrib.telegram.outlet import TelegramOutlet
-from chat_state.runtime.outlet import MakeOutlet
-from chat_state.runtime.replies import Request
-from chat_state.runtime.replies.content import Content, Names, buttons_of
 
 
 def reply(
@@ -23,7 +28,7 @@ def reply(
     markdown: bool = False,
 ) -> str:
     """``thread.reply``, with a client of your choice."""
-    return thread.replies.send(Request(text, buttons, labels, markdown, _outlet(client)))
+    return reply_through(_outlet(client), thread, text, buttons, labels, markdown)
 
 
 async def areply(
@@ -36,7 +41,7 @@ async def areply(
     markdown: bool = False,
 ) -> str:
     """The async twin of ``reply``."""
-    return await thread.replies.asend(Request(text, buttons, labels, markdown, _outlet(client)))
+    return await areply_through(_outlet(client), thread, text, buttons, labels, markdown)
 
 
 def buttons(tokens: Mapping[str, str], labels: Names = None) -> dict[str, Any]:

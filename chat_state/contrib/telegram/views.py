@@ -13,8 +13,14 @@ from django.utils.crypto import constant_time_compare
 from django.views.decorators.http import require_POST
 
 from chat_state import Channel, Click, Message, Outcome
-from chat_state.contrib._edits import Edit
-from chat_state.contrib._shared import REFUSALS, View, plain_response, webhook
+from chat_state.contrib.platforms import (
+    REFUSALS,
+    PlatformEdit,
+    View,
+    digest,
+    plain_response,
+    webhook,
+)
 from chat_state.contrib.telegram import moves
 from chat_state.contrib.telegram.address import Address, bot_name
 from chat_state.contrib.telegram.client import Client
@@ -29,7 +35,6 @@ from chat_state.exceptions import (
     StoreUnavailable,
 )
 from chat_state.log import logger
-from chat_state.stores.ids import digest
 
 # The photos of an album come within seconds, unless the webhook is down meanwhile.
 _ALBUM_TTL = 3600
@@ -71,7 +76,7 @@ def webhook_view(
             elif ids := move(update):
                 moves.note(channel, bot, *ids)
             for edited, at in edits(update, bot_username=bot_username):
-                Edit(moves.in_first_conversation(channel, edited), at).apply(channel)
+                PlatformEdit(moves.in_first_conversation(channel, edited), at).apply(channel)
         except InvalidValue as error:
             logger.error(
                 "Telegram's update %r cannot be answered: %s",

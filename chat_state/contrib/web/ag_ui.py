@@ -9,7 +9,7 @@ from typing import Any, Literal
 from django.http import HttpResponse, HttpResponseBase, JsonResponse
 from pydantic import BaseModel, Field, StrictBool
 
-from chat_state.contrib._shared import parse
+from chat_state.contrib.platforms import parse
 from chat_state.contrib.web import chat as chats
 from chat_state.contrib.web import chat_list, streams
 from chat_state.contrib.web.ag_ui_events import Answer
@@ -162,7 +162,7 @@ def _empty_run(request: _Run) -> HttpResponse:
     return HttpResponse(body, content_type="text/event-stream")
 
 
-def _answer_calls(chat: chats.Chat, request: _Run) -> Find | None:
+def _answer_calls(chat: chats.WebChat, request: _Run) -> Find | None:
     """With the run's decisions, and its results for the calls that wait for the client."""
     decisions = {each.id: each.decision for each in request.resume or ()}
     answers = chats.Answers(decisions, _results(chat, request))
@@ -180,7 +180,7 @@ def _answer_calls(chat: chats.Chat, request: _Run) -> Find | None:
     return chats.answer_with(reply)
 
 
-def _results(chat: chats.Chat, request: _Run) -> dict[str, dict[str, Any]]:
+def _results(chat: chats.WebChat, request: _Run) -> dict[str, dict[str, Any]]:
     given = [m for m in request.messages if isinstance(m, dict) and m.get("role") == "tool"]
     if not (given and request.tools):
         return {}
@@ -189,7 +189,7 @@ def _results(chat: chats.Chat, request: _Run) -> dict[str, dict[str, Any]]:
     return {r.call_id: {"error": r.error} if r.error else {"result": r.content} for r in results}
 
 
-def _send_if_unknown(chat: chats.Chat, incoming: chats.Incoming) -> None:
+def _send_if_unknown(chat: chats.WebChat, incoming: chats.Incoming) -> None:
     """A client keeps a message that was refused for what it is. That must not block later ones."""
     try:
         with suppress(InvalidValue):
@@ -199,7 +199,7 @@ def _send_if_unknown(chat: chats.Chat, incoming: chats.Incoming) -> None:
             raise
 
 
-def _send_last(chat: chats.Chat, request: _Run, incoming: chats.Incoming) -> Find:
+def _send_last(chat: chats.WebChat, request: _Run, incoming: chats.Incoming) -> Find:
     again, replaces = request.option("regenerate") is True, request.option("replaces")
     if isinstance(replaces, str):
         incoming = incoming._replace(id=replaces)
@@ -224,12 +224,12 @@ def stop(visit: Visit, agent: str, name: str) -> HttpResponseBase:
     return JsonResponse({"stopped": bool(chat.stop(turn)) if turn or not run_id else False})
 
 
-def _note_run(chat: chats.Chat, run_id: str, find: Find) -> None:
+def _note_run(chat: chats.WebChat, run_id: str, find: Find) -> None:
     """So that a Stop that names this run, in any process, ends no later one."""
     chat.channel.store.set(_run_key(chat, run_id), find(chat.view()), _RUN_TTL)
 
 
-def _run_key(chat: chats.Chat, run_id: str) -> str:
+def _run_key(chat: chats.WebChat, run_id: str) -> str:
     return f"chat_state:web:run:{digest(chat.channel.name, chat.key, run_id)}"
 
 

@@ -14,7 +14,7 @@ from chat_state.contrib.web.following import (
     RECONNECT,
     STOPPED,
     Buttons,
-    Call,
+    CallPiece,
     Extra,
     Find,
     Following,
@@ -22,7 +22,7 @@ from chat_state.contrib.web.following import (
     Text,
     pieces_of,
 )
-from chat_state.contrib.web.view import Newer, Said, Shown, State, View
+from chat_state.contrib.web.view import BotMessage, NewerDrafts, State, UserMessage, View
 
 _DECISION = {
     "type": "object",
@@ -34,7 +34,7 @@ _ALL_ACTIVITIES = {"@ag-ui/client": {"authoritativeActivityTypes": None}}
 _MEDIA = ("image", "audio", "video")
 
 
-def _user_message(said: Said, shown: Callable[[File], Attachment]) -> dict[str, Any]:
+def _user_message(said: UserMessage, shown: Callable[[File], Attachment]) -> dict[str, Any]:
     message: dict[str, Any] = {"id": said.id, "role": "user", "content": said.text}
     files = [*map(shown, said.files)]
     if files:
@@ -55,12 +55,12 @@ def _file_part(file: Attachment) -> dict[str, Any]:
     }
 
 
-def _messages(reply: Shown) -> Iterator[dict[str, Any]]:
+def _messages(reply: BotMessage) -> Iterator[dict[str, Any]]:
     pieces = pieces_of([reply])
     for piece in pieces:
         if isinstance(piece, Text) and piece.is_reasoning:
             yield {"id": piece.id, "role": "reasoning", "content": piece.text}
-    calls = [piece for piece in pieces if isinstance(piece, Call)]
+    calls = [piece for piece in pieces if isinstance(piece, CallPiece)]
     made = [
         {
             "id": call.id,
@@ -89,7 +89,7 @@ def _activity(extra: Extra) -> dict[str, Any]:
     return {"activityType": "source", "content": {"url": part.url, "title": part.title}}
 
 
-def _result(call: Call) -> str | None:
+def _result(call: CallPiece) -> str | None:
     result, state = call.tool.result, call.tool.state
     if state == "done":
         return "" if result is None else result if isinstance(result, str) else json.dumps(result)
@@ -103,15 +103,15 @@ def _result(call: Call) -> str | None:
 class Answer(Following):
     """A run starts from the server's history, which replaces whatever the client had."""
 
-    def __init__(self, find: Find, chat: chats.Chat, run: dict[str, str]) -> None:
+    def __init__(self, find: Find, chat: chats.WebChat, run: dict[str, str]) -> None:
         """``run`` has its ``threadId`` and ``runId``."""
         super().__init__(find)
         self._run, self._shown_file = run, chat.attachments.shown
         self._has_started, self._open_message, self._open_reasoning = False, "", ""
-        self._open_calls: dict[str, Call] = {}
+        self._open_calls: dict[str, CallPiece] = {}
         """Those whose arguments are not sent yet, since an approval's question may show them."""
 
-    def events(self, view: View, newer: Newer) -> Iterator[Event]:
+    def events(self, view: View, newer: NewerDrafts) -> Iterator[Event]:
         if not self._has_started:
             self._has_started = True
             yield {"type": "RUN_STARTED", **self._run}
@@ -126,7 +126,7 @@ class Answer(Following):
         unsent = {each.id for each in (*unfinished, *replies)} - sent
         messages: list[dict[str, Any]] = []
         for item in view.items:
-            if isinstance(item, Said):
+            if isinstance(item, UserMessage):
                 messages.append(_user_message(item, self._shown_file))
             elif item.id not in unsent:
                 messages += _messages(item)
@@ -141,7 +141,7 @@ class Answer(Following):
             if old is None:  # After its reply's message, as in a snapshot.
                 yield from self._start_message(new.reply)
             yield {"type": "ACTIVITY_SNAPSHOT", "messageId": new.id, **_activity(new)}
-        elif isinstance(new, Call):
+        elif isinstance(new, CallPiece):
             yield from self._call(new, is_new=old is None)
         else:
             delta = new.text[len(old.text) :] if isinstance(old, Text) else new.text
@@ -152,7 +152,7 @@ class Answer(Following):
                 yield from self._start_message(new.reply)
                 yield {"type": "TEXT_MESSAGE_CONTENT", "messageId": new.reply, "delta": delta}
 
-    def _call(self, call: Call, *, is_new: bool) -> Iterator[Event]:
+    def _call(self, call: CallPiece, *, is_new: bool) -> Iterator[Event]:
         which, content = {"toolCallId": call.id}, _result(call)
         if is_new:
             yield from self._start_message(call.reply)

@@ -8,7 +8,7 @@ from django.http import HttpResponse, HttpResponseBase, JsonResponse
 from pydantic import BaseModel, Field, StrictBool
 
 from chat_state import Card
-from chat_state.contrib._shared import parse
+from chat_state.contrib.platforms import parse
 from chat_state.contrib.web import chat as chats
 from chat_state.contrib.web import streams
 from chat_state.contrib.web.attachments import Attachment
@@ -19,7 +19,7 @@ from chat_state.contrib.web.following import (
     RECONNECT,
     STOPPED,
     Buttons,
-    Call,
+    CallPiece,
     Extra,
     Following,
     Piece,
@@ -28,7 +28,7 @@ from chat_state.contrib.web.following import (
 )
 from chat_state.contrib.web.offered import offered_tools
 from chat_state.contrib.web.site import Visit
-from chat_state.contrib.web.view import UNDER_WAY, Said, State, View
+from chat_state.contrib.web.view import UNDER_WAY, State, UserMessage, View
 from chat_state.exceptions import InvalidValue
 
 _NAME = "AI SDK"
@@ -104,7 +104,7 @@ def _tools_in(given: object) -> list[Any]:
     ]
 
 
-def _decide(chat: chats.Chat, message: _Message) -> "_Answer":
+def _decide(chat: chats.WebChat, message: _Message) -> "_Answer":
     given = (part.approval for part in message.parts if part.state == "approval-responded")
     results = {
         part.call_id: {"result": part.output}
@@ -130,7 +130,7 @@ def _decide(chat: chats.Chat, message: _Message) -> "_Answer":
     # The client has all of it up to the question, whatever has happened since.
     asked = (
         piece._replace(tool=replace(piece.tool, state="waiting", result=None, error=None))
-        if isinstance(piece, Call) and piece.approval and piece.reply == reply.id
+        if isinstance(piece, CallPiece) and piece.approval and piece.reply == reply.id
         else piece
         for piece in sent
     )
@@ -165,7 +165,7 @@ def messages(visit: Visit, name: str) -> HttpResponseBase:
 
     last_of_turn = {said.turn: said for said in view.messages}
     for item in view.items:
-        if isinstance(item, Said):
+        if isinstance(item, UserMessage):
             found[item.id] = _user_message(item, chat)
             if last_of_turn[item.turn] is item and _metadata(view.state(view.answer_of(item.turn))):
                 answer_message(item.turn)
@@ -192,7 +192,7 @@ def file_part(file: Attachment) -> dict[str, Any]:
     return {"type": "file", "url": file.url, "filename": file.name, "mediaType": file.media_type}
 
 
-def _user_message(said: Said, chat: chats.Chat) -> dict[str, Any]:
+def _user_message(said: UserMessage, chat: chats.WebChat) -> dict[str, Any]:
     parts = [file_part(chat.attachments.shown(file)) for file in said.files]
     parts += [{"type": "text", "text": said.text}] if said.text else []
     return {"id": said.id, "role": "user", "parts": parts}
@@ -231,7 +231,7 @@ def _part(piece: Piece) -> dict[str, Any]:
     return part | _outcome(piece)
 
 
-def _outcome(call: Call) -> dict[str, Any]:
+def _outcome(call: CallPiece) -> dict[str, Any]:
     if call.tool.state in ("failed", "stopped"):
         return {"errorText": STOPPED if call.tool.error is None else call.tool.error}
     return {"output": call.tool.result} if call.tool.state == "done" else {}
@@ -258,8 +258,8 @@ class _Answer(Following):
             yield from self._end_text()
         if isinstance(new, Buttons | Extra):
             yield _part(new)
-        elif isinstance(new, Call):
-            yield from self._call(old if isinstance(old, Call) else None, new)
+        elif isinstance(new, CallPiece):
+            yield from self._call(old if isinstance(old, CallPiece) else None, new)
         else:
             if not (self._open_text and self._open_text.id == new.id):
                 self._open_text = new
@@ -267,7 +267,7 @@ class _Answer(Following):
             delta = new.text[len(old.text) :] if isinstance(old, Text) else new.text
             yield {"type": f"{_kind(new)}-delta", "id": new.id, "delta": delta}
 
-    def _call(self, old: Call | None, new: Call) -> Iterator[Event]:
+    def _call(self, old: CallPiece | None, new: CallPiece) -> Iterator[Event]:
         tool, which = new.tool, {"toolCallId": new.id}
         ours = which | {"providerExecuted": not new.is_for_client}
         if old is None or old.input != new.input:  # An approval's question shows the arguments.

@@ -14,16 +14,16 @@ from django.utils.translation import gettext as _
 from pydantic import Field
 
 from chat_state import Click, Message, Outcome
-from chat_state.contrib._shared import REDELIVERY_WINDOW, REFUSALS
 from chat_state.contrib.agents.approvals import ANSWERS
 from chat_state.contrib.agents.client_tools import OFFERED, Offered
+from chat_state.contrib.platforms import REDELIVERY_WINDOW, REFUSALS
 from chat_state.contrib.web import feed, identity, privacy
 from chat_state.contrib.web.attachments import MAX_FILES, Attachment, Attachments
-from chat_state.contrib.web.following import Call, Find, Piece, pieces_of
+from chat_state.contrib.web.following import CallPiece, Find, Piece, pieces_of
 from chat_state.contrib.web.options import Options
 from chat_state.contrib.web.rate import Rate
 from chat_state.contrib.web.refusals import Refused
-from chat_state.contrib.web.view import UNDER_WAY, Said, Shown, View
+from chat_state.contrib.web.view import UNDER_WAY, BotMessage, UserMessage, View
 from chat_state.exceptions import InvalidValue, MissingKey, QueueFull, StoreUnavailable
 from chat_state.runtime import feedback
 from chat_state.runtime.effects.entries import message_ref
@@ -65,7 +65,7 @@ class Answers(NamedTuple):
     """Each has a "result" or an "error"."""
 
 
-class Chat:
+class WebChat:
     def __init__(
         self, request: HttpRequest, options: Options, actor: object, chat: str, prefix: str
     ) -> None:
@@ -131,7 +131,7 @@ class Chat:
         entries = setup.storage.transcripts.of_message(ref, setup.rules.retention)
         return readable(entries[0].text) if entries else None
 
-    def _answer_again(self, view: View, said: Said, incoming: Incoming) -> Outcome:
+    def _answer_again(self, view: View, said: UserMessage, incoming: Incoming) -> Outcome:
         answer = view.answer_of(said.turn)
         if view.state(answer) in UNDER_WAY:
             return Outcome.DUPLICATE
@@ -164,7 +164,7 @@ class Chat:
         if said is None:
             return self._dispatch(message)
         later = view.items[view.items.index(said) :]
-        answers = {view.answer_of(item.turn) for item in later if isinstance(item, Said)}
+        answers = {view.answer_of(item.turn) for item in later if isinstance(item, UserMessage)}
         stopped = {t: each for t, each in view.turns.items() if view.answer_of(t) in answers}
         self._check_not_dropped(view, [turn for turn, each in stopped.items() if each.can_stop])
         for turn, progress in reversed(stopped.items()):  # Or a later one would start.
@@ -191,14 +191,14 @@ class Chat:
         return self._message(incoming._replace(id=id_))
 
     def _replace(
-        self, view: View, old: list[Said | Shown], message: Message, more: Sequence[str]
+        self, view: View, old: list[UserMessage | BotMessage], message: Message, more: Sequence[str]
     ) -> Outcome:
         """Withdraw the approvals of these items, and send a message whose turn deletes them.
 
         ``more`` has the ids of other turns and entries that it deletes too.
         """
         for item in old:
-            if isinstance(item, Shown) and item.approval and item.approval.state == "open":
+            if isinstance(item, BotMessage) and item.approval and item.approval.state == "open":
                 self.channel.thread(self.key).revoke(item.draft.buttons[0].token)
         entries = {*(item.entry_id for item in old), *more} - {""}
         # The earlier messages of a burst have the same turn, and stay.
@@ -254,7 +254,7 @@ class Chat:
             raise Refused(409, REFUSALS[Outcome.ALREADY_DECIDED])
         return outcome
 
-    def asking(self, answers: Answers) -> Shown:
+    def asking(self, answers: Answers) -> BotMessage:
         """The newest reply that has waited for any of these."""
         ids = {*answers.decisions, *answers.results}
         reply = self._reply_with(lambda view, each: any(c.id in ids for c in asked_in(each)))
@@ -262,7 +262,7 @@ class Chat:
             raise Refused(404, _("This chat has asked for no such approval."))
         return reply
 
-    def answer(self, reply: Shown, answers: Answers) -> None:
+    def answer(self, reply: BotMessage, answers: Answers) -> None:
         """Decide its approval. A call of the client's that has no result is told so."""
         asked = asked_in(reply)
         if {call.id for call in asked if call.is_for_user} != answers.decisions.keys():
@@ -276,7 +276,7 @@ class Chat:
         token = next(button.token for button in reply.draft.buttons if button.choice == choice)
         self.click(token, "decision", {ANSWERS: own})
 
-    def _reply_with(self, is_meant: Callable[[View, Shown], bool]) -> Shown | None:
+    def _reply_with(self, is_meant: Callable[[View, BotMessage], bool]) -> BotMessage | None:
         for count in (COUNT, MAX_COUNT):
             view = self.view(count)
             if found := [reply for reply in view.replies() if is_meant(view, reply)]:
@@ -320,7 +320,7 @@ class Chat:
 
 def _check_no_person_answered(view: View, message_id: str) -> None:
     later = dropwhile(lambda item: item is not view.said(message_id), view.items)
-    if any(isinstance(item, Shown) and item.draft.author for item in later):
+    if any(isinstance(item, BotMessage) and item.draft.author for item in later):
         raise Refused(409, _("A person has replied since, so this message stays as it is."))
 
 
@@ -332,7 +332,7 @@ def answer_to(message_id: str) -> Find:
     return lambda view: view.answer_of(said.turn) if (said := view.said(message_id)) else None
 
 
-def answer_with(reply: Shown) -> Find:
+def answer_with(reply: BotMessage) -> Find:
     return lambda view: view.answer_of(reply.turn)
 
 
@@ -343,12 +343,16 @@ def current_answer(view: View) -> Find:
     return answer_to(asked[-1].id) if asked else lambda later: answer
 
 
-def open_calls(pieces: Iterable[Piece]) -> list[Call]:
-    return [p for p in pieces if isinstance(p, Call) and p.approval and p.approval.state == "open"]
+def open_calls(pieces: Iterable[Piece]) -> list[CallPiece]:
+    return [
+        p for p in pieces if isinstance(p, CallPiece) and p.approval and p.approval.state == "open"
+    ]
 
 
-def asked_in(reply: Shown) -> list[Call]:
-    return [piece for piece in pieces_of([reply]) if isinstance(piece, Call) and piece.approval]
+def asked_in(reply: BotMessage) -> list[CallPiece]:
+    return [
+        piece for piece in pieces_of([reply]) if isinstance(piece, CallPiece) and piece.approval
+    ]
 
 
 def _checked(incoming: Incoming) -> Incoming:

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
 from chat_state.contrib.web.reading import Stored
-from chat_state.contrib.web.view import Newer, Said, Shown, View
+from chat_state.contrib.web.view import BotMessage, NewerDrafts, UserMessage, View
 from chat_state.runtime.parts import CallState, Placed, Reasoning, ToolCall
 from chat_state.runtime.replies.content import Draft
 
@@ -22,9 +22,9 @@ class LiveView:
         self._visible, self._view = visible, View([], {}, {})
         self._stored: Stored | None = None
         self._outline: list[object] = []
-        self._unfinished: list[Shown] = []
+        self._unfinished: list[BotMessage] = []
 
-    def update(self, stored: Stored, drafts: Drafts) -> tuple[View, Newer]:
+    def update(self, stored: Stored, drafts: Drafts) -> tuple[View, NewerDrafts]:
         """The view, and the replies that have other words by now."""
         by_name = {name: d.before_question() for own in drafts.values() for name, d in own.items()}
         outline: list[object] = [
@@ -37,14 +37,16 @@ class LiveView:
             self._unfinished = [reply for reply in view.replies() if not reply.is_whole]
             return self._view, {}
         newer = View([_with_words(r, by_name[r.id]) for r in self._unfinished], {}, {})
-        return self._view, {r.id: r for r in self._visible(newer).items if isinstance(r, Shown)}
+        return self._view, {
+            r.id: r for r in self._visible(newer).items if isinstance(r, BotMessage)
+        }
 
 
 def _without_words(placed: Placed) -> object:
     return placed.key if isinstance(placed.part, Reasoning) else placed
 
 
-def _with_words(reply: Shown, draft: Draft) -> Shown:
+def _with_words(reply: BotMessage, draft: Draft) -> BotMessage:
     thoughts = {each.key: each for each in draft.parts if isinstance(each.part, Reasoning)}
     parts = tuple(thoughts.get(each.key, each) for each in reply.draft.parts)
     return reply._replace(draft=reply.draft._replace(text=draft.text, parts=parts))
@@ -56,7 +58,9 @@ def with_drafts(stored: Stored, drafts: Drafts) -> View:
     whole = {item.id for item in items}
     for turn in stored.turns:
         unfinished = [
-            Shown(name, draft.before_question(), turn.public_id, False, False, bool(turn.first_id))
+            BotMessage(
+                name, draft.before_question(), turn.public_id, False, False, bool(turn.first_id)
+            )
             for name, draft in drafts.get(turn.id, {}).items()
             if name not in whole and not draft.is_empty
         ]
@@ -68,7 +72,9 @@ def with_drafts(stored: Stored, drafts: Drafts) -> View:
     return replace(view, items=[*_with_updates(items, view)])
 
 
-def _with_updates(items: list[Said | Shown], view: View) -> Iterator[Said | Shown]:
+def _with_updates(
+    items: list[UserMessage | BotMessage], view: View
+) -> Iterator[UserMessage | BotMessage]:
     """A part stays where its answer first had it, and says what a later reply has made of it.
 
     The result of a call that has waited may be in another answer, as when a manager has decided.
@@ -76,7 +82,7 @@ def _with_updates(items: list[Said | Shown], view: View) -> Iterator[Said | Show
     parts: dict[str, dict[str, Placed]] = {}
     first_in_answer: dict[tuple[str, str], dict[str, Placed]] = {}
     waiting: dict[str, dict[str, Placed]] = {}
-    for reply in (item for item in items if isinstance(item, Shown) and item.draft.parts):
+    for reply in (item for item in items if isinstance(item, BotMessage) and item.draft.parts):
         own = parts[reply.id] = {}
         for each in reply.draft.parts:
             where = view.answer_of(reply.turn), each.key
@@ -86,7 +92,7 @@ def _with_updates(items: list[Said | Shown], view: View) -> Iterator[Said | Show
             if isinstance(each.part, ToolCall) and each.part.state == "waiting":
                 waiting[each.key] = holder
     for item in items:
-        if isinstance(item, Shown) and item.id in parts:
+        if isinstance(item, BotMessage) and item.id in parts:
             settled = tuple(_settled(each, item, view) for each in parts[item.id].values())
             yield item._replace(draft=item.draft._replace(parts=settled))
         else:
@@ -100,7 +106,7 @@ def _updated(old: Placed, new: Placed) -> Placed:
     return old._replace(part=part)
 
 
-def _settled(placed: Placed, reply: Shown, view: View) -> Placed:
+def _settled(placed: Placed, reply: BotMessage, view: View) -> Placed:
     """A call that no reply has ended, in the state that its approval or its turn's end gives it."""
     call, approval = placed.part, reply.approval
     if not (isinstance(call, ToolCall) and call.state in ("running", "waiting")):

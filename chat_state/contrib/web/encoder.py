@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
-from chat_state.contrib.web.view import Newer, View
+from chat_state.contrib.web.view import NewerDrafts, View
 
 Event = dict[str, Any] | str
 
@@ -19,7 +19,7 @@ class Encoder(ABC):
     """Under WSGI its stream waits only if no more than this share of the threads then do."""
 
     @abstractmethod
-    def events(self, view: View, newer: Newer) -> Iterable[Event]:
+    def events(self, view: View, newer: NewerDrafts) -> Iterable[Event]:
         """Those that bring the client from the last view to this one, with ``newer`` in it."""
 
     @abstractmethod

@@ -16,7 +16,7 @@ from chat_state.contrib.web import wakeups
 from chat_state.contrib.web.drafts import LiveView, with_drafts
 from chat_state.contrib.web.refusals import Refused
 from chat_state.contrib.web.room import Room
-from chat_state.contrib.web.view import Newer, View
+from chat_state.contrib.web.view import NewerDrafts, View
 from chat_state.exceptions import StoreUnavailable
 from chat_state.process.heartbeat import heartbeat
 from chat_state.process.threads import Pool, per_process
@@ -65,7 +65,7 @@ class Reader:
             self.room.readers.add(self)
             _readers.add(self)
 
-    def view(self) -> tuple[View, Newer]:
+    def view(self) -> tuple[View, NewerDrafts]:
         return self._live.update(*self.room.contents())
 
     def follow(self, follower: wakeups.Wakeups) -> None:

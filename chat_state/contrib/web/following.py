@@ -7,7 +7,14 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from chat_state.contrib.web.encoder import Encoder, Event
-from chat_state.contrib.web.view import UNDER_WAY, Approval, Newer, Shown, State, View
+from chat_state.contrib.web.view import (
+    UNDER_WAY,
+    ApprovalView,
+    BotMessage,
+    NewerDrafts,
+    State,
+    View,
+)
 from chat_state.runtime.outlet import Button
 from chat_state.runtime.parts import Card, Placed, Reasoning, Source, ToolCall, in_order, key_of
 from chat_state.stores.ids import digest
@@ -27,11 +34,11 @@ class Text(NamedTuple):
     is_reasoning: bool = False
 
 
-class Call(NamedTuple):
+class CallPiece(NamedTuple):
     id: str
     reply: str
     tool: ToolCall
-    approval: Approval | None
+    approval: ApprovalView | None
 
     @property
     def input(self) -> object:
@@ -65,14 +72,14 @@ class Buttons(NamedTuple):
     buttons: tuple[Button, ...]
 
 
-Piece = Text | Call | Extra | Buttons
+Piece = Text | CallPiece | Extra | Buttons
 
 
-def pieces_of(replies: Iterable[Shown]) -> list[Piece]:
+def pieces_of(replies: Iterable[BotMessage]) -> list[Piece]:
     return [piece for reply in replies for piece in _pieces(reply)]
 
 
-def _pieces(reply: Shown) -> Iterator[Piece]:
+def _pieces(reply: BotMessage) -> Iterator[Piece]:
     draft, approval = reply.draft, reply.approval
     text, parts, buttons = draft.signed_text, draft.parts, draft.buttons
     if approval and approval.is_for_staff:
@@ -90,7 +97,7 @@ def _pieces(reply: Shown) -> Iterator[Piece]:
             yield Text(f"{reply.id}-reasoning-{each.key}", reply.id, part.text, True)
         elif isinstance(part, ToolCall):
             asks = approval if approval and part.id in approval.calls else None
-            yield Call(part.id, reply.id, part, asks)
+            yield CallPiece(part.id, reply.id, part, asks)
         else:
             yield Extra(digest(reply.id, each.key), reply.id, part)
     if buttons and not approval:
@@ -106,7 +113,7 @@ def _without_question(placed: Placed) -> Placed:
     return placed._replace(part=replace(call, state="running"))
 
 
-def _as_call(approval: Approval) -> ToolCall:
+def _as_call(approval: ApprovalView) -> ToolCall:
     """Both protocols ask only about calls, so a handler's own approval is shown as one."""
     call = ToolCall(approval.id, approval.name, {}, state="waiting")
     if approval.choice == "approve":
@@ -137,7 +144,7 @@ class Following(Encoder):
     def end(self, view: View, state: State, pieces: list[Piece]) -> Iterable[Event]:
         """The answer has ended, was stopped, or has failed."""
 
-    def events(self, view: View, newer: Newer) -> Iterator[Event]:
+    def events(self, view: View, newer: NewerDrafts) -> Iterator[Event]:
         answer = self._find(view)
         state = view.state(answer) if answer else "ended"
         pieces = pieces_of(newer.get(r.id, r) for r in view.replies(answer)) if answer else []
@@ -162,7 +169,7 @@ class Following(Encoder):
 
     def _changes(self, pieces: list[Piece]) -> Iterator[Event]:
         for at, (old, new) in enumerate(zip_longest(list(self.sent), pieces)):
-            has_ended = isinstance(old, Call) and old.tool.state not in ("running", "waiting")
+            has_ended = isinstance(old, CallPiece) and old.tool.state not in ("running", "waiting")
             if old != new and not has_ended:
                 self.sent[at : at + 1] = [new]
                 yield from self.change(old, new)

@@ -10,7 +10,7 @@ from django.http import HttpResponseBase
 from chat_state.contrib.web import sessions, streams
 from chat_state.contrib.web.encoder import Encoder, Event
 from chat_state.contrib.web.site import Visit
-from chat_state.contrib.web.view import UNDER_WAY, Newer, Progress, View
+from chat_state.contrib.web.view import UNDER_WAY, NewerDrafts, Progress, View
 from chat_state.stores.ids import digest
 
 
@@ -32,7 +32,7 @@ class _News(Encoder):
         self._view: View | None = None
         self._sent: Event | None = None
 
-    def events(self, view: View, newer: Newer) -> Iterator[Event]:
+    def events(self, view: View, newer: NewerDrafts) -> Iterator[Event]:
         self.is_done = monotonic() >= self._ends_at
         if view is self._view:
             return

@@ -4,8 +4,8 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from chat_state.contrib._shared import parse
 from chat_state.contrib.agents.client_tools import Offered
+from chat_state.contrib.platforms import parse
 
 _MOST = 128
 _NO_PARAMETERS = {"type": "object", "properties": {}}

@@ -8,7 +8,7 @@ from django.utils.translation import gettext as _
 from chat_state.contrib.agents.approvals import question_without_arguments
 from chat_state.contrib.agents.notes import note_of
 from chat_state.contrib.web.options import Options
-from chat_state.contrib.web.view import Question, Said, Shown, View
+from chat_state.contrib.web.view import AgentQuestion, BotMessage, UserMessage, View
 from chat_state.runtime.effects.entries import SHOWN
 from chat_state.runtime.parts import Placed, Reasoning, ToolCall
 from chat_state.runtime.replies import markdown
@@ -24,10 +24,10 @@ _OLD_WARNING = re.compile(r"(Approved, but not run, as its tool no longer takes 
 def visible(view: View, options: Options, actor: str) -> View:
     questions = {r.question.approval: r.question for r in view.replies() if r.question}
     items = (
-        item if isinstance(item, Said) else _reply(item, questions, options, actor)
+        item if isinstance(item, UserMessage) else _reply(item, questions, options, actor)
         for item in view.items
     )
-    shown = [i for i in items if isinstance(i, Said) or i.is_whole or not i.draft.is_empty]
+    shown = [i for i in items if isinstance(i, UserMessage) or i.is_whole or not i.draft.is_empty]
     return replace(view, items=shown)
 
 
@@ -39,7 +39,9 @@ def is_shown_whole(stored: Entry) -> bool:
     return not (may_ask or _OLD_WARNING.search(entry.text))
 
 
-def _reply(reply: Shown, questions: dict[str, Question], options: Options, actor: str) -> Shown:
+def _reply(
+    reply: BotMessage, questions: dict[str, AgentQuestion], options: Options, actor: str
+) -> BotMessage:
     draft, approval = reply.draft, reply.approval
     is_asked = bool(approval and approval.asks(actor))
 
@@ -65,7 +67,9 @@ def _reply(reply: Shown, questions: dict[str, Question], options: Options, actor
     return reply._replace(draft=draft._replace(text=text, parts=(*map(without_contents, parts),)))
 
 
-def _tools_asked_about(reply: Shown, questions: dict[str, Question]) -> tuple[str, ...] | None:
+def _tools_asked_about(
+    reply: BotMessage, questions: dict[str, AgentQuestion]
+) -> tuple[str, ...] | None:
     """None unless it is an agent's question, or has the buttons of one."""
     approval = reply.approval
     if approval and approval.tools:

@@ -7,7 +7,15 @@ from typing import Any, NamedTuple
 from chat_state.contrib.agents.approvals import tools_asked_about
 from chat_state.contrib.agents.notes import note_of
 from chat_state.contrib.web.queued import Queued, queued_messages
-from chat_state.contrib.web.view import Approval, Progress, Question, Said, Shown, State, View
+from chat_state.contrib.web.view import (
+    AgentQuestion,
+    ApprovalView,
+    BotMessage,
+    Progress,
+    State,
+    UserMessage,
+    View,
+)
 from chat_state.runtime import events
 from chat_state.runtime.chats import SPOKEN_ROLES
 from chat_state.runtime.effects.entries import IS_STOPPED, SHOWN
@@ -15,7 +23,7 @@ from chat_state.runtime.engine import transitions
 from chat_state.runtime.events.click import decision_id
 from chat_state.runtime.events.message import MESSAGE, files_in, original_id
 from chat_state.runtime.events.terms import Terms
-from chat_state.runtime.replies.chunks import Chunks
+from chat_state.runtime.replies.chunks import StoredDraft
 from chat_state.runtime.replies.content import Draft
 from chat_state.runtime.setup import Setup
 from chat_state.runtime.transcripts import public
@@ -42,8 +50,8 @@ class Reading:
 
     def __init__(self, setup: Setup, conversation: Conversation, count: int) -> None:
         self._setup, self._conversation, self._count = setup, conversation, count
-        self._closed: dict[str, Approval] = {}
-        self.chunks: dict[str, Chunks] = {}
+        self._closed: dict[str, ApprovalView] = {}
+        self.chunks: dict[str, StoredDraft] = {}
         """By turn, for those that have begun."""
 
     def read(self, version: str) -> Stored:
@@ -62,7 +70,7 @@ class Reading:
             self._conversation.turn_id("web", decision_id(item.approval.id)): item.turn
             for item in items
             # What staff decide can come much later, so its reply is an answer of its own.
-            if isinstance(item, Shown) and item.approval and not item.approval.is_for_staff
+            if isinstance(item, BotMessage) and item.approval and not item.approval.is_for_staff
         }
         failed = self._failed([*(item.turn for item in items), *follows], turns)
         follows |= {transitions.report_id(turn): turn.public_id for turn in failed}
@@ -73,11 +81,11 @@ class Reading:
         has_earlier, is_with_staff = len(entries) > self._count, self._is_with_staff(items, turns)
         return Stored(version, View(items, progress, follows, has_earlier, is_with_staff), turns)
 
-    def _is_with_staff(self, items: list[Said | Shown], turns: list[Turn]) -> bool:
+    def _is_with_staff(self, items: list[UserMessage | BotMessage], turns: list[Turn]) -> bool:
         if not items or any(events.kind_of(turn).is_message for turn in turns):
             return False
-        has_person = any(isinstance(each, Shown) and each.draft.author for each in items)
-        if isinstance(last := items[-1], Shown) and not (last.is_stopped or has_person):
+        has_person = any(isinstance(each, BotMessage) and each.draft.author for each in items)
+        if isinstance(last := items[-1], BotMessage) and not (last.is_stopped or has_person):
             return False
         chat = self._setup.storage.chats.get(self._conversation.id)
         return bool(chat and chat.assignee)
@@ -87,9 +95,9 @@ class Reading:
         known = {id_: each for id_, each in self.chunks.items() if each.attempt == begun.get(id_)}
         self.chunks = {id_: known.get(id_) or self._all_chunks(id_, begun[id_]) for id_ in begun}
 
-    def _all_chunks(self, turn_id: str, attempt: int) -> Chunks:
+    def _all_chunks(self, turn_id: str, attempt: int) -> StoredDraft:
         """They are read by their ids, which leaves out those of other attempts."""
-        chunks, count = Chunks(turn_id, attempt), _FIRST_CHUNKS
+        chunks, count = StoredDraft(turn_id, attempt), _FIRST_CHUNKS
         while True:
             wanted, end = [*map(chunks.chunk_id, range(count))], chunks.number + count
             chunks = chunks.read_on(self._setup.turns.news([], wanted))
@@ -113,8 +121,8 @@ class Reading:
         found += (turn for ref in theirs for turn in self._setup.turns.of_user(ref))
         return [t for t in found if t.status == "failed" and t.conversation == self._conversation]
 
-    def _with_approval(self, item: Said | Shown) -> Said | Shown:
-        if not (isinstance(item, Shown) and item.draft.buttons):
+    def _with_approval(self, item: UserMessage | BotMessage) -> UserMessage | BotMessage:
+        if not (isinstance(item, BotMessage) and item.draft.buttons):
             return item
         prefix = self._setup.store.key_prefix
         ids = {tokens.action_id(prefix, button.token) for button in item.draft.buttons}
@@ -122,14 +130,14 @@ class Reading:
         calls = tuple(call.id for call in item.draft.calls if call.state == "waiting")
         return item._replace(approval=approval and approval._replace(calls=calls))
 
-    def _approval(self, id_: str) -> Approval | None:
+    def _approval(self, id_: str) -> ApprovalView | None:
         """None for a callback."""
         if id_ in self._closed:
             return self._closed[id_]
         snapshot = self._setup.turns.load(self._conversation, action_id=id_)
         if (action := snapshot.action) is None:
-            return self._closed.setdefault(id_, Approval(id_, "approval", "expired"))
-        approval = Approval(id_, action.name, "open")
+            return self._closed.setdefault(id_, ApprovalView(id_, "approval", "expired"))
+        approval = ApprovalView(id_, action.name, "open")
         if terms := Terms.unpack(action.terms):
             allowed = None if terms.allowed is None else tuple(terms.allowed)
             approval = approval._replace(
@@ -154,7 +162,7 @@ def _progress(turn: Turn) -> Progress:
     return Progress(state, turn.attempt, events.can_be_stopped(turn), awaits_service)
 
 
-def _item(stored: Entry, under_way: set[str]) -> Said | Shown | None:
+def _item(stored: Entry, under_way: set[str]) -> UserMessage | BotMessage | None:
     entry = public(stored)
     data = entry.data if isinstance(entry.data, dict) else {}
     id_ = stored.step_id or digest(str(stored.position), str(stored.created_at))
@@ -164,8 +172,10 @@ def _item(stored: Entry, under_way: set[str]) -> Said | Shown | None:
         said = _said(details if isinstance(details, dict) else {}, entry.text, turn, id_)
         return said._replace(entry_id=entry.id, is_stopped=IS_STOPPED in data)
     note = note_of(entry)
-    question = Question(note["asked"], tuple(note.get("tools", ()))) if "asked" in note else None
-    reply = Shown(
+    question = (
+        AgentQuestion(note["asked"], tuple(note.get("tools", ()))) if "asked" in note else None
+    )
+    reply = BotMessage(
         id_, Draft(entry.text), turn, question=question, entry_id=entry.id, score=entry.score
     )
     if shown := data.get(SHOWN):
@@ -179,13 +189,15 @@ def _item(stored: Entry, under_way: set[str]) -> Said | Shown | None:
     return reply if entry.text and turn not in under_way else None
 
 
-def _said(details: Mapping[str, Any], text: str, turn: str, id_: str = "") -> Said:
-    return Said(original_id(str(details.get("id", id_))), text, files_in({MESSAGE: details}), turn)
+def _said(details: Mapping[str, Any], text: str, turn: str, id_: str = "") -> UserMessage:
+    return UserMessage(
+        original_id(str(details.get("id", id_))), text, files_in({MESSAGE: details}), turn
+    )
 
 
 def _with_waiting(
-    items: list[Said | Shown], queued: Iterable[tuple[Turn, Queued]]
-) -> list[Said | Shown]:
+    items: list[UserMessage | BotMessage], queued: Iterable[tuple[Turn, Queued]]
+) -> list[UserMessage | BotMessage]:
     """With the messages that have no entry yet. Those that have may now be another turn's."""
     waiting = {
         said.id: said
@@ -195,7 +207,7 @@ def _with_waiting(
     }
     known = [
         waiting.pop(item.id, item)._replace(entry_id=item.entry_id)
-        if isinstance(item, Said)
+        if isinstance(item, UserMessage)
         else item
         for item in items
     ]

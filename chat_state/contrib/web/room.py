@@ -11,7 +11,7 @@ from chat_state.contrib.web.view import View
 from chat_state.contrib.web.wakeups import Wakeups
 from chat_state.exceptions import StoreUnavailable
 from chat_state.log import logger
-from chat_state.runtime.replies.chunks import Chunks
+from chat_state.runtime.replies.chunks import StoredDraft
 from chat_state.runtime.replies.content import LiveReply
 from chat_state.runtime.setup import Setup
 from chat_state.stores.records import Conversation, Turn
@@ -69,7 +69,7 @@ class Room:
         begun = (each for each in self._reading.chunks.values() if not self._is_written_here(each))
         return [each.chunk_id(ahead) for each in begun for ahead in range(count)]
 
-    def _is_written_here(self, chunks: Chunks) -> bool:
+    def _is_written_here(self, chunks: StoredDraft) -> bool:
         """A reply that began before this room did is known from the store until its next piece."""
         heard = {
             key[2] for key in self._written_here if key[:2] == (chunks.turn_id, chunks.attempt)

@@ -17,9 +17,9 @@ from django.utils.translation import gettext as _
 from django.views.decorators.csrf import csrf_protect
 from django.views.decorators.http import require_http_methods
 
-from chat_state.contrib._shared import Shape, parse
+from chat_state.contrib.platforms import Shape, parse
 from chat_state.contrib.web.attachments import MAX_FILE, file_too_large
-from chat_state.contrib.web.chat import COUNT, MAX_COUNT, Chat
+from chat_state.contrib.web.chat import COUNT, MAX_COUNT, WebChat
 from chat_state.contrib.web.feed import Reader
 from chat_state.contrib.web.identity import USER_HEADER, is_visitor, user_tag
 from chat_state.contrib.web.options import Options
@@ -43,10 +43,10 @@ class Visit(NamedTuple):
     unless_streaming: ExitStack
     """Closed when the request gets any response but a stream."""
 
-    def chat(self, name: str) -> Chat:
-        return Chat(self.request, self.options, self.actor, name, self.prefix)
+    def chat(self, name: str) -> WebChat:
+        return WebChat(self.request, self.options, self.actor, name, self.prefix)
 
-    def reader(self, chat: Chat, count: int = COUNT) -> Reader:
+    def reader(self, chat: WebChat, count: int = COUNT) -> Reader:
         """Take it before anything is read or stored, since there may be too many."""
         reader = chat.reader(count, is_visitor(self.request, self.actor))
         self.unless_streaming.callback(reader.close)

@@ -12,7 +12,7 @@ State = Literal["waiting", "running", "retrying", "failed", "stopped", "ended"]
 UNDER_WAY = ("waiting", "running", "retrying")
 
 
-class Said(NamedTuple):
+class UserMessage(NamedTuple):
     """A user's message."""
 
     id: str
@@ -25,7 +25,7 @@ class Said(NamedTuple):
     """Whether a Stop came before any answer."""
 
 
-class Approval(NamedTuple):
+class ApprovalView(NamedTuple):
     id: str
     name: str
     state: Literal["open", "decided", "timed out", "expired"]
@@ -42,7 +42,7 @@ class Approval(NamedTuple):
         return self.allowed is None or actor in self.allowed
 
 
-class Question(NamedTuple):
+class AgentQuestion(NamedTuple):
     """What an agent's entry says of its request for approval. It outlives the approval."""
 
     approval: str
@@ -50,7 +50,7 @@ class Question(NamedTuple):
     """Their names, unless release 0.3.0 stored it."""
 
 
-class Shown(NamedTuple):
+class BotMessage(NamedTuple):
     """A reply, whole or not."""
 
     id: str
@@ -60,15 +60,15 @@ class Shown(NamedTuple):
     is_stopped: bool = False
     was_interrupted: bool = False
     """Whether its turn took over from one that a new message had stopped."""
-    approval: Approval | None = None
-    question: Question | None = None
+    approval: ApprovalView | None = None
+    question: AgentQuestion | None = None
     """If an agent asks for an approval with it, so that it may quote a call."""
     entry_id: str = ""
     """Empty until it is whole."""
     score: int | None = None
 
 
-Newer = Mapping[str, Shown]
+NewerDrafts = Mapping[str, BotMessage]
 """By id: unfinished replies of a view, with the words that they have now."""
 
 
@@ -91,7 +91,7 @@ class View:
     These are the turns of its approvals' clicks and of ``on_failure``. It has its first turn's id.
     """
 
-    items: list[Said | Shown]
+    items: list[UserMessage | BotMessage]
     turns: Mapping[str, Progress]
     follows: Mapping[str, str]
     """By turn: the one that it goes on from."""
@@ -113,10 +113,10 @@ class View:
         return answers
 
     @cached_property
-    def _replies(self) -> dict[str | None, list[Shown]]:
+    def _replies(self) -> dict[str | None, list[BotMessage]]:
         """By answer, and all of them under None."""
-        shown = [item for item in self.items if isinstance(item, Shown)]
-        replies: dict[str | None, list[Shown]] = {None: shown}
+        shown = [item for item in self.items if isinstance(item, BotMessage)]
+        replies: dict[str | None, list[BotMessage]] = {None: shown}
         for reply in shown:
             replies.setdefault(self.answer_of(reply.turn), []).append(reply)
         return replies
@@ -138,17 +138,17 @@ class View:
         return {each.state for each in self.turns.values()}
 
     @cached_property
-    def messages(self) -> list[Said]:
-        return [item for item in self.items if isinstance(item, Said)]
+    def messages(self) -> list[UserMessage]:
+        return [item for item in self.items if isinstance(item, UserMessage)]
 
     @cached_property
-    def _messages_by_id(self) -> dict[str, Said]:
+    def _messages_by_id(self) -> dict[str, UserMessage]:
         return {each.id: each for each in self.messages}
 
-    def said(self, id_: str) -> Said | None:
+    def said(self, id_: str) -> UserMessage | None:
         return self._messages_by_id.get(id_)
 
-    def replies(self, answer: str | None = None) -> list[Shown]:
+    def replies(self, answer: str | None = None) -> list[BotMessage]:
         return self._replies.get(answer, [])
 
     def progress(self, answer: str) -> dict[str, Progress]:
@@ -164,7 +164,9 @@ class View:
         """The oldest that is under way, or else the one to the last message or decision."""
         under_way = (turn for turn, each in self.turns.items() if each.state in UNDER_WAY)
         asked = (
-            i.turn for i in reversed(self.items) if isinstance(i, Said) or i.turn in self.follows
+            i.turn
+            for i in reversed(self.items)
+            if isinstance(i, UserMessage) or i.turn in self.follows
         )
         turn = next(under_way, None) or next(asked, None)
         return turn and self.answer_of(turn)

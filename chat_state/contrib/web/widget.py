@@ -17,7 +17,7 @@ from chat_state.contrib.web.attachments import PICTURES, Attachment
 from chat_state.contrib.web.encoder import Encoder, Event
 from chat_state.contrib.web.markup import Node, Settled, blocks_of, blocks_of_draft
 from chat_state.contrib.web.site import Visit
-from chat_state.contrib.web.view import UNDER_WAY, Newer, Said, Shown, View
+from chat_state.contrib.web.view import UNDER_WAY, BotMessage, NewerDrafts, UserMessage, View
 from chat_state.stores.ids import digest
 
 _NAME = "chat"
@@ -84,20 +84,20 @@ def stop(visit: Visit, name: str) -> HttpResponseBase:
     return JsonResponse({"stopped": stopped} | ({"unanswered": unanswered} if gone else {}))
 
 
-def _files(chat: chats.Chat, said: Said) -> list[dict[str, Any]]:
+def _files(chat: chats.WebChat, said: UserMessage) -> list[dict[str, Any]]:
     shown = map(chat.attachments.shown, said.files)
     return [file._asdict() | {"is_picture": file.media_type in PICTURES} for file in shown]
 
 
 class _Sent(NamedTuple):
-    item: Said | Shown | None = None
+    item: UserMessage | BotMessage | None = None
     blocks: Sequence[Node] = ()
     settled: Settled = Settled()
     has_failed: bool = False
 
 
-def _parsed(item: Said | Shown, settled: Settled) -> _Sent:
-    if isinstance(item, Said):
+def _parsed(item: UserMessage | BotMessage, settled: Settled) -> _Sent:
+    if isinstance(item, UserMessage):
         return _Sent(item, blocks_of(item.text, False))
     if item.is_whole or not item.draft.is_markdown:
         return _Sent(item, blocks_of(item.draft.text, item.draft.is_markdown))
@@ -108,7 +108,9 @@ class _Page(Encoder):
     pause = _LEAST_PAUSE
     thread_share = 0.5  # Less than other clients get, since a page polls by itself.
 
-    def __init__(self, chat: chats.Chat, seen: str | None, may_wait: bool, is_asgi: bool) -> None:
+    def __init__(
+        self, chat: chats.WebChat, seen: str | None, may_wait: bool, is_asgi: bool
+    ) -> None:
         """``seen`` is the tag of the view that the page has, if no turn was running in it.
 
         A page with many widgets lets only some wait, since a browser has few connections.
@@ -124,7 +126,7 @@ class _Page(Encoder):
         """All that the page has, unless words have been sent since."""
         self._status: dict[str, Any] = {}
 
-    def events(self, view: View, newer: Newer) -> Iterator[Event]:
+    def events(self, view: View, newer: NewerDrafts) -> Iterator[Event]:
         states, now = view.states, monotonic()
         if is_running := "running" in states:
             self._last_ran_at = now
@@ -168,17 +170,19 @@ class _Page(Encoder):
             "status": self._status,
         }
 
-    def _pause_for(self, unfinished: Iterable[Shown]) -> None:
+    def _pause_for(self, unfinished: Iterable[BotMessage]) -> None:
         length = sum(len(reply.draft.text) + len(reply.draft.reasoning) for reply in unfinished)
         self.pause = max(_LEAST_PAUSE, length / _CHARACTERS_A_SECOND)
 
     def cut(self) -> list[Event]:
         return []  # The page always connects again.
 
-    def _change(self, item: Said | Shown, sent: dict[str, _Sent]) -> dict[str, Any] | None:
-        key = f"{'user' if isinstance(item, Said) else 'bot'}:{item.id}"
+    def _change(
+        self, item: UserMessage | BotMessage, sent: dict[str, _Sent]
+    ) -> dict[str, Any] | None:
+        key = f"{'user' if isinstance(item, UserMessage) else 'bot'}:{item.id}"
         old, old_blocks, settled, had_failed = sent.get(key, _Sent())
-        has_failed = isinstance(item, Said) and item.id in self._failed
+        has_failed = isinstance(item, UserMessage) and item.id in self._failed
         if (old, had_failed) == (item, has_failed):
             self._sent[key] = sent[key]
             return None
@@ -187,13 +191,15 @@ class _Page(Encoder):
         pairs = enumerate(zip(old_blocks, blocks, strict=False))
         kept = next((n for n, (a, b) in pairs if a != b), min(len(old_blocks), len(blocks)))
         change = {"key": key, "kept": kept, "blocks": blocks[kept:], "is_stopped": item.is_stopped}
-        if isinstance(item, Said):
+        if isinstance(item, UserMessage):
             return change | {"files": _files(self._chat, item), "has_failed": has_failed}
         return change | _details(item, old)
 
 
-def _with_newer(view: View, newer: Newer) -> View:
-    items = [newer.get(item.id, item) if isinstance(item, Shown) else item for item in view.items]
+def _with_newer(view: View, newer: NewerDrafts) -> View:
+    items = [
+        newer.get(item.id, item) if isinstance(item, BotMessage) else item for item in view.items
+    ]
     return replace(view, items=items)
 
 
@@ -204,14 +210,14 @@ def _failed_earlier(view: View) -> set[str]:
     return {id_ for answer, id_ in last.items() if view.state(answer) == "failed"}
 
 
-def _details(item: Shown, old: Said | Shown | None) -> dict[str, Any]:
+def _details(item: BotMessage, old: UserMessage | BotMessage | None) -> dict[str, Any]:
     approval, draft = item.approval, item.draft
     is_closed = approval and approval.state != "open"
     asked = chats.asked_in(item) if approval else []
     # Nobody is asked about the calls that wait for another client to run them.
     is_for_user = not asked or any(call.is_for_user for call in asked)
     has_buttons = is_for_user and not (is_closed or (approval and approval.is_for_staff))
-    before = old.draft if isinstance(old, Shown) else None
+    before = old.draft if isinstance(old, BotMessage) else None
     cards = [{"name": c.name, "id": c.id, "data": c.data, "text": c.text} for c in draft.cards]
     return {
         "is_whole": item.is_whole,
@@ -250,7 +256,7 @@ def _contents(call: ToolCall) -> dict[str, str]:
     }
 
 
-def _status(chat: chats.Chat, view: View) -> dict[str, Any]:
+def _status(chat: chats.WebChat, view: View) -> dict[str, Any]:
     """Of the current answer. ``again`` is the message that can be answered again."""
     answer = view.current_answer()
     state, turns = (view.state(answer), view.progress(answer)) if answer else ("ended", {})
@@ -258,7 +264,7 @@ def _status(chat: chats.Chat, view: View) -> dict[str, Any]:
     is_last = bool(last) and view.answer_of(last[0].turn) == answer
     files = _files(chat, last[0]) if last else []
     can_repeat = is_last and all(file["url"] for file in files) and not view.is_with_staff
-    can_repeat &= not any(isinstance(i, Shown) and i.draft.author for i in view.items[-1:])
+    can_repeat &= not any(isinstance(i, BotMessage) and i.draft.author for i in view.items[-1:])
     is_unanswered = state == "ended" and is_last and view.items[-1] is last[0]
     return {
         "state": "staff" if view.is_with_staff else "unanswered" if is_unanswered else state,

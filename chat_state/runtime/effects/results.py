@@ -26,7 +26,7 @@ def _type_of(annotation: Any) -> Typed:
         return Typed(annotation, "returns")
 
 
-class Result:
+class ResultType:
     """``returns`` is a type, None for no result, or ``...`` for plain JSON."""
 
     def __init__(self, name: str, returns: Any) -> None:

@@ -13,7 +13,7 @@ from chat_state.process.user_code import call_user
 from chat_state.runtime.effects.base import Context, Effect
 from chat_state.runtime.effects.lease import Lease
 from chat_state.runtime.effects.log import Record, read_step
-from chat_state.runtime.effects.results import Result
+from chat_state.runtime.effects.results import ResultType
 from chat_state.runtime.effects.showing import Showing
 from chat_state.stores.arguments import check_key
 from chat_state.stores.backend import TransactionLost
@@ -60,7 +60,7 @@ class Steps(Effect[Once]):
     ) -> Any:
         """Call ``fn`` and record that, unless an earlier attempt did."""
         lease, name = self._checked(name, fn)
-        request, result = Once(name, is_own), Result(name, returns)
+        request, result = Once(name, is_own), ResultType(name, returns)
         self._take(name, atomic)
         try:
             self._prepare(lease, name, atomic)
@@ -99,7 +99,7 @@ class Steps(Effect[Once]):
         if record is None:
             return None
         self._showing.repeat(record)
-        items: list[Any] = Result(name, ...).give(record)
+        items: list[Any] = ResultType(name, ...).give(record)
         return items
 
     def end_stream(self, name: str, items: list[Any] | None) -> None:
@@ -220,7 +220,7 @@ class Steps(Effect[Once]):
         lease.confirm()
 
     def _run_atomically(
-        self, lease: Lease, name: str, call: str, fn: Callable[[], Any], result: Result
+        self, lease: Lease, name: str, call: str, fn: Callable[[], Any], result: ResultType
     ) -> Record:
         tries = count()
 

@@ -36,7 +36,7 @@ def early_edit_key(turn_id: str) -> str:
     return f"chat_state:edit:{turn_id}"
 
 
-class Ask(StrEnum):
+class Identifier(StrEnum):
     """A callable of the user's must answer first. It may be async, so it is not called here."""
 
     USER = "user"
@@ -44,10 +44,10 @@ class Ask(StrEnum):
     OVERLAP = "overlap"
 
 
-class Question(NamedTuple):
+class NeedsIdentifier(NamedTuple):
     """Nothing is decided yet. Answer, and try again from this snapshot."""
 
-    ask: Ask
+    ask: Identifier
     snapshot: Snapshot
 
 
@@ -67,7 +67,7 @@ class Verdict(NamedTuple):
     """For an event that waits for the caller's transaction: its item, and what it was judged by."""
 
 
-Ruling = tuple[Verdict | Question | None, Change | None]
+Ruling = tuple[Verdict | NeedsIdentifier | None, Change | None]
 """With no verdict and no question, the event is to be judged again."""
 
 
@@ -80,13 +80,16 @@ class Admission:
         self.conversation = setup.scope.conversation(event.conversation)
         """Where its turn is. For a click from elsewhere, that changes to its action's."""
         self.turn_id = self.conversation.turn_id(event.platform, event.id)
-        self.answers: dict[Ask, str | None] = {}
+        self.answers: dict[Identifier, str | None] = {}
         if setup.identify_user is None:
-            self.answers[Ask.USER] = event.actor and f"{event.platform}:{event.actor}"
+            self.answers[Identifier.USER] = event.actor and f"{event.platform}:{event.actor}"
         if setup.identify_tenant is None:
-            self.answers[Ask.TENANT] = None
+            self.answers[Identifier.TENANT] = None
         if self._kind.is_by_staff:
-            self.answers = {Ask.USER: getattr(event, "user_id", None), Ask.TENANT: None}
+            self.answers = {
+                Identifier.USER: getattr(event, "user_id", None),
+                Identifier.TENANT: None,
+            }
         self._lease: LeaseTerms | None = None
         self._trace = telemetry.current_trace()
         self._is_committed = self._waits_for_commit = False
@@ -98,7 +101,7 @@ class Admission:
     ) -> "Admission":
         """For a deferred event. Its caller was told that it is queued, so no bound refuses it."""
         admission = cls(setup, payload.event)
-        admission.answers = {Ask.USER: payload.user_id, Ask.TENANT: tenant}
+        admission.answers = {Identifier.USER: payload.user_id, Identifier.TENANT: tenant}
         admission._trace, admission._is_committed = payload.trace, True
         admission._outbox_item = outbox_item
         return admission
@@ -112,7 +115,7 @@ class Admission:
 
     def admit(
         self, terms: LeaseTerms | None = None, earlier: Snapshot | None = None
-    ) -> Verdict | Question:
+    ) -> Verdict | NeedsIdentifier:
         """With the ``terms`` of a lease, a turn that may run at once is claimed as well."""
         self._lease = terms
         # Not while deciding: after a lost race, that is inside a transaction of the store's own.
@@ -138,22 +141,22 @@ class Admission:
             return self._move_to(known.conversation) or self._decide_again(snapshot, known)
         if snapshot.event_finished:
             return self._refuse(snapshot, Outcome.DUPLICATE)
-        reception = self._setup.reception(snapshot, self.answers.get(Ask.USER))
+        reception = self._setup.reception(snapshot, self.answers.get(Identifier.USER))
         if isinstance(accepted := self._kind.receive(self.event, reception), Outcome):
             return self._refuse(snapshot, accepted)
         if ruling := self._move_to(accepted.conversation) or self._drop_or_ask(snapshot):
             return ruling
-        for ask in (Ask.USER, Ask.TENANT):
+        for ask in (Identifier.USER, Identifier.TENANT):
             if ask not in self.answers:
-                return Question(ask, snapshot), None
-        if deferral := self._defer(snapshot, self.answers[Ask.TENANT] or ""):
+                return NeedsIdentifier(ask, snapshot), None
+        if deferral := self._defer(snapshot, self.answers[Identifier.TENANT] or ""):
             return deferral
         accepted = self._with_early_edit(snapshot, accepted)
         return self._enqueue(snapshot, self._arrival(accepted), accepted.payload)
 
     def _defer(self, snapshot: Snapshot, tenant: str) -> Ruling | None:
         if self._waits_for_commit:
-            user_id = self.answers.get(Ask.USER)
+            user_id = self.answers.get(Identifier.USER)
             payload = self._kind(event=self.event, user_id=user_id, trace=self._trace)
             item = {"payload": payload.pack(), "tenant": tenant}
             return Verdict(Outcome.QUEUED, deferred=(item, snapshot)), None
@@ -196,9 +199,9 @@ class Admission:
     def _drop_or_ask(self, snapshot: Snapshot) -> Ruling | None:
         if not (self._is_for_a_handler(snapshot) and self._mode.in_the_way(snapshot)):
             return None
-        if self._rules.on_overlap and Ask.OVERLAP not in self.answers:
-            return Question(Ask.OVERLAP, snapshot), None
-        is_dropped = self.answers.get(Ask.OVERLAP, "drop") == "drop"
+        if self._rules.on_overlap and Identifier.OVERLAP not in self.answers:
+            return NeedsIdentifier(Identifier.OVERLAP, snapshot), None
+        is_dropped = self.answers.get(Identifier.OVERLAP, "drop") == "drop"
         return self._refuse(snapshot, Outcome.DROPPED) if is_dropped else None
 
     def _arrival(self, accepted: Accepted) -> Arrival:
@@ -209,10 +212,10 @@ class Admission:
             AWAITS_SUBSCRIPTION if accepted.awaits_subscription else "waiting",
             kind=self._kind.kind,
             dedup_ttl=max(self._rules.dedup_ttl, optional_seconds(event.dedup_ttl) or 0),
-            user_ref=scope.user_ref(self.answers[Ask.USER]),
+            user_ref=scope.user_ref(self.answers[Identifier.USER]),
             actor_ref=digest(scope.id, event.platform, event.actor or ""),
             subject_ref=accepted.subject_ref,
-            tenant=accepted.tenant or self.answers[Ask.TENANT] or "",
+            tenant=accepted.tenant or self.answers[Identifier.TENANT] or "",
         )
         accepted.payload.trace = self._trace
         return Arrival(turn, accepted.payload.pack(), decision=accepted.decision)
@@ -223,7 +226,7 @@ class Admission:
         if debounce := self._rules.debounce:
             full_burst = bursts.maybe_full(snapshot)
             arrival = arrival._replace(debounce=debounce if is_new else None, full_burst=full_burst)
-        is_forced = self.answers.get(Ask.OVERLAP) == "force"
+        is_forced = self.answers.get(Identifier.OVERLAP) == "force"
         if is_forced and (rival := self._mode.forced_out(snapshot, turn)):
             return arrival._replace(
                 forced_out=rival, their_dependents=dependents_of(turns, [rival])

@@ -10,7 +10,7 @@ from chat_state.exceptions import LeaseLost
 from chat_state.process.waiting import in_greenlet
 from chat_state.runtime import events
 from chat_state.runtime.effects.lease import Lease, lease_length
-from chat_state.runtime.engine import ending, lines, transitions
+from chat_state.runtime.engine import ending, transitions, wait_queues
 from chat_state.runtime.engine.dependents import payload_of
 from chat_state.runtime.engine.renewal import Held, Renewals
 from chat_state.runtime.engine.suspects import Admit, group_of, is_suspect
@@ -51,7 +51,7 @@ class Blocked(Enum):
 
 
 class Parked(NamedTuple):
-    """The next turn now waits in a line."""
+    """The next turn now waits in a wait_queue."""
 
     turn: Turn
 
@@ -148,8 +148,8 @@ def _decide(setup: Setup, only: str, admit: Admit, snapshot: Snapshot) -> Ruling
     if (counted := transitions.with_death_counted(turn)).blame >= FULL_BLAME:
         return _give_up(setup, snapshot, counted)
     if is_suspect(counted) and not admit(counted):
-        line = setup.scope.suspects_line(group_of(counted))
-        return Parked(counted), transitions.park(snapshot, rules, turn, line)
+        wait_queue = setup.scope.suspects_queue(group_of(counted))
+        return Parked(counted), transitions.park(snapshot, rules, turn, wait_queue)
     if rules.debounce and bursts.can_merge(turn):
         return _claim_burst(setup, snapshot, turn, rules.debounce)
     writes = transitions.claim(snapshot, rules, turn, lease_terms(setup))
@@ -158,7 +158,7 @@ def _decide(setup: Setup, only: str, admit: Admit, snapshot: Snapshot) -> Ruling
 
 def _claim_or_park(setup: Setup, snapshot: Snapshot, turn: Turn, writes: Change) -> Ruling:
     claim = Claim.after(snapshot, writes)
-    if not events.kind_of(turn).has_users_handler or lines.take_place(
+    if not events.kind_of(turn).has_users_handler or wait_queues.take_slot(
         setup, snapshot, turn, claim.turn
     ):
         return claim, writes

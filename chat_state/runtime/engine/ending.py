@@ -5,7 +5,7 @@ from typing import Literal, NamedTuple
 
 from chat_state.exceptions import ReplayConflict, StoreUnavailable
 from chat_state.runtime.effects.lease import Lease
-from chat_state.runtime.engine import dependents, lines, transitions
+from chat_state.runtime.engine import dependents, transitions, wait_queues
 from chat_state.runtime.events import kind_of
 from chat_state.runtime.events.failure import FailurePayload
 from chat_state.runtime.retry import Pause, is_outage, pause_after, service_of
@@ -109,7 +109,7 @@ def _transition(setup: Setup, snapshot: Snapshot, turn: Turn, ending: Ending) ->
         return None
     rules, pause = setup.rules, ending.pause
     if (service := ending.awaited_service) is not None:
-        is_parked = lines.is_outage_crowded(setup, service)
+        is_parked = wait_queues.is_outage_crowded(setup, service)
         return transitions.await_outage(snapshot, rules, turn, error, pause, is_parked=is_parked)
     if result == "retrying":
         return transitions.retry_later(snapshot, rules, turn, error, pause.usual)

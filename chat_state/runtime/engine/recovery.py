@@ -16,7 +16,7 @@ from chat_state.process.waiting import (
     result_of,
     run_on_loop,
 )
-from chat_state.runtime.engine import lines, relay, workers
+from chat_state.runtime.engine import relay, wait_queues, workers
 from chat_state.runtime.engine.isolation import may_start
 from chat_state.runtime.engine.runner import Runner
 from chat_state.runtime.engine.shutdown import shutdown
@@ -56,13 +56,13 @@ def proceed_all(setup: Setup, conversations: list[Conversation]) -> None:
 
 
 def drain_all(setup: Setup, conversations: Iterable[Conversation]) -> int:
-    """Run their turns, and those that these call from a line. Counts the turns."""
+    """Run their turns, and those that these call from a wait_queue. Counts the turns."""
     workers.start(setup)
     count, left = 0, list(conversations)
     while left:
         runners, left = [Runner(setup, conversation) for conversation in left], []
         for runner in runners:
-            runner.called = left
+            runner.woken = left
         _drain_side_by_side(setup, runners)
         count += sum(runner.count for runner in runners)
     return count
@@ -110,5 +110,5 @@ def job_of(setup: Setup) -> str:
 def _due(setup: Setup) -> list[Conversation]:
     persistently(partial(setup.storage.jobs.mark, job_of(setup)), PATIENCE)
     persistently(partial(relay.catch_up, [setup]), PATIENCE)
-    persistently(partial(lines.tend, [setup]), PATIENCE)
+    persistently(partial(wait_queues.wake_parked, [setup]), PATIENCE)
     return persistently(partial(setup.turns.due, [setup.scope]), PATIENCE)

@@ -14,7 +14,7 @@ from chat_state.process.testing import in_isolated_test
 from chat_state.process.threads import background_pool, helper_pool, log_error
 from chat_state.process.transactions import defer_to_commit
 from chat_state.process.waiting import caller, detach, in_greenlet, run_on_loop
-from chat_state.runtime.engine import background, lines
+from chat_state.runtime.engine import background, wait_queues
 from chat_state.runtime.engine.attempt import Attempt
 from chat_state.runtime.engine.claims import Blocked, Claim, Parked, claim_next
 from chat_state.runtime.engine.ending import Ending
@@ -43,8 +43,8 @@ class Runner:
         self.own: Ending | None = None
         """How the caller's own turn ended, if it ran here."""
         self.count = 0
-        self.called: list[Conversation] | None = None
-        """A caller that will run the turns which this runner calls from a line sets a list."""
+        self.woken: list[Conversation] | None = None
+        """A caller that will itself run the parked turns which this runner wakes sets a list."""
         self._was_woken = False
         self._time_for_others = CALLERS_TIME if own_id else math.inf
 
@@ -145,7 +145,7 @@ class Runner:
             was_woken = self._was_woken and not only
             setup.delivery.wake_next(setup.turns, conversation, was_woken=was_woken)
         if isinstance(found, Parked):
-            self._move_lines_up(found.turn)  # What it waits for may have come meanwhile.
+            self._wake_parked(found.turn)  # What it waits for may have come meanwhile.
             if setup.rules.mode.overlaps:
                 setup.wake(conversation)
         if attempt is None:
@@ -222,21 +222,21 @@ class Runner:
                 attempt.late_commit.add_done_callback(lambda committed: self.hand_over())
         turn = attempt.turn
         is_through = bool(turn.outage_tries) and ending.awaited_service != turn.service
-        self._move_lines_up(turn, after_outage=is_through)
+        self._wake_parked(turn, after_outage=is_through)
         return ending
 
-    def _move_lines_up(self, left: Turn, *, after_outage: bool = False) -> None:
+    def _wake_parked(self, left: Turn, *, after_outage: bool = False) -> None:
         """Call the turns that may start, now that this one has ended or is parked."""
         setup = self._setup
         with self._leaving_an_outage_to_resume():
-            called = lines.after_outage(setup, left.service) if after_outage else []
+            woken = wait_queues.after_outage(setup, left.service) if after_outage else []
             if setup.rules.max_running_per_tenant:
-                called += lines.fill_places(setup, left.tenant_ref)
+                woken += wait_queues.fill_slots(setup, left.tenant_ref)
             if is_suspect(left):
-                called += lines.next_suspects(setup)
-            for turn in called:
-                if self.called is not None:
-                    self.called.append(turn.conversation)
+                woken += wait_queues.next_suspects(setup)
+            for turn in woken:
+                if self.woken is not None:
+                    self.woken.append(turn.conversation)
                 elif not setup.delivery.runs_in_caller():
                     setup.wake(turn.conversation)
                 elif not in_isolated_test():

@@ -27,10 +27,10 @@ from chat_state.stores.tokens import redact
 # innocent suspect beside it can be blamed for those.
 FULL_BLAME = 3
 _MAX_ERROR_LENGTH = 20_000
-# A turn that is parked asks again after this, in case nothing tends its line.
-_LONGEST_UNCALLED = 3600
+# A turn that is parked asks again after this, in case nothing tends its wait_queue.
+_LONGEST_PARKED = 3600
 
-_IN_NO_LINE: dict[str, Any] = {"line": "", "parked_from": None}
+_NOT_PARKED: dict[str, Any] = {"wait_queue": "", "parked_from": None}
 
 Updates = list[tuple[Turn, Turn]]
 
@@ -193,7 +193,7 @@ def await_outage(
     now, wait = snapshot.now(), pause.longest if is_parked else pause.usual
     waiting = _waiting(turn)._replace(
         ready_at=now + wait if wait else turn.queued_at,
-        line=turn.conversation.in_scope.outage_line(service_of(error)),
+        wait_queue=turn.conversation.in_scope.outage_queue(service_of(error)),
         service=service_of(error),
         parked_from=now + pause.least if is_parked else None,
         outage_since=turn.outage_since or now,
@@ -204,19 +204,21 @@ def await_outage(
     return rules.mode.timed(snapshot, change(snapshot, update=[(turn, waiting)]))
 
 
-def park(snapshot: Snapshot, rules: Rules, turn: Turn, line: str) -> Change:
-    """Put a turn that is due, but may not start yet, into a line."""
+def park(snapshot: Snapshot, rules: Rules, turn: Turn, wait_queue: str) -> Change:
+    """Put a turn that is due, but may not start yet, into a wait_queue."""
     now = snapshot.now()
     parked = _waiting(with_death_counted(turn))._replace(
-        ready_at=now + _LONGEST_UNCALLED, line=line, parked_from=now
+        ready_at=now + _LONGEST_PARKED, wait_queue=wait_queue, parked_from=now
     )
     return rules.mode.timed(snapshot, change(snapshot, update=[(turn, parked)]))
 
 
-def call_from_line(snapshot: Snapshot, rules: Rules, turn: Turn) -> Change:
-    """Make a parked turn due, once its least pause is over. Only an outage's line keeps it."""
-    line = turn.line if turn.awaits_outage else ""
-    called = _waiting(turn)._replace(line=line, ready_at=max(turn.parked_from or 0, snapshot.clock))
+def wake_parked(snapshot: Snapshot, rules: Rules, turn: Turn) -> Change:
+    """Make a parked turn due, once its least pause is over. It stays only in an outage's queue."""
+    wait_queue = turn.wait_queue if turn.awaits_outage else ""
+    called = _waiting(turn)._replace(
+        wait_queue=wait_queue, ready_at=max(turn.parked_from or 0, snapshot.clock)
+    )
     return rules.mode.timed(snapshot, change(snapshot, update=[(turn, called)]))
 
 
@@ -357,7 +359,7 @@ def _by_status(dependents: Sequence[Turn]) -> tuple[list[Turn], list[Turn], list
 
 def _waiting(turn: Turn) -> Turn:
     return turn._replace(
-        status="waiting", owner="", lease_until=None, ready_at=turn.queued_at, **_IN_NO_LINE
+        status="waiting", owner="", lease_until=None, ready_at=turn.queued_at, **_NOT_PARKED
     )
 
 
@@ -416,7 +418,7 @@ def _started(snapshot: Snapshot, turn: Turn, lease: LeaseTerms) -> Turn:
         started_at=now,
         blame_if_killed=0,
         attempt=turn.attempt + 1,
-        **_IN_NO_LINE,
+        **_NOT_PARKED,
     )
 
 

@@ -14,15 +14,22 @@ from chat_state.runtime.effects import Effects
 from chat_state.runtime.events.fields import check_text
 from chat_state.runtime.outlet import PLATFORM_ERRORS, MakeOutlet
 from chat_state.runtime.replies import chunks
-from chat_state.runtime.replies.content import Chunks, Content, Draft, LiveReply, Names, PlainText
+from chat_state.runtime.replies.content import (
+    Content,
+    Draft,
+    IteratorReply,
+    LiveReply,
+    Names,
+    PlainText,
+)
+from chat_state.runtime.replies.context import ReplyContext
 from chat_state.runtime.replies.outcomes import show_outcomes
 from chat_state.runtime.replies.posting import Posting
-from chat_state.runtime.replies.shared import Shared
 
 _MAX_AUTHOR = 200
 
 
-class Request(NamedTuple):
+class ReplyRequest(NamedTuple):
     """The arguments of ``thread.reply``, and the outlet if the caller has chosen one."""
 
     content: Content
@@ -37,58 +44,62 @@ class Replies:
     """Those of one thread."""
 
     def __init__(self, effects: Effects) -> None:
-        self.shared = Shared(effects)
+        self.context = ReplyContext(effects)
 
-    def send(self, request: Request) -> str:
+    def send(self, request: ReplyRequest) -> str:
         if isinstance(request.content, AsyncIterable):
             return str(call_user(self.asend, request))
         return self._send(request)
 
-    async def asend(self, request: Request) -> str:
+    async def asend(self, request: ReplyRequest) -> str:
         return await run_on_loop(self._send, request)
 
     def show_decision(self) -> None:
         """Before an approval's handler, which then need not reply. No refusal stops the handler."""
         try:
-            if self.shared.setup.outlets.by_prefix:
-                show_outcomes(self.shared)
+            if self.context.setup.outlets.by_prefix:
+                show_outcomes(self.context)
         except (*PLATFORM_ERRORS, ImproperlyConfigured) as error:
             logger.warning("An approval keeps its buttons until the turn replies. %s", error)
 
     def tell_of_budget(self, error: OverBudget) -> None:
         """In a step of its own, so that it stands for none of the handler's replies in a retry."""
-        if error.reply and self.shared.setup.outlets.find(self.shared.conversation):
-            send = partial(self._send, Request(error.reply, None, None, markdown=False))
+        if error.reply and self.context.setup.outlets.find(self.context.conversation):
+            send = partial(self._send, ReplyRequest(error.reply, None, None, markdown=False))
             try:
-                self.shared.step("chat_state: over budget", send)
+                self.context.step("chat_state: over budget", send)
             except PLATFORM_ERRORS as failure:
                 logger.warning("A user could not be told that a budget is spent. %s", failure)
 
-    def _send(self, request: Request) -> str:
-        shared, content = self.shared, _content_of(request)
-        outlet = shared.outlet(request.outlet)
-        posting = Posting(shared, outlet, request.buttons, request.labels)
-        show_outcomes(shared, request.outlet)
+    def _send(self, request: ReplyRequest) -> str:
+        context, content = self.context, _content_of(request)
+        outlet = context.outlet(request.outlet)
+        posting = Posting(context, outlet, request.buttons, request.labels)
+        show_outcomes(context, request.outlet)
         whole = posting.send(content)
         is_kept = whole.says_something or whole.buttons
         if is_kept and outlet.shows_transcript:
-            chunks.put_in_transcript(shared, posting.name, whole, request.content)
+            chunks.put_in_transcript(context, posting.name, whole, request.content)
         elif is_kept:
             has_details = whole.parts or whole.author
             shown = chunks.shown(posting.name, whole._replace(buttons=())) if has_details else None
-            shared.effects.entries.append_reply(whole.text, request.content, shown)
-        show_outcomes(shared, request.outlet)  # An agent's stream may replace one.
+            context.effects.entries.append_reply(whole.text, request.content, shown)
+        show_outcomes(context, request.outlet)  # An agent's stream may replace one.
         return whole.text
 
 
-def _content_of(request: Request) -> Draft | LiveReply:
+def _content_of(request: ReplyRequest) -> Draft | LiveReply:
     content = request.content
     if isinstance(content, str):
         is_markdown = bool(request.markdown) and not isinstance(content, PlainText)
         return Draft(content, is_markdown, author=_checked_author(request.author))
     if request.author is not None:
         raise InvalidValue("A reply with an author must be a string, and not a stream.")
-    return content if isinstance(content, LiveReply) else Chunks(content, bool(request.markdown))
+    return (
+        content
+        if isinstance(content, LiveReply)
+        else IteratorReply(content, bool(request.markdown))
+    )
 
 
 def _checked_author(author: object) -> str:

@@ -14,7 +14,7 @@ from chat_state.exceptions import ChatStateError, LeaseLost
 from chat_state.process.threads import helper_pool
 from chat_state.runtime.parts import Placed, Reasoning
 from chat_state.runtime.replies.content import Draft, LiveReply
-from chat_state.runtime.replies.shared import Shared
+from chat_state.runtime.replies.context import ReplyContext
 from chat_state.runtime.replies.streaming import Display
 from chat_state.stores import damage
 from chat_state.stores.chat.fences import StepRecorded
@@ -34,7 +34,7 @@ listeners: list[Callable[[Turn, str, LiveReply], None]] = []
 """In this process: told of each piece at once, with its turn and the name of its reply."""
 
 
-class Chunks(NamedTuple):
+class StoredDraft(NamedTuple):
     """What the first ``number`` chunks of one attempt say."""
 
     turn_id: str
@@ -48,7 +48,7 @@ class Chunks(NamedTuple):
     def chunk_id(self, ahead: int = 0) -> str:
         return digest(self.turn_id, "chunk", str(self.attempt), str(self.number + ahead))
 
-    def read_on(self, found: Mapping[str, str]) -> "Chunks":
+    def read_on(self, found: Mapping[str, str]) -> "StoredDraft":
         """With those of these stored chunks that come next."""
         chunks = self
         while stored := found.get(chunks.chunk_id()):
@@ -102,8 +102,8 @@ _writers: WeakSet["ChunkWriter"] = WeakSet()
 class ChunkWriter(Display):
     holds_up_stream = False
 
-    def __init__(self, shared: Shared, name: str) -> None:
-        self._shared, self._log, self._name = shared, shared.effects.log, name
+    def __init__(self, context: ReplyContext, name: str) -> None:
+        self._context, self._log, self._name = context, context.effects.log, name
         self._stored, self._has_written_last = Draft(), False
         self._live: LiveReply | None = None
         _writers.add(self)
@@ -142,23 +142,23 @@ class ChunkWriter(Display):
                 self._write(self._live.draft(), is_last=True)
 
     def _write(self, draft: Draft, **marks: bool) -> None:
-        shared, lease = self._shared, self._log.lease
+        context, lease = self._context, self._log.lease
         if lease is None:
             return
-        with shared.chunk_mutex:
+        with context.chunk_mutex:
             if self._has_written_last:
                 return
             self._has_written_last = "is_last" in marks
-            id_ = Chunks(lease.turn.id, lease.turn.attempt, shared.chunk_count).chunk_id()
+            id_ = StoredDraft(lease.turn.id, lease.turn.attempt, context.chunk_count).chunk_id()
             chunk = Chunk(id_, dump({"reply": self._name} | _change(self._stored, draft) | marks))
             lost = None
             try:
-                lease.write(shared.setup.turns.add_step, chunk)
+                lease.write(context.setup.turns.add_step, chunk)
             except LeaseLost as error:
                 lost, owner = error, lease.turn.owner + STOPPING
                 with suppress(StepRecorded):
-                    shared.setup.turns.add_step(lease.fence._replace(owner=owner, step=chunk))
-            self._stored, shared.chunk_count = draft, shared.chunk_count + 1
+                    context.setup.turns.add_step(lease.fence._replace(owner=owner, step=chunk))
+            self._stored, context.chunk_count = draft, context.chunk_count + 1
         if lost:
             raise lost
 
@@ -170,8 +170,8 @@ def shown(name: str, whole: Draft, **more: Any) -> dict[str, Any]:
     )
 
 
-def put_in_transcript(shared: Shared, name: str, whole: Draft, asked: object) -> None:
+def put_in_transcript(context: ReplyContext, name: str, whole: Draft, asked: object) -> None:
     """And change the conversation's head, which is what readers watch."""
-    shared.effects.entries.append_reply(whole.text, asked, shown(name, whole))
-    turns, conversation = shared.setup.turns, shared.effects.context.conversation
-    shared.effects.log.read(lambda: turns.mark_changed(conversation))
+    context.effects.entries.append_reply(whole.text, asked, shown(name, whole))
+    turns, conversation = context.setup.turns, context.effects.context.conversation
+    context.effects.log.read(lambda: turns.mark_changed(conversation))

@@ -139,7 +139,7 @@ class LiveReply(ABC):
         """Add a part after what there is so far. Any thread may."""
 
 
-class Chunks(LiveReply):
+class IteratorReply(LiveReply):
     """An iterator of strings and parts, sync or async."""
 
     def __init__(self, chunks: object, is_markdown: bool) -> None:

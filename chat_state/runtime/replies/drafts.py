@@ -10,9 +10,9 @@ from django.utils.translation import gettext as _
 from chat_state.exceptions import ChatStateError, PlatformUnavailable, ReplyRefused, RetryLater
 from chat_state.process.user_code import call_user
 from chat_state.process.waiting import sleep_unless_cancelled
-from chat_state.runtime.outlet import MAX_LABEL, Call, Part, calling_platform
+from chat_state.runtime.outlet import MAX_LABEL, CallKind, Part, calling_platform
 from chat_state.runtime.replies.content import Draft
-from chat_state.runtime.replies.messages import Messages, or_as_plain_text
+from chat_state.runtime.replies.messages import PostedMessages, or_as_plain_text
 from chat_state.runtime.replies.streaming import Display
 from chat_state.runtime.retry import is_final
 
@@ -27,8 +27,8 @@ _LONGEST_WAIT = 5.0
 class Drafts(Display):
     """It makes one call at a time. If that fails the stream goes on: the end will show all."""
 
-    def __init__(self, messages: Messages) -> None:
-        self._messages, self._shared, self._outlet = messages, messages.shared, messages.outlet
+    def __init__(self, messages: PostedMessages) -> None:
+        self._messages, self._context, self._outlet = messages, messages.context, messages.outlet
         self._sign: str | None = None
         """The tool that the platform's sign was last shown for."""
         self._has_preview = self._outlet.has("preview")
@@ -67,7 +67,7 @@ class Drafts(Display):
         if not behind:
             return
         number, part = behind[0]
-        call: Call = "edit" if messages.is_posted(number) else "post"
+        call: CallKind = "edit" if messages.is_posted(number) else "post"
         if (
             call == "post"
             and self._has_preview
@@ -75,15 +75,15 @@ class Drafts(Display):
         ):
             call, part = "preview", parts[-1]
         limits = self._outlet.rate_limits(call)
-        if not (wait := self._shared.wait_needed(self._outlet, call, is_draft=True)):
+        if not (wait := self._context.wait_needed(self._outlet, call, is_draft=True)):
             self._make(call, number, part)
-            self._shared.pace.count_from_now(limits)
+            self._context.pace.count_from_now(limits)
         # After a call it waits a little longer than it must, so that other streams come first.
         self.quiet_until = monotonic() + (wait or max([_LEAST_PAUSE, *limits.values()]) * 1.1)
         is_previewed = call == "preview" and self._has_preview and not wait
         self.due_at = monotonic() + _RENEW_AFTER * is_previewed
 
-    def _make(self, call: Call, number: int, part: Part) -> None:
+    def _make(self, call: CallKind, number: int, part: Part) -> None:
         if call == "post":  # Its error ends the drafts: to post again could show it twice.
             with calling_platform(self._outlet):
                 self._messages.post(number, part, is_draft=True)

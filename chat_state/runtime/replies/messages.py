@@ -12,7 +12,7 @@ from chat_state.process.user_code import call_user
 from chat_state.runtime.outlet import Outlet, Part
 from chat_state.runtime.replies import markdown
 from chat_state.runtime.replies.content import Draft
-from chat_state.runtime.replies.shared import Shared
+from chat_state.runtime.replies.context import ReplyContext
 from chat_state.runtime.replies.splitting import parts_of
 
 
@@ -37,11 +37,11 @@ def _with_cards_and_sources(draft: Draft) -> str:
     return "\n\n".join(filter(None, paragraphs))
 
 
-class Messages:
+class PostedMessages:
     """They are numbered as they are posted. If one is gone, its text moves on to the next."""
 
-    def __init__(self, shared: Shared, outlet: Outlet, name: str) -> None:
-        self.shared, self.outlet, self._name = shared, outlet, name
+    def __init__(self, context: ReplyContext, outlet: Outlet, name: str) -> None:
+        self.context, self.outlet, self._name = context, outlet, name
         self.shown: dict[int, Part] = {}
         """What each says, where this attempt knows."""
         self.gone: set[int] = set()
@@ -54,18 +54,18 @@ class Messages:
         return parts and [*parts[:-1], parts[-1]._replace(buttons=draft.buttons)]
 
     def is_posted(self, number: int) -> bool:
-        return self.shared.has_run(self.step_of(number))
+        return self.context.has_run(self.step_of(number))
 
     def step_of(self, number: int, verb: str = "post") -> str:
         return f"{self._name} {verb} {number}"
 
     def id_of(self, number: int) -> Any:
-        return (self.shared.step(self.step_of(number)))["id"]
+        return (self.context.step(self.step_of(number)))["id"]
 
     def post(self, number: int, part: Part, *, is_draft: bool = False, whole: Any = None) -> None:
         """Post it, unless an attempt has. A draft's caller has seen to the pace."""
-        shared, outlet, step = self.shared, self.outlet, self.step_of(number)
-        tried_at = None if shared.has_run(step) else self._note_try(number)
+        context, outlet, step = self.context, self.outlet, self.step_of(number)
+        tried_at = None if context.has_run(step) else self._note_try(number)
 
         def post() -> dict[str, Any]:
             if tried_at and (found := outlet.find(step, tried_at)):
@@ -75,16 +75,16 @@ class Messages:
             return {"id": id_, "whole": whole, "is_draft": is_draft}
 
         if is_draft:
-            shared.step(step, post)
-        elif not (shared.paced_step(step, outlet, "post", post))["is_draft"]:
+            context.step(step, post)
+        elif not (context.paced_step(step, outlet, "post", post))["is_draft"]:
             self.shown[number] = part
 
     def _note_try(self, number: int) -> float | None:
         """When an earlier try began, which may have got through with its answer lost."""
-        if not (self.outlet.has("find") and self.shared.effects.log.lease):
+        if not (self.outlet.has("find") and self.context.effects.log.lease):
             return None
-        was_tried = self.shared.has_run(step := self.step_of(number, "try"))
-        tried_at: float = self.shared.step(step, time)
+        was_tried = self.context.has_run(step := self.step_of(number, "try"))
+        tried_at: float = self.context.step(step, time)
         return tried_at if was_tried else None
 
     def edit(self, number: int, id_: Any, part: Part) -> dict[str, bool]:
@@ -110,18 +110,18 @@ class Messages:
         while self.is_posted(number := next(numbers)):  # A draft may have been longer.
             delete = partial(self.delete, number, self.id_of(number))
             step = self.step_of(number, "delete")
-            self.shared.paced_step(step, self.outlet, "edit", delete)
+            self.context.paced_step(step, self.outlet, "edit", delete)
         return None if last is None else self.id_of(last)
 
     def _settle(self, number: int, part: Part) -> bool:
         self.post(number, part)
-        posted = self.shared.step(self.step_of(number))
+        posted = self.context.step(self.step_of(number))
         step = self.step_of(number, "edit")
         if number in self.gone:
-            edited = self.shared.step(step, lambda: {"is_gone": True})
+            edited = self.context.step(step, lambda: {"is_gone": True})
         elif self.shown.get(number) != part:
             edit = partial(self.edit, number, posted["id"], part)
-            edited = self.shared.paced_step(step, self.outlet, "edit", edit)
+            edited = self.context.paced_step(step, self.outlet, "edit", edit)
         else:
-            edited = posted["is_draft"] and self.shared.step(step)
+            edited = posted["is_draft"] and self.context.step(step)
         return not (edited and edited["is_gone"])

@@ -9,8 +9,8 @@ from chat_state.exceptions import ReplyRefused
 from chat_state.log import logger
 from chat_state.runtime.events.click import Action, ClickPayload
 from chat_state.runtime.outlet import MAX_LABEL, MakeOutlet, Outlet, Part, Span
+from chat_state.runtime.replies.context import ReplyContext
 from chat_state.runtime.replies.messages import or_as_plain_text
-from chat_state.runtime.replies.shared import Shared
 from chat_state.stores.ids import digest
 
 Post = dict[str, Any]
@@ -21,26 +21,26 @@ def waits_for_staff() -> str:
     return _("Our staff have been asked to decide this.")
 
 
-def note_post(shared: Shared, id_: Any, part: Part) -> None:
+def note_post(context: ReplyContext, id_: Any, part: Part) -> None:
     """Keep the message with the action of its buttons, if they are all of one."""
-    actions = shared.effects.actions
+    actions = context.effects.actions
     ids = {actions.id_of(button.token) for button in part.buttons}
     if len(ids) == 1:
         labels = {button.choice: button.label for button in part.buttons}
-        post = {"conversation": shared.conversation, "id": id_, "labels": labels}
+        post = {"conversation": context.conversation, "id": id_, "labels": labels}
         actions.note_post(ids.pop(), post | {"spans": part.spans})
 
 
-def show_outcomes(shared: Shared, given: MakeOutlet | None = None) -> None:
+def show_outcomes(context: ReplyContext, given: MakeOutlet | None = None) -> None:
     """For the approval that this turn decides, and for those that it has replaced."""
-    effects, payload = shared.effects, shared.effects.payload
+    effects, payload = context.effects, context.effects.payload
     if isinstance(payload, ClickPayload) and payload.decides_approval:
-        if shared.decided_posts is None:
-            shared.decided_posts = effects.actions.posts(payload)
-        for post in shared.decided_posts:
-            _show(shared, given, post, _outcome(payload.subject, post))
+        if context.decided_posts is None:
+            context.decided_posts = effects.actions.posts(payload)
+        for post in context.decided_posts:
+            _show(context, given, post, _outcome(payload.subject, post))
     for post in effects.replacements.posts:
-        _show(shared, given, post, _("Replaced by a newer request"))
+        _show(context, given, post, _("Replaced by a newer request"))
 
 
 def _outcome(action: Action, post: Post) -> str:
@@ -48,14 +48,14 @@ def _outcome(action: Action, post: Post) -> str:
     return _("Timed out") if action.timed_out else _("Decided: %s") % label[:MAX_LABEL]
 
 
-def _show(shared: Shared, given: MakeOutlet | None, post: Post, outcome: str) -> None:
-    key = post.get("conversation", shared.conversation)
-    outlet = shared.setup.outlet(key, given if key == shared.conversation else None)
-    if given and not outlet and key.partition(":")[0] == shared.conversation.partition(":")[0]:
-        outlet = shared.setup.outlet(key, given)
+def _show(context: ReplyContext, given: MakeOutlet | None, post: Post, outcome: str) -> None:
+    key = post.get("conversation", context.conversation)
+    outlet = context.setup.outlet(key, given if key == context.conversation else None)
+    if given and not outlet and key.partition(":")[0] == context.conversation.partition(":")[0]:
+        outlet = context.setup.outlet(key, given)
     if outlet and outlet.has("edit"):
         step = f"chat_state: outcome {digest(key, str(post['id']))}"
-        shared.paced_step(step, outlet, "edit", partial(_edit, outlet, post, outcome))
+        context.paced_step(step, outlet, "edit", partial(_edit, outlet, post, outcome))
 
 
 def _edit(outlet: Outlet, post: Post, outcome: str) -> None:

@@ -16,24 +16,24 @@ from chat_state.runtime.replies.content import (
     buttons_of,
     check_length,
 )
+from chat_state.runtime.replies.context import ReplyContext
 from chat_state.runtime.replies.drafts import Drafts
-from chat_state.runtime.replies.messages import Messages
+from chat_state.runtime.replies.messages import PostedMessages
 from chat_state.runtime.replies.part_list import PartList
-from chat_state.runtime.replies.shared import Shared
 from chat_state.runtime.replies.streaming import Streaming
 from chat_state.stores.ids import nonce
 
 
 class Posting:
-    def __init__(self, shared: Shared, outlet: Outlet, tokens: Names, labels: Names) -> None:
-        self._shared, self._outlet, self._labels = shared, outlet, labels
+    def __init__(self, context: ReplyContext, outlet: Outlet, tokens: Names, labels: Names) -> None:
+        self._context, self._outlet, self._labels = context, outlet, labels
         self._buttons = buttons_of(tokens, labels)
-        self.name = shared.effects.log.next_id("reply") if shared.effects.log.lease else nonce()
-        self._messages = Messages(shared, outlet, self.name)
+        self.name = context.effects.log.next_id("reply") if context.effects.log.lease else nonce()
+        self._messages = PostedMessages(context, outlet, self.name)
         self._streaming: Streaming | None = None
 
     def send(self, content: Draft | LiveReply) -> Draft:
-        showing = self._shared.effects.showing
+        showing = self._context.effects.showing
         if isinstance(content, LiveReply):
             with showing.into(partial(self._show, content), stays_open=True):
                 whole = self._write(content)
@@ -45,12 +45,12 @@ class Posting:
         parts = self._parts(whole)
         last_id = self._messages.complete(parts)
         if whole.buttons and parts and (self._outlet.has("edit") or not parts[-1].buttons):
-            outcomes.note_post(self._shared, last_id, parts[-1]._replace(buttons=whole.buttons))
+            outcomes.note_post(self._context, last_id, parts[-1]._replace(buttons=whole.buttons))
         return whole
 
     def _parts(self, whole: Draft) -> list[Part]:
         """On a platform, an approval that is for staff has a note in the place of its buttons."""
-        parts, actions = self._messages.parts(whole), self._shared.effects.actions
+        parts, actions = self._messages.parts(whole), self._context.effects.actions
         has_buttons = parts and whole.buttons and not self._outlet.shows_transcript
         if has_buttons and actions.is_for_staff(whole.buttons[0].token):
             parts[-1] = parts[-1]._replace(buttons=(), note=outcomes.waits_for_staff())
@@ -60,7 +60,9 @@ class Posting:
         if not (whole := self._recorded()):
             return self._stream(live)
         step = f"{self.name} text"
-        if live.is_replayed or (self._shared.has_run(step) and "replay" in self._shared.step(step)):
+        if live.is_replayed or (
+            self._context.has_run(step) and "replay" in self._context.step(step)
+        ):
             live.write(Listener())
         return whole
 
@@ -71,8 +73,8 @@ class Posting:
 
     def _recorded(self) -> Draft | None:
         for step in (f"{self.name} text", self._messages.step_of(0)):
-            if self._shared.has_run(step):
-                stored = (self._shared.step(step))["whole"]
+            if self._context.has_run(step):
+                stored = (self._context.step(step))["whole"]
                 choices = {"choices": [button.choice for button in self._buttons]}  # For 0.2.0's.
                 return Draft.read(choices | stored) if stored else None
         return None
@@ -93,14 +95,14 @@ class Posting:
             self._messages.post(0, first, whole=whole.fields())
         else:
             more = {"replay": True} if replay else {}
-            self._shared.step(f"{self.name} text", lambda: {"whole": whole.fields(), **more})
+            self._context.step(f"{self.name} text", lambda: {"whole": whole.fields(), **more})
         return whole
 
     def _stream(self, live: LiveReply) -> Draft:
-        shared, is_page = self._shared, self._outlet.shows_transcript
-        display = ChunkWriter(shared, self.name) if is_page else Drafts(self._messages)
-        streaming = self._streaming = Streaming(live, display, shared.effects.log)
-        steps, begun_before = shared.effects.steps, shared.effects.steps.streams_begun
+        context, is_page = self._context, self._outlet.shows_transcript
+        display = ChunkWriter(context, self.name) if is_page else Drafts(self._messages)
+        streaming = self._streaming = Streaming(live, display, context.effects.log)
+        steps, begun_before = context.effects.steps, context.effects.steps.streams_begun
         draft = streaming.run()
         buttons = buttons_of(live.buttons, self._labels)
         whole = self._record(

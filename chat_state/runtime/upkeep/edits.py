@@ -26,7 +26,7 @@ LAST_EDIT_TTL = 600.0
 _BLANK = {"text": "", "data": None, "files": ()}
 
 
-class Edit:
+class MessageEdit:
     def __init__(
         self,
         setup: Setup,

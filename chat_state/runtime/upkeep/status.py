@@ -121,9 +121,15 @@ def _channel_status(setup: Setup, store_name: str) -> ChannelStatus:
         free = rules.mode.next_turn(turns.load(conversation))
         if free and now - max(free.queued_at, free.due_at or 0) > rules.lock_ttl:
             stalled.add(conversation.id)
-    lines = [turn for line in list(turns.lines()) for turn in turns.in_line(line, 1)]
-    outages = _Waiting(setup, [turn.line for turn in lines if turn.awaits_outage])
-    caps = _Waiting(setup, [turn.line for turn in lines if turn.line == turn.tenant_ref])
+    wait_queues = [
+        turn
+        for wait_queue in list(turns.wait_queues())
+        for turn in turns.in_wait_queue(wait_queue, 1)
+    ]
+    outages = _Waiting(setup, [turn.wait_queue for turn in wait_queues if turn.awaits_outage])
+    caps = _Waiting(
+        setup, [turn.wait_queue for turn in wait_queues if turn.wait_queue == turn.tenant_ref]
+    )
     return ChannelStatus(
         setup.name,
         store_name,
@@ -141,13 +147,13 @@ def _channel_status(setup: Setup, store_name: str) -> ChannelStatus:
 
 
 class _Waiting:
-    """Counts the turns in some lines, which it reads once."""
+    """Counts the turns in some wait_queues, which it reads once."""
 
-    def __init__(self, setup: Setup, lines: Iterable[str]) -> None:
+    def __init__(self, setup: Setup, wait_queues: Iterable[str]) -> None:
         self._setup, self._tenants, self._services = setup, Counter[str](), Counter[str]()
         self._examples: dict[str, Turn] = {}
-        for line in lines:
-            for turn in _whole_line(setup, line):
+        for wait_queue in wait_queues:
+            for turn in _whole_queue(setup, wait_queue):
                 self._tenants[turn.tenant_ref] += 1
                 self._services[turn.service] += 1
                 self._examples.setdefault(turn.tenant_ref, turn)
@@ -169,9 +175,11 @@ def _largest(counts: Counter[str], name_of: Callable[[str], str]) -> dict[str, i
     return dict(named)
 
 
-def _whole_line(setup: Setup, line: str) -> Iterator[Turn]:
+def _whole_queue(setup: Setup, wait_queue: str) -> Iterator[Turn]:
     seen, since = set[str](), 0.0
-    while page := [t for t in setup.turns.in_line(line, 1000, since) if t.id not in seen]:
+    while page := [
+        t for t in setup.turns.in_wait_queue(wait_queue, 1000, since) if t.id not in seen
+    ]:
         if page[0].conversation.scope != setup.scope.id:
             return
         yield from page

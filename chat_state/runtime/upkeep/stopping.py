@@ -73,7 +73,7 @@ def _keep(setup: Setup, turn: Turn, *, is_last_try: bool) -> bool:
     contents = (lease := Lease(setup, turn)).contents()
     speaker = events.for_listing(contents.payload).speaker
     entries = Entries(Context(setup, turn.conversation, speaker, StepLog(lease)))
-    stored = chunks.Chunks(turn.id, turn.attempt).read_on(setup.turns.chunks(turn.id))
+    stored = chunks.StoredDraft(turn.id, turn.attempt).read_on(setup.turns.chunks(turn.id))
     newest = entries.newest_first(50, across_conversations=False, everyone=False)
     own = [public(e) for e in takewhile(lambda e: e.created_at >= turn.arrival, newest)]
     data = [entry.data.get(SHOWN) for entry in own if isinstance(entry.data, dict)]

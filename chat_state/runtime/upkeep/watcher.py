@@ -21,7 +21,7 @@ from chat_state.process.heartbeat import heartbeat
 from chat_state.process.testing import current_test, in_isolated_test
 from chat_state.process.threads import Pool, per_process
 from chat_state.runtime.delivery.wakes import Wake, wakes
-from chat_state.runtime.engine import lines, recovery, relay, workers
+from chat_state.runtime.engine import recovery, relay, wait_queues, workers
 from chat_state.runtime.engine.reservations import GRACE
 from chat_state.runtime.engine.shutdown import shutdown
 from chat_state.runtime.setup import Setup, all_setups
@@ -87,7 +87,7 @@ class _Watch:
         self._store, self._watched, self._setups = store, watched, list[Setup]()
         self._looks, self._sweeps = Pool("watch", 1), Pool("sweep", 1)
         self._due_at = self._lines_at = self._chores_at = 0.0
-        """When to read the due turns, tend the lines, and do the chores."""
+        """When to read the due turns, tend the wait_queues, and do the chores."""
         self._is_away = self._is_behind = False
         self._marked: list[str] = []
         """The resume jobs that the last chores marked."""
@@ -113,7 +113,7 @@ class _Watch:
         now = monotonic()
         if now > self._lines_at:
             relayed = relay.catch_up(self._setups, _AT_ONCE)
-            found = lines.tend(self._setups) or relayed
+            found = wait_queues.wake_parked(self._setups) or relayed
             self._lines_at = now + (_EVERY * 0.9 if found else _LINES_EVERY)
         if now > self._due_at or wakes.waiting < _AT_ONCE / 4:
             self._queue_due_turns()

@@ -256,13 +256,13 @@ class TurnStorage:
         heads = self._backend.values(HEAD["due"], (scope.id,), ("key", "unfinished"))
         return [scope.conversation(unescape(key)) for key, count, *_ in heads if count]
 
-    def lines(self) -> Iterable[str]:
+    def wait_queues(self) -> Iterable[str]:
         """The lines in which any turn waits. Some may be of another key prefix, or empty."""
-        return self._backend.groups(TURN["line"])
+        return self._backend.groups(TURN["wait_queue"])
 
-    def in_line(self, line: str, limit: int, since: float = 0) -> list[Turn]:
-        """The first turns of a line that arrived ``since`` that time, in their order of arrival."""
-        return self._first("line", line, limit, since)
+    def in_wait_queue(self, wait_queue: str, limit: int, since: float = 0) -> list[Turn]:
+        """The first turns of a wait queue that arrived ``since`` that time, oldest first."""
+        return self._first("wait_queue", wait_queue, limit, since)
 
     def failed(self, scope: Scope) -> Iterator[Turn]:
         return self._backend.records(TURN["status"], scope.id, "failed")

@@ -71,11 +71,11 @@ class SqlBackend(Table, Backend):
 
     def ids(self, kind: Kind[Any]) -> Iterator[list[str]]:
         rows = model_of(kind).objects.filter(prefix=self.prefix)
-        for page in in_pages(self.database, rows.values_list("pk", kind.columns.get("id", "id"))):
+        for page in in_pages(self.database, rows.values_list("pk", kind.column("id"))):
             yield [id_ for _, id_ in page]
 
     def groups(self, index: Index) -> Iterator[str]:
-        [column], group = index.by, ""
+        [column], group = (index.kind.column(name) for name in index.by), ""
         following = f"SELECT min({column}) FROM {table(index.kind)} WHERE {column} > %(after)s"
         while group := self.scalar(following, {"after": group}):
             yield group

@@ -26,7 +26,7 @@ _SYNC = int(ExecStatus.PIPELINE_SYNC)
 
 
 class Query(NamedTuple):
-    statement: prepared.Statement
+    statement: prepared.PreparedStatement
     values: list[bytes | None]
     params: Mapping[str, Any]
     writes: bool = False

@@ -28,7 +28,7 @@ _OTHER_SESSION = {"26000", "42P05", "0A000"}
 _pooled: set[tuple[object, ...]] = set()
 
 
-class Statement(NamedTuple):
+class PreparedStatement(NamedTuple):
     name: str
     parameters: tuple[str, ...]
     body: str
@@ -36,13 +36,13 @@ class Statement(NamedTuple):
 
 
 @lru_cache(maxsize=1024)
-def parse(text: str) -> Statement:
+def parse(text: str) -> PreparedStatement:
     names = tuple(dict.fromkeys(_PARAMETER.findall(text)))
     body = _PARAMETER.sub(lambda found: f"${names.index(found[1]) + 1}", text)
     name = f"chat_state_{digest(text)[:24]}"
     # The settings go as more arguments, which are worked out before the statement is planned.
     arguments = ", ".join(["%s"] * len(names) + [*PLANNER_SETTINGS])
-    return Statement(name, names, body, f"EXECUTE {name}({arguments})")
+    return PreparedStatement(name, names, body, f"EXECUTE {name}({arguments})")
 
 
 def run(
@@ -62,7 +62,7 @@ def run(
 
 def _execute(
     connection: BaseDatabaseWrapper,
-    statement: Statement,
+    statement: PreparedStatement,
     params: Mapping[str, Any],
     known: set[str],
 ) -> tuple[list[Any], int]:

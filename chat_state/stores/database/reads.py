@@ -104,7 +104,7 @@ class Read(Statement):
             return _Select(
                 self.at, name, [*columns, *_NO_CURSOR], f"FROM {name} WHERE {self.these(kind)}"
             )
-        order = kind.columns.get(query.of.order, query.of.order) if query.of.order != "id" else "id"
+        order = kind.column(query.of.order) if query.of.order != "id" else "id"
         hint = _hint(query.of, order) if self.vendor == "mysql" else ""
         source = f"FROM {name} {hint} WHERE {self._range(query, order)}"
         return _Select(self.at, name, [*columns, order, "id"], source)
@@ -141,7 +141,10 @@ class Read(Statement):
 
 def _hint(index: Index, order: str) -> str:
     """MariaDB would rather sort a table, or walk its primary key, if one group is most of it."""
-    meta, wanted = model_of(index.kind)._meta, [*index.by, *[order] * (index.order != "id")]
+    meta, wanted = (
+        model_of(index.kind)._meta,
+        [*map(index.kind.column, index.by), *[order] * (index.order != "id")],
+    )
     declared = (*meta.indexes, *meta.constraints)
     fitting = [each.name for each in declared if [*each.fields[: len(wanted)]] == wanted]
     return f"FORCE INDEX ({', '.join(fitting)})" if fitting else "IGNORE INDEX (PRIMARY)"

@@ -149,7 +149,7 @@ class Statement:
 
     def column(self, kind: Kind[Any], name: str) -> str:
         quote = "`" if self.vendor == "mysql" else '"'
-        return f"{quote}{kind.columns.get(name, name)}{quote}"
+        return f"{quote}{kind.column(name)}{quote}"
 
 
 def table(kind: Kind[Any]) -> str:

@@ -242,5 +242,5 @@ def _parent(kind: Kind[Any]) -> str:
 
 
 def _postgres_type(kind: Kind[Any], name: str) -> str:
-    field = model_of(kind)._meta.get_field(kind.columns.get(name, name))
+    field = model_of(kind)._meta.get_field(kind.column(name))
     return next((sql for form, sql in _POSTGRES_TYPES.items() if isinstance(field, form)), "text")

@@ -143,7 +143,7 @@ def _turn(tx: Transaction, id_: str) -> None:
     for step_id in [*_Index(tx, "steps", id_)]:
         Records(tx).make(old_records.step(id_, step_id, _take(tx, "step", step_id)))
         _Index(tx, "steps", id_).remove(step_id)
-    conversation, line = row["conversation_ref"], row["line"]
+    conversation, line = row["conversation_ref"], row["wait_queue"]
     for name in ("unfinished", row["status"]):
         _Index(tx, name, conversation).remove(id_)
     for name in ("user_ref", "subject_ref"):

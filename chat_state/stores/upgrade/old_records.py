@@ -14,7 +14,7 @@ from chat_state.stores.schema import CONVERSATION_FIELDS, Kind, Row
 def row(kind: Kind[Any], stored: Any, **extra: Any) -> Row:
     """Format 1 had arrays. Later ones had objects, without the fields that had their defaults."""
     fields = format_1.by_name(kind.name, stored) if isinstance(stored, list) else {**stored}
-    fields |= extra
+    fields |= extra | {"wait_queue": fields.get("line", "")}
     if "conversation" in fields:
         fields.update(zip(CONVERSATION_FIELDS, fields["conversation"], strict=True))
     fields = kind.blank | kind.record._field_defaults | fields

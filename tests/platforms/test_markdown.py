@@ -14,7 +14,7 @@ from chat_state.contrib.slack.outlet import SlackOutlet
 from chat_state.contrib.telegram import Client, entities
 from chat_state.contrib.telegram.outlet import TelegramOutlet
 from chat_state.contrib.web.markup import blocks_of
-from chat_state.runtime.replies.content import Chunks
+from chat_state.runtime.replies.content import IteratorReply
 from chat_state.runtime.replies.markdown import escape
 from chat_state.runtime.replies.splitting import parts_of
 from tests.support import platform_rules as rules
@@ -181,7 +181,7 @@ def test_any_markdown_in_any_chunks_ends_as_valid_parts_with_every_word(pieces, 
     text = "".join(piece or f"w{number}z" for number, piece in enumerate(pieces))
     halves = "".join(map(chr, memoryview(text.encode("utf-16-le")).cast("H")))
     edges = [0, *sorted(cuts), len(halves) + 400]
-    source = Chunks([halves[a:b] for a, b in pairwise(edges)], True)
+    source = IteratorReply([halves[a:b] for a, b in pairwise(edges)], True)
 
     def checked():
         for outlet, fields_of, check in outlets(100 * is_small):

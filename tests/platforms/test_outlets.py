@@ -9,7 +9,7 @@ from chat_state import File, TranscriptsConfig
 from chat_state.contrib import slack, telegram
 from chat_state.exceptions import InvalidValue, ReplyRefused
 from chat_state.testing import advance
-from tests.contrib.chats import SECRET
+from tests.platforms.chats import SECRET
 from tests.support.events import click, texts
 from tests.support.platforms import (
     BOT,

@@ -8,11 +8,11 @@ from django.core.exceptions import ImproperlyConfigured
 from chat_state.process.user_code import call_user
 from chat_state.process.waiting import Mutex, sleep_unless_cancelled
 from chat_state.runtime.effects import Effects
-from chat_state.runtime.outlet import Call, MakeOutlet, Outlet, calling_platform
+from chat_state.runtime.outlet import CallKind, MakeOutlet, Outlet, calling_platform
 from chat_state.runtime.replies.pace import Pace
 
 
-class Shared:
+class ReplyContext:
     """Its steps and its outlets. Outside a turn, a step is only a call."""
 
     def __init__(self, effects: Effects) -> None:
@@ -45,13 +45,13 @@ class Shared:
             self._results[name] = run(name, fn, is_own=False) if is_in_turn else call_user(fn)
         return self._results[name]
 
-    def wait_needed(self, outlet: Outlet, call: Call, *, is_draft: bool = False) -> float:
+    def wait_needed(self, outlet: Outlet, call: CallKind, *, is_draft: bool = False) -> float:
         """As ``Pace.take``."""
         if not any((limits := outlet.rate_limits(call)).values()):
             return 0
         return self.effects.log.read(lambda: self.pace.take(limits, is_draft=is_draft))
 
-    def paced_step(self, name: str, outlet: Outlet, call: Call, fn: Callable[[], Any]) -> Any:
+    def paced_step(self, name: str, outlet: Outlet, call: CallKind, fn: Callable[[], Any]) -> Any:
         if self.has_run(name):
             return self.step(name)
         with self.pace.waiting(limits := outlet.rate_limits(call)):

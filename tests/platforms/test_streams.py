@@ -10,7 +10,7 @@ from chat_state.exceptions import RetryLater
 from chat_state.runtime.replies import drafts
 from chat_state.testing import advance, capture_replies
 from chat_state.testing.helpers import wait_until
-from tests.contrib.chats import slowly
+from tests.platforms.chats import slowly
 from tests.support.events import mention
 from tests.support.platform_rules import Refusal
 from tests.support.platforms import BOT

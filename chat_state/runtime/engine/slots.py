@@ -1,6 +1,6 @@
-"""``max_running_per_tenant``: which turns have one of a tenant's places.
+"""``max_running_per_tenant``: which turns have one of a tenant's slots.
 
-One record lists them, and changes by compare-and-swap. A place lasts as long as its turn's lease,
+One record lists them, and changes by compare-and-swap. A slot lasts as long as its turn's lease,
 so it needs no renewal, and a process that is killed frees it.
 """
 
@@ -12,12 +12,12 @@ from chat_state.runtime.setup import Setup
 from chat_state.stores import damage
 from chat_state.stores.codec import decode, dump
 from chat_state.stores.ids import digest
-from chat_state.stores.records import TenantPlaces, Turn
+from chat_state.stores.records import TenantSlots, Turn
 
 T = TypeVar("T")
 
 
-class Place(NamedTuple):
+class Slot(NamedTuple):
     """It is taken for a waiting turn, whose claim must follow."""
 
     attempts: int
@@ -28,18 +28,18 @@ class Place(NamedTuple):
     which rival workers can differ."""
 
 
-Holders = dict[str, Place]
+Holders = dict[str, Slot]
 
 
-class Places:
+class Slots:
     def __init__(self, setup: Setup, tenant_ref: str, cap: int, now: float) -> None:
         self._setup, self._tenant_ref, self._cap, self._now = setup, tenant_ref, cap, now
-        self._id = digest(setup.scope.id, "places", tenant_ref)
-        self._uncalled: list[Turn] = []
-        """Those that have a place, and are still in the line."""
+        self._id = digest(setup.scope.id, "slots", tenant_ref)
+        self._still_parked: list[Turn] = []
+        """Those that have a slot, and are still in the wait_queue."""
 
     def take(self, turn: Turn, runs_as: Turn) -> bool:
-        """Unless the free places are owed to turns that arrived before this one."""
+        """Unless the free slots are owed to turns that arrived before this one."""
 
         def decide(holders: Holders) -> bool:
             if turn.id not in holders:
@@ -47,35 +47,37 @@ class Places:
                 if len(holders) + len(earlier) >= self._cap:
                     return False
             rivals = holders[turn.id].runs_as.split() if turn.id in holders else []
-            holders[turn.id] = self._place(turn, {*rivals, runs_as.id})
+            holders[turn.id] = self._slot(turn, {*rivals, runs_as.id})
             return True
 
         return self._change(decide)
 
     def hand_out(self) -> list[Turn]:
-        """Give the free places to the first in the line, and say who is to be called."""
+        """Give the free slots to the first in the wait_queue, and say who is to be woken."""
 
         def decide(holders: Holders) -> list[Turn]:
             chosen = self._next(holders)
-            holders |= {turn.id: self._place(turn, {turn.id}) for turn in chosen}
-            return self._uncalled + chosen
+            holders |= {turn.id: self._slot(turn, {turn.id}) for turn in chosen}
+            return self._still_parked + chosen
 
         return self._change(decide)
 
-    def _place(self, turn: Turn, runs_as: set[str]) -> Place:
+    def _slot(self, turn: Turn, runs_as: set[str]) -> Slot:
         claim_by = self._now + lease_length(self._setup)
-        return Place(turn.attempt, claim_by, " ".join(sorted(runs_as)))
+        return Slot(turn.attempt, claim_by, " ".join(sorted(runs_as)))
 
     def _next(self, holders: Holders) -> list[Turn]:
-        """The first in the line, one for each free place."""
+        """The first in the wait_queue, one for each free slot."""
         if (free := self._cap - len(holders)) <= 0:
             return []
-        line = self._setup.turns.in_line(self._tenant_ref, free + len(self._uncalled))
-        return [turn for turn in line if turn.id not in holders][:free]
+        wait_queue = self._setup.turns.in_wait_queue(
+            self._tenant_ref, free + len(self._still_parked)
+        )
+        return [turn for turn in wait_queue if turn.id not in holders][:free]
 
     def _change(self, decide: Callable[[Holders], T]) -> T:
-        storage, rules = self._setup.storage.places, self._setup.rules
-        # No turn that has one of these places can still be running then.
+        storage, rules = self._setup.storage.slots, self._setup.rules
+        # No turn that has one of these slots can still be running then.
         ttl = 2 * (lease_length(self._setup) + rules.turn_timeout)
         while True:
             stored = storage.get(self._id)
@@ -87,23 +89,25 @@ class Places:
                 return result
 
     def _still_held(self, listed: Holders) -> Holders:
-        ids = {*listed, *(id_ for place in listed.values() for id_ in place.runs_as.split())}
+        ids = {*listed, *(id_ for slot in listed.values() for id_ in slot.runs_as.split())}
         turns = {turn.id: turn for turn in self._setup.turns.find([*ids])}
 
-        def is_held(turn: Turn | None, place: Place) -> bool:
-            if turn and turn.attempt == place.attempts and turn.position is not None:
-                return place.claim_by > self._now
-            started = filter(None, map(turns.get, place.runs_as.split()))
+        def is_held(turn: Turn | None, slot: Slot) -> bool:
+            if turn and turn.attempt == slot.attempts and turn.position is not None:
+                return slot.claim_by > self._now
+            started = filter(None, map(turns.get, slot.runs_as.split()))
             return any((each.lease_until or 0) > self._now for each in started)
 
-        held = {id_: place for id_, place in listed.items() if is_held(turns.get(id_), place)}
-        self._uncalled = [t for t in turns.values() if t.id in held and t.line == self._tenant_ref]
+        held = {id_: slot for id_, slot in listed.items() if is_held(turns.get(id_), slot)}
+        self._still_parked = [
+            t for t in turns.values() if t.id in held and t.wait_queue == self._tenant_ref
+        ]
         return held
 
 
-def _listed(stored: TenantPlaces | None) -> Holders:
+def _listed(stored: TenantSlots | None) -> Holders:
     """A damaged record has none, and is replaced. The cap holds again once their turns end."""
-    with damage.passing_over("The record of a tenant's places"):
+    with damage.passing_over("The record of a tenant's slots"):
         listed = decode(stored.holders) if stored else {}
-        return {id_: Place(int(n), float(at), str(ids)) for id_, (n, at, ids) in listed.items()}
+        return {id_: Slot(int(n), float(at), str(ids)) for id_, (n, at, ids) in listed.items()}
     return {}

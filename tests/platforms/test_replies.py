@@ -9,7 +9,7 @@ from django.core.exceptions import ImproperlyConfigured
 from chat_state.exceptions import InvalidValue
 from chat_state.runtime.events.staff import StaffReply
 from chat_state.testing import advance
-from tests.contrib.chats import SECRET, slowly
+from tests.platforms.chats import SECRET, slowly
 from tests.support.platform_rules import Refusal
 
 pytestmark = pytest.mark.backends("postgres")

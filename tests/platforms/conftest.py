@@ -1,7 +1,7 @@
 import pytest
 
 from chat_state import Retry, TranscriptsConfig
-from tests.contrib.chats import Chat
+from tests.platforms.chats import Chat
 
 
 @pytest.fixture(params=["slack", "slack async", "telegram", "telegram async"])

@@ -4,11 +4,11 @@ import math
 from typing import Any, NamedTuple
 
 from chat_state import Channel, Message
-from chat_state.contrib._shared import REDELIVERY_WINDOW
+from chat_state.contrib.platforms.payloads import REDELIVERY_WINDOW
 from chat_state.stores.ids import digest
 
 
-class Edit(NamedTuple):
+class PlatformEdit(NamedTuple):
     message: Message
     """As it is after the edit."""
     at: float = math.inf

@@ -1,0 +1,54 @@
+"""What the modules for chat platforms share. A module for another one needs only these names."""
+
+from chat_state.contrib.platforms.downloads import PIECE, fetch
+from chat_state.contrib.platforms.edits import PlatformEdit
+from chat_state.contrib.platforms.payloads import (
+    REDELIVERY_WINDOW,
+    REFUSALS,
+    Shape,
+    View,
+    parse,
+    plain_response,
+    quoted,
+    store_key,
+    webhook,
+    without,
+)
+from chat_state.contrib.platforms.replies import areply_through, reply_through
+from chat_state.process.offload import run_to_its_end
+from chat_state.process.user_code import call_user
+from chat_state.runtime.outlet import MAX_LABEL, Button, CallKind, MakeOutlet, Span
+from chat_state.runtime.replies.content import Content, Names, buttons_of
+from chat_state.stores.ids import digest
+from chat_state.stores.tokens import is_token, redact
+
+__all__ = [
+    "MAX_LABEL",
+    "PIECE",
+    "REDELIVERY_WINDOW",
+    "REFUSALS",
+    "Button",
+    "CallKind",
+    "Content",
+    "MakeOutlet",
+    "Names",
+    "PlatformEdit",
+    "Shape",
+    "Span",
+    "View",
+    "areply_through",
+    "buttons_of",
+    "call_user",
+    "digest",
+    "fetch",
+    "is_token",
+    "parse",
+    "plain_response",
+    "quoted",
+    "redact",
+    "reply_through",
+    "run_to_its_end",
+    "store_key",
+    "webhook",
+    "without",
+]
