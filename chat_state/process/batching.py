@@ -21,7 +21,10 @@ class _Call(GreenletEvent, Generic[Request, Answer]):
 
 
 class Batcher(Generic[Request, Answer]):
-    """A loop has one batch under way. The calls that are made meanwhile form the next."""
+    """Gathers greenlets' requests into batches.
+
+    Each loop has one batch under way. The calls that are made meanwhile form the next.
+    """
 
     def __init__(
         self, send: Callable[[list[Request]], Sequence[Answer | Exception]], most: int
@@ -34,7 +37,10 @@ class Batcher(Generic[Request, Answer]):
         self._queues: dict[asyncio.AbstractEventLoop, list[_Call[Request, Answer]]] = {}
 
     def call(self, request: Request) -> Answer:
-        """Call this in a greenlet. A cancellation does not take the request back."""
+        """Send the request in a batch, and return its answer.
+
+        Call this in a greenlet. A cancellation does not take the request back.
+        """
         call: _Call[Request, Answer] = _Call()
         loop = asyncio.get_running_loop()
         call.request = request
@@ -55,7 +61,10 @@ class Batcher(Generic[Request, Answer]):
     def _restart_if_calls_remain(
         self, loop: asyncio.AbstractEventLoop, queue: list[_Call[Request, Answer]], sender: object
     ) -> None:
-        """A loop that closes cancels and awaits all its tasks, even one that has not begun."""
+        """Start another sender if one has ended with calls still queued.
+
+        A loop that closes cancels and awaits all its tasks, even one that has not begun.
+        """
         if queue:
             self._start(loop)
 
@@ -89,7 +98,7 @@ def _answer(batch: list[_Call[Any, Answer]], answers: Sequence[Answer | Exceptio
 
 
 def _copy_of(error: BaseException) -> Exception:
-    """Each caller needs its own, or all their tracebacks would be one."""
+    """Copy a batch's error for one caller, so that callers do not share a traceback."""
     own = copy(error) if isinstance(error, Exception) else StoreUnavailable("It was interrupted.")
     own.__cause__ = error
     return own

@@ -1,4 +1,4 @@
-"""Names, in the log, the code that keeps our event loop from its other turns."""
+"""Logs the code that blocks our event loop, and so holds up its other turns."""
 
 import asyncio
 import threading
@@ -13,7 +13,11 @@ _EVERY = 0.5
 
 
 def report_blocking(loop: asyncio.AbstractEventLoop) -> None:
-    """Call this in the loop's thread. A task is blocking if it runs at two looks, with no pause."""
+    """Start logging the tasks that block ``loop``.
+
+    Call this in the loop's thread. A task is blocking if it is running at two checks in a row, with
+    no pause between them.
+    """
     thread, has_paused = threading.get_ident(), threading.Event()
     seen: object = None
     reported: object = None

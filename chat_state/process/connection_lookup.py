@@ -19,7 +19,7 @@ _callers_connections: ContextVar[ByAlias | None] = ContextVar(
 
 
 class _Handler(ConnectionHandler):
-    """Outside a turn it behaves as Django's own."""
+    """Gives code inside a turn that turn's connections. Outside, it behaves as Django's own."""
 
     def __getitem__(self, alias: str) -> BaseDatabaseWrapper:
         if (turns := self._of_turn(alias)) is None:
@@ -48,12 +48,18 @@ class _Handler(ConnectionHandler):
         return super().all(initialized_only) if turns is None else [*turns.copy().values()]
 
     def _of_turn(self, alias: str) -> ByAlias | None:
-        """The store's own connections have aliases that are not in the settings."""
+        """The turn's connections, or None if Django's own handler should serve this alias.
+
+        The store's own connections have aliases that are not in the settings.
+        """
         return _visible() if alias in self.settings else None
 
 
 def _visible() -> ByAlias | None:
-    """A coroutine can make no query, so it need not wait for the sole use of them."""
+    """The connections that this code sees in place of Django's own, if any.
+
+    A coroutine can make no query, so it need not wait for the sole use of them.
+    """
     if call := running_calls.get(threading.get_ident()):
         return call.hold()
     turn = running_turn.get()
@@ -67,7 +73,7 @@ def install() -> None:
 
 @contextmanager
 def showing_connections_to_loop() -> Iterator[None]:
-    """For a thread that is about to wait for a coroutine, which then sees the same objects."""
+    """Let a coroutine that this thread is about to wait for see the thread's connections."""
     own = None if running_turn.get() else {each.alias: each for each in connections.all()}
     outer = _callers_connections.set(own)
     try:
@@ -87,6 +93,6 @@ def connections_in_use() -> Sequence[BaseDatabaseWrapper]:
 
 
 def connection_in_use(alias: str) -> BaseDatabaseWrapper:
-    """The one among those with this alias, or else the one that Django has for the thread."""
+    """The connection in use with this alias, or else the one that Django has for the thread."""
     call = running_calls.get(threading.get_ident())
     return (call and call.in_use().get(alias)) or ConnectionHandler.__getitem__(connections, alias)

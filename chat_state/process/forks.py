@@ -8,7 +8,7 @@ _inherited: list[object] = []
 
 
 class ResetOnFork(ABC):
-    """For an object that lasts as long as its process. A child gets none of its threads."""
+    """A base for process-wide objects. A forked child resets them, as it lacks their threads."""
 
     def __init__(self) -> None:
         self._reset()

@@ -9,7 +9,7 @@ from chat_state.log import logger
 from chat_state.process.forks import ResetOnFork
 
 Beat = Callable[[], object]
-"""It must not wait for anything, since all others would be late. It hands I/O to a pool."""
+"""A timed callback. It must hand I/O to a pool and never wait, or all others would be late."""
 
 
 class Heartbeat(ResetOnFork):
@@ -36,7 +36,7 @@ class Heartbeat(ResetOnFork):
                 self._changed.notify()
 
     def cancel(self, beat: Beat) -> None:
-        """Do not call it, unless that has begun."""
+        """Cancel a scheduled ``beat``, unless its call has begun."""
         with self._changed:
             self._due.pop(beat, None)
 

@@ -35,16 +35,16 @@ _RELAYING_FUNCTIONS = {"cursor", "_cursor", "chunked_cursor", "temporary_connect
 
 
 class Borrower(Protocol):
-    """The turn whose connection object it is."""
+    """The turn that owns a ``Lending`` connection object."""
 
     timeout: float
-    """For how long it waits for a server connection."""
+    """For how long the turn waits for a server connection."""
 
     by_alias: dict[str, BaseDatabaseWrapper]
 
     @property
     def parent(self) -> "Borrower | None":
-        """The turn that has dispatched it, and is waiting for it."""
+        """The turn that has dispatched this one, and is waiting for it."""
 
     def is_stopped(self) -> bool: ...
 
@@ -56,16 +56,19 @@ class Borrower(Protocol):
 
 
 class Lending(BaseDatabaseWrapper):
-    """It is mixed into the class of the project's backend."""
+    """A mixin for the project's database backend, which borrows server connections as needed."""
 
     owner: Borrower
 
     def __init__(self, *arguments: Any) -> None:
         self._servers: ServerConnections | None = None
-        """Where its server connection came from, while it has one."""
+        """The pool that its server connection came from, while it has one."""
         self._parameters: object = None
         self._is_pinned = self._is_connecting = False
-        """It is pinned once the turn's own code has had a cursor, and so may have left state."""
+        """A pinned object keeps its server connection.
+
+        It is pinned once the turn's own code has had a cursor, and so may have left session state.
+        """
         self._needs_reset = False
         """Whether the project's code may have left state that the turn itself does not keep."""
         self._open_cursors: WeakSet[CursorWrapper] = WeakSet()
@@ -73,7 +76,7 @@ class Lending(BaseDatabaseWrapper):
 
     @property
     def connection(self) -> Any:
-        """The driver's. Tracing libraries read it too, so that pins nothing."""
+        """The driver's connection. Tracing libraries read it too, so reading it pins nothing."""
         if self._driver is not None and self.in_atomic_block and not self._needs_reset:
             self._needs_reset = _is_users_code(calling_frame())
         return self._driver
@@ -90,7 +93,10 @@ class Lending(BaseDatabaseWrapper):
         self._pin_if_asked_by_user()
 
     def connect(self) -> None:
-        """Receivers of ``connection_created`` pin nothing, since they run for each query again."""
+        """Take a server connection.
+
+        Receivers of ``connection_created`` pin nothing, since they run again for each query.
+        """
         self._is_connecting = True
         try:
             super().connect()
@@ -114,7 +120,7 @@ class Lending(BaseDatabaseWrapper):
         return driver
 
     def get_autocommit(self) -> bool:
-        """Django would connect only to answer this."""
+        """Answer from the settings while unconnected, as Django would connect only for this."""
         if self.connection is None and not self.in_atomic_block:
             return bool(self.settings_dict["AUTOCOMMIT"])
         return super().get_autocommit()
@@ -145,14 +151,17 @@ class Lending(BaseDatabaseWrapper):
             self.lend_back()
 
     def run_and_clear_commit_hooks(self) -> None:
-        """A hook can take long, or run another turn."""
+        """Return the server connection first, since a hook can take long, or run another turn."""
         hooks = self.run_on_commit
         self.lend_back()
         self.run_on_commit = hooks
         super().run_and_clear_commit_hooks()
 
     def note_closed(self, cursor: CursorWrapper) -> None:
-        """The garbage collector can close an iterator's cursor, in any thread."""
+        """Forget a closed cursor, and return the server connection if nothing else needs it.
+
+        The garbage collector can close an iterator's cursor, in any thread.
+        """
         self._open_cursors.discard(cursor)
         if self._is_unused():
             self.lend_back() if self.owner.lock_if_in_turn() else self.owner.lend_back_soon()
@@ -188,7 +197,10 @@ class Lending(BaseDatabaseWrapper):
                 servers.release()
 
     def _reset_session(self) -> bool:
-        """Whether it could be done. Django sets the session up again when it next connects."""
+        """Clear the server session's state, and say whether that could be done.
+
+        Django sets the session up again when it next connects.
+        """
         if self.vendor == "postgresql":
             with suppress(Error), self.wrap_database_errors, self.connection.cursor() as cursor:
                 cursor.execute("DISCARD ALL")
@@ -197,7 +209,10 @@ class Lending(BaseDatabaseWrapper):
 
 
 class _Cursor(CursorWrapper):
-    """It can outlive the call that opened it, as an iterator's does."""
+    """A cursor that takes the sole use of its turn's connections whenever it is used.
+
+    It can outlive the call that opened it, as an iterator's does.
+    """
 
     db: Lending
 
@@ -240,7 +255,10 @@ def _mixed(ours: type, theirs: type) -> type:
 
 
 def new_connection(alias: str, owner: Borrower) -> BaseDatabaseWrapper:
-    """One that any thread may use. SQLite has no server, and so no limit."""
+    """Make a connection object for the turn, which any thread may use.
+
+    SQLite has no server, so it borrows no server connection and has no limit.
+    """
     settings = without_pool(connections.settings[alias])
     connection = _backend(settings["ENGINE"])(settings, alias)
     connection.owner = owner
@@ -255,5 +273,8 @@ def _backend(engine: str) -> Callable[..., Any]:
 
 
 def without_pool(settings: dict[str, Any]) -> dict[str, Any]:
-    """Django's pool is the requests'. They could fill it while they wait for us, or we for them."""
+    """Return the database settings without Django's connection pool, which is for requests.
+
+    Requests could fill it while they wait for us, or while we wait for them.
+    """
     return settings | {"OPTIONS": {k: v for k, v in settings["OPTIONS"].items() if k != "pool"}}

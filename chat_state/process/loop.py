@@ -30,7 +30,7 @@ _GREEN_THREADS = (
 
 
 class SharedLoop(ResetOnFork):
-    """Starts on first use, and again after a fork."""
+    """The process's event loop, in a thread. It starts on first use, and again after a fork."""
 
     def _reset(self) -> None:
         self._starting = threading.Lock()
@@ -39,7 +39,10 @@ class SharedLoop(ResetOnFork):
         self._will_start = False
 
     def call(self, fn: Callable[..., Coroutine[Any, Any, T]], *args: Any) -> T:
-        """As ``async_to_sync``: it has our context, and its ORM calls come back to this thread."""
+        """Run ``fn`` on the loop, and wait for its result.
+
+        As with ``async_to_sync``, it has our context, and its ORM calls come back to this thread.
+        """
         with async_to_sync_on(self.ensure_started()), showing_connections_to_loop():
             return async_to_sync(fn)(*args)
 

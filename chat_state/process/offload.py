@@ -35,7 +35,7 @@ async def run_to_its_end(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwarg
     """As ``run_on_loop``, but a cancelled caller leaves at once, and ``fn`` goes on."""
     running = run_with_caller(state := Caller(), partial(fn, *args, **kwargs))
     if thread_waiting_for_loop() or transactions_around_loop():
-        return await running  # It uses that thread or transaction, which ends with the caller.
+        return await running  # ``fn`` uses that thread or transaction, which ends with the caller.
     state.transactions = []
     try:
         return await asyncio.shield(detach(running))
@@ -86,9 +86,10 @@ def start_user_code(fn: Callable[[], T], pool: Pool = handler_pool) -> AnyFuture
 
 
 class UserCodeExecutor(ThreadPoolExecutor):
-    """For ``run_in_executor``: its calls are part of the running turn, as a sync step is.
+    """An executor whose calls are part of the running turn, as a sync step is.
 
-    A loop's default executor must be of the base class. It starts none of that class's threads.
+    It serves ``run_in_executor``. It subclasses ``ThreadPoolExecutor`` since a loop's default
+    executor must, but starts none of that class's threads.
     """
 
     def __init__(self, pool: Pool = handler_pool, outside_turns: Executor | None = None) -> None:
@@ -126,7 +127,10 @@ def _in_context(call: Callable[[], T]) -> Callable[[], T]:
 
 
 def _outcome_of(call: Callable[[], T]) -> Future[T]:
-    """Wrapped, since asyncio would replace or refuse some kinds of exception."""
+    """Make the call, and return its result or its error in a finished future.
+
+    Unwrapped, asyncio would replace or refuse some kinds of exception.
+    """
     outcome: Future[T] = Future()
     settle(outcome, call)
     return outcome

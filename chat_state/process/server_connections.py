@@ -19,7 +19,8 @@ from chat_state.process.threads import wait_outside_pool
 _DEFAULT_LIMIT = 8
 # Under the 5 s for which PostgreSQL's DROP DATABASE waits, so a test run can end.
 _IDLE_LIFE = 1.0
-# To close in this time is no likelier than to close during the query itself.
+# A connection idle for less than this is not checked: it is no likelier to have closed than to
+# close during the query itself.
 _JUST_USED = 0.005
 _LONG_WAIT = 3.0
 _ADVICE = (
@@ -37,7 +38,10 @@ class _Idle(NamedTuple):
 
 
 def has_unread_data(driver: Any) -> bool:
-    """A server that closes an idle connection makes it readable, so this takes no round trip."""
+    """Whether the connection's socket is readable, as it is once the server has closed it.
+
+    This takes no round trip.
+    """
     try:
         return bool(select.select([driver], [], [], 0)[0])
     except (TypeError, ValueError):  # It has no socket, or the number is too high for select.
@@ -51,7 +55,7 @@ def idle_life(database: Mapping[str, Any], least: float) -> float:
 
 
 class ServerConnections:
-    """It holds the driver's connections. Turns that wait for one are served in their order."""
+    """A pool of the driver's connections. Turns that wait for one are served in order."""
 
     def __init__(self, alias: str) -> None:
         self._alias, self._mutex = alias, threading.RLock()
@@ -64,7 +68,7 @@ class ServerConnections:
     def take(
         self, parameters: object, connect: Callable[[], Any], timeout: float, callers: Set[object]
     ) -> Any:
-        """An idle connection that was made with these parameters, or else a new one.
+        """Return an idle connection that was made with these parameters, or else a new one.
 
         ``callers`` are the turns that hold one until the turn that is asking has ended.
         """
@@ -76,7 +80,7 @@ class ServerConnections:
             raise
 
     def give_back(self, driver: Any, parameters: object) -> None:
-        """For a connection that any other turn may use."""
+        """Return a clean connection to the pool, for any other turn to use."""
         with self._mutex:
             self._idle.append(_Idle(driver, parameters, monotonic()))
             self.release()
@@ -85,7 +89,7 @@ class ServerConnections:
             heartbeat.after(_IDLE_LIFE, self._close_idle)
 
     def release(self) -> None:
-        """For a connection that has been closed."""
+        """Free one connection's share of the limit, as when it has been closed."""
         with self._mutex:
             if self._waiting:
                 del self._waiting[ticket := next(iter(self._waiting))]

@@ -23,7 +23,10 @@ _PATIENCE = 0.05
 
 
 class _ShortCall(Flag):
-    """It is done once it has been made. A ``Future`` would cost more than most such calls."""
+    """A call, and a flag that is set once the call has been made.
+
+    A ``Future`` would cost more than most such calls.
+    """
 
     __slots__ = ("_call", "_context", "error", "result")
 
@@ -41,7 +44,7 @@ class _ShortCall(Flag):
 
 
 def call_short(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
-    """Call it where it may block, and may use the ORM."""
+    """Call ``fn`` in a thread where it may block and use the ORM, and return its result."""
 
     def with_connections() -> T:
         with as_user_call():
@@ -60,7 +63,7 @@ def call_short(fn: Callable[..., T], /, *args: Any, **kwargs: Any) -> T:
 
 
 def keep_logging_off_loops() -> None:
-    """A project's log handlers may send mail, or use the ORM."""
+    """Have greenlets log from a thread: a project's log handlers may send mail, or use the ORM."""
     handle = logger.handle
 
     def handle_off_loop(record: LogRecord) -> None:

@@ -41,14 +41,14 @@ def sharing_context_with_turns() -> Iterator[None]:
 
 
 def context_for_turn() -> Context:
-    """For a turn that is not its caller's own. It is empty, unless the caller is a test."""
+    """The context for a turn that is not its caller's own: empty, unless the caller is a test."""
     if shared := _tests_contexts[-1:]:
         return shared[0].copy()
     return copy_context() if in_isolated_test() else Context()
 
 
 def current_test() -> object:
-    """Something that changes when a test that limits the use of databases begins or ends."""
+    """A value that changes when a test that limits the use of databases begins or ends."""
     return database_guard()
 
 

@@ -40,7 +40,7 @@ _pools: WeakSet["Pool"] = WeakSet()
 
 
 def in_own_thread() -> bool:
-    """Whether no request cycle will ever close this thread's connections."""
+    """Whether this thread is one of ours, so that no request cycle will close its connections."""
     return _thread.ours
 
 
@@ -55,7 +55,10 @@ def adopting_thread() -> Iterator[None]:
 
 
 class Slots:
-    """Bounds the calls that hold a connection. Renewals pass: their small pools bound them."""
+    """Limits how many calls hold a store connection at once.
+
+    Renewals are exempt, since their small pools limit them.
+    """
 
     def __init__(self, count: int) -> None:
         # A queue, since a semaphore is written in Python, and costs ten times as much.
@@ -194,7 +197,7 @@ class Pool:
                 is_wanted = future.set_running_or_notify_cancel()
                 result: Any = is_wanted and Context().run(call)
             finally:
-                # Before the waiter wakes, or its next call would start another thread.
+                # Lower the load before the waiter wakes, or its next call would start a thread.
                 with self._mutex:
                     self.load, self._ended = self.load - 1, self._ended + 1
         except BaseException as error:
@@ -205,7 +208,11 @@ class Pool:
 
 
 def wait_outside_pool(lock: threading.Lock, timeout: float) -> bool:
-    """Acquire the lock, whose holder may first need a thread of this one's pool."""
+    """Acquire the lock, and say whether that was in time.
+
+    During a long wait this thread's pool may replace it, since the lock's holder may first need a
+    thread of that pool.
+    """
     timeout = min(timeout, threading.TIMEOUT_MAX)
     if (pool := _thread.pool) is None or timeout <= pool.replace_after:
         return lock.acquire(timeout=timeout)
@@ -216,7 +223,7 @@ def wait_outside_pool(lock: threading.Lock, timeout: float) -> bool:
 
 
 class InOrder(Executor):
-    """Makes its calls one after another, and holds no thread between them."""
+    """An executor that makes its calls one after another, and holds no thread between them."""
 
     def __init__(self, start: Callable[[Callable[[], Any]], Future[Any]]) -> None:
         """``start`` has a thread run one call."""
@@ -276,7 +283,7 @@ def per_process(owner: object, name: str, make: Callable[[], T]) -> T:
 
 
 def store_pool(store: object) -> Pool:
-    """Each store has its own, so one that hangs holds up no other."""
+    """The thread pool for one store's calls, so that a store which hangs holds up no other."""
     return per_process(store, "calls", lambda: Pool("store", 12))
 
 

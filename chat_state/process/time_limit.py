@@ -12,7 +12,7 @@ _GRACE = 0.25
 
 
 class TimeLimit:
-    """It must stop once ``stopped`` is done, or ``seconds`` after it started."""
+    """A function's time limit: it must stop once ``stopped`` is set, or after ``seconds``."""
 
     def __init__(self, seconds: float, *, watch: bool) -> None:
         """Without ``watch``, no thread is started, and ``overrun`` is never done."""
@@ -25,13 +25,13 @@ class TimeLimit:
         self.stopped.set()
 
     def start_clock(self) -> None:
-        """The function starts now. Waiting for a thread was none of its time."""
+        """Start timing, as the function starts. The wait for a thread does not count."""
         self._deadline = monotonic() + self.seconds
         if self._watch:
             heartbeat.after(self.seconds + _GRACE, self._on_overrun)
 
     def stop_clock(self) -> None:
-        """The function has ended. If it was in time, it stays so."""
+        """Stop timing, as the function ends. If it ended in time, it never counts as late."""
         heartbeat.cancel(self._on_overrun)
         if self.time_left() > 0:
             self._deadline = math.inf

@@ -33,7 +33,10 @@ def in_test_case(connection: BaseDatabaseWrapper) -> bool:
 
 
 def callers_connections() -> Sequence[BaseDatabaseWrapper]:
-    """Among them are all whose transactions this code is in, in a thread or on an event loop."""
+    """The caller's connections, in a thread or on an event loop.
+
+    They include every connection whose transaction this code is in.
+    """
     return transactions_around_loop() if running_loop() else connections_in_use()
 
 
@@ -87,7 +90,7 @@ def _find_transactions_around_loop() -> list[BaseDatabaseWrapper]:
 
 @contextmanager
 def using(lent: list[BaseDatabaseWrapper]) -> Iterator[None]:
-    """Make these this thread's connections. No other thread may use them meanwhile."""
+    """Make ``lent`` this thread's connections. No other thread may use them meanwhile."""
     thread, own = threading.current_thread(), connections.all(initialized_only=True)
     known = _by_thread.get(thread, {})
     _by_thread[thread] = known | {each.alias: each for each in lent}

@@ -42,11 +42,14 @@ _WAIT_OUTSIDE_TURN = 60.0
 
 running_turn: ContextVar["TurnConnections | None"] = ContextVar("chat_state_turn", default=None)
 running_calls: dict[int | None, "UserCall"] = {}
-"""By the id of the thread that is making each."""
+"""The user calls under way, by the id of the thread that is making each."""
 
 
 class TurnConnections:
-    """They are made on first use, and closed when the handler and all its calls have returned."""
+    """One turn's Django connection objects.
+
+    They are made on first use, and closed when the handler and all its calls have returned.
+    """
 
     def __init__(self, timeout: float, is_stopped: Callable[[], bool] = bool) -> None:
         self.timeout, self.is_stopped = timeout, is_stopped
@@ -61,7 +64,7 @@ class TurnConnections:
         return [each for each in self.by_alias.copy().values() if each.connection is not None]
 
     def is_only_its_handler_running(self) -> bool:
-        """Whether it is async, and has no sync call under way that could be in a transaction."""
+        """Whether only an async handler runs, and no sync call that could be in a transaction."""
         return self._references == 1 and self._is_on_loop
 
     def lock_if_in_turn(self) -> bool:
@@ -74,7 +77,7 @@ class TurnConnections:
     # The handler
 
     def given_to(self, handler: Callable[..., Any]) -> Callable[..., Any]:
-        """The handler, such that it and all the code that it starts use these connections."""
+        """Wrap the handler, so that it and all the code that it starts use these connections."""
 
         async def start(*arguments: Any) -> Any:
             return await self._await(handler(*arguments))
@@ -87,7 +90,10 @@ class TurnConnections:
         return start if iscoroutinefunction(handler) else call
 
     async def _await(self, work: Awaitable[T]) -> T:
-        """In the handler's own task, which a Stop cancels but does not wait for."""
+        """Await ``work`` with these connections, and keep them open until it ends.
+
+        This runs in the handler's own task, which a Stop cancels but does not wait for.
+        """
         self._bind_to_context()
         self.retain()
         self._is_on_loop = True
@@ -98,12 +104,12 @@ class TurnConnections:
             self.release()
 
     def _bind_to_context(self) -> None:
-        """Make them those of the present context, which is the handler's alone."""
+        """Bind these connections to the present context, which is the handler's alone."""
         running_turn.set(self)
         forget_waiting_thread()
         send_sync_calls_to(InOrder(lambda job: UserCall(self).start(sync_call_pool, job)))
 
-    # Their life
+    # Reference counting and closing
 
     def retain(self) -> None:
         with self._mutex:
@@ -134,13 +140,16 @@ class UserCall:
 
     @classmethod
     def in_context(cls) -> "UserCall":
-        """As part of the running turn. Outside one, it has connections of its own."""
+        """Make a call that belongs to the running turn. Outside a turn, it gets new connections."""
         is_ours = thread_waiting_for_loop() is threading.current_thread()
         waiting_thread = None if is_ours else executor_of_waiting_thread()
         return cls(running_turn.get() or TurnConnections(_WAIT_OUTSIDE_TURN), waiting_thread)
 
     def start(self, pool: Pool, fn: Callable[[], T]) -> Future[T]:
-        """A call that others may be waiting for never queues behind them for a thread."""
+        """Run ``fn`` as this call, in a thread of ``pool``.
+
+        A call that others may be waiting for uses the helper pool, so it never queues behind them.
+        """
         let_go_of_connections()  # This thread's own call may be in ``asyncio.run``.
         is_holder = any(isinstance(each, Lending) for each in self.turn.connected())
         must_not_queue = is_holder or self._waiting_thread
@@ -165,7 +174,7 @@ class UserCall:
                 running_calls.update({thread: outer}) if outer else running_calls.pop(thread)
                 self.turn.release()
 
-    # The sole use
+    # Exclusive use of the turn's connections
 
     def hold(self) -> ByAlias:
         if self.held is None:
@@ -180,7 +189,10 @@ class UserCall:
             self.held = None
 
     def in_use(self) -> ByAlias:
-        """Without waiting for another call, whose transaction would not be this one's."""
+        """The turn's connections if this call holds them or a transaction is open, else none.
+
+        That avoids waiting for another call, whose transaction would not be this one's.
+        """
         is_ours = self.held is not None or self.turn.is_in_transaction
         return self.hold() if is_ours else {}
 
@@ -205,7 +217,10 @@ class UserCall:
         return turn.by_alias
 
     def _use_waiting_threads_connections(self) -> ByAlias:
-        """That thread makes the ``sync_to_async`` calls, so it is kept busy for as long."""
+        """Borrow the connections of the thread that is waiting in ``async_to_sync``.
+
+        That thread makes the ``sync_to_async`` calls, so it is kept busy until they are returned.
+        """
         lent, has_returned = Future[ByAlias](), threading.Event()
 
         def lend() -> None:
@@ -228,12 +243,15 @@ class UserCall:
 
 
 def as_user_call() -> AbstractContextManager[None]:
-    """Around code that may use the ORM. In a thread of ours, nothing else would clean up."""
+    """A context for code that may use the ORM, which cleans up its connections afterwards.
+
+    It acts only in a thread of ours, where nothing else would clean up.
+    """
     is_cleaned_up = not in_own_thread() or threading.get_ident() in running_calls
     return nullcontext() if is_cleaned_up else UserCall.in_context().running()
 
 
 def let_go_of_connections() -> None:
-    """Before this thread waits for another call of its turn."""
+    """Give up the turn's connections, before this thread waits for another call of its turn."""
     if call := running_calls.get(threading.get_ident()):
         call.let_go()

@@ -35,7 +35,9 @@ def call_user(
     limit: TimeLimit | None = None,
     waits_if_stopped: bool = False,
 ) -> Any:
-    """A sync function gets a thread, and a coroutine an event loop, if this code has none.
+    """Call a user's function, sync or async, and return its result.
+
+    A sync function gets a thread, and a coroutine an event loop, if this code has none.
 
     With a ``limit``, a coroutine is cancelled by that, and not by our caller's cancellation. It
     is then left to clean up by itself, unless this ``waits_if_stopped``.

@@ -28,7 +28,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 AnyFuture = Future[T] | asyncio.Future[T]
 
-# Two for each turn that a process runs by default.
+# The most idle greenlets to keep: two for each turn that a process runs by default.
 _MOST_IDLE = 2000
 
 
@@ -38,7 +38,7 @@ class Caller:
     cancellation: asyncio.CancelledError | None = None
     """A cancellation that has arrived, and is put off until the function has returned."""
     has_left = False
-    """Whether it has stopped waiting for the function."""
+    """Whether the coroutine has stopped waiting for the function."""
     transactions: list[Any] | None = None
     """What ``transactions_around_loop`` has found, which is slow to find."""
 
@@ -47,7 +47,7 @@ _NO_COROUTINE = Caller()
 
 
 class _Worker(greenlet.greenlet):
-    """It is reused, since a new one costs more than most store calls."""
+    """A greenlet that runs sync code. It is reused: a new one costs more than most store calls."""
 
     caller: Caller
     work: Callable[[], object] | None
@@ -89,7 +89,10 @@ def run_on_loop(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> Cor
 
 
 def new_task(work: Coroutine[Any, Any, T], context: Context | None = None) -> asyncio.Task[T]:
-    """Not through the loop's task factory: an eager one would start it inside this greenlet."""
+    """Start a task, bypassing the loop's task factory.
+
+    An eager factory would start the task inside this greenlet.
+    """
     return asyncio.Task(work, loop=asyncio.get_running_loop(), context=context)
 
 
@@ -108,7 +111,7 @@ def _forget(task: asyncio.Task[Any]) -> None:
 
 
 async def run_with_caller(state: Caller, work: Callable[[], T]) -> T:
-    """``run_on_loop``, for one who needs the ``Caller``."""
+    """Run ``work`` as ``run_on_loop`` does, with a ``Caller`` that the calling code supplies."""
     idle = _idle.workers
     worker = idle.pop() if idle else _Worker(_serve)
     worker.parent = parent = getcurrent()
@@ -141,7 +144,10 @@ async def run_with_caller(state: Caller, work: Callable[[], T]) -> T:
 
 
 def _serve() -> None:
-    """No frame may refer to its own greenlet while that is suspended, or it is never collected."""
+    """A worker greenlet's main loop: run its work, store the outcome, and switch back.
+
+    No frame may refer to its own greenlet while that is suspended, or it is never collected.
+    """
     current: Any = getcurrent
     while True:
         try:
@@ -155,7 +161,7 @@ def _serve() -> None:
 
 
 def await_(awaitable: Awaitable[T]) -> T:
-    """Have the greenlet's coroutine await this. A cancellation reaches it."""
+    """Have the greenlet's coroutine await ``awaitable``, which a cancellation can reach."""
     try:
         result, error = getcurrent().parent.switch(awaitable)  # type: ignore[union-attr]
     except greenlet.GreenletExit:
@@ -166,7 +172,7 @@ def await_(awaitable: Awaitable[T]) -> T:
 
 
 class GreenletEvent:
-    """Something that one greenlet waits for, through any cancellation. Set it on the same loop."""
+    """An event that one greenlet waits for, through any cancellation. Set it on the same loop."""
 
     __slots__ = ("_future", "is_set")
 
@@ -192,7 +198,7 @@ class GreenletEvent:
 
 
 class Flag:
-    """Something that happens once. It is a future with no result, and far cheaper to make."""
+    """A one-time event. It works as a future with no result, and is far cheaper to make."""
 
     __slots__ = ("_callbacks",)
 
@@ -221,7 +227,10 @@ class Flag:
 
 
 def wait(*futures: AnyFuture[Any] | Flag, timeout: float | None = None) -> None:
-    """Until one of them is done, or the time has passed. Only a greenlet can wait for asyncio's."""
+    """Wait until one of the futures is done, or the timeout has passed.
+
+    Only a greenlet can wait for an asyncio future.
+    """
     if not in_greenlet():
         done = SimpleQueue[object]()
         for future in futures:
@@ -251,10 +260,10 @@ def _set_on(loop: asyncio.AbstractEventLoop, wakeup: GreenletEvent, future: obje
 
 
 def result_of(future: AnyFuture[T]) -> T:
-    """Wait for it, and give its result or raise its error."""
+    """Wait for the future, and return its result or raise its error."""
     if not future.done():
         wait(future)
-    # On some Pythons, ``result()`` takes an exception that is false for none.
+    # On some Pythons, ``result()`` mistakes a falsy exception for no exception.
     if (error := future.exception()) is not None:
         raise error
     return future.result()
@@ -265,7 +274,7 @@ def sleep(seconds: float) -> None:
 
 
 def sleep_unless_cancelled(seconds: float) -> None:
-    """For a wait that the caller may give up, with nothing left half done."""
+    """Sleep, but raise if the caller is cancelled. Use it where nothing is left half done."""
     if cancellation := caller().cancellation:
         raise cancellation
     await_(asyncio.sleep(seconds)) if in_greenlet() else time.sleep(seconds)

@@ -28,11 +28,11 @@ class Delivery(ABC):
     answers_caller: ClassVar[bool] = False
     """Whether ``dispatch`` gives its caller the outcome of the handler."""
     needs_shared_store: ClassVar[bool] = False
-    """Whether its turns run in other processes."""
+    """Whether the channel's turns run in other processes."""
     runs_in_pool: ClassVar[bool] = False
     """Whether each process answers its own wakes, and looks for due turns by itself."""
     needs_auto_resume: ClassVar[bool] = False
-    """Whether it has nothing that looks for due turns, so that web processes do that for it."""
+    """Whether web processes must look for due turns, since this delivery does not."""
 
     def __init__(self, rules: Rules) -> None:
         if rules.debounce and self.answers_caller:
@@ -55,13 +55,13 @@ class Delivery(ABC):
 
     @abstractmethod
     def horizon(self) -> float:
-        """For how many seconds it can put a wake off. Later turns are found when they are due."""
+        """The most seconds by which a wake can be delayed. Later turns are found when due."""
 
     @abstractmethod
     def wake(self, wake: Wake, at: float) -> None:
-        """Have a worker answer at this ``time.monotonic()``. With no id, any turn is meant.
+        """Have a worker answer at this ``time.monotonic()``. An empty turn id means any turn.
 
-        It never raises and never waits long, since resume makes up for a call that is lost.
+        It never raises and never waits long, since resume makes up for a wake that is lost.
         """
 
     def wake_again(self, store: StateStore, scope: Scope, due: Sequence[Conversation]) -> None:
@@ -92,7 +92,7 @@ class Delivery(ABC):
             logger.warning("Turns of channel %r wait for resume: %s", conversation.channel, error)
 
     def needs_wake(self, head: Head, at: float, now: float) -> bool:
-        """Not for a time past its horizon, nor if it will wake a worker sooner anyway."""
+        """Whether to send a wake for ``at``: not past the horizon, nor if one comes sooner."""
         return at - now <= self.horizon() and not now < (head.woken_for or 0) <= at
 
     def _next_wake(
@@ -107,7 +107,7 @@ class Delivery(ABC):
         at = due_at(turn, clock) if turn and turn.status != "running" else None
         if turn is None or at is None or not self.needs_wake(head, at, clock):
             return None, mode.corrected(snapshot)
-        # It names no turn, since by then another may be the next.
+        # The wake names no turn, since by then another may be the next.
         wake = Wake(snapshot.conversation, "", turn.tenant_ref)
         return (wake, snapshot.read_at + at - clock), mode.corrected(snapshot, at)
 

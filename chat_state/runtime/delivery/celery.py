@@ -21,7 +21,7 @@ from chat_state.stores.records import Conversation, Scope
 RUN_TURN = "chat_state.tasks.run_turn"
 # Slack waits 3 s for the webhook, and a broker that is down can take a client far longer.
 _PATIENCE = 1.0
-# Messages still being tried. Any more would only wait behind them.
+# The most messages that may still be trying to reach the broker. More would only wait behind them.
 _MAX_OVERDUE = 16
 # After a timeout, this is how long a hung handler may still occupy a prefork child.
 _KILL_AFTER = 30
@@ -52,16 +52,20 @@ class CeleryDelivery(Delivery):
         return bool(_app().conf.task_always_eager)
 
     def horizon(self) -> float:
-        """Workers hold delayed messages in memory, and brokers take them back within an hour."""
+        """Ten minutes.
+
+        Workers hold delayed messages in memory, and brokers take them back within an hour.
+        """
         return 600
 
     def wake(self, wake: Wake, at: float) -> None:
         self._send(wake.conversation.channel, wake.conversation.key, wake.turn_id, at - monotonic())
 
     def wake_again(self, store: StateStore, scope: Scope, due: Sequence[Conversation]) -> None:
-        """Only once the last round has left the broker, or a backlog would grow with every beat.
+        """Send a round of wakes for these conversations, once the last round has left the broker.
 
-        A round ends with an empty message, whose arrival shows that. So does a short queue.
+        Otherwise a backlog would grow with every beat. A round ends with an empty message, whose
+        arrival shows that the round has left. So does a short queue.
         """
         runs = store.storage.jobs.last_runs(sent := f"round sent {scope.id}", _received(scope))
         sent_at = runs.get(sent, 0)
@@ -75,7 +79,7 @@ class CeleryDelivery(Delivery):
         self._send(scope.channel, "", "", 0)
 
     def _send(self, channel: str, key: str, turn_id: str, delay: float) -> None:
-        # Both limits, or the project's own for all tasks would cut turn_timeout short.
+        # Set both limits, or the project's own for all tasks would cut turn_timeout short.
         limit = self.rules.turn_timeout + _KILL_AFTER
         limits = {"time_limit": limit, "soft_time_limit": limit - _KILL_AFTER / 2}
         try:
@@ -89,7 +93,7 @@ class CeleryDelivery(Delivery):
 
 
 def end_of_round(store: StateStore, scope: Scope) -> None:
-    """A worker has received the empty message."""
+    """Record that a worker has received the empty message that ends a round of wakes."""
     store.storage.jobs.mark(_received(scope))
 
 

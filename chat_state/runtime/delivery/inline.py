@@ -18,4 +18,4 @@ class InlineDelivery(Delivery):
         return 0
 
     def wake(self, wake: Wake, at: float) -> None:
-        """There is no worker. The conversation's next event, or resume, finds the turn."""
+        """Do nothing: there is no worker. The next event, or resume, finds the turn."""

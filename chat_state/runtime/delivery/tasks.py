@@ -37,7 +37,7 @@ class TasksDelivery(Delivery):
         super().__init__(rules)
 
     def runs_in_caller(self) -> bool:
-        """The immediate backend would run each turn inside the one before it."""
+        """True for the immediate backend, whose tasks would nest each turn in the one before."""
         immediate = import_string("django.tasks.backends.immediate.ImmediateBackend")
         return isinstance(_task().get_backend(), immediate)
 

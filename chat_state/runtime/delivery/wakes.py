@@ -1,4 +1,4 @@
-"""The queue of a process's background workers, and whose turn is next."""
+"""The queue of wakes for a process's background workers, shared fairly among tenants."""
 
 import threading
 from collections import Counter, deque
@@ -25,7 +25,10 @@ class Wake(NamedTuple):
 
 
 class Wakes(ResetOnFork):
-    """A free worker goes to the tenant that has the fewest. Each needs a thread to begin with."""
+    """Queues wakes, and gives each free worker to the tenant that has the fewest workers.
+
+    Each worker needs a thread to begin with.
+    """
 
     def _reset(self) -> None:
         self._changed = threading.Condition()
@@ -33,13 +36,16 @@ class Wakes(ResetOnFork):
         """Each tenant's queues, by how many workers it has, and then the overdue first."""
         self._queued, self._conversations = set[Wake](), Counter[str]()
         self._running = Counter[str]()
-        """By tenant, and with the handlers that were stopped but have not returned."""
+        """Workers by tenant, including handlers that were stopped but have not returned."""
         self._workers = self._threads = 0
 
     # Waiting
 
     def put(self, wake: Wake, *, is_overdue: bool = False) -> bool:
-        """Whether it was queued. Among equal tenants, one that is overdue goes first."""
+        """Queue a wake, and say whether it was queued.
+
+        Among tenants with equally many workers, an overdue wake goes first.
+        """
         tenant = wake.tenant_ref
         with self._changed:
             rank = self._running[tenant], _OVERDUE if is_overdue else _FRESH
@@ -57,7 +63,10 @@ class Wakes(ResetOnFork):
         return True
 
     def take(self) -> Wake:
-        """Wait until a worker is free for one. The caller must ``leave`` for it."""
+        """Wait for a wake and a free worker, and return the wake.
+
+        The caller must then ``leave`` for the wake's tenant.
+        """
         with self._changed:
             self._changed.wait_for(lambda: self._queued and self._has_free_worker())
             tenant, queue = next(iter(self._ranks[min(self._ranks)].items()))
@@ -68,7 +77,7 @@ class Wakes(ResetOnFork):
             return wake
 
     def _move(self, tenant: str, before: int) -> None:
-        """Its number of workers has changed. It goes to the back of its new rank."""
+        """Move a tenant whose number of workers has changed to the back of its new rank."""
         for kind in (_OVERDUE, _FRESH):
             if tenant in (queues := self._ranks.get((before, kind), {})):
                 if queue := queues.pop(tenant):
@@ -81,7 +90,7 @@ class Wakes(ResetOnFork):
         return len(self._queued)
 
     def served_tenants(self) -> list[str]:
-        """Those that have workers and wait for more, the greediest first."""
+        """The tenants that have workers and wait for more, those with the most workers first."""
         with self._changed:
             served = sorted((rank for rank in self._ranks if rank[0]), reverse=True)
             return [*dict.fromkeys(tenant for rank in served for tenant in self._ranks[rank])]
@@ -106,7 +115,10 @@ class Wakes(ResetOnFork):
 
     @contextmanager
     def reserving_worker(self, *, in_thread: bool) -> Iterator[bool]:
-        """Whether a turn may start now, with no wake. If so, no other gets its room meanwhile."""
+        """Yield whether a turn may start at once, with no wake.
+
+        If so, a worker is reserved for it until the block ends.
+        """
         with self._changed:
             if has_room := not self._queued and self._has_free_worker():
                 self.enter("", in_thread=in_thread)

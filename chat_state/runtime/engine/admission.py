@@ -25,19 +25,23 @@ from chat_state.stores.chat.swap import CompareAndSwap
 from chat_state.stores.ids import digest
 from chat_state.stores.records import AWAITS_SUBSCRIPTION, Change, Conversation, Snapshot, Turn
 
-# The second makes up for a first that was lost. More would only fill the broker in an outage.
+# The most wakes that arrivals send for one conversation's backlog. The second makes up for a first
+# that was lost. More would only fill the broker in an outage.
 _MOST_WAKES = 2
 # A platform redelivers for as long as it gets errors, which from a broken handler is for ever.
 _MAX_ATTEMPTS_BY_REDELIVERY = 5
 
 
 def early_edit_key(turn_id: str) -> str:
-    """Of the value that keeps an edit until its message arrives."""
+    """The key of the stored value that keeps an edit until its message arrives."""
     return f"chat_state:edit:{turn_id}"
 
 
 class Identifier(StrEnum):
-    """A callable of the user's must answer first. It may be async, so it is not called here."""
+    """A question that one of the user's callables must answer before an event is admitted.
+
+    The callable may be async, so it is not called here.
+    """
 
     USER = "user"
     TENANT = "tenant"
@@ -45,7 +49,7 @@ class Identifier(StrEnum):
 
 
 class NeedsIdentifier(NamedTuple):
-    """Nothing is decided yet. Answer, and try again from this snapshot."""
+    """A request to answer ``ask``, and then to try the admission again from this snapshot."""
 
     ask: Identifier
     snapshot: Snapshot
@@ -78,7 +82,7 @@ class Admission:
         self._setup, self.event = setup, event
         self._rules, self._mode = setup.rules, setup.rules.mode
         self.conversation = setup.scope.conversation(event.conversation)
-        """Where its turn is. For a click from elsewhere, that changes to its action's."""
+        """The conversation of the event's turn. A click from elsewhere moves to its action's."""
         self.turn_id = self.conversation.turn_id(event.platform, event.id)
         self.answers: dict[Identifier, str | None] = {}
         if setup.identify_user is None:
@@ -99,7 +103,10 @@ class Admission:
     def of_committed(
         cls, setup: Setup, payload: Payload, tenant: str, outbox_item: int | None
     ) -> "Admission":
-        """For a deferred event. Its caller was told that it is queued, so no bound refuses it."""
+        """The admission of an event that waited for its caller's transaction to commit.
+
+        The caller was told that it is queued, so ``max_pending`` does not refuse it.
+        """
         admission = cls(setup, payload.event)
         admission.answers = {Identifier.USER: payload.user_id, Identifier.TENANT: tenant}
         admission._trace, admission._is_committed = payload.trace, True
@@ -107,7 +114,7 @@ class Admission:
         return admission
 
     def check_handler(self) -> None:
-        """The site's own event is a mistake if nothing handles it."""
+        """Raise if the site itself has sent the event, and the channel has no handler for it."""
         if self._kind.is_from_the_site:
             names = self._kind(event=self.event, user_id=None).handler_names
             if not self._setup.handlers.has(names):
@@ -116,9 +123,13 @@ class Admission:
     def admit(
         self, terms: LeaseTerms | None = None, earlier: Snapshot | None = None
     ) -> Verdict | NeedsIdentifier:
-        """With the ``terms`` of a lease, a turn that may run at once is claimed as well."""
+        """Decide what becomes of the event, and commit that.
+
+        With the ``terms`` of a lease, a turn that may run at once is claimed as well.
+        """
         self._lease = terms
-        # Not while deciding: after a lost race, that is inside a transaction of the store's own.
+        # Look for the caller's transaction before deciding: after a lost race, the decision runs
+        # inside a transaction of the store's own.
         may_wait = self._kind.is_from_the_site and not self._is_committed
         self._waits_for_commit = may_wait and bool(open_transactions())
         ids = self.turn_id, self._kind.action_id(self.event, self._setup.store.key_prefix)
@@ -170,7 +181,7 @@ class Admission:
         return accepted
 
     def _decide_again(self, snapshot: Snapshot, known: Turn) -> Ruling:
-        """The event has a turn already. A redelivery runs one that has failed."""
+        """Decide on an event that has a turn already. A redelivery reruns a failed turn."""
         is_open = not known.needs_operator and known.attempt < _MAX_ATTEMPTS_BY_REDELIVERY
         is_expired = known.is_expired(snapshot.clock)
         if not (is_expired or (known.status == "failed" and is_open)):
@@ -186,14 +197,17 @@ class Admission:
         )
 
     def _move_to(self, conversation: Conversation | None) -> Ruling | None:
-        """A turn is changed only through the head of its own conversation."""
+        """Switch to ``conversation`` if it is another one, and have the event judged again.
+
+        A turn is changed only through the head of its own conversation.
+        """
         if conversation is None or conversation.id == self.conversation.id:
             return None
         self.conversation = conversation
         return None, None
 
     def _is_for_a_handler(self, snapshot: Snapshot) -> bool:
-        """Whether it is a message, and no person has taken its conversation over."""
+        """Whether the event is a message, and no person has taken its conversation over."""
         return self._kind.is_message and not snapshot.head.staff_ref
 
     def _drop_or_ask(self, snapshot: Snapshot) -> Ruling | None:
@@ -241,7 +255,10 @@ class Admission:
         return arrival
 
     def _enqueue(self, snapshot: Snapshot, arrival: Arrival, new: Payload | None = None) -> Ruling:
-        """``new`` is the payload, unless the turn is a failed one whose event came again."""
+        """Build the change that queues the turn, or refuse the turn if the queue is full.
+
+        ``new`` is the payload, unless the turn is a failed one whose event came again.
+        """
         arrival = (
             self._among_others(snapshot, arrival) if self._is_for_a_handler(snapshot) else arrival
         )

@@ -37,15 +37,15 @@ _LONG_PATIENCE = 24 * 3600
 
 
 class Attempt:
-    """Its lease is renewed from when it is made until its ending is committed."""
+    """One run of a claimed turn. Its lease is renewed until its ending is committed."""
 
     def __init__(self, setup: Setup, claim: Claim) -> None:
         self.setup, self.claim, self.turn = setup, claim, claim.turn
         self.lease = leases.Lease(setup, claim.turn)
         self.waiting_caller: Caller | None = None
-        """The request or the task whose own turn it is."""
+        """The request or the task that waits for this turn as its own, if any."""
         self.late_commit: Future[Ending] | None = None
-        """If the store was away at its end: the commit, which goes on in a thread of its own."""
+        """The ending's commit, retried in a thread of its own if the store was unavailable."""
         self._payload: Payload | None = None
         self._thread: Thread | Exception | None = None
         self._renewals = Renewals.of(setup.store)
@@ -64,7 +64,7 @@ class Attempt:
             self._thread = error
 
     def has_async_handler(self) -> bool:
-        """It prepares the attempt, to find out."""
+        """Whether the turn's handler is async. This prepares the attempt, to find out."""
         self._prepare()
         return bool(self._payload and self.setup.handlers.is_async(self._payload.handler_names))
 
@@ -152,7 +152,7 @@ class Attempt:
         return self._commit(judge(self.setup, self.lease, error))
 
     def release(self) -> Ending:
-        """Give the turn back unfinished, at no cost to it."""
+        """Put the turn back in the queue unfinished, without counting a failure."""
         self.lease.stop()
         return self._commit(Ending("released"))
 
@@ -207,5 +207,6 @@ class Attempt:
         self.lease.stop_clock()
         self._renewals.remove(self.lease)
         suspects.remove(self.lease)
-        # Their callbacks refer to us, and would keep all of the turn until a collection.
+        # The flag's callbacks refer to this attempt, and would keep the whole turn in memory until
+        # a garbage collection.
         self.lease.overrun.forget_callbacks()

@@ -16,14 +16,20 @@ Work = Callable[[], object]
 
 
 def start(setup: Setup, tenant_ref: str, work: Work) -> None:
-    """Where a channel has handlers of both kinds, its worker claims in a thread, and may move."""
+    """Start ``work`` on the shared loop if all the handlers are async, or else in a thread.
+
+    With handlers of both kinds, the worker claims in a thread, and may then move to the loop.
+    """
     if not (setup.handlers.are_all_async and start_on_loop(tenant_ref, work)):
         wakes.enter(tenant_ref, in_thread=True)
         background_pool.submit(partial(_work, tenant_ref, work, in_thread=True))
 
 
 def start_on_loop(tenant_ref: str, work: Work) -> bool:
-    """False if there can be no loop. The handler's call then says why, as its turn's error."""
+    """Start ``work`` on the shared loop.
+
+    Returns False if there can be no loop. The handler's call then says why, as its turn's error.
+    """
     with suppress(ImproperlyConfigured):
         shared_loop.ensure_started()
         wakes.enter(tenant_ref, in_thread=False)

@@ -35,7 +35,7 @@ class Claim(NamedTuple):
     turn: Turn
     snapshot: Snapshot
     payload: str | None
-    """Known only if the same commit added the turn."""
+    """The stored payload, known only if the same commit added the turn."""
     has_message_entry: bool = False
     """Whether that commit also wrote its message into the transcript, and named its owner."""
 
@@ -51,7 +51,7 @@ class Blocked(Enum):
 
 
 class Parked(NamedTuple):
-    """The next turn now waits in a wait_queue."""
+    """The result of a claim that has put the next turn into a wait queue instead."""
 
     turn: Turn
 
@@ -81,7 +81,7 @@ class ClaimRenewal:
             Renewals.of(self._setup.store).remove(self._held)
 
     def cover(self, claim: Claim) -> None:
-        """Call this before each try to commit it."""
+        """Start renewing the claim's lease. Call this before each try to commit the claim."""
         setup, turn = self._setup, claim.turn
         if in_greenlet() and setup.store.can_renew():
             self.__exit__()
@@ -90,7 +90,7 @@ class ClaimRenewal:
 
 
 def retake_if_late(setup: Setup, lease: Lease, claim: Claim) -> None:
-    """If a claim has taken long to be answered, its lease may be nearly over, or over."""
+    """Take the lease afresh if the claim's answer was so slow that half of it has passed."""
 
     def decide(snapshot: Snapshot) -> tuple[None, Change]:
         if not (turn := snapshot.turn) or turn.owner != lease.turn.owner:
@@ -108,14 +108,20 @@ def lease_terms(setup: Setup) -> LeaseTerms:
 
 
 def starts_on_arrival(setup: Setup) -> bool:
-    """Whether the commit that queues a turn may claim it. For a place, it must be stored first."""
+    """Whether the commit that queues a turn may claim it.
+
+    To take a slot under a tenant's cap, a turn must be stored first.
+    """
     return not setup.rules.max_running_per_tenant
 
 
 def claim_next(
     setup: Setup, conversation: Conversation, only: str, admit: Admit
 ) -> Claim | Blocked | Parked | None:
-    """If ``only`` names a turn, do nothing unless that is the next."""
+    """Claim the conversation's next turn, or say why not.
+
+    If ``only`` names a turn, do nothing unless that turn is the next.
+    """
 
     def decide(renewal: ClaimRenewal, snapshot: Snapshot) -> Ruling:
         found, writes = _decide(setup, only, admit, snapshot)

@@ -10,7 +10,10 @@ from chat_state.stores.records import Change, Snapshot, Turn, TurnContents
 
 
 def dependents_of(turns: TurnStorage, leaders: Sequence[Turn]) -> list[Turn]:
-    """Those that are still theirs. For most turns there are none, and nothing is read."""
+    """Load the dependents that still belong to these turns.
+
+    Most turns have none, and then nothing is read.
+    """
     ids = {id_: turn for turn in leaders for id_ in turn.dependent_ids}
     owners = {"", *(turn.id for turn in leaders)}
     found = turns.find([*ids]) if ids else []

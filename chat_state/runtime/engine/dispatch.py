@@ -37,12 +37,12 @@ class Dispatch:
         self._admission = Admission(setup, event)
         self._admission.check_handler()
         self._attempt: Attempt | None = None
-        """Of its own turn, if the caller is to run that."""
+        """The attempt at the event's own turn, if the caller is to run it."""
         self._reservation: Reservation | None = None
 
     @cached_property
     def _runner(self) -> Runner:
-        """Not before the verdict, which may be in another conversation than the event's."""
+        """The runner, made lazily: admission may move the turn to another conversation."""
         return Runner(self._setup, self._admission.conversation, self._admission.turn_id)
 
     def run(self) -> Outcome:
@@ -62,7 +62,7 @@ class Dispatch:
         if self._attempt:
             self._runner.run_and_proceed(self._attempt)
         elif verdict.claim:
-            pass  # It has started in the background.
+            pass  # The turn has started in the background.
         elif verdict.runnable and self._setup.delivery.runs_in_caller():
             self._runner.proceed()
         elif verdict.needs_wake:

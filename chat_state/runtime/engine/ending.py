@@ -12,13 +12,13 @@ from chat_state.runtime.retry import Pause, is_outage, pause_after, service_of
 from chat_state.runtime.setup import Setup
 from chat_state.stores.records import AWAITS_SUBSCRIPTION, Change, Head, Snapshot, Turn
 
-# A release costs a turn nothing. One that meets this many is causing them, as by a write that the
-# store always refuses, and must fail where it is seen.
+# A release uses none of a turn's retries. A turn that is released this many times is the cause, as
+# by a write that the store always refuses, and must fail so that someone sees it.
 _MAX_RELEASES = 20
 
 
 class Ending(NamedTuple):
-    """``judge`` proposes one, and ``settle`` says what came of that."""
+    """How an attempt ended. ``judge`` proposes an ending, and ``settle`` gives the final one."""
 
     result: Literal["finished", "retrying", "failed", "released", "lost", "interrupted"]
     error: BaseException | None = None
@@ -29,18 +29,18 @@ class Ending(NamedTuple):
 
     @property
     def runs_again(self) -> bool:
-        """Whether it waits for a retry, or its messages for the turn that interrupted it."""
+        """Whether the turn awaits a retry, or its messages await the turn that interrupted it."""
         return self.result in ("retrying", "interrupted")
 
     @property
     def awaited_service(self) -> str | None:
-        """What it waits for, if it has met an outage."""
+        """The service that the turn waits for, if it is retrying after an outage."""
         is_waiting = self.result == "retrying" and self.error is not None and is_outage(self.error)
         return service_of(self.error) if is_waiting and self.error is not None else None
 
 
 def judge(setup: Setup, lease: Lease, error: BaseException | None) -> Ending:
-    """From how the handler ended, and from what its lease has met."""
+    """Propose an ending, from the handler's error and from what has happened to the lease."""
     if lease.time_left() <= 0:
         return Ending("failed", lease.timeout_error(), needs_operator=True)
     is_lost = lease.refused or (error is not None and lease.stopped.done())
@@ -63,7 +63,7 @@ def judge(setup: Setup, lease: Lease, error: BaseException | None) -> Ending:
 def settle(
     setup: Setup, lease: Lease, ending: Ending, snapshot: Snapshot
 ) -> tuple[Ending, Change | None]:
-    """The change that makes the ending so, if the turn is still ours."""
+    """Return the final ending, and the change that records it if the turn is still ours."""
     turn = snapshot.turn
     # After an outage or an exit, a caller that went on would only meet the same trouble again.
     is_troubled = ending.result == "released" and ending.error is not None
@@ -117,7 +117,10 @@ def _transition(setup: Setup, snapshot: Snapshot, turn: Turn, ending: Ending) ->
 
 
 def _follow_ups(setup: Setup, snapshot: Snapshot, turn: Turn) -> list[Turn]:
-    """Those that it leaves with no subscription, up to the next message that may yet make one."""
+    """The follow-ups that a failed message leaves waiting for a subscription.
+
+    The list stops at the next message that may yet subscribe.
+    """
     if not kind_of(turn).is_message or snapshot.subscribed or snapshot.head.unfinished < 2:
         return []
     messages = (t for t in setup.turns.unfinished(turn.conversation) if kind_of(t).is_message)

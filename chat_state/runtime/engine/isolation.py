@@ -15,7 +15,7 @@ T = TypeVar("T")
 
 
 def may_start() -> bool:
-    """Not in a process that is stopping, and not inside the caller's transaction.
+    """Whether a turn may start here: not during shutdown, nor in the caller's transaction.
 
     A rollback would take the handler's rows but leave its turn finished. The handler must also
     see what the caller is about to commit, and wait for none of its locks.
@@ -24,9 +24,10 @@ def may_start() -> bool:
 
 
 def run_isolated(turn: Callable[[], T], overrun: Flag | None) -> T | None:
-    """With ``overrun``, the turn gets another thread, and is left once that is done.
+    """Run a turn in a context apart from the caller's.
 
-    Without, this is a worker's thread or a greenlet, which has nothing to hide.
+    With ``overrun``, the turn gets another thread, and None is returned if that flag is set first.
+    Without, the caller is a worker's thread or a greenlet, and the turn runs in it directly.
     """
     run = partial(run_in_context, context_for_turn(), turn)
     if overrun is None or in_isolated_test():
@@ -36,7 +37,10 @@ def run_isolated(turn: Callable[[], T], overrun: Flag | None) -> T | None:
 
 
 def needs_own_connections(*, is_callers_own: bool) -> bool:
-    """A turn keeps those of a test case, or of the thread whose ``dispatch`` is running it."""
+    """Whether a turn needs Django connections of its own.
+
+    It keeps those of a test case, or of the thread whose ``dispatch`` is running it.
+    """
     if in_greenlet():
         return not transactions_around_loop()
     return not (is_callers_own or in_isolated_test())

@@ -17,7 +17,10 @@ from chat_state.stores.records import Fence, Turn
 def write_in_attempt(
     effects: Effects, turn: Turn, payload: Payload, earlier: Mapping[str, Payload]
 ) -> None:
-    """``earlier`` has the messages that were merged into the turn, by the ids of their turns."""
+    """Write the conversation's owner and the turn's messages, as an attempt starts.
+
+    ``earlier`` has the messages that were merged into the turn, by the ids of their turns.
+    """
     if _names_owner(turn, payload):
         note = effects.context.setup.storage.owners.note
         effects.log.write(partial(note, turn.conversation, turn.user_ref), None)
@@ -29,9 +32,10 @@ def write_in_attempt(
 
 
 def writes_for_claim(setup: Setup, turn: Turn, payload: Payload) -> list[Write]:
-    """The same for a new turn, in the commit that starts it, which saves a commit.
+    """The writes of ``write_in_attempt``, for the commit that adds and claims a new turn.
 
-    It is empty if the attempt must do this, since it needs a read or has no entry to write.
+    That saves a commit. The list is empty if a read is needed or there is no entry to write, and
+    the attempt then makes the writes itself.
     """
     rules = setup.rules
     if turn.merged or payload.replaces or not rules.keeps_transcripts:
@@ -49,7 +53,10 @@ def writes_for_claim(setup: Setup, turn: Turn, payload: Payload) -> list[Write]:
 
 
 def _remove_replaced(effects: Effects, payload: Payload) -> None:
-    """Summaries go first, since a rerun finds them only by the entries that they cover."""
+    """Remove the entries that an edited message replaces, with their summaries and files.
+
+    Summaries go first, since a rerun finds them only by the entries that they cover.
+    """
     if payload.replaces and (replaced := effects.entries.replaced_by(payload.replaces)):
         setup, conversation, _, log = effects.context
         since = min(entry.created_at for entry in replaced)

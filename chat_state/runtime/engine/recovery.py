@@ -31,12 +31,15 @@ _MAX_OUTAGES = 8
 
 
 def resume(setup: Setup) -> int:
-    """Run them here, whatever the delivery: this must work while the broker is down."""
+    """Run the channel's due turns in this process, and count them.
+
+    The delivery is bypassed, since this must work while the broker is down.
+    """
     return drain_all(setup, _due(setup))
 
 
 def resume_by_delivery(setup: Setup) -> None:
-    """Have them run where the channel's turns usually do."""
+    """Have the channel's due turns run wherever its delivery usually runs them."""
     if setup.delivery.runs_in_caller():
         resume(setup)
     elif due := _due(setup):
@@ -45,7 +48,7 @@ def resume_by_delivery(setup: Setup) -> None:
 
 
 def proceed_all(setup: Setup, conversations: list[Conversation]) -> None:
-    """After an operator's change: run or wake, as the delivery says."""
+    """After an operator's change, run these conversations' turns or wake workers for them."""
     if setup.delivery.runs_in_caller():
         with suppress(StoreUnavailable):  # The change is made, and resume will find the turns.
             drain_all(setup, conversations)
@@ -56,7 +59,7 @@ def proceed_all(setup: Setup, conversations: list[Conversation]) -> None:
 
 
 def drain_all(setup: Setup, conversations: Iterable[Conversation]) -> int:
-    """Run their turns, and those that these call from a wait_queue. Counts the turns."""
+    """Run these conversations' turns, and the parked turns that they wake. Return the count."""
     workers.start(setup)
     count, left = 0, list(conversations)
     while left:
@@ -69,7 +72,7 @@ def drain_all(setup: Setup, conversations: Iterable[Conversation]) -> int:
 
 
 def _drain_side_by_side(setup: Setup, runners: list[Runner]) -> None:
-    """So that a slow or hung handler holds up only its own."""
+    """Drain the runners concurrently, so that a slow or hung handler holds up only its own."""
     outages: list[StoreUnavailable] = []
     resumer = caller()
 

@@ -1,4 +1,4 @@
-"""Applies what waited for a transaction: at its commit, or later if the process died then."""
+"""Applies outbox items: when their transaction commits, or later if the process died then."""
 
 from collections.abc import Iterator, Sequence
 from functools import partial
@@ -52,7 +52,10 @@ def catch_up(setups: Sequence[Setup], limit: int | None = None) -> int:
 
 
 def _left_by(setups: Sequence[Setup]) -> Iterator[Item]:
-    """A database that is away, and is not the store's own, holds up only its own items."""
+    """Yield these channels' committed outbox items, from each database.
+
+    If a database other than the store's is unavailable, only its own items are held up.
+    """
     first = setups[0]
     for using in first.outbox.aliases():
         try:

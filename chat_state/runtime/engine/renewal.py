@@ -35,7 +35,10 @@ Held = Lease | _Claimed
 
 
 class Renewals:
-    """Each store has its own, with its own threads, so that one which hangs delays no other."""
+    """Keeps one store's leases alive.
+
+    Each store has its own, with its own threads, so that a store which hangs delays no other.
+    """
 
     def __init__(self, store: StateStore) -> None:
         self._store, self._mutex = store, threading.Lock()
@@ -62,14 +65,14 @@ class Renewals:
             self._unanswered.discard(lease)
 
     def add_claim(self, fence: Fence, length: float) -> Held:
-        """For a greenlet's claim, whose answer a blocked event loop could keep it from hearing."""
+        """Start renewing a greenlet's claim, whose answer a blocked event loop could delay."""
         self.add(claimed := _Claimed(fence, length))
         return claimed
 
     def _beat(self) -> None:
         now = monotonic()
         with self._mutex:
-            # Those that are nearly due come along, or leases would drift into a call each.
+            # Include the leases that are nearly due, or they would drift into one call each.
             renewing = _due(self._renew_at, now, lambda lease: renewal_delay(lease.length) / 2)
             checking = _due(self._check_at, now, lambda lease: _CHECK_EVERY / 2) - renewing
             overdue = renewing & self._unanswered
@@ -102,7 +105,7 @@ class Renewals:
                 self._unanswered.difference_update(batch)
                 for lease in batch:
                     if lease.fence in left and lease in self._renew_at:
-                        # One that was passed over for being locked has less left, so is due sooner.
+                        # A lease skipped for being locked has less time left, so it is due sooner.
                         used = lease.length - left[lease.fence]
                         at = asked_at + renewal_delay(lease.length) - used
                         self._renew_at[lease] = max(at, self._renew_at[lease])

@@ -21,7 +21,10 @@ _RENEW_EVERY = 2.0
 
 
 class Reservation:
-    """Lasts until ``dispatch`` has returned and the caller's transaction, if any, has ended."""
+    """Marks a conversation's next turn as one that its ``dispatch`` will start.
+
+    The mark lasts until ``dispatch`` has returned and the caller's transaction, if any, has ended.
+    """
 
     def __init__(self, setup: Setup, conversation: Conversation) -> None:
         """Call this in the thread that has the caller's connections."""
@@ -36,7 +39,7 @@ class Reservation:
         self._renew_later()
 
     def note_return(self) -> None:
-        """``dispatch`` is returning or raising."""
+        """Record that ``dispatch`` is returning or raising."""
         self._is_dispatching = False
 
     def _renew_later(self) -> None:
@@ -53,7 +56,10 @@ class Reservation:
 
 
 def is_reserved(setup: Setup, turn: Turn, now: float) -> bool:
-    """Whether a caller may be about to start it. A timer, a retry or a dead turn has no caller."""
+    """Whether a caller may be about to start the turn.
+
+    A timer, a retry, or a turn whose worker has died has no caller.
+    """
     if turn.status in ("pending", "running") or (turn.ready_at or 0) > turn.queued_at:
         return False
     return now - turn.queued_at < GRACE or bool(setup.store.get(_key(turn.conversation)))

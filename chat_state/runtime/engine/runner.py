@@ -44,21 +44,24 @@ class Runner:
         """How the caller's own turn ended, if it ran here."""
         self.count = 0
         self.woken: list[Conversation] | None = None
-        """A caller that will itself run the parked turns which this runner wakes sets a list."""
+        """If a list, woken turns' conversations are added to it, for the caller to run."""
         self._was_woken = False
         self._time_for_others = CALLERS_TIME if own_id else math.inf
 
     # Getting turns going
 
     def proceed(self, turn: Turn | None = None) -> None:
-        """Run or wake, as the delivery says. If that fails, resume will. ``turn`` saves a load."""
+        """Run the conversation's turns or wake a worker, as the delivery says.
+
+        If that fails, resume will find them. Passing the next ``turn`` saves a load.
+        """
         with self._leaving_an_outage_to_resume():
             self._setup.wake(self._conversation, turn)
             if self._setup.delivery.runs_in_caller():
                 self.drain()
 
     def hand_over(self) -> None:
-        """Go on in the background, for a caller that cannot."""
+        """Continue the conversation in a background thread, for a caller that cannot."""
         background_pool.start(Runner(self._setup, self._conversation).proceed)
 
     def start(self, attempt: Attempt) -> None:
@@ -92,7 +95,7 @@ class Runner:
             self.hand_over()
 
     async def _continue_on_this_loop(self) -> None:
-        """The handlers' clients may be bound to this loop.
+        """Run the remaining turns on this loop, to which the handlers' clients may be bound.
 
         It first waits a moment: a loop that served one request cancels it, and a thread takes over.
         """
@@ -118,13 +121,13 @@ class Runner:
         return attempt is not None and self._run(attempt)
 
     def begin(self, claim: Claim) -> Attempt:
-        """Call this right after the claim, so that renewal starts at once."""
+        """Make the claim's attempt. Call this right after the claim, so renewal starts at once."""
         attempt = Attempt(self._setup, claim)
         shutdown.add(attempt, listen=not self._is_task)
         return attempt
 
     def release_unconfirmed(self, claim: object) -> None:
-        """A claim that was made, with its reply lost, would else be counted as a worker's death."""
+        """Release a claim whose commit got no reply, or it could count as a worker's death."""
         if isinstance(claim, Claim):
             helper_pool.start(partial(self._release, self.begin(claim)))
 
@@ -179,7 +182,10 @@ class Runner:
         return ending.more
 
     def _moves_to_loop(self, attempt: Attempt) -> bool:
-        """A background worker in a thread goes on on the event loop, if the handler is async."""
+        """Move a background worker from its thread to the event loop, if the handler is async.
+
+        Returns whether it has moved.
+        """
         if not self._was_woken or self._is_task or in_greenlet() or not attempt.has_async_handler():
             return False
         rest = partial(self.run_and_proceed, attempt)
@@ -198,7 +204,10 @@ class Runner:
         return self._end(attempt, partial(attempt.end, error))
 
     def _end_when_overrun(self, attempt: Attempt) -> None:
-        """A handler that blocks cannot be stopped, so another thread ends its turn and goes on."""
+        """Have another thread end the turn and go on, if the handler outruns its time.
+
+        A handler that blocks cannot be stopped.
+        """
 
         attempt.lease.overrun.add_done_callback(partial(self._on_overrun, attempt))
 
@@ -226,7 +235,7 @@ class Runner:
         return ending
 
     def _wake_parked(self, left: Turn, *, after_outage: bool = False) -> None:
-        """Call the turns that may start, now that this one has ended or is parked."""
+        """Wake the parked turns that may start because ``left`` has ended or is parked."""
         setup = self._setup
         with self._leaving_an_outage_to_resume():
             woken = wait_queues.after_outage(setup, left.service) if after_outage else []

@@ -57,7 +57,7 @@ class Shutdown(ResetOnFork):
     # The signal
 
     def listen(self, reason: object) -> None:
-        """Come before the SIGTERM handler that there is, for as long as any reason is left."""
+        """Handle SIGTERM ahead of the existing handler, for as long as any reason is left."""
         self._listeners.add(reason)
         self._update_soon()
 
@@ -74,7 +74,7 @@ class Shutdown(ResetOnFork):
         self._update_soon()
 
     def _update_soon(self) -> None:
-        """Only the main thread may set a signal's handler."""
+        """Have the main thread update the SIGTERM handler, which no other thread may do."""
         if threading.current_thread() is threading.main_thread():
             self._update_handler()
         elif not self._update_is_due:
@@ -101,7 +101,10 @@ class Shutdown(ResetOnFork):
             signal.raise_signal(signal.SIGTERM)
 
     def _is_ours_to_end(self, attempt: Attempt) -> bool:
-        """A server or a worker that handles the signal itself waits for its own callers."""
+        """Whether our SIGTERM handler must end this attempt.
+
+        A server or a worker that handles the signal itself waits for its own requests and tasks.
+        """
         caller = attempt.waiting_caller
         return not (callable(self._before) and caller and not caller.has_left)
 
@@ -122,7 +125,10 @@ class Shutdown(ResetOnFork):
         self._finish(lambda attempt: True)
 
     def _finish(self, ends_here: Callable[[Attempt], bool]) -> None:
-        """A second signal, or the exit, waits here until the first one's turns are released."""
+        """Give the turns that ``ends_here`` selects the grace period, and then release the rest.
+
+        A second signal, or the exit, waits here until the first signal's turns are released.
+        """
         grace: Any = getattr(settings, "CHAT_STATE_SHUTDOWN_GRACE", _GRACE)
         deadline = monotonic() + (grace.total_seconds() if isinstance(grace, timedelta) else grace)
         with self._finishing:

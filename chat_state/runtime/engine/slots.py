@@ -1,7 +1,7 @@
 """``max_running_per_tenant``: which turns have one of a tenant's slots.
 
-One record lists them, and changes by compare-and-swap. A slot lasts as long as its turn's lease,
-so it needs no renewal, and a process that is killed frees it.
+One record lists a tenant's slots, and changes by compare-and-swap. A slot lasts as long as its
+turn's lease, so it needs no renewal, and a process that is killed frees it.
 """
 
 from collections.abc import Callable
@@ -18,10 +18,10 @@ T = TypeVar("T")
 
 
 class Slot(NamedTuple):
-    """It is taken for a waiting turn, whose claim must follow."""
+    """A turn's permit to run under its tenant's cap. It is taken before the turn is claimed."""
 
     attempts: int
-    """The turn's count before that claim."""
+    """The turn's number of attempts before that claim."""
     claim_by: float
     runs_as: str
     """The ids of the turns that the claim may start. In a burst, that is the newest message, on
@@ -36,10 +36,10 @@ class Slots:
         self._setup, self._tenant_ref, self._cap, self._now = setup, tenant_ref, cap, now
         self._id = digest(setup.scope.id, "slots", tenant_ref)
         self._still_parked: list[Turn] = []
-        """Those that have a slot, and are still in the wait_queue."""
+        """The turns that have a slot, but are still in the wait queue."""
 
     def take(self, turn: Turn, runs_as: Turn) -> bool:
-        """Unless the free slots are owed to turns that arrived before this one."""
+        """Take a slot for the turn. False if none is free, or all are owed to earlier turns."""
 
         def decide(holders: Holders) -> bool:
             if turn.id not in holders:
@@ -53,7 +53,7 @@ class Slots:
         return self._change(decide)
 
     def hand_out(self) -> list[Turn]:
-        """Give the free slots to the first in the wait_queue, and say who is to be woken."""
+        """Give the free slots to the first turns in the wait queue. Return the turns to wake."""
 
         def decide(holders: Holders) -> list[Turn]:
             chosen = self._next(holders)
@@ -67,7 +67,7 @@ class Slots:
         return Slot(turn.attempt, claim_by, " ".join(sorted(runs_as)))
 
     def _next(self, holders: Holders) -> list[Turn]:
-        """The first in the wait_queue, one for each free slot."""
+        """The first turns in the wait queue that have no slot, one for each free slot."""
         if (free := self._cap - len(holders)) <= 0:
             return []
         wait_queue = self._setup.turns.in_wait_queue(
@@ -77,7 +77,7 @@ class Slots:
 
     def _change(self, decide: Callable[[Holders], T]) -> T:
         storage, rules = self._setup.storage.slots, self._setup.rules
-        # No turn that has one of these slots can still be running then.
+        # When the record expires, no turn that has one of its slots can still be running.
         ttl = 2 * (lease_length(self._setup) + rules.turn_timeout)
         while True:
             stored = storage.get(self._id)
@@ -106,7 +106,10 @@ class Slots:
 
 
 def _listed(stored: TenantSlots | None) -> Holders:
-    """A damaged record has none, and is replaced. The cap holds again once their turns end."""
+    """The slots that a stored record lists.
+
+    A damaged record lists none, and is replaced. The cap holds again once its turns have ended.
+    """
     with damage.passing_over("The record of a tenant's slots"):
         listed = decode(stored.holders) if stored else {}
         return {id_: Slot(int(n), float(at), str(ids)) for id_, (n, at, ids) in listed.items()}

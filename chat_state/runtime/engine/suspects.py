@@ -19,7 +19,7 @@ from chat_state.stores.ids import digest
 from chat_state.stores.records import Change, Snapshot, Turn
 
 GROUPS = 4
-# Once can be bad luck, such as a deploy.
+# A single death can be bad luck, such as a deploy.
 _DEATHS_OF_A_SUSPECT = 2
 
 Admit = Callable[[Turn], bool]
@@ -40,16 +40,19 @@ class Suspects(ResetOnFork):
         self._mutex = threading.Lock()
         self._running = set[Lease]()
         self._groups: dict[object, int] = {}
-        """By the lease of each running suspect, and by a token for each claim under way."""
-        self._stakes: dict[Lease, tuple[Setup, int]] = {}
-        """The highest ``blame_if_killed`` that the store may have for each of these."""
+        """The group of each running suspect, by lease, and of each claim under way, by token."""
+        self._stored_blame: dict[Lease, tuple[Setup, int]] = {}
+        """The highest ``blame_if_killed`` that the store may have for each running suspect."""
 
     def is_any_running(self) -> bool:
         return bool(self._groups)
 
     @contextmanager
     def claiming(self) -> Iterator[Admit]:
-        """Gives the test of whether a suspect may start. ``add`` its lease within the block."""
+        """Yield a function that says whether a suspect may start.
+
+        Call ``add`` with the claimed turn's lease before the block ends.
+        """
         try:
             yield partial(self._admit, token := object())
         finally:
@@ -70,33 +73,36 @@ class Suspects(ResetOnFork):
     def remove(self, lease: Lease) -> None:
         self._running.discard(lease)
         self._groups.pop(lease, None)
-        self._stakes.pop(lease, None)
+        self._stored_blame.pop(lease, None)
 
     def record_blame_if_killed(self, setup: Setup, starting: Lease) -> None:
-        """Before a turn starts: store what a death would now say of each suspect here."""
+        """Before a turn starts, store the blame that each suspect here would get for a crash."""
         if is_suspect(starting.turn):
-            self._stakes[starting] = setup, FULL_BLAME
-        for lease, (its_setup, stored) in self._stakes.copy().items():
-            if lease is starting or stored > self._stake():
+            self._stored_blame[starting] = setup, FULL_BLAME
+        for lease, (its_setup, stored) in self._stored_blame.copy().items():
+            if lease is starting or stored > self._blame_if_killed():
                 decide, turn = partial(self._decide, its_setup, lease.turn.owner), lease.turn
-                stake = starting.call(
+                blame = starting.call(
                     partial(its_setup.turns.transact, turn.conversation, decide, turn.id)
                 )
-                if lease in self._stakes:
-                    self._stakes[lease] = its_setup, stake
+                if lease in self._stored_blame:
+                    self._stored_blame[lease] = its_setup, blame
 
-    def _stake(self) -> int:
-        """All of the blame if no other turn is running, and 1 if no other suspect is."""
+    def _blame_if_killed(self) -> int:
+        """The blame for a crash: full if one turn is running, 1 if one suspect is, else 0."""
         if len(self._running) == 1:
             return FULL_BLAME
         return int(sum(key in self._running for key in self._groups.copy()) == 1)
 
     def _decide(self, setup: Setup, owner: str, snapshot: Snapshot) -> tuple[int, Change | None]:
-        """It writes even the same stake, so that a rival who counted fewer turns must recount."""
+        """Return the turn's blame for a crash, and the change that stores it.
+
+        An unchanged value is written too, so that a rival who counted fewer turns must recount.
+        """
         if not (turn := snapshot.turn) or turn.owner != owner:
             return 0, None
-        stake = self._stake()
-        return stake, transitions.stake_blame(snapshot, setup.rules, turn, stake)
+        blame = self._blame_if_killed()
+        return blame, transitions.stake_blame(snapshot, setup.rules, turn, blame)
 
 
 suspects = Suspects()

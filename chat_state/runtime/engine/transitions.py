@@ -23,11 +23,11 @@ from chat_state.stores.ids import digest, new_owner
 from chat_state.stores.records import AWAITS_SUBSCRIPTION, Change, Snapshot, Turn
 from chat_state.stores.tokens import redact
 
-# A turn with so much blame is set aside. A new killer is no suspect for its first two kills, so an
-# innocent suspect beside it can be blamed for those.
+# A turn with this much blame is failed. A turn that kills workers is no suspect for its first two
+# kills, so an innocent suspect beside it can be blamed for those.
 FULL_BLAME = 3
 _MAX_ERROR_LENGTH = 20_000
-# A turn that is parked asks again after this, in case nothing tends its wait_queue.
+# A parked turn falls due after this many seconds, in case nothing wakes it.
 _LONGEST_PARKED = 3600
 
 _NOT_PARKED: dict[str, Any] = {"wait_queue": "", "parked_from": None}
@@ -49,13 +49,13 @@ class Arrival(NamedTuple):
     dependents: Sequence[Turn] = ()
     decision: Decision = Decision()
     debounce: float | None = None
-    """For how long it waits for the rest of its burst."""
+    """For how long the turn waits for the rest of its burst."""
     full_burst: Turn | None = None
-    """A message that is to wait no longer."""
+    """The first message of a burst that may be full, which is to stop waiting."""
     forced_out: Turn | None = None
     interrupted: Turn | None = None
     their_dependents: Sequence[Turn] = ()
-    """Of the turn that is forced out or interrupted."""
+    """The dependents of the turn that is forced out or interrupted."""
     next_message: Turn | None = None
     """The waiting message that answers the interrupted ones, if it is not this one."""
 
@@ -66,9 +66,9 @@ class Arrival(NamedTuple):
 def enqueue(snapshot: Snapshot, rules: Rules, arrival: Arrival, lease: LeaseTerms | None) -> Change:
     """Put a turn at the back of the queue, and with a ``lease`` start it at once.
 
-    It is the first of the change's ``saved`` turns.
+    The turn is the first of the change's ``saved`` turns.
     """
-    queued, others = _queued(snapshot, arrival.turn), _back_in(snapshot, arrival.dependents, 1)
+    queued, others = _queued(snapshot, arrival.turn), _requeued(snapshot, arrival.dependents, 1)
     if arrival.debounce and queued.ready_at:
         queued = queued._replace(ready_at=queued.queued_at + arrival.debounce)
     if first := arrival.full_burst:
@@ -76,9 +76,9 @@ def enqueue(snapshot: Snapshot, rules: Rules, arrival: Arrival, lease: LeaseTerm
     if stopped := arrival.interrupted:
         others.append((stopped, _merged(stopped)))
         if waiting := arrival.next_message:
-            others.append((waiting, _holding([stopped], waiting)))
+            others.append((waiting, _with_merged([stopped], waiting)))
         else:
-            queued = _holding([stopped], queued)
+            queued = _with_merged([stopped], queued)
     queued = _started(snapshot, queued, lease) if lease else queued
     merged, backups, _ = _by_status(arrival.their_dependents)
     writes = change(
@@ -106,7 +106,7 @@ def requeue(
     """
     update = [
         (old, new._replace(fresh_from=new.attempt + 1) if fresh else new)
-        for old, new in _back_in(snapshot, [*failed, *dependents])
+        for old, new in _requeued(snapshot, [*failed, *dependents])
     ]
     return change(snapshot, update=update, finish=reports)
 
@@ -115,7 +115,7 @@ def requeue(
 
 
 def with_death_counted(turn: Turn) -> Turn:
-    """Of a turn that is due: if it is running, its worker has died."""
+    """Return a due turn with one more death if it is running, since its worker has then died."""
     if turn.status != "running":
         return turn
     return turn._replace(deaths=turn.deaths + 1, blame=turn.blame + turn.blame_if_killed)
@@ -136,7 +136,7 @@ def claim(snapshot: Snapshot, rules: Rules, turn: Turn, lease: LeaseTerms) -> Ch
 def claim_burst(snapshot: Snapshot, rules: Rules, burst: Burst, lease: LeaseTerms) -> Change:
     """Start a burst's newest message, with the others merged into it for good."""
     *earlier, newest = burst.turns
-    started = _started(snapshot, _holding(earlier, newest), lease)
+    started = _started(snapshot, _with_merged(earlier, newest), lease)
     update = [*((turn, _merged(turn)) for turn in earlier), (newest, started)]
     return rules.mode.timed(snapshot, change(snapshot, update=update))
 
@@ -171,7 +171,7 @@ def fire(
 def retry_later(
     snapshot: Snapshot, rules: Rules, turn: Turn, error: BaseException, pause: float
 ) -> Change:
-    """Back to waiting, at the same position, and not due until the pause has passed."""
+    """Put a turn back to waiting, at the same position, and not due until after the pause."""
     waiting = _waiting(turn)._replace(failures=turn.failures + 1, error=_traceback(error))
     waiting = waiting._replace(ready_at=snapshot.now() + pause) if pause else waiting
     return rules.mode.timed(snapshot, change(snapshot, update=[(turn, waiting)]))
@@ -188,7 +188,7 @@ def await_outage(
 ) -> Change:
     """Retry after an outage, without using an attempt.
 
-    If the turn is parked, it is due only when it is called, or when it is out of patience.
+    If the turn is parked, it is due only when it is woken, or after the longest pause.
     """
     now, wait = snapshot.now(), pause.longest if is_parked else pause.usual
     waiting = _waiting(turn)._replace(
@@ -205,7 +205,7 @@ def await_outage(
 
 
 def park(snapshot: Snapshot, rules: Rules, turn: Turn, wait_queue: str) -> Change:
-    """Put a turn that is due, but may not start yet, into a wait_queue."""
+    """Put a turn that is due, but may not start yet, into a wait queue."""
     now = snapshot.now()
     parked = _waiting(with_death_counted(turn))._replace(
         ready_at=now + _LONGEST_PARKED, wait_queue=wait_queue, parked_from=now
@@ -214,30 +214,39 @@ def park(snapshot: Snapshot, rules: Rules, turn: Turn, wait_queue: str) -> Chang
 
 
 def wake_parked(snapshot: Snapshot, rules: Rules, turn: Turn) -> Change:
-    """Make a parked turn due, once its least pause is over. It stays only in an outage's queue."""
+    """Make a parked turn due, once its shortest pause is over.
+
+    It leaves its wait queue, unless that is an outage's.
+    """
     wait_queue = turn.wait_queue if turn.awaits_outage else ""
-    called = _waiting(turn)._replace(
+    woken = _waiting(turn)._replace(
         wait_queue=wait_queue, ready_at=max(turn.parked_from or 0, snapshot.clock)
     )
-    return rules.mode.timed(snapshot, change(snapshot, update=[(turn, called)]))
+    return rules.mode.timed(snapshot, change(snapshot, update=[(turn, woken)]))
 
 
 def release(snapshot: Snapshot, turn: Turn, *, counted: bool = False) -> Change:
-    """Back to waiting, at the same position. ``counted``: the turn itself may be the cause."""
+    """Put a turn back to waiting, at the same position.
+
+    ``counted`` adds to its ``releases``, for when the turn itself may be the cause.
+    """
     waiting = _waiting(turn)._replace(releases=turn.releases + counted)
     return change(snapshot, update=[(turn, waiting)])
 
 
 def take_lease(snapshot: Snapshot, turn: Turn, lease: LeaseTerms) -> Change:
-    """From a turn that has started before, for a write on its behalf. It counts as no attempt."""
+    """Take the lease of a turn that has started before, to write on its behalf.
+
+    This does not count as an attempt.
+    """
     taken = _started(snapshot, turn, lease)._replace(attempt=turn.attempt)
     return change(snapshot, update=[(turn, taken)])
 
 
 def uncount_death(snapshot: Snapshot, turn: Turn, dependents: Sequence[Turn]) -> Change:
-    """What was taken for a death was an outage. If the turn failed of it, queue it again."""
+    """Take back a death that was really an outage. If it failed the turn, queue the turn again."""
     if turn.status == "failed" and turn.blame >= FULL_BLAME:
-        update = _back_in(snapshot, [turn, *dependents])
+        update = _requeued(snapshot, [turn, *dependents])
     else:
         update = [(turn, turn._replace(deaths=turn.deaths - 1, blame=0))]
     counted = [(old, new._replace(releases=old.releases + (old is turn))) for old, new in update]
@@ -253,7 +262,7 @@ def finish(snapshot: Snapshot, turns: Sequence[Turn], dependents: Sequence[Turn]
     The follow-ups that waited for them are judged without them. Their other dependents go too.
     """
     merged, backups, follow_ups = _by_status(dependents)
-    update = _back_in(snapshot, follow_ups)
+    update = _requeued(snapshot, follow_ups)
     return change(snapshot, finish=[*turns, *merged], forget=backups, update=update)
 
 
@@ -316,7 +325,11 @@ def report_id(turn: Turn) -> str:
 
 
 def take_over(snapshot: Snapshot, messages: Sequence[Turn], staff_ref: str) -> Change:
-    """These turns lose their leases and their pauses. They, and later messages, are only noted."""
+    """Give the conversation to a staff member.
+
+    These turns lose their leases and their pauses. They, and later messages, become ``noted``
+    turns, which write their entries and call no handler.
+    """
     writes = change(snapshot, update=[(turn, _noted(turn)) for turn in messages])
     return writes._replace(head=writes.head._replace(staff_ref=staff_ref))
 
@@ -327,12 +340,12 @@ def hand_back(writes: Change) -> Change:
 
 def disown(snapshot: Snapshot, turn: Turn, payload: Payload) -> Change:
     """Take the user who caused it out of a turn that belongs to another."""
-    nobodys = turn._replace(user_ref="", actor_ref="", tenant="")
-    return change(snapshot, put=[(turn, nobodys, payload.without_actor().pack())])
+    disowned = turn._replace(user_ref="", actor_ref="", tenant="")
+    return change(snapshot, put=[(turn, disowned, payload.without_actor().pack())])
 
 
 def skip_time(snapshot: Snapshot, turns: Sequence[Turn], seconds: float) -> Change:
-    """As if these turns had waited so much longer."""
+    """Move these turns' times back, as if they had waited ``seconds`` longer."""
 
     def aged(turn: Turn) -> Turn:
         return turn._replace(
@@ -349,7 +362,7 @@ def skip_time(snapshot: Snapshot, turns: Sequence[Turn], seconds: float) -> Chan
 
 
 def _by_status(dependents: Sequence[Turn]) -> tuple[list[Turn], list[Turn], list[Turn]]:
-    """The merged messages, the backups, and the turns that have a place in the queue."""
+    """Split dependents into merged messages, backups of timers, and turns that can be queued."""
     return (
         [turn for turn in dependents if turn.status == "merged"],
         [turn for turn in dependents if turn.status == "backup"],
@@ -372,19 +385,19 @@ def _merged(turn: Turn) -> Turn:
     return waiting._replace(status="merged", position=None, ready_at=None, merged="", backups="")
 
 
-def _holding(earlier: Sequence[Turn], turn: Turn) -> Turn:
+def _with_merged(earlier: Sequence[Turn], turn: Turn) -> Turn:
     ids = [id_ for each in earlier for id_ in (*each.merged.split(), each.id)]
     begun = (each.public_id for each in (*earlier, turn) if each.attempt or each.first_id)
     return turn._replace(merged=" ".join([*ids, *turn.merged.split()]), first_id=next(begun, ""))
 
 
-def _queued(snapshot: Snapshot, turn: Turn, places_on: int = 1) -> Turn:
+def _queued(snapshot: Snapshot, turn: Turn, offset: int = 1) -> Turn:
     if snapshot.head.staff_ref and turn.kind == MessagePayload.kind:
         turn = _noted(turn)
     now, is_follow_up = snapshot.now(), turn.status == AWAITS_SUBSCRIPTION
     return turn._replace(
         status=AWAITS_SUBSCRIPTION if is_follow_up else "waiting",
-        position=snapshot.head.last + places_on,
+        position=snapshot.head.last + offset,
         ready_at=None if is_follow_up else now,
         arrived_at=turn.arrival or None,
         queued_at=now,
@@ -399,12 +412,12 @@ def _queued(snapshot: Snapshot, turn: Turn, places_on: int = 1) -> Turn:
     )
 
 
-def _back_in(snapshot: Snapshot, turns: Sequence[Turn], after: int = 0) -> Updates:
+def _requeued(snapshot: Snapshot, turns: Sequence[Turn], after: int = 0) -> Updates:
     merged, backups, queue = _by_status(turns)
     queue.sort(key=lambda turn: turn.arrival)
     return [(turn, turn._replace(expires_at=None)) for turn in (*merged, *backups)] + [
-        (turn, _queued(snapshot, turn, places_on)._replace(failures=0))
-        for places_on, turn in enumerate(queue, after + 1)
+        (turn, _queued(snapshot, turn, offset)._replace(failures=0))
+        for offset, turn in enumerate(queue, after + 1)
     ]
 
 

@@ -1,6 +1,6 @@
-"""The turns that wait for a service, for their tenant's cap or as suspects, and who is woken when.
+"""Wakes the parked turns that wait for a service, for their tenant's cap, or as suspects.
 
-A parked turn is not due, so it costs the store nothing until it is woken from its wait_queue.
+A parked turn is not due, so it costs the store nothing until it is woken from its wait queue.
 """
 
 import random
@@ -12,9 +12,9 @@ from chat_state.runtime.engine.suspects import GROUPS, is_suspect, suspects
 from chat_state.runtime.setup import Setup
 from chat_state.stores.records import Change, Snapshot, Turn
 
-# So many turns of a channel try a service again by their own pauses. Any more are parked.
+# In an outage, this many turns of a channel retry on their own schedule. Any more are parked.
 _MOST_TRYING = 16
-# Each turn that gets through calls so many, so the pace doubles with each round of turns.
+# Each success wakes this many parked turns, so the pace doubles with each round of turns.
 _WOKEN_BY_EACH = 2
 _PAGE = 64
 _MOST_WOKEN = 1000
@@ -33,16 +33,15 @@ def take_slot(setup: Setup, snapshot: Snapshot, turn: Turn, runs_as: Turn) -> bo
 
 
 def fill_slots(setup: Setup, tenant_ref: str) -> list[Turn]:
-    """Call those for whom the tenant has room. Returns the turns that it woken."""
+    """Wake the parked turns for which the tenant has free slots, and return them."""
     if cap := setup.rules.max_running_per_tenant:
         return _wake(setup, Slots(setup, tenant_ref, cap, setup.store.now()).hand_out())
-    return _wake(
-        setup, setup.turns.in_wait_queue(tenant_ref, _MOST_WOKEN)
-    )  # A deploy has removed the cap.
+    # A deploy has removed the cap.
+    return _wake(setup, setup.turns.in_wait_queue(tenant_ref, _MOST_WOKEN))
 
 
 def next_suspects(setup: Setup) -> list[Turn]:
-    """Call one group of suspects, unless this process is running one."""
+    """Wake one group of suspects and return it, unless this process is running a suspect."""
     for group in range(0 if suspects.is_any_running() else GROUPS):
         if waiting := setup.turns.in_wait_queue(setup.scope.suspects_queue(group), _MOST_WOKEN):
             return _wake(setup, waiting)
@@ -50,7 +49,10 @@ def next_suspects(setup: Setup) -> list[Turn]:
 
 
 def after_outage(setup: Setup, service: str) -> list[Turn]:
-    """A turn has got through. The oldest are woken, unless they must pause and others need not."""
+    """Wake two parked turns, since a turn has reached the service again.
+
+    The oldest go first, unless they must still pause and others need not.
+    """
     now = setup.store.now()
     parked = sorted(_parked(setup, service), key=lambda turn: max(now, turn.parked_from or 0))
     return _wake(setup, parked[:_WOKEN_BY_EACH])
@@ -79,7 +81,10 @@ def wake_parked(setups: Sequence[Setup]) -> bool:
 
 
 def _probe(setup: Setup, first: Turn) -> list[Turn]:
-    """The oldest, and one by chance, in case the oldest fails for a reason of its own."""
+    """Wake two parked turns, to test whether an outage has ended.
+
+    One is the oldest. The other is random, in case the oldest fails for a reason of its own.
+    """
     now = setup.store.now()
     # Pick the arrival time log-uniformly, so that a crowd that came in one second is not missed.
     since = first.arrival + (max(now - first.arrival, 0) + 1) ** random.random() - 1

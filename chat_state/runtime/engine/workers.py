@@ -36,7 +36,7 @@ def in_pool() -> list[Setup]:
 
 
 def start(setup: Setup) -> None:
-    """Call this before anything that may wake a worker for the channel."""
+    """Start answering wakes if the channel needs it. Call this before waking a worker for it."""
     if setup.delivery.runs_in_pool and not setup.delivery.runs_in_caller():
         start_answering()
 
@@ -83,7 +83,10 @@ def _resume_unless_reserved(setup: Setup, conversation: Conversation) -> None:
 
 
 def _unreserved_turn_id(setup: Setup, conversation: Conversation) -> str | None:
-    """None if the next turn is reserved. Empty if there is no turn: the head needs correcting."""
+    """The id of the conversation's next turn, or None if that turn is reserved.
+
+    It is empty if there is no turn, in which case the head needs correcting.
+    """
     snapshot = setup.turns.load(conversation)
     if (turn := setup.rules.mode.upcoming(snapshot)) is None:
         return ""

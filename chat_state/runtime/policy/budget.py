@@ -35,14 +35,14 @@ class Budget:
                 nanodollars(self.cost)
 
     def is_spent(self, tokens: int, spent_nanodollars: int) -> bool:
-        """Whether so much reaches either of its limits."""
+        """Whether this usage reaches the limit on tokens or the limit on cost."""
         if self.tokens is not None and tokens >= self.tokens:
             return True
         return self.cost is not None and spent_nanodollars >= nanodollars(self.cost)
 
 
 def nanodollars(cost: object) -> int:
-    """Costs are added up as whole numbers, so that no sum is rounded."""
+    """Convert dollars to whole nanodollars, so that no sum of costs is rounded."""
     is_number = isinstance(cost, Decimal | float | int) and not isinstance(cost, bool)
     dollars = Decimal(str(cost) if is_number else "NaN")
     if not (dollars.is_finite() and 0 <= dollars <= _MOST_DOLLARS):

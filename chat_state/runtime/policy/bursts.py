@@ -7,7 +7,8 @@ from chat_state.runtime.events import kind_of
 from chat_state.stores.records import Snapshot, Turn
 
 MAX_BURST = 50
-# In units of ``debounce``, so that someone who never pauses is still answered.
+# The longest wait for a burst, in units of ``debounce``, so that someone who never pauses is still
+# answered.
 _LONGEST_BURST = 5
 
 
@@ -19,12 +20,15 @@ class Burst(NamedTuple):
 
 
 def can_merge(turn: Turn) -> bool:
-    """Whether it is a message that no handler has seen."""
+    """Whether the turn is a message that no handler has seen."""
     return kind_of(turn).is_message and turn.attempt == 0
 
 
 def gather(queue: Sequence[Turn], debounce: float) -> Burst:
-    """The first of the queue, which ``can_merge``, and its actor's that follow it directly."""
+    """Make a burst of the first turn and the same actor's messages that directly follow it.
+
+    The first turn must pass ``can_merge``.
+    """
     turns, size = [queue[0]], queue[0].message_count
     for turn in queue[1:]:
         if not (can_merge(turn) and turn.is_by_author_of(queue[0])):
@@ -44,6 +48,6 @@ def maybe_full(snapshot: Snapshot) -> Turn | None:
 
 
 def next_message(queue: Iterable[Turn], interrupted: Turn) -> Turn | None:
-    """The message in the queue, if there is one, that answers an interrupted turn's too."""
+    """The queued message, if any, whose turn will also answer the interrupted turn's messages."""
     waiting = (turn for turn in queue if turn.status == "waiting" and can_merge(turn))
     return next((turn for turn in waiting if turn.is_by_author_of(interrupted)), None)

@@ -53,7 +53,7 @@ class Serial:
     # When that is due
 
     def timed(self, snapshot: Snapshot, writes: Change) -> Change:
-        """The change, with its head due when the next turn is, if that turn is known."""
+        """Return the change with its head's due time set to the next turn's, if that is known."""
         after = snapshot.after(writes)
         if not after.front or not (turn := self.upcoming(after)):
             return writes
@@ -61,7 +61,10 @@ class Serial:
         return writes._replace(head=head)
 
     def corrected(self, snapshot: Snapshot, woken_for: float | None = None) -> Change | None:
-        """Where no turn is due: correct a head that says otherwise, and note a wake's time."""
+        """When no turn is due, the change that corrects a head which says otherwise.
+
+        It also records ``woken_for``, the time of a wake. None if there is nothing to write.
+        """
         head, turn, soonest = snapshot.head, self.upcoming(snapshot), snapshot.soonest
         if woken_for is None and (head.due_at is None or head.due_at > snapshot.clock):
             return None
@@ -115,7 +118,8 @@ class Interrupt(Serial):
         front = snapshot.front
         if not (front and front.status == "running" and kind_of(front).is_message):
             return None
-        # Its successor would repeat a step. And someone who never stops writing is still answered.
+        # A turn with a step of its own must finish, or its successor would repeat the step. So must
+        # one with a full burst, so that someone who never stops writing is still answered.
         must_finish = front.has_own_step or front.message_count >= MAX_BURST
         is_theirs = message.is_by_author_of(front) and _will_run(message)
         return front if is_theirs and not must_finish else None
@@ -136,5 +140,5 @@ MODES = {mode.name: mode() for mode in (Parallel, Serial, Interrupt, Drop)}
 
 
 def _will_run(message: Turn) -> bool:
-    """A follow-up that waits for a subscription may yet be ignored."""
+    """Whether the message is sure to run. A follow-up that awaits a subscription is not."""
     return message.status != AWAITS_SUBSCRIPTION

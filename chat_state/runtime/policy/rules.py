@@ -14,7 +14,7 @@ OnOverlap = Callable[[str, Message], Overlap | Awaitable[Overlap]]
 
 
 class Rules(NamedTuple):
-    """A ``StoreConfig`` with its spellings settled, and its durations in seconds."""
+    """A ``StoreConfig`` with each option in one normal form, and its durations in seconds."""
 
     mode: Serial
     on_overlap: OnOverlap | None

@@ -22,17 +22,17 @@ from chat_state.stores.records import EntryQuery, StoredAction
 
 @dataclass(frozen=True)
 class Approval:
-    """One that nobody has decided yet."""
+    """An approval that nobody has decided yet."""
 
     id: str
-    """For ``channel.decide``."""
+    """The id to pass to ``channel.decide``."""
     conversation: str
     name: str
     question: str
     """The text that was posted with it. It is empty if there is none, or if that is gone."""
     choices: tuple[str, ...]
     user_id: str | None
-    """Whose turn asked."""
+    """The user whose turn asked for the approval."""
     is_for_staff: bool
     created_at: datetime
 
@@ -47,7 +47,10 @@ def open_ones(setup: Setup, key: str | None) -> list[Approval]:
 
 
 def among(setup: Setup, actions: Iterable[StoredAction]) -> Iterator[Approval]:
-    """Without callbacks, and without the approvals that only a failed attempt has made."""
+    """Yield the approvals among these actions.
+
+    This leaves out callbacks, and the approvals that only a failed attempt has made.
+    """
     for action in actions:
         terms = Terms.unpack(action.terms)
         if not terms or None in terms.choices.values():
@@ -67,7 +70,7 @@ def among(setup: Setup, actions: Iterable[StoredAction]) -> Iterator[Approval]:
 
 
 def _question(setup: Setup, action: StoredAction, terms: Terms) -> str:
-    """From the entry that has its buttons, or else from what a platform was sent."""
+    """An approval's text: from the entry with its buttons, or else from what a platform got."""
     query = EntryQuery(setup.scope, None, action.conversation, setup.rules.retention)
     found = setup.storage.transcripts.find(query, 20) if setup.rules.keeps_transcripts else ()
     for entry in map(public, takewhile(lambda e: e.created_at >= action.created_at, found)):

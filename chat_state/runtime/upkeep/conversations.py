@@ -31,12 +31,15 @@ from chat_state.stores.records import Change, Conversation, EntryQuery, Scope, S
 from chat_state.stores.schema import Kind
 from chat_state.stores.storage import Storage
 
-# So that an erasure which is cut short can be made again.
+# These kinds are erased last, so that an erasure which is cut short can be repeated.
 _LAST: tuple[Kind[Any], ...] = (CHAT, HEAD, OWNER)
 
 
 def keys(setup: Setup, prefix: str, user_id: str | None) -> Iterator[str]:
-    """Each once. It is safe to erase them while iterating."""
+    """The keys of the channel's or one user's conversations that start with ``prefix``.
+
+    Each comes once. It is safe to erase the conversations while iterating.
+    """
     if not isinstance(prefix, str):
         raise InvalidValue(f"prefix must be a string, not {type(prefix).__name__}.")
     user_id = optional_identifier(user_id, "user_id")
@@ -61,7 +64,7 @@ def _all(setup: Setup) -> Iterator[str]:
 def keys_of_user(
     storage: Storage, scope: Scope, user_id: str, most_entries: int | None = None
 ) -> Iterator[str]:
-    """They may repeat."""
+    """Yield the keys of the conversations that hold a user's data. A key may repeat."""
     ref = scope.user_ref(user_id)
     entries = islice(storage.transcripts.find(EntryQuery(scope, user_id)), most_entries)
     for records in (entries, storage.turns.of_user(ref), storage.actions.of_user(ref)):
@@ -70,7 +73,7 @@ def keys_of_user(
 
 
 def erase(store: StateStore, conversation: Conversation) -> dict[str, int]:
-    """Delete all that is stored for it, and count each kind."""
+    """Delete all that is stored for the conversation, and count each kind."""
     storage = store.storage
     Outbox(store).erase(conversation.scope, conversation_ref=conversation.id)
     erase_kinds = partial(upkeep.erase_conversation, storage.backend, conversation)

@@ -14,7 +14,10 @@ from chat_state.runtime.upkeep.sweeps import state_retention_job
 
 
 def convert_all(**kwargs: Any) -> None:
-    """A store that is away fails no migration. Its first use says what is left to do."""
+    """Convert every channel's old records.
+
+    A store that is unavailable fails no migration. Its first use says what is left to do.
+    """
     # A test run migrates its own database, and the stores of the settings may be real ones.
     for setup in [] if in_test_run() else all_setups():
         try:
@@ -36,7 +39,10 @@ def _convert(setup: Setup) -> None:
 
 
 def _move_start_of_state_retention(setup: Setup) -> None:
-    """Format 3 kept it as a value. If no key opens that, the retention starts afresh."""
+    """Move the start time of ``state_retention`` from format 3's value to a job's mark.
+
+    If no key opens that value, the retention starts afresh.
+    """
     store, key = setup.store, f"chat_state:state_retention:{setup.scope.id}"
     with suppress(MissingKey):
         if since := store.get(key):

@@ -1,4 +1,4 @@
-"""An author's edit or deletion of a message, wherever it is by then: ahead, queued or answered."""
+"""An author's edit or deletion of a message that is queued, answered, or yet to arrive."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -49,7 +49,10 @@ class MessageEdit:
         self._ref = message_ref(self._conversation, self._platform, self._id)
 
     def apply(self) -> bool:
-        """Whether the message was found, under its own id or that of a regeneration."""
+        """Edit or delete the message, and say whether it was found.
+
+        It may be found under its own id, or under that of a regeneration.
+        """
         turn_ids = [self._conversation.turn_id(self._platform, id_) for id_ in self._ids()]
         found = [
             _TurnEdit(self._setup, self._conversation, turn_id, self._ref, self._changes).apply()
@@ -63,13 +66,19 @@ class MessageEdit:
         return any(found)
 
     def _ids(self) -> list[str]:
-        """A regeneration comes first, since its turn would append the old words again."""
+        """The ids of the message's regenerations, and then its own.
+
+        A regeneration comes first, since its turn would append the old words again.
+        """
         is_page = self._setup.shows_transcript(self._conversation.key)
         known = self._ids_on_page() if is_page else ()
         return [*{id_ for id_ in known if id_ != original_id(id_) == self._id}, self._id]
 
     def _ids_on_page(self) -> Iterator[str]:
-        """The queue is read first, so a message that leaves it meanwhile is in the transcript."""
+        """Yield the ids of a web chat's queued messages, and of this message's entries.
+
+        The queue is read first, so a message that leaves it meanwhile is in the transcript.
+        """
         setup, conversation = self._setup, self._conversation
         for turn in setup.turns.unfinished(conversation):
             for turn_id in (*turn.merged.split(), turn.id):
@@ -89,17 +98,20 @@ def erase_early_edits(store: StateStore, scope: Scope, platform: str, actor: str
 
 
 def _early_edits_key(scope: Scope, platform: str, actor: str) -> str:
-    """Of a list with the ids of those messages' turns."""
+    """The key of the list of turn ids for which this actor has sent early edits."""
     return f"chat_state:edits:{digest(scope.id, platform, actor)}"
 
 
 def last_edit_key(conversation: Conversation) -> str:
-    """Of a value that changes when a queued message of a web chat does, and holds no content."""
+    """The key of a value that changes when a web chat's queued message does.
+
+    The value holds no content.
+    """
     return f"chat_state:edited:{conversation.id}"
 
 
 class _TurnEdit:
-    """The same for the message of one turn."""
+    """Edits or deletes the message of one turn, in the stored turn and in the transcript."""
 
     def __init__(
         self,
@@ -113,7 +125,10 @@ class _TurnEdit:
         self._turn_id, self._ref, self._changes = turn_id, ref, changes
 
     def apply(self) -> bool:
-        """Whether the message was found. The turn goes first, so that no rerun undoes this."""
+        """Edit or delete the message, and say whether it was found.
+
+        The turn is changed before the entry, so that no rerun undoes the edit.
+        """
         setup, conversation = self._setup, self._conversation
         entry = self._entry()
         turn = setup.turns.transact(
@@ -131,7 +146,7 @@ class _TurnEdit:
             setup.wake(conversation)
         return bool(turn or entry)
 
-    # Its turn
+    # The message's turn
 
     def _decide(self, snapshot: Snapshot, has_entry: bool) -> tuple[Turn | None, Change | None]:
         if (turn := snapshot.turn) is None:
@@ -171,7 +186,7 @@ class _TurnEdit:
         return Change(head._replace(early_edits=" ".join(ids), expires_at=expires_at))
 
     def _restart_if_about_to_append(self) -> None:
-        """An attempt that has just begun has the old words, and has yet to append them."""
+        """Release a running turn that has read the old words, but has yet to append them."""
         turns = self._setup.turns
         for turn in turns.unfinished(self._conversation):
             is_its = self._turn_id in (turn.id, *turn.merged.split()) and turn.status == "running"
@@ -180,7 +195,7 @@ class _TurnEdit:
                 if contents and message_step(self._turn_id) not in contents.steps:
                     operations.release(turns, self._conversation, turn.id, turn.owner, None)
 
-    # Its entry
+    # The message's transcript entry
 
     def _entry(self) -> Entry | None:
         entries = self._setup.storage.transcripts.of_message(self._ref, self._setup.rules.retention)

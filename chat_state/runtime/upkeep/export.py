@@ -1,4 +1,4 @@
-"""One user's data in one channel, as JSON. Nothing in it is changed, but for our own tokens."""
+"""One user's data in one channel, as JSON. It is unchanged, but our own tokens are redacted."""
 
 import json
 from base64 import b64encode
@@ -45,7 +45,10 @@ class Export:
         self.user_id, self._ref, self._retention = user_id, scope.user_ref(user_id), retention
 
     def sections(self, actor_refs: Callable[[], list[str]]) -> dict[str, Iterator[Record]]:
-        """Each is read as it is iterated. ``actor_refs`` gives the user's in web chats."""
+        """The export's lists by name, each read as it is iterated.
+
+        ``actor_refs`` gives the user's actor refs in web chats.
+        """
         found = {
             "transcripts": self._entries(),
             "turns": self._turns(),
@@ -83,7 +86,7 @@ class Export:
         return shown
 
     def _whole(self, kind: Kind[Any]) -> Iterator[Record]:
-        """For a kind that has no section of its own above."""
+        """Yield the user's records with all their fields, for a kind with no section of its own."""
         for record in self._storage.backend.records(kind["user"], self._ref):
             content = {name: readable(getattr(record, name)) for name in kind.content}
             where = {"conversation": record[0].key} if "conversation" in kind.fields else {}
@@ -94,7 +97,10 @@ class Export:
         return map(_entry, self._storage.transcripts.find(query))
 
     def _private_conversations(self) -> Iterator[Record]:
-        """With the entries that are no user's, such as an operator's replies."""
+        """Yield the conversations that the user owns.
+
+        Each has the entries that belong to no user, such as an operator's replies.
+        """
         threads = self._storage.threads
         for conversation in self._storage.owners.conversations_of(self._ref):
             query = EntryQuery(self._scope, None, conversation, self._retention)
@@ -120,7 +126,7 @@ class Export:
                 record["event"] = payload["event"]
             if turn.subject_ref == self._ref:
                 record["action"] = payload["action"]
-            # Not the traceback, nor the steps of a click on someone else's callback: they can
+            # Leave out the traceback, and the steps of a click on someone else's callback: they can
             # quote other people.
             if payload["user_id"] == self.user_id and turn.subject_ref in ("", self._ref):
                 record |= {"context": payload["context"]} if "context" in payload else {}

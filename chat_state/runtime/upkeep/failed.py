@@ -28,7 +28,7 @@ def live(setup: Setup, key: str | None = None) -> Iterator[Turn]:
 
 
 def failed(setup: Setup) -> list[FailedTurn]:
-    """The same with their events, oldest first."""
+    """The channel's failed turns that are within their retention, with events, oldest first."""
     found = []
     for turn in live(setup):
         if payload := dependents.payload_of(setup.turns, turn):
@@ -41,7 +41,7 @@ def retry(setup: Setup, turn_id: str, fresh: bool) -> bool:
 
 
 def retry_failed(setup: Setup, key: str | None, fresh: bool) -> int:
-    """The same for all of a channel's or a conversation's failed turns. Counts them."""
+    """Retry all of a channel's or a conversation's failed turns, and count them."""
     key = None if key is None else identifier(key, "conversation")
     return _and_proceed(setup, lambda: requeue(setup.turns, live(setup, key), fresh))
 
@@ -52,12 +52,12 @@ def discard(setup: Setup, turn_id: str) -> bool:
 
 
 def requeue(turns: TurnStorage, chosen: Iterable[Turn], fresh: bool = False) -> Changed:
-    """Queue those that are still failed: each conversation's in one step, by their arrival."""
+    """Queue the chosen turns that are still failed, by arrival, in one commit per conversation."""
     return _change(turns, chosen, partial(_requeuing, fresh))
 
 
 def remove(turns: TurnStorage, chosen: Iterable[Turn]) -> Changed:
-    """Delete those that are still failed. Their events stay duplicates."""
+    """Delete the chosen turns that are still failed. Their events stay duplicates."""
     return _change(turns, chosen, _removing)
 
 

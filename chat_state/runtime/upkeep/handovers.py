@@ -14,7 +14,11 @@ from chat_state.stores.records import Change, Snapshot, Turn
 
 
 def take_over(setup: Setup, key: str, staff: str) -> bool:
-    """One commit names the person, and takes all unanswered messages from the handlers."""
+    """Give the conversation to a staff member.
+
+    Returns False if another one has it. One commit names the person, and takes all unanswered
+    messages from the handlers.
+    """
     setup.check_keeps_transcripts()
     conversation = setup.scope.conversation(identifier(key, "conversation"))
     staff_ref = digest(staff := identifier(staff, "staff"))

@@ -1,6 +1,6 @@
 """What an operator can do to a conversation, an unfinished turn or an action.
 
-Those that take the turns' storage, and no ``Setup``, also reach a channel that was removed.
+The functions that take the turns' storage, and need no ``Setup``, also reach a removed channel.
 """
 
 from collections.abc import Callable
@@ -37,7 +37,7 @@ def cancel(setup: Setup, key: str, turn_id: str | None) -> int:
 
     ids = None
     if setup.shows_transcript(conversation.key):
-        ids = {turn.id: turn for turn in chosen()}  # None that comes meanwhile.
+        ids = {turn.id: turn for turn in chosen()}  # Turns that arrive later are spared.
         keep_what_was_shown(setup, [turn for turn in ids.values() if turn.attempt])
     ended = setup.turns.transact(conversation, decide)
     for turn in ended:
@@ -87,7 +87,7 @@ def change_turn(
     turn_id: str,
     transition: Callable[[Snapshot, Turn], Change | None],
 ) -> bool:
-    """False if the turn is gone, or the transition leaves it alone."""
+    """Commit a transition of one turn. False if the turn is gone, or the transition gives None."""
 
     def decide(snapshot: Snapshot) -> tuple[bool, Change | None]:
         writes = snapshot.turn and transition(snapshot, snapshot.turn)

@@ -20,7 +20,10 @@ class Rotated(NamedTuple):
 
 
 def rotate(store: StateStore, removed: Iterable[str] = ()) -> Rotated:
-    """``removed`` names the channels that are gone, whose old records may be listed nowhere."""
+    """Encrypt all of the store's content with the newest key, and count what was rewritten.
+
+    ``removed`` names the channels that are gone, whose old records may be listed nowhere.
+    """
     storage, unreadable = store.storage, 0
     scopes = [setup.scope for setup in all_setups() if setup.store is store]
     scopes += (Scope.of(store.key_prefix, name) for name in removed)
@@ -35,7 +38,7 @@ def rotate(store: StateStore, removed: Iterable[str] = ()) -> Rotated:
             return stored
 
     counts = chain(
-        # First, since an item that is applied meanwhile becomes a record.
+        # The outbox goes first, since an item that is applied meanwhile becomes a record.
         Outbox(store).rewrite(scopes, change),
         upkeep.rewrite(storage.backend, change),
         store.rewrite_values(change),

@@ -17,7 +17,8 @@ from chat_state.stores.records import Turn
 
 # Resuming by cron, every minute, is in good time; so is an hourly sweep that misses one run.
 _LATE_AFTER = {recovery.JOB: 300} | dict.fromkeys(sweeps.JOBS, 3 * 3600)
-# Of the conversations that look overdue. Each takes a read, and one is enough for an alarm.
+# The most overdue-looking conversations to check. Each takes a read, and one is enough for an
+# alarm.
 _MOST_CHECKED = 100
 _MOST_NAMED = 20
 
@@ -38,9 +39,9 @@ class ChannelStatus:
     """Conversations with a stalled lease, or with a turn that was free for a whole ``lock_ttl``."""
     waiting_for_outage: dict[str, int] = field(default_factory=dict)
     waiting_for_cap: dict[str, int] = field(default_factory=dict)
-    """Both count turns by tenant, the most first."""
+    """This and ``waiting_for_outage`` count turns by tenant, the largest count first."""
     waiting_for_service: dict[str, int] = field(default_factory=dict)
-    """The turns that wait for an outage again, by the service that is away."""
+    """The turns of ``waiting_for_outage``, counted by the service that is unavailable."""
 
 
 @dataclass
@@ -147,7 +148,7 @@ def _channel_status(setup: Setup, store_name: str) -> ChannelStatus:
 
 
 class _Waiting:
-    """Counts the turns in some wait_queues, which it reads once."""
+    """Counts the turns in some wait queues, which it reads once."""
 
     def __init__(self, setup: Setup, wait_queues: Iterable[str]) -> None:
         self._setup, self._tenants, self._services = setup, Counter[str](), Counter[str]()
@@ -166,7 +167,7 @@ class _Waiting:
 
 
 def _largest(counts: Counter[str], name_of: Callable[[str], str]) -> dict[str, int]:
-    """The largest by name, and the rest together."""
+    """The largest counts under their names, and the rest added up as "(others)"."""
     named = Counter[str]()
     for key, count in counts.most_common(_MOST_NAMED):
         named[name_of(key)] += count
@@ -195,7 +196,10 @@ def _tenant_of(setup: Setup, turn: Turn) -> str:
 
 
 def _job_statuses(store: StateStore, name: str, setups: list[Setup]) -> list[JobStatus]:
-    """Resume is reported for whichever of these channels has gone longest without it."""
+    """The status of the store's resume and sweep jobs.
+
+    Resume is reported for whichever of these channels has gone longest without it.
+    """
     resume_jobs = [*map(recovery.job_of, setups)]
     runs, now = store.storage.jobs.last_runs(*resume_jobs, *sweeps.JOBS), store.now()
 

@@ -20,7 +20,8 @@ from chat_state.stores.records import Change, Snapshot, Turn
 
 # If this process dies meanwhile, the turn runs again after so long, as if nobody had stopped it.
 _LEASE = 10.0
-# For a stream's first chunk, which may be on its way, and for its last, if it has had any.
+# How long to wait for a stream's first chunk, which may be on its way, and for its last, if it has
+# had any.
 _FIRST_CHUNK_WAIT, _LAST_CHUNK_WAIT = 0.25, 3.0
 # A turn's arrival is dated by an estimate of the store's clock.
 _CLOCK_ERROR = 5.0
@@ -55,12 +56,12 @@ def keep_what_was_shown(setup: Setup, begun: list[Turn]) -> None:
 
 
 def _take(setup: Setup, turn: Turn) -> Turn | None:
-    taken = setup.turns.transact(turn.conversation, _taking, turn.id)
+    taken = setup.turns.transact(turn.conversation, _take_lease, turn.id)
     tell_holder(taken.owner.removesuffix(chunks.STOPPING) if taken else "")
     return taken
 
 
-def _taking(snapshot: Snapshot) -> tuple[Turn | None, Change | None]:
+def _take_lease(snapshot: Snapshot) -> tuple[Turn | None, Change | None]:
     if (turn := snapshot.turn) is None or turn.position is None:
         return None, None
     owner = turn.owner.removesuffix(chunks.STOPPING) + chunks.STOPPING
@@ -69,7 +70,10 @@ def _taking(snapshot: Snapshot) -> tuple[Turn | None, Change | None]:
 
 
 def _keep(setup: Setup, turn: Turn, *, is_last_try: bool) -> bool:
-    """False, with nothing written, while a stream has yet to write its last chunk."""
+    """Write the turn's unfinished drafts into the transcript, marked as stopped.
+
+    Returns False, with nothing written, while a stream has yet to write its last chunk.
+    """
     contents = (lease := Lease(setup, turn)).contents()
     speaker = events.for_listing(contents.payload).speaker
     entries = Entries(Context(setup, turn.conversation, speaker, StepLog(lease)))

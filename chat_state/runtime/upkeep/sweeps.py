@@ -46,7 +46,10 @@ def sweep(
 
 
 def despite_outages(items: Iterable[T], work: Callable[[T], object]) -> None:
-    """One store's outage must not keep the others from their turn. It is raised at the end."""
+    """Call ``work`` for each item, even if a store is unavailable for some.
+
+    The first outage is raised at the end.
+    """
     outages = []
     for item in items:
         try:
@@ -58,7 +61,7 @@ def despite_outages(items: Iterable[T], work: Callable[[T], object]) -> None:
 
 
 def _old_entries(setup: Setup, batch_size: int, dry_run: bool) -> Iterator[int]:
-    """Remove the entries that a shortened retention has overtaken."""
+    """Remove the entries that are older than the channel's retention, which may have shrunk."""
     if max_age := setup.rules.retention:
         storage, count = setup.storage, 0
         for removed in storage.transcripts.sweep_older(setup.scope, max_age, batch_size, dry_run):
@@ -69,12 +72,12 @@ def _old_entries(setup: Setup, batch_size: int, dry_run: bool) -> Iterator[int]:
 
 
 def state_retention_job(setup: Setup) -> str:
-    """Its mark says since when the channel has had ``state_retention``."""
+    """The name of the job whose mark says since when the channel has had ``state_retention``."""
     return f"state_retention {setup.scope.id}"
 
 
 def _idle_conversations(setup: Setup, batch_size: int, dry_run: bool) -> Iterator[int]:
-    """Remove the state and subscription of those with no turn for ``state_retention``."""
+    """Remove the state and subscription of conversations with no turn for ``state_retention``."""
     jobs, limit = setup.storage.jobs, setup.rules.state_retention
     # Turns are noted only while the option is on, so nothing is known to be idle for longer.
     since = jobs.last_runs(job := state_retention_job(setup)).get(job)

@@ -50,7 +50,7 @@ class UserData(NamedTuple):
 
     @classmethod
     def left_by(cls, store: StateStore, channel: str, user_id: str) -> "UserData":
-        """In a channel that was removed, of which only the name is known."""
+        """The user's data in a channel that was removed, of which only the name is known."""
         return cls(store, Scope.of(store.key_prefix, channel), identifier(user_id, "user_id"))
 
     @property
@@ -59,7 +59,10 @@ class UserData(NamedTuple):
 
     @property
     def _storage(self) -> Storage:
-        """``migrate`` has not converted a removed channel, so this may take long."""
+        """The storage, with the channel's old records converted.
+
+        ``migrate`` has not converted a removed channel, so this may take long.
+        """
         self.store.storage.conversion.complete(self.scope, may_take_long=self.setup is None)
         return self.store.storage
 
@@ -74,7 +77,10 @@ class UserData(NamedTuple):
         return export.sections(lambda: self._web_actor_refs(self._actors()))
 
     def erase(self) -> dict[str, int]:
-        """Other people's turns that waited behind the user's then go on."""
+        """Erase the user's data, and count each kind.
+
+        Other people's turns that waited behind the user's then go on.
+        """
         counts, others = self._erase()
         if self.setup:
             recovery.proceed_all(self.setup, others)
@@ -84,17 +90,19 @@ class UserData(NamedTuple):
         storage = self._storage
         if self.setup:
             relay.catch_up([self.setup])
-        # Those that could not be applied, as in a removed channel or under a lost key.
+        # Erase the outbox items that could not be applied, as in a removed channel or under a lost
+        # key.
         unsent = Outbox(self.store).erase(self.scope.id, user_ref=self._ref)
-        # While the records that tell their actors are there, so that this can be done again.
+        # Do this while the records that name the user's actors exist, so that an erasure which is
+        # cut short can be repeated.
         disallowed = self._leave_allowed_lists(actors := self._actors())
         for platform, actor in actors:
-            with suppress(MissingKey):  # Its edits are as unreadable, and expire within minutes.
+            with suppress(MissingKey):  # The edits are unreadable too, and expire in minutes.
                 edits.erase_early_edits(self.store, self.scope, platform, actor)
         storage.usage.note_erasure(spender := Spender(self.scope, user_id=self.user_id))
         # Turns go first: that fences off a running one, which could otherwise write again.
         turns, actions = self._erase_turns(), self._erase_actions()
-        if late := self._erase_turns():  # Of a click that came before its action was gone.
+        if late := self._erase_turns():  # From a click that came before its action was gone.
             turns, actions = turns | late, actions + self._erase_actions()
         entries = summaries.delete_history(storage, self.scope, self.user_id)
         for actor_ref in self._web_actor_refs(actors):
@@ -116,12 +124,15 @@ class UserData(NamedTuple):
         return counts, [*{turn.conversation for turn in turns.values()} - {*private}]
 
     def _erase_actions(self) -> int:
-        """Delete their own, and take their name off those that they decided."""
+        """Delete the user's actions, and take the user's name off those that they decided."""
         own = upkeep.erase_user(self._storage.backend, self._ref, [ACTION])[ACTION]
         return own + self._storage.actions.forget_decider(self._ref)
 
     def _erase_turns(self) -> dict[str, Turn]:
-        """Until none is left, since one that is running can set a timer up to the last moment."""
+        """Erase the user's turns, and return them by id.
+
+        This repeats until none is left, since a running turn can set a timer up to the last moment.
+        """
         turns, erased = self._storage.turns, dict[str, Turn]()
         while found := {t.id: t for t in turns.of_user(self._ref) if erased.get(t.id) != t}:
             for turn in found.values():  # Some go with another, as a merged message does.
@@ -130,7 +141,10 @@ class UserData(NamedTuple):
         return erased
 
     def _erasing(self, snapshot: Snapshot, turn: Turn) -> Change:
-        """The turn of another user's approval stays, and loses only who decided it."""
+        """The change that erases one turn.
+
+        The turn of another user's approval stays, and loses only who decided it.
+        """
         turns = self._storage.turns
         if turn.subject_ref not in ("", self._ref):
             payload = self._payload_of(turn)
@@ -139,13 +153,16 @@ class UserData(NamedTuple):
         return dependents.finish(turns, snapshot, turn)
 
     def _payload_of(self, turn: Turn) -> Payload | None:
-        """None if no key opens it."""
+        """The turn's payload, or None if no key opens it."""
         with suppress(MissingKey):
             return dependents.payload_of(self._storage.turns, turn)
         return None
 
     def _leave_allowed_lists(self, actors: set[tuple[str, str]]) -> int:
-        """Counts the actions that nothing else of the erasure will."""
+        """Remove these actors from each action's ``allowed`` list.
+
+        Returns how many actions changed, without those that the rest of the erasure counts.
+        """
         storage, changed = self._storage, set[str]()
         for platform, actor in actors:
             for action in storage.actions.allowing(self.scope, actor):
@@ -191,7 +208,7 @@ def _disallowing(actor: str, snapshot: Snapshot) -> tuple[bool, Change | None]:
 
 
 def stream_export(user_id: str, by_channel: Iterable[UserData]) -> Iterator[str]:
-    """One JSON document, a record at a time."""
+    """Yield the user's export as one JSON document, a record at a time."""
     yield f'{{"user_id": {json.dumps(user_id)}, "channels": ['
     for number, data in enumerate(by_channel):
         yield f'{"," if number else ""}\n{{"channel": {json.dumps(data.scope.channel)}'

@@ -30,26 +30,29 @@ from chat_state.stores import StateStore
 from chat_state.stores.records import Due
 
 _EVERY = 1.0
-# While more is due than the pool has room for.
+# The interval while more turns are due than the pool has room for.
 _EVERY_WHEN_BEHIND = 0.05
 _AT_ONCE = 256
-# Each is a parameter of the statement.
+# The most tenants that a query leaves out. Each is a parameter of the statement.
 _MOST_LEFT_OUT = 200
-# While no turn waits in any line, and the outbox is empty.
-_LINES_EVERY = 5.0
+# How often the wait queues and the outbox are checked while they are all empty.
+_WAIT_QUEUES_EVERY = 5.0
 _CHORES_EVERY = 60.0
 _SWEEP_EVERY = 3600.0
 
 
 class Watcher(ResetOnFork):
-    """It needs no thread of its own: the heartbeat hands each look to the store's own pool."""
+    """Polls each watched store for due turns.
+
+    It needs no thread of its own: the heartbeat hands each poll to the store's own pool.
+    """
 
     def _reset(self) -> None:
         self._started_in: object = None
         self._serves_requests = False
 
     def on_request(self, sender: object, **kwargs: object) -> None:
-        """Receives a request's start, and its end, since the request may import a channel."""
+        """Start watching when a request starts, and when it ends, as it may import a channel."""
         if not self._serves_requests:
             # The test client has handlers of its own, but a live server test uses the real ones.
             is_server = isinstance(sender, type) and issubclass(sender, WSGIHandler | ASGIHandler)
@@ -86,8 +89,8 @@ class _Watch:
     def __init__(self, store: StateStore, watched: Callable[[], list[Setup]]) -> None:
         self._store, self._watched, self._setups = store, watched, list[Setup]()
         self._looks, self._sweeps = Pool("watch", 1), Pool("sweep", 1)
-        self._due_at = self._lines_at = self._chores_at = 0.0
-        """When to read the due turns, tend the wait_queues, and do the chores."""
+        self._due_at = self._wait_queues_at = self._chores_at = 0.0
+        """When next to read the due turns, wake parked turns, and do the chores."""
         self._is_away = self._is_behind = False
         self._marked: list[str] = []
         """The resume jobs that the last chores marked."""
@@ -111,10 +114,10 @@ class _Watch:
 
     def _look(self) -> None:
         now = monotonic()
-        if now > self._lines_at:
+        if now > self._wait_queues_at:
             relayed = relay.catch_up(self._setups, _AT_ONCE)
             found = wait_queues.wake_parked(self._setups) or relayed
-            self._lines_at = now + (_EVERY * 0.9 if found else _LINES_EVERY)
+            self._wait_queues_at = now + (_EVERY * 0.9 if found else _WAIT_QUEUES_EVERY)
         if now > self._due_at or wakes.waiting < _AT_ONCE / 4:
             self._queue_due_turns()
         if self._is_behind and not shutdown.has_begun:
@@ -132,7 +135,10 @@ class _Watch:
         self._queue_after_grace([setup for setup in self._setups if _has_own_workers(setup)])
 
     def _queue_at_once(self, setups: list[Setup]) -> None:
-        """The oldest, and then the oldest of other tenants, whom a backlog would else hide."""
+        """Queue wakes for the oldest due turns.
+
+        Behind a backlog, also queue the oldest of other tenants, whom it would otherwise hide.
+        """
         self._is_behind = len([*map(_queue, _due_page(setups))]) == _AT_ONCE
         if self._is_behind and (served := wakes.served_tenants()[:_MOST_LEFT_OUT]):
             were_new = [*map(_queue, _due_page(setups, without=served))]
