@@ -26,7 +26,8 @@ class ChatStateConfig(AppConfig):
         checks.register(check_stores, "chat_state")
         checks.register(check_stores_for_deploy, "chat_state", deploy=True)
         checks.register(check_settings, "chat_state")
-        # Now, and not in a thread of ours: a fork during an import would lock the child.
+        # Import this at start-up, not in one of our threads: a fork during an import would deadlock
+        # the child.
         import_module("chat_state.stores.database.outbox")
         connection_lookup.install()
         short_calls.keep_logging_off_loops()

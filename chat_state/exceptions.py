@@ -11,7 +11,7 @@ MAX_SERVICE = 200
 
 
 class ChatStateError(Exception):
-    """The root of all errors below."""
+    """The base class of all errors that chat_state defines."""
 
 
 class InvalidValue(ChatStateError, ValueError):
@@ -35,7 +35,10 @@ class StateConflict(ChatStateError):
 
 
 class ReplayConflict(StateConflict):
-    """The same, where an earlier attempt made the read. Only ``retry(fresh=True)`` can help."""
+    """A ``StateConflict`` whose read was made by an earlier attempt of the turn.
+
+    Only ``retry(fresh=True)`` can get the turn past it.
+    """
 
 
 class LeaseLost(ChatStateError):
@@ -68,10 +71,10 @@ class OverBudget(ChatStateError):
 
 
 class RetryLater(ChatStateError):
-    """Raise this in a handler to wait for an outage, at no cost of an attempt.
+    """Raise this in a handler to wait out an outage, without using an attempt.
 
-    ``seconds`` is the least pause. Without, the turn takes the usual ones. ``service`` names what
-    is away, so that the turn does not queue behind those that wait for something else.
+    ``seconds`` is the minimum pause; by default the turn takes its usual retry pauses. ``service``
+    names what is down, so that the turn does not queue behind turns that wait for another service.
     """
 
     def __init__(

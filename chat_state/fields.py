@@ -36,7 +36,7 @@ def unescape(text: str) -> str:
 
 
 def new_id() -> str:
-    """For a record that has no natural id."""
+    """Return a random id, for a record that has no natural one."""
     return os.urandom(12).hex()
 
 
@@ -73,7 +73,7 @@ class AnyTextField(JSONTextField):
         return value and unescape(value)
 
     def value_to_string(self, obj: models.Model) -> str:
-        """For ``dumpdata``, whose formats can no more hold a lone surrogate than a database can."""
+        """Escape the text for ``dumpdata``, whose formats cannot hold a lone surrogate either."""
         return escape(super().value_to_string(obj))
 
     def to_python(self, value: Any) -> Any:

@@ -28,18 +28,21 @@ def opened_by_test_case(connection: BaseDatabaseWrapper) -> list[bool]:
 
 
 def executor_of_waiting_thread() -> Executor | None:
-    """Runs calls in the thread that is in ``async_to_sync`` until the running coroutine ends."""
+    """Return the executor of the thread that waits in ``async_to_sync`` for the running coroutine.
+
+    Returns None if no thread is waiting.
+    """
     executor = getattr(AsyncToSync.executors, "current", None)
     return None if executor is None or executor._broken else executor
 
 
 def thread_waiting_for_loop() -> threading.Thread | None:
-    """The thread that is blocked in that ``async_to_sync``."""
+    """Return the thread that is blocked in ``async_to_sync`` for the running coroutine, if any."""
     return getattr(executor_of_waiting_thread(), "_work_thread", None)
 
 
 def forget_waiting_thread() -> None:
-    """From now on, this context sends no ``sync_to_async`` call to that thread."""
+    """Stop this context from sending ``sync_to_async`` calls to the thread in ``async_to_sync``."""
     AsyncToSync.executors.current = None
 
 
@@ -54,21 +57,25 @@ def run_in_context(context: Context, call: Callable[[], T]) -> T:
 
 
 running_loop: Callable[[], asyncio.AbstractEventLoop | None] = asyncio._get_running_loop
-"""As ``asyncio.get_running_loop``, with None in the place of an error."""
+"""Like ``asyncio.get_running_loop``, but returns None if no loop is running."""
 
 
 def default_executor(loop: asyncio.AbstractEventLoop) -> Executor | None:
-    """The one that the loop has made or was given. uvloop does not tell."""
+    """Return the loop's default executor, if it has one yet. uvloop does not expose it."""
     return getattr(loop, "_default_executor", None)
 
 
 def calling_frame() -> FrameType:
-    """That of the function which calls this."""
+    """Return the caller's stack frame."""
     return sys._getframe(1)
 
 
 def delete_in_one_statement(rows: QuerySet[Any]) -> int:
-    """``delete()`` would select first if a receiver listens, and so lose our conditions."""
+    """Delete the rows with a single ``DELETE``, and return their count.
+
+    ``delete()`` would select first if a signal has a receiver, and then delete without our
+    conditions.
+    """
     return rows._raw_delete(rows.db)
 
 
@@ -86,7 +93,7 @@ def async_to_sync_on(loop: asyncio.AbstractEventLoop) -> Iterator[None]:
 
 
 def send_sync_calls_to(executor: Executor) -> None:
-    """Have it make the ``sync_to_async`` calls of this task, and of the tasks that this starts."""
+    """Have ``executor`` run the ``sync_to_async`` calls of this task and of the tasks it starts."""
     SyncToAsync.thread_sensitive_context.set(context := ThreadSensitiveContext())
     SyncToAsync.context_to_thread_executor[context] = executor  # type: ignore[assignment,unused-ignore]
 
@@ -99,7 +106,7 @@ def before_threads_end(hook: Callable[[], object]) -> None:
 
 
 def call_in_main_thread(call: Callable[[], object]) -> None:
-    """Have the main thread call it before the next Python code that it runs. Does not wait."""
+    """Have the main thread run ``call`` before its next Python code. Does not wait for that."""
     ctypes.pythonapi.Py_AddPendingCall(_as_c_function(call), None)
 
 
@@ -113,12 +120,12 @@ def _as_c_function(call: Callable[[], object]) -> object:
 
 
 def frame_of_thread(ident: int) -> FrameType:
-    """The innermost call that the thread is in."""
+    """Return the innermost stack frame of the thread with this id."""
     return sys._current_frames()[ident]
 
 
 def database_guard() -> object:
-    """What a test framework has put in the way of new connections, or else Django's own method."""
+    """Return ``ensure_connection``: Django's own, or a test framework's that blocks connections."""
     return BaseDatabaseWrapper.ensure_connection
 
 

@@ -1,4 +1,4 @@
-"""What the public signals say in the log.
+"""Writes a log record for the public signals.
 
 A record names a turn by its id, which is a digest. It leaves out an exception's message,
 which often quotes what a user wrote; the failed turn keeps that.
@@ -25,7 +25,10 @@ _EVENTS = {
 
 
 def log_signal(signal: Signal, channel: str, *, turn_id: str, **kwargs: Any) -> None:
-    """These are frequent, so no receiver logs them: that would cost an async turn a thread."""
+    """Log one of the frequent signals, such as ``turn_started``.
+
+    The sender calls this directly, because a receiver would cost an async turn a thread.
+    """
     if signal in _EVENTS:
         level, what = _EVENTS[signal]
         logger.log(level, "Turn %s of channel %r %s", turn_id, channel, what)

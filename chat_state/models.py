@@ -126,7 +126,7 @@ class Conversation(Row):
 
 
 class ThreadState(Row):
-    """A conversation's state, with the tag by which a write knows that it is unchanged."""
+    """A conversation's state. A write compares ``tag`` to check that the state is unchanged."""
 
     scope = DigestField(db_default="")
     channel = AnyTextField()
@@ -166,7 +166,7 @@ class Chat(Row):
 
 
 class Inbox(Chat):
-    """Gives the admin's inbox a place in the index, and its permissions."""
+    """A proxy that gives the inbox page its entry in the admin's index, and its permissions."""
 
     class Meta:
         proxy = True
@@ -425,7 +425,7 @@ class AllowedActor(models.Model):
 
 
 class TranscriptEntry(models.Model):
-    """One line of a user's transcript. Its ``id`` is its order in its conversation."""
+    """An entry in a user's transcript. Its ``id`` gives its order in its conversation."""
 
     entry_id = DigestField(default=new_id)
     prefix = AnyTextField(_("key prefix"))
@@ -482,7 +482,7 @@ class TranscriptEntry(models.Model):
 
 
 class Feedback(TranscriptEntry):
-    """Gives the admin's list of feedback a place in the index, and a permission."""
+    """A proxy that gives the feedback page its entry in the admin's index, and a permission."""
 
     class Meta:
         proxy = True
@@ -532,7 +532,7 @@ class JobRun(Row):
 
 
 class Overview(JobRun):
-    """Gives the admin's overview page a place in the index, and a permission."""
+    """A proxy that gives the overview page its entry in the admin's index, and a permission."""
 
     class Meta:
         proxy = True

@@ -6,9 +6,11 @@ from django.dispatch import Signal
 turn_started = Signal()
 turn_finished = Signal()
 lease_lost = Signal()
-# As above, error: the exception, and event: None if the stored one could not be read.
+# The sender is the Channel. Arguments: conversation, turn_id, attempt, error (the exception), and
+# event (None if the stored event could not be read).
 turn_failed = Signal()
-# As the first three, error, and pause: the seconds until the next attempt.
+# The sender is the Channel. Arguments: conversation, turn_id, attempt, error, and pause (the
+# seconds until the next attempt).
 turn_retrying = Signal()
 
 # The sender is the Channel. Arguments: conversation, turn_id, event.

@@ -68,7 +68,10 @@ def _entries() -> dict[str, dict[str, Any]]:
 
 @beat_init.connect
 def _restore_entries(sender: Any, **kwargs: Any) -> None:
-    """A project that assigns ``beat_schedule`` after this module is imported has removed ours."""
+    """Put our entries back on beat's schedule when beat starts.
+
+    A project that assigns ``beat_schedule`` after this module is imported has removed them.
+    """
     theirs = sender.app.conf.beat_schedule
     sender.scheduler.update_from_dict({k: v for k, v in _entries().items() if k not in theirs})
 

@@ -52,12 +52,15 @@ if _IS_ON:
 
 
 def _is_tracing() -> bool:
-    """The API often comes with another package. With no provider, spans would only cost time."""
+    """Whether a tracer provider is configured.
+
+    Another package often installs the API alone, and then spans would only cost time.
+    """
     return _IS_ON and not isinstance(trace.get_tracer_provider(), trace.ProxyTracerProvider)
 
 
 def current_trace() -> str:
-    """The current span as a W3C ``traceparent``, or nothing."""
+    """Return the current span as a W3C ``traceparent``, or "" if there is none."""
     carrier: dict[str, str] = {}
     if _IS_ON and trace.get_current_span() is not trace.INVALID_SPAN:
         _propagator.inject(carrier)
@@ -66,7 +69,10 @@ def current_trace() -> str:
 
 @contextmanager
 def attempt(turn: Turn, parent: str) -> Iterator[None]:
-    """Around a handler. ``parent`` is the ``current_trace`` of whoever caused the turn."""
+    """Record the span and the metrics of one attempt, around its handler.
+
+    ``parent`` is the ``current_trace`` of whoever caused the turn.
+    """
     if not _IS_ON:
         yield
         return
@@ -87,7 +93,7 @@ def attempt(turn: Turn, parent: str) -> Iterator[None]:
 
 
 def step(name: str) -> AbstractContextManager[None]:
-    """Around the function of a ``once`` step."""
+    """Return a span to wrap the function of a ``once`` step in, if a trace is being recorded."""
     if not (_IS_ON and trace.get_current_span().is_recording()):
         return nullcontext()
     return _span("chat_state.step", {"chat_state.step": redact(name)}, None)

@@ -22,7 +22,7 @@ class ChatStateCommand(BaseCommand):
             raise CommandError(error) from error
 
     def channel_names(self, named: list[str] | None) -> list[str]:
-        """Those that were named, or else all."""
+        """Return the named channels, or all if none was named. An unknown name is an error."""
         if unknown := set(named or ()) - registry.channels.keys():
             raise CommandError(f"No bots.py defines the channel {min(unknown)!r}.")
         return named or list(registry.channels)
@@ -38,7 +38,7 @@ class UserCommand(ChatStateCommand):
         )
 
     def by_channel(self, user_id: str, names: list[str] | None) -> Iterator[UserData]:
-        """Where the user's data may be. A channel that is gone may have used any store."""
+        """Yield the user's data in each channel. A removed channel is looked for in every store."""
         for name in names or registry.channels:
             if channel := registry.channels.get(name):
                 yield UserData.in_channel(channel.setup, user_id)

@@ -1,1 +1,1 @@
-"""Policy, written once for all stores: no SQL and no Redis."""
+"""The logic of channels and turns, written once for all stores: it has no SQL and no Redis."""

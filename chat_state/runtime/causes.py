@@ -12,7 +12,7 @@ from chat_state.exceptions import ChatStateError, InvalidValue, RetryLater
 from chat_state.runtime import retry
 
 Cause = Literal["busy", "unreachable", "no credit", "refused", "misconfigured"]
-"""``refused`` is for what the request holds. ``misconfigured`` is for its key, model or path."""
+"""Why a request failed: ``refused`` for its content, ``misconfigured`` for key, model or path."""
 
 # In each table the first match counts. A provider's error has a code where it has no status, as
 # inside a stream, and the code says more: no credit comes as a 400, a 402 or a 429.
@@ -50,7 +50,10 @@ _CODE_IN_TEXT = re.compile(r"(?:^|\bcode='?|'code': ')(\w+)[:';.]")
 
 
 def cause_of(error: BaseException) -> Cause | None:
-    """Of a model and its fallbacks, the cause that is the likeliest to pass."""
+    """Classify a model's error, or return None if its cause is unknown.
+
+    For a group of errors, from a model and its fallbacks, return the cause most likely to clear up.
+    """
     if isinstance(error, BaseExceptionGroup):
         return _likeliest_to_pass(map(cause_of, error.exceptions))
     if isinstance(error, ChatStateError):
@@ -69,14 +72,17 @@ def cause_of(error: BaseException) -> Cause | None:
 
 
 def cause_in_a_tool(error: BaseException) -> Cause | None:
-    """Only an HTTP client's status counts there, since a tool's own errors can look like any."""
+    """Classify an error that a tool raised, but only if it has an HTTP client's ``status_code``.
+
+    A tool's own errors could be mistaken for any of a provider's.
+    """
     if isinstance(error, BaseExceptionGroup):
         return _likeliest_to_pass(map(cause_in_a_tool, error.exceptions))
     return cause_of(error) if isinstance(getattr(error, "status_code", None), int) else None
 
 
 def for_the_turn(error: Exception, cause: Cause | None) -> Exception:
-    """What to raise, so that the turn waits for an outage, or fails at once, as the cause says."""
+    """Return the error to raise so that the turn waits or fails at once, as ``cause`` requires."""
     if cause in ("busy", "unreachable"):
         headers = getattr(getattr(error, "response", None), "headers", {})
         with suppress(InvalidValue):
@@ -104,7 +110,10 @@ def _by_status(status: int) -> Cause | None:
 
 
 def _status(error: BaseException) -> int:
-    """Google's client calls it ``code``, and botocore has it in its ``response``."""
+    """Return the error's HTTP status, or 0 if it has none.
+
+    Google's client calls it ``code``, and botocore keeps it in ``response``.
+    """
     in_response = _inside(getattr(error, "response", None), "ResponseMetadata", "HTTPStatusCode")
     is_googles = hasattr(error, "details") and hasattr(error, "status")
     found = getattr(error, "status_code", getattr(error, "code", 0) if is_googles else in_response)
@@ -112,7 +121,7 @@ def _status(error: BaseException) -> int:
 
 
 def _codes(error: BaseException) -> Iterator[str]:
-    """In lower case, with the names of its classes."""
+    """Return the error's provider codes and the names of its classes, all in lower case."""
     body = getattr(error, "body", None)
     found: list[object] = [kind.__name__ for kind in type(error).__mro__]
     for fields in (body, _inside(body, "error"), _inside(getattr(error, "details", None), "error")):

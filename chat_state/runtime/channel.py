@@ -104,25 +104,28 @@ class Channel(Generic[StateT]):
     # Handlers
 
     def on_message(self, handler: OnMessage) -> OnMessage:
-        """Every message of a subscribed conversation, and mentions unless ``on_mention`` is set."""
+        """Register the handler for messages in subscribed conversations.
+
+        It gets mentions too, unless ``on_mention`` is set.
+        """
         self.setup.handlers.add("on_message", handler)
         return handler
 
     def on_mention(self, handler: OnMessage) -> OnMessage:
-        """Mentions and direct messages, whether or not the conversation is subscribed."""
+        """Register the handler for mentions and direct messages, with or without a subscription."""
         self.setup.handlers.add("on_mention", handler)
         return handler
 
     def on_action(self, name: str) -> Callable[[OnAction], OnAction]:
-        """Clicks on the callbacks and approvals that have this name."""
+        """Register the handler for clicks on the callbacks and approvals with this name."""
         return self._named("on_action", name)
 
     def on_timer(self, name: str) -> Callable[[OnTimer], OnTimer]:
-        """The timers that ``thread.schedule`` set with this name."""
+        """Register the handler for the timers that ``thread.schedule`` set with this name."""
         return self._named("on_timer", name)
 
     def on_notice(self, name: str) -> Callable[[OnNotice], OnNotice]:
-        """The notices with this name that your own code dispatches."""
+        """Register the handler for the notices with this name, which your own code dispatches."""
         return self._named("on_notice", name)
 
     def _named(self, decorator: str, name: str) -> Callable[[Any], Any]:
@@ -136,12 +139,12 @@ class Channel(Generic[StateT]):
         return register
 
     def on_failure(self, handler: OnFailure) -> OnFailure:
-        """Runs as a turn of its own, once for each turn that ends as failed."""
+        """Register the handler for failures. It runs once per failed turn, as a turn of its own."""
         self.setup.handlers.add("on_failure", handler)
         return handler
 
     def add_outlet(self, prefix: str, outlet: MakeOutlet) -> None:
-        """Send the replies of all conversations whose keys start so to this ``Outlet`` class."""
+        """Send the replies of conversations whose keys start with ``prefix`` to this ``Outlet``."""
         with options_of(f"Channel {self.name!r}"):
             if not isinstance(prefix, str):
                 raise InvalidValue("add_outlet takes the start of its keys, such as 'sms:'.")
@@ -163,7 +166,7 @@ class Channel(Generic[StateT]):
     def thread(
         self, conversation: str, *, user_id: str | None = None, platform: str | None = None
     ) -> Thread[StateT]:
-        """A conversation's state, subscription and tokens, outside a turn."""
+        """Return a ``Thread`` to use outside a turn, for the state, subscription and tokens."""
         key = identifier(conversation, "conversation")
         platform = None if platform is None else label(platform, "platform")
         speaker = Speaker(optional_identifier(user_id, "user_id"), None, platform)
@@ -197,9 +200,10 @@ class Channel(Generic[StateT]):
         until: date | None = None,
         by: Grouping | Iterable[Grouping] = (),
     ) -> list[UsageRow]:
-        """What models were asked: one row, or one for each "day", "model", "user" or "tenant".
+        """Add up the requests to models: in one row, or grouped as ``by`` says.
 
-        It counts whole UTC days, from that of ``since`` up to and with that of ``until``.
+        ``by`` takes "day", "model", "user" and "tenant". Whole UTC days are counted, from the day
+        of ``since`` through the day of ``until``.
         """
         return usage.read(self.setup, user_id, tenant, since, until, by)
 
@@ -228,14 +232,18 @@ class Channel(Generic[StateT]):
     # Staff
 
     def take_over(self, conversation: str, staff: str) -> bool:
-        """Stop the running answer. Until ``hand_back``, messages go only into the transcript.
+        """Give the conversation to ``staff``, and stop the running answer.
 
-        False if someone other than ``staff`` has the conversation.
+        Until ``hand_back``, messages go only into the transcript. Returns False if someone other
+        than ``staff`` has the conversation.
         """
         return handovers.take_over(self.setup, conversation, staff)
 
     def hand_back(self, conversation: str) -> bool:
-        """Take it out of the inbox, and let handlers answer again. False if it was not there."""
+        """Take the conversation out of the inbox, and let handlers answer again.
+
+        Returns False if it was not in the inbox.
+        """
         return handovers.hand_back(self.setup, conversation)
 
     def approvals(self, conversation: str | None = None) -> list[Approval]:
@@ -287,11 +295,17 @@ class Channel(Generic[StateT]):
         return UserData.in_channel(self.setup, user_id).erase()
 
     def conversations(self, prefix: str = "", *, user_id: str | None = None) -> Iterator[str]:
-        """The keys for which anything is stored, or anything of this user's, in no order."""
+        """Yield the keys of the conversations for which anything is stored, in no order.
+
+        With ``user_id``, only that user's data counts.
+        """
         return conversations.keys(self.setup, prefix, user_id)
 
     def erase_conversation(self, conversation: str) -> dict[str, int]:
-        """Delete its state, subscription, turns, timers, actions and entries, and count them."""
+        """Delete a conversation's data, and count it.
+
+        That is its state, subscription, turns, timers, actions and entries.
+        """
         where = self.scope.conversation(identifier(conversation, "conversation"))
         self.setup.storage.conversion.complete(self.scope)
         relay.catch_up([self.setup])

@@ -18,14 +18,15 @@ from chat_state.stores.codec import readable
 from chat_state.stores.records import Entry, EntryQuery, StoredChat
 
 SPOKEN_ROLES = ("user", "assistant", "operator")
-"""Those of the entries that people read in a chat."""
+"""The roles of the entries that people read in a chat."""
 _TITLE_LENGTH = 80
-# A chat of notices alone has no message of a user's, however far it is read.
+# How many entries to search for a title. A chat of notices alone has no user's message, however far
+# it is read.
 _MOST_READ_FOR_TITLE = 20
 _MAX_SEARCH = 200
 
 Cursor = tuple[float, str]
-"""A chat's place in the list: its exact time, and its id for those that tie."""
+"""A chat's position in the list: its exact time, and its id to break ties."""
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class Chat:
 
     conversation: str
     title: str
-    """What ``set_title`` gave, or else the start of its first message."""
+    """The title from ``set_title``, or else the start of the chat's first message."""
     user_id: str | None
     """The first user who has an entry in it."""
     tenant: str | None
@@ -46,7 +47,7 @@ class Chat:
     staff_since: datetime | None
     """When it came into the inbox, if it is there."""
     staff_reason: str
-    """What ``ask_for_staff`` gave."""
+    """The reason that was passed to ``ask_for_staff``."""
     cursor: Cursor = field(repr=False, compare=False)
     """For our own use: where the next page starts."""
 
@@ -64,7 +65,7 @@ def page(
 
 
 class Listing:
-    """One request for chats. With a search, it reads their entries until its page is full."""
+    """Builds a page of chats. With a search, it reads their entries until the page is full."""
 
     def __init__(
         self,
@@ -89,7 +90,10 @@ class Listing:
         return [*islice(filter(None, found), limit)]
 
     def page_of_inbox(self, before: Cursor | None, limit: int) -> list[Chat]:
-        """Its index is in another order. It is short, so all of it is read and sorted."""
+        """Return a page of the chats in the inbox, latest first.
+
+        The inbox's index is in another order. The inbox is short, so all of it is read and sorted.
+        """
         by_cursor = {
             (c.updated_at, c.id): c
             for c in self._setup.storage.chats.in_inbox(self._setup.scope.id)
@@ -98,7 +102,10 @@ class Listing:
         return [*islice(filter(None, (self.listed(by_cursor[each]) for each in cursors)), limit)]
 
     def listed(self, chat: StoredChat, oldest: Entry | None = None) -> Chat | None:
-        """None if it is not sought, or if it is outside the inbox and its entries have expired."""
+        """Return the chat as it is listed, or None if it does not match the filters.
+
+        A chat outside the inbox whose entries have all expired gives None too.
+        """
         if self._needs_staff not in (None, is_in_inbox := chat.staff_since is not None):
             return None
         first = [oldest] if oldest and _gives_title(oldest) else self._first_entries(chat)

@@ -10,7 +10,10 @@ from chat_state.stores.records import Conversation
 def give(
     setup: Setup, conversation: Conversation, entry_id: str, score: int | None, comment: str
 ) -> bool:
-    """False if the entry is gone. The same feedback again, as from a retry, changes nothing."""
+    """Save a score and a comment on an entry. Returns False if the entry is gone.
+
+    Repeating the same feedback, as a retried request does, changes nothing.
+    """
     transcripts, comment = setup.storage.transcripts, check_text(comment).strip()
     for entry in transcripts.get(conversation, [entry_id]):
         if (entry.score, entry.comment) == (score, comment):

@@ -24,15 +24,15 @@ class Span(NamedTuple):
 
     text: str
     styles: tuple[str, ...] = ()
-    """Of "bold", "italic", "strike" and "code"."""
+    """Any of "bold", "italic", "strike" and "code"."""
     link: str = ""
     block: str = ""
-    """It is "quote", "code", or empty."""
+    """The kind of block that the span is in: "quote", "code", or empty for none."""
     language: str = ""
 
 
 class Button(NamedTuple):
-    """To press it, dispatch a ``Click`` with its token."""
+    """A button on a message. To press it, dispatch a ``Click`` with its token."""
 
     choice: str
     label: str
@@ -61,7 +61,7 @@ class Part(NamedTuple):
         return any(span != Span(span.text) for span in self.spans)
 
     def plain(self) -> "Part":
-        """The same message with no styles."""
+        """Return a copy of this message with no styles."""
         return self._replace(spans=(Span(self.text),))
 
 
@@ -81,9 +81,9 @@ class Outlet(ABC):
     pause: float = 0
     """The seconds that a conversation needs between two calls."""
     markup: ClassVar[Literal["plain", "spans", "markdown"]] = "plain"
-    """What a Markdown reply reaches it as: plain text, styled spans, or its unchecked source."""
+    """The form in which the outlet gets Markdown: plain text, styled spans, or unchecked source."""
     shows_transcript: ClassVar[bool] = False
-    """For the web chat, whose pages read the transcript and a stream's stored chunks."""
+    """True for the web chat, whose pages read the transcript and a stream's stored chunks."""
 
     def __init__(self, channel: Any, conversation: str) -> None:
         self.channel, self.conversation = channel, conversation
@@ -110,52 +110,56 @@ class Outlet(ABC):
         return False
 
     def stop_working(self) -> None:  # noqa: B027
-        """Take that sign away, where no message has followed it."""
+        """Remove the indicator that ``show_working`` showed, if no message has followed it."""
 
     def preview(self, part: Part) -> None:
         """Show a stream's text in a form that goes away by itself."""
         raise NotImplementedError
 
     def download(self, file: File) -> Iterable[bytes]:
-        """A file's bytes, in pieces, so that the reading can stop at a limit."""
+        """Return a file's bytes in pieces, so that the reader can stop at a size limit."""
         raise InvalidValue(f"{type(self).__name__} has no download method.")
 
     def fits(self, part: Part) -> bool:
-        """Whether one message can hold it."""
+        """Whether this part fits into one message on the platform."""
         return len(part.text) <= self.limit
 
     def check_buttons(self, buttons: tuple[Button, ...]) -> None:  # noqa: B027
         """Raise ``InvalidValue`` for buttons that the platform would refuse."""
 
     def rate_limits(self, call: CallKind) -> Mapping[str, float]:
-        """The seconds between such calls, by the name of each limit. All turns share a name."""
+        """Return the seconds needed between two calls of this kind, by the name of each limit.
+
+        All turns that give the same name share that limit.
+        """
         return {self.conversation: self.pause}
 
     def has(self, method: str) -> bool:
-        """Whether this method works here. By default, that is so if its class has written it."""
+        """Whether the outlet supports this method. By default: whether its class overrides it."""
         return getattr(type(self), method) is not getattr(Outlet, method)
 
 
 def calling_platform(outlet: Outlet) -> AbstractContextManager[None]:
-    """An outage in this block is that of the outlet's platform, such as "slack"."""
+    """Attribute an outage in this block to the outlet's platform, such as "slack"."""
     return calling(type(outlet).__name__.removesuffix("Outlet").lower())
 
 
 MakeOutlet = Callable[[Any, str], Outlet]
-"""From a channel and a conversation's key."""
+"""Builds an outlet from a channel and a conversation's key."""
 
 
 class Outlets:
-    """A channel's, by the start of the keys that each serves."""
+    """A channel's outlets, by the prefix of the conversation keys that each serves."""
 
     def __init__(self) -> None:
         self.by_prefix: dict[str, MakeOutlet] = {}
         self.capture: MakeOutlet | None = None
-        """In a test, it takes the place of all others."""
+        """The outlet that ``capture_replies`` sets in a test. It overrides all others."""
 
     def find(self, conversation: str, given: MakeOutlet | None = None) -> MakeOutlet | None:
-        """The one with the longest prefix, unless the caller has ``given`` its own."""
+        """Return the outlet factory with the longest matching prefix, unless one is ``given``."""
         if conversation.startswith(WEB) and hasattr(settings, "ROOT_URLCONF"):
-            _ = get_resolver().urlconf_module  # It adds that outlet, and a worker may lack it.
+            # Importing the URLconf adds the web outlet, and a worker may not have imported it.
+            _ = get_resolver().urlconf_module
         prefixes = [prefix for prefix in self.by_prefix if conversation.startswith(prefix)]
         return self.capture or given or self.by_prefix.get(max(prefixes, key=len, default=""))

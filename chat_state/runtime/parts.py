@@ -105,7 +105,7 @@ _KINDS: dict[str, type[ReplyPart]] = {kind.__name__: kind for kind in get_args(R
 
 
 def key_of(part: ReplyPart) -> str:
-    """What a part has in common with those that replace it. It is empty if none can."""
+    """Return the key under which a later part replaces this one, or "" if none can."""
     match part:
         case ToolCall():
             return f"call {part.id}"
@@ -117,10 +117,10 @@ def key_of(part: ReplyPart) -> str:
 
 
 class Placed(NamedTuple):
-    """A part in its reply."""
+    """A part, with its key and its position in the reply's text."""
 
     key: str
-    """From ``key_of``, or else its number in the reply."""
+    """The result of ``key_of``, or else the part's number in the reply."""
     at: int
     """How many characters of the reply's text come before it."""
     part: ReplyPart
@@ -155,7 +155,7 @@ def read_all(reply: Mapping[str, Any]) -> tuple[Placed, ...]:
 
 
 def in_order(text: str, parts: Iterable[Placed]) -> Iterator[tuple[int, str] | Placed]:
-    """The parts, and between them each stretch of the text with where it starts."""
+    """Yield the parts in order, and the text between them as ``(start, text)`` pairs."""
     start = 0
     for each in parts:
         if text[start : each.at]:

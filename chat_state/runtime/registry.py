@@ -9,7 +9,7 @@ channels: dict[str, Channel] = setup.channels
 
 
 def setup_of(name: str) -> setup.Setup:
-    """For a worker that has been given a channel's name."""
+    """Return the ``Setup`` of the channel with this name, for a worker that has only the name."""
     if name not in channels:
         raise ImproperlyConfigured(
             f"This worker knows no channel {name!r}. Define it in an installed app's bots.py."

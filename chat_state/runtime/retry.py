@@ -22,7 +22,7 @@ from chat_state.stores.records import Turn
 
 Errors = type[BaseException] | tuple[type[BaseException], ...]
 _FINAL, _OUTAGE, _SERVICE = "_chat_state_is_final", "_chat_state_is_outage", "_chat_state_service"
-# After so many tries with no pause, there is one of a second.
+# After this many tries with no pause, each further try waits for one second.
 _MOST_WITHOUT_PAUSE = 10
 
 
@@ -60,7 +60,7 @@ class Retry:
 
 
 def mark_final(error: BaseException) -> None:
-    """Say that no further attempt can get past this error. It keeps its type."""
+    """Mark the error as one that no further attempt can get past. Its type is unchanged."""
     vars(error)[_FINAL] = True
 
 
@@ -69,7 +69,7 @@ def is_final(error: BaseException) -> bool:
 
 
 def mark_outage(error: BaseException) -> None:
-    """Say that this error comes from a service that is away. It keeps its type."""
+    """Mark the error as coming from a service that is down. Its type is unchanged."""
     vars(error)[_OUTAGE] = True
 
 
@@ -80,7 +80,7 @@ def is_outage(error: BaseException) -> bool:
 
 @contextmanager
 def calling(service: str) -> Iterator[None]:
-    """An error in this block comes from that service, unless an inner block has named another."""
+    """Attribute an error in this block to ``service``, unless an inner block has named another."""
     try:
         yield
     except Exception as error:
@@ -93,28 +93,32 @@ def name_service(error: BaseException, service: str) -> None:
 
 
 def service_of(error: BaseException) -> str:
-    """The name of what is away, if this error is an outage. It is empty if nobody has said."""
+    """Return the name of the service that is down, for an outage, or "" if none was named."""
     if isinstance(error, MissingKey):
         return "encryption key"
     return (isinstance(error, RetryLater) and error.service) or vars(error).get(_SERVICE, "")
 
 
 class Pause(NamedTuple):
-    """In seconds. ``least`` and ``longest`` are for a turn that waits in line for an outage."""
+    """The pause before a turn's next attempt, in seconds.
+
+    ``least`` and ``longest`` are its bounds for a turn in the wait queue of an outage.
+    """
 
     usual: float
     least: float = 0
     longest: float = 0
 
 
-# Whatever the channel's Retry says, and with no end: to fail the turn would need the key too.
-_FOR_A_KEY = Pause(2, 2, 3600)
+# The pause after ``MissingKey``. It applies whatever the channel's Retry says, and the tries never
+# run out, because failing the turn would need the key too.
+_MISSING_KEY_PAUSE = Pause(2, 2, 3600)
 
 
 def pause_after(retry: Retry | None, error: BaseException, turn: Turn) -> Pause | None:
-    """Until the next attempt of this running turn, which has just raised. None for never."""
+    """Return the pause before the next attempt of a turn that has raised, or None for no retry."""
     if isinstance(error, MissingKey):
-        return _FOR_A_KEY
+        return _MISSING_KEY_PAUSE
     if retry is None or retry.attempts == 1 or is_final(error):
         return None
     if not (isinstance(error, RetryLater) or _covers(retry.on, error)):
@@ -142,7 +146,8 @@ def _doubled(retry: Retry, times: int) -> float:
 def _covers(on: Any, error: BaseException) -> bool:
     if _is_errors(on):
         return isinstance(error, on)
-    # Such as by reading a status code that this error lacks. The turn keeps the handler's error.
+    # The predicate may raise, as by reading a status code that this error lacks. The turn then
+    # keeps the handler's error.
     with suppress(Exception):
         return bool(on(error))
     return False

@@ -35,13 +35,13 @@ class Setup:
     identify_tenant: Callable[[Any], object] | None
     make_agent: Callable[[str], Any] | None
     sender: object
-    """The channel, which sends its signals."""
+    """The channel, as the sender of its signals."""
     outlets: Outlets = field(default_factory=Outlets)
     _converted: list[Storage | None] = field(default_factory=lambda: [None])
 
     @property
     def store(self) -> StateStore:
-        """Looked up each time, so that it follows ``override_settings``."""
+        """The channel's store. It is looked up each time, so it follows ``override_settings``."""
         return get_store(self.adapter) if isinstance(self.adapter, str) else self.adapter
 
     @property
@@ -50,7 +50,7 @@ class Setup:
 
     @property
     def storage(self) -> Storage:
-        """The first use may have to convert old records."""
+        """The store's ``Storage``. The first use converts this channel's old records, if any."""
         if (storage := self.store.storage) is not self._converted[0]:
             storage.conversion.complete(self.scope)
             self._converted[0] = storage
@@ -87,8 +87,8 @@ class Setup:
         self.delivery.wake_next(self.turns, conversation, turn)
 
     def notify(self, signal: Signal, **arguments: Any) -> None:
-        """Log it, and call the receivers, off the event loop since they may use the ORM."""
-        with suppress(Exception):  # A handler of the log disturbs no turn, as a receiver does not.
+        """Log the signal and call its receivers, off the event loop since they may use the ORM."""
+        with suppress(Exception):  # Like a receiver, a failing log handler disturbs no turn.
             log_signal(signal, self.name, **arguments)
         if signal.has_listeners(self.sender):
             call_short(signal.send_robust, self.sender, **arguments)
@@ -98,7 +98,7 @@ class Setup:
         self.notify(signal, **about, attempt=turn.attempt, **more)
 
     def note_activity(self, conversation: Conversation) -> None:
-        """Start its ``state_retention`` afresh. A channel that has none pays nothing."""
+        """Restart the conversation's ``state_retention``. Does nothing if the channel has none."""
         if self.rules.state_retention:
             self.storage.threads.touch(conversation)
 

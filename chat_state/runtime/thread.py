@@ -43,14 +43,14 @@ class Thread(Generic[StateT]):
         self.conversation = conversation.key
         self.user_id = speaker.user_id
         self.turn_id = log.lease.turn.public_id if log.lease else None
-        """The same on every attempt. With a step's name, it makes an idempotency key."""
+        """The turn's id on every attempt. With a step's name, it makes an idempotency key."""
         self.tenant = log.tenant or None
         """What ``identify_tenant`` gave for its event, or for the turn that set its timer."""
         self.attempt = log.attempt
-        """1 on the first run."""
+        """The number of this attempt, which is 1 on the first run."""
         self.transcript = ThreadTranscript(effects.context, effects.entries)
         self.effects = effects
-        """It and ``replies`` are for the engine and ``contrib``, and may change in any release."""
+        """Internal, like ``replies``: for the engine and ``contrib``. Any release may change it."""
 
     replies = OnFirstUse(lambda self: Replies(self.effects))
 
@@ -63,7 +63,7 @@ class Thread(Generic[StateT]):
 
     @cached_property
     def context(self) -> Any:
-        """The ``context`` of its message or notice, or of the turn that led to this one."""
+        """The ``context`` of the turn's message or notice, or of the turn that led to this one."""
         return deepcopy(self.effects.context.speaker.context)
 
     @property
@@ -82,7 +82,7 @@ class Thread(Generic[StateT]):
         markdown: bool = False,
         author: str | None = None,
     ) -> str:
-        """Post a text, or stream its chunks and parts, on its platform. Returns all of the text.
+        """Post a text, or stream chunks and parts, to the conversation. Returns all of the text.
 
         It goes into the transcript, and no rerun repeats it. ``buttons`` is ``{choice: token}``.
         With an ``author``, it is shown as that person's, and not as the assistant's.
@@ -103,7 +103,7 @@ class Thread(Generic[StateT]):
         return files.download(self.replies.context.outlet(), file, limit)
 
     def set_title(self, text: str) -> None:
-        """Name the conversation in ``channel.chats``. With "", its first message does so again."""
+        """Set the title in ``channel.chats``. With "", the first message is the title again."""
         self._setup.check_keeps_transcripts()
         self.effects.titles.perform(check_title(text))
 
@@ -115,11 +115,11 @@ class Thread(Generic[StateT]):
     # Subscription
 
     def subscribe(self) -> None:
-        """From now on, messages that are no mention reach ``on_message`` too."""
+        """Subscribe to the conversation, so that ``on_message`` also gets non-mentions."""
         self.effects.subscription.set(True)
 
     def unsubscribe(self) -> None:
-        """From now on, only mentions are answered."""
+        """End the subscription, so that only mentions are answered."""
         self.effects.subscription.set(False)
 
     def is_subscribed(self) -> bool:
@@ -190,7 +190,7 @@ class Thread(Generic[StateT]):
         return StreamStep(self.effects, name, fn).read()
 
     def callback(self, name: str, data: Any, *, allowed: Allowed = None) -> str:
-        """A token that runs ``on_action(name)`` on every click."""
+        """Return a token that runs ``on_action(name)`` on every click."""
         return self.effects.actions.add(name, data, [None], allowed)[0]
 
     def approval(
@@ -203,7 +203,7 @@ class Thread(Generic[StateT]):
         timeout: Duration | None = None,
         anywhere: bool = False,
     ) -> dict[str, str]:
-        """A token for each choice. The first click on any of them decides, or else the ``timeout``.
+        """Return a token for each choice. The first click decides, or else the ``timeout``.
 
         With ``anywhere``, the ``allowed`` actors may click from other conversations too. With
         ``allowed="staff"`` nobody can click, and ``channel.decide`` or the inbox decides.

@@ -25,7 +25,7 @@ from chat_state.stores.records import Entry, EntryQuery
 
 @dataclass(frozen=True)
 class TranscriptEntry:
-    """One line of a user's history."""
+    """One entry in a user's history."""
 
     role: str
     text: str
@@ -34,7 +34,7 @@ class TranscriptEntry:
     user_id: str
     created_at: datetime
     actor: str | None = None
-    """Whose turn appended it."""
+    """The actor whose turn appended the entry."""
     turn_id: str | None = None
     data: Any = None
     id: str = ""
@@ -46,13 +46,13 @@ class TranscriptEntry:
 
     @property
     def author(self) -> str | None:
-        """The person whose reply it is. Its role is then "operator"."""
+        """The person who wrote this reply, if one did. The entry's role is then "operator"."""
         shown = self.data.get(entries.SHOWN) if isinstance(self.data, dict) else None
         return shown.get("author") if shown else None
 
     @property
     def parts(self) -> list[str | File | ReplyPart]:
-        """All of it in order: a message's files, stretches of its text, and a reply's parts."""
+        """The entry's content in order: a message's files, pieces of text, and a reply's parts."""
         data = self.data if isinstance(self.data, dict) else {}
         placed = read_all(data.get(entries.SHOWN) or {})
         files = files_in(data) if self.role == "user" else ()
@@ -93,13 +93,16 @@ def _names(names: Iterable[str] | None) -> set[str] | None:
 
 
 class ThreadTranscript:
-    """``thread.transcript``. It keeps nothing with no transcripts, or in a turn of no user."""
+    """``thread.transcript``: the user's history, inside a turn.
+
+    It keeps nothing if transcripts are off, or if the turn is that of a person with no user id.
+    """
 
     def __init__(self, context: Context, own: entries.Entries) -> None:
         self._setup, self._log, self._own = context.setup, context.log, own
 
     def append(self, text: str, role: str = "assistant", *, data: Any = None) -> None:
-        """Add an entry to this user's history. A rerun's replaces the earlier attempt's."""
+        """Add an entry to this user's history. In a rerun it replaces the earlier attempt's."""
         self._own.append(text, role, data)
 
     def last(

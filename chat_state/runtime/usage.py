@@ -19,11 +19,11 @@ Grouping = Literal["day", "model", "user", "tenant"]
 
 @dataclass(frozen=True, kw_only=True)
 class UsageRow:
-    """Some requests to models, added up. Of the last four fields, it has those in ``by``."""
+    """The totals of some requests to models. The last four fields are set only if in ``by``."""
 
     requests: int
     input_tokens: int
-    """With the ``cached_tokens``."""
+    """Includes the ``cached_tokens``."""
     cached_tokens: int
     output_tokens: int
     cost: Decimal | None
@@ -79,7 +79,10 @@ def _row(group: dict[str, Any], sums: list[int]) -> UsageRow:
 
 
 def _day_of(moment: date | None, name: str) -> float | None:
-    """When its UTC day began. Midnight as an ``until`` ends the day before."""
+    """Return the Unix time at which the UTC day of ``moment`` began.
+
+    As an ``until``, midnight counts as the end of the day before.
+    """
     if moment is None:
         return None
     if not isinstance(moment, date):

@@ -13,7 +13,10 @@ from chat_state.testing.values import ValueContract
 class StateStoreContract(
     ValueContract, LockContract, SequenceContract, RaceContract, ChannelContract
 ):
-    """Subclass it as ``TestMyStore``, with a ``store`` fixture. The store need not be empty."""
+    """The tests that every ``StateStore`` must pass.
+
+    Subclass it as ``TestMyStore``, with a ``store`` fixture. The store need not be empty.
+    """
 
     @pytest.fixture
     def store(self) -> StateStore:

@@ -13,7 +13,7 @@ ROUNDS = 40
 
 
 def _winners(keys: list[str], attempt: Callable[[str, int], object]) -> set[int]:
-    """The numbers of winners that the rounds had."""
+    """Race all threads on each key, and return the set of the rounds' counts of winners."""
 
     def race(number: int, barrier: Barrier) -> list[bool]:
         results = []
@@ -26,7 +26,7 @@ def _winners(keys: list[str], attempt: Callable[[str, int], object]) -> set[int]
 
 
 class RaceContract:
-    """What must be atomic is so between threads."""
+    """Operations that must be atomic stay atomic when threads race."""
 
     @pytest.fixture
     def keys(self, key: str) -> list[str]:

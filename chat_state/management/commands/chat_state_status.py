@@ -33,8 +33,8 @@ class Command(ChatStateCommand):
                 f"{each.channel}: {each.waiting} waiting{oldest}, {each.running} running, "
                 f"{each.failed} failed, {each.stalled_leases} stalled leases"
             )
-            lines = {"an outage": each.waiting_for_outage, "their cap": each.waiting_for_cap}
-            for reason, by_tenant in lines.items():
+            wait_queues = {"an outage": each.waiting_for_outage, "their cap": each.waiting_for_cap}
+            for reason, by_tenant in wait_queues.items():
                 for tenant, count in by_tenant.items():
                     self.stdout.write(f"  {count} of tenant {tenant!r} wait for {reason}")
             for service, count in each.waiting_for_service.items():

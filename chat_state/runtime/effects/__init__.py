@@ -54,7 +54,7 @@ class Effects:
         self.context, self.log, self.payload = context, context.log, payload
         self.entries = Entries(context, payload)
         self._by_kind: dict[str, Effect[Any]] = {}
-        """For the records of earlier attempts, if there are any."""
+        """The effect for each ``step_kind``. It is filled only if earlier attempts left records."""
         if self.log.earlier:
             writes = (
                 self.state,
@@ -70,7 +70,10 @@ class Effects:
         self.steps = Steps(context, self._by_kind, self.showing)
 
     def undo_abandoned(self) -> None:
-        """The handler has returned, and the lease is still held."""
+        """Undo the calls that only earlier attempts made, newest first.
+
+        Call this after the handler has returned, while the lease is still held.
+        """
         for record in reversed(list(self.log.unreached.values())):
             if effect := self._by_kind.get(record["step_kind"]):
                 effect.undo(record)

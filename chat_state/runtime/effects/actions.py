@@ -1,6 +1,7 @@
 """Callbacks and approvals. A token never changes its meaning, so other terms get other tokens.
 
-An approval with new terms becomes a sibling of the one that an earlier attempt made in its place.
+If a rerun makes an approval with new terms, it becomes a sibling of the one that an earlier attempt
+made at that point. Siblings share one decision.
 """
 
 from collections.abc import Iterator, Sequence
@@ -41,7 +42,7 @@ class _Earlier(NamedTuple):
 
 
 class Actions(Effect[NewAction]):
-    """They are matched by their terms, in whatever order they are made."""
+    """Creates callbacks and approvals. A rerun matches them by their terms, in any order."""
 
     kind = "action"
 
@@ -62,7 +63,7 @@ class Actions(Effect[NewAction]):
         *,
         anywhere: bool = False,
     ) -> list[str]:
-        """A token for each choice. A callback has the one choice None."""
+        """Create an action, and return a token for each choice. A callback's one choice is None."""
         encode(data)
         if allowed == "staff" and None in choices:
             raise InvalidValue("allowed='staff' is for an approval. Staff cannot press a callback.")
@@ -118,7 +119,8 @@ class Actions(Effect[NewAction]):
             user_ref,
             summary_in=self._conversation.id if has_summary(request.terms.data) else "",
         )
-        # An action goes with its own user anyway.
+        # The action's own user needs no record as an allowed actor: their erasure finds the action
+        # anyway.
         others = {*(request.terms.allowed or ())} - {request.terms.actor if user_ref else None}
         add = partial(
             self._storage.actions.add,
@@ -140,7 +142,10 @@ class Actions(Effect[NewAction]):
         return bool(action and (terms := Terms.unpack(action.terms)) and terms.is_for_staff)
 
     def note_post(self, action_id: str, post: Any) -> None:
-        """It may be another conversation's, whose head is then the one to go through."""
+        """Record in an action's terms that this posted message shows its buttons.
+
+        The action may be another conversation's. The write then goes through that one's head.
+        """
 
         def decide(snapshot: Snapshot) -> tuple[None, Change | None]:
             terms = snapshot.action and Terms.unpack(snapshot.action.terms)
@@ -154,7 +159,7 @@ class Actions(Effect[NewAction]):
             self._log.read(partial(transact, action.conversation, decide, action_id=action_id))
 
     def posts(self, decided: ClickPayload) -> list[Any]:
-        """What ``note_post`` has kept with the approval and with its siblings."""
+        """Return the messages that ``note_post`` recorded for the approval and its siblings."""
         action = self.load(decided.id_of_action(self._setup.store.key_prefix))
         group = [action, *self._siblings_of(action)] if action else []
         return [post for each in group if (t := Terms.unpack(each.terms)) for post in t.posts]
@@ -162,7 +167,10 @@ class Actions(Effect[NewAction]):
     # Siblings
 
     def _predecessor(self, name: str) -> str | None:
-        """The first approval of this name that only earlier attempts made, in the same step."""
+        """Return the id of the approval that a new one with this name stands in for, if any.
+
+        That is the first with the name that only earlier attempts made, in the same ``once`` step.
+        """
         for record, action, terms, _ in self._unreached():
             is_same_call = action.name == name and tuple(record["within"]) == self._log.within
             is_taken = action.id in self._followed or not self.made.keys().isdisjoint(
@@ -174,15 +182,16 @@ class Actions(Effect[NewAction]):
         return None
 
     def _settle_siblings(self, record: Record) -> None:
-        """Join the predecessor, again in each attempt, since the last may have died before that.
+        """Make an approval a sibling of its predecessor.
 
-        If this attempt turns out to make that one too, they are two calls, and part again.
+        Each attempt does this again, since the last may have died first. If this attempt turns out
+        to make the predecessor too, they are two separate calls, and stop being siblings.
         """
         action_id, follows = self._id_in(record), record.get("follows")
         action = self.load(action_id) if self._has_siblings else None
         siblings = self._siblings_of(action) if action else []
         if others := [each.id for each in siblings if each.id in self.made]:
-            self._change_turns(self._parting, None, action_id=action_id)
+            self._change_turns(self._leave_siblings, None, action_id=action_id)
             if len(siblings) == 1:
                 self._join(others[0], self._predecessor(self.made[others[0]]))
         elif follows not in self.made:
@@ -199,7 +208,7 @@ class Actions(Effect[NewAction]):
             self._followed.add(predecessor)
             self._change_turns(transition, None, action_id=action_id)
 
-    def _parting(self, snapshot: Snapshot) -> Change | None:
+    def _leave_siblings(self, snapshot: Snapshot) -> Change | None:
         if (action := snapshot.action) is None:
             return None
         parts = ([action], self._siblings_of(action))
@@ -227,7 +236,10 @@ class Actions(Effect[NewAction]):
 
 
 class Revocations(Effect[str]):
-    """Of tokens. None is undone: the user may have been told that the request is withdrawn."""
+    """Revokes actions by their tokens.
+
+    This is never undone: the user may have been told that the request is withdrawn.
+    """
 
     kind = "revoke"
 

@@ -1,4 +1,4 @@
-"""The one rule for reruns."""
+"""``Effect``: the rule by which a rerun skips, applies or undoes each write."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable
@@ -53,14 +53,14 @@ class Effect(ABC, Generic[R]):
         """Make the write, together with its record. None if it was refused."""
 
     def undo(self, record: Record) -> None:
-        """Take back a call that the successful attempt did not make. By default it stays."""
+        """Undo a call that the successful attempt did not make. By default this does nothing."""
 
     def mark_done(self, record: Record) -> None:
-        """This attempt has applied or skipped the call."""
+        """Note that this attempt has applied or skipped the call, so that it is not undone."""
         self._log.forget(record["call"])
 
     def begin(self, request: R) -> tuple[str, Record | None]:
-        """The call's id, and its record if it is to be skipped."""
+        """Return the call's id, and the earlier attempt's record if the call is to be skipped."""
         call = self._log.current(self.identify(request))
         earlier = self._log.unreached.get(call)
         if earlier and self.is_same(request, earlier):
@@ -97,6 +97,6 @@ class Effect(ABC, Generic[R]):
         return self._log.write(write, record)
 
     def _wake_for_timer(self) -> None:
-        # Unless turns overlap, no timer can fire before this turn's end, which sees to the wake.
+        # Unless turns overlap, no timer can fire before this turn ends, and its end wakes a worker.
         if self._log.lease is None or self._setup.rules.mode.overlaps:
             self._setup.wake(self._conversation)

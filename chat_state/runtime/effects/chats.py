@@ -13,14 +13,17 @@ MAX_TITLE, MAX_REASON = 500, 2000
 
 
 def check_title(title: object) -> str:
-    """It becomes one line."""
+    """Check a title's length, and return it as one line with single spaces."""
     if len(text := check_text(title)) > MAX_TITLE:
         raise InvalidValue(f"A title has at most {MAX_TITLE} characters, not {len(text):,}.")
     return " ".join(text.split())
 
 
 class _ChatWrite(Effect[str]):
-    """They are matched by their order. None is made twice: someone may have changed it since."""
+    """A write to the chat's record, which a rerun matches by its order.
+
+    A rerun never repeats it, since someone may have changed the record in between.
+    """
 
     @abstractmethod
     def _write(self, text: str, fence: Fence | None) -> None: ...

@@ -1,4 +1,4 @@
-"""Transcript entries. A rerun's take the places of those from the earlier attempts."""
+"""Writes transcript entries. A rerun's entries replace those of the earlier attempts."""
 
 from collections.abc import Collection, Iterator, Sequence
 from functools import cached_property, partial
@@ -16,15 +16,15 @@ from chat_state.stores.ids import digest, is_entry_id
 from chat_state.stores.records import Conversation, Entry, EntryQuery
 
 SHOWN = "chat_state_reply"
-"""The key in an entry's data under which it says how a page shows it."""
+"""The key in an entry's data for the details of how a page shows the reply."""
 AGENT_NOTE = "agent_run"
-"""The key of an agent's note there."""
+"""The key in an entry's data for an agent's note about its run."""
 HAS_SUMMARY = "has_summary"
 """True in a note whose ``parts`` hold a summary of the conversation before it."""
 STATE = "state"
-"""In a note: what an agent keeps from turn to turn. It may quote anything, as a summary does."""
+"""The key in a note for an agent's state between turns. Like a summary, it may quote anything."""
 STEPS = "steps"
-"""In the data of an agent's approval: the run so far. A note there says if it has a summary."""
+"""The key in an agent's approval for the run so far. A note beside it says if it has a summary."""
 ONLY_WORDS = "only_words"
 """True in a note whose messages have no call and no result, and so go when their reply does."""
 IS_STOPPED = "is_stopped"
@@ -34,16 +34,16 @@ _LASTING = "lasting entry"
 _ABOUT_CALLS = ("asked", "unanswered")
 _MOST_SEARCHED = 2000
 _NO_FEEDBACK = {"score": None, "comment": "", "rated_at": None}
-_GIVEN = ("role", "text", "data", "summary_in")
+_HANDLER_FIELDS = ("role", "text", "data", "summary_in")
 
 
 def message_step(turn_id: str) -> str:
-    """The step of the entry with that turn's message, which is what ``identify`` gives first."""
+    """Return the step id of the entry with a turn's message: the first that ``identify`` gives."""
     return digest(turn_id, "", Entries.kind, "0")
 
 
 def message_ref(conversation: Conversation, platform: str, message_id: str) -> str:
-    """What an edit finds the entries of a message, and of its regenerations, by."""
+    """Return the reference by which edits find the entries of a message and its regenerations."""
     return message_step(conversation.turn_id(platform, original_id(message_id)))
 
 
@@ -58,7 +58,10 @@ def has_summary(data: object) -> bool:
 
 
 class Entries(Effect[Entry]):
-    """They are matched by their order. None is kept without transcripts."""
+    """Appends transcript entries, which a rerun matches by their order.
+
+    Nothing is kept if the channel has no transcripts.
+    """
 
     kind = "entry"
 
@@ -75,9 +78,9 @@ class Entries(Effect[Entry]):
         )
         self._added = 0
         self._last_order: list[int] = []
-        """Of the newest entry that this attempt has appended or skipped."""
+        """The ``order`` of the newest entry that this attempt has appended or skipped."""
         self._unposted: Entry | None = None
-        """The last that this attempt has appended, if it has data, as an agent's answer does."""
+        """The last entry that this attempt appended, if it has data, as an agent's answer does."""
 
     def append(self, text: str, role: str, data: Any = None) -> None:
         if entry := self._entry(text, role, data):
@@ -85,9 +88,10 @@ class Entries(Effect[Entry]):
             self._unposted = entry if entry.data else None
 
     def append_reply(self, text: str, asked: object, shown: Any = None) -> None:
-        """Append what was posted, unless an agent has just appended that, or what was ``asked``.
+        """Append a posted reply, unless an agent has just appended it.
 
-        ``shown`` is how a page is to show it, which goes into either entry's data.
+        The agent's entry may have the posted ``text``, or the content that was ``asked`` for.
+        ``shown`` says how a page shows the reply, and goes into the data of whichever entry has it.
         """
         unposted = self._unposted
         if shown and shown.get("author"):
@@ -109,27 +113,30 @@ class Entries(Effect[Entry]):
         return entry._replace(message_ref=message_ref(self._conversation, event.platform, event.id))
 
     def append_message(self, payload: Payload) -> None:
-        """The turn's own."""
+        """Append the entry with the turn's own message."""
         if entry := self.message_entry(payload):
             self.perform(entry)
         elif payload.is_edited:
             self.skip_message()
 
     def append_merged_message(self, payload: Payload, turn_id: str) -> None:
-        """That of a turn which was merged into this one, unless that turn has appended it."""
+        """Append the message of a turn that was merged into this one, unless that turn did."""
         call = message_step(turn_id)
         if call not in self._log.stored_ids and (entry := self.message_entry(payload)):
             self._add(entry, self._log.record("merged entry", call))
 
     def mark_stopped(self) -> None:
-        """On the turn's own message, for a Stop that came before any answer."""
+        """Mark the entry of the turn's own message as stopped, for a Stop before any answer."""
         step = message_step(self._log.turn_id)
         entry = next((each for each in self._recent() if each.step_id == step), None)
         if entry and entry.data:
             self._update(entry, data=dump(load_json(entry.data) | {IS_STOPPED: True}))
 
     def skip_message(self) -> None:
-        """The turn's own is deleted, or written already. The handler's entries come after it."""
+        """Pass over the entry of the turn's own message, which is deleted or written already.
+
+        The handler's entries are numbered after it.
+        """
         self._log.forget(self._log.next_id(self.kind))
 
     def append_lasting(
@@ -149,7 +156,10 @@ class Entries(Effect[Entry]):
         return True
 
     def replaced_by(self, ids: Collection[str]) -> list[Entry]:
-        """These entries of the conversation, and its user's from these turns, but no call's."""
+        """Return the entries that a message replaces, given the ids of entries and of turns.
+
+        From a turn, only this user's entries count. Entries with tool calls are left out.
+        """
         transcripts, turn_ids = self._storage.transcripts, {*ids}
         found = self._log.read(
             lambda: [
@@ -161,7 +171,11 @@ class Entries(Effect[Entry]):
         return [*{entry.id: entry for entry in words}.values()]
 
     def remove_words(self, entries: Sequence[Entry]) -> None:
-        """One that tells an agent what became of its calls keeps that alone, as a tool's entry."""
+        """Remove these entries from the transcript.
+
+        An entry that tells an agent what became of its calls is reduced to that, and becomes a
+        tool's entry.
+        """
         kept = set()
         for entry in entries:
             if not (note := _note_of(entry)).keys().isdisjoint(_ABOUT_CALLS):
@@ -172,14 +186,17 @@ class Entries(Effect[Entry]):
         self._remove(*(entry for entry in entries if entry.id not in kept))
 
     def replace_data(self, entry: Entry, data: Any) -> None:
-        """For an entry of any turn's. No rerun undoes it."""
+        """Replace the data of an entry, whichever turn wrote it. No rerun undoes this."""
         self._update(entry, data=dump(data))
 
     def _remove(self, *entries: Entry, record: Record | None = None) -> None:
         self._log.write(lambda fence: self._storage.transcripts.remove(fence, *entries), record)
 
     def _add_data(self, like: Entry, more: dict[str, Any]) -> None:
-        """An entry that has lost its summary meanwhile is no longer ``like`` it, and stays so."""
+        """Add ``more`` to the data of this turn's stored entry that has the content of ``like``.
+
+        An entry that has lost its summary meanwhile does not match, and is left as it is.
+        """
         own = (entry for entry in self._recent() if entry.turn_id == self._log.turn_id)
         entry = next((entry for entry in own if _content(entry) == _content(like)), None)
         if entry and isinstance(data := load_json(entry.data), dict):
@@ -191,7 +208,7 @@ class Entries(Effect[Entry]):
         )
 
     def _recent(self) -> Iterator[Entry]:
-        """The user's newest in this conversation."""
+        """Return the user's recent entries in this conversation, newest first."""
         query = self._query()._replace(conversation=self._conversation)
         pages = self._storage.transcripts.find(query, 20)
         return islice(pages, _MOST_SEARCHED if self._is_kept else 0)
@@ -199,7 +216,10 @@ class Entries(Effect[Entry]):
     def newest_first(
         self, count: int, *, across_conversations: bool, everyone: bool
     ) -> Iterator[Entry]:
-        """What the turn sees, read ``count`` at a time. Abandoned entries are left out."""
+        """Return the entries that the turn sees, newest first, read ``count`` at a time.
+
+        Entries that only earlier attempts have appended are left out.
+        """
         if not (self._setup.rules.keeps_transcripts and (everyone or self._speaker.user_id)):
             return iter(())
         query = self._query()._replace(
@@ -222,7 +242,9 @@ class Entries(Effect[Entry]):
     def apply(self, request: Entry, call: str) -> Record:
         earlier = self._log.unreached.get(call)
         if earlier and self._is_in_place(earlier):
-            self._update(self._stored[call], **{name: getattr(request, name) for name in _GIVEN})
+            self._update(
+                self._stored[call], **{name: getattr(request, name) for name in _HANDLER_FIELDS}
+            )
             return earlier
         if earlier:
             self.undo(earlier)
@@ -239,7 +261,7 @@ class Entries(Effect[Entry]):
             self._remove(stored, record=self._log.withdraw(record))
 
     def _is_in_place(self, earlier: Record) -> bool:
-        """Whether it comes after all that this attempt has appended, in any ``once`` step."""
+        """Whether an earlier entry comes after all of this attempt's, in any ``once`` step."""
         return bool(earlier["order"] >= self._last_order)
 
     def _entry(self, text: str, role: str, data: Any) -> Entry | None:
@@ -277,7 +299,7 @@ class Entries(Effect[Entry]):
 
     @cached_property
     def _stored(self) -> dict[str, Entry]:
-        """The turn's own entries. It sees no later ones, so they are the newest."""
+        """The turn's stored entries, by step id. It sees no later ones, so they are the newest."""
         kinds = (record["step_kind"] for record in self._log.earlier)
         own = sum(kind in (self.kind, _LASTING) for kind in kinds) + self._added
         find = partial(self._storage.transcripts.find, self._query(), own)
@@ -289,7 +311,7 @@ def _note_of(entry: Entry) -> dict[str, Any]:
 
 
 def _content(entry: Entry) -> tuple[str, str, str]:
-    """As the handler gave it, so without what a reply has added."""
+    """Return an entry's role, text and data as the handler gave them, without what a reply adds."""
     data = load_json(entry.data) if entry.data else None
     if isinstance(data, dict) and SHOWN in data:
         data = {key: value for key, value in data.items() if key != SHOWN} or None

@@ -1,4 +1,4 @@
-"""One attempt's right to write, and its way to the store."""
+"""``Lease``: one attempt's right to write, through which it calls the store."""
 
 import math
 from collections.abc import Callable
@@ -15,30 +15,38 @@ from chat_state.stores.records import Chunk, Fence, Step, Turn, TurnContents
 
 T = TypeVar("T")
 
-# Long enough for most restarts and failovers. After it the turn is released, to run again.
+# The seconds for which a store call is retried: enough for most restarts and failovers. After that
+# the turn is released, to run again.
 PATIENCE = 5.0
-# A write that was answered this lately says as much as a check, which takes about as long.
+# A write that succeeded within this many seconds proves the lease as well as a check would, since a
+# check takes about as long.
 _JUST_NOW = 0.005
 
 
-# By owner, so that a turn which is ended in this process hears of it at once.
+# This process's leases by owner, so that a turn which is ended here is told at once.
 _held: WeakValueDictionary[str, "Lease"] = WeakValueDictionary()
 
 
 def tell_holder(owner: str) -> None:
-    """This owner's lease has been ended. In another process, its renewal finds that out."""
+    """Tell the holder of an ended lease to stop, if it is in this process.
+
+    A holder in another process finds out at its next renewal.
+    """
     if lease := _held.get(owner):
         lease.stop()
 
 
 def lease_length(setup: Setup) -> float:
-    """Where nothing can renew a lease, as in a test case, it lasts as long as a turn may."""
+    """Return the seconds that a lease lasts.
+
+    Where nothing can renew a lease, as in a test case, it lasts as long as a turn may.
+    """
     rules = setup.rules
     return rules.lock_ttl if setup.store.can_renew() else rules.lock_ttl + rules.turn_timeout
 
 
 class Lease(TimeLimit):
-    """Every write checks it. It is ``stopped`` once the turn is no longer ours."""
+    """An attempt's right to write. Each write checks it. It is ``stopped`` if the turn is lost."""
 
     def __init__(self, setup: Setup, turn: Turn) -> None:
         self.turn, self.fence = turn, Fence(turn.id, turn.owner)
@@ -90,7 +98,10 @@ class Lease(TimeLimit):
             raise
 
     def write(self, operation: Callable[[Fence], T], step: Step | Chunk | None = None) -> T | bool:
-        """The same through ``call``. True if the step shows that an earlier try was committed."""
+        """Call a storage method with the fence, retrying through a short outage.
+
+        Returns True if ``step`` is recorded already, which shows that an earlier try committed.
+        """
         try:
             return self.call(lambda: self.fenced(operation, step))
         except StepRecorded:

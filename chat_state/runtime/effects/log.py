@@ -18,10 +18,12 @@ Record = dict[str, Any]
 """A step's value. Each has its ``step_kind``, the ``call`` that it records, its ``order`` among
 the turn's steps, and in ``within`` the names of the ``once`` steps around that call."""
 
-# Of an interrupted turn, only these count for the turn that takes over. All else stays done.
+# The kinds of step that a turn inherits from a turn that it interrupted. Whatever else the
+# interrupted turn did stays done.
 _INHERITED = ("action", "timeout")
 
-# With the log, since a step may dispatch, and so run another turn inside itself.
+# The names of the enclosing ``once`` steps. The log is kept with them, since a step may dispatch an
+# event, and so run another turn inside itself.
 _enclosing: ContextVar[tuple["StepLog | None", tuple[str, ...]]]
 _enclosing = ContextVar("chat_state_steps", default=(None, ()))
 
@@ -35,7 +37,10 @@ def in_order(stored: Mapping[str, str]) -> list[Record]:
 
 
 class StepLog:
-    """Outside a turn it has no lease: nothing is fenced or recorded, and nothing came earlier."""
+    """Tracks what a turn's earlier attempts did, and records what this attempt does.
+
+    Outside a turn there is no lease: nothing is fenced or recorded, and no attempt came earlier.
+    """
 
     def __init__(
         self,
@@ -59,7 +64,7 @@ class StepLog:
         ]
         """What the earlier attempts did, oldest first."""
         self.unreached: dict[str, Record] = {}
-        """The last record of each of their calls that this attempt has not made yet."""
+        """The last record of each earlier call that this attempt has not made yet."""
         self._inside: defaultdict[str, list[Record]] = defaultdict(list)
         for record in self.earlier:
             self.forget(*record.get("replaces", ()), record["call"])
@@ -78,17 +83,17 @@ class StepLog:
         return names if log is self else ()
 
     def call_inside(self, name: str, fn: Callable[..., T], *args: Any) -> T:
-        """The calls that ``fn`` makes belong to the ``once`` step with this name."""
+        """Call ``fn`` in a tracing span. Its calls belong to the ``once`` step with this name."""
         with self.inside(name), telemetry.step(name):
             return fn(*args)
 
     def inside(self, name: str) -> AbstractContextManager[None]:
-        """The same for a block, with no span."""
+        """Make the calls in a block belong to the ``once`` step with this name, with no span."""
         return self.only_inside((*self.within, name))
 
     @contextmanager
     def only_inside(self, names: tuple[str, ...]) -> Iterator[None]:
-        """For a block that belongs to these steps, whichever its caller is in."""
+        """Make the calls in a block belong to exactly these steps, whichever the caller is in."""
         outer = _enclosing.set((self, names))
         try:
             yield
@@ -96,16 +101,17 @@ class StepLog:
             _enclosing.reset(outer)
 
     def next_id(self, series: str) -> str:
-        """The id of the next call in a series, which is the same in each attempt.
+        """Return the id of the next call in a series, which is the same in each attempt.
 
-        Each ``once`` counts its own. A rerun skips those, which must not renumber later calls.
+        Each ``once`` step numbers its calls separately, so a rerun that skips the step does not
+        renumber the calls after it.
         """
         innermost = "".join(self.within[-1:])
         number = next(self._counters.setdefault((innermost, series), count()))
         return digest(self.turn_id, innermost, series, str(number))
 
     def current(self, call: str) -> str:
-        """A call that has been undone goes on under another id."""
+        """Return the id to use for a call: its own, or a new one if the call has been undone."""
         while call in self._undone:
             call = digest(call, "again")
         return call
@@ -128,13 +134,19 @@ class StepLog:
         return {"step_kind": kind, "within": self.within, "call": call, "order": order, **fields}
 
     def step(self, record: Record) -> Step:
-        """A call's first step has the call's id, so the store refuses to record it twice."""
+        """Return the ``Step`` to store for a record.
+
+        A call's first step has the call's id, so the store refuses to record it twice.
+        """
         call = record["call"]
         step_id = digest(call, str(self.attempt)) if call in self.stored_ids else call
         return Step(step_id, dump(record))
 
     def withdraw(self, undone: Record) -> Record:
-        """The record of an undoing. The turn can still die, and its next attempt make the call."""
+        """Mark a call as undone, and return the record that says so.
+
+        The turn can still die after this, and its next attempt may make the call again.
+        """
         self._undone.add(undone["call"])
         self.forget(undone["call"])
         return self.record("withdrawal", digest(undone["call"], "withdrawal"), step=undone["call"])

@@ -21,9 +21,10 @@ def after_commit(
     apply: Callable[[Item, int | None], T],
     go_on: Callable[[T | None], object],
 ) -> None:
-    """The item is kept in the transaction's database, so that it outlives a crash.
+    """Apply ``item`` once the caller's transaction commits.
 
-    ``apply`` is as for ``Outbox.take``. ``go_on`` gets its result, or None if a rival was first.
+    The item is kept in the transaction's database, so that it outlives a crash. ``apply`` is as for
+    ``Outbox.take``. ``go_on`` gets its result, or None if someone else applied the item first.
     """
     outbox, own = setup.outbox, setup.turns.using
     work: Callable[[], T | None] = partial(apply, item, None)

@@ -1,4 +1,4 @@
-"""Keeps one approval of a name open, for each user in a conversation."""
+"""Keeps only the newest approval of a name open, for each user in a conversation."""
 
 from typing import Any
 
@@ -11,7 +11,10 @@ from chat_state.stores.records import Change, Snapshot, StoredAction
 
 
 class Replacements(Effect[StoredAction]):
-    """None is undone: the user may have been told that the request is withdrawn."""
+    """Expires the approvals that a newer one replaces.
+
+    This is never undone: the user may have been told that the request is withdrawn.
+    """
 
     kind = "replacement"
 
@@ -22,7 +25,10 @@ class Replacements(Effect[StoredAction]):
         """The messages with the buttons of the approvals that this turn has ended."""
 
     def keep_newest(self, name: str) -> None:
-        """Call this after making one. Of two turns that do so at once, the later sees both."""
+        """Expire all but the newest of this user's open approvals with this name.
+
+        Call this after making an approval. If two turns do so at once, the later sees both.
+        """
         storage = self._storage.actions
         found = self._log.read(lambda: [*storage.open_in(self._conversation)])
         ours = [action for action in found if action.name == name and self._is_ours(action)]

@@ -27,14 +27,17 @@ def _type_of(annotation: Any) -> Typed:
 
 
 class ResultType:
-    """``returns`` is a type, None for no result, or ``...`` for plain JSON."""
+    """Converts a step's result to and from its record.
+
+    ``returns`` is a type, None for no result, or ``...`` for plain JSON.
+    """
 
     def __init__(self, name: str, returns: Any) -> None:
         self._name, self._wanted = name, returns is not None
         self._type = None if returns is None or returns is ... else _type_of(returns)
 
     def keep(self, value: object) -> Record:
-        """The fields of the step: the ``result``, or else why there is none."""
+        """Return the fields to record: the ``result``, or else the reason why there is none."""
         if not self._wanted:
             return {"not_kept": "It ran with returns=None."}
         try:
@@ -45,7 +48,7 @@ class ResultType:
             return {"not_kept": f"Checking it raised {type(error).__name__}."}
 
     def give(self, record: Record) -> Any:
-        """What the call returns, which is the same on every attempt."""
+        """Return the result from a step's record, which is the same on every attempt."""
         if not self._wanted:
             return None
         if "result" not in record:

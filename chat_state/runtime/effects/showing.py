@@ -20,9 +20,9 @@ class Showing:
         self._open: list[Show] = []
         self._in_step: dict[str, dict[object, ReplyPart]] = {}
         self._with_reply: set[str] = set()
-        """The steps that have made a reply, and so have taken what was pending before them."""
+        """The steps that have made a reply, which took the parts that were pending before them."""
         self.pending: list[ReplyPart] = []
-        """Those that wait for the next reply."""
+        """The parts that wait for the next reply."""
 
     def add(self, part: ReplyPart) -> None:
         if not isinstance(part, ReplyPart):
@@ -36,7 +36,10 @@ class Showing:
 
     @contextmanager
     def into(self, show: Show, *, stays_open: bool) -> Iterator[None]:
-        """Around a reply, which gets the pending parts. A stream ``stays_open`` for later ones."""
+        """Wrap a reply, and pass the pending parts to its ``show``.
+
+        With ``stays_open``, as for a stream, it also gets the parts that are added in the block.
+        """
         with self._mutex:
             pending, self.pending = self.pending, []
             for part in pending:
@@ -50,19 +53,22 @@ class Showing:
                 self._note_reply()
 
     def _note_reply(self) -> None:
-        """A rerun that skips the steps around a reply skips that reply too."""
+        """Note that the enclosing steps have replied, and drop the parts kept for them.
+
+        A rerun that skips those steps skips the reply too, so it must not show the parts again.
+        """
         for name in self._log.within:
             self._in_step.pop(name, None)
             self._with_reply.add(name)
 
     def fields_for(self, step: str) -> Record:
-        """For the record of a step that has ended."""
+        """Return the fields for a finished step's record: its parts, and whether it replied."""
         parts = self._in_step.pop(step, None)
         shown = {"shown": [*map(fields_of, parts.values())]} if parts else {}
         return shown | ({"has_replied": True} if step in self._with_reply else {})
 
     def repeat(self, record: Record) -> None:
-        """For a step that is skipped."""
+        """Show again the parts in the record of a step that this rerun skips."""
         if record.get("has_replied"):
             with self._mutex:
                 self.pending = []

@@ -20,7 +20,7 @@ _FOR_A_RETRIED_WRITE, _FOR_A_RERUN = 600.0, 7 * DAY
 
 
 class Tokens(NamedTuple):
-    """Of one request. The input includes what was read from a cache, and what was written to it."""
+    """The token counts of one request. The input includes cache reads and cache writes."""
 
     input_tokens: int = 0
     output_tokens: int = 0
@@ -29,7 +29,10 @@ class Tokens(NamedTuple):
 
 
 def price(model: str, tokens: Tokens) -> Decimal | None:
-    """None if genai-prices does not know this "provider:model", or this bare name."""
+    """Return the cost of these tokens in dollars, or None if genai-prices does not know the model.
+
+    ``model`` is a "provider:model", or a bare name.
+    """
     import genai_prices  # noqa: PLC0415  # It takes 0.4 s, which a bot with no model is spared.
 
     provider, name = model.split(":", 1) if ":" in model else (None, model)
@@ -75,7 +78,11 @@ class Spending:
                 )
 
     def _budgets(self) -> list[Budget]:
-        """People with no user, or no tenant, share a budget. The site's own turns need none."""
+        """Return the budgets that apply to this turn.
+
+        People with no user id, or no tenant, share one budget. A turn that the site itself caused,
+        with no user or tenant, is exempt from that budget.
+        """
         is_person = bool(self._speaker.actor)
         applies = {"user": self._by.user_id or is_person, "tenant": self._by.tenant or is_person}
         return [each for each in self._setup.rules.budgets if applies.get(each.per, True)]
@@ -90,7 +97,10 @@ class Spending:
         requests: int = 1,
         after_step: str | None = None,
     ) -> None:
-        """``after_step`` names one execution of a step. A rerun that replays it counts nothing."""
+        """Add a request's tokens and cost to the daily totals.
+
+        ``after_step`` names one execution of a step. A rerun that replays it counts nothing.
+        """
         dollars = price(check_key(model, "model"), tokens) if cost is None else cost
         lease, now = self._log.lease, self._now()
         request = UsageTotal("", "", "user", now - now % DAY, model)._replace(
@@ -118,7 +128,7 @@ class Spending:
 
 
 def check_counts(tokens: Tokens) -> Tokens:
-    """For a user's own numbers."""
+    """Validate the token counts that a handler passed to ``record_usage``."""
     for name, count in tokens._asdict().items():
         check_count(count, name, least=0)
     if tokens.cached_tokens + tokens.cache_write_tokens > tokens.input_tokens:

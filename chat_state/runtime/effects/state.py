@@ -30,7 +30,10 @@ class Write(NamedTuple):
 
 @dataclass
 class _Reads:
-    """The reads between two writes. They are found by that, so one read more shifts no others."""
+    """The reads of a value between two writes.
+
+    Each such group has its own id, so an extra read in a rerun does not shift the other groups.
+    """
 
     id: str
     count: int = 0
@@ -44,7 +47,10 @@ class _Reads:
 
 
 class Value(Effect[Write]):
-    """One value of a conversation. Writes are matched by their order, and none is undone."""
+    """Reads and writes one value of a conversation: its state, or its subscription.
+
+    A rerun matches writes by their order. No write is undone.
+    """
 
     def __init__(self, context: Context, replay_from: int = 0) -> None:
         """Attempts before ``replay_from`` are not replayed, though their updates stay made."""
@@ -65,7 +71,7 @@ class Value(Effect[Write]):
 
     @abstractmethod
     def _save(self, fence: Fence | None, value: str | None, expected: str | None) -> bool:
-        """False if ``expected`` is given, and is not the stored value's tag."""
+        """Store the value. Returns False if ``expected`` is given and is not the stored tag."""
 
     def present(self) -> str | None:
         return self._log.read(self._load)
@@ -89,7 +95,7 @@ class Value(Effect[Write]):
         return value  # type: ignore[no-any-return]
 
     def result_of(self, update: Record) -> str | None:
-        """What an update gives, when an earlier attempt has made it."""
+        """Return the result of an update that an earlier attempt has already made."""
         return update["value"] if self._is_replayed(update) else self.read()
 
     def identify(self, request: Write) -> str:
@@ -200,7 +206,10 @@ class State(Value):
         return True
 
     def _swap(self, fence: Fence | None, new: records.State | None, expected: str) -> bool:
-        """A write of an equal value has changed the stored state, but is no conflict."""
+        """Write ``new`` if the stored value has the tag ``expected``, and return whether it did.
+
+        Someone else's write of an equal value changes the stored record, but is no conflict.
+        """
         threads, old = self._storage.threads, self._last
 
         def is_expected(state: records.State | None) -> bool:
@@ -232,5 +241,5 @@ def _as_value(is_subscribed: bool) -> str | None:
 
 
 def state_tag(value: str | None) -> str:
-    """Stands for a value in a step's record. The lack of a value has the empty tag."""
+    """Return the digest that stands for a value in a step's record, or "" for no value."""
     return "" if value is None else digest(value)

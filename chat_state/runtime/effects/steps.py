@@ -31,7 +31,10 @@ class Once(NamedTuple):
 
 
 class Steps(Effect[Once]):
-    """They are matched by their names. To skip one is to skip all that was done inside it."""
+    """Runs ``once`` steps, which a rerun matches by name.
+
+    Skipping a step also skips everything that was done inside it.
+    """
 
     kind = "once"
 
@@ -44,7 +47,7 @@ class Steps(Effect[Once]):
         self._provisional: set[str] = set()
         """Atomic steps that ran in the handler's own transaction, which may have rolled back."""
         self.last_execution: str | None = None
-        """The user's last step, and the attempt in which that really ran."""
+        """Names the user's last step, and the attempt in which that step really ran."""
         self.streams_begun = 0
         self._unsaved: list[tuple[Once, Record]] = []
         self._has_own_step = bool(self._log.lease and self._log.lease.turn.has_own_step)
@@ -68,7 +71,8 @@ class Steps(Effect[Once]):
             if record:
                 self._showing.repeat(record)
             elif atomic:
-                # Before it runs, since its commit cannot go through the conversation's head.
+                # Do this before the step runs, since the step's commit cannot go through the
+                # conversation's head.
                 self._prevent_interruption(request)
                 record = call_user(self._run_atomically, lease, name, call, fn, result)
             else:
@@ -85,7 +89,10 @@ class Steps(Effect[Once]):
         return result.give(record)
 
     def begin_stream(self, name: str, fn: object) -> list[Any] | None:
-        """Its items, if an earlier attempt read them all. If not, ``end_stream`` must follow."""
+        """Begin a stream step, and return its items if an earlier attempt read them all.
+
+        Otherwise this returns None, and the caller must call ``end_stream``.
+        """
         lease, name = self._checked(name, fn)
         self._take(name, atomic=False)
         try:
@@ -103,7 +110,7 @@ class Steps(Effect[Once]):
         return items
 
     def end_stream(self, name: str, items: list[Any] | None) -> None:
-        """With no items it was not read to its end, and may begin again."""
+        """Record a stream step's items. None means that it was cut short, and may begin again."""
         if items is None:
             self._taken.discard(name)
         else:
@@ -125,11 +132,11 @@ class Steps(Effect[Once]):
         self.last_execution = f"{attempt} {name}"
 
     def summary_of(self, name: str) -> Record:
-        """Of a ``log.inside(name)`` block that has ended, for a caller that records that itself."""
+        """Return the record of a finished ``log.inside(name)`` block, for the caller to store."""
         return self._record(name, "", {})
 
     def skip(self, summary: Record) -> None:
-        """Let what an earlier attempt did in such a block stand, as for a step that is skipped."""
+        """Skip the block behind a ``summary_of`` record: keep what an earlier attempt did in it."""
         self._showing.repeat(summary)
         self.mark_done(summary)
 
@@ -141,7 +148,7 @@ class Steps(Effect[Once]):
         return digest(self._log.turn_id, self.kind, request.name)
 
     def apply(self, request: Once, call: str) -> Record:
-        """Record an effect that has happened. If the store is away, ``save_unsaved`` will."""
+        """Record a step that has run. If the store is down, ``save_unsaved`` tries again later."""
         assert self._log.lease and request.result
         record = self._record(request.name, call, request.result)
         self._unsaved.append((request, record))
@@ -168,13 +175,17 @@ class Steps(Effect[Once]):
                 self._taken.add(inner["name"])
 
     def _record(self, name: str, call: str, result: Record) -> Record:
-        """It lists what only failed runs of the step have made."""
+        """Build a step's record. Its ``unreached`` lists the calls that only failed runs made."""
         unreached = [record["id"] for record in self._log.unreached_inside(name)]
         fields = result | self._showing.fields_for(name)
         return self._log.record(self.kind, call, name=name, unreached=unreached, **fields)
 
     def _prevent_interruption(self, request: Once) -> None:
-        """Through the head, so that a message which arrives now comes wholly before or after."""
+        """Mark the turn as having run a user's step, so that no new message interrupts it.
+
+        The write goes through the head, so a message that arrives meanwhile comes wholly before or
+        after it.
+        """
 
         def transition(snapshot: Snapshot) -> Change:
             update = [(turn, turn._replace(has_own_step=True))] if (turn := snapshot.turn) else []
@@ -184,7 +195,7 @@ class Steps(Effect[Once]):
             self._has_own_step = self._change_turns(transition, None, self._log.turn_id)
 
     def allow_stop(self) -> None:
-        """For a click's turn, once what was decided has been done."""
+        """Let a Stop end this click's turn. Call this once what was decided has been done."""
 
         def transition(snapshot: Snapshot) -> Change:
             update = [(turn, turn._replace(has_acted=True))] if (turn := snapshot.turn) else []

@@ -24,7 +24,7 @@ class StreamStep:
         if (recorded := self._effects.steps.begin_stream(self._name, self._fn)) is not None:
             yield from recorded
             return
-        with self._unless_cut_short():
+        with self._ending_step_on_error():
             try:
                 self._open()
                 while (item := self._next()) is not _END:
@@ -39,7 +39,7 @@ class StreamStep:
             for item in recorded:
                 yield item
             return
-        with self._unless_cut_short():
+        with self._ending_step_on_error():
             try:
                 await run_on_loop(self._open)
                 while (item := await run_on_loop(self._next)) is not _END:
@@ -49,7 +49,7 @@ class StreamStep:
         await run_on_loop(self._record)
 
     @contextmanager
-    def _unless_cut_short(self) -> Iterator[None]:
+    def _ending_step_on_error(self) -> Iterator[None]:
         try:
             yield
         except BaseException:
@@ -74,7 +74,7 @@ class StreamStep:
         )
 
     def _close(self) -> None:
-        """So that a generator's ``finally`` runs now, and can record what was used."""
+        """Close a generator, so that its ``finally`` runs at once and can record its usage."""
         if isinstance(self._source, Generator):
             self._call(self._source.close)
         elif isinstance(self._source, AsyncGenerator):
@@ -88,7 +88,7 @@ class StreamStep:
             raise causes.for_the_turn(error, causes.cause_of(error))  # noqa: B904
 
     def _keep(self, item: object) -> Any:
-        """The reader gets a copy, as it does in a rerun."""
+        """Keep an item for the step's record, and return a copy of it, as a rerun would."""
         try:
             self._texts.append(text := encode(item))
         except InvalidValue as error:

@@ -1,4 +1,4 @@
-"""An agent's summary quotes what came before it, so it goes with any message that it covers."""
+"""Removes an agent's summaries when a message that they may quote is changed or deleted."""
 
 from contextlib import suppress
 
@@ -29,7 +29,7 @@ _OUTDATED = "outdated history"
 
 
 def delete_history(storage: Storage, scope: Scope, user_id: str) -> int:
-    """Delete and count a user's entries. Their files go too, and what may quote them."""
+    """Delete and count a user's entries. Also delete their files, and whatever may quote them."""
     entries = storage.transcripts.find(EntryQuery(scope, user_id))
     conversations = {entry.conversation for entry in entries}
     count = storage.transcripts.delete(scope.user_ref(user_id))
@@ -44,10 +44,11 @@ def delete_history(storage: Storage, scope: Scope, user_id: str) -> int:
 def remove_since(
     storage: Storage, conversation: Conversation, since: float, by_turn: str = ""
 ) -> None:
-    """A message of that time has been changed or deleted: remove the summaries that may quote it.
+    """Remove the summaries that may quote a changed or deleted message from the time ``since``.
 
-    A turn that has started, or that goes on from an approval, may yet write one, so it is told
-    first. ``by_turn`` has made the change before reading anything, and needs no telling.
+    A turn that has started, or that continues from an approval, may still write a summary, so it is
+    first marked as outdated. The turn ``by_turn`` made the change before reading anything, and
+    needs no mark.
     """
     _withdraw_quoting(storage, conversation, since)
     for turn in storage.turns.all_in(conversation):
@@ -61,7 +62,10 @@ def remove_since(
 
 
 def remove_if_outdated(storage: Storage, conversation: Conversation, turn_id: str) -> None:
-    """A turn calls this after it has written a summary, or an approval that has one."""
+    """Remove the turn's summaries if ``remove_since`` has marked the turn as outdated.
+
+    A turn calls this after it has written a summary, or an approval that has one.
+    """
     if storage.turns.has_step(digest(turn_id, _OUTDATED)):
         _withdraw_quoting(storage, conversation, 0)
         for entry in storage.transcripts.with_summaries(conversation):
@@ -70,7 +74,10 @@ def remove_if_outdated(storage: Storage, conversation: Conversation, turn_id: st
 
 
 def _withdraw_quoting(storage: Storage, conversation: Conversation, since: float) -> None:
-    """An approval whose steps may quote the conversation loses them, and so cannot stay open."""
+    """Clear the saved steps of the approvals that may quote the conversation.
+
+    An approval cannot go on without its steps, so an open one expires.
+    """
 
     def decide(snapshot: Snapshot) -> tuple[None, Change | None]:
         if not (snapshot.action and (terms := Terms.unpack(snapshot.action.terms))):
@@ -88,7 +95,10 @@ def _withdraw_quoting(storage: Storage, conversation: Conversation, since: float
 
 
 def _remove_summary(transcripts: TranscriptStorage, entry: Entry) -> None:
-    """A reply keeps its text, and loses the framework's form of it, or data that no key opens."""
+    """Remove the summary from an entry. A tool's entry is deleted.
+
+    A reply keeps its text, and loses the framework's form of it, or data that no key opens.
+    """
     kept = ""
     with damage.passing_over("The data of an entry"), suppress(MissingKey):
         if not has_summary(data := load_json(entry.data)):

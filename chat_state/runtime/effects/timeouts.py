@@ -20,7 +20,7 @@ class Timeout(NamedTuple):
 
 
 class Timeouts(Effect[Timeout]):
-    """An approval has one at most, which keeps its first time."""
+    """Schedules approvals' timeouts. An approval has at most one, which no rerun moves."""
 
     kind = "timeout"
 
@@ -63,12 +63,16 @@ class Timeouts(Effect[Timeout]):
         return record
 
     def undo(self, record: Record) -> None:
-        """Its buttons may be on a screen. They work until the limit, which then calls nothing."""
+        """Remove the timeout's timer, and let an abandoned approval expire at that time instead.
+
+        Its buttons may be on a screen, so they work until then. The expiry calls no handler.
+        """
 
         def transition(snapshot: Snapshot) -> Change | None:
             timer, action = snapshot.turn, open_action(snapshot)
             terms = action and Terms.unpack(action.terms)
-            # What an interrupted turn has asked stands, unless this turn has asked it again.
+            # An interrupted turn's approval keeps its timeout, unless this turn has asked for the
+            # approval again.
             if not timer or (record.get("inherited") and not (terms and terms.siblings)):
                 return None
             is_abandoned = action and action.id not in self._actions.made

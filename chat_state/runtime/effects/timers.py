@@ -28,7 +28,7 @@ from chat_state.stores.records import Change, Snapshot, Turn
 
 
 class TimerWrite(NamedTuple):
-    """With no ``meaning``, it removes the timer."""
+    """A request to set a timer, or to remove it if ``meaning`` is empty."""
 
     timer: str
     meaning: str = ""
@@ -38,7 +38,7 @@ class TimerWrite(NamedTuple):
 
 
 class Timers(Effect[TimerWrite]):
-    """The writes to one timer are matched by their order."""
+    """Sets and removes timers. A rerun matches the writes to each timer by their order."""
 
     kind = "timer"
 
@@ -107,7 +107,8 @@ class Timers(Effect[TimerWrite]):
 
     def apply(self, request: TimerWrite, call: str) -> Record:
         earlier, newest = self._log.unreached.get(call), self._newest.get(request.timer)
-        # If an earlier attempt left it set here and it is gone, it has fired, and not twice.
+        # If an earlier attempt set the timer at this call and it is gone, it has fired, and must
+        # not fire twice.
         was_set = earlier and earlier["meaning"] and newest and newest["meaning"]
         only_if_pending = bool(was_set and earlier and not self._is_overwritten(earlier))
 
@@ -124,7 +125,8 @@ class Timers(Effect[TimerWrite]):
     def mark_done(self, record: Record) -> None:
         super().mark_done(record)
         if self._is_overwritten(record):
-            # A finished step is skipped, but its write has the last word, so the other is undone.
+            # This write is in a skipped step, but must win. So the write that overwrote it is
+            # marked to be undone.
             overwriting = self._wanted[record["timer"]]
             self._log.unreached[overwriting["call"]] = overwriting
         self._wanted[record["timer"]] = record
@@ -199,7 +201,8 @@ class Timers(Effect[TimerWrite]):
 
     def _id_of(self, name: str, key: object) -> str:
         name, key = check_key(name, "A timer's name"), optional_identifier(key, "key")
-        # With five parts, since an event's id has three, any of which a platform could send.
+        # The digest has five parts so that it cannot equal an event's id, which has three that a
+        # platform could choose.
         return digest(self._conversation.id, "timer", name, "key", key or "")
 
 

@@ -17,7 +17,7 @@ _BY_NAME = {kind.kind: kind for kind in _STORED} | {NotedPayload.kind: NotedPayl
 
 
 def kind_of(turn: Turn) -> type[Payload]:
-    """The base class stands for an approval's timeout."""
+    """Return the payload class for a turn's kind. An approval's timeout gives the base class."""
     return _BY_NAME.get(turn.kind, Payload)
 
 
@@ -52,5 +52,5 @@ def can_be_stopped(turn: Turn) -> bool:
 
 
 def holds_message(turn: Turn) -> bool:
-    """Whether its event is a message, be that for a handler or for staff."""
+    """Whether the turn's event is a message, either for a handler or for staff."""
     return issubclass(kind_of(turn), MessagePayload)

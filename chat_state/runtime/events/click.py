@@ -36,13 +36,16 @@ class Click:
         check_key(self.token, "Click.token")
 
     def may_be_in(self, conversation: str) -> bool:
-        """Whether what the platform told agrees with this key."""
+        """Whether the click may be from this conversation, given the key that the platform sent."""
         is_start = self.is_partial and conversation.startswith(f"{self.conversation}:")
         return is_start or conversation == self.conversation
 
 
 def decision_id(action_id: str) -> str:
-    """The id of a decision's click, by which a page knows its turn to go on from the question."""
+    """Return the id of the click that decides an approval.
+
+    By this id a page knows that the click's turn continues from the approval's question.
+    """
     return f"decision {action_id}"
 
 
@@ -62,7 +65,9 @@ class Action:
 
 @dataclass(kw_only=True)
 class ClickPayload(Payload):
-    """Its turn is never dropped or stopped, since that would lose a decision.
+    """A click as its turn keeps it.
+
+    The turn is never dropped or stopped, since that would lose a decision.
 
     A callback's turn belongs to whoever clicked, and an approval's to the user who was asking.
     """
@@ -100,7 +105,8 @@ class ClickPayload(Payload):
             decider_ref=action.conversation.in_scope.user_ref(at.user_id),
         )
         decision = decisions.decide(at.turns, at.snapshot, decided, at.action_retention)
-        # So that a click cannot approve after the limit, only because no worker was free.
+        # A timeout that is due wins, so that a late click cannot approve just because no worker was
+        # free to fire it.
         if not decision or any((t.ready_at or 0) <= at.snapshot.clock for t in decision.timeouts):
             return Outcome.ALREADY_DECIDED
         return accepted._replace(decision=decision, tenant=terms.tenant)
@@ -127,7 +133,10 @@ class ClickPayload(Payload):
         return payload
 
     def fire(self, at: Reception) -> Decision | None:
-        """The stand-in click has the action's id."""
+        """Decide the approval as timed out, or return None if it is not open.
+
+        A timeout's stand-in click has the action's id as its own.
+        """
         snapshot = at.turns.load(at.snapshot.conversation, action_id=self.event.id)
         action = decisions.open_action(snapshot)
         decision = action and decisions.decide(at.turns, snapshot, action, at.action_retention)

@@ -42,7 +42,10 @@ def siblings_of(turns: TurnStorage, action: StoredAction) -> list[StoredAction]:
 def decide(
     turns: TurnStorage, snapshot: Snapshot, action: StoredAction, retention: float
 ) -> Decision | None:
-    """None if it has been decided. Its siblings' timers stay, and do nothing when they fall due."""
+    """Return the writes that decide an approval and its siblings, or None if it is decided.
+
+    The siblings' timers stay, and do nothing when they fall due.
+    """
     siblings, now = siblings_of(turns, action), snapshot.now()
     if any(each.decided_at is not None for each in (action, *siblings)):
         return None
@@ -64,7 +67,7 @@ def expire(turns: TurnStorage, snapshot: Snapshot, actions: Sequence[StoredActio
 
 
 def grouped(actions: Sequence[StoredAction]) -> list[StoredAction]:
-    """These approvals as each other's only siblings, and so all decided or all open."""
+    """Return these approvals as each other's only siblings, and so all decided or all open."""
     own = {each.id: each.decided_at for each in actions if not _is_superseded(each)}
     decided_at = next(filter(None, own.values()), None)
     return [

@@ -28,7 +28,7 @@ class FailedTurn:
 
 @dataclass(kw_only=True)
 class FailurePayload(Payload):
-    """It is stored as the failed turn's payload, with how that failed beside it."""
+    """The payload of an ``on_failure`` turn: the failed turn's payload, and how that failed."""
 
     kind = marker = "failure"
     can_be_cancelled = True

@@ -12,7 +12,7 @@ _LABEL = re.compile(r"[!-~]([ -~]{0,62}[!-~])?")
 
 
 def identifier(value: object, name: str) -> str:
-    """Platforms and primary keys give numbers and UUIDs, which mean the same as their text."""
+    """Check an id and return it as text. Platforms and primary keys also give ints and UUIDs."""
     if isinstance(value, int | UUID) and not isinstance(value, bool):
         value = str(value)
     return check_key(value, name)

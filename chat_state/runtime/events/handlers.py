@@ -16,7 +16,7 @@ _BUILT_IN: dict[str, Handler] = {STAFF_REPLY: lambda thread, notice: thread.repl
 
 
 class Handlers:
-    """A payload's ``handler_names`` say which of them is its own."""
+    """A channel's handlers by decorator. A payload's ``handler_names`` say which one it runs."""
 
     def __init__(self, channel: str) -> None:
         self._channel = channel
@@ -47,7 +47,7 @@ class Handlers:
 
 
 def named(decorator: str, name: str) -> str:
-    """How a decorator that takes a name is written."""
+    """Return the key of a decorator that takes a name, such as ``on_action('pay')``."""
     return f"{decorator}({name!r})"
 
 

@@ -17,7 +17,7 @@ KINDS: tuple[type[Payload], ...] = (
     ClickPayload,
     MessagePayload,
 )
-"""A stored payload is of the first kind whose ``marker`` it has."""
+"""The payload classes. A stored payload is of the first kind whose ``marker`` it has."""
 
 Event: TypeAlias = Message | Click | Notice
 """What ``dispatch`` takes."""

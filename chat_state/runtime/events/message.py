@@ -16,7 +16,8 @@ from chat_state.stores.records import Snapshot
 MESSAGE = "message"
 """The key of a message's ``details``."""
 MAX_WAITING_ON_PAGE = 50
-# A longer one is the file's content, as format 3 has it, which no entry should keep.
+# The longest ``File.reference`` that an entry keeps. A longer one is the file's content, as format
+# 3 stored it.
 _MAX_REFERENCE = 2000
 _REGENERATED = re.compile(r"(\S+) [0-9a-f]{40}")
 
@@ -26,12 +27,12 @@ class File:
     """A file that came with a message. ``thread.download`` gives its bytes."""
 
     name: str
-    """As the sender gave it, so never use it as a path."""
+    """The file's name as the sender gave it, so never use it as a path."""
     media_type: str = "application/octet-stream"
     size: int | None = None
     """In bytes, if the platform has said."""
     reference: str = field(default="", repr=False)
-    """What the outlet finds it by."""
+    """The reference by which the outlet downloads the file."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -79,7 +80,7 @@ def _are_all(items: Sequence[object], kind: type) -> bool:
 
 
 class PageMessage(Message):
-    """One that a visitor has sent from a web page, where fewer may wait than ``max_pending``."""
+    """A message from a web page's visitor. Fewer of these may wait than ``max_pending``."""
 
 
 def check_room_on_page(snapshot: Snapshot) -> None:
@@ -91,7 +92,10 @@ def check_room_on_page(snapshot: Snapshot) -> None:
 
 
 def files_in(data: object) -> list[File]:
-    """Those in what ``details`` gave. An entry's data may also be a handler's own, of any shape."""
+    """Return the files in an entry's data, as ``MessagePayload.details`` wrote them.
+
+    The data may also be a handler's own, of any shape, which gives no files.
+    """
     match data:
         case {"message": {"id": str(), "files": list(stored)}}:
             return [build(File, file) for file in stored if _is_file(file)]
@@ -116,7 +120,7 @@ def original_id(id_: str) -> str:
 
 @dataclass(kw_only=True)
 class MessagePayload(Payload):
-    """A mention always runs. Any other message needs a subscription."""
+    """A message as its turn keeps it. A mention always runs; any other needs a subscription."""
 
     kind, marker, event_class = "message", "event", Message
     is_message = can_be_cancelled = can_be_forced_out = True

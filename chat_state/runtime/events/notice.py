@@ -25,7 +25,7 @@ class Notice:
     context: Any = None
     """JSON for ``thread.context``."""
     actor: str | None = None
-    """Whom it is for. Their turn's entries go into their history, and go with their erasure."""
+    """Whom the notice is for. Its turn's entries go into their history, and are erased with it."""
     platform: str = "web"
     dedup_ttl: Duration | None = None
 
@@ -36,7 +36,10 @@ class Notice:
 
 @dataclass(kw_only=True)
 class NoticePayload(Payload):
-    """It needs no subscription, and is never dropped, merged or interrupted."""
+    """A notice as its turn keeps it.
+
+    It needs no subscription, and is never dropped, merged or interrupted.
+    """
 
     kind, marker, event_class = "notice", "is_notice", Notice
     is_from_the_site = can_be_cancelled = True

@@ -1,4 +1,4 @@
-"""What every kind of event must say about itself, and the words in which it says so."""
+"""``Payload``, the base class for each kind of event, and the types that its methods use."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -29,7 +29,7 @@ class Outcome(StrEnum):
 
 
 class Speaker(NamedTuple):
-    """Whose turn it is."""
+    """The user and the actor on whose behalf a turn runs."""
 
     user_id: str | None
     actor: str | None
@@ -61,7 +61,7 @@ class Accepted(NamedTuple):
     """Another user whose data the turn holds."""
     decision: Decision = Decision()
     tenant: str = ""
-    """Whose turn it is, if that may be another tenant than the event's."""
+    """The turn's tenant, if that may differ from the event's."""
 
 
 @dataclass(kw_only=True)
@@ -78,20 +78,23 @@ class Payload(ABC):
     is_message: ClassVar[bool] = False
     """Whether it can be dropped, join a burst, interrupt, and be interrupted."""
     is_from_the_site: ClassVar[bool] = False
-    """Whether our user's code causes it, and so it follows that code's transaction."""
+    """Whether the site's own code causes the event, which then follows that code's transaction."""
     can_be_cancelled: ClassVar[bool] = False
     can_be_forced_out: ClassVar[bool] = False
     has_users_handler: ClassVar[bool] = True
-    """If not, no tenant's cap holds it up, and ``on_failure`` is not told of it."""
+    """Whether the turn runs a handler of the site's.
+
+    If not, no tenant's cap delays the turn, and ``on_failure`` is not told of it.
+    """
     only_writes_entry: ClassVar[bool] = False
     """Whether its turn calls no handler, and writes its entry even if it has no user."""
     is_by_staff: ClassVar[bool] = False
-    """Staff are no users of the channel, so it is not asked for their user id or their tenant."""
+    """Whether staff caused the event. The channel is then not asked for a user id or a tenant."""
 
     event: Any
     user_id: str | None
     trace: str = ""
-    """The span that caused it."""
+    """The tracing span that caused the event, as a W3C ``traceparent``."""
     is_edited: bool = False
     """Whether its ``words`` have changed since it arrived."""
     inherited_context: Any = None
@@ -101,7 +104,7 @@ class Payload(ABC):
 
     @classmethod
     def action_id(cls, event: Any, key_prefix: str) -> str:
-        """The action that ``receive`` needs in its snapshot, if any."""
+        """Return the id of the action that ``receive`` needs in its snapshot, or "" for none."""
         return ""
 
     @classmethod
@@ -110,14 +113,14 @@ class Payload(ABC):
         return Accepted(cls(event=event, user_id=at.user_id))
 
     def fire(self, at: Reception) -> Decision | None:
-        """For one that has waited as a timer: what firing decides, or None if it must not fire."""
+        """Return what a waiting timer decides when it fires, or None if it must not fire."""
         return Decision()
 
     # How it is stored
 
     @classmethod
     def read(cls, stored: dict[str, Any]) -> Self:
-        """From what ``fields`` gave."""
+        """Build a payload from the JSON that ``fields`` gave."""
         return cls(event=build(cls.event_class, stored["event"]), user_id=stored["user_id"])
 
     def fields(self) -> dict[str, Any]:
@@ -166,7 +169,7 @@ class Payload(ABC):
         return ()
 
     def details(self) -> dict[str, Any] | None:
-        """The data of that entry, if a page shows the message from it, or it has files."""
+        """Return the data for the message's entry, used if a page shows it or it has files."""
         return None
 
     @property
@@ -179,19 +182,22 @@ class Payload(ABC):
 
     @abstractmethod
     def describe(self) -> str:
-        """A line for the admin."""
+        """Return a short description of the event, for the admin."""
 
     # How it is merged and erased
 
     def with_earlier(self, earlier: Sequence["Payload"]) -> Self:
-        """With the events whose turns were merged into its own, oldest first."""
+        """Return this payload with the events of the turns merged into its turn, oldest first."""
         return self
 
     def without_actor(self) -> Self:
-        """For a turn that stays with its user, when the other user who caused it is erased."""
+        """Return this payload without its actor's data.
+
+        This is for a turn that stays with its user when the other user who caused it is erased.
+        """
         return self
 
 
 def build(kind: type[T], stored: dict[str, Any]) -> T:
-    """A dataclass from those of the stored fields that it has."""
+    """Build a dataclass from stored fields, ignoring any that it does not declare."""
     return kind(**known_fields(kind.__dataclass_fields__, stored))  # type: ignore[attr-defined]

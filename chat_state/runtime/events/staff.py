@@ -28,7 +28,7 @@ class StaffReply(Notice):
     """A reply from the inbox, which a turn posts once. Its data has the arguments of ``reply``."""
 
     user_id: str | None = None
-    """Whom it answers. It goes into their history, and so with their erasure."""
+    """The user who is answered. The reply goes into their history, and is erased with it."""
 
 
 @dataclass(kw_only=True)
@@ -46,12 +46,12 @@ class StaffReplyPayload(NoticePayload):
 
 
 class StaffDecision(Click):
-    """Stands in for a click, for ``channel.decide``. In the place of a token it has a choice."""
+    """Stands in for a click in ``channel.decide``. Its ``token`` field holds the choice."""
 
 
 @dataclass(kw_only=True)
 class StaffDecisionPayload(ClickPayload):
-    """Its turn is a click's, and belongs to the user who was asking."""
+    """A decision by staff. Its turn runs as a click's, and belongs to the user who was asking."""
 
     marker, event_class, is_by_staff = "is_by_staff", StaffDecision, True
 
@@ -75,6 +75,6 @@ class StaffDecisionPayload(ClickPayload):
 
     @property
     def speaker(self) -> Speaker:
-        """Staff can press no button, so a callback is for whoever asked."""
+        """The user who asked. Staff can press no button, so callbacks default to that user."""
         speaker = super().speaker
         return speaker._replace(default_allowed=speaker.actor, asks_staff=True)

@@ -20,13 +20,13 @@ class Terms(NamedTuple):
 
     data: Any
     choices: dict[str, str | None]
-    """By the digest of each token. A callback has one token, whose choice is None."""
+    """The choice for the digest of each token. A callback has one token, whose choice is None."""
     allowed: list[str] | None
     platform: str | None
     anywhere: bool = False
     times_out: bool = False
     user_id: str | None = None
-    """Whose turn made it."""
+    """The user whose turn made the action."""
     actor: str | None = None
     siblings: Sequence[str] = ()
     """The ids of the approvals that other attempts made for its call. They share one decision."""
@@ -35,12 +35,15 @@ class Terms(NamedTuple):
     posts: Sequence[Any] = ()
     """The messages that show its buttons."""
     context: Any = None
-    """That of the turn that made it, as ``tenant`` is."""
+    """The context of the turn that made the action. ``tenant`` is that turn's too."""
     tenant: str = ""
     is_for_staff: bool = False
 
     def meaning(self, name: str) -> str:
-        """Equal for the same terms in another order, which a set or a model's JSON may have."""
+        """Return a digest of the name and the terms, by which a rerun recognises an action.
+
+        It ignores the order of keys, choices and actors, which a set or a model's JSON may vary.
+        """
         allowed = self.allowed and sorted(set(self.allowed))
         choices = sorted(choice or "" for choice in self.choices.values())
         return digest(
@@ -52,7 +55,7 @@ class Terms(NamedTuple):
 
     @classmethod
     def unpack(cls, text: str) -> "Terms | None":
-        """None if it is damaged."""
+        """Read stored terms, or return None if they are damaged."""
         with damage.passing_over("The terms of an action"):
             return cls(**known_fields(cls._fields, load_json(text)))
         return None

@@ -11,7 +11,7 @@ from chat_state.runtime.events.payload import Payload
 
 @dataclass(frozen=True, kw_only=True)
 class Timer:
-    """What ``thread.schedule`` was given, and whose turn that was."""
+    """A timer's event: the arguments of ``thread.schedule``, and the actor whose turn called it."""
 
     name: str
     data: Any
@@ -23,7 +23,7 @@ class Timer:
 
 @dataclass(kw_only=True)
 class TimerPayload(Payload):
-    """It belongs to the user whose turn set it."""
+    """A timer as its turn keeps it. The turn belongs to the user whose turn set the timer."""
 
     kind, marker, event_class, is_dispatched = "timer", "is_timer", Timer, False
     is_from_the_site = can_be_cancelled = can_be_forced_out = True

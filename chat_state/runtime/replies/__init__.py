@@ -41,7 +41,7 @@ class ReplyRequest(NamedTuple):
 
 
 class Replies:
-    """Those of one thread."""
+    """Sends the replies of one ``Thread``."""
 
     def __init__(self, effects: Effects) -> None:
         self.context = ReplyContext(effects)
@@ -55,7 +55,10 @@ class Replies:
         return await run_on_loop(self._send, request)
 
     def show_decision(self) -> None:
-        """Before an approval's handler, which then need not reply. No refusal stops the handler."""
+        """Replace a decided approval's buttons with its outcome, before the handler runs.
+
+        The handler then need not reply. A platform's error is logged, and does not stop it.
+        """
         try:
             if self.context.setup.outlets.by_prefix:
                 show_outcomes(self.context)
@@ -63,7 +66,11 @@ class Replies:
             logger.warning("An approval keeps its buttons until the turn replies. %s", error)
 
     def tell_of_budget(self, error: OverBudget) -> None:
-        """In a step of its own, so that it stands for none of the handler's replies in a retry."""
+        """Tell the user that a budget is spent.
+
+        This is a step of its own, so that a retry does not take it for one of the handler's
+        replies.
+        """
         if error.reply and self.context.setup.outlets.find(self.context.conversation):
             send = partial(self._send, ReplyRequest(error.reply, None, None, markdown=False))
             try:
@@ -84,7 +91,7 @@ class Replies:
             has_details = whole.parts or whole.author
             shown = chunks.shown(posting.name, whole._replace(buttons=())) if has_details else None
             context.effects.entries.append_reply(whole.text, request.content, shown)
-        show_outcomes(context, request.outlet)  # An agent's stream may replace one.
+        show_outcomes(context, request.outlet)  # An agent's stream may replace an approval.
         return whole.text
 
 

@@ -1,6 +1,7 @@
-"""A stream for web pages. Its chunks are fenced as steps are, and go when their turn does.
+"""Stores a streamed reply as chunks, for web pages to read.
 
-Each says how a reply's draft has changed. An attempt numbers its own, and readers ask by number.
+Each chunk says how a reply's draft has changed. Chunks are fenced as steps are, and are deleted
+with their turn. An attempt numbers its own chunks, and readers ask for them by number.
 """
 
 from collections.abc import Callable, Mapping
@@ -25,17 +26,18 @@ from chat_state.stores.records import Chunk, Turn
 BATCH = 0.1
 """The seconds between two writes of a stream, in a process that has few."""
 _LONGEST_BATCH = 0.5
-# Of all the streams of a process, until they are ``_LONGEST_BATCH`` apart.
+# The writes a second that all streams of a process share, until each stream's writes are
+# ``_LONGEST_BATCH`` apart.
 _WRITES_A_SECOND = 100
 STOPPING = " (stopping)"
-"""After the owner of a lease that a Stop has taken. The stream may still write its last chunk."""
+"""Added to the owner of a lease that a Stop has taken. The stream may still write a last chunk."""
 
 listeners: list[Callable[[Turn, str, LiveReply], None]] = []
-"""In this process: told of each piece at once, with its turn and the name of its reply."""
+"""Callbacks in this process, called at once for each piece with its turn and its reply's name."""
 
 
 class StoredDraft(NamedTuple):
-    """What the first ``number`` chunks of one attempt say."""
+    """The drafts that the first ``number`` chunks of one attempt add up to."""
 
     turn_id: str
     attempt: int
@@ -49,7 +51,7 @@ class StoredDraft(NamedTuple):
         return digest(self.turn_id, "chunk", str(self.attempt), str(self.number + ahead))
 
     def read_on(self, found: Mapping[str, str]) -> "StoredDraft":
-        """With those of these stored chunks that come next."""
+        """Return these drafts advanced by the chunks in ``found`` that come next in sequence."""
         chunks = self
         while stored := found.get(chunks.chunk_id()):
             chunks = chunks._replace(number=chunks.number + 1)
@@ -72,7 +74,7 @@ def _change(old: Draft, new: Draft) -> dict[str, Any]:
 
 
 def _part_change(old: Placed | None, new: Placed) -> dict[str, Any]:
-    """Of reasoning, only the new words."""
+    """Return a changed part as a chunk stores it. For reasoning, that is only the new words."""
     if not (old and isinstance(old.part, Reasoning) and isinstance(new.part, Reasoning)):
         return new.fields()
     kept, added = _difference(old.part.text, new.part.text)
@@ -127,7 +129,10 @@ class ChunkWriter(Display):
         _writers.discard(self)
 
     def abandon(self, draft: Draft, error: BaseException) -> None:
-        """Readers in this process have seen all of it, so a Stop must find all of it."""
+        """Store the rest of the draft after an error or a Stop.
+
+        Readers in this process have seen all of the draft, so a Stop must find all of it stored.
+        """
         if (lease := self._log.lease) and lease.stopped.done():
             self._write_last()
             return
@@ -164,14 +169,14 @@ class ChunkWriter(Display):
 
 
 def shown(name: str, whole: Draft, **more: Any) -> dict[str, Any]:
-    """For the data of a reply's entry."""
+    """Return the details of a reply, all but its text, for the data of its transcript entry."""
     return (
         {key: value for key, value in whole.fields().items() if key != "text"} | more | {"id": name}
     )
 
 
 def put_in_transcript(context: ReplyContext, name: str, whole: Draft, asked: object) -> None:
-    """And change the conversation's head, which is what readers watch."""
+    """Append the reply to the transcript, and change the conversation's head, which pages watch."""
     context.effects.entries.append_reply(whole.text, asked, shown(name, whole))
     turns, conversation = context.setup.turns, context.effects.context.conversation
     context.effects.log.read(lambda: turns.mark_changed(conversation))

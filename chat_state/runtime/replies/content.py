@@ -21,7 +21,7 @@ _END = object()
 
 
 class PlainText(str):
-    """It is shown as it is even with ``markdown=True``, as a call that needs approval must be."""
+    """Text that is shown literally even with ``markdown=True``, as a call to approve must be."""
 
     __slots__ = ()
 
@@ -31,13 +31,13 @@ class Draft(NamedTuple):
     is_markdown: bool = False
     parts: tuple[Placed, ...] = ()
     buttons: tuple[Button, ...] = ()
-    """Only a whole reply has them."""
+    """Empty until the reply is complete."""
     author: str = ""
     """The person who has written it, if one has."""
 
     @property
     def signed_text(self) -> str:
-        """For a client that has no other way to show the author."""
+        """The text with its author's name in front, for a client that cannot show an author."""
         if not self.author:
             return self.text
         name = (
@@ -72,12 +72,15 @@ class Draft(NamedTuple):
 
     @property
     def text_until_last_call(self) -> str:
-        """An agent's request for approval is all the text that follows this."""
+        """The text before the last tool call. An agent's request for approval is all the rest."""
         places = [each.at for each in self.parts if isinstance(each.part, ToolCall)]
         return self.text[: places[-1]] if places else ""
 
     def before_question(self) -> "Draft":
-        """Without what an agent asks of its user, who can answer only once the reply is whole."""
+        """Return the draft without an agent's question to its user.
+
+        The user can answer only once the reply is complete.
+        """
         if not (waiting := [call for call in self.calls if call.state == "waiting"]):
             return self
         hidden = [call for call in waiting if call.is_in_browser]
@@ -110,7 +113,7 @@ def buttons_of(tokens: Names, labels: Names) -> tuple[Button, ...]:
 
 
 class Listener:
-    """A live reply tells it of each piece, by one of these two calls. This base ignores them."""
+    """Is told of each new piece of a ``LiveReply``, by either method. This base ignores them."""
 
     def changed(self) -> None:
         pass
@@ -123,24 +126,24 @@ class LiveReply(ABC):
     """A reply that is written over time."""
 
     is_replayed = False
-    """Whether a rerun must write it again, though its text is known, for what else that does."""
+    """Whether a rerun must run ``write`` again for its side effects, though the text is known."""
     buttons: Names = None
 
     @abstractmethod
     def write(self, listener: Listener) -> None:
-        """Write all of it, and tell the listener of each piece."""
+        """Write the whole reply, and tell the listener of each piece."""
 
     @abstractmethod
     def draft(self) -> Draft:
-        """What there is so far. Any thread may ask."""
+        """Return the reply as far as it is written. Safe to call from any thread."""
 
     @abstractmethod
     def show(self, part: ReplyPart) -> None:
-        """Add a part after what there is so far. Any thread may."""
+        """Add a part at the end of the reply so far. Safe to call from any thread."""
 
 
 class IteratorReply(LiveReply):
-    """An iterator of strings and parts, sync or async."""
+    """A reply that is read from a sync or async iterator of strings and parts."""
 
     def __init__(self, chunks: object, is_markdown: bool) -> None:
         if not isinstance(chunks, Iterable | AsyncIterable):

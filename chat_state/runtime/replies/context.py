@@ -13,14 +13,14 @@ from chat_state.runtime.replies.pace import Pace
 
 
 class ReplyContext:
-    """Its steps and its outlets. Outside a turn, a step is only a call."""
+    """The steps and outlets of one thread's replies. Outside a turn, a step is a plain call."""
 
     def __init__(self, effects: Effects) -> None:
         self.effects, self.setup = effects, effects.context.setup
         self.conversation = effects.context.conversation.key
         self.pace = Pace.of(self.setup.store)
         self.decided_posts: list[Any] | None = None
-        """The messages with the buttons of the approval that it decides, once they are read."""
+        """The messages with the buttons of the approval that this turn decides, once read."""
         self.chunk_count = 0
         """How many chunks this attempt has stored."""
         self.chunk_mutex = Mutex()
@@ -39,14 +39,14 @@ class ReplyContext:
         return name in self._results or self.effects.steps.has_run(name)
 
     def step(self, name: str, fn: Callable[[], Any] = lambda: None) -> Any:
-        """As ``thread.once``, but it may be asked for again."""
+        """Like ``thread.once``, but a name may be used again, and then gives the same result."""
         if name not in self._results:
             run, is_in_turn = self.effects.steps.run, self.effects.log.lease is not None
             self._results[name] = run(name, fn, is_own=False) if is_in_turn else call_user(fn)
         return self._results[name]
 
     def wait_needed(self, outlet: Outlet, call: CallKind, *, is_draft: bool = False) -> float:
-        """As ``Pace.take``."""
+        """Take the outlet's rate limit for a call: return 0, or the seconds until another try."""
         if not any((limits := outlet.rate_limits(call)).values()):
             return 0
         return self.effects.log.read(lambda: self.pace.take(limits, is_draft=is_draft))

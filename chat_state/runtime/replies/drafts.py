@@ -1,4 +1,4 @@
-"""Shows a stream on a platform: by a sign of work, a preview, or edited messages."""
+"""Shows a stream on a platform: by a working indicator, a preview, or edited messages."""
 
 import math
 from contextlib import suppress
@@ -16,21 +16,26 @@ from chat_state.runtime.replies.messages import PostedMessages, or_as_plain_text
 from chat_state.runtime.replies.streaming import Display
 from chat_state.runtime.retry import is_final
 
-# The shortest-lived sign, Telegram's, lasts five seconds.
+# The seconds after which an indicator or a preview is renewed. The shortest-lived indicator,
+# Telegram's, lasts five.
 _RENEW_AFTER = 4.0
-# For an outlet with no rate limit, whose every edit still holds up the stream.
+# The pause between drafts on an outlet with no rate limit, where each edit still holds up the
+# stream.
 _LEAST_PAUSE = 0.01
-# Past this, to wait out a 429 would hold a worker that a retry does not.
+# The longest wait for a 429 within the turn. A longer one becomes a retry, which holds no worker.
 _LONGEST_WAIT = 5.0
 
 
 class Drafts(Display):
-    """It makes one call at a time. If that fails the stream goes on: the end will show all."""
+    """Shows a stream's draft on a platform, one call at a time.
+
+    If a call fails, the stream goes on, and the whole reply is shown at its end.
+    """
 
     def __init__(self, messages: PostedMessages) -> None:
         self._messages, self._context, self._outlet = messages, messages.context, messages.outlet
         self._sign: str | None = None
-        """The tool that the platform's sign was last shown for."""
+        """The tool that the working indicator was last shown for."""
         self._has_preview = self._outlet.has("preview")
         self._limited_until = 0.0
         """The end of a wait that the platform has named."""
@@ -107,7 +112,10 @@ class Drafts(Display):
         sleep_unless_cancelled(max(wait, 0))
 
     def abandon(self, draft: Draft, error: BaseException) -> None:
-        """Leave no sign of work. If no rerun can follow, as after a guardrail, leave no text."""
+        """Remove the working indicator and notes after an error.
+
+        If no rerun can follow, as after a guardrail, delete the draft's messages too.
+        """
         messages = self._messages
         with suppress(ChatStateError):
             self._end_sign()

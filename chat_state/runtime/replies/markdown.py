@@ -24,7 +24,7 @@ _LANGUAGE = re.compile(r"([^\W\d][\w+#.-]{0,29})?")
 
 class _Parser(MarkdownIt):
     def validateLink(self, url: str) -> bool:
-        """What is refused here stays the text that it was."""
+        """Allow only http, https and mailto links. A refused link stays as plain text."""
         return bool(_LINK.match(url))
 
 
@@ -34,12 +34,12 @@ class _PageParser(_Parser):
 
 
 def parse(source: str) -> list[Token]:
-    """markdown-it's tokens. An image has become a link, and a fence's ``info`` is its language."""
+    """Return markdown-it's tokens. Images become links, and a fence's ``info`` is its language."""
     return _parser.parse(source)
 
 
 def parse_for_page(source: str) -> list[Token]:
-    """The same, where a path on the site may be a link, and a bare address becomes one."""
+    """Like ``parse``, but a link may be a path on the site, and a bare address becomes a link."""
     return _page_parser.parse(source)
 
 
@@ -53,13 +53,19 @@ def escape(text: str) -> str:
 
 
 def _ends_sparse_table(state: StateBlock, line: int, end_line: int, silent: bool) -> bool:
-    """The parser fills each short row up with cells. The rows past the limit become a paragraph."""
+    """End a table that has too many cells for its source. The remaining rows become a paragraph.
+
+    The parser pads each short row with cells, so a small source could make a huge table.
+    """
     limit = _TOKENS_A_CHARACTER * state.eMarks[line] + _SPARE_TOKENS
     return silent and state.parentType == "table" and len(state.tokens) > limit
 
 
 def _ends_lazy_quote(state: StateBlock, line: int, end_line: int, silent: bool) -> bool:
-    """Each quote reads ahead over the lines that may continue it. Past the limit, none does."""
+    """Limit how often quotes read ahead over the lines that may continue them.
+
+    Past the limit, a line without ">" ends its quote.
+    """
     if not (silent and state.parentType == "blockquote"):
         return False
     read: int = state.env.get("lazy_lines", 0)
@@ -68,7 +74,10 @@ def _ends_lazy_quote(state: StateBlock, line: int, end_line: int, silent: bool) 
 
 
 def _limit_repeated_links(state: StateCore) -> None:
-    """Each use of a reference repeats its address and title. Past the limit, its words stay."""
+    """Turn repeated links into plain words, once links are too large for the source's size.
+
+    Each use of a reference repeats its address and title.
+    """
     room = _LINK_CHARACTERS_A_CHARACTER * len(state.src) + _SPARE_LINK_CHARACTERS
     seen: set[tuple[str, str]] = set()
     for block in state.tokens:
@@ -134,7 +143,10 @@ def _without_images(tokens: list[Token]) -> Iterator[Token]:
 
 
 def _shown(token: Token, used: Container[object]) -> list[Token]:
-    """The definition of a link that nothing refers to, as in a list of sources, is a paragraph."""
+    """Return the tokens to show for a token. A link's definition is dropped if the link is used.
+
+    An unused definition, as in a list of sources, becomes a paragraph.
+    """
     if token.type != "definition":
         return [token]
     if (url := token.meta["url"]) in used:

@@ -1,4 +1,4 @@
-"""A markdown-it plugin by which markup changes no number, and works in scripts without spaces.
+"""A markdown-it plugin that keeps numbers intact, and allows styles in scripts without spaces.
 
 CommonMark reads ``4*5*12`` as emphasis, numbers a list afresh, and finds no bold beside Japanese
 punctuation.
@@ -60,7 +60,7 @@ class _InlineState(StateInline):
 
 
 def _has_no_spaces(char: str) -> bool:
-    """Whether it is of a script in which a style may begin or end with no space beside it."""
+    """Whether the character is of a script in which a style may begin or end with no space."""
     is_wide_mark = category(char)[0] == "P" and east_asian_width(char) in "WF"
     return is_wide_mark or category(char) in ("Lo", "Lm") or "\u0e31" <= char <= "\u0e4e"
 
@@ -86,7 +86,10 @@ def _keep_list_numbers(state: StateCore) -> None:
 
 
 def _keep_signs(state: StateCore) -> None:
-    """A plus before a number is no mere bullet, and a lone "=" or "-" underlines no heading."""
+    """Keep a "+" before a number, and a lone "=" or "-" under a line, as text.
+
+    CommonMark reads the first as a bullet, and the second as a heading's underline.
+    """
     tokens, lines = state.tokens, state.src.split("\n")
     for at, token in enumerate(tokens[:-2]):
         if token.type == "list_item_open" and token.markup == "+":

@@ -23,7 +23,7 @@ def or_as_plain_text(send: Callable[[Part], Any], part: Part) -> Any:
 
 
 def _with_cards_and_sources(draft: Draft) -> str:
-    """A platform shows a card as its text, and the sources as a list, under the answer."""
+    """Return the reply's text for a platform, followed by its cards' text and a list of sources."""
     if not draft.parts:
         return draft.signed_text
     as_text = markdown.escape if draft.is_markdown else str
@@ -38,12 +38,15 @@ def _with_cards_and_sources(draft: Draft) -> str:
 
 
 class PostedMessages:
-    """They are numbered as they are posted. If one is gone, its text moves on to the next."""
+    """Posts, edits and deletes the messages of one reply, numbered in the order of posting.
+
+    If a message is gone, its text moves on to the next.
+    """
 
     def __init__(self, context: ReplyContext, outlet: Outlet, name: str) -> None:
         self.context, self.outlet, self._name = context, outlet, name
         self.shown: dict[int, Part] = {}
-        """What each says, where this attempt knows."""
+        """The content of each message by number, as far as this attempt knows it."""
         self.gone: set[int] = set()
 
     def parts(self, draft: Draft) -> list[Part]:
@@ -63,7 +66,7 @@ class PostedMessages:
         return (self.context.step(self.step_of(number)))["id"]
 
     def post(self, number: int, part: Part, *, is_draft: bool = False, whole: Any = None) -> None:
-        """Post it, unless an attempt has. A draft's caller has seen to the pace."""
+        """Post a message, unless an attempt has. For a draft, the caller keeps the rate limit."""
         context, outlet, step = self.context, self.outlet, self.step_of(number)
         tried_at = None if context.has_run(step) else self._note_try(number)
 
@@ -80,7 +83,10 @@ class PostedMessages:
             self.shown[number] = part
 
     def _note_try(self, number: int) -> float | None:
-        """When an earlier try began, which may have got through with its answer lost."""
+        """Record that a post is being tried, and return when an earlier try began, if one did.
+
+        The earlier post may have reached the platform, with its response lost.
+        """
         if not (self.outlet.has("find") and self.context.effects.log.lease):
             return None
         was_tried = self.context.has_run(step := self.step_of(number, "try"))
@@ -88,7 +94,10 @@ class PostedMessages:
         return tried_at if was_tried else None
 
     def edit(self, number: int, id_: Any, part: Part) -> dict[str, bool]:
-        """One that can no longer be changed, as when someone has deleted it, is gone. It blocks."""
+        """Edit a message. This blocks.
+
+        A message that cannot be changed, as when someone has deleted it, is marked as gone.
+        """
         try:
             or_as_plain_text(partial(self.outlet.edit, id_), part)
             self.shown[number] = part
@@ -102,7 +111,10 @@ class PostedMessages:
         self.gone.add(number)
 
     def complete(self, parts: list[Part]) -> Any:
-        """Make them say these parts and no more. Gives the id of the last."""
+        """Post, edit and delete messages so that they show just these parts.
+
+        Returns the id of the last message.
+        """
         numbers, last = count(), None
         for part in parts:
             while not self._settle(last := next(numbers), part):

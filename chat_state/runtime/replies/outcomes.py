@@ -22,7 +22,7 @@ def waits_for_staff() -> str:
 
 
 def note_post(context: ReplyContext, id_: Any, part: Part) -> None:
-    """Keep the message with the action of its buttons, if they are all of one."""
+    """Record a posted message with the action of its buttons, if they all belong to one action."""
     actions = context.effects.actions
     ids = {actions.id_of(button.token) for button in part.buttons}
     if len(ids) == 1:
@@ -32,7 +32,7 @@ def note_post(context: ReplyContext, id_: Any, part: Part) -> None:
 
 
 def show_outcomes(context: ReplyContext, given: MakeOutlet | None = None) -> None:
-    """For the approval that this turn decides, and for those that it has replaced."""
+    """Replace buttons with the outcome, for the approvals that this turn decides or replaces."""
     effects, payload = context.effects, context.effects.payload
     if isinstance(payload, ClickPayload) and payload.decides_approval:
         if context.decided_posts is None:

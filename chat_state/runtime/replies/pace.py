@@ -14,7 +14,10 @@ Limits = Mapping[str, float]
 
 
 class Pace:
-    """A call holds a value in the store for its pause. This process's turns first queue here."""
+    """A rate limiter: each call sets a value in the store that lasts for the call's pause.
+
+    This process's turns first wait in memory, before they ask the store.
+    """
 
     def __init__(self, store: StateStore) -> None:
         self._store, self._mutex = store, threading.Lock()
@@ -26,9 +29,9 @@ class Pace:
         return per_process(store, "pace", lambda: cls(store))
 
     def take(self, limits: Limits, *, is_draft: bool) -> float:
-        """Gives 0 if the call may be made now, or else the seconds until another try.
+        """Return 0 if the call may be made now, or else the seconds until another try.
 
-        A draft leaves the allowance to the finished replies that are waiting.
+        A draft gives way to any finished reply that waits for the same limit.
         """
         limits = {name: pause for name, pause in limits.items() if pause}
         with self._mutex:
@@ -46,7 +49,10 @@ class Pace:
         return 0
 
     def count_from_now(self, limits: Limits) -> None:
-        """Also after a call, which the platform may have counted only as it ended."""
+        """Start these limits' pauses afresh, in this process.
+
+        This is also done after a call, which the platform may have counted only as it ended.
+        """
         with self._mutex:
             self._free_at |= {name: monotonic() + pause for name, pause in limits.items()}
 

@@ -17,7 +17,7 @@ _LEAST_FOR_A_KEY = 100
 
 
 class PartList:
-    """Any thread may add to it, and read ``placed``."""
+    """The parts of one reply, in order. Any thread may add to it, and read ``placed``."""
 
     def __init__(self) -> None:
         self._by_key: dict[str, Placed] = {}
@@ -31,7 +31,7 @@ class PartList:
             return tuple(self._by_key.values())
 
     def add(self, part: ReplyPart, at: int) -> str:
-        """Gives its key. It takes the place of an earlier part with that key."""
+        """Add a part, and return its key. It replaces an earlier part with that key."""
         with self._mutex:
             if isinstance(part, Reasoning):
                 return self._add_reasoning(part.text, at)
@@ -46,7 +46,7 @@ class PartList:
             return key
 
     def _add_reasoning(self, words: str, at: int) -> str:
-        """It goes on from reasoning that nothing has followed."""
+        """Add reasoning. It extends the last part, if that is reasoning with no text after it."""
         if not (words := words[: _MAX_REASONING - self._used["reasoning"]]):
             return ""
         last = next(reversed(self._by_key.values()), None)
@@ -81,7 +81,7 @@ def _check_size(size: int) -> None:
 
 
 def _fitted(call: ToolCall, old: Placed | None, room: int) -> ToolCall:
-    """With the arguments that it had before, if it had any."""
+    """Return the call with its values shortened to fit. Arguments that ``old`` has are kept."""
     room = max(_LEAST_VALUE, min(_MAX_VALUE, room))
     if old and isinstance(old.part, ToolCall) and old.part.arguments is not None:
         arguments = old.part.arguments
@@ -92,7 +92,10 @@ def _fitted(call: ToolCall, old: Placed | None, room: int) -> ToolCall:
 
 
 def _shortened(value: Any, room: int) -> Any:
-    """An object stays an object, and a list keeps its first items, so a page can still draw it."""
+    """Shorten a JSON value to about ``room`` characters.
+
+    An object stays an object, and a list keeps its first items, so a page can still draw it.
+    """
     if isinstance(value, str):
         return value if len(value) <= room else f"{value[:room]}\u2026"
     if not isinstance(value, list | dict) or len(dump(value)) <= room or not value:

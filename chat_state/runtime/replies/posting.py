@@ -1,4 +1,4 @@
-"""One reply. Once it is whole, its text and its buttons stand for every attempt."""
+"""Sends one reply. Once it is complete, every later attempt reuses its text and its buttons."""
 
 from functools import partial
 
@@ -49,7 +49,7 @@ class Posting:
         return whole
 
     def _parts(self, whole: Draft) -> list[Part]:
-        """On a platform, an approval that is for staff has a note in the place of its buttons."""
+        """Split a reply into messages. On a platform, a staff approval has a note, not buttons."""
         parts, actions = self._messages.parts(whole), self._context.effects.actions
         has_buttons = parts and whole.buttons and not self._outlet.shows_transcript
         if has_buttons and actions.is_for_staff(whole.buttons[0].token):
@@ -80,8 +80,9 @@ class Posting:
         return None
 
     def _record(self, draft: Draft, *, posts: bool = False, replay: bool = False) -> Draft:
-        """With ``posts``, the first message's step may hold it, which saves a write.
+        """Check a complete reply, record it in a step, and return it with its buttons.
 
+        With ``posts``, the step that posts the first message may hold it, which saves a write.
         ``replay`` says that a rerun must read the stream again, since it has used ``once_stream``.
         """
         check_length(len(draft.text))

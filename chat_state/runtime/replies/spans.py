@@ -73,7 +73,7 @@ def _inline(tokens: list[Token] | None, indent: str, is_bold: bool = False) -> l
 
 
 def _table(node: SyntaxTreeNode) -> str:
-    """In columns of a fixed-width font."""
+    """Render a table as text, with its columns aligned for a fixed-width font."""
     rows = [
         [Part(tuple(_inline(cell.children[0].meta["inline"], ""))).text for cell in row.children]
         for section in node.children

@@ -11,7 +11,7 @@ from chat_state.runtime.replies.spans import spans_of
 
 
 def parts_of(text: str, is_markdown: bool, outlet: Outlet) -> list[Part]:
-    """Parts that fit the outlet, and of which none is blank."""
+    """Split a reply's text into parts that each fit the outlet. No part is blank."""
     text = text.encode(errors="replace").decode()  # No platform takes a lone surrogate.
     spans: Sequence[Span] = [Span(text)]
     if is_markdown and outlet.markup != "markdown":
@@ -22,7 +22,7 @@ def parts_of(text: str, is_markdown: bool, outlet: Outlet) -> list[Part]:
 
 
 class _Splitter:
-    """Positions count the characters of all spans together."""
+    """Cuts spans into parts that fit an outlet. Positions are offsets in the spans' joined text."""
 
     def __init__(self, spans: Sequence[Span], outlet: Outlet) -> None:
         self._spans, self._outlet = spans, outlet
@@ -61,7 +61,10 @@ class _Splitter:
         return self._text.rfind(" ", start, last) + 1 or last
 
     def _outside_unit(self, start: int, end: int, limit: int) -> int:
-        """One that no message could hold is cut, and each piece keeps its style."""
+        """Move the cut at ``end`` out of a link or a code block, if possible.
+
+        A link or block that no message could hold is cut, and each piece keeps its style.
+        """
         before = bisect_left(self._units, (end, 0))
         first, last = self._units[before - 1] if before else (0, 0)
         if end < last <= limit:

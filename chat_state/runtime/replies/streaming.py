@@ -23,11 +23,11 @@ class Display(ABC):
     """Where a stream is shown. Times are those of ``monotonic``."""
 
     quiet_until = 0.0
-    """It takes no draft before this."""
+    """The display takes no draft before this time."""
     due_at = math.inf
-    """When it wants the draft again, even if that has not changed."""
+    """When the display wants the draft again, even if the draft has not changed."""
     holds_up_stream = True
-    """Whether the stream waits while it shows a change. If not, only the timer shows any."""
+    """Whether the stream waits while a change is shown. If not, only the timer shows changes."""
 
     @abstractmethod
     def show(self, draft: Draft) -> None:
@@ -37,11 +37,11 @@ class Display(ABC):
         """Called for each piece, whatever the pace. It must not block."""
 
     def finish(self, whole: Draft) -> None:  # noqa: B027
-        """The stream has ended, and its text is recorded."""
+        """Called when the stream has ended, and its text is recorded."""
 
     @abstractmethod
     def abandon(self, draft: Draft, error: BaseException) -> None:
-        """The stream has ended with this error, and may or may not run again."""
+        """Called when the stream has ended with this error. It may or may not run again."""
 
 
 class Streaming(Listener):
@@ -49,8 +49,9 @@ class Streaming(Listener):
 
     def __init__(self, live: LiveReply, display: Display, log: StepLog) -> None:
         self._live, self._display, self._lease = live, display, log.lease
-        # A piece may come from inside a step of the stream's, which the showing is no part of.
-        self._as_the_reply = partial(log.only_inside, log.within)
+        # A piece may come from inside one of the stream's steps, but showing it must not count as
+        # part of that step.
+        self._in_reply_steps = partial(log.only_inside, log.within)
         self._showing, self._context, self._loop = Mutex(), copy_context(), running_loop()
         self._has_news = False
         # No other thread or task could write into the caller's transaction.
@@ -59,7 +60,10 @@ class Streaming(Listener):
         """When the timer is set for. It stays so until the timer has shown the draft."""
         self._timer: asyncio.TimerHandle | None = None
         self.failure: Exception | None = None
-        """It ends the showing, but not the stream, which a rerun then need not pay for again."""
+        """An error from the display, which ends the showing.
+
+        The stream goes on, so that a rerun need not pay for it again.
+        """
 
     def run(self) -> Draft:
         try:
@@ -94,7 +98,7 @@ class Streaming(Listener):
         self._loop.call_soon_threadsafe(note) if self._loop else note()
 
     def _note_change(self) -> bool:
-        """Says whether the stream itself must show it, and now."""
+        """Note a new piece, and return whether the stream itself must show the draft at once."""
         if isinstance(self.failure, LeaseLost):
             raise self.failure
         if self._lease and self._lease.stopped.done():
@@ -114,7 +118,7 @@ class Streaming(Listener):
         try:
             if self._next_at() <= monotonic():
                 self._has_news = False
-                with self._as_the_reply():
+                with self._in_reply_steps():
                     self._display.show(self._live.draft())
         except Exception as error:
             self.failure = error
@@ -151,7 +155,7 @@ class Streaming(Listener):
         helper_pool.start(partial(run_in_context, self._context.copy(), show))
 
     def _stop(self) -> None:
-        """The mutex is kept, so nothing is shown after this."""
+        """Stop the timer, and take the mutex for good, so that nothing is shown after this."""
         self._has_timer = False
         self._timer.cancel() if self._timer else heartbeat.cancel(self._show_in_thread)
         if not self._showing.try_acquire():
