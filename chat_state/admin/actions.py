@@ -33,7 +33,7 @@ def _find(request: HttpRequest, ids: list[str]) -> list[ActionRow]:
 
 
 def _terms_of(action: StoredAction) -> Terms | None:
-    """None if they are damaged, or if no key opens them."""
+    """The action's terms. None if they are damaged, or if no key opens them."""
     return None if isinstance(action.terms, Unreadable) else Terms.unpack(action.terms)
 
 
@@ -101,7 +101,7 @@ class ActionAdmin(RowPagesAdmin, OperableAdmin):
     )
 
     def rows(self, search: Search) -> Iterable[ActionRow]:
-        """Those that expire last come first."""
+        """The live actions that match the search. Those that expire last come first."""
 
         def keep(row: ActionRow) -> bool:
             action = row.record

@@ -15,7 +15,10 @@ from chat_state.exceptions import StoreUnavailable
 
 
 class PagesAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
-    """It has none of Django's own views, since the records may be in any store."""
+    """The base of our admin pages.
+
+    It has none of Django's views, as records may be in any store.
+    """
 
     class Media:
         css: ClassVar = {"all": ["chat_state/admin.css"]}

@@ -20,7 +20,7 @@ from chat_state.stores.ids import nonce
 from chat_state.stores.kinds import TURN
 
 MAX_TURNS = 100_000
-"""Their ids are one stored value."""
+"""The most turns in a batch, since their ids are one stored value."""
 # A small batch is over by then, and the next page can show how it ended.
 _PATIENCE = 0.25
 _KEPT_FOR = 7 * 86400
@@ -32,14 +32,17 @@ def _store() -> StateStore:
 
 
 class Batch(NamedTuple):
-    """It is kept in the database, so that any process can say how it is going."""
+    """One bulk retry or discard.
+
+    It is kept in the database, so any process can report its progress.
+    """
 
     key: str
     operation: str
     ids: dict[str, list[str]]
-    """Those of its turns, by their scope."""
+    """The ids of the batch's turns, by scope."""
     started_at: dict[str, float]
-    """By scope too, since each store has its own clock."""
+    """When the batch started, by scope, since each store has its own clock."""
 
     @classmethod
     def find(cls, key: str) -> "Batch | None":
@@ -50,13 +53,16 @@ class Batch(NamedTuple):
 
     @classmethod
     def recent(cls) -> list[tuple[str, str, float]]:
-        """The key, operation and time of each that is still kept, oldest first."""
+        """The key, operation and time of each batch that is still kept, oldest first."""
         since = (store := _store()).now() - _KEPT_FOR
         return [each for each in store.list_range(_RECENT) if each[2] > since]
 
     @classmethod
     def start(cls, operation: str, turns: list[tuple[Source, str]]) -> "Batch":
-        """``turns`` has each one's source and id."""
+        """Store a batch and start its work in the background.
+
+        ``turns`` has each one's source and id.
+        """
         by_source = defaultdict[Source, list[str]](list)
         for source, id_ in turns:
             by_source[source].append(id_)

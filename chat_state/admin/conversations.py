@@ -33,7 +33,7 @@ Located = tuple[Source, Conversation]
 
 
 def locate(request: HttpRequest, id_: str) -> Located | None:
-    """None if no store has anything of this conversation."""
+    """The source and the conversation with this id. None if no store has anything of it."""
     sources = sources_of(request)
     found = _located(sources, lambda source: id_) if is_digest(id_) else []
     if not found and sources.outages:
@@ -58,7 +58,7 @@ def _conversation_of(record: Any) -> Conversation:
 
 
 def _distinct(search: Search, seen: set[str]) -> Callable[..., Iterator[Located]]:
-    """A call that gives the conversations of one index in each channel, but for those ``seen``."""
+    """A function that gives one index's conversations in each channel, except those ``seen``."""
 
     def keep(row: Row[Any]) -> bool:
         where = _conversation_of(row.record)

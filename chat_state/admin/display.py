@@ -45,7 +45,7 @@ def without_tokens(value: str) -> str:
 
 
 def shortened(value: object, limit: int) -> str:
-    """With no token in it, and no character that a page cannot have."""
+    """The text cut to ``limit``, with no token in it and no character that a page cannot have."""
     # Past the cut too: that could divide a token, and each that is hidden shortens the text.
     shown = without_tokens(str(value)[: 4 * limit + 24])
     shown = f"{shown[:limit]}\u2026" if len(shown) > limit else shown
@@ -53,7 +53,7 @@ def shortened(value: object, limit: int) -> str:
 
 
 def text(value: object, limit: int = LINE) -> SafeString:
-    """Escaped and ``shortened``, and unable to turn the text around it right to left."""
+    """The value as HTML: escaped, ``shortened``, and unable to turn nearby text right to left."""
     value = UNREADABLE if isinstance(value, Unreadable) else value
     return format_html("<bdi>{}</bdi>", shortened(value, limit))
 
@@ -107,7 +107,7 @@ def with_note(main: object, note: object) -> SafeString:
 
 
 def labelled(count: int, label: str) -> SafeString:
-    """The label shows on a phone, where a table has no header."""
+    """A count with a label that shows on a phone, where a table has no header."""
     return format_html('<span data-label="{}">{}</span>', label, count)
 
 

@@ -24,7 +24,7 @@ EntryRow = Row[Entry]
 
 
 def is_visible(row: EntryRow) -> bool:
-    """Within its own retention, and within its channel's current one."""
+    """Whether an entry is within its own retention, and within its channel's current one."""
     return is_live(row.record, row.now, row.source.retention)
 
 
@@ -77,7 +77,7 @@ class EntrySearch:
         )
 
     def _fits(self, row: EntryRow) -> bool:
-        """All filters, but not the words."""
+        """Whether an entry passes all filters. The search words are not tested."""
         entry = row.record
         refs = map(row.source.scope.user_ref, self._users)
         return (
@@ -104,7 +104,7 @@ class EntrySearch:
         return self._search.scan(source.store, ENTRY["channel"], group, self._has_words, **bounds)
 
     def _in_sql(self, using: str, sources: list[Source]) -> Iterator[EntryRow]:
-        """A database can look through all of its entries, and not only the newest."""
+        """Search in SQL, which can look through all entries, and not only the newest."""
         search = self._search
         scopes = [each.scope.id for each in sources if each.storage.backend.using == using]
         if not all(value.isascii() and value.isprintable() for value in self._labels.values()):
@@ -126,13 +126,13 @@ class EntrySearch:
         yield from search.kept(candidates(), self._has_words)
 
     def _newest(self, scans: Iterable[Iterable[EntryRow]]) -> Iterator[EntryRow]:
-        """An entry that two scans find is given once."""
+        """Merge scans, newest first. An entry that two scans find is given once."""
         rows = merged(scans, attrgetter("created_at", "id"), descending=True)
         return (next(same) for _, same in groupby(rows, attrgetter("record.id")))
 
 
 def _day(text: str) -> tuple[float | None, float | None]:
-    """When it begins and ends, in the current time zone."""
+    """When the day with this ISO date begins and ends, in the current time zone."""
     if not text:
         return None, None
     try:

@@ -143,11 +143,14 @@ class FailuresAdmin(OperableAdmin):
         """The failed turns of the list at this address, from all its pages."""
         search = Search(request, QueryDict(urlsplit(list_address).query), math.inf)
         if not (search["channel"] and search.sources):
-            sources_of(request).whole()  # Or the question and the answer could differ by a store.
+            sources_of(request).whole()  # Or a store could be in the action but not its preview.
         return self.failed(search)
 
     def _confirm_all(self, request: HttpRequest, op: Operation, back: str) -> HttpResponse:
-        """Turns that fail after this page is shown are not among those that it asks about."""
+        """The confirmation page for all failed turns.
+
+        Turns that fail after it is shown are left out.
+        """
         lines, count, latest = list[str](), 0, 0.0
         for count, row in enumerate(islice(self._all(request, back), MAX_TURNS), 1):
             lines += [describe(request, row)] if count <= _LINES_SHOWN else []

@@ -30,7 +30,7 @@ from chat_state.stores.records import Entry, EntryQuery
 _PER_PAGE = 50
 _OUR_KEYS = (AGENT_NOTE, SHOWN, MESSAGE, IS_STOPPED)
 FileUrl = Callable[[Entry, int], str]
-"""From an entry, and the number of one of its files."""
+"""Gives the URL of a file, from its entry and its number in that entry."""
 
 
 def as_chat(
@@ -67,7 +67,10 @@ def pager(request: HttpRequest, found: list[Entry], size: int) -> dict[str, Any]
 def shown_entry(
     site: AdminSite, request: HttpRequest, stored: Entry, file_url: FileUrl | None = None
 ) -> dict[str, Any] | None:
-    """None for an agent's note that has nothing for people to read."""
+    """An entry as the template shows it.
+
+    None for an agent's note with nothing for people to read.
+    """
     about = {
         "role": stored.role,
         "time": display.moment(stored.created_at),

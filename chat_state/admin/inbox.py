@@ -36,13 +36,13 @@ Act = Callable[[HttpRequest, Channel[Any], StoredChat], None]
 
 
 def chat_url(site: AdminSite, request: HttpRequest, where: Conversation) -> str:
-    """Empty for someone who may not see it."""
+    """The URL of a chat's page in the inbox. Empty for someone who may not see it."""
     if not (site.is_registered(Inbox) and request.user.has_perm("chat_state.view_inbox")):
         return ""
-    return reverse("admin:chat_state_inbox_chat", query=_naming(where), current_app=site.name)
+    return reverse("admin:chat_state_inbox_chat", query=_chat_params(where), current_app=site.name)
 
 
-def _naming(where: Conversation) -> dict[str, str]:
+def _chat_params(where: Conversation) -> dict[str, str]:
     return {"channel": where.channel, "id": where.id}
 
 
@@ -89,7 +89,7 @@ class InboxAdmin(PagesAdmin):
                 outages.append(str(error))
         rows = [
             [
-                row | {"url": self.url("chat", **_naming(row["where"]))}
+                row | {"url": self.url("chat", **_chat_params(row["where"]))}
                 for row in nsmallest(_ROWS_SHOWN, each, itemgetter("since"))
             ]
             for each in (chats, approvals)
@@ -107,7 +107,10 @@ class InboxAdmin(PagesAdmin):
         )
 
     def _chat(self, request: HttpRequest) -> HttpResponse:
-        """The page asks again and again with the tag that it has ``seen``."""
+        """One chat's page.
+
+        It polls with the tag that it has ``seen``, and gets 204 if that is current.
+        """
         channel, chat = _chat_of(request)
         setup, where = channel.setup, chat.where
         snapshot = setup.turns.load(where)
@@ -129,7 +132,7 @@ class InboxAdmin(PagesAdmin):
             "inbox_chat",
             title=gettext("Chat"),
             tag=tag,
-            address=self.url("chat", **_naming(where)),
+            address=self.url("chat", **_chat_params(where)),
             chat=inbox_rows.chat_row(channel, chat, snapshot.clock),
             is_mine=is_mine,
             assignee=chat.assignee,
@@ -143,13 +146,15 @@ class InboxAdmin(PagesAdmin):
                     channel, setup.storage.actions.open_in(where), snapshot.clock
                 )
             ],
-            urls={name: self.url(name, **_naming(where)) for name, may in offered.items() if may},
+            urls={
+                name: self.url(name, **_chat_params(where)) for name, may in offered.items() if may
+            },
             form_id=nonce(),
             draft=request.POST.get("text", ""),
         )
 
     def _file_url(self, entry: Entry, number: int) -> str:
-        return self.url("file", **_naming(entry.conversation), entry=entry.id, number=number)
+        return self.url("file", **_chat_params(entry.conversation), entry=entry.id, number=number)
 
     def _file(self, request: HttpRequest) -> HttpResponse:
         (channel, chat), id_ = _chat_of(request), request.GET.get("entry", "")
@@ -169,7 +174,10 @@ class InboxAdmin(PagesAdmin):
     # What staff can do
 
     def _perform(self, act: Act, label: str, request: HttpRequest) -> HttpResponse:
-        """After an error the page is shown again at once, with what was typed."""
+        """Run and audit a staff action.
+
+        After an error the page is shown again, with what was typed.
+        """
         channel, chat = _chat_of(request)
         try:
             act(request, channel, chat)
@@ -179,7 +187,7 @@ class InboxAdmin(PagesAdmin):
         audit(request, Inbox, f"{label}: {chat.id[:12]}", label)
         is_done = act == self._hand_back
         return HttpResponseRedirect(
-            self.url("changelist") if is_done else self.url("chat", **_naming(chat.where))
+            self.url("changelist") if is_done else self.url("chat", **_chat_params(chat.where))
         )
 
     def _take_over(self, request: HttpRequest, channel: Channel[Any], chat: StoredChat) -> None:
@@ -192,7 +200,10 @@ class InboxAdmin(PagesAdmin):
         channel.hand_back(chat.key)
 
     def _reply(self, request: HttpRequest, channel: Channel[Any], chat: StoredChat) -> None:
-        """The same form with the same text is the same event, so a double click posts once."""
+        """Send a staff reply.
+
+        The same form and text make the same event, so a double click posts once.
+        """
         if not (text := request.POST.get("text", "").replace("\r\n", "\n").strip()):
             raise InvalidValue(gettext("The reply is empty."))
         check_length(len(text))
@@ -229,7 +240,10 @@ class InboxAdmin(PagesAdmin):
 
 
 def _dispatching(channel: Channel[Any], dispatch: Callable[[], Outcome]) -> Outcome:
-    """With inline delivery, a handler's error comes back here. Its turn is then a failed one."""
+    """Call ``dispatch``, and turn a handler's error into a ``ChatStateError`` for the page.
+
+    Such an error comes back with inline delivery, and its turn is then a failed one.
+    """
     try:
         return dispatch()
     except ChatStateError:
@@ -258,7 +272,7 @@ def _not_yet_in_transcript(
 
 
 def _notes(turns: list[Turn]) -> list[tuple[str, str]]:
-    """Each with its tone."""
+    """Notes on the chat's unfinished and failed turns, each with its tone."""
     replies = {turn.status for turn in turns if turn.kind == StaffReplyPayload.kind}
     others = {turn.status for turn in turns if turn.kind in ("message", "click")}
     notes = [

@@ -1,4 +1,4 @@
-"""What the inbox shows of its chats and approvals. One that no key opens is marked."""
+"""What the inbox shows of its chats and approvals. Content that no key opens is marked as such."""
 
 from collections.abc import Collection, Iterable, Iterator
 from itertools import islice
@@ -76,7 +76,7 @@ def approval_rows(
 
 
 def waited(seconds: float) -> str:
-    """It has no seconds, so that a page that updates by itself is not drawn anew each time."""
+    """A waiting time without seconds, so that a self-updating page is not redrawn each time."""
     return display.duration(seconds) if seconds >= 120 else gettext("under 2 min")
 
 

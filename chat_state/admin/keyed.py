@@ -40,7 +40,7 @@ class _Bytes(Func):
 
 
 def own_keys(search: Search, keyspace: Keyspace) -> Iterator[KeyRow]:
-    """Those of each database under any key prefix, and then those of the other stores."""
+    """One keyspace's keys: in each database under any key prefix, then in the other stores."""
     for using in sources_of(search.request).databases:
         wanted = (
             _table(keyspace)

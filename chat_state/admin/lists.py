@@ -83,7 +83,7 @@ class RowPagesAdmin(ListAdmin):
     """A list in which each row has a page of its own."""
 
     def row_page(self, request: HttpRequest, id_: str) -> HttpResponse | None:
-        """None if no such row is stored."""
+        """The page of one row. None if no such row is stored."""
         raise NotImplementedError
 
     def get_urls(self) -> list[URLPattern]:
@@ -110,7 +110,7 @@ class RowPagesAdmin(ListAdmin):
 
 
 def address(request: HttpRequest, **changes: object) -> str:
-    """This page with other parameters. None removes one."""
+    """This page's URL with other parameters. None removes a parameter."""
     query = request.GET.copy()
     for name, value in changes.items():
         query.setlist(name, [] if value is None else [str(value)])

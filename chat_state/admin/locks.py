@@ -30,7 +30,7 @@ def _id_of(row: KeyRow) -> str:
 
 
 def _find_locks(request: HttpRequest, ids: list[str]) -> list[KeyRow]:
-    """An address holds no key, since logs keep addresses. So this goes through the locks."""
+    """Find locks by going through all of them. A URL holds no lock's key, since logs keep URLs."""
     locks = own_keys(Search(request, QueryDict(), math.inf), "lock")
     return [*islice((row for row in locks if _id_of(row) in ids), len(ids))]
 

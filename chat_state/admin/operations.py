@@ -22,9 +22,9 @@ from chat_state.stores.ids import is_digest
 
 
 def audit(request: HttpRequest, model: type[Model], what: str, done: str) -> None:
-    """The admin's "Recent actions" shows ``what`` alone, so that names the operation too.
+    """Log an operation. "Recent actions" shows ``what`` alone, so that names the operation too.
 
-    It has no object's id, since the admin would link to a row that is soon gone.
+    The entry has no object id, since the admin would link to a row that is soon gone.
     """
     LogEntry.objects.create(
         user_id=request.user.pk or 0,
@@ -44,13 +44,13 @@ class Operation:
     permission: str
     warning: Any
     find: Callable[[HttpRequest, list[str]], list[Any]]
-    """From ids to those of their rows that are stored."""
+    """Finds the stored rows that have these ids."""
     describe: Callable[[HttpRequest, Any], str]
     perform: Callable[[Any], bool] | None
-    """None if its page acts on all rows together."""
+    """Acts on one row, and says whether it did. None if the page acts on all rows together."""
     applies: Callable[[Any], bool] = lambda row: True
     only_for: Any = ""
-    """Says to which rows it applies."""
+    """The message that says to which rows the operation applies."""
     id_of: Callable[[Any], str] = lambda row: row.record.id
     version: Callable[[Any], str] = lambda row: ""
     """Changes whenever the row is no longer what the operator saw."""
@@ -85,7 +85,7 @@ class OperableAdmin(ListAdmin):
         return back if is_ours else self.url("changelist")
 
     def operate(self, op: Operation, request: HttpRequest) -> HttpResponse:
-        """Ask, or on a POST act."""
+        """Show the confirmation page, or on a POST perform the operation."""
         targets = (request.POST if request.method == "POST" else request.GET).getlist("target")
         ids = dict.fromkeys(target.partition(".")[0] for target in targets)
         found = [r for r in op.find(request, [*filter(is_digest, ids)]) if op.target(r) in targets]

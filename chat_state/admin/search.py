@@ -78,7 +78,7 @@ class Search:
         return Q(*(reduce(or_, (containing(each, word) for each in columns)) for word in words))
 
     def kept(self, found: Iterable[R | None], keep: Callable[[R], object]) -> Iterator[R]:
-        """Those to keep, until ``depth`` others have been passed over."""
+        """Yield the items that ``keep`` accepts, until ``depth`` others have been passed over."""
         passed = 0
         for each in found:
             if each is not None and keep(each):
@@ -88,7 +88,7 @@ class Search:
                 return
 
     def first(self, found: Iterable[R]) -> list[R]:
-        """No more than ``depth`` of them."""
+        """The first ``depth`` items. Sets ``is_cut`` if there may be more."""
         taken = [*islice(found, None if math.isinf(self.depth) else int(self.depth))]
         self.is_cut |= len(taken) >= self.depth
         return taken
@@ -136,7 +136,7 @@ def merged(
 
 
 def find(request: HttpRequest, kind: Kind[Any], ids: list[str]) -> list[Row[Any]]:
-    """Those of these records that any store has, in this order."""
+    """The records with these ids, from any store, in this order."""
     sources, found = sources_of(request), dict[str, Row[Any]]()
     for store, own in sources.by_store.items():
         for record in store.storage.backend.get(kind, ids) if own else ():
@@ -148,7 +148,7 @@ def find(request: HttpRequest, kind: Kind[Any], ids: list[str]) -> list[Row[Any]
 
 
 def without_repeats(*lists: Iterable[Row[Any]]) -> Iterator[Row[Any]]:
-    """One list after another, with each record only where it is first."""
+    """Chain the lists, and keep only the first row of each record."""
     seen = set[str]()
     for row in chain(*lists):
         if row.record.id not in seen:

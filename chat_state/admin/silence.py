@@ -28,11 +28,14 @@ class Facts(NamedTuple):
     is_taken_over: bool
     state: str | None
     is_web_chat: bool
-    """Each of its messages is a mention, so it needs no subscription."""
+    """Each message in a web chat is a mention, so it needs no subscription."""
 
 
 def reasons(facts: Facts) -> list[Reason]:
-    """The worst first. With none, that all is well."""
+    """Why the conversation may get no answer, worst first.
+
+    With no reason, a note that all is well.
+    """
     found = [*_of_channel(facts), *_of_queue(facts), *_of_the_rest(facts)]
     found.sort(key=lambda reason: ("error", "warning", "info").index(reason[1]))
     if facts.is_web_chat and not found:

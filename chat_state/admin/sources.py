@@ -25,7 +25,7 @@ class Source(NamedTuple):
     store: StateStore
     scope: Scope
     channel: Channel[Any] | None = None
-    """None if it is no longer in the project."""
+    """None if the channel has been removed from the project."""
 
     @property
     def setup(self) -> Setup | None:
@@ -41,15 +41,21 @@ class Source(NamedTuple):
 
 
 class Sources:
-    """All that one request can show. A channel that has moved is in its old store too."""
+    """All the sources that one request can show.
+
+    A channel that has moved is in its old store too.
+    """
 
     def __init__(self) -> None:
         self.by_store: dict[StateStore, dict[str, Source]] = {}
-        """By scope, in each store that answers. Objects that reach the same records are one."""
+        """The sources by scope, in each store that answers.
+
+        Store objects that reach the same records count as one.
+        """
         self.clocks: dict[StateStore, float] = {}
         self.outages: list[StoreUnavailable] = []
         self.databases = databases()
-        """The aliases of those that answer."""
+        """The aliases of the databases that answer."""
         self._first: dict[object, StateStore] = {}
         self._searched_databases: set[str] = set()
         stores, channels = [*all_stores().values()], [*registry.channels.values()]
@@ -59,12 +65,12 @@ class Sources:
             self._try(store, partial(self._add_removed, store, channels))
 
     def __iter__(self) -> Iterator[Source]:
-        """The project's own channels come first."""
+        """All sources, with the project's own channels first."""
         found = (source for own in self.by_store.values() for source in own.values())
         return iter(sorted(found, key=lambda source: source.channel is None))
 
     def whole(self) -> list[Source]:
-        """For work that must not pass over a store that is away."""
+        """All sources. Raises if a store is away, for work that must not pass over one."""
         if self.outages:
             raise self.outages[0]
         return [*self]
@@ -80,7 +86,7 @@ class Sources:
         own = [channel for channel in channels if channel.store is store]
         now = store.now()
         store.storage.conversion.complete(*(channel.scope for channel in own))
-        store = self._first.setdefault(_place_of(store), store)
+        store = self._first.setdefault(_identity_of(store), store)
         self.clocks[store] = now
         self.by_store.setdefault(store, {}).update(
             (channel.scope.id, Source(store, channel.scope, channel)) for channel in own
@@ -90,10 +96,10 @@ class Sources:
         if (alias := _alias_of(store)) in self._searched_databases:
             return
         self._searched_databases |= {alias} if alias else set()
-        current = {(_place_of(channel.store), channel.scope) for channel in channels}
+        current = {(_identity_of(channel.store), channel.scope) for channel in channels}
         for found, scope, _ in _in_tables(alias) if alias else _with_chats(store):
-            if (_place_of(found), scope) not in current:
-                home = self._first.setdefault(_place_of(found), found)
+            if (_identity_of(found), scope) not in current:
+                home = self._first.setdefault(_identity_of(found), found)
                 self.clocks.setdefault(home, self.clocks[store])
                 self.by_store.setdefault(home, {})[scope.id] = Source(home, scope)
 
@@ -102,8 +108,8 @@ def _alias_of(store: StateStore) -> str:
     return str(store.using) if isinstance(store, DatabaseStore) else ""
 
 
-def _place_of(store: StateStore) -> object:
-    """Equal for two store objects that reach the same records."""
+def _identity_of(store: StateStore) -> object:
+    """A key that is equal for two store objects that reach the same records."""
     server = _alias_of(store), getattr(store, "cache_alias", "")
     return (server, store.key_prefix) if any(server) else store
 
@@ -116,7 +122,7 @@ def sources_of(request: HttpRequest) -> Sources:
 
 
 def databases() -> list[str]:
-    """The aliases of those that a store uses, or else the one that has our tables."""
+    """The aliases of the databases that a store uses, or else of the one that has our tables."""
     stores = [store for store in all_stores().values() if isinstance(store, DatabaseStore)]
     stores.sort(key=lambda store: all(c.store is not store for c in registry.channels.values()))
     return [*dict.fromkeys(str(store.using) for store in stores or [DatabaseStore()])]
@@ -134,7 +140,10 @@ def _with_chats(store: StateStore) -> Iterator[Source]:
 
 
 def _in_tables(using: str) -> Iterator[Source]:
-    """Under any key prefix. It takes one query for each, where ``DISTINCT`` would read all rows."""
+    """The channels in a database, under any key prefix.
+
+    It takes one query for each channel, where ``DISTINCT`` would read all rows.
+    """
     tables: list[Any] = [models.TranscriptEntry, models.Turn, models.Action]
     for table in tables:
         rows = table.objects.using(using).order_by("scope")
@@ -145,7 +154,7 @@ def _in_tables(using: str) -> Iterator[Source]:
 
 
 def chosen_channel(request: HttpRequest) -> Channel[Any] | None:
-    """For a page that shows one at a time. By default it is the first."""
+    """The channel that the URL names, or else the first, for a page that shows one at a time."""
     first = next(iter(registry.channels.values()), None)
     return registry.channels.get(request.GET.get("channel", ""), first)
 

@@ -52,7 +52,7 @@ def with_status(
 
 
 def payloads_of(rows: list[TurnRow]) -> dict[str, str]:
-    """By the turns' ids. It is empty for one that has ended meanwhile."""
+    """The turns' payloads, by id. A turn that has ended meanwhile has an empty one."""
     found = dict.fromkeys((row.record.id for row in rows), "")
     for source in {row.source for row in rows}:
         found |= source.storage.turns.payloads([r.record.id for r in rows if r.source == source])
@@ -68,7 +68,7 @@ def describe(request: HttpRequest, row: TurnRow) -> str:
 
 
 def is_put_off(row: TurnRow) -> bool:
-    """Whether it waits for its next attempt, or for the rest of its burst."""
+    """Whether the turn waits for its next attempt, or for the rest of its burst."""
     return row.record.status == "waiting" and (row.record.ready_at or 0) > row.now
 
 
@@ -107,7 +107,7 @@ def _when(row: TurnRow) -> str:
 
 
 def what_it_awaits(turn: Turn) -> str:
-    """Of a turn that is parked."""
+    """Says what a parked turn waits for."""
     scope = turn.conversation.in_scope
     if turn.wait_queue in map(scope.suspects_queue, range(GROUPS)):
         return gettext("waits for other turns that have lost two workers")
@@ -119,7 +119,7 @@ def what_it_awaits(turn: Turn) -> str:
 
 
 def note_on(turn: Turn) -> str:
-    """Its burst and its last error, to stand under its event."""
+    """A note on a turn's burst and its last error, to stand under its event."""
     notes = [gettext("A burst of %d.") % turn.message_count] * bool(turn.merged)
     return display.text(" ".join([*notes, _exception(turn.error)]), 100)
 

@@ -1,4 +1,4 @@
-"""What models were asked, on any store: by day as a chart, and by model, tenant or user."""
+"""The page of model usage, on any store: by day as a chart, and by model, tenant or user."""
 
 from datetime import UTC, date, datetime, timedelta
 from decimal import Decimal
@@ -67,7 +67,7 @@ def _size(row: UsageRow) -> tuple[Decimal, int]:
 
 
 def _chart(days: list[date], rows: list[UsageRow], *, in_dollars: bool) -> dict[str, Any]:
-    """Of each day's cost, or of its tokens if nothing has a price."""
+    """The bar chart of each day's cost, or of its tokens if nothing has a price."""
     values = {row.day: _size(row)[0] if in_dollars else Decimal(_size(row)[1]) for row in rows}
     highest = max(values.values(), default=0)
 

@@ -51,7 +51,7 @@ def _by_channel(request: HttpRequest, user_id: str) -> list[UserData]:
 
 
 def _conversations_of(request: HttpRequest, user_id: str) -> list[Conversation]:
-    """Those of each channel, as far as a page shows them."""
+    """The user's conversations in each channel, up to the number that a page shows."""
     return [
         source.scope.conversation(key)
         for source in sources_of(request)
@@ -61,7 +61,7 @@ def _conversations_of(request: HttpRequest, user_id: str) -> list[Conversation]:
 
 
 def _meant_instead(request: HttpRequest, user_id: str) -> list[str]:
-    """For an id of which nothing is stored: the users who have it on some platform."""
+    """If nothing is stored under this id: the users who have it on some platform."""
 
     def is_stored(each: str) -> bool:
         return any(_conversations_of(request, each))
@@ -92,7 +92,7 @@ class UsersAdmin(PagesAdmin):
         }
 
     def _histories(self, request: HttpRequest, user_id: str) -> list[tuple[str, dict[str, Any]]]:
-        """One for each channel in which the user has entries."""
+        """The user's history in each channel in which they have entries."""
         found: list[tuple[str, dict[str, Any]]] = []
         for data in _by_channel(request, user_id):
             retention = data.setup.rules.retention if data.setup else None
@@ -124,8 +124,11 @@ class UsersAdmin(PagesAdmin):
             and self.url("erase", user=user_id),
         )
 
-    def _ask_which(self, request: HttpRequest) -> HttpResponse | None:
-        """Before an export or an erasure, which must not pass over a store that is away."""
+    def _ask_which_user(self, request: HttpRequest) -> HttpResponse | None:
+        """Redirect to a choice of users if the id lacks its platform.
+
+        Raises if a store is away, since an export or an erasure must not pass over one.
+        """
         sources_of(request).whole()
         if not _meant_instead(request, _user(request)):
             return None
@@ -134,7 +137,7 @@ class UsersAdmin(PagesAdmin):
         return HttpResponseRedirect(self.url("chat", user=_user(request)))
 
     def _export(self, request: HttpRequest) -> HttpResponseBase:
-        if question := self._ask_which(request):
+        if question := self._ask_which_user(request):
             return question
         # All of it is read first, so that an error gives no file that only looks whole.
         file = TemporaryFile()  # noqa: SIM115  # The response closes it.
@@ -151,7 +154,7 @@ class UsersAdmin(PagesAdmin):
         return FileResponse(file, as_attachment=True, filename="chat-user.json")
 
     def _erase(self, request: HttpRequest) -> HttpResponse:
-        if question := self._ask_which(request):
+        if question := self._ask_which_user(request):
             return question
         user_id = _user(request)
         conversations = self._conversations(request, user_id)

@@ -22,7 +22,7 @@ NOTHING: Mapping[str, Any] = {}
 BATCH = 500
 # Small enough that a page of the largest records still fits in memory.
 PAGE = 200
-# Each is one query of a read, and each number of them is one more statement for a server to keep.
+# Each group is one query, and each count of queries is one more statement for a server to keep.
 _GROUPS_AT_ONCE = 16
 
 
@@ -38,7 +38,7 @@ IS_LIVE: Where = (("expires_at", ">", NOW),)
 
 
 class Get(NamedTuple):
-    """Those of these records that exist and meet the conditions, in any order."""
+    """A query for the records with these ids that meet the conditions, in any order."""
 
     kind: Kind[Any]
     ids: Sequence[str]
@@ -49,7 +49,7 @@ class Get(NamedTuple):
 
 
 class Range(NamedTuple):
-    """The first records of one group of an index, from ``start`` up to and with ``stop``."""
+    """A query for the first records of an index's group, from ``start`` to ``stop`` inclusive."""
 
     of: Index
     group: tuple[str, ...]
@@ -66,7 +66,7 @@ class Range(NamedTuple):
 
 
 class Count(NamedTuple):
-    """One row, with the size of one group of an index."""
+    """A query for the size of one group of an index. The answer is one row."""
 
     of: Index
     group: tuple[str, ...]
@@ -78,14 +78,14 @@ Query = Get | Range | Count
 class Rows(NamedTuple):
     clock: float
     found: list[list[Found]]
-    """For each query."""
+    """The rows that each query has found."""
 
 
 # Guards
 
 
 class Has(NamedTuple):
-    """The record exists and meets the conditions, such as a version or a live lease."""
+    """A guard: the record exists and meets the conditions, such as a version or a live lease."""
 
     kind: Kind[Any]
     id: Any
@@ -93,7 +93,10 @@ class Has(NamedTuple):
 
 
 class Lacks(NamedTuple):
-    """The record does not exist. It excludes a rival only if the same write adds that record."""
+    """A guard: the record does not exist.
+
+    It excludes a rival only if the same write adds the record.
+    """
 
     kind: Kind[Any]
     id: str
@@ -114,7 +117,7 @@ class Add(NamedTuple):
     row: Row
     times: Times = NOTHING
     cap: int | None = None
-    """Delete those of its group in ``capped_index`` that are at least this many numbers older."""
+    """Delete the group's records in ``capped_index`` that are at least this many numbers older."""
 
 
 class Put(NamedTuple):
@@ -124,13 +127,13 @@ class Put(NamedTuple):
     row: Row
     times: Times = NOTHING
     keeps: Fields = ()
-    """Those of these fields that keep a value which they already have. None may be content."""
+    """The fields that keep their stored value, if they have one. None of them may be content."""
     adds: Fields = ()
-    """Those of these fields whose number is added to the one that they already have."""
+    """The fields whose number is added to the stored one."""
 
 
 class Patch(NamedTuple):
-    """Set fields of those of these records that exist and meet the conditions."""
+    """Set fields of the records with these ids that exist and meet the conditions."""
 
     kind: Kind[Any]
     ids: Sequence[str]
@@ -143,7 +146,7 @@ class Patch(NamedTuple):
 
 
 class Delete(NamedTuple):
-    """Remove those of these records that meet the conditions, with their children."""
+    """Remove the records with these ids that meet the conditions, with their children."""
 
     kind: Kind[Any]
     ids: Sequence[Any]
@@ -160,7 +163,7 @@ class Applied(NamedTuple):
 
 class Refused(NamedTuple):
     guard: Guard
-    """The first that did not hold."""
+    """The first guard that did not hold."""
 
 
 class TransactionLost(StoreUnavailable):
@@ -219,7 +222,7 @@ class Backend(MayBlock, ABC):
         return self.read([query]).found[0]
 
     def get(self, kind: Kind[R], ids: Sequence[str]) -> list[R]:
-        """Those of these records that exist, in any order."""
+        """The records with these ids that exist, in any order."""
         pages = (ids[at : at + BATCH] for at in range(0, len(ids), BATCH))
         return [kind.load(row) for page in pages for row in self.find(Get(kind, page, kind.fields))]
 

@@ -66,7 +66,7 @@ class StateStore(MayBlock, Primitives):
         return f"<{type(self).__name__} {self.key_prefix!r}>"
 
     def consume(self, key: str, default: Any = None) -> Any:
-        """Get and delete, with one winner."""
+        """Get and delete a value atomically, so that only one caller receives it."""
         return in_thread(self, self._consume, key, default)
 
     def _consume(self, key: str, default: Any) -> Any:
@@ -124,7 +124,7 @@ class StateStore(MayBlock, Primitives):
             raise
 
     def _put_back(self, key: str, item: str | None) -> None:
-        """A queue grows only at its back, so the others go round behind the item."""
+        """Put an item back at the front. A queue grows only at its back, so the others go round."""
         queues = self.storage.sequences
         for others in range(queues.depth(key), -1, -1):
             if item is not None:
@@ -202,7 +202,7 @@ class StateStore(MayBlock, Primitives):
         return Defaults(self, self.key_prefix)
 
     def _lists_sealed_values(self) -> bool:
-        """Whether a rotation can find its values only if each is noted as it is set."""
+        """Whether each encrypted value must be noted as it is set, for a rotation to find it."""
         is_default = unwrap(type(self).rewrite_values) is StateStore.rewrite_values
         return self.durable and is_default and bool(encryption.keys())
 

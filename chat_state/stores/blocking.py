@@ -12,5 +12,8 @@ class MayBlock:
 
 
 def _may_block(module: str) -> bool:
-    """The default storage holds a lock across its calls to the store, so it needs a thread too."""
+    """Whether a module's methods need a thread: those of a custom store, or of the default storage.
+
+    The default storage holds a lock across its calls to the store.
+    """
     return not module.startswith("chat_state.") or module.startswith("chat_state.stores.defaults.")

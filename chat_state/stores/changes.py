@@ -14,11 +14,12 @@ def change(
     forget: Sequence[Turn] = (),
     actions: Sequence[StoredAction] = (),
 ) -> Change:
-    """``update`` has turns as they are and as they will be. ``put`` has their payloads too, and
-    None for a turn that is not there yet.
+    """Build the ``Change`` that adds, updates and removes these turns, with the head to match.
 
-    ``finish`` and ``forget`` both remove turns. Only a forgotten turn's event is new again.
-    Any change to the queue makes the conversation due at once. Its mode can then say better.
+    ``update`` has turns as they are and as they will be. ``put`` has their payloads too, and None
+    for a turn that is not there yet. ``finish`` and ``forget`` both remove turns, but only a
+    finished turn's event stays a duplicate. Any change to the queue makes the conversation due at
+    once. The channel's mode can then set a later time.
     """
     update = [*update, *((old, new) for old, new, _ in put if old)]
     added, updated = tuple(new for old, new, _ in put if not old), tuple(new for _, new in update)

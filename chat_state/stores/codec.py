@@ -29,7 +29,7 @@ _NESTED = re.compile(
 
 
 class Envelope(dict[str, Any]):
-    """A record of ours around values that were checked already. The limits are for those."""
+    """Our own wrapper around values that were checked already, so the limits skip it."""
 
 
 class Unreadable(str):
@@ -67,7 +67,7 @@ def dump(value: object) -> str:
 
 
 def to_stored(content: str, place: str) -> str:
-    """Content as a store keeps it in this place. If it is JSON, so is that."""
+    """Content as a store keeps it at ``place``, encrypted if there are keys. JSON stays JSON."""
     if isinstance(content, Unreadable) and content.place == place:
         return str(content)
     if keys := encryption.keys():
@@ -91,7 +91,7 @@ def opened(stored: str, place: str) -> str:
 
 
 def readable(content: str) -> str:
-    """Call this before a record's content is used. It raises ``MissingKey``."""
+    """Return the content, or raise ``MissingKey`` if it is ``Unreadable``. Call this before use."""
     if isinstance(content, Unreadable):
         raise encryption.missing_key()
     return content
@@ -102,12 +102,15 @@ def load_json(content: str) -> Any:
 
 
 def known_fields(names: Collection[str], stored: dict[str, Any]) -> dict[str, Any]:
-    """Stored JSON may have fields that have been dropped since."""
+    """Keep only the fields in ``names``.
+
+    Stored JSON may have fields that have been dropped since.
+    """
     return {name: value for name, value in stored.items() if name in names}
 
 
 def with_newest_key(stored: str, place: str) -> str:
-    """The same text if it is under that key already, and bound to its place."""
+    """Encrypt with the newest key, unless the text is under it already and bound to its place."""
     content, is_current = _open(stored, place)
     return stored if is_current or not stored else to_stored(content, place)
 
@@ -122,14 +125,17 @@ def _open(stored: str, place: str) -> tuple[str, bool]:
 
 
 def _open_nested(found: re.Match[str]) -> str:
-    """0.3.0 encrypted a payload, and then the step or the outbox item that held it."""
+    """Decrypt a payload that 0.3.0 encrypted inside an encrypted step or outbox item."""
     with suppress(MissingKey):  # Such as a user's text that only looks like it.
         return found[1] + dump(encryption.decrypt(found[2], "").text)
     return found[0]
 
 
 def seal(value: Any, place: str) -> Any:
-    """``to_stored`` for a store's own value. A record of ours has had that, part by part."""
+    """``to_stored`` for a store's own value.
+
+    Skips an ``Envelope``, whose parts have been through it.
+    """
     if isinstance(value, Envelope) or not (_is_wrapped(value) or encryption.keys()):
         return value
     return Envelope(decode(to_stored(encode(value), place)))

@@ -20,13 +20,13 @@ _BOUND = b"\xff"
 class Decrypted(NamedTuple):
     text: str
     is_newest: bool
-    """Whether it was under the newest key."""
+    """Whether the text was encrypted with the newest key."""
     is_bound: bool
-    """Whether it named its place. What 0.3.0 encrypted does not, until it is encrypted anew."""
+    """Whether the token named where it is stored. Those of 0.3.0 do not, until encrypted anew."""
 
 
 def keys() -> list["Fernet"]:
-    """Empty if encryption is off."""
+    """The configured keys, newest first. Empty if encryption is off."""
     given = setting(SETTING, ())
     if not isinstance(given, (list, tuple)):
         raise ImproperlyConfigured(f"{SETTING} must be a list of keys, with the newest first.")
@@ -57,7 +57,7 @@ def new_key() -> str:
 
 
 def encrypt(key: "Fernet", text: str, place: str) -> str:
-    """The token holds the name of the place that the text is stored in."""
+    """Encrypt the text along with ``place``, which names where it is stored."""
     return key.encrypt(_label(place) + text.encode(errors="surrogatepass")).decode()
 
 

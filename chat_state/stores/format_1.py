@@ -16,7 +16,7 @@ _FIELDS = {
 
 
 def by_name(kind: str, values: list[Any]) -> dict[str, Any]:
-    """The array may stop short of the last fields."""
+    """Name the values of a format 1 array, which may stop short of the last fields."""
     fields = dict(zip(_FIELDS[kind].split(), values, strict=False))
     if kind == "turns":
         due = "lease_until" if fields["status"] == "running" else "ready_at"
@@ -28,7 +28,10 @@ def by_name(kind: str, values: list[Any]) -> dict[str, Any]:
 
 
 def converted_step(stored: str) -> str | None:
-    """None if it needs no conversion. A rerun finds a step by its id, whatever its kind."""
+    """A format 1 step in the current form, or None if it needs no conversion.
+
+    A rerun finds a step by its id, whatever its kind.
+    """
     value = decode(stored)
     if isinstance(value, dict) and "step_kind" in value:
         return None

@@ -21,17 +21,17 @@ def digest(*parts: str) -> str:
 
 
 def is_digest(text: str) -> bool:
-    """Check an id from outside with this: a digest column cannot be compared with any text."""
+    """Whether the text is a digest. Check outside ids first: a digest column refuses some text."""
     return re.fullmatch("[0-9a-f]{40}", text) is not None
 
 
 def is_entry_id(text: str) -> bool:
-    """The same for an entry's. Those of old entries are numbers, or digests."""
+    """Whether the text can be an entry's id. Old entries have numbers or digests as ids."""
     return re.fullmatch("[0-9a-f]{1,40}", text) is not None
 
 
 def nonce(length: int = 16) -> str:
-    """Hex digits that no other call gives. ``os.urandom`` would hand the GIL to another thread."""
+    """Unique hex digits. Avoids ``os.urandom``, which would hand the GIL to another thread."""
     hashed = _SEEDED.copy()
     hashed.update(b"%d %d %d" % (os.getpid(), time_ns(), next(_calls)))
     return hashed.hexdigest()[:length]

@@ -206,7 +206,7 @@ USAGE = Kind(
 
 JOB = Kind("job", records.JobRun, "JobRun")
 
-# It is in the caller's database, whatever the store is. ``outbox`` has its rules.
+# The outbox is in the caller's database, whatever the store is. ``outbox.py`` has its rules.
 OUTBOX_ITEM = Kind("outbox", records.OutboxItem, "OutboxItem")
 
 KINDS: list[Kind[Any]] = [

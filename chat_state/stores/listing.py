@@ -6,13 +6,13 @@ Keyspace = Literal["lock", "value", "subscription"]
 
 
 class Listed(NamedTuple):
-    """Never a value's content, which may be a secret."""
+    """One listed key. It never holds a value's content, which may be a secret."""
 
     key_prefix: str
     key: str
     expires_at: float | None = None
     size: int = 0
-    """Of a value, in bytes."""
+    """A value's size, in bytes."""
     owner: str = ""
-    """Of a lock, as is ``acquired_at`` where the store keeps that."""
+    """A lock's owner. ``acquired_at`` is for locks too, where the store keeps it."""
     acquired_at: float | None = None

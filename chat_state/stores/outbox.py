@@ -32,13 +32,16 @@ class Item(NamedTuple):
 
 
 class Outbox:
-    """The store notes which other databases have held an item, and only those are polled."""
+    """One store's outbox.
+
+    The store notes which other databases have held an item, to poll only those.
+    """
 
     def __init__(self, store: StateStore) -> None:
         self._storage, self._is_durable = store.storage, store.durable
 
     def can_use(self, using: str) -> bool:
-        """Whether this database has the table."""
+        """Whether this database has the outbox table."""
         if using == self._storage.backend.using:
             return True
         if not (self._is_durable and apps.is_installed("chat_state")):
@@ -54,7 +57,7 @@ class Outbox:
         return [*filter(None, [own]), *(others[job] for job in marked)]
 
     def add(self, using: str, conversation: Conversation, user_ref: str, value: str) -> Item:
-        """Write it on the caller's connection."""
+        """Write an item on the caller's connection, and so in the caller's transaction."""
         scope = conversation.scope
         row = scope, conversation.id, user_ref, to_stored(value, _label(scope))
         number = in_thread(self._storage, self._table(using).add, *row)
@@ -63,17 +66,17 @@ class Outbox:
         return Item(using, number, scope)
 
     def committed(self, using: str, scopes: Sequence[Scope]) -> Iterator[Item]:
-        """Those that are left, in their order."""
+        """The committed items of these channels that are still in the outbox, in order."""
         found = self._table(using).committed([scope.id for scope in scopes])
         return (Item(using, *row) for row in found)
 
     def value(self, item: Item) -> str | None:
-        """None if it is gone."""
+        """The item's decrypted value. None if the item is gone."""
         stored = self._table(item.using).value(item.number)
         return stored and opened(stored, _label(item.scope))
 
     def take(self, item: Item, apply: Callable[[int | None], T]) -> T | None:
-        """Unless it is gone: apply it, and remove it.
+        """Apply an item and remove it. Returns None if the item is already gone.
 
         ``apply(number)`` puts the number into its ``Change``, whose commit then deletes the item.
         It returns something true if it has committed. Outside the store's own database the number

@@ -14,15 +14,15 @@ class Primitives(ABC):
 
     @abstractmethod
     def subscribe(self, thread_id: str) -> None:
-        """Mark the id as subscribed. It is apart from any channel's subscriptions."""
+        """Mark the id as subscribed. This is separate from any channel's subscriptions."""
 
     @abstractmethod
     def unsubscribe(self, thread_id: str) -> None:
-        """Take the mark off, if it is there."""
+        """Mark the id as not subscribed. Does nothing if it was not."""
 
     @abstractmethod
     def is_subscribed(self, thread_id: str) -> bool:
-        """Whether the id has the mark."""
+        """Whether ``subscribe`` has marked the id."""
 
     @abstractmethod
     def acquire_lock(self, key: str, *, owner: str, ttl: Duration) -> bool:
@@ -34,7 +34,7 @@ class Primitives(ABC):
 
     @abstractmethod
     def force_lock(self, key: str, *, owner: str, ttl: Duration) -> bool:
-        """Take the lock from anyone. Always true."""
+        """Take the lock, whoever holds it. Always returns True."""
 
     @abstractmethod
     def extend_lock(self, key: str, *, owner: str, ttl: Duration) -> bool:

@@ -43,19 +43,19 @@ class Scope(NamedTuple):
         return Conversation(digest(self.id, "conversation", key), self.id, self.channel, key)
 
     def user_ref(self, user_id: str | None) -> str:
-        """What a user's records are found by. Empty for no user."""
+        """The digest by which a user's records are found. Empty for no user."""
         return "" if user_id is None else digest(self.id, "user", user_id)
 
     def actor_ref(self, actor: str) -> str:
-        """What the actions that an actor may click are found by."""
+        """The digest that finds the actions which an actor may click."""
         return digest(self.id, "allowed actor", actor)
 
     def outage_queue(self, service: str = "") -> str:
-        """The line of the turns that wait for this service. A tenant's is its ``tenant_ref``."""
+        """The wait queue for an outage of this service. A tenant's queue is its ``tenant_ref``."""
         return digest(self.id, "outage", service) if service else self.id
 
     def suspects_queue(self, group: int) -> str:
-        """The line of one group of the turns that have lost two workers."""
+        """The wait queue for one group of suspects: turns that have lost two workers."""
         return digest(self.id, "suspects", str(group))
 
 
@@ -72,12 +72,12 @@ class Conversation(NamedTuple):
         return Scope(self.scope, self.channel)
 
     def owner_ref(self, user_id: str | None) -> str:
-        """The ``user_ref`` of an entry. One of no user belongs to its conversation."""
+        """The ``user_ref`` of an entry. An entry with no user belongs to its conversation."""
         return self.in_scope.user_ref(user_id) if user_id else digest(self.id, "no user")
 
     @property
     def web_ref(self) -> str:
-        """The same for all of one actor's web chats. Empty for any other conversation."""
+        """A digest that all of one actor's web chats share. Empty for any other conversation."""
         _, actor, *name = self.key.split(":", 2) if self.key.startswith(WEB) else ("", "")
         return digest(self.scope, "web chats", actor) if name else ""
 
@@ -99,13 +99,13 @@ class Head(NamedTuple):
     """No turn can be claimed before this. It may be early, as after a renewal, but never late."""
     timers: int = 0
     timer_at: float | None = None
-    """No timer is due before this. It too may be early."""
+    """No timer is due before this. Like ``due_at``, it may be early."""
     woken_for: float | None = None
     """The time of the last wake that the delivery was asked to put off."""
     tenant_ref: str = ""
-    """That of its next turn, as far as that was known. It only guides who is served first."""
+    """The tenant of the next turn, as far as that was known. It only guides who is served first."""
     early_edits: str = ""
-    """The ids, between spaces, of the turns whose messages were edited before they arrived."""
+    """Space-separated ids of the turns whose messages were edited before they arrived."""
     trail: str = ""
     """The last few versions, by which a commit whose reply was lost can tell that it was made."""
     staff_ref: str = ""
@@ -128,7 +128,7 @@ class Turn(NamedTuple):
     id: str
     status: Status
     position: int | None = None
-    """Its number in the conversation's queue. None if it is outside the queue."""
+    """The turn's number in the conversation's queue. None if it is outside the queue."""
     ready_at: float | None = None
     """While it waits: the earliest time at which it may start."""
     lease_until: float | None = None
@@ -142,7 +142,7 @@ class Turn(NamedTuple):
     blame: int = 0
     """The evidence that it caused those deaths. See ``engine/suspects.py``."""
     blame_if_killed: int = 0
-    """While it runs: what the death of its present worker would add to that."""
+    """While it runs: what the death of its present worker would add to ``blame``."""
     failures: int = 0
     """How many attempts have raised, since it arrived or an operator last retried it."""
     releases: int = 0
@@ -163,11 +163,11 @@ class Turn(NamedTuple):
     error: str = ""
     failure_reported: bool = False
     follow_ups: str = ""
-    """While it is failed: the ids, between spaces, of the follow-ups that wait for it."""
+    """While it is failed: space-separated ids of the follow-ups that wait for it."""
     merged: str = ""
-    """The ids, likewise, of the earlier messages that it answers too."""
+    """Space-separated ids of the earlier messages that this turn answers too."""
     backups: str = ""
-    """The ids, likewise, of the backups that it keeps."""
+    """Space-separated ids of the timer backups that this turn keeps."""
     first_id: str = ""
     """The ``public_id`` of the interrupted turn that it has taken over from, if any."""
     has_own_step: bool = False
@@ -179,18 +179,21 @@ class Turn(NamedTuple):
     set_by: str = ""
     """For a timer: the id of the turn that set it."""
     backed_up_time: float | None = None
-    """For a backup: the ``ready_at`` of its timer. With none of its own, it is never due."""
+    """For a backup: its timer's ``ready_at``. Its own is None, so that it is never due."""
     tenant: str = ""
     """What ``identify_tenant`` gave, if anything."""
     wait_queue: str = ""
-    """The line in which it waits, for an outage, for its tenant's cap, or as a suspect."""
+    """The wait queue that the turn is in: for an outage, for its tenant's cap, or as a suspect."""
     service: str = ""
-    """The name of what was away, when it last met an outage."""
+    """The service that was down when the turn last met an outage."""
     parked_from: float | None = None
-    """If it waits in its line until it is called: from when it may be."""
+    """If the turn is parked in its wait queue: the earliest time at which it may be woken."""
     outage_since: float | None = None
     outage_tries: int = 0
-    """How many attempts have met an outage, since it was last queued, and when the first did."""
+    """How many attempts met an outage since it was last queued.
+
+    The first did at ``outage_since``.
+    """
 
     @property
     def public_id(self) -> str:
@@ -209,7 +212,7 @@ class Turn(NamedTuple):
 
     @property
     def tenant_ref(self) -> str:
-        """By default its tenant is its user, or else its conversation."""
+        """A digest of the turn's tenant: by default its user, or else its conversation."""
         named = self.tenant and digest(self.conversation.scope, "tenant", self.tenant)
         return named or self.subject_ref or self.user_ref or self.conversation.id
 
@@ -226,7 +229,7 @@ class Turn(NamedTuple):
         return 1 + len(self.merged.split())
 
     def is_by_author_of(self, other: "Turn") -> bool:
-        """Whether both are known to be one actor's, as one user."""
+        """Whether both turns are known to have the same actor and the same user."""
         return bool(self.actor_ref) and (self.actor_ref, self.user_ref) == (
             other.actor_ref,
             other.user_ref,
@@ -248,7 +251,7 @@ class Due(NamedTuple):
 class Census(NamedTuple):
     waiting: int
     first_queued_at: float | None
-    """Of those that wait."""
+    """When the oldest waiting turn was queued."""
     running: int
     failed: int
     dead: list[str]
@@ -302,7 +305,7 @@ class State(NamedTuple):
     key: str
     value: str
     tag: str
-    """It changes with each write of the value."""
+    """A random value that changes with each write of ``value``."""
     active_at: float | None = None
     """When it was made, or when its conversation last had a turn under ``state_retention``."""
 
@@ -326,7 +329,10 @@ class Subscription(NamedTuple):
 
 
 class StoredChat(NamedTuple):
-    """Lists a conversation that has a transcript. Its first four fields are as for ``State``."""
+    """A conversation's row in the list of chats, which have transcripts.
+
+    The first four fields are those of ``Conversation``.
+    """
 
     id: str
     scope: str
@@ -334,7 +340,7 @@ class StoredChat(NamedTuple):
     key: str
     web_ref: str
     user_id: str = ""
-    """Of the first entry that had a user. The tenant is likewise the first."""
+    """The user of the first entry that had one. ``tenant`` is likewise the first that was given."""
     user_ref: str = ""
     tenant: str = ""
     title: str = ""
@@ -365,13 +371,13 @@ class StoredFile(NamedTuple):
     secret: str = ""
     """The key that its bytes are encrypted with in that storage, if they are."""
     status: str = "saving"
-    """Then "saved", and at last "deleting"."""
+    """"saving", then "saved", and at last "deleting"."""
     turn_id: str = ""
-    """Of the last message that it was sent with. ``message_ref`` finds that message's entries."""
+    """The turn of the last message that had this file. ``message_ref`` finds its entries."""
     message_ref: str = ""
     created_at: float = 0.0
     kept_until: float = 0.0
-    """Until then it stays even with no message, which may be about to come."""
+    """The file is kept until this time even with no message, since one may be about to come."""
 
 
 class FilePiece(NamedTuple):
@@ -385,13 +391,13 @@ Level = Literal["channel", "tenant", "user"]
 
 
 class UsageTotal(NamedTuple):
-    """What one model was asked on one day: by a whole channel, by a tenant, or by its user."""
+    """One day's usage of one model: by a whole channel, by a tenant, or by one of its users."""
 
     id: str
     scope: str
     level: Level
     day: float
-    """When it began, in UTC."""
+    """The start of the day, in UTC."""
     model: str
     tenant: str = ""
     tenant_ref: str = ""
@@ -399,7 +405,7 @@ class UsageTotal(NamedTuple):
     user_ref: str = ""
     requests: int = 0
     estimated: int = 0
-    """How many of the requests have an estimate, and how many have no price."""
+    """How many of the requests have an estimate. ``unpriced`` counts those with no price."""
     unpriced: int = 0
     input_tokens: int = 0
     cached_tokens: int = 0
@@ -433,7 +439,7 @@ class JobRun(NamedTuple):
 
 
 class OutboxItem(NamedTuple):
-    """A row of the outbox. Only its removal is a write of the backend's."""
+    """A row of the outbox. The backend only deletes these: ``Outbox`` adds them."""
 
     id: int
     scope: str
@@ -487,9 +493,9 @@ class Entry(NamedTuple):
     created_at: float = 0.0
     expires_at: float | None = None
     position: int = 0
-    """Its order among its user's entries."""
+    """The entry's order among its user's entries."""
     number: float = 0
-    """Its order among everyone's entries in its conversation."""
+    """The entry's order among everyone's entries in its conversation."""
     turn_id: str = ""
     step_id: str = ""
     """The step that appended it, by which a rerun of its turn knows it."""
@@ -499,7 +505,7 @@ class Entry(NamedTuple):
     first_turn_id: str = ""
     """The ``first_id`` of its turn."""
     message_ref: str = ""
-    """For a user's message: what an edit finds it by. Its regenerations have the same."""
+    """For a user's message: the ref by which an edit finds it. Its regenerations share it."""
     summary_in: str = ""
     """Its conversation's id, if its data holds an agent's summary of what came before it."""
     is_given_up: bool = False
@@ -522,11 +528,11 @@ class EntryQuery(NamedTuple):
     owner_ref: str = ""
     """In the place of ``user_id``: the ``user_ref`` of entries that have no user."""
     after: Entry | None = None
-    """The last of the page before."""
+    """The last entry of the previous page."""
 
     @property
     def user_ref(self) -> str:
-        """What the user's entries are found by."""
+        """The digest by which the user's entries are found."""
         return self.owner_ref or self.scope.user_ref(self.user_id)
 
 
@@ -582,17 +588,17 @@ class Change(NamedTuple):
     head: Head
     added: tuple[Turn, ...] = ()
     payloads: Mapping[str, str] = EMPTY
-    """By the id of each added turn, and of an updated one whose payload is replaced."""
+    """Payloads by turn id: for each added turn, and each updated one whose payload is replaced."""
     updated: tuple[Turn, ...] = ()
     removed: tuple[Turn, ...] = ()
     finished_events: Mapping[str, float] = EMPTY
     """By the id of a removed turn: until when its event counts as a duplicate."""
     actions: tuple[StoredAction, ...] = ()
-    """Saves the ``CHANGING_FIELDS`` of those that still exist."""
+    """Actions whose ``CHANGING_FIELDS`` are saved, if they still exist."""
     fence: Fence | None = None
-    """If a handler makes the change."""
+    """The lease to check, if a handler makes the change."""
     outbox_item: int | None = None
-    """The number of the item that it applies. That must still be there, and is removed."""
+    """The outbox item that this change applies. The item must still exist, and is removed."""
     other_writes: Sequence[Any] = ()
     """Writes to records of other kinds."""
 

@@ -15,12 +15,12 @@ from chat_state.stores.primitives import Primitives
 
 
 def renewal_delay(ttl: float) -> float:
-    """A third of the TTL leaves room to try again, often, through a short outage."""
+    """The time between renewals. A third of the TTL leaves room to retry through a short outage."""
     return ttl / 3
 
 
 def retry_delay(ttl: float) -> float:
-    """A renewal that has not succeeded by then is tried again, even if it is still under way."""
+    """How long until a renewal that has not succeeded is tried again, even if still under way."""
     return min(ttl / 8, 1.0)
 
 
@@ -69,7 +69,7 @@ class RenewingLock:
             return
         heartbeat.after(retry_delay(self._ttl), self._beat)
         self._renewals = [renewal for renewal in self._renewals if not renewal.done()]
-        if len(self._renewals) < 2:  # The second is for when the first one's connection is silent.
+        if len(self._renewals) < 2:  # A second renewal, in case the first one's connection hangs.
             pool = per_process(self._store, "locks", lambda: Pool("locks", 8, renews=True))
             self._renewals.append(pool.submit(self._renew))
 

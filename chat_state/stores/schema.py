@@ -26,7 +26,7 @@ CONVERSATION_FIELDS = ("conversation_ref", "scope", "channel", "conversation")
 class Index:
     """Groups a kind's records by some fields, and orders each group.
 
-    It leaves out a record if one of its ``by`` fields is empty, or if its ``order`` is None.
+    A record is left out if one of its ``by`` fields is empty, or if its ``order`` is None.
     """
 
     by: Fields = ()
@@ -36,7 +36,7 @@ class Index:
     has_no_ties: bool = False
     """Whether ``order`` alone tells a group's records apart, which saves a database a sort."""
     lists_groups: bool = False
-    """Whether ``Backend.groups`` can be asked for it."""
+    """Whether ``Backend.groups`` can list this index's groups."""
     name: str = field(init=False)
     kind: "Kind[Any]" = field(init=False, repr=False)
 
@@ -51,7 +51,7 @@ class Kind(Generic[R]):
     """
 
     name: str
-    """It is part of keys and of encrypted content, so it can never change."""
+    """The name is part of keys and of encrypted content, so it can never change."""
     record: type[R]
     model: str
     """The Django model that has a column for each field."""
@@ -67,15 +67,15 @@ class Kind(Generic[R]):
     columns: Mapping[str, str] = field(default_factory=dict)
     """The model's names for fields, where they differ."""
     one_per_conversation: bool = False
-    """Whether a conversation has one of it, under the conversation's own id."""
+    """Whether a conversation has at most one such record, under the conversation's own id."""
     parent: "Kind[Any] | None" = None
-    """Deleting a record of that kind deletes those that the index ``parent`` groups under it."""
+    """The kind that owns this one. Deleting a parent deletes its group in the index ``parent``."""
     expires_if: Where = ()
     """What else must hold before a record that is past its ``expires_at`` is removed."""
     uses_ttl: bool = False
-    """Whether a backend may expire it with a TTL. It must be in no other index by then."""
+    """Whether a backend may expire a record with a TTL. It must be in no other index by then."""
     swept_as: str = ""
-    """The name under which ``cleanup_expired`` sweeps and counts it, if not its own."""
+    """The name under which ``cleanup_expired`` sweeps and counts this kind. By default ``name``."""
     children: list["Kind[Any]"] = field(init=False, default_factory=list, repr=False)
 
     def __post_init__(self) -> None:
@@ -109,7 +109,7 @@ class Kind(Generic[R]):
 
     @property
     def capped_index(self) -> Index:
-        """The first that ``is_numbered``."""
+        """The index that ``Add.cap`` applies to: the first that ``is_numbered``."""
         return next(index for index in self.indexes.values() if index.is_numbered)
 
     def column(self, name: str) -> str:
@@ -117,11 +117,11 @@ class Kind(Generic[R]):
         return self.columns.get(name, name)
 
     def order_of(self, index: Index) -> Fields:
-        """Of these fields, the first that is not None orders a record. With none, its id does."""
+        """The fields that order an index: the first that is not None counts. Empty means by id."""
         return () if index.order == "id" else self.derived.get(index.order, (index.order,))
 
     def label(self, id_: str, name: str) -> str:
-        """It is encrypted along with a piece of content, which then opens in no other record."""
+        """The label encrypted with a field's content, so that it opens in no other record."""
         return f"{self.name}.{name}:{id_}"
 
     def row(self, record: R, **extra: Any) -> Row:
@@ -141,7 +141,7 @@ class Kind(Generic[R]):
         return fields
 
     def content_of(self, id_: str, name: str, stored: str) -> str:
-        """One field of content. If no key opens it, it is ``Unreadable``."""
+        """Decrypt one content field. The result is ``Unreadable`` if no key opens it."""
         return opened(unescape(stored) if name in self.text else stored, self.label(id_, name))
 
     def load(self, found: Sequence[Any]) -> R:

@@ -23,7 +23,7 @@ def _get(method: Method) -> Method:
 
 def _consume(method: Method) -> Method:
     def consume(self: Any, key: str, default: Any = None) -> Any:
-        self.get(key)  # Without its key this raises, and the value stays.
+        self.get(key)  # Raises if no encryption key opens the value, which then stays stored.
         return unseal(_delete(method)(self, key, default), f"value:{key}")
 
     return consume
@@ -64,7 +64,7 @@ _WRAPPERS: dict[str, Callable[[Method], Method]] = {
 
 
 def seal_values(store_class: type, base: type) -> None:
-    """Wrap those of its methods that it has not inherited wrapped, or from ``base``."""
+    """Add encryption to a class's value methods, unless wrapped already or those of ``base``."""
     for name, wrap in _WRAPPERS.items():
         method = getattr(store_class, name)
         if method is not getattr(base, name) and not hasattr(method, "is_sealing"):

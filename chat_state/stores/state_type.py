@@ -26,7 +26,10 @@ class StateType:
             ) from None
 
     def dump(self, value: Any, *, over: str | None = None) -> str | None:
-        """The keys that the stored state ``over`` has, and the type does not know, are kept."""
+        """The state as JSON.
+
+        Keys of the stored state ``over`` that the type does not know are kept.
+        """
         if value is None:
             return None
         try:
@@ -49,7 +52,7 @@ def _merged(kind: Typed, before: str, text: str) -> str:
 
 
 def _with_unknown_keys(old: Any, known: Any, new: Any) -> Any:
-    """``known`` is what the type makes of ``old``, so the keys that it lacks are unknown."""
+    """``new``, plus the keys of ``old`` that ``known``, the type's view of ``old``, lacks."""
     if all(isinstance(each, dict) for each in (old, known, new)):
         unknown = {key: old[key] for key in old if key not in known and key not in new}
         nested = {
@@ -69,7 +72,10 @@ def _with_unknown_keys(old: Any, known: Any, new: Any) -> Any:
 
 
 def _sources(known: list[Any], new: list[Any]) -> dict[int, int]:
-    """Where each item of a list was: an equal item may have moved, and an edited one has not."""
+    """Map each index of ``new`` to its old index.
+
+    An equal item may have moved; an edited one has not.
+    """
     unused: dict[str, list[int]] = {}
     for at, item in reversed(list(enumerate(known))):
         unused.setdefault(dump(item), []).append(at)

@@ -1,4 +1,4 @@
-"""A channel's way to one store's records."""
+"""``Storage``: the object through which a channel reaches one store's records."""
 
 from collections.abc import Callable, Iterator
 from itertools import chain
@@ -29,7 +29,10 @@ class Storage:
         sequences: SequenceStorage,
         move_old_records: Callable[[Scope | None], Iterator[None]] = lambda scope: iter(()),
     ) -> None:
-        """``move_old_records`` is as for ``Conversion``. A database's migrations do that."""
+        """``move_old_records`` is the ``Move`` for ``Conversion``.
+
+        Databases use migrations instead.
+        """
         self.backend, self.sequences = backend, sequences
         self.turns, self.threads = TurnStorage(backend), ThreadStorage(backend)
         self.actions, self.transcripts = ActionStorage(backend), TranscriptStorage(backend)
@@ -39,5 +42,8 @@ class Storage:
         self.conversion = Conversion(backend, self.jobs, move_old_records)
 
     def sweep_after_entries(self) -> Iterator[int]:
-        """Delete the chats and files that no entry keeps. They are not counted, so it yields 0."""
+        """Delete the chats and files that no entry needs.
+
+        They are not counted, so this yields 0 for each batch.
+        """
         return (0 for _ in chain(self.chats.sweep(), self.files.sweep()))

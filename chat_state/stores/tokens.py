@@ -1,4 +1,4 @@
-"""Tokens: a mark, 72 random bits that find the action, and 54 more for each choice."""
+"""Button tokens: a prefix, 72 random bits that find the action, and 54 more for each choice."""
 
 import re
 import secrets
@@ -15,18 +15,18 @@ _HIDDEN = "[token]"
 
 
 def mint(count: int) -> list[str]:
-    """Tokens of one action. One of them does not give away another."""
+    """Make ``count`` tokens for one action. Knowing one does not reveal another."""
     stem = _MARK + secrets.token_urlsafe(9)
     return [stem + secrets.token_urlsafe(9)[:9] for _ in range(count)]
 
 
 def is_token(text: str) -> bool:
-    """Whether it has the form of one, which another feature's button will not."""
+    """Whether the text has the form of a token, which another feature's button will not."""
     return bool(_TOKEN.fullmatch(text))
 
 
 def action_id(key_prefix: str, token: str) -> str:
-    """What the token's action is found by."""
+    """The id of the action that a token belongs to."""
     return digest(key_prefix, "action", token[:_STEM_LENGTH])
 
 

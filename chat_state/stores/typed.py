@@ -9,7 +9,10 @@ from chat_state.stores.codec import encode
 
 
 class Typed:
-    """A type that pydantic takes. Its errors never quote the value, which may be a secret."""
+    """Validates and serialises one type with pydantic.
+
+    Errors never quote the value: it may be secret.
+    """
 
     def __init__(self, annotation: Any, option: str) -> None:
         self.name = getattr(annotation, "__name__", repr(annotation))

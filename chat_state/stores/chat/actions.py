@@ -48,14 +48,14 @@ class ActionStorage:
         return self._backend.records(ACTION["summaries"], conversation.id)
 
     def open_in(self, conversation: Conversation) -> Iterator[StoredAction]:
-        """Its live actions that are undecided."""
+        """A conversation's live actions that are undecided."""
         return self._backend.records(ACTION["conversation"], conversation.id, where=_IS_OPEN)
 
     def open_in_channel(self, scope: Scope) -> Iterator[StoredAction]:
         return self._backend.records(ACTION["channel"], scope.id, where=_IS_OPEN)
 
     def open_for_staff(self, scope: Scope) -> Iterator[StoredAction]:
-        """The oldest first."""
+        """The open actions that wait for staff, oldest first."""
         return self._backend.records(ACTION["staff"], scope.id, where=_IS_OPEN)
 
     def allowing(self, scope: Scope, actor: str) -> Iterator[StoredAction]:
@@ -66,7 +66,7 @@ class ActionStorage:
                 yield from self._backend.get(ACTION, [row[0] for row in page])
 
     def forget_allowed(self, action: StoredAction, actor: str) -> None:
-        """Call this once the actor is out of the action's terms."""
+        """Unindex an allowed actor. Call this once the actor is out of the action's terms."""
         self._backend.apply(Delete(ALLOWED_ACTOR, [_allowed(action, actor).id]))
 
     def forget_decider(self, user_ref: str) -> int:

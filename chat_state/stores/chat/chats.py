@@ -1,4 +1,4 @@
-"""The list of a channel's conversations. ``transcripts`` moves one up with each entry."""
+"""The list of a channel's conversations. Each new transcript entry moves its chat to the top."""
 
 from collections.abc import Iterator, Sequence
 
@@ -19,7 +19,7 @@ class ChatStorage:
     def latest_first(
         self, index: str, group: str, before: tuple[float, str] | None, page_size: int
     ) -> Iterator[tuple[StoredChat, Entry]]:
-        """Those that have any entry, each with its oldest. That one may have expired."""
+        """The chats that have any entry, each with its oldest entry, which may have expired."""
         query = Range(CHAT[index], (group,), CHAT.fields, page_size, descending=True, after=before)
         for page in self._backend.pages(query):
             chats = [*map(CHAT.load, page)]
@@ -34,7 +34,7 @@ class ChatStorage:
         return next(iter(self._backend.get(CHAT, [id_])), None)
 
     def in_inbox(self, scope_id: str) -> Iterator[StoredChat]:
-        """The one that has been there longest comes first."""
+        """The chats in the staff inbox. The one that has been there longest comes first."""
         return self._backend.records(CHAT["staff"], scope_id)
 
     def ask_for_staff(self, fence: Fence | None, conversation: Conversation, reason: str) -> None:
@@ -53,21 +53,27 @@ class ChatStorage:
         return bool(self._backend.apply(patch)[0])
 
     def forget_user(self, user_ref: str) -> None:
-        """Call this once their entries are gone. A chat with others' entries stays listed."""
+        """Delete a user's chats, once their entries are gone.
+
+        A chat with other users' entries stays listed, without this user's details.
+        """
         nobodys = dict.fromkeys(("user_id", "user_ref", "tenant", "title", "staff_reason"), "")
         for page in self._backend.pages(Range(CHAT["user"], (user_ref,), ID, PAGE)):
             self._delete_empty(page)
             self._backend.apply(Patch(CHAT, [row[0] for row in page], nobodys))
 
     def sweep(self) -> Iterator[None]:
-        """Delete those whose entries are all gone, in any channel. It yields after each page."""
+        """Delete the chats that have no entry left, in any channel. Yields after each page."""
         for scope_id in self._backend.groups(CHAT["latest"]):
             for page in self._backend.pages(Range(CHAT["latest"], (scope_id,), ID, PAGE)):
                 self._delete_empty(page)
                 yield
 
     def _delete_empty(self, page: Sequence[Sequence[object]]) -> None:
-        """An entry that comes meanwhile changes ``updated_at``, and so keeps its chat."""
+        """Delete the page's empty chats.
+
+        A new entry changes ``updated_at``, and so keeps its chat.
+        """
         seen = {str(id_): updated_at for id_, updated_at, _ in page}
         in_use = self._backend.first_of_each(ENTRY["conversation"], [*seen], ID)
         empty = [
@@ -79,14 +85,17 @@ class ChatStorage:
 
 
 def listing(entry: Entry, tenant: str = "") -> Put:
-    """The write that goes with a new entry."""
+    """The write that lists a new entry's chat, or moves it to the top."""
     has_user = entry.user_id or entry.user_ref != entry.conversation.owner_ref(None)
     user = {"user_id": entry.user_id, "user_ref": entry.user_ref if has_user else ""}
     return Put(CHAT, _row(entry.conversation, tenant=tenant, **user), _NOW, _OF_FIRST_ENTRY)
 
 
 def entering_inbox(conversation: Conversation, **fields: str) -> Put:
-    """One that is there already keeps its place."""
+    """The write that puts a chat into the inbox.
+
+    A chat that is there already keeps its position.
+    """
     times = _NOW | {"staff_since": 0.0}
     return Put(CHAT, _row(conversation, **fields), times, tuple(times))
 

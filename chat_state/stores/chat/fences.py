@@ -40,7 +40,7 @@ def add_step(fence: Fence) -> Add:
 
 
 def is_applied(outcome: Applied | Refused, fence: Fence | None) -> bool:
-    """Raises if it was the fence that refused."""
+    """Whether a write was applied. Raises if the lease, the step or the outbox item refused it."""
     if isinstance(outcome, Applied):
         return True
     if fence and outcome.guard.kind is TURN:
@@ -60,9 +60,10 @@ def write_fenced(
     before: Sequence[Guard] = (),
     after: Sequence[Guard] = (),
 ) -> bool:
-    """False if a guard ``before`` or ``after`` the fence has refused. No step is recorded then.
+    """Make writes under the fence's lease, and record its step with them.
 
-    It raises ``LeaseLost`` unless the lease is live, and ``StepRecorded`` if the step is there.
+    Returns False, and records no step, if a guard ``before`` or ``after`` the fence refuses. Raises
+    ``LeaseLost`` unless the lease is live, and ``StepRecorded`` if the step is there.
     """
     guards = [*before]
     if fence:

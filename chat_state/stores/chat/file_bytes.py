@@ -54,9 +54,10 @@ class StoreFiles(Storage):
 
 
 def placed(file: StoredFile) -> StoredFile:
-    """With a path, if the site has a storage for files.
+    """The file with a path, if the site has a storage for files.
 
-    There it is encrypted with a key that its record holds. So a rotation changes only the record.
+    If encryption is on, the bytes there use a key that the file's record holds. So a rotation
+    changes only the record.
     """
     if ALIAS not in settings.STORAGES:
         return file
@@ -65,7 +66,7 @@ def placed(file: StoredFile) -> StoredFile:
 
 
 def save(backend: Backend, file: StoredFile, content: IO[bytes]) -> StoredFile:
-    """Gives the file with the path that the storage has chosen."""
+    """Save the bytes, and return the file with the path that the storage has chosen."""
     if not file.path:
         StoreFiles(backend).save(file.id, content)
         return file
@@ -77,7 +78,10 @@ def save(backend: Backend, file: StoredFile, content: IO[bytes]) -> StoredFile:
 
 
 def read(backend: Backend, file: StoredFile) -> IO[bytes]:
-    """A temporary copy, which needs no connection. ``FileNotFoundError`` unless it is whole."""
+    """A temporary copy of the bytes, which needs no connection.
+
+    ``FileNotFoundError`` if incomplete.
+    """
     if not file.path:
         copy = StoreFiles(backend).open(file.id)
     else:

@@ -1,4 +1,4 @@
-"""The files of web chats. One is kept while a turn or an entry names it.
+"""The files of web chats. A file is kept while a turn or an entry names it.
 
 Its record is written before its bytes and deleted after them, so a sweep finds what a crash left.
 """
@@ -52,7 +52,7 @@ class FileStorage:
         return None
 
     def get(self, where: Conversation, id_: str) -> StoredFile | None:
-        """None unless it is whole, and in this conversation."""
+        """The file with this id. None unless it is fully saved, and in this conversation."""
         found = self._backend.get(FILE, [id_]) if is_digest(id_) else []
         return next(
             (f for f in found if (f.conversation.id, f.status) == (where.id, "saved")), None
@@ -68,7 +68,7 @@ class FileStorage:
         return self._backend.records(FILE["actor"], actor_ref)
 
     def unsent(self, actor_ref: str) -> list[StoredFile]:
-        """The newest first."""
+        """An actor's uploads that no message has yet, newest first."""
         query = Range(FILE["actor"], (actor_ref,), FILE.fields, PAGE, FromNow(-UNSENT_TTL))
         found = self._backend.find(query._replace(where=(("turn_id", "=", ""),), descending=True))
         return [*map(FILE.load, found)]
@@ -76,14 +76,17 @@ class FileStorage:
     # Its message
 
     def attach(self, file: StoredFile, turn_id: str, message_ref: str) -> bool:
-        """Call this before its message is dispatched. False if it has changed since it was read."""
+        """Tie a file to its message, before the dispatch.
+
+        False if the file changed since it was read.
+        """
         row = {"turn_id": turn_id, "message_ref": message_ref}
         as_read: Where = _IS_SAVED, ("turn_id", "in", (file.turn_id, turn_id))
         patch = Patch(FILE, [file.id], row, {"kept_until": _SENDING_TTL}, where=as_read)
         return bool(self._backend.apply(patch)[0])
 
     def mark_sent(self, ids: list[str], turn_id: str) -> None:
-        """Their message is stored, so from now on nothing else keeps them."""
+        """Note that these files' message is stored, so that only the message keeps them."""
         where: Where = (("turn_id", "=", turn_id),)
         self._backend.apply(Patch(FILE, ids, times={"kept_until": 0.0}, where=where))
 
@@ -91,7 +94,7 @@ class FileStorage:
         return not self._without_message([file])[1]
 
     def is_needed(self, file: StoredFile, max_age: float | None) -> bool:
-        """Whether its message names it, or may yet come. ``max_age`` is that of entries."""
+        """Whether a file's message names it, or may yet come. ``max_age`` is that of entries."""
         return not self._unneeded([file], max_age)
 
     def _unneeded(self, files: list[StoredFile], max_age: float | None = None) -> list[StoredFile]:
@@ -101,7 +104,7 @@ class FileStorage:
     def _without_message(
         self, files: list[StoredFile], max_age: float | None = None
     ) -> tuple[float, list[StoredFile]]:
-        """The time, and those that no turn or entry names. One read serves them all.
+        """The store's time, and the files that no turn or entry names, from one read.
 
         The turns are read first, since an entry is written before its turn is deleted.
         """
@@ -122,12 +125,12 @@ class FileStorage:
     # Deletion
 
     def tidy(self, where: Conversation) -> None:
-        """Call this when messages have left a conversation."""
+        """Delete a conversation's unneeded files. Call this when messages have left it."""
         for some in _in_batches(self.of_conversation(where)):
             self._try_to_delete(self._unneeded(some))
 
     def sweep(self) -> Iterator[None]:
-        """It yields after each batch."""
+        """Delete the unneeded files of every conversation, yielding after each batch."""
         pages = self._backend.pages(Range(FILE["due"], (), FILE.fields, PAGE, stop=NOW))
         for some in _in_batches(FILE.load(row) for page in pages for row in page):
             self._try_to_delete(self._unneeded(some))
@@ -137,13 +140,16 @@ class FileStorage:
         return sum(self._delete(file) for file in self.of_conversation(where))
 
     def erase_without_message(self, actor_ref: str) -> None:
-        """An actor's files, also those whose message might yet have come."""
+        """Delete an actor's files that no message names, even if their message might yet come."""
         for some in _in_batches(self.of_actor(actor_ref)):
             for file in self._without_message(some)[1]:
                 self._delete(file)
 
     def _try_to_delete(self, files: Iterable[StoredFile]) -> None:
-        """One that has been sent since it was read stays. One that fails is left to a sweep."""
+        """Delete files, except any that was sent since it was read.
+
+        Failures are left to a sweep.
+        """
         for file in files:
             try:
                 self._delete(file, (("kept_until", "=", file.kept_until),))

@@ -13,7 +13,7 @@ class JobStorage:
         self._backend, self._prefix = backend, key_prefix
 
     def mark(self, *jobs: str, seconds_ago: float = 0.0) -> None:
-        """Note that these jobs run now, or did so long ago."""
+        """Note that these jobs ran now, or ``seconds_ago``."""
         rows = ({"id": digest(self._prefix, job), "job": job[:_SHOWN_LENGTH]} for job in jobs)
         self._backend.apply(*(Put(JOB, row, {"ran_at": -seconds_ago}) for row in rows))
 

@@ -33,14 +33,14 @@ class OwnerStorage:
             yield sum(dry_run or self._forget(row[1], row[0]) for row in left)
 
     def _empty(self, conversation_ids: set[str]) -> set[str]:
-        """Those that no record of any other kind is in."""
+        """The conversations among these that have no indexed record other than an owner."""
         indexes = (kind.indexes.get("conversation") for kind in KINDS[::-1] if kind is not OWNER)
         for index in filter(None, indexes):
             conversation_ids -= self._backend.first_of_each(index, [*conversation_ids], ID).keys()
         return conversation_ids
 
     def _forget(self, owner_id: str, conversation_id: str) -> bool:
-        """Unless a turn has come meanwhile, which may have found its owner noted."""
+        """Delete an owner record, unless a turn has come meanwhile, which may have relied on it."""
         is_idle = Lacks(HEAD, conversation_id)
         return write_fenced(self._backend, None, [Delete(OWNER, (owner_id,))], before=[is_idle])
 

@@ -14,7 +14,10 @@ class SlotStorage:
         return next(iter(self._backend.get(SLOTS, [id_])), None)
 
     def swap(self, id_: str, old: TenantSlots | None, holders: str, ttl: float) -> bool:
-        """Unless it is no longer ``old``. With no ``holders``, it is deleted."""
+        """Replace the record if it is still ``old``, and say if it was.
+
+        With no ``holders``, the record is deleted.
+        """
         row, times = SLOTS.row(TenantSlots(id_, nonce(), holders)), {"expires_at": ttl}
         guard = Has(SLOTS, id_, (("version", "=", old.version),)) if old else Lacks(SLOTS, id_)
         write: Write = (Put if old else Add)(SLOTS, row, times) if holders else Delete(SLOTS, [id_])

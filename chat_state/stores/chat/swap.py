@@ -19,7 +19,7 @@ PATIENCE = 0.5
 
 
 class CommitUnknown(StoreUnavailable):
-    """The store went away before it said whether a commit was made. This would be its result."""
+    """The store went away before it confirmed a commit. ``result`` holds if the commit was made."""
 
     def __init__(self, cause: StoreUnavailable, result: object) -> None:
         super().__init__(*cause.args)
@@ -58,14 +58,14 @@ class CompareAndSwap(Generic[T]):
         *,
         durable: bool = False,
     ) -> None:
-        """``durable`` is as for ``load``."""
+        """``durable`` is passed to ``TurnStorage.load``."""
         self._turns, self._conversation, self._decide = turns, conversation, decide
         self._ids, self._durable = (turn_id, action_id), durable
         self._earlier: Snapshot | None = None
         self._unconfirmed: list[tuple[Head, T]] = []
 
     def run(self, earlier: Snapshot | None = None, patience: float = PATIENCE) -> T:
-        """What ``decide`` said of the snapshot that held.
+        """Load, decide and commit until no rival comes between, and return ``decide``'s result.
 
         An ``earlier`` snapshot saves the first load, but only a commit proves it current.
         """

@@ -45,7 +45,10 @@ class ThreadStorage:
     def swap_state(
         self, fence: Fence | None, conversation: Conversation, old: State | None, new: State | None
     ) -> bool:
-        """The same, unless the stored state is no longer ``old``. No step is recorded then."""
+        """Save the state if the stored one is still ``old``.
+
+        If not, False, and no step is recorded.
+        """
         id_ = conversation.id
         guard: Guard = Has(STATE, id_, (("tag", "=", old.tag),)) if old else Lacks(STATE, id_)
         return write_fenced(self._backend, fence, _swapping(conversation, old, new), after=[guard])
@@ -62,11 +65,11 @@ class ThreadStorage:
         )
 
     def touch(self, conversation: Conversation) -> None:
-        """Note that its state and subscription are in use. Making one of them does so too."""
+        """Note that a conversation's state and subscription are in use. Making one does so too."""
         self._backend.apply(*(Patch(kind, (conversation.id,), times=_ACTIVE_NOW) for kind in _BOTH))
 
     def sweep_idle(self, scope: Scope, idle_for: float, dry_run: bool) -> Iterator[int]:
-        """Remove those that are untouched for so long, and count their conversations."""
+        """Remove states and subscriptions idle for so long, and count their conversations."""
         is_idle: Where = (("active_at", "<=", FromNow(-idle_for)),)
         cutoff = self._backend.read([]).clock - idle_for
         for kind in _BOTH:

@@ -42,12 +42,15 @@ class TranscriptStorage:
         needs: str = "",
         tenant: str = "",
     ) -> bool:
-        """Make the writes of ``adding``. False if the entry whose id it ``needs`` is gone."""
+        """Add an entry, as ``adding`` describes.
+
+        False if the entry whose id is ``needs`` is gone.
+        """
         guards = [Has(ENTRY, needs)] if needs else ()
         return write_fenced(self._backend, fence, adding(entry, ttl, cap, tenant), after=guards)
 
     def get(self, conversation: Conversation, ids: Sequence[str]) -> list[Entry]:
-        """Those of these entries that are in this conversation, in any order."""
+        """The entries with these ids that are in this conversation, in any order."""
         return [e for e in self._backend.get(ENTRY, ids) if e.conversation.id == conversation.id]
 
     def find(self, query: EntryQuery, page_size: int = PAGE) -> Iterator[Entry]:
@@ -97,7 +100,10 @@ class TranscriptStorage:
         return self._backend.records(ENTRY["summaries"], conversation.id)
 
     def update(self, fence: Fence | None, entry: Entry, **fields: object) -> bool:
-        """Set some of its fields. False if it is gone, or has lost or gained a summary since."""
+        """Set an entry's fields.
+
+        When setting ``data``: False if the entry is gone, or has lost or gained a summary since.
+        """
         as_read = Has(ENTRY, entry.id, (("summary_in", "=", entry.summary_in),))
         patch = Patch(ENTRY, (entry.id,), ENTRY.to_stored(entry.id, {**fields}))
         return write_fenced(self._backend, fence, [patch], after=[as_read] * ("data" in fields))

@@ -116,7 +116,7 @@ class TurnStorage:
     def transact(
         self, conversation: Conversation, decide: Decide[T], turn_id: str = "", action_id: str = ""
     ) -> T:
-        """Load, decide and commit, again and again until nobody came between."""
+        """Load, decide and commit, and repeat until no rival has changed the head in between."""
         return CompareAndSwap(self, conversation, decide, turn_id, action_id).run()
 
     def contended(self, conversation: Conversation, try_again: Callable[[], T]) -> T:
@@ -127,7 +127,10 @@ class TurnStorage:
         self.transact(conversation, lambda snapshot: (None, change(snapshot)))
 
     def forget_head_if_idle(self, conversation: Conversation) -> None:
-        """It holds the conversation's key. One with early edits stays, and expires in minutes."""
+        """Delete an idle head, since it holds the conversation's key.
+
+        A head with early edits stays, and expires in minutes.
+        """
         is_idle: Where = (*HEAD.expires_if, ("early_edits", "=", ""))
         self._backend.apply(Delete(HEAD, (conversation.id,), is_idle))
 
@@ -154,9 +157,9 @@ class TurnStorage:
         write_fenced(self._backend, fence, [])
 
     def renew_all(self, leases: Mapping[Fence, float]) -> dict[Fence, float]:
-        """Renew each for its length, in one round trip, and give what ``time_left`` would.
+        """Renew each lease for its length, in one round trip, and return what ``time_left`` would.
 
-        It waits for no turn that someone has locked. That one's lease stays as it is.
+        A turn that someone has locked is not waited for, and its lease stays as it is.
         """
         by_length = defaultdict(list)
         for fence, length in leases.items():
@@ -177,7 +180,7 @@ class TurnStorage:
 
     @contextmanager
     def users_transaction(self) -> Iterator[Callable[[Fence], object]]:
-        """A transaction on ``using`` for a user's writes. It gives the call that adds a step."""
+        """A transaction on ``using`` for a user's writes. Yields a function that adds a step."""
         with self._backend.users_transaction() as add:
             yield lambda fence: is_applied(add(holds_lease(fence), add_step(fence)), fence)
 
@@ -192,19 +195,19 @@ class TurnStorage:
         return TurnContents(payload or "", dict(map(STEP.load, steps))) if turn else None
 
     def payloads(self, turn_ids: Sequence[str]) -> dict[str, str]:
-        """By id, of those of these turns that exist."""
+        """The payloads of those of these turns that exist, by id."""
         found = self._backend.find(Get(TURN, turn_ids, ("id", "payload")))
         return {id_: TURN.content_of(id_, "payload", stored) for id_, stored, *_ in found}
 
     def put_step(self, turn_id: str, step: Step) -> None:
-        """From outside the turn, if that is still there."""
+        """Store a step from outside its turn, with no lease, if the turn still exists."""
         self._backend.write([Has(TURN, turn_id)], [Put(STEP, STEP.row(step, turn_id=turn_id))])
 
     def has_step(self, step_id: str) -> bool:
         return bool(self._backend.find(Get(STEP, (step_id,))))
 
     def chunks(self, turn_id: str) -> dict[str, str]:
-        """Those of all of its attempts, by their ids."""
+        """The chunks of all of a turn's attempts, by id."""
         return dict(self._backend.records(CHUNK["parent"], turn_id))
 
     def news(self, conversation_ids: Sequence[str], chunk_ids: Sequence[str]) -> dict[str, str]:
@@ -216,7 +219,7 @@ class TurnStorage:
     # Across conversations
 
     def giving_up(self, conversation: Conversation, turn_ids: set[str], since: float) -> Patch:
-        """The write that marks these turns' entries. None of them is older than ``since``."""
+        """The write that marks these turns' entries as given up. None is older than ``since``."""
         fields = ("id", "turn_id", "created_at")
         query = Range(ENTRY["conversation"], (conversation.id,), fields, 20, descending=True)
         newest = takewhile(
@@ -225,14 +228,14 @@ class TurnStorage:
         return Patch(ENTRY, [row[0] for row in newest if row[1] in turn_ids], {"is_given_up": True})
 
     def find(self, turn_ids: Sequence[str]) -> list[Turn]:
-        """Those of these turns that exist, in this order."""
+        """The turns with these ids that exist, in this order."""
         found = {turn.id: turn for turn in self._backend.get(TURN, turn_ids)}
         return [found[turn_id] for turn_id in turn_ids if turn_id in found]
 
     def due_heads(
         self, scopes: Sequence[Scope], limit: int | None, within: float, without: Collection[str]
     ) -> list[Due]:
-        """The heads that are due ``within`` so long, earliest first, but for these tenants'."""
+        """The heads due ``within`` so long, earliest first, except the tenants in ``without``."""
         others: Where = (("tenant_ref", "not in", [*without]),) if without else ()
         due = Range(HEAD["due"], (), _DUE_FIELDS, limit or MAX_COUNT, None, FromNow(within), others)
         queries = [due._replace(group=(scope.id,), may_give_up=True) for scope in scopes]
@@ -248,7 +251,7 @@ class TurnStorage:
     def due(
         self, scopes: Sequence[Scope], limit: int | None = None, *, within: float = 0
     ) -> list[Conversation]:
-        """The conversations of those heads."""
+        """The conversations of ``due_heads``."""
         return [each.conversation for each in self.due_heads(scopes, limit, within, ())]
 
     def busy(self, scope: Scope) -> list[Conversation]:
@@ -257,7 +260,7 @@ class TurnStorage:
         return [scope.conversation(unescape(key)) for key, count, *_ in heads if count]
 
     def wait_queues(self) -> Iterable[str]:
-        """The lines in which any turn waits. Some may be of another key prefix, or empty."""
+        """The wait queues in which any turn waits. Some may be of another key prefix, or empty."""
         return self._backend.groups(TURN["wait_queue"])
 
     def in_wait_queue(self, wait_queue: str, limit: int, since: float = 0) -> list[Turn]:
@@ -352,9 +355,10 @@ def _writes(snapshot: Snapshot, change: Change) -> Iterator[Write]:
 
 
 def _times_of(turn: Turn, snapshot: Snapshot) -> Mapping[str, Any]:
-    """The store notes when a turn is first saved as running, for ``EntryQuery.turn_id``.
+    """The times that the store's clock sets for a running turn: its first start, and its lease.
 
-    A lease is saved as the time that it has left, so a commit that waits long does not use it up.
+    The start is for ``EntryQuery.turn_id``. A lease is saved as the time that it has left, so a
+    commit that waits long does not use it up.
     """
     if turn.status != "running":
         return NOTHING
@@ -363,7 +367,7 @@ def _times_of(turn: Turn, snapshot: Snapshot) -> Mapping[str, Any]:
 
 
 def _renewal(length: float, fences: list[Fence]) -> Patch:
-    """An owner's name is unique to one claim, so a list of ids and one of owners suffice."""
+    """The write that renews these leases. An owner is unique to one claim, so two lists suffice."""
     ids, owners = [fence.turn_id for fence in fences], [escape(fence.owner) for fence in fences]
     is_held: Where = (("owner", "in", owners), IS_LEASED)
     return Patch(TURN, ids, times={"lease_until": length}, where=is_held, skips_locked=True)

@@ -23,7 +23,7 @@ from chat_state.stores.records import Conversation, Scope
 from chat_state.stores.schema import CONVERSATION_FIELDS, Index, Kind, Where
 
 Rewrite = Callable[[str, str], str]
-"""From stored content and its place to what is to be stored. It may give the same text."""
+"""Takes stored content and its place, and returns the text to store, which may be the same."""
 Counts = Counter[Kind[Any]]
 
 # More ids than this in one statement would pass SQLite's limit on parameters.
@@ -74,7 +74,7 @@ def delete_all(
 def erase_conversation(
     backend: Backend, conversation: Conversation, kinds: Iterable[Kind[Any]]
 ) -> Counts:
-    """Delete its records of these kinds. A record that ``expires_if`` must meet that too."""
+    """Delete a conversation's records of these kinds. A kind's ``expires_if`` must hold too."""
     kinds = [*kinds]
     indexes = [kind["conversation"] for kind in kinds if "conversation" in kind.indexes]
     own = [Delete(k, (conversation.id,), k.expires_if) for k in kinds if k.one_per_conversation]
@@ -87,14 +87,14 @@ def erase_user(backend: Backend, user_ref: str, kinds: Iterable[Kind[Any]]) -> C
 
 
 def conversation_keys(backend: Backend, scope: Scope) -> Iterator[str]:
-    """Those of the records that have an index ``channel``. They may repeat."""
+    """The conversation keys of all records that have an index ``channel``. They may repeat."""
     for kind in (each for each in KINDS if "channel" in each.indexes):
         key = ("key",) if kind.one_per_conversation else ("conversation",)
         yield from (unescape(row[0]) for row in backend.values(kind["channel"], (scope.id,), key))
 
 
 def find_conversation(backend: Backend, id_: str) -> Conversation | None:
-    """From any of its records, since an idle conversation has no head."""
+    """Find a conversation's names in any of its records, since an idle one has no head."""
     own = [Get(k, (id_,), Conversation._fields) for k in KINDS if k.one_per_conversation]
     indexes = (kind["conversation"] for kind in KINDS if "conversation" in kind.indexes)
     others = [Range(index, (id_,), CONVERSATION_FIELDS, 1) for index in indexes]

@@ -1,4 +1,7 @@
-"""Daily totals of what models were asked. A request is added to three, so that each is one read."""
+"""Daily totals of model usage.
+
+A request adds to its channel, tenant and user, so each is one read.
+"""
 
 from collections.abc import Iterator, Sequence
 from typing import NamedTuple
@@ -33,7 +36,7 @@ _ERASURE_TTL = 3600.0
 
 
 class Spender(NamedTuple):
-    """Whose requests they are. The strings are empty for no user and for no tenant."""
+    """Whom requests are counted for. The strings are empty for no user and for no tenant."""
 
     scope: Scope
     tenant: str = ""
@@ -54,7 +57,7 @@ class Spender(NamedTuple):
 
 
 class Receipt(NamedTuple):
-    """Until it expires, no other request with this id is counted."""
+    """Marks a request as counted. Until it expires, no other request with this id is counted."""
 
     id: str
     ttl: float
@@ -72,7 +75,10 @@ class UsageStorage:
         turn: Turn | None,
         ttl: float | None,
     ) -> None:
-        """It needs no lease, as a stopped turn has paid too. It brings back no erased user."""
+        """Add a request to its three totals, once per receipt.
+
+        This needs no lease, as a stopped turn has paid too, and brings back no erased user.
+        """
 
         def is_settled(by: Spender, *guards: Guard) -> bool:
             puts = (_adding(by, level, request, ttl) for level in _LEVELS)
@@ -95,7 +101,7 @@ class UsageStorage:
             is_settled(by.erased())
 
     def today(self, by: Spender, levels: Sequence[Level]) -> list[list[UsageTotal]]:
-        """For each level, in one read."""
+        """Today's totals for each level, in one read."""
         queries = [_totals(by, level, level)._replace(start=FromNow(-DAY)) for level in levels]
         now, found = self._backend.read(queries)
         return [[t for t in map(USAGE.load, rows) if t.day > now - DAY] for rows in found]
@@ -108,12 +114,15 @@ class UsageStorage:
         return (USAGE.load(row) for page in self._backend.pages(query) for row in page)
 
     def note_erasure(self, by: Spender) -> None:
-        """Call this before the user's turns are erased."""
+        """Keep requests under way from bringing the user back.
+
+        Call this before erasing their turns.
+        """
         row = FINISHED_EVENT.row(FinishedEvent(_erasure_id(by), 0))
         self._backend.apply(Put(FINISHED_EVENT, row, {"expires_at": _ERASURE_TTL}))
 
     def forget_user(self, by: Spender) -> None:
-        """Move their numbers to the totals of all erased users."""
+        """Move a user's numbers to the totals of all erased users."""
         while totals := [*self.between(by, "user", "user", None, None)]:
             now = self._backend.read([]).clock
             for total in totals:

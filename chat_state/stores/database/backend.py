@@ -65,7 +65,7 @@ class SqlBackend(Table, Backend):
         if not self._is_postgres or len(changes) > _MOST_IN_A_STATEMENT:
             return self.database.run(partial(self._one_by_one, guards, changes), atomic=True)
         text, params = self._spell_write(guards, changes)
-        del changes  # A crowd that holds its rows while it waits takes a tenth more CPU.
+        del changes  # Many callers that keep their rows while they wait take a tenth more CPU.
         [[row]] = self.database.execute(text, params, writes=True)[0]
         return Applied(row[1:]) if row[0] == writes.ALL_HELD else Refused(guards[row[0]])
 
@@ -130,7 +130,7 @@ class SqlBackend(Table, Backend):
     def _add_without_locks(
         self, connection: BaseDatabaseWrapper, guard: Has, add: Add
     ) -> Applied | Refused:
-        """The transaction may stay open, and must not hold up renewals meanwhile.
+        """Add a record in a user's transaction, which may stay open and must not hold up renewals.
 
         The new row's key stands in for a lock. It is taken before the guard is checked, so a rival
         that adds the same record waits for this transaction, and is refused if that commits.
@@ -148,7 +148,7 @@ class SqlBackend(Table, Backend):
         )
 
     def _become_writer(self, connection: BaseDatabaseWrapper) -> None:
-        """SQLite lets a transaction wait for its lock only if it has not read anything yet."""
+        """On SQLite, take the write lock first: a transaction that has read cannot wait for it."""
         if self.vendor == "sqlite" and connection.in_atomic_block:
             self._run(connection, SingleStatement.guard, Has(HEAD, ""))
 
@@ -211,6 +211,9 @@ def _patches_its_guard(guards: Sequence[Guard], changes: Sequence[Write]) -> boo
 
 
 def _is_broken(connection: BaseDatabaseWrapper, driver: Any) -> bool:
-    """Django closes one on which it could not roll back. A sound one may have been lent on."""
+    """Whether the driver's connection is lost.
+
+    Django closes one on which it could not roll back. A sound one may have been lent on.
+    """
     is_closed = getattr(driver, "closed", False) or not getattr(driver, "open", True)
     return bool(is_closed) or (connection.connection is driver and not connection.is_usable())

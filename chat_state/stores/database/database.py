@@ -40,7 +40,7 @@ Work = Callable[[BaseDatabaseWrapper], T]
 
 # For the few statements whose work grows with the data, such as erasing a long history.
 LONG_TIMEOUT = 600.0
-# Their locks are all held until the last has been made.
+# The most calls that share a transaction. Their locks are all held until the last is done.
 _MOST_IN_A_TRANSACTION = {"sqlite": 16, "mysql": 4}
 _TRANSACTIONS_AT_ONCE = {"sqlite": 1, "mysql": MAX_CONNECTIONS}
 
@@ -57,7 +57,7 @@ class Database:
 
     @property
     def alias(self) -> str:
-        """Reads go here too: a replica could show a lock as free."""
+        """The alias for writes. Reads go there too: a replica could show a lock as free."""
         return self._using or (
             router.db_for_write(CacheEntry) if router.routers else DEFAULT_DB_ALIAS
         )
@@ -72,9 +72,10 @@ class Database:
         return Batcher(self._run_in_transactions, most)
 
     def load_pipeline(self) -> None:
-        """It needs psycopg 3 and ``prepare=True``, and does not work on Windows.
+        """Set up the pipeline.
 
-        The first caller imports it, and not a later thread: a fork then would lock the child.
+        It needs psycopg 3 and ``prepare=True``, and does not work on Windows. The first caller
+        imports it, and not a later thread: a fork then would lock the child.
         """
         driver: Any = connection_in_use(self.alias).Database  # type: ignore[attr-defined]
         if driver.__name__ != "psycopg" or not self.prepare or sys.platform == "win32":
@@ -94,7 +95,10 @@ class Database:
     def _send_directly(
         self, pipeline: "Pipeline", statement: str, params: dict[str, Any], writes: bool
     ) -> tuple[list[Any], int] | None:
-        """None if it needs Django's cursor: in a transaction, or where someone watches that."""
+        """Send a statement by the pipeline.
+
+        None if it needs Django's cursor: in a transaction, or where queries are logged or wrapped.
+        """
         if _may_batch():
             return pipeline.execute(statement, params, writes)
         if self._underway.connection or running_loop():
@@ -116,7 +120,10 @@ class Database:
         return self.vendor != "postgresql" and self.prepare and _may_batch()
 
     def _run_unless_silent(self, asked_at: float, work: Work[T], atomic: bool, long: bool) -> T:
-        """Calls that queue for a thread must not each wait for their own timeout, one by one."""
+        """Run ``work``, unless a call timed out while this one was queued for a thread.
+
+        Otherwise queued calls would each wait for their own timeout, one by one.
+        """
         if self._timed_out_at > asked_at:
             raise StoreUnavailable(f"The database {self.alias!r} is unavailable: it is silent.")
         started_at = monotonic()
@@ -139,7 +146,10 @@ class Database:
     def _run_in_transactions(
         self, works: list[Work[Any]]
     ) -> list[shared_transaction.Outcome | Exception]:
-        """MySQL's server may be far away, so its transactions go side by side."""
+        """Run a batch in shared transactions.
+
+        MySQL's go side by side, as its server may be far away.
+        """
         size = math.ceil(len(works) / _TRANSACTIONS_AT_ONCE[self.vendor])
         groups = [works[at : at + size] for at in range(0, len(works), size)]
         jobs = [store_pool(self).submit(partial(self._run_in_one, group)) for group in groups]
@@ -160,7 +170,7 @@ class Database:
         return self.run(lambda connection: read_clock(connection.alias))
 
     def run_together(self, work: Work[T]) -> T:
-        """One transaction, which the operations that ``work`` calls become part of."""
+        """Run ``work`` in one transaction, which the operations that it calls become part of."""
 
         def enclose(connection: BaseDatabaseWrapper) -> T:
             outer, self._underway.connection = self._underway.connection, connection
@@ -201,12 +211,15 @@ class Database:
 
 
 def _may_batch() -> bool:
-    """A caller's transaction, and a test case, keep their own connection."""
+    """Whether this call may join a batch. A transaction or a test case keeps its own connection."""
     return in_greenlet() and not transactions_around_loop()
 
 
 def _may_use(connection: BaseDatabaseWrapper) -> bool:
-    """A write must commit at once, unless a second connection would deadlock or leak rows."""
+    """Whether to use the caller's own connection, and not a side connection.
+
+    A write must commit at once, unless a second connection would deadlock or leak rows.
+    """
     connected = connection.connection is not None
     if connection.autocommit if connected else connection.settings_dict["AUTOCOMMIT"]:
         return not in_own_thread()
@@ -214,7 +227,7 @@ def _may_use(connection: BaseDatabaseWrapper) -> bool:
 
 
 class Table:
-    """The operations of one concern, for one key prefix."""
+    """The base for one group of operations, such as locks or values, under one key prefix."""
 
     def __init__(self, database: Database, prefix: str) -> None:
         self.database, self.prefix = database, prefix
@@ -237,7 +250,7 @@ class Table:
         return bool(self.database.execute(statement, params, writes=True)[1])
 
     def scalar(self, statement: str, params: Any, *, writes: bool = False) -> Any:
-        """The first value that it returns, or None."""
+        """The first value that a statement returns, or None."""
         rows = self.database.execute(statement, params, writes=writes)[0]
         return rows[0][0] if rows else None
 
@@ -263,5 +276,8 @@ def autocommit(
 
 
 def atomic(method: Callable[Concatenate[TableT, str, P], T]) -> Callable[Concatenate[TableT, P], T]:
-    """The same, in a transaction. Write first: SQLite cannot turn a reader into a writer."""
+    """Like ``autocommit``, in a transaction.
+
+    Write first: SQLite cannot turn a reader into a writer.
+    """
     return _operation(method, atomic=True)

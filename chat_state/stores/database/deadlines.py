@@ -44,7 +44,7 @@ def _is_closed_by_server(connection: BaseDatabaseWrapper) -> bool:
 
 
 def _connect(connection: BaseDatabaseWrapper, timeout: float) -> None:
-    """With our timeout for this one call, unless the settings have their own."""
+    """Connect with our timeout, for this one call, unless the settings have their own."""
     settings = connection.settings_dict
     if settings["OPTIONS"].get("pool"):
         return
@@ -57,7 +57,10 @@ def _connect(connection: BaseDatabaseWrapper, timeout: float) -> None:
 
 
 class _Watchdog:
-    """PostgreSQL's driver has no read timeout, but any driver's read ends with its socket."""
+    """Shuts down the socket of a slow statement, which ends any driver's read.
+
+    PostgreSQL's driver has no read timeout.
+    """
 
     def __init__(self, connection: BaseDatabaseWrapper, timeout: float) -> None:
         self._connection, self._timeout = connection, timeout
@@ -81,7 +84,7 @@ class _Watchdog:
         return execute(*statement)
 
     def note_socket(self) -> None:
-        """In the connection's own thread, since mysqlclient answers no other during a query."""
+        """Note the socket, in the connection's thread: mysqlclient answers no other mid-query."""
         if (driver := self._connection.connection) is not None and driver is not self._driver:
             with self._mutex, self._connection.wrap_database_errors:
                 self._driver, self._socket = driver, driver.fileno()

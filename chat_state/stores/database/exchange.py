@@ -52,7 +52,7 @@ class Exchange:
         self._pgconn.enter_pipeline_mode()
 
     def add(self, query: Query, *, may_prepare: bool = True) -> int:
-        """Gives the number of its result."""
+        """Queue a query, and return the number of its result."""
         pgconn, (name, _, body, _) = self._pgconn, query.statement
         if self._is_pooled or not may_prepare:
             pgconn.send_query_params(body.encode(), query.values, _types(query))
@@ -67,12 +67,12 @@ class Exchange:
         return self._sent - 1
 
     def sync(self) -> None:
-        """After an error, the server skips all statements up to the next of these."""
+        """Add a sync point. After an error, the server skips all statements up to the next one."""
         self._pgconn.pipeline_sync()
         self._unanswered_syncs += 1
 
     def finish(self, timeout: float) -> list[PGresult]:
-        """Call this after a ``sync``. It waits for all results."""
+        """Wait for all results, and return them. Call this after a ``sync``."""
         self._heard_at = monotonic()
         self._wait_on_loop(timeout) if in_greenlet() else self._wait_in_thread(timeout)
         if self._error:
@@ -98,7 +98,10 @@ class Exchange:
         loop, socket = asyncio.get_running_loop(), self._pgconn.socket
 
         def stop_listening() -> None:
-            """At once after an error: libpq has closed the socket, whose number may be reused."""
+            """Stop watching the socket.
+
+            Urgent after an error: libpq has closed it, and its number may be reused.
+            """
             for remove in listening:
                 with suppress(OSError):
                     remove(socket)
@@ -172,7 +175,7 @@ class Exchange:
 
 @lru_cache(maxsize=1024)
 def _own_name(name: str) -> bytes:
-    """The statement that ``prepared`` keeps under that name takes more parameters."""
+    """A statement's name in a pipeline. The one that ``prepared`` keeps takes more parameters."""
     return f"{name}_in_pipeline".encode()
 
 

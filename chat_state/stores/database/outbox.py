@@ -20,7 +20,10 @@ class OutboxTable:
         self._database = database
 
     def add(self, *row: str) -> int:
-        """On the caller's connection. The ORM would take longer than all the rest of a notice."""
+        """Insert an item on the caller's connection.
+
+        The ORM would take longer than all the rest of a notice.
+        """
         connection = connections[self._database.alias]
         returns = connection.vendor == "postgresql"
         with connection.cursor() as cursor:
@@ -46,5 +49,9 @@ class OutboxTable:
         return self._database.run(lambda connection: delete(rows.using(connection.alias)))
 
     def remove_after(self, number: int, apply: Callable[[], T]) -> T | None:
-        """A rival waits meanwhile, and then finds it gone, so items are applied in their order."""
+        """Delete an item and call ``apply``, in one transaction.
+
+        Returns None if the item is gone. A rival waits meanwhile, and then finds it gone, so items
+        are applied in their order.
+        """
         return self._database.run_together(lambda _: apply() if self.erase(pk=number) else None)

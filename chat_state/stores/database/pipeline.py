@@ -33,7 +33,7 @@ from chat_state.stores.database.side_connections import side_connections
 T = TypeVar("T")
 
 MAX_PIPELINES = 3
-"""Of one store at a time. Each event loop needs one. A further loop's batch takes a thread."""
+"""The most pipelines of one store at a time, one per event loop. Further loops use a thread."""
 _MOST_STATEMENTS = 256
 # A larger value would hold up the others.
 _MOST_CHARACTERS = 256 * 1024
@@ -47,7 +47,7 @@ def _fixed(text: str) -> Query:
 
 @cache
 def _set_up(lock_wait: str, *, flushed: bool) -> Query:
-    """These settings last for their transaction, so a pooler's other clients never meet them."""
+    """The query that sets up one transaction. A pooler's other clients never meet its settings."""
     settings = [*prepared.PLANNER_SETTINGS, f"set_config('lock_timeout', '{lock_wait}', true)"]
     settings += [] if flushed else ["set_config('synchronous_commit', 'off', true)"]
     return _fixed(f"SELECT {', '.join(settings)}")
@@ -72,7 +72,7 @@ class Pipeline:
         writes: bool,
         own: BaseDatabaseWrapper | None = None,
     ) -> Rows | None:
-        """None if it has not been made, and must go alone, as when it met a locked row.
+        """Run a statement. None if it was not run and must be sent alone, as after a locked row.
 
         ``own`` is the calling thread's connection, if that is to be used.
         """
@@ -129,7 +129,10 @@ class Pipeline:
             raise
 
     def _exchange_one(self, side: BaseDatabaseWrapper, query: Query) -> Rows | None:
-        """The sync ends its transaction, and gives one more result if that commit is refused."""
+        """Send one query.
+
+        The sync commits it, and gives one more result if that commit is refused.
+        """
         exchange = Exchange(side)
         exchange.add(_set_up(_LOCK_WAIT, flushed=True))
         exchange.add(query)
@@ -140,9 +143,10 @@ class Pipeline:
     def _exchange(
         self, side: BaseDatabaseWrapper, chains: list[list[Query]], lock_wait: str
     ) -> list[Rows | None]:
-        """Each chain's answers up to its first refusal, after which the server skips its rest.
+        """Send chains of queries, and return each chain's answers up to its first refusal.
 
-        A lone write needs no other commit than its own.
+        The server skips the rest of a refused chain. A lone write needs no other commit than its
+        own.
         """
         shares_flush = sum(query.writes for chain in chains for query in chain) > 1
         exchange, began_at = Exchange(side), monotonic()
@@ -170,9 +174,10 @@ class Pipeline:
         return answers
 
     def _may_have_unflushed(self) -> bool:
-        """After a lost batch, a caller that finds its write made must still wait for the disk.
+        """Whether a lost batch may have left writes that are not on disk yet.
 
-        One flush is not enough, since the server may yet be working through that batch.
+        A caller that finds its write made must still wait for the disk. One flush is not enough,
+        since the server may yet be working through that batch.
         """
         return self._flushed_at < self._lost_at + self._timeout
 
@@ -185,7 +190,7 @@ class Pipeline:
 def _add_chain(
     exchange: Exchange, queries: list[Query], lock_wait: str, flushed: bool
 ) -> list[tuple[int, int]]:
-    """Gives the numbers of each query's statement, and of its commit.
+    """Add queries to the exchange. Returns the result numbers of each one's statement and commit.
 
     Each write has its own transaction, and reads that follow one another share one. A sync would
     end a transaction too, but costs both sides a system call.
@@ -199,7 +204,7 @@ def _add_chain(
             sent, commit = [*map(exchange.add, together)], exchange.add(_COMMIT_AND_BEGIN)
             numbers += [(number, commit) for number in sent]
     exchange.sync()
-    exchange.add(_ROLLBACK, may_prepare=False)  # Of the empty last one, or of the refused.
+    exchange.add(_ROLLBACK, may_prepare=False)  # Ends the last transaction: empty, or refused.
     return numbers
 
 
@@ -221,13 +226,16 @@ class _BatchConnections:
             self._sides.pop(loop, None)
 
     def take_from_closed_loops(self) -> list[BaseDatabaseWrapper]:
-        """A loop that is closed without cancelling its tasks never ends its batch."""
+        """Take back the connections of closed loops.
+
+        A loop that is closed without cancelling its tasks never ends its batch.
+        """
         with self._mutex:
             return [self._sides.pop(loop) for loop in [*self._sides] if loop.is_closed()]
 
 
 def _connect(side: BaseDatabaseWrapper, timeout: float) -> None:
-    """A cursor has the backend set its session up, as that of django-tenants does."""
+    """Connect, and open a cursor so that a backend such as django-tenants' sets up its session."""
     with deadline(side, timeout), side.cursor():
         pass
 

@@ -1,4 +1,7 @@
-"""Runs ``statements``. Whatever they do not cover, or refuse, goes to the portable classes."""
+"""PostgreSQL's fast paths, from ``statements``.
+
+What they lack or refuse goes to the ORM classes.
+"""
 
 from typing import Any
 

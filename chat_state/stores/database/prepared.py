@@ -80,7 +80,7 @@ def _execute(
 
 
 def note_if_pooled(connection: BaseDatabaseWrapper, state: object) -> bool:
-    """Whether an error with this state shows that sessions are mixed up."""
+    """Whether this SQLSTATE shows that a pooler mixes sessions up. If so, remember that."""
     if state in _OTHER_SESSION:
         _pooled.add(_address(connection))
     return state in _OTHER_SESSION
@@ -96,7 +96,10 @@ def _address(connection: BaseDatabaseWrapper) -> tuple[object, ...]:
 
 
 def _prepared_on(connection: BaseDatabaseWrapper) -> set[str] | None:
-    """None where it cannot be done: an error or a setting would outlast us in a transaction."""
+    """The names prepared on this connection, or None where statements cannot be prepared.
+
+    That includes a transaction, in which an error or a setting would outlast our statement.
+    """
     driver = connection.connection
     if not hasattr(driver, "pgconn") or connection.in_atomic_block:  # Only psycopg 3 has that.
         return None

@@ -13,7 +13,10 @@ M = TypeVar("M", bound=Model)
 
 
 def insert(using: str, row: Model, *, replace: tuple[str, ...] = ()) -> None:
-    """On a conflict, set the ``replace`` fields, or else raise and so start the operation again."""
+    """Insert a row.
+
+    On a conflict, set the ``replace`` fields, or else raise, which causes a retry.
+    """
     targeted = connections[using].features.supports_update_conflicts_with_target
     type(row)._default_manager.using(using).bulk_create(
         [row],
@@ -32,7 +35,10 @@ def delete(rows: QuerySet[Any]) -> int:
 
 
 def _by_an_index(execute: Callable[..., Any], statement: str, *rest: Any) -> Any:
-    """MariaDB would scan a small table, and so wait for every row that another has locked."""
+    """Make MariaDB delete by an index.
+
+    It would scan a small table, and wait for every locked row.
+    """
     # Safe mode takes any index that fits. The limit lets it go on if there is none.
     return execute(f"SET STATEMENT sql_safe_updates = 1 FOR {statement} LIMIT {2**62}", *rest)
 

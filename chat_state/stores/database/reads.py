@@ -1,4 +1,4 @@
-"""Spells any number of queries as one statement, so that they see one moment."""
+"""Builds one statement for any number of queries, so that they see one moment."""
 
 from collections.abc import Sequence
 from operator import itemgetter
@@ -15,7 +15,7 @@ _NO_CURSOR = ("NULL", "NULL")
 
 
 def shape(query: Any, in_json: bool) -> tuple[Any, ...]:
-    """Equal for queries that one statement can make."""
+    """A cache key, equal for queries that can use the same statement."""
     if type(query) is Get:
         kind, ids, fields, where, durable = query
         return (
@@ -40,7 +40,7 @@ class _Select(NamedTuple):
 
 
 class Read(Statement):
-    """Each row tells the number of its query, and one more row has the clock.
+    """One statement for several queries. Each row has its query's number; one more has the clock.
 
     On PostgreSQL a row is JSON, which is quicker to fetch. SQLite's JSON would round times, so
     elsewhere each list of fields has its own columns, which are null in all other rows.
@@ -110,7 +110,7 @@ class Read(Statement):
         return _Select(self.at, name, [*columns, order, "id"], source)
 
     def _range(self, query: Range, order: str) -> str:
-        """Records that tie are in the order of their primary key."""
+        """The conditions, order and limit of a range. Ties are ordered by primary key."""
         index, conditions = query.of, self._in_group(query.of)
         has_ties = not (order == "id" or index.is_numbered or index.has_no_ties)
         keys = [order, "id"] if has_ties else [order]
@@ -140,7 +140,10 @@ class Read(Statement):
 
 
 def _hint(index: Index, order: str) -> str:
-    """MariaDB would rather sort a table, or walk its primary key, if one group is most of it."""
+    """An index hint.
+
+    If one group is most of a table, MariaDB would sort it or walk its primary key.
+    """
     meta, wanted = (
         model_of(index.kind)._meta,
         [*map(index.kind.column, index.by), *[order] * (index.order != "id")],

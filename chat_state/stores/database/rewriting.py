@@ -32,7 +32,7 @@ class Rewriter(Table):
 
     def _swap(self, rows: QuerySet[Any], pk: object, old: str, new: str) -> int:
         def swap(connection: BaseDatabaseWrapper) -> int:
-            """In two statements, since MySQL would refuse one with two large values."""
+            """Compare, then set: MySQL would refuse one statement with two large values."""
             row = rows.model.objects.using(connection.alias).filter(pk=pk)
             return int(row.filter(value=old).update(value=F("value")) and row.update(value=new))
 

@@ -9,7 +9,7 @@ from django.db.backends.base.base import BaseDatabaseWrapper
 
 Work = Callable[[BaseDatabaseWrapper], Any]
 Outcome = tuple[Any] | None
-"""A result, or None if it has not been made and must go alone."""
+"""A work's result, or None if the work was not done and must be run again alone."""
 
 # MySQL ends the connection for a statement that is too large for it, and with it the transaction.
 _MOST_CHARACTERS = 256 * 1024
@@ -20,7 +20,7 @@ class _TooLarge(Exception):
 
 
 def run_all(works: list[Work], connection: BaseDatabaseWrapper) -> list[Outcome | Exception]:
-    """Call this in a transaction. Each work has a savepoint, so its failure undoes no other."""
+    """Run each work in a savepoint, so its failure undoes no other. Call this in a transaction."""
     with _without_lock_waits(connection), connection.execute_wrapper(_refuse_if_large):
         return [_run(work, connection) for work in works]
 
@@ -49,7 +49,7 @@ def _refuse_if_large(execute: Callable[..., Any], statement: str, params: Any, *
 
 @contextmanager
 def _without_lock_waits(connection: BaseDatabaseWrapper) -> Iterator[None]:
-    """A locked row is an error at once. MySQL rounds this up to one second."""
+    """On MariaDB, make a locked row an error at once. MySQL rounds the wait up to one second."""
     if connection.vendor != "mysql":
         yield
         return

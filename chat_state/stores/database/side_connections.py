@@ -27,7 +27,7 @@ Key = tuple[str, ...]
 
 
 class SideConnections(ResetOnFork):
-    """Lends a connection for one call, so there are never more than calls under way."""
+    """Lends a connection for one call, so there are never more connections than calls under way."""
 
     def _reset(self) -> None:
         self._mutex = threading.Lock()
@@ -46,7 +46,7 @@ class SideConnections(ResetOnFork):
 
     @contextmanager
     def reserve(self, alias: str, timeout: float) -> Iterator[BaseDatabaseWrapper]:
-        """The same for a caller that needs no ORM, which is quicker."""
+        """Like ``borrow``, but quicker, for a caller that needs no ORM."""
         key = _key(alias)
         slots = self._slots.get(key) or self._slots.setdefault(key, Slots(MAX_CONNECTIONS))
         slots.acquire(timeout)
@@ -60,7 +60,7 @@ class SideConnections(ResetOnFork):
             slots.release()
 
     def take(self, alias: str) -> BaseDatabaseWrapper:
-        """The same, outside the limit. It never blocks, and may not be connected yet."""
+        """Take a connection outside the limit. Never blocks, and it may not be connected yet."""
         pass_guard(alias)
         with self._mutex:
             idle = self._idle.setdefault(_key(alias), [])
@@ -79,7 +79,7 @@ class SideConnections(ResetOnFork):
 
     def give_back(self, alias: str, side: BaseDatabaseWrapper) -> None:
         if side.connection is None:
-            self.close_idle(alias)  # What broke this one may have broken those.
+            self.close_idle(alias)  # What broke this connection may have broken the idle ones.
             return
         life = idle_life(side.settings_dict, IDLE_LIFE)
         with self._mutex:

@@ -53,9 +53,10 @@ _POSTGRES_TYPES = {str: "text", bool: "boolean", int: "int8", float: "float8", F
 
 
 class Statement:
-    """With ``in_json``, which is for PostgreSQL, all values travel as one parameter.
+    """The SQL for one shape of operation, and where in an operation its parameters are found.
 
-    That is far quicker to send than one for each.
+    With ``in_json``, which is for PostgreSQL, all values travel as one parameter. That is far
+    quicker to send than one for each.
     """
 
     def __init__(
@@ -63,7 +64,7 @@ class Statement:
     ) -> None:
         self.vendor, self.in_json, self.now, self.text = vendor, in_json, NOW_SQL[vendor], ""
         self.at = 0
-        """The number of the operation that is being spelled."""
+        """The number of the operation whose SQL is being built."""
         self._prefix, self._examples = prefix, operations
         self._paths: dict[str, tuple[int, str, Path]] = {}
         self._times: list[str] = []
@@ -90,7 +91,7 @@ class Statement:
         return _found(self._examples, self.at, path[0], path[1:])
 
     def json(self, *path: Any, as_text: bool = False) -> str:
-        """A part of the one parameter."""
+        """SQL that picks one value out of the single JSON parameter."""
         field = _VARYING[type(self._examples[self.at])].index(path[0])
         inner = path[1:]
         if path[0] == "row" and inner:
@@ -105,7 +106,7 @@ class Statement:
         return f"%({name})s"
 
     def from_now(self, *path: Any) -> str:
-        """With None for its seconds, it is null."""
+        """SQL for a time some seconds from now. It is null if the seconds are None."""
         seconds = self.json(*path, as_text=True) if self.in_json else self.param(*path)
         self._times += [*self._paths][-1:]
         return f"{self.now} + {seconds}{'::float8' * (self.vendor == 'postgresql')}"
@@ -126,7 +127,7 @@ class Statement:
         return f"{column} IN ({', '.join(f'%({name})s' for name in names)})"
 
     def conditions(self, kind: Kind[Any]) -> list[str]:
-        """For the operation's ``where``."""
+        """The SQL conditions for the operation's ``where``."""
         spelled = []
         for number, (name, test, value) in enumerate(getattr(self._examples[self.at], "where", ())):
             path, column = ("where", number, 2), self.column(kind, name)

@@ -13,9 +13,10 @@ LIVE = f"(expires_at IS NULL OR expires_at > {NOW})"
 
 
 def flush_if(condition: str) -> str:
-    """A commit waits for the disk only if it has written, so this writes a row that nothing reads.
+    """SQL that writes an unused row if ``condition`` holds, so that the commit waits for the disk.
 
-    There are several such rows, so that processes seldom wait for one another's.
+    A commit waits only if it has written. There are several such rows, so that processes seldom
+    wait for one another's.
     """
     return f"""
 INSERT INTO chat_state_jobrun (id, prefix, job, ran_at)

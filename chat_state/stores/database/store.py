@@ -57,7 +57,7 @@ class _Tables(NamedTuple):
 
 
 class DatabaseStore(StateStore):
-    """On the project's own database. Without ``using``, the routers choose which.
+    """A store in the project's own database. Without ``using``, the routers choose which.
 
     ``prepare=False`` leaves nothing in a PostgreSQL session, for a proxy that would pin it.
     """
@@ -81,7 +81,7 @@ class DatabaseStore(StateStore):
 
     @property
     def using(self) -> str:
-        """The alias of its database."""
+        """The alias of the store's database."""
         return self._database.alias
 
     @property

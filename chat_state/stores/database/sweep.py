@@ -22,10 +22,10 @@ _ROWS: dict[str, QuerySet[Any]] = {
 def due_batches(
     database: Database, rows: QuerySet[Any], column: str, size: int
 ) -> Iterator[list[Any]]:
-    """The ids of ``rows``, along the index on ``column``.
+    """Batches of the ids of ``rows``, along the index on ``column``.
 
-    Each batch starts where the last ended: deleted index entries linger, and would be walked
-    over again. Rows that tie at the boundary and are still there are skipped by id.
+    Each batch starts where the last ended: deleted index entries linger, and would be walked over
+    again. Rows that tie at the boundary and are still there are skipped by id.
     """
     size = min(size, _LARGEST_BATCH)
     ordered = rest = rows.order_by(column).values_list("pk", column)
@@ -71,7 +71,10 @@ class Sweeper(Table):
         yield from purge(self.database, rows, "expires_at", size, dry_run)
 
     def _sweep_lists(self, heads: QuerySet[Any], size: int) -> Iterator[int]:
-        """Items first: an item whose list was once expired stays dead, whatever comes next."""
+        """Delete expired lists, items first.
+
+        An expired list's items stay dead, whatever comes next.
+        """
         items = models.SequenceItem.objects.all()
         emptied = heads.filter(~Exists(items.filter(sequence=OuterRef("id"))))
         for ids in due_batches(self.database, heads, "expires_at", size):

@@ -1,4 +1,4 @@
-"""Spells guards and writes: as one statement for PostgreSQL, or as a statement each."""
+"""Builds the SQL for guards and writes: one statement for all on PostgreSQL, or one for each."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,7 +19,7 @@ _POSTGRES_TYPES = {
 
 
 def shape(operation: Any, in_json: bool) -> tuple[Any, ...]:
-    """Equal for guards or writes that one statement can make."""
+    """A cache key, equal for guards or writes that can use the same statement."""
     form = type(operation)
     if form is Has:
         return form, operation[0], where_shape(operation[2], in_json)
@@ -40,7 +40,7 @@ def shape(operation: Any, in_json: bool) -> tuple[Any, ...]:
 
 
 class _Writing(Statement):
-    """What both ways have in common."""
+    """The SQL that ``WholeWrite`` and ``SingleStatement`` share."""
 
     def _values(self, write: Add | Put | Patch) -> tuple[dict[str, str], str]:
         """The SQL for each field's new value, and the FROM clause that those need."""
@@ -55,7 +55,7 @@ class _Writing(Statement):
         return values, source
 
     def _assigned(self, write: Put | Patch, values: dict[str, str]) -> dict[str, str]:
-        """By column, for a row that exists."""
+        """The SQL for each column's new value, for a row that exists."""
         assigned = {}
         for name in (each for each in values if each != "id"):
             column = self.column(write.kind, name)
@@ -86,7 +86,10 @@ class _Writing(Statement):
         return f"{insert} {on_conflict} {_listed(self._assigned(write, again))}"
 
     def _newest(self, index: Index) -> str:
-        """A rival that takes the same next number trips a unique index, and is run again."""
+        """SQL for the group's highest number.
+
+        A rival that takes the same next one trips a unique index, and is run again.
+        """
         last = (
             f"SELECT max({index.order}) AS n FROM {table(index.kind)} WHERE {self._in_group(index)}"
         )
@@ -126,10 +129,11 @@ class _Writing(Statement):
 
 
 class WholeWrite(_Writing):
-    """For PostgreSQL. It gives the number of the guard that refused, and each write's count.
+    """All guards and writes as one PostgreSQL statement.
 
-    What a ``Lacks`` or a parent's deletion cannot lock, a rival may add unseen. That trips a key,
-    and the statement is run again.
+    It returns the number of the guard that refused, and each write's count. What a ``Lacks`` or a
+    parent's deletion cannot lock, a rival may add unseen. That trips a key, and the statement is
+    run again.
     """
 
     def __init__(self, prefix: str, guards: Sequence[Guard], writes: Sequence[Write]) -> None:
@@ -151,9 +155,11 @@ class WholeWrite(_Writing):
         self.set_text(outcome, [f"guards AS MATERIALIZED (SELECT {refused} AS refused)", *parts])
 
     def _number_in(self, index: Index) -> str:
-        """NULL if rivals have deleted that record since the statement began, so it is run again.
+        """SQL that locks the group's newest record and gives its number.
 
-        They may have taken the next number and deleted that too, which no unique index would show.
+        The number is NULL if rivals deleted that record since the statement began, which is then
+        run again. They may have taken the next number and deleted that too, which no unique index
+        would show.
         """
         newest = f"{table(index.kind)} WHERE {self._in_group(index)} AND {index.order} = n"
         return f"CASE WHEN n IS NULL THEN -1 ELSE (SELECT n FROM {newest} FOR NO KEY UPDATE) END"
@@ -185,7 +191,7 @@ class SingleStatement(_Writing):
         self.set_text(spell(self, operation))
 
     def guard(self, guard: Guard) -> str:
-        """An update that changes nothing. It locks as FOR UPDATE would, and on SQLite too."""
+        """Test a guard with a no-op update, which locks as FOR UPDATE would, and on SQLite too."""
         return f"{_holding(guard.kind)} WHERE {self._guarded(guard)}"
 
     def check(self, guard: Guard) -> str:
@@ -200,7 +206,7 @@ class SingleStatement(_Writing):
         return self._newest(add.kind.capped_index)
 
     def evict(self, add: Add) -> str:
-        """Its row must have the number that it was given."""
+        """Delete the records beyond the cap. ``add.row`` must hold the number that it was given."""
         index = add.kind.capped_index
         return self._by_index(self._evict(index, self.param("row", index.order)))
 
@@ -211,7 +217,7 @@ class SingleStatement(_Writing):
         return f"SELECT id FROM {table(delete.kind)} WHERE {self.these(delete.kind)}"
 
     def delete_children(self, delete: Delete) -> str:
-        """The ``ids`` are those of their parents."""
+        """Delete child records. The ``ids`` are those of their parents."""
         these = self.among(_parent(delete.kind), "ids")
         return self._by_index(f"DELETE FROM {table(delete.kind)} WHERE {these}")
 
@@ -219,7 +225,10 @@ class SingleStatement(_Writing):
         return self._by_index(f"DELETE FROM {table(delete.kind)} WHERE {self.these(delete.kind)}")
 
     def _by_index(self, delete: str) -> str:
-        """MariaDB would scan a small table, and so wait for every row that another has locked."""
+        """Make MariaDB delete by an index.
+
+        It would scan a small table, and wait for every locked row.
+        """
         # Safe mode takes any index that fits. The limit lets it go on if there is none.
         only_mariadb = "/*M! SET STATEMENT sql_safe_updates = 1 FOR */"
         return f"{only_mariadb} {delete} LIMIT {2**62}" if self.vendor == "mysql" else delete

@@ -107,7 +107,7 @@ class Records:
     # Reads
 
     def _row(self, kind: Kind[Any], id_: str) -> Row | None:
-        """None if it is missing or damaged."""
+        """The record's row. None if it is missing or damaged."""
         stored = self._tx.get(kind.name, id_)
         if isinstance(stored, dict):
             return kind.blank | stored | {"id": id_}
@@ -181,7 +181,10 @@ class Records:
         return 1
 
     def _time(self, seconds: float | None) -> float | None:
-        """The present never goes back, though another writer's clock may be ahead of ours."""
+        """The time that is ``seconds`` from now.
+
+        For 0 it never goes back, though another writer's clock may be ahead of ours.
+        """
         if seconds != 0:
             return seconds and self._tx.now + seconds
         self._tx.put(("latest",), now := max(self._tx.now, self._tx.get("latest") or 0))
@@ -202,7 +205,7 @@ class Records:
             everyone = Ranking(self._tx, kind.name)
             (everyone.add if new else everyone.remove)([0, row["id"]])
         for name, index in kind.indexes.items():
-            before, after = _place(index, old), _place(index, new)
+            before, after = _index_entry(index, old), _index_entry(index, new)
             if before == after or (name == "expiry" and kind.uses_ttl):
                 continue
             if before:
@@ -215,8 +218,8 @@ class Records:
                     _groups(self._tx, index).add([0, *after[0]])
 
 
-def _place(index: Index, row: Row | None) -> tuple[list[str], Pair] | None:
-    """Its group, and its pair in that group's ranking."""
+def _index_entry(index: Index, row: Row | None) -> tuple[list[str], Pair] | None:
+    """A row's group in an index, and its pair in that ranking. None if the index leaves it out."""
     if row is None or not all(group := [row[name] for name in index.by]):
         return None
     scores = [row[name] for name in index.kind.order_of(index)] or [0]

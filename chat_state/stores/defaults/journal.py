@@ -22,7 +22,7 @@ _WAIT = 6 * LOCK_TTL
 
 
 def _key(name: Name) -> str:
-    """A digest, so that no key of a user's meets one of ours."""
+    """The store key for a name. It is a digest, so that no user's key collides with ours."""
     return f"chat_state:{digest(*name)}"
 
 
@@ -44,7 +44,7 @@ class Transaction:
         self.now = store.now()
 
     def get(self, *name: str) -> Any:
-        """Callers must not change what it gives."""
+        """The value with this name, or None. Callers must not mutate it."""
         key = _key(name)
         if key not in self._known:
             self._keep_lock()
@@ -107,7 +107,7 @@ class Journal:
 
     @contextmanager
     def transaction(self) -> Iterator[Transaction]:
-        """Commits when the block ends, unless it raises. One inside another is part of that."""
+        """A transaction that commits unless the block raises. A nested one joins the outer."""
         if outer := getattr(self._underway, "transaction", None):
             yield outer
             return

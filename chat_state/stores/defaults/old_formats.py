@@ -54,7 +54,7 @@ class OldValues:
 
 
 class _Index:
-    """Members in the order of their arrival, in numbered pages."""
+    """An old index: members in the order of their arrival, in numbered pages."""
 
     def __init__(self, tx: Transaction, *name: str) -> None:
         self._tx, self._name = tx, ("index", *name)
@@ -80,7 +80,7 @@ class _Index:
 
 
 class _Ranking:
-    """Members in the order of their scores, in pages that a directory names."""
+    """An old ranking: members in the order of their scores, in pages that a directory names."""
 
     def __init__(self, tx: Transaction, *name: str) -> None:
         self._tx, self._name = tx, ("ranking", *name)
@@ -107,7 +107,10 @@ def _take(tx: Transaction, *name: str) -> Any:
 
 
 def _entry(tx: Transaction, id_: str) -> None:
-    """They come in the order in which they were appended, so they are numbered as they were."""
+    """Move one entry.
+
+    Entries come in the order of their appending, so numbering keeps that order.
+    """
     stored, expires_at = _take(tx, "entry", id_)
     row = old_records.row(ENTRY, stored, id=id_, expires_at=expires_at)
     Records(tx).make(Add(ENTRY, row))
@@ -162,7 +165,7 @@ def _listed_thread(scope: Scope, tx: Transaction, id_: str) -> None:
 
 
 def _conversation(tx: Transaction, conversation: Conversation) -> None:
-    """Its head, state and subscription keep their names, and gain the conversation's."""
+    """Convert a conversation's head, state and subscription in place, adding its names to them."""
     records, id_ = Records(tx), conversation.id
     active_at = (_take(tx, "thread", id_) or ("", tx.now))[1]
     if (head := tx.get("head", id_)) is not None and "scope" not in head:

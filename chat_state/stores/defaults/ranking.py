@@ -25,7 +25,7 @@ class Ranking:
         self._tx, self._name = tx, ("tree", *name)
 
     def add(self, pair: Pair) -> None:
-        """Unless it is there."""
+        """Insert the pair, unless it is there already."""
         path = self._path_to(pair)
         name, node = path.pop()
         if pair in node:
@@ -53,7 +53,7 @@ class Ranking:
             self._put(name, left := [child for child in node if child[2] != emptied])
 
     def pairs(self, after: Pair | None = None, *, descending: bool = False) -> Iterator[Pair]:
-        """In order, from just past ``after``."""
+        """The pairs in order, from just past ``after``."""
         return self._walk(_ROOT, after, descending)
 
     def _walk(self, name: str, after: Pair | None, descending: bool) -> Iterator[Pair]:

@@ -18,20 +18,23 @@ from chat_state.stores.primitives import Primitives
 
 _NAME = "sealed values"
 AS_STORED = object()
-"""As the default of a store's ``get``, it gives an encrypted value unopened."""
+"""Pass this as the default of a store's ``get`` to read a value without decrypting it."""
 Expiries = dict[str, float]
 """By the digest of each encrypted value that a key may have: when that value expires."""
 
 
 class SealedValues:
-    """While a value is being set, its note has the old expiry too, since the write may fail."""
+    """Notes each encrypted value's expiry.
+
+    During a write, which may fail, the old one is kept too.
+    """
 
     def __init__(self, store: Primitives, journal: Journal) -> None:
         self._store, self._journal = store, journal
 
     @contextmanager
     def changing(self, key: str, sealed: object = None, ttl: float | None = None) -> Iterator[None]:
-        """Around a write that may set this value, or that deletes the key."""
+        """Keep a key's note current around a write that may set it to ``sealed``, or deletes it."""
         with self._journal.transaction() as tx:
             if sealed is not None:
                 self._note(tx, key, {_digest(sealed): tx.now + ttl if ttl else NEVER})

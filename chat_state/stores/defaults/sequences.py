@@ -12,7 +12,7 @@ _ALL = "sequences"
 
 
 class _Sequence:
-    """A head value, and one value for each position from ``start`` to ``stop``."""
+    """One list or queue: a head value, and a value for each position from ``start`` to ``stop``."""
 
     def __init__(self, tx: Transaction, kind: str, key: str) -> None:
         self._tx, self._kind, self._key = tx, kind, key
@@ -58,7 +58,7 @@ class _Sequence:
 
 
 def note_sequence(tx: Transaction, key: str, kind: SequenceKind) -> None:
-    """Put one that an earlier release made into the ranking."""
+    """Add a list or queue that an earlier release made to the ranking."""
     (sequence := _Sequence(tx, kind, key)).keep(len(sequence))
 
 
@@ -109,7 +109,10 @@ class Sequences(SequenceStorage):
             yield len(page)
 
     def rewrite(self, change: Rewrite) -> Iterator[int]:
-        """One sequence at a time. One whose expiry moves meanwhile moves ahead of us."""
+        """Rewrite all items, a sequence at a time.
+
+        A sequence whose expiry changes meanwhile moves ahead of the cursor.
+        """
         pair = None
         while True:
             with self._journal.transaction() as tx:

@@ -88,7 +88,7 @@ def _script(name: str) -> Script:
 
 
 def _lua(value: Any) -> str:
-    """As a literal, which Redis builds faster than it parses JSON."""
+    """A value as a Lua literal, which Redis builds faster than it parses JSON."""
     if isinstance(value, dict):
         return f"{{{', '.join(f'[{_lua(key)}] = {_lua(each)}' for key, each in value.items())}}}"
     if isinstance(value, list | tuple):

@@ -10,7 +10,7 @@ from django.utils.module_loading import import_string
 from django_redis.client import ShardClient
 from redis.exceptions import AskError, ClusterError, NoPermissionError, RedisError, ResponseError
 
-# By a number of arguments that they take, so that ``refused_commands.lua`` can try them.
+# The commands we use, by a number of arguments they take, so ``refused_commands.lua`` can try them.
 _COMMANDS = [
     "TIME",
     "DEL EXISTS GET GETDEL HGETALL LLEN LPOP PERSIST PTTL SCAN STRLEN TYPE ZCARD",
@@ -36,7 +36,7 @@ def refusal_in(error: RedisError) -> str | None:
 
 
 def failed_check(alias: str, problem: str) -> CheckMessage:
-    """For what a ``StoreUnavailable`` has said."""
+    """The check message for the text of a ``StoreUnavailable``."""
     for text, id_ in ((_CLUSTER, "E010"), (_ACL, "E011")):
         if text in problem:
             return Error(problem, id=f"chat_state.{id_}")
@@ -71,7 +71,7 @@ def configuration_errors(alias: str) -> list[CheckMessage]:
 
 
 def prefix_problems(alias: str, key_prefix: str) -> list[CheckMessage]:
-    """The cache's ``KEY_PREFIX`` looks as if it kept two sites apart, but our keys lack it."""
+    """Report a cache ``KEY_PREFIX`` that seems to keep two sites apart, but that our keys lack."""
     theirs = str(settings.CACHES[alias].get("KEY_PREFIX", ""))
     is_default = key_prefix == "chat_state"
     if not theirs or theirs == key_prefix or (theirs in key_prefix and not is_default):
@@ -108,7 +108,7 @@ def _database(location: str, default: int) -> tuple[str, int]:
 
 
 def server_problems(alias: str, info: str) -> list[CheckMessage]:
-    """From ``INFO``, which hosted servers allow even where they forbid ``CONFIG``."""
+    """Find unsafe settings in ``INFO``, which hosts allow even where they forbid ``CONFIG``."""
     facts = dict(line.partition(":")[::2] for line in info.splitlines())
     if facts.get("cluster_enabled") == "1":
         return [failed_check(alias, f"Redis (cache alias {alias!r}) {_CLUSTER}.")]

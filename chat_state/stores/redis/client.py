@@ -43,7 +43,7 @@ def raw(text: str) -> bytes:
 
 
 def _packed(command: tuple[Any, ...]) -> bytes:
-    """As redis-py would pack it, in a quarter of the time. None is the empty string."""
+    """Encode a command as redis-py would, in a quarter of the time. None is the empty string."""
     parts = [
         each if type(each) is bytes else b"" if each is None else str(each).encode()
         for each in command
@@ -96,7 +96,10 @@ class Client:
             raise self._unavailable(error) from error
 
     def keys(self, start: str) -> Iterator[list[bytes]]:
-        """Pages of the keys of ours that start so, without the prefix. Redis may repeat one."""
+        """Pages of our keys that begin with ``start``, without the prefix.
+
+        Redis may repeat a key.
+        """
         cursor = None
         while cursor != b"0":
             pattern = f"{self.prefix}{start}*"
@@ -131,7 +134,10 @@ class Client:
         return result_of(store_pool(self).submit(partial(self._send_all, commands)))
 
     def _send_all(self, commands: list[bytes]) -> list[Any]:
-        """Each command's reply, or its refusal. Not execute_command, which may send one twice."""
+        """Send commands and return each reply or error.
+
+        Avoids ``execute_command``, which may resend.
+        """
         connections = self._connections()
         connection = connections.take()
         # A late reply would go to the next caller, and after a failover the server may be a

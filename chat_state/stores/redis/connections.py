@@ -1,4 +1,7 @@
-"""Our connections to one Redis. The pool's own bookkeeping costs as much as a round trip."""
+"""Our own pool of Redis connections.
+
+redis-py's pool spends as much on bookkeeping as a round trip costs.
+"""
 
 from collections import deque
 from contextlib import suppress
@@ -10,19 +13,19 @@ from redis.exceptions import RedisError
 from chat_state.process.threads import Slots
 
 MAX_CONNECTIONS = 32
-# To close in this time is no likelier than to close during the call itself.
+# A connection used this recently is not checked: it is no likelier to close than during a call.
 _JUST_USED = 0.001
 
 
 class Connections:
-    """They are made as the pool would make them, Sentinel's included, and are never its own."""
+    """Makes connections as redis-py's pool would, Sentinel's included, but outside that pool."""
 
     def __init__(self, pool: Any, timeout: float) -> None:
         self._pool, self._timeout = pool, timeout
         self._slots, self._idle = Slots(MAX_CONNECTIONS), deque[tuple[Any, float]]()
 
     def take(self) -> Any:
-        """One that is connected. It must be given back."""
+        """Borrow an open connection. Return it with ``give_back``."""
         self._slots.acquire(self._timeout)
         try:
             return self._connected()
@@ -47,7 +50,10 @@ class Connections:
         return connection
 
     def give_back(self, connection: Any, *, is_sound: bool) -> None:
-        """Keep it for the next call. What has broken one may have broken the others."""
+        """Keep a sound connection.
+
+        A broken one is closed with all idle ones, which may be broken too.
+        """
         if is_sound:
             self._idle.append((connection, monotonic()))
         self._slots.release()

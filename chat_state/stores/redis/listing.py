@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 from chat_state.stores.listing import Keyspace, Listed
 from chat_state.stores.redis.client import Client
 
-# One page of a scan costs about as much as reading so many records.
+# One page of a scan costs about as much as reading this many records.
 _COST_OF_A_PAGE = 50
 _GONE = -2
 
@@ -13,7 +13,7 @@ _GONE = -2
 def list_keys(
     client: Client, key_prefix: str, keyspace: Keyspace, is_wanted: Callable[..., bool]
 ) -> Iterator[Listed | None]:
-    """``is_wanted`` gets a key, and a lock's owner.
+    """List the keys of one keyspace that ``is_wanted`` accepts. It gets a key, and a lock's owner.
 
     Redis finds these only by walking all its keys. So each None stands for some work that found
     nothing, and a caller can stop after enough of them.

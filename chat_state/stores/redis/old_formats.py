@@ -1,7 +1,7 @@
 """Moves what formats 1 to 3 kept in Redis, in three passes over the keys.
 
-A record is written in its new place before it leaves its old one, so a pass can stop anywhere.
-Each write is refused once the move is marked as done, so a rival that lags can undo nothing.
+A record is written under its new key before the old one is deleted, so a pass can stop anywhere.
+Each write is refused once the move is marked as done, so a slower process can undo nothing.
 """
 
 from collections.abc import Callable, Iterator
@@ -26,7 +26,7 @@ _OLD_INDEXES = (
     *("conversion", "converted-in", "converted-entries", "jobs"),
 )
 Move = Callable[[str], Iterator[None] | None]
-"""It takes a key. If that holds many records, it yields after each batch of them."""
+"""Moves one old key. If the key holds many records, it yields after each batch of them."""
 
 
 class OldKeys:
@@ -35,7 +35,7 @@ class OldKeys:
         self._done_id = digest(key_prefix, _JOB)
 
     def move(self, scope: Scope | None) -> Iterator[None]:
-        """It moves everything when ``scope`` is None, and nothing for one channel."""
+        """Move all old keys when ``scope`` is None. For a single channel there is nothing to do."""
         passes: list[dict[str, Move]] = [
             {"turn": self._turn, "action": self._action, "jobs": self._jobs},
             {"threads-in": self._threads, "entries": self._entries},
@@ -63,7 +63,7 @@ class OldKeys:
         fields = self._fields(key)
         extra = {"payload": fields["payload"], "first_started_at": _time(fields, "first-start")}
         row = old_records.row(TURN, decode(fields["record"]), **extra)
-        if row["status"] == "running":  # A renewal moved only this.
+        if row["status"] == "running":  # Renewals updated "due", and not the record.
             row["lease_until"] = _time(fields, "due")
         steps = [
             old_records.step(row["id"], name.removeprefix("step:"), value)
@@ -94,7 +94,10 @@ class OldKeys:
             )
 
     def _threads(self, key: str) -> Iterator[None]:
-        """Nothing here tells the name of their channel."""
+        """Move a channel's listed states and subscriptions.
+
+        The old keys lack the channel's name.
+        """
         scope = Scope(key.partition(":")[2], "")
         for number, (name, at) in enumerate(self._client.listed("ZSCAN", key), 1):
             self._thread(scope.conversation(decode(name)), float(at))
@@ -103,7 +106,10 @@ class OldKeys:
                 yield
 
     def _entries(self, key: str) -> Iterator[None]:
-        """Format 1 kept no user's id. The user's newest entry may have it, and so goes last."""
+        """Move one user's entries.
+
+        Format 1 kept no user id. The newest entry may have it, and so is deleted last.
+        """
         last = f"{int(self._send('HGET', key, 'last') or 0):016d}".encode()
         newest = self._send("HGET", key, last)
         user_id = _entry_fields(newest).get("user_id", "") if newest else ""
@@ -129,7 +135,10 @@ class OldKeys:
             self._thread(conversation)
 
     def _thread(self, conversation: Conversation, active_at: float | None = None) -> None:
-        """Format 1 listed none, so whatever else tells a conversation's key calls this too."""
+        """Move a conversation's state and subscription.
+
+        Format 1 had no list of them, so any other record that names a conversation calls this too.
+        """
         state, subscribed = f"state:{conversation.id}", f"subscribed:{conversation.id}"
         active_at = active_at or self._client.now()
         if (fields := self._fields(state)) and "record" not in fields:
@@ -141,7 +150,7 @@ class OldKeys:
         self._thread(_unnamed(key))
 
     def _head(self, key: str, conversation: Conversation | None = None) -> None:
-        """Only one that is idle has no turn that names its conversation."""
+        """Move a head. Only an idle head comes without ``conversation``, since no turn names it."""
         if "version" in (fields := self._fields(key)):
             stored, version = decode(fields["record"]), fields["version"]
             self._backend.write(
@@ -163,7 +172,7 @@ class OldKeys:
         self._send("DEL", key)
 
     def _fields(self, key: str) -> dict[str, str]:
-        """Version 2 of the protocol sends a hash as a list, and version 3 as a map."""
+        """Read a hash. Version 2 of the protocol sends it as a list, and version 3 as a map."""
         reply = self._send("HGETALL", key)
         items = (
             reply.items() if isinstance(reply, dict) else zip(reply[::2], reply[1::2], strict=True)
@@ -183,7 +192,10 @@ def _unnamed(key: str) -> Conversation:
 
 
 def _entry_fields(stored: bytes) -> dict[str, Any]:
-    """From "scope conversation created expires body". A later body is its turn's id, and JSON."""
+    """Parse "scope conversation created expires body".
+
+    In later formats the body is its turn's id, and JSON.
+    """
     scope, conversation, created, expires, body = stored.decode().split(" ", 4)
     if body.startswith('"'):
         fields = dict(zip(("key", "role", "platform", "text"), decode(f"[{body}]"), strict=True))

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 
 class RedisStore(StateStore):
-    """On a django-redis cache alias of its own. Needs Redis 6.2 or later, and no cluster."""
+    """A store in Redis, on its own django-redis cache alias. Needs Redis 6.2+, and no cluster."""
 
     def __init__(
         self,
@@ -86,7 +86,7 @@ class RedisStore(StateStore):
         return default if text is None else decode(text)
 
     def sweep(self, kind: str, batch_size: int, dry_run: bool) -> Iterator[int]:
-        """Redis expires lists by itself, as it does locks and values."""
+        """Sweep one kind. Redis expires lists by itself, as it does locks and values."""
         return iter(()) if kind == "lists" else super().sweep(kind, batch_size, dry_run)
 
     def rewrite_values(self, change: Rewrite) -> Iterator[int]:
@@ -95,7 +95,7 @@ class RedisStore(StateStore):
     def list_keys(
         self, keyspace: Keyspace, is_wanted: Callable[..., bool]
     ) -> Iterator[Listed | None]:
-        """Its own locks, values or subscriptions, for the admin."""
+        """List the store's own locks, values or subscriptions, for the admin."""
         return list_keys(self._client, self.key_prefix, keyspace, is_wanted)
 
     def now(self) -> float:

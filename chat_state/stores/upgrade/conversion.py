@@ -16,7 +16,7 @@ from chat_state.stores.upgrade.format_3 import Format3Converter
 Move = Callable[[Scope | None], Iterator[None]]
 """Moves a backend's own old layout: what belongs to the whole store, or else to one channel.
 
-It yields after each batch. It can be stopped at any point, and can run beside itself.
+The move yields after each batch. It can be stopped at any point, and two can run at once.
 """
 
 # Enough to find that a new store is empty, and short enough for a webhook to answer.
@@ -32,14 +32,15 @@ class Conversion:
         self._done: set[Scope | None] = set()
 
     def complete(self, *scopes: Scope, may_take_long: bool = False) -> None:
-        """Call this before these channels' records are used.
+        """Convert the store and these channels, if need be. Call this before using their records.
 
-        It raises if that takes long. The next call then goes on from there.
+        Unless ``may_take_long``, raises ``StoreUnavailable`` after ``PATIENCE`` seconds. The next
+        call goes on from there.
         """
         if self._done.issuperset((None, *scopes)):
             return
         deadline = math.inf if may_take_long else monotonic() + PATIENCE
-        # One that is in a transaction must not wait for another, who may be waiting for that.
+        # A caller in a transaction skips the mutex, whose holder may be waiting for that commit.
         if any(each.in_atomic_block for each in callers_connections()):
             self._complete(scopes, deadline, {})
             return
@@ -58,7 +59,7 @@ class Conversion:
             self._done.add(scope)
 
     def complete_all(self, scopes: Sequence[Scope]) -> bool:
-        """The same, however long it takes, and with what a missing key has held up before.
+        """Like ``complete`` with no time limit, and retries content that a missing key held up.
 
         False if there is still content that no key opens.
         """

@@ -1,7 +1,7 @@
-"""Gives their own records and fields to what format 3 hid in others. It is the same on any backend.
+"""Moves what format 3 kept inside other records into its own records and fields, on any backend.
 
-Each step can be made again. Content that no key opens stays as it is. Such an entry is marked as
-a possible summary, and such an action as allowing anyone, so that erasures check them.
+Each step is safe to repeat. Content that no key opens stays as it is. An unreadable entry is marked
+as a possible summary, and an unreadable action as allowing anyone, so that erasures check them.
 """
 
 import re
@@ -32,13 +32,13 @@ class Format3Converter:
     ) -> None:
         self._backend, self._scope, self._move = backend, scope, move
         self.is_complete = True
-        """False if it has met content that no key opens."""
+        """False once the converter has met content that no key opens."""
 
     def convert(self) -> Iterator[None]:
-        """It yields after each full page."""
-        # Places and owners were the states of conversations in channels that no user could name.
+        """Convert the channel's records, yielding after each full page."""
+        # Format 3 kept slots ("places") and owners as conversation states in hidden channels.
         places, owners = (Scope(digest(self._scope.id, each), "") for each in ("places", "owners"))
-        for scope, convert in ((places, self._place), (owners, self._owner)):
+        for scope, convert in ((places, self._slots), (owners, self._owner)):
             yield from self._move(scope)
             yield from self._each(STATE["channel"], (scope.id,), convert)
         for status in _UNFINISHED:
@@ -48,7 +48,10 @@ class Format3Converter:
         yield from self._list_chats()
 
     def _list_chats(self) -> Iterator[None]:
-        """The entries come oldest first, so each page only moves its chats' latest times on."""
+        """Build the chat records from the entries.
+
+        Those come oldest first, so times only advance.
+        """
         fields = tuple(name for name in ENTRY.fields if name not in ENTRY.content)
         for page in self._backend.pages(Range(ENTRY["channel"], (self._scope.id,), fields, PAGE)):
             rows: dict[str, Row] = {}
@@ -76,8 +79,8 @@ class Format3Converter:
             if len(page) == PAGE:
                 yield
 
-    def _place(self, state: State) -> list[Write]:
-        """Delete an old record of a tenant's places. No worker that held one is running."""
+    def _slots(self, state: State) -> list[Write]:
+        """Delete an old record of a tenant's slots. No worker that held a slot is running."""
         return [Delete(STATE, [state.id])]
 
     def _owner(self, state: State) -> list[Write]:
@@ -92,7 +95,7 @@ class Format3Converter:
         return [Delete(STATE, [state.id])]
 
     def _turn(self, turn: Turn) -> list[Write]:
-        """A backup kept its timer's time in ``started_at``, and chunks were steps."""
+        """Move a backup's time out of ``started_at``, and make chunks of those stored as steps."""
         if turn.status == "backup" and turn.backed_up_time is None:
             return [Patch(TURN, [turn.id], {"backed_up_time": turn.started_at, "started_at": None})]
         writes: list[Write] = []
@@ -104,7 +107,7 @@ class Format3Converter:
         return writes
 
     def _action(self, action: StoredAction) -> list[Write]:
-        """Index its allowed actors, and put format 2's one post into the list of posts."""
+        """Index an action's allowed actors, and put format 2's one post into the list of posts."""
         if (terms := self._open(action.terms)) is None:
             return [*allowing(action, [ANY_ACTOR])]
         writes: list[Write] = [*allowing(action, terms["allowed"] or ())]
@@ -116,7 +119,7 @@ class Format3Converter:
         return writes
 
     def _entry(self, entry: Entry) -> list[Write]:
-        """Fill ``message_ref`` and ``summary_in``, by which an edit finds it."""
+        """Fill ``message_ref`` and ``summary_in``, by which an edit finds the entry."""
         data = self._open(entry.data, {}) if entry.data else {}
         has_summary = data is None or _inside(data, "agent_run").get("has_summary")
         found = {"summary_in": entry.conversation.id if has_summary else ""}
@@ -131,7 +134,7 @@ class Format3Converter:
         return [Patch(ENTRY, [entry.id], new)] if new else []
 
     def _open(self, content: str, if_null: object = None) -> Any:
-        """None if no key opens it."""
+        """Parse JSON content. If no key opens it, return None and clear ``is_complete``."""
         try:
             return load_json(content) or if_null
         except MissingKey:

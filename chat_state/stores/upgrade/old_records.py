@@ -1,4 +1,4 @@
-"""The records that formats 1 to 3 kept as JSON, as today's writes. Their content is not touched."""
+"""Turns the JSON records of formats 1 to 3 into current writes. Content is left as it is."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ from chat_state.stores.schema import CONVERSATION_FIELDS, Kind, Row
 
 
 def row(kind: Kind[Any], stored: Any, **extra: Any) -> Row:
-    """Format 1 had arrays. Later ones had objects, without the fields that had their defaults."""
+    """An old record as a row. Format 1 stored arrays, later ones objects without default values."""
     fields = format_1.by_name(kind.name, stored) if isinstance(stored, list) else {**stored}
     fields |= extra | {"wait_queue": fields.get("line", "")}
     if "conversation" in fields:
@@ -38,6 +38,6 @@ def step(turn_id: str, id_: str, stored: str) -> Put:
 
 
 def of_thread(kind: Kind[Any], conversation: Conversation, active_at: float, **value: str) -> Put:
-    """A state or a subscription."""
+    """The write for a conversation's state or subscription."""
     own = value | {"tag": nonce()} if kind is STATE else {}
     return Put(kind, row(kind, conversation._asdict(), active_at=active_at, **own))
