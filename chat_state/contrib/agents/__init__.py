@@ -1,4 +1,7 @@
-"""What the modules for agent frameworks share. A module for another one needs only these names."""
+"""The code that the agent framework modules share.
+
+A module for another framework needs only these names.
+"""
 
 from chat_state.contrib.agents.approvals import question
 from chat_state.contrib.agents.dialect import Asked, Dialect, Result, as_text, file_name

@@ -1,4 +1,6 @@
-"""A run that needs approval is not suspended. Its steps go into the approval, and the click's turn
+"""Asks people to approve an agent's tool calls, and applies their decisions.
+
+A run that needs approval is not suspended. Its steps go into the approval, and the click's turn
 replays them, so the tool gets the very call that was shown.
 """
 
@@ -15,9 +17,9 @@ from chat_state.contrib.agents.reply import Call, printable_json, shown_id
 from chat_state.process.waiting import run_on_loop
 
 ANSWERS = "answers"
-"""In a click's data: for each call, its "approved" and "reason", or its "result" or "error"."""
+"""The key in a click's data for each call's "approved" and "reason", or "result" or "error"."""
 IN_BROWSER = "client_calls"
-"""In an approval's data: the keys of the calls that the browser is to run."""
+"""The key in an approval's data that lists the calls that the browser is to run, by their keys."""
 _REASON_LENGTH = 2000
 _CHANGED = f"{DENIED} A default of its tool has changed since a person was asked."
 UNKNOWN = (
@@ -35,7 +37,7 @@ _PLAIN = re.compile(r"[\w@#.+-]+( [\w@#.+-]+)*")
 
 
 class NeedsApproval(Exception):
-    """Ends a run. It has the calls by their keys."""
+    """Ends a run to ask for approval. ``calls`` has the undecided calls, by their keys."""
 
     def __init__(self, calls: Mapping[str, Call]) -> None:
         super().__init__()
@@ -48,9 +50,9 @@ class Approvals:
     def __init__(self, thread: Thread, event: object, name: str) -> None:
         self._thread, self._name = thread, name
         self.carried: dict[str, Any] = {}
-        """What the run's last turn has left, if this turn decides its approval."""
+        """The data that the run's previous turn put into the approval that this turn decides."""
         self.answers: Mapping[str, Any] = {}
-        """What the page has said of single calls, by the ids that it has for them."""
+        """The page's answer for each call, by the id that the page has for the call."""
         self.is_approved = False
         if isinstance(event, Action) and event.name == name and isinstance(event.data, dict):
             self.carried, self.is_approved = event.data, event.choice == "approve"
@@ -58,13 +60,16 @@ class Approvals:
             self.answers = encodable(said.get(ANSWERS, {})) if isinstance(said, dict) else {}
         asked = {key: self._decision(key) for key in self.carried.get("asked", ())}
         self.decisions: dict[str, bool | str] = self.carried.get("decisions", {}) | asked
-        """By key: True if it may run. If not, False, or what the model is told instead."""
+        """By call key: True if the call may run, else False or the refusal to tell the model."""
         self.not_run = {key for key, decision in asked.items() if decision is True}
         """The keys of the calls that were just approved, until their tools have taken them."""
         self._schemas: dict[tuple[str, str], Any] = {}
 
     def answer_to(self, key: str) -> Mapping[str, Any]:
-        """A call of an agent inside a tool has the answer to that tool's call."""
+        """Return the page's answer for a call, which is empty if it gave none.
+
+        A call made by an agent inside a tool gets the answer to that tool's call.
+        """
         _, number, call_id = key.partition(" / ")[0].split(" ", 2)
         answer: Mapping[str, Any] = self.answers.get(
             shown_id(self.carried.get("run", ""), number, call_id), {}
@@ -105,13 +110,13 @@ class Approvals:
         return any(self.decisions[key] is True for key in self.not_run)
 
     def taken(self, key: str) -> None:
-        """Call this when a call has reached its tool."""
+        """Note that an approved call has reached its tool."""
         self.not_run.discard(key)
 
     def warning(self) -> str:
-        """For the user, if what was approved was not done.
+        """Return a warning for the user about approved calls that did not run, or "".
 
-        On a web page it only names the tools, since someone else may have been asked.
+        On a web page the warning only names the tools, since someone else may have been asked.
         """
         shown, context = self.carried.get("shown", {}), self._thread.effects.context
         if context.setup.shows_transcript(context.conversation.key):
@@ -127,7 +132,10 @@ class Approvals:
         *,
         replaces: bool,
     ) -> tuple[dict[str, str], str]:
-        """Make the approval, and give its tokens and its id. One that ``replaces`` ends others."""
+        """Create the approval for these calls, and return its tokens and its id.
+
+        With ``replaces``, the user's earlier open approvals of the same name expire.
+        """
         shown = {key: str(call) for key, call in calls.items()}
         data = {**carry, "decisions": self.decisions, "asked": list(calls), "shown": shown}
         data["defaults"] = {
@@ -142,7 +150,10 @@ class Approvals:
 
 
 def _defaults(schema: Mapping[str, Any], given: object) -> dict[str, Any]:
-    """Of the parameters that are not ``given``, and of all fields of nested objects."""
+    """Return a tool schema's defaults, by path.
+
+    They cover the parameters that are not ``given``, and all fields of nested objects.
+    """
     own = schema.get("properties", {}).items()
     found = {name: each for name, each in own if not (isinstance(given, dict) and name in given)}
     for title, nested in schema.get("$defs", {}).items():
@@ -153,16 +164,20 @@ def _defaults(schema: Mapping[str, Any], given: object) -> dict[str, Any]:
 
 
 def question(calls: list[Call]) -> str:
+    """Return the default question that asks a person to approve these calls."""
     return _("May I go ahead with %s?") % _(" and ").join(map(_in_words, calls))
 
 
 def question_without_arguments(tools: Sequence[str]) -> str:
-    """For someone who is not asked."""
+    """Return the question with only the tools' names, for someone who is not asked to approve."""
     return question([Call(name, {}) for name in tools]) if tools else _("May I go ahead?")
 
 
 def _in_words(call: Call) -> str:
-    """Such as "issue refund (order id: 42)". A value that could be misread is in quotes."""
+    """Describe a call, as in "issue refund (order id: 42)".
+
+    A value that could be misread is in quotes.
+    """
     if isinstance(call.arguments, dict):
         pairs = call.arguments.items()
         details = ", ".join(f"{_plain(k).replace('_', ' ')}: {_plain(each)}" for k, each in pairs)
@@ -178,7 +193,7 @@ def _plain(value: object) -> str:
 
 
 def calls_asked_about(data: Any) -> list[str]:
-    """Those in an approval's data, with their arguments. Only an agent's has any."""
+    """Return the calls in an approval's data, with their arguments. Only an agent's has any."""
     shown = data.get("shown") if isinstance(data, dict) and "run" in data else None
     return [*map(str, shown.values())] if isinstance(shown, dict) else []
 
@@ -196,7 +211,7 @@ def _tool_names(shown: Mapping[str, Any]) -> dict[str, str]:
 
 
 def standing_of(thread: Thread, action_id: str, *, is_for_browser: bool) -> str:
-    """What to tell the model of calls whose approval's turn has not run. It blocks."""
+    """Return what to tell the model about calls whose approval's turn has not run. It blocks."""
     action, store = thread.effects.actions.load(action_id), thread.effects.context.setup.store
     if action is None or action.expires_at <= thread.effects.log.read(store.now):
         return _WITHDRAWN

@@ -13,65 +13,67 @@ DENIED = "This call was not approved, so it did not run."
 
 
 class Asked(NamedTuple):
-    """A call in a model's response."""
+    """A tool call in a model's response. ``native`` is the framework's own form of it."""
 
     id: str
     call: Call
     native: Any
     may_stay_open: bool = False
-    """Whether the provider takes it without a result."""
+    """Whether the provider accepts a history in which this call has no result."""
 
 
 class Result(NamedTuple):
-    """What the model is told of a call."""
+    """The result of a tool call, as the model is told it."""
 
     id: str
     value: Any
     fields: Mapping[str, Any] = EMPTY
-    """What else the framework's form of it has. They go when ``value`` is shortened."""
+    """The framework's other fields of the result. They are dropped when ``value`` is shortened."""
 
     @property
     def has_failed(self) -> bool:
+        """Whether the tool failed, or asked the model to try again."""
         return self.fields.get("outcome") in ("failed", "retried")
 
     @property
     def is_denied(self) -> bool:
+        """Whether the result says that the call was not approved."""
         return isinstance(self.value, str) and DENIED in self.value[:300]
 
 
 class Dialect(ABC):
-    """A framework's messages and errors."""
+    """Reads and builds one framework's messages, and classifies its errors."""
 
     name: str
-    """It is stored with the messages, so it can never change."""
+    """The framework's name. It is stored with the messages, so it can never change."""
     final_errors: tuple[type[Exception], ...] = ()
-    """Those that a rerun would meet again, such as a usage limit."""
+    """The errors that a rerun would meet again, such as a usage limit."""
     guard_errors: tuple[type[Exception], ...] = ()
-    """Those that object to what was said."""
+    """The errors that object to what was said, such as a guardrail's or a model's refusal."""
     stop_errors: tuple[type[Exception], ...] = ()
-    """Those that want the running tools cancelled."""
+    """The errors after which running tools are cancelled, and not waited for."""
     misfit_errors: tuple[type[Exception], ...] = ()
-    """Those for a call that no tool takes."""
+    """The errors for a call that no tool accepts."""
 
     @abstractmethod
     def is_prompt(self, message: Any) -> bool:
-        """Whether it is a user's."""
+        """Whether the message is a user's."""
 
     def has_summary(self, message: Any) -> bool:
-        """Whether it holds a compaction of the messages before it."""
+        """Whether the message holds a compaction of the messages before it."""
         return False
 
     @abstractmethod
     def said(self, role: str, content: Any) -> Any:
-        """The message of a "user" or the "assistant"."""
+        """Build a message with this content. ``role`` is "user" or "assistant"."""
 
     @abstractmethod
     def text(self, words: str) -> Any:
-        """A part of a user's content."""
+        """Build a text part for the content of a user's message."""
 
     @abstractmethod
     def file(self, name: str, media_type: str, base64: str) -> Any:
-        """The same for an image or a PDF."""
+        """Build an image or PDF part for the content of a user's message."""
 
     @abstractmethod
     def words_in(self, response: Any) -> str:
@@ -87,9 +89,10 @@ class Dialect(ABC):
 
     @abstractmethod
     def split(self, message: Any) -> Iterator[Any]:
-        """Each ``Result`` in a message, and then what is left of it for a later turn, if any.
+        """Yield each ``Result`` in a message, then any rest of it that later turns need.
 
-        Files are only named in these, and the agent's instructions are gone.
+        In what is yielded, files are replaced by their names, and the agent's instructions are left
+        out.
         """
 
     @abstractmethod
@@ -98,33 +101,40 @@ class Dialect(ABC):
 
     @abstractmethod
     def answers(self, results: list[tuple[Asked, Result]]) -> list[Any]:
-        """The messages that give these results."""
+        """Build the messages that give the model these results, each paired with its call."""
 
     @abstractmethod
     def named(self, content: Any) -> Any:
         """A prompt's or a result's content, with a name in the place of each file."""
 
     def parts(self, messages: list[Any]) -> list[Any]:
-        """All that ``split`` gives for these messages."""
+        """Return all that ``split`` yields for these messages, as one list."""
         return [part for message in messages for part in self.split(message)]
 
     def tool_record_of_0_2(self, stored: Any) -> dict[str, Any]:
-        """From a tool's step as that release stored it."""
+        """Convert a tool's step, as release 0.2 stored it, to a ``Record``."""
         return {"result": stored}
 
     def joined(self, messages: list[Any]) -> list[Any]:
-        """A history as the framework can send it."""
+        """Make a history's messages fit for the framework to send.
+
+        By default they are unchanged.
+        """
         return messages
 
 
 def file_name(kind: str, address: str | None = None) -> str:
-    """Of a link only the last part is shown, since the rest may be a secret."""
+    """Return the placeholder text for a file that is not sent to the model.
+
+    Of a link only the last part is shown, since the rest may be a secret.
+    """
     is_inline = not address or address.startswith("data:")
     name = "" if is_inline else urlsplit(address or "").path.rpartition("/")[2][-100:]
     return f"[{f'{kind} {name}'.strip()}, not attached here]"
 
 
 def as_text(value: Any) -> str:
+    """Return a string as it is, and any other value as JSON text."""
     return value if isinstance(value, str) else dump(value)
 
 
@@ -135,7 +145,7 @@ def clip(text: str, length: int) -> str:
 
 
 def encodable(value: Any) -> Any:
-    """JSON with "?" for each half of an emoji, which no API takes."""
+    """Return JSON with "?" for each lone surrogate (half of an emoji), which no API accepts."""
     if isinstance(value, str):
         return value if value.isascii() else value.encode(errors="replace").decode()
     if isinstance(value, dict):

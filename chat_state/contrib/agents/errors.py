@@ -1,4 +1,4 @@
-"""The errors that an agent's run treats in a way of its own."""
+"""The errors that get special handling in an agent's run."""
 
 from django.db import InterfaceError, OperationalError
 
@@ -21,6 +21,6 @@ _OURS = (CannotReplay, OverBudget, LeaseLost, StoreUnavailable, InterfaceError, 
 
 
 def must_reach_the_turn(error: BaseException) -> bool:
-    """Whether a tool's error is one, such as an outage, that the model must not be shown."""
+    """Whether a tool's error, such as an outage, must be raised and not shown to the model."""
     is_busy = causes.cause_in_a_tool(error) == "busy"
     return is_busy or retry.is_outage(error) or isinstance(error, _OURS)

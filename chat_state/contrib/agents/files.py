@@ -20,12 +20,15 @@ _MAX_FILES = 20
 _SIZE_OF_BYTES = 5000
 # With less room than this, an earlier file is not even downloaded.
 _LEAST_ROOM = 1000
-# After so many attempts, a turn no longer waits for the host of an earlier message's file.
+# After this many attempts, a turn no longer waits for the host of an earlier message's file.
 _ATTEMPTS_FOR_EARLIER = 2
 
 
 class FileReader:
-    """Reads files for one request: at most 20, and as many bytes as one download. It blocks."""
+    """Downloads files for one model request, and turns them into parts of a prompt.
+
+    It reads at most 20 files, and in all as many bytes as one download may have. It blocks.
+    """
 
     def __init__(self, thread: Thread, dialect: Dialect) -> None:
         self._thread, self._dialect = thread, dialect
@@ -34,7 +37,11 @@ class FileReader:
         """How many more characters the files may take. Text past that is cut."""
 
     def parts(self, files: Sequence[File], *, is_earlier: bool) -> list[Any]:
-        """Of a prompt. ``is_earlier`` is False for the files of the message that is answered."""
+        """Return the prompt parts for these files.
+
+        A file that cannot be shown is only named. ``is_earlier`` is False for the files of the
+        message that is being answered.
+        """
         return [part for file in files for part in self._parts_or_name(file, is_earlier)]
 
     def _parts_or_name(self, file: File, is_earlier: bool) -> list[Any]:
@@ -43,7 +50,7 @@ class FileReader:
         try:
             return self._parts(file, is_earlier)
         except (InvalidValue, ImproperlyConfigured, *outages) as error:
-            return [self._dialect.text(f"[{_sent(file)}, which you cannot see. {error}]")]
+            return [self._dialect.text(f"[{_describe(file)}, which you cannot see. {error}]")]
 
     def _parts(self, file: File, is_earlier: bool) -> list[Any]:
         if _kind(file).startswith(_NEVER_TEXT):
@@ -60,7 +67,7 @@ class FileReader:
         if text is not None:
             text = clip(text, max(self.room, 0))
             self.room -= len(text)
-            return [self._dialect.text(f"[{_sent(file)}. Its text follows.]\n{text}")]
+            return [self._dialect.text(f"[{_describe(file)}. Its text follows.]\n{text}")]
         self.room -= _SIZE_OF_BYTES * is_earlier
         encoded = self._dialect.file(file.name[:200], kind, b64encode(content).decode())
         return [self._dialect.text(f"[They sent {file.name[:200]!r}.]"), encoded]
@@ -75,12 +82,15 @@ class FileReader:
 
 
 def names(files: Sequence[File]) -> str:
-    """For a history in plain text."""
-    return "\n".join(f"[{_sent(file)}, which you cannot see.]" for file in files)
+    """Return a line that names each file, for a history in plain text."""
+    return "\n".join(f"[{_describe(file)}, which you cannot see.]" for file in files)
 
 
 def _read(content: bytes, claimed: str) -> tuple[str, str | None]:
-    """Its type, and its text unless it is sent as bytes. Providers refuse a type that is wrong."""
+    """Return a file's media type, and its text unless the file is sent as bytes.
+
+    The type is detected from the content first, since providers refuse a wrong one.
+    """
     found = chardet.detect(content, prefer_superset=True, max_bytes=len(content) or 1)
     for kind in (found["mime_type"], claimed):
         if content and kind in _SENT_AS_BYTES:
@@ -94,7 +104,7 @@ def _kind(file: File) -> str:
     return file.media_type.partition(";")[0].strip().lower()[:100]
 
 
-def _sent(file: File) -> str:
+def _describe(file: File) -> str:
     return f"They sent {file.name[:200]!r} ({_kind(file)})"
 
 

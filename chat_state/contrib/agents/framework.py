@@ -18,11 +18,17 @@ AgentT = TypeVar("AgentT")
 
 
 class Framework(Dialect, Generic[AgentT]):
-    """A subclass translates messages, as ``Dialect`` says, and runs an agent in ``answer``."""
+    """The base class that connects an agent framework to turns.
+
+    A subclass translates messages, as ``Dialect`` says, and runs an agent in ``answer``.
+    """
 
     @abstractmethod
     async def answer(self, run: Run, agent: AgentT, options: dict[str, Any]) -> Reply:
-        """End with ``run.answer``. ``options`` are the caller's for the framework's own run."""
+        """Run the agent through ``run.answer``, and return the reply that it gives.
+
+        ``options`` are the caller's keyword arguments for the framework's own run.
+        """
 
     def prompt_as_json(self, prompt: Sequence[Any] | str) -> Any:
         """The caller's ``prompt``, as the content of a user's message."""

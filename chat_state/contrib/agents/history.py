@@ -19,7 +19,7 @@ from chat_state.runtime.transcripts import public
 from chat_state.stores.records import Entry
 
 CLEAR = "clear"
-"""In the place of an entry's messages, it hides all before it."""
+"""A marker stored instead of an entry's messages. It hides all earlier entries from the model."""
 _SHORT_COUNT, _SHORT_SIZE = 10, 20_000
 _LEAST_GROWTH = 12
 _GIVEN_UP = "[That request was cancelled. Nothing more is to be done about it, unless asked anew.]"
@@ -31,26 +31,35 @@ class Window(NamedTuple):
     """How much of a conversation a model is told."""
 
     entries: int
-    """The least, of those that people read. Tool calls and the turn's own messages come on top."""
+    """The least number of entries, counting those that people read.
+
+    Tool calls and the turn's own messages come on top.
+    """
     size: int
-    """The most characters."""
+    """The most characters that the history may have."""
     is_plain: bool = False
 
     def short(self, count: int = 0, size: int = 0) -> "Window":
-        """Plain text, and only a little more than so much."""
+        """Return a plain-text window, a little larger than ``count`` entries and ``size``.
+
+        It is never larger than this window.
+        """
         return Window(
             min(self.entries, count + _SHORT_COUNT), min(self.size, size + _SHORT_SIZE), True
         )
 
     @property
     def most_entries(self) -> int:
-        """A history grows to this before it is cut, so that providers' caches keep its start."""
+        """The number of entries that a history may grow to before it is cut.
+
+        Between cuts the history's start stays the same, so providers' caches keep it.
+        """
         may_grow = self.entries and not self.is_plain
         return self.entries + (max(self.entries, _LEAST_GROWTH) if may_grow else 0)
 
 
 class History:
-    """One read of what a model is told of a conversation."""
+    """Reads a conversation's transcript as the messages to send to a model, within a window."""
 
     def __init__(
         self,
@@ -61,28 +70,33 @@ class History:
         reader: files.FileReader | None = None,
         first_turn: str = "",
     ) -> None:
-        """``reader`` has read the turn's own files. ``first_turn`` began the run."""
+        """Prepare a read that leaves out the entries for which ``skip`` is true.
+
+        ``reader`` has read the turn's own files. ``first_turn`` is the turn that began the run.
+        """
         self._reader, self._first_turn = reader or files.FileReader(thread, dialect), first_turn
         self._thread, self._dialect, self._window, self._skip = thread, dialect, window, skip
         self._standing: dict[str, Note] = {}
         """By run: its newest note that says where its calls without a result stand."""
         self._answered: set[str | None] = set()
         self.own_messages = 0
-        """How many of the turn's own it has."""
+        """How many of the current turn's own messages the history has."""
         self.cuts: dict[str, float] = {}
-        """The times at which it starts, and from which its results are whole. The next read
-        begins with those of the newest entry that has ``data_for_next_read``."""
+        """The times at which the history starts ("start"), and its results are whole ("whole").
+
+        The next read begins with the cuts of the newest entry that has ``data_for_next_read``.
+        """
 
     async def read(self) -> list[Any]:
-        """The framework's messages."""
+        """Return the history as the framework's messages, oldest first."""
         return await run_on_loop(self._read)
 
     def data_for_next_read(self) -> dict[str, Note]:
-        """For the ``data`` of the entry with the answer."""
+        """Return ``data`` for the answer's entry, so that the next read keeps the same cuts."""
         return {AGENT_NOTE: {"cuts": self.cuts}} if self.cuts else {}
 
     def _read(self) -> list[Any]:
-        """Words get their full length back before results do."""
+        """Build the messages. Spare room goes first to words, then to results, then to files."""
         pieces = self._thread.effects.log.read(self._newest_first)
         spare = self._window.size - sum(piece.room for piece in pieces)
         spare = _restore([piece for piece in pieces if not piece.result], spare)
@@ -93,7 +107,10 @@ class History:
         return self._dialect.joined([*messages_of(pieces, self._dialect, self._standing_of)])
 
     def _restore_results(self, results: list[Piece], spare: int) -> int:
-        """When they no longer fit, enough are shortened to leave half of the room free."""
+        """Give results their full length back, and return the room that is left.
+
+        When they do not all fit, enough stay shortened to leave half of the room free.
+        """
         since = self.cuts.get("whole", 0)
         whole = [each for each in results if each.at >= since and 0 < each.cut_off <= spare]
         if sum(each.cut_off for each in whole) > spare:
@@ -104,7 +121,7 @@ class History:
         return _restore(whole, spare)
 
     def _with_remarks(self, pieces: list[Piece]) -> list[Piece]:
-        """After each turn whose message the model must not act on, it is told so."""
+        """Add a remark after each turn whose message the model must not act on."""
         open_ = [p for p in pieces if p.speaker and p.turn not in self._answered]
         remarks = dict.fromkeys(answered_elsewhere(self._thread, open_), _ELSEWHERE)
         remarks |= {piece.turn: _GIVEN_UP for piece in pieces if piece.is_given_up}
@@ -116,7 +133,11 @@ class History:
         return remarked
 
     def _add_files(self, pieces: list[Piece], spare: int) -> None:
-        """After an approval, the run's own files have the room that they had before it."""
+        """Turn the pieces' files into messages.
+
+        Earlier files share the ``spare`` room. After an approval, the run's own files have the room
+        that they had before it.
+        """
         for is_earlier, room in ((False, self._window.size), (True, spare)):
             self._reader.room = room
             for piece in pieces:
@@ -125,9 +146,10 @@ class History:
                     piece.messages = [self._dialect.said("user", parts)]
 
     def _newest_first(self) -> list[Piece]:
-        """Back to where the last history started, if that fits when all are shortened.
+        """Return the history's pieces, newest first.
 
-        If not, it is cut to what is enough: the window's ``entries``, or half of its ``size``.
+        They go back to where the last history started, if that fits when all are shortened. If not,
+        they are cut to what is enough: the window's ``entries``, or half of its ``size``.
         """
         window, pieces, count, size = self._window, list[Piece](), 0, 0
         self.own_messages, self.cuts, enough = 0, {}, None
@@ -164,7 +186,10 @@ class History:
         return pieces
 
     def _entries(self) -> Iterator[tuple[Entry, TranscriptEntry, Note]]:
-        """Without the words of the turns that were refused, and not answered later."""
+        """Yield the entries and their notes, newest first.
+
+        The user's words are left out for each turn that was refused, and not answered later.
+        """
         is_left_out: dict[str | None, bool] = {self._thread.turn_id: False}
         self._answered = {self._thread.turn_id, self._first_turn}
         stored = self._thread.effects.entries.newest_first(
@@ -211,7 +236,7 @@ class History:
         return Piece(run, messages=[] if is_plain else messages, calls=calls, room=size, size=size)
 
     def _old_messages(self, entry: TranscriptEntry) -> Any:
-        """Those that the entry holds in the framework's own form, as a ``Session`` stores them."""
+        """Return an entry's messages in the framework's own form, as a ``Session`` stores them."""
         return entry.data.get(self._dialect.name) if isinstance(entry.data, dict) else None
 
     def _split(self, messages: Any) -> list[Any]:
@@ -230,7 +255,7 @@ class History:
 
 
 def _restore(pieces: list[Piece], spare: int) -> int:
-    """Give each that fits its full length back. Returns what is then spare."""
+    """Give each piece its full length back if that fits. Return the room that is left."""
     for piece in pieces:
         if piece.cut_off <= spare:
             spare, piece.room = spare - piece.cut_off, piece.size

@@ -1,6 +1,6 @@
-"""A run's transcript entries. It writes them as it goes, since a stopped turn cannot write.
+"""Writes a run's transcript entries as the run goes, since a stopped turn cannot write.
 
-Each has a note in its ``data``, with ``parts`` that are the framework's messages or results, and
+Each entry has a note in its ``data``, whose ``parts`` are the framework's messages or results, and
 perhaps a ``mark``. Calls and results are separate entries, which ``history`` pairs.
 """
 
@@ -20,7 +20,7 @@ from chat_state.runtime.transcripts import public
 T = TypeVar("T")
 Note = dict[str, Any]
 ROLE = "tool"
-"""Of all but the entry with a run's reply."""
+"""The role of every entry that a run writes, except the one with its reply."""
 PROMPT, COMPACTED, LEFT_OUT, SHORT = "prompt", "compacted", "left out", "short"
 """The marks: for ``prompt=``, for messages that stand for all before them, for a turn whose words
 were refused, and for a reply to a short history."""
@@ -36,7 +36,10 @@ def parts_of(note: Note) -> list[Any]:
 
 
 class Notes:
-    """``written`` has the keys of the notes that the run made in its earlier turns."""
+    """Writes one run's requests, responses and results into the transcript, each once.
+
+    ``written`` has the keys of the notes that the run made in its earlier turns.
+    """
 
     def __init__(
         self, thread: Thread, dialect: Dialect, run_id: str, written: Iterable[str], size: int
@@ -44,14 +47,17 @@ class Notes:
         self._thread, self._dialect, self._size = thread, dialect, size
         self._run_id, self.written = run_id, set(written)
         self._calls: dict[str, tuple[int, Call]] = {}
-        """By id: the number of the newest response with that call, and the call."""
+        """By call id: the number of the newest response with that call, and the call."""
         self._held: tuple[str, list[Any]] | None = None
         self._earlier = frozenset(self.written)
         self.writing: Writing | None = None
-        """If the run is streamed. It is shown all that the run's earlier turns have not shown."""
+        """The draft of a streamed run. It gets all that the run's earlier turns have not shown."""
 
     async def response(self, number: int, messages: list[Any]) -> None:
-        """One with no call is held back, as it may be the reply, or a guardrail may refuse it."""
+        """Write a model's response, and add it to the draft of a streamed run.
+
+        A response with no call is held back, as it may be the reply, or a guardrail may refuse it.
+        """
         await self.release()
         calls = [each for message in messages for each in self._dialect.calls_in(message)]
         self._calls |= {each.id: (number, each.call) for each in calls}
@@ -71,7 +77,7 @@ class Notes:
             await self.writing.keep_response(number, words, by_id)
 
     async def request(self, number: int, messages: list[Any]) -> None:
-        """What the framework sends in answer to that response."""
+        """Write what the framework sends to the model in answer to response ``number``."""
         await self.release()
         parts = self._dialect.parts(messages)
         for result in parts:
@@ -81,7 +87,10 @@ class Notes:
             await self.write(f"request {number}", rest)
 
     async def result(self, result: Result) -> None:
-        """The first for each call counts. No history could hold more of it than ``size``."""
+        """Write a call's result, unless the call has one already.
+
+        The result is clipped to ``size``, since no history could hold more of it.
+        """
         if result.id in self._calls:
             number, call = self._calls[result.id]
             kept = result
@@ -93,7 +102,10 @@ class Notes:
                 await self.writing.result(shown_id(self._run_id, number, result.id), result)
 
     async def _write_result(self, key: str, result: Result, number: int, call: Call) -> None:
-        """It quotes its call, in case a cap parts the two. Arguments that were deleted stay so."""
+        """Write a result that quotes its call, in case the transcript's cap removes the call.
+
+        If the call's entry is gone, only the tool's name is quoted: deleted arguments stay deleted.
+        """
         effects, wanted = self._thread.effects, (self._run_id, f"response {number}")
 
         def id_of_response() -> str:
@@ -111,12 +123,13 @@ class Notes:
             await self.write(key, [result], call=call.name)
 
     async def release(self) -> None:
+        """Write the response that was held back, if any."""
         if held := self._held:
             self._held = None
             await self.messages(*held)
 
     async def compacted(self, key: str, messages: list[Any]) -> None:
-        """These messages stand for the whole conversation so far, in later turns."""
+        """Write messages that stand for the whole conversation so far, in later turns."""
         await self.messages(f"compacted {key}", messages, mark=COMPACTED)
 
     async def messages(self, key: str, messages: list[Any], **note: Any) -> None:
@@ -128,7 +141,10 @@ class Notes:
     async def write(
         self, key: str, parts: Sequence[Any] = (), needs: str = "", **note: Any
     ) -> bool:
-        """False if it ``needs`` another entry, by its id, that is gone."""
+        """Write a note once for each key.
+
+        Return False if the entry with the id ``needs`` is gone.
+        """
         if key in self.written:
             return True
         self.written.add(key)
@@ -136,12 +152,15 @@ class Notes:
         return await self._append(partial(append, needs=needs), parts, note | {"key": key})
 
     async def reply(self, text: str, **note: Any) -> None:
-        """The entry that people read. It has the response that was held back, if any."""
+        """Write the entry that people read. It has the response that was held back, if any."""
         parts = self._dialect.parts(self._held[1] if self._held else [])
         await self._append(partial(self._thread.transcript.append, text), parts, note)
 
     def remove_if_outdated(self) -> None:
-        """Call this after storing anything that may quote the conversation. It blocks."""
+        """Remove this turn's summaries if an edit or a deletion has made them outdated.
+
+        Call this after storing anything that may quote the conversation. It blocks.
+        """
         setup, conversation, _, log = self._thread.effects.context
         log.read(partial(summaries.remove_if_outdated, setup.storage, conversation, log.turn_id))
 

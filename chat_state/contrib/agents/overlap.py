@@ -9,10 +9,11 @@ from chat_state.stores.records import EntryQuery
 
 
 def answered_elsewhere(thread: Thread, messages: Sequence[Piece]) -> set[str | None]:
-    """The ids of their turns. None of these messages has an answer that this turn can see.
+    """Return the turn ids of the messages that another turn is answering, or has answered.
 
-    A turn sees no entry that is newer than its start, so the other may even have finished. Turns
-    are read before entries, since an answer is written before its turn ends.
+    None of ``messages`` has an answer that this turn can see. A turn sees no entry that is newer
+    than its start, so the other may even have finished. Turns are read before entries, since an
+    answer is written before its turn ends.
     """
     setup, conversation, _, _ = thread.effects.context
     ids = {piece.turn for piece in messages if piece.turn}

@@ -12,7 +12,10 @@ SHORT_RESULT = 1000
 
 @dataclass
 class Piece:
-    """Words, the framework's messages, or a result. ``room`` is how many characters it may have."""
+    """One item of a history: words, the framework's messages, or a tool's result.
+
+    ``size`` is its full length in characters, and ``room`` is how many it may have.
+    """
 
     run: str = ""
     role: str = ""
@@ -21,22 +24,24 @@ class Piece:
     messages: list[Any] = field(default_factory=list)
     calls: list[Asked] = field(default_factory=list)
     files: list[File] = field(default_factory=list)
-    """Those of an earlier message, which become its ``messages`` if there is room."""
+    """The files of an earlier message, which become the piece's ``messages`` if there is room."""
     turn: str | None = None
     at: float = 0
-    """When its entry was written."""
+    """When the piece's entry was written."""
     is_given_up: bool = False
     result: Result | None = None
     call: str = ""
-    """How the call of that result reads."""
+    """The call that ``result`` answers, as text."""
     room: int = 0
     size: int = 0
 
     @property
     def cut_off(self) -> int:
+        """How many of the piece's characters do not fit into its ``room``."""
         return self.size - self.room
 
     def shown(self) -> Result | None:
+        """Return the piece's result, if any, clipped to its ``room``."""
         if self.result and self.room < self.size:
             return Result(self.result.id, clip(as_text(self.result.value), self.room))
         return self.result
@@ -45,7 +50,7 @@ class Piece:
 def messages_of(
     pieces: list[Piece], dialect: Dialect, standing: Callable[[str], str]
 ) -> Iterator[Any]:
-    """``standing`` says, for a run, why its calls have no result.
+    """Yield the framework's messages. ``standing(run)`` says why a run's calls have no result.
 
     A result follows its call, wherever its entry is. If the call is not sent, both become text.
     """
@@ -79,11 +84,15 @@ def messages_of(
 
 
 def reading(asked: Asked) -> str:
+    """Return a call as text, clipped if it is long."""
     return clip(str(asked.call), SHORT_RESULT)
 
 
 def _pair(pieces: list[Piece]) -> tuple[dict[tuple[int, str], Result], set[int]]:
-    """A result belongs to the last call before it that has its run and its id."""
+    """Pair results with calls: each belongs to the last call before it with its run and its id.
+
+    Return the results by ``(id(calling piece), call id)``, and the ``id()`` of each unpaired piece.
+    """
     callers: dict[tuple[str, str], Piece] = {}
     results, unpaired = {}, set()
     for piece in pieces:

@@ -17,7 +17,7 @@ class Call(NamedTuple):
 
 
 def shown_id(run_id: str, number: int | str, call_id: str) -> str:
-    """The id that a page has for a call in that response. A provider's own ids may repeat."""
+    """Return a page's id for a call in response ``number``. A provider's own ids may repeat."""
     return f"{run_id}-{number}-{call_id}"
 
 
@@ -30,7 +30,7 @@ def _printable(text: str) -> str:
 
 
 def call_of(name: str, arguments: Any) -> Call:
-    """From arguments as a provider sends them, which is mostly JSON text."""
+    """Build a ``Call`` from arguments as a provider sends them, which is mostly JSON text."""
     try:
         return Call(
             name, json.loads(arguments or "{}") if isinstance(arguments, str | None) else arguments
@@ -41,7 +41,7 @@ def call_of(name: str, arguments: Any) -> Call:
 
 @dataclass(frozen=True)
 class Usage:
-    """What one turn's part of a run asked of the model. A run's parts add up to its whole."""
+    """The model requests and tokens of one turn of a run. Its turns add up to the run's total."""
 
     requests: int = 0
     input_tokens: int = 0
@@ -50,7 +50,7 @@ class Usage:
 
 @dataclass(frozen=True)
 class Reply:
-    """What to post. It is in the transcript already."""
+    """The agent's answer or question, for the handler to post. It is in the transcript already."""
 
     text: str
     buttons: dict[str, str] = field(default_factory=dict)

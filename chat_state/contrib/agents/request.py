@@ -21,7 +21,10 @@ _SIZE_OF_A_FILE, _BASE64 = 5000, re.compile(r"(data:[^,]*,)?[\w+/-]*=*", re.ASCI
 
 
 class Request:
-    """Use it with ``async with``. Call ``heard`` for each piece of a stream, and then ``used``."""
+    """Checks the budget before one model request, and records its usage afterwards.
+
+    Use it with ``async with``. Call ``heard`` for each piece of a stream, and then ``used``.
+    """
 
     def __init__(
         self,
@@ -37,20 +40,23 @@ class Request:
         self._tokens: Tokens | None = None
 
     def heard(self, text: str) -> None:
-        """The model has written this. It is what an estimate is made from."""
+        """Count more text that the model has written, to estimate usage if none is reported."""
         self._heard += len(text)
 
     def heard_in_all(self, text: str) -> None:
-        """The same, for a framework that keeps all that has been written so far."""
+        """Like ``heard``, but ``text`` is all that the model has written so far."""
         self._heard = len(text)
 
     def used(self, tokens: Tokens, model: str | None = None) -> None:
-        """What the provider has billed. ``model`` says which one answered, if several could."""
+        """Note the tokens that the provider has billed.
+
+        ``model`` says which one answered, if several could.
+        """
         self._model = model or self._model
         self._tokens = tokens if any(tokens) else None
 
     async def begin(self) -> None:
-        """Raises ``OverBudget`` if the request must not be made."""
+        """Check the budget. Raises ``OverBudget`` if the request must not be made."""
 
         def check() -> None:
             self._spending.check(*self._models)
@@ -60,7 +66,7 @@ class Request:
         await run_on_loop(check)
 
     async def end(self, error: BaseException | None = None) -> None:
-        """Record it, even if the turn has been cancelled."""
+        """Record the request's usage, even if the turn has been cancelled."""
         if error is not None:
             name_service(error, self._models[0])
         if self._tokens or error is None or self._heard or _was_under_way(error):

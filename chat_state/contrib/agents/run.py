@@ -49,7 +49,7 @@ _NOT_KEPT = "This call ran, but its result could not be kept."
 
 
 class RunOptions(NamedTuple):
-    """Those of ``run`` that are ours."""
+    """The options of ``run`` and ``stream`` that are not passed on to the framework."""
 
     prompt: Any
     history: int
@@ -61,7 +61,10 @@ class RunOptions(NamedTuple):
 
 
 class Run:
-    """What ``Framework.answer`` is given. It has the run's history, steps, notes and approvals."""
+    """One run of an agent, with its history, steps, notes and approvals.
+
+    ``Framework.answer`` is given one.
+    """
 
     def __init__(
         self,
@@ -71,7 +74,7 @@ class Run:
         options: RunOptions,
         writing: Writing | None,
     ) -> None:
-        """The ``prompt`` of the options is JSON here."""
+        """``options.prompt`` must have been converted to JSON already."""
         if isinstance(event, Notice) and not options.prompt:
             options = options._replace(prompt=_NOTICE.format(event.name, dump(event.data)))
         self.thread, self._event, self._dialect, self._options = thread, event, dialect, options
@@ -92,25 +95,38 @@ class Run:
         self._first_turn = carried.get("turn") or thread.turn_id or ""
         self._reader = files.FileReader(thread, dialect)
         self._own_files: list[Any] = []
-        """As parts of a user's content. No entry has them, so they go when their message does."""
+        """The files of the turn's messages, as parts of a user's content.
+
+        No entry stores these parts, so they go when their message does.
+        """
         self.is_requesting = False
         """Whether the agent's last request has got no response."""
         self._has_response = False
         self.allows_stop_later = bool(carried)
         """Whether a click's turn may be stopped once its approved calls have returned."""
         self.steps_quote_history = False
-        """If so, an edit or a deletion in the conversation withdraws the run's approval."""
+        """Whether the steps may quote the conversation.
+
+        If so, an edit or a deletion in the conversation withdraws the run's approval.
+        """
         self._cuts: Note = {}
         self.state = KeptState(thread, f"{dialect.name} {options.name}")
         self.cache_key = thread.effects.context.conversation.id
-        """It is the same in all of the conversation's turns, and tells a provider nothing of it."""
+        """A key for prompt caches.
+
+        It is the same in all of the conversation's turns, and tells a provider nothing about the
+        conversation.
+        """
         self.default_question: Callable[[list[Call]], str] = question
         retry = self._setup.rules.retry
         self.is_retried = bool(retry and retry.attempts > 1)
-        """If so, the provider's client should not retry too."""
+        """Whether a failed turn is retried. If so, the provider's client should not retry too."""
 
     async def answer(self, invoke: Invoke) -> Reply:
-        """``invoke`` may be called twice: again with a short history, if the first is refused."""
+        """Run the agent on the history with ``invoke``, and return its answer or its question.
+
+        If the provider refuses the history, ``invoke`` is called again with a short one.
+        """
         if self.approvals.not_run and self.thread.attempt == 1:
             await self.thread.acheck_budget()  # Or nobody would be told that the calls have run.
         if sent := self._sent_files():
@@ -135,15 +151,16 @@ class Run:
     # For the framework's module
 
     def request(self, models: Sequence[str], sent: object, *, is_main: bool = True) -> Request:
-        """A new request to a "provider:model", or to the first of several that answers.
+        """Return a ``Request`` to a "provider:model", or to the first of several that answers.
 
-        ``sent`` has its messages, for an estimate. One of a tool's or a guardrail's is not main.
+        ``sent`` has its messages, for an estimate. ``is_main`` is False for a request that a tool
+        or a guardrail makes.
         """
         hooks = (self._on_request, self._on_response) if is_main else ()
         return Request(self.thread, models, sent, *hooks)
 
     def shortened(self, result: Any) -> Any:
-        """A tool's result, as little as it is once a provider has refused the history."""
+        """Return a tool's result, shortened if a provider has refused the full history."""
         return (
             self.steps.shortened({"result": result})["result"] if self._window.is_plain else result
         )
@@ -158,7 +175,7 @@ class Run:
         self.is_requesting, self._has_response = False, True
 
     async def find_response(self, key: str) -> Record | None:
-        """What ``steps.keep`` has kept of a response under this key, in an earlier try."""
+        """Return the response that ``steps.keep`` stored under this key earlier, or None."""
         if (record := await self.steps.find(key)) is None:
             return None
         if "not_kept" in record:
@@ -167,26 +184,27 @@ class Run:
         return record
 
     async def count_other_requests(self, count: int, tokens: Tokens, cost: Decimal | None) -> None:
-        """For those of an agent inside a tool, if only their sum is known."""
+        """Record the usage of an agent inside a tool, when only its requests' sum is known."""
         record = self.thread.effects.spending.record
         await run_on_loop(record, "(in a tool)", tokens, cost=cost, requests=count)
 
     @staticmethod
     def executor() -> Executor:
-        """For the user's sync functions, which can then use the ORM as a handler does."""
+        """Return an executor in which the user's sync functions can use the ORM as handlers do."""
         return UserCodeExecutor()
 
     @staticmethod
     async def call(fn: Callable[[], Any]) -> Any:
-        """Call one such function."""
+        """Call a sync function of the user's, so that it can use the ORM as a handler does."""
         return await run_on_loop(call_user, fn)
 
     async def tool(
         self, key: str, work: Callable[[], Awaitable[Record]], call_id: str | None = None
     ) -> tuple[Record, bool]:
-        """A call's record, and whether ``work`` has just given it whole.
+        """Run a tool call once, as a step.
 
-        With a ``call_id``, its result goes into the transcript.
+        Return its record, and whether that is fresh. A fresh record has just come from ``work``,
+        and is not shortened. With a ``call_id``, the call's result goes into the transcript.
         """
         is_new = not await self.steps.find(key)
 
@@ -206,9 +224,10 @@ class Run:
         return shown, is_new and shown is record
 
     async def refusals(self, calls: Mapping[str, Call]) -> dict[str, str | None]:
-        """For calls that need approval, by their keys: None, or what to tell the model instead.
+        """Return, by key, None for each call that may run, or else what to tell the model.
 
-        If nobody has decided yet, it raises an error that ends the run with the question.
+        The calls are those that need approval. If nobody has decided yet, this raises an error that
+        ends the run with the question.
         """
         undecided = {
             key: call
@@ -220,7 +239,7 @@ class Run:
             raise NeedsApproval(undecided)
         return {key: self.approvals.refusal(key) for key in calls}
 
-    # The start
+    # Building the prompt
 
     def _own_messages(self) -> list[Message]:
         event = self._event
@@ -282,7 +301,10 @@ class Run:
             await self.notes.write(f"decision {len(self.approvals.decisions)}", unanswered=standing)
 
     async def _try_twice(self, invoke: Invoke, messages: list[Any]) -> Any:
-        """The second try replays what the first has done."""
+        """Invoke the agent, and again with a short history if the provider refuses a request.
+
+        The second try replays what the first has done.
+        """
         try:
             return await invoke(messages)
         except Exception as error:
@@ -293,7 +315,7 @@ class Run:
                 raise
         return await invoke(short)
 
-    # The end
+    # Ending the run
 
     async def _ask(self, calls: Mapping[str, Call]) -> Reply:
         in_browser = self.client.keys_among(calls)
@@ -355,7 +377,10 @@ class Run:
         raise error
 
     def _objects_to_the_words(self, error: Exception, cause: causes.Cause | None) -> bool:
-        """A guard of the user's own can raise anything, before the first request."""
+        """Whether the error rejects the user's words, which later histories then leave out.
+
+        A guard of the user's own can raise anything, before the first request.
+        """
         if isinstance(error, self._dialect.guard_errors):
             return True
         if self.is_requesting:

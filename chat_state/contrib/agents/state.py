@@ -1,6 +1,6 @@
 """What an agent keeps from turn to turn, beside its messages.
 
-It is in the note of each answer, so it goes back with the transcript after an edit.
+The state is in the note of each answer, so an edit rolls it back with the transcript.
 """
 
 from typing import Any
@@ -13,25 +13,28 @@ from chat_state.runtime.transcripts import public
 from chat_state.stores.codec import dump
 from chat_state.stores.records import Entry
 
-# A large state stays only in so many of the newest answers. Else one that grows with each turn
+# A large state stays only in the newest _COPIES answers. Otherwise one that grows with each turn
 # would take room in the square of their number.
 _LARGE, _COPIES = 2000, 5
 
 
 class KeptState:
-    """JSON, for one framework and one run's ``name``."""
+    """The JSON that an agent keeps between turns, for one framework and one run's ``name``."""
 
     def __init__(self, thread: Thread, owner: str) -> None:
         self._effects, self._owner = thread.effects, owner
         self.note: Note = {}
-        """For the entry with the answer."""
+        """The fields to add to the note of the answer's entry."""
 
     async def read(self) -> dict[str, Any]:
-        """As of the newest answer that has any. It also removes the oldest copy of a large one."""
+        """Return the state of the newest answer that has any.
+
+        This also removes the oldest copy of a large state.
+        """
         return await run_on_loop(self._read)
 
     def set(self, state: dict[str, Any]) -> None:
-        """It is kept once the run has its answer."""
+        """Set the state, which is stored once the run has its answer."""
         self.note = {STATE: {self._owner: state}}
 
     def _read(self) -> dict[str, Any]:

@@ -25,12 +25,15 @@ _SHORT_RESULT = 4000
 
 
 def _is_tool(key: str) -> bool:
-    """The key of a step inside another agent's tool starts with that call's, and a slash."""
+    """Whether a step's key is that of a tool call.
+
+    The key of a step of an agent inside a tool starts with that tool call's key and a slash.
+    """
     return key.rpartition(" / ")[2].startswith("tool ")
 
 
 class RunSteps:
-    """``carried`` has those of the run's earlier turns."""
+    """Makes and replays one run's steps. ``carried`` has the steps of the run's earlier turns."""
 
     def __init__(
         self, thread: Thread, name: str, dialect: Dialect, carried: Mapping[str, Any]
@@ -40,21 +43,23 @@ class RunSteps:
         self._tasks: set[asyncio.Task[Any]] = set()
 
     async def find(self, key: str) -> Record | None:
-        """Its record, if this step has been made."""
+        """Return a step's record, or None if the step has not been made."""
         is_made = key in self._stored or self._effects.steps.has_run(f"{self._name}: {key}")
         return await self.keep(key, {}) if is_made else None
 
     async def recall_requests(self, key: str) -> None:
-        """Count those of the agent behind a call, whose run is not replayed."""
+        """Load the requests of the agent behind a call, to count them. Its run is not replayed."""
         for number in count(1):
             if not await self.find(f"{key} / model {number}"):
                 return
 
     async def keep(self, key: str, record: Record) -> Record:
-        """For a request, which does nothing inside its step."""
+        """Store a finished record as a step, as for a request, which runs outside its step."""
         return await self.make(key, lambda: asyncio.sleep(0, record))
 
     async def make(self, key: str, work: Callable[[], Awaitable[Record]]) -> Record:
+        """Run ``work`` as a step unless that step has been made, and return the step's record."""
+
         async def keepable() -> Record:
             record = await work() | {_VERSION: 3}
             try:
@@ -69,22 +74,22 @@ class RunSteps:
         return self._read(key)
 
     def forget(self, key: str) -> None:
-        """No approval need carry this step of the present turn."""
+        """Leave a step of the present turn out of what an approval carries."""
         if key not in self.carried:
             self._stored.pop(key, None)
 
     # Parts of a run that the framework itself never repeats, such as the nodes of a graph
 
     def inside(self, key: str) -> AbstractContextManager[None]:
-        """What the user's code does to its thread in this block belongs to that part."""
+        """Return a block in which the user's writes to the thread belong to the part ``key``."""
         return self._effects.log.inside(f"{self._name}: {key}")
 
     def summary_of(self, key: str) -> Record:
-        """JSON for ``skip``, once the part has ended."""
+        """Return the JSON that ``skip`` needs for a part. Call this once the part has ended."""
         return self._effects.steps.summary_of(f"{self._name}: {key}")
 
     def skip(self, summary: Record) -> None:
-        """In a rerun: the timers, entries and cards of this part stand, though it does not run."""
+        """In a rerun, keep the timers, entries and cards of a part that does not run again."""
         self._effects.steps.skip(summary)
 
     def _read(self, key: str) -> Record:
@@ -94,7 +99,7 @@ class RunSteps:
         return self._dialect.tool_record_of_0_2(stored) if _is_tool(key) else {"result": stored}
 
     def shortened(self, record: Record) -> Record:
-        """A tool's record, as a little plain text. It is the same object if it was that."""
+        """Return a tool's record as short plain text, or the same object if it is that already."""
         result = record.get("result")
         named = self._dialect.named(result)
         if named == result and len(as_text(result)) <= _SHORT_RESULT and "files" not in record:
@@ -102,7 +107,10 @@ class RunSteps:
         return {_VERSION: 3, "result": clip(as_text(named), _SHORT_RESULT)}
 
     def to_carry(self) -> dict[str, Any]:
-        """Sorted, since tools end in any order, and a rerun must ask with the same data."""
+        """Return the steps to store in an approval, with large results shortened to fit.
+
+        They are sorted, since tools end in any order, and a rerun must ask with the same data.
+        """
         stored = dict(sorted(self._stored.items()))
         sizes = {key: len(dump(value).encode()) for key, value in stored.items()}
         excess = sum(sizes.values()) - _ROOM_IN_APPROVAL
@@ -118,6 +126,7 @@ class RunSteps:
     # A framework cancels a call when another fails. It could then have had its effect, unrecorded.
 
     async def to_its_end(self, work: Coroutine[Any, Any, T]) -> T:
+        """Await ``work`` in a task of its own, which goes on if the caller is cancelled."""
         self._tasks.add(task := detach(work))
         task.add_done_callback(self._tasks.discard)
         return await asyncio.shield(task)

@@ -24,7 +24,10 @@ class Stream(LiveReply):
 
     @property
     def reply(self) -> Reply:
-        """As ``run`` returns it, once the stream has ended. Its text is all that was shown."""
+        """The ``Reply``, as ``run`` returns it.
+
+        It exists once the stream has ended, and its text is all that was shown.
+        """
         if self._reply is None:
             raise InvalidValue("The stream has no reply until it has been read to its end.")
         return self._reply
@@ -36,7 +39,10 @@ class Stream(LiveReply):
         return await anext(self._pieces)
 
     def write(self, listener: Listener) -> None:
-        """For ``thread.areply``, which reads a stream so, and ``draft`` after each change."""
+        """Run the agent, and tell ``listener`` of each change.
+
+        ``thread.areply`` reads a stream this way, and calls ``draft`` after each change.
+        """
         call_user(self._write, listener.achanged)
 
     async def _write(self, changed: Changed) -> None:
@@ -47,11 +53,11 @@ class Stream(LiveReply):
         self.buttons = self._reply.buttons
 
     def draft(self) -> Draft:
-        """What there is so far."""
+        """Return the reply as far as it is written."""
         return self._writing.draft()
 
     def show(self, part: ReplyPart) -> None:
-        """For ``thread.show``."""
+        """Add a part, such as a card, to the reply. ``thread.show`` calls this."""
         self._writing.show(part)
 
     @cached_property
@@ -59,7 +65,7 @@ class Stream(LiveReply):
         return self._read()
 
     async def _read(self) -> AsyncIterator[str]:
-        """The run has a task of its own, which waits while the reader does."""
+        """Yield the new text after each change. The run's own task waits while the reader does."""
         has_changed, may_go_on, given = asyncio.Event(), asyncio.Event(), ""
 
         async def changed() -> None:

@@ -13,7 +13,7 @@ from chat_state.stores.typed import Typed
 
 
 def keep_value(value: object) -> dict[str, Any]:
-    """JSON from which ``restore_value`` makes an equal value. It is empty if there is none."""
+    """Return JSON from which ``restore_value`` makes an equal value, or {} if there is none."""
     kind = type(value)
     with suppress(Exception):  # The type's own code can raise anything.
         if isinstance(value, Model):
@@ -27,7 +27,10 @@ def keep_value(value: object) -> dict[str, Any]:
 
 
 def restore_value(kept: dict[str, Any], hint: object = None) -> Any:
-    """Raises ``LookupError`` if it cannot. No module is imported: the type may be ``hint``'s."""
+    """Rebuild a value from what ``keep_value`` returned, or raise ``LookupError``.
+
+    No module is imported: the value's type must be that of ``hint``, or be in a loaded module.
+    """
     try:
         if "row" in kept:
             return next(iter(serializers.deserialize("json", kept["row"]))).object

@@ -17,11 +17,14 @@ Changed = Callable[[], Awaitable[None]]
 
 
 class Writing:
-    """A response with calls stays in the draft. Any other is replaced by the next response."""
+    """Builds the draft of a streamed run from its responses, calls and results.
+
+    A response with calls stays in the draft. Any other is replaced by the next response.
+    """
 
     def __init__(self) -> None:
         self.changed: Changed | None = None
-        """It is set when the stream is read."""
+        """The callback for each change to the draft. It is set when the stream is read."""
         self.client_tools: Collection[str] = ()
         self._parts = PartList()
         self._calls: dict[str, ToolCall] = {}
@@ -43,10 +46,12 @@ class Writing:
         self._is_guarded, self._output_tools = True, output_tools
 
     def draft(self) -> Draft:
+        """Return the text and the parts that have been written so far."""
         parts = self._parts.placed
         return Draft(self._text(), True, parts)
 
     def show(self, part: ReplyPart) -> str:
+        """Add a part at the current end of the text, and return the part's key."""
         return self._parts.add(part, len(self._text()))
 
     def _text(self) -> str:
@@ -60,7 +65,7 @@ class Writing:
     # A response
 
     def begin(self) -> None:
-        """A request is about to be streamed."""
+        """Start a streamed response, which replaces the last one unless that had calls."""
         self._forget_last()
         self._is_streaming, self._length = True, len(self._text())
 
@@ -70,6 +75,7 @@ class Writing:
         self._last, self._last_thoughts = [], set()
 
     async def add(self, words: str) -> None:
+        """Add words of the response that is being streamed. After ``guard`` they are not shown."""
         self._length += len(words)
         check_length(self._length)
         if not self._is_guarded:
@@ -88,7 +94,11 @@ class Writing:
             self._thought_part = part
 
     def note_response(self, number: int, reasoning: str, sources: list[tuple[str, str]]) -> None:
-        """Call this for each whole response. One that is replayed has not been streamed."""
+        """Note the reasoning and the sources of a response.
+
+        Call this for each whole response. A replayed response has not been streamed, so its
+        reasoning is added here.
+        """
         if not self._is_streaming:
             self._forget_last()
         if not self._last_thoughts and number not in self._kept:
@@ -99,7 +109,7 @@ class Writing:
         self._sources[number] = sources
 
     async def keep_response(self, number: int, words: str, calls: dict[str, Asked]) -> None:
-        """One that has calls, of which these are to be shown, by their ids."""
+        """Keep a response that has calls in the draft. ``calls`` are those to show, by id."""
         self._kept = self._kept | {number: "" if self._is_guarded else words}
         self._last, self._last_thoughts = [], set()
         for id_, (name, arguments) in ((id_, asked.call) for id_, asked in calls.items()):
@@ -111,6 +121,7 @@ class Writing:
         await self._tell()
 
     async def result(self, id_: str, result: Result) -> None:
+        """Show a running call as done, failed or denied, as its result says."""
         if (call := self._calls.get(id_)) and call.state == "running":
             if result.is_denied:
                 self._update(call, state="denied")
@@ -127,9 +138,10 @@ class Writing:
     # The end
 
     def end(self, words: str, *, asks: bool, data: Any = None) -> str:
-        """Gives the whole text. If it ``asks`` for approval, the calls with no result wait.
+        """End the draft with ``words``, and return its whole text.
 
-        ``data`` is a structured output.
+        If the reply ``asks`` for approval, the calls with no result wait. ``data`` is a structured
+        output.
         """
         self._last = []
         for call in [each for each in self._calls.values() if each.state == "running"]:

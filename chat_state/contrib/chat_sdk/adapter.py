@@ -16,7 +16,7 @@ def _seconds(milliseconds: int) -> float:
 
 
 def _lifetime(milliseconds: int | None) -> float | None:
-    """To chat-sdk, 0 means for ever."""
+    """Convert a TTL to seconds, or to None for no expiry. To chat-sdk, 0 means for ever."""
     return _seconds(milliseconds) if milliseconds else None
 
 
@@ -37,7 +37,7 @@ class DjangoStateAdapter:
         self._connected = True
 
     async def disconnect(self) -> None:
-        """Unlike the memory adapter's, this forgets nothing."""
+        """Refuse the other calls. Unlike the memory adapter's, this forgets no data."""
         self._connected = False
 
     async def subscribe(self, thread_id: str) -> None:
@@ -45,15 +45,15 @@ class DjangoStateAdapter:
         await self._store.asubscribe(thread_id)
 
     async def unsubscribe(self, thread_id: str) -> None:
-        """Take that mark off."""
+        """Remove a thread's subscription."""
         await self._store.aunsubscribe(thread_id)
 
     async def is_subscribed(self, thread_id: str) -> bool:
-        """Whether the thread has the mark."""
+        """Whether the thread is subscribed."""
         return await self._store.ais_subscribed(thread_id)
 
     async def acquire_lock(self, thread_id: str, ttl_ms: int) -> Lock | None:
-        """The thread's lock, or None while someone holds it."""
+        """Take and return the thread's lock, or return None while someone holds it."""
         lock = Lock(thread_id, new_owner(), int(time.time() * 1000) + ttl_ms)
         acquired = await self._store.aacquire_lock(
             thread_id, owner=lock.token, ttl=_seconds(ttl_ms)
@@ -77,7 +77,7 @@ class DjangoStateAdapter:
         await self._store.arelease_lock(thread_id, owner=owner)
 
     async def get(self, key: str) -> Any | None:
-        """The value, or None. It does not see a list."""
+        """Return the key's value, or None. A list of that name is not read."""
         return await self._store.aget(key)
 
     async def set(self, key: str, value: Any, ttl_ms: int | None = None) -> None:

@@ -1,4 +1,7 @@
-"""Keeps chat-sdk's handlers going on the shared loop. A request's own would take them with it."""
+"""Keeps chat-sdk's handlers running on the shared loop.
+
+On a request's own loop they would end with the request.
+"""
 
 import asyncio
 import os

@@ -14,7 +14,10 @@ from chat_state.process.loop import shared_loop
 
 
 class _Headers(dict[str, str]):
-    """Some adapters want a real dict, and some ask for a name in mixed case."""
+    """Headers whose ``get`` ignores case.
+
+    Some adapters want a real dict, and some ask for a name in mixed case.
+    """
 
     def get(self, name: str, default: Any = None) -> Any:
         return super().get(name.lower(), default)
@@ -32,7 +35,10 @@ class _Request:
 
 
 def webhook_view(chat: Chat, adapter_name: str) -> View:
-    """Answers as soon as the adapter has, while the handler goes on in the background."""
+    """Return the Django view for one adapter's webhook.
+
+    The view answers as soon as the adapter has, while the handler goes on in the background.
+    """
     if adapter_name not in chat.webhooks:
         raise ImproperlyConfigured(f"This Chat has no adapter named {adapter_name!r}.")
 

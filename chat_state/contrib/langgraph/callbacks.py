@@ -14,8 +14,11 @@ from chat_state.contrib.langgraph.shape import Shape
 from chat_state.exceptions import OverBudget
 
 
-def _either_way(method: Callable[..., Awaitable[None]]) -> Any:
-    """It is sync for a sync node's thread, where LangChain would swallow a coroutine's error."""
+def _sync_or_async(method: Callable[..., Awaitable[None]]) -> Any:
+    """Make an async callback a sync one when it is used from a thread with no event loop.
+
+    In a sync node's thread, LangChain would swallow a coroutine's error.
+    """
 
     def get(self: "Callbacks") -> Callable[..., Any]:
         bound = method.__get__(self)
@@ -39,21 +42,24 @@ class Callbacks(BaseCallbackHandler):
         self._loop = asyncio.get_running_loop()
         self._requests: dict[UUID, Request] = {}
         self._refused: dict[UUID, Request] = {}
-        """LangChain makes such a request even so, if it is a sync one in an async node."""
+        """The requests that were over budget. LangChain still makes a sync one in an async node."""
         self.over_budget: OverBudget | None = None
-        """It ends the run with its node, even if LangChain or a middleware has swallowed it."""
+        """The budget error, which ends the run when its node ends, even if it was swallowed.
+
+        LangChain or a middleware may swallow it.
+        """
         self._shown: UUID | None = None
         """The request whose words are being shown."""
         self.model_errors: list[BaseException] = []
         self.error_for_the_turn: BaseException | None = None
-        """One that a tool has raised, and that the model must not be shown."""
+        """An error that a tool has raised, and that the model must not be shown."""
 
     async def end_all(self) -> None:
-        """For the requests that the run's end has cut short."""
+        """End and record the requests that the run's end has cut short."""
         while self._requests:
             await self._requests.popitem()[1].end(asyncio.CancelledError())
 
-    @_either_way
+    @_sync_or_async
     async def on_chat_model_start(
         self, serialized: Any, messages: Any, *, run_id: UUID, tags: Any, metadata: Any, **_: Any
     ) -> None:
@@ -72,7 +78,7 @@ class Callbacks(BaseCallbackHandler):
                 self._shown = run_id
                 writing.begin()
 
-    @_either_way
+    @_sync_or_async
     async def on_llm_new_token(self, token: Any, *, chunk: Any, run_id: UUID, **_: Any) -> None:
         request, message = self._requests.get(run_id), getattr(chunk, "message", None)
         if not (request and message):
@@ -86,7 +92,7 @@ class Callbacks(BaseCallbackHandler):
             for block in (each for each in blocks if each.get("reasoning")):
                 await writing.think(block["reasoning"], block.get("index"))
 
-    @_either_way
+    @_sync_or_async
     async def on_llm_end(self, response: Any, *, run_id: UUID, **_: Any) -> None:
         if not (request := self._ended(run_id)):
             return
@@ -112,7 +118,7 @@ class Callbacks(BaseCallbackHandler):
         sums = zip(record.get("usage", (0, 0, 0)), (1, *tokens[:2]), strict=True)
         record["usage"] = [*map(sum, sums)]
 
-    @_either_way
+    @_sync_or_async
     async def on_llm_error(self, error: BaseException, *, run_id: UUID, **_: Any) -> None:
         if request := self._ended(run_id):
             self.model_errors.append(error)
@@ -128,14 +134,17 @@ class Callbacks(BaseCallbackHandler):
 
 
 def _is_cut_short(generation: Any) -> bool:
-    """LangChain takes a stream that has only stopped for whole. These providers say when it is."""
+    """Whether an OpenAI or Anthropic response lacks the stop reason that ends a whole one.
+
+    LangChain takes a stream that has merely stopped for a whole response.
+    """
     said = {**generation.message.response_metadata, **(generation.generation_info or {})}
     has_ended = any(said.get(name) for name in ("finish_reason", "stop_reason", "status"))
     return said.get("model_provider") in ("openai", "anthropic") and not has_ended
 
 
 class StreamingCallbacks(Callbacks):
-    """LangChain streams a model's response if any handler has these two methods."""
+    """Callbacks that make LangChain stream, which it does if any handler has these two methods."""
 
     def tap_output_aiter(self, run_id: UUID, output: Any) -> Any:
         return output

@@ -25,15 +25,20 @@ _TABLES = ("storage", "writes", "blobs", "transcripts", "transcript_entries")
 
 
 class Observer(Protocol):
+    """What a ``Checkpointer`` tells of the messages that it sees."""
+
     async def note(self, namespace: str, messages: Any) -> None:
-        """A graph's or a subgraph's messages, before its next node runs."""
+        """Receive a graph's or a subgraph's messages, before its next node runs."""
 
     async def note_result(self, message: ToolMessage) -> None:
-        """A tool's result."""
+        """Receive a tool's result."""
 
 
 class Checkpointer(InMemorySaver):
-    """A checkpoint is saved with the next node's writes, since it follows from those before it."""
+    """Keeps a graph's checkpoints in memory, and saves their changes as steps of the turn.
+
+    A checkpoint is saved with the next node's writes, since it follows from those before it.
+    """
 
     def __init__(
         self, run: Run, history: list[BaseMessage], observer: Observer | None = None
@@ -45,14 +50,14 @@ class Checkpointer(InMemorySaver):
         self._saved: dict[Path, Any] = {}
         self._failure: BaseException | None = None
         self.records: list[Record] = []
-        """Its steps so far."""
+        """The records of the steps that the checkpointer has saved or loaded so far."""
         self.with_next_record: Record = {}
         self.ended_nodes: dict[str, Record] = {}
         """By the id of each task that has returned: its summary, to be saved with its writes."""
         self._observer = observer
 
     async def load(self) -> None:
-        """Go through what earlier attempts and turns have saved, and show it again in its order."""
+        """Restore what earlier attempts and turns have saved, and show it again in its order."""
         while record := await self._run.find_response(self._next_key()):
             self.records.append(record)
         ended = {summary["name"] for each in self.records for summary in each.get("nodes", ())}
@@ -69,7 +74,10 @@ class Checkpointer(InMemorySaver):
                     self._run.steps.skip(summary)
 
     async def _observe_again(self, paths: list[Path]) -> None:
-        """Those that a graph had, and then the results of tools whose step it had not ended."""
+        """Give the observer the restored checkpoints' messages, and then tools' pending results.
+
+        A result is pending if the graph had not ended the tool's step.
+        """
         if not self._observer:
             return
         for _, thread_id, namespace, id_ in (path for path in paths if path[0] == "storage"):
@@ -85,7 +93,10 @@ class Checkpointer(InMemorySaver):
                     await self._observer.note_result(each)
 
     async def save(self) -> None:
-        """Return when all so far is durable. A cancelled node does not cut that short."""
+        """Save all changes so far, and return when they are durable.
+
+        A cancelled node does not cut the save short.
+        """
         await self._run.steps.to_its_end(self._save())
 
     async def _save(self) -> None:
@@ -133,7 +144,10 @@ class Checkpointer(InMemorySaver):
         metadata: CheckpointMetadata,
         new_versions: ChannelVersions,
     ) -> RunnableConfig:
-        """The graph waits for this, and not for ``aput_writes``, before it goes on."""
+        """Keep a checkpoint in memory, once the saves under way have ended.
+
+        The graph waits for this, and not for ``aput_writes``, before it goes on.
+        """
         await self._saves_so_far()
         stored = self.put(config, checkpoint, metadata, new_versions)
         if self._observer and "messages" in new_versions:
@@ -142,7 +156,7 @@ class Checkpointer(InMemorySaver):
         return stored
 
     async def _saves_so_far(self) -> None:
-        await asyncio.sleep(0)  # For those that have only just been started.
+        await asyncio.sleep(0)  # Lets saves that have only just been started take the lock.
         async with self._lock:
             if self._failure:
                 raise self._failure
@@ -170,7 +184,10 @@ def _key(number: int) -> str:
 
 
 def _flat(table: dict[Any, Any], path: Path = ()) -> Iterator[tuple[Path, Any]]:
-    """Each dict is copied in one go, since a sync subgraph may write from its thread."""
+    """Yield each value of nested dicts, with its path.
+
+    Each dict is copied in one go, since a sync subgraph may write from its thread.
+    """
     for key, value in list(table.items()):
         if isinstance(value, dict):
             yield from _flat(value, (*path, key))

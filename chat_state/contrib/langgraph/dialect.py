@@ -16,7 +16,7 @@ _FILES = ("image", "image_url", "file", "audio", "input_audio", "video", "docume
 
 
 def dump(message: BaseMessage) -> dict[str, Any]:
-    """Without a tool's artifact, which no model is sent."""
+    """Return a message as JSON, without a tool's artifact, which no model is sent."""
     fields = {name: value for name, value in message if name != "artifact"}
     kept = {name: value for name, value in fields.items() if value or name == "content"}
     kept["type"] = "ai" if message.type == "AIMessageChunk" else message.type
@@ -25,7 +25,10 @@ def dump(message: BaseMessage) -> dict[str, Any]:
 
 
 def load(messages: list[Any]) -> list[BaseMessage]:
-    """One with no id gets one from its content, so that it has the same in every attempt."""
+    """Build LangChain's messages from JSON.
+
+    A message with no id gets one from its content, so that its id is the same in every attempt.
+    """
     seen, with_ids = Counter[str](), []
     for message in messages:
         id_ = message.get("id") or sha256(as_text(message).encode()).hexdigest()[:16]
@@ -35,7 +38,7 @@ def load(messages: list[Any]) -> list[BaseMessage]:
 
 
 def _blocks(message: Any, kind: str) -> list[Any]:
-    """In LangChain's standard form, whatever the provider."""
+    """Return a message's blocks of one kind, in LangChain's standard form for any provider."""
     return [block for block in load([message])[0].content_blocks if block["type"] == kind]
 
 

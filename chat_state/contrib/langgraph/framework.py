@@ -59,7 +59,7 @@ class _Invocation:
         )
 
     async def end(self) -> Any:
-        """The graph's structured response, or else the text of its last message."""
+        """Run the graph to its end. Return its structured response, or its last message's text."""
         await self._saver.load()
         records = self._saver.records
         given = None if records else await self._begin()
@@ -103,7 +103,7 @@ class _Invocation:
         return {**self._input, "messages": [*self._history]}
 
     def _has_state(self) -> bool:
-        """Whether any key has had a value in this run. A middleware's are often all empty."""
+        """Whether any state key has had a value in this run. A middleware's are often empty."""
         first = load_state(self._saver.records[0]["state"]).values()
         written = chain.from_iterable(map(self._saver.written_to, self._shape.state_keys))
         return any(each not in (None, [], {}) for each in chain(first, written))

@@ -25,6 +25,8 @@ _node: ContextVar[tuple[str, str]] = ContextVar("chat_state_node", default=("", 
 
 
 class Interceptor:
+    """Makes one run's nodes and tool calls safe to replay. The wrappers below call it."""
+
     def __init__(
         self,
         run: Run,
@@ -38,11 +40,17 @@ class Interceptor:
         """By the key of each call that has been a step: the id of its node's task."""
 
     def owns(self, config: Any) -> bool:
-        """A graph that a tool runs with a checkpointer of its own is only part of that tool."""
+        """Whether the config is of this run's graph, as its checkpointer shows.
+
+        A graph that a tool runs with a checkpointer of its own is only part of that tool.
+        """
         return config.get("configurable", {}).get("__pregel_checkpointer") is self.checkpointer
 
     async def node(self, task: Any, work: Callable[[], Awaitable[Any]]) -> Any:
-        """A rerun skips a node that has ended, so what that did to the thread must stand."""
+        """Run a node, and note what it does to the thread.
+
+        A rerun skips a node that has ended, so those effects must stand.
+        """
         # Not from the task's id: that changes if its checkpoint was not saved.
         where = (
             _node.get()[0],
@@ -63,20 +71,26 @@ class Interceptor:
         return result
 
     def calls_to_carry(self) -> list[str]:
-        """Those of the nodes that will run again. The checkpoints have the results of the rest."""
+        """Return the keys of the calls whose nodes will run again, and forget the other calls.
+
+        The checkpoints have the results of those others.
+        """
         for key, task_id in self._calls.items():
             if task_id in self.checkpointer.ended_nodes:
                 self.run.steps.forget(key)
         return [key for key, id_ in self._calls.items() if id_ not in self.checkpointer.ended_nodes]
 
     def refusal(self, call: Any) -> ToolMessage | None:
-        """A denied call must not run, even if a deploy has removed what asked about it."""
+        """Return the error message for a denied call, or None if the call may run.
+
+        A denied call must not run, even if a deploy has removed what asked about it.
+        """
         if refusal := self.run.approvals.refusal(self.transcription.key_of(call["id"])):
             return ToolMessage(refusal, name=call["name"], tool_call_id=call["id"], status="error")
         return None
 
     async def call(self, call: Any, work: Callable[[], Awaitable[Any]]) -> Any:
-        """Each is a step, since a node may run several."""
+        """Run a tool call as a step of its own, since a node may run several."""
         outcomes = []
 
         async def perform() -> Record:
@@ -101,7 +115,7 @@ class Interceptor:
 
 
 def _plain(path: tuple[Any, ...]) -> list[Any]:
-    """Without the ids that the path of a ``@task`` has."""
+    """Return a task's path without the ids that the path of a ``@task`` has."""
     return [_plain(each) if isinstance(each, tuple) else each for each in path[:3]]
 
 
@@ -136,9 +150,10 @@ async def _task(task: Any, *args: Any, **kwargs: Any) -> Any:
 
 
 async def _to_thread(default: Any, context: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """LangSmith runs each middleware in a context that it has copied in a thread, even untraced.
+    """Replace LangSmith's ``aio_to_thread``: inside a run, call ``fn`` in this thread.
 
-    The handler's language, and its way to its connections, would not be visible there.
+    LangSmith runs each middleware in a context that it has copied in a thread, even untraced. The
+    handler's language, and its way to its connections, would not be visible there.
     """
     if current.get():
         return context.run(fn, *args, **kwargs)

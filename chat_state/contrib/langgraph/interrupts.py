@@ -25,6 +25,7 @@ class Waiting(TypedDict):
 def describe(
     interrupts: list[Interrupt], transcription: Transcription, checkpointer: Checkpointer
 ) -> list[Waiting]:
+    """Return a graph's interrupts as JSON, each with the calls that it asks about."""
     described, unclaimed = [], dict(transcription.open_calls)
     for each in interrupts:
         value = to_jsonable_python(each.value, fallback=str)
@@ -46,7 +47,10 @@ def describe(
 
 
 async def resumes(run: Run, waiting: list[Waiting]) -> dict[str, Any]:
-    """By the id of each interrupt. It ends the run with a question, unless all are decided."""
+    """Return the value that resumes each interrupt, by its id.
+
+    Unless all calls are decided, this ends the run with a question.
+    """
     calls = {key: Call(*call) for each in waiting for key, call in each["calls"].items()}
     refusals, values = await run.refusals(calls), dict[str, Any]()
     for each in waiting:
@@ -58,19 +62,22 @@ async def resumes(run: Run, waiting: list[Waiting]) -> dict[str, Any]:
 
 
 def own_keys(waiting: list[Waiting]) -> list[str]:
-    """Of the calls that no tool's result will answer."""
+    """Return the keys of the interrupts' calls that no tool's result will answer."""
     return [key for each in waiting for key in each["calls"] if key.startswith(_OWN)]
 
 
 def question_for(calls: list[Call]) -> str:
-    """An interrupt whose value is text asks in its own words."""
+    """Return the approval's question. An interrupt whose value is text asks in its own words."""
     worded = [call for call in calls if call.name == _OWN and isinstance(call.arguments, str)]
     others = [call for call in calls if call not in worded]
     return "\n\n".join([*(call.arguments for call in worded), *[question(others)] * bool(others)])
 
 
 def _times_resumed(interrupt: Interrupt, checkpointer: Checkpointer) -> int:
-    """A node's second interrupt has the id of its first, and must not get the first's answer."""
+    """Count how often an interrupt with this id has been resumed.
+
+    A node's second interrupt has the id of its first, and must not get the first's answer.
+    """
     counts, load = [0], checkpointer.serde.loads_typed
     for writes in checkpointer.writes.values():
         by_task = {(task, channel): value for task, channel, value, _ in writes.values()}

@@ -16,15 +16,16 @@ _MARKS = {*_HISTORY, _MESSAGE, _OWN}
 
 
 class Serializer:
-    """A list that starts with the history is read back with the history as it is by then.
+    """A checkpoint serializer that stores a mark for the history, and a digest for each message.
 
-    So an edit or a deletion reaches a run that has waited for a retry, or for an approval.
+    A list that starts with the history is read back with the history as it is by then. So an edit
+    or a deletion reaches a run that has waited for a retry, or for an approval.
     """
 
     def __init__(self, history: list[BaseMessage], shortened: Callable[[Any], Any]) -> None:
         self._history, self._shortened = history, shortened
         self.messages: dict[str, tuple[str, bytes]] = {}
-        """By their digests."""
+        """The serialized messages, by their digests."""
 
     def dumps_typed(self, obj: Any) -> tuple[str, bytes]:
         return _PLAIN.dumps_typed(self._packed(obj))

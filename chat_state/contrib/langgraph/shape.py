@@ -34,19 +34,22 @@ class Shape:
             if key not in ("messages", OUTPUT)
             and not isinstance(graph.channels[key], EphemeralValue | UntrackedValue)
         ]
-        """Those that a checkpointer would keep from turn to turn, beside the messages."""
+        """The state keys that a checkpointer would keep from turn to turn, beside the messages."""
 
     @classmethod
     def of(cls, graph: Graph) -> "Shape":
         return _shapes.get(graph) or _shapes.setdefault(graph, cls(graph))
 
     def shares_messages(self, namespace: str) -> bool:
-        """Whether it is the graph's, or a subgraph's that is a node, whose messages become its."""
+        """Whether a namespace's messages become the graph's own.
+
+        They do for the graph itself, and for a subgraph that is one of its nodes.
+        """
         name, rest = _first_node(namespace)
         return not name or (name in self._subgraphs and self._subgraphs[name].shares_messages(rest))
 
     def schemas(self) -> dict[str, Any]:
-        """Of its tools, by their names."""
+        """Return the JSON schemas of the graph's and its subgraphs' tools, by name."""
         tools = (tool for node in self._tool_nodes.values() for tool in node.tools_by_name.values())
         own = {tool.name: _json_schema(tool.tool_call_schema) for tool in tools}
         return {n: s for each in self._subgraphs.values() for n, s in each.schemas().items()} | own
@@ -86,7 +89,11 @@ class Shape:
         }
 
     def _can_end_after_a_judge(self, speaker: str) -> bool:
-        """A path that leads back to the speaker does not count: that then has the last word."""
+        """Whether the graph can end through a later node that may refuse or change the answer.
+
+        A path that leads back to ``speaker`` does not count, since that node then has the last
+        word.
+        """
         found = [(name, False) for name in self._edges[speaker]]
         for name, is_judged in found:
             if name == END and is_judged:
@@ -97,12 +104,13 @@ class Shape:
         return False
 
     def _may_judge(self, name: str) -> bool:
+        """Whether a node could refuse or change a model's answer."""
         is_harmless = name.startswith(_HARMLESS) or name.endswith(".before_model")
         return not (is_harmless or name in self._tool_nodes)
 
 
 def _first_node(namespace: str) -> tuple[str, str]:
-    """From "node:task|inner:task": the outer node's name, and the rest."""
+    """Split a namespace such as "node:task|inner:task" into the outer node's name and the rest."""
     first, _, rest = namespace.partition("|")
     return first.partition(":")[0], rest
 
@@ -112,7 +120,10 @@ def _json_schema(schema: Any) -> Any:
 
 
 def _middleware_in(node: Any) -> Iterator[Any]:
-    """``create_agent`` keeps the middleware that wraps its model only in its node's closures."""
+    """Yield the middleware that wraps the model of a ``create_agent`` node.
+
+    ``create_agent`` keeps the middleware that wraps its model only in its node's closures.
+    """
     function = getattr(node, "afunc", None)
     is_agents = getattr(function, "__qualname__", "").startswith("create_agent.")
     found, seen = [function] * is_agents, set[int]()
@@ -136,7 +147,10 @@ def _contents(cell: Any) -> object:
 
 
 def _may_change_response(middleware: Any) -> bool:
-    """LangChain's own only choose, retry or prompt the model."""
+    """Whether a middleware could change a model's response.
+
+    LangChain's own only choose, retry or prompt the model.
+    """
     hooks = type(middleware).awrap_model_call, type(middleware).wrap_model_call
     return any(
         not hook.__module__.startswith("langchain") or hook.__qualname__.startswith("wrap_model_")

@@ -8,12 +8,15 @@ from chat_state.contrib.langgraph.serializer import pack, unpack
 
 
 def dump_state(values: dict[str, Any]) -> dict[str, Any]:
-    """Each value as JSON if it has that form, and else as LangGraph would store it."""
+    """Serialize a graph's state: each value as JSON if possible, else as LangGraph stores it."""
     return {key: keep_value(value) or pack(value) for key, value in values.items()}
 
 
 def load_state(stored: dict[str, Any]) -> dict[str, Any]:
-    """Without a value that its class no longer takes, or the conversation could never go on."""
+    """Restore a graph's state from what ``dump_state`` returned.
+
+    A value that its class does not accept is left out, or the conversation could never go on.
+    """
     values = {}
     for key, kept in stored.items():
         try:

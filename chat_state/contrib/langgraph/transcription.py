@@ -23,13 +23,16 @@ class Transcription:
         self._keys: dict[str, str] = {}
         """By the id of each call: its key, as the run's approvals know it."""
         self.open_calls: dict[str, Call] = {}
-        """By their keys: those that have no result yet."""
+        """The calls that have no result yet, by their keys."""
 
     def key_of(self, call_id: str) -> str:
         return self._keys.get(call_id, f"tool 0 {call_id}")
 
     async def note(self, namespace: str, messages: Any) -> None:
-        """A last message with no call is held back: it may be the answer, or be refused."""
+        """Write a graph's new messages into the transcript.
+
+        A last message with no call is held back: it may be the answer, or be refused.
+        """
         self._run.steps_quote_history |= bool(namespace)  # A subgraph may have state of its own.
         if not (isinstance(messages, list) and messages):
             return
@@ -47,7 +50,7 @@ class Transcription:
                     await self._write(message)
 
     async def note_result(self, message: ToolMessage) -> None:
-        """At once, so that it is remembered if the calls beside it are cut short."""
+        """Write a tool's result at once, to keep it if the calls beside it are cut short."""
         self._see(message)
         await self._write(message)
 
@@ -87,7 +90,7 @@ def _is_answer(message: BaseMessage) -> bool:
 
 
 def _number(message: BaseMessage) -> int:
-    """From its id, since parallel nodes end in any order."""
+    """Derive a message's number from its id, since parallel nodes end in any order."""
     return int(sha256(str(message.id).encode()).hexdigest()[:10], 16)
 
 

@@ -9,7 +9,7 @@ from agents.run_internal.items import drop_orphan_function_calls
 from chat_state.contrib.agents import Asked, Dialect, Result, as_text, call_of, file_name
 
 POP = "pop"
-"""In the place of an entry's items, it hides the item before it."""
+"""A marker stored instead of an entry's items. It hides the item before it."""
 _TEXTS, _FILES = (
     ("text", "input_text"),
     ("image", "file", "input_image", "input_file", "input_audio"),
@@ -21,7 +21,7 @@ _TRIPWIRES = (
 
 
 def paired(items: list[Any]) -> list[Any]:
-    """Without what an API would refuse: half of a call, or reasoning that leads to nothing."""
+    """Drop the items that an API would refuse: half of a call, or reasoning that leads nowhere."""
     everywhere = set(range(len(items)))
     kept = drop_orphan_function_calls(
         items, output_pruning_indexes=everywhere, preserve_pending_async_calls=True

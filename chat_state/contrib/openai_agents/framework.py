@@ -14,7 +14,7 @@ from chat_state.contrib.openai_agents.levels import Level
 class OpenAIAgents(Items, Framework[Agent[Any]]):
     async def answer(self, run: Run, agent: Agent[Any], options: dict[str, Any]) -> Reply:
         given = options.get("run_config")
-        # One of its own, by which this run's requests are told from those of a guardrail's agent.
+        # The run gets its own config object, which tells its requests from a guardrail agent's.
         config = copy(given) if isinstance(given, RunConfig) else RunConfig(**given or {})
         config.group_id = config.group_id or run.cache_key  # The SDK makes its cache key of this.
         options["run_config"] = config
@@ -58,7 +58,7 @@ async def _go_on(top: Level, result: RunResult) -> bool:
 
 
 async def _decided(top: Level, result: RunResult) -> Any:
-    """The run's state, with what people have said of each call that it waits for."""
+    """Return the SDK's run state, with each waiting call approved or rejected as people decided."""
     calls = [call_of(str(each.name), each.arguments) for each in result.interruptions]
     keys = top.keys_of(
         [(str(e.call_id), c) for e, c in zip(result.interruptions, calls, strict=True)]

@@ -6,7 +6,7 @@ from agents import Agent, Handoff, RunConfig
 
 
 def has_output_guardrails(agent: Agent[Any], config: RunConfig) -> bool:
-    """On the run, on this agent, or on any that it can hand off to."""
+    """Whether the run, this agent, or any agent that it can hand off to has an output guardrail."""
     found, seen = [agent], {id(agent)}
     for each in found:
         for target in map(_target, each.handoffs):
@@ -17,7 +17,7 @@ def has_output_guardrails(agent: Agent[Any], config: RunConfig) -> bool:
 
 
 def _target(handoff: Agent[Any] | Handoff[Any, Any]) -> object:
-    """None for a ``Handoff`` that chooses its agent only when it is called."""
+    """Return a handoff's agent, or None if the handoff chooses it only when it is called."""
     if isinstance(handoff, Handoff):
         return handoff._agent_ref() if handoff._agent_ref else None
     return handoff

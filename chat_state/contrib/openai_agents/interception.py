@@ -30,9 +30,11 @@ _REQUEST = signature(run_loop.get_new_response)
 
 
 class _Place(NamedTuple):
+    """Where in a run the current code is: its level, and whether it is inside a function tool."""
+
     level: Level
     failures: list[BaseException]
-    """Those that the model is told of, in the call that this is inside."""
+    """The errors that the model is told of, within the enclosing tool call."""
     is_in_function: bool = False
 
 
@@ -94,7 +96,10 @@ async def _counted(
 
 
 def _name_of(model: Any) -> str:
-    """Such as "openai:gpt-5". The SDK's models have only their module to name their provider."""
+    """Return a model's name, such as "openai:gpt-5".
+
+    The SDK's models have only their module to name their provider.
+    """
     provider = type(model).__module__.rpartition(".")[2].partition("_")[0]
     return f"{provider}:{getattr(model, 'model', type(model).__name__)}"
 
@@ -147,7 +152,10 @@ async def _given(record: Record) -> Record:
 
 @_wrapping(agents.tool, "maybe_invoke_function_tool_failure_error_function")
 async def _failure(theirs: Any, place: _Place, /, **given: Any) -> Any:
-    """With None the SDK raises the error, instead of telling the model."""
+    """Return what the model is told of a tool's error, or None if the error must reach the turn.
+
+    With None the SDK raises the error, instead of telling the model.
+    """
     top, error = place.level.top, given["error"]
     top.note_error(error)
     if top.error_for_the_turn:
@@ -158,7 +166,7 @@ async def _failure(theirs: Any, place: _Place, /, **given: Any) -> Any:
 
 @_wrapping(agents.tool, "run_sync_tool")
 async def _sync_tool(theirs: Any, place: _Place, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
-    """As a sync handler is run, so that it can use the ORM."""
+    """Run a sync tool as a sync handler is run, so that it can use the ORM."""
     return await place.level.run.call(partial(fn, *args, **kwargs))
 
 
@@ -183,7 +191,7 @@ def _record(tool: Any, context: Any, outcome: Any) -> Record:
 
 
 def _replay(record: Record) -> Any:
-    """The tool's own value, if it can be made again, or else its text."""
+    """Rebuild a call's outcome, with the tool's own value if possible, or else with its text."""
     try:
         value = restore_value(record["value"])
     except LookupError:

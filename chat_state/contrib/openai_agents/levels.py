@@ -39,7 +39,10 @@ _STREAMED = (
 
 
 class Level:
-    """A guardrail or a tool may run agents of its own. Those belong to no level."""
+    """Tracks the requests and calls of the top agent, or of an agent that is used as a tool.
+
+    A guardrail or a function tool may run agents of its own. Those belong to no level.
+    """
 
     def __init__(
         self, run: Run, config: RunConfig | None, parent: "Level | None" = None, prefix: str = ""
@@ -47,16 +50,19 @@ class Level:
         self.run, self._config, self._prefix = run, config, prefix
         self.top: Level = parent.top if parent else self
         self.usage: Usage | None = None
-        """Below the top: what its run shares with the tool's call, and with no other run."""
+        """Below the top: the ``Usage`` object that this level's run shares with its tool call.
+
+        No other run has that object.
+        """
         self.error_for_the_turn: Exception | None = None
-        """At the top: one that a tool raised, and that the model must not be shown."""
+        """At the top: an error that a tool raised, and that the model must not be shown."""
         self._count, self._calls, self._below = 0, dict[str, Asked](), dict[str, Level]()
 
     def owns(self, config: RunConfig | None, usage: Usage) -> bool:
         return config is self._config if self.top is self else usage is self.usage
 
     def below(self, key: str, usage: Usage) -> "Level":
-        """That of the agent behind this call. It goes on after an approval."""
+        """Return the level of the agent behind a call. The same level goes on after an approval."""
         level = self._below.setdefault(key, Level(self.run, None, self, f"{key} / "))
         level.usage = usage
         return level
@@ -74,7 +80,7 @@ class Level:
         return f"{self._prefix}tool {self._count} {call_id}"
 
     def keys_of(self, calls: list[tuple[str, Call]]) -> list[str]:
-        """Of calls at any level. Two levels may have given theirs the same id."""
+        """Return the keys of calls at any level. Two levels may have given calls the same id."""
         keys: list[str] = []
         for call_id, call in calls:
             found = (key for key in self._keys(call_id, call) if key not in keys)
@@ -91,7 +97,7 @@ class Level:
                 yield from level._keys(call_id, call)
 
     async def note_results(self, items: list[Any]) -> None:
-        """Those that no step has given, such as a handoff's or a guardrail's."""
+        """Write the results that no step has given, such as a handoff's or a guardrail's."""
         results: dict[str, Result] = {}
         for item in reversed(items if self.top is self else []):
             if any(each.id in self._calls for each in _DIALECT.calls_in(item)):
@@ -127,7 +133,10 @@ class Level:
 
 
 def _refuse_other_local_calls(items: list[Any]) -> None:
-    """A hosted tool's call comes with its output."""
+    """Raise ``CannotReplay`` for a call of a local tool that is no function, such as a shell.
+
+    A hosted tool's call comes with its output, and so passes.
+    """
     answered = {item.get("call_id") for item in items if item.get("type", "").endswith("_output")}
     for item in items:
         if item.get("type") in _OTHER_LOCAL_CALLS and item.get("call_id") not in answered:
@@ -153,7 +162,7 @@ def _record(response: ModelResponse) -> Record:
 
 
 def _response(record: Record) -> ModelResponse:
-    """It is built as the client builds one, with no validation."""
+    """Rebuild a response from its record as the client builds one, with no validation."""
     output, usage, response_id = record["result"]
     return ModelResponse._from_provider_output(
         output=Response.construct(output=output).output,

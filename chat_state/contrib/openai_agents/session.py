@@ -12,7 +12,10 @@ from chat_state.contrib.openai_agents.dialect import POP, Items, paired
 
 
 class Session(SessionABC):
-    """For a ``Runner.run(agent, message.text, session=Session(thread))`` of your own."""
+    """An SDK session that keeps its items in the transcript.
+
+    Use it in a ``Runner.run(agent, message.text, session=Session(thread))`` of your own.
+    """
 
     def __init__(
         self,
@@ -33,7 +36,7 @@ class Session(SessionABC):
         return items if limit is None else paired(items[max(0, len(items) - limit) :])
 
     async def add_items(self, items: list[Any]) -> None:
-        """Append them as one entry. The turn's own message is there already."""
+        """Append the items as one entry, without the turn's own message, which is there already."""
         incoming = await self._incoming()
         known = incoming and {"role": "user", "content": incoming.text}
         if new := to_jsonable_python([item for item in items if item != known]):

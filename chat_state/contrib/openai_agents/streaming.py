@@ -23,7 +23,7 @@ def tokens_of(usage: Usage) -> Tokens:
 async def streamed(
     model: Any, writing: Writing, counted: Request, /, **request: Any
 ) -> ModelResponse:
-    """Takes the arguments of ``get_response``, and gives what that would."""
+    """Stream a request into ``writing``. The arguments and result are those of ``get_response``."""
     schema, response, items = request["output_schema"], None, []
     writing.begin()
     async with aclosing(model.stream_response(**request)) as events:

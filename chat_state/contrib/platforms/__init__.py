@@ -1,4 +1,7 @@
-"""What the modules for chat platforms share. A module for another one needs only these names."""
+"""The code that the chat platform modules share.
+
+A module for another platform needs only these names.
+"""
 
 from chat_state.contrib.platforms.downloads import PIECE, fetch
 from chat_state.contrib.platforms.edits import PlatformEdit

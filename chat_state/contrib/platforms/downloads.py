@@ -23,6 +23,11 @@ class _NoRedirects(HTTPRedirectHandler):
 def fetch(
     url: str, headers: Mapping[str, str], *, proxy: str | None = None, ssl: SSLContext | None = None
 ) -> Iterator[bytes]:
+    """Download a file, and yield its bytes in pieces.
+
+    No redirect is followed. A failure raises ``RetryLater``, ``PlatformUnavailable`` or
+    ``ReplyRefused``.
+    """
     proxies = ProxyHandler({"http": proxy, "https": proxy} if proxy else None)
     opener = build_opener(_NoRedirects, proxies, HTTPSHandler(context=ssl))
     deadline = monotonic() + _LONGEST

@@ -9,12 +9,15 @@ from chat_state.stores.ids import digest
 
 
 class PlatformEdit(NamedTuple):
+    """An edit of a user's message on a platform, or its deletion if ``at`` is not given."""
+
     message: Message
-    """As it is after the edit."""
+    """The message as it is after the edit."""
     at: float = math.inf
-    """When it was made. A deletion comes after all edits."""
+    """When the edit was made. A deletion has infinity, so it comes after all edits."""
 
     def apply(self, channel: Channel[Any]) -> None:
+        """Edit or delete the message in the channel, unless a later change has been applied."""
         new, store, at = self.message, channel.store, min(self.at, 1e18)
         key = f"chat_state:edited:{digest(channel.scope.id, new.conversation, new.id)}"
         with store.lock(key, ttl=10, wait=10):

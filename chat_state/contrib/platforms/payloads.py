@@ -28,6 +28,7 @@ REFUSALS = {
 
 
 def parse(shape: type[Shape], payload: Any, platform: str) -> Shape:
+    """Validate a payload against a pydantic model. Raises ``InvalidValue`` for its first error."""
     try:
         return shape.model_validate(payload)
     except ValidationError as error:
@@ -46,20 +47,25 @@ def without(keys: Container[str], value: Any) -> Any:
 
 
 def store_key(purpose: str, *names: str) -> str:
-    """A key for the store's own values, from which the names cannot be read."""
+    """Return a key for the store's own values, from which ``names`` cannot be read."""
     return f"chat_state:{purpose}:{digest(*names)}"
 
 
 def quoted(text: str) -> str:
+    """Return the text as a Markdown quote, with "> " before each line."""
     return "> " + text.replace("\n", "\n> ")
 
 
 def plain_response(text: str, status: int) -> HttpResponse:
+    """Return an HTTP response in plain UTF-8 text."""
     return HttpResponse(text, status=status, content_type="text/plain; charset=utf-8")
 
 
 def webhook(view: View) -> View:
-    """The platform proves itself with a secret, not with a session."""
+    """Exempt a view from CSRF and login checks.
+
+    A platform proves itself with a secret, not with a session.
+    """
     exempt = csrf_exempt(view)
     exempt.login_required = False  # type: ignore[attr-defined]
     return exempt

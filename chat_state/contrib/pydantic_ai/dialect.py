@@ -14,7 +14,7 @@ _RESULTS = ("tool-return", "retry-prompt")
 _RESULT_FIELDS = ("outcome", "retry", "tool_kind", "metadata")
 _CONVERSATION = ("user-prompt", "retry-prompt", "retry-feedback", "compaction")
 _AVAILABILITY = ("tool-availability-delta", "capability-load-delta")
-"""With those above, the parts of a request that are kept. Others hold the instructions."""
+"""With ``_CONVERSATION``, the parts of a request that are kept. Others hold the instructions."""
 
 
 def dump(messages: Sequence[ModelMessage]) -> Any:
@@ -26,7 +26,7 @@ def load(messages: Any) -> list[Any]:
 
 
 def fields_of(part: Any) -> dict[str, Any]:
-    """Of a result, beside its content."""
+    """Return the fields of a tool's result part that are kept beside its content."""
     fields = {name: part[name] for name in _RESULT_FIELDS if part.get(name) is not None}
     return {"outcome": "retried"} | fields
 

@@ -23,12 +23,15 @@ _OUTPUT_HOOKS = (
     "after_run",
     "wrap_run",
 )
-# Their capabilities use those hooks only to delegate, trace, retry or record.
+# The capabilities of these packages use the hooks above only to delegate, trace, retry or record.
 _TRUSTED_PACKAGES = ("pydantic_ai.", "chat_state.")
 
 
 def has_output_guardrails(ctx: RunContext[Any], output_type: object) -> bool:
-    """``output_type`` is the run's own, if it was given one."""
+    """Whether a validator, a text output function or a capability could change or refuse output.
+
+    ``output_type`` is the run's own, if it was given one.
+    """
     agent: Any = ctx.agent
     return (
         bool(agent._output_validators)

@@ -47,24 +47,27 @@ from chat_state.contrib.pydantic_ai.guardrails import has_output_guardrails
 
 @dataclass
 class Requests(AbstractCapability[Any]):
-    """It comes after the user's capabilities, which may decide an approval themselves."""
+    """The capability that makes each model request a step, and asks for approvals.
+
+    It comes after the user's capabilities, which may decide an approval themselves.
+    """
 
     run: Run
     history: list[Any]
     usage: RunUsage
     output_type: object
-    """The run's own, if it was given one."""
+    """The run's own output type, if it was given one."""
     count: int = 0
-    """Of the responses so far."""
+    """The number of model responses so far."""
     outages: dict[str, Exception] = field(default_factory=dict)
-    """By the id of a call: one that its tool has raised, which no hook of the user's may hide."""
+    """By call id: the outage that its tool has raised, which no hook of the user's may hide."""
     _summaries: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
         self.usage_before = copy(self.usage)
-        """At the end of what earlier turns did."""
+        """The run's usage at the end of what its earlier turns did."""
         self.usage_seen = copy(self.usage)
-        """When the last step ended."""
+        """The run's usage when the last step ended."""
 
     def key_of(self, call_id: str) -> str:
         return f"tool {self.count} {call_id}"
@@ -86,6 +89,7 @@ class Requests(AbstractCapability[Any]):
     async def once(
         self, key: str, model: Model, sent: Any, send: Callable[[Request], Awaitable[ModelResponse]]
     ) -> Any:
+        """Send a request and keep its response as a step, or return the response kept earlier."""
         if record := await self.run.find_response(key):
             return _response(record)
         async with self.run.request(_names(model), sent) as request:
@@ -147,7 +151,10 @@ class _Compacting(WrapperModel):
         self._requests = requests
 
     async def compact_messages(self, request_context: Any, *, instructions: Any = None) -> Any:
-        """After a click the history may be longer, and then needs another summary."""
+        """Compact the messages in a step whose key has a digest of the history.
+
+        After a click the history may be longer, and then needs another summary.
+        """
         history = sha256(as_text(self._requests.history).encode()).hexdigest()[:16]
         return await self._requests.once(
             f"compaction {self._requests.count} {history}",
@@ -179,7 +186,7 @@ class _Stepped(WrapperModel):
     async def _streamed(
         self, request: Request, writing: Writing, messages: Any, settings: Any, parameters: Any
     ) -> ModelResponse:
-        """Only the request is streamed, so the run around it is the same as in ``run``."""
+        """Stream one request into ``writing``. The run around it is the same as in ``run``."""
         writing.begin()
         async with open_request_stream(self.wrapped, messages, settings, parameters) as stream:
             try:
@@ -240,14 +247,17 @@ def tokens_of(usage: RequestUsage | RunUsage) -> Tokens:
 
 
 def _names(model: Model) -> list[str]:
-    """Of a model, or of each of its fallbacks."""
+    """Return the "provider:model" name of a model, or of each of its fallbacks."""
     if isinstance(model, FallbackModel):
         return [name for each in model.models for name in _names(each)]
     return _names(model.wrapped) if isinstance(model, WrapperModel) else [model.model_id]
 
 
 def _count(request: Request, model: Model, response: ModelResponse) -> None:
-    """A provider may answer under a longer name, with a date."""
+    """Give ``request`` a response's usage, and which fallback model answered.
+
+    A provider may answer under a longer name, with a date.
+    """
     names, answered = _names(model), f"{response.provider_name}:{response.model_name}"
     matching = max((name for name in names if answered.startswith(name)), key=len, default=answered)
     request.used(tokens_of(response.usage), matching if len(names) > 1 else None)

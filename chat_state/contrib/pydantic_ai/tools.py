@@ -30,7 +30,7 @@ from chat_state.contrib.pydantic_ai.dialect import dump, fields_of, load
 from chat_state.contrib.pydantic_ai.requests import Requests, tokens_of
 
 _FRAMEWORKS_OWN = ("tool-search", "capability-load")
-"""These kinds of tool change the run itself, so a replay needs them to run."""
+"""The kinds of tool that change the run itself, so a replay needs them to run."""
 _DEFERRALS = (ApprovalRequired, CallDeferred)
 _SETBACKS = (ModelRetry, ToolRetryError, ToolFailed, ToolFailedError, ValidationError)
 """The errors that a run goes on from."""
@@ -38,7 +38,10 @@ _SETBACKS = (ModelRetry, ToolRetryError, ToolFailed, ToolFailedError, Validation
 
 @dataclass
 class Tools(AbstractCapability[Any]):
-    """It is outside the user's capabilities, so a step has what their hooks made of a call."""
+    """The capability that makes each tool call and output function a step.
+
+    It wraps the user's capabilities, so a step has what their hooks made of a call.
+    """
 
     run: Run
     requests: Requests
@@ -176,7 +179,10 @@ def _record_of_error(error: Exception) -> Record:
 
 
 def _replay(call: ToolCallPart, record: Record) -> Any:
-    """Each of these exceptions has pydantic-ai count the call against its limits, as it did."""
+    """Replay a recorded call, by raising the exception that gives pydantic-ai its outcome.
+
+    Each of these exceptions has pydantic-ai count the call against its limits, as the first time.
+    """
     if kind := record.get("deferral"):
         metadata = record["metadata"]
         raise (

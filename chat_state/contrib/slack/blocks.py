@@ -19,12 +19,12 @@ _CONTAINERS = {
 
 
 def escaped(text: str) -> str:
-    """Without its brackets, "<!channel>" pings nobody."""
+    """Escape a text for Slack. With its brackets escaped, "<!channel>" pings nobody."""
     return html.escape(text, quote=False)
 
 
 def fields_of(part: Part) -> dict[str, Any]:
-    """Those that ``chat.postMessage`` and ``chat.update`` share."""
+    """Return a part as the fields that ``chat.postMessage`` and ``chat.update`` share."""
     blocks: list[dict[str, Any]] = []
     if part.has_markup:
         blocks.append({"type": "rich_text", "elements": _containers(part.spans)})

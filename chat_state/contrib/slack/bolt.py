@@ -70,11 +70,11 @@ def _deliver(channel: Channel[Any], app: Any, body: dict[str, Any], context: Any
     except ReplyRefused:  # An inline turn has failed for good. To send it again would not help.
         return _response(200)
     if refusal and isinstance(event, Click):
-        _tell(context.client, event, str(refusal))
+        _show_refusal(context.client, event, str(refusal))
     return _response(200)
 
 
-def _tell(client: Any, event: Click, text: str) -> None:
+def _show_refusal(client: Any, event: Click, text: str) -> None:
     thread_ts = None if event.is_partial else event.data["thread_ts"]
     where = {"channel": event.data["channel"], "thread_ts": thread_ts, "user": event.actor}
     try:
@@ -84,7 +84,10 @@ def _tell(client: Any, event: Click, text: str) -> None:
 
 
 def _unless_unauthorized(request: Any, response: Any) -> Any:
-    """When ``auth.test`` or ``authorize`` fails, Bolt drops the event and answers 200."""
+    """Return Bolt's response, or a 503 if the app could not be authorized.
+
+    When ``auth.test`` or ``authorize`` fails, Bolt drops the event and answers 200.
+    """
     is_event = request.body.get("type") in ("event_callback", "block_actions")
     if is_event and response.status == 200 and request.context.authorize_result is None:
         return _response(503, "The app could not be authorized: send it again later.")

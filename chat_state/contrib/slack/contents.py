@@ -13,7 +13,7 @@ _SECRETS = ("permalink_public",)
 
 
 def text_of(post: shapes.Post) -> str:
-    """What they wrote, then the tables that they pasted, and what they forwarded as a quote."""
+    """Return a post's text, then its pasted tables, and then forwarded messages as quotes."""
     shared = (each.get("text") for each in post.attachments if _is_message(each))
     quotes = (quoted(unescape(text)) for text in shared if text and isinstance(text, str))
     rows = (
@@ -37,7 +37,7 @@ def data_of(post: shapes.Post) -> dict[str, Any]:
 
 
 def files_of(data: dict[str, Any]) -> tuple[File, ...]:
-    """From what ``data_of`` gave."""
+    """Return a message's files, from the data that ``data_of`` returned."""
     return tuple(
         File(
             name=file.get("name") or file.get("title") or "file",
@@ -52,7 +52,7 @@ def files_of(data: dict[str, Any]) -> tuple[File, ...]:
 
 
 def _is_message(attachment: dict[str, Any]) -> bool:
-    """The others are previews of links."""
+    """Whether an attachment is a forwarded message. The others are previews of links."""
     return bool(attachment.get("is_share") or attachment.get("is_msg_unfurl"))
 
 
@@ -70,7 +70,7 @@ def _words(cell: Any) -> Iterator[str]:
 
 
 def _objects(value: Any) -> Iterator[dict[str, Any]]:
-    """All in this JSON, at any depth."""
+    """Yield every object in this JSON, at any depth."""
     if isinstance(value, dict):
         yield value
         value = list(value.values())

@@ -1,4 +1,7 @@
-"""Slack takes a post for a thread that is gone, and shows it in the channel. So we note those."""
+"""Remembers deleted threads.
+
+Slack accepts a post for a thread that is gone, and shows it in the channel.
+"""
 
 from typing import Any
 

@@ -1,4 +1,7 @@
-"""Slack can name one message in two ways. The store keeps the first, and later events get that."""
+"""Gives all copies of a message one id and conversation.
+
+Slack can name one message in two ways. The store keeps the first name, and later events get that.
+"""
 
 from collections.abc import Mapping
 from dataclasses import replace

@@ -23,7 +23,7 @@ class _Change(BaseModel):
 
 
 def apply_edit(channel: Channel[Any], body: Mapping[str, Any], bot_user_id: str | None) -> None:
-    """If the payload is an edit or a deletion of a person's message."""
+    """Apply the payload to the channel, if it is an edit or a deletion of a person's message."""
     is_event = parse(shapes.Kind, body, "Slack").type == "event_callback"
     subtype = parse(shapes.Envelope, body, "Slack").event.subtype if is_event else None
     if subtype not in ("message_changed", "message_deleted"):

@@ -95,7 +95,10 @@ def click(body: Mapping[str, Any]) -> Click | None:
 
 
 def _is_direct(channel: str) -> bool:
-    """By its id, since neither ``app_mention`` nor a click says what kind of channel it is."""
+    """Whether a channel is a direct message, as its id shows.
+
+    Neither ``app_mention`` nor a click says what kind of channel it is.
+    """
     return channel.startswith("D")
 
 

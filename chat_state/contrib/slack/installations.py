@@ -57,7 +57,7 @@ def _client_for(channel: Channel[Any], address: Address) -> Any:
 
 
 def _token(app: Any, address: Address, installation: Mapping[str, Any]) -> str:
-    """From Bolt's own lookup, which also rotates a token that is about to expire."""
+    """Return a workspace's bot token from Bolt's lookup, which rotates one about to expire."""
     from slack_bolt import BoltContext  # noqa: PLC0415  # The rest works without the extra.
 
     is_org_wide = installation.get("is_enterprise_install", address.workspace.startswith("E"))
@@ -79,7 +79,7 @@ def _token(app: Any, address: Address, installation: Mapping[str, Any]) -> str:
 
 
 def _authorize(app: Any) -> Any:
-    """None for an app with one fixed token."""
+    """Return the app's ``authorize`` function, or None for an app with one fixed token."""
     return getattr(app, "_authorize", None) or getattr(app, "_async_authorize", None)
 
 

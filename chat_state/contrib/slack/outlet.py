@@ -1,4 +1,4 @@
-"""One conversation, through Slack's Web API."""
+"""Sends replies to one conversation, through Slack's Web API."""
 
 import re
 from collections.abc import Callable, Iterator
@@ -20,7 +20,7 @@ from chat_state.exceptions import (
     RetryLater,
 )
 
-_PASSING = (
+_TRANSIENT_ERRORS = (
     *("fatal_error", "internal_error", "request_timeout", "service_unavailable"),
     *("org_login_required", "team_added_to_org", "token_expired", "update_failed"),
     *("external_channel_migrating", "migration_in_progress", "enterprise_is_migrating"),
@@ -33,9 +33,11 @@ _CURSOR_TTL = 3600
 
 
 class SlackOutlet(Outlet):
-    """A section takes 3,000 characters, a channel a post a second, a workspace 50 edits a minute.
+    """Posts, edits and deletes the replies in one Slack conversation.
 
-    Slack's own streaming calls only append, so a rerun could not take back what they have shown.
+    Slack allows 3,000 characters in a section, a post a second in a channel, and 50 edits a minute
+    in a workspace. Its own streaming calls only append, so a rerun could not take back what they
+    have shown.
     """
 
     limit, pause, markup = 3000, 1.2, "spans"
@@ -48,7 +50,7 @@ class SlackOutlet(Outlet):
 
     @cached_property
     def _client(self) -> Any:
-        """One of our own, since the SDK's retries post twice after a dropped connection."""
+        """A ``WebClient`` without the SDK's retries, which post twice if a connection drops."""
         from slack_sdk import WebClient  # noqa: PLC0415  # The rest works without the extra.
 
         client = self._client_for(self._address)
@@ -102,7 +104,10 @@ class SlackOutlet(Outlet):
         return bool(thread)
 
     def find(self, mark: str, since: float) -> Any:
-        """A distributed app gets one page a minute, so the place is kept for the next attempt."""
+        """Return the ``ts`` of the posted message that has this mark, or None.
+
+        A distributed app gets one page a minute, so the cursor is kept for the next attempt.
+        """
         store, key, thread = self.channel.store, f"chat_state:slack:{mark}", self._address.thread_ts
         method = "conversations_replies" if thread else "conversations_history"
         fields = {"oldest": f"{since - _CLOCK_SLACK:.6f}", "limit": 200, "ts": thread}
@@ -152,6 +157,6 @@ def as_ours(error: Exception) -> ChatStateError:
         return RetryLater(int(wait) if wait.isdecimal() else _DEFAULT_WAIT)
     if not re.fullmatch("[a-z_]+", code):
         return PlatformUnavailable(f"Slack answered with status {status}.")
-    if status >= 500 or code in _PASSING:
+    if status >= 500 or code in _TRANSIENT_ERRORS:
         return PlatformUnavailable(f"Slack failed: {code}.")
     return ReplyRefused(f"Slack refused the reply: {code}.")

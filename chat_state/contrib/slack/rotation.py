@@ -1,4 +1,7 @@
-"""Bolt refreshes a token in each thread that finds it about to expire. A refresh works once."""
+"""Makes the refresh of a Slack token exclusive.
+
+Bolt refreshes a token in each thread that finds it about to expire, but a refresh works only once.
+"""
 
 from collections.abc import Mapping
 from contextlib import suppress
@@ -47,7 +50,7 @@ def make_exclusive(authorize: Any, channel: Channel[Any]) -> None:
 
 
 def stored_bot(authorize: Any, where: Mapping[str, Any], is_org_wide: bool) -> Any:
-    """From Bolt's installation store, if it has one that keeps bots."""
+    """Return the bot from Bolt's installation store, or None unless that store keeps bots."""
     return _in_installations(authorize, "find_bot", **where, is_enterprise_install=is_org_wide)
 
 

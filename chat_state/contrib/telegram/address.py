@@ -9,7 +9,7 @@ _KEY = re.compile(r"telegram:[^:]*:(-?\d+)(?::(\d+))?(?::direct:(\d+))?(?::busin
 
 
 class Address(NamedTuple):
-    """Its fields are ``sendMessage``'s."""
+    """Where a Telegram conversation is. The fields are named as ``sendMessage`` names them."""
 
     chat_id: int
     message_thread_id: int | None = None
@@ -17,7 +17,10 @@ class Address(NamedTuple):
     business_connection_id: str | None = None
 
     def key(self, bot: str) -> str:
-        """The bot is in the key because a private chat has the same id for every bot."""
+        """Return the conversation's key.
+
+        The bot is in the key because a private chat has the same id for every bot.
+        """
         parts = zip(("", "", "direct:", "business:"), self, strict=True)
         return ":".join(["telegram", bot, *(f"{mark}{part}" for mark, part in parts if part)])
 

@@ -25,7 +25,7 @@ class ChatMoved(ReplyRefused):
 
 
 class Client:
-    """One bot's token. ``api_url`` is for a Bot API server of your own."""
+    """Calls the Bot API with one bot's token. ``api_url`` is for a Bot API server of your own."""
 
     def __init__(
         self, token: str, *, api_url: str = "https://api.telegram.org", timeout: float = 15
@@ -37,7 +37,7 @@ class Client:
         self._token, self._api_url, self._timeout = token, api_url.rstrip("/"), timeout
 
     def call(self, method: str, **fields: Any) -> Any:
-        """The result of any method of the Bot API. Fields that are None are left out.
+        """Call any method of the Bot API, and return its result. Fields that are None are left out.
 
         It raises ``RetryLater``, ``PlatformUnavailable`` or ``ReplyRefused``, and retries nothing.
         """
@@ -65,7 +65,10 @@ class Client:
         return fetch(f"{self._api_url}/file/bot{self._token}/{quote(path)}", {})
 
     def _read(self, path: Path) -> Iterator[bytes]:
-        """A server that runs with ``--local`` names a file on its disk, in this bot's folder."""
+        """Yield a file from disk, if it is in this bot's folder.
+
+        A Bot API server that runs with ``--local`` gives such paths.
+        """
         with suppress(OSError):  # Such an error has the path, and so the token.
             if {self._token, self._token.replace(":", "~")} & {*path.resolve().parts}:
                 with path.open("rb") as file:

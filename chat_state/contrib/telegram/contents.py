@@ -18,7 +18,7 @@ _SHOWN = {
 
 
 def text_of(post: shapes.Post, fields: Mapping[str, Any], replied: shapes.Replied | None) -> str:
-    """Its words, then an attachment that is no file, and as a quote what it replies to."""
+    """Return a post's words, any attachment that is no file, and a quote of what it replies to."""
     kind = next((name for name in _SHOWN if name in fields), None)
     shown = kind and f"[{kind}: {', '.join(_values(fields[kind], _SHOWN[kind]))}]"
     whole = (replied.text or replied.caption) if replied else None
@@ -27,7 +27,10 @@ def text_of(post: shapes.Post, fields: Mapping[str, Any], replied: shapes.Replie
 
 
 def _with_links(post: shapes.Post) -> str:
-    """An address that is hidden behind words follows them. Telegram counts in UTF-16."""
+    """Return a post's text, with each link's hidden address after its words.
+
+    Telegram counts offsets in UTF-16.
+    """
     units, start, pieces = (
         (post.text or post.caption or "").encode("utf-16-le", "surrogatepass"),
         0,

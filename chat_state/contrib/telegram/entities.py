@@ -9,7 +9,7 @@ from chat_state import Part
 from chat_state.contrib.platforms import Button, Span
 
 _USERNAME = re.compile(r"(?<![A-Za-z0-9])@[A-Za-z0-9_]+")
-# Telegram ignores the entities after these.
+# Telegram ignores a message's entities beyond this number.
 _MAX_ENTITIES = 100
 _STYLES = {"bold": "bold", "italic": "italic", "strike": "strikethrough"}
 _EXTRA = {"text_link": "url", "pre": "language"}
@@ -22,7 +22,10 @@ def units(text: str) -> int:
 
 
 def has_few_entities(part: Part) -> bool:
-    """A name takes one, and may cut each style around it in two."""
+    """Whether a part stays within Telegram's limit on entities.
+
+    An @name takes one entity, and may cut each style around it in two.
+    """
     if not part.has_markup:
         return True
     styles = sum(len(span.styles) + bool(span.link) + bool(span.block) for span in part.spans)
@@ -56,7 +59,10 @@ def keyboard(buttons: tuple[Button, ...]) -> dict[str, Any]:
 
 
 def _without_email_links(spans: tuple[Span, ...]) -> Iterator[Span]:
-    """Telegram would link to the address's domain, over http. As text, it finds the address."""
+    """Turn ``mailto:`` links into plain text, in which Telegram finds the address itself.
+
+    Given such a link, Telegram would link to the address's domain, over http.
+    """
     for link, same in groupby(spans, lambda span: span.link):
         if link.lower().startswith("mailto:"):
             linked = Part((*same,))
@@ -75,7 +81,10 @@ def _names(text: str) -> list[tuple[int, int]]:
 def _entities(
     text: str, alone: list[Kind | None], styles: list[tuple[str, ...]], quoted: list[bool]
 ) -> list[dict[str, Any]]:
-    """Code takes no style, and a quote holds no code or link, so such a quote is set in italics."""
+    """Build Telegram's entities from the formatting of each character.
+
+    Code takes no style, and a quote holds no code or link, so such a quote is set in italics.
+    """
     found = [(kind, start, end) for kind, start, end in _runs(alone) if kind]
     for is_quote, start, end in _runs(quoted):
         if is_quote and any(alone[start:end]):

@@ -74,7 +74,7 @@ def message(update: Mapping[str, Any], *, bot_username: str) -> Message | None:
         text=contents.text_of(post, attachments, replied if earlier else None),
         actor=_actor(post),
         platform="telegram",
-        is_mention=is_for_bot or is_to_bot or _names(bot, post, text),
+        is_mention=is_for_bot or is_to_bot or _mentions_bot(bot, post, text),
         is_private=is_direct,
         data=address._asdict()
         | {"message_id": post.message_id, "attachments": attachments}
@@ -105,7 +105,10 @@ def click(update: Mapping[str, Any], *, bot_username: str) -> Click | None:
 
 
 def edits(update: Mapping[str, Any], *, bot_username: str) -> list[PlatformEdit]:
-    """Telegram tells a bot of edits anywhere, and of deletions only in business chats."""
+    """Return the edits and deletions in an update.
+
+    Telegram tells a bot of edits anywhere, and of deletions only in business chats.
+    """
     for kind in ("message", "business_message"):
         if isinstance(post := update.get(f"edited_{kind}"), dict):
             as_new = {"update_id": update["update_id"], kind: post}
@@ -135,7 +138,10 @@ def move(update: Mapping[str, Any]) -> tuple[int, int] | None:
 
 
 def _files(attachments: Mapping[str, Any]) -> tuple[File, ...]:
-    """A photo comes in several sizes, the largest last. An animation is also a document."""
+    """Return the attachments that are files.
+
+    A photo comes in several sizes, the largest last. An animation is also a document.
+    """
     files: dict[str, File] = {}
     for kind in (kind for kind in _MEDIA_TYPES if attachments.get(kind)):
         given = attachments[kind]
@@ -156,7 +162,10 @@ def _files(attachments: Mapping[str, Any]) -> tuple[File, ...]:
 
 
 def _is_by_a_person(post: shapes.Post) -> bool:
-    """Nor is it for us if the bot's own side wrote it, or if a reply would make it public."""
+    """Whether a post is a person's message for the bot to answer.
+
+    It is not if the bot's own side wrote it, or if a reply would make it public.
+    """
     if post.is_automatic_forward or post.ephemeral_message_id is not None:
         return False
     if post.sender_chat:  # Its "from" is a stand-in bot.
@@ -167,7 +176,10 @@ def _is_by_a_person(post: shapes.Post) -> bool:
 
 
 def _actor(post: shapes.Post) -> str | None:
-    """An anonymous admin acts as the group. Nobody can be known to have written as a channel."""
+    """Return the id of a post's author, or None for a channel.
+
+    An anonymous admin acts as the group. Nobody can be known to have written as a channel.
+    """
     author = post.sender_chat or post.sender
     is_channel = isinstance(author, shapes.Chat) and author.type == "channel"
     return None if author is None or is_channel else str(author.id)
@@ -181,12 +193,15 @@ def _address(post: shapes.Post) -> Address:
 
 
 def _replied_to(post: shapes.Post) -> shapes.Replied | None:
-    """Telegram also calls every message of a topic a reply to the topic's first."""
+    """Return the message that a post replies to, or None.
+
+    Telegram also calls every message of a topic a reply to the topic's first. That does not count.
+    """
     replied = post.reply_to_message
     return None if replied is None or replied.forum_topic_created else replied
 
 
-def _names(bot: str, post: shapes.Post, text: str) -> bool:
+def _mentions_bot(bot: str, post: shapes.Post, text: str) -> bool:
     units = text.encode("utf-16-le", "surrogatepass")  # Telegram counts in UTF-16.
     for entity in post.entities or post.caption_entities:
         span = units[2 * entity.offset : 2 * (entity.offset + entity.length)]

@@ -25,7 +25,11 @@ def present_chat(channel: Channel[Any], bot: str, chat: int) -> int:
 
 
 def in_first_conversation(channel: Channel[Any], event: E) -> E:
-    """The supergroup numbers its messages afresh, and its anonymous admins act under its id."""
+    """Move a supergroup's event to the conversation that it had as a group, if it had one.
+
+    The event's id and actor are mapped too: the supergroup numbers its messages afresh, and its
+    anonymous admins act under its id.
+    """
     address, bot = Address.of(event.conversation), bot_of(event.conversation)
     chat = address.chat_id
     if chat > 0 or (old := channel.store.get(_key(channel, bot, "from", chat))) is None:

@@ -1,4 +1,4 @@
-"""One conversation, through the Bot API."""
+"""Sends replies to one conversation, through the Bot API."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -14,9 +14,11 @@ _CALLS_A_SECOND = 30
 
 
 class TelegramOutlet(Outlet):
-    """A message takes 4,096 UTF-16 units. A chat takes one a second, and a group 20 a minute.
+    """Posts, edits and deletes the replies in one Telegram conversation.
 
-    A message's id is its number, or its chat and number if the group has become a supergroup.
+    Telegram allows 4,096 UTF-16 units in a message, a message a second in a chat, and 20 a minute
+    in a group. A message's id is its number, or its chat and number if the group has become a
+    supergroup.
     """
 
     limit, pause, markup = 3900, 1.0, "spans"
@@ -59,7 +61,10 @@ class TelegramOutlet(Outlet):
             self._client.call("deleteMessage", **self._where(id_))
 
     def show_working(self, tool: str) -> bool:
-        """The sign can name no tool, and a channel's direct messages have none."""
+        """Show the typing indicator.
+
+        It can name no tool, and a channel's direct messages have none.
+        """
         if tool or self._address.direct_messages_topic_id:
             return False
         return bool(self._in_chat("sendChatAction", action="typing"))
@@ -75,7 +80,10 @@ class TelegramOutlet(Outlet):
         return self._client.download(file.reference)
 
     def _in_chat(self, method: str, **fields: Any) -> tuple[int, Any]:
-        """The chat that took the call, and its result."""
+        """Call a method in the chat, following a move to a supergroup.
+
+        Return the id of the chat that took the call, and the call's result.
+        """
         first, fields = self._address.chat_id, self._address._asdict() | fields
         chat = moves.present_chat(self.channel, self._bot, first)
         try:

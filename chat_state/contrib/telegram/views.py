@@ -1,4 +1,8 @@
-"""The webhook. Telegram holds a chat behind any answer but 2xx, so only a delay gets another."""
+"""The Telegram webhook.
+
+Telegram holds up a chat after any status but 2xx, so an update gets such a status only if it should
+be sent again later.
+"""
 
 import json
 import re
@@ -43,7 +47,7 @@ _ALBUM_TTL = 3600
 def webhook_view(
     channel: Channel[Any], *, secret_token: str, bot_username: str, client: Client | None = None
 ) -> View:
-    """``secret_token`` is the one given to ``setWebhook``.
+    """Return a bot's webhook view. ``secret_token`` is the one given to ``setWebhook``.
 
     With a ``client``, ``thread.reply`` reaches this bot's chats, and anonymous admins can click.
     """
@@ -92,7 +96,10 @@ def webhook_view(
 
 
 def _with_its_album(channel: Channel[Any], event: Message) -> Message:
-    """Only an album's first photo has the caption, and so the mention."""
+    """Mark a photo as a mention if its album mentions the bot, on a debounced channel.
+
+    Only an album's first photo has the caption, and so the mention.
+    """
     if not (channel.config.debounce and (album := event.data.get("media_group_id"))):
         return event
     key = f"chat_state:album:{digest(event.conversation, str(album))}"
@@ -103,7 +110,10 @@ def _with_its_album(channel: Channel[Any], event: Message) -> Message:
 
 
 def _press(channel: Channel[Any], pressed: Click, client: Client | None) -> Outcome:
-    """An anonymous admin writes as the group, but clicks as themselves."""
+    """Dispatch a click, and again as the group if it is forbidden to one of the group's admins.
+
+    An anonymous admin writes as the group, but clicks as themselves.
+    """
     outcome, chat = channel.dispatch(pressed), pressed.data["chat_id"]
     if outcome is not Outcome.FORBIDDEN or client is None or chat > 0:
         return outcome
@@ -116,7 +126,10 @@ def _press(channel: Channel[Any], pressed: Click, client: Client | None) -> Outc
 
 
 def _answer(pressed: Click, outcome: Outcome) -> HttpResponse:
-    """A webhook's response may be an API call. Without this one the button keeps spinning."""
+    """Return ``answerCallbackQuery`` as the webhook's response, which may be an API call.
+
+    Without that call the button keeps spinning.
+    """
     call = {"method": "answerCallbackQuery", "callback_query_id": pressed.data["callback_query_id"]}
     if refusal := REFUSALS.get(outcome):
         call |= {"text": str(refusal), "show_alert": True}

@@ -99,12 +99,12 @@ class _Run(BaseModel):
 
     @property
     def asks_for_suggestions(self) -> bool:
-        """CopilotKit's ``useConfigureSuggestions`` does so in a thread that it makes up."""
+        """Whether the run is CopilotKit's ``useConfigureSuggestions``, in a thread it makes up."""
         forced = {"type": "function", "function": {"name": "copilotkitSuggest"}}
         return bool(self.option("toolChoice") == forced)
 
     def last_user_messages(self) -> list[Any]:
-        """Those that nothing of the server's follows, oldest first."""
+        """Return the user's messages that no message of the server's follows, oldest first."""
         roles = ((parse(_Role, each, _NAME).role, each) for each in reversed(self.messages))
         last = takewhile(lambda each: each[0] in ("user", *_INSTRUCTIONS), roles)
         found = [
@@ -116,7 +116,11 @@ class _Run(BaseModel):
 
 
 def info(visit: Visit) -> HttpResponseBase:
-    """A site has one agent under a prefix, which goes by CopilotKit's default name and its own."""
+    """Describe the runtime to CopilotKit.
+
+    A site has one agent under a prefix, which goes by CopilotKit's default name and by the
+    channel's.
+    """
     names = ("default", visit.options.channel.name)
     agents = {name: {"name": name, "description": ""} for name in names}
     about = {"version": version("django-chat-state"), "mode": "sse", "telemetryDisabled": True}
@@ -138,7 +142,10 @@ def threads(visit: Visit) -> HttpResponseBase:
 
 
 def run(visit: Visit, agent: str = "") -> HttpResponseBase:
-    """With nothing new in it, a run reads the current answer, as after a lost connection."""
+    """Take a run's new messages, decisions and results, and stream the answer.
+
+    A run with nothing new in it reads the current answer, as after a lost connection.
+    """
     request = visit.body(_Run, _NAME)
     if request.asks_for_suggestions:
         return _empty_run(request)
@@ -163,7 +170,10 @@ def _empty_run(request: _Run) -> HttpResponse:
 
 
 def _answer_calls(chat: chats.WebChat, request: _Run) -> Find | None:
-    """With the run's decisions, and its results for the calls that wait for the client."""
+    """Answer waiting calls with the run's decisions and its client's results.
+
+    Return the function that finds the answer to stream, or None if no call is answered.
+    """
     decisions = {each.id: each.decision for each in request.resume or ()}
     answers = chats.Answers(decisions, _results(chat, request))
     if not any(answers):
@@ -190,7 +200,10 @@ def _results(chat: chats.WebChat, request: _Run) -> dict[str, dict[str, Any]]:
 
 
 def _send_if_unknown(chat: chats.WebChat, incoming: chats.Incoming) -> None:
-    """A client keeps a message that was refused for what it is. That must not block later ones."""
+    """Send an earlier message of a run, and ignore a refusal of its content.
+
+    A client keeps a refused message and sends it again. That must not block later ones.
+    """
     try:
         with suppress(InvalidValue):
             chat.send(incoming)
@@ -225,7 +238,10 @@ def stop(visit: Visit, agent: str, name: str) -> HttpResponseBase:
 
 
 def _note_run(chat: chats.WebChat, run_id: str, find: Find) -> None:
-    """So that a Stop that names this run, in any process, ends no later one."""
+    """Store which answer a run follows.
+
+    Then a Stop that names this run, in any process, ends no later one.
+    """
     chat.channel.store.set(_run_key(chat, run_id), find(chat.view()), _RUN_TTL)
 
 

@@ -82,7 +82,7 @@ def _messages(reply: BotMessage) -> Iterator[dict[str, Any]]:
 
 
 def _activity(extra: Extra) -> dict[str, Any]:
-    """Its content has to be an object."""
+    """Return a card or a source as an AG-UI activity, whose content has to be an object."""
     if isinstance(part := extra.part, Card):
         content = part.data if isinstance(part.data, dict) else {"value": part.data}
         return {"activityType": part.name, "content": content}
@@ -101,15 +101,18 @@ def _result(call: CallPiece) -> str | None:
 
 
 class Answer(Following):
-    """A run starts from the server's history, which replaces whatever the client had."""
+    """Encodes one answer as the events of an AG-UI run.
+
+    A run starts from the server's history, which replaces whatever the client had.
+    """
 
     def __init__(self, find: Find, chat: chats.WebChat, run: dict[str, str]) -> None:
-        """``run`` has its ``threadId`` and ``runId``."""
+        """``run`` has the AG-UI run's ``threadId`` and ``runId``."""
         super().__init__(find)
         self._run, self._shown_file = run, chat.attachments.shown
         self._has_started, self._open_message, self._open_reasoning = False, "", ""
         self._open_calls: dict[str, CallPiece] = {}
-        """Those whose arguments are not sent yet, since an approval's question may show them."""
+        """Calls whose arguments are not sent yet, since an approval's question may show them."""
 
     def events(self, view: View, newer: NewerDrafts) -> Iterator[Event]:
         if not self._has_started:
@@ -118,7 +121,10 @@ class Answer(Following):
         yield from super().events(view, newer)
 
     def begin(self, view: View, answer: str | None) -> Iterator[Event]:
-        """Whole replies go into the snapshot, which also keeps them in their order."""
+        """Send the history as a snapshot.
+
+        The answer's whole replies go into it too, which keeps them in their order.
+        """
         replies = view.replies(answer) if answer else []
         self.sent = pieces_of(takewhile(lambda reply: reply.is_whole, replies))
         sent = {piece.reply for piece in self.sent}

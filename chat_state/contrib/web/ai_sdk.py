@@ -95,7 +95,10 @@ def send(visit: Visit) -> HttpResponseBase:
 
 
 def _tools_in(given: object) -> list[Any]:
-    """As assistant-ui sends them, by name. A site's own field of that name is left alone."""
+    """Return the client's tools as a list. assistant-ui sends them as an object, by name.
+
+    A site's own field that is called "tools" is left alone.
+    """
     named = given.items() if isinstance(given, dict) else ()
     return [
         tool | {"name": name}
@@ -138,7 +141,10 @@ def _decide(chat: chats.WebChat, message: _Message) -> "_Answer":
 
 
 def resume(visit: Visit, name: str) -> HttpResponseBase:
-    """One that has ended is replayed too: after a 204, a client takes a cut answer for whole."""
+    """Stream the current answer from its start, or return 204 if there is none.
+
+    An answer that has ended is replayed too: after a 204, a client takes a cut answer for whole.
+    """
     chat = visit.chat(name)
     reader, view = visit.reader(chat), chat.view()
     if view.current_answer() is None:
@@ -153,7 +159,7 @@ def stop(visit: Visit, name: str) -> HttpResponseBase:
 
 
 def messages(visit: Visit, name: str) -> HttpResponseBase:
-    """Without the replies of a turn that is under way, which ``resume`` gives."""
+    """Return the history, without the replies of a turn under way, which ``resume`` gives."""
     chat = visit.chat(name)
     view, found = chat.view(visit.history_count), dict[str, Any]()
 
@@ -285,7 +291,10 @@ class _Answer(Following):
             yield {"type": "tool-output-denied", **which}
 
     def take_back(self, view: View, answer: str | None) -> Iterator[Event]:
-        """Version 6 has no event for that. Both replace the message when they resume."""
+        """End the stream, since version 6 has no event that takes an answer back.
+
+        Both versions replace the message when they resume.
+        """
         self.is_done = True
         return self.cut()
 

@@ -21,7 +21,10 @@ from chat_state.stores.records import Conversation, StoredFile
 
 MAX_FILE, MAX_FILES = MAX_DOWNLOAD, 20
 PICTURES = ("image/jpeg", "image/png", "image/gif", "image/webp", "image/avif")
-"""These can hold no script. Any other type is sent as a download, so it is never a page."""
+"""The image types that can hold no script.
+
+Any other type is sent as a download, so it is never a page.
+"""
 _STORED = "stored:"
 _ROUTE = re.compile(r"/files/([0-9a-f]{40})")
 _ROUTE_LENGTH = len("/files/") + 40
@@ -32,14 +35,17 @@ class Attachment(NamedTuple):
     """A file as a client has it."""
 
     url: str
-    """Its route, or from a client its content as a data: URL. Empty if its bytes were not kept."""
+    """The file's route, or from a client its content as a data: URL.
+
+    It is empty if the file's bytes were not kept.
+    """
     name: str | None = None
     media_type: str = ""
     size: int | None = None
 
 
 class Attachments:
-    """``address`` is that of the chat's route for uploads."""
+    """Stores and finds the files of one chat. ``address`` is the chat's route for uploads."""
 
     def __init__(self, setup: Setup, where: Conversation, actor: str, address: str) -> None:
         self._setup, self._files, self._where = setup, setup.storage.files, where
@@ -60,14 +66,20 @@ class Attachments:
         return _public(stored)
 
     def open(self, id_: str) -> tuple[File, IO[bytes]]:
-        """Raises ``FileNotFoundError`` unless its message is still there, or may yet come."""
+        """Return a file and its content.
+
+        Raises ``FileNotFoundError`` unless the file's message is still there, or may yet come.
+        """
         stored = self._files.get(self._where, id_)
         if not (stored and self._files.is_needed(stored, self._setup.rules.retention)):
             raise FileNotFoundError(id_)
         return _public(stored), self._files.read(stored)
 
     def for_message(self, message_id: str, given: Sequence[Attachment]) -> tuple[File, ...]:
-        """Call this before the message is dispatched, and ``mark_sent`` after."""
+        """Attach the given files to a message, storing those that came inline, and return them.
+
+        Call this before the message is dispatched, and ``mark_sent`` after.
+        """
         ref = message_ref(self._where, "web", message_id)
         found = [self._find(each, ref) for each in given]  # All are checked before any is stored.
         turn_id, files = self._where.turn_id("web", message_id), []
@@ -103,7 +115,10 @@ class Attachments:
             self._files.mark_sent([*map(_id_of, message.files)], turn_id)
 
     def _find(self, given: Attachment, ref: str) -> StoredFile | bytes:
-        """An address only names one of this chat's files. It is never fetched."""
+        """Return the stored file that an attachment names, or the bytes of its data: URL.
+
+        An address only names one of this chat's files. It is never fetched.
+        """
         if route := _ROUTE.fullmatch(given.url[-_ROUTE_LENGTH:]):
             if not (stored := self._files.get(self._where, route[1])):
                 raise _gone(given.name or _("The file"))
@@ -124,7 +139,10 @@ class Attachments:
 
 
 def content_of(setup: Setup, where: Conversation, file: File) -> Iterable[bytes]:
-    """For ``thread.download``. In a turn that format 3 has stored, the reference is the content."""
+    """Return a web file's bytes, for ``thread.download``.
+
+    In a turn that format 3 has stored, the file's reference is its content.
+    """
     if not (id_ := _id_of(file)):
         if not file.reference and file.size != 0:
             raise ReplyRefused("The file was not kept.")

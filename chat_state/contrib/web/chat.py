@@ -1,4 +1,7 @@
-"""What a request may do in its actor's chat. History is ours: only what is new is taken from it."""
+"""What a request may do in its actor's chat.
+
+The server owns the history, so only what is new is taken from a request.
+"""
 
 import re
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
@@ -43,29 +46,36 @@ COUNT, MAX_COUNT = 100, 5000
 _STATUSES = {Outcome.FORBIDDEN: 403, Outcome.EXPIRED: 410, Outcome.ALREADY_DECIDED: 409}
 T = TypeVar("T")
 ShortList = Annotated[list[T], Field(max_length=10_000, fail_fast=True)]
-"""For each list of objects in a body. An object, or its error, costs far more than its JSON."""
+"""The bounded type for each list of objects in a request's body.
+
+A parsed object, or its error, costs far more than its JSON.
+"""
 
 
 class Incoming(NamedTuple):
+    """A user's message as a client has sent it, in any protocol."""
+
     id: str
     text: str
     files: Sequence[Attachment] = ()
     sent: Mapping[str, Any] = {}
     """The client's own fields, for ``context``."""
     tools: Sequence[Offered] = ()
-    """Those that the client can run."""
+    """The tools that the client can run."""
 
 
 class Answers(NamedTuple):
     """What a client says of the calls that wait for it, by their ids."""
 
     decisions: Mapping[str, Mapping[str, Any]]
-    """Each has "approved", and may have a "reason"."""
+    """The user's decisions. Each has "approved", and may have a "reason"."""
     results: Mapping[str, Mapping[str, Any]]
-    """Each has a "result" or an "error"."""
+    """The outcomes of the calls that the client ran. Each has a "result" or an "error"."""
 
 
 class WebChat:
+    """One actor's chat, as one request reads and changes it."""
+
     def __init__(
         self, request: HttpRequest, options: Options, actor: object, chat: str, prefix: str
     ) -> None:
@@ -80,7 +90,10 @@ class WebChat:
         self.attachments = Attachments(self.channel.setup, self.where, self._actor, address)
 
     def view(self, count: int = COUNT, version: str | None = None) -> View:
-        """A ``version`` that the head had before this call saves one read."""
+        """Read the chat as its actor may see it.
+
+        A ``version`` that the head had before this call saves one read.
+        """
         return self._visible(feed.view_of(self.channel.setup, self.where, count, version))
 
     def reader(self, count: int, is_visitor: bool) -> feed.Reader:
@@ -89,7 +102,11 @@ class WebChat:
         )
 
     def _check_limits(self, event_id: str) -> Snapshot:
-        """Refuse a new event past a limit, whatever is queued. One that is known passes."""
+        """Refuse a new event that is past the queue's or the rate's limit.
+
+        Return the snapshot. The limits apply whatever is queued. An event that is known already
+        passes.
+        """
         turn_id = self.where.turn_id("web", event_id)
         load = partial(self.channel.setup.turns.load, self.where, turn_id)
         snapshot = persistently(load, PATIENCE)
@@ -104,7 +121,7 @@ class WebChat:
     # Messages
 
     def send(self, incoming: Incoming, *, again: bool = False, edit: bool = False) -> Outcome:
-        """A message that is known is not answered anew, unless ``again`` or ``edit`` asks so."""
+        """Dispatch a message. A known one is answered anew only with ``again`` or ``edit``."""
         incoming = _checked(incoming)
         snapshot = self._check_limits(incoming.id)
         view = self.view(version=snapshot.head.version)
@@ -124,7 +141,7 @@ class WebChat:
         return self._answer_again(view, known, incoming) if again else Outcome.DUPLICATE
 
     def text_of(self, id_: str) -> str | None:
-        """That of the message with this id, however old it is. None if there is none."""
+        """Return the text of the message with this id, however old, or None if there is none."""
         if said := self.view().said(id_):
             return said.text
         setup, ref = self.channel.setup, message_ref(self.where, "web", id_)
@@ -149,7 +166,11 @@ class WebChat:
         return self._replace(view, [said, *view.replies(answer)], message, ())
 
     def _edit(self, view: View, incoming: Incoming) -> Outcome:
-        """A message that the history lacks, as one that was stopped while it waited, is new."""
+        """Replace a message, and all that follows it, with its edited version.
+
+        A message that the history lacks, such as one that was stopped while it waited, is sent as
+        new.
+        """
         count = MAX_COUNT if view.has_earlier and not view.said(incoming.id) else COUNT
         view = view if count == COUNT else self.view(count)
         said = view.said(incoming.id)
@@ -178,14 +199,21 @@ class WebChat:
         return self._replace(view, later, message, more)
 
     def _check_not_dropped(self, view: View, to_be_stopped: Collection[str]) -> None:
-        """Before anything is stopped or withdrawn for a message that would then be refused."""
+        """Raise ``Refused`` if the channel would drop a new message because it is busy.
+
+        Call this before anything is stopped or withdrawn for that message.
+        """
         rules = self.channel.setup.rules
         busy = {turn for turn, each in view.turns.items() if each.state in UNDER_WAY}
         if rules.mode.drops and not rules.on_overlap and busy.difference(to_be_stopped):
             raise _dropped()
 
     def _message_again(self, incoming: Incoming, version: str) -> Message:
-        """It needs a new id. One that has finished and changed nothing was stopped as it waited."""
+        """Build a message that is edited or answered again, under a new id.
+
+        An id whose turn has finished and changed nothing was stopped as it waited, and is passed
+        over.
+        """
         while self._check_limits(id_ := regenerated_id(incoming.id, version)).event_finished:
             version = digest(version)
         return self._message(incoming._replace(id=id_))
@@ -225,7 +253,7 @@ class WebChat:
         return self.channel.cancel(self.key, turn_id=turn)
 
     def give_feedback(self, id_: str, score: int | None, comment: str) -> None:
-        """The id is a reply's, or an answer's, which stands for its last reply."""
+        """Score a reply. ``id_`` is the reply's, or an answer's, which means its last reply."""
         self._rate.count()
         reply = self._reply_with(
             lambda view, r: bool(r.entry_id) and id_ in (r.id, view.answer_of(r.turn))
@@ -237,7 +265,9 @@ class WebChat:
     # Buttons
 
     def click(self, token: str, id_: str, data: object = None) -> Outcome:
-        """All clicks on one approval are one event, so its turn is known by the approval.
+        """Dispatch a click on the button with this token.
+
+        All clicks on one approval are one event, so its turn is known by the approval.
 
         Any other button can be pressed again and again, so its clicks count as messages.
         """
@@ -255,7 +285,7 @@ class WebChat:
         return outcome
 
     def asking(self, answers: Answers) -> BotMessage:
-        """The newest reply that has waited for any of these."""
+        """Return the newest reply that has asked about any of the calls in ``answers``."""
         ids = {*answers.decisions, *answers.results}
         reply = self._reply_with(lambda view, each: any(c.id in ids for c in asked_in(each)))
         if reply is None:
@@ -263,7 +293,7 @@ class WebChat:
         return reply
 
     def answer(self, reply: BotMessage, answers: Answers) -> None:
-        """Decide its approval. A call of the client's that has no result is told so."""
+        """Decide a reply's approval. The model is told of a client's call that has no result."""
         asked = asked_in(reply)
         if {call.id for call in asked if call.is_for_user} != answers.decisions.keys():
             raise InvalidValue(_("Calls that were asked about together are decided together."))
@@ -311,7 +341,7 @@ class WebChat:
         return outcome
 
     def _has_run(self, event: Message | Click) -> bool:
-        """Whether its turn is stored and has begun. If not, no handler can have raised."""
+        """Whether the event's turn is stored and has begun. If not, no handler can have raised."""
         turn_id = self.where.turn_id("web", event.id)
         load = partial(self.channel.setup.turns.load, self.where, turn_id)
         snapshot = persistently(load, PATIENCE)
@@ -337,7 +367,7 @@ def answer_with(reply: BotMessage) -> Find:
 
 
 def current_answer(view: View) -> Find:
-    """The one that is current now, also when a later one has begun."""
+    """Return a ``Find`` for this view's current answer, even after a later one has begun."""
     answer = view.current_answer()
     asked = [said for said in view.messages if said.turn == answer]
     return answer_to(asked[-1].id) if asked else lambda later: answer

@@ -40,7 +40,7 @@ def page(visit: Visit, search: str, before: str) -> tuple[list[Chat], str | None
 
 
 def name_of(chat: Chat) -> str:
-    """What its client calls it."""
+    """Return the id by which the client knows a chat."""
     return chat.conversation.split(":", 2)[-1]
 
 

@@ -9,13 +9,14 @@ from chat_state.runtime.parts import CallState, Placed, Reasoning, ToolCall
 from chat_state.runtime.replies.content import Draft
 
 Drafts = Mapping[str, Mapping[str, Draft]]
-"""By the id of each turn, and then by the name of each of its replies."""
+"""Drafts, by the id of each turn, and then by the name of each of its replies."""
 
 
 class LiveView:
-    """One reader's view. It is built again only if more has changed than the words of a draft.
+    """Keeps one reader's view current.
 
-    So the cost of a piece does not grow with the history.
+    The view is built again only if more has changed than the words of a draft. So the cost of a
+    streamed piece does not grow with the history.
     """
 
     def __init__(self, visible: Callable[[View], View]) -> None:
@@ -25,7 +26,7 @@ class LiveView:
         self._unfinished: list[BotMessage] = []
 
     def update(self, stored: Stored, drafts: Drafts) -> tuple[View, NewerDrafts]:
-        """The view, and the replies that have other words by now."""
+        """Return the view, and the unfinished replies with the words that they have by now."""
         by_name = {name: d.before_question() for own in drafts.values() for name, d in own.items()}
         outline: list[object] = [
             (name, draft.is_markdown, bool(draft.text), [*map(_without_words, draft.parts)])
@@ -53,7 +54,7 @@ def _with_words(reply: BotMessage, draft: Draft) -> BotMessage:
 
 
 def with_drafts(stored: Stored, drafts: Drafts) -> View:
-    """A turn's drafts come after its last item."""
+    """Return the stored view with each turn's drafts inserted after the turn's last item."""
     view, items = stored.view, list(stored.view.items)
     whole = {item.id for item in items}
     for turn in stored.turns:
@@ -75,7 +76,7 @@ def with_drafts(stored: Stored, drafts: Drafts) -> View:
 def _with_updates(
     items: list[UserMessage | BotMessage], view: View
 ) -> Iterator[UserMessage | BotMessage]:
-    """A part stays where its answer first had it, and says what a later reply has made of it.
+    """Yield the items, with each part where its answer first had it, but in its latest state.
 
     The result of a call that has waited may be in another answer, as when a manager has decided.
     """
@@ -107,7 +108,7 @@ def _updated(old: Placed, new: Placed) -> Placed:
 
 
 def _settled(placed: Placed, reply: BotMessage, view: View) -> Placed:
-    """A call that no reply has ended, in the state that its approval or its turn's end gives it."""
+    """Give a call that no reply has ended the state that its approval or its turn's end implies."""
     call, approval = placed.part, reply.approval
     if not (isinstance(call, ToolCall) and call.state in ("running", "waiting")):
         return placed

@@ -16,12 +16,15 @@ class Encoder(ABC):
     pause = 0.0
     """The seconds to wait before the next view. If it is ever set, events are made off the loop."""
     thread_share = 0.75
-    """Under WSGI its stream waits only if no more than this share of the threads then do."""
+    """Under WSGI, the stream waits only if no more than this share of the threads then wait."""
 
     @abstractmethod
     def events(self, view: View, newer: NewerDrafts) -> Iterable[Event]:
-        """Those that bring the client from the last view to this one, with ``newer`` in it."""
+        """Return the events that bring the client from the last view to this one.
+
+        ``newer`` has the latest words of the view's unfinished replies.
+        """
 
     @abstractmethod
     def cut(self) -> Iterable[Event]:
-        """Those that end the stream early, so that it does not look finished."""
+        """Return the events that end the stream early, so that it does not look finished."""

@@ -40,7 +40,10 @@ _VISITORS_SHARE = 0.75
 
 
 class Reader:
-    """One open stream. It counts against the limit until it is closed or collected."""
+    """One open stream's access to its room.
+
+    It counts against the limit on streams until it is closed or collected.
+    """
 
     def __init__(
         self,
@@ -84,7 +87,10 @@ class Reader:
 
 
 class Feed:
-    """It needs no thread of its own: the heartbeat hands each read to a pool."""
+    """Polls one store for changes to the rooms that have open streams.
+
+    It needs no thread of its own: the heartbeat hands each read to a pool.
+    """
 
     def __init__(self) -> None:
         self._rooms: set[Room] = set()
@@ -100,7 +106,7 @@ class Feed:
                 self._read_soon(room.setup.turns)
 
     def load_soon(self, room: Room, version: str | None = None) -> None:
-        """Have it read anew, unless that has been asked for. This does not block."""
+        """Schedule a reload of the room, unless one is scheduled. This does not block."""
         if not (room.is_due or room.is_unreadable):
             room.is_due = True
             self._loads.start(partial(_load, room, version))
@@ -137,7 +143,7 @@ class Feed:
 def view_of(
     setup: Setup, conversation: Conversation, count: int, version: str | None = None
 ) -> View:
-    """For a request that opens no stream. ``version`` is as for ``Room.load``."""
+    """Read a view once, for a request that opens no stream. ``version`` is as for ``Room.load``."""
     room = Room(setup, conversation, count)
     persistently(partial(room.load, version), PATIENCE)
     return with_drafts(*room.contents())
@@ -189,7 +195,10 @@ def _hear_end(sender: Channel[Any], conversation: str, **details: object) -> Non
 
 
 def _load_if_followed(room: Room) -> None:
-    """Any other is loaded by its request, whose data another thread may not see."""
+    """Schedule a reload of a room whose streams have begun.
+
+    Any other room is loaded by its request, whose data another thread may not see.
+    """
     if room.followers:
         _feed_of(room).load_soon(room)
 
@@ -197,5 +206,5 @@ def _load_if_followed(room: Room) -> None:
 _mutex = threading.RLock()
 _readers: WeakSet[Reader] = WeakSet()
 _rooms: dict[str, set[Room]] = {}
-"""By conversation. Readers that want more of its history than others have a room of their own."""
+"""Rooms by conversation id. Readers that want more history than others have their own room."""
 chunks.listeners.append(_hear)

@@ -41,7 +41,7 @@ def download(visit: Visit, name: str, id_: str) -> HttpResponseBase:
 
 
 def headers_for(file: File) -> dict[str, str]:
-    """With these, no browser runs anything in a file that a user has sent."""
+    """Return a download's headers, with which no browser runs anything in a user's file."""
     is_picture = file.media_type in PICTURES
     printable = "".join(char if char.isprintable() else "_" for char in file.name)
     return {
@@ -55,7 +55,10 @@ def headers_for(file: File) -> dict[str, str]:
 
 
 class _Download(StreamingHttpResponse):
-    """Under ASGI, Django would read all of a ``FileResponse`` into memory."""
+    """Streams a file in pieces.
+
+    Under ASGI, Django would read a whole ``FileResponse`` into memory.
+    """
 
     def __init__(self, content: IO[bytes], is_asgi: bool, headers: dict[str, str]) -> None:
         self._file = content

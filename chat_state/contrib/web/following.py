@@ -20,7 +20,7 @@ from chat_state.runtime.parts import Card, Placed, Reasoning, Source, ToolCall, 
 from chat_state.stores.ids import digest
 
 Find = Callable[[View], str | None]
-"""Gives the id of the answer. That can change, as when a message is merged into a burst."""
+"""Finds the id of an answer in a view. The id can change, as when a message joins a burst."""
 FAILED = "The message could not be answered."
 STOPPED = "The call was stopped, and may or may not have taken effect."
 _NOT_APPROVED = "The call was not approved."
@@ -42,17 +42,17 @@ class CallPiece(NamedTuple):
 
     @property
     def input(self) -> object:
-        """Both protocols need some, also for a call whose arguments are not shown."""
+        """The call's arguments, or {} if they are not shown, since both protocols need some."""
         return {} if self.tool.arguments is None else self.tool.arguments
 
     @property
     def is_for_client(self) -> bool:
-        """Whether the client is to run it now."""
+        """Whether the client is to run the call now."""
         return self.tool.is_in_browser and self.tool.state == "waiting"
 
     @property
     def is_for_user(self) -> bool:
-        """Whether a person is, or was, asked to approve it."""
+        """Whether a person is, or was, asked to approve the call."""
         return bool(self.approval) and not self.tool.is_in_browser
 
 
@@ -65,7 +65,7 @@ class Extra(NamedTuple):
 
 
 class Buttons(NamedTuple):
-    """Those that the protocols have no approval for."""
+    """A reply's buttons, when the protocols cannot show them as an approval."""
 
     id: str
     reply: str
@@ -105,7 +105,10 @@ def _pieces(reply: BotMessage) -> Iterator[Piece]:
 
 
 def _without_question(placed: Placed) -> Placed:
-    """A client would show buttons for a call that waits, and expects them before a denial."""
+    """Show a call that staff decide as running while it waits, and as failed if denied.
+
+    A client would show buttons for a call that waits, and expects them before a denial.
+    """
     if not (isinstance(call := placed.part, ToolCall) and call.state in ("waiting", "denied")):
         return placed
     if call.state == "denied":
@@ -114,7 +117,7 @@ def _without_question(placed: Placed) -> Placed:
 
 
 def _as_call(approval: ApprovalView) -> ToolCall:
-    """Both protocols ask only about calls, so a handler's own approval is shown as one."""
+    """Return a handler's own approval as a tool call, since both protocols ask only about calls."""
     call = ToolCall(approval.id, approval.name, {}, state="waiting")
     if approval.choice == "approve":
         return replace(call, result="approved")
@@ -122,19 +125,25 @@ def _as_call(approval: ApprovalView) -> ToolCall:
 
 
 class Following(Encoder):
-    """After a crash or a retry, the answer may no longer start with what was sent."""
+    """An encoder that follows one answer, and sends only what each view adds to it.
+
+    After a crash or a retry, the answer may not start with what was sent: see ``take_back``.
+    """
 
     def __init__(self, find: Find, sent: Iterable[Piece] = ()) -> None:
-        """``sent`` is what the client has of it already."""
+        """``sent`` has the pieces of the answer that the client has already."""
         self._find, self.sent, self._has_begun = find, list(sent), False
 
     @abstractmethod
     def begin(self, view: View, answer: str | None) -> Iterable[Event]:
-        """The answer's id is final now. It has none if its message was stopped while it waited."""
+        """Return the events that start the answer, whose id is final by then.
+
+        ``answer`` is None if its message was stopped while it waited.
+        """
 
     @abstractmethod
     def change(self, old: Piece | None, new: Piece) -> Iterable[Event]:
-        """A piece is new, its text has grown, its call has moved on, or its card is replaced."""
+        """Return the events for a new piece, more text, a call's next state or a replaced card."""
 
     @abstractmethod
     def take_back(self, view: View, answer: str | None) -> Iterable[Event]:
@@ -142,7 +151,7 @@ class Following(Encoder):
 
     @abstractmethod
     def end(self, view: View, state: State, pieces: list[Piece]) -> Iterable[Event]:
-        """The answer has ended, was stopped, or has failed."""
+        """Return the last events, for an answer that has ended, was stopped, or has failed."""
 
     def events(self, view: View, newer: NewerDrafts) -> Iterator[Event]:
         answer = self._find(view)
@@ -153,8 +162,8 @@ class Following(Encoder):
                 return
             self._has_begun = True
             yield from self.begin(view, answer)
-        if not _goes_on(self.sent, pieces):
-            if state in UNDER_WAY and _goes_on(pieces, self.sent):
+        if not _is_prefix(self.sent, pieces):
+            if state in UNDER_WAY and _is_prefix(pieces, self.sent):
                 return  # A rerun is catching up.
             if state == "failed":
                 pieces = self.sent
@@ -175,7 +184,7 @@ class Following(Encoder):
                 yield from self.change(old, new)
 
 
-def _goes_on(old: list[Piece], new: list[Piece]) -> bool:
+def _is_prefix(old: list[Piece], new: list[Piece]) -> bool:
     """Whether ``new`` has all of ``old``, with more only at its end."""
     if [piece.id for piece in old] != [piece.id for piece in new[: len(old)]]:
         return False

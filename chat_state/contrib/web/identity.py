@@ -21,7 +21,10 @@ _VISITOR_NAME, _IS_NEW = "chat_state.visitor", "chat_state.is_new_visitor"
 
 
 def conversation(actor: object, chat: str) -> str:
-    """The key of one actor's chat. No other actor can name it, whatever they call their own."""
+    """Return the conversation key of one actor's chat.
+
+    No other actor can name that conversation, whatever they call their own chats.
+    """
     chat = identifier(chat, "The chat's id")
     if len(chat) > _MAX_CHAT or "/" in chat or not chat.isprintable():
         raise InvalidValue(
@@ -39,7 +42,7 @@ def signed_in(request: HttpRequest) -> object:
 
 
 def visitor(request: HttpRequest) -> str:
-    """For ``identify``: anyone may chat, under a random name that their session keeps."""
+    """An ``identify`` function that lets anyone chat, under a random name kept in their session."""
     if _VISITOR not in request.session:
         request.session[_VISITOR] = f"visitor-{secrets.token_hex(16)}"
         request.META[_IS_NEW] = True

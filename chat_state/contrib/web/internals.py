@@ -40,13 +40,16 @@ def requests_at_once() -> float | None:
 
 
 def _has_gevent_patched_waits() -> bool:
-    """If not, a stream that waits would stop the whole server."""
+    """Whether gevent has patched threading and time. If not, a waiting stream stops the server."""
     monkey = sys.modules.get("gevent.monkey")
     return monkey is not None and all(map(monkey.is_module_patched, ("threading", "time")))
 
 
 def is_called_by_test_client() -> bool:
-    """Its environ is that of a server with one thread, and a script may use it outside a test."""
+    """Whether Django's test client is on the stack.
+
+    Its environ is that of a server with one thread, and a script may use it outside a test.
+    """
     return any("django.test.client.ClientHandler" in _class_names(c) for c in _calling_objects())
 
 

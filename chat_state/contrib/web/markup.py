@@ -40,7 +40,10 @@ def blocks_of_draft(text: str, settled: Settled) -> tuple[list[Node], Settled]:
 
 
 def _last_independent_block(tokens: list[Token], lines: list[str]) -> tuple[int, int]:
-    """Its token and its line. It follows an empty line, and cannot become a list's next item."""
+    """Return the token index and line of the last block that cannot change those before it.
+
+    Such a block follows an empty line, and cannot become a list's next item.
+    """
     for at in range(len(tokens) - 1, 0, -1):
         if tokens[at].level == 0 and (span := tokens[at].map):
             may_join_list = tokens[at - 1].tag in ("ul", "ol") and span[0] == len(lines) - 1
@@ -69,7 +72,7 @@ def _tree(tokens: list[Token]) -> list[Node]:
 
 
 def _flat(tokens: list[Token]) -> Iterator[Token]:
-    """The paragraphs of a tight list are hidden."""
+    """Yield block and inline tokens in order, without the hidden paragraphs of a tight list."""
     for token in tokens:
         if token.type == "inline":
             yield from token.children or ()

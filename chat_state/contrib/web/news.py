@@ -15,16 +15,19 @@ from chat_state.stores.ids import digest
 
 
 def news(visit: Visit, name: str) -> HttpResponseBase:
-    """Under WSGI a stream takes a thread, so there it ends after its first event."""
+    """Stream a tag that changes when the chat gets a reply that the client has not asked for.
+
+    Under WSGI a stream takes a thread, so there it ends after its first event.
+    """
     sessions.save_only_if_changed(visit.request)
     life = streams.IDLE_LIFE if isinstance(visit.request, ASGIRequest) else 0
     return streams.respond(visit, visit.reader(visit.chat(name)), _News(life))
 
 
 class _News(Encoder):
-    """Its tag stands for the last reply that answers no message, and for the failed turns.
+    """Sends a tag that stands for the last reply that answers no message, and the failed turns.
 
-    It is None if there is neither.
+    The tag is None if there is neither.
     """
 
     def __init__(self, life: float) -> None:
@@ -51,5 +54,8 @@ class _News(Encoder):
 
 
 def _has_failed(turn: Progress) -> bool:
-    """Also while it runs again, so that the tag changes when it has its answer."""
+    """Whether an earlier attempt of the turn has failed.
+
+    That stays true while the turn runs again, so that the tag changes when it has its answer.
+    """
     return turn.attempt > 1 if turn.state == "running" else turn.attempt > 0

@@ -42,12 +42,12 @@ class Options(NamedTuple):
         return self._replace(show_tools=_tool_names(self.show_tools))
 
     def actor(self, request: HttpRequest) -> object:
-        """None if nobody is signed in."""
+        """Return the request's actor, or None if nobody is signed in."""
         actor = self.identify(request)
         return None if actor == "" else actor
 
     def context_for(self, request: HttpRequest, sent: dict[str, Any]) -> object:
-        """That of a message. ``sent`` has the client's own fields."""
+        """Return a message's ``thread.context``. ``sent`` has the client's own fields."""
         if self.context is None:
             return None
         encode(sent)  # So that what is wrong with it is the client's error, and not the site's.

@@ -22,6 +22,7 @@ _OLD_WARNING = re.compile(r"(Approved, but not run, as its tool no longer takes 
 
 
 def visible(view: View, options: Options, actor: str) -> View:
+    """Return the view without the tool contents and reasoning that this actor may not see."""
     questions = {r.question.approval: r.question for r in view.replies() if r.question}
     items = (
         item if isinstance(item, UserMessage) else _reply(item, questions, options, actor)
@@ -32,7 +33,10 @@ def visible(view: View, options: Options, actor: str) -> View:
 
 
 def is_shown_whole(stored: Entry) -> bool:
-    """Whether its text is surely not cut above. A search must not tell what was cut."""
+    """Whether ``visible`` surely leaves an entry's text whole.
+
+    A search must not tell what was cut.
+    """
     entry = public(stored)
     shown = entry.data.get(SHOWN) if isinstance(entry.data, dict) else None
     may_ask = "asked" in note_of(entry) or (shown and shown.get("tokens"))
@@ -70,7 +74,10 @@ def _reply(
 def _tools_asked_about(
     reply: BotMessage, questions: dict[str, AgentQuestion]
 ) -> tuple[str, ...] | None:
-    """None unless it is an agent's question, or has the buttons of one."""
+    """Return the tools that a reply asks to approve, by name.
+
+    The result is None unless the reply is an agent's question, or has the buttons of one.
+    """
     approval = reply.approval
     if approval and approval.tools:
         return approval.tools
@@ -84,7 +91,10 @@ def _tools_asked_about(
 
 
 def _with_question(draft: Draft, question: str) -> str:
-    """The stored one is all that follows the last call. It may quote arguments in any form."""
+    """Return a draft's text with ``question`` in the place of the stored question.
+
+    The stored one is all that follows the last call. It may quote arguments in any form.
+    """
     before = draft.text_until_last_call
     question = markdown.escape(question) if draft.is_markdown else question
     return f"{before}\n\n{question}" if before else question

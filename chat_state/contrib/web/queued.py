@@ -26,14 +26,14 @@ _MOST_WAITING = 2 * MAX_WAITING_ON_PAGE
 class Queued(NamedTuple):
     text: str
     details: dict[str, Any] | None
-    """None for a message that was deleted."""
+    """The message's details, such as its id and files, or None if it was deleted."""
     replaces: tuple[str, ...]
 
 
 def queued_messages(
     setup: Setup, conversation: Conversation, queue: list[Turn]
 ) -> list[tuple[Turn, Queued]]:
-    """In their order, each with the turn that will answer it."""
+    """Return the queue's messages in order, each with the turn that will answer it."""
     turns = [turn for turn in queue if events.holds_message(turn)]
     newest = {turn.id for turn in turns[-_MOST_WAITING:]}
     last_edit = setup.store.get(last_edit_key(conversation)) if turns else None

@@ -16,7 +16,10 @@ _ID_LENGTH = 12
 
 
 class Rate:
-    """The stored value is a list of times, each with a short digest of its event's id."""
+    """Limits one actor's events a minute.
+
+    The stored value is a list of times, each with a short digest of its event's id.
+    """
 
     def __init__(
         self, channel: Channel[Any], actor: str, limit: int | None, of: str = "rate"
@@ -43,7 +46,7 @@ class Rate:
             raise _too_fast(1) from None
 
     def _recent_with_event(self, stored: list[Any], id_: str, limit: int) -> list[Any] | None:
-        """The value with this event added, or None if it has the event already."""
+        """Return the last minute's events with this one added, or None if it is there already."""
         now = self._store.now()
         recent = [(at, each) for at, each in stored if at > now - WINDOW]
         if any(each == id_ for _at, each in recent):

@@ -37,25 +37,28 @@ _FIRST_CHUNKS, _LATER_CHUNKS = 20, 400
 
 
 class Stored(NamedTuple):
-    """All but the drafts."""
+    """What has been read of a conversation: everything but the drafts."""
 
     version: str
     view: View
     turns: list[Turn]
-    """The unfinished ones, in their order."""
+    """The unfinished turns, in their order."""
 
 
 class Reading:
-    """For one conversation, again and again. What cannot change is read only once."""
+    """Reads one conversation from the store repeatedly. What cannot change is read only once."""
 
     def __init__(self, setup: Setup, conversation: Conversation, count: int) -> None:
         self._setup, self._conversation, self._count = setup, conversation, count
         self._closed: dict[str, ApprovalView] = {}
         self.chunks: dict[str, StoredDraft] = {}
-        """By turn, for those that have begun."""
+        """The stored draft of each turn that has begun, by the turn's id."""
 
     def read(self, version: str) -> Stored:
-        """It is of one moment if the head has this ``version`` before and after."""
+        """Read the conversation.
+
+        The result is consistent if the head has this ``version`` both before and afterwards.
+        """
         turns = self._setup.turns.unfinished(self._conversation) if version else []
         self._read_chunks(turns)
         entries = self._entries()
@@ -96,7 +99,7 @@ class Reading:
         self.chunks = {id_: known.get(id_) or self._all_chunks(id_, begun[id_]) for id_ in begun}
 
     def _all_chunks(self, turn_id: str, attempt: int) -> StoredDraft:
-        """They are read by their ids, which leaves out those of other attempts."""
+        """Read all chunks of an attempt. Reading by id leaves out those of other attempts."""
         chunks, count = StoredDraft(turn_id, attempt), _FIRST_CHUNKS
         while True:
             wanted, end = [*map(chunks.chunk_id, range(count))], chunks.number + count
@@ -106,14 +109,17 @@ class Reading:
             count = _LATER_CHUNKS
 
     def _entries(self) -> list[Entry]:
-        """The newest first, and one more than is shown."""
+        """Return the entries that people read, newest first, and one more than is shown."""
         setup = self._setup
         query = EntryQuery(setup.scope, None, self._conversation, setup.rules.retention)
         found = setup.storage.transcripts.find(query, self._count + 1)
         return [*islice((entry for entry in found if entry.role in SPOKEN_ROLES), self._count + 1)]
 
     def _failed(self, public_ids: list[str], queue: list[Turn]) -> list[Turn]:
-        """A turn that has taken over is found through the one whose id it goes by."""
+        """Return the failed turns that have these public ids.
+
+        A turn that has taken over from another is found through the one whose id it goes by.
+        """
         queued = {id_ for turn in queue for id_ in (turn.id, *turn.merged.split())}
         others = [id_ for id_ in dict.fromkeys(public_ids[::-1]) if id_ not in queued]
         found = self._setup.turns.find(others[:_LAST_TURNS])
@@ -131,7 +137,7 @@ class Reading:
         return item._replace(approval=approval and approval._replace(calls=calls))
 
     def _approval(self, id_: str) -> ApprovalView | None:
-        """None for a callback."""
+        """Return the approval with this action id, or None if the action is a callback."""
         if id_ in self._closed:
             return self._closed[id_]
         snapshot = self._setup.turns.load(self._conversation, action_id=id_)
@@ -169,7 +175,7 @@ def _item(stored: Entry, under_way: set[str]) -> UserMessage | BotMessage | None
     turn = entry.turn_id or id_
     if entry.role == "user":
         details = data.get(MESSAGE)
-        said = _said(details if isinstance(details, dict) else {}, entry.text, turn, id_)
+        said = _user_message(details if isinstance(details, dict) else {}, entry.text, turn, id_)
         return said._replace(entry_id=entry.id, is_stopped=IS_STOPPED in data)
     note = note_of(entry)
     question = (
@@ -189,7 +195,7 @@ def _item(stored: Entry, under_way: set[str]) -> UserMessage | BotMessage | None
     return reply if entry.text and turn not in under_way else None
 
 
-def _said(details: Mapping[str, Any], text: str, turn: str, id_: str = "") -> UserMessage:
+def _user_message(details: Mapping[str, Any], text: str, turn: str, id_: str = "") -> UserMessage:
     return UserMessage(
         original_id(str(details.get("id", id_))), text, files_in({MESSAGE: details}), turn
     )
@@ -198,12 +204,15 @@ def _said(details: Mapping[str, Any], text: str, turn: str, id_: str = "") -> Us
 def _with_waiting(
     items: list[UserMessage | BotMessage], queued: Iterable[tuple[Turn, Queued]]
 ) -> list[UserMessage | BotMessage]:
-    """With the messages that have no entry yet. Those that have may now be another turn's."""
+    """Return the items, followed by the queued messages that have no entry yet.
+
+    A queued message that has an entry is updated, since it may belong to another turn by then.
+    """
     waiting = {
         said.id: said
         for turn, message in queued
         if message.details
-        for said in [_said(message.details, message.text, turn.public_id)]
+        for said in [_user_message(message.details, message.text, turn.public_id)]
     }
     known = [
         waiting.pop(item.id, item)._replace(entry_id=item.entry_id)

@@ -21,7 +21,7 @@ class Refused(Exception):
 
 
 def refusal_for(error: Exception) -> Refused | None:
-    """None for an error that is neither the client's nor an outage."""
+    """Return the refusal for an error, or None if it is neither the client's nor an outage."""
     match error:
         case Refused():
             return error

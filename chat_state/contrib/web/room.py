@@ -20,7 +20,7 @@ _MOST_TRIES = 50
 
 
 class Room:
-    """One conversation, with the last ``count`` items of its history."""
+    """What the streams of one conversation share, with the last ``count`` items of its history."""
 
     def __init__(self, setup: Setup, conversation: Conversation, count: int) -> None:
         self.conversation, self.count, self.setup = conversation, count, setup
@@ -30,14 +30,17 @@ class Room:
         """By turn, attempt and reply: the streams of this process, which are ahead of the store."""
         self.readers: WeakSet[object] = WeakSet()
         self.followers: tuple[Wakeups, ...] = ()
-        """Those of the readers whose streams have begun."""
+        """The ``Wakeups`` of the readers whose streams have begun."""
         self.is_due = False
         """Whether a load has been asked for, and has not begun."""
         self.is_unreadable = False
-        """Whether its last read has failed, and not for an outage. Its streams then end."""
+        """Whether the last read has failed, and not for an outage. The room's streams then end."""
 
     def load(self, version: str | None = None) -> None:
-        """Read it anew. A ``version`` that the head had before this call saves one read."""
+        """Read the conversation anew, and wake its streams.
+
+        A ``version`` that the head had before this call saves one read.
+        """
         with self._loading:
             self.is_due = False
             version = self._version() if version is None else version
@@ -70,14 +73,17 @@ class Room:
         return [each.chunk_id(ahead) for each in begun for ahead in range(count)]
 
     def _is_written_here(self, chunks: StoredDraft) -> bool:
-        """A reply that began before this room did is known from the store until its next piece."""
+        """Whether this process streams all of these drafts, so that their chunks need no poll.
+
+        A reply that began before this room did is known from the store until its next piece.
+        """
         heard = {
             key[2] for key in self._written_here if key[:2] == (chunks.turn_id, chunks.attempt)
         }
         return bool(heard) and heard >= chunks.drafts.keys()
 
     def take(self, news: Mapping[str, str]) -> bool:
-        """Add the chunks among them. Says whether it must be loaded anew."""
+        """Add the chunks that a poll has read. Return whether the room must be loaded anew."""
         if not self._loading.acquire(blocking=False):
             return False
         try:
@@ -93,7 +99,7 @@ class Room:
             self._loading.release()
 
     def hear(self, turn: Turn, name: str, live: LiveReply) -> bool:
-        """Take a piece that this process has made. Says whether it must be loaded anew."""
+        """Take a piece streamed in this process. Return whether the room must be loaded anew."""
         if (key := (turn.id, turn.attempt, name)) in self._written_here:
             self._note_piece()
             return False
@@ -107,7 +113,7 @@ class Room:
 
     @contextmanager
     def updating(self) -> Iterator[None]:
-        """For the feed, where one conversation's error must stop no other's streams."""
+        """Catch an update's errors, so that the feed goes on for other conversations' streams."""
         try:
             yield
         except StoreUnavailable:
@@ -118,7 +124,7 @@ class Room:
             self.wake()
 
     def wake(self) -> None:
-        """Wake its streams at once."""
+        """Wake the room's streams at once."""
         for follower in self.followers:
             follower.wake()
 

@@ -51,7 +51,7 @@ _ROUTES: list[tuple[str, str, Any, str]] = [
 
 
 class PageOutlet(Outlet):
-    """Pages read the transcript, so there is nothing to send."""
+    """The outlet for web chats. Pages read the transcript, so there is nothing to send."""
 
     limit, markup, shows_transcript = MAX_LENGTH, "markdown", True
 

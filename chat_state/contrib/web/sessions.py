@@ -16,7 +16,7 @@ def is_new(request: HttpRequest) -> bool:
 
 
 def make_read_only(session: Any) -> None:
-    """Nothing that is done to this object reaches the stored session."""
+    """Disable saving and deleting on this object, so that it cannot change the stored session."""
 
     async def ignore(*arguments: object, **options: object) -> None:
         pass
@@ -26,7 +26,11 @@ def make_read_only(session: Any) -> None:
 
 
 def save_only_if_changed(request: HttpRequest) -> None:
-    """For a request that the user did not make, which SESSION_SAVE_EVERY_REQUEST would count."""
+    """Have the request's session saved only if it has been modified.
+
+    This is for a request that the user did not make, which SESSION_SAVE_EVERY_REQUEST would count
+    as activity.
+    """
     session: Any = getattr(request, "session", None)
     if save := getattr(session, "save", None):
 

@@ -30,7 +30,10 @@ _checks = Pool("sessions", 4)
 
 
 def is_check(request: HttpRequest) -> bool:
-    """No client can set this key, since those of headers start with HTTP_."""
+    """Whether the request is a copy that checks a sign-in.
+
+    No client can set its key in ``META``, since those of headers start with HTTP_.
+    """
     return _IS_CHECK in request.META
 
 
@@ -71,7 +74,10 @@ class SignIn:
 
 
 class _Copy(HttpRequest):
-    """A check is no activity of the user's, so whatever session it is given cannot be saved."""
+    """A request for a sign-in check.
+
+    A check is no activity of the user's, so its session cannot be saved.
+    """
 
     def __setattr__(self, name: str, value: object) -> None:
         if name == "session" and hasattr(value, "save"):
@@ -88,7 +94,7 @@ class _WSGICopy(_Copy, WSGIRequest):
 
 
 def _copy_of(request: HttpRequest) -> HttpRequest:
-    """A GET with the same address and headers."""
+    """Return a GET request with the same address and headers, marked as a check."""
     copy: HttpRequest
     if isinstance(request, ASGIRequest):
         copy = _ASGICopy({**request.scope, "method": "GET"}, BytesIO())

@@ -47,7 +47,10 @@ class Visit(NamedTuple):
         return WebChat(self.request, self.options, self.actor, name, self.prefix)
 
     def reader(self, chat: WebChat, count: int = COUNT) -> Reader:
-        """Take it before anything is read or stored, since there may be too many."""
+        """Open a stream's reader.
+
+        Call this before anything is read or stored, since there may be too many streams.
+        """
         reader = chat.reader(count, is_visitor(self.request, self.actor))
         self.unless_streaming.callback(reader.close)
         return reader
@@ -75,7 +78,7 @@ def session(visit: Visit) -> HttpResponseBase:
 
 
 def _store_connections(visit: Visit) -> AbstractContextManager[None]:
-    """Under ASGI each request would open a connection, so its store calls borrow one of ours.
+    """Have a request's store calls borrow our connections under ASGI, where each would open one.
 
     An inline handler runs in the request, and keeps the request's connection.
     """
@@ -85,7 +88,10 @@ def _store_connections(visit: Visit) -> AbstractContextManager[None]:
 
 
 def _is_too_large_a_form(request: HttpRequest) -> bool:
-    """Django bounds every other kind of body."""
+    """Whether a multipart body is too large for one file.
+
+    Django bounds every other kind of body.
+    """
     try:
         length = int(request.META.get("CONTENT_LENGTH") or 0)
     except ValueError:  # Django then reads none of it.

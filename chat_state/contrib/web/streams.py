@@ -24,7 +24,10 @@ from chat_state.process.testing import in_isolated_test
 from chat_state.runtime.engine.shutdown import shutdown
 
 IDLE_LIFE = 300
-"""For a stream that follows no answer. Its client then connects again, with its newest cookies."""
+"""The seconds that a stream lasts if it follows no answer.
+
+Its client then connects again, with its newest cookies.
+"""
 # Proxies close a connection that is silent for long.
 _COMMENT, _COMMENT_EVERY = ": \n\n", 15.0
 # Under WSGI only a write shows that the client has gone, and so frees its thread.
@@ -50,7 +53,10 @@ class _Response(StreamingHttpResponse):
 
 
 class _Stream:
-    """A slow reader is given the newest view when it is ready, so nothing piles up for it."""
+    """Writes one encoder's events as server-sent events.
+
+    A slow reader is given the newest view when it is ready, so nothing piles up for it.
+    """
 
     def __init__(self, visit: Visit, reader: Reader, encoder: Encoder) -> None:
         self._reader, self._encoder = reader, encoder
@@ -63,7 +69,10 @@ class _Stream:
         self._wakeups = Wakeups(lambda: None)
 
     def content(self) -> Iterator[str] | AsyncIterator[str]:
-        """Django would buffer all of a sync iterator under ASGI, and of an async one under WSGI."""
+        """Return the response's body: an async iterator under ASGI, and a sync one under WSGI.
+
+        Django would buffer all of the other kind.
+        """
         return self._on_loop() if self._is_asgi else self._blocking()
 
     def close(self) -> None:
@@ -116,7 +125,10 @@ class _Stream:
             self.close()
 
     def _begin(self, interrupt: Callable[[], object]) -> None:
-        """In the request's thread, after all middleware, which may have used the database."""
+        """Start following the room, and close the request's database connections.
+
+        This runs in the request's thread, after all middleware, which may have used the database.
+        """
         self._wakeups = Wakeups(interrupt)
         if not self._is_isolated:
             self._reader.follow(self._wakeups)

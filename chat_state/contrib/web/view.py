@@ -20,7 +20,7 @@ class UserMessage(NamedTuple):
     files: list[File]
     turn: str
     entry_id: str = ""
-    """Empty while it waits."""
+    """The id of the message's transcript entry. It is empty while the message waits."""
     is_stopped: bool = False
     """Whether a Stop came before any answer."""
 
@@ -31,9 +31,9 @@ class ApprovalView(NamedTuple):
     state: Literal["open", "decided", "timed out", "expired"]
     choice: str = ""
     calls: tuple[str, ...] = ()
-    """The ids of the tool calls that it is about."""
+    """The ids of the tool calls that the approval is about."""
     allowed: tuple[str, ...] | None = ()
-    """The actors who may decide it, or None for anyone."""
+    """The actors who may decide the approval, or None for anyone."""
     tools: tuple[str, ...] = ()
     """The names of the tools that an agent asks about."""
     is_for_staff: bool = False
@@ -47,7 +47,7 @@ class AgentQuestion(NamedTuple):
 
     approval: str
     tools: tuple[str, ...]
-    """Their names, unless release 0.3.0 stored it."""
+    """The names of the tools that it asks about. Empty if release 0.3.0 stored the entry."""
 
 
 class BotMessage(NamedTuple):
@@ -62,9 +62,9 @@ class BotMessage(NamedTuple):
     """Whether its turn took over from one that a new message had stopped."""
     approval: ApprovalView | None = None
     question: AgentQuestion | None = None
-    """If an agent asks for an approval with it, so that it may quote a call."""
+    """Set if an agent asks for an approval with this reply, which may then quote a call."""
     entry_id: str = ""
-    """Empty until it is whole."""
+    """The id of the reply's transcript entry. It is empty until the reply is whole."""
     score: int | None = None
 
 
@@ -73,28 +73,32 @@ NewerDrafts = Mapping[str, BotMessage]
 
 
 class Progress(NamedTuple):
-    """Of a turn that is unfinished, or has failed."""
+    """The state of a turn that is unfinished, or has failed."""
 
     state: State
     attempt: int
     can_stop: bool
     awaits_service: bool = False
-    """Whether it is retrying after an outage, which uses no attempt."""
+    """Whether the turn is retrying after an outage, which uses no attempt."""
     replaces: tuple[str, ...] = ()
-    """What its messages take out of the transcript. The view lacks that already."""
+    """The ids of the turns and entries that the turn's messages delete from the transcript.
+
+    The view lacks them already.
+    """
 
 
 @dataclass(frozen=True)
 class View:
-    """An answer is a turn's replies, with those of the turns that go on from it.
+    """A conversation's messages and replies, and the progress of its turns.
 
-    These are the turns of its approvals' clicks and of ``on_failure``. It has its first turn's id.
+    An answer is a turn's replies, with those of the turns that go on from it: the turns of its
+    approvals' clicks and of ``on_failure``. An answer has its first turn's id.
     """
 
     items: list[UserMessage | BotMessage]
     turns: Mapping[str, Progress]
     follows: Mapping[str, str]
-    """By turn: the one that it goes on from."""
+    """By turn id: the id of the turn that it goes on from."""
     has_earlier: bool = False
     is_with_staff: bool = False
     """Whether a person has taken over. It is not looked up while only the assistant answers."""
@@ -114,7 +118,7 @@ class View:
 
     @cached_property
     def _replies(self) -> dict[str | None, list[BotMessage]]:
-        """By answer, and all of them under None."""
+        """The replies by answer id, and all of them under None."""
         shown = [item for item in self.items if isinstance(item, BotMessage)]
         replies: dict[str | None, list[BotMessage]] = {None: shown}
         for reply in shown:
@@ -134,7 +138,7 @@ class View:
 
     @cached_property
     def states(self) -> set[State]:
-        """Those of its turns."""
+        """The states of the view's turns."""
         return {each.state for each in self.turns.values()}
 
     @cached_property
@@ -161,7 +165,7 @@ class View:
         return next((s for s in order if s in states), "stopped" if is_stopped else "ended")
 
     def current_answer(self) -> str | None:
-        """The oldest that is under way, or else the one to the last message or decision."""
+        """Return the oldest answer under way, or else that to the last message or decision."""
         under_way = (turn for turn, each in self.turns.items() if each.state in UNDER_WAY)
         asked = (
             i.turn

@@ -17,7 +17,7 @@ def interval() -> float:
 
 
 class Wakeups:
-    """Those of one stream. Any thread may call ``wake`` and ``note_piece``."""
+    """Decides when one stream wakes. Any thread may call ``wake`` and ``note_piece``."""
 
     def __init__(self, interrupt: Callable[[], object]) -> None:
         """``interrupt`` ends the stream's current wait, or its next one."""
@@ -31,7 +31,7 @@ class Wakeups:
         self._interrupt()
 
     def note_piece(self) -> None:
-        """A draft has grown. Until the interval has passed, this only sets a flag."""
+        """Note that a draft has grown. Until the interval has passed, this only sets a flag."""
         self._has_piece = True
         if self._waits_for_piece:
             self._waits_for_piece = False
@@ -49,7 +49,7 @@ class Wakeups:
         self._woke_at = monotonic()
 
     def set_active(self, is_active: bool) -> None:
-        """A stream adds to the load while a turn of its conversation runs."""
+        """Count the stream towards the load, or not. It counts while a turn of its chat runs."""
         if is_active:
             _active.add(self)
         else:

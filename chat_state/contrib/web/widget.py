@@ -52,7 +52,10 @@ class _Stop(BaseModel):
 
 
 def events(visit: Visit, name: str) -> HttpResponseBase:
-    """Under WSGI a stream takes a thread, so there it ends when no answer is being written."""
+    """Stream the changes to a chat to the widget.
+
+    Under WSGI a stream takes a thread, so there it ends when no answer is being written.
+    """
     chat, request = visit.chat(name), visit.request
     sessions.save_only_if_changed(request)
     may_wait = "poll" not in request.GET
@@ -74,7 +77,10 @@ def click(visit: Visit, name: str) -> HttpResponseBase:
 
 
 def stop(visit: Visit, name: str) -> HttpResponseBase:
-    """It gives back the messages that were still waiting, and so have left the chat."""
+    """Stop one turn, or the running turn and all waiting messages.
+
+    The response gives back the messages that were still waiting, and so have left the chat.
+    """
     chat, turn = visit.chat(name), visit.body(_Stop, _NAME).turn
     waiting = [said for said in chat.view().messages if not said.entry_id]
     stopped = chat.stop(turn)
@@ -123,7 +129,7 @@ class _Page(Encoder):
         self._sent: dict[str, _Sent] = {}
         self._last: View | None = None
         self._shown: View | None = None
-        """All that the page has, unless words have been sent since."""
+        """The view that the page has, or None if words have been sent since."""
         self._status: dict[str, Any] = {}
 
     def events(self, view: View, newer: NewerDrafts) -> Iterator[Event]:
@@ -143,7 +149,7 @@ class _Page(Encoder):
             yield self._event(view, changed)
 
     def _whole(self, view: View, is_running: bool) -> Iterator[Event]:
-        """Compares each item with what the page has."""
+        """Compare each item with what the page has, and yield an event with the changes."""
         if view == self._shown:
             return
         self._shown = view
@@ -204,7 +210,10 @@ def _with_newer(view: View, newer: NewerDrafts) -> View:
 
 
 def _failed_earlier(view: View) -> set[str]:
-    """The last message of each answer that has failed. The status tells of the current answer."""
+    """Return the id of the last message of each earlier answer that has failed.
+
+    The status tells of the current answer.
+    """
     last = {view.answer_of(said.turn): said.id for said in view.messages}
     last.pop(view.current_answer() or "", None)
     return {id_ for answer, id_ in last.items() if view.state(answer) == "failed"}
@@ -257,7 +266,7 @@ def _contents(call: ToolCall) -> dict[str, str]:
 
 
 def _status(chat: chats.WebChat, view: View) -> dict[str, Any]:
-    """Of the current answer. ``again`` is the message that can be answered again."""
+    """Return the current answer's status. ``again`` is the message that can be answered again."""
     answer = view.current_answer()
     state, turns = (view.state(answer), view.progress(answer)) if answer else ("ended", {})
     last = view.messages[-1:]

@@ -20,7 +20,10 @@ class WaitingStreams:
         self._seen: WeakSet[threading.Thread] = WeakSet()
 
     def server_threads(self, request: HttpRequest) -> float:
-        """How many the server is known to have. Call this in the request's own thread."""
+        """Return how many threads the server is known to have.
+
+        Call this in the request's thread.
+        """
         if in_test_run() or is_called_by_test_client():  # There is no server.
             return math.inf
         if known := requests_at_once():  # First, since gevent's server denies having threads.
@@ -37,7 +40,7 @@ class WaitingStreams:
             self._seen.add(threading.current_thread())
 
     def add(self, stream: object, limit: float) -> bool:
-        """Whether the stream may wait, which it may if no more than ``limit`` then do."""
+        """Add a stream if no more than ``limit`` then wait. Return whether the stream may wait."""
         with self._mutex:
             if len(self._streams) + 1 <= limit:
                 self._streams.add(stream)
