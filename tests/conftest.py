@@ -3,6 +3,7 @@ import os
 from contextlib import ExitStack
 from types import SimpleNamespace
 from uuid import uuid4
+from zlib import crc32
 
 import pytest
 from django.db import connections
@@ -33,26 +34,50 @@ def pytest_addoption(parser):
     parser.addoption("--shard", default="1/1", help="K/N runs the Kth of N parts of the tests")
     parser.addoption("--every-store", action="store_true", help="leave no store to --volume")
     parser.addoption("--volume", action="store_true", help="run the tests of volume, and no others")
+    parser.addoption("--system", action="store_true", help="also run the tests of whole systems")
+
+
+# These start web servers, workers, browsers or older releases, or break the servers.
+SYSTEM = ("acceptance", "browser", "chaos", "delivery", "docs", "faults", "upgrade")
 
 
 def is_volume(item):
     """``quick_for`` lists the cases that `make test` runs, each by some of its parameters."""
-    quick = item.get_closest_marker("quick_for")
-    given = [*getattr(item, "callspec", SimpleNamespace(params={})).params.values()]
-    is_left_out = quick and not any(all(each in given for each in case) for case in quick.args)
-    # Above the storage layer, MariaDB runs the same code as SQLite, and "eleven" as memory.
-    is_on_all = not (
-        quick or item.get_closest_marker("backends") or item.path.parent.name == "stores"
-    )
-    if is_on_all and not item.config.getoption("every_store"):
-        is_left_out = "mariadb" in given or "eleven" in given
-    return bool(is_left_out or item.get_closest_marker("volume"))
+    given = getattr(item, "callspec", SimpleNamespace(params={})).params
+    if item.get_closest_marker("volume"):
+        return True
+    if quick := item.get_closest_marker("quick_for"):
+        return not any(all(each in given.values() for each in case) for case in quick.args)
+    is_about_stores = item.path.parent.name in ("stores", "faults", "upgrade")
+    if "backend" not in given or is_about_stores or item.config.getoption("every_store"):
+        return False
+    return given["backend"] != quick_store(item, given["backend"])
+
+
+def quick_store(item, own):
+    """Above the storage layer all stores run the same code, so the cases are shared among them."""
+    marker = item.get_closest_marker("backends")
+    stores = [
+        each for each in (marker.args if marker else backends.ALL) if each not in backends.skipped
+    ]
+    ids = item.callspec.id.split("-")
+    ids.remove(own)
+    case = "-".join([item.path.name, item.originalname, *ids])
+    return stores[crc32(case.encode()) % len(stores)] if stores else own
+
+
+def is_chosen(item):
+    if item.config.getoption("volume"):
+        return is_volume(item)
+    is_named = item.config.args_source == pytest.Config.ArgsSource.ARGS
+    has_room = is_named or item.config.getoption("system") or item.path.parent.name not in SYSTEM
+    return has_room and not is_volume(item)
 
 
 @pytest.hookimpl(trylast=True)
 def pytest_collection_modifyitems(config, items):
     first, step = map(int, config.getoption("shard").split("/"))
-    chosen = [item for item in items if is_volume(item) == config.getoption("volume")]
+    chosen = [*filter(is_chosen, items)]
     items[:] = chosen[first - 1 :: step]
     gc.freeze()  # Or each collection would walk all that the frameworks have imported.
 

@@ -10,14 +10,17 @@ from tests.support.backends import store_setting
 @pytest.fixture
 def empty(backend, store):
     """The admin shows all prefixes, so clear what other tests left, and make ours the default."""
-    tables = list(apps.get_app_config("chat_state").get_models())
-    for table in sorted(
-        tables, key=lambda table: not (hasattr(table, "turn") or hasattr(table, "file"))
-    ):
-        table.objects.all()._raw_delete(getattr(store, "using", "default"))
+    clear_tables(getattr(store, "using", "default"))
     apps.get_model("admin.LogEntry").objects.all().delete()
     with override_settings(CHAT_STATE={"default": store_setting(backend, store.key_prefix)}):
         yield
+    clear_tables("default")  # The admin's batches are under the default prefix.
+
+
+def clear_tables(using):
+    tables = apps.get_app_config("chat_state").get_models()
+    for table in sorted(tables, key=lambda t: not (hasattr(t, "turn") or hasattr(t, "file"))):
+        table.objects.all()._raw_delete(using)
 
 
 @pytest.fixture

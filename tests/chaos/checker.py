@@ -1,6 +1,7 @@
 """Compares a run's endings with those of a run with no fault, and reads its history."""
 
 from collections import Counter, defaultdict
+from importlib import import_module
 
 from chat_state.stores import MemoryStore
 from chat_state.testing import advance
@@ -12,6 +13,7 @@ from tests.support.events import texts
 VIOLATIONS = (
     *("wrong state", "wrong transcript", "wrong rows"),
     *("lost-lease writes", "decided twice", "needless repeats", "missing", "over the cap"),
+    *("wrong agent", "wrong usage"),
 )
 
 
@@ -76,6 +78,7 @@ def check(history, messages, bot, killed):
     starts = {(turn, attempt): at for _, turn, attempt, at in notes["start"]}
     recoveries = [at - starts[t, n - 1] for (t, n), at in starts.items() if (t, n - 1) in starts]
     return {
+        **dict.fromkeys(VIOLATIONS, 0),
         "messages": sum((each["wrong state"] or {}).get("messages", 0) for each in found.values()),
         "approvals": len(compared & decisions.keys()),
         "timers": len(compared & {text for [text] in notes["rang"]}),
@@ -90,6 +93,26 @@ def check(history, messages, bot, killed):
         "attempts in an outage": len(notes["outage"]),
         "reruns": sum(attempt > 1 for _, attempt in starts),
         "longest recovery": round(max(recoveries, default=0), 1),
+    }
+
+
+def check_agents(history, steps, channel):
+    agents, notes, calm_notes = import_module("tests.chaos.agents"), Notes(history), Notes()
+    all_keys = {step.conversation for step in steps}
+    keys = all_keys - set_aside_in(history, channel)
+    found, wrong_usage = (
+        agents.endings(channel, notes, keys),
+        agents.wrong_usage(channel, notes, keys),
+    )
+    calm = agents.make_channel(MemoryStore(), calm_notes, "inline", 60)
+    assert all(step.take(calm) for step in steps)
+    expected = agents.endings(calm, calm_notes, keys)
+    return {
+        "agents' steps": len(steps),
+        "agents compared": len(keys),
+        "requests": len(notes["billed"]),
+        "wrong agent": sum(found[key] != expected[key] for key in keys),
+        "wrong usage": wrong_usage,
     }
 
 

@@ -3,6 +3,7 @@
 from collections import deque
 from dataclasses import replace
 from itertools import islice
+from time import monotonic
 
 from chat_state import Click, Message
 
@@ -31,22 +32,38 @@ class Platform:
             self._scripts[key].append(message := Message(is_mention=True, data=data, **fields))
             self.harmless.append(replace(message, data=data | {"fault": None}))
         self.ready = deque(script[0] for script in self._scripts.values() if script)
-        self.answered = 0
+        self.answered, self.steps, self._put_off = 0, [], deque()
+
+    def add_steps(self, scripts):
+        """Those of the agents' conversations."""
+        self.steps = [step for script in scripts for step in script]
+        self._scripts |= {script[0].conversation: deque(script) for script in scripts}
+        self.ready.extend(script[0] for script in scripts)
+
+    def retry_put_off(self):
+        """Whether any step is still put off."""
+        while self._put_off and self._put_off[0][0] < monotonic():
+            self.ready.appendleft(self._put_off.popleft()[1])
+        return bool(self._put_off)
 
     def take(self):
         return self.ready.popleft()
 
     def unanswered(self, event):
-        self.ready.appendleft(event)
+        if isinstance(event, Message | Click):
+            self.ready.appendleft(event)
+        else:
+            self._put_off.append((monotonic() + 0.3, event))
 
     def on_answer(self, event):
         script = self._scripts[event.conversation]
         if not script or script[0] is not event:
             return
-        self.answered += 1
+        is_message = isinstance(event, Message)
+        self.answered += is_message
         script.popleft()
         # Often at once, so that the next message and the repeat meet this one's turn.
-        for follower in [*islice(script, 1), *[event] * (event.id in self._twice)]:
+        for follower in [*islice(script, 1), *[event] * (is_message and event.id in self._twice)]:
             (self.ready.appendleft if self._rng.random() < 0.7 else self.ready.append)(follower)
 
     def on_tokens(self, conversation, approval, tokens):

@@ -9,12 +9,13 @@ import time
 from collections import Counter
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from importlib import import_module
 from multiprocessing.connection import wait
 
 from chat_state.exceptions import StoreUnavailable
 from tests.chaos import worker
 from tests.chaos.bot import make_bot
-from tests.chaos.checker import check, set_aside_in
+from tests.chaos.checker import check, check_agents, set_aside_in
 from tests.chaos.platform import Platform
 from tests.support import backends
 from tests.support.processes import FORK
@@ -26,6 +27,10 @@ RESUME_EVERY = 0.25
 LOST_REPLIES = 0.005
 RAISING = 0.03
 OUTAGE = 3
+
+
+def _agents():
+    return import_module("tests.chaos.agents")  # Only a crowd needs pydantic-ai.
 
 
 @dataclass
@@ -65,6 +70,8 @@ class Chaos:
         signals = [] if calm else (["kill", "freeze"] * faults)[: faults // 2]
         raises = ["raise"] * round(events * RAISING)
         self.platform = Platform(rng, events, conversations, signals + raises)
+        if crowd:
+            self.platform.add_steps([*_agents().scripts(rng, events // 10, conversations // 8)])
         blind = signals + (["cut"] * (faults // 2) + ["restart"]) * (backend != "sqlite")
         blind += ["outage"] * (crowd * (1 + faults // 20))
         self.crowd, self.outage, self.outage_until = crowd, tape.path.with_name("outage"), 0
@@ -87,6 +94,7 @@ class Chaos:
                 self.celery = stack.enter_context(Celery(broker=broker.url))
                 self.celery.set_default()
             self.bot = make_bot(self.store, self.tape, self.delivery, self.lease, self.crowd)
+            self.agents = self.make_agents(self.store)
             kinds = [True, True, *[self.delivery != "celery"] * 2]
             self.processes = [self.spawn(takes_events) for takes_events in kinds]
             started = time.monotonic()
@@ -97,7 +105,12 @@ class Chaos:
         seconds = round(time.monotonic() - started)
         self.set_aside = set_aside_in(self.tape.read(), self.bot)
         report = check(self.tape.read(), self.platform.harmless, self.bot, self.killed)
+        if self.crowd:
+            report |= check_agents(self.tape.read(), self.platform.steps, self.agents)
         return report | self.faults | {"seconds": seconds}
+
+    def make_agents(self, store):
+        return self.crowd and _agents().make_channel(store, self.tape, self.delivery, self.lease)
 
     def spawn(self, takes_events):
         ours, theirs = FORK.Pipe()
@@ -109,7 +122,8 @@ class Chaos:
             worker.tape_failures(self.tape)
             store = self.proxy.store if self.proxy else self.store
             bot = make_bot(store, self.tape, self.delivery, self.lease, self.crowd)
-            worker.serve(bot, theirs) if takes_events else worker.work_for_celery()
+            agents = self.make_agents(store)
+            worker.serve(bot, agents, theirs) if takes_events else worker.work_for_celery()
 
         child = self.children.fork(work)
         theirs.close()
@@ -123,6 +137,7 @@ class Chaos:
                 self.hear(pipes[pipe])
             moved = self.read_tape()
             self.hurt()
+            is_put_off = self.platform.retry_put_off()
             now = time.monotonic()
             if now - resumed_at > RESUME_EVERY and self.resume():
                 resumed_at = now
@@ -131,7 +146,7 @@ class Chaos:
                     self.hand(each, self.platform.take())
             if moved or self.platform.ready or self.thaw_at or any(p.event for p in self.processes):
                 progressed_at = now
-            elif self.is_drained():
+            elif not is_put_off and self.is_drained():
                 return
 
     def free(self):
@@ -150,7 +165,8 @@ class Chaos:
 
     def is_drained(self):
         with suppress(StoreUnavailable):
-            busy = self.store.storage.turns.due([self.bot.scope], 1, within=3600)  # Timers too.
+            scopes = [each.scope for each in (self.bot, self.agents) if each]
+            busy = self.store.storage.turns.due(scopes, 1, within=3600)  # Timers too.
             return not (busy or self.read_tape() or self.has_running_handler())
 
     def has_running_handler(self):

@@ -9,7 +9,7 @@ import pytest
 from chat_state import Retry
 from chat_state.signals import turn_started
 from tests.chaos.bot import CAP
-from tests.chaos.checker import VIOLATIONS, check
+from tests.chaos.checker import VIOLATIONS, check, check_agents
 from tests.chaos.run import DELIVERIES, Chaos
 from tests.chaos.worker import SABOTAGE
 from tests.support.backends import DURABLE
@@ -63,6 +63,7 @@ def test_a_short_run_has_reruns_and_no_violation(chaos, delivery):
 def test_a_crowd_streams_through_outages_and_keeps_its_caps(chaos, tape, calm):
     report = chaos(delivery="background", crowd=True, calm=calm, conversations=24).run()
     assert violations(report) == NONE and report["outage"] == 1
+    assert report["agents compared"] and report["requests"] > 20
     running = Counter()
     for tenant, change in tape.read("place") if calm else ():  # The frozen run on with no lease.
         running[tenant] += change
@@ -82,6 +83,17 @@ def test_the_checker_notices_a_cap_that_is_not_kept(chaos, tape, monkeypatch):
     run.blind.clear()  # An attempt that an outage or a restart ends is not counted.
     report = run.run()
     assert report["over the cap"] > 0 and report["most leases of a tenant"] > CAP
+
+
+@pytest.mark.backends("redis")
+def test_the_checker_notices_a_request_that_is_not_counted_and_a_lost_edit(chaos, tape):
+    run = chaos(delivery="background", crowd=True, calm=True, events=8, conversations=8, faults=0)
+    run.blind.clear()
+    assert violations(run.run()) == NONE
+    tape.add("billed", *tape.read("billed")[0])
+    steps = [step for step in run.platform.steps if step.what != "edit"]
+    report = check_agents(tape.read(), steps, run.agents)
+    assert (report["wrong usage"], report["wrong agent"]) == (1, 1)
 
 
 @pytest.mark.backends("sqlite")

@@ -8,7 +8,7 @@ from contextlib import suppress
 from django.conf import settings
 from django.db import connections
 
-from chat_state import signals
+from chat_state import Click, Message, signals
 from chat_state.exceptions import LeaseLost, StoreUnavailable
 from chat_state.fields import new_id
 from chat_state.runtime.effects import lease
@@ -58,7 +58,7 @@ def tape_failures(tape):
     signals.turn_failed.connect(note, weak=False)
 
 
-def serve(channel, pipe):
+def serve(channel, agents, pipe):
     """Dispatches what it is handed, and resumes when it is handed nothing."""
     admit = admission.Admission.admit
 
@@ -74,12 +74,15 @@ def serve(channel, pipe):
         pipe.send("idle")
         event = pipe.recv()
         with suppress(LeaseLost, StoreUnavailable, Overloaded):
-            if event:
+            if isinstance(event, Message | Click):
                 channel.dispatch(event)
+            elif event:
+                if event.take(agents):
+                    pipe.send("answered")
             elif channel.delivery == "background":
                 watcher.start()
             else:
-                channel.resume()
+                channel.resume(), agents and agents.resume()
 
 
 def work_for_celery():

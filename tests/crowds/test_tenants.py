@@ -123,7 +123,7 @@ def test_the_status_counts_them_by_tenant_and_calls_none_stalled(busy, rf):
     assert "2 of tenant 'a' wait for their cap" in said.getvalue()
     request = rf.get("/")
     request.user = User(is_staff=True, is_superuser=True)
-    page = admin.site.get_model_admin(Overview).changelist_view(request).render()
+    page = admin.site.get_model_admin(Overview).main_page(request).render()
     assert b"<td>a</td><td>the tenant&#x27;s cap</td><td>2</td>" in page.content
 
 

@@ -1,14 +1,17 @@
 """The built package, installed away from the checkout, with no extras."""
 
+import re
 import shutil
 import subprocess
 import sys
 import zipfile
+from textwrap import indent
 
 import pytest
 
 from tests.docs.project import Project
-from tests.docs.test_code import promised
+from tests.docs.test_code import WEB, promised
+from tests.support.models import says
 from tests.support.processes import ROOT
 
 pytest.importorskip("build.env", reason="`make dev` installs it")  # Any folder can be `build`.
@@ -60,13 +63,14 @@ EXTRAS = {
     "chat-sdk": "chat_state.contrib.chat_sdk",
     "pydantic-ai": "chat_state.contrib.pydantic_ai",
     "openai-agents": "chat_state.contrib.openai_agents",
+    "langgraph": "chat_state.contrib.langgraph",
 }
 
 
-def installed(tmp_path, requirement):
+def installed(tmp_path, *requirements):
     python = tmp_path / "venv/bin/python"
     run(sys.executable, "-m", "venv", "--without-pip", tmp_path / "venv")
-    install = ("install", "--quiet", "--no-compile", requirement)
+    install = ("install", "--quiet", "--no-compile", *requirements)
     run(sys.executable, "-m", "pip", "--python", python, *install)
     (tmp_path / "site").mkdir()
     return Project(tmp_path / "site", str(python), PYTHONPATH="")
@@ -93,3 +97,47 @@ def test_it_installs_and_runs_the_quickstart_and_the_widget(tmp_path, source):
     project.add("mysite/settings.py", 'INSTALLED_APPS = ["chat_state", "support"]; MIDDLEWARE = []')
     project.add("mysite/settings.py", "del ROOT_URLCONF")
     assert "events: 0" in project.run("manage.py", "cleanup_expired")
+
+
+ASK = """
+from chat_state import Message
+from chat_state.testing import capture_replies
+from chat_state.testing.helpers import wait_until
+from support.bots import support
+
+with capture_replies(support) as replies:
+    support.dispatch(Message(id="1", conversation="c", text="Hi", actor="U1", is_mention=True))
+    wait_until(lambda: replies)
+print(1, replies[0].text)
+"""
+INBOX = """
+from django.contrib.auth.models import User
+from django.test import Client
+
+say("A person, again")
+(client := Client()).force_login(User.objects.create_superuser("dana"))
+assert "They asked for a person." in client.get("/admin/chat_state/inbox/").text
+"""
+
+
+@pytest.mark.volume
+@pytest.mark.timeout(400)
+@pytest.mark.parametrize(
+    ("page", "needs", "then"),
+    [
+        ("docs/web.md", ("[pydantic-ai]", "pydantic-ai-slim[openai]"), WEB),
+        ("docs/langgraph.md", ("[langgraph]", "langchain", "langchain-openai"), ASK),
+        ("docs/staff.md", ("",), f"with capture_replies(bot):{indent(INBOX, '    ')}"),
+    ],
+    ids=["web", "langgraph", "staff"],
+)
+def test_a_page_works_on_the_wheel_with_what_it_installs(tmp_path, model, page, needs, then):
+    project = installed(tmp_path, f"{wheel(tmp_path / 'source')}{needs[0]}", *needs[1:])
+    project.env |= model.environment
+    for name, html in re.findall(
+        r"```html\n<!-- (\S+) -->(.*?)```", (ROOT / page).read_text(), re.S
+    ):
+        (project.folder / name).parent.mkdir(), project.add(name, html)
+    model.script.append(says("Hello"))
+    said = project.follow(page, then)
+    assert said.splitlines() == promised(page) or said.split() == ["1", "Hello"]

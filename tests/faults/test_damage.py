@@ -161,14 +161,14 @@ def test_an_action(make_bot, backend, store, vandal):
 
 
 @pytest.mark.parametrize("holders", ["{", "[]", '{"a": 1}', '{"a": [1, null, 2]}'])
-def test_a_tenants_places(make_bot, store, caplog, holders):
+def test_a_tenants_slots(make_bot, store, caplog, holders):
     bot = make_bot(max_running_per_tenant=1)
-    id_ = digest(bot.scope.id, "places", bot.scope.user_ref("web:U1"))
+    id_ = digest(bot.scope.id, "slots", bot.scope.user_ref("web:U1"))
     row = {"id": id_, "version": "v", "holders": holders}
     store.storage.backend.apply(Put(SLOTS, row, {"expires_at": 600.0}))
     record(bot, "runs")
     assert (bot.resume(), bot.thread("c").state()) == (1, ["runs"])
-    assert "places is damaged" in caplog.text
+    assert "slots is damaged" in caplog.text
 
 
 @pytest.mark.backends("sqlite")

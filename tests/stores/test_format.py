@@ -18,7 +18,7 @@ def test_ids_are_made_as_they_were():
 
 def test_kinds_keep_their_names():
     assert {kind.name for kind in KINDS} >= {
-        *("head", "turns", "steps", "chunks", "receipt", "places", "state", "subscribed"),
+        *("head", "turns", "steps", "chunks", "receipt", "slots", "state", "subscribed"),
         *("owners", "actions", "allowed", "transcripts", "job"),
     }
 

@@ -88,8 +88,12 @@ def test_a_declaration_covers_its_model(kind):
     in_sql = [tuple(each.fields) for each in (*meta.indexes, *meta.constraints)]
     in_sql += [(field.attname,) for field in meta.fields if field.db_index]
     for index in kind.indexes.values():
-        order = () if index.order == "id" else (kind.columns.get(index.order, index.order),)
-        wanted = (*(name for name, *_ in kind.expires_if[:1] if not index.by), *index.by, *order)
+        order = () if index.order == "id" else (kind.column(index.order),)
+        wanted = (
+            *(name for name, *_ in kind.expires_if[:1] if not index.by),
+            *map(kind.column, index.by),
+            *order,
+        )
         assert any(each[: len(wanted)] == wanted for each in in_sql), wanted
 
 
