@@ -15,7 +15,7 @@ from chat_state import Channel, Message, StoreConfig
 from chat_state.exceptions import RetryLater
 from chat_state.runtime import registry
 from chat_state.runtime.delivery.wakes import wakes
-from chat_state.runtime.engine.admission import Admission, Identifier
+from chat_state.runtime.engine.admission import Admission, UserCallable
 from chat_state.runtime.upkeep.watcher import watcher
 from chat_state.testing.helpers import wait_until
 from tests.support import backends
@@ -40,7 +40,7 @@ class Backlog:
 
     def store(self, tenant: str, key: str) -> None:
         admission = Admission(self.bot.setup, Message(id=key, conversation=key, is_mention=True))
-        admission.answers[Identifier.TENANT] = tenant
+        admission.answers[UserCallable.TENANT] = tenant
         admission.admit()
 
     async def _answer(self, thread: Any, message: Message) -> None:

@@ -13,7 +13,7 @@ from django.utils.translation import gettext, ngettext
 from django.utils.translation import gettext_lazy as _
 
 from chat_state import models
-from chat_state.admin import display, history, silence, turn_rows
+from chat_state.admin import diagnosis, display, history, turn_rows
 from chat_state.admin.lists import CHANNEL, RowPagesAdmin
 from chat_state.admin.locks import RELEASE_LEASE
 from chat_state.admin.operations import OperableAdmin, audit
@@ -142,7 +142,7 @@ class ConversationAdmin(RowPagesAdmin):
             if where.channel == name:
                 return self._show(request, source, where)
         if all(source.scope.channel != name for source in sources):
-            sources.whole()  # Its store may be away.
+            sources.require_all()  # Its store may be away.
             raise Http404(gettext("There is no such channel."))
         elsewhere = [
             (display.conversation_link(self.admin_site, request, c), display.text(c.channel))
@@ -162,7 +162,7 @@ class ConversationAdmin(RowPagesAdmin):
         failed.sort(key=lambda row: row.record.arrival)
         queue = storage.turns.unfinished(where, _TURNS_SHOWN)
         due = storage.turns.by_due_time(where, snapshot.head.unfinished + _TURNS_SHOWN)
-        facts = silence.Facts(
+        facts = diagnosis.Facts(
             channel=source.channel,
             queue=[Row(source, turn, snapshot.clock) for turn in queue],
             waiting=snapshot.head.waiting,
@@ -185,7 +185,7 @@ class ConversationAdmin(RowPagesAdmin):
             title=gettext("Conversation"),
             key=display.text(where.key, 400),
             channel=display.text(where.channel),
-            reasons=silence.reasons(facts),
+            reasons=diagnosis.reasons(facts),
             facts=facts,
             readable=readable,
             state=state and readable and display.stored_json(state.value),

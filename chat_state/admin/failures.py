@@ -143,7 +143,9 @@ class FailuresAdmin(OperableAdmin):
         """The failed turns of the list at this address, from all its pages."""
         search = Search(request, QueryDict(urlsplit(list_address).query), math.inf)
         if not (search["channel"] and search.sources):
-            sources_of(request).whole()  # Or a store could be in the action but not its preview.
+            sources_of(
+                request
+            ).require_all()  # Or a store could be in the action but not its preview.
         return self.failed(search)
 
     def _confirm_all(self, request: HttpRequest, op: Operation, back: str) -> HttpResponse:

@@ -143,7 +143,7 @@ def find(request: HttpRequest, kind: Kind[Any], ids: list[str]) -> list[Row[Any]
             if source := own.get(_scope_of(record)):
                 found[record.id] = Row(source, record, sources.clocks[store])
     if len(found) < len(ids):
-        sources.whole()  # The others may be in a store that is away.
+        sources.require_all()  # The others may be in a store that is away.
     return [found[id_] for id_ in ids if id_ in found]
 
 

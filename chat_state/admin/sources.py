@@ -69,7 +69,7 @@ class Sources:
         found = (source for own in self.by_store.values() for source in own.values())
         return iter(sorted(found, key=lambda source: source.channel is None))
 
-    def whole(self) -> list[Source]:
+    def require_all(self) -> list[Source]:
         """All sources. Raises if a store is away, for work that must not pass over one."""
         if self.outages:
             raise self.outages[0]

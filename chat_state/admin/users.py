@@ -45,7 +45,7 @@ def _by_channel(request: HttpRequest, user_id: str) -> list[UserData]:
     return [
         UserData.in_channel(each.setup, user_id)
         if each.setup
-        else UserData.left_by(each.store, each.scope.channel, user_id)
+        else UserData.in_removed_channel(each.store, each.scope.channel, user_id)
         for each in sources_of(request)
     ]
 
@@ -129,7 +129,7 @@ class UsersAdmin(PagesAdmin):
 
         Raises if a store is away, since an export or an erasure must not pass over one.
         """
-        sources_of(request).whole()
+        sources_of(request).require_all()
         if not _meant_instead(request, _user(request)):
             return None
         said = gettext("That id may be on several platforms. Choose the user whom you mean.")

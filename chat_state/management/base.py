@@ -44,7 +44,7 @@ class UserCommand(ChatStateCommand):
                 yield UserData.in_channel(channel.setup, user_id)
             else:
                 stores = all_stores().values()
-                yield from (UserData.left_by(store, name, user_id) for store in stores)
+                yield from (UserData.in_removed_channel(store, name, user_id) for store in stores)
 
 
 def describe(counts: dict[str, int]) -> str:

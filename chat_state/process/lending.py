@@ -48,11 +48,11 @@ class Borrower(Protocol):
 
     def is_stopped(self) -> bool: ...
 
-    def lock_if_in_turn(self) -> bool:
+    def hold_connections_if_in_turn(self) -> bool:
         """Get the sole use of the turn's connections. False if this thread is not the turn's."""
 
-    def lend_back_soon(self) -> None:
-        """Have one of the turn's threads call ``lend_back``."""
+    def return_connections_soon(self) -> None:
+        """Have one of the turn's threads call ``return_server_connection``."""
 
 
 class Lending(BaseDatabaseWrapper):
@@ -88,7 +88,7 @@ class Lending(BaseDatabaseWrapper):
     # Taking
 
     def ensure_connection(self) -> None:
-        self.owner.lock_if_in_turn()
+        self.owner.hold_connections_if_in_turn()
         super().ensure_connection()
         self._pin_if_asked_by_user()
 
@@ -148,12 +148,12 @@ class Lending(BaseDatabaseWrapper):
         try:
             super().set_autocommit(*arguments, **options)
         finally:
-            self.lend_back()
+            self.return_server_connection()
 
     def run_and_clear_commit_hooks(self) -> None:
         """Return the server connection first, since a hook can take long, or run another turn."""
         hooks = self.run_on_commit
-        self.lend_back()
+        self.return_server_connection()
         self.run_on_commit = hooks
         super().run_and_clear_commit_hooks()
 
@@ -164,9 +164,12 @@ class Lending(BaseDatabaseWrapper):
         """
         self._open_cursors.discard(cursor)
         if self._is_unused():
-            self.lend_back() if self.owner.lock_if_in_turn() else self.owner.lend_back_soon()
+            if self.owner.hold_connections_if_in_turn():
+                self.return_server_connection()
+            else:
+                self.owner.return_connections_soon()
 
-    def lend_back(self) -> None:
+    def return_server_connection(self) -> None:
         """Let other turns have the server connection, unless this one still needs it."""
         if self._is_unused():
             self.close()
@@ -217,11 +220,11 @@ class _Cursor(CursorWrapper):
     db: Lending
 
     def __getattr__(self, name: str) -> Any:
-        self.db.owner.lock_if_in_turn()
+        self.db.owner.hold_connections_if_in_turn()
         return super().__getattr__(name)
 
     def execute(self, *arguments: Any, **options: Any) -> Any:
-        self.db.owner.lock_if_in_turn()
+        self.db.owner.hold_connections_if_in_turn()
         return super().execute(*arguments, **options)
 
     def close(self) -> None:

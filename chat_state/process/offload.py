@@ -31,7 +31,7 @@ T = TypeVar("T")
 _loops_with_our_executor: WeakSet[asyncio.AbstractEventLoop] = WeakSet()
 
 
-async def run_to_its_end(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
+async def run_shielded(fn: Callable[P, T], /, *args: P.args, **kwargs: P.kwargs) -> T:
     """As ``run_on_loop``, but a cancelled caller leaves at once, and ``fn`` goes on."""
     running = run_with_caller(state := Caller(), partial(fn, *args, **kwargs))
     if thread_waiting_for_loop() or transactions_around_loop():

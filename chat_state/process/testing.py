@@ -21,7 +21,7 @@ def in_isolated_test() -> bool:
     if not in_test_run():
         return False
     try:
-        pass_guard(DEFAULT_DB_ALIAS)
+        check_database_allowed(DEFAULT_DB_ALIAS)
     except (AssertionError, RuntimeError):  # Django's refusal, and pytest-django's.
         return True
     return any(map(in_test_case, callers_connections()))
@@ -52,7 +52,7 @@ def current_test() -> object:
     return database_guard()
 
 
-def pass_guard(alias: str) -> None:
+def check_database_allowed(alias: str) -> None:
     """Raise what a test that may not use this database raises when it connects."""
     if in_test_run():
         with suppress(SynchronousOnlyOperation):  # It is past the guard, and on an event loop.

@@ -54,7 +54,7 @@ def adopting_thread() -> Iterator[None]:
         _thread.ours = before
 
 
-class Slots:
+class ConnectionLimit:
     """Limits how many calls hold a store connection at once.
 
     Renewals are exempt, since their small pools limit them.

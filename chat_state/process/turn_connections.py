@@ -67,12 +67,12 @@ class TurnConnections:
         """Whether only an async handler runs, and no sync call that could be in a transaction."""
         return self._references == 1 and self._is_on_loop
 
-    def lock_if_in_turn(self) -> bool:
+    def hold_connections_if_in_turn(self) -> bool:
         call = running_calls.get(threading.get_ident())
         return bool(call and call.turn is self and call.hold() is not None)
 
-    def lend_back_soon(self) -> None:
-        helper_pool.start(partial(UserCall(self).run, self.lock_if_in_turn))
+    def return_connections_soon(self) -> None:
+        helper_pool.start(partial(UserCall(self).run, self.hold_connections_if_in_turn))
 
     # The handler
 
@@ -209,7 +209,7 @@ class UserCall:
                 turn.is_in_transaction = any(each.in_atomic_block for each in own)
                 for connection in own:
                     if isinstance(connection, Lending):
-                        connection.lend_back()
+                        connection.return_server_connection()
             finally:
                 turn.lock.release()
 

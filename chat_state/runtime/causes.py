@@ -81,7 +81,7 @@ def cause_in_a_tool(error: BaseException) -> Cause | None:
     return cause_of(error) if isinstance(getattr(error, "status_code", None), int) else None
 
 
-def for_the_turn(error: Exception, cause: Cause | None) -> Exception:
+def error_to_raise(error: Exception, cause: Cause | None) -> Exception:
     """Return the error to raise so that the turn waits or fails at once, as ``cause`` requires."""
     if cause in ("busy", "unreachable"):
         headers = getattr(getattr(error, "response", None), "headers", {})

@@ -10,7 +10,7 @@ from asgiref.sync import iscoroutinefunction
 from django.core.exceptions import ImproperlyConfigured
 
 from chat_state.exceptions import InvalidValue
-from chat_state.process.offload import in_thread, run_to_its_end
+from chat_state.process.offload import in_thread, run_shielded
 from chat_state.runtime import chats, usage
 from chat_state.runtime.chats import Chat
 from chat_state.runtime.config import StateT, StoreConfig
@@ -248,7 +248,7 @@ class Channel(Generic[StateT]):
 
     def approvals(self, conversation: str | None = None) -> list[Approval]:
         """The open approvals of the channel, or of one conversation, oldest first."""
-        return approvals.open_ones(self.setup, conversation)
+        return approvals.open_approvals(self.setup, conversation)
 
     def decide(self, id: str, choice: str, *, by: str) -> Outcome:
         """Decide any approval as a click would, whoever is allowed. ``by`` is who decides."""
@@ -315,7 +315,7 @@ class Channel(Generic[StateT]):
 
     async def adispatch(self, event: Event) -> Outcome:
         """The async twin of ``dispatch``."""
-        return await run_to_its_end(self._dispatch(event).run)
+        return await run_shielded(self._dispatch(event).run)
 
     async def achats(
         self,
@@ -328,7 +328,7 @@ class Channel(Generic[StateT]):
     ) -> list[Chat]:
         """The async twin of ``chats``."""
         read = partial(chats.page, self.setup, user_id, search, needs_staff, limit, before)
-        return await run_to_its_end(in_thread, self.store, read)
+        return await run_shielded(in_thread, self.store, read)
 
     async def ausage(
         self,
@@ -341,7 +341,7 @@ class Channel(Generic[StateT]):
     ) -> list[UsageRow]:
         """The async twin of ``usage``."""
         read = partial(usage.read, self.setup, user_id, tenant, since, until, by)
-        return await run_to_its_end(in_thread, self.store, read)
+        return await run_shielded(in_thread, self.store, read)
 
     async def aedit_message(
         self,
@@ -355,72 +355,72 @@ class Channel(Generic[StateT]):
     ) -> bool:
         """The async twin of ``edit_message``."""
         edit = partial(self.edit_message, platform=platform, data=data, actor=actor)
-        return await run_to_its_end(edit, conversation, id, text)
+        return await run_shielded(edit, conversation, id, text)
 
     async def adelete_message(self, conversation: str, id: str, *, platform: str = "web") -> bool:
         """The async twin of ``delete_message``."""
-        return await run_to_its_end(self.delete_message, conversation, id, platform=platform)
+        return await run_shielded(self.delete_message, conversation, id, platform=platform)
 
     async def atake_over(self, conversation: str, staff: str) -> bool:
         """The async twin of ``take_over``."""
-        return await run_to_its_end(self.take_over, conversation, staff)
+        return await run_shielded(self.take_over, conversation, staff)
 
     async def ahand_back(self, conversation: str) -> bool:
         """The async twin of ``hand_back``."""
-        return await run_to_its_end(self.hand_back, conversation)
+        return await run_shielded(self.hand_back, conversation)
 
     async def aapprovals(self, conversation: str | None = None) -> list[Approval]:
         """The async twin of ``approvals``."""
-        return await run_to_its_end(in_thread, self.store, self.approvals, conversation)
+        return await run_shielded(in_thread, self.store, self.approvals, conversation)
 
     async def adecide(self, id: str, choice: str, *, by: str) -> Outcome:
         """The async twin of ``decide``."""
-        return await run_to_its_end(self.decide, id, choice, by=by)
+        return await run_shielded(self.decide, id, choice, by=by)
 
     async def aresume(self) -> int:
         """The async twin of ``resume``."""
-        return await run_to_its_end(self.resume)
+        return await run_shielded(self.resume)
 
     async def acancel(self, conversation: str, *, turn_id: str | None = None) -> int:
         """The async twin of ``cancel``."""
-        return await run_to_its_end(self.cancel, conversation, turn_id=turn_id)
+        return await run_shielded(self.cancel, conversation, turn_id=turn_id)
 
     async def afailed(self) -> list[FailedTurn]:
         """The async twin of ``failed``."""
-        return await run_to_its_end(in_thread, self.store, self.failed)
+        return await run_shielded(in_thread, self.store, self.failed)
 
     async def aretry(self, turn_id: str, *, fresh: bool = False) -> bool:
         """The async twin of ``retry``."""
-        return await run_to_its_end(self.retry, turn_id, fresh=fresh)
+        return await run_shielded(self.retry, turn_id, fresh=fresh)
 
     async def aretry_failed(self, conversation: str | None = None, *, fresh: bool = False) -> int:
         """The async twin of ``retry_failed``."""
-        return await run_to_its_end(self.retry_failed, conversation, fresh=fresh)
+        return await run_shielded(self.retry_failed, conversation, fresh=fresh)
 
     async def adiscard(self, turn_id: str) -> bool:
         """The async twin of ``discard``."""
-        return await run_to_its_end(self.discard, turn_id)
+        return await run_shielded(self.discard, turn_id)
 
     async def aexport_user(self, user_id: str) -> dict[str, Any]:
         """The async twin of ``export_user``."""
-        return await run_to_its_end(in_thread, self.store, self.export_user, user_id)
+        return await run_shielded(in_thread, self.store, self.export_user, user_id)
 
     async def aerase_user(self, user_id: str) -> dict[str, int]:
         """The async twin of ``erase_user``."""
-        return await run_to_its_end(self.erase_user, user_id)
+        return await run_shielded(self.erase_user, user_id)
 
     async def aconversations(
         self, prefix: str = "", *, user_id: str | None = None
     ) -> AsyncIterator[str]:
         """The async twin of ``conversations``."""
         keys = self.conversations(prefix, user_id=user_id)
-        while page := await run_to_its_end(lambda: list(islice(keys, 1000))):
+        while page := await run_shielded(lambda: list(islice(keys, 1000))):
             for key in page:
                 yield key
 
     async def aerase_conversation(self, conversation: str) -> dict[str, int]:
         """The async twin of ``erase_conversation``."""
-        return await run_to_its_end(self.erase_conversation, conversation)
+        return await run_shielded(self.erase_conversation, conversation)
 
 
 def _check_options(config: object, identify_user: object, identify_tenant: object) -> None:

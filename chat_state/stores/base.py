@@ -10,7 +10,7 @@ from typing import Any, Literal, TypeVar
 from django.core.checks import CheckMessage
 
 from chat_state.exceptions import InvalidValue, MissingKey, QueueFull
-from chat_state.process.offload import in_thread, run_to_its_end
+from chat_state.process.offload import in_thread, run_shielded
 from chat_state.stores import encryption
 from chat_state.stores.arguments import (
     MAX_COUNT,
@@ -210,83 +210,83 @@ class StateStore(MayBlock, Primitives):
 
     async def asubscribe(self, thread_id: str) -> None:
         """The async twin of ``subscribe``."""
-        await run_to_its_end(self.subscribe, thread_id)
+        await run_shielded(self.subscribe, thread_id)
 
     async def aunsubscribe(self, thread_id: str) -> None:
         """The async twin of ``unsubscribe``."""
-        await run_to_its_end(self.unsubscribe, thread_id)
+        await run_shielded(self.unsubscribe, thread_id)
 
     async def ais_subscribed(self, thread_id: str) -> bool:
         """The async twin of ``is_subscribed``."""
-        return await run_to_its_end(self.is_subscribed, thread_id)
+        return await run_shielded(self.is_subscribed, thread_id)
 
     async def aacquire_lock(self, key: str, *, owner: str, ttl: Duration) -> bool:
         """The async twin of ``acquire_lock``."""
-        return await run_to_its_end(self.acquire_lock, key, owner=owner, ttl=ttl)
+        return await run_shielded(self.acquire_lock, key, owner=owner, ttl=ttl)
 
     async def arelease_lock(self, key: str, *, owner: str) -> bool:
         """The async twin of ``release_lock``."""
-        return await run_to_its_end(self.release_lock, key, owner=owner)
+        return await run_shielded(self.release_lock, key, owner=owner)
 
     async def aforce_lock(self, key: str, *, owner: str, ttl: Duration) -> bool:
         """The async twin of ``force_lock``."""
-        return await run_to_its_end(self.force_lock, key, owner=owner, ttl=ttl)
+        return await run_shielded(self.force_lock, key, owner=owner, ttl=ttl)
 
     async def aextend_lock(self, key: str, *, owner: str, ttl: Duration) -> bool:
         """The async twin of ``extend_lock``."""
-        return await run_to_its_end(self.extend_lock, key, owner=owner, ttl=ttl)
+        return await run_shielded(self.extend_lock, key, owner=owner, ttl=ttl)
 
     async def aget(self, key: str, default: Any = None) -> Any:
         """The async twin of ``get``."""
-        return await run_to_its_end(self.get, key, default)
+        return await run_shielded(self.get, key, default)
 
     async def aset(self, key: str, value: T, ttl: Duration | None = None) -> T:
         """The async twin of ``set``."""
-        return await run_to_its_end(lambda: self.set(key, value, ttl))
+        return await run_shielded(lambda: self.set(key, value, ttl))
 
     async def adelete(self, key: str) -> None:
         """The async twin of ``delete``."""
-        await run_to_its_end(self.delete, key)
+        await run_shielded(self.delete, key)
 
     async def aset_if_absent(self, key: str, value: Any, ttl: Duration | None = None) -> bool:
         """The async twin of ``set_if_absent``."""
-        return await run_to_its_end(self.set_if_absent, key, value, ttl)
+        return await run_shielded(self.set_if_absent, key, value, ttl)
 
     async def aconsume(self, key: str, default: Any = None) -> Any:
         """The async twin of ``consume``."""
-        return await run_to_its_end(self.consume, key, default)
+        return await run_shielded(self.consume, key, default)
 
     async def alist_append(
         self, key: str, value: Any, *, max_len: int | None = None, ttl: Duration | None = None
     ) -> int:
         """The async twin of ``list_append``."""
-        return await run_to_its_end(self.list_append, key, value, max_len=max_len, ttl=ttl)
+        return await run_shielded(self.list_append, key, value, max_len=max_len, ttl=ttl)
 
     async def alist_range(self, key: str, start: int = 0, stop: int | None = None) -> list[Any]:
         """The async twin of ``list_range``."""
-        return await run_to_its_end(self.list_range, key, start, stop)
+        return await run_shielded(self.list_range, key, start, stop)
 
     async def alist_trim(self, key: str, max_len: int) -> None:
         """The async twin of ``list_trim``."""
-        await run_to_its_end(self.list_trim, key, max_len)
+        await run_shielded(self.list_trim, key, max_len)
 
     async def alist_delete(self, key: str) -> None:
         """The async twin of ``list_delete``."""
-        await run_to_its_end(self.list_delete, key)
+        await run_shielded(self.list_delete, key)
 
     async def aenqueue(
         self, key: str, value: Any, *, max_size: int | None = None, on_full: OnFull = "raise"
     ) -> int:
         """The async twin of ``enqueue``."""
-        return await run_to_its_end(self.enqueue, key, value, max_size=max_size, on_full=on_full)
+        return await run_shielded(self.enqueue, key, value, max_size=max_size, on_full=on_full)
 
     async def adequeue(self, key: str, default: Any = None) -> Any:
         """The async twin of ``dequeue``."""
-        return await run_to_its_end(self.dequeue, key, default)
+        return await run_shielded(self.dequeue, key, default)
 
     async def aqueue_depth(self, key: str) -> int:
         """The async twin of ``queue_depth``."""
-        return await run_to_its_end(self.queue_depth, key)
+        return await run_shielded(self.queue_depth, key)
 
     async def acleanup_expired(
         self,
@@ -298,4 +298,4 @@ class StateStore(MayBlock, Primitives):
     ) -> dict[str, int]:
         """The async twin of ``cleanup_expired``."""
         clean_up = partial(self.cleanup_expired, batch_size=batch_size, dry_run=dry_run)
-        return await run_to_its_end(in_thread, self, clean_up, kinds=kinds, progress=progress)
+        return await run_shielded(in_thread, self, clean_up, kinds=kinds, progress=progress)

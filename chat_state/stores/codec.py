@@ -35,8 +35,8 @@ class Envelope(dict[str, Any]):
 class Unreadable(str):
     """Stored content that no key opens. It can be written back where it was, and nowhere else."""
 
-    __slots__ = ("place",)
-    place: str
+    __slots__ = ("label",)
+    label: str
 
 
 def encode(value: object) -> str:
@@ -66,27 +66,27 @@ def dump(value: object) -> str:
     return text.encode(errors="backslashreplace").decode()
 
 
-def to_stored(content: str, place: str) -> str:
-    """Content as a store keeps it at ``place``, encrypted if there are keys. JSON stays JSON."""
-    if isinstance(content, Unreadable) and content.place == place:
+def to_stored(content: str, label: str) -> str:
+    """Content as a store keeps it at ``label``, encrypted if there are keys. JSON stays JSON."""
+    if isinstance(content, Unreadable) and content.label == label:
         return str(content)
     if keys := encryption.keys():
-        return f'{{"{_ENCRYPTED}":"{encryption.encrypt(keys[0], readable(content), place)}"}}'
+        return f'{{"{_ENCRYPTED}":"{encryption.encrypt(keys[0], readable(content), label)}"}}'
     # Or a user could write what is later taken for encrypted content.
     return dump({_PLAIN: content}) if readable(content).startswith(_MARKS) else content
 
 
-def from_stored(stored: str, place: str) -> str:
+def from_stored(stored: str, label: str) -> str:
     """The content that ``to_stored`` was given."""
-    return _open(stored, place)[0] if stored.startswith(_MARKS) else stored
+    return _open(stored, label)[0] if stored.startswith(_MARKS) else stored
 
 
-def opened(stored: str, place: str) -> str:
+def opened(stored: str, label: str) -> str:
     """As ``from_stored``, but the error waits until someone calls ``readable``."""
     try:
-        return from_stored(stored, place)
+        return from_stored(stored, label)
     except MissingKey:
-        (unreadable := Unreadable(stored)).place = place
+        (unreadable := Unreadable(stored)).label = label
         return unreadable
 
 
@@ -109,18 +109,18 @@ def known_fields(names: Collection[str], stored: dict[str, Any]) -> dict[str, An
     return {name: value for name, value in stored.items() if name in names}
 
 
-def with_newest_key(stored: str, place: str) -> str:
-    """Encrypt with the newest key, unless the text is under it already and bound to its place."""
-    content, is_current = _open(stored, place)
-    return stored if is_current or not stored else to_stored(content, place)
+def with_newest_key(stored: str, label: str) -> str:
+    """Encrypt with the newest key, unless the text is under it already and bound to its label."""
+    content, is_current = _open(stored, label)
+    return stored if is_current or not stored else to_stored(content, label)
 
 
-def _open(stored: str, place: str) -> tuple[str, bool]:
+def _open(stored: str, label: str) -> tuple[str, bool]:
     if not (found := _WRAPPED.fullmatch(stored)):
         return stored, False
     if not found[1]:
         return str(decode(found[2])), False
-    text, is_newest, is_bound = encryption.decrypt(found[1], place)
+    text, is_newest, is_bound = encryption.decrypt(found[1], label)
     return (text, is_newest) if is_bound else (_NESTED.sub(_open_nested, text), False)
 
 
@@ -131,18 +131,18 @@ def _open_nested(found: re.Match[str]) -> str:
     return found[0]
 
 
-def seal(value: Any, place: str) -> Any:
+def seal(value: Any, label: str) -> Any:
     """``to_stored`` for a store's own value.
 
     Skips an ``Envelope``, whose parts have been through it.
     """
     if isinstance(value, Envelope) or not (_is_wrapped(value) or encryption.keys()):
         return value
-    return Envelope(decode(to_stored(encode(value), place)))
+    return Envelope(decode(to_stored(encode(value), label)))
 
 
-def unseal(value: Any, place: str) -> Any:
-    return decode(from_stored(dump(value), place)) if _is_wrapped(value) else value
+def unseal(value: Any, label: str) -> Any:
+    return decode(from_stored(dump(value), label)) if _is_wrapped(value) else value
 
 
 def _is_wrapped(value: object) -> bool:

@@ -214,3 +214,5 @@ KINDS: list[Kind[Any]] = [
     *(STATE, SUBSCRIPTION, CHAT, OWNER, ACTION, ALLOWED_ACTOR, ENTRY, JOB),
     *(FILE, FILE_PIECE, USAGE),
 ]
+HANDLED_BY_NAME: tuple[Kind[Any], ...] = (TURN, ACTION, ENTRY, CHAT, OWNER, USAGE)
+"""A user's export and erasure have code for each of these. Others need only a declaration."""

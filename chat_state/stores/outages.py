@@ -16,7 +16,7 @@ TIMEOUT = 5.0
 _PAUSES = (0.0, 0.02, 0.05, 0.1, 0.2, 0.4)
 
 
-def persistently(
+def retry_on_outage(
     call: Callable[[], T],
     patience: float,
     on: type[StoreUnavailable] = StoreUnavailable,

@@ -46,6 +46,9 @@ class Scope(NamedTuple):
         """The digest by which a user's records are found. Empty for no user."""
         return "" if user_id is None else digest(self.id, "user", user_id)
 
+    def tenant_ref(self, tenant: str) -> str:
+        return digest(self.id, "tenant", tenant)
+
     def actor_ref(self, actor: str) -> str:
         """The digest that finds the actions which an actor may click."""
         return digest(self.id, "allowed actor", actor)
@@ -213,7 +216,7 @@ class Turn(NamedTuple):
     @property
     def tenant_ref(self) -> str:
         """A digest of the turn's tenant: by default its user, or else its conversation."""
-        named = self.tenant and digest(self.conversation.scope, "tenant", self.tenant)
+        named = self.tenant and self.conversation.in_scope.tenant_ref(self.tenant)
         return named or self.subject_ref or self.user_ref or self.conversation.id
 
     @property

@@ -16,7 +16,7 @@ from chat_state.contrib import langgraph
 from chat_state.contrib.agents.run import Run, RunOptions
 from chat_state.contrib.langgraph.checkpointer import Checkpointer
 from chat_state.contrib.langgraph.dialect import Messages
-from chat_state.contrib.langgraph.shape import Shape
+from chat_state.contrib.langgraph.shape import GraphInfo
 from chat_state.testing import advance, capture_replies
 from tests.agents.cases import GRAPH, Kit
 from tests.agents.graph_cases import State, chain, speak
@@ -260,7 +260,7 @@ def test_an_approved_call_does_not_run_if_no_budget_is_left_to_tell_of_it(deploy
 @pytest.mark.backends("memory")
 def test_words_are_shown_only_where_nothing_can_check_them_later(model, backend):
     def shows(*layers):
-        shape = Shape(
+        shape = GraphInfo(
             graph := create_agent(chat_model(), [Kit(GRAPH, [], None).look()], middleware=layers)
         )
         assert graph and shape.is_guarded != shape.may_show("model:1")
@@ -272,5 +272,5 @@ def test_words_are_shown_only_where_nothing_can_check_them_later(model, backend)
         prompt, middleware.wrap_model_call(name="check")(lambda asked, ask: ask(asked))
     )
     assert not shows(middleware.PIIMiddleware("email", apply_to_output=True))
-    shape = Shape(graph := chain(speak, telling))
+    shape = GraphInfo(graph := chain(speak, telling))
     assert graph and [shape.may_show(f"node{at}0:1") for at in (0, 1)] == [False, True]

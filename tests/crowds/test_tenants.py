@@ -13,7 +13,7 @@ from django.core.management import call_command
 from chat_state import Retry
 from chat_state.models import Overview
 from chat_state.runtime.delivery import wakes
-from chat_state.runtime.engine.admission import Admission, Identifier
+from chat_state.runtime.engine.admission import Admission, UserCallable
 from chat_state.runtime.engine.slots import Slots
 from chat_state.runtime.upkeep import watcher
 from chat_state.runtime.upkeep.status import read_status
@@ -35,7 +35,7 @@ def by_data(event):
 def strand(bot, event):
     """Stores a turn, as another process would, and wakes nobody."""
     admission = Admission(bot.setup, event)
-    admission.answers[Identifier.TENANT] = event.data
+    admission.answers[UserCallable.TENANT] = event.data
     admission.admit()
 
 

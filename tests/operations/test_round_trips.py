@@ -43,7 +43,7 @@ def trips(backend, store, make_channel, monkeypatch):
 
 
 def wait_for_last_write_to_age():
-    until = monotonic() + lease._JUST_NOW
+    until = monotonic() + lease._CONFIRMED_FOR
     wait_until(lambda: monotonic() > until)
 
 

@@ -104,7 +104,7 @@ def test_a_removed_channels_outbox_is_erased(bot, store):
             bot.thread("c", user_id=f"web:{actor}").schedule("ring", after=60, key=actor)
         connections[using].run_on_commit.clear()  # As if the process had died at the commit.
     registry.channels.clear()
-    assert UserData.left_by(store, "bot", "web:U1").erase()["turns"] == 2
+    assert UserData.in_removed_channel(store, "bot", "web:U1").erase()["turns"] == 2
     left = models.OutboxItem.objects.using(using).filter(scope=bot.scope.id)
     assert ["web:U2" in item.value for item in left] == [True, True]
 

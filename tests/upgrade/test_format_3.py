@@ -159,7 +159,7 @@ def test_a_removed_channel_is_converted_and_erased(start_release, upgrade, monke
     assert start_release(format_3.COMMIT, format_3, "900").wait() == 0
     name = format_3.make_bot(store := upgrade(), is_old=False).name
     monkeypatch.setattr("chat_state.stores.upgrade.conversion.PATIENCE", -1)
-    assert UserData.left_by(store, name, "u1").erase()["transcripts"] == 150
+    assert UserData.in_removed_channel(store, name, "u1").erase()["transcripts"] == 150
 
 
 @pytest.mark.backends("sqlite")
@@ -190,7 +190,7 @@ def test_a_removed_channel_is_rotated_if_it_is_named(start_release, upgrade, use
     use_keys(new := new_key(), old)
     assert rotate(store, [name]).unreadable == 0
     use_keys(new)
-    assert UserData.left_by(store, name, "web:W").export()["turns"]
+    assert UserData.in_removed_channel(store, name, "web:W").export()["turns"]
 
 
 @pytest.mark.backends("memory")

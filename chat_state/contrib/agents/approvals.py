@@ -210,7 +210,7 @@ def _tool_names(shown: Mapping[str, Any]) -> dict[str, str]:
     return {key: str(call).partition("(")[0] for key, call in shown.items()}
 
 
-def standing_of(thread: Thread, action_id: str, *, is_for_browser: bool) -> str:
+def pending_call_status(thread: Thread, action_id: str, *, is_for_browser: bool) -> str:
     """Return what to tell the model about calls whose approval's turn has not run. It blocks."""
     action, store = thread.effects.actions.load(action_id), thread.effects.context.setup.store
     if action is None or action.expires_at <= thread.effects.log.read(store.now):

@@ -52,7 +52,7 @@ class Dialect(ABC):
     """The errors that object to what was said, such as a guardrail's or a model's refusal."""
     stop_errors: tuple[type[Exception], ...] = ()
     """The errors after which running tools are cancelled, and not waited for."""
-    misfit_errors: tuple[type[Exception], ...] = ()
+    invalid_call_errors: tuple[type[Exception], ...] = ()
     """The errors for a call that no tool accepts."""
 
     @abstractmethod

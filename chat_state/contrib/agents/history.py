@@ -7,11 +7,11 @@ from typing import Any, NamedTuple
 
 from chat_state import Thread, TranscriptEntry
 from chat_state.contrib.agents import files, notes
-from chat_state.contrib.agents.approvals import UNKNOWN, standing_of
+from chat_state.contrib.agents.approvals import UNKNOWN, pending_call_status
 from chat_state.contrib.agents.dialect import Dialect, Result, as_text
 from chat_state.contrib.agents.notes import Note, note_of, parts_of
 from chat_state.contrib.agents.overlap import answered_elsewhere
-from chat_state.contrib.agents.pairing import SHORT_RESULT, Piece, messages_of, reading
+from chat_state.contrib.agents.pairing import SHORT_RESULT, HistoryItem, messages_of, reading
 from chat_state.process.waiting import run_on_loop
 from chat_state.runtime.effects.entries import AGENT_NOTE
 from chat_state.runtime.events.message import files_in
@@ -106,7 +106,7 @@ class History:
         pieces.reverse()
         return self._dialect.joined([*messages_of(pieces, self._dialect, self._standing_of)])
 
-    def _restore_results(self, results: list[Piece], spare: int) -> int:
+    def _restore_results(self, results: list[HistoryItem], spare: int) -> int:
         """Give results their full length back, and return the room that is left.
 
         When they do not all fit, enough stay shortened to leave half of the room free.
@@ -120,7 +120,7 @@ class History:
             self.cuts["whole"] = whole[-1].at
         return _restore(whole, spare)
 
-    def _with_remarks(self, pieces: list[Piece]) -> list[Piece]:
+    def _with_remarks(self, pieces: list[HistoryItem]) -> list[HistoryItem]:
         """Add a remark after each turn whose message the model must not act on."""
         open_ = [p for p in pieces if p.speaker and p.turn not in self._answered]
         remarks = dict.fromkeys(answered_elsewhere(self._thread, open_), _ELSEWHERE)
@@ -128,11 +128,11 @@ class History:
         remarked = []
         for piece in pieces:
             if remark := remarks.pop(piece.turn, None):
-                remarked.append(Piece(role="assistant", text=remark))
+                remarked.append(HistoryItem(role="assistant", text=remark))
             remarked.append(piece)
         return remarked
 
-    def _add_files(self, pieces: list[Piece], spare: int) -> None:
+    def _add_files(self, pieces: list[HistoryItem], spare: int) -> None:
         """Turn the pieces' files into messages.
 
         Earlier files share the ``spare`` room. After an approval, the run's own files have the room
@@ -145,13 +145,13 @@ class History:
                     parts = self._reader.parts(piece.files, is_earlier=is_earlier)
                     piece.messages = [self._dialect.said("user", parts)]
 
-    def _newest_first(self) -> list[Piece]:
+    def _newest_first(self) -> list[HistoryItem]:
         """Return the history's pieces, newest first.
 
         They go back to where the last history started, if that fits when all are shortened. If not,
         they are cut to what is enough: the window's ``entries``, or half of its ``size``.
         """
-        window, pieces, count, size = self._window, list[Piece](), 0, 0
+        window, pieces, count, size = self._window, list[HistoryItem](), 0, 0
         self.own_messages, self.cuts, enough = 0, {}, None
         for record, entry, note in self._entries():
             is_own, mark = entry.turn_id == self._thread.turn_id, note.get("mark")
@@ -179,7 +179,9 @@ class History:
                 window, enough = window.short(count, size), None
         return pieces
 
-    def _cut(self, pieces: list[Piece], enough: int | None, window: Window) -> list[Piece]:
+    def _cut(
+        self, pieces: list[HistoryItem], enough: int | None, window: Window
+    ) -> list[HistoryItem]:
         pieces = pieces if window.is_plain else pieces[:enough]
         if pieces and window.entries:
             self.cuts["start"] = pieces[-1].at
@@ -209,8 +211,8 @@ class History:
                     self._standing.setdefault(note["run"], note)
                 yield record, entry, note
 
-    def _pieces(self, entry: TranscriptEntry, note: Note, window: Window) -> list[Piece]:
-        old, run, pieces = self._old_messages(entry), note.get("run", ""), list[Piece]()
+    def _pieces(self, entry: TranscriptEntry, note: Note, window: Window) -> list[HistoryItem]:
+        old, run, pieces = self._old_messages(entry), note.get("run", ""), list[HistoryItem]()
         parts = parts_of(note) if old is None else self._split(old)
         is_readable = old is not None or self._is_native(note)
         for is_result, group in groupby(parts, lambda part: isinstance(part, Result)):
@@ -226,14 +228,16 @@ class History:
         is_earlier = entry.role == "user" and entry.turn_id != self._thread.turn_id
         if is_earlier and (sent := files_in(entry.data)):
             size = len(names := files.names(sent))
-            piece = Piece("", "user", names) if window.is_plain else Piece(files=sent)
+            piece = HistoryItem("", "user", names) if window.is_plain else HistoryItem(files=sent)
             pieces.append(replace(piece, room=size, size=size))
         return pieces
 
-    def _block(self, run: str, messages: list[Any], is_plain: bool) -> Piece:
+    def _block(self, run: str, messages: list[Any], is_plain: bool) -> HistoryItem:
         calls = [each for message in messages for each in self._dialect.calls_in(message)]
         size = sum(len(reading(each)) for each in calls) if is_plain else len(as_text(messages))
-        return Piece(run, messages=[] if is_plain else messages, calls=calls, room=size, size=size)
+        return HistoryItem(
+            run, messages=[] if is_plain else messages, calls=calls, room=size, size=size
+        )
 
     def _old_messages(self, entry: TranscriptEntry) -> Any:
         """Return an entry's messages in the framework's own form, as a ``Session`` stores them."""
@@ -248,13 +252,13 @@ class History:
     def _standing_of(self, run: str) -> str:
         note = self._standing.get(run, {"unanswered": UNKNOWN})
         if "unanswered" not in note:
-            note["unanswered"] = standing_of(
+            note["unanswered"] = pending_call_status(
                 self._thread, note["asked"], is_for_browser=note.get("tools") == []
             )
         return str(note["unanswered"])
 
 
-def _restore(pieces: list[Piece], spare: int) -> int:
+def _restore(pieces: list[HistoryItem], spare: int) -> int:
     """Give each piece its full length back if that fits. Return the room that is left."""
     for piece in pieces:
         if piece.cut_off <= spare:
@@ -267,12 +271,12 @@ def _from_each_prompt(messages: list[Any], dialect: Dialect) -> Iterator[list[An
     return (messages[start:end] for start, end in pairwise([*starts, len(messages)]))
 
 
-def _result(run: str, result: Result, call: str) -> Piece:
+def _result(run: str, result: Result, call: str) -> HistoryItem:
     size = len(as_text(result.value))
-    return Piece(run, result=result, call=call, room=min(size, SHORT_RESULT), size=size)
+    return HistoryItem(run, result=result, call=call, room=min(size, SHORT_RESULT), size=size)
 
 
-def _words(entry: TranscriptEntry, note: Note, least_room: int) -> list[Piece]:
+def _words(entry: TranscriptEntry, note: Note, least_room: int) -> list[HistoryItem]:
     role, text, speaker = entry.role, entry.text, None
     if note.get("mark") == notes.PROMPT:
         role, text = "user", note["text"]
@@ -282,4 +286,4 @@ def _words(entry: TranscriptEntry, note: Note, least_room: int) -> list[Piece]:
         role, text = "assistant", _OPERATOR.format(text)
     if not text or role not in ("user", "assistant"):
         return []
-    return [Piece("", role, text, speaker, room=min(len(text), least_room), size=len(text))]
+    return [HistoryItem("", role, text, speaker, room=min(len(text), least_room), size=len(text))]

@@ -4,11 +4,11 @@ from collections.abc import Sequence
 from itertools import takewhile
 
 from chat_state import Thread
-from chat_state.contrib.agents.pairing import Piece
+from chat_state.contrib.agents.pairing import HistoryItem
 from chat_state.stores.records import EntryQuery
 
 
-def answered_elsewhere(thread: Thread, messages: Sequence[Piece]) -> set[str | None]:
+def answered_elsewhere(thread: Thread, messages: Sequence[HistoryItem]) -> set[str | None]:
     """Return the turn ids of the messages that another turn is answering, or has answered.
 
     None of ``messages`` has an answer that this turn can see. A turn sees no entry that is newer

@@ -11,7 +11,7 @@ SHORT_RESULT = 1000
 
 
 @dataclass
-class Piece:
+class HistoryItem:
     """One item of a history: words, the framework's messages, or a tool's result.
 
     ``size`` is its full length in characters, and ``room`` is how many it may have.
@@ -48,7 +48,7 @@ class Piece:
 
 
 def messages_of(
-    pieces: list[Piece], dialect: Dialect, standing: Callable[[str], str]
+    pieces: list[HistoryItem], dialect: Dialect, standing: Callable[[str], str]
 ) -> Iterator[Any]:
     """Yield the framework's messages. ``standing(run)`` says why a run's calls have no result.
 
@@ -88,12 +88,12 @@ def reading(asked: Asked) -> str:
     return clip(str(asked.call), SHORT_RESULT)
 
 
-def _pair(pieces: list[Piece]) -> tuple[dict[tuple[int, str], Result], set[int]]:
+def _pair(pieces: list[HistoryItem]) -> tuple[dict[tuple[int, str], Result], set[int]]:
     """Pair results with calls: each belongs to the last call before it with its run and its id.
 
     Return the results by ``(id(calling piece), call id)``, and the ``id()`` of each unpaired piece.
     """
-    callers: dict[tuple[str, str], Piece] = {}
+    callers: dict[tuple[str, str], HistoryItem] = {}
     results, unpaired = {}, set()
     for piece in pieces:
         callers |= {(piece.run, each.id): piece for each in piece.calls}

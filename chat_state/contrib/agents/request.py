@@ -43,7 +43,7 @@ class Request:
         """Count more text that the model has written, to estimate usage if none is reported."""
         self._heard += len(text)
 
-    def heard_in_all(self, text: str) -> None:
+    def set_output(self, text: str) -> None:
         """Like ``heard``, but ``text`` is all that the model has written so far."""
         self._heard = len(text)
 

@@ -215,7 +215,7 @@ class Run:
                 await self.notes.result(Result(call_id, value, record.get("fields", {})))
             return record
 
-        record = await self.steps.to_its_end(perform())
+        record = await self.steps.shielded(perform())
         if "not_kept" in record:
             raise CannotReplay(
                 f"The agent's {key} ran, but its result cannot be kept. {record['not_kept']}"
@@ -365,9 +365,9 @@ class Run:
     async def _fail(self, error: Exception) -> Reply:
         cause = causes.cause_of(error) if self.is_requesting else causes.cause_in_a_tool(error)
         if cause in ("busy", "unreachable"):
-            raise causes.for_the_turn(error, cause)
+            raise causes.error_to_raise(error, cause)
         is_final = isinstance(error, self._dialect.final_errors) and not self.is_requesting
-        if self.approvals.not_run and isinstance(error, self._dialect.misfit_errors):
+        if self.approvals.not_run and isinstance(error, self._dialect.invalid_call_errors):
             await self.notes.write("misfit", unanswered=self.approvals.warning())
             return await self._reply("")
         if self._objects_to_the_words(error, cause):

@@ -125,7 +125,7 @@ class RunSteps:
 
     # A framework cancels a call when another fails. It could then have had its effect, unrecorded.
 
-    async def to_its_end(self, work: Coroutine[Any, Any, T]) -> T:
+    async def shielded(self, work: Coroutine[Any, Any, T]) -> T:
         """Await ``work`` in a task of its own, which goes on if the caller is cancelled."""
         self._tasks.add(task := detach(work))
         task.add_done_callback(self._tasks.discard)

@@ -10,7 +10,7 @@ from langgraph.constants import TAG_NOSTREAM
 
 from chat_state.contrib.agents import CutShort, Request, Run, Tokens, must_reach_the_turn
 from chat_state.contrib.langgraph.checkpointer import Checkpointer
-from chat_state.contrib.langgraph.shape import Shape
+from chat_state.contrib.langgraph.shape import GraphInfo
 from chat_state.exceptions import OverBudget
 
 
@@ -37,7 +37,7 @@ class Callbacks(BaseCallbackHandler):
     raise_error = run_inline = True
     ignore_chain = ignore_retriever = ignore_custom_event = True
 
-    def __init__(self, run: Run, shape: Shape, checkpointer: Checkpointer) -> None:
+    def __init__(self, run: Run, shape: GraphInfo, checkpointer: Checkpointer) -> None:
         self._run, self._shape, self._checkpointer = run, shape, checkpointer
         self._loop = asyncio.get_running_loop()
         self._requests: dict[UUID, Request] = {}
@@ -107,7 +107,7 @@ class Callbacks(BaseCallbackHandler):
             details.get("cache_read") or 0,
             details.get("cache_creation") or 0,
         )
-        request.heard_in_all(generation.text)
+        request.set_output(generation.text)
         request.used(tokens)
         if _is_cut_short(generation):
             self.model_errors.append(error := CutShort())

@@ -97,7 +97,7 @@ class Checkpointer(InMemorySaver):
 
         A cancelled node does not cut the save short.
         """
-        await self._run.steps.to_its_end(self._save())
+        await self._run.steps.shielded(self._save())
 
     async def _save(self) -> None:
         async with self._lock:

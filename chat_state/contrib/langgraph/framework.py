@@ -13,7 +13,7 @@ from chat_state.contrib.langgraph import interception, interrupts
 from chat_state.contrib.langgraph.callbacks import Callbacks, StreamingCallbacks
 from chat_state.contrib.langgraph.checkpointer import Checkpointer
 from chat_state.contrib.langgraph.dialect import Messages, load
-from chat_state.contrib.langgraph.shape import OUTPUT, Graph, Shape
+from chat_state.contrib.langgraph.shape import OUTPUT, Graph, GraphInfo
 from chat_state.contrib.langgraph.state import dump_state, load_state
 from chat_state.contrib.langgraph.transcription import Transcription
 from chat_state.exceptions import InvalidValue
@@ -25,7 +25,7 @@ class LangGraph(Messages, Framework[Graph]):
         if run.client.allowed:
             raise InvalidValue("A graph's tools are fixed, so it takes no client_tools.")
         run.default_question = interrupts.question_for
-        if run.writing and Shape.of(agent).is_guarded:
+        if run.writing and GraphInfo.of(agent).is_guarded:
             run.writing.guard()
         return await run.answer(lambda messages: _Invocation(run, agent, messages, options).end())
 
@@ -40,7 +40,7 @@ def _check(graph: object, options: dict[str, Any]) -> None:
 
 class _Invocation:
     def __init__(self, run: Run, graph: Graph, messages: list[Any], options: dict[str, Any]):
-        self._run, self._graph, self._shape = run, graph, Shape.of(graph)
+        self._run, self._graph, self._shape = run, graph, GraphInfo.of(graph)
         self._history, self._options = load(messages), dict(options)
         self._input = self._options.pop("input", None) or {}
         self._transcription = Transcription(run, self._shape, self._history)

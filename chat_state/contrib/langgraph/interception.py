@@ -111,7 +111,7 @@ class Interceptor:
                 await self.transcription.note_result(outcome)
             return outcome
 
-        return await self.run.steps.to_its_end(perform_and_note())
+        return await self.run.steps.shielded(perform_and_note())
 
 
 def _plain(path: tuple[Any, ...]) -> list[Any]:

@@ -15,16 +15,16 @@ Graph = Pregel[Any, Any, Any, Any]
 OUTPUT = "structured_response"
 # LangChain's own middleware that runs after a model, and leaves its words alone.
 _HARMLESS = ("HumanInTheLoopMiddleware", "ModelCallLimit", "ToolCallLimit", "TodoListMiddleware")
-_shapes: WeakKeyDictionary[Graph, "Shape"] = WeakKeyDictionary()
+_shapes: WeakKeyDictionary[Graph, "GraphInfo"] = WeakKeyDictionary()
 
 
-class Shape:
+class GraphInfo:
     def __init__(self, graph: Graph) -> None:
         self._graph = proxy(graph)
         nodes = {name: node.bound for name, node in graph.nodes.items()}
         self._tool_nodes = {name: n for name, n in nodes.items() if isinstance(n, ToolNode)}
         self._subgraphs = {
-            name: Shape.of(node)
+            name: GraphInfo.of(node)
             for name, node in nodes.items()
             if isinstance(node, Pregel) and "messages" in node.channels
         }
@@ -37,7 +37,7 @@ class Shape:
         """The state keys that a checkpointer would keep from turn to turn, beside the messages."""
 
     @classmethod
-    def of(cls, graph: Graph) -> "Shape":
+    def of(cls, graph: Graph) -> "GraphInfo":
         return _shapes.get(graph) or _shapes.setdefault(graph, cls(graph))
 
     def shares_messages(self, namespace: str) -> bool:

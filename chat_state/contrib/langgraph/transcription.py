@@ -8,14 +8,14 @@ from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
 from chat_state.contrib.agents import Call, Run
 from chat_state.contrib.langgraph.dialect import dump
-from chat_state.contrib.langgraph.shape import Shape
+from chat_state.contrib.langgraph.shape import GraphInfo
 
 # How LangGraph's errors begin, or go on, for a call that fits no tool.
 _MISFITS = ("Error invoking tool", "is not a valid tool")
 
 
 class Transcription:
-    def __init__(self, run: Run, shape: Shape, history: list[BaseMessage]) -> None:
+    def __init__(self, run: Run, shape: GraphInfo, history: list[BaseMessage]) -> None:
         self._run, self._shape, self._history = run, shape, history
         self._seen = {message.id for message in history}
         self._told = Counter(map(_gist, history))

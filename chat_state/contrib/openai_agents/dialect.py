@@ -47,7 +47,7 @@ class Items(Dialect):
     )
     guard_errors = (*_TRIPWIRES, exceptions.ModelRefusalError)
     stop_errors = _TRIPWIRES
-    misfit_errors = (exceptions.ModelBehaviorError,)
+    invalid_call_errors = (exceptions.ModelBehaviorError,)
 
     def is_prompt(self, message: Any) -> bool:
         return bool(message.get("role") == "user")

@@ -3,7 +3,7 @@
 A module for another platform needs only these names.
 """
 
-from chat_state.contrib.platforms.downloads import PIECE, fetch
+from chat_state.contrib.platforms.downloads import DOWNLOAD_CHUNK_SIZE, fetch
 from chat_state.contrib.platforms.edits import PlatformEdit
 from chat_state.contrib.platforms.payloads import (
     REDELIVERY_WINDOW,
@@ -18,7 +18,7 @@ from chat_state.contrib.platforms.payloads import (
     without,
 )
 from chat_state.contrib.platforms.replies import areply_through, reply_through
-from chat_state.process.offload import run_to_its_end
+from chat_state.process.offload import run_shielded
 from chat_state.process.user_code import call_user
 from chat_state.runtime.outlet import MAX_LABEL, Button, CallKind, MakeOutlet, Span
 from chat_state.runtime.replies.content import Content, Names, buttons_of
@@ -26,8 +26,8 @@ from chat_state.stores.ids import digest
 from chat_state.stores.tokens import is_token, redact
 
 __all__ = [
+    "DOWNLOAD_CHUNK_SIZE",
     "MAX_LABEL",
-    "PIECE",
     "REDELIVERY_WINDOW",
     "REFUSALS",
     "Button",
@@ -50,7 +50,7 @@ __all__ = [
     "quoted",
     "redact",
     "reply_through",
-    "run_to_its_end",
+    "run_shielded",
     "store_key",
     "webhook",
     "without",

@@ -11,7 +11,7 @@ from urllib.request import HTTPRedirectHandler, HTTPSHandler, ProxyHandler, Requ
 
 from chat_state.exceptions import ChatStateError, PlatformUnavailable, ReplyRefused, RetryLater
 
-PIECE = 64 * 1024
+DOWNLOAD_CHUNK_SIZE = 64 * 1024
 _SILENCE, _LONGEST = 30, 300
 
 
@@ -34,7 +34,7 @@ def fetch(
     failure: ChatStateError = PlatformUnavailable("The file's download was cut short.")
     try:
         with opener.open(Request(url, headers=dict(headers)), timeout=_SILENCE) as response:
-            while (piece := response.read1(PIECE)) and monotonic() < deadline:
+            while (piece := response.read1(DOWNLOAD_CHUNK_SIZE)) and monotonic() < deadline:
                 yield piece
             if not (piece or response.length):
                 return

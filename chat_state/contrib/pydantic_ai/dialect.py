@@ -36,7 +36,7 @@ class Messages(Dialect):
     final_errors = (*NON_RETRYABLE_ERRORS, RunCancelled)
     guard_errors = (ContentFilterError,)
     stop_errors = (RunCancelled,)
-    misfit_errors = (ToolRetriesExceeded,)
+    invalid_call_errors = (ToolRetriesExceeded,)
 
     def is_prompt(self, message: Any) -> bool:
         return all(part["part_kind"] == "user-prompt" for part in message["parts"])

@@ -266,7 +266,7 @@ def _count(request: Request, model: Model, response: ModelResponse) -> None:
 
 def _hear(request: Request, response: ModelResponse) -> None:
     written = (getattr(part, "content", getattr(part, "args", "")) for part in response.parts)
-    request.heard_in_all("".join(str(each or "") for each in written))
+    request.set_output("".join(str(each or "") for each in written))
 
 
 def _words_in(event: Any) -> str:

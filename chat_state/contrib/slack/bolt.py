@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 from django.core.exceptions import ImproperlyConfigured
 
 from chat_state import Channel, Click
-from chat_state.contrib.platforms import REFUSALS, call_user, run_to_its_end
+from chat_state.contrib.platforms import REFUSALS, call_user, run_shielded
 from chat_state.contrib.slack import installations
 from chat_state.contrib.slack.address import Address
 from chat_state.contrib.slack.duplicates import as_first_seen
@@ -35,7 +35,7 @@ def connect(app: "App | AsyncApp", channel: Channel[Any]) -> None:
         return _deliver(channel, app, body, context)
 
     async def adeliver(body: dict[str, Any], context: Any) -> Any:
-        return await run_to_its_end(_deliver, channel, app, body, context)
+        return await run_shielded(_deliver, channel, app, body, context)
 
     middleware = adeliver if is_async else deliver
     bolt.event(re.compile("^(message|app_mention)$"), middleware=[middleware])(middleware)

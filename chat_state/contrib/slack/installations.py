@@ -12,7 +12,7 @@ from chat_state import Channel
 from chat_state.contrib.platforms import call_user, digest
 from chat_state.contrib.slack import rotation
 from chat_state.contrib.slack.address import Address
-from chat_state.contrib.slack.outlet import SlackOutlet, as_ours
+from chat_state.contrib.slack.outlet import SlackOutlet, to_chat_state_error
 from chat_state.exceptions import ReplyRefused
 
 _apps: WeakKeyDictionary[Channel[Any], dict[str, Any]] = WeakKeyDictionary()
@@ -74,7 +74,7 @@ def _token(app: Any, address: Address, installation: Mapping[str, Any]) -> str:
         if found and found.bot_token:
             return str(found.bot_token)
     except Exception as error:
-        failure = as_ours(error)
+        failure = to_chat_state_error(error)
     raise failure
 
 

@@ -143,11 +143,11 @@ class SlackOutlet(Outlet):
         try:
             return call(**fields)
         except Exception as error:
-            failure = as_ours(error)
+            failure = to_chat_state_error(error)
         raise failure  # Outside the handler, since the SDK's error holds the request's headers.
 
 
-def as_ours(error: Exception) -> ChatStateError:
+def to_chat_state_error(error: Exception) -> ChatStateError:
     response: Any = getattr(error, "response", None)
     if not hasattr(response, "status_code"):
         return PlatformUnavailable(f"Slack did not answer: {type(error).__name__}.")

@@ -11,7 +11,7 @@ from time import time
 from typing import Any
 
 from chat_state import Channel
-from chat_state.contrib.platforms import call_user, run_to_its_end, store_key
+from chat_state.contrib.platforms import call_user, run_shielded, store_key
 
 _LONGEST_REFRESH = 30
 
@@ -44,7 +44,7 @@ def make_exclusive(authorize: Any, channel: Channel[Any]) -> None:
 
     async def arotate(*, bot: Any, minutes_before_expiration: int = 120) -> Any:
         call = partial(once, bot=bot, minutes_before_expiration=minutes_before_expiration)
-        return await run_to_its_end(call) if _is_due(bot, minutes_before_expiration) else None
+        return await run_shielded(call) if _is_due(bot, minutes_before_expiration) else None
 
     rotator.perform_bot_token_rotation = arotate if iscoroutinefunction(refresh) else rotate
 

@@ -14,7 +14,7 @@ from urllib.request import Request, urlopen
 
 from django.core.exceptions import ImproperlyConfigured
 
-from chat_state.contrib.platforms import PIECE, fetch, redact
+from chat_state.contrib.platforms import DOWNLOAD_CHUNK_SIZE, fetch, redact
 from chat_state.exceptions import PlatformUnavailable, ReplyRefused, RetryLater
 
 
@@ -72,7 +72,7 @@ class Client:
         with suppress(OSError):  # Such an error has the path, and so the token.
             if {self._token, self._token.replace(":", "~")} & {*path.resolve().parts}:
                 with path.open("rb") as file:
-                    yield from iter(partial(file.read, PIECE), b"")
+                    yield from iter(partial(file.read, DOWNLOAD_CHUNK_SIZE), b"")
                 return
         raise ReplyRefused(
             "The file is not in this bot's folder of the Bot API server. Mount that folder here, "

@@ -14,7 +14,7 @@ from chat_state.contrib.web import chat as chats
 from chat_state.contrib.web import chat_list, streams
 from chat_state.contrib.web.ag_ui_events import Answer
 from chat_state.contrib.web.attachments import Attachment
-from chat_state.contrib.web.following import Find, pieces_of
+from chat_state.contrib.web.following import FindAnswer, pieces_of
 from chat_state.contrib.web.offered import offered_tools
 from chat_state.contrib.web.refusals import Refused
 from chat_state.contrib.web.site import Visit
@@ -169,7 +169,7 @@ def _empty_run(request: _Run) -> HttpResponse:
     return HttpResponse(body, content_type="text/event-stream")
 
 
-def _answer_calls(chat: chats.WebChat, request: _Run) -> Find | None:
+def _answer_calls(chat: chats.WebChat, request: _Run) -> FindAnswer | None:
     """Answer waiting calls with the run's decisions and its client's results.
 
     Return the function that finds the answer to stream, or None if no call is answered.
@@ -212,7 +212,7 @@ def _send_if_unknown(chat: chats.WebChat, incoming: chats.Incoming) -> None:
             raise
 
 
-def _send_last(chat: chats.WebChat, request: _Run, incoming: chats.Incoming) -> Find:
+def _send_last(chat: chats.WebChat, request: _Run, incoming: chats.Incoming) -> FindAnswer:
     again, replaces = request.option("regenerate") is True, request.option("replaces")
     if isinstance(replaces, str):
         incoming = incoming._replace(id=replaces)
@@ -237,7 +237,7 @@ def stop(visit: Visit, agent: str, name: str) -> HttpResponseBase:
     return JsonResponse({"stopped": bool(chat.stop(turn)) if turn or not run_id else False})
 
 
-def _note_run(chat: chats.WebChat, run_id: str, find: Find) -> None:
+def _note_run(chat: chats.WebChat, run_id: str, find: FindAnswer) -> None:
     """Store which answer a run follows.
 
     Then a Stop that names this run, in any process, ends no later one.

@@ -13,12 +13,12 @@ from chat_state.contrib.web.following import (
     FAILED,
     RECONNECT,
     STOPPED,
+    AnswerPiece,
+    AppendOnlyEncoder,
     Buttons,
     CallPiece,
     Extra,
-    Find,
-    Following,
-    Piece,
+    FindAnswer,
     Text,
     pieces_of,
 )
@@ -100,13 +100,13 @@ def _result(call: CallPiece) -> str | None:
     }.get(state)
 
 
-class Answer(Following):
+class Answer(AppendOnlyEncoder):
     """Encodes one answer as the events of an AG-UI run.
 
     A run starts from the server's history, which replaces whatever the client had.
     """
 
-    def __init__(self, find: Find, chat: chats.WebChat, run: dict[str, str]) -> None:
+    def __init__(self, find: FindAnswer, chat: chats.WebChat, run: dict[str, str]) -> None:
         """``run`` has the AG-UI run's ``threadId`` and ``runId``."""
         super().__init__(find)
         self._run, self._shown_file = run, chat.attachments.shown
@@ -138,7 +138,7 @@ class Answer(Following):
                 messages += _messages(item)
         yield {"type": "MESSAGES_SNAPSHOT", "messages": messages, "metadata": _ALL_ACTIVITIES}
 
-    def change(self, old: Piece | None, new: Piece) -> Iterator[Event]:
+    def change(self, old: AnswerPiece | None, new: AnswerPiece) -> Iterator[Event]:
         if old is None:
             yield from self._end_reasoning()
         if isinstance(new, Buttons):
@@ -179,7 +179,7 @@ class Answer(Following):
     def cut(self) -> Iterator[Event]:
         yield {"type": "RUN_ERROR", "message": RECONNECT, "code": "reconnect"}
 
-    def end(self, view: View, state: State, pieces: list[Piece]) -> Iterator[Event]:
+    def end(self, view: View, state: State, pieces: list[AnswerPiece]) -> Iterator[Event]:
         yield from self._end_all()
         if state == "failed":
             yield from self.begin(view, None)

@@ -18,11 +18,11 @@ from chat_state.contrib.web.following import (
     FAILED,
     RECONNECT,
     STOPPED,
+    AnswerPiece,
+    AppendOnlyEncoder,
     Buttons,
     CallPiece,
     Extra,
-    Following,
-    Piece,
     Text,
     pieces_of,
 )
@@ -154,7 +154,7 @@ def resume(visit: Visit, name: str) -> HttpResponseBase:
 
 def stop(visit: Visit, name: str) -> HttpResponseBase:
     chat, named = visit.chat(name), visit.body(_Stop, _NAME).message_id
-    said = chat.view().said(named) if named else None
+    said = chat.view().user_message(named) if named else None
     return JsonResponse({"stopped": chat.stop(said.turn if said else named)})
 
 
@@ -212,7 +212,7 @@ def _kind(piece: Text) -> str:
     return "reasoning" if piece.is_reasoning else "text"
 
 
-def _part(piece: Piece) -> dict[str, Any]:
+def _part(piece: AnswerPiece) -> dict[str, Any]:
     if isinstance(piece, Text):
         return {"type": _kind(piece), "text": piece.text, "state": "done"}
     if isinstance(piece, Buttons):
@@ -253,13 +253,13 @@ _STATES = {
 }
 
 
-class _Answer(Following):
+class _Answer(AppendOnlyEncoder):
     _open_text: Text | None = None
 
     def begin(self, view: View, answer: str | None) -> Iterator[Event]:
         yield {"type": "start", "messageId": answer} if answer else {"type": "start"}
 
-    def change(self, old: Piece | None, new: Piece) -> Iterator[Event]:
+    def change(self, old: AnswerPiece | None, new: AnswerPiece) -> Iterator[Event]:
         if old is None:
             yield from self._end_text()
         if isinstance(new, Buttons | Extra):
@@ -301,7 +301,7 @@ class _Answer(Following):
     def cut(self) -> Iterator[Event]:
         yield {"type": "error", "errorText": RECONNECT}
 
-    def end(self, view: View, state: State, pieces: list[Piece]) -> Iterator[Event]:
+    def end(self, view: View, state: State, pieces: list[AnswerPiece]) -> Iterator[Event]:
         yield from self._end_text()
         if state == "failed":
             yield {"type": "message-metadata", **_metadata(state, "messageMetadata")}

@@ -22,7 +22,7 @@ from chat_state.contrib.agents.client_tools import OFFERED, Offered
 from chat_state.contrib.platforms import REDELIVERY_WINDOW, REFUSALS
 from chat_state.contrib.web import feed, identity, privacy
 from chat_state.contrib.web.attachments import MAX_FILES, Attachment, Attachments
-from chat_state.contrib.web.following import CallPiece, Find, Piece, pieces_of
+from chat_state.contrib.web.following import AnswerPiece, CallPiece, FindAnswer, pieces_of
 from chat_state.contrib.web.options import Options
 from chat_state.contrib.web.rate import Rate
 from chat_state.contrib.web.refusals import Refused
@@ -38,7 +38,7 @@ from chat_state.stores import tokens
 from chat_state.stores.chat.swap import PATIENCE
 from chat_state.stores.codec import readable
 from chat_state.stores.ids import digest
-from chat_state.stores.outages import persistently
+from chat_state.stores.outages import retry_on_outage
 from chat_state.stores.records import Snapshot
 
 COUNT, MAX_COUNT = 100, 5000
@@ -109,7 +109,7 @@ class WebChat:
         """
         turn_id = self.where.turn_id("web", event_id)
         load = partial(self.channel.setup.turns.load, self.where, turn_id)
-        snapshot = persistently(load, PATIENCE)
+        snapshot = retry_on_outage(load, PATIENCE)
         if not (snapshot.turn or snapshot.event_finished):
             check_room_on_page(snapshot)
             self._rate.count(turn_id)
@@ -129,7 +129,7 @@ class WebChat:
             return self._edit(view, incoming)
         if again:
             _check_no_person_answered(view, incoming.id)
-        if (known := view.said(incoming.id)) is None:
+        if (known := view.user_message(incoming.id)) is None:
             is_past = (
                 snapshot.turn or snapshot.event_finished
             )  # Its files must not be stored again.
@@ -142,7 +142,7 @@ class WebChat:
 
     def text_of(self, id_: str) -> str | None:
         """Return the text of the message with this id, however old, or None if there is none."""
-        if said := self.view().said(id_):
+        if said := self.view().user_message(id_):
             return said.text
         setup, ref = self.channel.setup, message_ref(self.where, "web", id_)
         entries = setup.storage.transcripts.of_message(ref, setup.rules.retention)
@@ -171,9 +171,9 @@ class WebChat:
         A message that the history lacks, such as one that was stopped while it waited, is sent as
         new.
         """
-        count = MAX_COUNT if view.has_earlier and not view.said(incoming.id) else COUNT
+        count = MAX_COUNT if view.has_earlier and not view.user_message(incoming.id) else COUNT
         view = view if count == COUNT else self.view(count)
-        said = view.said(incoming.id)
+        said = view.user_message(incoming.id)
         if (
             said
             and said.text == incoming.text
@@ -344,12 +344,12 @@ class WebChat:
         """Whether the event's turn is stored and has begun. If not, no handler can have raised."""
         turn_id = self.where.turn_id("web", event.id)
         load = partial(self.channel.setup.turns.load, self.where, turn_id)
-        snapshot = persistently(load, PATIENCE)
+        snapshot = retry_on_outage(load, PATIENCE)
         return snapshot.event_finished or bool(snapshot.turn and snapshot.turn.attempt)
 
 
 def _check_no_person_answered(view: View, message_id: str) -> None:
-    later = dropwhile(lambda item: item is not view.said(message_id), view.items)
+    later = dropwhile(lambda item: item is not view.user_message(message_id), view.items)
     if any(isinstance(item, BotMessage) and item.draft.author for item in later):
         raise Refused(409, _("A person has replied since, so this message stays as it is."))
 
@@ -358,22 +358,24 @@ def _dropped() -> Refused:
     return Refused(409, _("The last message is still being answered, so this was dropped."))
 
 
-def answer_to(message_id: str) -> Find:
-    return lambda view: view.answer_of(said.turn) if (said := view.said(message_id)) else None
+def answer_to(message_id: str) -> FindAnswer:
+    return lambda view: (
+        view.answer_of(said.turn) if (said := view.user_message(message_id)) else None
+    )
 
 
-def answer_with(reply: BotMessage) -> Find:
+def answer_with(reply: BotMessage) -> FindAnswer:
     return lambda view: view.answer_of(reply.turn)
 
 
-def current_answer(view: View) -> Find:
-    """Return a ``Find`` for this view's current answer, even after a later one has begun."""
+def current_answer(view: View) -> FindAnswer:
+    """Return a ``FindAnswer`` for this view's current answer, even after a later one has begun."""
     answer = view.current_answer()
     asked = [said for said in view.messages if said.turn == answer]
     return answer_to(asked[-1].id) if asked else lambda later: answer
 
 
-def open_calls(pieces: Iterable[Piece]) -> list[CallPiece]:
+def open_calls(pieces: Iterable[AnswerPiece]) -> list[CallPiece]:
     return [
         p for p in pieces if isinstance(p, CallPiece) and p.approval and p.approval.state == "open"
     ]

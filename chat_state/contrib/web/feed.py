@@ -26,7 +26,7 @@ from chat_state.runtime.replies.content import LiveReply
 from chat_state.runtime.setup import Setup
 from chat_state.stores.chat.swap import PATIENCE
 from chat_state.stores.chat.turns import TurnStorage
-from chat_state.stores.outages import persistently
+from chat_state.stores.outages import retry_on_outage
 from chat_state.stores.records import Conversation, Turn
 
 _LEAST_POLL_INTERVAL = 0.06
@@ -145,7 +145,7 @@ def view_of(
 ) -> View:
     """Read a view once, for a request that opens no stream. ``version`` is as for ``Room.load``."""
     room = Room(setup, conversation, count)
-    persistently(partial(room.load, version), PATIENCE)
+    retry_on_outage(partial(room.load, version), PATIENCE)
     return with_drafts(*room.contents())
 
 

@@ -19,7 +19,7 @@ from chat_state.runtime.outlet import Button
 from chat_state.runtime.parts import Card, Placed, Reasoning, Source, ToolCall, in_order, key_of
 from chat_state.stores.ids import digest
 
-Find = Callable[[View], str | None]
+FindAnswer = Callable[[View], str | None]
 """Finds the id of an answer in a view. The id can change, as when a message joins a burst."""
 FAILED = "The message could not be answered."
 STOPPED = "The call was stopped, and may or may not have taken effect."
@@ -72,14 +72,14 @@ class Buttons(NamedTuple):
     buttons: tuple[Button, ...]
 
 
-Piece = Text | CallPiece | Extra | Buttons
+AnswerPiece = Text | CallPiece | Extra | Buttons
 
 
-def pieces_of(replies: Iterable[BotMessage]) -> list[Piece]:
+def pieces_of(replies: Iterable[BotMessage]) -> list[AnswerPiece]:
     return [piece for reply in replies for piece in _pieces(reply)]
 
 
-def _pieces(reply: BotMessage) -> Iterator[Piece]:
+def _pieces(reply: BotMessage) -> Iterator[AnswerPiece]:
     draft, approval = reply.draft, reply.approval
     text, parts, buttons = draft.signed_text, draft.parts, draft.buttons
     if approval and approval.is_for_staff:
@@ -124,13 +124,13 @@ def _as_call(approval: ApprovalView) -> ToolCall:
     return call if approval.state == "open" else replace(call, state="denied")
 
 
-class Following(Encoder):
+class AppendOnlyEncoder(Encoder):
     """An encoder that follows one answer, and sends only what each view adds to it.
 
     After a crash or a retry, the answer may not start with what was sent: see ``take_back``.
     """
 
-    def __init__(self, find: Find, sent: Iterable[Piece] = ()) -> None:
+    def __init__(self, find: FindAnswer, sent: Iterable[AnswerPiece] = ()) -> None:
         """``sent`` has the pieces of the answer that the client has already."""
         self._find, self.sent, self._has_begun = find, list(sent), False
 
@@ -142,7 +142,7 @@ class Following(Encoder):
         """
 
     @abstractmethod
-    def change(self, old: Piece | None, new: Piece) -> Iterable[Event]:
+    def change(self, old: AnswerPiece | None, new: AnswerPiece) -> Iterable[Event]:
         """Return the events for a new piece, more text, a call's next state or a replaced card."""
 
     @abstractmethod
@@ -150,7 +150,7 @@ class Following(Encoder):
         """Have the client forget all of the answer, or end the stream."""
 
     @abstractmethod
-    def end(self, view: View, state: State, pieces: list[Piece]) -> Iterable[Event]:
+    def end(self, view: View, state: State, pieces: list[AnswerPiece]) -> Iterable[Event]:
         """Return the last events, for an answer that has ended, was stopped, or has failed."""
 
     def events(self, view: View, newer: NewerDrafts) -> Iterator[Event]:
@@ -176,7 +176,7 @@ class Following(Encoder):
             self.is_done = True
             yield from self.end(view, state, pieces)
 
-    def _changes(self, pieces: list[Piece]) -> Iterator[Event]:
+    def _changes(self, pieces: list[AnswerPiece]) -> Iterator[Event]:
         for at, (old, new) in enumerate(zip_longest(list(self.sent), pieces)):
             has_ended = isinstance(old, CallPiece) and old.tool.state not in ("running", "waiting")
             if old != new and not has_ended:
@@ -184,7 +184,7 @@ class Following(Encoder):
                 yield from self.change(old, new)
 
 
-def _is_prefix(old: list[Piece], new: list[Piece]) -> bool:
+def _is_prefix(old: list[AnswerPiece], new: list[AnswerPiece]) -> bool:
     """Whether ``new`` has all of ``old``, with more only at its end."""
     if [piece.id for piece in old] != [piece.id for piece in new[: len(old)]]:
         return False

@@ -45,7 +45,7 @@ class Stored(NamedTuple):
     """The unfinished turns, in their order."""
 
 
-class Reading:
+class ConversationReader:
     """Reads one conversation from the store repeatedly. What cannot change is read only once."""
 
     def __init__(self, setup: Setup, conversation: Conversation, count: int) -> None:

@@ -6,7 +6,7 @@ from contextlib import contextmanager
 from weakref import WeakSet
 
 from chat_state.contrib.web.drafts import Drafts
-from chat_state.contrib.web.reading import Reading, Stored
+from chat_state.contrib.web.reading import ConversationReader, Stored
 from chat_state.contrib.web.view import View
 from chat_state.contrib.web.wakeups import Wakeups
 from chat_state.exceptions import StoreUnavailable
@@ -24,7 +24,10 @@ class Room:
 
     def __init__(self, setup: Setup, conversation: Conversation, count: int) -> None:
         self.conversation, self.count, self.setup = conversation, count, setup
-        self._reading, self._loading = Reading(setup, conversation, count), threading.Lock()
+        self._reading, self._loading = (
+            ConversationReader(setup, conversation, count),
+            threading.Lock(),
+        )
         self._stored = Stored("", View([], {}, {}), [])
         self._written_here: dict[tuple[str, int, str], LiveReply] = {}
         """By turn, attempt and reply: the streams of this process, which are ahead of the store."""

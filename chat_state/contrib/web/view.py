@@ -149,7 +149,7 @@ class View:
     def _messages_by_id(self) -> dict[str, UserMessage]:
         return {each.id: each for each in self.messages}
 
-    def said(self, id_: str) -> UserMessage | None:
+    def user_message(self, id_: str) -> UserMessage | None:
         return self._messages_by_id.get(id_)
 
     def replies(self, answer: str | None = None) -> list[BotMessage]:

@@ -41,7 +41,7 @@ class Command(ChatStateCommand):
             raise CommandError("No bots.py defines a channel.")
         if threading.current_thread() is threading.main_thread():
             signal.signal(signal.SIGTERM, lambda number, frame: sys.exit(0))
-        workers.take_over([registry.setup_of(name) for name in names])
+        workers.run_in_this_pool([registry.setup_of(name) for name in names])
         watcher.start()
         if verbosity:
             self.stdout.write(f"Watching {', '.join(names)}. Stop with Ctrl-C.")

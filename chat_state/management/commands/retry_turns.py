@@ -38,7 +38,7 @@ class Command(ChatStateCommand):
     ) -> None:
         def retry(name: str) -> None:
             setup = registry.setup_of(name)
-            found = failed.live(setup, conversation)
+            found = failed.unexpired(setup, conversation)
             words = error.lower().split()
             chosen = [t for t in found if all(word in readable(t.error).lower() for word in words)]
             said = f"would retry {len(chosen)}" if dry_run else _retry(setup, chosen, fresh)

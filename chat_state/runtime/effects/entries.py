@@ -155,7 +155,7 @@ class Entries(Effect[Entry]):
             self._added += 1
         return True
 
-    def replaced_by(self, ids: Collection[str]) -> list[Entry]:
+    def find_replaced(self, ids: Collection[str]) -> list[Entry]:
         """Return the entries that a message replaces, given the ids of entries and of turns.
 
         From a turn, only this user's entries count. Entries with tool calls are left out.
@@ -170,7 +170,7 @@ class Entries(Effect[Entry]):
         words = (e for e in found if e.role != "tool" or _note_of(e).get(ONLY_WORDS))
         return [*{entry.id: entry for entry in words}.values()]
 
-    def remove_words(self, entries: Sequence[Entry]) -> None:
+    def remove_replaced(self, entries: Sequence[Entry]) -> None:
         """Remove these entries from the transcript.
 
         An entry that tells an agent what became of its calls is reduced to that, and becomes a

@@ -10,7 +10,7 @@ from chat_state.exceptions import LeaseLost, StoreUnavailable
 from chat_state.process.time_limit import TimeLimit
 from chat_state.runtime.setup import Setup
 from chat_state.stores.chat.fences import StepRecorded, lease_lost
-from chat_state.stores.outages import persistently
+from chat_state.stores.outages import retry_on_outage
 from chat_state.stores.records import Chunk, Fence, Step, Turn, TurnContents
 
 T = TypeVar("T")
@@ -20,7 +20,7 @@ T = TypeVar("T")
 PATIENCE = 5.0
 # A write that succeeded within this many seconds proves the lease as well as a check would, since a
 # check takes about as long.
-_JUST_NOW = 0.005
+_CONFIRMED_FOR = 0.005
 
 
 # This process's leases by owner, so that a turn which is ended here is told at once.
@@ -76,7 +76,7 @@ class Lease(TimeLimit):
     def call(self, call: Callable[[], T], on: type[StoreUnavailable] = StoreUnavailable) -> T:
         """Make a store call that is safe to repeat, through a lost connection or a short outage."""
         try:
-            return persistently(call, PATIENCE, on, self._note_outage)
+            return retry_on_outage(call, PATIENCE, on, self._note_outage)
         except on as error:
             self.outage = error
             raise
@@ -116,7 +116,7 @@ class Lease(TimeLimit):
             if self.storage.turns.time_left([fence]).get(fence, 0) < self.length / 2:
                 self.renew(fence)
 
-        if self.stopped.done() or monotonic() - self._confirmed_at > _JUST_NOW:
+        if self.stopped.done() or monotonic() - self._confirmed_at > _CONFIRMED_FOR:
             self.write(check)
 
     def contents(self) -> TurnContents:

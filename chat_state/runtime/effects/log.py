@@ -89,10 +89,10 @@ class StepLog:
 
     def inside(self, name: str) -> AbstractContextManager[None]:
         """Make the calls in a block belong to the ``once`` step with this name, with no span."""
-        return self.only_inside((*self.within, name))
+        return self.inside_exactly((*self.within, name))
 
     @contextmanager
-    def only_inside(self, names: tuple[str, ...]) -> Iterator[None]:
+    def inside_exactly(self, names: tuple[str, ...]) -> Iterator[None]:
         """Make the calls in a block belong to exactly these steps, whichever the caller is in."""
         outer = _enclosing.set((self, names))
         try:

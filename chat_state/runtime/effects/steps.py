@@ -186,23 +186,20 @@ class Steps(Effect[Once]):
         The write goes through the head, so a message that arrives meanwhile comes wholly before or
         after it.
         """
-
-        def transition(snapshot: Snapshot) -> Change:
-            update = [(turn, turn._replace(has_own_step=True))] if (turn := snapshot.turn) else []
-            return change(snapshot, update=update)
-
         if request.is_own and self._setup.rules.mode.interrupts and not self._has_own_step:
-            self._has_own_step = self._change_turns(transition, None, self._log.turn_id)
+            self._has_own_step = self._mark_turn(has_own_step=True)
 
     def allow_stop(self) -> None:
         """Let a Stop end this click's turn. Call this once what was decided has been done."""
+        if self._log.lease and not self._log.lease.turn.has_acted:
+            self._mark_turn(has_acted=True)
 
+    def _mark_turn(self, **flags: Any) -> bool:
         def transition(snapshot: Snapshot) -> Change:
-            update = [(turn, turn._replace(has_acted=True))] if (turn := snapshot.turn) else []
+            update = [(turn, turn._replace(**flags))] if (turn := snapshot.turn) else []
             return change(snapshot, update=update)
 
-        if self._log.lease and not self._log.lease.turn.has_acted:
-            self._change_turns(transition, None, self._log.turn_id)
+        return self._change_turns(transition, None, self._log.turn_id)
 
     def _take(self, name: str, atomic: bool) -> None:
         with self._mutex:

@@ -85,7 +85,7 @@ class StreamStep:
             with self._effects.log.inside(self._name):
                 return call_user(fn, *args)
         except Exception as error:
-            raise causes.for_the_turn(error, causes.cause_of(error))  # noqa: B904
+            raise causes.error_to_raise(error, causes.cause_of(error))  # noqa: B904
 
     def _keep(self, item: object) -> Any:
         """Keep an item for the step's record, and return a copy of it, as a rerun would."""

@@ -37,7 +37,7 @@ def early_edit_key(turn_id: str) -> str:
     return f"chat_state:edit:{turn_id}"
 
 
-class Identifier(StrEnum):
+class UserCallable(StrEnum):
     """A question that one of the user's callables must answer before an event is admitted.
 
     The callable may be async, so it is not called here.
@@ -48,10 +48,10 @@ class Identifier(StrEnum):
     OVERLAP = "overlap"
 
 
-class NeedsIdentifier(NamedTuple):
+class NeedsAnswer(NamedTuple):
     """A request to answer ``ask``, and then to try the admission again from this snapshot."""
 
-    ask: Identifier
+    ask: UserCallable
     snapshot: Snapshot
 
 
@@ -71,7 +71,7 @@ class Verdict(NamedTuple):
     """For an event that waits for the caller's transaction: its item, and what it was judged by."""
 
 
-Ruling = tuple[Verdict | NeedsIdentifier | None, Change | None]
+Ruling = tuple[Verdict | NeedsAnswer | None, Change | None]
 """With no verdict and no question, the event is to be judged again."""
 
 
@@ -84,15 +84,15 @@ class Admission:
         self.conversation = setup.scope.conversation(event.conversation)
         """The conversation of the event's turn. A click from elsewhere moves to its action's."""
         self.turn_id = self.conversation.turn_id(event.platform, event.id)
-        self.answers: dict[Identifier, str | None] = {}
+        self.answers: dict[UserCallable, str | None] = {}
         if setup.identify_user is None:
-            self.answers[Identifier.USER] = event.actor and f"{event.platform}:{event.actor}"
+            self.answers[UserCallable.USER] = event.actor and f"{event.platform}:{event.actor}"
         if setup.identify_tenant is None:
-            self.answers[Identifier.TENANT] = None
+            self.answers[UserCallable.TENANT] = None
         if self._kind.is_by_staff:
             self.answers = {
-                Identifier.USER: getattr(event, "user_id", None),
-                Identifier.TENANT: None,
+                UserCallable.USER: getattr(event, "user_id", None),
+                UserCallable.TENANT: None,
             }
         self._lease: LeaseTerms | None = None
         self._trace = telemetry.current_trace()
@@ -108,7 +108,7 @@ class Admission:
         The caller was told that it is queued, so ``max_pending`` does not refuse it.
         """
         admission = cls(setup, payload.event)
-        admission.answers = {Identifier.USER: payload.user_id, Identifier.TENANT: tenant}
+        admission.answers = {UserCallable.USER: payload.user_id, UserCallable.TENANT: tenant}
         admission._trace, admission._is_committed = payload.trace, True
         admission._outbox_item = outbox_item
         return admission
@@ -122,7 +122,7 @@ class Admission:
 
     def admit(
         self, terms: LeaseTerms | None = None, earlier: Snapshot | None = None
-    ) -> Verdict | NeedsIdentifier:
+    ) -> Verdict | NeedsAnswer:
         """Decide what becomes of the event, and commit that.
 
         With the ``terms`` of a lease, a turn that may run at once is claimed as well.
@@ -152,22 +152,22 @@ class Admission:
             return self._move_to(known.conversation) or self._decide_again(snapshot, known)
         if snapshot.event_finished:
             return self._refuse(snapshot, Outcome.DUPLICATE)
-        reception = self._setup.reception(snapshot, self.answers.get(Identifier.USER))
+        reception = self._setup.reception(snapshot, self.answers.get(UserCallable.USER))
         if isinstance(accepted := self._kind.receive(self.event, reception), Outcome):
             return self._refuse(snapshot, accepted)
         if ruling := self._move_to(accepted.conversation) or self._drop_or_ask(snapshot):
             return ruling
-        for ask in (Identifier.USER, Identifier.TENANT):
+        for ask in (UserCallable.USER, UserCallable.TENANT):
             if ask not in self.answers:
-                return NeedsIdentifier(ask, snapshot), None
-        if deferral := self._defer(snapshot, self.answers[Identifier.TENANT] or ""):
+                return NeedsAnswer(ask, snapshot), None
+        if deferral := self._defer(snapshot, self.answers[UserCallable.TENANT] or ""):
             return deferral
         accepted = self._with_early_edit(snapshot, accepted)
         return self._enqueue(snapshot, self._arrival(accepted), accepted.payload)
 
     def _defer(self, snapshot: Snapshot, tenant: str) -> Ruling | None:
         if self._waits_for_commit:
-            user_id = self.answers.get(Identifier.USER)
+            user_id = self.answers.get(UserCallable.USER)
             payload = self._kind(event=self.event, user_id=user_id, trace=self._trace)
             item = {"payload": payload.pack(), "tenant": tenant}
             return Verdict(Outcome.QUEUED, deferred=(item, snapshot)), None
@@ -211,11 +211,11 @@ class Admission:
         return self._kind.is_message and not snapshot.head.staff_ref
 
     def _drop_or_ask(self, snapshot: Snapshot) -> Ruling | None:
-        if not (self._is_for_a_handler(snapshot) and self._mode.in_the_way(snapshot)):
+        if not (self._is_for_a_handler(snapshot) and self._mode.blocking_turn(snapshot)):
             return None
-        if self._rules.on_overlap and Identifier.OVERLAP not in self.answers:
-            return NeedsIdentifier(Identifier.OVERLAP, snapshot), None
-        is_dropped = self.answers.get(Identifier.OVERLAP, "drop") == "drop"
+        if self._rules.on_overlap and UserCallable.OVERLAP not in self.answers:
+            return NeedsAnswer(UserCallable.OVERLAP, snapshot), None
+        is_dropped = self.answers.get(UserCallable.OVERLAP, "drop") == "drop"
         return self._refuse(snapshot, Outcome.DROPPED) if is_dropped else None
 
     def _arrival(self, accepted: Accepted) -> Arrival:
@@ -226,10 +226,10 @@ class Admission:
             AWAITS_SUBSCRIPTION if accepted.awaits_subscription else "waiting",
             kind=self._kind.kind,
             dedup_ttl=max(self._rules.dedup_ttl, optional_seconds(event.dedup_ttl) or 0),
-            user_ref=scope.user_ref(self.answers[Identifier.USER]),
+            user_ref=scope.user_ref(self.answers[UserCallable.USER]),
             actor_ref=digest(scope.id, event.platform, event.actor or ""),
             subject_ref=accepted.subject_ref,
-            tenant=accepted.tenant or self.answers[Identifier.TENANT] or "",
+            tenant=accepted.tenant or self.answers[UserCallable.TENANT] or "",
         )
         accepted.payload.trace = self._trace
         return Arrival(turn, accepted.payload.pack(), decision=accepted.decision)
@@ -238,9 +238,9 @@ class Admission:
         """A message's arrival, with what it does to the turn at the front."""
         turns, turn, is_new = self._setup.turns, arrival.turn, arrival.payload is not None
         if debounce := self._rules.debounce:
-            full_burst = bursts.maybe_full(snapshot)
+            full_burst = bursts.first_of_full_burst(snapshot)
             arrival = arrival._replace(debounce=debounce if is_new else None, full_burst=full_burst)
-        is_forced = self.answers.get(Identifier.OVERLAP) == "force"
+        is_forced = self.answers.get(UserCallable.OVERLAP) == "force"
         if is_forced and (rival := self._mode.forced_out(snapshot, turn)):
             return arrival._replace(
                 forced_out=rival, their_dependents=dependents_of(turns, [rival])

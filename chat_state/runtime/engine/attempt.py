@@ -29,7 +29,7 @@ from chat_state.runtime.setup import Setup
 from chat_state.runtime.thread import Thread
 from chat_state.stores.chat.fences import lease_lost
 from chat_state.stores.chat.swap import CompareAndSwap
-from chat_state.stores.outages import persistently
+from chat_state.stores.outages import retry_on_outage
 from chat_state.stores.records import Snapshot, TurnContents
 
 # An ending that the store has not taken after this long is left to the next claim.
@@ -178,7 +178,7 @@ class Attempt:
     def _keep_trying(self, swap: CompareAndSwap[Ending]) -> Ending:
         self.lease.saw_outage = True
         try:
-            return persistently(lambda: self._try_commit(swap, None, 0), _LONG_PATIENCE)
+            return retry_on_outage(lambda: self._try_commit(swap, None, 0), _LONG_PATIENCE)
         finally:
             self._stop_renewing()
 

@@ -11,7 +11,7 @@ from chat_state.process.testing import in_isolated_test
 from chat_state.process.user_code import call_user
 from chat_state.runtime.effects import outbox
 from chat_state.runtime.engine import relay, workers
-from chat_state.runtime.engine.admission import Admission, Identifier, NeedsIdentifier, Verdict
+from chat_state.runtime.engine.admission import Admission, NeedsAnswer, UserCallable, Verdict
 from chat_state.runtime.engine.attempt import Attempt
 from chat_state.runtime.engine.claims import Claim, lease_terms, starts_on_arrival
 from chat_state.runtime.engine.isolation import may_start
@@ -55,7 +55,7 @@ class Dispatch:
 
     def _run(self) -> Outcome:
         verdict = self._admit(None)
-        while isinstance(verdict, NeedsIdentifier):
+        while isinstance(verdict, NeedsAnswer):
             self._admission.answers[verdict.ask] = self._ask(verdict.ask)
             verdict = self._admit(verdict.snapshot)
 
@@ -82,7 +82,7 @@ class Dispatch:
             raise own.error
         return Outcome.HANDLED
 
-    def _admit(self, earlier: Snapshot | None) -> Verdict | NeedsIdentifier:
+    def _admit(self, earlier: Snapshot | None) -> Verdict | NeedsAnswer:
         setup = self._setup
         workers.start(setup)
         with setup.delivery.may_claim(needs_thread=not setup.handlers.are_all_async) as has_room:
@@ -111,7 +111,7 @@ class Dispatch:
             partial(relay.admit_item, setup, snapshot),
             partial(_proceed, setup, conversation),
         )
-        user_id = self._admission.answers.get(Identifier.USER)
+        user_id = self._admission.answers.get(UserCallable.USER)
         outbox.after_commit(setup, conversation, user_id, item, admit, go_on)
 
     def _begin(self, claim: Claim) -> None:
@@ -121,16 +121,16 @@ class Dispatch:
             worker = Runner(self._setup, self._admission.conversation)
             worker.start(worker.begin(claim))
 
-    def _ask(self, ask: Identifier) -> str | None:
+    def _ask(self, ask: UserCallable) -> str | None:
         setup, on_overlap = self._setup, self._setup.rules.on_overlap
-        if ask is Identifier.OVERLAP and on_overlap:
+        if ask is UserCallable.OVERLAP and on_overlap:
             answer = call_user(on_overlap, self._event.conversation, self._event)
             if answer not in get_args(Overlap):
                 raise InvalidValue(
                     f"on_lock_conflict must return 'drop', 'force' or 'queue', not {answer!r}."
                 )
             return str(answer)
-        identify = setup.identify_user if ask is Identifier.USER else setup.identify_tenant
+        identify = setup.identify_user if ask is UserCallable.USER else setup.identify_tenant
         assert identify
         answer = call_user(identify, self._event)
         return optional_identifier(answer, f"identify_{ask.value}'s result")

@@ -57,11 +57,11 @@ def _remove_replaced(effects: Effects, payload: Payload) -> None:
 
     Summaries go first, since a rerun finds them only by the entries that they cover.
     """
-    if payload.replaces and (replaced := effects.entries.replaced_by(payload.replaces)):
+    if payload.replaces and (replaced := effects.entries.find_replaced(payload.replaces)):
         setup, conversation, _, log = effects.context
         since = min(entry.created_at for entry in replaced)
         log.read(partial(summaries.remove_since, setup.storage, conversation, since, log.turn_id))
-        effects.entries.remove_words(replaced)
+        effects.entries.remove_replaced(replaced)
         log.read(partial(setup.storage.files.tidy, conversation))
 
 

@@ -22,7 +22,7 @@ from chat_state.runtime.engine.runner import Runner
 from chat_state.runtime.engine.shutdown import shutdown
 from chat_state.runtime.setup import Setup
 from chat_state.stores.chat.swap import PATIENCE
-from chat_state.stores.outages import persistently
+from chat_state.stores.outages import retry_on_outage
 from chat_state.stores.records import Conversation
 
 JOB = "resume_turns"
@@ -111,7 +111,7 @@ def job_of(setup: Setup) -> str:
 
 
 def _due(setup: Setup) -> list[Conversation]:
-    persistently(partial(setup.storage.jobs.mark, job_of(setup)), PATIENCE)
-    persistently(partial(relay.catch_up, [setup]), PATIENCE)
-    persistently(partial(wait_queues.wake_parked, [setup]), PATIENCE)
-    return persistently(partial(setup.turns.due, [setup.scope]), PATIENCE)
+    retry_on_outage(partial(setup.storage.jobs.mark, job_of(setup)), PATIENCE)
+    retry_on_outage(partial(relay.catch_up, [setup]), PATIENCE)
+    retry_on_outage(partial(wait_queues.wake_parked, [setup]), PATIENCE)
+    return retry_on_outage(partial(setup.turns.due, [setup.scope]), PATIENCE)

@@ -60,7 +60,7 @@ class Runner:
             if self._setup.delivery.runs_in_caller():
                 self.drain()
 
-    def hand_over(self) -> None:
+    def continue_in_background(self) -> None:
         """Continue the conversation in a background thread, for a caller that cannot."""
         background_pool.start(Runner(self._setup, self._conversation).proceed)
 
@@ -92,7 +92,7 @@ class Runner:
         if in_greenlet() and not caller().cancellation:
             detach(self._continue_on_this_loop(), Context()).add_done_callback(log_error)
         else:
-            self.hand_over()
+            self.continue_in_background()
 
     async def _continue_on_this_loop(self) -> None:
         """Run the remaining turns on this loop, to which the handlers' clients may be bound.
@@ -102,7 +102,7 @@ class Runner:
         try:
             await asyncio.sleep(0.1)
         except asyncio.CancelledError:
-            self.hand_over()
+            self.continue_in_background()
             raise
         await run_on_loop(Runner(self._setup, self._conversation).proceed)
 
@@ -214,13 +214,13 @@ class Runner:
     def _on_overrun(self, attempt: Attempt, overrun: object) -> None:
         def end() -> None:
             if self._end(attempt, partial(attempt.end, None)).more:
-                self.hand_over()
+                self.continue_in_background()
 
         helper_pool.start(end)
 
     def _release(self, attempt: Attempt) -> None:
         self._end(attempt, attempt.release)
-        self.hand_over()
+        self.continue_in_background()
 
     def _end(self, attempt: Attempt, commit: Callable[[], Ending]) -> Ending:
         try:
@@ -228,7 +228,9 @@ class Runner:
         finally:
             shutdown.discard(attempt)
             if attempt.late_commit:
-                attempt.late_commit.add_done_callback(lambda committed: self.hand_over())
+                attempt.late_commit.add_done_callback(
+                    lambda committed: self.continue_in_background()
+                )
         turn = attempt.turn
         is_through = bool(turn.outage_tries) and ending.awaited_service != turn.service
         self._wake_parked(turn, after_outage=is_through)
@@ -249,4 +251,4 @@ class Runner:
                 elif not setup.delivery.runs_in_caller():
                     setup.wake(turn.conversation)
                 elif not in_isolated_test():
-                    Runner(setup, turn.conversation).hand_over()
+                    Runner(setup, turn.conversation).continue_in_background()

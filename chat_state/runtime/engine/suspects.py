@@ -102,7 +102,7 @@ class Suspects(ResetOnFork):
         if not (turn := snapshot.turn) or turn.owner != owner:
             return 0, None
         blame = self._blame_if_killed()
-        return blame, transitions.stake_blame(snapshot, setup.rules, turn, blame)
+        return blame, transitions.set_blame_if_killed(snapshot, setup.rules, turn, blame)
 
 
 suspects = Suspects()

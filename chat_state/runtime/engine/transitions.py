@@ -121,7 +121,7 @@ def with_death_counted(turn: Turn) -> Turn:
     return turn._replace(deaths=turn.deaths + 1, blame=turn.blame + turn.blame_if_killed)
 
 
-def stake_blame(snapshot: Snapshot, rules: Rules, turn: Turn, blame: int) -> Change:
+def set_blame_if_killed(snapshot: Snapshot, rules: Rules, turn: Turn, blame: int) -> Change:
     """Note how much the death of a running turn's worker would count against it."""
     staked = turn._replace(blame_if_killed=blame)
     return rules.mode.timed(snapshot, change(snapshot, update=[(turn, staked)]))

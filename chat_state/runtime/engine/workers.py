@@ -25,7 +25,7 @@ def answer_in_task(setup: Setup, key: str, turn_id: str) -> None:
         runner.answer_wake(turn_id)
 
 
-def take_over(setups: list[Setup]) -> None:
+def run_in_this_pool(setups: list[Setup]) -> None:
     """From now on, run these channels' turns in this process's pool, whatever their delivery."""
     _taken_over[:] = [replace(each, delivery=BackgroundDelivery(each.rules)) for each in setups]
 

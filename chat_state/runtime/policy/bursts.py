@@ -41,7 +41,7 @@ def gather(queue: Sequence[Turn], debounce: float) -> Burst:
     return Burst(turns, 0 if size >= MAX_BURST else min(quiet, latest))
 
 
-def maybe_full(snapshot: Snapshot) -> Turn | None:
+def first_of_full_burst(snapshot: Snapshot) -> Turn | None:
     """The message that waits for the rest of its burst, if one more may make that full."""
     front, is_long = snapshot.front, snapshot.head.waiting + 1 >= MAX_BURST
     return front if is_long and front and front.ready_at and can_merge(front) else None

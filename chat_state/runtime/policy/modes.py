@@ -79,13 +79,13 @@ class Serial:
 
     # What an arriving message does
 
-    def in_the_way(self, snapshot: Snapshot) -> Turn | None:
+    def blocking_turn(self, snapshot: Snapshot) -> Turn | None:
         """The turn for whose sake a message is dropped, unless ``on_lock_conflict`` objects."""
         return None
 
     def forced_out(self, snapshot: Snapshot, message: Turn) -> Turn | None:
         """The turn that ends if ``on_lock_conflict`` says "force"."""
-        rival = self.in_the_way(snapshot)
+        rival = self.blocking_turn(snapshot)
         return rival if rival and kind_of(rival).can_be_forced_out and _will_run(message) else None
 
     def interrupted(self, snapshot: Snapshot, message: Turn) -> Turn | None:
@@ -130,7 +130,7 @@ class Drop(Serial):
 
     name, drops, has_bursts = "drop", True, False
 
-    def in_the_way(self, snapshot: Snapshot) -> Turn | None:
+    def blocking_turn(self, snapshot: Snapshot) -> Turn | None:
         front = snapshot.front
         is_dead = front and front.lease_until is not None and front.lease_until <= snapshot.clock
         return None if is_dead else front

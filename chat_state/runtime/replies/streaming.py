@@ -51,7 +51,7 @@ class Streaming(Listener):
         self._live, self._display, self._lease = live, display, log.lease
         # A piece may come from inside one of the stream's steps, but showing it must not count as
         # part of that step.
-        self._in_reply_steps = partial(log.only_inside, log.within)
+        self._in_reply_steps = partial(log.inside_exactly, log.within)
         self._showing, self._context, self._loop = Mutex(), copy_context(), running_loop()
         self._has_news = False
         # No other thread or task could write into the caller's transaction.

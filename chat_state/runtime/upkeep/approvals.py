@@ -37,7 +37,7 @@ class Approval:
     created_at: datetime
 
 
-def open_ones(setup: Setup, key: str | None) -> list[Approval]:
+def open_approvals(setup: Setup, key: str | None) -> list[Approval]:
     actions = setup.storage.actions
     if key is None:
         found = actions.open_in_channel(setup.scope)

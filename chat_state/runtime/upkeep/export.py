@@ -15,7 +15,7 @@ from chat_state.runtime.events.terms import Terms
 from chat_state.runtime.transcripts import public
 from chat_state.stores import StateStore, damage, tokens
 from chat_state.stores.codec import decode, load_json, readable
-from chat_state.stores.kinds import ACTION, CHAT, ENTRY, KINDS, OWNER, TURN, USAGE
+from chat_state.stores.kinds import HANDLED_BY_NAME, KINDS, USAGE
 from chat_state.stores.records import (
     Entry,
     EntryQuery,
@@ -57,7 +57,7 @@ class Export:
             "chats": map(_chat, self._storage.chats.of_user(self._ref)),
             "usage": map(_usage, self._storage.backend.records(USAGE["user"], self._ref)),
         }
-        others = (kind for kind in KINDS if kind not in (ENTRY, TURN, ACTION, CHAT, OWNER, USAGE))
+        others = (kind for kind in KINDS if kind not in HANDLED_BY_NAME)
         found |= {kind.name: self._whole(kind) for kind in others if "user" in kind.indexes}
         redacted: dict[str, Iterator[Record]] = {
             name: map(self._without_tokens, records) for name, records in found.items()

@@ -21,7 +21,7 @@ Changed = dict[Conversation, int]
 Progress = Literal["ended", "failed again", "put off", "under way", "untouched"]
 
 
-def live(setup: Setup, key: str | None = None) -> Iterator[Turn]:
+def unexpired(setup: Setup, key: str | None = None) -> Iterator[Turn]:
     """A channel's or a conversation's failed turns that are within their retention."""
     now, turns = setup.store.now(), setup.turns.failed(setup.scope)
     return (t for t in turns if key in (None, t.conversation.key) and not t.is_expired(now))
@@ -30,7 +30,7 @@ def live(setup: Setup, key: str | None = None) -> Iterator[Turn]:
 def failed(setup: Setup) -> list[FailedTurn]:
     """The channel's failed turns that are within their retention, with events, oldest first."""
     found = []
-    for turn in live(setup):
+    for turn in unexpired(setup):
         if payload := dependents.payload_of(setup.turns, turn):
             found.append(FailurePayload.about(turn, payload).subject)
     return sorted(found, key=lambda turn: turn.failed_at)
@@ -43,7 +43,7 @@ def retry(setup: Setup, turn_id: str, fresh: bool) -> bool:
 def retry_failed(setup: Setup, key: str | None, fresh: bool) -> int:
     """Retry all of a channel's or a conversation's failed turns, and count them."""
     key = None if key is None else identifier(key, "conversation")
-    return _and_proceed(setup, lambda: requeue(setup.turns, live(setup, key), fresh))
+    return _and_proceed(setup, lambda: requeue(setup.turns, unexpired(setup, key), fresh))
 
 
 def discard(setup: Setup, turn_id: str) -> bool:
@@ -115,5 +115,5 @@ def _still_failed(turns: TurnStorage, snapshot: Snapshot, ids: Sequence[str]) ->
 def _find(setup: Setup, turn_id: str) -> list[Turn]:
     found = setup.turns.find([turn_id]) if is_digest(check_key(turn_id, "turn_id")) else []
     if found and found[0].status == "merged":  # The turn that took over goes by its id.
-        return [turn for turn in live(setup) if turn.first_id == turn_id]
+        return [turn for turn in unexpired(setup) if turn.first_id == turn_id]
     return [turn for turn in found if turn.conversation.scope == setup.scope.id]

@@ -29,10 +29,10 @@ def rotate(store: StateStore, removed: Iterable[str] = ()) -> Rotated:
     scopes += (Scope.of(store.key_prefix, name) for name in removed)
     storage.conversion.complete_all(scopes)
 
-    def change(stored: str, place: str) -> str:
+    def change(stored: str, label: str) -> str:
         nonlocal unreadable
         try:
-            return with_newest_key(stored, place)
+            return with_newest_key(stored, label)
         except MissingKey:
             unreadable += 1
             return stored

@@ -34,7 +34,9 @@ def give_up(turns: TurnStorage, snapshot: Snapshot, ended: list[Turn]) -> Change
     ids = {id_ for turn in begun for id_ in (turn.id, *turn.merged.split())}
     arrivals = (turn.arrival for turn in writes.removed if turn.id in ids)
     marks = (
-        [turns.giving_up(snapshot.conversation, ids, min(arrivals) - _CLOCK_ERROR)] if ids else []
+        [turns.mark_given_up_write(snapshot.conversation, ids, min(arrivals) - _CLOCK_ERROR)]
+        if ids
+        else []
     )
     return writes._replace(other_writes=marks)
 

@@ -21,7 +21,7 @@ from chat_state.stores import StateStore
 from chat_state.stores.changes import change
 from chat_state.stores.chat import upkeep
 from chat_state.stores.chat.usage import Spender
-from chat_state.stores.kinds import ACTION, CHAT, ENTRY, KINDS, OWNER, TURN, USAGE
+from chat_state.stores.kinds import ACTION, HANDLED_BY_NAME, KINDS
 from chat_state.stores.outbox import Outbox
 from chat_state.stores.records import (
     Change,
@@ -49,7 +49,7 @@ class UserData(NamedTuple):
         return cls(setup.store, setup.scope, identifier(user_id, "user_id"), setup)
 
     @classmethod
-    def left_by(cls, store: StateStore, channel: str, user_id: str) -> "UserData":
+    def in_removed_channel(cls, store: StateStore, channel: str, user_id: str) -> "UserData":
         """The user's data in a channel that was removed, of which only the name is known."""
         return cls(store, Scope.of(store.key_prefix, channel), identifier(user_id, "user_id"))
 
@@ -108,7 +108,7 @@ class UserData(NamedTuple):
         for actor_ref in self._web_actor_refs(actors):
             storage.files.erase_without_message(actor_ref)
         storage.usage.forget_user(spender)
-        kinds = (kind for kind in KINDS if kind not in (TURN, ACTION, ENTRY, CHAT, OWNER, USAGE))
+        kinds = (kind for kind in KINDS if kind not in HANDLED_BY_NAME)
         others = upkeep.erase_user(storage.backend, self._ref, kinds)
         counts = {
             "transcripts": entries,

@@ -6,7 +6,7 @@ from typing import Generic, NamedTuple, Protocol, TypeVar
 from chat_state.exceptions import StoreUnavailable
 from chat_state.stores import damage
 from chat_state.stores.changes import change, recount
-from chat_state.stores.outages import persistently
+from chat_state.stores.outages import retry_on_outage
 from chat_state.stores.records import Change, Conversation, Head, Snapshot, Turn
 
 T = TypeVar("T")
@@ -71,7 +71,7 @@ class CompareAndSwap(Generic[T]):
         """
         self._earlier = earlier
         try:
-            return persistently(self._settle, patience)
+            return retry_on_outage(self._settle, patience)
         except StoreUnavailable as error:
             if not self._unconfirmed:
                 raise

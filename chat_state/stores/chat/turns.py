@@ -218,7 +218,9 @@ class TurnStorage:
 
     # Across conversations
 
-    def giving_up(self, conversation: Conversation, turn_ids: set[str], since: float) -> Patch:
+    def mark_given_up_write(
+        self, conversation: Conversation, turn_ids: set[str], since: float
+    ) -> Patch:
         """The write that marks these turns' entries as given up. None is older than ``since``."""
         fields = ("id", "turn_id", "created_at")
         query = Range(ENTRY["conversation"], (conversation.id,), fields, 20, descending=True)

@@ -45,7 +45,7 @@ class Spender(NamedTuple):
 
     @property
     def tenant_ref(self) -> str:
-        return digest(self.scope.id, "tenant", self.tenant)
+        return self.scope.tenant_ref(self.tenant)
 
     @property
     def user_ref(self) -> str:

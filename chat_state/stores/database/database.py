@@ -21,7 +21,7 @@ from chat_state.models import CacheEntry
 from chat_state.process.batching import Batcher
 from chat_state.process.connection_lookup import connection_in_use
 from chat_state.process.offload import in_thread
-from chat_state.process.testing import pass_guard
+from chat_state.process.testing import check_database_allowed
 from chat_state.process.threads import in_own_thread, store_pool
 from chat_state.process.transactions import in_test_case, transactions_around_loop
 from chat_state.process.waiting import in_greenlet, result_of
@@ -107,7 +107,7 @@ class Database:
             return pipeline.execute(statement, params, writes)
         if own.in_atomic_block or own.queries_logged or own.execute_wrappers:
             return None
-        pass_guard(self.alias)
+        check_database_allowed(self.alias)
         return pipeline.execute(statement, params, writes, own)
 
     def run(self, work: Work[T], *, atomic: bool = False, long: bool = False) -> T:

@@ -15,8 +15,8 @@ from chat_state.process.forks import ResetOnFork
 from chat_state.process.heartbeat import heartbeat
 from chat_state.process.lending import without_pool
 from chat_state.process.server_connections import idle_life
-from chat_state.process.testing import pass_guard
-from chat_state.process.threads import Slots
+from chat_state.process.testing import check_database_allowed
+from chat_state.process.threads import ConnectionLimit
 
 # Under the 5 s for which PostgreSQL's DROP DATABASE waits, so a test run can end.
 IDLE_LIFE = 2.0
@@ -32,7 +32,7 @@ class SideConnections(ResetOnFork):
     def _reset(self) -> None:
         self._mutex = threading.Lock()
         self._idle: dict[Key, list[tuple[BaseDatabaseWrapper, float]]] = {}
-        self._slots: dict[Key, Slots] = {}
+        self._slots: dict[Key, ConnectionLimit] = {}
 
     @contextmanager
     def borrow(self, alias: str, timeout: float) -> Iterator[BaseDatabaseWrapper]:
@@ -48,7 +48,9 @@ class SideConnections(ResetOnFork):
     def reserve(self, alias: str, timeout: float) -> Iterator[BaseDatabaseWrapper]:
         """Like ``borrow``, but quicker, for a caller that needs no ORM."""
         key = _key(alias)
-        slots = self._slots.get(key) or self._slots.setdefault(key, Slots(MAX_CONNECTIONS))
+        slots = self._slots.get(key) or self._slots.setdefault(
+            key, ConnectionLimit(MAX_CONNECTIONS)
+        )
         slots.acquire(timeout)
         try:
             side = self.take(alias)
@@ -61,7 +63,7 @@ class SideConnections(ResetOnFork):
 
     def take(self, alias: str) -> BaseDatabaseWrapper:
         """Take a connection outside the limit. Never blocks, and it may not be connected yet."""
-        pass_guard(alias)
+        check_database_allowed(alias)
         with self._mutex:
             idle = self._idle.setdefault(_key(alias), [])
             return idle.pop()[0] if idle else _new_connection(alias)

@@ -10,7 +10,7 @@ from typing import Any
 
 from redis.exceptions import RedisError
 
-from chat_state.process.threads import Slots
+from chat_state.process.threads import ConnectionLimit
 
 MAX_CONNECTIONS = 32
 # A connection used this recently is not checked: it is no likelier to close than during a call.
@@ -22,7 +22,7 @@ class Connections:
 
     def __init__(self, pool: Any, timeout: float) -> None:
         self._pool, self._timeout = pool, timeout
-        self._slots, self._idle = Slots(MAX_CONNECTIONS), deque[tuple[Any, float]]()
+        self._slots, self._idle = ConnectionLimit(MAX_CONNECTIONS), deque[tuple[Any, float]]()
 
     def take(self) -> Any:
         """Borrow an open connection. Return it with ``give_back``."""
