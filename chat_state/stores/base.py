@@ -116,20 +116,13 @@ class StateStore(MayBlock, Primitives):
 
     def dequeue(self, key: str, default: Any = None) -> Any:
         """Take the oldest item, or ``default`` if the queue is empty."""
-        value = self.storage.sequences.pop(check_key(key))
+        if (value := self.storage.sequences.pop(check_key(key))) is None:
+            return default
         try:
-            return default if value is None else unseal(decode(value), f"queue:{key}")
+            return unseal(decode(value), f"queue:{key}")
         except MissingKey:
-            self._put_back(key, value)
+            self.storage.sequences.put_back(key, value)
             raise
-
-    def _put_back(self, key: str, item: str | None) -> None:
-        """Put an item back at the front. A queue grows only at its back, so the others go round."""
-        queues = self.storage.sequences
-        for others in range(queues.depth(key), -1, -1):
-            if item is not None:
-                queues.push("queue", key, item, Bounds(None, evict=False))
-            item = queues.pop(key) if others else None
 
     def queue_depth(self, key: str) -> int:
         """How many items the queue has."""

@@ -39,5 +39,9 @@ class SequenceStorage(MayBlock, ABC):
         """Take the oldest item of a queue."""
 
     @abstractmethod
+    def put_back(self, key: str, value: str) -> None:
+        """Make an item the oldest of a queue again, whatever the queue's size."""
+
+    @abstractmethod
     def depth(self, key: str) -> int:
         """The length of a queue."""

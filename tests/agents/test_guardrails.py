@@ -21,6 +21,11 @@ def passes(context, agent, output):
     return agents.GuardrailFunctionOutput(None, tripwire_triggered=False)
 
 
+def checking_input(**options):
+    passed = agents.GuardrailFunctionOutput(None, tripwire_triggered=False)
+    return openai(input_guardrails=[agents.InputGuardrail(lambda *_: passed, **options)]), {}
+
+
 def openai(name="shop", **options):
     tools = [agents.function_tool(look)]
     return agents.Agent(name, model="gpt-5.2", tools=tools, **options)
@@ -66,6 +71,8 @@ CASES = {
         {},
     ),
     "on the run": lambda: (openai(), {"run_config": agents.RunConfig(output_guardrails=[passes])}),
+    "on the input, beside the request": checking_input,
+    "none but on the input, before it": lambda: checking_input(run_in_parallel=False),
     "a validator": lambda: (with_validator(), {}),
     "a function": lambda: (pydantic(output_type=[pai.TextOutput(unchanged)]), {}),
     "the run's function": lambda: (pydantic(), {"output_type": pai.TextOutput(unchanged)}),

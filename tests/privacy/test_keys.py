@@ -46,6 +46,28 @@ def test_without_its_key_nothing_is_missing_or_destroyed(store, use_keys, new_ke
     assert found == (1, [2], 3, 4)
 
 
+@pytest.mark.parametrize("count", [1, 3])
+def test_an_item_that_no_key_opens_stays_in_front_of_those_that_come_meanwhile(
+    store, use_keys, new_key, monkeypatch, count
+):
+    def pop_beside_a_producer(key):
+        item = pop(key)
+        monkeypatch.undo()
+        store.enqueue(key, "later")
+        return item
+
+    use_keys(key := new_key())
+    for number in range(count):
+        store.enqueue("k", number)
+    use_keys(other := new_key())
+    pop = store.storage.sequences.pop
+    monkeypatch.setattr(store.storage.sequences, "pop", pop_beside_a_producer)
+    with pytest.raises(MissingKey):
+        store.dequeue("k")
+    use_keys(key, other)
+    assert [store.dequeue("k") for _ in range(count + 2)] == [*range(count), "later", None]
+
+
 @pytest.mark.backends("sqlite", "redis", "memory")
 @pytest.mark.parametrize("is_on", [False, True])
 def test_what_only_looks_encrypted_comes_back_as_it_is(make_channel, use_keys, new_key, is_on):

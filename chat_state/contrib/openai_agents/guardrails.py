@@ -16,6 +16,13 @@ def has_output_guardrails(agent: Agent[Any], config: RunConfig) -> bool:
     return bool(config.output_guardrails) or any(each.output_guardrails for each in found)
 
 
+def has_parallel_input_guardrails(agent: Agent[Any], config: RunConfig) -> bool:
+    """Whether a check of the input runs beside the first request, and may trip after its words."""
+    return any(
+        each.run_in_parallel for each in (*agent.input_guardrails, *(config.input_guardrails or ()))
+    )
+
+
 def _target(handoff: Agent[Any] | Handoff[Any, Any]) -> object:
     """Return a handoff's agent, or None if the handoff chooses it only when it is called."""
     if isinstance(handoff, Handoff):

@@ -21,7 +21,10 @@ from django.db.models import Model
 from pydantic_core import to_jsonable_python
 
 from chat_state.contrib.agents import Record, Run, Writing, keep_value, restore_value
-from chat_state.contrib.openai_agents.guardrails import has_output_guardrails
+from chat_state.contrib.openai_agents.guardrails import (
+    has_output_guardrails,
+    has_parallel_input_guardrails,
+)
 from chat_state.contrib.openai_agents.levels import Level
 from chat_state.contrib.openai_agents.streaming import streamed, tokens_of
 
@@ -77,7 +80,8 @@ async def _request(theirs: Any, place: _Place, /, *args: Any, **kwargs: Any) -> 
     await level.note_results(given["input"])
     level.offer(given["all_tools"])
     writing = level.run.writing if level.top is level else None
-    if writing and has_output_guardrails(given["bindings"].execution_agent, config):
+    checks = has_output_guardrails, has_parallel_input_guardrails
+    if writing and any(has(given["bindings"].execution_agent, config) for has in checks):
         writing.guard()
     send = partial(_counted, level.run, model, writing, level.top is level)
     ours.get_response = lambda **request: level.request(partial(send, **request))

@@ -25,9 +25,7 @@ class Sequences(Table, SequenceStorage):
     def push(self, using: str, kind: SequenceKind, key: str, value: str, bounds: Bounds) -> Pushed:
         cap, evict, ttl = bounds
         id_ = self.id_of(kind, key)
-        head = Sequence.objects.using(using).filter(id=id_)
-        if not hold(head):
-            insert(using, Sequence(id=id_, prefix=self.prefix, kind=kind, key=key))
+        head = self._held(using, id_, kind, key)
         start, stop, expired = _read(head)
         if cap and stop - start >= cap and not evict:
             return False, stop - start
@@ -67,10 +65,24 @@ class Sequences(Table, SequenceStorage):
         self._advance(head, id_, start + 1, stop)
         return value
 
+    @atomic
+    def put_back(self, using: str, key: str, value: str) -> None:
+        id_ = self.id_of("queue", key)
+        start, _, _ = _read(head := self._held(using, id_, "queue", key))
+        insert(using, SequenceItem(sequence_id=id_, position=start - 1, value=value))
+        head.update(start=start - 1)
+
     @autocommit
     def depth(self, using: str, key: str) -> int:
         head = Sequence.objects.using(using).filter(id=self.id_of("queue", key))
         return head.values_list(F("stop") - F("start"), flat=True).first() or 0
+
+    def _held(self, using: str, id_: str, kind: SequenceKind, key: str) -> QuerySet[Sequence]:
+        """Lock a sequence's head, and make it if there is none."""
+        head = Sequence.objects.using(using).filter(id=id_)
+        if not hold(head):
+            insert(using, Sequence(id=id_, prefix=self.prefix, kind=kind, key=key))
+        return head
 
     def _items(self, using: str, id_: str) -> QuerySet[SequenceItem]:
         return SequenceItem.objects.using(using).filter(sequence_id=id_)

@@ -93,6 +93,13 @@ class Sequences(SequenceStorage):
             sequence.keep(len(sequence) - 1)
             return value
 
+    def put_back(self, key: str, value: str) -> None:
+        with self._journal.transaction() as tx:
+            sequence = _Sequence(tx, "queue", key)
+            sequence.start -= 1
+            tx.put(sequence.name_of(sequence.start), value)
+            sequence.keep(len(sequence))
+
     def depth(self, key: str) -> int:
         with self._journal.transaction() as tx:
             return len(_Sequence(tx, "queue", key))

@@ -31,5 +31,8 @@ class Sequences(SequenceStorage):
         value = self._client.send("LPOP", raw(f"{self._prefix}queue:{key}"))
         return value and str(value.decode())
 
+    def put_back(self, key: str, value: str) -> None:
+        self._client.send("LPUSH", raw(f"{self._prefix}queue:{key}"), value)
+
     def depth(self, key: str) -> int:
         return int(self._client.send("LLEN", raw(f"{self._prefix}queue:{key}")))
