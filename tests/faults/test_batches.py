@@ -8,6 +8,7 @@ import threading
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
+from importlib import import_module
 from uuid import uuid4
 
 import pytest
@@ -24,7 +25,6 @@ from chat_state.runtime.engine.claims import lease_terms
 from chat_state.stores.chat.fences import StepRecorded
 from chat_state.stores.chat.threads import new_state
 from chat_state.stores.codec import MAX_BYTES
-from chat_state.stores.database import pipeline
 from chat_state.stores.database.database import Database
 from chat_state.stores.database.side_connections import MAX_CONNECTIONS, side_connections
 from chat_state.stores.records import Fence, Step
@@ -41,6 +41,11 @@ DATABASES = pytest.mark.backends(*backends.DATABASES)
 SERVERS = pytest.mark.backends("postgres", "mariadb", "redis")
 KEYS = [f"k{number}" for number in range(12)]
 ONE_EACH = [1] * len(KEYS)
+
+
+def pipeline():
+    pytest.importorskip("psycopg")
+    return import_module("chat_state.stores.database.pipeline")
 
 
 @pytest.fixture(autouse=True)
@@ -211,7 +216,7 @@ def test_a_write_that_is_found_after_its_batch_was_lost_survives_a_crash(
         sending = pool.submit(together, [fragile.aset(key, key) for key in KEYS])
         wait_until(lambda: query(fragile.using, end_waiting))
         assert {type(outcome) for outcome in sending.result()} == {StoreUnavailable}
-    monkeypatch.setattr(pipeline, "MAX_PIPELINES", free_pipelines)
+    monkeypatch.setattr(pipeline(), "MAX_PIPELINES", free_pipelines)
     assert together(map(fragile.aget, KEYS)) == KEYS
     server.crash()
     assert [*map(fragile.get, KEYS)] == KEYS
@@ -451,7 +456,7 @@ def test_a_loop_that_closes_with_calls_in_flight_leaks_nothing(backend, proxy, b
         store.storage.turns.reconnect()
         return not proxy.open.value
 
-    for number in range(pipeline.MAX_PIPELINES + 1):
+    for number in range(pipeline().MAX_PIPELINES + 1):
         assert together(appends(store, [f"before {number}"])) == [1]
         close_in_flight(store, batches, close, str(number))
     assert together(appends(store)) == ONE_EACH
@@ -475,7 +480,7 @@ def test_many_loops_at_once_share_a_few_connections(store, proxy):
 
     with ThreadPoolExecutor(24) as pool:
         assert [*pool.map(work, range(24))] == [[[n, n] for n in (1, 2, 3, 4)]] * 24
-    assert proxy.opened.value <= MAX_CONNECTIONS + pipeline.MAX_PIPELINES
+    assert proxy.opened.value <= MAX_CONNECTIONS + pipeline().MAX_PIPELINES
 
 
 @SERVERS

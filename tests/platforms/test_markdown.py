@@ -234,8 +234,9 @@ def shown_everywhere(source):
     "source",
     [
         *("A pallet holds 4*5*12 = 240", "2**3 + 4**2", "x**n + y**n", "(1+2)*(3+4)*(5+6)"),
-        *("2*-3*4", "$4*$5*$6", "10%*5%*2", "w*h*d", "5~~6 or 7~~8", "[0]*n + [1]*m", "**4**5"),
+        *("2*-3*4", "$4*$5*$6", "10%*5%*2", "w*h*d", "5~~6 or 7~~8", "[0]*n + [1]*m"),
         *("\u0664*\u0665*\u0661\u0662", "4\u500b*5\u6bb5*12\u5217", "\u03c0**n + \u03b1**n"),
+        *(r"\(2\!\cdot\!3 *b* \)", r"$5\;000$ and 1\,000", "$a^*b^*$"),
         *("2019. good\n2023. better", "3. a\n2. b\n1. c", ">5 kg", ">= 5", "5 + 5\n=\n10"),
     ],
 )
@@ -251,6 +252,13 @@ def test_markup_changes_no_number(source):
         ("**5**kg, *a*-b, (**7**), **bold**s", "5kg, a-b, (7), bolds"),
         ("see [1](https://a.b)[2](https://c.d) `3`4", "see 1 2 3 4"),
         ("```42\nx\n```", "42 x"),
+        ("5%[1][2]\n\n[1]: https://a.b\n[2]: https://c.d", "5%[1][2]"),
+        ("It is 5.[1](https://a.b) or 6%[2](https://c.d)", "It is 5. 1 or 6% 2"),
+        ("*so (a+b)*(c+d) or a*(b)*", "so (a+b)*(c+d) or a*(b)"),
+        ("100\n* 3\n- 4", "100 \u2022 * 3 \u2022 - 4"),
+        ("*API*\ub97c", "API\ub97c"),
+        ("**GPT-4**[1], ~~$10~~$8, **4**5 or **Step**1", "GPT-4[1], $10$8, 4 5 or Step1"),
+        ("**2**3 + 4**(2) = 24.**, **a**", "2**3 + 4**(2) = 24., a"),
         ("1. a\n1. b", "1. a 2. b"),
         ("12\n+ 30", "12 \u2022 + 30"),
     ],
@@ -316,4 +324,4 @@ def test_telegram_gets_an_email_address_as_text():
     _, [outlet, fields_of, _] = outlets()
     [part] = parts_of("[**Write**](mailto:a@b.test) <c@d.test>", True, outlet)
     fields = fields_of(part)
-    assert fields["text"] == "Write (mailto:a@b.test) c@d.test" and not fields["entities"]
+    assert fields["text"] == "Write (a@b.test) c@d.test" and not fields["entities"]

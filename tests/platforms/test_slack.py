@@ -248,6 +248,10 @@ def test_text_is_as_people_see_it():
     table = {"blocks": [{"type": "table", "rows": cells}]}
     event = slack.message(slack_event("a &lt; b &amp;lt; &lt;@UBOT&gt;", attachments=[table]))
     assert (event.text, event.is_mention) == ("a < b &lt; <@UBOT>\na | b\n1 | 2", False)
+    others = [table | {"is_share": True}, table | {"from_url": "https://a.test"}]
+    odd = [{"type": "table", "rows": rows} for rows in (5, [5, None])]
+    event = slack.message(slack_event("x", attachments=others, blocks=odd))
+    assert event.text == "x\n> a | b\n> 1 | 2"
 
 
 @pytest.mark.parametrize("is_told", [True, False])
@@ -317,3 +321,43 @@ def test_a_reply_to_a_workspace_that_has_uninstalled_fails_at_once(installations
     for error in (ReplyRefused, PlatformUnavailable):
         with pytest.raises(error):
             bot.thread("slack:A1:T1:C1").reply("Hi")
+
+
+def test_a_post_that_landed_in_the_channel_is_deleted_also_after_an_outage(post, bot, api):
+    thread = bot.thread(slack.message(slack_event()).conversation)
+    api.deleted_threads.append("1.000100")
+    api.script["chat.delete"] = [Refusal(500, "internal_error")]
+    for error in (PlatformUnavailable, ReplyRefused, ReplyRefused):
+        with pytest.raises(error):
+            thread.reply("Private")
+    assert (api.chat(), len(api.sent("chat.postMessage"))) == ([], 1)
+
+
+def test_deleting_the_second_copy_of_a_send_leaves_its_thread(post, bot, api):
+    first, second = (slack_event(ts=ts, client_msg_id="a") for ts in ("1.0", "2.0"))
+    gone = {"subtype": "message_deleted", "deleted_ts": "2.0", "ts": "3.0"}
+    (
+        post(first),
+        post(second),
+        post(slack_event(user=None, previous_message=second["event"], **gone)),
+    )
+    bot.thread(slack.message(first).conversation).reply("Hi")
+    assert api.chat() == ["Hi"]
+
+
+def test_a_function_of_ones_own_finds_the_token(bot, api):
+    from slack_bolt import App
+    from slack_bolt.authorization import AuthorizeResult
+    from slack_sdk import WebClient
+
+    def authorize(team_id, client):
+        found = client.auth_test(token="own")
+        return AuthorizeResult.from_auth_test_response(auth_test_response=found, bot_token="own")
+
+    client = WebClient(base_url=api.url)
+    slack.connect(App(signing_secret=SIGNING_SECRET, authorize=authorize, client=client), bot)
+    api.script["auth.test"] = [Refusal(500, "internal_error")]
+    with pytest.raises(PlatformUnavailable):
+        bot.thread("slack:A1:T1:C1").reply("Hi")
+    bot.thread("slack:A1:T1:C1").reply("Hi")
+    assert [each["token"] for each in api.sent("chat.postMessage")] == ["own"]

@@ -249,6 +249,8 @@ LINK = {"type": "text_link", "offset": 2, "length": 2, "url": "https://a.test/"}
     [
         ("In English", {"reply_to_message": MEMBER}, "In English\n> Wo ist\n> es?"),
         ("Why?", {"reply_to_message": MEMBER, "quote": {"text": "ist"}}, "Why?\n> ist"),
+        ("ok", {"reply_to_message": MEMBER | {"sender_business_bot": FROM_BOT["from"]}}, "ok"),
+        ("hm", {"external_reply": "x"}, "hm"),
         ("yes", {"reply_to_message": FROM_BOT | {"text": "Refund?"}}, "yes"),
         ("hi", {"reply_to_message": MEMBER | {"forum_topic_created": {"name": "t"}}}, "hi"),
         ("\U0001f600it!", {"entities": [LINK]}, "\U0001f600it (https://a.test/)!"),

@@ -14,15 +14,12 @@ _SECRETS = ("permalink_public",)
 
 def text_of(post: shapes.Post) -> str:
     """Return a post's text, then its pasted tables, and then forwarded messages as quotes."""
-    shared = (each.get("text") for each in post.attachments if _is_message(each))
-    quotes = (quoted(unescape(text)) for text in shared if text and isinstance(text, str))
-    rows = (
-        " | ".join("".join(_words(cell)) for cell in row)
-        for each in _objects([post.blocks, post.attachments])
-        if each.get("type") == "table"
-        for row in each.get("rows") or ()
-    )
-    return "\n".join(filter(None, [unescape(post.text or ""), *rows, *quotes]))
+    own = [each for each in post.attachments if not (_is_message(each) or "from_url" in each)]
+    lines = [unescape(post.text or ""), *_table_rows([post.blocks, own])]
+    for shared in filter(_is_message, post.attachments):
+        text = unescape(shared["text"]) if isinstance(shared.get("text"), str) else ""
+        lines += map(quoted, filter(None, [text, *_table_rows(shared)]))
+    return "\n".join(filter(None, lines))
 
 
 def data_of(post: shapes.Post) -> dict[str, Any]:
@@ -65,8 +62,16 @@ def _files(value: Any) -> Iterator[Any]:
             yield {"id": id_}
 
 
-def _words(cell: Any) -> Iterator[str]:
-    return (str(each.get("text") or each.get("url") or "") for each in _objects(cell))
+def _table_rows(value: Any) -> Iterator[str]:
+    for table in (each for each in _objects(value) if each.get("type") == "table"):
+        rows = table["rows"] if isinstance(table.get("rows"), list) else ()
+        yield from (" | ".join(map(_cell_text, row)) for row in rows if isinstance(row, list))
+
+
+def _cell_text(cell: Any) -> str:
+    """Its words, or else an element's address, number, emoji or user."""
+    names = ("text", "url", "value", "name", "user_id")
+    return "".join(next((str(e[name]) for name in names if name in e), "") for e in _objects(cell))
 
 
 def _objects(value: Any) -> Iterator[dict[str, Any]]:

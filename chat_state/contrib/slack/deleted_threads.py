@@ -9,12 +9,15 @@ from chat_state import Channel
 from chat_state.contrib.platforms import REDELIVERY_WINDOW, store_key
 
 
-def note(channel: Channel[Any], conversation: str) -> None:
-    channel.store.set(_key(channel, conversation), True, REDELIVERY_WINDOW)
+def note(channel: Channel[Any], conversation: str, stray: str = "") -> None:
+    """``stray`` is the id of a post that has landed in the channel, and has yet to be deleted."""
+    channel.store.set(_key(channel, conversation), stray, REDELIVERY_WINDOW)
 
 
-def has(channel: Channel[Any], conversation: str) -> bool:
-    return bool(channel.store.get(_key(channel, conversation)))
+def find(channel: Channel[Any], conversation: str) -> str | None:
+    """None if the thread is not known to be deleted, and otherwise its note's ``stray``."""
+    stray: str | None = channel.store.get(_key(channel, conversation))
+    return stray
 
 
 def _key(channel: Channel[Any], conversation: str) -> str:

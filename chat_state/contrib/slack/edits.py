@@ -40,7 +40,7 @@ def apply_edit(channel: Channel[Any], body: Mapping[str, Any], bot_user_id: str 
     if subtype == "message_deleted" or change.message.get("subtype") == "tombstone":
         ts = change.deleted_ts or change.message.get("ts")
         if deleted := read(({"ts": ts} if ts else {}) | change.previous_message):
-            if subtype == "message_deleted" and deleted.id == deleted.data["thread_ts"]:
+            if subtype == "message_deleted" and ts == deleted.data["thread_ts"]:
                 deleted_threads.note(channel, deleted.conversation)
                 channel.cancel(deleted.conversation)
             PlatformEdit(deleted).apply(channel)

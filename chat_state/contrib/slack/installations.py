@@ -13,7 +13,7 @@ from chat_state.contrib.platforms import call_user, digest
 from chat_state.contrib.slack import rotation
 from chat_state.contrib.slack.address import Address
 from chat_state.contrib.slack.outlet import SlackOutlet, to_chat_state_error
-from chat_state.exceptions import ReplyRefused
+from chat_state.exceptions import PlatformUnavailable, ReplyRefused
 
 _apps: WeakKeyDictionary[Channel[Any], dict[str, Any]] = WeakKeyDictionary()
 """Each channel's Bolt apps, by their fingerprints."""
@@ -65,7 +65,9 @@ def _token(app: Any, address: Address, installation: Mapping[str, Any]) -> str:
         "enterprise_id": address.workspace if is_org_wide else installation.get("enterprise_id"),
         "team_id": None if is_org_wide else address.workspace,
     }
-    context = BoltContext(where, client=app.client, is_enterprise_install=is_org_wide)
+    context = BoltContext(
+        where, client=app.client, logger=app.logger, is_enterprise_install=is_org_wide
+    )
     authorize = partial(_authorize(app), context=context, user_id=None, **where)
     failure: Exception = ReplyRefused("The Slack app is not installed in this workspace.")
     try:
@@ -73,6 +75,8 @@ def _token(app: Any, address: Address, installation: Mapping[str, Any]) -> str:
         found = call_user(authorize) or rotation.stored_bot(_authorize(app), where, is_org_wide)
         if found and found.bot_token:
             return str(found.bot_token)
+    except NotImplementedError:
+        failure = PlatformUnavailable("Bolt found no working bot token for the workspace.")
     except Exception as error:
         failure = to_chat_state_error(error)
     raise failure

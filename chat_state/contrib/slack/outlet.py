@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Callable, Iterator
+from contextlib import suppress
 from functools import cached_property
 from typing import Any
 from urllib.parse import urlsplit
@@ -18,6 +19,7 @@ from chat_state.exceptions import (
     PlatformUnavailable,
     ReplyRefused,
     RetryLater,
+    StoreUnavailable,
 )
 
 _TRANSIENT_ERRORS = (
@@ -77,12 +79,17 @@ class SlackOutlet(Outlet):
         fields = blocks.fields_of(part) | {"thread_ts": self._address.thread_ts}
         # A preview would have Slack fetch any address that a model was talked into writing.
         fields |= {"mrkdwn": False, "unfurl_links": False, "unfurl_media": False}
-        if not (self._address.thread_ts and deleted_threads.has(self.channel, self.conversation)):
+        where, is_in_thread = (self.channel, self.conversation), bool(self._address.thread_ts)
+        if (stray := deleted_threads.find(*where) if is_in_thread else None) is None:
             posted = self._in_channel("chat_postMessage", **fields)
-            if not self._address.thread_ts or "thread_ts" in posted.get("message", fields):
+            if not is_in_thread or "thread_ts" in posted.get("message", fields):
                 return posted["ts"]
-            deleted_threads.note(self.channel, self.conversation)
-            self.delete(posted["ts"])
+            with suppress(StoreUnavailable):
+                deleted_threads.note(*where, stray := posted["ts"])
+        if stray:
+            with suppress(ReplyRefused):  # An earlier attempt has deleted it.
+                self.delete(stray)
+            deleted_threads.note(*where)
         raise ReplyRefused("The thread has been deleted, so the reply would be in the channel.")
 
     def edit(self, id_: Any, part: Part) -> None:

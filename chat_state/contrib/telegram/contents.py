@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from chat_state.contrib.platforms import quoted, without
+from chat_state.contrib.platforms import quoted, redact
 from chat_state.contrib.telegram import shapes
 
 # By attachment: the fields that people read in it, at any depth.
@@ -23,7 +23,7 @@ def text_of(post: shapes.Post, fields: Mapping[str, Any], replied: shapes.Replie
     shown = kind and f"[{kind}: {', '.join(_values(fields[kind], _SHOWN[kind]))}]"
     whole = (replied.text or replied.caption) if replied else None
     quote = post.quote.text if post.quote else whole
-    return "\n".join(filter(None, [_with_links(post), shown, quote and quoted(without((), quote))]))
+    return "\n".join(filter(None, [_with_links(post), shown, quote and quoted(redact(quote))]))
 
 
 def _with_links(post: shapes.Post) -> str:

@@ -66,7 +66,10 @@ def _without_email_links(spans: tuple[Span, ...]) -> Iterator[Span]:
     for link, same in groupby(spans, lambda span: span.link):
         if link.lower().startswith("mailto:"):
             linked = Part((*same,))
-            yield Span(linked.text, block=linked.spans[0].block)
+            yield Span(
+                linked.text.replace(f"({link})", f"({link[len('mailto:') :]})"),
+                block=linked.spans[0].block,
+            )
         else:
             yield from same
 

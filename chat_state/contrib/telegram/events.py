@@ -64,9 +64,11 @@ def message(update: Mapping[str, Any], *, bot_username: str) -> Message | None:
     is_direct = post.chat.type == "private" or post.direct_messages_topic is not None
     is_for_bot = is_direct or not attachments.keys().isdisjoint(_FOR_THE_BOT)
     replied = _replied_to(post)
-    is_to_bot = bool(replied and replied.sender and bot_name(replied.sender.username) == bot)
+    author = (replied.sender_business_bot or replied.sender) if replied else None
+    is_to_bot = bool(author and bot_name(author.username) == bot)
     # The bot's own words are in its history already.
     earlier = context["reply_to_message"] if replied and not is_to_bot else {}
+    elsewhere = context["external_reply"] if isinstance(context.get("external_reply"), dict) else {}
     return Message(
         # A video that Telegram is still processing has no id yet.
         id=str(post.message_id or f"update:{parsed.update_id}"),
@@ -79,7 +81,7 @@ def message(update: Mapping[str, Any], *, bot_username: str) -> Message | None:
         data=address._asdict()
         | {"message_id": post.message_id, "attachments": attachments}
         | context,
-        files=_files(attachments) + _files(earlier or context.get("external_reply") or {}),
+        files=_files(attachments) + _files(earlier or elsewhere),
         dedup_ttl=REDELIVERY_WINDOW,
     )
 

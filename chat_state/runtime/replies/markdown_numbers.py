@@ -16,9 +16,23 @@ from markdown_it.rules_inline.state_inline import Scanned, StateInline
 from markdown_it.token import Token
 from markdown_it.utils import EnvType
 
-_ENDS_OPERAND = ")]%\uff09\uff05"
+_ENDS_OPERAND = ")]%^\uff09\uff05"
 # After an operator: a number, perhaps behind a bracket, a sign or a currency.
 _NUMBER = re.compile(r"[(\[+\-.$\xa3\xa5\u20ac\u2212\uff08]{0,4}\d")
+_SURE_PAIR = {
+    marker: re.compile(
+        rf"(?<![\w)\]%{marker}])(?P<opens>{pair})(?=[\w\"(\[$])"
+        rf"|(?<=\S){pair}(?![\w{marker}]|{_NUMBER.pattern})"
+    )
+    for marker in "*~_"
+    for pair in [re.escape(marker * 2)]
+}
+_LOOKAHEAD = 500
+_CITATION = re.compile(r"\[(\d{1,4})\](?!\()")
+# LaTeX, as a formula in brackets or as one of its spaces.
+_FORMULA = re.compile(r"\\\((?:(?!\\[()]).){0,500}\\\)|\\[,;:!]")
+_ONLY_A_NUMBER = re.compile(r" *[$\xa3\xa5\u20ac]?\d[\d .,]*")
+_ENDS_IN_A_NUMBER = re.compile(r"\d[.,%]?$")
 _COMPARISON = re.compile(r">[\d=]")
 
 
@@ -26,8 +40,11 @@ def keep_numbers(parser: MarkdownIt) -> None:
     parser.inline.__class__ = _InlineParser  # It keeps the rules that its preset has chosen.
     chains = ["paragraph", "reference", "blockquote", "list"]
     parser.block.ruler.at("blockquote", _quote_unless_comparison, {"alt": chains})
+    parser.inline.ruler.before("escape", "formula", _keep_formula)
+    parser.inline.ruler.before("link", "citation", _citation)
     parser.core.ruler.after("block", "list_numbers", _keep_list_numbers)
     parser.core.ruler.after("block", "signs", _keep_signs)
+    parser.core.ruler.after("block", "short_underlines", _keep_short_underlines)
     parser.core.ruler.push("numbers_apart", _keep_numbers_apart)
 
 
@@ -46,23 +63,54 @@ class _InlineState(StateInline):
         end = start + length
         before = self.src[start - 1] if start else " "
         after = self.src[end] if end < self.posMax else " "
-        if canSplitWord and length > 1 and not after.isspace() and _has_no_spaces(before):
+        if canSplitWord and length > 1 and not after.isspace() and _needs_no_space(before):
             return Scanned(True, True, length)
-        if canSplitWord and length > 1 and not before.isspace() and _has_no_spaces(after):
+        if canSplitWord and length > 1 and not before.isspace() and _needs_no_space(after):
             can_close = True
         if not (before.isalnum() or before in _ENDS_OPERAND):
             return Scanned(can_open, can_close, length)
-        is_product = length == 1 and after.isalnum()
-        is_sum = not before.isalpha() or after.isdigit()
-        is_operator = is_product or (is_sum and _NUMBER.match(self.src, end, self.posMax))
-        can_open = can_open and length > 1 and _has_no_spaces(after)
+        if length == 1:
+            is_operand = after == "(" or (after.isalnum() and not _needs_no_space(after))
+            is_operator = is_operand or (not before.isalpha() and self._has_number_at(end))
+        else:
+            is_operator = self._has_number_at(end) and self._is_closed_later(end, self.src[start])
+        can_open = can_open and length > 1 and _needs_no_space(after)
         return Scanned(can_open, can_close and not is_operator, length)
 
+    def _has_number_at(self, start: int) -> bool:
+        return bool(_NUMBER.match(self.src, start, self.posMax))
 
-def _has_no_spaces(char: str) -> bool:
+    def _is_closed_later(self, start: int, marker: str) -> bool:
+        """Whether the next pair of this marker that is surely no operator ends a style."""
+        found = _SURE_PAIR[marker].search(self.src, start, min(start + _LOOKAHEAD, self.posMax))
+        return bool(found and not found["opens"])
+
+
+def _needs_no_space(char: str) -> bool:
     """Whether the character is of a script in which a style may begin or end with no space."""
     is_wide_mark = category(char)[0] == "P" and east_asian_width(char) in "WF"
     return is_wide_mark or category(char) in ("Lo", "Lm") or "\u0e31" <= char <= "\u0e4e"
+
+
+def _keep_formula(state: StateInline, silent: bool) -> bool:
+    if not (found := _FORMULA.match(state.src, state.pos, state.posMax)):
+        return False
+    state.pending += "" if silent else found[0]
+    state.pos = found.end()
+    return True
+
+
+def _citation(state: StateInline, silent: bool) -> bool:
+    """Link "[1]" with its brackets. CommonMark reads "[1][2]" as one link, to the second source."""
+    found = _CITATION.match(state.src, state.pos, state.posMax)
+    source = found and state.env.get("references", {}).get(found[1])
+    if silent or state.linkLevel or not (found and source):
+        return False
+    state.push("link_open", "a", 1).attrs = {"href": source["href"], "title": source["title"]}
+    state.push("text", "", 0).content = found[0]
+    state.push("link_close", "a", -1)
+    state.pos = found.end()
+    return True
 
 
 def _quote_unless_comparison(state: StateBlock, line: int, end_line: int, silent: bool) -> bool:
@@ -86,16 +134,25 @@ def _keep_list_numbers(state: StateCore) -> None:
 
 
 def _keep_signs(state: StateCore) -> None:
-    """Keep a "+" before a number, and a lone "=" or "-" under a line, as text.
-
-    CommonMark reads the first as a bullet, and the second as a heading's underline.
-    """
-    tokens, lines = state.tokens, state.src.split("\n")
+    """A bullet before a number stays if it is a plus, or goes on with a sum from the line above."""
+    tokens, lines, last_of_sum = state.tokens, state.src.split("\n"), -1
     for at, token in enumerate(tokens[:-2]):
-        if token.type == "list_item_open" and token.markup == "+":
-            if (words := tokens[at + 2]).type == "inline" and _NUMBER.match(words.content):
-                words.content = f"+ {words.content}"
-        elif token.type == "heading_open" and token.markup in ("=", "-") and token.map:
+        if token.type == "list_item_open" and not token.info and token.map:
+            words, above = tokens[at + 2], token.map[0] - 1
+            is_sum = above >= 0 and (above == last_of_sum or _ONLY_A_NUMBER.fullmatch(lines[above]))
+            if (
+                (is_sum or token.markup == "+")
+                and words.type == "inline"
+                and _NUMBER.match(words.content)
+            ):
+                words.content, last_of_sum = f"{token.markup} {words.content}", above + 1
+
+
+def _keep_short_underlines(state: StateCore) -> None:
+    """A lone "=" or "-" is text, and does not make a heading of the line above."""
+    tokens, lines = state.tokens, state.src.split("\n")
+    for at, token in enumerate(tokens):
+        if token.type == "heading_open" and token.markup in ("=", "-") and token.map:
             underline = lines[token.map[1] - 1].strip("> \t")
             if len(underline) < 3:
                 tokens[at + 1].content += f"\n{underline}"
@@ -111,7 +168,8 @@ def _keep_numbers_apart(state: StateCore) -> None:
         gaps = {
             next((n for n in range(one + 1, other) if children[n].nesting > 0), other)
             for one, other in pairwise(shown)
-            if children[one].content[-1:].isdigit() and children[other].content[:1].isdigit()
+            if _ENDS_IN_A_NUMBER.search(children[one].content[-2:])
+            and children[other].content[:1].isdigit()
         }
         block.children = [
             each
