@@ -27,7 +27,7 @@ _SURE_PAIR = {
     for marker in "*~_"
     for pair in [re.escape(marker * 2)]
 }
-_LOOKAHEAD = 500
+_LOOKBACK, _LOOKAHEAD = 50, 500
 _CITATION = re.compile(r"\[(\d{1,4})\](?!\()")
 # LaTeX, as a formula in brackets or as one of its spaces.
 _FORMULA = re.compile(r"\\\((?:(?!\\[()]).){0,500}\\\)|\\[,;:!]")
@@ -73,12 +73,22 @@ class _InlineState(StateInline):
             is_operand = after == "(" or (after.isalnum() and not _needs_no_space(after))
             is_operator = is_operand or (not before.isalpha() and self._has_number_at(end))
         else:
-            is_operator = self._has_number_at(end) and self._is_closed_later(end, self.src[start])
+            marker = self.src[start]
+            is_needed = self._has_open_pair(marker) and not self._is_closed_later(end, marker)
+            is_operator = self._has_number_at(end) and not is_needed
         can_open = can_open and length > 1 and _needs_no_space(after)
         return Scanned(can_open, can_close and not is_operator, length)
 
     def _has_number_at(self, start: int) -> bool:
         return bool(_NUMBER.match(self.src, start, self.posMax))
+
+    def _has_open_pair(self, marker: str) -> bool:
+        """Whether the last pair of this marker that is no operator begins a style."""
+        recent = (
+            each for each in reversed(self.delimiters[-_LOOKBACK:]) if each.open or each.close
+        )
+        pairs = (each for each in recent if each.marker == ord(marker) and each.length != 1)
+        return next((each.open for each in pairs), False)
 
     def _is_closed_later(self, start: int, marker: str) -> bool:
         """Whether the next pair of this marker that is surely no operator ends a style."""
