@@ -17,7 +17,7 @@ from chat_state.contrib.agents.notes import note_of, parts_of
 from chat_state.contrib.web.attachments import PICTURES
 from chat_state.contrib.web.markup import Node, blocks_of
 from chat_state.exceptions import MissingKey
-from chat_state.runtime.effects.entries import AGENT_NOTE, IS_STOPPED, SHOWN
+from chat_state.runtime.effects.entries import AGENT_NOTE, IS_STOPPED, REPLY_VIEW
 from chat_state.runtime.events.message import MESSAGE
 from chat_state.runtime.transcripts import public
 from chat_state.stores import damage
@@ -28,7 +28,7 @@ from chat_state.stores.kinds import ENTRY
 from chat_state.stores.records import Entry, EntryQuery
 
 _PER_PAGE = 50
-_OUR_KEYS = (AGENT_NOTE, SHOWN, MESSAGE, IS_STOPPED)
+_OUR_KEYS = (AGENT_NOTE, REPLY_VIEW, MESSAGE, IS_STOPPED)
 FileUrl = Callable[[Entry, int], str]
 """Gives the URL of a file, from its entry and its number in that entry."""
 
@@ -91,7 +91,7 @@ def shown_entry(
 def _contents(entry: TranscriptEntry, file_url: Callable[[int], object]) -> dict[str, Any]:
     note, parts = note_of(entry), entry.parts
     data = entry.data if isinstance(entry.data, dict) else {}
-    is_markdown = data.get(SHOWN, {}).get("is_markdown", bool(note))
+    is_markdown = data.get(REPLY_VIEW, {}).get("is_markdown", bool(note))
     files = enumerate(each for each in parts if isinstance(each, File))
     # An agent's results have entries of their own, also where its answer is not streamed.
     calls = [_agents_call(note, each) for each in parts_of(note) if isinstance(each, Result)]
@@ -110,7 +110,7 @@ def _contents(entry: TranscriptEntry, file_url: Callable[[int], object]) -> dict
         "score": entry.score,
         "comment": entry.comment and display.text(entry.comment, display.PAGE),
         "is_cancelled": entry.role != "tool"
-        and (entry.is_cancelled or IS_STOPPED in data.get(SHOWN, ())),
+        and (entry.is_cancelled or IS_STOPPED in data.get(REPLY_VIEW, ())),
     }
 
 

@@ -81,8 +81,8 @@ def from_stored(stored: str, label: str) -> str:
     return _open(stored, label)[0] if stored.startswith(_MARKS) else stored
 
 
-def opened(stored: str, label: str) -> str:
-    """As ``from_stored``, but the error waits until someone calls ``readable``."""
+def decrypt_or_mark(stored: str, label: str) -> str:
+    """As ``from_stored``, but return content that no key opens as ``Unreadable``."""
     try:
         return from_stored(stored, label)
     except MissingKey:

@@ -15,7 +15,7 @@ from chat_state.process.offload import in_thread
 from chat_state.stores.base import StateStore
 from chat_state.stores.chat.fences import ItemGone
 from chat_state.stores.chat.upkeep import Rewrite
-from chat_state.stores.codec import opened, to_stored
+from chat_state.stores.codec import decrypt_or_mark, to_stored
 from chat_state.stores.outages import TIMEOUT
 from chat_state.stores.records import Conversation, Scope
 
@@ -73,7 +73,7 @@ class Outbox:
     def value(self, item: Item) -> str | None:
         """The item's decrypted value. None if the item is gone."""
         stored = self._table(item.using).value(item.number)
-        return stored and opened(stored, _label(item.scope))
+        return stored and decrypt_or_mark(stored, _label(item.scope))
 
     def take(self, item: Item, apply: Callable[[int | None], T]) -> T | None:
         """Apply an item and remove it. Returns None if the item is already gone.

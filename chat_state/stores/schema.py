@@ -6,7 +6,7 @@ from operator import itemgetter
 from typing import Any, Generic, Literal, TypeVar, get_type_hints
 
 from chat_state.fields import escape, unescape
-from chat_state.stores.codec import opened, to_stored
+from chat_state.stores.codec import decrypt_or_mark, to_stored
 from chat_state.stores.records import Conversation
 
 R = TypeVar("R", bound=tuple[Any, ...])
@@ -142,7 +142,9 @@ class Kind(Generic[R]):
 
     def content_of(self, id_: str, name: str, stored: str) -> str:
         """Decrypt one content field. The result is ``Unreadable`` if no key opens it."""
-        return opened(unescape(stored) if name in self.text else stored, self.label(id_, name))
+        return decrypt_or_mark(
+            unescape(stored) if name in self.text else stored, self.label(id_, name)
+        )
 
     def load(self, found: Sequence[Any]) -> R:
         """The record, from what a query for its ``fields`` has found."""
@@ -153,7 +155,9 @@ class Kind(Generic[R]):
             values[at] = bool(values[at])
         for at in self._contents:
             if values[at] and self._id_of:
-                values[at] = opened(values[at], self.label(self._id_of(values), self.fields[at]))
+                values[at] = decrypt_or_mark(
+                    values[at], self.label(self._id_of(values), self.fields[at])
+                )
         if self._has_conversation:
             values[: len(CONVERSATION_FIELDS)] = [Conversation(*values[: len(CONVERSATION_FIELDS)])]
         return tuple.__new__(self.record, values)

@@ -4,7 +4,15 @@ import pytest
 from openai import AsyncOpenAI
 
 from chat_state import Retry, TranscriptsConfig
-from chat_state.contrib.agents import Asked, Framework, Result, Tokens, as_text, call_of
+from chat_state.contrib.agents import (
+    Framework,
+    RequestedCall,
+    Result,
+    Tokens,
+    as_text,
+    call_of,
+    tool_key,
+)
 from chat_state.testing import advance
 from tests.support.events import click, mention, texts
 from tests.support.models import calls, lines, says
@@ -20,13 +28,13 @@ class Loop(Framework):
             for number in range(1, 10):
                 items += (output := await self.request(run, f"model {number}", items))
                 await run.notes.response(number, output)
-                asked = {f"tool {number} {c.id}": c for i in output for c in self.calls_in(i)}
+                asked = {tool_key(number, c.id): c for i in output for c in self.calls_in(i)}
                 if not asked:
                     return "".join(map(self.words_in, output))
                 refusals = await run.refusals({key: each.call for key, each in asked.items()})
                 for key, each in asked.items():
                     result = await self.call(run, key, each, agent, refusals[key])
-                    items += self.answers([(each, result)])
+                    items += self.result_messages([(each, result)])
             raise RuntimeError("Too many requests.")
 
         return await run.answer(invoke)
@@ -51,7 +59,7 @@ class Loop(Framework):
     def is_prompt(self, message):
         return message.get("role") == "user"
 
-    def said(self, role, content):
+    def message(self, role, content):
         return {"role": role, "content": content}
 
     def text(self, words):
@@ -70,15 +78,19 @@ class Loop(Framework):
     def calls_in(self, message):
         if message.get("type") != "function_call":
             return []
-        return [Asked(message["call_id"], call_of(message["name"], message["arguments"]), message)]
+        return [
+            RequestedCall(
+                message["call_id"], call_of(message["name"], message["arguments"]), message
+            )
+        ]
 
-    def answers(self, results):
+    def result_messages(self, results):
         return [
             {"type": "function_call_output", "call_id": asked.id, "output": as_text(result.value)}
             for asked, result in results
         ]
 
-    def named(self, content):
+    def with_file_names(self, content):
         return content
 
 

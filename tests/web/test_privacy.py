@@ -9,7 +9,7 @@ from cryptography.fernet import Fernet
 
 from chat_state import Click, models
 from chat_state.contrib.web.following import FAILED, RECONNECT
-from chat_state.runtime.effects.entries import SHOWN
+from chat_state.runtime.effects.entries import REPLY_VIEW
 from chat_state.runtime.replies import chunks
 from chat_state.testing.helpers import wait_until
 from tests.support.models import Slow, calls, says, thinks
@@ -218,7 +218,7 @@ def test_what_release_0_3_0_stored_opens_and_is_filtered(make_site, ann, argumen
     }
     warning = "Approved, but not run, as its tool no longer takes it: refund"
     text = f"{warning}({json.dumps(arguments)})"
-    bot.on_message(lambda thread, message: thread.transcript.append(text, data={SHOWN: shown}))
+    bot.on_message(lambda thread, message: thread.transcript.append(text, data={REPLY_VIEW: shown}))
     ann.send("Hi")
     assert (markers_in(routes(ann)), ann.history()) == (set(), ["Hi", f"{warning}(…)"])
 

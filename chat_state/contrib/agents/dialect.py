@@ -12,7 +12,7 @@ from chat_state.stores.records import EMPTY
 DENIED = "This call was not approved, so it did not run."
 
 
-class Asked(NamedTuple):
+class RequestedCall(NamedTuple):
     """A tool call in a model's response. ``native`` is the framework's own form of it."""
 
     id: str
@@ -64,7 +64,7 @@ class Dialect(ABC):
         return False
 
     @abstractmethod
-    def said(self, role: str, content: Any) -> Any:
+    def message(self, role: str, content: Any) -> Any:
         """Build a message with this content. ``role`` is "user" or "assistant"."""
 
     @abstractmethod
@@ -96,15 +96,15 @@ class Dialect(ABC):
         """
 
     @abstractmethod
-    def calls_in(self, message: Any) -> list[Asked]:
+    def calls_in(self, message: Any) -> list[RequestedCall]:
         """The calls in a message that need a result."""
 
     @abstractmethod
-    def answers(self, results: list[tuple[Asked, Result]]) -> list[Any]:
+    def result_messages(self, results: list[tuple[RequestedCall, Result]]) -> list[Any]:
         """Build the messages that give the model these results, each paired with its call."""
 
     @abstractmethod
-    def named(self, content: Any) -> Any:
+    def with_file_names(self, content: Any) -> Any:
         """A prompt's or a result's content, with a name in the place of each file."""
 
     def parts(self, messages: list[Any]) -> list[Any]:
@@ -115,7 +115,7 @@ class Dialect(ABC):
         """Convert a tool's step, as release 0.2 stored it, to a ``Record``."""
         return {"result": stored}
 
-    def joined(self, messages: list[Any]) -> list[Any]:
+    def prepare_history(self, messages: list[Any]) -> list[Any]:
         """Make a history's messages fit for the framework to send.
 
         By default they are unchanged.

@@ -9,10 +9,10 @@ from pydantic_core import to_jsonable_python
 
 from chat_state import Thread
 from chat_state.contrib.agents.dialect import Dialect
+from chat_state.contrib.agents.draft_builder import DraftBuilder
 from chat_state.contrib.agents.reply import Reply
 from chat_state.contrib.agents.run import Event, MakeQuestion, Run, RunOptions
 from chat_state.contrib.agents.stream import Stream
-from chat_state.contrib.agents.writing import Writing
 
 AgentT = TypeVar("AgentT")
 
@@ -85,7 +85,7 @@ class Framework(Dialect, Generic[AgentT]):
         event: Event,
         given: RunOptions,
         options: dict[str, Any],
-        writing: Writing | None,
+        draft_builder: DraftBuilder | None,
     ) -> Reply:
         given = given._replace(prompt=given.prompt and self.prompt_as_json(given.prompt))
-        return await self.answer(Run(thread, event, self, given, writing), agent, options)
+        return await self.answer(Run(thread, event, self, given, draft_builder), agent, options)

@@ -104,7 +104,9 @@ class History:
         self._add_files(pieces, spare)
         pieces = self._thread.effects.log.read(lambda: self._with_remarks(pieces))
         pieces.reverse()
-        return self._dialect.joined([*messages_of(pieces, self._dialect, self._standing_of)])
+        return self._dialect.prepare_history(
+            [*messages_of(pieces, self._dialect, self._standing_of)]
+        )
 
     def _restore_results(self, results: list[HistoryItem], spare: int) -> int:
         """Give results their full length back, and return the room that is left.
@@ -143,7 +145,7 @@ class History:
             for piece in pieces:
                 if piece.files and (piece.turn != self._first_turn) == is_earlier:
                     parts = self._reader.parts(piece.files, is_earlier=is_earlier)
-                    piece.messages = [self._dialect.said("user", parts)]
+                    piece.messages = [self._dialect.message("user", parts)]
 
     def _newest_first(self) -> list[HistoryItem]:
         """Return the history's pieces, newest first.

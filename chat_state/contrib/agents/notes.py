@@ -10,8 +10,8 @@ from typing import Any, TypeVar
 
 from chat_state import Thread, TranscriptEntry
 from chat_state.contrib.agents.dialect import Dialect, Result, as_text, clip
+from chat_state.contrib.agents.draft_builder import DraftBuilder
 from chat_state.contrib.agents.reply import Call, shown_id
-from chat_state.contrib.agents.writing import Writing
 from chat_state.process.waiting import run_on_loop
 from chat_state.runtime.effects import summaries
 from chat_state.runtime.effects.entries import AGENT_NOTE, HAS_SUMMARY, ONLY_WORDS, STATE, note_in
@@ -50,7 +50,7 @@ class Notes:
         """By call id: the number of the newest response with that call, and the call."""
         self._held: tuple[str, list[Any]] | None = None
         self._earlier = frozenset(self.written)
-        self.writing: Writing | None = None
+        self.draft_builder: DraftBuilder | None = None
         """The draft of a streamed run. It gets all that the run's earlier turns have not shown."""
 
     async def response(self, number: int, messages: list[Any]) -> None:
@@ -65,16 +65,16 @@ class Notes:
         if calls:
             await self.release()
         is_new = f"response {number}" not in self._earlier
-        if self.writing:
+        if self.draft_builder:
             new = messages if is_new else []
             thoughts = (each for message in new for each in self._dialect.thoughts_in(message))
             sources = [each for message in new for each in self._dialect.sources_in(message)]
-            self.writing.note_response(number, "\n\n".join(filter(None, thoughts)), sources)
-        if calls and self.writing:
+            self.draft_builder.note_response(number, "\n\n".join(filter(None, thoughts)), sources)
+        if calls and self.draft_builder:
             words = "".join(map(self._dialect.words_in, messages)) if is_new else ""
             unseen = (each for each in calls if f"result {number} {each.id}" not in self._earlier)
             by_id = {shown_id(self._run_id, number, each.id): each for each in unseen}
-            await self.writing.keep_response(number, words, by_id)
+            await self.draft_builder.keep_response(number, words, by_id)
 
     async def request(self, number: int, messages: list[Any]) -> None:
         """Write what the framework sends to the model in answer to response ``number``."""
@@ -98,8 +98,8 @@ class Notes:
                 kept = Result(result.id, clip(text, self._size))
             if (key := f"result {number} {result.id}") not in self.written:
                 await self._write_result(key, kept, number, call)
-            if self.writing:
-                await self.writing.result(shown_id(self._run_id, number, result.id), result)
+            if self.draft_builder:
+                await self.draft_builder.result(shown_id(self._run_id, number, result.id), result)
 
     async def _write_result(self, key: str, result: Result, number: int, call: Call) -> None:
         """Write a result that quotes its call, in case the transcript's cap removes the call.

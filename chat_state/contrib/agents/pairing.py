@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from chat_state import File
-from chat_state.contrib.agents.dialect import Asked, Dialect, Result, as_text, clip
+from chat_state.contrib.agents.dialect import Dialect, RequestedCall, Result, as_text, clip
 
 SHORT_RESULT = 1000
 
@@ -22,7 +22,7 @@ class HistoryItem:
     text: str = ""
     speaker: tuple[str, str] | None = None
     messages: list[Any] = field(default_factory=list)
-    calls: list[Asked] = field(default_factory=list)
+    calls: list[RequestedCall] = field(default_factory=list)
     files: list[File] = field(default_factory=list)
     """The files of an earlier message, which become the piece's ``messages`` if there is room."""
     turn: str | None = None
@@ -56,19 +56,19 @@ def messages_of(
     """
 
     def told(call: str, result: Result) -> Any:
-        return dialect.said("user", f"[You called {call}. Its result: {as_text(result.value)}]")
+        return dialect.message("user", f"[You called {call}. Its result: {as_text(result.value)}]")
 
     results, unpaired = _pair(pieces)
     first, is_group = next((piece.speaker for piece in pieces if piece.speaker), None), False
     for piece in pieces:
         if first and piece.speaker and piece.speaker[0] != first[0] and not is_group:
             # Earlier messages get no name, so that they stay as a provider has cached them.
-            yield dialect.said("user", f"[The user above is {first[1]}. Others now speak too.]")
+            yield dialect.message("user", f"[The user above is {first[1]}. Others now speak too.]")
             is_group = True
         if piece.text:
             name = f"{piece.speaker[1]}: " if is_group and piece.speaker else ""
             text = clip(piece.text, piece.room) if piece.room < piece.size else piece.text
-            yield dialect.said(piece.role, name + text)
+            yield dialect.message(piece.role, name + text)
         if id(piece) in unpaired and (result := piece.shown()):
             yield told(piece.call or "a tool", result)
         answered = [
@@ -78,12 +78,12 @@ def messages_of(
         ]
         yield from piece.messages
         if answered and piece.messages:
-            yield from dialect.answers(answered)
+            yield from dialect.result_messages(answered)
         else:
             yield from (told(reading(each), result) for each, result in answered)
 
 
-def reading(asked: Asked) -> str:
+def reading(asked: RequestedCall) -> str:
     """Return a call as text, clipped if it is long."""
     return clip(str(asked.call), SHORT_RESULT)
 

@@ -13,6 +13,7 @@ from chat_state.contrib.agents import files, notes
 from chat_state.contrib.agents.approvals import UNKNOWN, Approvals, NeedsApproval, question
 from chat_state.contrib.agents.client_tools import ClientTools
 from chat_state.contrib.agents.dialect import DENIED, Dialect, Result, as_text, encodable
+from chat_state.contrib.agents.draft_builder import DraftBuilder
 from chat_state.contrib.agents.errors import CannotReplay, must_reach_the_turn
 from chat_state.contrib.agents.history import History, Window
 from chat_state.contrib.agents.notes import Note, Notes
@@ -20,7 +21,6 @@ from chat_state.contrib.agents.reply import Call, Reply
 from chat_state.contrib.agents.request import Request
 from chat_state.contrib.agents.state import KeptState
 from chat_state.contrib.agents.steps import Record, RunSteps
-from chat_state.contrib.agents.writing import Writing
 from chat_state.exceptions import ChatStateError, InvalidValue
 from chat_state.process.offload import UserCodeExecutor
 from chat_state.process.user_code import call_user
@@ -72,7 +72,7 @@ class Run:
         event: Event,
         dialect: Dialect,
         options: RunOptions,
-        writing: Writing | None,
+        draft_builder: DraftBuilder | None,
     ) -> None:
         """``options.prompt`` must have been converted to JSON already."""
         if isinstance(event, Notice) and not options.prompt:
@@ -88,10 +88,10 @@ class Run:
         self.id = carried.get("run") or digest(thread.effects.log.turn_id, options.name)[:16]
         self.steps = RunSteps(thread, options.name, dialect, carried.get(STEPS, {}))
         self.notes = Notes(thread, dialect, self.id, carried.get("notes", ()), self._window.size)
-        self.writing = self.notes.writing = writing
+        self.draft_builder = self.notes.draft_builder = draft_builder
         self.client = ClientTools(event, options.client_tools, self.approvals)
-        if writing:
-            writing.client_tools = self.client.tools
+        if draft_builder:
+            draft_builder.client_tools = self.client.tools
         self._first_turn = carried.get("turn") or thread.turn_id or ""
         self._reader = files.FileReader(thread, dialect)
         self._own_files: list[Any] = []
@@ -211,7 +211,7 @@ class Run:
         async def perform() -> Record:
             record = await self.steps.make(key, work)
             if call_id and ("result" in record or "not_kept" in record):
-                value = self._dialect.named(record.get("result", _NOT_KEPT))
+                value = self._dialect.with_file_names(record.get("result", _NOT_KEPT))
                 await self.notes.result(Result(call_id, value, record.get("fields", {})))
             return record
 
@@ -249,7 +249,7 @@ class Run:
         return [file for message in self._own_messages() for file in message.files]
 
     async def _messages(self) -> list[Any]:
-        say, prompt = self._dialect.said, self._options.prompt
+        say, prompt = self._dialect.message, self._options.prompt
         words = [message.text for message in self._own_messages() if message.text.strip()]
         if words and self.thread.user_id and not self._setup.rules.keeps_transcripts:
             raise ImproperlyConfigured(
@@ -288,11 +288,11 @@ class Run:
         return note.get("run") == self.id and not is_needed
 
     def _prompt_text(self) -> str:
-        return as_text(self._dialect.named(self._options.prompt))
+        return as_text(self._dialect.with_file_names(self._options.prompt))
 
     async def _note_start(self) -> None:
         if prompt := self._options.prompt:
-            message = self._dialect.said("user", prompt)
+            message = self._dialect.message("user", prompt)
             await self.notes.messages(
                 "prompt", [message], mark=notes.PROMPT, text=self._prompt_text()
             )
@@ -348,10 +348,10 @@ class Run:
         self, text: str, buttons: dict[str, str] | None = None, output: Any = None, **note: Any
     ) -> Reply:
         warning = self.approvals.warning()
-        if self.writing:  # The warning comes last, since the text has been shown.
+        if self.draft_builder:  # The warning comes last, since the text has been shown.
             paragraphs = markdown.escape(text) if buttons else text, markdown.escape(warning)
             data = None if isinstance(output, str | None) else decode(text)
-            text = self.writing.end(
+            text = self.draft_builder.end(
                 "\n\n".join(filter(None, paragraphs)), asks=bool(buttons), data=data
             )
         else:

@@ -24,6 +24,11 @@ _ROOM_IN_APPROVAL = MAX_BYTES * 7 // 8
 _SHORT_RESULT = 4000
 
 
+def tool_key(number: int, call_id: str) -> str:
+    """Return the key of the step for a call that response ``number`` of the run asked for."""
+    return f"tool {number} {call_id}"
+
+
 def _is_tool(key: str) -> bool:
     """Whether a step's key is that of a tool call.
 
@@ -101,7 +106,7 @@ class RunSteps:
     def shortened(self, record: Record) -> Record:
         """Return a tool's record as short plain text, or the same object if it is that already."""
         result = record.get("result")
-        named = self._dialect.named(result)
+        named = self._dialect.with_file_names(result)
         if named == result and len(as_text(result)) <= _SHORT_RESULT and "files" not in record:
             return record
         return {_VERSION: 3, "result": clip(as_text(named), _SHORT_RESULT)}

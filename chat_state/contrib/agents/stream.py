@@ -4,8 +4,8 @@ import asyncio
 from collections.abc import AsyncIterator, Awaitable, Callable
 from functools import cached_property
 
+from chat_state.contrib.agents.draft_builder import Changed, DraftBuilder
 from chat_state.contrib.agents.reply import Reply
-from chat_state.contrib.agents.writing import Changed, Writing
 from chat_state.exceptions import InvalidValue
 from chat_state.process.user_code import call_user
 from chat_state.runtime.parts import ReplyPart
@@ -17,9 +17,9 @@ class Stream(LiveReply):
 
     is_replayed = True
 
-    def __init__(self, run: Callable[[Writing], Awaitable[Reply]]) -> None:
+    def __init__(self, run: Callable[[DraftBuilder], Awaitable[Reply]]) -> None:
         self._run = run
-        self._writing = Writing()
+        self._draft_builder = DraftBuilder()
         self._reply: Reply | None = None
 
     @property
@@ -46,19 +46,19 @@ class Stream(LiveReply):
         call_user(self._write, listener.achanged)
 
     async def _write(self, changed: Changed) -> None:
-        if self._writing.changed:
+        if self._draft_builder.changed:
             raise InvalidValue("A stream can be read only once.")
-        self._writing.changed = changed
-        self._reply = await self._run(self._writing)
+        self._draft_builder.changed = changed
+        self._reply = await self._run(self._draft_builder)
         self.buttons = self._reply.buttons
 
     def draft(self) -> Draft:
         """Return the reply as far as it is written."""
-        return self._writing.draft()
+        return self._draft_builder.draft()
 
     def show(self, part: ReplyPart) -> None:
         """Add a part, such as a card, to the reply. ``thread.show`` calls this."""
-        self._writing.show(part)
+        self._draft_builder.show(part)
 
     @cached_property
     def _pieces(self) -> AsyncIterator[str]:

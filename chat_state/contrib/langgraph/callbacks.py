@@ -71,12 +71,12 @@ class Callbacks(BaseCallbackHandler):
             self.over_budget, self._refused[run_id] = error, request
             raise
         self._requests[run_id] = request
-        if (writing := self._run.writing) and self._shown is None:
+        if (draft_builder := self._run.draft_builder) and self._shown is None:
             # A sync call in an async node blocks our loop, and LangChain calls this on another.
             can_show = asyncio.get_running_loop() is self._loop and TAG_NOSTREAM not in (tags or ())
             if can_show and self._shape.may_show(metadata.get("langgraph_checkpoint_ns", "")):
                 self._shown = run_id
-                writing.begin()
+                draft_builder.begin()
 
     @_sync_or_async
     async def on_llm_new_token(self, token: Any, *, chunk: Any, run_id: UUID, **_: Any) -> None:
@@ -86,11 +86,11 @@ class Callbacks(BaseCallbackHandler):
         words = str(message.text)
         blocks = () if words else message.content_blocks
         request.heard(words + "".join(b.get("reasoning") or b.get("args") or "" for b in blocks))
-        if (writing := self._run.writing) and run_id == self._shown:
+        if (draft_builder := self._run.draft_builder) and run_id == self._shown:
             if words:
-                await writing.add(words)
+                await draft_builder.add(words)
             for block in (each for each in blocks if each.get("reasoning")):
-                await writing.think(block["reasoning"], block.get("index"))
+                await draft_builder.think(block["reasoning"], block.get("index"))
 
     @_sync_or_async
     async def on_llm_end(self, response: Any, *, run_id: UUID, **_: Any) -> None:

@@ -10,7 +10,15 @@ from langchain_core.messages import BaseMessage, messages_from_dict
 from langgraph.errors import GraphRecursionError, InvalidUpdateError
 from pydantic_core import to_jsonable_python
 
-from chat_state.contrib.agents import Asked, Call, Dialect, Result, as_text, call_of, file_name
+from chat_state.contrib.agents import (
+    Call,
+    Dialect,
+    RequestedCall,
+    Result,
+    as_text,
+    call_of,
+    file_name,
+)
 
 _FILES = ("image", "image_url", "file", "audio", "input_audio", "video", "document")
 
@@ -54,7 +62,7 @@ class Messages(Dialect):
         blocks = message["content"] if isinstance(message["content"], list) else ()
         return any(isinstance(b, dict) and b.get("type") == "compaction" for b in blocks)
 
-    def said(self, role: str, content: Any) -> Any:
+    def message(self, role: str, content: Any) -> Any:
         return {"type": "human" if role == "user" else "ai", "content": content}
 
     def text(self, words: str) -> Any:
@@ -76,24 +84,24 @@ class Messages(Dialect):
         return [(note["url"], note.get("title") or "") for note in notes if note.get("url")]
 
     def split(self, message: Any) -> Iterator[Any]:
-        content = self.named(message["content"])
+        content = self.with_file_names(message["content"])
         if message["type"] == "tool":
             fields = {"outcome": "failed"} if message.get("status") == "error" else {}
             yield Result(message["tool_call_id"], content, fields)
         else:
             yield message | {"content": content}
 
-    def calls_in(self, message: Any) -> list[Asked]:
+    def calls_in(self, message: Any) -> list[RequestedCall]:
         valid, broken = message.get("tool_calls", ()), message.get("invalid_tool_calls", ())
         return [
-            *(Asked(each["id"], Call(each["name"], each["args"]), each) for each in valid),
+            *(RequestedCall(each["id"], Call(each["name"], each["args"]), each) for each in valid),
             *(
-                Asked(each["id"], call_of(each["name"] or "", each["args"]), each)
+                RequestedCall(each["id"], call_of(each["name"] or "", each["args"]), each)
                 for each in broken
             ),
         ]
 
-    def answers(self, results: list[tuple[Asked, Result]]) -> list[Any]:
+    def result_messages(self, results: list[tuple[RequestedCall, Result]]) -> list[Any]:
         return [
             {
                 "type": "tool",
@@ -107,7 +115,7 @@ class Messages(Dialect):
             for asked, result in results
         ]
 
-    def named(self, content: Any) -> Any:
+    def with_file_names(self, content: Any) -> Any:
         return [*map(self._named, content)] if isinstance(content, list) else content
 
     def _named(self, block: Any) -> Any:

@@ -25,8 +25,8 @@ class LangGraph(Messages, Framework[Graph]):
         if run.client.allowed:
             raise InvalidValue("A graph's tools are fixed, so it takes no client_tools.")
         run.default_question = interrupts.question_for
-        if run.writing and GraphInfo.of(agent).is_guarded:
-            run.writing.guard()
+        if run.draft_builder and GraphInfo.of(agent).is_guarded:
+            run.draft_builder.guard()
         return await run.answer(lambda messages: _Invocation(run, agent, messages, options).end())
 
 
@@ -45,7 +45,7 @@ class _Invocation:
         self._input = self._options.pop("input", None) or {}
         self._transcription = Transcription(run, self._shape, self._history)
         self._saver = Checkpointer(run, self._history, self._transcription)
-        self._callbacks = (StreamingCallbacks if run.writing else Callbacks)(
+        self._callbacks = (StreamingCallbacks if run.draft_builder else Callbacks)(
             run, self._shape, self._saver
         )
         self._interceptor = interception.Interceptor(

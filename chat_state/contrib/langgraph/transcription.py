@@ -6,7 +6,7 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
 
-from chat_state.contrib.agents import Call, Run
+from chat_state.contrib.agents import Call, Run, tool_key
 from chat_state.contrib.langgraph.dialect import dump
 from chat_state.contrib.langgraph.shape import GraphInfo
 
@@ -26,7 +26,7 @@ class Transcription:
         """The calls that have no result yet, by their keys."""
 
     def key_of(self, call_id: str) -> str:
-        return self._keys.get(call_id, f"tool 0 {call_id}")
+        return self._keys.get(call_id, tool_key(0, call_id))
 
     async def note(self, namespace: str, messages: Any) -> None:
         """Write a graph's new messages into the transcript.
@@ -69,7 +69,7 @@ class Transcription:
 
     def _see(self, message: BaseMessage) -> None:
         for call in message.tool_calls if isinstance(message, AIMessage) else ():
-            key = self._keys[str(call["id"])] = f"tool {_number(message)} {call['id']}"
+            key = self._keys[str(call["id"])] = tool_key(_number(message), str(call["id"]))
             self.open_calls[key] = Call(call["name"], call["args"])
         if isinstance(message, ToolMessage):
             self.open_calls.pop(key := self.key_of(message.tool_call_id), None)

@@ -6,7 +6,7 @@ from typing import Any
 from agents import exceptions
 from agents.run_internal.items import drop_orphan_function_calls
 
-from chat_state.contrib.agents import Asked, Dialect, Result, as_text, call_of, file_name
+from chat_state.contrib.agents import Dialect, RequestedCall, Result, as_text, call_of, file_name
 
 POP = "pop"
 """A marker stored instead of an entry's items. It hides the item before it."""
@@ -55,7 +55,7 @@ class Items(Dialect):
     def has_summary(self, message: Any) -> bool:
         return bool(message.get("type") == "compaction")
 
-    def said(self, role: str, content: Any) -> Any:
+    def message(self, role: str, content: Any) -> Any:
         return {"role": role, "content": content}
 
     def text(self, words: str) -> Any:
@@ -84,30 +84,30 @@ class Items(Dialect):
 
     def split(self, message: Any) -> Iterator[Any]:
         if (kind := message.get("type")) == "function_call_output":
-            yield Result(message["call_id"], self.named(message["output"]))
+            yield Result(message["call_id"], self.with_file_names(message["output"]))
         elif kind == "mcp_approval_response":
             yield Result(message["approval_request_id"], message["approve"])
         elif kind == "image_generation_call":
             yield message | {"result": None}
         elif self.is_prompt(message):
-            yield message | {"content": self.named(message["content"])}
+            yield message | {"content": self.with_file_names(message["content"])}
         else:
             yield message
 
-    def calls_in(self, message: Any) -> list[Asked]:
+    def calls_in(self, message: Any) -> list[RequestedCall]:
         if message == POP or message.get("type") not in ("function_call", "mcp_approval_request"):
             return []
         call = call_of(message["name"], message["arguments"])
         return [
-            Asked(
+            RequestedCall(
                 message.get("call_id") or message["id"], call, message, bool(message.get("async"))
             )
         ]
 
-    def answers(self, results: list[tuple[Asked, Result]]) -> list[Any]:
+    def result_messages(self, results: list[tuple[RequestedCall, Result]]) -> list[Any]:
         return [self._answer(asked, result.value) for asked, result in results]
 
-    def _answer(self, asked: Asked, value: Any) -> dict[str, Any]:
+    def _answer(self, asked: RequestedCall, value: Any) -> dict[str, Any]:
         if asked.native["type"] == "mcp_approval_request":
             answer = {"approve": value is True} | (
                 {"reason": value} if isinstance(value, str) else {}
@@ -118,7 +118,7 @@ class Items(Dialect):
         caller = {"caller": asked.native["caller"]} if asked.native.get("caller") else {}
         return {**output, "type": "function_call_output", **caller}
 
-    def named(self, content: Any) -> Any:
+    def with_file_names(self, content: Any) -> Any:
         parts = [content] if _is_part(content) else content
         if not (isinstance(parts, list) and all(map(_is_part, parts))):
             return content
@@ -130,7 +130,7 @@ class Items(Dialect):
         address = part.get("filename") or part.get("image_url") or part.get("file_url")
         return file_name(part["type"].removeprefix("input_"), address)
 
-    def joined(self, messages: list[Any]) -> list[Any]:
+    def prepare_history(self, messages: list[Any]) -> list[Any]:
         items: list[Any] = []
         for message in messages:
             if message == POP:

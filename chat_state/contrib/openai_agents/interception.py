@@ -20,7 +20,7 @@ from agents.run_internal.turn_preparation import get_model
 from django.db.models import Model
 from pydantic_core import to_jsonable_python
 
-from chat_state.contrib.agents import Record, Run, Writing, keep_value, restore_value
+from chat_state.contrib.agents import DraftBuilder, Record, Run, keep_value, restore_value
 from chat_state.contrib.openai_agents.guardrails import (
     has_output_guardrails,
     has_parallel_input_guardrails,
@@ -79,21 +79,25 @@ async def _request(theirs: Any, place: _Place, /, *args: Any, **kwargs: Any) -> 
         return await theirs(*args, **kwargs | {"model": ours})
     await level.note_results(given["input"])
     level.offer(given["all_tools"])
-    writing = level.run.writing if level.top is level else None
+    draft_builder = level.run.draft_builder if level.top is level else None
     checks = has_output_guardrails, has_parallel_input_guardrails
-    if writing and any(has(given["bindings"].execution_agent, config) for has in checks):
-        writing.guard()
-    send = partial(_counted, level.run, model, writing, level.top is level)
+    if draft_builder and any(has(given["bindings"].execution_agent, config) for has in checks):
+        draft_builder.guard()
+    send = partial(_counted, level.run, model, draft_builder, level.top is level)
     ours.get_response = lambda **request: level.request(partial(send, **request))
     return await theirs(*args, **kwargs | {"model": ours})
 
 
 async def _counted(
-    run: Run, model: Any, writing: Writing | None, is_main: bool, /, **request: Any
+    run: Run, model: Any, draft_builder: DraftBuilder | None, is_main: bool, /, **request: Any
 ) -> Any:
     sent = [request["system_instructions"], request["input"]]
     async with run.request([_name_of(model)], sent, is_main=is_main) as counted:
-        send = partial(streamed, model, writing, counted) if writing else model.get_response
+        send = (
+            partial(streamed, model, draft_builder, counted)
+            if draft_builder
+            else model.get_response
+        )
         response = await send(**request)
         counted.used(tokens_of(response.usage))
     return response

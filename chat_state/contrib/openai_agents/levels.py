@@ -14,13 +14,14 @@ from pydantic import TypeAdapter
 from pydantic_core import to_jsonable_python
 
 from chat_state.contrib.agents import (
-    Asked,
     Call,
     CannotReplay,
     Record,
+    RequestedCall,
     Result,
     Run,
     must_reach_the_turn,
+    tool_key,
 )
 from chat_state.contrib.openai_agents.dialect import Items
 
@@ -56,7 +57,7 @@ class Level:
         """
         self.error_for_the_turn: Exception | None = None
         """At the top: an error that a tool raised, and that the model must not be shown."""
-        self._count, self._calls, self._below = 0, dict[str, Asked](), dict[str, Level]()
+        self._count, self._calls, self._below = 0, dict[str, RequestedCall](), dict[str, Level]()
 
     def owns(self, config: RunConfig | None, usage: Usage) -> bool:
         return config is self._config if self.top is self else usage is self.usage
@@ -77,7 +78,7 @@ class Level:
     def key_of(self, call_id: str) -> str:
         if call_id not in self._calls:
             raise CannotReplay(_STREAMED)
-        return f"{self._prefix}tool {self._count} {call_id}"
+        return self._prefix + tool_key(self._count, call_id)
 
     def keys_of(self, calls: list[tuple[str, Call]]) -> list[str]:
         """Return the keys of calls at any level. Two levels may have given calls the same id."""
@@ -93,7 +94,7 @@ class Level:
         if (asked := self._calls.get(call_id)) and asked.call.arguments == call.arguments:
             yield self.key_of(call_id)
         for key, level in self._below.items():
-            if key.startswith(f"{self._prefix}tool {self._count} "):
+            if key.startswith(self._prefix + tool_key(self._count, "")):
                 yield from level._keys(call_id, call)
 
     async def note_results(self, items: list[Any]) -> None:

@@ -11,7 +11,7 @@ from agents.models._response_terminal import (
 from agents.models.fake_id import normalize_response_id
 from agents.usage import _response_usage_to_usage
 
-from chat_state.contrib.agents import CutShort, Request, Tokens, Writing
+from chat_state.contrib.agents import CutShort, DraftBuilder, Request, Tokens
 
 
 def tokens_of(usage: Usage) -> Tokens:
@@ -21,11 +21,11 @@ def tokens_of(usage: Usage) -> Tokens:
 
 
 async def streamed(
-    model: Any, writing: Writing, counted: Request, /, **request: Any
+    model: Any, draft_builder: DraftBuilder, counted: Request, /, **request: Any
 ) -> ModelResponse:
-    """Stream a request into ``writing``. The arguments and result are those of ``get_response``."""
+    """Stream a request into the draft. The arguments and result are those of ``get_response``."""
     schema, response, items = request["output_schema"], None, []
-    writing.begin()
+    draft_builder.begin()
     async with aclosing(model.stream_response(**request)) as events:
         async for event in events:
             if isinstance(delta := getattr(event, "delta", None), str):
@@ -33,11 +33,13 @@ async def streamed(
             if event.type == "response.output_text.delta" and (
                 not schema or schema.is_plain_text()
             ):
-                await writing.add(event.delta)
+                await draft_builder.add(event.delta)
             elif event.type == "response.reasoning_summary_text.delta":
-                await writing.think(event.delta, (event.output_index, event.summary_index))
+                await draft_builder.think(event.delta, (event.output_index, event.summary_index))
             elif event.type == "response.reasoning_text.delta":
-                await writing.think(event.delta, (event.output_index, "text", event.content_index))
+                await draft_builder.think(
+                    event.delta, (event.output_index, "text", event.content_index)
+                )
             elif event.type == "response.output_item.done":
                 items.append(event.item)
             elif event.type == "response.completed":

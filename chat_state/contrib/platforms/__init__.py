@@ -3,7 +3,7 @@
 A module for another platform needs only these names.
 """
 
-from chat_state.contrib.platforms.downloads import DOWNLOAD_CHUNK_SIZE, fetch
+from chat_state.contrib.platforms.downloads import DOWNLOAD_CHUNK_SIZE, fetch, retry_later
 from chat_state.contrib.platforms.edits import PlatformEdit
 from chat_state.contrib.platforms.payloads import (
     REDELIVERY_WINDOW,
@@ -50,6 +50,7 @@ __all__ = [
     "quoted",
     "redact",
     "reply_through",
+    "retry_later",
     "run_shielded",
     "store_key",
     "webhook",

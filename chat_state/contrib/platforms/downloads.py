@@ -46,9 +46,15 @@ def fetch(
     raise failure
 
 
+def retry_later(retry_after: object) -> RetryLater:
+    """Return the error for a 429. It waits 30 seconds if ``Retry-After`` is not whole seconds."""
+    seconds = str(retry_after)
+    return RetryLater(int(seconds) if seconds.isdecimal() else 30)
+
+
 def _as_ours(status: int, wait: str) -> ChatStateError:
     if status == 429:
-        return RetryLater(int(wait) if wait.isdecimal() else 30)
+        return retry_later(wait)
     if status >= 500:
         return PlatformUnavailable(f"The file's host answered with status {status}.")
     return ReplyRefused(f"The file is gone, or the bot may not read it: status {status}.")

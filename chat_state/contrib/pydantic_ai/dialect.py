@@ -7,7 +7,7 @@ from pydantic_ai import ModelMessage, ModelMessagesTypeAdapter
 from pydantic_ai.durable_exec import NON_RETRYABLE_ERRORS
 from pydantic_ai.exceptions import ContentFilterError, RunCancelled, ToolRetriesExceeded
 
-from chat_state.contrib.agents import Asked, Dialect, Result, call_of, file_name
+from chat_state.contrib.agents import Dialect, RequestedCall, Result, call_of, file_name
 
 _FILES = ("binary", "image-url", "audio-url", "video-url", "document-url", "uploaded-file")
 _RESULTS = ("tool-return", "retry-prompt")
@@ -44,7 +44,7 @@ class Messages(Dialect):
     def has_summary(self, message: Any) -> bool:
         return any(part["part_kind"] == "compaction" for part in message["parts"])
 
-    def said(self, role: str, content: Any) -> Any:
+    def message(self, role: str, content: Any) -> Any:
         kind, part_kind = ("request", "user-prompt") if role == "user" else ("response", "text")
         return {"kind": kind, "parts": [{"part_kind": part_kind, "content": content}]}
 
@@ -69,11 +69,15 @@ class Messages(Dialect):
         parts = []
         for part in message["parts"]:
             if part["part_kind"] in _RESULTS and part.get("tool_name"):
-                yield Result(part["tool_call_id"], self.named(part["content"]), fields_of(part))
+                yield Result(
+                    part["tool_call_id"], self.with_file_names(part["content"]), fields_of(part)
+                )
             elif part["part_kind"] == "file":
-                parts.append({"part_kind": "text", "content": self.named(part["content"])})
+                parts.append(
+                    {"part_kind": "text", "content": self.with_file_names(part["content"])}
+                )
             elif part["part_kind"] == "user-prompt":
-                parts.append(part | {"content": self.named(part["content"])})
+                parts.append(part | {"content": self.with_file_names(part["content"])})
             elif (
                 message["kind"] == "response" or part["part_kind"] in _CONVERSATION + _AVAILABILITY
             ):
@@ -81,14 +85,14 @@ class Messages(Dialect):
         if parts:
             yield {k: v for k, v in message.items() if k != "instructions"} | {"parts": parts}
 
-    def calls_in(self, message: Any) -> list[Asked]:
+    def calls_in(self, message: Any) -> list[RequestedCall]:
         return [
-            Asked(part["tool_call_id"], call_of(part["tool_name"], part["args"]), part)
+            RequestedCall(part["tool_call_id"], call_of(part["tool_name"], part["args"]), part)
             for part in message["parts"]
             if part["part_kind"] == "tool-call"
         ]
 
-    def answers(self, results: list[tuple[Asked, Result]]) -> list[Any]:
+    def result_messages(self, results: list[tuple[RequestedCall, Result]]) -> list[Any]:
         parts = [
             {"part_kind": "tool-return", "tool_name": asked.call.name, "tool_call_id": asked.id}
             | {"content": result.value, **result.fields}
@@ -96,14 +100,14 @@ class Messages(Dialect):
         ]
         return [{"kind": "request", "parts": parts}]
 
-    def named(self, content: Any) -> Any:
+    def with_file_names(self, content: Any) -> Any:
         if isinstance(content, list):
-            return [self.named(each) for each in content]
+            return [self.with_file_names(each) for each in content]
         if not isinstance(content, dict):
             return content
         if content.get("kind") in _FILES and content.keys() & {"media_type", "url", "file_id"}:
             return file_name(content.get("media_type") or "file", content.get("url"))
-        return {key: self.named(value) for key, value in content.items()}
+        return {key: self.with_file_names(value) for key, value in content.items()}
 
     def tool_record_of_0_2(self, stored: Any) -> dict[str, Any]:
         part, *extra = stored[0]["parts"]

@@ -32,14 +32,15 @@ from pydantic_ai.models.wrapper import WrapperModel
 
 from chat_state.contrib.agents import (
     CutShort,
+    DraftBuilder,
     Record,
     Request,
     Run,
     Tokens,
-    Writing,
     as_text,
     call_of,
     must_reach_the_turn,
+    tool_key,
 )
 from chat_state.contrib.pydantic_ai.dialect import dump, load
 from chat_state.contrib.pydantic_ai.guardrails import has_output_guardrails
@@ -70,15 +71,15 @@ class Requests(AbstractCapability[Any]):
         """The run's usage when the last step ended."""
 
     def key_of(self, call_id: str) -> str:
-        return f"tool {self.count} {call_id}"
+        return tool_key(self.count, call_id)
 
     def get_wrapper_model(self, model: Model) -> Model:
         return _Stepped(model, self)
 
     async def prepare_model_request(self, ctx: Any, request_context: Any) -> Any:
-        if self.run.writing and has_output_guardrails(ctx, self.output_type):
+        if self.run.draft_builder and has_output_guardrails(ctx, self.output_type):
             output_tools = request_context.model_request_parameters.output_tools
-            self.run.writing.guard({tool.name for tool in output_tools})
+            self.run.draft_builder.guard({tool.name for tool in output_tools})
         tools = request_context.model_request_parameters.function_tools
         self.run.approvals.offer({tool.name: tool.parameters_json_schema for tool in tools})
         # A compaction asks this model, and not its wrapper.
@@ -175,8 +176,10 @@ class _Stepped(WrapperModel):
         arguments = messages, self._with_no_retries(model_settings), model_request_parameters
 
         async def send(request: Request) -> ModelResponse:
-            if (writing := self._run.writing) and model_request_parameters.allow_text_output:
-                return await self._streamed(request, writing, *arguments)
+            if (
+                draft_builder := self._run.draft_builder
+            ) and model_request_parameters.allow_text_output:
+                return await self._streamed(request, draft_builder, *arguments)
             return await self.wrapped.request(*arguments)
 
         response = await self._requests.once(self._next_key(), self.wrapped, messages, send)
@@ -184,18 +187,23 @@ class _Stepped(WrapperModel):
         return response
 
     async def _streamed(
-        self, request: Request, writing: Writing, messages: Any, settings: Any, parameters: Any
+        self,
+        request: Request,
+        draft_builder: DraftBuilder,
+        messages: Any,
+        settings: Any,
+        parameters: Any,
     ) -> ModelResponse:
-        """Stream one request into ``writing``. The run around it is the same as in ``run``."""
-        writing.begin()
+        """Stream one request into the draft. The run around it is the same as in ``run``."""
+        draft_builder.begin()
         async with open_request_stream(self.wrapped, messages, settings, parameters) as stream:
             try:
                 async for event in stream:
                     is_json = parameters.output_mode in ("native", "prompted")
                     if (words := _words_in(event)) and not is_json:
-                        await writing.add(words)
+                        await draft_builder.add(words)
                     elif thought := _thought_in(event):
-                        await writing.think(*thought)
+                        await draft_builder.think(*thought)
             finally:
                 _hear(request, stream.get())
         return _whole(stream)

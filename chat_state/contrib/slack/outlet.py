@@ -10,7 +10,7 @@ from urllib.parse import urlsplit
 from django.utils.translation import gettext as _
 
 from chat_state import Channel, File, Outlet, Part
-from chat_state.contrib.platforms import Button, CallKind, fetch
+from chat_state.contrib.platforms import Button, CallKind, fetch, retry_later
 from chat_state.contrib.slack import blocks, deleted_threads
 from chat_state.contrib.slack.address import Address
 from chat_state.exceptions import (
@@ -18,7 +18,6 @@ from chat_state.exceptions import (
     InvalidValue,
     PlatformUnavailable,
     ReplyRefused,
-    RetryLater,
     StoreUnavailable,
 )
 
@@ -27,8 +26,6 @@ _TRANSIENT_ERRORS = (
     *("org_login_required", "team_added_to_org", "token_expired", "update_failed"),
     *("external_channel_migrating", "migration_in_progress", "enterprise_is_migrating"),
 )
-# For a 429 that names no time. Slack counts its limits by the minute.
-_DEFAULT_WAIT = 30
 # By how much our clock may be ahead of Slack's.
 _CLOCK_SLACK = 30
 _CURSOR_TTL = 3600
@@ -160,8 +157,7 @@ def to_chat_state_error(error: Exception) -> ChatStateError:
         return PlatformUnavailable(f"Slack did not answer: {type(error).__name__}.")
     status, code = response.status_code, str(response.get("error"))
     if status == 429 or code in ("ratelimited", "rate_limited"):
-        wait = str(response.headers.get("Retry-After"))
-        return RetryLater(int(wait) if wait.isdecimal() else _DEFAULT_WAIT)
+        return retry_later(response.headers.get("Retry-After"))
     if not re.fullmatch("[a-z_]+", code):
         return PlatformUnavailable(f"Slack answered with status {status}.")
     if status >= 500 or code in _TRANSIENT_ERRORS:

@@ -18,7 +18,7 @@ from chat_state.contrib.web.view import (
 )
 from chat_state.runtime import events
 from chat_state.runtime.chats import SPOKEN_ROLES
-from chat_state.runtime.effects.entries import IS_STOPPED, SHOWN
+from chat_state.runtime.effects.entries import IS_STOPPED, REPLY_VIEW
 from chat_state.runtime.engine import transitions
 from chat_state.runtime.events.click import decision_id
 from chat_state.runtime.events.message import MESSAGE, files_in, original_id
@@ -184,7 +184,7 @@ def _item(stored: Entry, under_way: set[str]) -> UserMessage | BotMessage | None
     reply = BotMessage(
         id_, Draft(entry.text), turn, question=question, entry_id=entry.id, score=entry.score
     )
-    if shown := data.get(SHOWN):
+    if shown := data.get(REPLY_VIEW):
         return reply._replace(
             id=shown["id"],
             draft=Draft.read(shown | {"text": entry.text}),

@@ -15,7 +15,7 @@ from chat_state.stores.codec import dump, encode, load_json, readable
 from chat_state.stores.ids import digest, is_entry_id
 from chat_state.stores.records import Conversation, Entry, EntryQuery
 
-SHOWN = "chat_state_reply"
+REPLY_VIEW = "chat_state_reply"
 """The key in an entry's data for the details of how a page shows the reply."""
 AGENT_NOTE = "agent_run"
 """The key in an entry's data for an agent's note about its run."""
@@ -95,11 +95,11 @@ class Entries(Effect[Entry]):
         """
         unposted = self._unposted
         if shown and shown.get("author"):
-            self.append(text, "operator", {SHOWN: shown})
+            self.append(text, "operator", {REPLY_VIEW: shown})
         elif not (unposted and unposted.text in (text, asked)):
-            self.append(text, "assistant", shown and {SHOWN: shown})
+            self.append(text, "assistant", shown and {REPLY_VIEW: shown})
         elif shown:
-            self._add_data(unposted, {SHOWN: shown})
+            self._add_data(unposted, {REPLY_VIEW: shown})
         self._unposted = None
 
     def message_entry(self, payload: Payload) -> Entry | None:
@@ -313,6 +313,6 @@ def _note_of(entry: Entry) -> dict[str, Any]:
 def _content(entry: Entry) -> tuple[str, str, str]:
     """Return an entry's role, text and data as the handler gave them, without what a reply adds."""
     data = load_json(entry.data) if entry.data else None
-    if isinstance(data, dict) and SHOWN in data:
-        data = {key: value for key, value in data.items() if key != SHOWN} or None
+    if isinstance(data, dict) and REPLY_VIEW in data:
+        data = {key: value for key, value in data.items() if key != REPLY_VIEW} or None
     return entry.role, readable(entry.text), dump(data)

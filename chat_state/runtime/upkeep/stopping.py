@@ -8,7 +8,7 @@ from chat_state.exceptions import LeaseLost
 from chat_state.process.waiting import sleep
 from chat_state.runtime import events
 from chat_state.runtime.effects.base import Context
-from chat_state.runtime.effects.entries import IS_STOPPED, SHOWN, Entries
+from chat_state.runtime.effects.entries import IS_STOPPED, REPLY_VIEW, Entries
 from chat_state.runtime.effects.lease import Lease, tell_holder
 from chat_state.runtime.effects.log import StepLog
 from chat_state.runtime.engine import dependents, transitions
@@ -82,7 +82,7 @@ def _keep(setup: Setup, turn: Turn, *, is_last_try: bool) -> bool:
     stored = chunks.StoredDraft(turn.id, turn.attempt).read_on(setup.turns.chunks(turn.id))
     newest = entries.newest_first(50, across_conversations=False, everyone=False)
     own = [public(e) for e in takewhile(lambda e: e.created_at >= turn.arrival, newest)]
-    data = [entry.data.get(SHOWN) for entry in own if isinstance(entry.data, dict)]
+    data = [entry.data.get(REPLY_VIEW) for entry in own if isinstance(entry.data, dict)]
     whole = {each["id"] for each in data if each}
     if stored.drafts.keys() - whole - {*stored.stopped} and not is_last_try:
         return False
@@ -90,7 +90,7 @@ def _keep(setup: Setup, turn: Turn, *, is_last_try: bool) -> bool:
     cut = {name: each for name, each in drafts.items() if name not in whole and each.says_something}
     for name, draft in cut.items():
         shown = chunks.shown(name, draft, **{IS_STOPPED: True})
-        entries.append_lasting(name, "assistant", {SHOWN: shown}, draft.text)
+        entries.append_lasting(name, "assistant", {REPLY_VIEW: shown}, draft.text)
     if not (cut or whole):
         entries.mark_stopped()
     return True

@@ -15,22 +15,22 @@ from chat_state.stores.sequences import Bounds, Pushed, SequenceKind
 
 
 class _Postgres(Table):
-    def named(self, key: str, *kind: str) -> dict[str, Any]:
+    def key_params(self, key: str, *kind: str) -> dict[str, Any]:
         return {"id": self.id_of(*kind, key), "prefix": self.escaped_prefix, "key": escape(key)}
 
 
 class Locks(_Postgres, keyed.Locks):
     def acquire(self, key: str, owner: str, ttl: float) -> bool:
         holder = {"owner": escape(owner), "owner_ref": digest(owner), "ttl": ttl}
-        return self.modify(sql.ACQUIRE, self.named(key) | holder)
+        return self.modify(sql.ACQUIRE, self.key_params(key) | holder)
 
 
 class Values(_Postgres, keyed.Values):
     def set(self, key: str, value: str, ttl: float | None) -> None:
-        self.modify(sql.SET, self.named(key) | {"value": value, "ttl": ttl})
+        self.modify(sql.SET, self.key_params(key) | {"value": value, "ttl": ttl})
 
     def add(self, key: str, value: str, ttl: float | None) -> bool:
-        return self.modify(sql.SET_IF_ABSENT, self.named(key) | {"value": value, "ttl": ttl})
+        return self.modify(sql.SET_IF_ABSENT, self.key_params(key) | {"value": value, "ttl": ttl})
 
     def consume(self, key: str) -> Any:
         return self.scalar(sql.CONSUME, {"id": self.id_of(key)}, writes=True)
@@ -41,7 +41,7 @@ class Sequences(_Postgres, sequences.Sequences):
         cap, evict, ttl = bounds
         limit = cap if cap and not evict else MAX_COUNT
         params = {"kind": kind, "value": value, "cap": cap, "limit": limit, "ttl": ttl}
-        if length := self.scalar(sql.PUSH, self.named(key, kind) | params, writes=True):
+        if length := self.scalar(sql.PUSH, self.key_params(key, kind) | params, writes=True):
             return True, length
         return super().push(kind, key, value, bounds)
 

@@ -6,7 +6,7 @@ from dataclasses import replace
 from typing import Any
 
 from chat_state import Card, Reasoning, Source, ToolCall
-from chat_state.contrib.agents.dialect import Asked, Result, as_text
+from chat_state.contrib.agents.dialect import RequestedCall, Result, as_text
 from chat_state.exceptions import InvalidValue
 from chat_state.runtime.events.fields import check_text
 from chat_state.runtime.parts import ReplyPart
@@ -16,7 +16,7 @@ from chat_state.runtime.replies.part_list import PartList
 Changed = Callable[[], Awaitable[None]]
 
 
-class Writing:
+class DraftBuilder:
     """Builds the draft of a streamed run from its responses, calls and results.
 
     A response with calls stays in the draft. Any other is replaced by the next response.
@@ -108,7 +108,7 @@ class Writing:
         self._sources = {n: each for n, each in self._sources.items() if n in kept}
         self._sources[number] = sources
 
-    async def keep_response(self, number: int, words: str, calls: dict[str, Asked]) -> None:
+    async def keep_response(self, number: int, words: str, calls: dict[str, RequestedCall]) -> None:
         """Keep a response that has calls in the draft. ``calls`` are those to show, by id."""
         self._kept = self._kept | {number: "" if self._is_guarded else words}
         self._last, self._last_thoughts = [], set()
