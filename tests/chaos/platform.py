@@ -41,9 +41,9 @@ class Platform:
         self.ready.extend(script[0] for script in scripts)
 
     def retry_put_off(self):
-        """Whether any step is still put off."""
+        """Whether any step is still put off. Due ones go last, so as not to fill the workers."""
         while self._put_off and self._put_off[0][0] < monotonic():
-            self.ready.appendleft(self._put_off.popleft()[1])
+            self.ready.append(self._put_off.popleft()[1])
         return bool(self._put_off)
 
     def take(self):
