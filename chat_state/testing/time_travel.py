@@ -1,27 +1,40 @@
 """Lets a test skip the wait for a retry, a burst, a timer or a timeout."""
 
-import math
+from collections.abc import Iterator
 from typing import Any
 
-from chat_state import Channel
+from chat_state import Channel, signals
 from chat_state.process.testing import sharing_context_with_turns
-from chat_state.process.waiting import run_on_loop
+from chat_state.process.waiting import run_on_loop, sleep_unless_cancelled
 from chat_state.runtime.engine import recovery, transitions
 from chat_state.runtime.engine.dependents import dependents_of
 from chat_state.runtime.engine.isolation import may_start
 from chat_state.runtime.policy.modes import due_at
 from chat_state.runtime.setup import Setup
 from chat_state.stores import arguments
-from chat_state.stores.records import AWAITS_SUBSCRIPTION, Change, Conversation, Snapshot
+from chat_state.stores.records import AWAITS_SUBSCRIPTION, Change, Conversation, Snapshot, Turn
 
 
 def advance(channel: Channel[Any], seconds: arguments.Duration) -> int:
     """Run, with no sleep and in order, the turns that would fall due in that time. Counts them.
 
     Calls add up. No clock is changed: the waiting turns and timers are made older. The turns see
-    the test's context, so an override such as ``agent.override`` holds for them.
+    the test's context, so an override such as ``agent.override`` holds for them. If a background
+    worker gets to one of them first, this waits for it.
     """
-    return _advance(channel.setup, seconds)
+    left = arguments.seconds(seconds, "seconds", allow_zero=True)
+    started: list[str] = []
+
+    def count(turn_id: str, **details: object) -> None:
+        started.append(turn_id)
+
+    signals.turn_started.connect(count, sender=channel)
+    try:
+        with sharing_context_with_turns():
+            _pass_time(channel.setup, left)
+    finally:
+        signals.turn_started.disconnect(count, sender=channel)
+    return len(started)
 
 
 async def aadvance(channel: Channel[Any], seconds: arguments.Duration) -> int:
@@ -29,22 +42,40 @@ async def aadvance(channel: Channel[Any], seconds: arguments.Duration) -> int:
     return await run_on_loop(advance, channel, seconds)
 
 
-def _advance(setup: Setup, seconds: arguments.Duration) -> int:
-    left = arguments.seconds(seconds, "seconds", allow_zero=True)
-    with sharing_context_with_turns():
-        count = recovery.resume(setup)
-        while left > 0:
-            left -= _skip_to_next_turn(setup, left)
-            count += recovery.resume(setup)
-    return count
+def _pass_time(setup: Setup, left: float) -> None:
+    earlier_owners = {turn.owner for turn, _ in _next_turns(setup) if turn.status == "running"}
+    while True:
+        recovery.resume(setup)
+        # Where no turn can run, as inside a transaction, one that is due must not stop the time.
+        waits = [
+            0 if turn.status == "running" else wait
+            for turn, wait in (_next_turns(setup) if may_start() else ())
+            if turn.status != "running" or turn.owner not in earlier_owners
+        ]
+        if 0 in waits:
+            sleep_unless_cancelled(0.001)
+        elif left > 0:
+            _skip(setup, step := min([left, *waits]))
+            left -= step
+        else:
+            return
 
 
-def _skip_to_next_turn(setup: Setup, at_most: float) -> float:
-    turns = setup.turns
-    conversations = turns.due([setup.scope], within=2 * arguments.MAX_SECONDS)
-    # Where no turn can run, as inside a transaction, one that is due must not keep time standing.
-    waits = [_wait_of(setup, each) for each in conversations] if may_start() else []
-    step, failed = min([at_most, *waits]), list(turns.failed(setup.scope))
+def _unfinished_conversations(setup: Setup) -> list[Conversation]:
+    return setup.turns.due([setup.scope], within=2 * arguments.MAX_SECONDS)
+
+
+def _next_turns(setup: Setup) -> Iterator[tuple[Turn, float]]:
+    """Each conversation's next turn, with the seconds until it is due."""
+    for snapshot in map(setup.turns.load, _unfinished_conversations(setup)):
+        if turn := setup.rules.mode.upcoming(snapshot):
+            yield turn, max(due_at(turn, snapshot.clock) - snapshot.clock, 0)
+
+
+def _skip(setup: Setup, step: float) -> None:
+    """Make the channel's waiting turns and timers older by ``step`` seconds."""
+    turns, conversations = setup.turns, _unfinished_conversations(setup)
+    failed = list(turns.failed(setup.scope))
 
     def skip(snapshot: Snapshot) -> tuple[None, Change]:
         queue = turns.unfinished(conversation := snapshot.conversation)
@@ -56,12 +87,3 @@ def _skip_to_next_turn(setup: Setup, at_most: float) -> float:
 
     for conversation in {*conversations, *(turn.conversation for turn in failed if turn.backups)}:
         turns.transact(conversation, skip)
-    return step
-
-
-def _wait_of(setup: Setup, conversation: Conversation) -> float:
-    snapshot = setup.turns.load(conversation)
-    turn = setup.rules.mode.upcoming(snapshot)
-    if turn is None or turn.status == "running":
-        return math.inf
-    return max(due_at(turn, snapshot.clock) - snapshot.clock, 0)

@@ -5,6 +5,7 @@ import gc
 import os
 import signal
 import threading
+import time
 from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing, contextmanager, suppress
@@ -470,8 +471,17 @@ def test_a_loop_that_asyncio_run_closes_first_makes_its_writes(store, batches):
 
 
 @pytest.mark.backends("postgres", "mariadb")
-def test_many_loops_at_once_share_a_few_connections(store, proxy):
+def test_many_loops_at_once_share_a_few_connections(store, proxy, monkeypatch):
     barrier, proxy.delay.value = threading.Barrier(24), 0.002
+    give_back = side_connections.give_back
+
+    def give_back_late(*args):
+        time.sleep(0.02)  # As when the thread is switched out here.
+        give_back(*args)
+
+    monkeypatch.setattr(side_connections, "give_back", give_back_late)
+    # All that were ever opened are counted, so none may close for being idle.
+    monkeypatch.setattr(f"{type(side_connections).__module__}.IDLE_LIFE", 600)
 
     def work(name):
         barrier.wait()

@@ -1,9 +1,12 @@
+import threading
+from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
 import pytest
 
 from chat_state import Retry
 from chat_state.exceptions import InvalidValue
+from chat_state.runtime.engine import recovery
 from chat_state.testing import aadvance, advance
 from chat_state.testing.helpers import outlast
 from tests.support.events import mention
@@ -64,6 +67,33 @@ def test_a_timer_fires_once_never_early_and_is_in_nobodys_way(make, ran, mode):
         0,
     )
     assert list(bot.store.storage.turns.busy(bot.scope)) == []
+
+
+@MEMORY
+def test_advance_waits_for_a_worker_that_gets_to_a_turn_first(make_channel, ran, gate, monkeypatch):
+    bot, resume, began = make_channel(concurrency="serial"), recovery.resume, threading.Event()
+    bot.on_message(lambda thread, message: ring()(thread))
+
+    @bot.on_timer("ring")
+    def slowly(thread, timer):
+        began.set()
+        gate.wait()
+        ran.append(timer.data)
+
+    def resume_after_a_worker(setup):
+        if setup.turns.due([setup.scope]):
+            pool.submit(resume, setup)
+            assert began.wait(60)
+        elif began.is_set():
+            gate.open()
+        return resume(setup)
+
+    bot.dispatch(mention())
+    monkeypatch.setattr(recovery, "resume", resume_after_a_worker)
+    with ThreadPoolExecutor(1) as pool:
+        count, seen = advance(bot, 1000), [*ran]
+        gate.open()
+    assert (count, seen) == (1, ["rang"])
 
 
 def test_it_is_a_turn_of_the_same_conversation_and_user(make, ran):

@@ -101,12 +101,13 @@ class Pipeline:
             return self._off_loop(self._send_blocking, queries)
         try:
             answers = self._send_on(side, queries)
+            # Before the release, or the next loop would find none idle and open another.
+            side_connections.give_back(self._alias, side)
         except Exception:
             self._off_loop(side_connections.close_idle, self._alias)  # They may be broken too.
             raise
         finally:
             lent.release(loop)
-        side_connections.give_back(self._alias, side)
         return answers
 
     def _send_on(self, side: BaseDatabaseWrapper, queries: list[Query]) -> list[Rows | None]:

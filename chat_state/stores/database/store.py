@@ -91,7 +91,8 @@ class DatabaseStore(StateStore):
                 raise ImproperlyConfigured(_TENANT_APP)
             database = Database(alias, self._database.timeout, self._database.prepare)
             database.load_pipeline()
-            self._by_alias[alias] = _Tables.for_alias(alias, database, self.key_prefix)
+            # Threads that begin together must share one, or each would have its own connections.
+            self._by_alias.setdefault(alias, _Tables.for_alias(alias, database, self.key_prefix))
         return self._by_alias[alias]
 
     @property
