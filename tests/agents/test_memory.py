@@ -3,6 +3,7 @@
 import asyncio
 import threading
 from concurrent.futures import wait
+from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
@@ -54,6 +55,19 @@ def test_a_call_that_completed_is_remembered_and_one_that_was_cut_short_is_unkno
     assert "19.90" in looked and shop.ran.count("look_up 1") == 1
     assert "outcome is unknown" in booked
     assert lines(model.requests[-1])[-1] == "user: Did it work?"
+
+
+def test_a_quote_reaches_the_model_also_in_a_retry_and_is_stored_no_longer_than_its_turn(
+    shop, model, raw
+):
+    bot, quote = shop.deploy(), mention("Wo ist es?", actor="U2")
+    model.script += [529, says("Where is it?")]
+    bot.dispatch(replace(mention("In English"), quote=quote))
+    assert "Wo ist es?" in raw()
+    advance(bot, 1000)
+    assert texts(shop.posted) == ["Where is it?"]
+    assert "Wo ist es?" in lines(model.requests[-1])[-1]
+    assert "In English" in raw() and "Wo ist es?" not in raw()
 
 
 def test_a_sibling_of_a_call_that_raises_is_not_repeated(shop, model):

@@ -247,12 +247,6 @@ LINK = {"type": "text_link", "offset": 2, "length": 2, "url": "https://a.test/"}
 @pytest.mark.parametrize(
     ("text", "fields", "seen"),
     [
-        ("In English", {"reply_to_message": MEMBER}, "In English\n> Wo ist\n> es?"),
-        ("Why?", {"reply_to_message": MEMBER, "quote": {"text": "ist"}}, "Why?\n> ist"),
-        ("ok", {"reply_to_message": MEMBER | {"sender_business_bot": FROM_BOT["from"]}}, "ok"),
-        ("hm", {"external_reply": "x"}, "hm"),
-        ("yes", {"reply_to_message": FROM_BOT | {"text": "Refund?"}}, "yes"),
-        ("hi", {"reply_to_message": MEMBER | {"forum_topic_created": {"name": "t"}}}, "hi"),
         ("\U0001f600it!", {"entities": [LINK]}, "\U0001f600it (https://a.test/)!"),
         (None, {"location": {"latitude": 1.5, "longitude": 2}}, "[location: 1.5, 2]"),
         (None, {"contact": {"first_name": "Bo", "phone_number": "+1"}}, "[contact: Bo, +1]"),
@@ -263,10 +257,27 @@ def test_the_text_has_what_people_see(text, fields, seen):
     assert message(telegram_update(text, **fields)).text == seen
 
 
-def test_the_photo_that_is_replied_to_is_among_the_files():
+@pytest.mark.parametrize(
+    ("fields", "quoted"),
+    [
+        ({"reply_to_message": MEMBER}, ("3", "9", "Wo ist\nes?")),
+        ({"reply_to_message": MEMBER, "quote": {"text": "ist"}}, ("3", "9", "ist")),
+        ({"external_reply": {}, "quote": {"text": "far"}}, ("unknown", None, "far")),
+        ({"reply_to_message": MEMBER | {"sender_business_bot": FROM_BOT["from"]}}, None),
+        ({"external_reply": "x"}, None),
+        ({"reply_to_message": FROM_BOT | {"text": "Refund?"}}, None),
+        ({"reply_to_message": MEMBER | {"forum_topic_created": {"name": "t"}}}, None),
+    ],
+)
+def test_what_is_replied_to_is_the_quote(fields, quoted):
+    quote = (reply := message(telegram_update("Why?", **fields))).quote
+    assert (reply.text, quote and (quote.id, quote.actor, quote.text)) == ("Why?", quoted)
+
+
+def test_the_photo_that_is_replied_to_is_among_the_quotes_files():
     replied = MEMBER | {"text": None, "photo": [{"file_id": "F1"}]}
-    [file] = message(telegram_update("What is it?", reply_to_message=replied)).files
-    assert file.reference == "F1"
+    reply = message(telegram_update("What is it?", reply_to_message=replied))
+    assert (reply.files, [file.reference for file in reply.quote.files]) == ((), ["F1"])
 
 
 def test_a_server_of_ones_own_gives_files_from_its_folder(api, tmp_path):

@@ -12,7 +12,7 @@ from chat_state import Action, File, Message, Notice, Thread, Timer, TranscriptE
 from chat_state.contrib.agents import files, notes
 from chat_state.contrib.agents.approvals import UNKNOWN, Approvals, NeedsApproval, question
 from chat_state.contrib.agents.client_tools import ClientTools
-from chat_state.contrib.agents.dialect import DENIED, Dialect, Result, as_text, encodable
+from chat_state.contrib.agents.dialect import DENIED, Dialect, Result, as_text, clip, encodable
 from chat_state.contrib.agents.draft_builder import DraftBuilder
 from chat_state.contrib.agents.errors import CannotReplay, must_reach_the_turn
 from chat_state.contrib.agents.history import History, Window
@@ -45,6 +45,7 @@ _GO_ON = "Go on."
 _BEGINNING = "[The conversation so far, or its last part.]"
 """Some APIs refuse a history that starts with the model's own words."""
 _NOTICE = "[A notice from the site, not from the user] {}: {}"
+_QUOTE = "[The user was replying to this message] {}"
 _NOT_KEPT = "This call ran, but its result could not be kept."
 
 
@@ -245,8 +246,11 @@ class Run:
         event = self._event
         return [*event.earlier, event] if isinstance(event, Message) else []
 
+    def _quotes(self) -> list[Message]:
+        return [message.quote for message in self._own_messages() if message.quote]
+
     def _sent_files(self) -> list[File]:
-        return [file for message in self._own_messages() for file in message.files]
+        return [file for each in (*self._own_messages(), *self._quotes()) for file in each.files]
 
     async def _messages(self) -> list[Any]:
         say, prompt = self._dialect.message, self._options.prompt
@@ -270,6 +274,8 @@ class Run:
         messages += (
             say("user", text) for text in words[: max(0, len(words) - history.own_messages)]
         )
+        quoted = (clip(each.text, self._window.size // 4) for each in self._quotes() if each.text)
+        messages += (say("user", _QUOTE.format(text)) for text in quoted)
         if self._own_files:
             is_plain = self._window.is_plain
             messages.append(

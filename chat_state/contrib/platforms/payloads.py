@@ -51,11 +51,6 @@ def store_key(purpose: str, *names: str) -> str:
     return f"chat_state:{purpose}:{digest(*names)}"
 
 
-def quoted(text: str) -> str:
-    """Return the text as a Markdown quote, with "> " before each line."""
-    return "> " + text.replace("\n", "\n> ")
-
-
 def plain_response(text: str, status: int) -> HttpResponse:
     """Return an HTTP response in plain UTF-8 text."""
     return HttpResponse(text, status=status, content_type="text/plain; charset=utf-8")

@@ -5,7 +5,7 @@ from typing import Any
 from xml.sax.saxutils import unescape
 
 from chat_state import File
-from chat_state.contrib.platforms import parse, quoted, without
+from chat_state.contrib.platforms import parse, without
 from chat_state.contrib.slack import shapes
 
 # With this link, anyone can open the file.
@@ -18,7 +18,7 @@ def text_of(post: shapes.Post) -> str:
     lines = [unescape(post.text or ""), *_table_rows([post.blocks, own])]
     for shared in filter(_is_message, post.attachments):
         text = unescape(shared["text"]) if isinstance(shared.get("text"), str) else ""
-        lines += map(quoted, filter(None, [text, *_table_rows(shared)]))
+        lines += map(_quoted, filter(None, [text, *_table_rows(shared)]))
     return "\n".join(filter(None, lines))
 
 
@@ -46,6 +46,10 @@ def files_of(data: dict[str, Any]) -> tuple[File, ...]:
         )
         for file in data["files"]
     )
+
+
+def _quoted(text: str) -> str:
+    return "> " + text.replace("\n", "\n> ")
 
 
 def _is_message(attachment: dict[str, Any]) -> bool:

@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from chat_state.contrib.platforms import quoted, redact
 from chat_state.contrib.telegram import shapes
 
 # By attachment: the fields that people read in it, at any depth.
@@ -17,13 +16,11 @@ _SHOWN = {
 }
 
 
-def text_of(post: shapes.Post, fields: Mapping[str, Any], replied: shapes.Replied | None) -> str:
-    """Return a post's words, any attachment that is no file, and a quote of what it replies to."""
+def text_of(post: shapes.Post, fields: Mapping[str, Any]) -> str:
+    """Return a post's words, and any attachment that is no file."""
     kind = next((name for name in _SHOWN if name in fields), None)
     shown = kind and f"[{kind}: {', '.join(_values(fields[kind], _SHOWN[kind]))}]"
-    whole = (replied.text or replied.caption) if replied else None
-    quote = post.quote.text if post.quote else whole
-    return "\n".join(filter(None, [_with_links(post), shown, quote and quoted(redact(quote))]))
+    return "\n".join(filter(None, [_with_links(post), shown]))
 
 
 def _with_links(post: shapes.Post) -> str:

@@ -5,7 +5,14 @@ from mimetypes import guess_extension
 from typing import Any
 
 from chat_state import Click, File, Message
-from chat_state.contrib.platforms import REDELIVERY_WINDOW, PlatformEdit, is_token, parse, without
+from chat_state.contrib.platforms import (
+    REDELIVERY_WINDOW,
+    PlatformEdit,
+    is_token,
+    parse,
+    redact,
+    without,
+)
 from chat_state.contrib.telegram import contents, shapes
 from chat_state.contrib.telegram.address import Address, bot_name
 from chat_state.exceptions import InvalidValue
@@ -66,14 +73,11 @@ def message(update: Mapping[str, Any], *, bot_username: str) -> Message | None:
     replied = _replied_to(post)
     author = (replied.sender_business_bot or replied.sender) if replied else None
     is_to_bot = bool(author and bot_name(author.username) == bot)
-    # The bot's own words are in its history already.
-    earlier = context["reply_to_message"] if replied and not is_to_bot else {}
-    elsewhere = context["external_reply"] if isinstance(context.get("external_reply"), dict) else {}
     return Message(
         # A video that Telegram is still processing has no id yet.
         id=str(post.message_id or f"update:{parsed.update_id}"),
         conversation=address.key(bot),
-        text=contents.text_of(post, attachments, replied if earlier else None),
+        text=contents.text_of(post, attachments),
         actor=_actor(post),
         platform="telegram",
         is_mention=is_for_bot or is_to_bot or _mentions_bot(bot, post, text),
@@ -81,7 +85,9 @@ def message(update: Mapping[str, Any], *, bot_username: str) -> Message | None:
         data=address._asdict()
         | {"message_id": post.message_id, "attachments": attachments}
         | context,
-        files=_files(attachments) + _files(earlier or elsewhere),
+        files=_files(attachments),
+        # The bot's own words are in its history already.
+        quote=_quote(post, None if is_to_bot else replied, context, address.key(bot)),
         dedup_ttl=REDELIVERY_WINDOW,
     )
 
@@ -137,6 +143,26 @@ def move(update: Mapping[str, Any]) -> tuple[int, int] | None:
     if post is None or not (post.migrate_from_chat_id or post.migrate_to_chat_id):
         return None
     return post.migrate_from_chat_id or post.chat.id, post.migrate_to_chat_id or post.chat.id
+
+
+def _quote(
+    post: shapes.Post, replied: shapes.Replied | None, context: Mapping[str, Any], key: str
+) -> Message | None:
+    """Return what a post replies to: the words that its author picked out, or else all of them."""
+    whole = replied and (replied.text or replied.caption)
+    text = post.quote.text if post.quote else whole
+    fields = context["reply_to_message"] if replied else context.get("external_reply")
+    fields = fields if isinstance(fields, dict) else {}
+    if not ((files := _files(fields)) or text):
+        return None
+    return Message(
+        id=str(fields.get("message_id") or "unknown"),
+        conversation=key,
+        text=redact(text or ""),
+        actor=str(replied.sender.id) if replied and replied.sender else None,
+        platform="telegram",
+        files=files,
+    )
 
 
 def _files(attachments: Mapping[str, Any]) -> tuple[File, ...]:

@@ -51,9 +51,13 @@ def clean(event: Any) -> None:
 
 def check_size(event: Any) -> None:
     """Refuse, before any copy is made of it, an event that could not be stored or handled."""
-    parts = [event.data, getattr(event, "context", None), getattr(event, "text", None) or None]
-    parts += [vars(file) for file in getattr(event, "files", ())]
-    if sum(len(encode(part).encode()) for part in parts if part is not None) > MAX_BYTES:
+    if sum(len(encode(part).encode()) for part in _parts(event) if part is not None) > MAX_BYTES:
         raise InvalidValue(
             "An event's text, data, context and files may take at most 8 MiB together as JSON."
         )
+
+
+def _parts(event: Any) -> list[object]:
+    parts = [event.data, getattr(event, "context", None), getattr(event, "text", None) or None]
+    parts += [vars(file) for file in getattr(event, "files", ())]
+    return parts + _parts(quote) if (quote := getattr(event, "quote", None)) else parts

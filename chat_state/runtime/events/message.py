@@ -56,6 +56,8 @@ class Message:
     earlier: tuple["Message", ...] = ()
     """The other messages of its burst, and those of a turn that it interrupted, oldest first."""
     files: tuple[File, ...] = ()
+    quote: "Message | None" = None
+    """The message that it replies to. It may be another person's, so no transcript keeps it."""
     replaces: tuple[str, ...] = ()
     """The ids of turns and of entries that leave the transcript when it starts. Tool calls stay."""
 
@@ -66,6 +68,8 @@ class Message:
             raise InvalidValue("Message.earlier must be a tuple of messages.")
         if not (isinstance(files, list | tuple) and _are_all(files, File)):
             raise InvalidValue("Message.files must be a tuple of File.")
+        if not isinstance(self.quote, Message | None):
+            raise InvalidValue("Message.quote must be a Message, or None.")
         vars(self).update(
             text=check_text(self.text),
             is_mention=bool(self.is_mention),
@@ -199,10 +203,13 @@ def _fields(message: Message) -> dict[str, Any]:
         fields["earlier"] = [*map(_fields, earlier)]
     if files := fields.pop("files"):
         fields["files"] = [*map(vars, files)]
+    if quote := fields.pop("quote"):
+        fields["quote"] = _fields(quote)
     return fields
 
 
 def _read(stored: dict[str, Any]) -> Message:
     earlier = tuple(map(_read, stored.get("earlier", ())))
     files = [build(File, file) for file in stored.get("files", ())]
-    return build(Message, stored | {"earlier": earlier, "files": files})
+    quote = _read(stored["quote"]) if "quote" in stored else None
+    return build(Message, stored | {"earlier": earlier, "files": files, "quote": quote})

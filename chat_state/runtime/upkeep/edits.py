@@ -23,7 +23,7 @@ from chat_state.stores.records import Change, Conversation, Entry, Scope, Snapsh
 _EARLY_BY = 600.0
 _MOST_EARLY = 20
 LAST_EDIT_TTL = 600.0
-_BLANK = {"text": "", "data": None, "files": ()}
+_BLANK = {"text": "", "data": None, "files": (), "quote": None}
 
 
 class MessageEdit:
