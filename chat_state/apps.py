@@ -1,9 +1,11 @@
 from importlib import import_module
 
 from django.apps import AppConfig
+from django.conf import settings
 from django.core import checks
 from django.core.signals import request_finished, request_started
 from django.db.models.signals import post_migrate
+from django.urls import get_resolver
 from django.utils.module_loading import autodiscover_modules
 from django.utils.translation import gettext_lazy as _
 
@@ -11,8 +13,10 @@ from chat_state.checks import check_settings, check_stores, check_stores_for_dep
 from chat_state.internals import before_threads_end
 from chat_state.process import connection_lookup, short_calls
 from chat_state.runtime.engine.shutdown import shutdown
+from chat_state.runtime.outlet import Outlets
 from chat_state.runtime.upkeep.conversion import convert_all
 from chat_state.runtime.upkeep.watcher import watcher
+from chat_state.stores.records import WEB
 
 
 class ChatStateConfig(AppConfig):
@@ -35,4 +39,10 @@ class ChatStateConfig(AppConfig):
         post_migrate.connect(convert_all, sender=self)
         request_started.connect(watcher.on_request)
         request_finished.connect(watcher.on_request)
+        Outlets.loaders[WEB] = _import_urls
         autodiscover_modules("bots")
+
+
+def _import_urls() -> object:
+    """Import the URLconf, where ``web.urls`` adds its outlet. A worker may not have done so."""
+    return hasattr(settings, "ROOT_URLCONF") and get_resolver().urlconf_module

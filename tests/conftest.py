@@ -80,9 +80,11 @@ def pytest_collection_modifyitems(config, items):
     chosen = [*filter(is_chosen, items)]
     items[:] = chosen[first - 1 :: step]
     gc.freeze()  # Or each collection would walk all that the frameworks have imported.
+    gc.enable()
 
 
 def pytest_configure(config):
+    gc.disable()  # Until the tests are collected. Imports leave little garbage.
     config.addinivalue_line("markers", "backends(*names): the stores to run on, instead of all")
     config.addinivalue_line("markers", "volume: a run at full size, for `make chaos`")
     config.addinivalue_line("markers", "quick_for(*cases): all other cases are of volume")

@@ -17,6 +17,7 @@ from chat_state.models import TranscriptEntry
 from chat_state.stores import encryption
 from chat_state.stores.backend import PAGE, Range
 from chat_state.stores.chat.transcripts import is_live
+from chat_state.stores.database.queries import distinct
 from chat_state.stores.kinds import ENTRY
 from chat_state.stores.records import Entry
 
@@ -38,10 +39,9 @@ def ids_meant_by(request: HttpRequest, actor: str) -> list[str]:
         newest = Range(ENTRY["channel"], (source.scope.id,), ("platform",), PAGE, descending=True)
         platforms.update(row[0] for row in source.storage.backend.find(newest))
     for using in sources_of(request).databases:
-        rows = TranscriptEntry.objects.using(using).order_by("platform")
-        names, last = rows.values_list("platform", flat=True), ""
-        while last := names.filter(platform__gt=last).first() or "":
-            platforms.add(last)
+        platforms.update(
+            row[0] for row in distinct(TranscriptEntry.objects.using(using), "platform")
+        )
     return [f"{platform}:{actor.strip()}" for platform in sorted(platforms)] + [actor.strip()]
 
 
@@ -51,6 +51,7 @@ class EntrySearch:
     def __init__(self, search: Search) -> None:
         self._search = search
         self._users = ids_meant_by(search.request, search["user"]) if search["user"] else []
+        self._user_refs = {s.scope.user_ref(user) for s in search.sources for user in self._users}
         self._labels = {name: search[name] for name in ("platform", "role") if search[name]}
         self._start, self._stop = _day(search["date"])
 
@@ -79,13 +80,12 @@ class EntrySearch:
     def _fits(self, row: EntryRow) -> bool:
         """Whether an entry passes all filters. The search words are not tested."""
         entry = row.record
-        refs = map(row.source.scope.user_ref, self._users)
         return (
             is_visible(row)
             and (self._start or 0) <= entry.created_at < (self._stop or entry.created_at + 1)
             and all(getattr(entry, name) == value for name, value in self._labels.items())
             and self._search["conversation"] in ("", entry.conversation.key)
-            and (not self._users or entry.user_ref in refs)
+            and (not self._users or entry.user_ref in self._user_refs)
         )
 
     def _has_words(self, row: EntryRow) -> bool:

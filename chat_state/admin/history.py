@@ -14,8 +14,8 @@ from chat_state import Card, File, Source, ToolCall, TranscriptEntry
 from chat_state.admin import display
 from chat_state.contrib.agents.dialect import Result
 from chat_state.contrib.agents.notes import note_of, parts_of
-from chat_state.contrib.web.attachments import PICTURES
-from chat_state.contrib.web.markup import Node, blocks_of
+from chat_state.contrib.pages.attachments import PICTURES
+from chat_state.contrib.pages.markup import Node, blocks_of
 from chat_state.exceptions import MissingKey
 from chat_state.runtime.effects.entries import AGENT_NOTE, IS_STOPPED, REPLY_VIEW
 from chat_state.runtime.events.message import MESSAGE

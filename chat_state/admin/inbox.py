@@ -18,8 +18,8 @@ from chat_state import Channel, Outcome
 from chat_state.admin import display, history, inbox_rows
 from chat_state.admin.base import PagesAdmin
 from chat_state.admin.operations import audit
-from chat_state.contrib.web.file_routes import headers_for
-from chat_state.contrib.web.queued import queued_messages
+from chat_state.contrib.pages.attachments import headers_for
+from chat_state.contrib.pages.queued import queued_messages
 from chat_state.exceptions import ChatStateError, InvalidValue, MissingKey, StoreUnavailable
 from chat_state.log import logger
 from chat_state.models import Inbox

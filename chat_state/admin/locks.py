@@ -18,8 +18,6 @@ from chat_state.admin.search import DEPTH, Search
 from chat_state.admin.turn_rows import TurnRow, find_turns, with_status
 from chat_state.models import Lock
 from chat_state.runtime.upkeep import operations as engine
-from chat_state.stores import DatabaseStore
-from chat_state.stores.database.queries import delete
 from chat_state.stores.ids import digest
 
 _LEASES_SHOWN = 100
@@ -33,16 +31,6 @@ def _find_locks(request: HttpRequest, ids: list[str]) -> list[KeyRow]:
     """Find locks by going through all of them. A URL holds no lock's key, since logs keep URLs."""
     locks = own_keys(Search(request, QueryDict(), math.inf), "lock")
     return [*islice((row for row in locks if _id_of(row) in ids), len(ids))]
-
-
-def _release_lock(row: KeyRow) -> bool:
-    lock = row.listed
-    if not isinstance(row.store, DatabaseStore):
-        return row.store.release_lock(lock.key, owner=lock.owner)
-    # By time too, since a newer holder may use the same name. A datetime is a rounded float.
-    taken_by = (lock.acquired_at or 0) + 1e-5
-    own = Lock.objects.using(row.store.using).filter(pk=digest(lock.key_prefix, lock.key))
-    return bool(delete(own.filter(owner_ref=digest(lock.owner), acquired_at__lte=taken_by)))
 
 
 def _release_lease(row: TurnRow) -> bool:
@@ -62,7 +50,7 @@ RELEASE = Operation(
     warning=_("Its holder may still be at work, and someone else can then take the lock."),
     find=_find_locks,
     describe=lambda request, row: _held(row.listed.key, row.listed.owner),
-    perform=_release_lock,
+    perform=lambda row: row.store.release_listed_lock(row.listed),
     id_of=_id_of,
     version=lambda row: digest(row.listed.owner, str(row.listed.acquired_at)),
 )

@@ -14,6 +14,7 @@ from chat_state.runtime.channel import Channel
 from chat_state.runtime.setup import Setup, all_stores
 from chat_state.stores import DatabaseStore, StateStore
 from chat_state.stores.backend import Range
+from chat_state.stores.database.queries import distinct
 from chat_state.stores.kinds import CHAT
 from chat_state.stores.records import Scope
 from chat_state.stores.storage import Storage
@@ -140,17 +141,13 @@ def _with_chats(store: StateStore) -> Iterator[Source]:
 
 
 def _in_tables(using: str) -> Iterator[Source]:
-    """The channels in a database, under any key prefix.
-
-    It takes one query for each channel, where ``DISTINCT`` would read all rows.
-    """
+    """The channels in a database, under any key prefix."""
     tables: list[Any] = [models.TranscriptEntry, models.Turn, models.Action]
     for table in tables:
-        rows = table.objects.using(using).order_by("scope")
-        last = ""
-        while row := rows.filter(scope__gt=last).values_list("scope", "channel", "prefix").first():
-            last, channel, prefix = row
-            yield Source(database_store(using, prefix), Scope(last, channel))
+        for id_, channel, prefix in distinct(
+            table.objects.using(using), "scope", "channel", "prefix"
+        ):
+            yield Source(database_store(using, prefix), Scope(id_, channel))
 
 
 def chosen_channel(request: HttpRequest) -> Channel[Any] | None:

@@ -6,13 +6,9 @@ from contextlib import AbstractContextManager
 from itertools import groupby
 from typing import Any, ClassVar, Literal, NamedTuple
 
-from django.conf import settings
-from django.urls import get_resolver
-
 from chat_state.exceptions import InvalidValue, PlatformUnavailable, ReplyRefused, RetryLater
 from chat_state.runtime.events.message import File
 from chat_state.runtime.retry import calling
-from chat_state.stores.records import WEB
 
 PLATFORM_ERRORS = (PlatformUnavailable, ReplyRefused, RetryLater)
 MAX_LABEL = 75
@@ -151,6 +147,9 @@ MakeOutlet = Callable[[Any, str], Outlet]
 class Outlets:
     """A channel's outlets, by the prefix of the conversation keys that each serves."""
 
+    loaders: ClassVar[dict[str, Callable[[], object]]] = {}
+    """By prefix: a function that imports the user's module in which such outlets are added."""
+
     def __init__(self) -> None:
         self.by_prefix: dict[str, MakeOutlet] = {}
         self.capture: MakeOutlet | None = None
@@ -158,8 +157,8 @@ class Outlets:
 
     def find(self, conversation: str, given: MakeOutlet | None = None) -> MakeOutlet | None:
         """Return the outlet factory with the longest matching prefix, unless one is ``given``."""
-        if conversation.startswith(WEB) and hasattr(settings, "ROOT_URLCONF"):
-            # Importing the URLconf adds the web outlet, and a worker may not have imported it.
-            _ = get_resolver().urlconf_module
+        for prefix, load in self.loaders.items():
+            if conversation.startswith(prefix):
+                load()
         prefixes = [prefix for prefix in self.by_prefix if conversation.startswith(prefix)]
         return self.capture or given or self.by_prefix.get(max(prefixes, key=len, default=""))

@@ -29,6 +29,7 @@ from chat_state.stores.chat.upkeep import Rewrite
 from chat_state.stores.codec import decode, encode, seal, unseal
 from chat_state.stores.defaults import Defaults
 from chat_state.stores.kinds import KINDS
+from chat_state.stores.listing import Listed
 from chat_state.stores.primitives import Primitives
 from chat_state.stores.renewing_lock import RenewingLock
 from chat_state.stores.sealing import seal_values
@@ -180,6 +181,10 @@ class StateStore(MayBlock, Primitives):
     def rewrite_values(self, change: Rewrite) -> Iterator[int]:
         """Replace each value, and item of a list or queue, that is still as it was read."""
         return self._defaults.rewrite_values(change)
+
+    def release_listed_lock(self, lock: Listed) -> bool:
+        """Release a lock that the admin has listed, if its owner still holds it."""
+        return self.release_lock(lock.key, owner=lock.owner)
 
     def check(self, *, deploy: bool) -> list[CheckMessage]:
         """System checks: those of every command, or those of ``check --deploy``."""

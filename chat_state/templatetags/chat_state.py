@@ -8,8 +8,8 @@ from django.http import HttpRequest
 from django.template import Context, Library
 from django.utils.translation import gettext as _
 
-from chat_state.contrib.web.attachments import MAX_FILE, MAX_FILES
-from chat_state.contrib.web.identity import user_tag_for
+from chat_state.contrib.pages.attachments import MAX_FILE, MAX_FILES
+from chat_state.contrib.pages.identity import user_tag_for
 
 register = Library()
 _MODULES = ("session", "storage", "outbox", "elements", "history", "box", "list", "files", "parts")

@@ -44,21 +44,21 @@ async def aadvance(channel: Channel[Any], seconds: arguments.Duration) -> int:
 
 def _pass_time(setup: Setup, left: float) -> None:
     earlier_owners = {turn.owner for turn, _ in _next_turns(setup) if turn.status == "running"}
-    while True:
+    _run_due_turns(setup, earlier_owners)
+    while left > 0:
+        left -= _skip_to_next_turn(setup, left)
+        _run_due_turns(setup, earlier_owners)
+
+
+def _run_due_turns(setup: Setup, earlier_owners: set[str]) -> None:
+    """Run the due turns, and wait for those that workers took, except these earlier ones."""
+    recovery.resume(setup)
+    while any(
+        turn.owner not in earlier_owners if turn.status == "running" else not wait
+        for turn, wait in _next_turns(setup)
+    ):
+        sleep_unless_cancelled(0.001)
         recovery.resume(setup)
-        # Where no turn can run, as inside a transaction, one that is due must not stop the time.
-        waits = [
-            0 if turn.status == "running" else wait
-            for turn, wait in (_next_turns(setup) if may_start() else ())
-            if turn.status != "running" or turn.owner not in earlier_owners
-        ]
-        if 0 in waits:
-            sleep_unless_cancelled(0.001)
-        elif left > 0:
-            _skip(setup, step := min([left, *waits]))
-            left -= step
-        else:
-            return
 
 
 def _unfinished_conversations(setup: Setup) -> list[Conversation]:
@@ -67,13 +67,15 @@ def _unfinished_conversations(setup: Setup) -> list[Conversation]:
 
 def _next_turns(setup: Setup) -> Iterator[tuple[Turn, float]]:
     """Each conversation's next turn, with the seconds until it is due."""
-    for snapshot in map(setup.turns.load, _unfinished_conversations(setup)):
+    # Where no turn can run, as inside a transaction, one that is due must not keep time standing.
+    for snapshot in map(setup.turns.load, _unfinished_conversations(setup) if may_start() else ()):
         if turn := setup.rules.mode.upcoming(snapshot):
             yield turn, max(due_at(turn, snapshot.clock) - snapshot.clock, 0)
 
 
-def _skip(setup: Setup, step: float) -> None:
-    """Make the channel's waiting turns and timers older by ``step`` seconds."""
+def _skip_to_next_turn(setup: Setup, at_most: float) -> float:
+    """Make the waiting turns and timers older until one is due, and return by how much."""
+    step = min([at_most, *(wait for turn, wait in _next_turns(setup) if turn.status != "running")])
     turns, conversations = setup.turns, _unfinished_conversations(setup)
     failed = list(turns.failed(setup.scope))
 
@@ -87,3 +89,4 @@ def _skip(setup: Setup, step: float) -> None:
 
     for conversation in {*conversations, *(turn.conversation for turn in failed if turn.backups)}:
         turns.transact(conversation, skip)
+    return step

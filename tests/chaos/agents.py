@@ -14,8 +14,8 @@ from pydantic_ai.models.function import FunctionModel
 from pydantic_ai.usage import RequestUsage
 
 from chat_state import Budget, Channel, Message, Retry, StoreConfig, TranscriptsConfig
+from chat_state.contrib.pages.outlet import PageOutlet
 from chat_state.contrib.pydantic_ai import run
-from chat_state.contrib.web.routes import PageOutlet
 from chat_state.exceptions import OverBudget, RetryLater
 from chat_state.runtime import registry
 from chat_state.runtime.events.staff import StaffReply

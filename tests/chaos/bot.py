@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from asgiref.sync import sync_to_async
 
 from chat_state import Channel, Retry, StoreConfig, TranscriptsConfig
-from chat_state.contrib.web.routes import PageOutlet
+from chat_state.contrib.pages.outlet import PageOutlet
 from chat_state.exceptions import LeaseLost, RetryLater, StoreUnavailable
 from chat_state.runtime import registry
 from chat_state.stores.ids import digest

@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from chat_state import Outlet
+from chat_state.contrib.pages.markup import blocks_of
 from chat_state.contrib.slack import blocks
 from chat_state.contrib.slack.outlet import SlackOutlet
 from chat_state.contrib.telegram import Client, entities
 from chat_state.contrib.telegram.outlet import TelegramOutlet
-from chat_state.contrib.web.markup import blocks_of
 from chat_state.runtime.replies.content import IteratorReply
 from chat_state.runtime.replies.markdown import escape
 from chat_state.runtime.replies.splitting import parts_of

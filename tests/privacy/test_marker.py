@@ -28,8 +28,8 @@ class Story:
     def __init__(self, make_bot, seed):
         from pydantic_ai.models.test import TestModel
 
+        from chat_state.contrib.pages.outlet import PageOutlet
         from chat_state.contrib.pydantic_ai import stream
-        from chat_state.contrib.web.routes import PageOutlet
 
         self.word, self.actor, self.rng = f"word{uuid4().hex}", uuid4().hex, random.Random(seed)
         word, self.tokens, self.is_mended = self.word, {}, False

@@ -151,6 +151,7 @@ def test_each_turn_has_its_own_agent(make_channel, agent, made_for):
 def test_each_call_that_does_io_has_an_async_twin_with_the_same_parameters(kind):
     without = {"on_message", "on_mention", "on_action", "on_failure", "on_timer", "thread"}
     without |= {"sweep", "now", "can_renew", "check", "add_outlet", "on_notice", "rewrite_values"}
+    without |= {"release_listed_lock"}
     methods = dict(inspect.getmembers(kind, inspect.isfunction))
     for name, method in methods.items():
         if name[0] != "_" and name not in without and name[1:] not in methods:

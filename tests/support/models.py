@@ -1,6 +1,7 @@
 """OpenAI's Responses API on loopback. It refuses what the real one does. It has Claude's too."""
 
 import json
+import os
 import re
 import threading
 from contextlib import suppress
@@ -197,6 +198,9 @@ class MockModel(ThreadingHTTPServer):
         self.script, self.requests = [], []
         self.refuses = lambda text: False
         self.environment = {
+            # Each new client would load the system's certificates, and the mock has no TLS.
+            "SSL_CERT_FILE": "",
+            "SSL_CERT_DIR": os.path.dirname(__file__),
             "OPENAI_BASE_URL": f"http://127.0.0.1:{self.server_port}/v1",
             "ANTHROPIC_BASE_URL": f"http://127.0.0.1:{self.server_port}",
             "ANTHROPIC_API_KEY": "none",

@@ -1,7 +1,7 @@
 import pytest
 
 from chat_state import Retry, TranscriptsConfig
-from chat_state.contrib.web import feed
+from chat_state.contrib.pages import feed
 from tests.web.pages import User, urlconf
 
 

@@ -13,7 +13,7 @@ from django.urls import path
 
 from chat_state import Channel, StoreConfig, TranscriptsConfig
 from chat_state.contrib import web
-from chat_state.contrib.web import sign_out
+from chat_state.contrib.pages import sign_out
 from chat_state.exceptions import RetryLater
 from tests.support.processes import Tape
 

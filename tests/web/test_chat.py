@@ -7,8 +7,8 @@ import pytest
 from django.db import connections
 
 from chat_state import Retry
-from chat_state.contrib.web import feed
-from chat_state.contrib.web.following import FAILED, RECONNECT
+from chat_state.contrib.pages import feed
+from chat_state.contrib.pages.following import FAILED, RECONNECT
 from chat_state.runtime.replies import chunks
 from chat_state.testing import advance
 from chat_state.testing.helpers import outlast, wait_until
@@ -39,7 +39,7 @@ def stored_chunks(bot, user):
 
 @pytest.mark.backends(*backends.ALL)
 def test_a_reader_gets_a_stream_from_the_store_alone(make_site, ann, gate, monkeypatch):
-    monkeypatch.setattr(chunks, "listeners", [])  # As in another process.
+    monkeypatch.setattr(feed, "hear_piece", lambda *piece: None)  # As in another process.
     bot, first = make_site(), threading.Event()
 
     def words():

@@ -5,7 +5,7 @@ from django.core.exceptions import ImproperlyConfigured, PermissionDenied
 from django.urls import reverse
 
 from chat_state import Retry, signals
-from chat_state.contrib.web import chat_list
+from chat_state.contrib.pages import past_chats
 from tests.support.events import mention
 from tests.web.pages import User, said, text
 
@@ -51,7 +51,7 @@ def rate(user, id_, score, **more):
 
 
 def test_an_actor_gets_their_own_chats_in_pages(make_bot, ann, monkeypatch):
-    monkeypatch.setattr(chat_list, "PAGE_SIZE", 2)
+    monkeypatch.setattr(past_chats, "PAGE_SIZE", 2)
     make_bot(identify_user=lambda event: "one user for all actors")
     for name in ("a", "b:1", "c", "ü"):
         User(chat=name).send("Hello")

@@ -10,7 +10,7 @@ import pytest
 
 from chat_state import TranscriptsConfig
 from chat_state.contrib import web
-from chat_state.contrib.web.following import FAILED, RECONNECT
+from chat_state.contrib.pages.following import FAILED, RECONNECT
 from chat_state.testing.helpers import wait_until
 from tests.support import sites
 from tests.support.events import texts

@@ -11,7 +11,7 @@ from django.db import connections
 from django.test import AsyncClient
 
 from chat_state import TranscriptsConfig
-from chat_state.contrib.web import feed, wakeups
+from chat_state.contrib.pages import feed, wakeups
 from chat_state.testing.helpers import wait_until
 from tests.web.pages import User, events, said
 
@@ -107,7 +107,7 @@ def test_a_piece_costs_the_same_whatever_the_history(dictate, protocol):
 def test_under_load_pieces_wait_but_not_the_first_or_the_end(dictate, ann, monkeypatch):
     monkeypatch.setattr(wakeups, "interval", lambda: 600)
     monkeypatch.setattr(feed, "_poll_interval", lambda: 600)
-    monkeypatch.setattr("chat_state.contrib.web.streams._WSGI_COMMENT_EVERY", 600)
+    monkeypatch.setattr("chat_state.contrib.pages.streams._WSGI_COMMENT_EVERY", 600)
     stream = events(ann.ai(said("Hi")))
     assert next(stream)["type"] == "start"
     dictate(ann, "a")

@@ -3,7 +3,7 @@
 import pytest
 
 from chat_state import Notice, Retry
-from chat_state.contrib.web import chat
+from chat_state.contrib.pages import chat
 from chat_state.runtime.effects.entries import AGENT_NOTE, HAS_SUMMARY
 from chat_state.testing import advance
 from chat_state.testing.helpers import wait_until

@@ -11,7 +11,7 @@ from django.test import Client, RequestFactory
 
 from chat_state import TranscriptsConfig
 from chat_state.contrib import web
-from chat_state.contrib.web.identity import user_tag_for
+from chat_state.contrib.pages.identity import user_tag_for
 from tests.crowds.test_isolation import TENANTS, TENANTS_ENGINE
 from tests.support import backends
 from tests.support.processes import ROOT

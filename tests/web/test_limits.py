@@ -14,9 +14,9 @@ from cryptography.fernet import Fernet
 from django.db import connections
 
 from chat_state import Message, TranscriptsConfig
-from chat_state.contrib.web import rate, sign_out
-from chat_state.contrib.web.following import RECONNECT
-from chat_state.contrib.web.markup import blocks_of
+from chat_state.contrib.pages import rate, sign_out
+from chat_state.contrib.pages.following import RECONNECT
+from chat_state.contrib.pages.markup import blocks_of
 from chat_state.exceptions import RetryLater
 from chat_state.runtime.replies import markdown
 from chat_state.runtime.replies.spans import spans_of

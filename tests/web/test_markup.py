@@ -3,7 +3,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from chat_state.contrib.web.markup import Settled, blocks_of, blocks_of_draft
+from chat_state.contrib.pages.markup import Settled, blocks_of, blocks_of_draft
 
 PARTS = ["\n", "\n\n", "\n\n", "\r", " ", "    ", "\t", "a", "*b*", "- ", "1. ", "2", "> ", "# "]
 PARTS += ["```", "---", "===", "a|b\n-|-\n", "|", "[a]", "[a]: http://a.test"]

@@ -8,9 +8,9 @@ import pytest
 from cryptography.fernet import Fernet
 
 from chat_state import Click, models
-from chat_state.contrib.web.following import FAILED, RECONNECT
+from chat_state.contrib.pages import feed
+from chat_state.contrib.pages.following import FAILED, RECONNECT
 from chat_state.runtime.effects.entries import REPLY_VIEW
-from chat_state.runtime.replies import chunks
 from chat_state.testing.helpers import wait_until
 from tests.support.models import Slow, calls, says, thinks
 from tests.web.conftest import by_header
@@ -226,7 +226,7 @@ def test_what_release_0_3_0_stored_opens_and_is_filtered(make_site, ann, argumen
 def test_reasoning_is_sent_live_and_in_history_and_is_encrypted_and_erased(
     deploy, model, ann, gate, settings, monkeypatch, raw
 ):
-    monkeypatch.setattr(chunks, "listeners", [])  # As in another process.
+    monkeypatch.setattr(feed, "hear_piece", lambda *piece: None)  # As in another process.
     settings.CHAT_STATE_ENCRYPTION_KEYS = [Fernet.generate_key()]
     of_other_tests = [*map(raw().count, MARKERS)]
     bot, first = deploy(urls={"show_reasoning": True}), f"{THOUGHT} one\n\nand two"

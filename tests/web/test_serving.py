@@ -9,7 +9,7 @@ from urllib.parse import quote, urlsplit
 
 import pytest
 
-from chat_state.contrib.web.following import RECONNECT
+from chat_state.contrib.pages.following import RECONNECT
 from chat_state.testing.helpers import wait_until
 from tests.support import sites
 from tests.support.servers import free_port

@@ -8,8 +8,8 @@ from django.contrib.sessions.backends.cache import SessionStore
 from django.test import Client
 
 from chat_state.contrib import web
-from chat_state.contrib.web import sign_out
-from chat_state.contrib.web.following import RECONNECT
+from chat_state.contrib.pages import sign_out
+from chat_state.contrib.pages.following import RECONNECT
 from tests.web.pages import User, events, said
 
 pytestmark = pytest.mark.backends("postgres")

@@ -4,6 +4,7 @@ A module for another framework needs only these names.
 """
 
 from chat_state.contrib.agents.approvals import question
+from chat_state.contrib.agents.client_tools import Offered
 from chat_state.contrib.agents.dialect import Dialect, RequestedCall, Result, as_text, file_name
 from chat_state.contrib.agents.draft_builder import DraftBuilder
 from chat_state.contrib.agents.errors import CannotReplay, CutShort, must_reach_the_turn
@@ -26,6 +27,7 @@ __all__ = [
     "DraftBuilder",
     "Framework",
     "History",
+    "Offered",
     "Record",
     "Reply",
     "Request",

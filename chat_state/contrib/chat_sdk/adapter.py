@@ -6,9 +6,8 @@ from chat_sdk.errors import StateNotConnectedError
 from chat_sdk.types import Lock, Message, QueueEntry
 
 from chat_state import get_store
+from chat_state.contrib.platforms import MAX_SECONDS, new_owner
 from chat_state.stores import StateStore
-from chat_state.stores.arguments import MAX_SECONDS
-from chat_state.stores.ids import new_owner
 
 
 def _seconds(milliseconds: int) -> float:

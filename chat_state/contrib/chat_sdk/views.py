@@ -7,10 +7,14 @@ from chat_sdk.types import WebhookOptions
 from django.core.exceptions import ImproperlyConfigured
 from django.http import HttpRequest, HttpResponse
 
-from chat_state.contrib.chat_sdk.loop import keep
-from chat_state.contrib.platforms import View, plain_response, webhook
+from chat_state.contrib.platforms import (
+    View,
+    keep_running,
+    plain_response,
+    run_on_shared_loop,
+    webhook,
+)
 from chat_state.exceptions import StoreUnavailable
-from chat_state.process.loop import shared_loop
 
 
 class _Headers(dict[str, str]):
@@ -43,7 +47,7 @@ def webhook_view(chat: Chat, adapter_name: str) -> View:
         raise ImproperlyConfigured(f"This Chat has no adapter named {adapter_name!r}.")
 
     async def handle(request: _Request) -> dict[str, Any]:
-        options = WebhookOptions(wait_until=keep)
+        options = WebhookOptions(wait_until=keep_running)
         answer: dict[str, Any] = await chat.webhooks[adapter_name](request, options)
         if answer.get("status", 200) < 300:
             # chat-sdk first uses its state after it has answered, too late to ask for a retry.
@@ -54,7 +58,7 @@ def webhook_view(chat: Chat, adapter_name: str) -> View:
         headers = _Headers({name.lower(): value for name, value in request.headers.items()})
         given = _Request(request.method or "", request.build_absolute_uri(), headers, request.body)
         try:
-            answer = shared_loop.run_detached(handle(given))
+            answer = run_on_shared_loop(handle(given))
         except UnicodeDecodeError:
             return plain_response("The body is not UTF-8.", 400)
         except StoreUnavailable:

@@ -4,8 +4,7 @@ import math
 from typing import Any, NamedTuple
 
 from chat_state import Channel, Message
-from chat_state.contrib.platforms.payloads import REDELIVERY_WINDOW
-from chat_state.stores.ids import digest
+from chat_state.contrib.platforms.payloads import REDELIVERY_WINDOW, store_key
 
 
 class PlatformEdit(NamedTuple):
@@ -19,7 +18,7 @@ class PlatformEdit(NamedTuple):
     def apply(self, channel: Channel[Any]) -> None:
         """Edit or delete the message in the channel, unless a later change has been applied."""
         new, store, at = self.message, channel.store, min(self.at, 1e18)
-        key = f"chat_state:edited:{digest(channel.scope.id, new.conversation, new.id)}"
+        key = store_key("edited", channel.scope.id, new.conversation, new.id)
         with store.lock(key, ttl=10, wait=10):
             if store.get(key, 0) > at:
                 return

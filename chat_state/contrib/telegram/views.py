@@ -21,8 +21,8 @@ from chat_state.contrib.platforms import (
     REFUSALS,
     PlatformEdit,
     View,
-    digest,
     plain_response,
+    store_key,
     webhook,
 )
 from chat_state.contrib.telegram import moves
@@ -102,7 +102,7 @@ def _with_its_album(channel: Channel[Any], event: Message) -> Message:
     """
     if not (channel.config.debounce and (album := event.data.get("media_group_id"))):
         return event
-    key = f"chat_state:album:{digest(event.conversation, str(album))}"
+    key = store_key("album", event.conversation, str(album))
     if event.is_mention:
         channel.store.set(key, True, _ALBUM_TTL)
         return event

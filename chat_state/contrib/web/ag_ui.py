@@ -9,17 +9,29 @@ from typing import Any, Literal
 from django.http import HttpResponse, HttpResponseBase, JsonResponse
 from pydantic import BaseModel, Field, StrictBool
 
-from chat_state.contrib.platforms import parse
-from chat_state.contrib.web import chat as chats
-from chat_state.contrib.web import chat_list, streams
+from chat_state.contrib.pages import (
+    Answers,
+    Attachment,
+    FindAnswer,
+    Incoming,
+    Refused,
+    ShortList,
+    Visit,
+    WebChat,
+    answer_to,
+    answer_with,
+    asked_in,
+    chats_of,
+    current_answer,
+    name_of,
+    open_calls,
+    pieces_of,
+    respond,
+)
+from chat_state.contrib.platforms import parse, store_key
 from chat_state.contrib.web.ag_ui_events import Answer
-from chat_state.contrib.web.attachments import Attachment
-from chat_state.contrib.web.following import FindAnswer, pieces_of
 from chat_state.contrib.web.offered import offered_tools
-from chat_state.contrib.web.refusals import Refused
-from chat_state.contrib.web.site import Visit
 from chat_state.exceptions import InvalidValue
-from chat_state.stores.ids import digest
 
 _NAME = "AG-UI"
 _RUN_TTL = 24 * 3600
@@ -46,7 +58,7 @@ class _Role(BaseModel):
 
 class _Message(BaseModel):
     id: str
-    content: str | chats.ShortList[_Part]
+    content: str | ShortList[_Part]
 
 
 class _Result(BaseModel):
@@ -79,7 +91,7 @@ class _Run(BaseModel):
     thread_id: str = Field(alias="threadId")
     run_id: str = Field(alias="runId", max_length=200)
     messages: list[Any] = []
-    resume: chats.ShortList[_Resume] | None = None
+    resume: ShortList[_Resume] | None = None
     forwarded: Any = Field(None, alias="forwardedProps")
     tools: list[Any] | None = None
     context: Any = None
@@ -131,9 +143,9 @@ def info(visit: Visit) -> HttpResponseBase:
 def threads(visit: Visit) -> HttpResponseBase:
     """The actor's chats, for CopilotKit's ``useThreads``."""
     query = visit.request.GET
-    found, following = chat_list.page(visit, "", query.get("cursor", ""))
+    found, following = chats_of(visit, "", query.get("cursor", ""))
     listed = [
-        {"id": chat_list.name_of(chat), "name": chat.title or None, "archived": False}
+        {"id": name_of(chat), "name": chat.title or None, "archived": False}
         | {"agentId": query.get("agentId", "default")}
         | {"createdAt": chat.created_at.isoformat(), "updatedAt": chat.updated_at.isoformat()}
         for chat in found
@@ -158,9 +170,9 @@ def run(visit: Visit, agent: str = "") -> HttpResponseBase:
         _send_if_unknown(chat, incoming)
     if new:
         find = _send_last(chat, request, new[-1])
-    find = find or chats.current_answer(chat.view())
+    find = find or current_answer(chat.view())
     _note_run(chat, request.run_id, find)
-    return streams.respond(visit, reader, Answer(find, chat, request.ids))
+    return respond(visit, reader, Answer(find, chat, request.ids))
 
 
 def _empty_run(request: _Run) -> HttpResponse:
@@ -169,17 +181,17 @@ def _empty_run(request: _Run) -> HttpResponse:
     return HttpResponse(body, content_type="text/event-stream")
 
 
-def _answer_calls(chat: chats.WebChat, request: _Run) -> FindAnswer | None:
+def _answer_calls(chat: WebChat, request: _Run) -> FindAnswer | None:
     """Answer waiting calls with the run's decisions and its client's results.
 
     Return the function that finds the answer to stream, or None if no call is answered.
     """
     decisions = {each.id: each.decision for each in request.resume or ()}
-    answers = chats.Answers(decisions, _results(chat, request))
+    answers = Answers(decisions, _results(chat, request))
     if not any(answers):
         return None
     reply = chat.asking(answers)
-    if not decisions and any(call.is_for_user for call in chats.asked_in(reply)):
+    if not decisions and any(call.is_for_user for call in asked_in(reply)):
         return None  # The run that has the decisions will have these results too.
     try:
         chat.answer(reply, answers)
@@ -187,19 +199,19 @@ def _answer_calls(chat: chats.WebChat, request: _Run) -> FindAnswer | None:
         # If it is too late, the run shows what came of it. The client could run nothing else.
         if refused.status == 403:
             raise
-    return chats.answer_with(reply)
+    return answer_with(reply)
 
 
-def _results(chat: chats.WebChat, request: _Run) -> dict[str, dict[str, Any]]:
+def _results(chat: WebChat, request: _Run) -> dict[str, dict[str, Any]]:
     given = [m for m in request.messages if isinstance(m, dict) and m.get("role") == "tool"]
     if not (given and request.tools):
         return {}
-    waiting = [c.id for c in chats.open_calls(pieces_of(chat.view().replies())) if c.is_for_client]
+    waiting = [c.id for c in open_calls(pieces_of(chat.view().replies())) if c.is_for_client]
     results = (parse(_Result, each, _NAME) for each in given if each.get("toolCallId") in waiting)
     return {r.call_id: {"error": r.error} if r.error else {"result": r.content} for r in results}
 
 
-def _send_if_unknown(chat: chats.WebChat, incoming: chats.Incoming) -> None:
+def _send_if_unknown(chat: WebChat, incoming: Incoming) -> None:
     """Send an earlier message of a run, and ignore a refusal of its content.
 
     A client keeps a refused message and sends it again. That must not block later ones.
@@ -212,7 +224,7 @@ def _send_if_unknown(chat: chats.WebChat, incoming: chats.Incoming) -> None:
             raise
 
 
-def _send_last(chat: chats.WebChat, request: _Run, incoming: chats.Incoming) -> FindAnswer:
+def _send_last(chat: WebChat, request: _Run, incoming: Incoming) -> FindAnswer:
     again, replaces = request.option("regenerate") is True, request.option("replaces")
     if isinstance(replaces, str):
         incoming = incoming._replace(id=replaces)
@@ -220,15 +232,15 @@ def _send_last(chat: chats.WebChat, request: _Run, incoming: chats.Incoming) -> 
     # A run that is sent again, after a lost connection, has the text from before any change.
     if not (is_changed and chat.channel.store.get(_run_key(chat, request.run_id))):
         chat.send(incoming, again=again, edit=is_changed)
-    return chats.answer_to(incoming.id)
+    return answer_to(incoming.id)
 
 
 def connect(visit: Visit, agent: str) -> HttpResponseBase:
     request = visit.body(_Run, _NAME)
     chat = visit.chat(request.thread_id)
     reader = visit.reader(chat)
-    answer = Answer(chats.current_answer(chat.view()), chat, request.ids)
-    return streams.respond(visit, reader, answer)
+    answer = Answer(current_answer(chat.view()), chat, request.ids)
+    return respond(visit, reader, answer)
 
 
 def stop(visit: Visit, agent: str, name: str) -> HttpResponseBase:
@@ -237,7 +249,7 @@ def stop(visit: Visit, agent: str, name: str) -> HttpResponseBase:
     return JsonResponse({"stopped": bool(chat.stop(turn)) if turn or not run_id else False})
 
 
-def _note_run(chat: chats.WebChat, run_id: str, find: FindAnswer) -> None:
+def _note_run(chat: WebChat, run_id: str, find: FindAnswer) -> None:
     """Store which answer a run follows.
 
     Then a Stop that names this run, in any process, ends no later one.
@@ -245,15 +257,15 @@ def _note_run(chat: chats.WebChat, run_id: str, find: FindAnswer) -> None:
     chat.channel.store.set(_run_key(chat, run_id), find(chat.view()), _RUN_TTL)
 
 
-def _run_key(chat: chats.WebChat, run_id: str) -> str:
-    return f"chat_state:web:run:{digest(chat.channel.name, chat.key, run_id)}"
+def _run_key(chat: WebChat, run_id: str) -> str:
+    return store_key("web:run", chat.channel.name, chat.key, run_id)
 
 
-def _incoming(given: dict[str, Any]) -> chats.Incoming:
+def _incoming(given: dict[str, Any]) -> Incoming:
     message = parse(_Message, given, _NAME)
     parts = [_Part(text=message.content)] if isinstance(message.content, str) else message.content
     files = [_attachment(part.source, part.metadata) for part in parts if part.source]
-    return chats.Incoming(message.id, "\n\n".join(part.text for part in parts if part.text), files)
+    return Incoming(message.id, "\n\n".join(part.text for part in parts if part.text), files)
 
 
 def _attachment(source: _Source, metadata: Any) -> Attachment:

@@ -6,23 +6,28 @@ from itertools import takewhile
 from typing import Any
 
 from chat_state import Card, File
-from chat_state.contrib.web import chat as chats
-from chat_state.contrib.web.attachments import Attachment
-from chat_state.contrib.web.encoder import Event
-from chat_state.contrib.web.following import (
+from chat_state.contrib.pages import (
     FAILED,
     RECONNECT,
     STOPPED,
     AnswerPiece,
     AppendOnlyEncoder,
+    Attachment,
+    BotMessage,
     Buttons,
     CallPiece,
+    Event,
     Extra,
     FindAnswer,
+    NewerDrafts,
+    State,
     Text,
+    UserMessage,
+    View,
+    WebChat,
+    open_calls,
     pieces_of,
 )
-from chat_state.contrib.web.view import BotMessage, NewerDrafts, State, UserMessage, View
 
 _DECISION = {
     "type": "object",
@@ -106,7 +111,7 @@ class Answer(AppendOnlyEncoder):
     A run starts from the server's history, which replaces whatever the client had.
     """
 
-    def __init__(self, find: FindAnswer, chat: chats.WebChat, run: dict[str, str]) -> None:
+    def __init__(self, find: FindAnswer, chat: WebChat, run: dict[str, str]) -> None:
         """``run`` has the AG-UI run's ``threadId`` and ``runId``."""
         super().__init__(find)
         self._run, self._shown_file = run, chat.attachments.shown
@@ -186,7 +191,7 @@ class Answer(AppendOnlyEncoder):
             yield {"type": "RUN_ERROR", "message": FAILED, "code": "failed"}
             return
         outcome: dict[str, Any] = {"type": "cancelled" if state == "stopped" else "success"}
-        if calls := [call for call in chats.open_calls(pieces) if call.is_for_user]:
+        if calls := [call for call in open_calls(pieces) if call.is_for_user]:
             texts = {reply.id: reply.draft.text for reply in view.replies()}
             asked = {"reason": "tool_call", "responseSchema": _DECISION}
             interrupts = [

@@ -8,27 +8,36 @@ from django.http import HttpResponse, HttpResponseBase, JsonResponse
 from pydantic import BaseModel, Field, StrictBool
 
 from chat_state import Card
-from chat_state.contrib.platforms import parse
-from chat_state.contrib.web import chat as chats
-from chat_state.contrib.web import streams
-from chat_state.contrib.web.attachments import Attachment
-from chat_state.contrib.web.encoder import Event
-from chat_state.contrib.web.feed import Reader
-from chat_state.contrib.web.following import (
+from chat_state.contrib.pages import (
     FAILED,
     RECONNECT,
     STOPPED,
+    UNDER_WAY,
     AnswerPiece,
+    Answers,
     AppendOnlyEncoder,
+    Attachment,
     Buttons,
     CallPiece,
+    Event,
     Extra,
+    Incoming,
+    Reader,
+    ShortList,
+    State,
     Text,
+    UserMessage,
+    View,
+    Visit,
+    WebChat,
+    answer_to,
+    answer_with,
+    current_answer,
     pieces_of,
+    respond,
 )
+from chat_state.contrib.platforms import parse
 from chat_state.contrib.web.offered import offered_tools
-from chat_state.contrib.web.site import Visit
-from chat_state.contrib.web.view import UNDER_WAY, State, UserMessage, View
 from chat_state.exceptions import InvalidValue
 
 _NAME = "AI SDK"
@@ -57,7 +66,7 @@ class _Part(BaseModel):
 class _Message(BaseModel):
     id: str
     role: Literal["user", "assistant"]
-    parts: chats.ShortList[_Part]
+    parts: ShortList[_Part]
     metadata: Any = None
 
 
@@ -90,8 +99,8 @@ def send(visit: Visit) -> HttpResponseBase:
     metadata = {} if message.metadata is None else {"metadata": message.metadata}
     sent = (request.model_extra or {}) | metadata
     tools = offered_tools(_tools_in(sent.get("tools")), _NAME)
-    chat.send(chats.Incoming(message.id, text, files, sent, tools), again=again, edit=edit)
-    return _respond(visit, reader, _Answer(chats.answer_to(message.id)))
+    chat.send(Incoming(message.id, text, files, sent, tools), again=again, edit=edit)
+    return _respond(visit, reader, _Answer(answer_to(message.id)))
 
 
 def _tools_in(given: object) -> list[Any]:
@@ -107,7 +116,7 @@ def _tools_in(given: object) -> list[Any]:
     ]
 
 
-def _decide(chat: chats.WebChat, message: _Message) -> "_Answer":
+def _decide(chat: WebChat, message: _Message) -> "_Answer":
     given = (part.approval for part in message.parts if part.state == "approval-responded")
     results = {
         part.call_id: {"result": part.output}
@@ -121,7 +130,7 @@ def _decide(chat: chats.WebChat, message: _Message) -> "_Answer":
         | ({"reason": each.reason} if each.reason else {})
         for each in filter(None, given)
     }
-    answers = chats.Answers(decisions, results)
+    answers = Answers(decisions, results)
     if not any(answers):
         raise InvalidValue("The request has no new message of the user's, and no decision.")
     reply = chat.asking(answers)
@@ -137,7 +146,7 @@ def _decide(chat: chats.WebChat, message: _Message) -> "_Answer":
         else piece
         for piece in sent
     )
-    return _Answer(chats.answer_with(reply), asked)
+    return _Answer(answer_with(reply), asked)
 
 
 def resume(visit: Visit, name: str) -> HttpResponseBase:
@@ -149,7 +158,7 @@ def resume(visit: Visit, name: str) -> HttpResponseBase:
     reader, view = visit.reader(chat), chat.view()
     if view.current_answer() is None:
         return HttpResponse(status=204)
-    return _respond(visit, reader, _Answer(chats.current_answer(view)))
+    return _respond(visit, reader, _Answer(current_answer(view)))
 
 
 def stop(visit: Visit, name: str) -> HttpResponseBase:
@@ -187,7 +196,7 @@ def messages(visit: Visit, name: str) -> HttpResponseBase:
 
 
 def _respond(visit: Visit, reader: Reader, answer: "_Answer") -> HttpResponseBase:
-    response = streams.respond(visit, reader, answer)
+    response = respond(visit, reader, answer)
     response["X-Vercel-AI-UI-Message-Stream"] = "v1"
     return response
 
@@ -198,7 +207,7 @@ def file_part(file: Attachment) -> dict[str, Any]:
     return {"type": "file", "url": file.url, "filename": file.name, "mediaType": file.media_type}
 
 
-def _user_message(said: UserMessage, chat: chats.WebChat) -> dict[str, Any]:
+def _user_message(said: UserMessage, chat: WebChat) -> dict[str, Any]:
     parts = [file_part(chat.attachments.shown(file)) for file in said.files]
     parts += [{"type": "text", "text": said.text}] if said.text else []
     return {"id": said.id, "role": "user", "parts": parts}

@@ -1,22 +1,14 @@
 """The routes under ``chats``, which all clients share: the list, titles, deletion and feedback."""
 
-import re
-
 from django.http import HttpResponseBase, JsonResponse
 from django.utils.translation import gettext as _
 from pydantic import BaseModel, Field, StrictInt
 
-from chat_state.contrib.web import identity, privacy
-from chat_state.contrib.web.refusals import Refused
-from chat_state.contrib.web.site import Visit
+from chat_state.contrib.pages import Refused, Visit, chats_of, name_of
 from chat_state.exceptions import InvalidValue
-from chat_state.runtime.chats import Chat, Cursor, Listing
-from chat_state.runtime.effects.chats import check_title
 
-PAGE_SIZE = 50
 MAX_COMMENT = 5000
 _NAME = "chat"
-_CURSOR = re.compile(r"(\d{1,12}\.\d{1,20})-([0-9a-f]{40})", re.ASCII)
 
 
 class _Title(BaseModel):
@@ -29,24 +21,9 @@ class _Feedback(BaseModel):
     comment: str | None = Field(None, max_length=MAX_COMMENT)
 
 
-def page(visit: Visit, search: str, before: str) -> tuple[list[Chat], str | None]:
-    """The actor's chats, and what to give as ``before`` for the next page, if there is one."""
-    channel = visit.options.channel
-    group = channel.scope.conversation(identity.conversation(visit.actor, "any")).web_ref
-    listing = Listing(channel.setup, search, privacy.is_shown_whole)
-    found = listing.page("web", group, _cursor(before), PAGE_SIZE + 1)
-    has_more = len(found) > PAGE_SIZE
-    return found[:PAGE_SIZE], "{!r}-{}".format(*found[PAGE_SIZE - 1].cursor) if has_more else None
-
-
-def name_of(chat: Chat) -> str:
-    """Return the id by which the client knows a chat."""
-    return chat.conversation.split(":", 2)[-1]
-
-
 def chats(visit: Visit) -> HttpResponseBase:
     query = visit.request.GET
-    found, following = page(visit, query.get("search", ""), query.get("before", ""))
+    found, following = chats_of(visit, query.get("search", ""), query.get("before", ""))
     listed = [
         {"id": name_of(chat), "title": chat.title, "updated_at": chat.updated_at.isoformat()}
         for chat in found
@@ -55,8 +32,7 @@ def chats(visit: Visit) -> HttpResponseBase:
 
 
 def title(visit: Visit, name: str) -> HttpResponseBase:
-    chat, text = visit.chat(name), check_title(visit.body(_Title, _NAME).title)
-    if not chat.channel.setup.storage.chats.rename(chat.where, text):
+    if (text := visit.chat(name).rename(visit.body(_Title, _NAME).title)) is None:
         raise _no_such_chat()
     return JsonResponse({"title": text})
 
@@ -78,11 +54,3 @@ def feedback(visit: Visit, name: str) -> HttpResponseBase:
 
 def _no_such_chat() -> Refused:
     return Refused(404, _("You have no such chat."))
-
-
-def _cursor(before: str) -> Cursor | None:
-    if not before:
-        return None
-    if not (found := _CURSOR.fullmatch(before)):
-        raise InvalidValue("before must be the value of next from the page before.")
-    return float(found[1]), found[2]

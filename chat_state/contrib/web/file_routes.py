@@ -6,14 +6,10 @@ from typing import IO
 
 from django.core.handlers.asgi import ASGIRequest
 from django.http import HttpResponseBase, JsonResponse, StreamingHttpResponse
-from django.utils.http import content_disposition_header
 from django.utils.translation import gettext as _
 
-from chat_state import File
+from chat_state.contrib.pages import Refused, Visit, headers_for
 from chat_state.contrib.web.ai_sdk import file_part
-from chat_state.contrib.web.attachments import PICTURES
-from chat_state.contrib.web.refusals import Refused
-from chat_state.contrib.web.site import Visit
 from chat_state.exceptions import InvalidValue
 
 _PIECE = 256 * 1024
@@ -38,20 +34,6 @@ def download(visit: Visit, name: str, id_: str) -> HttpResponseBase:
         raise Refused(404, _("This chat has no such file.")) from None
     headers = headers_for(file) | {"Content-Length": str(file.size)}
     return _Download(content, isinstance(visit.request, ASGIRequest), headers)
-
-
-def headers_for(file: File) -> dict[str, str]:
-    """Return a download's headers, with which no browser runs anything in a user's file."""
-    is_picture = file.media_type in PICTURES
-    printable = "".join(char if char.isprintable() else "_" for char in file.name)
-    return {
-        "Content-Type": file.media_type if is_picture else "application/octet-stream",
-        "Content-Disposition": str(content_disposition_header(not is_picture, printable)),
-        "Content-Security-Policy": "sandbox; default-src 'none'",
-        "Cross-Origin-Resource-Policy": "same-site",
-        "X-Content-Type-Options": "nosniff",
-        "Cache-Control": "private, no-store",
-    }
 
 
 class _Download(StreamingHttpResponse):

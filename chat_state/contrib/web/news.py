@@ -7,11 +7,19 @@ from time import monotonic
 from django.core.handlers.asgi import ASGIRequest
 from django.http import HttpResponseBase
 
-from chat_state.contrib.web import sessions, streams
-from chat_state.contrib.web.encoder import Encoder, Event
-from chat_state.contrib.web.site import Visit
-from chat_state.contrib.web.view import UNDER_WAY, NewerDrafts, Progress, View
-from chat_state.stores.ids import digest
+from chat_state.contrib.pages import (
+    IDLE_LIFE,
+    UNDER_WAY,
+    Encoder,
+    Event,
+    NewerDrafts,
+    Progress,
+    View,
+    Visit,
+    respond,
+    save_only_if_changed,
+)
+from chat_state.contrib.platforms import digest
 
 
 def news(visit: Visit, name: str) -> HttpResponseBase:
@@ -19,9 +27,9 @@ def news(visit: Visit, name: str) -> HttpResponseBase:
 
     Under WSGI a stream takes a thread, so there it ends after its first event.
     """
-    sessions.save_only_if_changed(visit.request)
-    life = streams.IDLE_LIFE if isinstance(visit.request, ASGIRequest) else 0
-    return streams.respond(visit, visit.reader(visit.chat(name)), _News(life))
+    save_only_if_changed(visit.request)
+    life = IDLE_LIFE if isinstance(visit.request, ASGIRequest) else 0
+    return respond(visit, visit.reader(visit.chat(name)), _News(life))
 
 
 class _News(Encoder):

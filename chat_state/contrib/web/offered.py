@@ -4,7 +4,7 @@ from typing import Any
 
 from pydantic import BaseModel, Field
 
-from chat_state.contrib.agents.client_tools import Offered
+from chat_state.contrib.agents import Offered
 from chat_state.contrib.platforms import parse
 
 _MOST = 128

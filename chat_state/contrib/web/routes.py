@@ -1,28 +1,21 @@
-"""``urls``: the routes of all clients, and the outlet that their replies go through."""
+"""``urls``: the routes of all clients."""
 
-from collections.abc import Collection, Iterable
+from collections.abc import Collection
 from typing import Any
 
-from django.core.exceptions import ImproperlyConfigured
 from django.urls import URLPattern, path
 
-from chat_state import Channel, File, Outlet, Part
-from chat_state.contrib.web import (
-    ag_ui,
-    ai_sdk,
-    attachments,
-    chat_list,
-    feed,
-    file_routes,
-    identity,
-    news,
-    widget,
+from chat_state import Channel
+from chat_state.contrib.pages import (
+    Identify,
+    MakeContext,
+    Options,
+    connect,
+    route,
+    session,
+    signed_in,
 )
-from chat_state.contrib.web.options import Identify, MakeContext, Options
-from chat_state.contrib.web.site import route, session
-from chat_state.runtime.replies.content import MAX_LENGTH
-from chat_state.stores.arguments import options_of
-from chat_state.stores.records import WEB
+from chat_state.contrib.web import ag_ui, ai_sdk, chat_list, file_routes, news, widget
 
 _ROUTES: list[tuple[str, str, Any, str]] = [
     ("GET", "session", session, "session"),
@@ -50,19 +43,6 @@ _ROUTES: list[tuple[str, str, Any, str]] = [
 ]
 
 
-class PageOutlet(Outlet):
-    """The outlet for web chats. Pages read the transcript, so there is nothing to send."""
-
-    limit, markup, shows_transcript = MAX_LENGTH, "markdown", True
-
-    def post(self, part: Part) -> None:
-        return None
-
-    def download(self, file: File) -> Iterable[bytes]:
-        setup = self.channel.setup
-        return attachments.content_of(setup, setup.scope.conversation(self.conversation), file)
-
-
 def urls(
     channel: Channel[Any],
     *,
@@ -81,16 +61,8 @@ def urls(
     the model's reasoning only with ``show_reasoning``. An actor may send ``rate`` messages a
     minute, or any number if it is None.
     """
-    if not channel.setup.rules.keeps_transcripts:
-        raise ImproperlyConfigured(
-            f"A web chat shows its transcript. Give channel {channel.name!r} "
-            "StoreConfig(transcripts=TranscriptsConfig())."
-        )
-    identify = identity.signed_in if identify is None else identify
-    with options_of("web.urls"):
-        options = Options(channel, identify, context, show_tools, show_reasoning, rate).checked()
-    channel.add_outlet(WEB, PageOutlet)
-    feed.watch_turns(channel)
+    identify = signed_in if identify is None else identify
+    options = connect(Options(channel, identify, context, show_tools, show_reasoning, rate))
     prefix = f"chat_state-{channel.name.replace(':', '-')}"  # A colon would name a namespace.
     patterns = [
         path(address, route(options, method, address, view), name=f"{prefix}-{name}")

@@ -11,14 +11,30 @@ from django.http import HttpResponseBase, JsonResponse
 from pydantic import BaseModel
 
 from chat_state import ToolCall
-from chat_state.contrib.web import chat as chats
-from chat_state.contrib.web import sessions, streams
-from chat_state.contrib.web.attachments import PICTURES, Attachment
-from chat_state.contrib.web.encoder import Encoder, Event
-from chat_state.contrib.web.markup import Node, Settled, blocks_of, blocks_of_draft
-from chat_state.contrib.web.site import Visit
-from chat_state.contrib.web.view import UNDER_WAY, BotMessage, NewerDrafts, UserMessage, View
-from chat_state.stores.ids import digest
+from chat_state.contrib.pages import (
+    IDLE_LIFE,
+    PICTURES,
+    UNDER_WAY,
+    Attachment,
+    BotMessage,
+    Encoder,
+    Event,
+    Incoming,
+    NewerDrafts,
+    Node,
+    Settled,
+    ShortList,
+    UserMessage,
+    View,
+    Visit,
+    WebChat,
+    asked_in,
+    blocks_of,
+    blocks_of_draft,
+    respond,
+    save_only_if_changed,
+)
+from chat_state.contrib.platforms import digest
 
 _NAME = "chat"
 # Under WSGI, for how long a stream waits for a queued turn to start.
@@ -36,7 +52,7 @@ class _File(BaseModel):
 class _Message(BaseModel):
     id: str
     text: str = ""
-    files: chats.ShortList[_File] = []
+    files: ShortList[_File] = []
     again: bool = False
     edit: bool = False
     fields: dict[str, Any] = {}
@@ -57,16 +73,16 @@ def events(visit: Visit, name: str) -> HttpResponseBase:
     Under WSGI a stream takes a thread, so there it ends when no answer is being written.
     """
     chat, request = visit.chat(name), visit.request
-    sessions.save_only_if_changed(request)
+    save_only_if_changed(request)
     may_wait = "poll" not in request.GET
     page = _Page(chat, request.GET.get("seen"), may_wait, isinstance(request, ASGIRequest))
-    return streams.respond(visit, visit.reader(chat, visit.history_count), page)
+    return respond(visit, visit.reader(chat, visit.history_count), page)
 
 
 def send(visit: Visit, name: str) -> HttpResponseBase:
     message = visit.body(_Message, _NAME)
     files = [Attachment(f.url, f.name, f.media_type) for f in message.files]
-    incoming = chats.Incoming(message.id, message.text, files, message.fields)
+    incoming = Incoming(message.id, message.text, files, message.fields)
     outcome = visit.chat(name).send(incoming, again=message.again, edit=message.edit)
     return JsonResponse({"outcome": outcome})
 
@@ -90,7 +106,7 @@ def stop(visit: Visit, name: str) -> HttpResponseBase:
     return JsonResponse({"stopped": stopped} | ({"unanswered": unanswered} if gone else {}))
 
 
-def _files(chat: chats.WebChat, said: UserMessage) -> list[dict[str, Any]]:
+def _files(chat: WebChat, said: UserMessage) -> list[dict[str, Any]]:
     shown = map(chat.attachments.shown, said.files)
     return [file._asdict() | {"is_picture": file.media_type in PICTURES} for file in shown]
 
@@ -114,9 +130,7 @@ class _Page(Encoder):
     pause = _LEAST_PAUSE
     thread_share = 0.5  # Less than other clients get, since a page polls by itself.
 
-    def __init__(
-        self, chat: chats.WebChat, seen: str | None, may_wait: bool, is_asgi: bool
-    ) -> None:
+    def __init__(self, chat: WebChat, seen: str | None, may_wait: bool, is_asgi: bool) -> None:
         """``seen`` is the tag of the view that the page has, if no turn was running in it.
 
         A page with many widgets lets only some wait, since a browser has few connections.
@@ -125,7 +139,7 @@ class _Page(Encoder):
         self._may_wait, self._stays_open = may_wait, is_asgi
         self._failed: set[str] = set()
         """The ids of the earlier messages whose answers have failed."""
-        self._ends_at, self._last_ran_at = monotonic() + streams.IDLE_LIFE, monotonic()
+        self._ends_at, self._last_ran_at = monotonic() + IDLE_LIFE, monotonic()
         self._sent: dict[str, _Sent] = {}
         self._last: View | None = None
         self._shown: View | None = None
@@ -222,7 +236,7 @@ def _failed_earlier(view: View) -> set[str]:
 def _details(item: BotMessage, old: UserMessage | BotMessage | None) -> dict[str, Any]:
     approval, draft = item.approval, item.draft
     is_closed = approval and approval.state != "open"
-    asked = chats.asked_in(item) if approval else []
+    asked = asked_in(item) if approval else []
     # Nobody is asked about the calls that wait for another client to run them.
     is_for_user = not asked or any(call.is_for_user for call in asked)
     has_buttons = is_for_user and not (is_closed or (approval and approval.is_for_staff))
@@ -265,7 +279,7 @@ def _contents(call: ToolCall) -> dict[str, str]:
     }
 
 
-def _status(chat: chats.WebChat, view: View) -> dict[str, Any]:
+def _status(chat: WebChat, view: View) -> dict[str, Any]:
     """Return the current answer's status. ``again`` is the message that can be answered again."""
     answer = view.current_answer()
     state, turns = (view.state(answer), view.progress(answer)) if answer else ("ended", {})

@@ -4,7 +4,8 @@ Each chunk says how a reply's draft has changed. Chunks are fenced as steps are,
 with their turn. An attempt numbers its own chunks, and readers ask for them by number.
 """
 
-from collections.abc import Callable, Mapping
+from abc import abstractmethod
+from collections.abc import Mapping
 from contextlib import suppress
 from os.path import commonprefix
 from time import monotonic
@@ -13,6 +14,7 @@ from weakref import WeakSet
 
 from chat_state.exceptions import ChatStateError, LeaseLost
 from chat_state.process.threads import helper_pool
+from chat_state.runtime.outlet import Outlet
 from chat_state.runtime.parts import Placed, Reasoning
 from chat_state.runtime.replies.content import Draft, LiveReply
 from chat_state.runtime.replies.context import ReplyContext
@@ -32,8 +34,15 @@ _WRITES_A_SECOND = 100
 STOPPING = " (stopping)"
 """Added to the owner of a lease that a Stop has taken. The stream may still write a last chunk."""
 
-listeners: list[Callable[[Turn, str, LiveReply], None]] = []
-"""Callbacks in this process, called at once for each piece with its turn and its reply's name."""
+
+class TranscriptOutlet(Outlet):
+    """An outlet whose readers get its replies from the transcript, and its streams from chunks."""
+
+    shows_transcript = True
+
+    @abstractmethod
+    def draft_changed(self, turn: Turn, name: str, live: LiveReply) -> None:
+        """Take each piece of the reply ``name`` at once, before it is stored. It must not block."""
 
 
 class StoredDraft(NamedTuple):
@@ -104,7 +113,8 @@ _writers: WeakSet["ChunkWriter"] = WeakSet()
 class ChunkWriter(Display):
     holds_up_stream = False
 
-    def __init__(self, context: ReplyContext, name: str) -> None:
+    def __init__(self, context: ReplyContext, outlet: TranscriptOutlet, name: str) -> None:
+        self._outlet = outlet
         self._context, self._log, self._name = context, context.effects.log, name
         self._stored, self._has_written_last = Draft(), False
         self._live: LiveReply | None = None
@@ -116,8 +126,7 @@ class ChunkWriter(Display):
     def changed(self, live: LiveReply) -> None:
         self._live = live
         if lease := self._log.lease:
-            for listener in listeners:
-                listener(lease.turn, self._name, live)
+            self._outlet.draft_changed(lease.turn, self._name, live)
 
     def show(self, draft: Draft) -> None:
         if draft != self._stored._replace(is_markdown=draft.is_markdown):

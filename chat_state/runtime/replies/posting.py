@@ -7,7 +7,7 @@ from chat_state.runtime.events.fields import check_text
 from chat_state.runtime.outlet import Outlet, Part
 from chat_state.runtime.parts import ReplyPart
 from chat_state.runtime.replies import outcomes
-from chat_state.runtime.replies.chunks import ChunkWriter
+from chat_state.runtime.replies.chunks import ChunkWriter, TranscriptOutlet
 from chat_state.runtime.replies.content import (
     Draft,
     Listener,
@@ -100,8 +100,12 @@ class Posting:
         return whole
 
     def _stream(self, live: LiveReply) -> Draft:
-        context, is_page = self._context, self._outlet.shows_transcript
-        display = ChunkWriter(context, self.name) if is_page else Drafts(self._messages)
+        context, outlet = self._context, self._outlet
+        display = (
+            ChunkWriter(context, outlet, self.name)
+            if isinstance(outlet, TranscriptOutlet)
+            else Drafts(self._messages)
+        )
         streaming = self._streaming = Streaming(live, display, context.effects.log)
         steps, begun_before = context.effects.steps, context.effects.steps.streams_begun
         draft = streaming.run()

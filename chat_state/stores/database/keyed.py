@@ -56,6 +56,13 @@ class Locks(Table):
     def release(self, key: str, owner: str) -> bool:
         return self._if_held("DELETE FROM chat_state_lock", key, owner)
 
+    @autocommit
+    def release_hold(self, using: str, key: str, owner: str, taken_at: float) -> bool:
+        """Delete a lock, expired or not, unless it was taken after ``taken_at``."""
+        own = Lock.objects.using(using).filter(id=self.id_of(key), owner_ref=digest(owner))
+        # A datetime is a rounded float.
+        return bool(delete(own.filter(acquired_at__lte=taken_at + 1e-5)))
+
     def _row(self, key: str, owner: str, ttl: float) -> Lock:
         return Lock(
             id=self.id_of(key),

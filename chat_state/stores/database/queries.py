@@ -56,3 +56,14 @@ def in_pages(database: Database, rows: QuerySet[M, Any], size: int = 1000) -> It
         if len(found) < size:
             return
         page = rows.order_by("pk").filter(pk__gt=found[-1][0])
+
+
+def distinct(rows: QuerySet[Any], column: str, *others: str) -> Iterator[tuple[Any, ...]]:
+    """Yield one row for each value of an indexed text column.
+
+    It takes one query for each value, where ``DISTINCT`` would read all rows.
+    """
+    ordered, last = rows.order_by(column).values_list(column, *others), ""
+    while row := ordered.filter(**{f"{column}__gt": last}).first():
+        yield row
+        last = row[0]

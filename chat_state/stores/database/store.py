@@ -19,6 +19,7 @@ from chat_state.stores.database.database import Database
 from chat_state.stores.database.rewriting import Rewriter
 from chat_state.stores.database.sequences import Sequences
 from chat_state.stores.database.sweep import Sweeper
+from chat_state.stores.listing import Listed
 from chat_state.stores.outages import TIMEOUT
 from chat_state.stores.storage import Storage
 
@@ -113,6 +114,10 @@ class DatabaseStore(StateStore):
 
     def release_lock(self, key: str, *, owner: str) -> bool:
         return self._tables.locks.release(check_key(key), check_key(owner, "owner"))
+
+    def release_listed_lock(self, lock: Listed) -> bool:
+        """Release a lock that the admin has listed, unless it has been taken again since."""
+        return self._tables.locks.release_hold(lock.key, lock.owner, lock.acquired_at or 0)
 
     def force_lock(self, key: str, *, owner: str, ttl: Duration) -> bool:
         self._tables.locks.force(check_key(key), check_key(owner, "owner"), seconds(ttl))

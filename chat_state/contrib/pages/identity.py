@@ -7,8 +7,8 @@ from django.http import HttpRequest
 from django.urls import Resolver404, resolve
 from django.utils.crypto import salted_hmac
 
-from chat_state.contrib.web import sessions
-from chat_state.contrib.web.tenants import schema_of_users
+from chat_state.contrib.pages import sessions
+from chat_state.contrib.pages.tenants import schema_of_users
 from chat_state.exceptions import InvalidValue
 from chat_state.runtime.events.fields import identifier
 from chat_state.stores.records import WEB

@@ -6,8 +6,8 @@ from dataclasses import replace
 from itertools import zip_longest
 from typing import NamedTuple
 
-from chat_state.contrib.web.encoder import Encoder, Event
-from chat_state.contrib.web.view import (
+from chat_state.contrib.pages.encoder import Encoder, Event
+from chat_state.contrib.pages.view import (
     UNDER_WAY,
     ApprovalView,
     BotMessage,
@@ -28,6 +28,8 @@ RECONNECT = "The answer goes on. Connect again to read it."
 
 
 class Text(NamedTuple):
+    """A stretch of a reply's words, or of its reasoning."""
+
     id: str
     reply: str
     text: str
@@ -35,6 +37,8 @@ class Text(NamedTuple):
 
 
 class CallPiece(NamedTuple):
+    """A tool's call in a reply, with the approval that it waits for, if any."""
+
     id: str
     reply: str
     tool: ToolCall
@@ -76,6 +80,7 @@ AnswerPiece = Text | CallPiece | Extra | Buttons
 
 
 def pieces_of(replies: Iterable[BotMessage]) -> list[AnswerPiece]:
+    """Split replies into their texts, calls, cards and buttons, in the order shown."""
     return [piece for reply in replies for piece in _pieces(reply)]
 
 

@@ -12,14 +12,14 @@ from django.core.handlers.asgi import ASGIRequest
 from django.db import connections
 from django.http import StreamingHttpResponse
 
-from chat_state.contrib.web.encoder import Encoder, Event
-from chat_state.contrib.web.feed import Reader
-from chat_state.contrib.web.identity import is_newcomer
-from chat_state.contrib.web.internals import release_request_thread
-from chat_state.contrib.web.sign_out import SignIn
-from chat_state.contrib.web.site import Visit
-from chat_state.contrib.web.wakeups import Wakeups
-from chat_state.contrib.web.wsgi_threads import waiting_streams
+from chat_state.contrib.pages.encoder import Encoder, Event
+from chat_state.contrib.pages.feed import Reader
+from chat_state.contrib.pages.identity import is_newcomer
+from chat_state.contrib.pages.internals import release_request_thread
+from chat_state.contrib.pages.sign_out import SignIn
+from chat_state.contrib.pages.site import Visit
+from chat_state.contrib.pages.wakeups import Wakeups
+from chat_state.contrib.pages.wsgi_threads import waiting_streams
 from chat_state.process.testing import in_isolated_test
 from chat_state.runtime.engine.shutdown import shutdown
 
@@ -35,6 +35,7 @@ _WSGI_COMMENT_EVERY = 1.0
 
 
 def respond(visit: Visit, reader: Reader, encoder: Encoder) -> StreamingHttpResponse:
+    """Stream the events that ``encoder`` makes of the chat, until it is done."""
     reader.room.load()
     return _Response(_Stream(visit, reader, encoder))
 

@@ -6,7 +6,8 @@ from typing import Any
 from django.utils.translation import gettext as _
 
 from chat_state import Channel
-from chat_state.contrib.web.refusals import Refused
+from chat_state.contrib.pages.refusals import Refused
+from chat_state.contrib.platforms import store_key
 from chat_state.exceptions import LeaseLost, LockTimeout
 from chat_state.stores.ids import digest, nonce
 
@@ -25,7 +26,7 @@ class Rate:
         self, channel: Channel[Any], actor: str, limit: int | None, of: str = "rate"
     ) -> None:
         self._store, self._limit = channel.store, limit
-        self._key = f"chat_state:web:{of}:{digest(channel.scope.id, actor)}"
+        self._key = store_key(f"web:{of}", channel.scope.id, actor)
 
     def count(self, event_id: str = "") -> None:
         """Count an event, unless this id has been counted. A refused one is not counted."""

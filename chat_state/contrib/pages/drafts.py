@@ -3,8 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
-from chat_state.contrib.web.reading import Stored
-from chat_state.contrib.web.view import BotMessage, NewerDrafts, UserMessage, View
+from chat_state.contrib.pages.reading import Stored
+from chat_state.contrib.pages.view import BotMessage, NewerDrafts, UserMessage, View
 from chat_state.runtime.parts import CallState, Placed, Reasoning, ToolCall
 from chat_state.runtime.replies.content import Draft
 

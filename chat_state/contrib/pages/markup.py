@@ -13,6 +13,7 @@ _MAX_DEPTH = 40
 
 
 def blocks_of(text: str, is_markdown: bool) -> list[Node]:
+    """Parse a whole reply into its blocks."""
     blocks = _tree(markdown.parse_for_page(text)) if is_markdown else []
     return blocks or _plain(text)
 

@@ -10,6 +10,8 @@ from chat_state.log import logger
 
 
 class Refused(Exception):
+    """Raised in a route, to answer with this status and a JSON error."""
+
     def __init__(self, status: int, reason: object, code: str = "", retry_after: int = 2) -> None:
         super().__init__(str(reason))
         self.status, self.code, self.retry_after = status, code, retry_after

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 from chat_state.contrib.agents.approvals import tools_asked_about
 from chat_state.contrib.agents.notes import note_of
-from chat_state.contrib.web.queued import Queued, queued_messages
-from chat_state.contrib.web.view import (
+from chat_state.contrib.pages.queued import Queued, queued_messages
+from chat_state.contrib.pages.view import (
     AgentQuestion,
     ApprovalView,
     BotMessage,

@@ -4,7 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterable
 from typing import Any
 
-from chat_state.contrib.web.view import NewerDrafts, View
+from chat_state.contrib.pages.view import NewerDrafts, View
 
 Event = dict[str, Any] | str
 

@@ -17,6 +17,8 @@ MakeContext = Callable[[HttpRequest, dict[str, Any]], object]
 
 
 class Options(NamedTuple):
+    """The arguments of ``web.urls``."""
+
     channel: Channel[Any]
     identify: Identify
     context: MakeContext | None

@@ -19,16 +19,17 @@ from pydantic import Field
 from chat_state import Click, Message, Outcome
 from chat_state.contrib.agents.approvals import ANSWERS
 from chat_state.contrib.agents.client_tools import OFFERED, Offered
+from chat_state.contrib.pages import feed, identity, privacy
+from chat_state.contrib.pages.attachments import MAX_FILES, Attachment, Attachments
+from chat_state.contrib.pages.following import AnswerPiece, CallPiece, FindAnswer, pieces_of
+from chat_state.contrib.pages.options import Options
+from chat_state.contrib.pages.rate import Rate
+from chat_state.contrib.pages.refusals import Refused
+from chat_state.contrib.pages.view import UNDER_WAY, BotMessage, UserMessage, View
 from chat_state.contrib.platforms import REDELIVERY_WINDOW, REFUSALS
-from chat_state.contrib.web import feed, identity, privacy
-from chat_state.contrib.web.attachments import MAX_FILES, Attachment, Attachments
-from chat_state.contrib.web.following import AnswerPiece, CallPiece, FindAnswer, pieces_of
-from chat_state.contrib.web.options import Options
-from chat_state.contrib.web.rate import Rate
-from chat_state.contrib.web.refusals import Refused
-from chat_state.contrib.web.view import UNDER_WAY, BotMessage, UserMessage, View
 from chat_state.exceptions import InvalidValue, MissingKey, QueueFull, StoreUnavailable
 from chat_state.runtime import feedback
+from chat_state.runtime.effects.chats import check_title
 from chat_state.runtime.effects.entries import message_ref
 from chat_state.runtime.events.click import decision_id
 from chat_state.runtime.events.fields import check_text
@@ -115,7 +116,13 @@ class WebChat:
             self._rate.count(turn_id)
         return snapshot
 
+    def rename(self, title: str) -> str | None:
+        """Set the chat's title, and return it as it is stored. None if there is no such chat."""
+        title = check_title(title)
+        return title if self.channel.setup.storage.chats.rename(self.where, title) else None
+
     def count_upload(self) -> None:
+        """Count an upload towards the actor's rate, or refuse it."""
         self._upload_rate.count()
 
     # Messages
@@ -359,12 +366,14 @@ def _dropped() -> Refused:
 
 
 def answer_to(message_id: str) -> FindAnswer:
+    """Return a ``FindAnswer`` for the answer to the user's message with this id."""
     return lambda view: (
         view.answer_of(said.turn) if (said := view.user_message(message_id)) else None
     )
 
 
 def answer_with(reply: BotMessage) -> FindAnswer:
+    """Return a ``FindAnswer`` for the answer of which this reply is a part."""
     return lambda view: view.answer_of(reply.turn)
 
 
@@ -376,12 +385,14 @@ def current_answer(view: View) -> FindAnswer:
 
 
 def open_calls(pieces: Iterable[AnswerPiece]) -> list[CallPiece]:
+    """Return the calls whose approval is still open."""
     return [
         p for p in pieces if isinstance(p, CallPiece) and p.approval and p.approval.state == "open"
     ]
 
 
 def asked_in(reply: BotMessage) -> list[CallPiece]:
+    """Return the calls for which this reply has asked an approval."""
     return [
         piece for piece in pieces_of([reply]) if isinstance(piece, CallPiece) and piece.approval
     ]

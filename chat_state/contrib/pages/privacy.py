@@ -7,8 +7,8 @@ from django.utils.translation import gettext as _
 
 from chat_state.contrib.agents.approvals import question_without_arguments
 from chat_state.contrib.agents.notes import note_of
-from chat_state.contrib.web.options import Options
-from chat_state.contrib.web.view import AgentQuestion, BotMessage, UserMessage, View
+from chat_state.contrib.pages.options import Options
+from chat_state.contrib.pages.view import AgentQuestion, BotMessage, UserMessage, View
 from chat_state.runtime.effects.entries import REPLY_VIEW
 from chat_state.runtime.parts import Placed, Reasoning, ToolCall
 from chat_state.runtime.replies import markdown

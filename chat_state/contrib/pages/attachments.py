@@ -7,10 +7,11 @@ from contextlib import suppress
 from io import SEEK_END, BytesIO
 from typing import IO, NamedTuple
 
+from django.utils.http import content_disposition_header
 from django.utils.translation import gettext as _
 
 from chat_state import File, Message
-from chat_state.contrib.web.refusals import Refused
+from chat_state.contrib.pages.refusals import Refused
 from chat_state.exceptions import InvalidValue, ReplyRefused
 from chat_state.runtime.effects.entries import message_ref
 from chat_state.runtime.events.fields import check_text
@@ -154,6 +155,20 @@ def content_of(setup: Setup, where: Conversation, file: File) -> Iterable[bytes]
             return [content.read()]
     except FileNotFoundError:
         raise ReplyRefused("The file has been deleted.") from None
+
+
+def headers_for(file: File) -> dict[str, str]:
+    """Return a download's headers, with which no browser runs anything in a user's file."""
+    is_picture = file.media_type in PICTURES
+    printable = "".join(char if char.isprintable() else "_" for char in file.name)
+    return {
+        "Content-Type": file.media_type if is_picture else "application/octet-stream",
+        "Content-Disposition": str(content_disposition_header(not is_picture, printable)),
+        "Content-Security-Policy": "sandbox; default-src 'none'",
+        "Cross-Origin-Resource-Policy": "same-site",
+        "X-Content-Type-Options": "nosniff",
+        "Cache-Control": "private, no-store",
+    }
 
 
 def file_too_large() -> Refused:

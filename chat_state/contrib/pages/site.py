@@ -17,14 +17,14 @@ from django.utils.translation import gettext as _
 from django.views.decorators.csrf import csrf_protect
 from django.views.decorators.http import require_http_methods
 
+from chat_state.contrib.pages.attachments import MAX_FILE, file_too_large
+from chat_state.contrib.pages.chat import COUNT, MAX_COUNT, WebChat
+from chat_state.contrib.pages.feed import Reader
+from chat_state.contrib.pages.identity import USER_HEADER, is_visitor, user_tag
+from chat_state.contrib.pages.options import Options
+from chat_state.contrib.pages.refusals import Refused, refusal_for
+from chat_state.contrib.pages.sign_out import is_check
 from chat_state.contrib.platforms import Shape, parse
-from chat_state.contrib.web.attachments import MAX_FILE, file_too_large
-from chat_state.contrib.web.chat import COUNT, MAX_COUNT, WebChat
-from chat_state.contrib.web.feed import Reader
-from chat_state.contrib.web.identity import USER_HEADER, is_visitor, user_tag
-from chat_state.contrib.web.options import Options
-from chat_state.contrib.web.refusals import Refused, refusal_for
-from chat_state.contrib.web.sign_out import is_check
 from chat_state.exceptions import InvalidValue
 from chat_state.process.threads import adopting_thread
 
@@ -102,6 +102,8 @@ def _is_too_large_a_form(request: HttpRequest) -> bool:
 def route(
     options: Options, method: str, address: str, handle: Callable[..., HttpResponseBase]
 ) -> Callable[..., HttpResponseBase]:
+    """Make the Django view that calls ``handle`` with a ``Visit`` and the address's names."""
+
     @csrf_protect
     @require_http_methods([method])
     def serve(request: HttpRequest, **names: str) -> HttpResponseBase:

@@ -18,8 +18,8 @@ from django.core.handlers.wsgi import WSGIRequest
 from django.db import connections
 from django.http import HttpRequest
 
-from chat_state.contrib.web import sessions
-from chat_state.contrib.web.identity import USER_HEADER
+from chat_state.contrib.pages import sessions
+from chat_state.contrib.pages.identity import USER_HEADER
 from chat_state.process.threads import Pool
 
 CHECK_EVERY = 20.0

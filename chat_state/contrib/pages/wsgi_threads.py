@@ -7,7 +7,7 @@ from weakref import WeakSet
 from django.core.signals import request_started
 from django.http import HttpRequest
 
-from chat_state.contrib.web.internals import is_called_by_test_client, requests_at_once
+from chat_state.contrib.pages.internals import is_called_by_test_client, requests_at_once
 from chat_state.internals import in_test_run
 
 

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from weakref import WeakSet
 
-from chat_state.contrib.web.drafts import Drafts
-from chat_state.contrib.web.reading import ConversationReader, Stored
-from chat_state.contrib.web.view import View
-from chat_state.contrib.web.wakeups import Wakeups
+from chat_state.contrib.pages.drafts import Drafts
+from chat_state.contrib.pages.reading import ConversationReader, Stored
+from chat_state.contrib.pages.view import View
+from chat_state.contrib.pages.wakeups import Wakeups
 from chat_state.exceptions import StoreUnavailable
 from chat_state.log import logger
 from chat_state.runtime.replies.chunks import StoredDraft

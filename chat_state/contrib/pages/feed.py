@@ -12,11 +12,11 @@ from django.conf import settings
 from django.utils.translation import gettext as _
 
 from chat_state import Channel, signals
-from chat_state.contrib.web import wakeups
-from chat_state.contrib.web.drafts import LiveView, with_drafts
-from chat_state.contrib.web.refusals import Refused
-from chat_state.contrib.web.room import Room
-from chat_state.contrib.web.view import NewerDrafts, View
+from chat_state.contrib.pages import wakeups
+from chat_state.contrib.pages.drafts import LiveView, with_drafts
+from chat_state.contrib.pages.refusals import Refused
+from chat_state.contrib.pages.room import Room
+from chat_state.contrib.pages.view import NewerDrafts, View
 from chat_state.exceptions import StoreUnavailable
 from chat_state.process.heartbeat import heartbeat
 from chat_state.process.threads import Pool, per_process
@@ -177,7 +177,8 @@ def _forget_if_empty(room: Room) -> bool:
     return not room.readers
 
 
-def _hear(turn: Turn, name: str, live: LiveReply) -> None:
+def hear_piece(turn: Turn, name: str, live: LiveReply) -> None:
+    """Pass a piece that this process has streamed to the open streams of its conversation."""
     for room in _rooms.get(turn.conversation.id, ()):
         if room.hear(turn, name, live):
             _load_if_followed(room)
@@ -207,4 +208,3 @@ _mutex = threading.RLock()
 _readers: WeakSet[Reader] = WeakSet()
 _rooms: dict[str, set[Room]] = {}
 """Rooms by conversation id. Readers that want more history than others have their own room."""
-chunks.listeners.append(_hear)
