@@ -57,12 +57,21 @@ class _InlineParser(ParserInline):
 
 
 class _InlineState(StateInline):
+    _follows_power = False
+    """Whether the last pair stood between a letter of an unspaced script and a number."""
+
     def scanDelims(self, start: int, canSplitWord: bool) -> Scanned:
         """Whether a run of stars, tildes or underscores may open and close a style."""
         can_open, can_close, length = super().scanDelims(start, canSplitWord)
         end = start + length
         before = self.src[start - 1] if start else " "
         after = self.src[end] if end < self.posMax else " "
+        if canSplitWord and length > 1:
+            # Such a pair may begin a bold figure. If the next has a number too, both are powers.
+            is_before_number = before.isalnum() and self._has_number_at(end)
+            if is_before_number and self._follows_power:
+                return Scanned(False, False, length)
+            self._follows_power = is_before_number and _needs_no_space(before)
         if canSplitWord and length > 1 and not after.isspace() and _needs_no_space(before):
             return Scanned(True, True, length)
         if canSplitWord and length > 1 and not before.isspace() and _needs_no_space(after):
