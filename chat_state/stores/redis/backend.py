@@ -1,6 +1,6 @@
 """Records as hashes, and indexes as sorted sets. ``read.lua`` and ``write.lua`` do the work."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from functools import cache
 from itertools import islice
 from operator import itemgetter
@@ -24,6 +24,7 @@ from chat_state.stores.backend import (
     Patch,
     Put,
     Query,
+    Range,
     Refused,
     Rows,
     Write,
@@ -83,8 +84,11 @@ class RedisBackend(Backend):
 
 @cache
 def _script(name: str) -> Script:
-    declared = (f"{kind.name} = function() return {_lua(_declared(kind))} end" for kind in KINDS)
-    return script("_records", name, after=f"local SCHEMA = {{{', '.join(declared)}}}\n")
+    """One of the two scripts, after a function that builds only the declarations in use."""
+    branches = "".join(
+        f"  if name == '{k.name}' then return {_lua(_declared(k))} end\n" for k in KINDS
+    )
+    return script("_records", name, after=f"local function declaration(name)\n{branches}end\n")
 
 
 def _lua(value: Any) -> str:
@@ -98,12 +102,8 @@ def _lua(value: Any) -> str:
 
 def _declared(kind: Kind[Any]) -> dict[str, Any]:
     indexes = {
-        name: {
-            "by": index.by,
-            "order": kind.order_of(index),
-            "is_numbered": index.is_numbered,
-            "lists_groups": index.lists_groups,
-        }
+        name: {"by": index.by, "order": kind.order_of(index)}
+        | _without_blanks({"is_numbered": index.is_numbered, "lists_groups": index.lists_groups})
         for name, index in kind.indexes.items()
         if not (name == "expiry" and kind.uses_ttl)
     }
@@ -131,21 +131,29 @@ def _content_among(kind: Kind[Any], fields: Fields) -> Fields:
 
 
 def _query(query: Query) -> dict[str, Any]:
-    if type(query) is Get:
+    """A query as ``read.lua`` takes it. What is not set is left out, which saves Lua time."""
+    if isinstance(query, Get):
         kind, asked = query.kind, dict[str, Any](ids=query.ids)
     else:
-        index, group = query[:2]
-        kind, asked = index.kind, {"index": index.name, "group": ":".join(group)}  # type: ignore[union-attr]
+        kind, asked = query.of.kind, {"index": query.of.name, "group": ":".join(query.group)}
     asked["kind"] = kind.name
     if isinstance(query, Count):
         return asked
-    asked["only_ids"], asked["where"] = query.fields == ID, _where(query.where)
-    asked["content"] = _content_among(kind, query.fields)
-    if not isinstance(query, Get):
-        asked["start"], asked["stop"] = _value(query.start), _value(query.stop)
-        asked["limit"], asked["after"] = query.limit, query.after
-        asked["descending"], asked["is_whole"] = query.descending, not query.may_give_up
+    if query.fields == ID:
+        asked["only_ids"] = True
+    elif content := _content_among(kind, query.fields):
+        asked["content"] = content
+    if query.where:
+        asked["where"] = _where(query.where)
+    if isinstance(query, Range):
+        bounds = {"start": _value(query.start), "stop": _value(query.stop), "after": query.after}
+        asked |= _without_blanks(bounds | {"descending": query.descending})
+        asked["limit"], asked["is_whole"] = query.limit, not query.may_give_up
     return asked
+
+
+def _without_blanks(fields: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: v for k, v in fields.items() if v or not (v is None or v is False or v == "")}
 
 
 def _rows(query: Query, parts: Iterator[str]) -> list[Found]:
@@ -168,13 +176,16 @@ def _rows(query: Query, parts: Iterator[str]) -> list[Found]:
 
 def _write(write: Write) -> dict[str, Any]:
     asked: dict[str, Any] = {"form": type(write).__name__, "kind": write.kind.name}
-    if isinstance(write, Patch | Delete):
+    if isinstance(write, Add):
+        asked["row"] = _without_blanks(write.row)
+        if write.cap:
+            asked["capped"], asked["cap"] = write.kind.capped_index.name, write.cap
+    elif isinstance(write, Put):
+        asked["row"], asked["keeps"], asked["adds"] = write.row, write.keeps, write.adds
+    else:
         asked["ids"], asked["where"] = write.ids, _where(write.where)
-    if not isinstance(write, Delete):
-        asked["row"], asked["times"] = write.row, write.times
-        asked["keeps"] = getattr(write, "keeps", ())
-    if isinstance(write, Put) and write.adds:
-        asked["adds"] = write.adds
-    if isinstance(write, Add) and write.cap:
-        asked["capped"], asked["cap"] = write.kind.capped_index.name, write.cap
+    if isinstance(write, Patch):
+        asked["row"], asked["keeps"] = write.row, write.keeps
+    if not isinstance(write, Delete) and write.times:
+        asked["times"] = write.times
     return asked

@@ -1,10 +1,10 @@
--- Comes before read.lua and write.lua, and after SCHEMA, whose functions give each kind's declaration.
+-- Comes before read.lua and write.lua, and after the function that gives a kind's declaration.
 -- A record is a hash. Each field of content is a field of the hash, and "record" has all others.
-local time, declared = call('TIME'), {}
+local time, declared, NONE = call('TIME'), {}, {}
 local now = time[1] + time[2] / 1e6
 
 local function kind_named(name)
-  declared[name] = declared[name] or SCHEMA[name]()
+  declared[name] = declared[name] or declaration(name)
   return declared[name]
 end
 
@@ -24,11 +24,11 @@ local function given(value)
 end
 
 local function key_of(kind, id)
-  return prefix .. kind.name .. ':' .. id
+  return prefix .. kind .. ':' .. id
 end
 
 local function index_key(kind, index, group)
-  return prefix .. 'index:' .. kind.name .. ':' .. index .. ':' .. group
+  return prefix .. 'index:' .. kind .. ':' .. index .. ':' .. group
 end
 
 -- Its fields without content. If there are none to be read, whether that is because of damage.
@@ -52,7 +52,7 @@ local function meets(kind, key, record, where)
   for _, condition in ipairs(where) do
     local name, test, wanted = unpack(condition)
     local value, holds = record[name], nil
-    if kind.content[name] then value = unless_blank(call('HGET', key, name)) end
+    if value == nil and kind_named(kind).content[name] then value = unless_blank(call('HGET', key, name)) end
     if test == 'in' or test == 'not in' then
       holds = is_among(value, wanted) == (test == 'in')
     elseif test == '=' then

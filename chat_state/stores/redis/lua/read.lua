@@ -11,9 +11,9 @@ local MOST_PASSED = 50000
 -- true if it has been added to the reply, nil if it is not wanted, and false if it is not there.
 local function add_row(query, kind, id, score)
   local key = key_of(kind, id)
-  if query.where[1] or (is_careful and not query.only_ids) then
+  if query.where or (is_careful and not query.only_ids) then
     local record, is_damaged = load(key)
-    if record and not meets(kind, key, record, query.where) then return nil end
+    if record and not meets(kind, key, record, query.where or NONE) then return nil end
     if not (record or is_damaged) then return false end
     if is_damaged and not query.only_ids then  -- Whoever asks for ids alone can still delete it.
       damaged = damaged + 1
@@ -52,7 +52,7 @@ end
 
 local function range(query, kind)
   local index, down, found, gone = index_key(kind, query.index, query.group), query.descending, 0, {}
-  local start, stop, after = given(query.start), given(query.stop), unless_blank(query.after)
+  local start, stop, after = given(query.start), given(query.stop), query.after
   -- The ranks that are left to read are those from low up to, and without, high.
   local low = start and call('ZCOUNT', index, '-inf', '(' .. exact(start)) or 0
   local high = stop and call('ZCOUNT', index, '-inf', exact(stop)) or call('ZCARD', index)
@@ -84,8 +84,8 @@ end
 
 for _, query in ipairs(cjson.decode(ARGV[2])) do
   local at, answer = size + 1, query.ids and get or query.limit and range or count
-  reply[at], size = 0, at
-  reply[at] = answer(query, kind_named(query.kind))
+  reply[at], size, query.content = 0, at, query.content or NONE
+  reply[at] = answer(query, query.kind)
 end
 reply[2] = damaged
 return table.concat(reply, '\0')

@@ -41,12 +41,12 @@ local function reindex(kind, id, old, new, was_damaged)
     if was_damaged and group then old_group, old_score = group, math.huge end
     local groups = index.lists_groups and prefix .. 'groups:' .. kind.name .. ':' .. name
     if old_score and (old_group ~= group or not score) then
-      local key = index_key(kind, name, old_group)
+      local key = index_key(kind.name, name, old_group)
       call('ZREM', key, id)
       if groups and call('EXISTS', key) == 0 then call('SREM', groups, old_group) end
     end
     if score and (old_group ~= group or old_score ~= score) then
-      call('ZADD', index_key(kind, name, group), exact(score), id)
+      call('ZADD', index_key(kind.name, name, group), exact(score), id)
       if groups then call('SADD', groups, group) end
     end
   end
@@ -56,17 +56,17 @@ local function remove(kind, id, old)
   reindex(kind, id, old, nil)
   for _, name in ipairs(kind.children) do
     local child = kind_named(name)
-    local own = index_key(child, 'parent', id)
-    for _, child_id in ipairs(call('ZRANGE', own, 0, -1)) do remove(child, child_id, (load(key_of(child, child_id)))) end
+    local own = index_key(child.name, 'parent', id)
+    for _, child_id in ipairs(call('ZRANGE', own, 0, -1)) do remove(child, child_id, (load(key_of(child.name, child_id)))) end
     call('DEL', own)
   end
-  return call('DEL', key_of(kind, id))
+  return call('DEL', key_of(kind.name, id))
 end
 
 local function save(kind, id, old, write, was_damaged)
-  local key, record, content = key_of(kind, id), {}, {}
+  local key, record, content = key_of(kind.name, id), {}, {}
   if was_damaged then call('DEL', key) end
-  for name, value in pairs(old or {}) do record[name] = value end
+  for name, value in pairs(old or NONE) do record[name] = value end
   for name, value in pairs(write.row) do
     if not kind.content[name] then
       record[name] = unless_blank(value)
@@ -76,13 +76,13 @@ local function save(kind, id, old, write, was_damaged)
       call('HDEL', key, name)
     end
   end
-  for name, seconds in pairs(write.times) do record[name] = unless_blank(seconds) and now + seconds end
-  for _, name in ipairs(write.keeps) do record[name] = old and old[name] or record[name] end
-  for _, name in ipairs(old and write.adds or {}) do record[name] = record[name] + (old[name] or 0) end
+  for name, seconds in pairs(write.times or NONE) do record[name] = unless_blank(seconds) and now + seconds end
+  for _, name in ipairs(write.keeps or NONE) do record[name] = old and old[name] or record[name] end
+  for _, name in ipairs(old and write.adds or NONE) do record[name] = record[name] + (old[name] or 0) end
   record.id = nil
   call('HSET', key, 'record', to_json(record), unpack(content))
   reindex(kind, id, old, record, was_damaged)
-  if kind.uses_ttl and meets(kind, key, record, kind.expires_if) then
+  if kind.uses_ttl and meets(kind.name, key, record, kind.expires_if) then
     call('PEXPIREAT', key, string.format('%.0f', math.ceil(record.expires_at * 1000)))
   elseif kind.uses_ttl then
     call('PERSIST', key)
@@ -92,7 +92,7 @@ end
 local make = {}
 
 function make.Put(kind, write)
-  local old, was_damaged = load(key_of(kind, write.row.id))
+  local old, was_damaged = load(key_of(kind.name, write.row.id))
   save(kind, write.row.id, old, write, was_damaged)
   return 1
 end
@@ -100,16 +100,16 @@ end
 function make.Add(kind, write)
   for name, index in pairs(kind.indexes) do
     if index.is_numbered then
-      local last = call('ZRANGE', index_key(kind, name, group_of(index, write.row)), -1, -1, 'WITHSCORES')[2]
+      local last = call('ZRANGE', index_key(kind.name, name, group_of(index, write.row)), -1, -1, 'WITHSCORES')[2]
       write.row[index.order[1]] = last and last + 1 or 0
     end
   end
   make.Put(kind, write)
   if write.cap then
     local index = kind.indexes[write.capped]
-    local key, oldest = index_key(kind, write.capped, group_of(index, write.row)), write.row[index.order[1]] - write.cap
+    local key, oldest = index_key(kind.name, write.capped, group_of(index, write.row)), write.row[index.order[1]] - write.cap
     for _, id in ipairs(call('ZRANGEBYSCORE', key, '-inf', exact(oldest))) do
-      remove(kind, id, (load(key_of(kind, id))))
+      remove(kind, id, (load(key_of(kind.name, id))))
       call('ZREM', key, id)
     end
   end
@@ -119,8 +119,8 @@ end
 function make.Patch(kind, write)
   local count = 0
   for _, id in ipairs(write.ids) do
-    local old = load(key_of(kind, id))
-    if old and meets(kind, key_of(kind, id), old, write.where) then
+    local old = load(key_of(kind.name, id))
+    if old and meets(kind.name, key_of(kind.name, id), old, write.where) then
       save(kind, id, old, write)
       count = count + 1
     end
@@ -131,16 +131,16 @@ end
 function make.Delete(kind, write)
   local count = 0
   for _, id in ipairs(write.ids) do
-    local old, is_damaged = load(key_of(kind, id))
-    if is_damaged or (old and meets(kind, key_of(kind, id), old, write.where)) then count = count + remove(kind, id, old) end
+    local old, is_damaged = load(key_of(kind.name, id))
+    if is_damaged or (old and meets(kind.name, key_of(kind.name, id), old, write.where)) then count = count + remove(kind, id, old) end
   end
   return count
 end
 
 for number, guard in ipairs(guards) do
-  local kind = kind_named(guard.kind)
-  local record = load(key_of(kind, guard.id))
-  local holds = guard.where and record and meets(kind, key_of(kind, guard.id), record, guard.where)
+  local key = key_of(guard.kind, guard.id)
+  local record = load(key)
+  local holds = guard.where and record and meets(guard.kind, key, record, guard.where)
   if not (holds or not (guard.where or record)) then return number - 1 end
 end
 
