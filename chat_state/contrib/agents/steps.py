@@ -60,9 +60,11 @@ class RunSteps:
 
     async def keep(self, key: str, record: Record) -> Record:
         """Store a finished record as a step, as for a request, which runs outside its step."""
-        return await self.make(key, lambda: asyncio.sleep(0, record))
+        return await self.make(key, lambda: asyncio.sleep(0, record), has_effect=False)
 
-    async def make(self, key: str, work: Callable[[], Awaitable[Record]]) -> Record:
+    async def make(
+        self, key: str, work: Callable[[], Awaitable[Record]], *, has_effect: bool = True
+    ) -> Record:
         """Run ``work`` as a step unless that step has been made, and return the step's record."""
 
         async def keepable() -> Record:
@@ -75,7 +77,9 @@ class RunSteps:
 
         if key not in self._stored:
             run, name = self._effects.steps.run, f"{self._name}: {key}"
-            self._stored[key] = await run_on_loop(run, name, keepable, is_own=False)
+            self._stored[key] = await run_on_loop(
+                run, name, keepable, is_own=False, has_effect=has_effect
+            )
         return self._read(key)
 
     def forget(self, key: str) -> None:

@@ -60,13 +60,19 @@ class Steps(Effect[Once]):
         *,
         atomic: bool = False,
         is_own: bool = True,
+        has_effect: bool = True,
     ) -> Any:
-        """Call ``fn`` and record that, unless an earlier attempt did."""
+        """Call ``fn`` and record that, unless an earlier attempt did.
+
+        The lease is checked first, unless ``fn`` has no effect: the record's write checks it too.
+        """
         lease, name = self._checked(name, fn)
         request, result = Once(name, is_own), ResultType(name, returns)
         self._take(name, atomic)
         try:
-            self._prepare(lease, name, atomic)
+            self._check_transactions(name, atomic)
+            if has_effect:
+                lease.confirm()
             call, record = self.begin(request)
             if record:
                 self._showing.repeat(record)
@@ -96,7 +102,8 @@ class Steps(Effect[Once]):
         lease, name = self._checked(name, fn)
         self._take(name, atomic=False)
         try:
-            self._prepare(lease, name, atomic=False)
+            self._check_transactions(name, atomic=False)
+            lease.confirm()
         except BaseException:
             self._taken.discard(name)
             raise
@@ -207,7 +214,7 @@ class Steps(Effect[Once]):
                 raise _used_twice(name)
             self._taken.add(name)
 
-    def _prepare(self, lease: Lease, name: str, atomic: bool) -> None:
+    def _check_transactions(self, name: str, atomic: bool) -> None:
         using, inside = self._storage.turns.using, {each.alias for each in open_transactions()}
         if atomic and using is None:
             raise InvalidValue(
@@ -225,7 +232,6 @@ class Steps(Effect[Once]):
                 f"once({name!r}, atomic=True) commits on the store's database {using!r}, but is "
                 f"inside an atomic() block on {min(others)!r}. Move it out of the block."
             )
-        lease.confirm()
 
     def _run_atomically(
         self, lease: Lease, name: str, call: str, fn: Callable[[], Any], result: ResultType
