@@ -75,7 +75,8 @@ def ours(url: str, crowd: Crowd, uses_orm: bool = False) -> float:
     set_up_django(url)
     from django.contrib.contenttypes.models import ContentType
 
-    from chat_state import Channel, Message, StoreConfig, Thread, TranscriptsConfig, signals
+    from chat_state import Channel, Message, StoreConfig, Thread, TranscriptsConfig
+    from chat_state.runtime.engine.attempt import Attempt
 
     config = StoreConfig(concurrency="serial", transcripts=TranscriptsConfig(), dedup_ttl=3600)
     bot = Channel("bot", delivery="background", store=config)
@@ -93,7 +94,14 @@ def ours(url: str, crowd: Crowd, uses_orm: bool = False) -> float:
         event = Message(id=key, text=TEXT, conversation=key, actor=key, is_mention=True)
         return bot.adispatch(event)
 
-    signals.turn_finished.connect(crowd.one_is_done)
+    # As for Procrastinate. A receiver of turn_finished would cost each turn a call in a thread.
+    def end_and_count(attempt: Attempt, error: BaseException | None) -> Any:
+        ending = end(attempt, error)
+        assert ending.result == "finished"
+        crowd.one_is_done()
+        return ending
+
+    end, Attempt.end = Attempt.end, end_and_count  # type: ignore[method-assign,assignment]
     return asyncio.run(crowd.time(accept))
 
 
