@@ -79,7 +79,7 @@ class Outlet(ABC):
     markup: ClassVar[Literal["plain", "spans", "markdown"]] = "plain"
     """The form in which the outlet gets Markdown: plain text, styled spans, or unchecked source."""
     shows_transcript: ClassVar[bool] = False
-    """True for the web chat, whose pages read the transcript and a stream's stored chunks."""
+    """Internal: True only for a ``TranscriptOutlet``, such as the web chat's."""
 
     def __init__(self, channel: Any, conversation: str) -> None:
         self.channel, self.conversation = channel, conversation

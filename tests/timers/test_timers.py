@@ -1,5 +1,4 @@
 import threading
-from concurrent.futures import ThreadPoolExecutor
 from datetime import UTC, datetime, timedelta
 
 import pytest
@@ -7,7 +6,7 @@ import pytest
 from chat_state import Retry
 from chat_state.exceptions import InvalidValue
 from chat_state.runtime.engine import recovery
-from chat_state.testing import aadvance, advance
+from chat_state.testing import aadvance, advance, time_travel
 from chat_state.testing.helpers import outlast
 from tests.support.events import mention
 
@@ -70,30 +69,43 @@ def test_a_timer_fires_once_never_early_and_is_in_nobodys_way(make, ran, mode):
 
 
 @MEMORY
-def test_advance_waits_for_a_worker_that_gets_to_a_turn_first(make_channel, ran, gate, monkeypatch):
-    bot, resume, began = make_channel(concurrency="serial"), recovery.resume, threading.Event()
-    bot.on_message(lambda thread, message: ring()(thread))
+@pytest.mark.parametrize("mode", ["serial", "parallel"])
+def test_advance_waits_for_background_workers(make_channel, ran, monkeypatch, mode):
+    bot, began = make_channel(concurrency=mode, delivery="background"), threading.Event()
+    may_end, sleep, resume = (
+        threading.Semaphore(0),
+        time_travel.sleep_unless_cancelled,
+        recovery.resume,
+    )
 
-    @bot.on_timer("ring")
-    def slowly(thread, timer):
+    def once_waited_for():
+        while may_end.acquire(blocking=False):
+            pass
         began.set()
-        gate.wait()
-        ran.append(timer.data)
+        assert may_end.acquire(timeout=10)
+
+    @bot.on_message
+    def set_timers(thread, message):
+        once_waited_for()
+        thread.schedule("ring", "rang", after=500, key="a")
+        thread.schedule("ring", "too early", after=520, key="b")
+
+    bot.on_timer("ring")(lambda thread, timer: (once_waited_for(), ran.append(timer.data)))
 
     def resume_after_a_worker(setup):
+        began.clear()
         if setup.turns.due([setup.scope]):
-            pool.submit(resume, setup)
+            recovery.resume_by_delivery(setup)
             assert began.wait(60)
-        elif began.is_set():
-            gate.open()
         return resume(setup)
 
-    bot.dispatch(mention())
     monkeypatch.setattr(recovery, "resume", resume_after_a_worker)
-    with ThreadPoolExecutor(1) as pool:
-        count, seen = advance(bot, 1000), [*ran]
-        gate.open()
-    assert (count, seen) == (1, ["rang"])
+    monkeypatch.setattr(
+        time_travel, "sleep_unless_cancelled", lambda s: (may_end.release(), sleep(s))
+    )
+    bot.dispatch(mention())
+    assert began.wait(60)
+    assert (advance(bot, 510), ran) == (1, ["rang"])
 
 
 def test_it_is_a_turn_of_the_same_conversation_and_user(make, ran):

@@ -11,6 +11,7 @@ from typing import Any, TypeVar
 from chat_state import Thread, TranscriptEntry
 from chat_state.contrib.agents.dialect import Dialect, Result, as_text, clip
 from chat_state.contrib.agents.draft_builder import DraftBuilder
+from chat_state.contrib.agents.quotes import Quotes
 from chat_state.contrib.agents.reply import Call, shown_id
 from chat_state.process.waiting import run_on_loop
 from chat_state.runtime.effects import summaries
@@ -42,8 +43,15 @@ class Notes:
     """
 
     def __init__(
-        self, thread: Thread, dialect: Dialect, run_id: str, written: Iterable[str], size: int
+        self,
+        thread: Thread,
+        dialect: Dialect,
+        run_id: str,
+        written: Iterable[str],
+        size: int,
+        quotes: Quotes,
     ) -> None:
+        self._quotes = quotes
         self._thread, self._dialect, self._size = thread, dialect, size
         self._run_id, self.written = run_id, set(written)
         self._calls: dict[str, tuple[int, Call]] = {}
@@ -130,7 +138,7 @@ class Notes:
 
     async def compacted(self, key: str, messages: list[Any]) -> None:
         """Write messages that stand for the whole conversation so far, in later turns."""
-        await self.messages(f"compacted {key}", messages, mark=COMPACTED)
+        await self.messages(f"compacted {key}", self._quotes.removed_from(messages), mark=COMPACTED)
 
     async def messages(self, key: str, messages: list[Any], **note: Any) -> None:
         if parts := self._dialect.parts(messages):

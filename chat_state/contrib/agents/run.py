@@ -12,11 +12,12 @@ from chat_state import Action, File, Message, Notice, Thread, Timer, TranscriptE
 from chat_state.contrib.agents import files, notes
 from chat_state.contrib.agents.approvals import UNKNOWN, Approvals, NeedsApproval, question
 from chat_state.contrib.agents.client_tools import ClientTools
-from chat_state.contrib.agents.dialect import DENIED, Dialect, Result, as_text, clip, encodable
+from chat_state.contrib.agents.dialect import DENIED, Dialect, Result, as_text, encodable
 from chat_state.contrib.agents.draft_builder import DraftBuilder
 from chat_state.contrib.agents.errors import CannotReplay, must_reach_the_turn
 from chat_state.contrib.agents.history import History, Window
 from chat_state.contrib.agents.notes import Note, Notes
+from chat_state.contrib.agents.quotes import Quotes
 from chat_state.contrib.agents.reply import Call, Reply
 from chat_state.contrib.agents.request import Request
 from chat_state.contrib.agents.state import KeptState
@@ -45,7 +46,6 @@ _GO_ON = "Go on."
 _BEGINNING = "[The conversation so far, or its last part.]"
 """Some APIs refuse a history that starts with the model's own words."""
 _NOTICE = "[A notice from the site, not from the user] {}: {}"
-_QUOTE = "[The user was replying to this message] {}"
 _NOT_KEPT = "This call ran, but its result could not be kept."
 
 
@@ -88,7 +88,9 @@ class Run:
         carried = self.approvals.carried
         self.id = carried.get("run") or digest(thread.effects.log.turn_id, options.name)[:16]
         self.steps = RunSteps(thread, options.name, dialect, carried.get(STEPS, {}))
-        self.notes = Notes(thread, dialect, self.id, carried.get("notes", ()), self._window.size)
+        self._quotes = Quotes(dialect, self._own_messages(), carried, self._window.size // 4)
+        written, size = carried.get("notes", ()), self._window.size
+        self.notes = Notes(thread, dialect, self.id, written, size, self._quotes)
         self.draft_builder = self.notes.draft_builder = draft_builder
         self.client = ClientTools(event, options.client_tools, self.approvals)
         if draft_builder:
@@ -105,7 +107,7 @@ class Run:
         self._has_response = False
         self.allows_stop_later = bool(carried)
         """Whether a click's turn may be stopped once its approved calls have returned."""
-        self.steps_quote_history = False
+        self.steps_quote_history = bool(self._quotes)
         """Whether the steps may quote the conversation.
 
         If so, an edit or a deletion in the conversation withdraws the run's approval.
@@ -246,11 +248,8 @@ class Run:
         event = self._event
         return [*event.earlier, event] if isinstance(event, Message) else []
 
-    def _quotes(self) -> list[Message]:
-        return [message.quote for message in self._own_messages() if message.quote]
-
     def _sent_files(self) -> list[File]:
-        return [file for each in (*self._own_messages(), *self._quotes()) for file in each.files]
+        return [file for message in self._own_messages() for file in message.files]
 
     async def _messages(self) -> list[Any]:
         say, prompt = self._dialect.message, self._options.prompt
@@ -274,13 +273,15 @@ class Run:
         messages += (
             say("user", text) for text in words[: max(0, len(words) - history.own_messages)]
         )
-        quoted = (clip(each.text, self._window.size // 4) for each in self._quotes() if each.text)
-        messages += (say("user", _QUOTE.format(text)) for text in quoted)
         if self._own_files:
             is_plain = self._window.is_plain
             messages.append(
                 say("user", files.names(self._sent_files()) if is_plain else self._own_files)
             )
+        if self._quotes:
+            self._reader.room = self._window.size // 4
+            reader = None if self._window.is_plain else self._reader
+            messages += await run_on_loop(self._quotes.messages, reader)
         if prompt:
             messages.append(say("user", self._prompt_text() if self._window.is_plain else prompt))
         if not (messages and self._dialect.is_prompt(messages[-1])):
@@ -340,6 +341,7 @@ class Run:
             **({AGENT_NOTE: {HAS_SUMMARY: True}} if self.steps_quote_history else {}),
             "notes": sorted(self.notes.written),
             **self.client.to_carry(calls),
+            **self._quotes.to_carry(),
         }
         terms = dict(self._options.approval or {})
         if not shown:  # Only this user's browser can answer, whoever approves the agent's calls.

@@ -159,7 +159,7 @@ def _quote(
         id=str(fields.get("message_id") or "unknown"),
         conversation=key,
         text=redact(text or ""),
-        actor=str(replied.sender.id) if replied and replied.sender else None,
+        actor=_actor(replied) if replied else None,
         platform="telegram",
         files=files,
     )
@@ -203,7 +203,7 @@ def _is_by_a_person(post: shapes.Post) -> bool:
     return not post.business_connection_id or post.sender.id == post.chat.id
 
 
-def _actor(post: shapes.Post) -> str | None:
+def _actor(post: shapes.Post | shapes.Replied) -> str | None:
     """Return the id of a post's author, or None for a channel.
 
     An anonymous admin acts as the group. Nobody can be known to have written as a channel.

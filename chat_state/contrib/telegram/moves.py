@@ -34,11 +34,13 @@ def in_first_conversation(channel: Channel[Any], event: E) -> E:
     chat = address.chat_id
     if chat > 0 or (old := channel.store.get(_key(channel, bot, "from", chat))) is None:
         return event
+    quote = getattr(event, "quote", None)
     return replace(
         event,
         id=f"{chat}:{event.id}",
         conversation=address._replace(chat_id=old).key(bot),
         actor=str(old) if event.actor == str(chat) else event.actor,
+        **({"quote": in_first_conversation(channel, quote)} if quote else {}),
     )
 
 

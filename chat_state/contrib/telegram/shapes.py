@@ -35,6 +35,7 @@ class Entity(BaseModel):
 
 class Replied(BaseModel):
     sender: User | None = Field(None, alias="from")
+    sender_chat: Chat | None = None
     sender_business_bot: User | None = None
     forum_topic_created: Any = None
     text: str | None = None

@@ -5,7 +5,7 @@ punctuation.
 """
 
 import re
-from itertools import pairwise
+from itertools import pairwise, takewhile
 from unicodedata import category, east_asian_width
 
 from markdown_it import MarkdownIt, rules_block
@@ -27,7 +27,10 @@ _SURE_PAIR = {
     for marker in "*~_"
     for pair in [re.escape(marker * 2)]
 }
-_LOOKBACK, _LOOKAHEAD = 50, 500
+_PAIR = re.compile(r"\*\*+")
+_POWER = re.compile(r"(?<=[\w)\]\uff09])\*\*\d")
+_CLOSING_PAIR = re.compile(r"(?<=\S)\*\*+(?![\w*\"$\u300c\u300e\u201c])")
+_LOOKAHEAD = 500
 _CITATION = re.compile(r"\[(\d{1,4})\](?!\()")
 # LaTeX, as a formula in brackets or as one of its spaces.
 _FORMULA = re.compile(r"\\\((?:(?!\\[()]).){0,500}\\\)|\\[,;:!]")
@@ -57,21 +60,31 @@ class _InlineParser(ParserInline):
 
 
 class _InlineState(StateInline):
-    _follows_power = False
-    """Whether the last pair stood between a letter of an unspaced script and a number."""
+    _open_pairs = frozenset[str]()
+    """The markers whose last pair, of those that are no operator, has begun a style."""
 
     def scanDelims(self, start: int, canSplitWord: bool) -> Scanned:
         """Whether a run of stars, tildes or underscores may open and close a style."""
+        run, marker = self._scan(start, canSplitWord), self.src[start]
+        if run.length > 1 and run.can_close and marker in self._open_pairs:
+            self._open_pairs -= {marker}
+        elif run.length > 1 and run.can_open:
+            self._open_pairs |= {marker}
+        return run
+
+    def _scan(self, start: int, canSplitWord: bool) -> Scanned:
         can_open, can_close, length = super().scanDelims(start, canSplitWord)
         end = start + length
         before = self.src[start - 1] if start else " "
         after = self.src[end] if end < self.posMax else " "
-        if canSplitWord and length > 1:
-            # Such a pair may begin a bold figure. If the next has a number too, both are powers.
-            is_before_number = before.isalnum() and self._has_number_at(end)
-            if is_before_number and self._follows_power:
-                return Scanned(False, False, length)
-            self._follows_power = is_before_number and _needs_no_space(before)
+        if (
+            self.src[start:end] == "**"
+            and _needs_no_space(before)
+            and _POWER.match(self.src, start)
+        ):
+            # It may be a power, or begin a bold figure, or end bold words before a number.
+            is_open, is_closed_later = "*" in self._open_pairs, self._has_partner(end)
+            return Scanned(is_closed_later and not is_open, is_open and not is_closed_later, length)
         if canSplitWord and length > 1 and not after.isspace() and _needs_no_space(before):
             return Scanned(True, True, length)
         if canSplitWord and length > 1 and not before.isspace() and _needs_no_space(after):
@@ -83,7 +96,7 @@ class _InlineState(StateInline):
             is_operator = is_operand or (not before.isalpha() and self._has_number_at(end))
         else:
             marker = self.src[start]
-            is_needed = self._has_open_pair(marker) and not self._is_closed_later(end, marker)
+            is_needed = marker in self._open_pairs and not self._is_closed_later(end, marker)
             is_operator = self._has_number_at(end) and not is_needed
         can_open = can_open and length > 1 and _needs_no_space(after)
         return Scanned(can_open, can_close and not is_operator, length)
@@ -91,13 +104,11 @@ class _InlineState(StateInline):
     def _has_number_at(self, start: int) -> bool:
         return bool(_NUMBER.match(self.src, start, self.posMax))
 
-    def _has_open_pair(self, marker: str) -> bool:
-        """Whether the last pair of this marker that is no operator begins a style."""
-        recent = (
-            each for each in reversed(self.delimiters[-_LOOKBACK:]) if each.open or each.close
-        )
-        pairs = (each for each in recent if each.marker == ord(marker) and each.length != 1)
-        return next((each.open for each in pairs), False)
+    def _has_partner(self, start: int) -> bool:
+        """Whether one of the next pairs of stars, before any that may be a power, is left over."""
+        pairs = _PAIR.finditer(self.src, start, min(start + _LOOKAHEAD, self.posMax))
+        sure = [*takewhile(lambda pair: not _POWER.match(self.src, pair.start()), pairs)]
+        return bool(sure and (len(sure) % 2 or _CLOSING_PAIR.match(self.src, sure[0].start())))
 
     def _is_closed_later(self, start: int, marker: str) -> bool:
         """Whether the next pair of this marker that is surely no operator ends a style."""

@@ -123,7 +123,7 @@ class Export:
         with damage.passing_over(f"Part of turn {turn.id}"):
             payload = load_json(contents.payload)
             if turn.user_ref == self._ref:
-                record["event"] = payload["event"]
+                record["event"] = _without_quotes(payload["event"])
             if turn.subject_ref == self._ref:
                 record["action"] = payload["action"]
             # Leave out the traceback, and the steps of a click on someone else's callback: they can
@@ -192,3 +192,9 @@ def _action(action: StoredAction) -> Record:
         "decided_at": _iso(action.decided_at),
         "timed_out": has_timed_out(action),
     }
+
+
+def _without_quotes(event: Record) -> Record:
+    """An event without the messages that it replies to, which may be other people's."""
+    earlier = {"earlier": [*map(_without_quotes, event["earlier"])]} if "earlier" in event else {}
+    return {name: value for name, value in event.items() if name != "quote"} | earlier
