@@ -64,11 +64,7 @@ def wake_parked(setups: Sequence[Setup]) -> bool:
     Gives whether these channels, which share a store, have any parked turn.
     """
     turns, by_scope = setups[0].turns, {setup.scope.id: setup for setup in setups}
-    firsts = [
-        first
-        for wait_queue in list(turns.wait_queues())
-        for first in turns.in_wait_queue(wait_queue, 1)
-    ]
+    firsts = turns.first_of_each_wait_queue()
     ours = [(by_scope[t.conversation.scope], t) for t in firsts if t.conversation.scope in by_scope]
     for setup, first in ours:
         if first.awaits_outage:

@@ -122,14 +122,10 @@ def _channel_status(setup: Setup, store_name: str) -> ChannelStatus:
         free = rules.mode.next_turn(turns.load(conversation))
         if free and now - max(free.queued_at, free.due_at or 0) > rules.lock_ttl:
             stalled.add(conversation.id)
-    wait_queues = [
-        turn
-        for wait_queue in list(turns.wait_queues())
-        for turn in turns.in_wait_queue(wait_queue, 1)
-    ]
-    outages = _Waiting(setup, [turn.wait_queue for turn in wait_queues if turn.awaits_outage])
+    firsts = turns.first_of_each_wait_queue()
+    outages = _Waiting(setup, [turn.wait_queue for turn in firsts if turn.awaits_outage])
     caps = _Waiting(
-        setup, [turn.wait_queue for turn in wait_queues if turn.wait_queue == turn.tenant_ref]
+        setup, [turn.wait_queue for turn in firsts if turn.wait_queue == turn.tenant_ref]
     )
     return ChannelStatus(
         setup.name,

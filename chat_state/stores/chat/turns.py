@@ -265,6 +265,9 @@ class TurnStorage:
         """The wait queues in which any turn waits. Some may be of another key prefix, or empty."""
         return self._backend.groups(TURN["wait_queue"])
 
+    def first_of_each_wait_queue(self) -> list[Turn]:
+        return [turn for each in [*self.wait_queues()] for turn in self.in_wait_queue(each, 1)]
+
     def in_wait_queue(self, wait_queue: str, limit: int, since: float = 0) -> list[Turn]:
         """The first turns of a wait queue that arrived ``since`` that time, oldest first."""
         return self._first("wait_queue", wait_queue, limit, since)

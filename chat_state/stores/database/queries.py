@@ -1,6 +1,6 @@
 """Single statements that the ORM does not spell briefly. None of them sends model signals."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from typing import Any, TypeVar
 
 from django.db import connections
@@ -28,19 +28,16 @@ def insert(using: str, row: Model, *, replace: tuple[str, ...] = ()) -> None:
 
 def delete(rows: QuerySet[Any]) -> int:
     connection = connections[rows.db]
-    if not getattr(connection, "mysql_is_mariadb", False):
+    if connection.vendor != "mysql":
         return delete_in_one_statement(rows)
-    with connection.execute_wrapper(_by_an_index):
+    with connection.execute_wrapper(lambda execute, sql, *rest: execute(by_an_index(sql), *rest)):
         return delete_in_one_statement(rows)
 
 
-def _by_an_index(execute: Callable[..., Any], statement: str, *rest: Any) -> Any:
-    """Make MariaDB delete by an index.
-
-    It would scan a small table, and wait for every locked row.
-    """
+def by_an_index(delete: str) -> str:
+    """Make MariaDB delete by an index. It would scan a small table, and wait for locked rows."""
     # Safe mode takes any index that fits. The limit lets it go on if there is none.
-    return execute(f"SET STATEMENT sql_safe_updates = 1 FOR {statement} LIMIT {2**62}", *rest)
+    return f"/*M! SET STATEMENT sql_safe_updates = 1 FOR */ {delete} LIMIT {2**62}"
 
 
 def hold(rows: QuerySet[Any]) -> bool:

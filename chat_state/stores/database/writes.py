@@ -6,6 +6,7 @@ from typing import Any
 from django.db import models
 
 from chat_state.stores.backend import Add, Delete, Guard, Has, Lacks, Patch, Put, Write
+from chat_state.stores.database.queries import by_an_index
 from chat_state.stores.database.sql import Statement, list_shape, model_of, table, where_shape
 from chat_state.stores.schema import Index, Kind
 
@@ -225,13 +226,7 @@ class SingleStatement(_Writing):
         return self._by_index(f"DELETE FROM {table(delete.kind)} WHERE {self.these(delete.kind)}")
 
     def _by_index(self, delete: str) -> str:
-        """Make MariaDB delete by an index.
-
-        It would scan a small table, and wait for every locked row.
-        """
-        # Safe mode takes any index that fits. The limit lets it go on if there is none.
-        only_mariadb = "/*M! SET STATEMENT sql_safe_updates = 1 FOR */"
-        return f"{only_mariadb} {delete} LIMIT {2**62}" if self.vendor == "mysql" else delete
+        return by_an_index(delete) if self.vendor == "mysql" else delete
 
 
 Spell = Callable[[SingleStatement, Any], str]
