@@ -31,7 +31,7 @@ def new_context(browser):
     context.on("console", lambda line: "Content Security" in line.text and errors.append(line.text))
     yield context
     context.close()
-    assert errors == []
+    assert errors == [], errors
 
 
 def shoot(page, name):
