@@ -61,9 +61,9 @@ def row(saver: PostgresSaver, size: int) -> list[object]:
     contenders = {"ours": ours(keys), "theirs": theirs(saver, keys)}
     for turns in contenders.values():
         turns(size * len(keys))
-    space = [
-        servers.sql("postgres", _SPACE.format(name)) for name in ("^chat_state", "^checkpoint")
-    ]
+    # By their whole names, since chat-sdk's tables begin as ours do.
+    names = f"^({'|'.join(servers.our_tables())})$", "^checkpoint"
+    space = [servers.sql("postgres", _SPACE.format(name)) for name in names]
     times = interleave(contenders, 3, 10).values()
     return [size, *times, *(f"{each / len(keys) / 2**20:.2f}" for each in space)]
 

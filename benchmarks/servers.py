@@ -48,8 +48,11 @@ def reset() -> None:
     registry.channels.clear()
     redis().flushall()
     redis().config_set("appendfsync", "everysec")
-    tables = [model._meta.db_table for model in apps.get_app_config("chat_state").get_models()]
-    sql("postgres", f"TRUNCATE {', '.join(set(tables))}")
+    sql("postgres", f"TRUNCATE {', '.join(our_tables())}")
+
+
+def our_tables() -> set[str]:
+    return {model._meta.db_table for model in apps.get_app_config("chat_state").get_models()}
 
 
 def empty_store(backend: str, number: int) -> StateStore:
