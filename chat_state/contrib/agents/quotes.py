@@ -19,8 +19,8 @@ class Quotes:
     def __init__(
         self, dialect: Dialect, own: Sequence[Message], carried: Mapping[str, Any], size: int
     ) -> None:
-        """Each quote's text is cut to ``size``."""
-        self._dialect = dialect
+        """Each quote's text is cut to ``size``, and the quotes' files share as much again."""
+        self._dialect, self._size = dialect, size
         self._quotes: list[dict[str, Any]] = carried.get(_CARRIED) or [
             {
                 "text": _LABEL.format(each.text[:_START_OF_REPLY]) + clip(each.quote.text, size),
@@ -40,19 +40,16 @@ class Quotes:
 
     def messages(self, reader: files.FileReader | None) -> list[Any]:
         """Return a message for each quote. With no ``reader``, its files are only named."""
+        if reader:
+            reader.room = self._size
         contents = [encodable(self._content(quote, reader)) for quote in self._quotes]
         self._texts.update(text for text in _strings(contents) if text.startswith("["))
         return [self._dialect.message("user", content) for content in contents]
 
     def removed_from(self, value: Any) -> Any:
         """Return JSON, such as a framework's messages, with a remark in each quote's place."""
-        if isinstance(value, dict):
-            return {key: self.removed_from(each) for key, each in value.items()}
-        if isinstance(value, list):
-            return [*map(self.removed_from, value)]
-        for text in sorted(self._texts, key=len, reverse=True) if isinstance(value, str) else ():
-            value = value.replace(text, _NOT_KEPT)
-        return value
+        longest_first = sorted(self._texts, key=len, reverse=True)
+        return _replaced(value, longest_first) if longest_first else value
 
     def _content(self, quote: Mapping[str, Any], reader: files.FileReader | None) -> Any:
         if not (sent := [File(**fields) for fields in quote["files"]]):
@@ -68,3 +65,13 @@ def _strings(value: Any) -> Iterator[str]:
     elif isinstance(value, dict | list):
         for each in value.values() if isinstance(value, dict) else value:
             yield from _strings(each)
+
+
+def _replaced(value: Any, texts: list[str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _replaced(each, texts) for key, each in value.items()}
+    if isinstance(value, list):
+        return [_replaced(each, texts) for each in value]
+    for text in texts if isinstance(value, str) else ():
+        value = value.replace(text, _NOT_KEPT)
+    return value

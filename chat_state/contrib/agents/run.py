@@ -279,7 +279,6 @@ class Run:
                 say("user", files.names(self._sent_files()) if is_plain else self._own_files)
             )
         if self._quotes:
-            self._reader.room = self._window.size // 4
             reader = None if self._window.is_plain else self._reader
             messages += await run_on_loop(self._quotes.messages, reader)
         if prompt:
