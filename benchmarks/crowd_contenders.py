@@ -24,7 +24,7 @@ Accept = Callable[[str], Awaitable[object]]
 
 class Crowd:
     def __init__(self, size: int) -> None:
-        self.size, self._left, self._mutex = size, size, threading.Lock()
+        self.size, self._left, self._mutex = size, 0, threading.Lock()
         self._over, self.cpu_seconds = threading.Event(), 0.0
 
     def one_is_done(self, **ignored: object) -> None:
@@ -33,18 +33,27 @@ class Crowd:
             if not self._left:
                 self._over.set()
 
-    async def time(self, accept: Accept, at_once: int = ACCEPTING_AT_ONCE) -> float:
-        """From the first event's arrival to the commit that finishes the last turn."""
-        events, started_at, cpu_before = iter(range(self.size)), monotonic(), process_time()
+    async def time(self, accept: Accept) -> float:
+        """From the first event's arrival to the commit that finishes the last turn.
 
-        async def accept_some() -> None:
-            for number in events:
-                await accept(f"c{number}")
-
-        await asyncio.gather(*(accept_some() for _ in range(at_once)))
-        await asyncio.to_thread(self._over.wait)
+        One turn comes before, so that no contender is timed while it imports and starts.
+        """
+        await self._answer(accept, ["first"])
+        started_at, cpu_before = monotonic(), process_time()
+        await self._answer(accept, [f"c{number}" for number in range(self.size)])
         self.cpu_seconds = process_time() - cpu_before
         return monotonic() - started_at
+
+    async def _answer(self, accept: Accept, keys: list[str]) -> None:
+        self._left, events = len(keys), iter(keys)
+        self._over.clear()
+
+        async def accept_some() -> None:
+            for key in events:
+                await accept(key)
+
+        await asyncio.gather(*(accept_some() for _ in range(ACCEPTING_AT_ONCE)))
+        await asyncio.to_thread(self._over.wait)
 
 
 async def model() -> str:
@@ -160,7 +169,6 @@ async def procrastinate(url: str, crowd: Crowd) -> float:
     await app.open_async()
     await app.schema_manager.apply_schema_async()
     worker = asyncio.create_task(app.run_worker_async(concurrency=1000))
-    await asyncio.sleep(0.5)
     seconds = await crowd.time(accept)
     worker.cancel()
     return seconds
