@@ -16,7 +16,6 @@ from chat_state.runtime.engine.shutdown import shutdown
 from chat_state.runtime.outlet import Outlets
 from chat_state.runtime.upkeep.conversion import convert_all
 from chat_state.runtime.upkeep.watcher import watcher
-from chat_state.stores.records import WEB
 
 
 class ChatStateConfig(AppConfig):
@@ -39,7 +38,7 @@ class ChatStateConfig(AppConfig):
         post_migrate.connect(convert_all, sender=self)
         request_started.connect(watcher.on_request)
         request_finished.connect(watcher.on_request)
-        Outlets.loaders[WEB] = _import_urls
+        Outlets.import_urls = _import_urls
         autodiscover_modules("bots")
 
 

@@ -21,6 +21,8 @@ from django.db.models import QuerySet
 
 T = TypeVar("T")
 
+_cached_settings = vars(settings)
+
 
 def opened_by_test_case(connection: BaseDatabaseWrapper) -> list[bool]:
     """For each open ``atomic`` block, outermost first: whether a test case opened it."""
@@ -134,12 +136,9 @@ def setting(name: str, default: Any) -> Any:
 
     The default goes into Django's own cache, which is cleared whenever the setting is changed.
     """
-    cached = vars(settings)
-    return (
-        cached[name]
-        if name in cached
-        else cached.setdefault(name, getattr(settings, name, default))
-    )
+    if name not in _cached_settings:
+        return _cached_settings.setdefault(name, getattr(settings, name, default))
+    return _cached_settings[name]
 
 
 def in_test_run() -> bool:

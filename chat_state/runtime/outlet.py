@@ -9,6 +9,7 @@ from typing import Any, ClassVar, Literal, NamedTuple
 from chat_state.exceptions import InvalidValue, PlatformUnavailable, ReplyRefused, RetryLater
 from chat_state.runtime.events.message import File
 from chat_state.runtime.retry import calling
+from chat_state.stores.records import WEB, Turn
 
 PLATFORM_ERRORS = (PlatformUnavailable, ReplyRefused, RetryLater)
 MAX_LABEL = 75
@@ -78,8 +79,6 @@ class Outlet(ABC):
     """The seconds that a conversation needs between two calls."""
     markup: ClassVar[Literal["plain", "spans", "markdown"]] = "plain"
     """The form in which the outlet gets Markdown: plain text, styled spans, or unchecked source."""
-    shows_transcript: ClassVar[bool] = False
-    """Internal: True only for a ``TranscriptOutlet``, such as the web chat's."""
 
     def __init__(self, channel: Any, conversation: str) -> None:
         self.channel, self.conversation = channel, conversation
@@ -135,6 +134,14 @@ class Outlet(ABC):
         return getattr(type(self), method) is not getattr(Outlet, method)
 
 
+class TranscriptOutlet(Outlet):
+    """An outlet whose readers get its replies from the transcript, and its streams from chunks."""
+
+    @abstractmethod
+    def draft_changed(self, turn: Turn, name: str, live: Any) -> None:
+        """Take the ``LiveReply`` of this name at each piece, before it is stored. Never block."""
+
+
 def calling_platform(outlet: Outlet) -> AbstractContextManager[None]:
     """Attribute an outage in this block to the outlet's platform, such as "slack"."""
     return calling(type(outlet).__name__.removesuffix("Outlet").lower())
@@ -147,8 +154,8 @@ MakeOutlet = Callable[[Any, str], Outlet]
 class Outlets:
     """A channel's outlets, by the prefix of the conversation keys that each serves."""
 
-    loaders: ClassVar[dict[str, Callable[[], object]]] = {}
-    """By prefix: a function that imports the user's module in which such outlets are added."""
+    import_urls: ClassVar[Callable[[], object] | None] = None
+    """Imports the URLconf, in which web chats get their outlet. The app sets it when ready."""
 
     def __init__(self) -> None:
         self.by_prefix: dict[str, MakeOutlet] = {}
@@ -157,8 +164,7 @@ class Outlets:
 
     def find(self, conversation: str, given: MakeOutlet | None = None) -> MakeOutlet | None:
         """Return the outlet factory with the longest matching prefix, unless one is ``given``."""
-        for prefix, load in self.loaders.items():
-            if conversation.startswith(prefix):
-                load()
+        if Outlets.import_urls and conversation.startswith(WEB):
+            Outlets.import_urls()
         prefixes = [prefix for prefix in self.by_prefix if conversation.startswith(prefix)]
         return self.capture or given or self.by_prefix.get(max(prefixes, key=len, default=""))

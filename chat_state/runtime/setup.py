@@ -13,7 +13,7 @@ from chat_state.process.short_calls import call_short
 from chat_state.runtime.delivery.base import Delivery
 from chat_state.runtime.events.handlers import Handlers
 from chat_state.runtime.events.payload import Reception
-from chat_state.runtime.outlet import MakeOutlet, Outlet, Outlets
+from chat_state.runtime.outlet import MakeOutlet, Outlet, Outlets, TranscriptOutlet
 from chat_state.runtime.policy.rules import Rules
 from chat_state.stores import StateStore, get_store
 from chat_state.stores.chat.turns import TurnStorage
@@ -77,7 +77,8 @@ class Setup:
 
     def shows_transcript(self, conversation: str) -> bool:
         """Whether people read this conversation's transcript, and not a platform's messages."""
-        return getattr(self.outlets.find(conversation), "shows_transcript", False)
+        make = self.outlets.find(conversation)
+        return isinstance(make, type) and issubclass(make, TranscriptOutlet)
 
     def reception(self, snapshot: Snapshot, user_id: str | None = None) -> Reception:
         return Reception(snapshot, self.turns, self.handlers, self.rules.action_retention, user_id)

@@ -287,7 +287,7 @@ class Run:
             messages.append(say("user", _GO_ON))
         if not self._dialect.is_prompt(messages[0]):
             messages.insert(0, say("user", _BEGINNING))
-        return [*map(encodable, messages)]
+        return [*encodable(messages)]
 
     def _is_replayed(self, entry: TranscriptEntry, note: Note) -> bool:
         is_needed = note.get("mark") == notes.PROMPT and not self._options.prompt

@@ -7,7 +7,7 @@ from django.core.exceptions import ImproperlyConfigured
 from chat_state import File, Part
 from chat_state.contrib.pages import attachments, feed
 from chat_state.contrib.pages.options import Options
-from chat_state.runtime.replies.chunks import TranscriptOutlet
+from chat_state.runtime.outlet import TranscriptOutlet
 from chat_state.runtime.replies.content import MAX_LENGTH, LiveReply
 from chat_state.stores.arguments import options_of
 from chat_state.stores.records import WEB, Turn

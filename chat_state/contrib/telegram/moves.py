@@ -30,17 +30,19 @@ def in_first_conversation(channel: Channel[Any], event: E) -> E:
     The event's id and actor are mapped too: the supergroup numbers its messages afresh, and its
     anonymous admins act under its id.
     """
-    address, bot = Address.of(event.conversation), bot_of(event.conversation)
-    chat = address.chat_id
-    if chat > 0 or (old := channel.store.get(_key(channel, bot, "from", chat))) is None:
-        return event
-    quote = getattr(event, "quote", None)
+    bot, chat = bot_of(event.conversation), Address.of(event.conversation).chat_id
+    old = channel.store.get(_key(channel, bot, "from", chat)) if chat < 0 else None
+    return event if old is None else _moved(event, old)
+
+
+def _moved(event: E, old: int) -> E:
+    address, quote = Address.of(event.conversation), getattr(event, "quote", None)
     return replace(
         event,
-        id=f"{chat}:{event.id}",
-        conversation=address._replace(chat_id=old).key(bot),
-        actor=str(old) if event.actor == str(chat) else event.actor,
-        **({"quote": in_first_conversation(channel, quote)} if quote else {}),
+        id=f"{address.chat_id}:{event.id}",
+        conversation=address._replace(chat_id=old).key(bot_of(event.conversation)),
+        actor=str(old) if event.actor == str(address.chat_id) else event.actor,
+        **({"quote": _moved(quote, old)} if quote else {}),
     )
 
 

@@ -12,7 +12,7 @@ from chat_state.process.user_code import call_user
 from chat_state.process.waiting import run_on_loop
 from chat_state.runtime.effects import Effects
 from chat_state.runtime.events.fields import check_text
-from chat_state.runtime.outlet import PLATFORM_ERRORS, MakeOutlet
+from chat_state.runtime.outlet import PLATFORM_ERRORS, MakeOutlet, TranscriptOutlet
 from chat_state.runtime.replies import chunks
 from chat_state.runtime.replies.content import (
     Content,
@@ -85,7 +85,7 @@ class Replies:
         show_outcomes(context, request.outlet)
         whole = posting.send(content)
         is_kept = whole.says_something or whole.buttons
-        if is_kept and outlet.shows_transcript:
+        if is_kept and isinstance(outlet, TranscriptOutlet):
             chunks.put_in_transcript(context, posting.name, whole, request.content)
         elif is_kept:
             has_details = whole.parts or whole.author

@@ -4,7 +4,6 @@ Each chunk says how a reply's draft has changed. Chunks are fenced as steps are,
 with their turn. An attempt numbers its own chunks, and readers ask for them by number.
 """
 
-from abc import abstractmethod
 from collections.abc import Mapping
 from contextlib import suppress
 from os.path import commonprefix
@@ -14,7 +13,7 @@ from weakref import WeakSet
 
 from chat_state.exceptions import ChatStateError, LeaseLost
 from chat_state.process.threads import helper_pool
-from chat_state.runtime.outlet import Outlet
+from chat_state.runtime.outlet import TranscriptOutlet
 from chat_state.runtime.parts import Placed, Reasoning
 from chat_state.runtime.replies.content import Draft, LiveReply
 from chat_state.runtime.replies.context import ReplyContext
@@ -23,7 +22,7 @@ from chat_state.stores import damage
 from chat_state.stores.chat.fences import StepRecorded
 from chat_state.stores.codec import dump, load_json
 from chat_state.stores.ids import digest
-from chat_state.stores.records import Chunk, Turn
+from chat_state.stores.records import Chunk
 
 BATCH = 0.1
 """The seconds between two writes of a stream, in a process that has few."""
@@ -33,16 +32,6 @@ _LONGEST_BATCH = 0.5
 _WRITES_A_SECOND = 100
 STOPPING = " (stopping)"
 """Added to the owner of a lease that a Stop has taken. The stream may still write a last chunk."""
-
-
-class TranscriptOutlet(Outlet):
-    """An outlet whose readers get its replies from the transcript, and its streams from chunks."""
-
-    shows_transcript = True
-
-    @abstractmethod
-    def draft_changed(self, turn: Turn, name: str, live: LiveReply) -> None:
-        """Take each piece of the reply ``name`` at once, before it is stored. It must not block."""
 
 
 class StoredDraft(NamedTuple):

@@ -9,7 +9,7 @@ from typing import Any
 
 from chat_state.exceptions import ReplyRefused
 from chat_state.process.user_code import call_user
-from chat_state.runtime.outlet import Outlet, Part
+from chat_state.runtime.outlet import Outlet, Part, TranscriptOutlet
 from chat_state.runtime.replies import markdown
 from chat_state.runtime.replies.content import Draft
 from chat_state.runtime.replies.context import ReplyContext
@@ -50,7 +50,8 @@ class PostedMessages:
         self.gone: set[int] = set()
 
     def parts(self, draft: Draft) -> list[Part]:
-        text = draft.text if self.outlet.shows_transcript else _with_cards_and_sources(draft)
+        is_page = isinstance(self.outlet, TranscriptOutlet)
+        text = draft.text if is_page else _with_cards_and_sources(draft)
         split = partial(parts_of, text, draft.is_markdown, self.outlet)
         is_quick = len(text) < self.outlet.limit and not draft.is_markdown
         parts: list[Part] = split() if is_quick else call_user(split)

@@ -4,10 +4,10 @@ from functools import partial
 
 from chat_state.exceptions import InvalidValue
 from chat_state.runtime.events.fields import check_text
-from chat_state.runtime.outlet import Outlet, Part
+from chat_state.runtime.outlet import Outlet, Part, TranscriptOutlet
 from chat_state.runtime.parts import ReplyPart
 from chat_state.runtime.replies import outcomes
-from chat_state.runtime.replies.chunks import ChunkWriter, TranscriptOutlet
+from chat_state.runtime.replies.chunks import ChunkWriter
 from chat_state.runtime.replies.content import (
     Draft,
     Listener,
@@ -51,7 +51,7 @@ class Posting:
     def _parts(self, whole: Draft) -> list[Part]:
         """Split a reply into messages. On a platform, a staff approval has a note, not buttons."""
         parts, actions = self._messages.parts(whole), self._context.effects.actions
-        has_buttons = parts and whole.buttons and not self._outlet.shows_transcript
+        has_buttons = parts and whole.buttons and not isinstance(self._outlet, TranscriptOutlet)
         if has_buttons and actions.is_for_staff(whole.buttons[0].token):
             parts[-1] = parts[-1]._replace(buttons=(), note=outcomes.waits_for_staff())
         return parts

@@ -23,12 +23,12 @@ local function given(value)
   return type(value) == 'table' and now + value.from_now or unless_blank(value)
 end
 
-local function key_of(kind, id)
-  return prefix .. kind .. ':' .. id
+local function key_of(kind_name, id)
+  return prefix .. kind_name .. ':' .. id
 end
 
-local function index_key(kind, index, group)
-  return prefix .. 'index:' .. kind .. ':' .. index .. ':' .. group
+local function index_key(kind_name, index_name, group)
+  return prefix .. 'index:' .. kind_name .. ':' .. index_name .. ':' .. group
 end
 
 -- Its fields without content. If there are none to be read, whether that is because of damage.
@@ -48,11 +48,11 @@ local function is_among(value, list)
   return list.set[value or ''] == true
 end
 
-local function meets(kind, key, record, where)
+local function meets(kind_name, key, record, where)
   for _, condition in ipairs(where) do
     local name, test, wanted = unpack(condition)
     local value, holds = record[name], nil
-    if value == nil and kind_named(kind).content[name] then value = unless_blank(call('HGET', key, name)) end
+    if value == nil and kind_named(kind_name).content[name] then value = unless_blank(call('HGET', key, name)) end
     if test == 'in' or test == 'not in' then
       holds = is_among(value, wanted) == (test == 'in')
     elseif test == '=' then

@@ -9,11 +9,11 @@ local ONLY_ID = {'{}'}
 local MOST_PASSED = 50000
 
 -- true if it has been added to the reply, nil if it is not wanted, and false if it is not there.
-local function add_row(query, kind, id, score)
-  local key = key_of(kind, id)
+local function add_row(query, id, score)
+  local key = key_of(query.kind, id)
   if query.where or (is_careful and not query.only_ids) then
     local record, is_damaged = load(key)
-    if record and not meets(kind, key, record, query.where or NONE) then return nil end
+    if record and not meets(query.kind, key, record, query.where or NONE) then return nil end
     if not (record or is_damaged) then return false end
     if is_damaged and not query.only_ids then  -- Whoever asks for ids alone can still delete it.
       damaged = damaged + 1
@@ -31,10 +31,10 @@ local function add_row(query, kind, id, score)
   return true
 end
 
-local function get(query, kind)
+local function get(query)
   local found = 0
   for _, id in ipairs(query.ids) do
-    if add_row(query, kind, id, '0') then found = found + 1 end
+    if add_row(query, id, '0') then found = found + 1 end
   end
   return found
 end
@@ -50,8 +50,8 @@ local function rank_of(index, score, id, inclusive)
   return low
 end
 
-local function range(query, kind)
-  local index, down, found, gone = index_key(kind, query.index, query.group), query.descending, 0, {}
+local function range(query)
+  local index, down, found, gone = index_key(query.kind, query.index, query.group), query.descending, 0, {}
   local start, stop, after = given(query.start), given(query.stop), query.after
   -- The ranks that are left to read are those from low up to, and without, high.
   local low = start and call('ZCOUNT', index, '-inf', '(' .. exact(start)) or 0
@@ -66,7 +66,7 @@ local function range(query, kind)
     for at = 1, length do
       if found == query.limit then break end
       local place = 2 * (down and length + 1 - at or at)
-      local is_added = add_row(query, kind, members[place - 1], members[place])
+      local is_added = add_row(query, members[place - 1], members[place])
       if is_added then found = found + 1 else passed = passed + 1 end
       if is_added == false then gone[#gone + 1] = members[place - 1] end
     end
@@ -78,14 +78,14 @@ local function range(query, kind)
   return found
 end
 
-local function count(query, kind)
-  return call('ZCARD', index_key(kind, query.index, query.group))
+local function count(query)
+  return call('ZCARD', index_key(query.kind, query.index, query.group))
 end
 
 for _, query in ipairs(cjson.decode(ARGV[2])) do
   local at, answer = size + 1, query.ids and get or query.limit and range or count
   reply[at], size, query.content = 0, at, query.content or NONE
-  reply[at] = answer(query, query.kind)
+  reply[at] = answer(query)
 end
 reply[2] = damaged
 return table.concat(reply, '\0')
