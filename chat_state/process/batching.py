@@ -8,10 +8,16 @@ from functools import partial
 from typing import Any, Generic, TypeVar
 
 from chat_state.exceptions import StoreUnavailable
-from chat_state.process.waiting import GreenletEvent, detach, run_on_loop
+from chat_state.process.transactions import transactions_around_loop
+from chat_state.process.waiting import GreenletEvent, detach, in_greenlet, run_on_loop
 
 Request = TypeVar("Request")
 Answer = TypeVar("Answer")
+
+
+def may_batch() -> bool:
+    """Whether this call may join a batch. A transaction or a test case keeps its own connection."""
+    return in_greenlet() and not transactions_around_loop()
 
 
 class _Call(GreenletEvent, Generic[Request, Answer]):

@@ -1,3 +1,4 @@
+import asyncio
 import threading
 import time
 from collections import Counter
@@ -13,8 +14,8 @@ from django.core.management import call_command
 from chat_state import Retry
 from chat_state.models import Overview
 from chat_state.runtime.delivery import wakes
+from chat_state.runtime.engine import slots
 from chat_state.runtime.engine.admission import Admission, UserCallable
-from chat_state.runtime.engine.slots import Slots
 from chat_state.runtime.upkeep import watcher
 from chat_state.runtime.upkeep.status import read_status
 from chat_state.testing import advance
@@ -154,7 +155,7 @@ def test_a_worker_that_loses_the_race_for_a_burst_frees_no_place(busy):
     bot = busy()
     running = bot.setup.turns.load(bot.scope.conversation("a0")).front
     as_it_was, its_newest = running._replace(attempt=0), running._replace(id="0" * 40)
-    Slots(bot.setup, running.tenant_ref, 1, bot.store.now()).take(as_it_was, its_newest)
+    slots.take(bot.setup, as_it_was, its_newest, bot.store.now())
     assert bot.dispatch(of("a", 1)) == "queued"
     bot.end()
     wait_until(lambda: len(bot.ran) == 2 and not list(bot.setup.turns.busy(bot.scope)))
@@ -232,3 +233,28 @@ def test_a_deploy_that_removes_the_cap_runs_the_line(busy, make_channel):
 def test_a_wrong_option_is_named(make_channel, option):
     with pytest.raises(ImproperlyConfigured, match=next(iter(option))):
         make_channel(**option)
+
+
+@pytest.mark.backends("sqlite", "postgres", "redis")
+def test_a_tenants_crowd_does_not_race_for_its_slots(make_channel, monkeypatch):
+    bot = make_channel(identify_tenant=by_data, max_running_per_tenant=40)
+    storage, swaps, running, counts = bot.store.storage.slots, [], set(), []
+    swap = storage.swap
+    monkeypatch.setattr(storage, "swap", lambda *given: swaps.append(1) or swap(*given))
+
+    async def crowd():
+        is_full = asyncio.Event()
+
+        @bot.on_message
+        async def answer(thread, message):
+            running.add(message.id), counts.append(len(running))
+            if len(running) == 40:
+                is_full.set()
+            await is_full.wait()
+            running.remove(message.id)
+
+        await asyncio.gather(*(bot.adispatch(of("a", number)) for number in range(60)))
+
+    asyncio.run(crowd())
+    wait_until(lambda: not bot.setup.turns.busy(bot.scope))
+    assert (len(counts), max(counts)) == (60, 40) and len(swaps) <= 3 * 60

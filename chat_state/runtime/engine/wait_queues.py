@@ -6,8 +6,7 @@ A parked turn is not due, so it costs the store nothing until it is woken from i
 import random
 from collections.abc import Iterable, Sequence
 
-from chat_state.runtime.engine import transitions
-from chat_state.runtime.engine.slots import Slots
+from chat_state.runtime.engine import slots, transitions
 from chat_state.runtime.engine.suspects import GROUPS, is_suspect, suspects
 from chat_state.runtime.setup import Setup
 from chat_state.stores.records import Change, Snapshot, Turn
@@ -29,13 +28,13 @@ def is_outage_crowded(setup: Setup, service: str) -> bool:
 
 def take_slot(setup: Setup, snapshot: Snapshot, turn: Turn, runs_as: Turn) -> bool:
     cap = setup.rules.max_running_per_tenant
-    return not cap or Slots(setup, turn.tenant_ref, cap, snapshot.clock).take(turn, runs_as)
+    return not cap or slots.take(setup, turn, runs_as, snapshot.clock)
 
 
 def fill_slots(setup: Setup, tenant_ref: str) -> list[Turn]:
     """Wake the parked turns for which the tenant has free slots, and return them."""
-    if cap := setup.rules.max_running_per_tenant:
-        return _wake(setup, Slots(setup, tenant_ref, cap, setup.store.now()).hand_out())
+    if setup.rules.max_running_per_tenant:
+        return _wake(setup, slots.hand_out(setup, tenant_ref))
     # A deploy has removed the cap.
     return _wake(setup, setup.turns.in_wait_queue(tenant_ref, _MOST_WOKEN))
 

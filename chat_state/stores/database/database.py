@@ -18,13 +18,13 @@ from chat_state.exceptions import StoreUnavailable
 from chat_state.fields import escape
 from chat_state.internals import running_loop
 from chat_state.models import CacheEntry
-from chat_state.process.batching import Batcher
+from chat_state.process.batching import Batcher, may_batch
 from chat_state.process.connection_lookup import connection_in_use
 from chat_state.process.offload import in_thread
 from chat_state.process.testing import check_database_allowed
 from chat_state.process.threads import in_own_thread, store_pool
-from chat_state.process.transactions import in_test_case, transactions_around_loop
-from chat_state.process.waiting import in_greenlet, result_of
+from chat_state.process.transactions import in_test_case
+from chat_state.process.waiting import result_of
 from chat_state.stores.database import errors, prepared, shared_transaction
 from chat_state.stores.database.clock import read_clock
 from chat_state.stores.database.deadlines import deadline
@@ -99,7 +99,7 @@ class Database:
 
         None if it needs Django's cursor: in a transaction, or where queries are logged or wrapped.
         """
-        if _may_batch():
+        if may_batch():
             return pipeline.execute(statement, params, writes)
         if self._underway.connection or running_loop():
             return None
@@ -117,7 +117,7 @@ class Database:
         return in_thread(self, self._run_unless_silent, monotonic(), work, atomic, long)
 
     def _may_share(self) -> bool:
-        return self.vendor != "postgresql" and self.prepare and _may_batch()
+        return self.vendor != "postgresql" and self.prepare and may_batch()
 
     def _run_unless_silent(self, asked_at: float, work: Work[T], atomic: bool, long: bool) -> T:
         """Run ``work``, unless a call timed out while this one was queued for a thread.
@@ -208,11 +208,6 @@ class Database:
                     with suppress(Error):
                         connection.close()
                 raise outage from error
-
-
-def _may_batch() -> bool:
-    """Whether this call may join a batch. A transaction or a test case keeps its own connection."""
-    return in_greenlet() and not transactions_around_loop()
 
 
 def _may_use(connection: BaseDatabaseWrapper) -> bool:
