@@ -160,7 +160,18 @@ def test_a_plain_outlet_gets_words_and_addresses():
     ]
 
 
-PIECES = [*"*_`~[]()!<>|#-&@\\ \n", "\n\n", "```", "\n> ", "\n- ", "\n|-|\n", "    ", "**", FAMILY]
+PIECES = [
+    "$$",
+    *"*_`~[]()!<>|#-&@\\ \n",
+    "\n\n",
+    "```",
+    "\n> ",
+    "\n- ",
+    "\n|-|\n",
+    "    ",
+    "**",
+    FAMILY,
+]
 PIECES += [
     "](https://a.b/)",
     "](javascript:0)",
@@ -243,6 +254,7 @@ def shown_everywhere(source):
         *("\u0664*\u0665*\u0661\u0662", "4\u500b*5\u6bb5*12\u5217", "\u03c0**n + \u03b1**n"),
         *(r"\(2\!\cdot\!3 *b* \)", r"$5\;000$ and 1\,000", "$a^*b^*$"),
         *("2019. good\n2023. better", "3. a\n2. b\n1. c", ">5 kg", ">= 5", "5 + 5\n=\n10"),
+        *("So\n$$\ny = 3\n- 2x\n$$", "\\[\nx = a\n- b\n+ c\n\\]", r"So \[ \{1,2\} \\ 50\% \]."),
     ],
 )
 def test_markup_changes_no_number(source):

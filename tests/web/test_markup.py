@@ -1,12 +1,13 @@
 """A draft's Markdown is parsed as it grows, and gives what parsing all of it would."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from chat_state.contrib.pages.markup import Settled, blocks_of, blocks_of_draft
 
 PARTS = ["\n", "\n\n", "\n\n", "\r", " ", "    ", "\t", "a", "*b*", "- ", "1. ", "2", "> ", "# "]
-PARTS += ["```", "---", "===", "a|b\n-|-\n", "|", "[a]", "[a]: http://a.test"]
+PARTS += ["```", "---", "===", "a|b\n-|-\n", "|", "[a]", "[a]: http://a.test", "$$", "125."]
 
 
 @settings(deadline=None, max_examples=300)
@@ -22,3 +23,18 @@ def test_finished_blocks_settle_until_the_draft_is_replaced():
     _, settled = blocks_of_draft("One\n\n- two\n\nThree\n\nFo", Settled())
     assert settled.text == "One\n\n- two\n\nThree\n\n"
     assert blocks_of_draft("Other", settled) == (blocks_of("Other", True), Settled())
+
+
+@pytest.mark.parametrize("source", ["42.", "125000. That is the price."])
+def test_a_figure_at_the_start_of_a_line_is_no_lists_marker(source):
+    assert blocks_of(source, True) == [["p", {}, source]]
+
+
+def test_a_long_list_goes_on_past_99():
+    [[tag, _, *items]] = blocks_of("99. a\n100. b\n101. c", True)
+    assert (tag, [item[1]["value"] for item in items]) == ("ol", ["99", "100", "101"])
+
+
+def test_a_bare_address_ends_at_chinese_punctuation():
+    [[_, _, _, link, rest]] = blocks_of("请看https://a.test/帮助。然后付款", True)
+    assert (link[2], rest) == ("https://a.test/帮助", "。然后付款")

@@ -4,6 +4,7 @@ import re
 from collections import deque
 from collections.abc import Container, Iterator
 
+from linkify_it import LinkifyIt
 from markdown_it import MarkdownIt
 from markdown_it.rules_block import StateBlock
 from markdown_it.rules_block.table import escapedSplit
@@ -19,6 +20,7 @@ _LINK_CHARACTERS_A_CHARACTER, _SPARE_LINK_CHARACTERS = 2, 2000
 _READS_A_LINE, _SPARE_READS = 3, 100
 _LINK = re.compile(r"(https?://[^/?#]|mailto:.)", re.IGNORECASE)
 _PATH = re.compile(r"/(?!/)")
+_UP_TO_WIDE_PUNCTUATION = re.compile(r"[^\s\u3001-\u3002\u3008-\u3011\uff01-\uff0f\uff1a-\uff1f]*")
 _LANGUAGE = re.compile(r"([^\W\d][\w+#.-]{0,29})?")
 
 
@@ -33,6 +35,12 @@ class _PageParser(_Parser):
         return super().validateLink(url) or bool(_PATH.match(url))
 
 
+class _Linkify(LinkifyIt):  # type: ignore[misc]
+    def match_at_start(self, text: str) -> object:
+        """End a bare address at Chinese or Japanese punctuation, which has no space after it."""
+        return super().match_at_start(next(_UP_TO_WIDE_PUNCTUATION.finditer(text))[0])
+
+
 def parse(source: str) -> list[Token]:
     """Return markdown-it's tokens. Images become links, and a fence's ``info`` is its language."""
     return _parser.parse(source)
@@ -45,7 +53,8 @@ def parse_for_page(source: str) -> list[Token]:
 
 def escape(text: str) -> str:
     """Markdown that shows this text as it is."""
-    inline = re.sub(r"[\\`*\[\]<>~&|]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
+    # An escaped "[" before a space would begin a formula. With "]" escaped, it begins no link.
+    inline = re.sub(r"[\\`*\]<>~&|]|\[(?=\S)|\$(?=\$)|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
     return re.sub(r"(?m)^([ \t]*(?:\d+(?=[.)])|(?=[#+=-])))", r"\1\\", inline)
 
 
@@ -168,6 +177,7 @@ def _link(words: str, url: str) -> list[Token]:
 def _configured(kind: type[_Parser], *, linkify: bool) -> MarkdownIt:
     options = {"maxNesting": _MAX_NESTING, "inline_definitions": True, "linkify": linkify}
     parser = kind("js-default", options)
+    parser.linkify = _Linkify()
     parser.core.ruler.disable("linkify")  # It guesses at words with no scheme, such as "setup.py".
     parser.core.ruler.after("block", "extra_cells", _keep_extra_cells)
     parser.core.ruler.after("block", "deep_blocks", _keep_deep_blocks)

@@ -33,7 +33,11 @@ _CLOSING_PAIR = re.compile(r"(?<=\S)\*\*+(?![\w*\"$\u300c\u300e\u201c])")
 _LOOKAHEAD = 500
 _CITATION = re.compile(r"\[(\d{1,4})\](?!\()")
 # LaTeX, as a formula in brackets or as one of its spaces.
-_FORMULA = re.compile(r"\\\((?:(?!\\[()]).){0,500}\\\)|\\[,;:!]")
+_FORMULA = re.compile(r"\\\((?:(?!\\[()]).){0,500}\\\)|\\\[ (?:(?!\\[][]).){0,500}\\\]|\\[,;:!]")
+_FORMULA_ENDS = {"$$": "$$", "\\[": "\\]"}
+_MOST_FORMULA_LINES = 40
+# A year, a price or an answer that ends in a full stop.
+_FIGURE = re.compile(r"\d{3,}[.)]|\d+[.)]\s*$")
 _ONLY_A_NUMBER = re.compile(r" *[$\xa3\xa5\u20ac]?\d[\d .,]*")
 _ENDS_IN_A_NUMBER = re.compile(r"\d[.,%]?$")
 _COMPARISON = re.compile(r">[\d=]")
@@ -43,6 +47,8 @@ def keep_numbers(parser: MarkdownIt) -> None:
     parser.inline.__class__ = _InlineParser  # It keeps the rules that its preset has chosen.
     chains = ["paragraph", "reference", "blockquote", "list"]
     parser.block.ruler.at("blockquote", _quote_unless_comparison, {"alt": chains})
+    parser.block.ruler.at("list", _list_unless_figure, {"alt": chains[:-1]})
+    parser.block.ruler.after("fence", "formula", _formula_block, {"alt": ["paragraph"]})
     parser.inline.ruler.before("escape", "formula", _keep_formula)
     parser.inline.ruler.before("link", "citation", _citation)
     parser.core.ruler.after("block", "list_numbers", _keep_list_numbers)
@@ -105,10 +111,14 @@ class _InlineState(StateInline):
         return bool(_NUMBER.match(self.src, start, self.posMax))
 
     def _has_partner(self, start: int) -> bool:
-        """Whether one of the next pairs of stars, before any that may be a power, is left over."""
+        """Whether a later "**" would have no partner, unless the one before ``start`` opens bold.
+
+        Only those up to the next possible power count. They lack a partner if their number is odd,
+        or if the first can only close a style.
+        """
         pairs = _PAIR.finditer(self.src, start, min(start + _LOOKAHEAD, self.posMax))
-        sure = [*takewhile(lambda pair: not _POWER.match(self.src, pair.start()), pairs)]
-        return bool(sure and (len(sure) % 2 or _CLOSING_PAIR.match(self.src, sure[0].start())))
+        later = [*takewhile(lambda pair: not _POWER.match(self.src, pair.start()), pairs)]
+        return bool(later and (len(later) % 2 or _CLOSING_PAIR.match(self.src, later[0].start())))
 
     def _is_closed_later(self, start: int, marker: str) -> bool:
         """Whether the next pair of this marker that is surely no operator ends a style."""
@@ -146,6 +156,32 @@ def _citation(state: StateInline, silent: bool) -> bool:
 def _quote_unless_comparison(state: StateBlock, line: int, end_line: int, silent: bool) -> bool:
     is_comparison = _COMPARISON.match(state.src, state.bMarks[line] + state.tShift[line])
     return not is_comparison and rules_block.blockquote(state, line, end_line, silent)
+
+
+def _list_unless_figure(state: StateBlock, line: int, end_line: int, silent: bool) -> bool:
+    """Begin no list at a figure. When ``silent``, the question is whether a list goes on."""
+    is_figure = not silent and _FIGURE.match(_text_of(state, line))
+    return not is_figure and rules_block.list_block(state, line, end_line, silent)
+
+
+def _formula_block(state: StateBlock, line: int, end_line: int, silent: bool) -> bool:
+    """Make a code block of a LaTeX formula whose first line has only its opening mark."""
+    if not (closing := _FORMULA_ENDS.get(_text_of(state, line).rstrip())):
+        return False
+    for last in range(line + 1, min(end_line, line + _MOST_FORMULA_LINES)):
+        if state.isEmpty(last) or state.sCount[last] < state.blkIndent:
+            break
+        if _text_of(state, last).rstrip().endswith(closing):
+            if not silent:
+                token, state.line = state.push("code_block", "code", 0), last + 1
+                token.content = state.getLines(line, state.line, state.blkIndent, True)
+                token.map = [line, state.line]
+            return True
+    return False
+
+
+def _text_of(state: StateBlock, line: int) -> str:
+    return state.src[state.bMarks[line] + state.tShift[line] : state.eMarks[line]]
 
 
 def _keep_list_numbers(state: StateCore) -> None:

@@ -198,7 +198,7 @@ export class History {
       if (number === focused) folded.firstChild.focus({ preventScroll: true });
     });
     after.replaceChildren(...this.#after(details));
-    if (isNews && details.is_whole) setText(this.#part(".chat-announcer"), [text, ...text.nextSibling.children].map((each) => each.textContent).join(" ").trim());
+    if (isNews && details.is_whole) setText(this.#part(".chat-announcer"), [text, ...text.nextSibling.children].map((each) => each.innerText).join(" ").trim());
   }
 
   #showCards({ element, cards }) {
