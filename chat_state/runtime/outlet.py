@@ -139,7 +139,10 @@ class TranscriptOutlet(Outlet):
 
     @abstractmethod
     def draft_changed(self, turn: Turn, name: str, live: Any) -> None:
-        """Take the ``LiveReply`` of this name at each piece, before it is stored. Never block."""
+        """Called as each piece of the reply ``name`` comes, before it is stored. Must not block.
+
+        ``live`` is the ``replies.content.LiveReply``, which this layer may not import.
+        """
 
 
 def calling_platform(outlet: Outlet) -> AbstractContextManager[None]:

@@ -62,7 +62,7 @@ def _skip_to_next_turn(setup: Setup, at_most: float) -> float:
     turns = setup.turns
     conversations = turns.due([setup.scope], within=2 * arguments.MAX_SECONDS)
     # Where no turn can run, as inside a transaction, one that is due must not keep time standing.
-    waits = [_wait_of(setup, each) for each in conversations] if may_start() else []
+    waits = [_seconds_until_due(setup, each) for each in conversations] if may_start() else []
     step, failed = min([at_most, *waits]), list(turns.failed(setup.scope))
 
     def skip(snapshot: Snapshot) -> tuple[None, Change]:
@@ -78,7 +78,7 @@ def _skip_to_next_turn(setup: Setup, at_most: float) -> float:
     return step
 
 
-def _wait_of(setup: Setup, conversation: Conversation) -> float:
+def _seconds_until_due(setup: Setup, conversation: Conversation) -> float:
     snapshot = setup.turns.load(conversation)
     turn = setup.rules.mode.upcoming(snapshot)
     if turn is None or turn.status == "running":

@@ -274,3 +274,16 @@ def test_words_are_shown_only_where_nothing_can_check_them_later(model, backend)
     assert not shows(middleware.PIIMiddleware("email", apply_to_output=True))
     shape = GraphInfo(graph := chain(speak, telling))
     assert graph and [shape.may_show(f"node{at}0:1") for at in (0, 1)] == [False, True]
+
+
+@pytest.mark.backends("memory")
+@pytest.mark.parametrize("has_edge", [True, False])
+def test_a_guard_that_no_edge_names_still_keeps_words_from_being_shown(backend, has_edge):
+    def shows(name, node):
+        builder = StateGraph(State).add_node("model", speak).add_node(name, node)
+        if has_edge:  # Otherwise the model's node could return a Command.
+            builder.add_conditional_edges("model", lambda state: name)
+        graph = builder.add_edge(START, "model").compile()
+        return GraphInfo(graph).may_show("model:1")
+
+    assert not shows("guard", speak) and shows("tools", ToolNode([]))

@@ -1,10 +1,8 @@
 """What the model is told of earlier turns, however they ended."""
 
 import asyncio
-import re
 import threading
 from concurrent.futures import wait
-from dataclasses import replace
 from functools import partial
 from itertools import pairwise
 
@@ -56,51 +54,6 @@ def test_a_call_that_completed_is_remembered_and_one_that_was_cut_short_is_unkno
     assert "19.90" in looked and shop.ran.count("look_up 1") == 1
     assert "outcome is unknown" in booked
     assert lines(model.requests[-1])[-1] == "user: Did it work?"
-
-
-def test_a_quote_reaches_the_model_also_in_a_retry_and_is_stored_no_longer_than_its_turn(
-    shop, model, raw
-):
-    bot, quote = shop.deploy(), mention("Wo ist es?", actor="U2")
-    model.script += [529, says("Where is it?")]
-    bot.dispatch(replace(mention("In English"), quote=quote))
-    assert "Wo ist es?" in raw() and "Wo ist es?" not in str(bot.export_user("web:U1"))
-    advance(bot, 1000)
-    assert texts(shop.posted) == ["Where is it?"]
-    assert "Wo ist es?" in lines(model.requests[-1])[-1]
-    assert "In English" in raw() and "Wo ist es?" not in raw()
-
-
-def test_each_quote_names_its_message_and_is_told_again_after_an_approval(shop, model):
-    bot = shop.deploy()
-    model.script += [calls("refund", order=1, note=""), says("Done")]
-    one, two = (replace(mention(t), quote=mention(f"Vor {t}", actor="U2")) for t in ("One", "Two"))
-    bot.dispatch(replace(two, earlier=(one,)))
-    bot.dispatch(click(next(iter(shop.posted[-1].buttons.values()))))
-    for request in model.requests:
-        assert re.findall(r"'(\w+)' replies to .*\nVor (\w+)", "\n".join(lines(request))) == [
-            ("One", "One"),
-            ("Two", "Two"),
-        ]
-    assert len(model.requests) == 2
-
-
-@pytest.mark.parametrize("shop", ["langgraph"], indirect=True)
-def test_a_history_that_a_graph_has_trimmed_keeps_no_quote(shop, model, raw):
-    from langchain.agents.middleware import before_model
-    from langchain_core.messages import RemoveMessage
-
-    @before_model
-    def trim(state, runtime):
-        return {"messages": [RemoveMessage(id=each.id) for each in state["messages"][:-2]]}
-
-    shop.middleware.append(trim)
-    bot = shop.deploy()
-    model.script += [says("a"), says("b")]
-    bot.dispatch(mention("One"))
-    bot.dispatch(replace(mention("Two"), quote=mention("Wo ist es?", actor="U2")))
-    assert "Wo ist es?" in lines(model.requests[-1])[-1]
-    assert "not kept" in raw() and "Wo ist es?" not in raw()
 
 
 def test_a_sibling_of_a_call_that_raises_is_not_repeated(shop, model):

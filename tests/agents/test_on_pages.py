@@ -67,7 +67,8 @@ def test_a_text_file_is_read_however_it_was_saved(deploy, ann, model, words, enc
     ann.send(
         "a", files=[ann.upload(words.encode(encoding), "t.csv", "application/vnd.ms-excel").json()]
     )
-    assert lines(model.requests[0])[-1].endswith(f"Its text follows.]\n{words}")
+    file, said = lines(model.requests[0])
+    assert file.endswith(f"Its text follows.]\n{words}") and said == "user: a"
 
 
 def test_earlier_files_come_again_while_they_fit_and_go_with_their_message(deploy, ann, model, raw):

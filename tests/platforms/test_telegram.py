@@ -262,7 +262,7 @@ def test_the_text_has_what_people_see(text, fields, seen):
     [
         ({"reply_to_message": MEMBER}, ("3", "9", "Wo ist\nes?")),
         ({"reply_to_message": MEMBER, "quote": {"text": "ist"}}, ("3", "9", "ist")),
-        ({"external_reply": {}, "quote": {"text": "far"}}, ("unknown", None, "far")),
+        ({"external_reply": {"message_id": 3}, "quote": {"text": "far"}}, ("unknown", None, "far")),
         ({"reply_to_message": MEMBER | {"sender_business_bot": FROM_BOT["from"]}}, None),
         ({"external_reply": "x"}, None),
         ({"reply_to_message": FROM_BOT | {"text": "Refund?"}}, None),
@@ -272,6 +272,16 @@ def test_the_text_has_what_people_see(text, fields, seen):
 def test_what_is_replied_to_is_the_quote(fields, quoted):
     quote = (reply := message(telegram_update("Why?", **fields))).quote
     assert (reply.text, quote and (quote.id, quote.actor, quote.text)) == ("Why?", quoted)
+
+
+def test_an_export_leaves_out_what_a_failed_turn_replies_to(make_channel):
+    bot = make_channel()
+    bot.on_message(lambda thread, message: 1 / 0)
+    update = telegram_update("Why?", reply_to_message=MEMBER, quote={"text": "Wo ist"})
+    with pytest.raises(ZeroDivisionError):
+        bot.dispatch(message(update))
+    exported = str(bot.export_user("telegram:7"))
+    assert "Why?" in exported and "chat_id" in exported and "Wo ist" not in exported
 
 
 def test_the_photo_that_is_replied_to_is_among_the_quotes_files():

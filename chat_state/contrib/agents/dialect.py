@@ -1,6 +1,5 @@
 """What the shared code needs to know of a framework. Its messages are always JSON here."""
 
-import json
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping
 from typing import Any, NamedTuple
@@ -147,4 +146,8 @@ def clip(text: str, length: int) -> str:
 
 def encodable(value: Any) -> Any:
     """Return JSON with "?" for each lone surrogate (half of an emoji), which no API accepts."""
-    return json.loads(json.dumps(value, ensure_ascii=False).encode(errors="replace"))
+    if isinstance(value, str):
+        return value if value.isascii() else value.encode(errors="replace").decode()
+    if isinstance(value, dict):
+        return {encodable(key): encodable(each) for key, each in value.items()}
+    return [*map(encodable, value)] if isinstance(value, list) else value

@@ -1,7 +1,7 @@
 """Gives a model the images, PDFs and text files of a conversation, and names the other files."""
 
 from base64 import b64encode
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import chardet
@@ -36,13 +36,16 @@ class FileReader:
         self.room = 0
         """How many more characters the files may take. Text past that is cut."""
 
-    def parts(self, files: Sequence[File], *, is_earlier: bool) -> list[Any]:
-        """Return the prompt parts for these files.
+    def parts(
+        self, files: Sequence[File], *, is_earlier: bool, mark: Callable[[str], str] = str
+    ) -> list[Any]:
+        """Return the prompt parts for these files. Each text goes through ``mark``.
 
         A file that cannot be shown is only named. ``is_earlier`` is False for the files of the
         message that is being answered.
         """
-        return [part for file in files for part in self._parts_or_name(file, is_earlier)]
+        found = (part for file in files for part in self._parts_or_name(file, is_earlier))
+        return [self._dialect.text(mark(part)) if isinstance(part, str) else part for part in found]
 
     def _parts_or_name(self, file: File, is_earlier: bool) -> list[Any]:
         gives_up = is_earlier and self._thread.attempt > _ATTEMPTS_FOR_EARLIER
@@ -50,7 +53,7 @@ class FileReader:
         try:
             return self._parts(file, is_earlier)
         except (InvalidValue, ImproperlyConfigured, *outages) as error:
-            return [self._dialect.text(f"[{_describe(file)}, which you cannot see. {error}]")]
+            return [f"[{_describe(file)}, which you cannot see. {error}]"]
 
     def _parts(self, file: File, is_earlier: bool) -> list[Any]:
         if _kind(file).startswith(_NEVER_TEXT):
@@ -67,10 +70,10 @@ class FileReader:
         if text is not None:
             text = clip(text, max(self.room, 0))
             self.room -= len(text)
-            return [self._dialect.text(f"[{_describe(file)}. Its text follows.]\n{text}")]
+            return [f"[{_describe(file)}. Its text follows.]\n{text}"]
         self.room -= _SIZE_OF_BYTES * is_earlier
         encoded = self._dialect.file(file.name[:200], kind, b64encode(content).decode())
-        return [self._dialect.text(f"[They sent {file.name[:200]!r}.]"), encoded]
+        return [f"[They sent {file.name[:200]!r}.]", encoded]
 
     def _download(self, file: File) -> bytes:
         if not self._files_left or (file.size or 0) > self._bytes_left:

@@ -231,7 +231,8 @@ class History:
         if is_earlier and (sent := files_in(entry.data)):
             size = len(names := files.names(sent))
             piece = HistoryItem("", "user", names) if window.is_plain else HistoryItem(files=sent)
-            pieces.append(replace(piece, room=size, size=size))
+            speaker = pieces[0].speaker if pieces else None
+            pieces.insert(0, replace(piece, room=size, size=size, speaker=speaker))
         return pieces
 
     def _block(self, run: str, messages: list[Any], is_plain: bool) -> HistoryItem:

@@ -9,9 +9,9 @@ from functools import partial
 from typing import Any, TypeVar
 
 from chat_state import Thread, TranscriptEntry
+from chat_state.contrib.agents import quotes
 from chat_state.contrib.agents.dialect import Dialect, Result, as_text, clip
 from chat_state.contrib.agents.draft_builder import DraftBuilder
-from chat_state.contrib.agents.quotes import Quotes
 from chat_state.contrib.agents.reply import Call, shown_id
 from chat_state.process.waiting import run_on_loop
 from chat_state.runtime.effects import summaries
@@ -43,15 +43,8 @@ class Notes:
     """
 
     def __init__(
-        self,
-        thread: Thread,
-        dialect: Dialect,
-        run_id: str,
-        written: Iterable[str],
-        size: int,
-        quotes: Quotes,
+        self, thread: Thread, dialect: Dialect, run_id: str, written: Iterable[str], size: int
     ) -> None:
-        self._quotes = quotes
         self._thread, self._dialect, self._size = thread, dialect, size
         self._run_id, self.written = run_id, set(written)
         self._calls: dict[str, tuple[int, Call]] = {}
@@ -138,7 +131,7 @@ class Notes:
 
     async def compacted(self, key: str, messages: list[Any]) -> None:
         """Write messages that stand for the whole conversation so far, in later turns."""
-        await self.messages(f"compacted {key}", self._quotes.removed_from(messages), mark=COMPACTED)
+        await self.messages(f"compacted {key}", quotes.removed_from(messages), mark=COMPACTED)
 
     async def messages(self, key: str, messages: list[Any], **note: Any) -> None:
         if parts := self._dialect.parts(messages):
@@ -174,10 +167,9 @@ class Notes:
 
     async def _append(self, append: Callable[..., T], parts: Sequence[Any], note: Note) -> T:
         messages = (part for part in parts if not isinstance(part, Result))
-        quotes = note.get("mark") == COMPACTED or any(note.get(STATE, {}).values())
-        summary = (
-            {HAS_SUMMARY: True} if quotes or any(map(self._dialect.has_summary, messages)) else {}
-        )
+        is_derived = note.get("mark") == COMPACTED or any(note.get(STATE, {}).values())
+        has_summary = is_derived or any(map(self._dialect.has_summary, messages))
+        summary = {HAS_SUMMARY: True} if has_summary else {}
 
         def append_and_check() -> T:
             result = append(data=self._data(parts, note | summary))

@@ -8,8 +8,8 @@ from typing import Any, NamedTuple
 from django.core.exceptions import ImproperlyConfigured
 from pydantic_core import to_json
 
-from chat_state import Action, File, Message, Notice, Thread, Timer, TranscriptEntry
-from chat_state.contrib.agents import files, notes
+from chat_state import Action, Message, Notice, Thread, Timer, TranscriptEntry
+from chat_state.contrib.agents import files, notes, quotes
 from chat_state.contrib.agents.approvals import UNKNOWN, Approvals, NeedsApproval, question
 from chat_state.contrib.agents.client_tools import ClientTools
 from chat_state.contrib.agents.dialect import DENIED, Dialect, Result, as_text, encodable
@@ -17,7 +17,6 @@ from chat_state.contrib.agents.draft_builder import DraftBuilder
 from chat_state.contrib.agents.errors import CannotReplay, must_reach_the_turn
 from chat_state.contrib.agents.history import History, Window
 from chat_state.contrib.agents.notes import Note, Notes
-from chat_state.contrib.agents.quotes import Quotes
 from chat_state.contrib.agents.reply import Call, Reply
 from chat_state.contrib.agents.request import Request
 from chat_state.contrib.agents.state import KeptState
@@ -88,27 +87,20 @@ class Run:
         carried = self.approvals.carried
         self.id = carried.get("run") or digest(thread.effects.log.turn_id, options.name)[:16]
         self.steps = RunSteps(thread, options.name, dialect, carried.get(STEPS, {}))
-        self._quotes = Quotes(dialect, self._own_messages(), carried, self._window.size // 4)
-        written, size = carried.get("notes", ()), self._window.size
-        self.notes = Notes(thread, dialect, self.id, written, size, self._quotes)
+        self.notes = Notes(thread, dialect, self.id, carried.get("notes", ()), self._window.size)
         self.draft_builder = self.notes.draft_builder = draft_builder
         self.client = ClientTools(event, options.client_tools, self.approvals)
         if draft_builder:
             draft_builder.client_tools = self.client.tools
         self._first_turn = carried.get("turn") or thread.turn_id or ""
         self._reader = files.FileReader(thread, dialect)
-        self._own_files: list[Any] = []
-        """The files of the turn's messages, as parts of a user's content.
-
-        No entry stores these parts, so they go when their message does.
-        """
         self.is_requesting = False
         """Whether the agent's last request has got no response."""
         self._has_response = False
         self.allows_stop_later = bool(carried)
         """Whether a click's turn may be stopped once its approved calls have returned."""
-        self.steps_quote_history = bool(self._quotes)
-        """Whether the steps may quote the conversation.
+        self.steps_hold_history = False
+        """Whether the steps may hold words of the conversation.
 
         If so, an edit or a deletion in the conversation withdraws the run's approval.
         """
@@ -132,9 +124,6 @@ class Run:
         """
         if self.approvals.not_run and self.thread.attempt == 1:
             await self.thread.acheck_budget()  # Or nobody would be told that the calls have run.
-        if sent := self._sent_files():
-            self._reader.room = self._window.size
-            self._own_files = await run_on_loop(self._reader.parts, sent, is_earlier=False)
         messages = await self._messages()
         await self._note_start()
         try:
@@ -248,8 +237,17 @@ class Run:
         event = self._event
         return [*event.earlier, event] if isinstance(event, Message) else []
 
-    def _sent_files(self) -> list[File]:
-        return [file for message in self._own_messages() for file in message.files]
+    def _attachments(self) -> list[Any]:
+        """Return the contents of messages for the turn's quotes and files. It blocks.
+
+        No entry stores these, so they go when their message does.
+        """
+        own, size = self._own_messages(), self._window.size
+        reader = None if self._window.is_plain else self._reader
+        sent = [file for message in own for file in message.files]
+        self._reader.room = size
+        own_files = reader.parts(sent, is_earlier=False) if reader else files.names(sent)
+        return [*quotes.contents(own, self._dialect, reader, size // 4), *[own_files] * bool(sent)]
 
     async def _messages(self) -> list[Any]:
         say, prompt = self._dialect.message, self._options.prompt
@@ -267,27 +265,24 @@ class Run:
             self._reader,
             self._first_turn,
         )
+        has_more = any(message.files or message.quote for message in self._own_messages())
+        attachments = await run_on_loop(self._attachments) if has_more else []
         messages = await history.read()
         self._cuts = {"cuts": history.cuts} if history.cuts else {}
         # A turn of no user has no entries, and a cap may have removed them before a rerun.
         messages += (
             say("user", text) for text in words[: max(0, len(words) - history.own_messages)]
         )
-        if self._own_files:
-            is_plain = self._window.is_plain
-            messages.append(
-                say("user", files.names(self._sent_files()) if is_plain else self._own_files)
-            )
-        if self._quotes:
-            reader = None if self._window.is_plain else self._reader
-            messages += await run_on_loop(self._quotes.messages, reader)
+        # The user's words stay last, where guards and routers look for them.
+        at = len(messages) - bool(words and self._dialect.is_prompt(messages[-1]))
+        messages[at:at] = (say("user", content) for content in attachments)
         if prompt:
             messages.append(say("user", self._prompt_text() if self._window.is_plain else prompt))
         if not (messages and self._dialect.is_prompt(messages[-1])):
             messages.append(say("user", _GO_ON))
         if not self._dialect.is_prompt(messages[0]):
             messages.insert(0, say("user", _BEGINNING))
-        return [*encodable(messages)]
+        return [*map(encodable, messages)]
 
     def _is_replayed(self, entry: TranscriptEntry, note: Note) -> bool:
         is_needed = note.get("mark") == notes.PROMPT and not self._options.prompt
@@ -337,17 +332,16 @@ class Run:
             "run": self.id,
             "turn": self._first_turn,
             STEPS: self.steps.to_carry(),
-            **({AGENT_NOTE: {HAS_SUMMARY: True}} if self.steps_quote_history else {}),
+            **({AGENT_NOTE: {HAS_SUMMARY: True}} if self.steps_hold_history else {}),
             "notes": sorted(self.notes.written),
             **self.client.to_carry(calls),
-            **self._quotes.to_carry(),
         }
         terms = dict(self._options.approval or {})
         if not shown:  # Only this user's browser can answer, whoever approves the agent's calls.
             actor = self.thread.effects.context.speaker.actor
             terms = {"timeout": terms.get("timeout"), "allowed": actor and [actor]}
         buttons, action_id = await self.approvals.ask(calls, carry, terms, replaces=bool(shown))
-        if self.steps_quote_history:
+        if self.steps_hold_history:
             await run_on_loop(self.notes.remove_if_outdated)
         return await self._reply(text, buttons, asked=action_id, tools=[c.name for c in shown])
 

@@ -70,7 +70,7 @@ class _Invocation:
             if waiting:
                 for key in records[-1]["calls"]:  # So that each attempt's approval is the same.
                     await self._run.steps.find(key)
-                self._run.steps_quote_history |= self._has_state()
+                self._run.steps_hold_history |= self._has_state()
                 self._run.approvals.offer(self._shape.schemas())
                 given = Command(resume=await interrupts.resumes(self._run, waiting))
                 self._take(waiting)

@@ -7,7 +7,7 @@ from typing import Any
 from weakref import WeakKeyDictionary, proxy
 
 from langgraph.channels import EphemeralValue, UntrackedValue
-from langgraph.constants import END
+from langgraph.constants import END, START
 from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 
@@ -72,9 +72,17 @@ class GraphInfo:
 
     @cached_property
     def _edges(self) -> dict[str, set[str]]:
+        """The nodes that may follow each node, with all that an undeclared route could reach."""
         edges: dict[str, set[str]] = {name: set() for name in self._graph.nodes}
         for edge in self._graph.get_graph().edges:
             edges.setdefault(edge.source, set()).add(edge.target)
+        nodes = edges.keys() - {START}
+        unreached = nodes.difference(*edges.values())
+        branches = getattr(getattr(self._graph, "builder", None), "branches", {})
+        for name in nodes:
+            is_open = any(branch.ends is None for branch in branches.get(name, {}).values())
+            edges[name] |= nodes if is_open else unreached
+            edges[name] |= {END} if is_open or name in unreached else set()
         return edges
 
     @cached_property

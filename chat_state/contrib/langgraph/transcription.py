@@ -33,12 +33,12 @@ class Transcription:
 
         A last message with no call is held back: it may be the answer, or be refused.
         """
-        self._run.steps_quote_history |= bool(namespace)  # A subgraph may have state of its own.
+        self._run.steps_hold_history |= bool(namespace)  # A subgraph may have state of its own.
         if not (isinstance(messages, list) and messages):
             return
         is_shared = self._shape.shares_messages(namespace)
         has_history = messages[: len(self._history)] == self._history
-        self._run.steps_quote_history |= not has_history
+        self._run.steps_hold_history |= not has_history
         for message in (each for each in messages if isinstance(each, BaseMessage)):
             is_held = message is messages[-1] and _is_answer(message)
             if message.id not in self._seen and not is_held:

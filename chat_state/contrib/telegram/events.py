@@ -156,7 +156,7 @@ def _quote(
     if not ((files := _files(fields)) or text):
         return None
     return Message(
-        id=str(fields.get("message_id") or "unknown"),
+        id=str((replied and fields.get("message_id")) or "unknown"),  # Others are of another chat.
         conversation=key,
         text=redact(text or ""),
         actor=_actor(replied) if replied else None,

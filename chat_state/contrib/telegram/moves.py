@@ -39,7 +39,7 @@ def _moved(event: E, old: int) -> E:
     address, quote = Address.of(event.conversation), getattr(event, "quote", None)
     return replace(
         event,
-        id=f"{address.chat_id}:{event.id}",
+        id=event.id if event.id == "unknown" else f"{address.chat_id}:{event.id}",
         conversation=address._replace(chat_id=old).key(bot_of(event.conversation)),
         actor=str(old) if event.actor == str(address.chat_id) else event.actor,
         **({"quote": _moved(quote, old)} if quote else {}),

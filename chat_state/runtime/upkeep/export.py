@@ -30,6 +30,7 @@ from chat_state.stores.schema import Kind
 from chat_state.stores.storage import Storage
 
 Record = dict[str, Any]
+_TELEGRAMS_QUOTES = ("reply_to_message", "external_reply", "quote")
 
 
 class Export:
@@ -196,5 +197,9 @@ def _action(action: StoredAction) -> Record:
 
 def _without_quotes(event: Record) -> Record:
     """An event without the messages that it replies to, which may be other people's."""
-    earlier = {"earlier": [*map(_without_quotes, event["earlier"])]} if "earlier" in event else {}
-    return {name: value for name, value in event.items() if name != "quote"} | earlier
+    own = {name: value for name, value in event.items() if name != "quote"}
+    if "earlier" in own:
+        own["earlier"] = [*map(_without_quotes, own["earlier"])]
+    if own.get("platform") == "telegram" and isinstance(data := own.get("data"), dict):
+        own["data"] = {name: value for name, value in data.items() if name not in _TELEGRAMS_QUOTES}
+    return own
