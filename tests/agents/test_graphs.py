@@ -7,7 +7,7 @@ import pytest
 from langchain.agents import create_agent, middleware
 from langchain_core.messages import AIMessage
 from langgraph.checkpoint.conformance import checkpointer_test, validate
-from langgraph.graph import START, StateGraph
+from langgraph.graph import END, START, StateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.types import interrupt
 
@@ -287,3 +287,20 @@ def test_a_guard_that_no_edge_names_still_keeps_words_from_being_shown(backend, 
         return GraphInfo(graph).may_show("model:1")
 
     assert not shows("guard", speak) and shows("tools", ToolNode([]))
+
+
+@pytest.mark.backends("memory")
+@pytest.mark.parametrize("edges", ["router", "loop"])
+def test_a_graph_with_an_undeclared_route_and_no_guard_shows_its_words(backend, edges):
+    builder = StateGraph(State)
+    for name in ("first", "model", "other"):
+        builder.add_node(name, speak)
+    builder.add_edge(START, "first")
+    if edges == "router":
+        builder.add_conditional_edges("first", lambda state: END)
+        builder.add_edge("model", END).add_edge("other", END)
+    else:
+        builder.add_edge("first", "model").add_edge("other", "model")
+        builder.add_conditional_edges("model", lambda state: END)
+    shape = GraphInfo(graph := builder.compile())
+    assert graph and shape.may_show("model:1") and not shape.may_show("first:1")

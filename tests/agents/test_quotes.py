@@ -84,15 +84,16 @@ def test_a_history_that_a_graph_has_trimmed_keeps_no_quote(shop, model, raw):
 
 
 @only_a_graph
-def test_a_quote_that_a_graph_has_reworded_is_not_kept_nor_is_its_file(
-    shop, model, raw, monkeypatch
+@pytest.mark.parametrize("part", [slice(None), slice(-25, None), slice(-5)])
+def test_a_quote_that_a_graph_has_reworded_or_cut_is_not_kept_nor_is_its_file(
+    shop, model, raw, monkeypatch, part
 ):
     from langchain.agents.middleware import before_model
 
     @before_model
     def reword(state, runtime):
         [quote, *_] = state["messages"]
-        content = [each | {"text": each["text"].replace("?", "!")} for each in quote.content]
+        content = [each | {"text": each["text"][part].replace("?", "!")} for each in quote.content]
         return {"messages": [quote.model_copy(update={"content": content})]}
 
     monkeypatch.setattr(Thread, "download", lambda _, file, limit: b"Wer war es?")

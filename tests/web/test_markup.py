@@ -5,6 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from chat_state.contrib.pages.markup import Settled, blocks_of, blocks_of_draft
+from chat_state.runtime.replies.markdown import escape
 
 PARTS = ["\n", "\n\n", "\n\n", "\r", " ", "    ", "\t", "a", "*b*", "- ", "1. ", "2", "> ", "# "]
 PARTS += ["```", "---", "===", "a|b\n-|-\n", "|", "[a]", "[a]: http://a.test", "$$", "125."]
@@ -30,9 +31,19 @@ def test_a_figure_at_the_start_of_a_line_is_no_lists_marker(source):
     assert blocks_of(source, True) == [["p", {}, source]]
 
 
-def test_a_long_list_goes_on_past_99():
-    [[tag, _, *items]] = blocks_of("99. a\n100. b\n101. c", True)
-    assert (tag, [item[1]["value"] for item in items]) == ("ol", ["99", "100", "101"])
+@pytest.mark.parametrize(
+    ("source", "numbers"),
+    [("999. a\n1000. b", ["999", "1000"]), ("1.\n   First\n2.\n   Second", ["1", "2"])],
+)
+def test_a_list_may_go_on_past_999_or_have_its_numbers_on_their_own_lines(source, numbers):
+    [[tag, _, *items]] = blocks_of(source, True)
+    assert (tag, [item[1]["value"] for item in items]) == ("ol", numbers)
+
+
+@pytest.mark.parametrize("label", ["a [ b", "[", "[ x ] y"])
+def test_escaped_brackets_are_neither_a_link_nor_a_formula(label):
+    [[_, _, link]] = blocks_of(f"[{escape(label)}](https://a.test)", True)
+    assert "".join(link[2:]) == label
 
 
 def test_a_bare_address_ends_at_chinese_punctuation():

@@ -40,11 +40,12 @@ def removed_from(value: Any) -> Any:
         return {key: removed_from(each) for key, each in value.items()}
     if isinstance(value, list):
         return [*map(removed_from, value)]
-    if not (isinstance(value, str) and _BEGINS in value):
+    if not (isinstance(value, str) and (_BEGINS in value or _ENDS in value)):
         return value
-    before, _, rest = value.partition(_BEGINS)
-    _, ends, after = rest.rpartition(_ENDS)
-    return before + _NOT_KEPT + (after if ends else "")
+    # A framework that shortens a text may have cut either mark off.
+    before = value.partition(_BEGINS)[0] if _BEGINS in value else ""
+    after = value.rpartition(_ENDS)[2] if _ENDS in value else ""
+    return before + _NOT_KEPT + after
 
 
 def _marked(text: str) -> str:

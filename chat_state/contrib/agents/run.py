@@ -247,7 +247,8 @@ class Run:
         sent = [file for message in own for file in message.files]
         self._reader.room = size
         own_files = reader.parts(sent, is_earlier=False) if reader else files.names(sent)
-        return [*quotes.contents(own, self._dialect, reader, size // 4), *[own_files] * bool(sent)]
+        quoted = quotes.contents(own, self._dialect, reader, size // 4)
+        return [*quoted, own_files] if sent else quoted
 
     async def _messages(self) -> list[Any]:
         say, prompt = self._dialect.message, self._options.prompt
@@ -274,8 +275,8 @@ class Run:
             say("user", text) for text in words[: max(0, len(words) - history.own_messages)]
         )
         # The user's words stay last, where guards and routers look for them.
-        at = len(messages) - bool(words and self._dialect.is_prompt(messages[-1]))
-        messages[at:at] = (say("user", content) for content in attachments)
+        last = [messages.pop()] if words and self._dialect.is_prompt(messages[-1]) else []
+        messages += [*(say("user", content) for content in attachments), *last]
         if prompt:
             messages.append(say("user", self._prompt_text() if self._window.is_plain else prompt))
         if not (messages and self._dialect.is_prompt(messages[-1])):

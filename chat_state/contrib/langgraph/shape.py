@@ -77,12 +77,13 @@ class GraphInfo:
         for edge in self._graph.get_graph().edges:
             edges.setdefault(edge.source, set()).add(edge.target)
         nodes = edges.keys() - {START}
+        if builder := getattr(self._graph, "builder", None):
+            # The drawing leaves out all that is behind an undeclared route.
+            for name, after in edges.items():
+                after.update(_declared_after(builder, name, nodes))
         unreached = nodes.difference(*edges.values())
-        branches = getattr(getattr(self._graph, "builder", None), "branches", {})
         for name in nodes:
-            is_open = any(branch.ends is None for branch in branches.get(name, {}).values())
-            edges[name] |= nodes if is_open else unreached
-            edges[name] |= {END} if is_open or name in unreached else set()
+            edges[name] = (edges[name] or {END}) | unreached
         return edges
 
     @cached_property
@@ -115,6 +116,15 @@ class GraphInfo:
         """Whether a node could refuse or change a model's answer."""
         is_harmless = name.startswith(_HARMLESS) or name.endswith(".before_model")
         return not (is_harmless or name in self._tool_nodes)
+
+
+def _declared_after(builder: Any, name: str, nodes: set[str]) -> Iterator[str]:
+    """Yield the targets of a node's edges. A conditional one that names none may lead anywhere."""
+    yield from (target for source, target in builder.edges if source == name)
+    yield from (target for sources, target in builder.waiting_edges if name in sources)
+    yield from getattr(builder.nodes.get(name), "ends", None) or ()
+    for branch in builder.branches.get(name, {}).values():
+        yield from (*nodes, END) if branch.ends is None else branch.ends.values()
 
 
 def _first_node(namespace: str) -> tuple[str, str]:

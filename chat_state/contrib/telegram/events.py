@@ -156,7 +156,8 @@ def _quote(
     if not ((files := _files(fields)) or text):
         return None
     return Message(
-        id=str((replied and fields.get("message_id")) or "unknown"),  # Others are of another chat.
+        # The id of an external reply is one of another chat.
+        id=str((replied and fields.get("message_id")) or "unknown"),
         conversation=key,
         text=redact(text or ""),
         actor=_actor(replied) if replied else None,

@@ -105,7 +105,11 @@ def hand_out(setup: Setup, tenant_ref: str) -> list[Turn]:
 
 
 def _change(setup: Setup, tenant_ref: str, now: float, decide: Callable[[_Slots], T]) -> T:
-    """Make one change. A loop's greenlets share a swap, or each would lose to all the others."""
+    """Make one change.
+
+    A loop's greenlets share one compare-and-swap. If each had its own, all but one would fail and
+    start again, so the work would grow with the square of their number.
+    """
     request = _Request(setup, tenant_ref, now, decide)
     if not may_batch():
         return cast(T, _swap([request])[0])
@@ -115,6 +119,7 @@ def _change(setup: Setup, tenant_ref: str, now: float, decide: Callable[[_Slots]
 
 def _swap(requests: list[_Request]) -> list[Any]:
     """Make these changes to one tenant's slots in one commit, and return each one's result."""
+    # The store's clock has reached the latest of their times.
     setup, tenant_ref, now, _ = max(requests, key=attrgetter("now"))
     storage, id_ = setup.storage.slots, digest(setup.scope.id, "slots", tenant_ref)
     # When the record expires, no turn that has one of its slots can still be running.
@@ -135,6 +140,7 @@ def _swap(requests: list[_Request]) -> list[Any]:
 
 
 def _is_held(turn_id: str, slot: Slot, turns: Mapping[str, Turn], now: float) -> bool:
+    """Until its turn is claimed, a slot lasts to ``claim_by``. Then it lasts as the lease does."""
     turn = turns.get(turn_id)
     if turn and turn.attempt == slot.attempts and turn.position is not None:
         return slot.claim_by > now

@@ -53,8 +53,8 @@ def parse_for_page(source: str) -> list[Token]:
 
 def escape(text: str) -> str:
     """Markdown that shows this text as it is."""
-    # An escaped "[" before a space would begin a formula. With "]" escaped, it begins no link.
-    inline = re.sub(r"[\\`*\]<>~&|]|\[(?=\S)|\$(?=\$)|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
+    inline = re.sub(r"[\\`*\[\]<>~&|]|\$(?=\$)|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", text)
+    inline = re.sub(r"\\\[(?!\S)", "&#91;", inline)  # Before a space it would begin a formula.
     return re.sub(r"(?m)^([ \t]*(?:\d+(?=[.)])|(?=[#+=-])))", r"\1\\", inline)
 
 

@@ -36,8 +36,7 @@ _CITATION = re.compile(r"\[(\d{1,4})\](?!\()")
 _FORMULA = re.compile(r"\\\((?:(?!\\[()]).){0,500}\\\)|\\\[ (?:(?!\\[][]).){0,500}\\\]|\\[,;:!]")
 _FORMULA_ENDS = {"$$": "$$", "\\[": "\\]"}
 _MOST_FORMULA_LINES = 40
-# A year, a price or an answer that ends in a full stop.
-_FIGURE = re.compile(r"\d{3,}[.)]|\d+[.)]\s*$")
+_LONG_NUMBER, _LONE_NUMBER = re.compile(r"\d{4,}[.)]"), re.compile(r"\d+[.)]\s*$")
 _ONLY_A_NUMBER = re.compile(r" *[$\xa3\xa5\u20ac]?\d[\d .,]*")
 _ENDS_IN_A_NUMBER = re.compile(r"\d[.,%]?$")
 _COMPARISON = re.compile(r">[\d=]")
@@ -47,7 +46,7 @@ def keep_numbers(parser: MarkdownIt) -> None:
     parser.inline.__class__ = _InlineParser  # It keeps the rules that its preset has chosen.
     chains = ["paragraph", "reference", "blockquote", "list"]
     parser.block.ruler.at("blockquote", _quote_unless_comparison, {"alt": chains})
-    parser.block.ruler.at("list", _list_unless_figure, {"alt": chains[:-1]})
+    parser.block.ruler.at("list", _list_unless_number, {"alt": chains[:-1]})
     parser.block.ruler.after("fence", "formula", _formula_block, {"alt": ["paragraph"]})
     parser.inline.ruler.before("escape", "formula", _keep_formula)
     parser.inline.ruler.before("link", "citation", _citation)
@@ -158,10 +157,14 @@ def _quote_unless_comparison(state: StateBlock, line: int, end_line: int, silent
     return not is_comparison and rules_block.blockquote(state, line, end_line, silent)
 
 
-def _list_unless_figure(state: StateBlock, line: int, end_line: int, silent: bool) -> bool:
-    """Begin no list at a figure. When ``silent``, the question is whether a list goes on."""
-    is_figure = not silent and _FIGURE.match(_text_of(state, line))
-    return not is_figure and rules_block.list_block(state, line, end_line, silent)
+def _list_unless_number(state: StateBlock, line: int, end_line: int, silent: bool) -> bool:
+    """Begin no list at a year, a price or a bare answer that ends in a full stop.
+
+    A ``silent`` call only asks whether the line ends a paragraph, as a list's next item must.
+    """
+    text, has_body = _text_of(state, line), state.sCount[line + 1] > state.sCount[line]
+    is_number = _LONG_NUMBER.match(text) or (_LONE_NUMBER.match(text) and not has_body)
+    return (silent or not is_number) and rules_block.list_block(state, line, end_line, silent)
 
 
 def _formula_block(state: StateBlock, line: int, end_line: int, silent: bool) -> bool:
