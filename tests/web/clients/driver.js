@@ -1,5 +1,10 @@
 // Drives the real clients. Each line of input is [tab, command, ...arguments], and gets a line of JSON.
 import { createInterface } from "node:readline";
+// Loading a client blocks for seconds, in which a server would close an idle connection unnoticed.
+import { HttpAgent } from "@ag-ui/client";
+import { CopilotKitCore } from "@copilotkit/core";
+import * as ai6 from "ai6";
+import * as ai7 from "ai7";
 
 const tabs = {};
 const plainFetch = fetch;
@@ -35,7 +40,7 @@ class Tab {
 
 class UseChat extends Tab {
   async open(kind) {
-    const ai = await import(kind);
+    const ai = { ai6, ai7 }[kind];
     const get = await this.fetch(`http://site/chat/ai/${this.chat}/messages`, { headers: this.headers });
     const messages = await get.json();
     const state = {
@@ -101,7 +106,6 @@ class UseChat extends Tab {
 
 class AgUi extends Tab {
   async open() {
-    const { HttpAgent } = await import("@ag-ui/client");
     this.agent = new HttpAgent({ url: "http://site/chat/ag-ui", threadId: this.chat, headers: this.headers, fetch: this.fetch });
     this.resume();
   }
@@ -154,7 +158,6 @@ class AgUi extends Tab {
 
 class CopilotKit extends AgUi {
   async open() {
-    const { CopilotKitCore } = await import("@copilotkit/core");
     globalThis.window ??= {}; // It asks for the runtime's agents only in a browser.
     this.core = new CopilotKitCore({ runtimeUrl: `${this.site}chat/ag-ui`, headers: this.headers });
     this.core.subscribe({ onError: ({ error }) => void this.errors.push(error.message) });
