@@ -1,7 +1,6 @@
 """One process answers a crowd, and prints its figures. The turn has an async model call.
 
-Each accepts the events in the way that is quickest for it, and has its best settings. Ours are the
-defaults.
+Each accepts the events in the way that is quickest for it. Our settings are the defaults.
 """
 
 import asyncio
