@@ -124,19 +124,14 @@ def _swap(requests: list[_Request]) -> list[Any]:
     storage, id_ = setup.storage.slots, digest(setup.scope.id, "slots", tenant_ref)
     # When the record expires, no turn that has one of its slots can still be running.
     ttl = 2 * (lease_length(setup) + setup.rules.turn_timeout)
-
-    def try_once() -> list[Any] | None:
+    # No lock is taken: a process that froze while it held one would hold up the whole tenant.
+    while True:
         stored = storage.get(id_)
         slots = _Slots(setup, tenant_ref, _listed(stored), now)
         results = [request.decide(slots) for request in requests]
         value = dump(slots.holders) if slots.holders else ""
-        is_same = value == (stored.holders if stored else "")
-        return results if is_same or storage.swap(id_, stored, value, ttl) else None
-
-    results = try_once()
-    while results is None:
-        results = storage.contended(id_, try_once)
-    return results
+        if value == (stored.holders if stored else "") or storage.swap(id_, stored, value, ttl):
+            return results
 
 
 def _is_held(turn_id: str, slot: Slot, turns: Mapping[str, Turn], now: float) -> bool:

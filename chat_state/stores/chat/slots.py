@@ -1,14 +1,9 @@
 """The record of which turns have a tenant's slots."""
 
-from collections.abc import Callable
-from typing import TypeVar
-
 from chat_state.stores.backend import Add, Applied, Backend, Delete, Has, Lacks, Put, Write
 from chat_state.stores.ids import nonce
 from chat_state.stores.kinds import SLOTS
 from chat_state.stores.records import TenantSlots
-
-T = TypeVar("T")
 
 
 class SlotStorage:
@@ -27,6 +22,3 @@ class SlotStorage:
         guard = Has(SLOTS, id_, (("version", "=", old.version),)) if old else Lacks(SLOTS, id_)
         write: Write = (Put if old else Add)(SLOTS, row, times) if holders else Delete(SLOTS, [id_])
         return isinstance(self._backend.write([guard], [write]), Applied)
-
-    def contended(self, id_: str, try_again: Callable[[], T]) -> T:
-        return self._backend.contended(Has(SLOTS, id_), try_again)
