@@ -2,6 +2,7 @@ import asyncio
 import threading
 import time
 from collections import Counter
+from contextlib import suppress
 from io import StringIO
 from queue import Queue
 
@@ -10,11 +11,13 @@ from django.contrib import admin
 from django.contrib.auth.models import User
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management import call_command
+from django.db import connections
 
 from chat_state import Retry
+from chat_state.exceptions import LeaseLost
 from chat_state.models import Overview
 from chat_state.runtime.delivery import wakes
-from chat_state.runtime.engine import slots
+from chat_state.runtime.engine import slots, transitions
 from chat_state.runtime.engine.admission import Admission, UserCallable
 from chat_state.runtime.upkeep import watcher
 from chat_state.runtime.upkeep.status import read_status
@@ -161,6 +164,61 @@ def test_a_worker_that_loses_the_race_for_a_burst_frees_no_place(busy):
     wait_until(lambda: len(bot.ran) == 2 and not list(bot.setup.turns.busy(bot.scope)))
 
 
+@pytest.mark.backends("sqlite", "postgres", "mariadb", "redis")
+@pytest.mark.parametrize("is_committed", [False, True])
+def test_a_claim_that_outlasts_its_slot_does_not_pass_the_cap(
+    make_channel, monkeypatch, is_committed
+):
+    bot = make_channel(identify_tenant=by_data, max_running_per_tenant=1, lock_ttl=1)
+    turns, stalled_until, go = bot.setup.turns, [], threading.Event()
+    commit, running, counts = turns.commit, set(), []
+
+    def stalling(snapshot, change):
+        leases = [turn.lease_until for turn in change.saved if turn.status == "running"]
+        if stalled_until or not leases:
+            return commit(snapshot, change)
+        answer = is_committed and commit(snapshot, change)
+        stalled_until.append(bot.store.now() + 1)
+        assert go.wait(60)
+        return answer or commit(snapshot, change)
+
+    def dispatch_slowly():
+        with suppress(LeaseLost):
+            bot.dispatch(of("a"))
+        connections.close_all()
+
+    @bot.on_message
+    def answer(thread, message):
+        running.add(message.text), counts.append(len(running))
+        if message.text == "a1":
+            go.set(), slow.join(60)
+        running.remove(message.text)
+
+    monkeypatch.setattr(turns, "commit", stalling)
+    (slow := threading.Thread(target=dispatch_slowly)).start()
+    wait_until(lambda: stalled_until and bot.store.now() > stalled_until[0])
+    bot.dispatch(of("a", 1))
+    wait_until(lambda: bot.resume() is not None and not turns.busy(bot.scope))
+    assert counts == [1, 1]
+
+
+@pytest.mark.backends("postgres", "redis", "memory")
+def test_a_worker_that_comes_an_attempt_late_frees_no_place(make_channel):
+    bot = make_channel(identify_tenant=by_data, max_running_per_tenant=1, retry=Retry(attempts=1))
+    bot.on_message(lambda thread, message: 1 / 0)
+    with pytest.raises(ZeroDivisionError):
+        bot.dispatch(of("a"))
+    [failed] = bot.setup.turns.failed(bot.scope)
+    strand(bot, of("a", 1))
+    other = bot.setup.turns.load(bot.scope.conversation("a1")).front
+    bot.setup.turns.transact(
+        failed.conversation, lambda read: (None, transitions.requeue(read, [failed], []))
+    )
+    for turn in (failed, failed._replace(attempt=0)):
+        assert slots.take(bot.setup, turn, turn, bot.store.now())
+    assert not slots.take(bot.setup, other, other, bot.store.now())
+
+
 @pytest.mark.backends("postgres", "redis", "memory")
 def test_a_timer_is_of_the_tenant_that_set_it(make_channel):
     bot, rang = make_channel(identify_tenant=by_data, max_running_per_tenant=1), []
@@ -233,6 +291,29 @@ def test_a_deploy_that_removes_the_cap_runs_the_line(busy, make_channel):
 def test_a_wrong_option_is_named(make_channel, option):
     with pytest.raises(ImproperlyConfigured, match=next(iter(option))):
         make_channel(**option)
+
+
+@pytest.mark.backends("redis")
+def test_async_turns_that_have_waited_for_the_cap_hold_no_thread(make_channel, settings):
+    settings.CHAT_STATE_THREADS = {"background": 1}
+    bot = make_channel(identify_tenant=by_data, max_running_per_tenant=3)
+    running, may_end = set(), set()
+
+    @bot.on_message
+    async def answer(thread, message):
+        running.add(message.id)
+        await asyncio.to_thread(wait_until, lambda: len(running) == 6 or message.id in may_end)
+
+    async def crowd():
+        first = asyncio.gather(*(bot.adispatch(of("a", number)) for number in range(3)))
+        await asyncio.to_thread(wait_until, lambda: len(running) == 3)
+        assert [await bot.adispatch(of("a", number)) for number in (3, 4, 5)] == ["queued"] * 3
+        may_end.update(running)
+        await first
+
+    asyncio.run(crowd())
+    wait_until(lambda: len(running) == 6 and not bot.setup.turns.busy(bot.scope))
+    assert not bot.failed()
 
 
 @pytest.mark.backends("sqlite", "postgres", "redis")

@@ -251,4 +251,6 @@ class Runner:
                 elif not setup.delivery.runs_in_caller():
                     setup.wake(turn.conversation)
                 elif not in_isolated_test():
-                    Runner(setup, turn.conversation).continue_in_background()
+                    background.start(
+                        setup, turn.tenant_ref, Runner(setup, turn.conversation).proceed
+                    )
