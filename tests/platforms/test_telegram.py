@@ -264,6 +264,7 @@ def test_the_text_has_what_people_see(text, fields, seen):
         ({"reply_to_message": MEMBER, "quote": {"text": "ist"}}, ("3", "9", "ist")),
         ({"external_reply": {"message_id": 3}, "quote": {"text": "far"}}, ("unknown", None, "far")),
         ({"reply_to_message": MEMBER | {"sender_business_bot": FROM_BOT["from"]}}, None),
+        ({"external_reply": {}, "quote": {"text": "far"}}, ("unknown", None, "far")),
         ({"external_reply": "x"}, None),
         ({"reply_to_message": FROM_BOT | {"text": "Refund?"}}, None),
         ({"reply_to_message": MEMBER | {"forum_topic_created": {"name": "t"}}}, None),

@@ -43,6 +43,8 @@ _CONTEXT = (
     ),
     *("reply_to_poll_option_id", "suggested_post_info"),
 )
+UNKNOWN_ID = "unknown"
+"""The id of a quoted message that has none in this chat."""
 _SECRETS = ("passport_data", "reply_markup")
 # The attachments that are files, each with its type unless it names another.
 _MEDIA_TYPES = {
@@ -157,7 +159,7 @@ def _quote(
         return None
     return Message(
         # The id of an external reply is one of another chat.
-        id=str((replied and fields.get("message_id")) or "unknown"),
+        id=str((replied and fields.get("message_id")) or UNKNOWN_ID),
         conversation=key,
         text=redact(text or ""),
         actor=_actor(replied) if replied else None,

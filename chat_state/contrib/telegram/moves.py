@@ -8,6 +8,7 @@ from typing import Any, TypeVar
 
 from chat_state import Channel, Click, Message
 from chat_state.contrib.telegram.address import Address, bot_of
+from chat_state.contrib.telegram.events import UNKNOWN_ID
 
 E = TypeVar("E", Message, Click)
 
@@ -39,7 +40,7 @@ def _moved(event: E, old: int) -> E:
     address, quote = Address.of(event.conversation), getattr(event, "quote", None)
     return replace(
         event,
-        id=event.id if event.id == "unknown" else f"{address.chat_id}:{event.id}",
+        id=event.id if event.id == UNKNOWN_ID else f"{address.chat_id}:{event.id}",
         conversation=address._replace(chat_id=old).key(bot_of(event.conversation)),
         actor=str(old) if event.actor == str(address.chat_id) else event.actor,
         **({"quote": _moved(quote, old)} if quote else {}),

@@ -32,14 +32,22 @@ _POWER = re.compile(r"(?<=[\w)\]\uff09])\*\*\d")
 _CLOSING_PAIR = re.compile(r"(?<=\S)\*\*+(?![\w*\"$\u300c\u300e\u201c])")
 _LOOKAHEAD = 500
 _CITATION = re.compile(r"\[(\d{1,4})\](?!\()")
-# LaTeX, as a formula in brackets or as one of its spaces.
-_FORMULA = re.compile(r"\\\((?:(?!\\[()]).){0,500}\\\)|\\\[ (?:(?!\\[][]).){0,500}\\\]|\\[,;:!]")
+_VERBATIM = re.compile(
+    r"""
+    \\\( (?:(?!\\[()]).){0,500} \\\)                # LaTeX: a formula in brackets,
+    | \\\[\  (?:(?!\\[][]).){0,500} \\\]
+    | \$\$ (?=[^$]{0,500}[\\^]) [^$]{1,500} \$\$    # one between dollars that are no price,
+    | \\[,;:!]                                      # or a space.
+    | (?<=\w\.) __[a-z]+__ | __[a-z]+__ (?=\.\w|\()  # Python's special names.
+    """,
+    re.VERBOSE,
+)
 _FORMULA_ENDS = {"$$": "$$", "\\[": "\\]"}
 _MOST_FORMULA_LINES = 40
 _LONG_NUMBER, _LONE_NUMBER = re.compile(r"\d{4,}[.)]"), re.compile(r"\d+[.)]\s*$")
 _ONLY_A_NUMBER = re.compile(r" *[$\xa3\xa5\u20ac]?\d[\d .,]*")
 _ENDS_IN_A_NUMBER = re.compile(r"\d[.,%]?$")
-_COMPARISON = re.compile(r">[\d=]")
+_COMPARISON = re.compile(r">[\d=]|> (?!\d+[.)](?:\s|$))\d")
 
 
 def keep_numbers(parser: MarkdownIt) -> None:
@@ -48,7 +56,7 @@ def keep_numbers(parser: MarkdownIt) -> None:
     parser.block.ruler.at("blockquote", _quote_unless_comparison, {"alt": chains})
     parser.block.ruler.at("list", _list_unless_number, {"alt": chains[:-1]})
     parser.block.ruler.after("fence", "formula", _formula_block, {"alt": ["paragraph"]})
-    parser.inline.ruler.before("escape", "formula", _keep_formula)
+    parser.inline.ruler.before("escape", "verbatim", _keep_verbatim)
     parser.inline.ruler.before("link", "citation", _citation)
     parser.core.ruler.after("block", "list_numbers", _keep_list_numbers)
     parser.core.ruler.after("block", "signs", _keep_signs)
@@ -131,8 +139,8 @@ def _needs_no_space(char: str) -> bool:
     return is_wide_mark or category(char) in ("Lo", "Lm") or "\u0e31" <= char <= "\u0e4e"
 
 
-def _keep_formula(state: StateInline, silent: bool) -> bool:
-    if not (found := _FORMULA.match(state.src, state.pos, state.posMax)):
+def _keep_verbatim(state: StateInline, silent: bool) -> bool:
+    if not (found := _VERBATIM.match(state.src, state.pos, state.posMax)):
         return False
     state.pending += "" if silent else found[0]
     state.pos = found.end()
@@ -153,7 +161,7 @@ def _citation(state: StateInline, silent: bool) -> bool:
 
 
 def _quote_unless_comparison(state: StateBlock, line: int, end_line: int, silent: bool) -> bool:
-    is_comparison = _COMPARISON.match(state.src, state.bMarks[line] + state.tShift[line])
+    is_comparison = _COMPARISON.match(_text_of(state, line))
     return not is_comparison and rules_block.blockquote(state, line, end_line, silent)
 
 
