@@ -17,7 +17,7 @@ from chat_state import Retry
 from chat_state.exceptions import LeaseLost
 from chat_state.models import Overview
 from chat_state.runtime.delivery import wakes
-from chat_state.runtime.engine import slots, transitions
+from chat_state.runtime.engine import claims, slots, transitions
 from chat_state.runtime.engine.admission import Admission, UserCallable
 from chat_state.runtime.upkeep import watcher
 from chat_state.runtime.upkeep.status import read_status
@@ -41,6 +41,16 @@ def strand(bot, event):
     admission = Admission(bot.setup, event)
     admission.answers[UserCallable.TENANT] = event.data
     admission.admit()
+
+
+def claim(bot, key):
+    """Claims a turn, as a worker that then dies would."""
+    return claims.claim_next(bot.setup, bot.scope.conversation(key), "", lambda turn: True)
+
+
+def wait_for_a_lease(bot):
+    until = bot.store.now() + bot.setup.rules.lock_ttl
+    wait_until(lambda: bot.store.now() > until)
 
 
 @pytest.fixture
@@ -156,9 +166,9 @@ def test_a_burst_that_has_waited_for_a_place_is_one_turn(busy):
 @pytest.mark.backends("postgres", "redis", "memory")
 def test_a_worker_that_loses_the_race_for_a_burst_frees_no_place(busy):
     bot = busy()
-    running = bot.setup.turns.load(bot.scope.conversation("a0")).front
+    running = (read := bot.setup.turns.load(bot.scope.conversation("a0"))).front
     as_it_was, its_newest = running._replace(attempt=0), running._replace(id="0" * 40)
-    slots.take(bot.setup, as_it_was, its_newest, bot.store.now())
+    slots.take(bot.setup, read, as_it_was, its_newest)
     assert bot.dispatch(of("a", 1)) == "queued"
     bot.end()
     wait_until(lambda: len(bot.ran) == 2 and not list(bot.setup.turns.busy(bot.scope)))
@@ -210,13 +220,13 @@ def test_a_worker_that_comes_an_attempt_late_frees_no_place(make_channel):
         bot.dispatch(of("a"))
     [failed] = bot.setup.turns.failed(bot.scope)
     strand(bot, of("a", 1))
-    other = bot.setup.turns.load(bot.scope.conversation("a1")).front
+    read, other = (bot.setup.turns.load(bot.scope.conversation(key)) for key in ("a0", "a1"))
     bot.setup.turns.transact(
-        failed.conversation, lambda read: (None, transitions.requeue(read, [failed], []))
+        failed.conversation, lambda now: (None, transitions.requeue(now, [failed], []))
     )
     for turn in (failed, failed._replace(attempt=0)):
-        assert slots.take(bot.setup, turn, turn, bot.store.now())
-    assert not slots.take(bot.setup, other, other, bot.store.now())
+        assert slots.take(bot.setup, read, turn, turn)
+    assert not slots.take(bot.setup, other, other.front, other.front)
 
 
 @pytest.mark.backends("postgres", "redis", "memory")
@@ -263,7 +273,7 @@ def test_the_cap_holds_across_processes(make_channel, children, tape):
 
 
 @pytest.mark.backends("postgres", "redis")
-def test_a_killed_process_frees_its_places(make_channel, children, tape):
+def test_a_killed_turn_runs_again_before_those_that_wait(make_channel, children, tape):
     bot = make_channel(identify_tenant=by_data, max_running_per_tenant=1, lock_ttl=1)
 
     @bot.on_message
@@ -275,7 +285,50 @@ def test_a_killed_process_frees_its_places(make_channel, children, tape):
 
     assert children.fork(lambda: bot.dispatch(of("a"))).was_killed()
     wait_until(lambda: bot.resume() is not None and len(tape.read("ran")) == 2)
-    assert sorted(tape.read("ran")) == [["a0", 2], ["a1", 1]]
+    assert tape.read("ran") == [["a0", 2], ["a1", 1]]
+
+
+@pytest.mark.backends("redis")
+def test_a_turn_that_waits_behind_a_dead_one_wakes_it(make_channel):
+    bot, ran = make_channel(identify_tenant=by_data, max_running_per_tenant=1, lock_ttl=1), []
+    bot.on_message(lambda thread, message: ran.append(message.text))
+    strand(bot, of("a")), claim(bot, "a0"), wait_for_a_lease(bot)
+    assert bot.dispatch(of("a", 1)) == "queued"
+    wait_until(lambda: not bot.setup.turns.busy(bot.scope))
+    assert ran == ["a0", "a1"]
+
+
+@pytest.mark.backends("redis")
+def test_a_dead_turn_under_a_cap_has_no_message_dropped(make_channel):
+    options = {"max_running_per_tenant": 2, "lock_ttl": 1, "concurrency": "drop"}
+    bot = make_channel(identify_tenant=by_data, **options)
+    bot.on_message(lambda thread, message: None)
+    strand(bot, of("a")), claim(bot, "a0"), wait_for_a_lease(bot)
+    again = mention("again", conversation="a0", actor="a0", data="a")
+    assert [bot.dispatch(of("a", 1)), bot.dispatch(again)] == ["handled"] * 2
+
+
+@pytest.mark.backends("redis")
+def test_a_burst_that_lost_its_worker_needs_no_second_slot(make_channel):
+    options = {"max_running_per_tenant": 2, "lock_ttl": 1, "concurrency": "serial"}
+    bot = make_channel(identify_tenant=by_data, debounce=0.01, delivery="background", **options)
+    bot.on_message(lambda thread, message: None)
+    for event in (of("a"), mention("more", conversation="a0", actor="a0", data="a"), of("a", 1)):
+        strand(bot, event)
+    wait_until(lambda: isinstance(claim(bot, "a0"), claims.Claim))
+    wait_for_a_lease(bot)
+    assert [type(claim(bot, key)) for key in ("a0", "a1")] == [claims.Claim] * 2
+
+
+@pytest.mark.backends("redis")
+def test_a_slot_whose_claim_can_no_longer_commit_is_freed(make_channel):
+    bot = make_channel(identify_tenant=by_data, max_running_per_tenant=1, lock_ttl=1)
+    bot.on_message(lambda thread, message: None)
+    strand(bot, of("a"))
+    read = bot.setup.turns.load(bot.scope.conversation("a0"))
+    assert slots.take(bot.setup, read, read.front, read.front)
+    bot.setup.turns.mark_changed(read.conversation), wait_for_a_lease(bot)
+    assert bot.dispatch(of("a", 1)) == "handled"
 
 
 @pytest.mark.backends("memory")
@@ -338,4 +391,4 @@ def test_a_tenants_crowd_does_not_race_for_its_slots(make_channel, monkeypatch):
 
     asyncio.run(crowd())
     wait_until(lambda: not bot.setup.turns.busy(bot.scope))
-    assert (len(counts), max(counts)) == (60, 40) and len(swaps) <= 3 * 60
+    assert (len(counts), max(counts)) == (60, 40) and len(swaps) <= 60

@@ -1,11 +1,11 @@
 """``max_running_per_tenant``: which turns have one of a tenant's slots.
 
-One record lists a tenant's slots, and changes by compare-and-swap. A slot is held until its turn
-stops running, so it needs no renewal. Time alone frees none, since a slow claim or renewal may yet
-commit. An overdue slot is revoked instead, by a commit that shuts those out.
+One record lists a tenant's slots, and changes by compare-and-swap. A slot is held for as long as
+its turn is running, or a claim of it could still commit. A lease that has ended frees none, since a
+slow renewal may yet extend it. Such a turn is woken instead, and runs again in the same slot.
 """
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, NamedTuple, TypeVar, cast
 from weakref import WeakValueDictionary
@@ -14,16 +14,17 @@ from chat_state.process.batching import Batcher, may_batch
 from chat_state.process.threads import per_process
 from chat_state.runtime.effects import OnFirstUse
 from chat_state.runtime.effects.lease import lease_length
-from chat_state.runtime.engine import transitions
 from chat_state.runtime.setup import Setup
 from chat_state.stores import damage
 from chat_state.stores.codec import decode, dump
 from chat_state.stores.ids import digest
-from chat_state.stores.records import Change, Conversation, Snapshot, TenantSlots, Turn
+from chat_state.stores.records import Snapshot, TenantSlots, Turn
 
 T = TypeVar("T")
 
 _MOST_CHANGES = 256
+# The last turn to end deletes the record. One that a killed process leaves is kept for this long.
+_KEPT_UNCHANGED = 30 * 24 * 3600
 
 
 class Slot(NamedTuple):
@@ -32,21 +33,24 @@ class Slot(NamedTuple):
     attempts: int
     """The turn's number of attempts before that claim."""
     claim_by: float
-    """From then on the slot is overdue, unless one of its turns has a live lease."""
-    runs_as: str
-    """The ids of the turns that the claim may start. In a burst, that is the newest message, on
+    """Until when the slot is kept for the turn, even if no claim is under way."""
+    runs_as: list[str]
+    """The ids of the turns that a claim may start. In a burst, that is the newest message, on
     which rival workers can differ."""
+    versions: list[str]
+    """The versions of the head that claims have read. One can commit while its own is current."""
 
-    def turns(self, turn_id: str, found: Mapping[str, Turn]) -> list[Turn]:
-        """Those of the ``found`` turns that may use the slot."""
-        return [found[id_] for id_ in {turn_id, *self.runs_as.split()} if id_ in found]
+    def awaits_claim_of(self, turn: Turn | None) -> bool:
+        return bool(turn and turn.attempt == self.attempts and turn.position is not None)
 
-    def is_held(self, turn_id: str, found: Mapping[str, Turn]) -> bool:
-        """Whether its turn is yet to be claimed, or is running."""
-        turn = found.get(turn_id)
-        if turn and turn.attempt == self.attempts and turn.position is not None:
-            return True
-        return any(each.status == "running" for each in self.turns(turn_id, found))
+    def joined(self, other: "Slot") -> "Slot":
+        """One slot for two claims of a turn, either of which may be the one that commits."""
+        return Slot(
+            max(self.attempts, other.attempts),
+            max(self.claim_by, other.claim_by),
+            sorted({*self.runs_as, *other.runs_as}),
+            sorted({*self.versions, *other.versions}),
+        )
 
 
 Holders = dict[str, Slot]
@@ -58,45 +62,65 @@ class _Slots:
     def __init__(self, setup: Setup, tenant_ref: str, listed: Holders, now: float) -> None:
         self._setup, self._tenant_ref, self._now = setup, tenant_ref, now
         self._cap = setup.rules.max_running_per_tenant or 0
-        # In this order, a burst that is claimed during the read is seen as waiting or as running.
-        ids = [*listed, *(id_ for slot in listed.values() for id_ in slot.runs_as.split())]
-        found = {turn.id: turn for turn in setup.turns.find([*dict.fromkeys(ids)])}
-        self.holders = {id_: slot for id_, slot in listed.items() if slot.is_held(id_, found)}
-        self._overdue = {
-            id_: turns
-            for id_, slot in self.holders.items()
-            if slot.claim_by <= now and not _has_lease(turns := slot.turns(id_, found), now)
-        }
-        in_time = (found.get(id_) for id_ in self.holders if id_ not in self._overdue)
-        self._still_parked = [turn for turn in in_time if turn and turn.wait_queue == tenant_ref]
+        self._claim_by = now + lease_length(setup)
+        # Many turns take several reads. A burst's first message is read before its newest, so one
+        # that is claimed in between is seen as waiting or as running.
+        ids = [*listed, *(id_ for slot in listed.values() for id_ in slot.runs_as)]
+        self._turns = {turn.id: turn for turn in setup.turns.find([*dict.fromkeys(ids)])}
+        self.holders = {id_: slot for id_, slot in listed.items() if self._is_held(id_, slot)}
+        self._still_parked = [
+            t for t in self._turns.values() if t.id in self.holders and t.wait_queue == tenant_ref
+        ]
         """The turns that have a slot, but are still in the wait queue."""
-        self._room = self._cap - len(self.holders) + len(self._overdue) + len(self._still_parked)
+        self._room = self._cap - len(self.holders) + len(self._still_parked)
         """How many turns at the front of the wait queue have a slot, or could get one."""
 
-    def take(self, turn: Turn, runs_as: Turn) -> bool:
+    def take(self, snapshot: Snapshot, turn: Turn, runs_as: Turn) -> bool:
         holders = self.holders
-        if rival := holders.get(turn.id):
-            # Either worker may be the one whose claim commits.
-            attempts = max(turn.attempt, rival.attempts)
-            holders[turn.id] = self._slot(attempts, {runs_as.id, *rival.runs_as.split()})
-            self._overdue.pop(turn.id, None)
+        has_lost_worker = turn.status == "running" and turn.id == runs_as.id
+        if has_lost_worker and any(turn.id in slot.runs_as for slot in holders.values()):
+            return True
+        slot = Slot(turn.attempt, self._claim_by, [runs_as.id], [snapshot.head.version])
+        if turn.id in holders:
+            holders[turn.id] = holders[turn.id].joined(slot)
         elif len(holders) + sum(each.arrival < turn.arrival for each in self._next()) < self._cap:
-            holders[turn.id] = self._slot(turn.attempt, {runs_as.id})
+            holders[turn.id] = slot
         return turn.id in holders
 
     def hand_out(self) -> list[Turn]:
-        while self._overdue:
-            id_, turns = self._overdue.popitem()
-            if _revoke(self._setup, turns[0].conversation, [turn.id for turn in turns]):
-                del self.holders[id_]
         chosen = self._next()
-        self.holders |= {turn.id: self._slot(turn.attempt, {turn.id}) for turn in chosen}
+        self.holders |= {t.id: Slot(t.attempt, self._claim_by, [t.id], []) for t in chosen}
         to_wake, self._still_parked = self._still_parked + chosen, []
-        return to_wake
+        return to_wake + self._stalled()
 
-    def _slot(self, attempts: int, runs_as: set[str]) -> Slot:
-        claim_by = self._now + lease_length(self._setup)
-        return Slot(attempts, claim_by, " ".join(sorted(runs_as)))
+    def _is_held(self, turn_id: str, slot: Slot) -> bool:
+        if self._running_in(slot):
+            return True
+        if not slot.awaits_claim_of(self._turns.get(turn_id)):
+            return False
+        if slot.claim_by > self._now:
+            return True
+        later = self._setup.turns.load(self._turns[turn_id].conversation, turn_id)
+        # A turn that no longer awaits its claim may just have started.
+        return later.head.version in slot.versions or not slot.awaits_claim_of(later.turn)
+
+    def _running_in(self, slot: Slot) -> Turn | None:
+        turns = filter(None, map(self._turns.get, slot.runs_as))
+        return next((turn for turn in turns if turn.status == "running"), None)
+
+    def _stalled(self) -> list[Turn]:
+        """The holders whose worker has died or is very slow, if others wait for their slots.
+
+        Each is returned at most once in a lease's time.
+        """
+        late = (id_ for id_, slot in self.holders.items() if slot.claim_by <= self._now)
+        turns = {id_: self._running_in(self.holders[id_]) or self._turns.get(id_) for id_ in late}
+        stalled = {id_: t for id_, t in turns.items() if t and (t.lease_until or 0) <= self._now}
+        if not (stalled and self._setup.turns.in_wait_queue(self._tenant_ref, 1)):
+            return []
+        for id_ in stalled:
+            self.holders[id_] = self.holders[id_]._replace(claim_by=self._claim_by)
+        return [*stalled.values()]
 
     def _next(self) -> list[Turn]:
         """The first turns in the wait queue that have no slot, one for each free slot."""
@@ -114,9 +138,10 @@ class _Request(NamedTuple):
     decide: Callable[[_Slots], Any]
 
 
-def take(setup: Setup, turn: Turn, runs_as: Turn, now: float) -> bool:
-    """Take a slot for the turn. False if none is free, or all are owed to earlier turns."""
-    return _change(setup, turn.tenant_ref, now, lambda slots: slots.take(turn, runs_as))
+def take(setup: Setup, snapshot: Snapshot, turn: Turn, runs_as: Turn) -> bool:
+    """Take a slot for a claim on ``snapshot``. False if all are held, or owed to earlier turns."""
+    decide = partial(_Slots.take, snapshot=snapshot, turn=turn, runs_as=runs_as)
+    return _change(setup, turn.tenant_ref, snapshot.clock, decide)
 
 
 def hand_out(setup: Setup, tenant_ref: str) -> list[Turn]:
@@ -144,8 +169,7 @@ def _swap(setup: Setup, tenant_ref: str, requests: list[_Request]) -> list[Any]:
     # The store's clock has reached the latest of their times.
     now = max(request.now for request in requests)
     storage, id_ = setup.storage.slots, digest(setup.scope.id, "slots", tenant_ref)
-    # When the record expires, no turn that has one of its slots can still be running.
-    ttl = 2 * (lease_length(setup) + setup.rules.turn_timeout)
+    ttl = _KEPT_UNCHANGED + setup.rules.turn_timeout
     # No lock is taken: a process that froze while it held one would hold up the whole tenant.
     while True:
         stored = storage.get(id_)
@@ -156,21 +180,6 @@ def _swap(setup: Setup, tenant_ref: str, requests: list[_Request]) -> list[Any]:
             return results
 
 
-def _revoke(setup: Setup, conversation: Conversation, turn_ids: list[str]) -> bool:
-    """Make every claim or renewal of these turns that is under way fail, unless one has a lease."""
-
-    def decide(snapshot: Snapshot) -> tuple[bool, Change | None]:
-        if _has_lease(turns := setup.turns.find(turn_ids), snapshot.clock):
-            return False, None
-        return True, transitions.give_up_workers(snapshot, turns)
-
-    return setup.turns.transact(conversation, decide)
-
-
-def _has_lease(turns: Sequence[Turn], now: float) -> bool:
-    return any((turn.lease_until or 0) > now for turn in turns)
-
-
 def _listed(stored: TenantSlots | None) -> Holders:
     """The slots that a stored record lists.
 
@@ -178,5 +187,8 @@ def _listed(stored: TenantSlots | None) -> Holders:
     """
     with damage.passing_over("The record of a tenant's slots"):
         listed = decode(stored.holders) if stored else {}
-        return {id_: Slot(int(n), float(at), str(ids)) for id_, (n, at, ids) in listed.items()}
+        return {
+            id_: Slot(int(n), float(at), [*map(str, ids)], [*map(str, versions)])
+            for id_, (n, at, ids, versions) in listed.items()
+        }
     return {}

@@ -234,12 +234,6 @@ def release(snapshot: Snapshot, turn: Turn, *, counted: bool = False) -> Change:
     return change(snapshot, update=[(turn, waiting)])
 
 
-def give_up_workers(snapshot: Snapshot, turns: Sequence[Turn]) -> Change:
-    """Put those of these turns that are running back to waiting, since their leases have ended."""
-    running = [turn for turn in turns if turn.status == "running"]
-    return change(snapshot, update=[(turn, _waiting(with_death_counted(turn))) for turn in running])
-
-
 def take_lease(snapshot: Snapshot, turn: Turn, lease: LeaseTerms) -> Change:
     """Take the lease of a turn that has started before, to write on its behalf.
 

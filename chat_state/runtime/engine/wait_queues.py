@@ -28,15 +28,19 @@ def is_outage_crowded(setup: Setup, service: str) -> bool:
 
 def take_slot(setup: Setup, snapshot: Snapshot, turn: Turn, runs_as: Turn) -> bool:
     cap = setup.rules.max_running_per_tenant
-    return not cap or slots.take(setup, turn, runs_as, snapshot.clock)
+    return not cap or slots.take(setup, snapshot, turn, runs_as)
 
 
 def fill_slots(setup: Setup, tenant_ref: str) -> list[Turn]:
-    """Wake the parked turns for which the tenant has free slots, and return them."""
-    if setup.rules.max_running_per_tenant:
-        return _wake(setup, slots.hand_out(setup, tenant_ref))
-    # A deploy has removed the cap.
-    return _wake(setup, setup.turns.in_wait_queue(tenant_ref, _MOST_WOKEN))
+    """Wake the parked turns for which the tenant has free slots.
+
+    Returns them, and the turns that hold a slot but need a new worker.
+    """
+    if not setup.rules.max_running_per_tenant:  # A deploy has removed the cap.
+        return _wake(setup, setup.turns.in_wait_queue(tenant_ref, _MOST_WOKEN))
+    turns = slots.hand_out(setup, tenant_ref)
+    due = [turn for turn in turns if turn.parked_from is None]
+    return due + _wake(setup, (turn for turn in turns if turn.parked_from is not None))
 
 
 def next_suspects(setup: Setup) -> list[Turn]:
