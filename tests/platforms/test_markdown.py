@@ -255,6 +255,8 @@ def shown_everywhere(source):
         *(r"\(2\!\cdot\!3 *b* \)", r"$5\;000$ and 1\,000", "$a^*b^*$"),
         *("2019. good\n2023. better", "3. a\n2. b\n1. c", ">5 kg", ">= 5", "5 + 5\n=\n10"),
         *("> 5 kg", r"So $$ \{1\} *x* 2^3 $$.", "__init__.py", "a.__len__ or __repr__()"),
+        *("> $50: free\n> -5 C: cold", "100\n-5\n---\n95", "__post_init__() in __tests__/a.js"),
+        "Match *.py and src/*.js",
         *("So\n$$\ny = 3\n- 2x\n$$", "\\[\nx = a\n- b\n+ c\n\\]", r"So \[ \{1,2\} \\ 50\% \]."),
     ],
 )
@@ -266,6 +268,9 @@ def test_markup_changes_no_number(source):
     ("source", "seen"),
     [
         ("*so 4*5 = 20*", "so 4*5 = 20"),
+        ("**Price: $$** (5\\*) and **Price: $$**", "Price: $$ (5*) and Price: $$"),
+        ("$$ is `a\\n $$` then `rm __tmp__ *.o*`", "$$ is a\\n $$ then rm __tmp__ *.o*"),
+        ("> 2024 was good,\n> she said.", "2024 was good,\nshe said."),
         ("Costs $$ at **A**, $$ at __B__.", "Costs $$ at A, $$ at B."),
         ("**2**3 = 8**", "2**3 = 8"),
         ("料金は**1,000円**\uff0810%オフ\uff09です", "料金は1,000円\uff0810%オフ\uff09です"),

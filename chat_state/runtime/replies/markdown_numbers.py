@@ -34,11 +34,13 @@ _LOOKAHEAD = 500
 _CITATION = re.compile(r"\[(\d{1,4})\](?!\()")
 _VERBATIM = re.compile(
     r"""
-    \\\( (?:(?!\\[()]).){0,500} \\\)                # LaTeX: a formula in brackets,
+    \\\( (?:(?!\\[()]).){0,500} \\\)  # LaTeX in brackets,
     | \\\[\  (?:(?!\\[][]).){0,500} \\\]
-    | \$\$ (?=[^$]{0,500}[\\^]) [^$]{1,500} \$\$    # one between dollars that are no price,
-    | \\[,;:!]                                      # or a space.
-    | (?<=\w\.) __[a-z]+__ | __[a-z]+__ (?=\.\w|\()  # Python's special names.
+    | (?<![\w}]) \$\$ (?=[^$]{0,500}[\\^]) (?:(?!\]\(|\*\*)[^$`\n]){1,500} \$\$  # in dollars,
+    | \\[,;:!]  # or as a space.
+    | (?<=[\w)]\.) __[a-z][a-z_]{0,40}__  # Names such as __init__.py,
+    | __[a-z][a-z_]{0,40}__ (?=\.\w|/|\((?!s\))|\ ==)
+    | (?<![^\s/]) \* (?=\.[a-z])  # and *.py.
     """,
     re.VERBOSE,
 )
@@ -47,7 +49,7 @@ _MOST_FORMULA_LINES = 40
 _LONG_NUMBER, _LONE_NUMBER = re.compile(r"\d{4,}[.)]"), re.compile(r"\d+[.)]\s*$")
 _ONLY_A_NUMBER = re.compile(r" *[$\xa3\xa5\u20ac]?\d[\d .,]*")
 _ENDS_IN_A_NUMBER = re.compile(r"\d[.,%]?$")
-_COMPARISON = re.compile(r">[\d=]|> (?!\d+[.)](?:\s|$))\d")
+_COMPARISON = re.compile(rf">[\d=]|> (?!\d+[.)](?:\s|$))[*~]{{0,2}}{_NUMBER.pattern}")
 
 
 def keep_numbers(parser: MarkdownIt) -> None:
@@ -161,7 +163,10 @@ def _citation(state: StateInline, silent: bool) -> bool:
 
 
 def _quote_unless_comparison(state: StateBlock, line: int, end_line: int, silent: bool) -> bool:
-    is_comparison = _COMPARISON.match(_text_of(state, line))
+    """Begin no quote at "> 5", unless the next line is plainly a quote's."""
+    after = _text_of(state, line + 1) if line + 1 < end_line else ""
+    goes_on = after.startswith(">") and not _COMPARISON.match(after)
+    is_comparison = _COMPARISON.match(_text_of(state, line)) and not goes_on
     return not is_comparison and rules_block.blockquote(state, line, end_line, silent)
 
 
@@ -226,12 +231,14 @@ def _keep_signs(state: StateCore) -> None:
 
 
 def _keep_short_underlines(state: StateCore) -> None:
-    """A lone "=" or "-" is text, and does not make a heading of the line above."""
+    """A lone "=" or "-" is text, as is the rule under a sum. Neither makes a heading."""
     tokens, lines = state.tokens, state.src.split("\n")
     for at, token in enumerate(tokens):
         if token.type == "heading_open" and token.markup in ("=", "-") and token.map:
             underline = lines[token.map[1] - 1].strip("> \t")
-            if len(underline) < 3:
+            above = tokens[at + 1].content.split("\n")
+            is_sum = above[1:] and all(_ONLY_A_NUMBER.fullmatch(t.lstrip(" +-")) for t in above)
+            if len(underline) < 3 or is_sum:
                 tokens[at + 1].content += f"\n{underline}"
                 token.type, tokens[at + 2].type = "paragraph_open", "paragraph_close"
                 token.tag = tokens[at + 2].tag = "p"
