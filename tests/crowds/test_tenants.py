@@ -19,7 +19,7 @@ from chat_state.models import Overview
 from chat_state.runtime.delivery import wakes
 from chat_state.runtime.engine import claims, slots, transitions
 from chat_state.runtime.engine.admission import Admission, UserCallable
-from chat_state.runtime.upkeep import watcher
+from chat_state.runtime.upkeep import stopping, watcher
 from chat_state.runtime.upkeep.status import read_status
 from chat_state.testing import advance
 from chat_state.testing.helpers import wait_until
@@ -46,6 +46,20 @@ def strand(bot, event):
 def claim(bot, key):
     """Claims a turn, as a worker that then dies would."""
     return claims.claim_next(bot.setup, bot.scope.conversation(key), "", lambda turn: True)
+
+
+def claim_and_put_off(bot, key, pause):
+    turn = claim(bot, key).turn
+
+    def retry(read):
+        return None, transitions.retry_later(read, bot.setup.rules, read.turn, ValueError(), pause)
+
+    bot.setup.turns.transact(turn.conversation, retry, turn.id)
+    return turn
+
+
+def in_c(text, tenant="a"):
+    return mention(text, conversation="c", data=tenant)
 
 
 def wait_for_a_lease(bot):
@@ -153,7 +167,7 @@ def test_a_stop_and_an_erasure_take_a_turn_out_of_the_line(busy):
 
 
 @pytest.mark.backends("postgres", "redis", "memory")
-def test_a_burst_that_has_waited_for_a_place_is_one_turn(busy):
+def test_a_burst_that_has_waited_for_a_slot_is_one_turn(busy):
     bot = busy(delivery="background", concurrency="serial", debounce=0.05)
     bot.dispatch(of("a", 1))
     wait_until(lambda: read_status().channels[0].waiting_for_cap)
@@ -164,7 +178,7 @@ def test_a_burst_that_has_waited_for_a_place_is_one_turn(busy):
 
 
 @pytest.mark.backends("postgres", "redis", "memory")
-def test_a_worker_that_loses_the_race_for_a_burst_frees_no_place(busy):
+def test_a_worker_that_loses_the_race_for_a_burst_frees_no_slot(busy):
     bot = busy()
     running = (read := bot.setup.turns.load(bot.scope.conversation("a0"))).front
     as_it_was, its_newest = running._replace(attempt=0), running._replace(id="0" * 40)
@@ -213,7 +227,7 @@ def test_a_claim_that_outlasts_its_slot_does_not_pass_the_cap(
 
 
 @pytest.mark.backends("postgres", "redis", "memory")
-def test_a_worker_that_comes_an_attempt_late_frees_no_place(make_channel):
+def test_a_worker_that_comes_an_attempt_late_frees_no_slot(make_channel):
     bot = make_channel(identify_tenant=by_data, max_running_per_tenant=1, retry=Retry(attempts=1))
     bot.on_message(lambda thread, message: 1 / 0)
     with pytest.raises(ZeroDivisionError):
@@ -329,6 +343,52 @@ def test_a_slot_whose_claim_can_no_longer_commit_is_freed(make_channel):
     assert slots.take(bot.setup, read, read.front, read.front)
     bot.setup.turns.mark_changed(read.conversation), wait_for_a_lease(bot)
     assert bot.dispatch(of("a", 1)) == "handled"
+
+
+@pytest.mark.backends("redis")
+@pytest.mark.parametrize("after_deploy", ["parallel", "serial"])
+def test_a_dead_turn_that_is_not_next_keeps_no_slot(make_channel, after_deploy):
+    options = {"identify_tenant": by_data, "max_running_per_tenant": 1, "lock_ttl": 1}
+    bot, ran = make_channel(concurrency="parallel", **options), []
+    bot.on_message(lambda thread, message: None)
+    for text in ("first", "second", "dead"):
+        strand(bot, in_c(text))
+    claim_and_put_off(bot, "c", 60), claim_and_put_off(bot, "c", 60), claim(bot, "c")
+    wait_for_a_lease(bot)
+    bot = make_channel(concurrency=after_deploy, **options)
+    bot.on_message(lambda thread, message: ran.append(message.text))
+    advance(bot, 120)
+    assert sorted(ran) == ["dead", "first", "second"]
+
+
+@pytest.mark.backends("redis")
+def test_a_slow_worker_gives_away_no_slot_that_was_taken_up_again(make_channel, monkeypatch):
+    bot = make_channel(identify_tenant=by_data, max_running_per_tenant=1)
+    bot.on_message(lambda thread, message: None)
+    strand(bot, of("a")), strand(bot, of("a", 1))
+    turn, storage = claim_and_put_off(bot, "a0", 60), bot.store.storage.slots
+    swap = storage.swap
+
+    def after_a_stop_that_died(*given):
+        monkeypatch.setattr(storage, "swap", swap)
+        stopping._take(bot.setup, turn)
+        wait_until(lambda: isinstance(claim(bot, "a0"), claims.Claim))
+        return swap(*given)
+
+    monkeypatch.setattr(stopping, "_LEASE", 0.1)
+    monkeypatch.setattr(storage, "swap", after_a_stop_that_died)
+    assert isinstance(claim(bot, "a1"), claims.Parked)
+
+
+@pytest.mark.backends("redis")
+def test_a_burst_is_of_one_tenant(make_channel):
+    options = {"debounce": 0.01, "delivery": "background", "concurrency": "serial"}
+    bot = make_channel(identify_tenant=by_data, max_running_per_tenant=1, **options)
+    bot.on_message(lambda thread, message: None)
+    strand(bot, in_c("1", "a")), strand(bot, in_c("2", "b"))
+    wait_until(lambda: isinstance(claim(bot, "c"), claims.Claim))
+    turns = bot.setup.turns.unfinished(bot.scope.conversation("c"))
+    assert [(turn.tenant, turn.status) for turn in turns] == [("a", "running"), ("b", "waiting")]
 
 
 @pytest.mark.backends("memory")

@@ -33,12 +33,14 @@ class Slot(NamedTuple):
     attempts: int
     """The turn's number of attempts before that claim."""
     claim_by: float
-    """Until when the slot is kept for the turn, even if no claim is under way."""
+    """Until when the slot is kept for the turn, even if no claim is under way. After that, a
+    holder with no live lease is woken again."""
     runs_as: list[str]
     """The ids of the turns that a claim may start. In a burst, that is the newest message, on
     which rival workers can differ."""
     versions: list[str]
-    """The versions of the head that claims have read. One can commit while its own is current."""
+    """The versions of the conversation's head that claims have read. A claim can commit only while
+    the head has the version that it read."""
 
     def awaits_claim_of(self, turn: Turn | None) -> bool:
         return bool(turn and turn.attempt == self.attempts and turn.position is not None)
@@ -63,8 +65,8 @@ class _Slots:
         self._setup, self._tenant_ref, self._now = setup, tenant_ref, now
         self._cap = setup.rules.max_running_per_tenant or 0
         self._claim_by = now + lease_length(setup)
-        # Many turns take several reads. A burst's first message is read before its newest, so one
-        # that is claimed in between is seen as waiting or as running.
+        # `find` reads page by page. A burst's first message comes before its newest, so a burst
+        # that is claimed between two pages is seen as waiting or as running.
         ids = [*listed, *(id_ for slot in listed.values() for id_ in slot.runs_as)]
         self._turns = {turn.id: turn for turn in setup.turns.find([*dict.fromkeys(ids)])}
         self.holders = {id_: slot for id_, slot in listed.items() if self._is_held(id_, slot)}
@@ -76,22 +78,23 @@ class _Slots:
         """How many turns at the front of the wait queue have a slot, or could get one."""
 
     def take(self, snapshot: Snapshot, turn: Turn, runs_as: Turn) -> bool:
-        holders = self.holders
-        has_lost_worker = turn.status == "running" and turn.id == runs_as.id
-        if has_lost_worker and any(turn.id in slot.runs_as for slot in holders.values()):
-            return True
+        holders, id_ = self.holders, turn.id
         slot = Slot(turn.attempt, self._claim_by, [runs_as.id], [snapshot.head.version])
-        if turn.id in holders:
-            holders[turn.id] = holders[turn.id].joined(slot)
+        if turn.status == "running" and turn.id == runs_as.id:
+            # It has lost its worker. Its slot may be listed under its burst's first message.
+            id_ = next((key for key, each in holders.items() if turn.id in each.runs_as), id_)
+            slot = slot._replace(attempts=0)
+        if id_ in holders:
+            holders[id_] = holders[id_].joined(slot)
         elif len(holders) + sum(each.arrival < turn.arrival for each in self._next()) < self._cap:
-            holders[turn.id] = slot
-        return turn.id in holders
+            holders[id_] = slot
+        return id_ in holders
 
     def hand_out(self) -> list[Turn]:
         chosen = self._next()
         self.holders |= {t.id: Slot(t.attempt, self._claim_by, [t.id], []) for t in chosen}
         to_wake, self._still_parked = self._still_parked + chosen, []
-        return to_wake + self._stalled()
+        return to_wake + self._extend_overdue()
 
     def _is_held(self, turn_id: str, slot: Slot) -> bool:
         if self._running_in(slot):
@@ -100,27 +103,24 @@ class _Slots:
             return False
         if slot.claim_by > self._now:
             return True
+        # A slow claim may yet commit, or may have done so since the turns were read.
         later = self._setup.turns.load(self._turns[turn_id].conversation, turn_id)
-        # A turn that no longer awaits its claim may just have started.
         return later.head.version in slot.versions or not slot.awaits_claim_of(later.turn)
 
     def _running_in(self, slot: Slot) -> Turn | None:
         turns = filter(None, map(self._turns.get, slot.runs_as))
         return next((turn for turn in turns if turn.status == "running"), None)
 
-    def _stalled(self) -> list[Turn]:
-        """The holders whose worker has died or is very slow, if others wait for their slots.
-
-        Each is returned at most once in a lease's time.
-        """
+    def _extend_overdue(self) -> list[Turn]:
+        """If others wait, move ``claim_by`` on for holders with no live lease, and return those."""
         late = (id_ for id_, slot in self.holders.items() if slot.claim_by <= self._now)
         turns = {id_: self._running_in(self.holders[id_]) or self._turns.get(id_) for id_ in late}
-        stalled = {id_: t for id_, t in turns.items() if t and (t.lease_until or 0) <= self._now}
-        if not (stalled and self._setup.turns.in_wait_queue(self._tenant_ref, 1)):
+        overdue = {id_: t for id_, t in turns.items() if t and (t.lease_until or 0) <= self._now}
+        if not (overdue and self._setup.turns.in_wait_queue(self._tenant_ref, 1)):
             return []
-        for id_ in stalled:
+        for id_ in overdue:
             self.holders[id_] = self.holders[id_]._replace(claim_by=self._claim_by)
-        return [*stalled.values()]
+        return [*overdue.values()]
 
     def _next(self) -> list[Turn]:
         """The first turns in the wait queue that have no slot, one for each free slot."""
@@ -145,7 +145,10 @@ def take(setup: Setup, snapshot: Snapshot, turn: Turn, runs_as: Turn) -> bool:
 
 
 def hand_out(setup: Setup, tenant_ref: str) -> list[Turn]:
-    """Give the free slots to the first turns in the wait queue. Return the turns to wake."""
+    """Give the free slots to the first turns in the wait queue.
+
+    Returns the turns to wake: those, and the holders whose worker has died or is very slow.
+    """
     return _change(setup, tenant_ref, setup.store.now(), _Slots.hand_out)
 
 
@@ -170,7 +173,6 @@ def _swap(setup: Setup, tenant_ref: str, requests: list[_Request]) -> list[Any]:
     now = max(request.now for request in requests)
     storage, id_ = setup.storage.slots, digest(setup.scope.id, "slots", tenant_ref)
     ttl = _KEPT_UNCHANGED + setup.rules.turn_timeout
-    # No lock is taken: a process that froze while it held one would hold up the whole tenant.
     while True:
         stored = storage.get(id_)
         slots = _Slots(setup, tenant_ref, _listed(stored), now)

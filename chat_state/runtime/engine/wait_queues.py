@@ -34,13 +34,28 @@ def take_slot(setup: Setup, snapshot: Snapshot, turn: Turn, runs_as: Turn) -> bo
 def fill_slots(setup: Setup, tenant_ref: str) -> list[Turn]:
     """Wake the parked turns for which the tenant has free slots.
 
-    Returns them, and the turns that hold a slot but need a new worker.
+    Returns the turns that need a worker: those, and the slots' overdue holders.
     """
     if not setup.rules.max_running_per_tenant:  # A deploy has removed the cap.
         return _wake(setup, setup.turns.in_wait_queue(tenant_ref, _MOST_WOKEN))
     turns = slots.hand_out(setup, tenant_ref)
-    due = [turn for turn in turns if turn.parked_from is None]
-    return due + _wake(setup, (turn for turn in turns if turn.parked_from is not None))
+    woken = _wake(setup, (turn for turn in turns if turn.parked_from is not None))
+    overdue = [turn for turn in turns if turn.parked_from is None]
+    has_freed = sum(_release_unless_next(setup, turn) for turn in overdue)
+    return overdue + woken + (fill_slots(setup, tenant_ref) if has_freed else [])
+
+
+def _release_unless_next(setup: Setup, holder: Turn) -> bool:
+    """Put a dead turn back to waiting if another comes before it, which may need its slot."""
+
+    def decide(snapshot: Snapshot) -> tuple[bool, Change | None]:
+        turn, upcoming = snapshot.turn, setup.rules.mode.upcoming(snapshot)
+        is_dead = turn and turn.status == "running" and (turn.lease_until or 0) <= snapshot.clock
+        if not (turn and is_dead and upcoming and upcoming.id != turn.id):
+            return False, None
+        return True, transitions.release(snapshot, transitions.with_death_counted(turn))
+
+    return setup.turns.transact(holder.conversation, decide, holder.id)
 
 
 def next_suspects(setup: Setup) -> list[Turn]:
