@@ -6,7 +6,9 @@ from uuid import uuid4
 
 from benchmarks.timing import blocking, interleave, table
 from chat_state import Budget, Channel, StoreConfig
-from chat_state.runtime.effects.spending import Tokens
+from chat_state.stores.chat.usage import DAY, Receipt, Spender
+from chat_state.stores.ids import nonce
+from chat_state.stores.records import UsageTotal
 from tests.support import backends
 
 MODEL, SIZES, REQUESTS_OF_A_USER = "openai:gpt-4o", (1000, 1_000_000), 200
@@ -17,9 +19,12 @@ def filled(backend: str, size: int) -> Channel:
     budgets = [Budget(per="user", cost=2), Budget(per="channel", cost=10**5)]
     store = backends.make_store(backend, uuid4().hex)
     bot = Channel(uuid4().hex, store=StoreConfig(adapter=store, budgets=budgets))
+    total = UsageTotal("", "", "user", store.now() // DAY * DAY, MODEL)._replace(
+        requests=REQUESTS_OF_A_USER, input_tokens=9000, output_tokens=1000, nanodollars=32_500_000
+    )
     for user in range(size // REQUESTS_OF_A_USER):
-        spending = bot.thread("c", user_id=str(user)).effects.spending
-        spending.record(MODEL, Tokens(9000, 1000), requests=REQUESTS_OF_A_USER)
+        by, receipt = Spender(bot.scope, user_id=str(user)), Receipt(nonce(40), 600)
+        store.storage.usage.add(by, total, receipt, None, None)
     return bot
 
 

@@ -1,8 +1,10 @@
 """An agent's usage is what the provider has billed, and a budget ends its requests."""
 
+import asyncio
 import threading
 from decimal import Decimal
 
+import pydantic_ai
 import pytest
 
 from chat_state import Budget, TranscriptsConfig
@@ -59,3 +61,58 @@ def test_a_spent_budget_ends_a_run_and_its_user_is_told(shop, model):
     assert (len(model.requests), texts(shop.posted)) == (3, ["Other"])
     assert [(t.attempt, "OverBudget" in t.error) for t in bot.failed()] == [(1, True)] * 2
     assert ["limit for today" in text for text in texts(replies)] == [True, True]
+
+
+def with_inner_agent(shop, how):
+    """Gives the shop a tool that runs another pydantic-ai agent."""
+    inner = pydantic_ai.Agent("openai-responses:gpt-4o-mini")
+
+    async def research(ctx: pydantic_ai.RunContext):
+        if how == "streamed":
+            async with inner.run_stream("Find out") as result:
+                return await result.get_output()
+        return (await inner.run("Find out", usage=ctx.usage if how == "shared" else None)).output
+
+    def research_in_a_thread():
+        return asyncio.run(inner.run("Find out")).output
+
+    shop.tools["research"] = research_in_a_thread if how == "thread" else research
+    return calls(shop.tools["research"].__name__)
+
+
+only_pydantic_ai = pytest.mark.parametrize("shop", ["pydantic_ai"], indirect=True)
+
+
+@only_pydantic_ai
+@pytest.mark.parametrize("how", ["plain", "shared", "streamed", "thread"])
+def test_an_agent_inside_a_tool_is_counted_once_under_its_own_model(shop, model, how):
+    model.script += [with_inner_agent(shop, how), says("Found"), says("Ok")]
+    shop.failures, bot = 1, shop.deploy()
+    bot.dispatch(mention()), advance(bot, 100)
+    rows = {row.model: (row.requests, row.input_tokens) for row in bot.usage(by="model")}
+    assert rows == {"openai:gpt-4o": (2, 180), "openai:gpt-4o-mini": (1, 90)}
+    assert texts(shop.posted) == ["Ok"]
+
+
+@only_pydantic_ai
+def test_an_agent_inside_a_tool_is_held_to_the_budget(shop, model):
+    model.script += [with_inner_agent(shop, "plain"), says("Found")]
+    bot = shop.deploy(budgets=[Budget(per="user", tokens=50)])
+    with capture_replies(bot):
+        bot.dispatch(mention()), advance(bot, 1000)
+    assert len(model.requests) == 1
+    assert [(turn.attempt, "OverBudget" in turn.error) for turn in bot.failed()] == [(1, True)]
+
+
+@only_pydantic_ai
+def test_an_agent_that_checks_the_answer_is_counted_and_one_after_the_run_is_not(shop, model):
+    judge = pydantic_ai.Agent("openai-responses:gpt-4o-mini")
+
+    async def passes(output):
+        return (await judge.run(output)).output == "Fine"
+
+    shop.guard(passes)
+    model.script += [says("Ok"), says("Fine"), says("Fine")]
+    (bot := shop.deploy()).dispatch(mention())
+    assert asyncio.run(passes("Ok")) and texts(shop.posted) == ["Ok"]
+    assert [row.requests for row in bot.usage(by="model")] == [1, 1]

@@ -2,7 +2,6 @@
 
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from concurrent.futures import Executor
-from decimal import Decimal
 from typing import Any, NamedTuple
 
 from django.core.exceptions import ImproperlyConfigured
@@ -27,7 +26,6 @@ from chat_state.process.user_code import call_user
 from chat_state.process.waiting import run_on_loop
 from chat_state.runtime import causes
 from chat_state.runtime.effects.entries import AGENT_NOTE, HAS_SUMMARY, STEPS
-from chat_state.runtime.effects.spending import Tokens
 from chat_state.runtime.replies import markdown
 from chat_state.runtime.replies.content import PlainText
 from chat_state.runtime.retry import mark_final
@@ -174,11 +172,6 @@ class Run:
             raise CannotReplay(f"The model's response could not be kept. {record['not_kept']}")
         self._has_response = True
         return record
-
-    async def count_other_requests(self, count: int, tokens: Tokens, cost: Decimal | None) -> None:
-        """Record the usage of an agent inside a tool, when only its requests' sum is known."""
-        record = self.thread.effects.spending.record
-        await run_on_loop(record, "(in a tool)", tokens, cost=cost, requests=count)
 
     @staticmethod
     def executor() -> Executor:

@@ -8,6 +8,7 @@ from pydantic_ai.capabilities import ReinjectSystemPrompt
 
 from chat_state.contrib.agents import Framework, Reply, Run
 from chat_state.contrib.pydantic_ai.dialect import Messages, dump, load
+from chat_state.contrib.pydantic_ai.inner_agents import counting_inner_agents
 from chat_state.contrib.pydantic_ai.requests import Requests
 from chat_state.contrib.pydantic_ai.tools import Tools, toolset_of
 
@@ -28,7 +29,7 @@ class PydanticAI(Messages, Framework[Agent[Any, Any]]):
             requests = Requests(run, messages, usage, options.get("output_type"))
             capabilities = [Tools(run, requests), ReinjectSystemPrompt(), *theirs, requests]
             try:
-                with Agent.using_thread_executor(run.executor()):
+                with Agent.using_thread_executor(run.executor()), counting_inner_agents(run):
                     result = await agent.run(
                         message_history=load(messages),
                         capabilities=capabilities,

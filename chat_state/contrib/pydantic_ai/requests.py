@@ -15,7 +15,6 @@ from pydantic_ai import (
     ModelResponse,
     PartDeltaEvent,
     PartStartEvent,
-    RequestUsage,
     RunUsage,
     TextPart,
     TextPartDelta,
@@ -27,7 +26,6 @@ from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.messages import CompactionPart
 from pydantic_ai.models import CompletedStreamedResponse, Model, StreamedResponse
 from pydantic_ai.models._request_timeout import open_request_stream
-from pydantic_ai.models.fallback import FallbackModel
 from pydantic_ai.models.wrapper import WrapperModel
 
 from chat_state.contrib.agents import (
@@ -36,12 +34,12 @@ from chat_state.contrib.agents import (
     Record,
     Request,
     Run,
-    Tokens,
     as_text,
     call_of,
     must_reach_the_turn,
     tool_key,
 )
+from chat_state.contrib.pydantic_ai.counting import count, names_of, noting_output
 from chat_state.contrib.pydantic_ai.dialect import dump, load
 from chat_state.contrib.pydantic_ai.guardrails import has_output_guardrails
 
@@ -93,8 +91,8 @@ class Requests(AbstractCapability[Any]):
         """Send a request and keep its response as a step, or return the response kept earlier."""
         if record := await self.run.find_response(key):
             return _response(record)
-        async with self.run.request(_names(model), sent) as request:
-            _count(request, model, response := await send(request))
+        async with self.run.request(names_of(model), sent) as request:
+            count(request, model, response := await send(request))
         await self.keep(key, response)
         return response
 
@@ -196,16 +194,14 @@ class _Stepped(WrapperModel):
     ) -> ModelResponse:
         """Stream one request into the draft. The run around it is the same as in ``run``."""
         draft_builder.begin()
-        async with open_request_stream(self.wrapped, messages, settings, parameters) as stream:
-            try:
-                async for event in stream:
-                    is_json = parameters.output_mode in ("native", "prompted")
-                    if (words := _words_in(event)) and not is_json:
-                        await draft_builder.add(words)
-                    elif thought := _thought_in(event):
-                        await draft_builder.think(*thought)
-            finally:
-                _hear(request, stream.get())
+        opening = open_request_stream(self.wrapped, messages, settings, parameters)
+        async with noting_output(request, opening) as stream:
+            async for event in stream:
+                is_json = parameters.output_mode in ("native", "prompted")
+                if (words := _words_in(event)) and not is_json:
+                    await draft_builder.add(words)
+                elif thought := _thought_in(event):
+                    await draft_builder.think(*thought)
         return _whole(stream)
 
     @asynccontextmanager
@@ -226,13 +222,10 @@ class _Stepped(WrapperModel):
             return
         settings = self._with_no_retries(model_settings)
         arguments = messages, settings, model_request_parameters, run_context
-        async with self._run.request(_names(self.wrapped), messages) as request:
-            async with self.wrapped.request_stream(*arguments) as stream:
-                try:
-                    yield stream
-                finally:
-                    _hear(request, stream.get())
-            _count(request, self.wrapped, response := _whole(stream))
+        async with self._run.request(names_of(self.wrapped), messages) as request:
+            async with noting_output(request, self.wrapped.request_stream(*arguments)) as stream:
+                yield stream
+            count(request, self.wrapped, response := _whole(stream))
         await self._requests.keep(key, response)
         self._requests.count += 1
 
@@ -247,34 +240,6 @@ class _Stepped(WrapperModel):
             if is_left or not self._run.is_retried
             else {**(settings or {}), "max_retries": 0}
         )
-
-
-def tokens_of(usage: RequestUsage | RunUsage) -> Tokens:
-    cached = usage.cache_read_tokens, usage.cache_write_tokens
-    return Tokens(usage.input_tokens, usage.output_tokens, *cached)
-
-
-def _names(model: Model) -> list[str]:
-    """Return the "provider:model" name of a model, or of each of its fallbacks."""
-    if isinstance(model, FallbackModel):
-        return [name for each in model.models for name in _names(each)]
-    return _names(model.wrapped) if isinstance(model, WrapperModel) else [model.model_id]
-
-
-def _count(request: Request, model: Model, response: ModelResponse) -> None:
-    """Give ``request`` a response's usage, and which fallback model answered.
-
-    A provider may answer under a longer name, with a date.
-    """
-    names, answered = _names(model), f"{response.provider_name}:{response.model_name}"
-    matching = max((name for name in names if answered.startswith(name)), key=len, default=answered)
-    request.used(tokens_of(response.usage), matching if len(names) > 1 else None)
-    _hear(request, response)
-
-
-def _hear(request: Request, response: ModelResponse) -> None:
-    written = (getattr(part, "content", getattr(part, "args", "")) for part in response.parts)
-    request.set_output("".join(str(each or "") for each in written))
 
 
 def _words_in(event: Any) -> str:

@@ -27,7 +27,7 @@ from pydantic_core import to_jsonable_python
 
 from chat_state.contrib.agents import CannotReplay, Record, Run, keep_value, restore_value
 from chat_state.contrib.pydantic_ai.dialect import dump, fields_of, load
-from chat_state.contrib.pydantic_ai.requests import Requests, tokens_of
+from chat_state.contrib.pydantic_ai.requests import Requests
 
 _FRAMEWORKS_OWN = ("tool-search", "capability-load")
 """The kinds of tool that change the run itself, so a replay needs them to run."""
@@ -113,7 +113,7 @@ class Tools(AbstractCapability[Any]):
                 outcome.set_exception(error)
                 record = _record_of_error(error)
             finally:
-                usage = await self._delegated_usage()
+                usage = self._delegated_usage()
             return record | usage
 
         record, is_new = await self.run.tool(key, perform, call_id)
@@ -128,14 +128,15 @@ class Tools(AbstractCapability[Any]):
             self.requests.usage_seen = self.requests.usage_seen + usage
         return replay(record)
 
-    async def _delegated_usage(self) -> Record:
-        """Counts what agents inside tools have added to the run's usage, since the last step."""
+    def _delegated_usage(self) -> Record:
+        """What agents inside tools have added to the run's usage since the last step.
+
+        A replay adds it again, so that the run's own limits hold as they did.
+        """
         requests = self.requests
         new, requests.usage_seen = requests.usage - requests.usage_seen, copy(requests.usage)
-        if not new.requests:
-            return {}
-        await self.run.count_other_requests(new.requests, tokens_of(new), new.cost)
-        return {"usage": [new.requests, new.input_tokens, new.output_tokens]}
+        numbers = [new.requests, new.input_tokens, new.output_tokens]
+        return {"usage": numbers} if new.requests else {}
 
 
 def toolset_of(run: Run) -> FunctionToolset[Any]:

@@ -94,7 +94,6 @@ class Spending:
         *,
         cost: Dollars | None = None,
         is_estimate: bool = False,
-        requests: int = 1,
         after_step: str | None = None,
     ) -> None:
         """Add a request's tokens and cost to the daily totals.
@@ -104,9 +103,9 @@ class Spending:
         dollars = price(check_key(model, "model"), tokens) if cost is None else cost
         lease, now = self._log.lease, self._now()
         request = UsageTotal("", "", "user", now - now % DAY, model)._replace(
-            requests=requests,
-            estimated=requests * is_estimate,
-            unpriced=requests * (dollars is None),
+            requests=1,
+            estimated=int(is_estimate),
+            unpriced=int(dollars is None),
             input_tokens=tokens.input_tokens,
             cached_tokens=tokens.cached_tokens,
             output_tokens=tokens.output_tokens,
