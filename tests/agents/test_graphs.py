@@ -304,3 +304,15 @@ def test_a_graph_with_an_undeclared_route_and_no_guard_shows_its_words(backend, 
         builder.add_conditional_edges("model", lambda state: END)
     shape = GraphInfo(graph := builder.compile())
     assert graph and shape.may_show("model:1") and not shape.may_show("first:1")
+
+
+@pytest.mark.backends("memory")
+@pytest.mark.parametrize("has_way_out", [True, False])
+def test_a_node_with_no_declared_way_out_may_go_to_a_guard(backend, has_way_out):
+    builder = StateGraph(State).add_node("model", speak).add_node("guard", speak)
+    builder.add_edge(START, "guard")
+    builder.add_conditional_edges("guard", lambda state: END, ["model", END])
+    if has_way_out:
+        builder.add_edge("model", END)
+    shape = GraphInfo(graph := builder.compile())
+    assert graph and shape.may_show("model:1") == has_way_out

@@ -78,9 +78,10 @@ class GraphInfo:
             edges.setdefault(edge.source, set()).add(edge.target)
         nodes = edges.keys() - {START}
         if builder := getattr(self._graph, "builder", None):
-            # The drawing leaves out all that is behind an undeclared route.
+            # The drawing leaves out all that is behind an undeclared route. A node that declares no
+            # way out may end the graph, or return a ``Command`` that goes anywhere.
             for name, after in edges.items():
-                after.update(_declared_after(builder, name, nodes))
+                after.update([*_declared_after(builder, name, nodes)] or (*nodes, END))
         unreached = nodes.difference(*edges.values())
         for name in nodes:
             edges[name] = (edges[name] or {END}) | unreached
