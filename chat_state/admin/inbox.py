@@ -20,7 +20,7 @@ from chat_state.admin.base import PagesAdmin
 from chat_state.admin.operations import audit
 from chat_state.contrib.pages.attachments import headers_for
 from chat_state.contrib.pages.queued import queued_messages
-from chat_state.exceptions import ChatStateError, InvalidValue, MissingKey, StoreUnavailable
+from chat_state.exceptions import ChatStateError, MissingKey, StoreUnavailable
 from chat_state.log import logger
 from chat_state.models import Inbox
 from chat_state.runtime import registry
@@ -29,10 +29,21 @@ from chat_state.runtime.events.staff import StaffReply, StaffReplyPayload
 from chat_state.runtime.replies.content import check_length
 from chat_state.runtime.transcripts import public
 from chat_state.stores.ids import digest, is_digest, is_entry_id, nonce
-from chat_state.stores.records import Conversation, Entry, EntryQuery, StoredChat, Turn
+from chat_state.stores.records import (
+    Conversation,
+    Entry,
+    EntryQuery,
+    StoredAction,
+    StoredChat,
+    Turn,
+)
 
 _ROWS_SHOWN = 100
 Act = Callable[[HttpRequest, Channel[Any], StoredChat], None]
+
+
+class _Refusal(ChatStateError):
+    """The inbox has refused what staff asked for, and nothing was done."""
 
 
 def chat_url(site: AdminSite, request: HttpRequest, where: Conversation) -> str:
@@ -77,34 +88,32 @@ class InboxAdmin(PagesAdmin):
     # The pages
 
     def main_page(self, request: HttpRequest) -> HttpResponse:
-        chats, approvals, outages = list[Any](), list[Any](), []
+        waiting, taken, approvals, outages = list[Any](), list[Any](), list[Any](), []
         for channel in registry.channels.values():
             try:
                 storage, now = channel.setup.storage, channel.store.now()
-                oldest = islice(storage.chats.in_inbox(channel.scope.id), _ROWS_SHOWN)
-                chats += (inbox_rows.chat_row(channel, chat, now) for chat in oldest)
+                waiting += _chat_rows(channel, now, is_taken=False)
+                taken += _chat_rows(channel, now, is_taken=True)
                 asked = islice(storage.actions.open_for_staff(channel.scope), _ROWS_SHOWN)
                 approvals += inbox_rows.approval_rows(channel, asked, now)
             except StoreUnavailable as error:
                 outages.append(str(error))
-        rows = [
-            [
-                row | {"url": self.url("chat", **_chat_params(row["where"]))}
-                for row in nsmallest(_ROWS_SHOWN, each, itemgetter("since"))
-            ]
-            for each in (chats, approvals)
-        ]
         return self.page(
             request,
             "inbox",
             title=gettext("Inbox"),
-            chats=rows[0],
-            approvals=rows[1],
-            is_cut=max(len(chats), len(approvals)) >= _ROWS_SHOWN,
-            count=len(approvals) + sum(bool(c["unanswered"] or not c["assignee"]) for c in chats),
+            chats=sorted(self._oldest(waiting) + self._oldest(taken), key=itemgetter("since")),
+            approvals=self._oldest(approvals),
+            is_cut=max(map(len, (waiting, taken, approvals))) >= _ROWS_SHOWN,
+            count=len(approvals) + len(waiting) + sum(bool(row["unanswered"]) for row in taken),
             away=outages,
             has_channels=len(registry.channels) > 1,
         )
+
+    def _oldest(self, rows: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        """The rows that are shown, each with the address of its chat."""
+        shown = nsmallest(_ROWS_SHOWN, rows, itemgetter("since"))
+        return [row | {"url": self.url("chat", **_chat_params(row["where"]))} for row in shown]
 
     def _chat(self, request: HttpRequest) -> HttpResponse:
         """One chat's page.
@@ -119,12 +128,10 @@ class InboxAdmin(PagesAdmin):
             return HttpResponse(status=204)
         turns = setup.turns.all_in(where) if snapshot.head.version else []
         said = EntryQuery(setup.scope, None, where, setup.rules.retention)
-        is_mine = chat.assignee == request.user.get_username()
-        may_take = not chat.assignee and self.may(request, "take_over_chat")
         offered = {
-            "take_over": may_take,
+            "take_over": not chat.assignee and self.may(request, "take_over_chat"),
             "hand_back": chat.staff_since and self.may(request, "hand_back_chat"),
-            "reply": (is_mine or may_take) and self.may(request, "reply_to_chat"),
+            "reply": self.may(request, "reply_to_chat"),
             "decide": self.may(request, "decide_approval"),
         }
         return self.page(
@@ -134,7 +141,7 @@ class InboxAdmin(PagesAdmin):
             tag=tag,
             address=self.url("chat", **_chat_params(where)),
             chat=inbox_rows.chat_row(channel, chat, snapshot.clock),
-            is_mine=is_mine,
+            is_mine=chat.assignee == request.user.get_username(),
             assignee=chat.assignee,
             history=history.as_chat(
                 self.admin_site, request, setup.storage.backend, said, self._file_url
@@ -149,7 +156,7 @@ class InboxAdmin(PagesAdmin):
             urls={
                 name: self.url(name, **_chat_params(where)) for name, may in offered.items() if may
             },
-            form_id=nonce(),
+            form_id=request.POST.get("form_id") or nonce(),
             draft=request.POST.get("text", ""),
         )
 
@@ -176,15 +183,19 @@ class InboxAdmin(PagesAdmin):
     def _perform(self, act: Act, label: str, request: HttpRequest) -> HttpResponse:
         """Run and audit a staff action.
 
-        After an error the page is shown again, with what was typed.
+        After an error the page is shown again, with what was typed. It keeps its ``form_id``, so
+        sending a failed reply again reruns that reply's turn.
         """
         channel, chat = _chat_of(request)
         try:
             act(request, channel, chat)
-        except ChatStateError as error:
-            self.message_user(request, str(error), messages.ERROR)
+        except Exception as error:
+            # With inline delivery this may be a turn's error, and what staff have done stands.
+            if not isinstance(error, _Refusal):
+                _audit(request, chat, gettext("%s, with an error") % label)
+            self.message_user(request, _explained(error, channel), messages.ERROR)
             return self._chat(request)
-        audit(request, Inbox, f"{label}: {chat.id[:12]}", label)
+        _audit(request, chat, label)
         is_done = act == self._hand_back
         return HttpResponseRedirect(
             self.url("changelist") if is_done else self.url("chat", **_chat_params(chat.where))
@@ -192,11 +203,11 @@ class InboxAdmin(PagesAdmin):
 
     def _take_over(self, request: HttpRequest, channel: Channel[Any], chat: StoredChat) -> None:
         if not channel.take_over(chat.key, request.user.get_username()):
-            raise ChatStateError(gettext("Someone else has taken this chat over."))
+            raise _Refusal(gettext("Someone else has taken this chat over."))
 
     def _hand_back(self, request: HttpRequest, channel: Channel[Any], chat: StoredChat) -> None:
         if request.POST.get("assignee", "") != chat.assignee and chat.assignee:
-            raise ChatStateError(gettext("Someone else has taken this chat over."))
+            raise _Refusal(gettext("Someone else has taken this chat over."))
         channel.hand_back(chat.key)
 
     def _reply(self, request: HttpRequest, channel: Channel[Any], chat: StoredChat) -> None:
@@ -205,15 +216,13 @@ class InboxAdmin(PagesAdmin):
         The same form and text make the same event, so a double click posts once.
         """
         if not (text := request.POST.get("text", "").replace("\r\n", "\n").strip()):
-            raise InvalidValue(gettext("The reply is empty."))
+            raise _Refusal(gettext("The reply is empty."))
         check_length(len(text))
         if chat.assignee != request.user.get_username():
             if not self.may(request, "take_over_chat"):
-                raise ChatStateError(
-                    gettext("Only the person who has taken a chat over can reply.")
-                )
+                raise _Refusal(gettext("Only the person who has taken a chat over can reply."))
             self._take_over(request, channel, chat)
-            audit(request, Inbox, f"{gettext('Take over')}: {chat.id[:12]}", gettext("Take over"))
+            _audit(request, chat, gettext("Take over"))
         # A customer is shown no user name, since that is half of a login.
         author = getattr(request.user, "first_name", "").strip() or gettext("Staff")
         asked = inbox_rows.last_entry(channel, chat, ["user"])
@@ -223,36 +232,48 @@ class InboxAdmin(PagesAdmin):
             name="staff",
             data={"content": text, "author": author},
             user_id=(asked.user_id if asked else chat.user_id) or None,
+            platform=asked.platform if asked else "web",
             dedup_ttl=86400,
         )
-        _dispatching(channel, partial(channel.dispatch, reply))
+        channel.dispatch(reply)
 
     def _decide(self, request: HttpRequest, channel: Channel[Any], chat: StoredChat) -> None:
         id_, choice = request.GET.get("approval", ""), request.POST.get("choice", "")
-        is_open = any(each.id == id_ for each in channel.setup.storage.actions.open_in(chat.where))
-        decide = partial(channel.decide, id_, choice, by=request.user.get_username())
-        if not is_open or _dispatching(channel, decide) in (
-            Outcome.ALREADY_DECIDED,
-            Outcome.EXPIRED,
-        ):
-            raise ChatStateError(gettext("That request was no longer open."))
+        actions = channel.setup.storage.actions
+        is_open = any(each.id == id_ for each in actions.open_in(chat.where))
+        by, too_late = request.user.get_username(), (Outcome.ALREADY_DECIDED, Outcome.EXPIRED)
+        if not is_open or channel.decide(id_, choice, by=by) in too_late:
+            raise _Refusal(_why_not_open(actions.get(id_) if is_digest(id_) else None, chat))
         self.message_user(request, gettext("You have decided: %s") % choice)
 
 
-def _dispatching(channel: Channel[Any], dispatch: Callable[[], Outcome]) -> Outcome:
-    """Call ``dispatch``, and turn a handler's error into a ``ChatStateError`` for the page.
+def _chat_rows(channel: Channel[Any], now: float, *, is_taken: bool) -> list[dict[str, Any]]:
+    chats = channel.setup.storage.chats.in_inbox(channel.scope.id, is_taken=is_taken)
+    return [inbox_rows.chat_row(channel, chat, now) for chat in islice(chats, _ROWS_SHOWN)]
 
-    Such an error comes back with inline delivery, and its turn is then a failed one.
-    """
-    try:
-        return dispatch()
-    except ChatStateError:
-        raise
-    except Exception as error:
-        logger.exception("A turn from the inbox of channel %r has failed.", channel.name)
-        raise ChatStateError(
-            gettext("Its turn has failed, with %s.") % type(error).__name__
-        ) from error
+
+def _why_not_open(action: StoredAction | None, chat: StoredChat) -> str:
+    if not (action and action.conversation.id == chat.id and action.choice and action.decided_by):
+        return gettext("That request was no longer open.")
+    decision = {"by": action.decided_by, "choice": action.choice}
+    return gettext("That request was no longer open. %(by)s has decided: %(choice)s") % decision
+
+
+def _audit(request: HttpRequest, chat: StoredChat, done: str) -> None:
+    what = f"{done}: {chat.id[:12]}"
+    if approval := request.GET.get("approval"):
+        choice = display.shortened(request.POST.get("choice", ""), 60)
+        details = {"choice": choice, "id": display.shortened(approval[:12], 12)}
+        what += gettext(" (%(choice)s, for %(id)s)") % details
+    audit(request, Inbox, what, done)
+
+
+def _explained(error: Exception, channel: Channel[Any]) -> str:
+    """What staff are told of an error. A handler's own may quote anything, and is only named."""
+    if isinstance(error, ChatStateError):
+        return str(error)
+    logger.error("A turn from the inbox of channel %r has failed.", channel.name, exc_info=error)
+    return gettext("Its turn has failed, with %s.") % type(error).__name__
 
 
 def _not_yet_in_transcript(

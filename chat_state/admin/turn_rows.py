@@ -73,7 +73,7 @@ def is_put_off(row: TurnRow) -> bool:
 
 
 def is_stalled(row: TurnRow) -> bool:
-    return row.record.status == "running" and (row.record.lease_until or 0) <= row.now
+    return row.record.has_lost_worker(row.now)
 
 
 def status_of(row: TurnRow) -> str:

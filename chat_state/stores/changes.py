@@ -35,7 +35,7 @@ def change(
     timer_at = _earliest(head.timer_at, *new_timers) if timers > 0 else None
     due_at = snapshot.clock if entering or leaving else _earliest(head.due_at, *new_timers)
     head = head.next_version(
-        last=max([head.last, *[turn.position or 0 for turn in entering]]),
+        last=head.last + len(entering),
         unfinished=unfinished,
         waiting=head.waiting + _waiting(entering) - _waiting(leaving),
         # The head outlives every finished event. Were it swept earlier, a stalled process that saw

@@ -94,7 +94,7 @@ class Head(NamedTuple):
 
     version: str = ""
     last: int = 0
-    """The highest position that a turn has had."""
+    """A number that no position has passed. It grows with each turn that is put into the queue."""
     unfinished: int = 0
     waiting: int = 0
     expires_at: float = 0.0
@@ -232,11 +232,13 @@ class Turn(NamedTuple):
         return 1 + len(self.merged.split())
 
     def is_by_author_of(self, other: "Turn") -> bool:
-        """Whether both turns are known to have the same actor and the same user."""
-        return bool(self.actor_ref) and (self.actor_ref, self.user_ref) == (
-            other.actor_ref,
-            other.user_ref,
-        )
+        """Whether both turns are known to have the same actor, user and tenant."""
+        author = self.actor_ref, self.user_ref, self.tenant
+        return bool(self.actor_ref) and author == (other.actor_ref, other.user_ref, other.tenant)
+
+    def has_lost_worker(self, clock: float) -> bool:
+        """Whether it is running under a lease that has ended."""
+        return self.lease_until is not None and self.lease_until <= clock
 
     def is_expired(self, clock: float) -> bool:
         """Whether it failed, and its retention has passed."""

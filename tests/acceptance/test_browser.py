@@ -349,7 +349,8 @@ def test_a_person_takes_over_in_the_inbox_through_a_crash(page, demo):
     replies(page, "I have asked", "The parcel", "Hello, <b>I</b> am here.")
     expect(page.locator(".chat-staff .chat-speaker")).to_have_text("Staff")
     expect(page.locator(".chat-status")).to_have_text("You are talking to a person.")
-    box.fill("half a thought")
+    expect(box).to_have_value("")
+    box.press_sequentially("half a thought")
     demo.crash(), demo.start(), say(page, "Thank you")
     expect(inbox.locator(".entry.user").last).to_contain_text("Thank you")
     expect(box).to_have_value("half a thought")
@@ -360,3 +361,42 @@ def test_a_person_takes_over_in_the_inbox_through_a_crash(page, demo):
     expect(inbox.locator("#content")).to_contain_text("Nobody is waiting")
     say(page, "Hello")
     replies(page, "I have asked", "The parcel", "Hello, <b>", "You said")
+
+
+def test_the_inbox_loses_no_key_and_names_what_it_decides(page, demo):
+    page.goto(address := demo.start())
+    say(page, "Refund order 5")
+    expect(page.get_by_role("button", name="Approve")).to_be_visible()
+    (inbox := page.context.new_page()).goto(address)
+    log_in(inbox, demo)
+    say(page, "I want a person")
+    inbox.goto(f"{address}admin/chat_state/inbox/")
+    inbox.get_by_role("link", name="The customer has asked").click()
+    box, sent = inbox.get_by_label("Your reply"), inbox.locator(".entry.operator .text")
+    for key in ("a", "Shift+Enter", "b", "Enter", "c", "Enter", "c", "Enter", "Enter", "d"):
+        box.press(key)
+    expect(sent).to_have_text(["a\nb", "c", "c"]), expect(box).to_have_value("d")
+
+    def lose_the_answer_once(route):
+        route.fetch(), route.abort()
+
+    inbox.route("**/reply/**", lose_the_answer_once, times=1)
+    box.press("Enter"), expect(sent).to_have_count(4), expect(box).to_have_value("d")
+    box.press("Enter"), box.press("e"), box.press("Enter")
+    expect(sent).to_have_text(["a\nb", "c", "c", "d", "e"])
+
+    def accept_the_second(dialog):
+        asked.append(dialog.message)
+        dialog.accept() if len(asked) == 2 else dialog.dismiss()
+
+    asked = []
+    inbox.on("dialog", accept_the_second)
+    for _ in range(2):
+        inbox.get_by_role("button", name="Approve").click()
+    expect(inbox.locator("#inbox-messages")).to_have_text("You have decided: approve")
+    assert asked == ["Approve: May I go ahead with refund (order: 5)?"] * 2
+    inbox.set_viewport_size({"width": 375, "height": 667}), inbox.reload()
+    expect(inbox.get_by_role("button", name="Send")).to_be_in_viewport(ratio=1)
+
+    inbox.context.clear_cookies(), box.fill("kept"), box.press("Enter")
+    expect(inbox.locator("#inbox-offline")).to_be_visible(), expect(box).to_have_value("kept")

@@ -8,7 +8,8 @@ from django.contrib import admin
 from django.contrib.admin.models import LogEntry
 from django.urls import path
 
-from chat_state import Card, Retry, ToolCall, TranscriptsConfig
+from chat_state import Card, Outlet, Retry, ToolCall, TranscriptsConfig
+from chat_state.admin import inbox
 from chat_state.exceptions import StoreUnavailable
 from chat_state.runtime import feedback
 from chat_state.testing import advance
@@ -77,7 +78,8 @@ def test_a_shift(bot, staff):
         assert ann.post("widget/c/send", {"id": "1", **change}).status_code == 409
 
     press(dana, mine, "decide", choice="approve")
-    assert "no longer open" in press(eli, theirs, "decide", choice="deny")
+    too_late = press(eli, theirs, "decide", choice="deny")
+    assert re.search(r"no longer open\. \S+ has decided: approve", too_late)
     assert bot.decided == ["approve"]
     assignee = bot.chats("web:ann")[0].assignee
     assert "About &lt;" not in press(dana, opened(dana), "hand_back", assignee=assignee)
@@ -199,3 +201,42 @@ def test_an_id_with_no_platform_leads_to_its_user_on_any_store(bot, staff):
     shown = client.get(f"{BASE}transcriptentry/chat/?user=ann", follow=True)
     assert shown.redirect_chain[-1][0].endswith("web%3Aann") and b"my words" in shown.content
     assert client.post(f"{BASE}transcriptentry/export/?user=ann").status_code == 302
+
+
+def test_a_decision_is_logged_also_when_its_handler_raises(empty, make_channel, staff):
+    bot, client = make_channel(transcripts=TranscriptsConfig()), staff()
+    bot.on_action("pay")(lambda thread, action: 1 / 0)
+    bot.thread("c").approval("pay", 1, choices=["approve"], allowed="staff")
+    bot.take_over("c", "dana")
+    [approval] = bot.approvals()
+    assert "ZeroDivisionError" in press(client, opened(client), "decide", choice="approve")
+    [entry] = LogEntry.objects.all()
+    assert f"approve, for {approval.id[:12]}" in entry.object_repr and not bot.approvals()
+    assert entry.change_message == "Decide, with an error"
+
+
+def test_a_reply_that_failed_and_is_sent_again_arrives_once(empty, make_channel, staff):
+    bot, client, posted = make_channel(transcripts=TranscriptsConfig()), staff(), []
+
+    class Shaky(Outlet):
+        def post(self, part):
+            posted.append(part.text)
+            assert len(posted) > 1
+
+    bot.add_outlet("c", Shaky), bot.on_message(lambda thread, message: thread.ask_for_staff())
+    bot.dispatch(mention(platform="slack"))
+    refused = press(client, opened(client), "reply", text="Hello")
+    assert "could not be sent" in refused and "Hello</textarea>" in refused
+    assert "could not be sent" not in press(client, refused, "reply", text="Hello")
+    assert not bot.failed() and posted == ["Staff: Hello"] * 2
+    [entry] = bot.transcripts.list("slack:U1", roles="operator")
+    assert entry.platform == "slack"
+
+
+def test_chats_that_staff_have_hide_none_that_waits(bot, staff, monkeypatch):
+    monkeypatch.setattr(inbox, "_ROWS_SHOWN", 2)
+    for key in "xyz":
+        bot.take_over(key, "dana")
+    User().send("a")
+    listed = page(staff(), "inbox/")
+    assert "About a" in listed and 'data-count="2"' in listed and "Only the oldest" in listed

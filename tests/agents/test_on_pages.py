@@ -1,5 +1,6 @@
 """An agent in a web chat: its files, its parts, and the tools of the user's browser."""
 
+import asyncio
 import json
 from base64 import b64encode
 
@@ -8,6 +9,7 @@ from pydantic import BaseModel
 
 from chat_state import Card, File, Outlet, Retry, Source, TranscriptsConfig
 from chat_state.exceptions import PlatformUnavailable
+from chat_state.runtime.events.staff import StaffReply
 from chat_state.testing import advance, capture_replies
 from tests.agents.shop import IMAGE, PIXELS, not_a_graph
 from tests.support.events import mention
@@ -292,3 +294,19 @@ def test_staff_approve_a_call_and_the_agent_is_told_what_they_wrote(deploy, shop
     bot.thread(ann.key).reply("Mine", author="Dana"), bot.hand_back(ann.key), ann.send("c")
     assert ann.history()[3:] == ["b", "Dana: Mine", "c", "Fine"]
     assert "A person on your side wrote this, not you] Mine" in str(model.requests[-1])
+
+
+def test_a_takeover_lets_an_approved_call_end(deploy, shop, ann, model):
+    async def refund(order: int, note: str):
+        await asyncio.to_thread(bot.take_over, ann.key, "dana")
+        data = {"content": "Mine", "author": "Dana"}
+        await bot.adispatch(StaffReply(id="1", conversation=ann.key, name="staff", data=data))
+        shop.ran.append(order)
+        return "paid"
+
+    shop.tool(refund)
+    bot = deploy(approval={"allowed": "staff"})
+    model.script += [calls("refund", order=1, note=""), says("Paid")]
+    ann.send("a")
+    bot.decide(bot.approvals()[0].id, "approve", by="dana"), advance(bot, 1)
+    assert shop.ran == [1] and sorted(ann.history()[2:]) == ["Dana: Mine", "Paid"]

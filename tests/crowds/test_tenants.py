@@ -392,6 +392,21 @@ def test_a_burst_is_of_one_tenant(make_channel):
 
 
 @pytest.mark.backends("memory")
+def test_a_message_interrupts_no_turn_of_another_tenant(make_channel, gate):
+    bot, ran = make_channel(concurrency="interrupt", identify_tenant=by_data), []
+
+    @bot.on_message
+    def answer(thread, message):
+        if not ran:
+            ran.append("began"), gate.wait()
+        ran.append((thread.tenant, len(message.earlier)))
+
+    with gate.holding(bot, in_c("1", "a")):
+        bot.dispatch(in_c("2", "b"))
+    assert ran == ["began", ("a", 0), ("b", 0)]
+
+
+@pytest.mark.backends("memory")
 def test_a_deploy_that_removes_the_cap_runs_the_line(busy, make_channel):
     busy().dispatch(of("a", 1))
     bot, ran = make_channel(), []

@@ -10,6 +10,7 @@ from django.core.management import call_command
 from chat_state import Notice, Outlet, Retry, TranscriptsConfig
 from chat_state.exceptions import InvalidValue, LeaseLost
 from chat_state.runtime.events.staff import StaffReply
+from chat_state.runtime.upkeep import sweeps
 from chat_state.testing import advance, capture_replies
 from chat_state.testing.helpers import wait_until
 from tests.support.backends import ALL, DURABLE
@@ -47,6 +48,11 @@ def deploy(make_bot, request):
         return bot
 
     return deploy
+
+
+def staff_says(bot, text, key="c"):
+    data = {"content": text, "author": "Dana"}
+    bot.dispatch(StaffReply(id=text, conversation=key, name="staff", data=data))
 
 
 def said(bot):
@@ -221,9 +227,7 @@ def test_a_kill_after_any_write_of_a_takeover_and_a_reply(make_channel, store, c
                 tape.add("posted", self.conversation, part.mark)
 
     def shift(key):
-        bot.take_over(key, "dana")
-        data = {"content": "Hello", "author": "Dana"}
-        bot.dispatch(StaffReply(id="1", conversation=key, name="staff", data=data))
+        bot.take_over(key, "dana"), staff_says(bot, "Hello", key)
 
     def killed_shift(key, writes):
         def write_and_die(self, *arguments):
@@ -248,3 +252,57 @@ def test_a_kill_after_any_write_of_a_takeover_and_a_reply(make_channel, store, c
     for key in keys:
         assert texts(bot.thread(key).transcript.last(9, everyone=True)) == ["a", "b", "Hello"]
     assert len(keys) > 5 and sorted(key for key, _ in tape.read("posted")) == sorted(keys)
+
+
+def test_staff_and_their_customer_do_not_wait_for_a_turn_that_is_retrying(deploy):
+    bot, attempts = deploy(retry=Retry(delay=600)), []
+
+    @bot.on_notice("shaky")
+    def shaky(thread, notice):
+        attempts.append(notice.id)
+        thread.reply(f"Notice {notice.id} {1 // (len(attempts) > 1)}")
+
+    for id_ in "12":
+        bot.dispatch(Notice(id=id_, conversation="c", name="shaky"))
+    bot.dispatch(mention("a")), bot.take_over("c", "dana")
+    staff_says(bot, "Hello"), bot.dispatch(mention("b")), staff_says(bot, "Bye")
+    assert said(bot) == ["a", "Hello", "b", "Bye"]
+    advance(bot, 2000)
+    assert (attempts, said(bot)[4:]) == (["1", "1", "2"], ["Notice 1 1", "Notice 2 1"])
+
+
+def test_staff_replies_keep_their_order_and_let_no_handler_pass(make_bot, gate):
+    bot = make_bot(transcripts=TranscriptsConfig(), retry=Retry(delay=600))
+    posted, is_down = [], [True]
+
+    class Shaky(Outlet):
+        def post(self, part):
+            posted.append(part.text * (1 // (not is_down)))
+
+    bot.add_outlet("c", Shaky), bot.on_notice("slow")(lambda thread, notice: gate.wait())
+    bot.on_timer("nudge")(lambda thread, timer: posted.append("timer"))
+    bot.take_over("c", "dana")
+    with gate.holding(bot, Notice(id="1", conversation="c", name="slow")):
+        bot.thread("c").schedule("nudge", after=0)
+        for text in "abc":
+            staff_says(bot, text)
+        queue = bot.setup.turns.unfinished(bot.scope.conversation("c"))
+        assert len({turn.position for turn in queue}) == 4 and not posted
+        is_down.clear()
+    advance(bot, 2000)
+    assert posted == ["Dana: a", "Dana: b", "Dana: c", "timer"]
+
+
+def test_a_reason_and_a_title_go_with_the_channels_retention(make_bot):
+    bot = make_bot(transcripts=TranscriptsConfig(retention=0.2))
+    bot.on_message(lambda thread, message: (thread.ask_for_staff("x"), thread.set_title("y")))
+    bot.dispatch(mention())
+    chats, id_ = bot.setup.storage.chats, bot.scope.conversation("c").id
+    assert (chats.get(id_).staff_reason, chats.get(id_).title) == ("x", "y")
+
+    def is_blank():
+        sweeps.sweep(bot.store, "sweep_transcripts")
+        return not (chats.get(id_).staff_reason or chats.get(id_).title)
+
+    wait_until(is_blank, timeout=5)
+    assert chats.get(id_).staff_since

@@ -83,6 +83,7 @@ class _Slots:
         if turn.status == "running" and turn.id == runs_as.id:
             # It has lost its worker. Its slot may be listed under its burst's first message.
             id_ = next((key for key, each in holders.items() if turn.id in each.runs_as), id_)
+            # This awaits no claim, so the slot is free if the turn is put back to waiting.
             slot = slot._replace(attempts=0)
         if id_ in holders:
             holders[id_] = holders[id_].joined(slot)

@@ -10,6 +10,7 @@ from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 from chat_state.exceptions import MissingKey
+from chat_state.runtime.events import kind_of
 from chat_state.runtime.events.decisions import Decision
 from chat_state.runtime.events.failure import FailurePayload
 from chat_state.runtime.events.message import MessagePayload
@@ -29,6 +30,9 @@ FULL_BLAME = 3
 _MAX_ERROR_LENGTH = 20_000
 # A parked turn falls due after this many seconds, in case nothing wakes it.
 _LONGEST_PARKED = 3600
+# The turns of staff call no handler, so they need not wait for one that is slow or is retrying.
+# Their positions are this much lower, which keeps their own order.
+_STAFF_AHEAD_BY = 2**40
 
 _NOT_PARKED: dict[str, Any] = {"wait_queue": "", "parked_from": None}
 
@@ -377,7 +381,8 @@ def _waiting(turn: Turn) -> Turn:
 
 
 def _noted(message: Turn) -> Turn:
-    return _waiting(message)._replace(kind=NotedPayload.kind, blame=0, deaths=0)
+    position = (message.position or 0) - _STAFF_AHEAD_BY
+    return _waiting(message)._replace(kind=NotedPayload.kind, position=position, blame=0, deaths=0)
 
 
 def _merged(turn: Turn) -> Turn:
@@ -395,9 +400,10 @@ def _queued(snapshot: Snapshot, turn: Turn, offset: int = 1) -> Turn:
     if snapshot.head.staff_ref and turn.kind == MessagePayload.kind:
         turn = _noted(turn)
     now, is_follow_up = snapshot.now(), turn.status == AWAITS_SUBSCRIPTION
+    ahead_by = 0 if kind_of(turn).has_users_handler else _STAFF_AHEAD_BY
     return turn._replace(
         status=AWAITS_SUBSCRIPTION if is_follow_up else "waiting",
-        position=snapshot.head.last + offset,
+        position=snapshot.head.last + offset - ahead_by,
         ready_at=None if is_follow_up else now,
         arrived_at=turn.arrival or None,
         queued_at=now,

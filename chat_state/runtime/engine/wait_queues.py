@@ -50,8 +50,8 @@ def _release_unless_next(setup: Setup, holder: Turn) -> bool:
 
     def decide(snapshot: Snapshot) -> tuple[bool, Change | None]:
         turn, upcoming = snapshot.turn, setup.rules.mode.upcoming(snapshot)
-        is_dead = turn and turn.status == "running" and (turn.lease_until or 0) <= snapshot.clock
-        if not (turn and is_dead and upcoming and upcoming.id != turn.id):
+        is_behind = upcoming and upcoming.id != holder.id
+        if not (turn and turn.has_lost_worker(snapshot.clock) and is_behind):
             return False, None
         return True, transitions.release(snapshot, transitions.with_death_counted(turn))
 

@@ -27,12 +27,11 @@ def can_merge(turn: Turn) -> bool:
 def gather(queue: Sequence[Turn], debounce: float) -> Burst:
     """Make a burst of the first turn and the same actor's messages that directly follow it.
 
-    It ends at another tenant's message. The first turn must pass ``can_merge``.
+    The first turn must pass ``can_merge``.
     """
     turns, size = [queue[0]], queue[0].message_count
     for turn in queue[1:]:
-        is_alike = turn.is_by_author_of(queue[0]) and turn.tenant == queue[0].tenant
-        if not (can_merge(turn) and is_alike):
+        if not (can_merge(turn) and turn.is_by_author_of(queue[0])):
             break
         if size + turn.message_count > MAX_BURST:
             return Burst(turns, 0)

@@ -34,8 +34,7 @@ class Serial:
         front, soonest = snapshot.front, snapshot.soonest
         # A timer joins no queue. It goes before the messages that came after its time.
         if soonest and soonest.status == "pending":
-            is_earlier = front and not front.attempt and (soonest.ready_at or 0) <= front.queued_at
-            return soonest if is_earlier or not front else front
+            return front if front and not _goes_before(soonest, front) else soonest
         return front
 
     def next_turn(self, snapshot: Snapshot) -> Turn | None:
@@ -132,11 +131,16 @@ class Drop(Serial):
 
     def blocking_turn(self, snapshot: Snapshot) -> Turn | None:
         front = snapshot.front
-        is_dead = front and front.lease_until is not None and front.lease_until <= snapshot.clock
-        return None if is_dead else front
+        return None if front and front.has_lost_worker(snapshot.clock) else front
 
 
 MODES = {mode.name: mode() for mode in (Parallel, Serial, Interrupt, Drop)}
+
+
+def _goes_before(timer: Turn, front: Turn) -> bool:
+    """Whether the timer passes the front turn. Behind one of staff's, another may have begun."""
+    is_new = not front.attempt and kind_of(front).has_users_handler
+    return is_new and (timer.ready_at or 0) <= front.queued_at
 
 
 def _will_run(message: Turn) -> bool:

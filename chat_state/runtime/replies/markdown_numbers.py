@@ -62,7 +62,7 @@ def keep_numbers(parser: MarkdownIt) -> None:
     parser.inline.ruler.before("link", "citation", _citation)
     parser.core.ruler.after("block", "list_numbers", _keep_list_numbers)
     parser.core.ruler.after("block", "signs", _keep_signs)
-    parser.core.ruler.after("block", "short_underlines", _keep_short_underlines)
+    parser.core.ruler.after("block", "rules_as_text", _keep_rules_as_text)
     parser.core.ruler.push("numbers_apart", _keep_numbers_apart)
 
 
@@ -230,7 +230,7 @@ def _keep_signs(state: StateCore) -> None:
                 words.content, last_of_sum = f"{token.markup} {words.content}", above + 1
 
 
-def _keep_short_underlines(state: StateCore) -> None:
+def _keep_rules_as_text(state: StateCore) -> None:
     """A lone "=" or "-" is text, as is the rule under a sum. Neither makes a heading."""
     tokens, lines = state.tokens, state.src.split("\n")
     for at, token in enumerate(tokens):

@@ -67,6 +67,8 @@ def _old_entries(setup: Setup, batch_size: int, dry_run: bool) -> Iterator[int]:
         for removed in storage.transcripts.sweep_older(setup.scope, max_age, batch_size, dry_run):
             count += removed
             yield removed
+        if not dry_run:
+            storage.chats.forget_old_words(setup.scope.id, setup.store.now() - max_age)
         if count and not dry_run:
             yield from storage.sweep_after_entries()
 

@@ -1,11 +1,13 @@
-// Keeps the inbox's pages up to date, and sends a reply on Enter.
+// Keeps the inbox's pages up to date, and sends a chat's form without loading the page anew.
 
 const page = document.querySelector(".chat-state-inbox");
 const history = document.getElementById("inbox-history");
-const box = document.querySelector("#inbox-form textarea");
+const form = document.getElementById("inbox-form");
+const box = form?.querySelector("textarea");
 const title = document.title;
 const shown = new Map([...document.querySelectorAll("[data-live]")].map((part) => [part, part.innerHTML]));
 const NEAR_THE_END = 60;
+const LONGEST_UPDATE = 10_000;
 
 const isAtEnd = () => history && history.scrollHeight - history.scrollTop - history.clientHeight < NEAR_THE_END;
 const scrollToEnd = () => history?.scrollTo(0, history.scrollHeight);
@@ -22,43 +24,78 @@ function show(fresh) {
     part.replaceChildren(...next.childNodes);
     part.querySelectorAll("details").forEach((each) => (each.open = opened.has(each.textContent)));
   }
+  if (box) box.placeholder = fresh.querySelector("#inbox-form textarea").placeholder;
   const { dataset } = fresh.querySelector(".chat-state-inbox");
   page.dataset.tag = dataset.tag;
   showCount(dataset);
   if (wasAtEnd) scrollToEnd();
 }
 
+const read = async (answer) => new DOMParser().parseFromString(await answer.text(), "text/html");
+
+let lastRequest = Promise.resolve();
+/** Makes one request at a time, so that replies keep their order, and no page replaces a newer one. */
+function inOrder(request) {
+  const offline = document.getElementById("inbox-offline");
+  lastRequest = lastRequest.then(request).then(() => (offline.hidden = true), () => (offline.hidden = false));
+  return lastRequest;
+}
+
 async function update() {
   const address = new URL(page.dataset.address, location);
   if (history) address.searchParams.set("seen", page.dataset.tag);
-  let isCurrent = false;
-  try {
-    const answer = await fetch(address, { redirect: "error" });
-    if (answer.status === 200) show(new DOMParser().parseFromString(await answer.text(), "text/html"));
-    if (answer.status === 404) location.replace(address); // It has been erased.
-    isCurrent = answer.ok;
-  } catch {
-    // The next try may get through.
-  }
-  document.getElementById("inbox-offline").hidden = isCurrent;
-  setTimeout(update, page.dataset.every);
+  const answer = await fetch(address, { redirect: "error", signal: AbortSignal.timeout(LONGEST_UPDATE) });
+  if (answer.status === 404) location.replace(address); // It has been erased.
+  else if (answer.status !== 204) show(await read(answer));
 }
 
+const keepUpdating = () => setTimeout(() => inOrder(update).then(keepUpdating), page.dataset.every);
+
+/** The id of each reply that is not known to be sent. Under it, a second try posts nothing twice. */
+const unsent = new Map();
+let replyCount = 0;
+
+/** Posts the form. A reply that may not have been sent goes back into the box. */
+async function post(address, body, reply) {
+  if (reply && !unsent.has(reply)) unsent.set(reply, `${body.get("form_id")} ${++replyCount}`);
+  if (reply) body.set("form_id", unsent.get(reply));
+  try {
+    const answer = await fetch(address, { method: "POST", body });
+    const fresh = await read(answer);
+    if (fresh.getElementById("inbox-list")) return location.assign(answer.url);
+    show(fresh); // It throws for any other page, such as the one for signing in.
+    document.getElementById("inbox-messages").replaceChildren(...fresh.getElementById("inbox-messages").childNodes);
+    if (answer.redirected) unsent.delete(reply);
+  } finally {
+    if (unsent.has(reply)) box.value = box.value ? `${reply}\n${box.value}` : reply;
+  }
+}
+
+form?.addEventListener("submit", (event) => {
+  event.preventDefault();
+  const button = event.submitter;
+  // Another request may have moved under the pointer since it was read.
+  const question = button.closest(".approval")?.querySelector(".question");
+  if (question && !confirm(`${button.textContent}: ${question.textContent}`)) return;
+  const body = new FormData(form, button);
+  const reply = button.id === "inbox-send" && box.value;
+  if (reply === "") return;
+  if (reply) box.value = "";
+  inOrder(() => post(button.getAttribute("formaction") ?? form.action, body, reply));
+  if (reply) box.focus();
+});
+
 if (box) {
-  // What was typed outlasts a press of another button, which loads the page anew.
   const key = `chat_state draft ${page.dataset.address}`;
   box.value ||= sessionStorage.getItem(key) ?? "";
-  sessionStorage.removeItem(key);
-  box.form.addEventListener("submit", ({ submitter }) => {
-    if (submitter?.formNoValidate && box.value) sessionStorage.setItem(key, box.value);
-  });
+  addEventListener("pagehide", () => (box.value ? sessionStorage.setItem(key, box.value) : sessionStorage.removeItem(key)));
   box.addEventListener("keydown", (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing || event.keyCode === 229) return;
     event.preventDefault();
-    box.form.querySelector("[type=submit]")?.click();
+    document.getElementById("inbox-send").click();
   });
   box.focus();
 }
 showCount(page.dataset);
 scrollToEnd();
-setTimeout(update, page.dataset.every);
+keepUpdating();

@@ -6,7 +6,7 @@ from chat_state.stores.backend import ID, PAGE, Backend, Delete, Patch, Put, Ran
 from chat_state.stores.chat.fences import write_fenced
 from chat_state.stores.kinds import CHAT, ENTRY
 from chat_state.stores.records import Conversation, Entry, Fence, StoredChat
-from chat_state.stores.schema import Row
+from chat_state.stores.schema import Row, Where
 
 _NOW = {"created_at": 0.0, "updated_at": 0.0}
 _OF_FIRST_ENTRY = ("created_at", "user_id", "user_ref", "tenant")
@@ -33,9 +33,19 @@ class ChatStorage:
     def get(self, id_: str) -> StoredChat | None:
         return next(iter(self._backend.get(CHAT, [id_])), None)
 
-    def in_inbox(self, scope_id: str) -> Iterator[StoredChat]:
+    def in_inbox(self, scope_id: str, *, is_taken: bool | None = None) -> Iterator[StoredChat]:
         """The chats in the staff inbox. The one that has been there longest comes first."""
-        return self._backend.records(CHAT["staff"], scope_id)
+        has_assignee: Where = (("assignee", "not in" if is_taken else "in", [""]),)
+        where = () if is_taken is None else has_assignee
+        return self._backend.records(CHAT["staff"], scope_id, where=where)
+
+    def forget_old_words(self, scope_id: str, before: float) -> None:
+        """Clear the old reasons and titles in the inbox, whose chats outlive their entries."""
+        is_idle: Where = (("updated_at", "<=", before),)
+        for page in self._backend.pages(Range(CHAT["staff"], (scope_id,), ID, PAGE, stop=before)):
+            ids = [row[0] for row in page]
+            self._backend.apply(Patch(CHAT, ids, {"staff_reason": ""}))
+            self._backend.apply(Patch(CHAT, ids, {"title": ""}, where=is_idle))
 
     def ask_for_staff(self, fence: Fence | None, conversation: Conversation, reason: str) -> None:
         write_fenced(self._backend, fence, [entering_inbox(conversation, staff_reason=reason)])
