@@ -8,7 +8,10 @@ HOSTILE = "<script>alert(1)</script>"
 
 
 def page(client, path, **query):
-    response = client.get(path if path.startswith("/") else BASE + path, query or None)
+    return text_of(client.get(path if path.startswith("/") else BASE + path, query or None))
+
+
+def text_of(response):
     assert response.status_code == 200, response
     text = response.content.decode()
     assert HOSTILE not in text

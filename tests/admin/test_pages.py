@@ -16,7 +16,7 @@ from chat_state.stores import MemoryStore
 from chat_state.stores import backend as backends
 from chat_state.testing import advance
 from chat_state.testing.helpers import outlast
-from tests.admin.pages import BASE, HOSTILE, confirm, links, page
+from tests.admin.pages import BASE, HOSTILE, confirm, links, page, text_of
 from tests.stores.test_database import Router
 from tests.support.backends import DATABASES
 from tests.support.events import click, mention
@@ -55,8 +55,8 @@ def bot(empty, make_channel, store):
 def crawl(client, names):
     todo, seen = [f"{BASE}{name}/" for name in names], {}
     while todo:
-        if (url := todo.pop()) not in seen and client.get(url).status_code != 403:
-            seen[url] = page(client, url)
+        if (url := todo.pop()) not in seen and (response := client.get(url)).status_code != 403:
+            seen[url] = text_of(response)
             todo += links(seen[url], BASE)
     return seen
 

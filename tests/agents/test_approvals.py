@@ -24,7 +24,7 @@ def results(request):
 
 
 @pytest.mark.backends(*backends.ALL)
-@pytest.mark.quick_for(("postgres",), ("redis", 30, 1), ("memory", 80, 0))
+@pytest.mark.quick_for(("postgres", 80, 1), ("redis", 30, 1), ("memory", 80, 0))
 @pytest.mark.parametrize("failures", [0, 1])
 @pytest.mark.parametrize("second", [30, 80])
 def test_a_new_request_replaces_the_open_one(shop, model, second, failures):

@@ -38,7 +38,7 @@ def violations(report):
     return {key: report[key] for key in VIOLATIONS}
 
 
-QUICK = [("postgres", "background"), ("mariadb", "inline"), ("redis", "celery")]
+QUICK = [("postgres", "background"), ("sqlite", "inline"), ("redis", "celery")]
 
 
 @pytest.mark.backends(*DURABLE)
@@ -129,7 +129,7 @@ def test_what_a_late_first_attempt_replays_is_no_write(one_message, tape, monkey
 
 
 @pytest.mark.backends("postgres", "mariadb", "redis")
-@pytest.mark.quick_for(["redis"])
+@pytest.mark.volume
 def test_with_no_kill_or_freeze_no_effect_repeats(chaos):
     report = chaos(calm=True).run()
     assert violations(report) == NONE
