@@ -382,7 +382,9 @@ def test_the_inbox_loses_no_key_and_names_what_it_decides(page, demo):
 
     inbox.route("**/reply/**", lose_the_answer_once, times=1)
     box.press("Enter"), expect(sent).to_have_count(4), expect(box).to_have_value("d")
-    box.press("Enter"), box.press("e"), box.press("Enter")
+    inbox.route("**/reply/**", lambda route: route.abort(), times=2)
+    box.press("End"), box.press("Shift+Enter"), box.press("e"), box.press("Enter")
+    expect(box).to_have_value("d\ne"), box.press("Enter")
     expect(sent).to_have_text(["a\nb", "c", "c", "d", "e"])
 
     def accept_the_second(dialog):

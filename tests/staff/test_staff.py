@@ -1,6 +1,7 @@
 """A person takes over, replies, decides and hands back, beside retries, bursts and erasure."""
 
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 from itertools import count
 
@@ -8,7 +9,9 @@ import pytest
 from django.core.management import call_command
 
 from chat_state import Notice, Outlet, Retry, TranscriptsConfig
+from chat_state.contrib.pages.reading import ConversationReader
 from chat_state.exceptions import InvalidValue, LeaseLost
+from chat_state.runtime.engine import workers
 from chat_state.runtime.events.staff import StaffReply
 from chat_state.runtime.upkeep import sweeps
 from chat_state.testing import advance, capture_replies
@@ -306,3 +309,33 @@ def test_a_reason_and_a_title_go_with_the_channels_retention(make_bot):
 
     wait_until(is_blank, timeout=5)
     assert chats.get(id_).staff_since
+
+
+@pytest.mark.backends("memory")
+@pytest.mark.parametrize("sender", ["staff", "customer"])
+def test_a_turn_that_passes_one_whose_wake_is_on_its_way_gets_a_wake(deploy, monkeypatch, sender):
+    bot, sent = deploy(), []
+    monkeypatch.setattr(workers, "start", lambda setup: None)
+    monkeypatch.setattr(bot.setup.delivery, "runs_in_caller", lambda: False)
+    monkeypatch.setattr(bot.setup.delivery, "may_claim", lambda **_: nullcontext(False))
+    monkeypatch.setattr(bot.setup.delivery, "wake", lambda wake, at: sent.append(wake))
+    bot.take_over("c", "dana"), bot.dispatch(Notice(id="1", conversation="c", name="news"))
+    staff_says(bot, "Hello") if sender == "staff" else bot.dispatch(mention("Hello"))
+    for wake in sent:
+        workers.answer_in_task(bot.setup, "c", wake.turn_id)
+    assert said(bot) == ["Hello", "News"]
+
+
+@pytest.mark.backends("memory")
+def test_a_page_follows_the_handlers_answer_while_a_staff_reply_waits(make_bot, gate):
+    class Down(Outlet):
+        def post(self, part):
+            raise OSError
+
+    bot = make_bot(transcripts=TranscriptsConfig(), retry=Retry(delay=600))
+    bot.add_outlet("c", Down), bot.on_notice("slow")(lambda thread, notice: gate.wait())
+    bot.take_over("c", "dana")
+    with gate.holding(bot, Notice(id="1", conversation="c", name="slow")):
+        staff_says(bot, "Hello")
+        view = ConversationReader(bot.setup, bot.scope.conversation("c"), 20).read("any").view
+    assert (view.state(view.current_answer()), view.states) == ("running", {"running", "retrying"})

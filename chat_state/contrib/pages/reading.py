@@ -77,7 +77,9 @@ class ConversationReader:
         }
         failed = self._failed([*(item.turn for item in items), *follows], turns)
         follows |= {transitions.report_id(turn): turn.public_id for turn in failed}
-        progress = {turn.public_id: _progress(turn) for turn in (*failed, *turns)}
+        # A page follows the first that is under way, which must not be a turn of staff's.
+        answers_first = sorted(turns, key=lambda turn: not events.kind_of(turn).has_users_handler)
+        progress = {turn.public_id: _progress(turn) for turn in (*failed, *answers_first)}
         for turn, message in queued:
             own = progress[turn.public_id]
             progress[turn.public_id] = own._replace(replaces=own.replaces + message.replaces)

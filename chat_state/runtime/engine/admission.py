@@ -276,7 +276,8 @@ class Admission:
             writes = transitions.enqueue(snapshot, self._rules, arrival, self._lease)
         elif not (ended or self._is_committed) and snapshot.head.waiting >= self._rules.max_pending:
             return self._refuse(snapshot, None)
-        due = None if ended else self._mode.next_turn(snapshot)
+        is_first = may_start and not self._mode.overlaps
+        due = None if ended or is_first else self._mode.next_turn(snapshot)
         is_news = may_start or after.front != snapshot.front
         verdict = Verdict(
             Outcome.QUEUED,

@@ -138,7 +138,10 @@ MODES = {mode.name: mode() for mode in (Parallel, Serial, Interrupt, Drop)}
 
 
 def _goes_before(timer: Turn, front: Turn) -> bool:
-    """Whether the timer passes the front turn. Behind one of staff's, another may have begun."""
+    """Whether the timer passes the front turn.
+
+    It never passes a turn of staff's, since a handler's turn behind that may have begun.
+    """
     is_new = not front.attempt and kind_of(front).has_users_handler
     return is_new and (timer.ready_at or 0) <= front.queued_at
 

@@ -8,6 +8,7 @@ const title = document.title;
 const shown = new Map([...document.querySelectorAll("[data-live]")].map((part) => [part, part.innerHTML]));
 const NEAR_THE_END = 60;
 const LONGEST_UPDATE = 10_000;
+const LONGEST_POST = 60_000;
 
 const isAtEnd = () => history && history.scrollHeight - history.scrollTop - history.clientHeight < NEAR_THE_END;
 const scrollToEnd = () => history?.scrollTo(0, history.scrollHeight);
@@ -54,41 +55,70 @@ const keepUpdating = () => setTimeout(() => inOrder(update).then(keepUpdating), 
 /** The id of each reply that is not known to be sent. Under it, a second try posts nothing twice. */
 const unsent = new Map();
 let replyCount = 0;
+/** The replies that have left the box, and have had no answer yet. */
+const underWay = [];
 
-/** Posts the form. A reply that may not have been sent goes back into the box. */
-async function post(address, body, reply) {
-  if (reply && !unsent.has(reply)) unsent.set(reply, `${body.get("form_id")} ${++replyCount}`);
-  if (reply) body.set("form_id", unsent.get(reply));
-  try {
-    const answer = await fetch(address, { method: "POST", body });
-    const fresh = await read(answer);
-    if (fresh.getElementById("inbox-list")) return location.assign(answer.url);
-    show(fresh); // It throws for any other page, such as the one for signing in.
-    document.getElementById("inbox-messages").replaceChildren(...fresh.getElementById("inbox-messages").childNodes);
-    if (answer.redirected) unsent.delete(reply);
-  } finally {
-    if (unsent.has(reply)) box.value = box.value ? `${reply}\n${box.value}` : reply;
+/** The unsent replies that the box begins with, each on its own, and then the rest of its text. */
+function textsInBox() {
+  const texts = [];
+  let rest = box.value;
+  for (const reply of unsent.keys()) {
+    if (!`${rest}\n`.startsWith(`${reply}\n`)) continue;
+    texts.push(reply);
+    rest = rest.slice(reply.length + 1);
   }
+  return [...texts, rest];
+}
+
+const joined = (texts) => texts.filter(Boolean).join("\n");
+
+/** Posts the form, and says whether what it asked for has been done. */
+async function post(address, body) {
+  const answer = await fetch(address, { method: "POST", body, signal: AbortSignal.timeout(LONGEST_POST) });
+  const fresh = await read(answer);
+  if (fresh.getElementById("inbox-list")) return location.assign(answer.url);
+  show(fresh); // It throws for any other page, such as the one for signing in.
+  document.getElementById("inbox-messages").replaceChildren(...fresh.getElementById("inbox-messages").childNodes);
+  return answer.redirected;
+}
+
+/** Posts a reply. One that may not have been sent goes back into the box. */
+async function send(reply) {
+  const body = new FormData(form);
+  if (!unsent.has(reply)) unsent.set(reply, `${body.get("form_id")} ${++replyCount}`);
+  body.set("form_id", unsent.get(reply));
+  body.set("text", reply);
+  try {
+    if (await post(form.action, body)) unsent.delete(reply);
+  } finally {
+    underWay.shift();
+    if (unsent.has(reply)) box.value = joined(textsInBox().toSpliced(-1, 0, reply));
+  }
+}
+
+function sendAll() {
+  const replies = textsInBox().filter(Boolean);
+  box.value = "";
+  box.focus();
+  underWay.push(...replies);
+  for (const reply of replies) inOrder(() => send(reply));
 }
 
 form?.addEventListener("submit", (event) => {
   event.preventDefault();
   const button = event.submitter;
+  if (button.id === "inbox-send") return sendAll();
   // Another request may have moved under the pointer since it was read.
   const question = button.closest(".approval")?.querySelector(".question");
   if (question && !confirm(`${button.textContent}: ${question.textContent}`)) return;
   const body = new FormData(form, button);
-  const reply = button.id === "inbox-send" && box.value;
-  if (reply === "") return;
-  if (reply) box.value = "";
-  inOrder(() => post(button.getAttribute("formaction") ?? form.action, body, reply));
-  if (reply) box.focus();
+  inOrder(() => post(button.formAction, body));
 });
 
 if (box) {
   const key = `chat_state draft ${page.dataset.address}`;
   box.value ||= sessionStorage.getItem(key) ?? "";
-  addEventListener("pagehide", () => (box.value ? sessionStorage.setItem(key, box.value) : sessionStorage.removeItem(key)));
+  addEventListener("pagehide", () => sessionStorage.setItem(key, joined([...underWay, box.value])));
   box.addEventListener("keydown", (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing || event.keyCode === 229) return;
     event.preventDefault();
