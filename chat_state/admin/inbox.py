@@ -272,8 +272,8 @@ def _explained(error: Exception, channel: Channel[Any]) -> str:
     """What staff are told of an error. A handler's own may quote anything, and is only named."""
     if isinstance(error, ChatStateError):
         return str(error)
-    logger.error("A turn from the inbox of channel %r has failed.", channel.name, exc_info=error)
-    return gettext("Its turn has failed, with %s.") % type(error).__name__
+    logger.error("Work from the inbox of channel %r has failed.", channel.name, exc_info=error)
+    return gettext("That has failed, with %s.") % type(error).__name__
 
 
 def _not_yet_in_transcript(

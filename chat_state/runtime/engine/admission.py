@@ -276,6 +276,7 @@ class Admission:
             writes = transitions.enqueue(snapshot, self._rules, arrival, self._lease)
         elif not (ended or self._is_committed) and snapshot.head.waiting >= self._rules.max_pending:
             return self._refuse(snapshot, None)
+        # A turn of staff's passes one that was due, whose wake will then find that it is not next.
         is_first = may_start and not self._mode.overlaps
         due = None if ended or is_first else self._mode.next_turn(snapshot)
         is_news = may_start or after.front != snapshot.front
