@@ -121,6 +121,7 @@ def test_a_refund_is_paid_once_whatever_becomes_of_the_server(page, demo):
     shoot(page, "chat-phone")
 
 
+@pytest.mark.volume
 def test_a_card_a_source_and_a_file_that_is_asked_about_later(page, demo):
     page.set_viewport_size({"width": 1280, "height": 800})
     page.goto(demo.start())

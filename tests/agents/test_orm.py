@@ -77,6 +77,7 @@ def test_an_output_function_that_returns_a_row_makes_one(shop, model, backend):
 
 @pytest.mark.django_db(databases="__all__")
 @pytest.mark.parametrize("is_async", [False, True])
+@pytest.mark.quick_for(["pydantic_ai", False], ["openai_agents", True], ["langgraph", False])
 def test_in_a_test_case_tools_share_its_transaction(shop, model, is_async):
     Group.objects.create(name="fixture")
 
