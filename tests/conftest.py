@@ -70,7 +70,8 @@ def is_chosen(item):
     if item.config.getoption("volume"):
         return is_volume(item)
     is_named = item.config.args_source == pytest.Config.ArgsSource.ARGS
-    has_room = is_named or item.config.getoption("system") or item.path.parent.name not in SYSTEM
+    is_system = item.path.parent.name in SYSTEM or item.get_closest_marker("system")
+    has_room = is_named or item.config.getoption("system") or not is_system
     return has_room and not is_volume(item)
 
 
@@ -86,6 +87,7 @@ def pytest_collection_modifyitems(config, items):
 def pytest_configure(config):
     gc.disable()  # Until the tests are collected. Imports leave little garbage.
     config.addinivalue_line("markers", "backends(*names): the stores to run on, instead of all")
+    config.addinivalue_line("markers", "system: a slow test, which runs only with --system")
     config.addinivalue_line("markers", "volume: a run at full size, for `make chaos`")
     config.addinivalue_line("markers", "quick_for(*cases): all other cases are of volume")
     config.add_cleanup(cleanup.close)

@@ -172,6 +172,7 @@ def test_feedback_is_listed_filtered_and_paged(bot, staff):
 
 
 @pytest.mark.parametrize("keys", ["missing", "wrong", "mixed"])
+@pytest.mark.system
 def test_what_no_key_opens_is_marked_and_the_rest_is_shown(bot, staff, use_keys, new_key, keys):
     client, ann = staff(), User()
     use_keys(new_key()), ann.send("old secret", id="1")

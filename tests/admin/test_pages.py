@@ -236,6 +236,7 @@ def test_history_and_lists_have_pages(staff, make_channel):
 
 
 @pytest.mark.backends("postgres", "redis")
+@pytest.mark.system
 def test_each_page_reads_as_much_at_ten_times_the_data(staff, make_channel, store, monkeypatch):
     client, channel = staff(), make_channel(transcripts=TranscriptsConfig(), concurrency="serial")
     monkeypatch.setattr(failures, "DEPTH", 8), monkeypatch.setattr(lists, "DEPTH", 8)

@@ -177,6 +177,7 @@ class Story:
 @pytest.mark.parametrize("streams", [False, True], ids=["run", "stream"])
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.quick_for(*([name, n % 2 == 0] for n, name in enumerate([*CASES][::4])))
+@pytest.mark.system
 def test_run_does_what_the_plain_framework_does(
     name, streams, make_bot, model, mcp_url, monkeypatch
 ):

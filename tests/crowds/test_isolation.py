@@ -31,6 +31,7 @@ SET_UPS = {
 @pytest.mark.quick_for([1, "pool"], [1, "tenants with few SETs"])
 @pytest.mark.parametrize(("seed", "turns"), [(1, 45), (2, 200), (3, 200)])
 @pytest.mark.parametrize("set_up", SET_UPS)
+@pytest.mark.system
 def test_many_turns_of_many_tenants(backend, store, set_up, seed, turns):
     pytest.importorskip("django_tenants")
     database, settings = SET_UPS[set_up]

@@ -256,6 +256,7 @@ def interrupt_at_each_point(scene):
 @pytest.mark.parametrize("fault", ["raises", "is killed"])
 @pytest.mark.quick_for(["raises"], ["postgres"], ["redis"])
 @seeds(1, 5)
+@pytest.mark.system
 def test_a_rerun_ends_as_a_clean_run(make_scene, backend, children, seed, fault):
     rerun_at_each_point(make_scene(seed), backend, children, fault)
 

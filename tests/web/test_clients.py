@@ -91,6 +91,7 @@ def transcript(make_channel):
 
 @pytest.mark.backends("postgres", "redis")
 @pytest.mark.quick_for(["postgres"])
+@pytest.mark.system
 def test_a_whole_conversation_in_each_client(start, node, model, tape, transcript):
     one, other = start["gunicorn"](), start["uvicorn"]()
     for number, kind in enumerate(KINDS, 1):

@@ -284,6 +284,7 @@ def test_quotes_that_end_in_a_plain_line_cost_in_proportion():
 
 
 @pytest.mark.backends("memory")
+@pytest.mark.system
 def test_a_history_costs_in_proportion_to_its_length(make_site, ann):
     bot = make_site(transcripts=TranscriptsConfig(max_per_user=None))
     for number in range(5000):
