@@ -378,15 +378,21 @@ def test_the_inbox_loses_no_key_and_names_what_it_decides(page, demo):
         box.press(key)
     expect(sent).to_have_text(["a\nb", "c", "c"]), expect(box).to_have_value("d")
 
-    def lose_the_answer_once(route):
-        route.fetch(), route.abort()
-
-    inbox.route("**/reply/**", lose_the_answer_once, times=1)
+    inbox.route("**/reply/**", lose_the_answer, times=1)
     box.press("Enter"), expect(sent).to_have_count(4), expect(box).to_have_value("d")
     inbox.route("**/reply/**", lambda route: route.abort(), times=2)
     box.press("End"), box.press("Shift+Enter"), box.press("e"), box.press("Enter")
     expect(box).to_have_value("d\ne"), box.press("Enter")
     expect(sent).to_have_text(["a\nb", "c", "c", "d", "e"])
+
+    # The page is reloaded while the first of three replies is posted, and has had no answer.
+    posted = []
+    inbox.route("**/reply/**", lambda route: posted.append(route.fetch()), times=1)
+    for key in ("f", "Enter", "f", "Enter", "g", "Enter", "h"):
+        box.press(key)
+    wait_until(lambda: box.input_value() and posted), inbox.reload()
+    expect(box).to_have_value("f\nf\ng\nh"), box.press("Enter")
+    expect(sent).to_have_text(["a\nb", *"ccdeffgh"])
 
     def accept_the_second(dialog):
         asked.append(dialog.message)

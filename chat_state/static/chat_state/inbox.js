@@ -52,25 +52,35 @@ async function update() {
 
 const keepUpdating = () => setTimeout(() => inOrder(update).then(keepUpdating), page.dataset.every);
 
-/** The id of each reply that is not known to be sent. Under it, a second try posts nothing twice. */
-const unsent = new Map();
+// A reply is a text and an id. Under the same id, a second try posts nothing twice.
 let replyCount = 0;
 /** The replies that have left the box, and have had no answer yet. */
 const underWay = [];
+/** The replies that have gone back into the box, since they may not have been sent. */
+let returned = [];
 
-/** The unsent replies that the box begins with, each on its own, and then the rest of its text. */
-function textsInBox() {
-  const texts = [];
+/** The returned replies that the box still begins with, and the rest of its text. */
+function readBox() {
+  const replies = [];
   let rest = box.value;
-  for (const reply of unsent.keys()) {
-    if (!`${rest}\n`.startsWith(`${reply}\n`)) continue;
-    texts.push(reply);
-    rest = rest.slice(reply.length + 1);
+  for (const reply of returned) {
+    if (!`${rest}\n`.startsWith(`${reply.text}\n`)) continue;
+    replies.push(reply);
+    rest = rest.slice(reply.text.length + 1);
   }
-  return [...texts, rest];
+  return { replies, rest };
 }
 
-const joined = (texts) => texts.filter(Boolean).join("\n");
+function fillBox({ replies, rest }) {
+  returned = replies;
+  box.value = [...replies.map((reply) => reply.text), rest].filter(Boolean).join("\n");
+}
+
+/** What the box is to hold once these replies have gone back into it. */
+function boxWith(...more) {
+  const { replies, rest } = readBox();
+  return { replies: [...replies, ...more], rest };
+}
 
 /** Posts the form, and says whether what it asked for has been done. */
 async function post(address, body) {
@@ -85,20 +95,21 @@ async function post(address, body) {
 /** Posts a reply. One that may not have been sent goes back into the box. */
 async function send(reply) {
   const body = new FormData(form);
-  if (!unsent.has(reply)) unsent.set(reply, `${body.get("form_id")} ${++replyCount}`);
-  body.set("form_id", unsent.get(reply));
-  body.set("text", reply);
+  body.set("form_id", reply.id);
+  body.set("text", reply.text);
+  let isSent = false;
   try {
-    if (await post(form.action, body)) unsent.delete(reply);
+    isSent = await post(form.action, body);
   } finally {
     underWay.shift();
-    if (unsent.has(reply)) box.value = joined(textsInBox().toSpliced(-1, 0, reply));
+    if (!isSent) fillBox(boxWith(reply));
   }
 }
 
 function sendAll() {
-  const replies = textsInBox().filter(Boolean);
-  box.value = "";
+  const { replies, rest } = readBox();
+  if (rest) replies.push({ text: rest, id: `${form.elements.form_id.value} ${++replyCount}` });
+  fillBox({ replies: [], rest: "" });
   box.focus();
   underWay.push(...replies);
   for (const reply of replies) inOrder(() => send(reply));
@@ -117,8 +128,9 @@ form?.addEventListener("submit", (event) => {
 
 if (box) {
   const key = `chat_state draft ${page.dataset.address}`;
-  box.value ||= sessionStorage.getItem(key) ?? "";
-  addEventListener("pagehide", () => sessionStorage.setItem(key, joined([...underWay, box.value])));
+  const saved = JSON.parse(sessionStorage.getItem(key));
+  if (saved) fillBox(saved);
+  addEventListener("pagehide", () => sessionStorage.setItem(key, JSON.stringify(boxWith(...underWay))));
   box.addEventListener("keydown", (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing || event.keyCode === 229) return;
     event.preventDefault();
