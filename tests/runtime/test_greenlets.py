@@ -14,7 +14,7 @@ from chat_state.exceptions import StoreUnavailable
 from chat_state.internals import running_loop
 from chat_state.process.batching import Batcher
 from chat_state.process.waiting import run_on_loop
-from chat_state.testing.helpers import outlast
+from chat_state.testing.helpers import outlast, wait_until
 from tests.support.events import mention
 
 pytestmark = pytest.mark.backends("postgres", "redis", "sqlite")
@@ -50,6 +50,33 @@ def test_a_handler_that_blocks_the_loop_costs_a_claim_nothing(make_channel, stor
     outcomes = asyncio.run(main())
     thread_pool.submit(connections.close_all).result()
     assert (outcomes, bot.thread("b").state()) == (("handled", "handled"), 1)
+
+
+def test_a_claim_that_is_slow_to_commit_is_still_renewed(make_channel, store):
+    """The loop is blocked from just before the commit until long after it."""
+    bot, turns, thread_pool = make_channel(lock_ttl=0.6), store.storage.turns, ThreadPoolExecutor(1)
+    commit, renew_all, rounds, resumed = turns.commit, turns.renew_all, [], []
+
+    def renew_and_count(leases):
+        rounds.append(left := renew_all(leases))
+        return left
+
+    def slow_commit(*arguments):
+        turns.commit = commit
+        thread_pool.submit(wait_until, lambda: rounds).result()
+        is_made = thread_pool.submit(commit, *arguments).result()
+        thread_pool.submit(outlast, store, 1).result()
+        resumed.append(thread_pool.submit(bot.resume).result())
+        return is_made
+
+    @bot.on_message
+    async def answer(thread, message):
+        await thread.aset_state(thread.attempt)
+
+    turns.commit, turns.renew_all = slow_commit, renew_and_count
+    outcome = asyncio.run(bot.adispatch(mention()))
+    thread_pool.submit(connections.close_all).result()
+    assert (rounds[0], resumed, outcome, bot.thread("c").state()) == ({}, [0], "handled", 1)
 
 
 def test_a_loop_that_starts_tasks_eagerly(make_channel):

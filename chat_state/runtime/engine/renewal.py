@@ -20,15 +20,15 @@ _AT_ONCE = 10_000
 
 
 class _Claimed:
-    """A lease whose claim has been sent, and whose ``Lease`` does not exist yet."""
+    """A lease whose claim has been sent, and whose ``Lease`` does not exist yet.
+
+    The store may not have it yet either, so it is never taken for lost.
+    """
 
     saw_outage = False
 
     def __init__(self, fence: Fence, length: float) -> None:
         self.fence, self.length = fence, length
-
-    def stop(self) -> None:
-        pass
 
 
 Held = Lease | _Claimed
@@ -121,7 +121,7 @@ class Renewals:
 
     def _drop_lost(self, leases: list[Held], left: dict[Fence, float]) -> None:
         for lease in leases:
-            if lease.fence not in left:
+            if isinstance(lease, Lease) and lease.fence not in left:
                 self.remove(lease)
                 lease.stop()
 
