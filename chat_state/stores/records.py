@@ -18,6 +18,10 @@ Status = Literal["waiting", "held", "running", "failed", "pending", "merged", "b
 AWAITS_SUBSCRIPTION: Final = "held"
 """The status of a follow-up that runs only if the turns before it leave a subscription."""
 
+STAFF_AHEAD_BY = 2**40
+"""The turns of staff call no handler, so they need not wait for one that is slow or is retrying.
+Their positions are this much lower, which keeps their own order."""
+
 EMPTY: Mapping[str, Any] = MappingProxyType({})
 
 # Sixteen commits. After more, a claim whose reply was lost waits for its lease to end.
@@ -94,7 +98,7 @@ class Head(NamedTuple):
 
     version: str = ""
     last: int = 0
-    """A number that no position has passed. It grows with each turn that is put into the queue."""
+    """No turn's ``number`` is higher. It grows with each turn that is put into the queue."""
     unfinished: int = 0
     waiting: int = 0
     expires_at: float = 0.0
@@ -131,7 +135,7 @@ class Turn(NamedTuple):
     id: str
     status: Status
     position: int | None = None
-    """The turn's number in the conversation's queue. None if it is outside the queue."""
+    """The turn's place in the conversation's queue. None if it is outside the queue."""
     ready_at: float | None = None
     """While it waits: the earliest time at which it may start."""
     lease_until: float | None = None
@@ -207,6 +211,12 @@ class Turn(NamedTuple):
     def due_at(self) -> float | None:
         """From when a worker may claim it, as far as time goes."""
         return self.ready_at if self.lease_until is None else self.lease_until
+
+    @property
+    def number(self) -> int:
+        """Its position, as if no turn of staff's went ahead."""
+        position = self.position or 0
+        return position + STAFF_AHEAD_BY if position < -STAFF_AHEAD_BY // 2 else position
 
     @property
     def arrival(self) -> float:

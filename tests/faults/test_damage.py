@@ -2,13 +2,14 @@
 
 import io
 from contextlib import suppress
+from unittest.mock import patch
 
 import pytest
 from django.core.management import CommandError, call_command
 from django.db import connections, transaction
 
 from chat_state import Notice, TranscriptsConfig, models
-from chat_state.runtime.engine import relay
+from chat_state.runtime.engine import recovery, relay
 from chat_state.runtime.engine.admission import Admission
 from chat_state.runtime.upkeep.sweeps import sweep
 from chat_state.stores.backend import Put
@@ -130,6 +131,18 @@ def test_a_head(make_bot, vandal):
         record(bot, text)
     vandal.head(bot.scope.conversation("c"))
     assert (bot.dispatch(mention("c")), bot.thread("c").state()) == ("handled", [*"abc"])
+
+
+def test_the_head_of_a_chat_that_staff_have(make_bot, vandal):
+    bot = make_bot()
+    bot.take_over("c", "dana")
+    for text in "abc":
+        record(bot, text)
+    vandal.head(bot.scope.conversation("c"))
+    with patch.object(recovery, "proceed_all"):  # As when another process is to run them.
+        bot.take_over("c", "dana")
+    bot.dispatch(mention("d"))
+    assert texts(bot.thread("c").transcript.last(9, everyone=True)) == [*"abcd"]
 
 
 @pytest.mark.backends("redis")

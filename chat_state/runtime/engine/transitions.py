@@ -21,7 +21,7 @@ from chat_state.runtime.policy.rules import Rules
 from chat_state.runtime.retry import Pause, service_of
 from chat_state.stores.changes import change
 from chat_state.stores.ids import digest, new_owner
-from chat_state.stores.records import AWAITS_SUBSCRIPTION, Change, Snapshot, Turn
+from chat_state.stores.records import AWAITS_SUBSCRIPTION, STAFF_AHEAD_BY, Change, Snapshot, Turn
 from chat_state.stores.tokens import redact
 
 # A turn with this much blame is failed. A turn that kills workers is no suspect for its first two
@@ -30,9 +30,6 @@ FULL_BLAME = 3
 _MAX_ERROR_LENGTH = 20_000
 # A parked turn falls due after this many seconds, in case nothing wakes it.
 _LONGEST_PARKED = 3600
-# The turns of staff call no handler, so they need not wait for one that is slow or is retrying.
-# Their positions are this much lower, which keeps their own order.
-_STAFF_AHEAD_BY = 2**40
 
 _NOT_PARKED: dict[str, Any] = {"wait_queue": "", "parked_from": None}
 
@@ -334,7 +331,8 @@ def take_over(snapshot: Snapshot, messages: Sequence[Turn], staff_ref: str) -> C
     These turns lose their leases and their pauses. They, and later messages, become ``noted``
     turns, which write their entries and call no handler.
     """
-    writes = change(snapshot, update=[(turn, _noted(turn)) for turn in messages])
+    update = [(t, _noted(t)._replace(position=t.number - STAFF_AHEAD_BY)) for t in messages]
+    writes = change(snapshot, update=update)
     return writes._replace(head=writes.head._replace(staff_ref=staff_ref))
 
 
@@ -381,8 +379,7 @@ def _waiting(turn: Turn) -> Turn:
 
 
 def _noted(message: Turn) -> Turn:
-    position = (message.position or 0) - _STAFF_AHEAD_BY
-    return _waiting(message)._replace(kind=NotedPayload.kind, position=position, blame=0, deaths=0)
+    return _waiting(message)._replace(kind=NotedPayload.kind, blame=0, deaths=0)
 
 
 def _merged(turn: Turn) -> Turn:
@@ -400,7 +397,7 @@ def _queued(snapshot: Snapshot, turn: Turn, offset: int = 1) -> Turn:
     if snapshot.head.staff_ref and turn.kind == MessagePayload.kind:
         turn = _noted(turn)
     now, is_follow_up = snapshot.now(), turn.status == AWAITS_SUBSCRIPTION
-    ahead_by = 0 if kind_of(turn).has_users_handler else _STAFF_AHEAD_BY
+    ahead_by = 0 if kind_of(turn).has_users_handler else STAFF_AHEAD_BY
     return turn._replace(
         status=AWAITS_SUBSCRIPTION if is_follow_up else "waiting",
         position=snapshot.head.last + offset - ahead_by,
