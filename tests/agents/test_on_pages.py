@@ -9,10 +9,9 @@ from pydantic import BaseModel
 
 from chat_state import Card, File, Outlet, Retry, Source, TranscriptsConfig
 from chat_state.exceptions import PlatformUnavailable
-from chat_state.runtime.events.staff import StaffReply
 from chat_state.testing import advance, capture_replies
 from tests.agents.shop import IMAGE, PIXELS, not_a_graph
-from tests.support.events import mention
+from tests.support.events import mention, staff_reply
 from tests.support.models import calls, lines, says
 from tests.web.pages import User, events, said, urlconf
 
@@ -299,8 +298,7 @@ def test_staff_approve_a_call_and_the_agent_is_told_what_they_wrote(deploy, shop
 def test_a_takeover_lets_an_approved_call_end(deploy, shop, ann, model):
     async def refund(order: int, note: str):
         await asyncio.to_thread(bot.take_over, ann.key, "dana")
-        data = {"content": "Mine", "author": "Dana"}
-        await bot.adispatch(StaffReply(id="1", conversation=ann.key, name="staff", data=data))
+        await bot.adispatch(staff_reply("Mine", ann.key))
         shop.ran.append(order)
         return "paid"
 

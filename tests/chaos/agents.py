@@ -18,8 +18,8 @@ from chat_state.contrib.pages.outlet import PageOutlet
 from chat_state.contrib.pydantic_ai import run
 from chat_state.exceptions import OverBudget, RetryLater
 from chat_state.runtime import registry
-from chat_state.runtime.events.staff import StaffReply
 from chat_state.stores.ids import digest
+from tests.support.events import staff_reply
 
 BUDGET, TOKENS = 10**9, RequestUsage(input_tokens=10, output_tokens=5)
 STORIES = [
@@ -55,9 +55,8 @@ class Step(NamedTuple):
         elif what == "hand back":
             channel.hand_back(key)
         elif what == "reply":
-            data = {"content": f"reply {id_}", "author": "Staff"}
-            who = {"conversation": key, "user_id": f"web:{key}"}
-            channel.dispatch(StaffReply(id=id_, name="staff", data=data, dedup_ttl=36_000, **who))
+            reply = staff_reply(f"reply {id_}", key, user_id=f"web:{key}", dedup_ttl=36_000)
+            channel.dispatch(reply)
         elif what == "spend":
             channel.thread(key, user_id=f"web:{key}").record_usage("other", input_tokens=BUDGET)
         else:

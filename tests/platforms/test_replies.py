@@ -7,9 +7,9 @@ import pytest
 from django.core.exceptions import ImproperlyConfigured
 
 from chat_state.exceptions import InvalidValue
-from chat_state.runtime.events.staff import StaffReply
 from chat_state.testing import advance
 from tests.platforms.chats import SECRET, slowly
+from tests.support.events import staff_reply
 from tests.support.platform_rules import Refusal
 
 pytestmark = pytest.mark.backends("postgres")
@@ -200,8 +200,7 @@ def test_staff_have_their_name_shown_and_their_approval_has_no_buttons(chat, api
     assert api.chat() == ["Pay?\n\nOur staff have been asked to decide this."]
     [approval] = chat.bot.approvals()
     chat.bot.decide(approval.id, "yes", by="dana")
-    data = {"content": "Hi <!channel>", "author": "Dana"}
     for _ in range(2):
-        chat.bot.dispatch(StaffReply(id="1", conversation=handler.key, name="staff", data=data))
+        chat.bot.dispatch(staff_reply("Hi <!channel>", handler.key))
     assert approval.question == "Pay?" and not api.pings
     assert api.chat() == ["Pay?\n\nDecided: yes", "Dana: Hi <!channel>"]

@@ -12,12 +12,11 @@ from chat_state import Notice, Outlet, Retry, TranscriptsConfig
 from chat_state.contrib.pages.reading import ConversationReader
 from chat_state.exceptions import InvalidValue, LeaseLost
 from chat_state.runtime.engine import workers
-from chat_state.runtime.events.staff import StaffReply
 from chat_state.runtime.upkeep import sweeps
 from chat_state.testing import advance, capture_replies
 from chat_state.testing.helpers import wait_until
 from tests.support.backends import ALL, DURABLE
-from tests.support.events import burst, click, follow_up, mention, texts
+from tests.support.events import burst, click, follow_up, mention, staff_reply, texts
 from tests.support.processes import die
 
 pytestmark = pytest.mark.backends(*ALL)
@@ -54,8 +53,7 @@ def deploy(make_bot, request):
 
 
 def staff_says(bot, text, key="c"):
-    data = {"content": text, "author": "Dana"}
-    bot.dispatch(StaffReply(id=text, conversation=key, name="staff", data=data))
+    bot.dispatch(staff_reply(text, key))
 
 
 def said(bot):

@@ -1,6 +1,7 @@
 from uuid import uuid4
 
 from chat_state import Click, Message
+from chat_state.runtime.events.staff import StaffReply
 
 
 def mention(text="hi", **fields):
@@ -15,6 +16,12 @@ def follow_up(text, **fields):
 
 def click(token, **fields):
     return Click(token=token, **{"id": uuid4().hex, "conversation": "c", "actor": "U1"} | fields)
+
+
+def staff_reply(text, conversation="c", **fields):
+    """A reply from the Inbox. Its id is its text."""
+    data = {"content": text, "author": "Dana"}
+    return StaffReply(id=text, conversation=conversation, name="staff", data=data, **fields)
 
 
 def texts(entries):

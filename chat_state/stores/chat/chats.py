@@ -44,8 +44,9 @@ class ChatStorage:
         is_idle: Where = (("updated_at", "<=", before),)
         for page in self._backend.pages(Range(CHAT["staff"], (scope_id,), ID, PAGE, stop=before)):
             ids = [row[0] for row in page]
-            self._backend.apply(Patch(CHAT, ids, {"staff_reason": ""}))
-            self._backend.apply(Patch(CHAT, ids, {"title": ""}, where=is_idle))
+            for name, where in (("staff_reason", ()), ("title", is_idle)):
+                has_words: Where = (*where, (name, "not in", [""]))
+                self._backend.apply(Patch(CHAT, ids, {name: ""}, where=has_words))
 
     def ask_for_staff(self, fence: Fence | None, conversation: Conversation, reason: str) -> None:
         write_fenced(self._backend, fence, [entering_inbox(conversation, staff_reason=reason)])
