@@ -1,7 +1,7 @@
 """The queue of wakes for a process's background workers, shared fairly among tenants."""
 
 import threading
-from collections import Counter, deque
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import NamedTuple
@@ -32,7 +32,7 @@ class Wakes(ResetOnFork):
 
     def _reset(self) -> None:
         self._changed = threading.Condition()
-        self._ranks: dict[tuple[int, int], dict[str, deque[Wake]]] = {}
+        self._ranks: dict[tuple[int, int], dict[str, list[Wake]]] = {}
         """Each tenant's queues, by how many workers it has, and then the overdue first."""
         self._queued, self._conversations = set[Wake](), Counter[str]()
         self._running = Counter[str]()
@@ -58,7 +58,7 @@ class Wakes(ResetOnFork):
                 return False
             self._queued.add(wake)
             self._conversations[wake.conversation.id] += 1
-            self._ranks.setdefault(rank, {}).setdefault(tenant, deque()).append(wake)
+            self._ranks.setdefault(rank, {}).setdefault(tenant, []).append(wake)
             self._changed.notify()
         return True
 
@@ -70,7 +70,7 @@ class Wakes(ResetOnFork):
         with self._changed:
             self._changed.wait_for(lambda: self._queued and self._has_free_worker())
             tenant, queue = next(iter(self._ranks[min(self._ranks)].items()))
-            wake = queue.popleft()
+            wake = queue.pop(0)
             self.enter(tenant, in_thread=True)
             self._queued.remove(wake)
             _count_down(self._conversations, wake.conversation.id)
