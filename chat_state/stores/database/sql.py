@@ -4,7 +4,7 @@ A statement is built once for each shape of query, guard or write, from the firs
 shape. It knows where its values are found in any other.
 """
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import reduce
 from operator import attrgetter, getitem
 from typing import Any
@@ -68,6 +68,7 @@ class Statement:
         self._prefix, self._examples = prefix, operations
         self._paths: dict[str, tuple[int, str, Path]] = {}
         self._times: list[str] = []
+        self._takes_row = False
         self._lists: list[tuple[list[str], int, str, Path]] = []
 
     def set_text(self, text: str, named_queries: Sequence[str] = ()) -> None:
@@ -85,7 +86,10 @@ class Statement:
         for names, *where in self._lists:
             listed = _found(operations, *where)  # type: ignore[arg-type]
             params.update(zip(names, [*listed, *[listed[0]] * len(names)], strict=False))
-        return params | {"prefix": self._prefix}
+        if self._takes_row:
+            params.update(operations[0].row)
+        params["prefix"] = self._prefix
+        return params
 
     def example(self, *path: Any) -> Any:
         return _found(self._examples, self.at, path[0], path[1:])
@@ -104,6 +108,11 @@ class Statement:
             return f"{self.json(*path, as_text=True)}::{_POSTGRES_TYPES[type(self.example(*path))]}"
         self._paths[name := f"p{len(self._paths)}"] = self.at, path[0], path[1:]
         return f"%({name})s"
+
+    def row_params(self, names: Iterable[str]) -> dict[str, str]:
+        """The parameters for these fields of a lone write's row. Each has its field's name."""
+        self._takes_row = True
+        return {name: f"%({name})s" for name in names}
 
     def from_now(self, *path: Any) -> str:
         """SQL for a time some seconds from now. It is null if the seconds are None."""

@@ -8,6 +8,7 @@ from django.db import models
 from chat_state.stores.backend import Add, Delete, Guard, Has, Lacks, Patch, Put, Write
 from chat_state.stores.database.queries import by_an_index
 from chat_state.stores.database.sql import Statement, list_shape, model_of, table, where_shape
+from chat_state.stores.kinds import OUTBOX_ITEM
 from chat_state.stores.schema import Index, Kind
 
 ALL_HELD = -1
@@ -51,7 +52,7 @@ class _Writing(Statement):
             source = f"FROM (SELECT {self.json('row')} AS fields OFFSET 0) AS new"
             values = {n: f"(fields ->> {at})::{_postgres_type(kind, n)}" for n, at in names.items()}
         else:
-            values = {name: self.param("row", name) for name in names}
+            values = self.row_params(names)
         values |= {name: self.from_now("times", name) for name in write.times}
         return values, source
 
@@ -237,7 +238,8 @@ def _listed(assigned: dict[str, str]) -> str:
 
 
 def _holding(kind: Kind[Any]) -> str:
-    column = _parent(kind) if kind.parent else "scope" if "scope" in kind.blank else "prefix"
+    """An update that changes nothing. SQLite would still rewrite an index that has its column."""
+    column = _parent(kind) if kind.parent else "scope" if kind is OUTBOX_ITEM else "prefix"
     return f"UPDATE {table(kind)} SET {column} = {column}"
 
 
