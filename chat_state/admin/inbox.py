@@ -123,7 +123,8 @@ class InboxAdmin(PagesAdmin):
         channel, chat = _chat_of(request)
         setup, where = channel.setup, chat.where
         snapshot = setup.turns.load(where)
-        tag = digest(snapshot.head.version, repr(chat), str(snapshot.clock // 30))
+        signed_in = getattr(request.user, "last_login", None)  # A sign-in changes the CSRF token.
+        tag = digest(snapshot.head.version, repr((chat, snapshot.clock // 30, signed_in)))
         if request.GET.get("seen") == tag:
             return HttpResponse(status=204)
         turns = setup.turns.all_in(where) if snapshot.head.version else []

@@ -394,6 +394,25 @@ def test_the_inbox_loses_no_key_and_names_what_it_decides(page, demo):
     expect(box).to_have_value("f\nf\ng\nh"), box.press("Enter")
     expect(sent).to_have_text(["a\nb", *"ccdeffgh"])
 
+    # A reply has been posted when its page is left. Back brings it back, and lines go around it.
+    inbox.route("**/reply/**", lambda route: posted.append(route.fetch()), times=1)
+    box.fill("i"), box.press("Enter"), wait_until(lambda: box.input_value() or posted[1:])
+    inbox.goto(f"{address}admin/"), inbox.go_back()
+    expect(box).to_have_value("i"), box.fill("j\ni \nk"), box.press("Enter")
+    expect(sent).to_have_text(["a\nb", *"ccdeffghijk"])
+
+    # Once a returned reply has been deleted, the same words are a new one.
+    inbox.route("**/reply/**", lose_the_answer, times=1)
+    (
+        box.fill("l"),
+        box.press("Enter"),
+        expect(sent).to_have_count(13),
+        expect(box).to_have_value("l"),
+    )
+    box.fill(" "), box.press("Enter"), expect(box).to_have_value("")
+    box.fill("l"), box.press("Enter")
+    expect(sent).to_have_text(["a\nb", *"ccdeffghijkll"])
+
     def accept_the_second(dialog):
         asked.append(dialog.message)
         dialog.accept() if len(asked) == 2 else dialog.dismiss()
@@ -409,3 +428,6 @@ def test_the_inbox_loses_no_key_and_names_what_it_decides(page, demo):
 
     inbox.context.clear_cookies(), box.fill("kept"), box.press("Enter")
     expect(inbox.locator("#inbox-offline")).to_be_visible(), expect(box).to_have_value("kept")
+    page.goto(address), log_in(page, demo), page.goto(address)
+    expect(inbox.locator("#inbox-offline")).to_be_hidden(), box.press("Enter")
+    expect(sent.last).to_have_text("kept")

@@ -26,6 +26,8 @@ function show(fresh) {
     part.querySelectorAll("details").forEach((each) => (each.open = opened.has(each.textContent)));
   }
   if (box) box.placeholder = fresh.querySelector("#inbox-form textarea").placeholder;
+  // Signing in again changes the token.
+  if (form) form.elements.csrfmiddlewaretoken.value = fresh.getElementById(form.id).elements.csrfmiddlewaretoken.value;
   const { dataset } = fresh.querySelector(".chat-state-inbox");
   page.dataset.tag = dataset.tag;
   showCount(dataset);
@@ -42,11 +44,13 @@ function inOrder(request) {
   return lastRequest;
 }
 
+let isErased = false;
 async function update() {
   const address = new URL(page.dataset.address, location);
   if (history) address.searchParams.set("seen", page.dataset.tag);
   const answer = await fetch(address, { redirect: "error", signal: AbortSignal.timeout(LONGEST_UPDATE) });
-  if (answer.status === 404) location.replace(address); // It has been erased.
+  isErased = answer.status === 404;
+  if (isErased) location.replace(address);
   else if (answer.status !== 204) show(await read(answer));
 }
 
@@ -59,27 +63,27 @@ const underWay = [];
 /** The replies that have gone back into the box, since they may not have been sent. */
 let returned = [];
 
-/** The returned replies that the box still begins with, and the rest of its text. */
+/** The box's text in pieces: each returned reply that it still has, and the lines around those. */
 function readBox() {
-  const replies = [];
-  let rest = box.value;
+  const pieces = [];
+  const lines = box.value.split("\n");
   for (const reply of returned) {
-    if (!`${rest}\n`.startsWith(`${reply.text}\n`)) continue;
-    replies.push(reply);
-    rest = rest.slice(reply.text.length + 1);
+    const { length } = reply.text.split("\n");
+    const at = lines.findIndex((_, from) => lines.slice(from, from + length).join("\n").trim() === reply.text);
+    if (at >= 0) pieces.push({ text: lines.splice(0, at + length).slice(0, at).join("\n") }, reply);
   }
-  return { replies, rest };
+  return [...pieces, { text: lines.join("\n") }].filter((piece) => piece.text.trim());
 }
 
-function fillBox({ replies, rest }) {
-  returned = replies;
-  box.value = [...replies.map((reply) => reply.text), rest].filter(Boolean).join("\n");
+function fillBox(pieces) {
+  returned = pieces.filter((piece) => piece.id);
+  box.value = pieces.map((piece) => piece.text).join("\n");
 }
 
-/** What the box is to hold once these replies have gone back into it. */
-function boxWith(...more) {
-  const { replies, rest } = readBox();
-  return { replies: [...replies, ...more], rest };
+/** The box's pieces, with these replies after those that have returned already. */
+function boxWith(...replies) {
+  const pieces = readBox();
+  return pieces.toSpliced(pieces.findLastIndex((piece) => piece.id) + 1, 0, ...replies);
 }
 
 /** Posts the form, and says whether what it asked for has been done. */
@@ -107,9 +111,9 @@ async function send(reply) {
 }
 
 function sendAll() {
-  const { replies, rest } = readBox();
-  if (rest) replies.push({ text: rest, id: `${form.elements.form_id.value} ${++replyCount}` });
-  fillBox({ replies: [], rest: "" });
+  const newId = () => `${form.elements.form_id.value} ${++replyCount}`;
+  const replies = readBox().map(({ text, id }) => ({ text: text.trim(), id: id ?? newId() }));
+  fillBox([]);
   box.focus();
   underWay.push(...replies);
   for (const reply of replies) inOrder(() => send(reply));
@@ -127,10 +131,10 @@ form?.addEventListener("submit", (event) => {
 });
 
 if (box) {
-  const key = `chat_state draft ${page.dataset.address}`;
-  const saved = JSON.parse(sessionStorage.getItem(key));
-  if (saved) fillBox(saved);
-  addEventListener("pagehide", () => sessionStorage.setItem(key, JSON.stringify(boxWith(...underWay))));
+  const key = `chat_state draft ${form.dataset.user} ${page.dataset.address}`;
+  fillBox(JSON.parse(sessionStorage.getItem(key)) ?? readBox());
+  addEventListener("pagehide", () => sessionStorage.setItem(key, JSON.stringify(isErased ? [] : boxWith(...underWay))));
+  box.addEventListener("input", () => (returned = returned.filter((reply) => box.value.includes(reply.text))));
   box.addEventListener("keydown", (event) => {
     if (event.key !== "Enter" || event.shiftKey || event.isComposing || event.keyCode === 229) return;
     event.preventDefault();
