@@ -53,7 +53,7 @@ def change(
 def recount(snapshot: Snapshot, queue: list[Turn]) -> Change:
     """Mend a head that disagrees with its queue, because a record was lost."""
     head = change(snapshot).head._replace(
-        last=max([snapshot.head.last, *(turn.number for turn in queue)]),
+        last=max([snapshot.head.last, *(turn.own_position for turn in queue)]),
         unfinished=len(queue),
         waiting=_waiting(queue),
         due_at=snapshot.clock if queue or snapshot.soonest else None,

@@ -98,7 +98,7 @@ class Head(NamedTuple):
 
     version: str = ""
     last: int = 0
-    """No turn's ``number`` is higher. It grows with each turn that is put into the queue."""
+    """No turn's ``own_position`` is higher. It grows with each turn that is put into the queue."""
     unfinished: int = 0
     waiting: int = 0
     expires_at: float = 0.0
@@ -213,10 +213,11 @@ class Turn(NamedTuple):
         return self.ready_at if self.lease_until is None else self.lease_until
 
     @property
-    def number(self) -> int:
-        """Its position, as if no turn of staff's went ahead."""
+    def own_position(self) -> int:
+        """Its position, with ``STAFF_AHEAD_BY`` added back if that has been taken off."""
         position = self.position or 0
-        return position + STAFF_AHEAD_BY if position < -STAFF_AHEAD_BY // 2 else position
+        is_ahead = position < -STAFF_AHEAD_BY // 2  # A timer's can be a little below zero.
+        return position + STAFF_AHEAD_BY if is_ahead else position
 
     @property
     def arrival(self) -> float:

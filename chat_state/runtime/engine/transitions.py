@@ -331,7 +331,7 @@ def take_over(snapshot: Snapshot, messages: Sequence[Turn], staff_ref: str) -> C
     These turns lose their leases and their pauses. They, and later messages, become ``noted``
     turns, which write their entries and call no handler.
     """
-    update = [(t, _noted(t)._replace(position=t.number - STAFF_AHEAD_BY)) for t in messages]
+    update = [(t, _noted(t)._replace(position=t.own_position - STAFF_AHEAD_BY)) for t in messages]
     writes = change(snapshot, update=update)
     return writes._replace(head=writes.head._replace(staff_ref=staff_ref))
 

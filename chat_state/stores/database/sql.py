@@ -110,7 +110,7 @@ class Statement:
         return f"%({name})s"
 
     def row_params(self, names: Iterable[str]) -> dict[str, str]:
-        """The parameters for these fields of a lone write's row. Each has its field's name."""
+        """A parameter for each of these fields, in a statement that makes only one write."""
         self._takes_row = True
         return {name: f"%({name})s" for name in names}
 

@@ -238,7 +238,10 @@ def _listed(assigned: dict[str, str]) -> str:
 
 
 def _holding(kind: Kind[Any]) -> str:
-    """An update that changes nothing. SQLite would still rewrite an index that has its column."""
+    """An update that locks rows and changes nothing.
+
+    It sets ``prefix`` where a table has one. That is in no index, which SQLite would rewrite.
+    """
     column = _parent(kind) if kind.parent else "scope" if kind is OUTBOX_ITEM else "prefix"
     return f"UPDATE {table(kind)} SET {column} = {column}"
 
