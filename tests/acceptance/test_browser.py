@@ -403,12 +403,8 @@ def test_the_inbox_loses_no_key_and_names_what_it_decides(page, demo):
 
     # Once a returned reply has been deleted, the same words are a new one.
     inbox.route("**/reply/**", lose_the_answer, times=1)
-    (
-        box.fill("l"),
-        box.press("Enter"),
-        expect(sent).to_have_count(13),
-        expect(box).to_have_value("l"),
-    )
+    box.fill("l"), box.press("Enter")
+    expect(sent).to_have_count(13), expect(box).to_have_value("l")
     box.fill(" "), box.press("Enter"), expect(box).to_have_value("")
     box.fill("l"), box.press("Enter")
     expect(sent).to_have_text(["a\nb", *"ccdeffghijkll"])
