@@ -16,6 +16,13 @@ from tests.support.chromium import chromium, new_context, shoot
 from tests.support.models import calls, says
 from tests.support.servers import Postgres, Redis, free_port
 
+ERASE_ALL_CHATS = """
+from chat_state.runtime.registry import channels
+for channel in channels.values():
+    for key in list(channel.conversations()):
+        channel.erase_conversation(key)
+"""
+
 
 @pytest.fixture
 def page():
@@ -427,3 +434,29 @@ def test_the_inbox_loses_no_key_and_names_what_it_decides(page, demo):
     page.goto(address), log_in(page, demo), page.goto(address)
     expect(inbox.locator("#inbox-offline")).to_be_hidden(), box.press("Enter")
     expect(sent.last).to_have_text("kept")
+
+
+def test_an_inbox_draft_is_its_writers_alone_and_goes_with_its_chat(page, demo):
+    def shell(code):
+        demo.manage("shell", "-c", code)
+
+    page.goto(address := demo.start())
+    say(page, "I want a person")
+    replies(page, "I have asked a colleague")
+    (inbox := page.context.new_page()).goto(address)
+    log_in(inbox, demo)
+    inbox.goto(f"{address}admin/chat_state/inbox/")
+    inbox.get_by_role("link", name="The customer has asked").click()
+    (box := inbox.get_by_label("Your reply")).fill("About your order")
+    inbox.reload(), expect(box).to_have_value("About your order")
+    own_cookies = inbox.context.cookies()
+    shell("User.objects.create_superuser('other', password='secret')")
+    inbox.context.clear_cookies(), inbox.reload()
+    inbox.fill("#id_username", "other"), inbox.fill("#id_password", "secret")
+    inbox.keyboard.press("Enter"), expect(box).to_be_focused(), expect(box).to_have_value("")
+    inbox.context.add_cookies(own_cookies), inbox.reload()
+    expect(box).to_have_value("About your order")
+
+    shell(ERASE_ALL_CHATS)
+    expect(box).to_have_count(0)
+    assert "About your order" not in inbox.evaluate("JSON.stringify(sessionStorage)")

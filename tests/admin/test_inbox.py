@@ -15,6 +15,7 @@ from chat_state.runtime import feedback
 from chat_state.testing import advance
 from tests.admin.pages import BASE, HOSTILE, links, page
 from tests.admin.test_pages import LISTS, crawl
+from tests.platforms.chats import Chat
 from tests.support.events import mention
 from tests.web.pages import User, events, urlconf
 
@@ -85,6 +86,20 @@ def test_a_shift(bot, staff):
     assert "About &lt;" not in press(dana, opened(dana), "hand_back", assignee=assignee)
     logged = LogEntry.objects.order_by("pk").values_list("change_message", flat=True)
     assert [*dict.fromkeys(logged)] == ["Take over", "Reply", "Decide", "Hand back"]
+
+
+@pytest.mark.parametrize("platform", ["slack", "telegram"])
+def test_a_reply_reaches_a_platform_once_and_goes_with_its_reader(bot, staff, api, platform):
+    chat, dana = Chat(platform, False, api, bot), staff(*ALL_RIGHTS)
+    chat.connect()
+    bot.dispatch(mention("help", conversation=chat.key, platform=platform))
+    shown, before = opened(dana), api.chat()
+    for _ in range(2):
+        press(dana, shown, "reply", text="Hi <!channel> *5*")
+    assert (api.chat(), api.pings) == ([*before, "Staff: Hi <!channel> *5*"], [])
+    assert "Hi &lt;!channel&gt; *5*" in opened(dana)
+    bot.erase_user(f"{platform}:U1")
+    assert "!channel" not in opened(dana)
 
 
 def test_a_reply_is_kept_while_the_store_is_away(bot, staff, monkeypatch):
