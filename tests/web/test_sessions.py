@@ -81,6 +81,26 @@ def test_the_widget_renews_a_session_only_when_its_user_acts(deploy, ann, saves)
     assert saves
 
 
+def by_name_in_session(request):
+    return request.session.get("name")
+
+
+@pytest.mark.parametrize("csrf_in_session", [False, True])
+@pytest.mark.parametrize("identify", [by_name_in_session, web.visitor])
+def test_a_late_answer_undoes_no_sign_in(deploy, ann, saves, settings, identify, csrf_in_session):
+    """A read may be answered after a sign-in in another tab has given the browser new cookies."""
+    deploy(identify)
+    settings.CSRF_USE_SESSIONS = csrf_in_session
+    (session := SessionStore()).update({"name": "ann"}), session.save()
+    ann.client.cookies["sessionid"] = session.session_key
+    headers = {"X-Chat-User": ann.client.get("/chat/session").json()["user"]}
+    before = ann.client.get(EVENTS, headers=headers)
+    before.close(), session.cycle_key()
+    after = ann.client.get(EVENTS, headers=headers)
+    assert (before.status_code, after.status_code) == (200, 403)
+    assert ([*before.cookies], [*after.cookies]) == ([], [])
+
+
 def by_session_key(request):
     if not request.session.exists(request.session.session_key):
         request.session.create()

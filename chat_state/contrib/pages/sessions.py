@@ -3,7 +3,7 @@
 from typing import Any
 
 from django.conf import settings
-from django.http import HttpRequest
+from django.http import HttpRequest, HttpResponseBase
 
 
 def is_new(request: HttpRequest) -> bool:
@@ -39,3 +39,19 @@ def save_only_if_changed(request: HttpRequest) -> None:
                 save(must_create=must_create)
 
         session.save = save_if_changed
+
+
+def protect_cookie(request: HttpRequest, response: HttpResponseBase, *, has_actor: bool) -> None:
+    """Keep a refusal, or a read that changes no session, from setting or deleting its cookie.
+
+    The user may have signed in since the browser sent the request, and would be signed out again.
+    """
+    session, set_cookie = getattr(request, "session", None), response.set_cookie
+    if session is None or (has_actor and request.method != "GET"):
+        return
+
+    def set_if_needed(key: str, *arguments: Any, **options: Any) -> None:
+        if key != settings.SESSION_COOKIE_NAME or (has_actor and session.modified):
+            set_cookie(key, *arguments, **options)
+
+    response.set_cookie = set_if_needed  # type: ignore[method-assign]

@@ -23,6 +23,7 @@ from chat_state.contrib.pages.feed import Reader
 from chat_state.contrib.pages.identity import USER_HEADER, is_visitor, user_tag
 from chat_state.contrib.pages.options import Options
 from chat_state.contrib.pages.refusals import Refused, refusal_for
+from chat_state.contrib.pages.sessions import protect_cookie
 from chat_state.contrib.pages.sign_out import is_check
 from chat_state.contrib.platforms import Shape, parse
 from chat_state.exceptions import InvalidValue
@@ -107,8 +108,9 @@ def route(
     @csrf_protect
     @require_http_methods([method])
     def serve(request: HttpRequest, **names: str) -> HttpResponseBase:
-        get_token(request)  # It sets the cookie, for a client that was served no form.
-        tag = ""
+        if "CSRF_COOKIE" not in request.META:
+            get_token(request)  # It sets the cookie, for a client that was served no form.
+        tag, visit = "", None
         with ExitStack() as unless_streaming:
             try:
                 if (actor := options.actor(request)) is None:
@@ -131,6 +133,7 @@ def route(
                 add_never_cache_headers(response)
         if tag:
             response[USER_HEADER] = tag
+        protect_cookie(request, response, has_actor=visit is not None)
         return response
 
     @wraps(handle)
