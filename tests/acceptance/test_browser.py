@@ -171,6 +171,10 @@ def test_a_message_whose_answer_is_lost_is_answered_once(page, demo):
     expect(page.locator(".chat-user, #log li")).to_have_count(0)
     say(page, "As another visitor")
     replies(page, "You said .As another")
+    page.context.add_cookies([{"name": "sessionid", "value": "a" * 32, "url": page.url}])
+    expect(page.locator(".chat-user")).to_have_count(0)
+    say(page, "With a session that the server has lost")
+    replies(page, "You said .With a session")
 
 
 @pytest.mark.volume

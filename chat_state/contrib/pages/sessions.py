@@ -41,17 +41,23 @@ def save_only_if_changed(request: HttpRequest) -> None:
         session.save = save_if_changed
 
 
+def is_changed_under_cookie(request: HttpRequest) -> bool:
+    """Whether the request has brought a session cookie, and has changed or replaced the session."""
+    is_changed = getattr(getattr(request, "session", None), "modified", False)
+    return is_changed and settings.SESSION_COOKIE_NAME in request.COOKIES
+
+
 def protect_cookie(request: HttpRequest, response: HttpResponseBase, *, has_actor: bool) -> None:
-    """Keep a refusal, or a read that changes no session, from setting or deleting its cookie.
+    """Keep a refusal, or a read that changes no session, from replacing or deleting its cookie.
 
     The user may have signed in since the browser sent the request, and would be signed out again.
     """
-    session, set_cookie = getattr(request, "session", None), response.set_cookie
-    if session is None or (has_actor and request.method != "GET"):
+    name, set_cookie = settings.SESSION_COOKIE_NAME, response.set_cookie
+    if name not in request.COOKIES or (has_actor and request.method != "GET"):
         return
 
     def set_if_needed(key: str, *arguments: Any, **options: Any) -> None:
-        if key != settings.SESSION_COOKIE_NAME or (has_actor and session.modified):
+        if key != name or (has_actor and is_changed_under_cookie(request)):
             set_cookie(key, *arguments, **options)
 
     response.set_cookie = set_if_needed  # type: ignore[method-assign]

@@ -17,13 +17,13 @@ from django.utils.translation import gettext as _
 from django.views.decorators.csrf import csrf_protect
 from django.views.decorators.http import require_http_methods
 
+from chat_state.contrib.pages import sessions
 from chat_state.contrib.pages.attachments import MAX_FILE, file_too_large
 from chat_state.contrib.pages.chat import COUNT, MAX_COUNT, WebChat
 from chat_state.contrib.pages.feed import Reader
 from chat_state.contrib.pages.identity import USER_HEADER, is_visitor, user_tag
 from chat_state.contrib.pages.options import Options
 from chat_state.contrib.pages.refusals import Refused, refusal_for
-from chat_state.contrib.pages.sessions import protect_cookie
 from chat_state.contrib.pages.sign_out import is_check
 from chat_state.contrib.platforms import Shape, parse
 from chat_state.exceptions import InvalidValue
@@ -131,9 +131,10 @@ def route(
                 unless_streaming.pop_all()
             else:
                 add_never_cache_headers(response)
-        if tag:
+        # A refusal replaces no cookie, so it names no actor who would need a new one.
+        if tag and (visit or not sessions.is_changed_under_cookie(request)):
             response[USER_HEADER] = tag
-        protect_cookie(request, response, has_actor=visit is not None)
+        sessions.protect_cookie(request, response, has_actor=visit is not None)
         return response
 
     @wraps(handle)

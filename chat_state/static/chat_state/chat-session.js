@@ -31,7 +31,7 @@ export class Session {
   }
 
   async #refresh() {
-    const answer = await this.get(`${this.#prefix}session`);
+    const answer = await this.#request(`${this.#prefix}session`, { signal: this.signal, asUser: "" });
     if (answer.ok) this.#csrf = { [answer.details.csrf_header]: answer.details.csrf_token };
     return answer;
   }
@@ -53,15 +53,17 @@ export class Session {
   }
 
   // It never throws. With no connection, the answer has the status 0.
-  async #request(url, { headers = {}, ...options }, send = fetch) {
+  async #request(url, { headers = {}, asUser = this.user, ...options }, send = fetch) {
     const unanswered = { status: 0, details: {}, isTemporary: true, retryAfter: RETRY_AFTER };
     try {
-      if (this.user) headers[USER_HEADER] = this.user;
+      if (asUser) headers[USER_HEADER] = asUser;
       const response = await send(url, { headers, cache: "no-store", ...options });
       const { ok, status, redirected } = response;
       const isJson = response.headers.get("Content-Type")?.startsWith("application/json");
       const details = isJson ? await response.json() : {};
       options.signal.throwIfAborted();
+      // The session is lost, or a sign-in has just replaced it. In that case the user may be the same.
+      if (details.code === "other_user" && !response.headers.has(USER_HEADER)) return this.refresh().then(() => unanswered);
       // A site's own middleware may answer in place of the routes, with a 401 or its sign-in page.
       const isSignedOut = details.code === "signed_out" || status === 401 || (ok && redirected);
       const user = response.headers.get(USER_HEADER) ?? (isSignedOut ? "" : undefined);
