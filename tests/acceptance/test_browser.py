@@ -344,13 +344,19 @@ def test_the_demo_under_make_stack(page, example, children):
         expect(page.locator("#refunds")).to_have_text("77")
 
 
-def test_a_person_takes_over_in_the_inbox_through_a_crash(page, demo):
+def ask_for_a_person(page, demo):
+    """Start the demo, ask for staff on ``page``, and return a second tab that shows the Inbox."""
     page.goto(address := demo.start())
     say(page, "I want a person")
     replies(page, "I have asked a colleague")
     (inbox := page.context.new_page()).goto(address)
     log_in(inbox, demo)
     inbox.goto(f"{address}admin/chat_state/inbox/")
+    return inbox
+
+
+def test_a_person_takes_over_in_the_inbox_through_a_crash(page, demo):
+    inbox = ask_for_a_person(page, demo)
     expect(inbox).to_have_title(re.compile(r"\(1\)"))
     at_both_widths(inbox, "inbox")
     inbox.get_by_role("link", name="The customer has asked").click()
@@ -444,12 +450,7 @@ def test_an_inbox_draft_is_its_writers_alone_and_goes_with_its_chat(page, demo):
     def shell(code):
         demo.manage("shell", "-c", code)
 
-    page.goto(address := demo.start())
-    say(page, "I want a person")
-    replies(page, "I have asked a colleague")
-    (inbox := page.context.new_page()).goto(address)
-    log_in(inbox, demo)
-    inbox.goto(f"{address}admin/chat_state/inbox/")
+    inbox = ask_for_a_person(page, demo)
     inbox.get_by_role("link", name="The customer has asked").click()
     (box := inbox.get_by_label("Your reply")).fill("About your order")
     inbox.reload(), expect(box).to_have_value("About your order")

@@ -6,12 +6,15 @@ from django.conf import settings
 from django.http import HttpRequest, HttpResponseBase
 
 
+def _is_changed(request: HttpRequest) -> bool:
+    return bool(getattr(getattr(request, "session", None), "modified", False))
+
+
 def is_new(request: HttpRequest) -> bool:
     """Whether this request has made its session, and so has brought no cookie for it."""
-    session = getattr(request, "session", None)
-    if not getattr(session, "modified", False):
+    if not _is_changed(request):
         return False
-    key = getattr(session, "session_key", None)
+    key = getattr(request.session, "session_key", None)
     return key is None or key != request.COOKIES.get(settings.SESSION_COOKIE_NAME)
 
 
@@ -43,8 +46,7 @@ def save_only_if_changed(request: HttpRequest) -> None:
 
 def is_changed_under_cookie(request: HttpRequest) -> bool:
     """Whether the request has brought a session cookie, and has changed or replaced the session."""
-    is_changed = getattr(getattr(request, "session", None), "modified", False)
-    return is_changed and settings.SESSION_COOKIE_NAME in request.COOKIES
+    return _is_changed(request) and settings.SESSION_COOKIE_NAME in request.COOKIES
 
 
 def protect_cookie(request: HttpRequest, response: HttpResponseBase, *, has_actor: bool) -> None:
@@ -57,7 +59,7 @@ def protect_cookie(request: HttpRequest, response: HttpResponseBase, *, has_acto
         return
 
     def set_if_needed(key: str, *arguments: Any, **options: Any) -> None:
-        if key != name or (has_actor and is_changed_under_cookie(request)):
+        if key != name or (has_actor and _is_changed(request)):
             set_cookie(key, *arguments, **options)
 
     response.set_cookie = set_if_needed  # type: ignore[method-assign]
