@@ -12,6 +12,8 @@ from django.utils.translation import gettext
 
 from chat_state.admin import display
 from chat_state.exceptions import StoreUnavailable
+from chat_state.runtime import registry
+from chat_state.runtime.channel import Channel
 
 
 class PagesAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
@@ -74,3 +76,17 @@ class PagesAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
         shared = {**self.admin_site.each_context(request), "opts": self.opts, "media": self.media}
         shared["user_page"] = display.user_page(self.admin_site, request)
         return TemplateResponse(request, f"admin/chat_state/{template}.html", shared | context)
+
+
+class OneChannelAdmin(PagesAdmin):
+    """Pages that show one channel at a time. Each offers the others, also in an outage."""
+
+    def channel(self, request: HttpRequest) -> Channel[Any] | None:
+        """The channel that the URL names, or else the first."""
+        first = next(iter(registry.channels.values()), None)
+        return registry.channels.get(request.GET.get("channel", ""), first)
+
+    def page(self, request: HttpRequest, template: str, **context: Any) -> TemplateResponse:
+        chosen = self.channel(request)
+        choices = {"channel_names": [*registry.channels], "channel": chosen and chosen.name}
+        return super().page(request, template, **choices, **context)

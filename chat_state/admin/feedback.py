@@ -6,8 +6,8 @@ from django.contrib import admin
 from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext
 
-from chat_state.admin import history, sources
-from chat_state.admin.base import PagesAdmin
+from chat_state.admin import history
+from chat_state.admin.base import OneChannelAdmin
 from chat_state.admin.inbox import chat_url
 from chat_state.models import Feedback
 
@@ -16,13 +16,10 @@ _SCORES = {"down": -1, "up": 1}
 
 
 @admin.register(Feedback)
-class FeedbackAdmin(PagesAdmin):
+class FeedbackAdmin(OneChannelAdmin):
     def main_page(self, request: HttpRequest) -> HttpResponse:
-        channel, thumbs, site = (
-            sources.chosen_channel(request),
-            request.GET.get("thumbs", ""),
-            self.admin_site,
-        )
+        channel, site = self.channel(request), self.admin_site
+        thumbs = request.GET.get("thumbs", "")
         found = []
         if channel:
             storage, retention = channel.setup.storage, channel.setup.rules.retention
@@ -42,5 +39,4 @@ class FeedbackAdmin(PagesAdmin):
             entries=entries,
             thumbs=thumbs,
             **history.pager(request, found, _PER_PAGE),
-            **sources.channel_choices(channel),
         )

@@ -219,11 +219,6 @@ class InboxAdmin(PagesAdmin):
         if not (text := request.POST.get("text", "").replace("\r\n", "\n").strip()):
             raise _Refusal(gettext("The reply is empty."))
         check_length(len(text))
-        if chat.assignee != request.user.get_username():
-            if not self.may(request, "take_over_chat"):
-                raise _Refusal(gettext("Only the person who has taken a chat over can reply."))
-            self._take_over(request, channel, chat)
-            _audit(request, chat, gettext("Take over"))
         # A customer is shown no user name, since that is half of a login.
         author = getattr(request.user, "first_name", "").strip() or gettext("Staff")
         asked = inbox_rows.last_entry(channel, chat, ["user"])
@@ -236,6 +231,14 @@ class InboxAdmin(PagesAdmin):
             platform=asked.platform if asked else "web",
             dedup_ttl=86400,
         )
+        turn_id = chat.where.turn_id(reply.platform, reply.id)
+        if channel.setup.turns.load(chat.where, turn_id).event_finished:
+            return  # It was sent, and the chat may have been handed back since.
+        if chat.assignee != request.user.get_username():
+            if not self.may(request, "take_over_chat"):
+                raise _Refusal(gettext("Only the person who has taken a chat over can reply."))
+            self._take_over(request, channel, chat)
+            _audit(request, chat, gettext("Take over"))
         channel.dispatch(reply)
 
     def _decide(self, request: HttpRequest, channel: Channel[Any], chat: StoredChat) -> None:

@@ -148,14 +148,3 @@ def _in_tables(using: str) -> Iterator[Source]:
             table.objects.using(using), "scope", "channel", "prefix"
         ):
             yield Source(database_store(using, prefix), Scope(id_, channel))
-
-
-def chosen_channel(request: HttpRequest) -> Channel[Any] | None:
-    """The channel that the URL names, or else the first, for a page that shows one at a time."""
-    first = next(iter(registry.channels.values()), None)
-    return registry.channels.get(request.GET.get("channel", ""), first)
-
-
-def channel_choices(chosen: Channel[Any] | None) -> dict[str, Any]:
-    """The context of ``channel_choice.html``."""
-    return {"channel_names": [*registry.channels], "channel": chosen and chosen.name}

@@ -10,8 +10,8 @@ from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
-from chat_state.admin import display, sources
-from chat_state.admin.base import PagesAdmin
+from chat_state.admin import display
+from chat_state.admin.base import OneChannelAdmin
 from chat_state.models import Usage
 from chat_state.runtime.usage import Grouping, UsageRow
 
@@ -26,13 +26,13 @@ _ROWS_SHOWN = 100
 
 
 @admin.register(Usage)
-class UsageAdmin(PagesAdmin):
+class UsageAdmin(OneChannelAdmin):
     def main_page(self, request: HttpRequest) -> HttpResponse:
-        channel, asked = sources.chosen_channel(request), request.GET
+        channel, asked = self.channel(request), request.GET
         span = next((each for each in _SPANS if str(each) == asked.get("days")), 30)
         by: Grouping = next((name for name in _GROUPINGS if name == asked.get("by")), "model")
         choices = {"spans": _SPANS, "span": span, "groupings": _GROUPINGS.items(), "by": by}
-        context = {"title": gettext("Usage"), **choices, **sources.channel_choices(channel)}
+        context = {"title": gettext("Usage"), **choices}
         if channel is None:
             return self.page(request, "usage", **context)
         today = datetime.fromtimestamp(channel.store.now(), UTC).date()

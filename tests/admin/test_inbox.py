@@ -8,10 +8,11 @@ from django.contrib import admin
 from django.contrib.admin.models import LogEntry
 from django.urls import path
 
-from chat_state import Card, Outlet, Retry, ToolCall, TranscriptsConfig
+from chat_state import Card, Channel, Outlet, Retry, StoreConfig, ToolCall, TranscriptsConfig
 from chat_state.admin import inbox
 from chat_state.exceptions import StoreUnavailable
 from chat_state.runtime import feedback
+from chat_state.stores import MemoryStore
 from chat_state.testing import advance
 from tests.admin.pages import BASE, HOSTILE, links, page
 from tests.admin.test_pages import LISTS, crawl
@@ -113,6 +114,34 @@ def test_a_reply_is_kept_while_the_store_is_away(bot, staff, monkeypatch):
         patch.setattr(type(bot.store.storage.backend), "read", away)
         refused = press(client, shown, "reply", text="My <words>")
     assert "It is away." in refused and "My &lt;words&gt;</textarea>" in refused
+
+
+def test_a_reply_that_is_sent_again_after_the_hand_back_takes_nothing_over(bot, staff):
+    dana, eli, ann = staff(), staff(), User()
+    ann.send("a")
+    shown = opened(dana)
+    press(dana, shown, "reply", text="Hello")
+    bot.hand_back(ann.key)
+    press(dana, shown, "reply", text="Hello")
+    assert bot.chats(needs_staff=True) == []
+    ann.send("b")
+    press(eli, opened(eli), "take_over")
+    assert "Hello</textarea>" not in press(dana, shown, "reply", text="Hello")
+    assert ann.history().count("Staff: Hello") == 1
+
+
+@pytest.mark.parametrize("name", ["feedback", "usage"])
+def test_a_channel_whose_store_is_away_hides_no_other(bot, staff, monkeypatch, name):
+    def away(*arguments, **options):
+        raise StoreUnavailable("It is away.")
+
+    client = staff()
+    Channel("other", store=StoreConfig(adapter=MemoryStore(), transcripts=TranscriptsConfig()))
+    monkeypatch.setattr(type(bot.store.storage.backend), "read", away)
+    response = client.get(f"{BASE}{name}/")
+    assert response.status_code == 503 and b"It is away." in response.content
+    assert b'<option value="other">' in response.content
+    assert '<option value="other" selected>' in page(client, f"{name}/", channel="other")
 
 
 def test_a_decisions_result_comes_last_and_is_news(bot, staff):
