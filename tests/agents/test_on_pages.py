@@ -166,6 +166,26 @@ def test_calls_are_decided_one_by_one_and_a_reason_reaches_the_model(deploy, sho
     assert states == ["output-available", "output-denied"]
 
 
+@pytest.mark.parametrize("has_ended", [False, True])
+def test_a_second_tab_that_decides_calls_otherwise_is_refused(deploy, shop, ann, model, has_ended):
+    def approve(*orders):
+        for part in (each for each in message["parts"] if "approval" in each):
+            part["state"] = "approval-responded"
+            part["approval"]["approved"] = part["input"]["order"] in orders
+        (response := ann.ai(message, messageId=message["id"])).close()
+        return response.status_code
+
+    bot = deploy()
+    model.script += [[calls("refund", order=n, note="") for n in (1, 2)], 529, says("Half")]
+    ann.send("a")
+    message = ann.get().json()[-1]
+    assert approve(1) == 200
+    advance(bot, 60 * has_ended)
+    assert [approve(2), approve(1, 2), approve(), approve(1)] == [409, 409, 409, 200]
+    advance(bot, 60)
+    assert shop.ran == ["refund 1"]
+
+
 # The client's own tools
 
 

@@ -31,16 +31,18 @@ from chat_state.exceptions import InvalidValue, MissingKey, QueueFull, StoreUnav
 from chat_state.runtime import feedback
 from chat_state.runtime.effects.chats import check_title
 from chat_state.runtime.effects.entries import message_ref
-from chat_state.runtime.events.click import decision_id
+from chat_state.runtime.events.click import PartialApproval, decision_id
 from chat_state.runtime.events.fields import check_text
 from chat_state.runtime.events.message import PageMessage, check_room_on_page, regenerated_id
+from chat_state.runtime.events.terms import Terms
+from chat_state.runtime.outlet import Button
 from chat_state.runtime.replies.content import MAX_LENGTH
 from chat_state.stores import tokens
 from chat_state.stores.chat.swap import PATIENCE
 from chat_state.stores.codec import readable
 from chat_state.stores.ids import digest
 from chat_state.stores.outages import retry_on_outage
-from chat_state.stores.records import Snapshot
+from chat_state.stores.records import Snapshot, StoredAction
 
 COUNT, MAX_COUNT = 100, 5000
 """How many messages and replies of a history are read, unless a client asks for more."""
@@ -271,23 +273,33 @@ class WebChat:
 
     # Buttons
 
-    def click(self, token: str, id_: str, data: object = None) -> Outcome:
+    def click(self, token: str, id_: str) -> Outcome:
         """Dispatch a click on the button with this token.
 
-        All clicks on one approval are one event, so its turn is known by the approval.
-
-        Any other button can be pressed again and again, so its clicks count as messages.
+        A button that is no approval's can be pressed again and again, so its clicks count as
+        messages.
         """
-        action_id = tokens.action_id(self.channel.store.key_prefix, token)
         reply = self._reply_with(lambda view, each: token in (b.token for b in each.draft.buttons))
         if not (reply and reply.approval):
             click = self._click(f"click {_checked_id(id_)}", token)
             self._check_limits(click.id)
             return self._dispatch(click)
-        outcome = self._dispatch(replace(self._click(decision_id(action_id), token), data=data))
+        [button] = (each for each in reply.draft.buttons if each.token == token)
+        return self._decide(button)
+
+    def _decide(self, button: Button, data: object = None, denied: Collection[str] = ()) -> Outcome:
+        """Press an approval's button. Raise ``Refused`` if it has been decided otherwise.
+
+        All clicks on one approval are one event, so its turn is known by the approval. ``denied``
+        has the ids of the calls that an approving click leaves out.
+        """
+        action_id = tokens.action_id(self.channel.store.key_prefix, button.token)
+        click = replace(self._click(decision_id(action_id), button.token), data=data)
+        if denied:
+            click = PartialApproval(**vars(click), denied_calls=[*denied])
+        outcome = self._dispatch(click)
         action = self.channel.setup.turns.load(self.where, action_id=action_id).action
-        [choice] = (button.choice for button in reply.draft.buttons if button.token == token)
-        if action and action.choice != choice:
+        if action and _decision_of(action) != (button.choice, {*denied}):
             raise Refused(409, REFUSALS[Outcome.ALREADY_DECIDED])
         return outcome
 
@@ -307,11 +319,13 @@ class WebChat:
         choices = [each["approved"] for each in answers.decisions.values()]
         # Only an agent reads the single answers. A handler of the user's own gets one choice.
         is_by_agent = bool(reply.approval and reply.approval.tools)
-        choice = "approve" if (any if is_by_agent else all)(choices) else "deny"
+        is_approved = (any if is_by_agent else all)(choices)
+        choice = "approve" if is_approved else "deny"
+        denied = [id_ for id_, each in answers.decisions.items() if not each["approved"]]
         given = {**answers.results, **answers.decisions}
         own = {call.id: given[call.id] for call in asked if call.id in given}
-        token = next(button.token for button in reply.draft.buttons if button.choice == choice)
-        self.click(token, "decision", {ANSWERS: own})
+        button = next(each for each in reply.draft.buttons if each.choice == choice)
+        self._decide(button, {ANSWERS: own}, denied if is_approved else ())
 
     def _reply_with(self, is_meant: Callable[[View, BotMessage], bool]) -> BotMessage | None:
         for count in (COUNT, MAX_COUNT):
@@ -359,6 +373,12 @@ def _check_no_person_answered(view: View, message_id: str) -> None:
     later = dropwhile(lambda item: item is not view.user_message(message_id), view.items)
     if any(isinstance(item, BotMessage) and item.draft.author for item in later):
         raise Refused(409, _("A person has replied since, so this message stays as it is."))
+
+
+def _decision_of(action: StoredAction) -> tuple[str, set[str]]:
+    """Return a decided approval's choice, and the calls that it left out."""
+    terms = Terms.unpack(action.terms)
+    return action.choice, {*terms.denied_calls} if terms else set()
 
 
 def _dropped() -> Refused:

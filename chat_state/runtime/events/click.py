@@ -10,7 +10,7 @@ from chat_state.runtime.events.decisions import Decision
 from chat_state.runtime.events.fields import clean
 from chat_state.runtime.events.handlers import named
 from chat_state.runtime.events.payload import Accepted, Outcome, Payload, Reception, Speaker, build
-from chat_state.runtime.events.terms import Terms
+from chat_state.runtime.events.terms import Terms, with_terms
 from chat_state.stores import tokens
 from chat_state.stores.arguments import Duration, check_key
 from chat_state.stores.ids import digest
@@ -39,6 +39,13 @@ class Click:
         """Whether the click may be from this conversation, given the key that the platform sent."""
         is_start = self.is_partial and conversation.startswith(f"{self.conversation}:")
         return is_start or conversation == self.conversation
+
+
+@dataclass(frozen=True, kw_only=True)
+class PartialApproval(Click):
+    """A page's click that approves some of an agent's calls, and denies the others."""
+
+    denied_calls: list[str]
 
 
 def decision_id(action_id: str) -> str:
@@ -99,6 +106,8 @@ class ClickPayload(Payload):
         accepted = Accepted(payload, action.conversation, subject_ref=action.user_ref)
         if payload.choice is None:
             return accepted
+        if isinstance(event, PartialApproval):
+            action = with_terms(action, denied_calls=event.denied_calls)
         decided = action._replace(
             choice=payload.choice,
             decided_by=event.actor or "",

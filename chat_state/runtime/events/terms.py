@@ -38,6 +38,8 @@ class Terms(NamedTuple):
     """The context of the turn that made the action. ``tenant`` is that turn's too."""
     tenant: str = ""
     is_for_staff: bool = False
+    denied_calls: Sequence[str] = ()
+    """If it was approved in part: the ids, as a page has them, of the calls that were denied."""
 
     def meaning(self, name: str) -> str:
         """Return a digest of the name and the terms, by which a rerun recognises an action.
