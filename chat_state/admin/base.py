@@ -1,6 +1,7 @@
 """What all our admin pages share. A model gives them a place in the index, and permissions."""
 
 from collections.abc import Callable
+from functools import wraps
 from typing import Any, ClassVar
 
 from django.contrib import admin
@@ -11,9 +12,23 @@ from django.urls import URLPattern, path, reverse
 from django.utils.translation import gettext
 
 from chat_state.admin import display
+from chat_state.contrib.pages import sessions
 from chat_state.exceptions import StoreUnavailable
 from chat_state.runtime import registry
 from chat_state.runtime.channel import Channel
+
+
+def _allowing_polls(view: Callable[..., HttpResponse]) -> Callable[..., HttpResponse]:
+    """Have a page's own poll, which says what it has ``seen``, leave the session alone."""
+
+    @wraps(view)
+    def polled(request: HttpRequest, **arguments: str) -> HttpResponse:
+        response = view(request, **arguments)
+        if "seen" in request.GET:
+            sessions.leave_alone(request, response)
+        return response
+
+    return polled
 
 
 class PagesAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
@@ -58,7 +73,7 @@ class PagesAdmin(admin.ModelAdmin):  # type: ignore[type-arg]
 
         return path(
             f"{name}/" if address is None else address,
-            self.admin_site.admin_view(guarded),
+            _allowing_polls(self.admin_site.admin_view(guarded)),
             name=f"chat_state_{self.opts.model_name}_{name}",
         )
 

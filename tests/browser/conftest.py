@@ -24,7 +24,7 @@ WSGI = {
         "tests.browser.site.cut_streams",
     ],
 }
-APPS = ("auth", "contenttypes", "staticfiles")
+APPS = ("auth", "contenttypes", "sessions", "staticfiles")
 PREPARE = """
 import django
 from django.core.management import call_command
@@ -53,8 +53,6 @@ class Site:
             "DATABASES": {"default": database},
             "INSTALLED_APPS": [*(f"django.contrib.{app}" for app in APPS), "chat_state"],
             "ROOT_URLCONF": "tests.browser.site",
-            # With stored sessions, a poll that crosses a sign-in would delete the new cookie.
-            "SESSION_ENGINE": "django.contrib.sessions.backends.signed_cookies",
             "STATIC_ROOT": str(self.static),
             "STORAGES": {"staticfiles": {"BACKEND": manifest}},
             "TAPE": str(self.tape.path),

@@ -124,6 +124,18 @@ def test_the_same_user_signs_in_again_and_keeps_everything(computer):
     until(page, lambda: count_stored(page) == 0)
 
 
+def test_a_read_that_crosses_the_same_users_sign_in_loses_no_draft(computer):
+    page = leave_secrets(computer)
+    refusal = {"status": 403, "json": {"error": "Sign in to chat.", "code": "signed_out"}}
+    with page.expect_response(lambda response: response.status == 403):
+        page.route("**/events?*", lambda route: route.fulfill(**refusal), times=1)
+        page.evaluate(SET_HIDDEN, True), page.evaluate(SET_HIDDEN, False)
+    expect(page.locator(".chat-bot")).to_be_visible()
+    page.evaluate("window.mayPost = true")
+    expect(page.locator(".chat-bot").last).to_contain_text("Heard An unsent secret")
+    expect(page.get_by_role("textbox")).to_have_value("A secret draft")
+
+
 def test_a_page_that_does_not_know_its_user_queues_nothing(computer):
     page = computer.context.new_page()
     go_offline(page)

@@ -103,14 +103,14 @@ def test_a_late_answer_undoes_no_sign_in(deploy, ann, saves, settings, identify,
 
 @pytest.mark.parametrize("engine", ["cache", "signed_cookies"])
 @pytest.mark.parametrize("cookie", [None, "a" * 32])
-def test_a_refusal_names_a_new_visitor_only_with_their_cookie(deploy, ann, engine, cookie):
+def test_a_refusal_makes_no_new_visitor(deploy, ann, engine, cookie):
     deploy(web.visitor, engine=engine)
     if cookie:
         ann.client.cookies["sessionid"] = cookie
     refused = ann.client.get(EVENTS, headers={"X-Chat-User": "earlier"})
-    next_user = ann.client.get("/chat/session").json()["user"]
-    assert refused.json()["code"] == "other_user"
-    assert refused.get("X-Chat-User") == (None if cookie else next_user)
+    assert refused.json()["code"] == "other_user" and "X-Chat-User" not in refused
+    # A signed cookie that cannot be read has not been made void by a sign-in, and is replaced.
+    assert ("sessionid" in refused.cookies) == bool(cookie and engine == "signed_cookies")
 
 
 def by_session_key(request):

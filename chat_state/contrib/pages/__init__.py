@@ -36,7 +36,6 @@ from chat_state.contrib.pages.options import Identify, MakeContext, Options
 from chat_state.contrib.pages.outlet import connect
 from chat_state.contrib.pages.past_chats import chats_of, name_of
 from chat_state.contrib.pages.refusals import Refused
-from chat_state.contrib.pages.sessions import save_only_if_changed
 from chat_state.contrib.pages.site import Visit, route, session
 from chat_state.contrib.pages.streams import IDLE_LIFE, respond
 from chat_state.contrib.pages.view import (
@@ -99,7 +98,6 @@ __all__ = [
     "pieces_of",
     "respond",
     "route",
-    "save_only_if_changed",
     "session",
     "signed_in",
     "visitor",

@@ -3,6 +3,7 @@
 import secrets
 from urllib.parse import quote, unquote, urlsplit
 
+from django.conf import settings
 from django.http import HttpRequest
 from django.urls import Resolver404, resolve
 from django.utils.crypto import salted_hmac
@@ -64,10 +65,17 @@ def _is_signed_in(request: HttpRequest) -> bool:
     return bool(getattr(getattr(request, "user", None), "is_authenticated", False))
 
 
-def user_tag(actor: object) -> str:
-    """An opaque name for the actor, by which a page can tell that its user has changed."""
+def user_tag(request: HttpRequest, actor: object) -> str:
+    """An opaque name for the actor, by which a page can tell that its user has changed.
+
+    A request that has the actor's name under one of the fallback keys keeps that one.
+    """
     text = identifier(actor, "The actor")
-    return salted_hmac("chat_state.web.user", text, algorithm="sha256").hexdigest()[:32]
+    tags = [
+        salted_hmac("chat_state.web.user", text, key, algorithm="sha256").hexdigest()[:32]
+        for key in (settings.SECRET_KEY, *settings.SECRET_KEY_FALLBACKS)
+    ]
+    return next((tag for tag in tags if tag == request.headers.get(USER_HEADER)), tags[0])
 
 
 def user_tag_for(request: HttpRequest, prefix: str) -> str:
@@ -86,4 +94,4 @@ def user_tag_for(request: HttpRequest, prefix: str) -> str:
         return ""
     options = getattr(view, "chat_options", None)
     actor = options.actor(request) if options else None
-    return "" if actor is None else user_tag(actor)
+    return "" if actor is None else user_tag(request, actor)

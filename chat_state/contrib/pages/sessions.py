@@ -3,16 +3,13 @@
 from typing import Any
 
 from django.conf import settings
+from django.contrib.sessions.backends.signed_cookies import SessionStore as CookieSession
 from django.http import HttpRequest, HttpResponseBase
-
-
-def _is_changed(request: HttpRequest) -> bool:
-    return bool(getattr(getattr(request, "session", None), "modified", False))
 
 
 def is_new(request: HttpRequest) -> bool:
     """Whether this request has made its session, and so has brought no cookie for it."""
-    if not _is_changed(request):
+    if not getattr(getattr(request, "session", None), "modified", False):
         return False
     key = getattr(request.session, "session_key", None)
     return key is None or key != request.COOKIES.get(settings.SESSION_COOKIE_NAME)
@@ -28,38 +25,36 @@ def make_read_only(session: Any) -> None:
     session.asave = session.adelete = ignore
 
 
-def save_only_if_changed(request: HttpRequest) -> None:
-    """Have the request's session saved only if it has been modified.
+def is_in_cookie(session: object) -> bool:
+    """Whether the cookie holds the whole session, which then no sign-out elsewhere can end."""
+    return isinstance(session, CookieSession)
 
-    This is for a request that the user did not make, which SESSION_SAVE_EVERY_REQUEST would count
-    as activity.
+
+def leave_alone(request: HttpRequest, response: HttpResponseBase) -> None:
+    """Have Django save the session, and set or delete its cookie, only if it has been changed.
+
+    The request then puts off no idle timeout. And if its answer lands after a sign-in in another
+    tab, that sign-in keeps its cookie. A refused request begins no session either, since such a
+    sign-in may be what has ended its old one.
     """
     session: Any = getattr(request, "session", None)
-    if save := getattr(session, "save", None):
-
-        def save_if_changed(must_create: bool = False) -> None:
-            if must_create or session.modified:
-                save(must_create=must_create)
-
-        session.save = save_if_changed
-
-
-def is_changed_under_cookie(request: HttpRequest) -> bool:
-    """Whether the request has brought a session cookie, and has changed or replaced the session."""
-    return _is_changed(request) and settings.SESSION_COOKIE_NAME in request.COOKIES
-
-
-def protect_cookie(request: HttpRequest, response: HttpResponseBase, *, has_actor: bool) -> None:
-    """Keep a refusal, or a read that changes no session, from replacing or deleting its cookie.
-
-    The user may have signed in since the browser sent the request, and would be signed out again.
-    """
-    name, set_cookie = settings.SESSION_COOKIE_NAME, response.set_cookie
-    if name not in request.COOKIES or (has_actor and request.method != "GET"):
+    if not hasattr(session, "save"):
         return
+    name, save, set_cookie = settings.SESSION_COOKIE_NAME, session.save, response.set_cookie
+    has_one = name in request.COOKIES if is_in_cookie(session) else session.session_key is not None
+    may_write = has_one or not is_refusal(response)
 
-    def set_if_needed(key: str, *arguments: Any, **options: Any) -> None:
-        if key != name or (has_actor and _is_changed(request)):
+    def save_if_changed(must_create: bool = False) -> None:
+        if must_create or (may_write and session.modified):
+            save(must_create=must_create)
+
+    def set_if_changed(key: str, *arguments: Any, **options: Any) -> None:
+        if key != name or (may_write and session.modified):
             set_cookie(key, *arguments, **options)
 
-    response.set_cookie = set_if_needed  # type: ignore[method-assign]
+    session.save = save_if_changed
+    response.set_cookie = set_if_changed  # type: ignore[method-assign]
+
+
+def is_refusal(response: HttpResponseBase) -> bool:
+    return 400 <= response.status_code < 500

@@ -11,7 +11,6 @@ from io import BytesIO
 from time import monotonic
 
 from django.conf import settings
-from django.contrib.sessions.backends.signed_cookies import SessionStore as CookieSession
 from django.core.handlers.asgi import ASGIRequest
 from django.core.handlers.base import BaseHandler
 from django.core.handlers.wsgi import WSGIRequest
@@ -69,7 +68,7 @@ class SignIn:
             connections.close_all()
         # A session that is kept in its cookie stays valid in our copy after a sign-out.
         session = getattr(request, "session", None)
-        is_unknown = isinstance(session, CookieSession) and session.accessed
+        is_unknown = sessions.is_in_cookie(session) and request.session.accessed
         return None if is_unknown else response.get(USER_HEADER)
 
 

@@ -21,7 +21,7 @@ from chat_state.contrib.pages import sessions
 from chat_state.contrib.pages.attachments import MAX_FILE, file_too_large
 from chat_state.contrib.pages.chat import COUNT, MAX_COUNT, WebChat
 from chat_state.contrib.pages.feed import Reader
-from chat_state.contrib.pages.identity import USER_HEADER, is_visitor, user_tag
+from chat_state.contrib.pages.identity import USER_HEADER, is_newcomer, is_visitor, user_tag
 from chat_state.contrib.pages.options import Options
 from chat_state.contrib.pages.refusals import Refused, refusal_for
 from chat_state.contrib.pages.sign_out import is_check
@@ -30,6 +30,7 @@ from chat_state.exceptions import InvalidValue
 from chat_state.process.threads import adopting_thread
 
 _ROOM_FOR_FORM = 64 * 1024
+_SETS_CSRF_COOKIE = "CSRF_COOKIE_NEEDS_UPDATE"
 
 
 class Visit(NamedTuple):
@@ -74,8 +75,19 @@ class Visit(NamedTuple):
 def session(visit: Visit) -> HttpResponseBase:
     """Who is signed in, and what a client needs in order to post under any CSRF setting."""
     header = settings.CSRF_HEADER_NAME.removeprefix("HTTP_").replace("_", "-")
-    token = get_token(visit.request)
+    token = _csrf_token(visit.request)
     return JsonResponse({"user": visit.tag, "csrf_token": token, "csrf_header": header})
+
+
+def _csrf_token(request: HttpRequest) -> str:
+    """Return a CSRF token, and have its cookie set only if the client has none.
+
+    Django would send the old cookie again, which may land after a sign-in has set a new one.
+    """
+    is_needed = request.META.get(_SETS_CSRF_COOKIE) or "CSRF_COOKIE" not in request.META
+    token = get_token(request)
+    request.META[_SETS_CSRF_COOKIE] = is_needed
+    return token
 
 
 def _store_connections(visit: Visit) -> AbstractContextManager[None]:
@@ -108,14 +120,13 @@ def route(
     @csrf_protect
     @require_http_methods([method])
     def serve(request: HttpRequest, **names: str) -> HttpResponseBase:
-        if "CSRF_COOKIE" not in request.META:
-            get_token(request)  # It sets the cookie, for a client that was served no form.
-        tag, visit = "", None
+        _csrf_token(request)  # It sets the cookie, for a client that was served no form.
+        tag = ""
         with ExitStack() as unless_streaming:
             try:
                 if (actor := options.actor(request)) is None:
                     raise Refused(403, _("Sign in to chat."), "signed_out")
-                tag = user_tag(actor)
+                tag = user_tag(request, actor)
                 if request.headers.get(USER_HEADER, tag) != tag:
                     reason = _("Another user has signed in. Reload the page.")
                     raise Refused(403, reason, "other_user")
@@ -131,22 +142,22 @@ def route(
                 unless_streaming.pop_all()
             else:
                 add_never_cache_headers(response)
-        # A refusal replaces no cookie, so it names no actor who would need a new one.
-        if tag and (visit or not sessions.is_changed_under_cookie(request)):
+        # An actor whom a refused request has made gets no cookie, and so will not come again.
+        if tag and not (sessions.is_refusal(response) and is_newcomer(request)):
             response[USER_HEADER] = tag
-        sessions.protect_cookie(request, response, has_actor=visit is not None)
         return response
 
     @wraps(handle)
     def view(request: HttpRequest, **names: str) -> HttpResponseBase:
-        if _is_too_large_a_form(request):
-            return file_too_large().response()
-        if not is_check(request):
-            return serve(request, **names)
-        actor = options.actor(request)
-        return HttpResponse(
-            status=204, headers={} if actor is None else {USER_HEADER: user_tag(actor)}
-        )
+        if is_check(request):
+            actor = options.actor(request)
+            named = {} if actor is None else {USER_HEADER: user_tag(request, actor)}
+            return HttpResponse(status=204, headers=named)
+        is_too_large = _is_too_large_a_form(request)
+        response = file_too_large().response() if is_too_large else serve(request, **names)
+        if request.method == "GET" or sessions.is_refusal(response):
+            sessions.leave_alone(request, response)
+        return response
 
     view.chat_options = options  # type: ignore[attr-defined]
     # The middleware would read a form before its size is checked. ``serve`` checks the token.

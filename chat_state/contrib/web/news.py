@@ -17,7 +17,6 @@ from chat_state.contrib.pages import (
     View,
     Visit,
     respond,
-    save_only_if_changed,
 )
 from chat_state.contrib.platforms import digest
 
@@ -27,7 +26,6 @@ def news(visit: Visit, name: str) -> HttpResponseBase:
 
     Under WSGI a stream takes a thread, so there it ends after its first event.
     """
-    save_only_if_changed(visit.request)
     life = IDLE_LIFE if isinstance(visit.request, ASGIRequest) else 0
     return respond(visit, visit.reader(visit.chat(name)), _News(life))
 

@@ -32,7 +32,6 @@ from chat_state.contrib.pages import (
     blocks_of,
     blocks_of_draft,
     respond,
-    save_only_if_changed,
 )
 from chat_state.contrib.platforms import digest
 
@@ -73,7 +72,6 @@ def events(visit: Visit, name: str) -> HttpResponseBase:
     Under WSGI a stream takes a thread, so there it ends when no answer is being written.
     """
     chat, request = visit.chat(name), visit.request
-    save_only_if_changed(request)
     may_wait = "poll" not in request.GET
     page = _Page(chat, request.GET.get("seen"), may_wait, isinstance(request, ASGIRequest))
     return respond(visit, visit.reader(chat, visit.history_count), page)

@@ -1,6 +1,8 @@
 // Makes the widget's requests, and learns from their answers who is signed in.
 const USER_HEADER = "X-Chat-User";
 const RETRY_AFTER = 1500;
+const SESSION_ENDED = ["other_user", "signed_out"];
+const TIME_FOR_A_SIGN_IN = 1000; // For its answer to reach the browser.
 const NEW_TOKEN_TRIES = 2; // Several widgets may each be given a first CSRF cookie, and only one cookie stays.
 
 export class Session {
@@ -62,8 +64,12 @@ export class Session {
       const isJson = response.headers.get("Content-Type")?.startsWith("application/json");
       const details = isJson ? await response.json() : {};
       options.signal.throwIfAborted();
-      // The session is lost, or a sign-in has just replaced it. In that case the user may be the same.
-      if (details.code === "other_user" && !response.headers.has(USER_HEADER)) return this.refresh().then(() => unanswered);
+      // A sign-in in another tab may have ended this session, and its new cookie may be the same user's.
+      if (asUser && SESSION_ENDED.includes(details.code) && !response.headers.has(USER_HEADER)) {
+        await new Promise((resolve) => setTimeout(resolve, TIME_FOR_A_SIGN_IN));
+        await this.refresh();
+        return unanswered;
+      }
       // A site's own middleware may answer in place of the routes, with a 401 or its sign-in page.
       const isSignedOut = details.code === "signed_out" || status === 401 || (ok && redirected);
       const user = response.headers.get(USER_HEADER) ?? (isSignedOut ? "" : undefined);

@@ -47,7 +47,7 @@ function inOrder(request) {
 let isErased = false;
 async function update() {
   const address = new URL(page.dataset.address, location);
-  if (history) address.searchParams.set("seen", page.dataset.tag);
+  address.searchParams.set("seen", page.dataset.tag ?? "");
   const answer = await fetch(address, { redirect: "error", signal: AbortSignal.timeout(LONGEST_UPDATE) });
   isErased = answer.status === 404;
   if (isErased) location.replace(address);
