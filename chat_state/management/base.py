@@ -41,6 +41,10 @@ class UserCommand(ChatStateCommand):
         """Yield the user's data in each channel. A removed channel is looked for in every store."""
         for name in names or registry.channels:
             if channel := registry.channels.get(name):
+                if ":" not in user_id and not channel.setup.identify_user:
+                    self.stderr.write(
+                        f"In {name}, a user's id starts with their platform, as in web:{user_id}."
+                    )
                 yield UserData.in_channel(channel.setup, user_id)
             else:
                 stores = all_stores().values()

@@ -83,6 +83,14 @@ def test_the_export_of_a_decider_has_the_decision_but_not_what_it_was_about(bot,
     assert secret not in json.dumps(export)
 
 
+@pytest.mark.parametrize("name", ["export_chat_user", "erase_chat_user"])
+def test_a_command_says_so_if_an_id_lacks_its_platform(bot, capsys, name):
+    command(name, "U1", "--channel", "bot")
+    assert "as in web:U1." in capsys.readouterr().err
+    command(name, "web:U1", "--channel", "bot")
+    assert not capsys.readouterr().err
+
+
 def test_after_erasure_nothing_holds_the_users_text(bot, backend, store, secret):
     assert secret in everything_stored(backend, store)
     assert "bot: transcripts: 1, turns: 2, actions: 1" in command("erase_chat_user", "web:U1")
