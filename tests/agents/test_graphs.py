@@ -17,6 +17,7 @@ from chat_state.contrib.agents.run import Run, RunOptions
 from chat_state.contrib.langgraph.checkpointer import Checkpointer
 from chat_state.contrib.langgraph.dialect import Messages
 from chat_state.contrib.langgraph.shape import GraphInfo
+from chat_state.exceptions import InvalidValue
 from chat_state.testing import advance, capture_replies
 from tests.agents.cases import GRAPH, Kit
 from tests.agents.graph_cases import State, chain, speak
@@ -129,6 +130,55 @@ def test_a_message_while_an_interrupt_is_open_keeps_its_part_of_the_state(deploy
     assert texts(bot.posted) == ["Sure?", "A", "Paid", "B"]
     assert "user: hello" in lines(model.requests[1])
     assert "['True', 'hello', 'later', 'pay']" in lines(model.requests[2])[0]
+
+
+@pytest.mark.backends("postgres", "redis")
+@pytest.mark.parametrize("fresh", [False, True])
+@pytest.mark.parametrize("text", ["ask", "pay"])
+def test_a_retried_turn_adds_to_the_state_that_later_turns_have_left(deploy, text, fresh):
+    def checking(state):
+        if errors and state["messages"][-1].text != "after":
+            raise errors.pop()
+
+    bot, errors = deploy(chain(noting, asking, checking, telling)), []
+    bot.dispatch(mention("first")), errors.append(InvalidValue("Not now"))
+    bot.dispatch(mention(text))
+    if text == "pay":
+        bot.dispatch(click(bot.posted[-1].buttons["approve"]))
+    bot.dispatch(mention("after"))
+    bot.retry(bot.failed()[0].turn_id, fresh=fresh), bot.dispatch(mention("last"))
+    assert bot.posted[-1].text == f"first after {text} {'True ' * (text == 'pay')}last"
+
+
+def test_a_retried_turn_whose_answer_was_kept_takes_nothing_from_later_turns(make_bot):
+    bot, graph = make_bot(transcripts=TranscriptsConfig(), retry=Retry()), chain(noting, telling)
+    posted = []
+
+    @bot.on_message
+    async def answer(thread, message):
+        posted.append(await langgraph.run(thread, graph, message))
+        if message.text == "a" and thread.attempt == 1:
+            raise InvalidValue("Not now")
+
+    bot.dispatch(mention("a")), bot.dispatch(mention("b")), bot.retry_failed()
+    bot.dispatch(mention("c")), bot.delete_message("c", "b"), bot.dispatch(mention("d"))
+    assert texts(posted) == ["a", "a b", "a", "a b c", "a d"]
+
+
+def test_a_turn_that_overlaps_another_adds_to_its_state(make_bot):
+    def overlapping(state):
+        if state["facts"] == ["a"]:
+            bot.dispatch(mention("b"))
+
+    bot, posted = make_bot(transcripts=TranscriptsConfig(), concurrency="parallel"), []
+    graph = chain(noting, overlapping, telling)
+
+    @bot.on_message
+    async def answer(thread, message):
+        posted.append(await langgraph.run(thread, graph, message))
+
+    bot.dispatch(mention("a")), bot.dispatch(mention("c"))
+    assert texts(posted) == ["b", "a", "b a c"]
 
 
 @pytest.mark.parametrize("how", ["deleted", "erased", "decided, then erased"])

@@ -63,6 +63,42 @@ def test_a_spent_budget_ends_a_run_and_its_user_is_told(shop, model):
     assert ["limit for today" in text for text in texts(replies)] == [True, True]
 
 
+def test_an_approved_call_waits_for_a_budget_through_each_retry(shop, model):
+    model.script += [calls("refund", order=1, note=""), says("Paid")]
+    bot = shop.deploy(budgets=[Budget(per="user", tokens=50)])
+    bot.dispatch(mention()), bot.dispatch(click(shop.posted[0].buttons["approve"]))
+    assert bot.retry_failed() == 1 and not shop.ran
+    shop.deploy().retry_failed()
+    assert (shop.ran, shop.posted[-1].text) == (["refund 1"], "Paid")
+
+
+def test_a_model_is_not_told_that_a_call_of_a_failed_turn_is_about_to_run(shop, model):
+    model.script += [calls("refund", order=1, note=""), says("A"), says("B")]
+    bot = shop.deploy(budgets=[Budget(per="user", tokens=50)])
+    bot.dispatch(mention()), bot.dispatch(click(shop.posted[0].buttons["approve"]))
+    (bot := shop.deploy()).dispatch(mention("a"))
+    bot.discard(bot.failed()[0].turn_id), bot.dispatch(mention("b"))
+    assert "an error has held it up" in str(model.requests[1])
+    assert "outcome is unknown" in str(model.requests[2]) and not shop.ran
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_turn_that_a_tool_dispatches_is_its_own_users(shop, model, is_async):
+    def tell():
+        return str(bot.dispatch(mention("inner", actor="U2", conversation="other")))
+
+    async def atell():
+        return str(await bot.adispatch(mention("inner", actor="U2", conversation="other")))
+
+    shop.tool(tool := atell if is_async else tell)
+    model.script += [calls(tool.__name__), calls("look_up", order=1), says("For U2"), says("Told")]
+    (bot := shop.deploy()).dispatch(mention("outer"))
+    assert texts(shop.posted) == ["For U2", "Told"]
+    assert [reply.usage.requests for reply in shop.posted] == [2, 2]
+    assert {row.user_id: row.requests for row in bot.usage(by="user")} == {"web:U1": 2, "web:U2": 2}
+    assert "look_up" not in str(bot.export_user("web:U1"))
+
+
 def with_inner_agent(shop, how):
     """Gives the shop a tool that runs another pydantic-ai agent."""
     inner = pydantic_ai.Agent("openai-responses:gpt-4o-mini")

@@ -15,6 +15,9 @@ from chat_state import Action, Thread
 from chat_state.contrib.agents.dialect import DENIED, clip, encodable
 from chat_state.contrib.agents.reply import Call, printable_json, shown_id
 from chat_state.process.waiting import run_on_loop
+from chat_state.runtime.engine.dependents import payload_of
+from chat_state.runtime.events.click import ClickPayload
+from chat_state.stores.records import StoredAction, Turn
 
 ANSWERS = "answers"
 """The key in a click's data for each call's "approved" and "reason", or "result" or "error"."""
@@ -32,6 +35,10 @@ _WAITING = (
 )
 _IN_BROWSER = "This call waits for the user's browser, which has given no result yet."
 _APPROVED = "This call has been approved, and is about to run. Do not make it again."
+_HELD_UP = (
+    "This call has been approved, but an error has held it up, and it has no result. "
+    "The site may yet run it, so do not make it again."
+)
 _WITHDRAWN = "This call did not run: its request for approval was withdrawn, or has expired."
 _PLAIN = re.compile(r"[\w@#.+-]+( [\w@#.+-]+)*")
 
@@ -217,4 +224,18 @@ def pending_call_status(thread: Thread, action_id: str, *, is_for_browser: bool)
         return _WITHDRAWN
     if action.decided_at is None:
         return _IN_BROWSER if is_for_browser else _WAITING
-    return _APPROVED if action.choice == "approve" else DENIED
+    if action.choice != "approve":
+        return DENIED
+    if turn := thread.effects.log.read(lambda: _turn_of_decision(thread, action)):
+        return _HELD_UP if turn.status == "failed" else _APPROVED
+    return UNKNOWN  # That turn was discarded, or has ended since this one started.
+
+
+def _turn_of_decision(thread: Thread, action: StoredAction) -> Turn | None:
+    setup = thread.effects.context.setup
+    prefix = setup.store.key_prefix
+    for turn in setup.turns.all_in(action.conversation):
+        click = turn.kind == ClickPayload.kind and payload_of(setup.turns, turn)
+        if isinstance(click, ClickPayload) and click.id_of_action(prefix) == action.id:
+            return turn
+    return None

@@ -120,8 +120,8 @@ class Run:
 
         If the provider refuses the history, ``invoke`` is called again with a short one.
         """
-        if self.approvals.not_run and self.thread.attempt == 1:
-            await self.thread.acheck_budget()  # Or nobody would be told that the calls have run.
+        if self.approvals.not_run:
+            await self._check_budget_once()
         messages = await self._messages()
         await self._note_start()
         try:
@@ -137,6 +137,17 @@ class Run:
             self.steps.cancel()
         text = output if isinstance(output, str) else to_json(output, fallback=str).decode()
         return await self._reply(text, output=output)
+
+    async def _check_budget_once(self) -> None:
+        """Keep approved calls from running if no model could tell of them afterwards.
+
+        Once this has passed they may have run, and a rerun may need no request.
+        """
+        key = f"budget {len(self.approvals.decisions)}"
+        if not await self.steps.find(key):
+            await self.thread.acheck_budget()
+            await self.steps.keep(key, {})
+        self.steps.forget(key)
 
     # For the framework's module
 

@@ -3,6 +3,8 @@
 The state is in the note of each answer, so an edit rolls it back with the transcript.
 """
 
+from collections.abc import Iterable, Iterator
+from itertools import islice
 from typing import Any
 
 from chat_state import Thread
@@ -27,11 +29,19 @@ class KeptState:
         """The fields to add to the note of the answer's entry."""
 
     async def read(self) -> dict[str, Any]:
-        """Return the state of the newest answer that has any.
+        """Return the state of the newest answer that the turn sees and that has any.
 
         This also removes the oldest copy of a large state.
         """
         return await run_on_loop(self._read)
+
+    async def read_latest(self) -> dict[str, Any]:
+        """Return the state that ``set`` would replace, which a later turn may have written."""
+
+        def read() -> dict[str, Any]:
+            return self._first_state(self._with_state(self._effects.entries.before_next(8)))
+
+        return await run_on_loop(self._effects.log.read, read)
 
     def set(self, state: dict[str, Any]) -> None:
         """Set the state, which is stored once the run has its answer."""
@@ -43,14 +53,18 @@ class KeptState:
             entry, data = found[-1]
             if len(dump(data[AGENT_NOTE].pop(STATE))) > _LARGE:
                 self._effects.entries.replace_data(entry, data)
-        return dict(found[0][1][AGENT_NOTE][STATE][self._owner]) if found else {}
+        return self._first_state(found)
 
     def _newest(self) -> list[tuple[Entry, Any]]:
-        found, entries = [], self._effects.entries
-        for entry in entries.newest_first(4 * _COPIES, across_conversations=False, everyone=True):
+        read = self._effects.entries.newest_first
+        entries = read(4 * _COPIES, across_conversations=False, everyone=True)
+        return [*islice(self._with_state(entries), _COPIES)]
+
+    def _with_state(self, entries: Iterable[Entry]) -> Iterator[tuple[Entry, Any]]:
+        for entry in entries:
             shown = public(entry) if entry.role == "assistant" else None
             if shown and self._owner in note_of(shown).get(STATE, ()):
-                found.append((entry, shown.data))
-                if len(found) == _COPIES:
-                    break
-        return found
+                yield entry, shown.data
+
+    def _first_state(self, found: Iterable[tuple[Entry, Any]]) -> dict[str, Any]:
+        return next((dict(data[AGENT_NOTE][STATE][self._owner]) for _, data in found), {})

@@ -27,7 +27,8 @@ class LangGraph(Messages, Framework[Graph]):
         run.default_question = interrupts.question_for
         if run.draft_builder and GraphInfo.of(agent).is_guarded:
             run.draft_builder.guard()
-        return await run.answer(lambda messages: _Invocation(run, agent, messages, options).end())
+        with interception.outside_other_runs():
+            return await run.answer(lambda sent: _Invocation(run, agent, sent, options).end())
 
 
 def _check(graph: object, options: dict[str, Any]) -> None:
@@ -132,14 +133,10 @@ class _Invocation:
         if not (keys := self._shape.state_keys):
             return
         values = {key: values[key] for key in keys if key in values}
-        if self._run.approvals.carried:  # Others may have answered meanwhile.
-            first, newest = self._saver.records[0]["state"], await self._run.state.read()
-            changed = {
-                key: newest[key]
-                for key in keys
-                if newest.get(key) != first.get(key) and key in newest
-            }
-            values |= {key: self._with_own_writes(key, v) for key, v in load_state(changed).items()}
+        # Others may have answered during an approval, before a retry, or beside this turn.
+        first, latest = self._saver.records[0]["state"], await self._run.state.read_latest()
+        changed = {k: kept for k, kept in latest.items() if k in keys and kept != first.get(k)}
+        values |= {key: self._with_own_writes(key, v) for key, v in load_state(changed).items()}
         self._run.state.set(dump_state(values))
 
     def _with_own_writes(self, key: str, value: Any) -> Any:

@@ -3,13 +3,15 @@
 Outside a run, each wrapper only calls the function that it wraps.
 """
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial, wraps
 from hashlib import sha256
 from typing import Any
 
 from langchain_core.messages import ToolMessage
+from langchain_core.runnables.config import var_child_runnable_config
 from langgraph.prebuilt import ToolNode
 from langgraph.pregel import _runner
 from langsmith._runtime_overrides import get_runtime_overrides, set_runtime_overrides
@@ -125,6 +127,21 @@ _execute_call, _their_to_thread = (
     ToolNode._execute_tool_async,
     get_runtime_overrides().aio_to_thread,
 )
+
+
+@contextmanager
+def outside_other_runs() -> Iterator[None]:
+    """Keep a run from inheriting the checkpointer and callbacks of a node that has started it.
+
+    With inline delivery, an event that a node dispatches is handled in that node's context.
+    """
+    inherited = None if current.get() else var_child_runnable_config.get()
+    config, node = var_child_runnable_config.set(inherited), _node.set(("", ""))
+    try:
+        yield
+    finally:
+        _node.reset(node)
+        var_child_runnable_config.reset(config)
 
 
 @wraps(_run_call)

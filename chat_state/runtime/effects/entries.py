@@ -227,6 +227,23 @@ class Entries(Effect[Entry]):
             owner_ref="",
             conversation=None if across_conversations else self._conversation,
         )
+        return self._reached(query, count)
+
+    def before_next(self, count: int) -> Iterator[Entry]:
+        """Return the conversation's entries that the turn's next one will follow, newest first.
+
+        They include those that other turns have appended since this one started.
+        """
+        own = (r for r in self._log.unreached_of(self.kind) if (*r["within"],) == self._log.within)
+        earlier, rewritten = next(own, None), None
+        if earlier and self._is_in_place(earlier):
+            rewritten = self._stored.get(earlier["call"])
+        scope, rules = self._conversation.in_scope, self._setup.rules
+        query = EntryQuery(scope, None, self._conversation, rules.retention, after=rewritten)
+        return self._reached(query, count) if rules.keeps_transcripts else iter(())
+
+    def _reached(self, query: EntryQuery, count: int) -> Iterator[Entry]:
+        """Return what a query finds, without the entries that only earlier attempts appended."""
         hidden = {record["call"] for record in self._log.unreached_of(self.kind, _LASTING)}
         found = self._storage.transcripts.find(query, count + len(hidden))
         return (entry for entry in found if entry.step_id not in hidden) if hidden else found
