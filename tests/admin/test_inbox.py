@@ -188,6 +188,7 @@ def test_a_page_is_sent_again_only_when_it_has_changed(bot, staff):
     assert client.get(f"{address}&seen={tag}").status_code == 204
     ann.send("news")
     assert "news" in page(client, f"{address}&seen={tag}")
+    assert not client.get(f"{address}&seen={tag}").cookies  # A sign-in may have replaced them.
     bot.erase_user("web:ann")
     assert client.get(address).status_code == 404 and "Nobody" in page(client, "inbox/")
 

@@ -136,6 +136,16 @@ def test_a_read_that_crosses_the_same_users_sign_in_loses_no_draft(computer):
     expect(page.get_by_role("textbox")).to_have_value("A secret draft")
 
 
+def test_a_page_says_who_its_user_was_when_it_asks_who_is_signed_in(computer):
+    """Under a new SECRET_KEY, the server would otherwise give the same user another name."""
+    page = leave_secrets(computer)
+    refusal = {"status": 403, "json": {"error": "Sign in to chat.", "code": "signed_out"}}
+    with page.expect_response("**/session") as asked:
+        page.route("**/events?*", lambda route: route.fulfill(**refusal), times=1)
+        page.evaluate(SET_HIDDEN, True), page.evaluate(SET_HIDDEN, False)
+    assert asked.value.request.headers["x-chat-user"] == asked.value.json()["user"]
+
+
 def test_a_page_that_does_not_know_its_user_queues_nothing(computer):
     page = computer.context.new_page()
     go_offline(page)

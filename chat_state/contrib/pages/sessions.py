@@ -37,6 +37,7 @@ def leave_alone(request: HttpRequest, response: HttpResponseBase) -> None:
     tab, that sign-in keeps its cookie. A refused request begins no session either, since such a
     sign-in may be what has ended its old one.
     """
+    _send_no_old_csrf_cookie(request, response)
     session: Any = getattr(request, "session", None)
     if not hasattr(session, "save"):
         return
@@ -54,6 +55,22 @@ def leave_alone(request: HttpRequest, response: HttpResponseBase) -> None:
 
     session.save = save_if_changed
     response.set_cookie = set_if_changed  # type: ignore[method-assign]
+
+
+def _send_no_old_csrf_cookie(request: HttpRequest, response: HttpResponseBase) -> None:
+    """Django renews the cookie whenever a token is used: in the view, or later in a template."""
+    name, set_cookie = settings.CSRF_COOKIE_NAME, response.set_cookie
+
+    def drop() -> None:
+        if name in response.cookies and response.cookies[name].value == request.COOKIES.get(name):
+            del response.cookies[name]
+
+    def set_unless_old(*arguments: Any, **options: Any) -> None:
+        set_cookie(*arguments, **options)
+        drop()
+
+    drop()
+    response.set_cookie = set_unless_old  # type: ignore[method-assign]
 
 
 def is_refusal(response: HttpResponseBase) -> bool:

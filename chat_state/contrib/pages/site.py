@@ -30,7 +30,6 @@ from chat_state.exceptions import InvalidValue
 from chat_state.process.threads import adopting_thread
 
 _ROOM_FOR_FORM = 64 * 1024
-_SETS_CSRF_COOKIE = "CSRF_COOKIE_NEEDS_UPDATE"
 
 
 class Visit(NamedTuple):
@@ -75,19 +74,8 @@ class Visit(NamedTuple):
 def session(visit: Visit) -> HttpResponseBase:
     """Who is signed in, and what a client needs in order to post under any CSRF setting."""
     header = settings.CSRF_HEADER_NAME.removeprefix("HTTP_").replace("_", "-")
-    token = _csrf_token(visit.request)
+    token = get_token(visit.request)
     return JsonResponse({"user": visit.tag, "csrf_token": token, "csrf_header": header})
-
-
-def _csrf_token(request: HttpRequest) -> str:
-    """Return a CSRF token, and have its cookie set only if the client has none.
-
-    Django would send the old cookie again, which may land after a sign-in has set a new one.
-    """
-    is_needed = request.META.get(_SETS_CSRF_COOKIE) or "CSRF_COOKIE" not in request.META
-    token = get_token(request)
-    request.META[_SETS_CSRF_COOKIE] = is_needed
-    return token
 
 
 def _store_connections(visit: Visit) -> AbstractContextManager[None]:
@@ -120,7 +108,8 @@ def route(
     @csrf_protect
     @require_http_methods([method])
     def serve(request: HttpRequest, **names: str) -> HttpResponseBase:
-        _csrf_token(request)  # It sets the cookie, for a client that was served no form.
+        if "CSRF_COOKIE" not in request.META:
+            get_token(request)  # It sets the cookie, for a client that was served no form.
         tag = ""
         with ExitStack() as unless_streaming:
             try:

@@ -33,7 +33,10 @@ export class Session {
   }
 
   async #refresh() {
-    const answer = await this.#request(`${this.#prefix}session`, { signal: this.signal, asUser: "" });
+    const ask = (headers) => this.#request(`${this.#prefix}session`, { signal: this.signal, headers, asUser: "" });
+    // After a new SECRET_KEY, the server keeps the user's name only if it is told that name.
+    let answer = await ask(this.user ? { [USER_HEADER]: this.user } : {});
+    if (answer.details.code === "other_user") answer = await ask({});
     if (answer.ok) this.#csrf = { [answer.details.csrf_header]: answer.details.csrf_token };
     return answer;
   }
