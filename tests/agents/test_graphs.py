@@ -7,7 +7,7 @@ import pytest
 from langchain.agents import create_agent, middleware
 from langchain_core.messages import AIMessage
 from langgraph.checkpoint.conformance import checkpointer_test, validate
-from langgraph.graph import END, START, StateGraph
+from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
 from langgraph.types import interrupt
 
@@ -150,12 +150,15 @@ def test_a_retried_turn_adds_to_the_state_that_later_turns_have_left(deploy, tex
     assert bot.posted[-1].text == f"first after {text} {'True ' * (text == 'pay')}last"
 
 
-def test_a_retried_turn_whose_answer_was_kept_takes_nothing_from_later_turns(make_bot):
+@pytest.mark.parametrize("apologises", [False, True])
+def test_a_retried_turn_that_had_answered_changes_no_state_again(make_bot, apologises):
     bot, graph = make_bot(transcripts=TranscriptsConfig(), retry=Retry()), chain(noting, telling)
     posted = []
 
     @bot.on_message
     async def answer(thread, message):
+        if apologises and thread.attempt > 1:
+            await thread.transcript.aappend("Sorry for the wait")
         posted.append(await langgraph.run(thread, graph, message))
         if message.text == "a" and thread.attempt == 1:
             raise InvalidValue("Not now")
@@ -163,6 +166,78 @@ def test_a_retried_turn_whose_answer_was_kept_takes_nothing_from_later_turns(mak
     bot.dispatch(mention("a")), bot.dispatch(mention("b")), bot.retry_failed()
     bot.dispatch(mention("c")), bot.delete_message("c", "b"), bot.dispatch(mention("d"))
     assert texts(posted) == ["a", "a b", "a", "a b c", "a d"]
+
+
+def failing_once(text):
+    errors = [InvalidValue("Not now")]
+
+    def check(state):
+        if errors and state["messages"][-1].text == text:
+            raise errors.pop()
+
+    return check
+
+
+def test_a_retried_answer_that_replaces_an_apology_has_its_state_kept(make_bot):
+    bot = make_bot(transcripts=TranscriptsConfig(), retry=Retry())
+    graph = chain(noting, failing_once("a"), telling)
+
+    @bot.on_message
+    async def answer(thread, message):
+        try:
+            await thread.areply(langgraph.stream(thread, graph, message))
+        except InvalidValue:
+            await thread.areply("Sorry")
+            raise
+
+    with capture_replies(bot) as replies:
+        bot.dispatch(mention("a")), bot.dispatch(mention("b"))
+        bot.retry_failed(), bot.dispatch(mention("c"))
+    assert replies[-1].text == "b a c"
+
+
+def test_a_value_that_a_retried_subgraph_only_passes_on_replaces_no_newer_one(deploy):
+    class Plan(MessagesState):
+        plan: str
+
+    def choose(state):
+        return {"plan": text} if (text := state["messages"][-1].text) in ("free", "pro") else {}
+
+    def tell(state):
+        return {"messages": AIMessage(state["plan"])}
+
+    inner = StateGraph(Plan).add_node(tell).add_edge(START, "tell").compile()
+    graph = StateGraph(Plan).add_sequence([choose, failing_once("a"), ("inner", inner)])
+    bot = deploy(graph.add_edge(START, "choose").compile())
+    for text in ("free", "a", "pro"):
+        bot.dispatch(mention(text))
+    bot.retry_failed(), bot.dispatch(mention("z"))
+    assert bot.posted[-1].text == "pro"
+
+
+def test_a_run_whose_entries_push_its_first_state_past_the_cap_keeps_that_state(deploy):
+    def talk(state):
+        return {"messages": AIMessage("Wait")} if state["facts"][-1].endswith("b") else {}
+
+    bot = deploy(chain(noting, *[talk] * 10, telling), max_per_user=10)
+    for text, actor in (("x", "U2"), ("a", "U1"), ("b", "U1"), ("y", "U2")):
+        bot.dispatch(mention(text, actor=actor))
+    assert bot.posted[-1].text == "x U1: a U1: b y"
+
+
+def test_a_node_may_run_another_graph_in_its_own_turn(make_bot, model):
+    bot, posted = make_bot(transcripts=TranscriptsConfig()), []
+    model.script += [says("Inner")]
+
+    @bot.on_message
+    async def answer(thread, message):
+        async def delegate(state):
+            posted.append(await langgraph.run(thread, chain(noting, speak), message, name="inner"))
+
+        posted.append(await langgraph.run(thread, chain(noting, delegate, telling), message))
+
+    bot.dispatch(mention("a"))
+    assert texts(posted) == ["Inner", "a"] and bot.usage()[0].requests == 1
 
 
 def test_a_turn_that_overlaps_another_adds_to_its_state(make_bot):

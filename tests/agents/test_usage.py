@@ -4,6 +4,7 @@ import asyncio
 import threading
 from decimal import Decimal
 
+import agents
 import pydantic_ai
 import pytest
 
@@ -11,6 +12,7 @@ from chat_state import Budget, TranscriptsConfig
 from chat_state.process.threads import helper_pool
 from chat_state.testing import advance, capture_replies
 from chat_state.testing.helpers import wait_until
+from tests.agents.shop import chat_model
 from tests.support.events import click, mention, texts
 from tests.support.models import Slow, calls, says
 
@@ -97,6 +99,31 @@ def test_a_turn_that_a_tool_dispatches_is_its_own_users(shop, model, is_async):
     assert [reply.usage.requests for reply in shop.posted] == [2, 2]
     assert {row.user_id: row.requests for row in bot.usage(by="user")} == {"web:U1": 2, "web:U2": 2}
     assert "look_up" not in str(bot.export_user("web:U1"))
+
+
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_plain_agent_in_a_turn_that_a_tool_dispatches_is_not_the_runs(
+    shop, make_channel, model, is_async
+):
+    def tell():
+        return str(other.dispatch(mention("inner", actor="U2")))
+
+    async def atell():
+        return str(await other.adispatch(mention("inner", actor="U2")))
+
+    async def answer(thread, message):
+        if shop.is_graph:
+            await chat_model().ainvoke(message.text)
+        elif shop.is_openai:
+            await agents.Runner.run(agents.Agent("plain", model="gpt-4o"), message.text)
+        else:
+            await pydantic_ai.Agent("openai-responses:gpt-4o").run(message.text)
+
+    shop.tool(tool := atell if is_async else tell)
+    (other := make_channel("other", delivery="inline")).on_message(answer)
+    model.script += [calls(tool.__name__), says("For U2"), says("Told")]
+    (bot := shop.deploy()).dispatch(mention("outer"))
+    assert (texts(shop.posted), bot.usage()[0].requests) == (["Told"], 2)
 
 
 def with_inner_agent(shop, how):

@@ -16,6 +16,7 @@ from chat_state.contrib.agents.run import Run
 from chat_state.contrib.agents.steps import Record, tool_key
 from chat_state.contrib.agents.stream import Stream
 from chat_state.contrib.agents.values import keep_value, restore_value
+from chat_state.process.turn_context import keep_from_inner_turns
 from chat_state.runtime.effects.spending import Tokens
 
 __all__ = [
@@ -41,6 +42,7 @@ __all__ = [
     "as_text",
     "call_of",
     "file_name",
+    "keep_from_inner_turns",
     "keep_value",
     "must_reach_the_turn",
     "question",

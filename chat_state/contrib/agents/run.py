@@ -103,7 +103,7 @@ class Run:
         If so, an edit or a deletion in the conversation withdraws the run's approval.
         """
         self._cuts: Note = {}
-        self.state = KeptState(thread, f"{dialect.name} {options.name}")
+        self.state = KeptState(thread, self.notes, f"{dialect.name} {options.name}")
         self.cache_key = thread.effects.context.conversation.id
         """A key for prompt caches.
 
@@ -139,11 +139,11 @@ class Run:
         return await self._reply(text, output=output)
 
     async def _check_budget_once(self) -> None:
-        """Keep approved calls from running if no model could tell of them afterwards.
+        """Raise ``OverBudget`` before approved calls run, as no model could then tell of them.
 
-        Once this has passed they may have run, and a rerun may need no request.
+        A check that has passed is a step. A rerun may only have to post an answer that it has.
         """
-        key = f"budget {len(self.approvals.decisions)}"
+        key = "budget check"
         if not await self.steps.find(key):
             await self.thread.acheck_budget()
             await self.steps.keep(key, {})
@@ -365,7 +365,7 @@ class Run:
             text = PlainText(text) if buttons else text
         if self._window.is_plain:
             note["mark"] = notes.SHORT
-        await self.notes.reply(text, **note, **self._cuts, **self.state.note)
+        await self.notes.reply(text, **note, **self._cuts)
         return Reply(text, buttons or {}, output, self.steps.usage())
 
     async def _fail(self, error: Exception) -> Reply:

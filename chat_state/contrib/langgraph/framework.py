@@ -89,8 +89,8 @@ class _Invocation:
     async def _begin(self) -> Any:
         # A sync request in an async node would swallow the error of its own check.
         await self._run.thread.acheck_budget()
-        stored = await self._run.state.read() if self._shape.state_keys else {}
-        self._saver.with_next_record["state"] = stored
+        stored, at = await self._run.state.read() if self._shape.state_keys else ({}, 0)
+        self._saver.with_next_record |= {"state": stored, "state_at": at}
         if values := {k: v for k, v in load_state(stored).items() if k in self._shape.state_keys}:
             versions = {key: self._saver.get_next_version(None, None) for key in values}
             checkpoint = empty_checkpoint()
@@ -132,12 +132,15 @@ class _Invocation:
     async def _keep_state(self, values: dict[str, Any]) -> None:
         if not (keys := self._shape.state_keys):
             return
-        values = {key: values[key] for key in keys if key in values}
+        start = self._saver.records[0]
+        first, own = start["state"], dump_state({k: values[k] for k in keys if k in values})
         # Others may have answered during an approval, before a retry, or beside this turn.
-        first, latest = self._saver.records[0]["state"], await self._run.state.read_latest()
-        changed = {k: kept for k, kept in latest.items() if k in keys and kept != first.get(k)}
-        values |= {key: self._with_own_writes(key, v) for key, v in load_state(changed).items()}
-        self._run.state.set(dump_state(values))
+        newer = await self._run.state.changed_since(start["state_at"])
+        theirs = {k: kept for k, kept in newer.items() if k in keys and kept != first.get(k)}
+        given = dump_state(load_state(first))  # A subgraph writes back the keys that it has left.
+        both = load_state({k: kept for k, kept in theirs.items() if own.get(k) != given.get(k)})
+        merged = {key: self._with_own_writes(key, value) for key, value in both.items()}
+        await self._run.state.write(own | theirs | dump_state(merged))
 
     def _with_own_writes(self, key: str, value: Any) -> Any:
         channel = self._graph.channels[key].from_checkpoint(value)  # type: ignore[union-attr]

@@ -16,7 +16,7 @@ from langgraph.prebuilt import ToolNode
 from langgraph.pregel import _runner
 from langsmith._runtime_overrides import get_runtime_overrides, set_runtime_overrides
 
-from chat_state.contrib.agents import Record, Run
+from chat_state.contrib.agents import Record, Run, keep_from_inner_turns
 from chat_state.contrib.langgraph.callbacks import Callbacks
 from chat_state.contrib.langgraph.checkpointer import Checkpointer
 from chat_state.contrib.langgraph.serializer import pack, unpack
@@ -122,6 +122,7 @@ def _plain(path: tuple[Any, ...]) -> list[Any]:
 
 
 current: ContextVar[Interceptor | None] = ContextVar("chat_state_langgraph", default=None)
+keep_from_inner_turns(current, var_child_runnable_config)
 _run_call, _run_node = ToolNode._arun_one, vars(_runner)["arun_with_retry"]
 _execute_call, _their_to_thread = (
     ToolNode._execute_tool_async,
@@ -131,10 +132,7 @@ _execute_call, _their_to_thread = (
 
 @contextmanager
 def outside_other_runs() -> Iterator[None]:
-    """Keep a run from inheriting the checkpointer and callbacks of a node that has started it.
-
-    With inline delivery, an event that a node dispatches is handled in that node's context.
-    """
+    """Keep a run that a node starts from inheriting that node's checkpointer and callbacks."""
     inherited = None if current.get() else var_child_runnable_config.get()
     config, node = var_child_runnable_config.set(inherited), _node.set(("", ""))
     try:

@@ -20,7 +20,14 @@ from agents.run_internal.turn_preparation import get_model
 from django.db.models import Model
 from pydantic_core import to_jsonable_python
 
-from chat_state.contrib.agents import DraftBuilder, Record, Run, keep_value, restore_value
+from chat_state.contrib.agents import (
+    DraftBuilder,
+    Record,
+    Run,
+    keep_from_inner_turns,
+    keep_value,
+    restore_value,
+)
 from chat_state.contrib.openai_agents.guardrails import (
     has_output_guardrails,
     has_parallel_input_guardrails,
@@ -42,6 +49,7 @@ class _Place(NamedTuple):
 
 
 _place: ContextVar[_Place | None] = ContextVar("chat_state_agents", default=None)
+keep_from_inner_turns(_place)
 
 
 @contextmanager

@@ -16,11 +16,12 @@ from pydantic_ai.capabilities import AbstractCapability
 from pydantic_ai.models import Model, StreamedResponse
 from pydantic_ai.models.wrapper import WrapperModel
 
-from chat_state.contrib.agents import Request, Run
+from chat_state.contrib.agents import Request, Run, keep_from_inner_turns
 from chat_state.contrib.pydantic_ai.counting import count, names_of, noting_output
 from chat_state.contrib.pydantic_ai.requests import Requests
 
 _outer_run: ContextVar[Run | None] = ContextVar("chat_state_pydantic_ai", default=None)
+keep_from_inner_turns(_outer_run)
 _their_iter = Agent.iter
 
 

@@ -21,8 +21,6 @@ AGENT_NOTE = "agent_run"
 """The key in an entry's data for an agent's note about its run."""
 HAS_SUMMARY = "has_summary"
 """True in a note whose ``parts`` hold a summary of the conversation before it."""
-STATE = "state"
-"""The key in a note for an agent's state between turns. Like a summary, it may quote anything."""
 STEPS = "steps"
 """The key in an agent's approval for the run so far. A note beside it says if it has a summary."""
 ONLY_WORDS = "only_words"
@@ -185,9 +183,9 @@ class Entries(Effect[Entry]):
                     kept.add(entry.id)
         self._remove(*(entry for entry in entries if entry.id not in kept))
 
-    def replace_data(self, entry: Entry, data: Any) -> None:
-        """Replace the data of an entry, whichever turn wrote it. No rerun undoes this."""
-        self._update(entry, data=dump(data))
+    def remove_for_good(self, entry: Entry) -> None:
+        """Remove an entry, whichever turn wrote it. No rerun undoes this."""
+        self._remove(entry)
 
     def _remove(self, *entries: Entry, record: Record | None = None) -> None:
         self._log.write(lambda fence: self._storage.transcripts.remove(fence, *entries), record)
@@ -214,11 +212,12 @@ class Entries(Effect[Entry]):
         return islice(pages, _MOST_SEARCHED if self._is_kept else 0)
 
     def newest_first(
-        self, count: int, *, across_conversations: bool, everyone: bool
+        self, count: int, *, across_conversations: bool, everyone: bool, with_later: bool = False
     ) -> Iterator[Entry]:
         """Return the entries that the turn sees, newest first, read ``count`` at a time.
 
-        Entries that only earlier attempts have appended are left out.
+        Entries that only earlier attempts have appended are left out. ``with_later`` adds those
+        that other turns have appended since this one started.
         """
         if not (self._setup.rules.keeps_transcripts and (everyone or self._speaker.user_id)):
             return iter(())
@@ -226,24 +225,8 @@ class Entries(Effect[Entry]):
             user_id=None if everyone else self._speaker.user_id,
             owner_ref="",
             conversation=None if across_conversations else self._conversation,
+            turn_id="" if with_later else self._log.turn_id,
         )
-        return self._reached(query, count)
-
-    def before_next(self, count: int) -> Iterator[Entry]:
-        """Return the conversation's entries that the turn's next one will follow, newest first.
-
-        They include those that other turns have appended since this one started.
-        """
-        own = (r for r in self._log.unreached_of(self.kind) if (*r["within"],) == self._log.within)
-        earlier, rewritten = next(own, None), None
-        if earlier and self._is_in_place(earlier):
-            rewritten = self._stored.get(earlier["call"])
-        scope, rules = self._conversation.in_scope, self._setup.rules
-        query = EntryQuery(scope, None, self._conversation, rules.retention, after=rewritten)
-        return self._reached(query, count) if rules.keeps_transcripts else iter(())
-
-    def _reached(self, query: EntryQuery, count: int) -> Iterator[Entry]:
-        """Return what a query finds, without the entries that only earlier attempts appended."""
         hidden = {record["call"] for record in self._log.unreached_of(self.kind, _LASTING)}
         found = self._storage.transcripts.find(query, count + len(hidden))
         return (entry for entry in found if entry.step_id not in hidden) if hidden else found

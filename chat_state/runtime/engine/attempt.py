@@ -8,6 +8,7 @@ from chat_state import signals, telemetry
 from chat_state.exceptions import OverBudget, StoreUnavailable
 from chat_state.internals import running_loop
 from chat_state.log import logger
+from chat_state.process import turn_context
 from chat_state.process.offload import install_turn_executor
 from chat_state.process.threads import helper_pool
 from chat_state.process.turn_connections import TurnConnections
@@ -126,7 +127,7 @@ class Attempt:
         waits_if_stopped: bool,
     ) -> None:
         try:
-            with telemetry.attempt(self.turn, payload.trace):
+            with telemetry.attempt(self.turn, payload.trace), turn_context.cleared():
                 if payload.decides_approval:
                     thread.replies.show_decision()
                 call_user(
