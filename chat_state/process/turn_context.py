@@ -5,22 +5,22 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
 
-_variables: list[ContextVar[Any]] = []
+_groups: list[tuple[ContextVar[Any], ...]] = []
 
 
-def keep_from_inner_turns(*variables: ContextVar[Any]) -> None:
-    """Have these variables be None in each handler, whatever its caller has set them to.
+def keep_from_inner_turns(run: ContextVar[Any], *more: ContextVar[Any]) -> None:
+    """Have these variables be None in a turn that is dispatched while ``run`` has a value.
 
     With inline delivery, an event that a tool dispatches is handled in that tool's context. A
     variable that names the tool's run would mix one user's words and costs into another's.
     """
-    _variables.extend(variables)
+    _groups.append((run, *more))
 
 
 @contextmanager
 def cleared() -> Iterator[None]:
     """Set the variables to None for a block, which may be in the caller's own context."""
-    inherited = {variable: value for variable in _variables if (value := variable.get(None))}
+    inherited = {each: each.get(None) for group in _groups if group[0].get(None) for each in group}
     for variable in inherited:
         variable.set(None)
     try:

@@ -1,11 +1,14 @@
 """What only LangGraph has: its checkpointer, its state, its nodes and its interrupts."""
 
+import asyncio
 import re
 from base64 import b64decode
 
 import pytest
 from langchain.agents import create_agent, middleware
 from langchain_core.messages import AIMessage
+from langchain_core.runnables import RunnableLambda
+from langchain_core.tracers.run_collector import RunCollectorCallbackHandler
 from langgraph.checkpoint.conformance import checkpointer_test, validate
 from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
@@ -165,7 +168,8 @@ def test_a_retried_turn_that_had_answered_changes_no_state_again(make_bot, apolo
 
     bot.dispatch(mention("a")), bot.dispatch(mention("b")), bot.retry_failed()
     bot.dispatch(mention("c")), bot.delete_message("c", "b"), bot.dispatch(mention("d"))
-    assert texts(posted) == ["a", "a b", "a", "a b c", "a d"]
+    is_answer_after_b = apologises  # The apology has taken the answer's place.
+    assert texts(posted) == ["a", "a b", "a", "a b c", "d" if is_answer_after_b else "a d"]
 
 
 def failing_once(text):
@@ -213,6 +217,40 @@ def test_a_value_that_a_retried_subgraph_only_passes_on_replaces_no_newer_one(de
         bot.dispatch(mention(text))
     bot.retry_failed(), bot.dispatch(mention("z"))
     assert bot.posted[-1].text == "pro"
+
+
+def test_an_approved_write_of_the_runs_first_value_replaces_a_newer_one(deploy):
+    class Plan(MessagesState):
+        plan: str
+
+    def note(state):
+        seen.append(state.get("plan"))
+        return {} if (text := state["messages"][-1].text) == "ask" else {"plan": text}
+
+    def reset(state):
+        return {"plan": interrupt("Sure?") and "free"}
+
+    graph, seen = StateGraph(Plan).add_node(note).add_node(reset).add_edge(START, "note"), []
+    graph.add_conditional_edges(
+        "note", lambda s: "reset" if s["messages"][-1].text == "ask" else END
+    )
+    bot = deploy(graph.compile())
+    for text in ("free", "ask", "pro"):
+        bot.dispatch(mention(text))
+    bot.dispatch(click(bot.posted[1].buttons["approve"])), bot.dispatch(mention("z"))
+    assert seen[-1] == "free"
+
+
+def test_a_turn_keeps_the_callbacks_of_a_caller_that_is_no_run(make_channel):
+    bot = make_channel(transcripts=TranscriptsConfig())
+
+    @bot.on_message
+    async def answer(thread, message):
+        await langgraph.run(thread, chain(noting, telling), message)
+
+    caller, collector = RunnableLambda(bot.dispatch), RunCollectorCallbackHandler()
+    caller.invoke(mention(), {"callbacks": [collector]})
+    assert collector.traced_runs[0].child_runs
 
 
 def test_a_run_whose_entries_push_its_first_state_past_the_cap_keeps_that_state(deploy):
@@ -322,13 +360,20 @@ def test_what_a_finished_node_did_to_its_thread_stands(make_bot):
     assert bot.transcripts.list("web:U1")[-1].parts == [Card("seen", 1, text="Card"), "Done"]
 
 
-def test_a_call_beside_one_that_interrupts_its_node_runs_once(deploy, model):
+@pytest.mark.parametrize("takes", [0, 0.2])
+def test_a_call_beside_one_that_interrupts_its_node_runs_once(deploy, model, takes):
     kit = Kit(GRAPH, ran := [], None)
+
+    async def look(order: int):
+        ran.append(f"look {order}")
+        return await asyncio.sleep(takes, "found")
 
     def pay():
         return f"paid: {interrupt('Pay?')}"
 
-    graph = StateGraph(State).add_sequence([speak, ToolNode([kit.look(), kit.tool(pay)]), telling])
+    graph = StateGraph(State).add_sequence(
+        [speak, ToolNode([*map(kit.tool, (look, pay))]), telling]
+    )
     model.script += [[calls("look", order=1), calls("pay")]]
     bot = deploy(graph.add_edge(START, "speak").compile())
     bot.dispatch(mention()), bot.dispatch(click(bot.posted[0].buttons["deny"]))

@@ -15,7 +15,7 @@ from chat_state.contrib.agents.draft_builder import DraftBuilder
 from chat_state.contrib.agents.reply import Call, shown_id
 from chat_state.process.waiting import run_on_loop
 from chat_state.runtime.effects import summaries
-from chat_state.runtime.effects.entries import AGENT_NOTE, HAS_SUMMARY, ONLY_WORDS, note_in
+from chat_state.runtime.effects.entries import AGENT_NOTE, HAS_SUMMARY, ONLY_WORDS, STATE, note_in
 from chat_state.runtime.transcripts import public
 
 T = TypeVar("T")
@@ -25,8 +25,6 @@ ROLE = "tool"
 PROMPT, COMPACTED, LEFT_OUT, SHORT = "prompt", "compacted", "left out", "short"
 """The marks: for ``prompt=``, for messages that stand for all before them, for a turn whose words
 were refused, and for a reply to a short history."""
-STATE = "state"
-"""The key in a note for an agent's state between turns. Like a summary, it may quote anything."""
 _CALL_LENGTH = 500
 
 
@@ -169,7 +167,7 @@ class Notes:
 
     async def _append(self, append: Callable[..., T], parts: Sequence[Any], note: Note) -> T:
         messages = (part for part in parts if not isinstance(part, Result))
-        is_derived = note.get("mark") == COMPACTED or STATE in note
+        is_derived = note.get("mark") == COMPACTED or any(note.get(STATE, {}).values())
         has_summary = is_derived or any(map(self._dialect.has_summary, messages))
         summary = {HAS_SUMMARY: True} if has_summary else {}
 

@@ -103,7 +103,7 @@ class Run:
         If so, an edit or a deletion in the conversation withdraws the run's approval.
         """
         self._cuts: Note = {}
-        self.state = KeptState(thread, self.notes, f"{dialect.name} {options.name}")
+        self.state = KeptState(thread, self.id, f"{dialect.name} {options.name}")
         self.cache_key = thread.effects.context.conversation.id
         """A key for prompt caches.
 
@@ -141,7 +141,7 @@ class Run:
     async def _check_budget_once(self) -> None:
         """Raise ``OverBudget`` before approved calls run, as no model could then tell of them.
 
-        A check that has passed is a step. A rerun may only have to post an answer that it has.
+        A rerun does not repeat a check that has passed, since by then the calls may have run.
         """
         key = "budget check"
         if not await self.steps.find(key):
@@ -365,7 +365,7 @@ class Run:
             text = PlainText(text) if buttons else text
         if self._window.is_plain:
             note["mark"] = notes.SHORT
-        await self.notes.reply(text, **note, **self._cuts)
+        await self.notes.reply(text, **note, **self._cuts, **self.state.note)
         return Reply(text, buttons or {}, output, self.steps.usage())
 
     async def _fail(self, error: Exception) -> Reply:

@@ -1,78 +1,95 @@
 """What an agent keeps from turn to turn, beside its messages.
 
-Each run writes its state once, as an entry before its answer. So no rerun applies it twice or moves
-it, and an edit rolls it back with the transcript.
+The state is in the note of each answer, so an edit rolls it back with the transcript.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 from itertools import islice, takewhile
-from typing import Any, NamedTuple
+from typing import Any
 
 from chat_state import Thread
-from chat_state.contrib.agents.notes import STATE, Notes
+from chat_state.contrib.agents.notes import Note, note_of
 from chat_state.process.waiting import run_on_loop
-from chat_state.runtime.effects.entries import ONLY_WORDS, note_in
+from chat_state.runtime.effects.entries import AGENT_NOTE, STATE
 from chat_state.runtime.transcripts import public
 from chat_state.stores.codec import dump
 from chat_state.stores.records import Entry
 
-# A large state stays only in the newest _COPIES entries. Otherwise one that grows with each turn
+# A large state stays only in the newest _COPIES answers. Otherwise one that grows with each turn
 # would take room in the square of their number.
 _LARGE, _COPIES = 2000, 5
-_ENTRIES_OF_A_TURN = 4
 
 
-class Stored(NamedTuple):
-    """A state, and the time at which it was written."""
-
-    values: dict[str, Any]
-    at: float
+State = dict[str, Any]
 
 
 class KeptState:
     """The JSON that an agent keeps between turns, for one framework and one run's ``name``."""
 
-    def __init__(self, thread: Thread, notes: Notes, owner: str) -> None:
-        self._effects, self._notes, self._owner = thread.effects, notes, owner
+    def __init__(self, thread: Thread, run_id: str, owner: str) -> None:
+        self._effects, self._run_id, self._owner = thread.effects, run_id, owner
+        self.note: Note = {}
+        """The fields to add to the note of the answer's entry."""
 
-    async def read(self) -> Stored:
-        """Return the state as it was when the turn started.
+    async def read(self) -> tuple[State, float]:
+        """Return the state as it was when the turn started, and the time of its answer.
 
         This also removes the oldest copy of a large state.
         """
         return await run_on_loop(self._read)
 
-    async def changed_since(self, at: float) -> dict[str, Any]:
-        """Return the newest state, from any turn, or {} if it is older than ``at``."""
+    async def set(self, read_at: float, apply_to: Callable[[State], State]) -> None:
+        """Set the state, which is stored once the run has its answer.
 
-        def read() -> dict[str, Any]:
-            entries = self._entries(_ENTRIES_OF_A_TURN, with_later=True)
-            found = self._states_in(takewhile(lambda entry: entry.created_at >= at, entries))
-            return next((values for _, values in found), {})
+        Others may have answered during an approval, before a retry, or beside this turn. So
+        ``apply_to`` gets the newest state since the time that ``read`` gave, or {} if there is
+        none, and returns it with the run's changes.
+        """
+        entries = self._effects.entries
+        answered = await run_on_loop(self._earlier_answer)
+        if answered and entries.keeps_its_place(answered):
+            note = note_of(public(answered))
+            self.note = {STATE: note[STATE]} if STATE in note else {}
+            return
+        newest, at = await run_on_loop(self._effects.log.read, lambda: self._newest_since(read_at))
+        has_own_changes = answered and at > answered.created_at
+        self.note = {STATE: {self._owner: newest if has_own_changes else apply_to(newest)}}
+        if at > read_at:
+            entries.append_at_end_from_now()
 
-        return await run_on_loop(self._effects.log.read, read)
+    def _earlier_answer(self) -> Entry | None:
+        for entry in self._effects.entries.of_earlier_attempts():
+            note = note_of(public(entry)) if entry.role == "assistant" else {}
+            if note.get("run") == self._run_id and "asked" not in note:
+                return entry
+        return None
 
-    async def write(self, state: dict[str, Any]) -> None:
-        """Store the run's state, unless an earlier attempt has."""
-        if state:
-            note: dict[str, Any] = {STATE: {self._owner: state}, ONLY_WORDS: True}
-            await self._notes.write(STATE, **note)
+    def _read(self) -> tuple[State, float]:
+        found = self._effects.log.read(
+            lambda: [*islice(self._with_state(self._entries(_COPIES)), _COPIES)]
+        )
+        if len(found) == _COPIES:
+            entry, data = found[-1]
+            if len(dump(data[AGENT_NOTE].pop(STATE))) > _LARGE:
+                self._effects.entries.replace_data(entry, data)
+        return self._first_of(found)
 
-    def _read(self) -> Stored:
-        def newest() -> list[tuple[Entry, dict[str, Any]]]:
-            return [*islice(self._states_in(self._entries(_ENTRIES_OF_A_TURN * _COPIES)), _COPIES)]
+    def _newest_since(self, at: float) -> tuple[State, float]:
+        entries = takewhile(lambda entry: entry.created_at >= at, self._entries(1, with_later=True))
+        return self._first_of(self._with_state(entries))
 
-        found = self._effects.log.read(newest)
-        if len(found) == _COPIES and len(dump(found[-1][1])) > _LARGE:
-            self._effects.entries.remove_for_good(found[-1][0])
-        return next((Stored(values, entry.created_at) for entry, values in found), Stored({}, 0))
-
-    def _entries(self, count: int, *, with_later: bool = False) -> Iterator[Entry]:
+    def _entries(self, turns: int, *, with_later: bool = False) -> Iterator[Entry]:
+        """Return the conversation's entries. The first read is enough for about so many turns."""
         return self._effects.entries.newest_first(
-            count, across_conversations=False, everyone=True, with_later=with_later
+            4 * turns, across_conversations=False, everyone=True, with_later=with_later
         )
 
-    def _states_in(self, entries: Iterator[Entry]) -> Iterator[tuple[Entry, dict[str, Any]]]:
-        for entry in (each for each in entries if each.summary_in):
-            if values := note_in(public(entry).data).get(STATE, {}).get(self._owner):
-                yield entry, values
+    def _with_state(self, entries: Iterable[Entry]) -> Iterator[tuple[Entry, Any]]:
+        for entry in entries:
+            shown = public(entry) if entry.role == "assistant" else None
+            if shown and self._owner in note_of(shown).get(STATE, ()):
+                yield entry, shown.data
+
+    def _first_of(self, found: Iterable[tuple[Entry, Any]]) -> tuple[State, float]:
+        states = ((data[AGENT_NOTE][STATE][self._owner], e.created_at) for e, data in found)
+        return next(states, ({}, 0))

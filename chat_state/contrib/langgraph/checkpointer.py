@@ -120,11 +120,12 @@ class Checkpointer(InMemorySaver):
                 self.records.append(record)
                 self._saved = now
 
-    def written_to(self, key: str) -> Iterator[Any]:
-        """What the outermost graph's nodes have written to this key of its state, in order."""
+    def written_to(self, key: str) -> Iterator[tuple[str, Any]]:
+        """Yield the outermost graph's writes to this key, in order, each with its node's name."""
         for (_, namespace, _), writes in sorted(self.writes.items()):
-            own = (value for _, channel, value, _ in writes.values() if channel == key)
-            yield from map(self.serde.loads_typed, () if namespace else own)
+            for _, channel, value, task_path in () if namespace else writes.values():
+                if channel == key:
+                    yield task_path.partition(", ")[2], self.serde.loads_typed(value)
 
     def _next_key(self) -> str:
         return _key(len(self.records) + 1)

@@ -1,5 +1,6 @@
 """Runs the graph from its last checkpoint, until it ends or waits for a person."""
 
+from functools import partial
 from itertools import chain
 from typing import Any
 
@@ -78,12 +79,14 @@ class _Invocation:
             values = await self._invoke(given)
             if not (raised := values.get("__interrupt__")):
                 break
+            await self._run.steps.wait()  # A call beside the one that interrupted may still run.
             waiting = interrupts.describe(raised, self._transcription, self._saver)
             calls = self._interceptor.calls_to_carry()
             self._saver.with_next_record |= {"waiting": waiting, "calls": calls}
             await self._saver.save()
         text = await self._transcription.end(values["messages"])
-        await self._keep_state(values)
+        if self._shape.state_keys:
+            await self._run.state.set(records[0]["state_at"], partial(self._applied_to, values))
         return text if values.get(OUTPUT) is None else values[OUTPUT]
 
     async def _begin(self) -> Any:
@@ -106,7 +109,7 @@ class _Invocation:
     def _has_state(self) -> bool:
         """Whether any state key has had a value in this run. A middleware's are often empty."""
         first = load_state(self._saver.records[0]["state"]).values()
-        written = chain.from_iterable(map(self._saver.written_to, self._shape.state_keys))
+        written = (v for key in self._shape.state_keys for _, v in self._saver.written_to(key))
         return any(each not in (None, [], {}) for each in chain(first, written))
 
     def _take(self, waiting: list[interrupts.Waiting]) -> None:
@@ -129,21 +132,19 @@ class _Invocation:
             interception.current.reset(outer)
             await callbacks.end_all()
 
-    async def _keep_state(self, values: dict[str, Any]) -> None:
-        if not (keys := self._shape.state_keys):
-            return
-        start = self._saver.records[0]
-        first, own = start["state"], dump_state({k: values[k] for k in keys if k in values})
-        # Others may have answered during an approval, before a retry, or beside this turn.
-        newer = await self._run.state.changed_since(start["state_at"])
-        theirs = {k: kept for k, kept in newer.items() if k in keys and kept != first.get(k)}
-        given = dump_state(load_state(first))  # A subgraph writes back the keys that it has left.
-        both = load_state({k: kept for k, kept in theirs.items() if own.get(k) != given.get(k)})
-        merged = {key: self._with_own_writes(key, value) for key, value in both.items()}
-        await self._run.state.write(own | theirs | dump_state(merged))
+    def _applied_to(self, values: dict[str, Any], newest: dict[str, Any]) -> dict[str, Any]:
+        """Return the state to keep: the run's ``values``, with what others have changed since."""
+        keys, first = self._shape.state_keys, self._saver.records[0]["state"]
+        changed = {k: kept for k, kept in newest.items() if k in keys and kept != first.get(k)}
+        merged = {key: self._with_own_writes(key, v) for key, v in load_state(changed).items()}
+        return dump_state({key: values[key] for key in keys if key in values} | merged)
 
     def _with_own_writes(self, key: str, value: Any) -> Any:
         channel = self._graph.channels[key].from_checkpoint(value)  # type: ignore[union-attr]
-        for written in self._saver.written_to(key):
-            channel.update([written])
+        previous = dump_state(load_state(self._saver.records[0]["state"])).get(key)
+        for node, written in self._saver.written_to(key):
+            # A subgraph writes all of its keys, also those that it has not changed.
+            is_of_subgraph = node in self._shape.subgraph_nodes
+            if not (is_of_subgraph and dump_state({key: written})[key] == previous):
+                channel.update([written])
         return channel.get()

@@ -68,7 +68,7 @@ def _is_signed_in(request: HttpRequest) -> bool:
 def user_tag(request: HttpRequest, actor: object) -> str:
     """An opaque name for the actor, by which a page can tell that its user has changed.
 
-    A name that the request's header has from a key in SECRET_KEY_FALLBACKS stays valid.
+    If the request sends a name that was made with one of SECRET_KEY_FALLBACKS, that is returned.
     """
     text = identifier(actor, "The actor")
     tags = [

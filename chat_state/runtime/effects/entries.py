@@ -21,6 +21,8 @@ AGENT_NOTE = "agent_run"
 """The key in an entry's data for an agent's note about its run."""
 HAS_SUMMARY = "has_summary"
 """True in a note whose ``parts`` hold a summary of the conversation before it."""
+STATE = "state"
+"""The key in a note for an agent's state between turns. Like a summary, it may quote anything."""
 STEPS = "steps"
 """The key in an agent's approval for the run so far. A note beside it says if it has a summary."""
 ONLY_WORDS = "only_words"
@@ -183,9 +185,9 @@ class Entries(Effect[Entry]):
                     kept.add(entry.id)
         self._remove(*(entry for entry in entries if entry.id not in kept))
 
-    def remove_for_good(self, entry: Entry) -> None:
-        """Remove an entry, whichever turn wrote it. No rerun undoes this."""
-        self._remove(entry)
+    def replace_data(self, entry: Entry, data: Any) -> None:
+        """Replace the data of an entry, whichever turn wrote it. No rerun undoes this."""
+        self._update(entry, data=dump(data))
 
     def _remove(self, *entries: Entry, record: Record | None = None) -> None:
         self._log.write(lambda fence: self._storage.transcripts.remove(fence, *entries), record)
@@ -230,6 +232,19 @@ class Entries(Effect[Entry]):
         hidden = {record["call"] for record in self._log.unreached_of(self.kind, _LASTING)}
         found = self._storage.transcripts.find(query, count + len(hidden))
         return (entry for entry in found if entry.step_id not in hidden) if hidden else found
+
+    def of_earlier_attempts(self) -> list[Entry]:
+        """Return the turn's entries as its earlier attempts have left them."""
+        return [*self._stored.values()] if self._log.attempt > 1 else []
+
+    def keeps_its_place(self, entry: Entry) -> bool:
+        """Whether this attempt can still append an earlier attempt's entry where that stands."""
+        earlier = self._log.unreached.get(entry.step_id)
+        return bool(earlier and self._is_in_place(earlier))
+
+    def append_at_end_from_now(self) -> None:
+        """Have the next entries follow other turns', and not take earlier attempts' places."""
+        self._last_order = [self._log.attempt]
 
     def identify(self, request: Entry) -> str:
         return self._log.next_id(self.kind)

@@ -3,7 +3,7 @@
 from contextlib import suppress
 
 from chat_state.exceptions import MissingKey
-from chat_state.runtime.effects.entries import AGENT_NOTE, HAS_SUMMARY, STEPS, has_summary
+from chat_state.runtime.effects.entries import AGENT_NOTE, HAS_SUMMARY, STATE, STEPS, has_summary
 from chat_state.runtime.effects.log import StepLog
 from chat_state.runtime.events import decisions
 from chat_state.runtime.events.click import ClickPayload
@@ -104,6 +104,7 @@ def _remove_summary(transcripts: TranscriptStorage, entry: Entry) -> None:
         if not has_summary(data := load_json(entry.data)):
             return
         data[AGENT_NOTE] |= {"parts": [], "framework": None, HAS_SUMMARY: False}
+        data[AGENT_NOTE].pop(STATE, None)
         kept = dump(data)
     if entry.role == "tool":
         transcripts.remove(None, entry)
