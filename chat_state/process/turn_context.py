@@ -8,13 +8,13 @@ from typing import Any
 _groups: list[tuple[ContextVar[Any], ...]] = []
 
 
-def keep_from_inner_turns(run: ContextVar[Any], *more: ContextVar[Any]) -> None:
-    """Have these variables be None in a turn that is dispatched while ``run`` has a value.
+def keep_from_inner_turns(variable: ContextVar[Any], *more: ContextVar[Any]) -> None:
+    """Have these variables be None in a turn that is dispatched while the first has a value.
 
     With inline delivery, an event that a tool dispatches is handled in that tool's context. A
     variable that names the tool's run would mix one user's words and costs into another's.
     """
-    _groups.append((run, *more))
+    _groups.append((variable, *more))
 
 
 @contextmanager

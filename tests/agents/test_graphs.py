@@ -10,9 +10,10 @@ from langchain_core.messages import AIMessage
 from langchain_core.runnables import RunnableLambda
 from langchain_core.tracers.run_collector import RunCollectorCallbackHandler
 from langgraph.checkpoint.conformance import checkpointer_test, validate
+from langgraph.func import task
 from langgraph.graph import END, START, MessagesState, StateGraph
 from langgraph.prebuilt import ToolNode
-from langgraph.types import interrupt
+from langgraph.types import RetryPolicy, interrupt
 
 from chat_state import Budget, Card, Retry, TranscriptsConfig
 from chat_state.contrib import langgraph
@@ -219,7 +220,8 @@ def test_a_value_that_a_retried_subgraph_only_passes_on_replaces_no_newer_one(de
     assert bot.posted[-1].text == "pro"
 
 
-def test_an_approved_write_of_the_runs_first_value_replaces_a_newer_one(deploy):
+@pytest.mark.parametrize("in_subgraph", [False, True])
+def test_an_approved_write_of_the_runs_first_value_replaces_a_newer_one(deploy, in_subgraph):
     class Plan(MessagesState):
         plan: str
 
@@ -230,7 +232,9 @@ def test_an_approved_write_of_the_runs_first_value_replaces_a_newer_one(deploy):
     def reset(state):
         return {"plan": interrupt("Sure?") and "free"}
 
-    graph, seen = StateGraph(Plan).add_node(note).add_node(reset).add_edge(START, "note"), []
+    inner, seen = StateGraph(Plan).add_node(reset).add_edge(START, "reset").compile(), []
+    graph = StateGraph(Plan).add_node(note).add_node("reset", inner if in_subgraph else reset)
+    graph.add_edge(START, "note")
     graph.add_conditional_edges(
         "note", lambda s: "reset" if s["messages"][-1].text == "ask" else END
     )
@@ -378,6 +382,60 @@ def test_a_call_beside_one_that_interrupts_its_node_runs_once(deploy, model, tak
     bot = deploy(graph.add_edge(START, "speak").compile())
     bot.dispatch(mention()), bot.dispatch(click(bot.posted[0].buttons["deny"]))
     assert ran == ["look 1"] and "paid: False" in str(bot.export_user("web:U1")["transcripts"])
+
+
+@pytest.mark.parametrize("asks_in", ["call", "subgraph", "task"])
+@pytest.mark.parametrize("slow", ["small", "large", "both"])
+def test_each_call_of_one_node_gets_the_answer_to_its_own_question(deploy, model, slow, asks_in):
+    kit = Kit(GRAPH, ran := [], None)
+
+    async def ask(name):
+        await asyncio.sleep(0.05 * (name == "large" and slow != "small"))
+        if asks_in == "task":
+            is_approved = await task(lambda name: interrupt(f"{name}?"), name="ask")(name)
+        elif asks_in == "subgraph":
+            inner = chain(lambda state: {"facts": [interrupt(f"{name}?")]})
+            [is_approved] = (await inner.ainvoke({"messages": [], "facts": []}))["facts"]
+        else:
+            is_approved = interrupt(f"{name}?")
+        await asyncio.sleep(0.2 * (name == "small" and slow != "large"))
+        ran.append((name, is_approved))
+
+    async def small():
+        await ask("small")
+
+    async def large():
+        await ask("large")
+
+    tools = ToolNode([*map(kit.tool, (small, large))])
+    graph = StateGraph(State).add_sequence([speak, tools, telling]).add_edge(START, "speak")
+    model.script += [[calls("small"), calls("large")]]
+    (bot := deploy(graph.compile())).dispatch(mention())
+    while (last := bot.posted[-1]).buttons:
+        bot.dispatch(click(last.buttons["approve" if last.text == "small?" else "deny"]))
+        assert bot.posted[-1] is not last
+    assert sorted(texts(bot.posted[:-1])) == ["large?", "small?"]
+    assert sorted(ran) == [("large", False), ("small", True)]
+
+
+def test_a_node_that_its_retry_policy_runs_again_keeps_its_answers(deploy):
+    errors = [ConnectionError(), None, ConnectionError()]
+
+    def ask(state):
+        if errors and (error := errors.pop()):
+            raise error
+        return {"facts": [str(interrupt("One?")), str(interrupt("Two?"))]}
+
+    graph = StateGraph(State).add_node(
+        ask, retry_policy=RetryPolicy(initial_interval=0, jitter=False)
+    )
+    bot = deploy(
+        graph.add_node(telling).add_edge(START, "ask").add_edge("ask", "telling").compile()
+    )
+    bot.dispatch(mention())
+    for choice in ("approve", "deny"):
+        bot.dispatch(click(bot.posted[-1].buttons[choice]))
+    assert texts(bot.posted) == ["One?", "Two?", "True False"]
 
 
 @pytest.mark.parametrize("blocks_the_loop", [False, True])

@@ -44,6 +44,9 @@ class KeptState:
         Others may have answered during an approval, before a retry, or beside this turn. So
         ``apply_to`` gets the newest state since the time that ``read`` gave, or {} if there is
         none, and returns it with the run's changes.
+
+        A rerun keeps the state that an earlier attempt's answer has. An answer whose state builds
+        on a later turn's goes to the end of the transcript, where the next turn looks for it.
         """
         entries = self._effects.entries
         answered = await run_on_loop(self._earlier_answer)
@@ -52,8 +55,8 @@ class KeptState:
             self.note = {STATE: note[STATE]} if STATE in note else {}
             return
         newest, at = await run_on_loop(self._effects.log.read, lambda: self._newest_since(read_at))
-        has_own_changes = answered and at > answered.created_at
-        self.note = {STATE: {self._owner: newest if has_own_changes else apply_to(newest)}}
+        is_applied = answered and at > answered.created_at  # Later turns have built on that answer.
+        self.note = {STATE: {self._owner: newest if is_applied else apply_to(newest)}}
         if at > read_at:
             entries.append_at_end_from_now()
 
@@ -66,7 +69,7 @@ class KeptState:
 
     def _read(self) -> tuple[State, float]:
         found = self._effects.log.read(
-            lambda: [*islice(self._with_state(self._entries(_COPIES)), _COPIES)]
+            lambda: [*islice(self._with_state(self._entries(20)), _COPIES)]
         )
         if len(found) == _COPIES:
             entry, data = found[-1]
@@ -75,13 +78,12 @@ class KeptState:
         return self._first_of(found)
 
     def _newest_since(self, at: float) -> tuple[State, float]:
-        entries = takewhile(lambda entry: entry.created_at >= at, self._entries(1, with_later=True))
+        entries = takewhile(lambda entry: entry.created_at >= at, self._entries(4, with_later=True))
         return self._first_of(self._with_state(entries))
 
-    def _entries(self, turns: int, *, with_later: bool = False) -> Iterator[Entry]:
-        """Return the conversation's entries. The first read is enough for about so many turns."""
+    def _entries(self, page_size: int, *, with_later: bool = False) -> Iterator[Entry]:
         return self._effects.entries.newest_first(
-            4 * turns, across_conversations=False, everyone=True, with_later=with_later
+            page_size, across_conversations=False, everyone=True, with_later=with_later
         )
 
     def _with_state(self, entries: Iterable[Entry]) -> Iterator[tuple[Entry, Any]]:

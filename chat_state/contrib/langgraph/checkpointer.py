@@ -120,12 +120,28 @@ class Checkpointer(InMemorySaver):
                 self.records.append(record)
                 self._saved = now
 
-    def written_to(self, key: str) -> Iterator[tuple[str, Any]]:
-        """Yield the outermost graph's writes to this key, in order, each with its node's name."""
+    def written_to(self, key: str) -> Iterator[Any]:
+        """What the outermost graph's nodes have written to this key of its state, in order.
+
+        A subgraph gives back all of its keys. Those that none of its nodes wrote are left out.
+        """
+        by_parent = defaultdict[str, list[tuple[str, Any, bool]]](list)
         for (_, namespace, _), writes in sorted(self.writes.items()):
-            for _, channel, value, task_path in () if namespace else writes.values():
+            parent = namespace.rpartition(":")[2]  # A subgraph's ends with "node:task id".
+            for task_id, channel, value, task_path in writes.values():
                 if channel == key:
-                    yield task_path.partition(", ")[2], self.serde.loads_typed(value)
+                    by_parent[parent].append((task_id, value, task_path.endswith(START)))
+
+        def is_passed_on(task_id: str, value: Any) -> bool:
+            inner = by_parent.get(task_id, [])
+            return bool(inner) and all(
+                each == value and (is_input or is_passed_on(id_, each))
+                for id_, each, is_input in inner
+            )
+
+        for task_id, value, _ in by_parent[""]:
+            if not is_passed_on(task_id, value):
+                yield self.serde.loads_typed(value)
 
     def _next_key(self) -> str:
         return _key(len(self.records) + 1)

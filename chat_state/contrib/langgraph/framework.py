@@ -66,7 +66,7 @@ class _Invocation:
         records = self._saver.records
         given = None if records else await self._begin()
         for record in records[:-1]:
-            self._take(record.get("waiting", []))
+            await self._answer(record.get("waiting", []))
         waiting = records[-1].get("waiting") if records else None
         while True:
             if waiting:
@@ -74,13 +74,13 @@ class _Invocation:
                     await self._run.steps.find(key)
                 self._run.steps_hold_history |= self._has_state()
                 self._run.approvals.offer(self._shape.schemas())
-                given = Command(resume=await interrupts.resumes(self._run, waiting))
-                self._take(waiting)
+                given = Command(resume=await self._answer(waiting))
             values = await self._invoke(given)
             if not (raised := values.get("__interrupt__")):
                 break
             await self._run.steps.wait()  # A call beside the one that interrupted may still run.
-            waiting = interrupts.describe(raised, self._transcription, self._saver)
+            askers = self._interceptor.askers
+            waiting = interrupts.describe(raised, self._transcription, askers, len(records))
             calls = self._interceptor.calls_to_carry()
             self._saver.with_next_record |= {"waiting": waiting, "calls": calls}
             await self._saver.save()
@@ -109,13 +109,20 @@ class _Invocation:
     def _has_state(self) -> bool:
         """Whether any state key has had a value in this run. A middleware's are often empty."""
         first = load_state(self._saver.records[0]["state"]).values()
-        written = (v for key in self._shape.state_keys for _, v in self._saver.written_to(key))
+        written = chain.from_iterable(map(self._saver.written_to, self._shape.state_keys))
         return any(each not in (None, [], {}) for each in chain(first, written))
 
-    def _take(self, waiting: list[interrupts.Waiting]) -> None:
+    async def _answer(self, waiting: list[interrupts.Waiting]) -> dict[str, Any]:
+        """Give each interrupt's answer to the call that asked. Return the answers by their ids."""
+        answers = await interrupts.resumes(self._run, waiting)
+        for each in waiting:
+            if each["asker"]:
+                task_id, call = each["asker"]
+                self._interceptor.answers[task_id].setdefault(call, []).append(answers[each["id"]])
         for key in interrupts.own_keys(waiting):
             self._run.approvals.taken(key)
             self._run.allows_stop_later = False  # What was approved may be in any later node.
+        return answers
 
     async def _invoke(self, given: Any) -> Any:
         callbacks, outputs = self._callbacks, self._graph.stream_channels_list
@@ -141,10 +148,6 @@ class _Invocation:
 
     def _with_own_writes(self, key: str, value: Any) -> Any:
         channel = self._graph.channels[key].from_checkpoint(value)  # type: ignore[union-attr]
-        previous = dump_state(load_state(self._saver.records[0]["state"])).get(key)
-        for node, written in self._saver.written_to(key):
-            # A subgraph writes all of its keys, also those that it has not changed.
-            is_of_subgraph = node in self._shape.subgraph_nodes
-            if not (is_of_subgraph and dump_state({key: written})[key] == previous):
-                channel.update([written])
+        for written in self._saver.written_to(key):
+            channel.update([written])
         return channel.get()

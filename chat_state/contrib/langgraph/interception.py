@@ -3,6 +3,7 @@
 Outside a run, each wrapper only calls the function that it wraps.
 """
 
+from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -12,6 +13,7 @@ from typing import Any
 
 from langchain_core.messages import ToolMessage
 from langchain_core.runnables.config import var_child_runnable_config
+from langgraph.errors import GraphInterrupt
 from langgraph.prebuilt import ToolNode
 from langgraph.pregel import _runner
 from langsmith._runtime_overrides import get_runtime_overrides, set_runtime_overrides
@@ -19,6 +21,7 @@ from langsmith._runtime_overrides import get_runtime_overrides, set_runtime_over
 from chat_state.contrib.agents import Record, Run, keep_from_inner_turns
 from chat_state.contrib.langgraph.callbacks import Callbacks
 from chat_state.contrib.langgraph.checkpointer import Checkpointer
+from chat_state.contrib.langgraph.scratchpad import Answers, running_call
 from chat_state.contrib.langgraph.serializer import pack, unpack
 from chat_state.contrib.langgraph.transcription import Transcription
 
@@ -40,6 +43,11 @@ class Interceptor:
         self.transcription, self.callbacks = transcription, callbacks
         self._calls: dict[str, str] = {}
         """By the key of each call that has been a step: the id of its node's task."""
+        self._raised_by: dict[GraphInterrupt, str] = {}
+        self.askers: dict[str, list[str]] = {}
+        """By an interrupt's id: the id of the task and the key of the call that raised it."""
+        self.answers = defaultdict[str, dict[str, list[Any]]](dict)
+        """By the id of a task and the key of a call: what its interrupts have been resumed with."""
 
     def owns(self, config: Any) -> bool:
         """Whether the config is of this run's graph, as its checkpointer shows.
@@ -61,11 +69,18 @@ class Interceptor:
             _plain(task.path),
         )
         key = f"node {sha256(repr(where).encode()).hexdigest()[:16]}"
-        outer = _node.set((key, task.id))
+        answers = Answers(self.answers[task.id])
+        answers.install(task.config["configurable"])
+        outer, outer_call = _node.set((key, task.id)), running_call.set("")
         try:
             with self.run.steps.inside(key):
                 result = await work()
+        except GraphInterrupt as raised:
+            if (call := self._raised_by.pop(raised, "")) in answers.asking:
+                self.askers |= {each.id: [task.id, call] for each in raised.args[0]}
+            raise
         finally:
+            running_call.reset(outer_call)
             _node.reset(outer)
         if self.callbacks.over_budget:
             raise self.callbacks.over_budget
@@ -106,7 +121,12 @@ class Interceptor:
 
         async def perform_and_note() -> Any:
             node, task_id = _node.get()
-            record, _ = await self.run.tool(key := f"call {call['id']} of {node}", perform)
+            running_call.set(key := f"call {call['id']} of {node}")  # This is a task of its own.
+            try:
+                record, _ = await self.run.tool(key, perform)
+            except GraphInterrupt as raised:
+                self._raised_by[raised] = key
+                raise
             self._calls[key] = task_id
             outcome = outcomes[0] if outcomes else unpack(record)
             if isinstance(outcome, ToolMessage):

@@ -6,7 +6,6 @@ from langgraph.types import Interrupt
 from pydantic_core import to_jsonable_python
 
 from chat_state.contrib.agents import Call, Run, question
-from chat_state.contrib.langgraph.checkpointer import Checkpointer
 from chat_state.contrib.langgraph.transcription import Transcription
 
 _OWN = "interrupt"
@@ -20,29 +19,38 @@ class Waiting(TypedDict):
     form: str
     """"batch" or "call" for those of LangChain's middleware, or else "own"."""
     calls: dict[str, Any]
+    asker: list[str] | None
+    """The id of the task and the key of the call that raised it. None in a sync subgraph."""
 
 
 def describe(
-    interrupts: list[Interrupt], transcription: Transcription, checkpointer: Checkpointer
+    interrupts: list[Interrupt],
+    transcription: Transcription,
+    askers: dict[str, list[str]],
+    number: int,
 ) -> list[Waiting]:
-    """Return a graph's interrupts as JSON, each with the calls that it asks about."""
+    """Return a graph's interrupts as JSON, each with the calls that it asks about.
+
+    ``number`` differs each time that the run stops, since a later interrupt may repeat an id.
+    """
     described, unclaimed = [], dict(transcription.open_calls)
     for each in interrupts:
         value = to_jsonable_python(each.value, fallback=str)
-        own_key = f"{_OWN} {_times_resumed(each, checkpointer)} {each.id}"
+        own_key = f"{_OWN} {number} {each.id}"
         fields, calls = value if isinstance(value, dict) else {}, {}
         if {"action_requests", "review_configs"} <= fields.keys():
             form = "batch"
-            for number, request in enumerate(fields["action_requests"]):
+            for index, request in enumerate(fields["action_requests"]):
                 call = Call(request["name"], request["args"])
-                key = next((k for k, c in unclaimed.items() if c == call), f"{own_key} {number}")
+                key = next((k for k, c in unclaimed.items() if c == call), f"{own_key} {index}")
                 calls[key] = unclaimed.pop(key, call)
         elif fields.get("type") == "tool_approval":
             form, key = "call", transcription.key_of(fields["tool_call_id"])
             calls[key] = Call(fields["name"], fields["args"])
         else:
             form, calls[own_key] = "own", Call(_OWN, value)
-        described.append(Waiting(id=each.id, form=form, calls={k: [*c] for k, c in calls.items()}))
+        as_json, asker = {k: [*c] for k, c in calls.items()}, askers.pop(each.id, None)
+        described.append(Waiting(id=each.id, form=form, calls=as_json, asker=asker))
     return described
 
 
@@ -71,18 +79,3 @@ def question_for(calls: list[Call]) -> str:
     worded = [call for call in calls if call.name == _OWN and isinstance(call.arguments, str)]
     others = [call for call in calls if call not in worded]
     return "\n\n".join([*(call.arguments for call in worded), *[question(others)] * bool(others)])
-
-
-def _times_resumed(interrupt: Interrupt, checkpointer: Checkpointer) -> int:
-    """Count how often an interrupt with this id has been resumed.
-
-    A node's second interrupt has the id of its first, and must not get the first's answer.
-    """
-    counts, load = [0], checkpointer.serde.loads_typed
-    for writes in checkpointer.writes.values():
-        by_task = {(task, channel): value for task, channel, value, _ in writes.values()}
-        for (task, channel), value in by_task.items():
-            raised = by_task.get((task, "__interrupt__")) if channel == "__resume__" else None
-            if raised and any(each.id == interrupt.id for each in load(raised)):
-                counts.append(len(load(value)))
-    return max(counts)

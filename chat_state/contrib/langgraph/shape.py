@@ -28,7 +28,6 @@ class GraphInfo:
             for name, node in nodes.items()
             if isinstance(node, Pregel) and "messages" in node.channels
         }
-        self.subgraph_nodes = {name for name, node in nodes.items() if isinstance(node, Pregel)}
         self.state_keys = [
             key
             for key in graph.stream_channels_list

@@ -244,7 +244,7 @@ class Entries(Effect[Entry]):
 
     def append_at_end_from_now(self) -> None:
         """Have the next entries follow other turns', and not take earlier attempts' places."""
-        self._last_order = [self._log.attempt]
+        self._last_order = [self._log.attempt, 0]  # Each order of an earlier attempt is lower.
 
     def identify(self, request: Entry) -> str:
         return self._log.next_id(self.kind)
