@@ -201,7 +201,8 @@ def test_a_retried_answer_that_replaces_an_apology_has_its_state_kept(make_bot):
     assert replies[-1].text == "b a c"
 
 
-def test_a_value_that_a_retried_subgraph_only_passes_on_replaces_no_newer_one(deploy):
+@pytest.mark.parametrize("checkpointer", [None, True])
+def test_a_value_that_a_retried_subgraph_only_passes_on_replaces_no_newer_one(deploy, checkpointer):
     class Plan(MessagesState):
         plan: str
 
@@ -211,7 +212,7 @@ def test_a_value_that_a_retried_subgraph_only_passes_on_replaces_no_newer_one(de
     def tell(state):
         return {"messages": AIMessage(state["plan"])}
 
-    inner = StateGraph(Plan).add_node(tell).add_edge(START, "tell").compile()
+    inner = StateGraph(Plan).add_node(tell).add_edge(START, "tell").compile(checkpointer)
     graph = StateGraph(Plan).add_sequence([choose, failing_once("a"), ("inner", inner)])
     bot = deploy(graph.add_edge(START, "choose").compile())
     for text in ("free", "a", "pro"):

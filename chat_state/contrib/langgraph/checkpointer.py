@@ -30,6 +30,9 @@ class Observer(Protocol):
     async def note(self, namespace: str, messages: Any) -> None:
         """Receive a graph's or a subgraph's messages, before its next node runs."""
 
+    def note_sync_subgraph(self, messages: Any) -> None:
+        """Receive the messages of a subgraph that a sync node or tool has invoked."""
+
     async def note_result(self, message: ToolMessage) -> None:
         """Receive a tool's result."""
 
@@ -120,27 +123,28 @@ class Checkpointer(InMemorySaver):
                 self.records.append(record)
                 self._saved = now
 
-    def written_to(self, key: str) -> Iterator[Any]:
+    def written_to(self, key: str, first: Any = None) -> Iterator[Any]:
         """What the outermost graph's nodes have written to this key of its state, in order.
 
-        A subgraph gives back all of its keys. Those that none of its nodes wrote are left out.
+        A subgraph gives back all of its keys. That does not count if it gives back the run's
+        ``first`` value, and none of its nodes has written to the key.
         """
-        by_parent = defaultdict[str, list[tuple[str, Any, bool]]](list)
+        by_parent = defaultdict[str, list[tuple[str, str, Any]]](list)
         for (_, namespace, _), writes in sorted(self.writes.items()):
-            parent = namespace.rpartition(":")[2]  # A subgraph's ends with "node:task id".
+            # The last part is "node:task id", or "node" in a subgraph with checkpointer=True.
+            parent = namespace.rpartition("|")[2].rpartition(":")[2]
             for task_id, channel, value, task_path in writes.values():
                 if channel == key:
-                    by_parent[parent].append((task_id, value, task_path.endswith(START)))
+                    by_parent[parent].append((task_id, task_path.partition(", ")[2], value))
 
-        def is_passed_on(task_id: str, value: Any) -> bool:
-            inner = by_parent.get(task_id, [])
-            return bool(inner) and all(
-                each == value and (is_input or is_passed_on(id_, each))
-                for id_, each, is_input in inner
-            )
+        def only_passes_on(task_id: str, node: str) -> bool:
+            if inner := by_parent.pop(task_id, None) or by_parent.pop(node or task_id, None):
+                return all(name == START or only_passes_on(id_, name) for id_, name, _ in inner)
+            return False
 
-        for task_id, value, _ in by_parent[""]:
-            if not is_passed_on(task_id, value):
+        unchanged = self.serde.dumps_typed(first)
+        for task_id, node, value in by_parent[""]:
+            if not (value == unchanged and only_passes_on(task_id, node)):
                 yield self.serde.loads_typed(value)
 
     def _next_key(self) -> str:
@@ -154,6 +158,13 @@ class Checkpointer(InMemorySaver):
 
     # For LangGraph
 
+    def put(
+        self, config: RunnableConfig, checkpoint: Checkpoint, *more: Any, **options: Any
+    ) -> RunnableConfig:
+        if self._observer and config["configurable"]["checkpoint_ns"]:
+            self._observer.note_sync_subgraph(checkpoint["channel_values"].get("messages"))
+        return super().put(config, checkpoint, *more, **options)
+
     async def aput(
         self,
         config: RunnableConfig,
@@ -166,7 +177,7 @@ class Checkpointer(InMemorySaver):
         The graph waits for this, and not for ``aput_writes``, before it goes on.
         """
         await self._saves_so_far()
-        stored = self.put(config, checkpoint, metadata, new_versions)
+        stored = super().put(config, checkpoint, metadata, new_versions)
         if self._observer and "messages" in new_versions:
             namespace = config["configurable"]["checkpoint_ns"]
             await self._observer.note(namespace, checkpoint["channel_values"].get("messages"))

@@ -70,8 +70,8 @@ class _Invocation:
         waiting = records[-1].get("waiting") if records else None
         while True:
             if waiting:
-                for key in records[-1]["calls"]:  # So that each attempt's approval is the same.
-                    await self._run.steps.find(key)
+                # So that each attempt's approval is the same.
+                await self._interceptor.recall(records[-1]["calls"])
                 self._run.steps_hold_history |= self._has_state()
                 self._run.approvals.offer(self._shape.schemas())
                 given = Command(resume=await self._answer(waiting))
@@ -79,13 +79,14 @@ class _Invocation:
             if not (raised := values.get("__interrupt__")):
                 break
             await self._run.steps.wait()  # A call beside the one that interrupted may still run.
-            askers = self._interceptor.askers
-            waiting = interrupts.describe(raised, self._transcription, askers, len(records))
+            waiting = interrupts.describe(raised, self._transcription, self._run)
             calls = self._interceptor.calls_to_carry()
             self._saver.with_next_record |= {"waiting": waiting, "calls": calls}
             await self._saver.save()
         text = await self._transcription.end(values["messages"])
         if self._shape.state_keys:
+            if not records:  # No node has run.
+                await self._saver.save()
             await self._run.state.set(records[0]["state_at"], partial(self._applied_to, values))
         return text if values.get(OUTPUT) is None else values[OUTPUT]
 
@@ -113,12 +114,9 @@ class _Invocation:
         return any(each not in (None, [], {}) for each in chain(first, written))
 
     async def _answer(self, waiting: list[interrupts.Waiting]) -> dict[str, Any]:
-        """Give each interrupt's answer to the call that asked. Return the answers by their ids."""
+        """Return the interrupts' answers by their ids, or end the run with a question."""
         answers = await interrupts.resumes(self._run, waiting)
-        for each in waiting:
-            if each["asker"]:
-                task_id, call = each["asker"]
-                self._interceptor.answers[task_id].setdefault(call, []).append(answers[each["id"]])
+        self._interceptor.answers |= answers
         for key in interrupts.own_keys(waiting):
             self._run.approvals.taken(key)
             self._run.allows_stop_later = False  # What was approved may be in any later node.
@@ -148,6 +146,7 @@ class _Invocation:
 
     def _with_own_writes(self, key: str, value: Any) -> Any:
         channel = self._graph.channels[key].from_checkpoint(value)  # type: ignore[union-attr]
-        for written in self._saver.written_to(key):
+        first = load_state(self._saver.records[0]["state"]).get(key)
+        for written in self._saver.written_to(key, first):
             channel.update([written])
         return channel.get()

@@ -1,8 +1,9 @@
-"""Wraps three functions of LangGraph, which has no hook around a node, or around any tool's call.
+"""Wraps functions of LangGraph, which has no hook around a node, or around any tool's call.
 
 Outside a run, each wrapper only calls the function that it wraps.
 """
 
+import asyncio
 from collections import defaultdict
 from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
@@ -13,15 +14,14 @@ from typing import Any
 
 from langchain_core.messages import ToolMessage
 from langchain_core.runnables.config import var_child_runnable_config
-from langgraph.errors import GraphInterrupt
 from langgraph.prebuilt import ToolNode
-from langgraph.pregel import _runner
+from langgraph.pregel import _loop, _retry, _runner
 from langsmith._runtime_overrides import get_runtime_overrides, set_runtime_overrides
 
 from chat_state.contrib.agents import Record, Run, keep_from_inner_turns
+from chat_state.contrib.langgraph import numbering
 from chat_state.contrib.langgraph.callbacks import Callbacks
 from chat_state.contrib.langgraph.checkpointer import Checkpointer
-from chat_state.contrib.langgraph.scratchpad import Answers, running_call
 from chat_state.contrib.langgraph.serializer import pack, unpack
 from chat_state.contrib.langgraph.transcription import Transcription
 
@@ -43,11 +43,10 @@ class Interceptor:
         self.transcription, self.callbacks = transcription, callbacks
         self._calls: dict[str, str] = {}
         """By the key of each call that has been a step: the id of its node's task."""
-        self._raised_by: dict[GraphInterrupt, str] = {}
-        self.askers: dict[str, list[str]] = {}
-        """By an interrupt's id: the id of the task and the key of the call that raised it."""
-        self.answers = defaultdict[str, dict[str, list[Any]]](dict)
-        """By the id of a task and the key of a call: what its interrupts have been resumed with."""
+        self._locks = defaultdict[str, asyncio.Lock](asyncio.Lock)
+        """By a call's key. A node's retry policy can start a call that is still running."""
+        self.answers: dict[str, Any] = {}
+        """What each interrupt is resumed with, by its id."""
 
     def owns(self, config: Any) -> bool:
         """Whether the config is of this run's graph, as its checkpointer shows.
@@ -69,18 +68,11 @@ class Interceptor:
             _plain(task.path),
         )
         key = f"node {sha256(repr(where).encode()).hexdigest()[:16]}"
-        answers = Answers(self.answers[task.id])
-        answers.install(task.config["configurable"])
-        outer, outer_call = _node.set((key, task.id)), running_call.set("")
+        outer = _node.set((key, task.id))
         try:
-            with self.run.steps.inside(key):
+            with self.run.steps.inside(key), numbering.in_node(task.config, self.answers):
                 result = await work()
-        except GraphInterrupt as raised:
-            if (call := self._raised_by.pop(raised, "")) in answers.asking:
-                self.askers |= {each.id: [task.id, call] for each in raised.args[0]}
-            raise
         finally:
-            running_call.reset(outer_call)
             _node.reset(outer)
         if self.callbacks.over_budget:
             raise self.callbacks.over_budget
@@ -121,19 +113,23 @@ class Interceptor:
 
         async def perform_and_note() -> Any:
             node, task_id = _node.get()
-            running_call.set(key := f"call {call['id']} of {node}")  # This is a task of its own.
-            try:
+            async with self._locks[key := f"call {call['id']} of {node}"]:
                 record, _ = await self.run.tool(key, perform)
-            except GraphInterrupt as raised:
-                self._raised_by[raised] = key
-                raise
             self._calls[key] = task_id
             outcome = outcomes[0] if outcomes else unpack(record)
             if isinstance(outcome, ToolMessage):
                 await self.transcription.note_result(outcome)
             return outcome
 
-        return await self.run.steps.shielded(perform_and_note())
+        with numbering.in_call(call):
+            return await self.run.steps.shielded(perform_and_note())
+
+    async def recall(self, keys: list[str]) -> None:
+        """Note the results of calls that had ended when their node was interrupted."""
+        for key in keys:
+            record = await self.run.steps.find(key)
+            if record and isinstance(outcome := unpack(record), ToolMessage):
+                await self.transcription.note_result(outcome)
 
 
 def _plain(path: tuple[Any, ...]) -> list[Any]:
@@ -184,6 +180,30 @@ async def _task(task: Any, *args: Any, **kwargs: Any) -> Any:
     return await (ours.node(task, work) if ours and ours.owns(task.config) else work())
 
 
+@wraps(_run_sync_call := ToolNode._run_one)
+def _sync_call(node: ToolNode, call: Any, input_type: Any, tool_runtime: Any) -> Any:
+    """Run a call of a subgraph that a sync node or tool has invoked. It is no step."""
+    work, ours = partial(_run_sync_call, node, call, input_type, tool_runtime), current.get()
+    if not (ours and ours.owns(tool_runtime.config)):
+        return work()
+    with numbering.in_call(call):
+        return work()
+
+
+@wraps(_run_sync_node := vars(_runner)["run_with_retry"])
+def _sync_task(task: Any, *args: Any, **kwargs: Any) -> Any:
+    work, ours = partial(_run_sync_node, task, *args, **kwargs), current.get()
+    if not (ours and ours.owns(task.config)):
+        return work()
+    with numbering.in_node(task.config, ours.answers):
+        return work()
+
+
+@wraps(_reset_counter := _retry._reset_interrupt_counter)
+def _before_retry(config: Any) -> Any:
+    return config if numbering.start_node_again(config) else _reset_counter(config)
+
+
 async def _to_thread(default: Any, context: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:
     """Replace LangSmith's ``aio_to_thread``: inside a run, call ``fn`` in this thread.
 
@@ -196,7 +216,21 @@ async def _to_thread(default: Any, context: Any, fn: Any, /, *args: Any, **kwarg
     return await to_thread(context, fn, *args, **kwargs)
 
 
+class _NothingToSave:
+    """Under ``durability="sync"``, a subgraph with no checkpointer waits for a save anyway."""
+
+    def result(self) -> None:
+        pass
+
+    def __await__(self) -> Iterator[None]:
+        return iter(())
+
+
+_loop.PregelLoop._put_checkpoint_fut = _NothingToSave()  # type: ignore[assignment]
 set_runtime_overrides(aio_to_thread=_to_thread)
 ToolNode._execute_tool_async = _execute  # type: ignore[method-assign,assignment]
 ToolNode._arun_one = _call  # type: ignore[method-assign,assignment]
 vars(_runner)["arun_with_retry"] = _task
+ToolNode._run_one = _sync_call  # type: ignore[method-assign,assignment]
+vars(_runner)["run_with_retry"] = _sync_task
+_retry._reset_interrupt_counter = _before_retry

@@ -19,24 +19,17 @@ class Waiting(TypedDict):
     form: str
     """"batch" or "call" for those of LangChain's middleware, or else "own"."""
     calls: dict[str, Any]
-    asker: list[str] | None
-    """The id of the task and the key of the call that raised it. None in a sync subgraph."""
 
 
-def describe(
-    interrupts: list[Interrupt],
-    transcription: Transcription,
-    askers: dict[str, list[str]],
-    number: int,
-) -> list[Waiting]:
-    """Return a graph's interrupts as JSON, each with the calls that it asks about.
-
-    ``number`` differs each time that the run stops, since a later interrupt may repeat an id.
-    """
-    described, unclaimed = [], dict(transcription.open_calls)
+def describe(interrupts: list[Interrupt], transcription: Transcription, run: Run) -> list[Waiting]:
+    """Return a graph's interrupts as JSON, each with the calls that it asks about."""
+    # An equal call of another subgraph may be open, and its decision is not this one's.
+    decided = run.approvals.decisions
+    unclaimed = {key: call for key, call in transcription.open_calls.items() if key not in decided}
+    described = []
     for each in interrupts:
         value = to_jsonable_python(each.value, fallback=str)
-        own_key = f"{_OWN} {number} {each.id}"
+        own_key = f"{_OWN} 0 {each.id}"  # It has the form of a tool call's key.
         fields, calls = value if isinstance(value, dict) else {}, {}
         if {"action_requests", "review_configs"} <= fields.keys():
             form = "batch"
@@ -49,8 +42,7 @@ def describe(
             calls[key] = Call(fields["name"], fields["args"])
         else:
             form, calls[own_key] = "own", Call(_OWN, value)
-        as_json, asker = {k: [*c] for k, c in calls.items()}, askers.pop(each.id, None)
-        described.append(Waiting(id=each.id, form=form, calls=as_json, asker=asker))
+        described.append(Waiting(id=each.id, form=form, calls={k: [*c] for k, c in calls.items()}))
     return described
 
 

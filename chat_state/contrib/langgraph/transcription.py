@@ -49,6 +49,13 @@ class Transcription:
                     self._told[_gist(message)] += 1
                     await self._write(message)
 
+    def note_sync_subgraph(self, messages: Any) -> None:
+        """Note the calls that a sync subgraph's new messages make or answer, and write nothing."""
+        self._run.steps_hold_history = True
+        for message in messages if isinstance(messages, list) else ():
+            if isinstance(message, BaseMessage) and message.id not in self._seen:
+                self._see(message)
+
     async def note_result(self, message: ToolMessage) -> None:
         """Write a tool's result at once, to keep it if the calls beside it are cut short."""
         self._see(message)
