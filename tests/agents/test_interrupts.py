@@ -3,6 +3,8 @@
 import asyncio
 import re
 import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
 from functools import partial
 from uuid import uuid4
 
@@ -144,6 +146,13 @@ def retried_calls(script):
     return retried(lambda state: calling(*NAMES), tools(act), done)
 
 
+def calls_whose_arguments_a_checkpoint_changes(script):
+    def act(name: tuple[str]):
+        script.ask(*name)
+
+    return chain(lambda state: calling(*zip(NAMES)), tools(act), done)
+
+
 def converse(make_bot, graph, fails_after_replies=False):
     """Approves each question with a "yes" in it, and denies the others. Gives the replies."""
     bot, where = make_bot(transcripts=TranscriptsConfig(), retry=Retry()), uuid4().hex
@@ -157,9 +166,10 @@ def converse(make_bot, graph, fails_after_replies=False):
 
     with capture_replies(bot) as replies:
         bot.dispatch(mention(conversation=where)), advance(bot, 100)
-        for _ in NAMES:
+        while replies[-1].buttons and len(replies) < 6:
             token = replies[-1].buttons["approve" if "yes" in replies[-1].text else "deny"]
-            bot.dispatch(click(token, conversation=where)), advance(bot, 100)
+            assert bot.dispatch(click(token, conversation=where)) == "queued"
+            advance(bot, 100)
     return [reply.text for reply in replies]
 
 
@@ -170,6 +180,7 @@ def converse(make_bot, graph, fails_after_replies=False):
         calls_inside_a_call,
         calls_that_get_new_ids,
         calls_in_a_sync_subgraph,
+        calls_whose_arguments_a_checkpoint_changes,
         retried_subgraphs,
         retried_tasks,
         retried_calls,
@@ -180,6 +191,8 @@ def converse(make_bot, graph, fails_after_replies=False):
 def test_each_answer_goes_to_its_own_question(make_bot, make, fails_at):
     script = Script(fails_at)
     *questions, last = converse(make_bot, make(script), fails_at == "after each reply")
+    if make in (retried_subgraphs, retried_tasks) and isinstance(fails_at, int):
+        questions = {*questions}  # A retry starts them anew, as in plain LangGraph.
     assert (sorted(questions), last) == (["no?", "yes?"], "Done")
     assert script.answers == {("yes", True), ("no", False)}
 
@@ -220,6 +233,53 @@ def test_two_subagents_that_make_an_equal_call_each_ask(make_bot, mode, is_async
         "Done",
     ]
     assert len(paid) == 2 and "not run" not in replies[-1]
+
+
+def test_a_retried_node_gets_new_results_from_a_subgraph_in_its_own_threads_too(make_bot):
+    results, numbers = [], iter(range(10))
+    inner = chain(lambda state: {"facts": [next(numbers)]})
+
+    def node(state, config):
+        with ThreadPoolExecutor() as pool:
+            results.extend(pool.submit(inner.invoke, EMPTY, config).result()["facts"])
+        results.extend(inner.invoke(EMPTY)["facts"])
+        if len(results) == 2:
+            raise ConnectionError
+
+    assert converse(make_bot, retried(node, done)) == ["Done"] and results == [0, 1, 2, 3]
+
+
+def test_a_subagent_with_its_own_checkpointer_remembers_the_runs_earlier_calls(make_bot):
+    inner = StateGraph(State).add_node(done).add_edge(START, "done").compile(checkpointer=True)
+    seen = []
+
+    async def act(name: str):
+        seen.append((await inner.ainvoke({"facts": [name]}))["facts"])
+
+    def call(state):
+        return calling(f"call {len(seen)}")
+
+    graph = (
+        StateGraph(State)
+        .add_sequence([call, ("tools", tools(act))])
+        .add_node(done)
+        .add_edge(START, "call")
+    )
+    graph.add_conditional_edges("tools", lambda state: "done" if len(seen) == 2 else "call")
+    converse(make_bot, graph.compile())
+    assert seen == [["call 0"], ["call 0", "call 1"]]
+
+
+def test_a_call_that_its_node_has_given_up_holds_back_no_question(make_bot):
+    async def act(name: str):
+        await asyncio.Event().wait()
+
+    async def impatient(state):
+        with suppress(TimeoutError):
+            await asyncio.wait_for(tools(act).ainvoke(calling("slow")), 0.05)
+
+    graph = chain(impatient, lambda state: Script().ask("yes"), done)
+    assert converse(make_bot, graph) == ["yes?", "Done"]
 
 
 @pytest.mark.parametrize("route", ["inner", END])

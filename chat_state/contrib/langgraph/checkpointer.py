@@ -138,6 +138,7 @@ class Checkpointer(InMemorySaver):
                     by_parent[parent].append((task_id, task_path.partition(", ")[2], value))
 
         def only_passes_on(task_id: str, node: str) -> bool:
+            # Each is taken once, since subgraphs inside each other may have the same name.
             if inner := by_parent.pop(task_id, None) or by_parent.pop(node or task_id, None):
                 return all(name == START or only_passes_on(id_, name) for id_, name, _ in inner)
             return False

@@ -78,9 +78,8 @@ class _Invocation:
             values = await self._invoke(given)
             if not (raised := values.get("__interrupt__")):
                 break
-            await self._run.steps.wait()  # A call beside the one that interrupted may still run.
+            calls = await self._interceptor.calls_to_carry()
             waiting = interrupts.describe(raised, self._transcription, self._run)
-            calls = self._interceptor.calls_to_carry()
             self._saver.with_next_record |= {"waiting": waiting, "calls": calls}
             await self._saver.save()
         text = await self._transcription.end(values["messages"])

@@ -43,8 +43,8 @@ class Interceptor:
         self.transcription, self.callbacks = transcription, callbacks
         self._calls: dict[str, str] = {}
         """By the key of each call that has been a step: the id of its node's task."""
-        self._locks = defaultdict[str, asyncio.Lock](asyncio.Lock)
-        """By a call's key. A node's retry policy can start a call that is still running."""
+        self._locks = defaultdict[tuple[str, str], asyncio.Lock](asyncio.Lock)
+        """By a task's id and a call's key. A retry policy can start a call that still runs."""
         self.answers: dict[str, Any] = {}
         """What each interrupt is resumed with, by its id."""
 
@@ -68,9 +68,11 @@ class Interceptor:
             _plain(task.path),
         )
         key = f"node {sha256(repr(where).encode()).hexdigest()[:16]}"
+        is_tool_node = isinstance(getattr(task.proc, "steps", [task.proc])[0], ToolNode)
+        numbered = numbering.in_node(task.config, self.answers, is_tool_node=is_tool_node)
         outer = _node.set((key, task.id))
         try:
-            with self.run.steps.inside(key), numbering.in_node(task.config, self.answers):
+            with self.run.steps.inside(key), numbered:
                 result = await work()
         finally:
             _node.reset(outer)
@@ -79,11 +81,16 @@ class Interceptor:
         self.checkpointer.ended_nodes[task.id] = self.run.steps.summary_of(key)
         return result
 
-    def calls_to_carry(self) -> list[str]:
+    async def calls_to_carry(self) -> list[str]:
         """Return the keys of the calls whose nodes will run again, and forget the other calls.
 
-        The checkpoints have the results of those others.
+        The checkpoints have the results of those others. This waits for the calls that still run
+        beside one that has interrupted.
         """
+        for (task_id, _), lock in [*self._locks.items()]:
+            if task_id not in self.checkpointer.ended_nodes:
+                async with lock:
+                    pass
         for key, task_id in self._calls.items():
             if task_id in self.checkpointer.ended_nodes:
                 self.run.steps.forget(key)
@@ -113,12 +120,12 @@ class Interceptor:
 
         async def perform_and_note() -> Any:
             node, task_id = _node.get()
-            async with self._locks[key := f"call {call['id']} of {node}"]:
+            async with self._locks[task_id, key := f"call {call['id']} of {node}"]:
                 record, _ = await self.run.tool(key, perform)
-            self._calls[key] = task_id
-            outcome = outcomes[0] if outcomes else unpack(record)
-            if isinstance(outcome, ToolMessage):
-                await self.transcription.note_result(outcome)
+                self._calls[key] = task_id
+                outcome = outcomes[0] if outcomes else unpack(record)
+                if isinstance(outcome, ToolMessage):
+                    await self.transcription.note_result(outcome)
             return outcome
 
         with numbering.in_call(call):
@@ -163,7 +170,7 @@ async def _call(node: ToolNode, call: Any, input_type: Any, tool_runtime: Any) -
     work, ours = partial(_run_call, node, call, input_type, tool_runtime), current.get()
     if not (ours and ours.owns(tool_runtime.config)):
         return await work()
-    is_sync = node._wrap_tool_call and not node._awrap_tool_call  # It then bypasses ``_execute``.
+    is_sync = node._wrap_tool_call and not node._awrap_tool_call  # Such a one skips ``_execute``.
     return (is_sync and ours.refusal(call)) or await ours.call(call, work)
 
 
@@ -201,7 +208,10 @@ def _sync_task(task: Any, *args: Any, **kwargs: Any) -> Any:
 
 @wraps(_reset_counter := _retry._reset_interrupt_counter)
 def _before_retry(config: Any) -> Any:
-    return config if numbering.start_node_again(config) else _reset_counter(config)
+    if not numbering.is_ours(config):
+        return _reset_counter(config)
+    numbering.start_node_again()
+    return config
 
 
 async def _to_thread(default: Any, context: Any, fn: Any, /, *args: Any, **kwargs: Any) -> Any:

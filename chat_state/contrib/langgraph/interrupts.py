@@ -29,7 +29,7 @@ def describe(interrupts: list[Interrupt], transcription: Transcription, run: Run
     described = []
     for each in interrupts:
         value = to_jsonable_python(each.value, fallback=str)
-        own_key = f"{_OWN} 0 {each.id}"  # It has the form of a tool call's key.
+        own_key = f"{_OWN} 0 {each.id}"  # As in ``tool_key``, with no response's number.
         fields, calls = value if isinstance(value, dict) else {}, {}
         if {"action_requests", "review_configs"} <= fields.keys():
             form = "batch"
