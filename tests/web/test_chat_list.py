@@ -67,12 +67,12 @@ def test_an_actor_gets_their_own_chats_in_pages(make_bot, ann, monkeypatch):
 def test_rename_search_and_delete(make_bot, ann, raw):
     make_bot()
     ann.send("Secret"), User(chat="d").send("Kept")
-    assert ann.post("chats/c/title", {"title": " <b>Gone</b> "}).json() == {"title": "<b>Gone</b>"}
-    assert titles(ann, search="GONE") == titles(ann, search="heard secret") == {"c": "<b>Gone</b>"}
+    assert ann.post("chats/c/title", {"title": " <b>Wilt</b> "}).json() == {"title": "<b>Wilt</b>"}
+    assert titles(ann, search="WILT") == titles(ann, search="heard secret") == {"c": "<b>Wilt</b>"}
     assert ann.post("chats/c/title", {"title": "x" * 501}).status_code == 400
     assert ann.post("chats/c/delete").status_code == 200
     assert (titles(ann), ann.history()) == ({"d": "Kept"}, [])
-    assert "Secret" not in raw() and "<b>Gone</b>" not in raw()  # Other tests' rows are there too.
+    assert "Secret" not in raw() and "Wilt" not in raw()  # Other tests' rows are there too.
 
 
 def test_a_search_does_not_tell_what_a_question_hides(make_site, ann):
