@@ -69,7 +69,7 @@ class KeptState:
 
     def _read(self) -> tuple[State, float]:
         found = self._effects.log.read(
-            lambda: [*islice(self._with_state(self._entries(20)), _COPIES)]
+            lambda: [*islice(self._with_state(self._entries(4 * _COPIES)), _COPIES)]
         )
         if len(found) == _COPIES:
             entry, data = found[-1]

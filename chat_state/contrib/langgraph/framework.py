@@ -17,6 +17,7 @@ from chat_state.contrib.langgraph.dialect import Messages, load
 from chat_state.contrib.langgraph.shape import OUTPUT, Graph, GraphInfo
 from chat_state.contrib.langgraph.state import dump_state, load_state
 from chat_state.contrib.langgraph.transcription import Transcription
+from chat_state.contrib.langgraph.variables import setting
 from chat_state.exceptions import InvalidValue
 
 
@@ -123,29 +124,31 @@ class _Invocation:
 
     async def _invoke(self, given: Any) -> Any:
         callbacks, outputs = self._callbacks, self._graph.stream_channels_list
-        outer = interception.current.set(self._interceptor)
         try:
-            return await self._graph.ainvoke(
-                given, self._config, durability="sync", output_keys=outputs, **self._options
-            )
+            with setting(interception.current, self._interceptor):
+                return await self._graph.ainvoke(
+                    given, self._config, durability="sync", output_keys=outputs, **self._options
+                )
         except Exception as error:
             # Another node's request may be under way, or may have ended since.
             self._run.is_requesting = any(error is each for each in callbacks.model_errors)
             raise
         finally:
-            interception.current.reset(outer)
             await callbacks.end_all()
 
     def _applied_to(self, values: dict[str, Any], newest: dict[str, Any]) -> dict[str, Any]:
         """Return the state to keep: the run's ``values``, with what others have changed since."""
         keys, first = self._shape.state_keys, self._saver.records[0]["state"]
         changed = {k: kept for k, kept in newest.items() if k in keys and kept != first.get(k)}
-        merged = {key: self._with_own_writes(key, v) for key, v in load_state(changed).items()}
+        before = load_state({key: first[key] for key in changed if key in first})
+        merged = {
+            key: self._with_own_writes(key, value, before.get(key))
+            for key, value in load_state(changed).items()
+        }
         return dump_state({key: values[key] for key in keys if key in values} | merged)
 
-    def _with_own_writes(self, key: str, value: Any) -> Any:
+    def _with_own_writes(self, key: str, value: Any, first: Any) -> Any:
         channel = self._graph.channels[key].from_checkpoint(value)  # type: ignore[union-attr]
-        first = load_state(self._saver.records[0]["state"]).get(key)
         for written in self._saver.written_to(key, first):
             channel.update([written])
         return channel.get()

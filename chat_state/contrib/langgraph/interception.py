@@ -24,6 +24,7 @@ from chat_state.contrib.langgraph.callbacks import Callbacks
 from chat_state.contrib.langgraph.checkpointer import Checkpointer
 from chat_state.contrib.langgraph.serializer import pack, unpack
 from chat_state.contrib.langgraph.transcription import Transcription
+from chat_state.contrib.langgraph.variables import setting
 
 _node: ContextVar[tuple[str, str]] = ContextVar("chat_state_node", default=("", ""))
 """The running node's key, which is the same in every attempt, and the id of its task."""
@@ -48,13 +49,6 @@ class Interceptor:
         self.answers: dict[str, Any] = {}
         """What each interrupt is resumed with, by its id."""
 
-    def owns(self, config: Any) -> bool:
-        """Whether the config is of this run's graph, as its checkpointer shows.
-
-        A graph that a tool runs with a checkpointer of its own is only part of that tool.
-        """
-        return config.get("configurable", {}).get("__pregel_checkpointer") is self.checkpointer
-
     async def node(self, task: Any, work: Callable[[], Awaitable[Any]]) -> Any:
         """Run a node, and note what it does to the thread.
 
@@ -70,12 +64,8 @@ class Interceptor:
         key = f"node {sha256(repr(where).encode()).hexdigest()[:16]}"
         is_tool_node = isinstance(getattr(task.proc, "steps", [task.proc])[0], ToolNode)
         numbered = numbering.in_node(task.config, self.answers, is_tool_node=is_tool_node)
-        outer = _node.set((key, task.id))
-        try:
-            with self.run.steps.inside(key), numbered:
-                result = await work()
-        finally:
-            _node.reset(outer)
+        with setting(_node, (key, task.id)), self.run.steps.inside(key), numbered:
+            result = await work()
         if self.callbacks.over_budget:
             raise self.callbacks.over_budget
         self.checkpointer.ended_nodes[task.id] = self.run.steps.summary_of(key)
@@ -157,41 +147,50 @@ _execute_call, _their_to_thread = (
 def outside_other_runs() -> Iterator[None]:
     """Keep a run that a node starts from inheriting that node's checkpointer and callbacks."""
     inherited = None if current.get() else var_child_runnable_config.get()
-    config, node = var_child_runnable_config.set(inherited), _node.set(("", ""))
-    try:
+    with setting(var_child_runnable_config, inherited), setting(_node, ("", "")):
         yield
-    finally:
-        _node.reset(node)
-        var_child_runnable_config.reset(config)
+
+
+def _owner_of(config: Any) -> Interceptor | None:
+    """Return the current run's interceptor, if the config is of that run's graph.
+
+    The checkpointer shows that. A graph that a tool runs with its own is only part of that tool.
+    """
+    if (ours := current.get()) is None:
+        return None
+    checkpointer = config.get("configurable", {}).get("__pregel_checkpointer")
+    return ours if checkpointer is ours.checkpointer else None
 
 
 @wraps(_run_call)
 async def _call(node: ToolNode, call: Any, input_type: Any, tool_runtime: Any) -> Any:
-    work, ours = partial(_run_call, node, call, input_type, tool_runtime), current.get()
-    if not (ours and ours.owns(tool_runtime.config)):
+    work = partial(_run_call, node, call, input_type, tool_runtime)
+    if not (ours := _owner_of(tool_runtime.config)):
         return await work()
-    is_sync = node._wrap_tool_call and not node._awrap_tool_call  # Such a one skips ``_execute``.
+    # A call that a sync ``wrap_tool_call`` wraps does not go through ``_execute``.
+    is_sync = node._wrap_tool_call and not node._awrap_tool_call
     return (is_sync and ours.refusal(call)) or await ours.call(call, work)
 
 
 @wraps(_execute_call)
 async def _execute(node: ToolNode, request: Any, input_type: Any, config: Any) -> Any:
-    ours = current.get()
-    refusal = ours and ours.owns(config) and ours.refusal(request.tool_call)
+    ours = _owner_of(config)
+    refusal = ours and ours.refusal(request.tool_call)
     return refusal or await _execute_call(node, request, input_type, config)
 
 
 @wraps(_run_node)
 async def _task(task: Any, *args: Any, **kwargs: Any) -> Any:
-    work, ours = partial(_run_node, task, *args, **kwargs), current.get()
-    return await (ours.node(task, work) if ours and ours.owns(task.config) else work())
+    work = partial(_run_node, task, *args, **kwargs)
+    ours = _owner_of(task.config)
+    return await (ours.node(task, work) if ours else work())
 
 
 @wraps(_run_sync_call := ToolNode._run_one)
 def _sync_call(node: ToolNode, call: Any, input_type: Any, tool_runtime: Any) -> Any:
     """Run a call of a subgraph that a sync node or tool has invoked. It is no step."""
-    work, ours = partial(_run_sync_call, node, call, input_type, tool_runtime), current.get()
-    if not (ours and ours.owns(tool_runtime.config)):
+    work = partial(_run_sync_call, node, call, input_type, tool_runtime)
+    if not _owner_of(tool_runtime.config):
         return work()
     with numbering.in_call(call):
         return work()
@@ -199,8 +198,8 @@ def _sync_call(node: ToolNode, call: Any, input_type: Any, tool_runtime: Any) ->
 
 @wraps(_run_sync_node := vars(_runner)["run_with_retry"])
 def _sync_task(task: Any, *args: Any, **kwargs: Any) -> Any:
-    work, ours = partial(_run_sync_node, task, *args, **kwargs), current.get()
-    if not (ours and ours.owns(task.config)):
+    work = partial(_run_sync_node, task, *args, **kwargs)
+    if not (ours := _owner_of(task.config)):
         return work()
     with numbering.in_node(task.config, ours.answers):
         return work()

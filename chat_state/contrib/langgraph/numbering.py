@@ -8,7 +8,7 @@ would then get another's approval. Here a call's numbers start at a hash of what
 import json
 from collections import Counter
 from collections.abc import Iterator, Mapping
-from contextlib import AbstractContextManager, contextmanager
+from contextlib import AbstractContextManager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -17,6 +17,8 @@ from itertools import count
 from typing import Any
 
 from langgraph.types import _interrupt_id
+
+from chat_state.contrib.langgraph.variables import setting
 
 _SCRATCHPAD = "__pregel_scratchpad"
 _INTERRUPTS = "interrupt_counter"
@@ -76,7 +78,7 @@ def in_node(
         resume=_Answers(configurable["checkpoint_ns"], answers, own),
         **{counter: partial(take, counter) for counter in _COUNTERS},
     )
-    return _using(own)
+    return setting(_numbers, own)
 
 
 def in_call(call: Mapping[str, Any]) -> AbstractContextManager[None]:
@@ -89,7 +91,7 @@ def in_call(call: Mapping[str, Any]) -> AbstractContextManager[None]:
     keeps_numbers = outer.is_tool_node and not outer.calls
     outer.calls[text] += 1
     first = _hash(f"{outer.first_interrupt} {text} {outer.calls[text]}")
-    return _using(_Numbers(first, 0 if keeps_numbers else first))
+    return setting(_numbers, _Numbers(first, 0 if keeps_numbers else first))
 
 
 def is_ours(config: Any) -> bool:
@@ -101,15 +103,6 @@ def start_node_again() -> None:
     """Prepare for a retry policy's next try. It keeps its answers, and gets new subgraphs."""
     last = _numbers.get()
     _numbers.set(_Numbers(0, _hash(f"after {last.first_child}"), last.is_tool_node))
-
-
-@contextmanager
-def _using(numbers: _Numbers) -> Iterator[None]:
-    outer = _numbers.set(numbers)
-    try:
-        yield
-    finally:
-        _numbers.reset(outer)
 
 
 def _hash(text: str) -> int:
