@@ -200,14 +200,17 @@ def test_a_card_shows_progress_and_a_reload_shows_the_same(page, computer):
 @pytest.mark.parametrize("page", ["ai6", "ai7", "copilotkit"], indirect=True)
 @pytest.mark.quick_for(["ai7"])
 def test_a_tool_of_the_page_runs_also_after_a_reload(page, computer):
+    def is_result(request):
+        return "Orders" in (request.post_data or "")
+
     def results(route):
-        return route.abort() if "Orders" in route.request.post_data else route.continue_()
+        return route.abort() if is_result(route.request) else route.continue_()
 
     page.evaluate("document.title = 'Home'")
     send(page, "Where am I?")
     shows(page, "You are on Home")
     page.evaluate("document.title = 'Orders'"), page.route(SENDS, results)
-    with page.expect_event("requestfailed"):
+    with page.expect_event("requestfailed", is_result):
         send(page, "Where am I now?")
     page.reload()
     shows(page, "You are on Home", "You are on Client")
