@@ -15,6 +15,7 @@ from chat_state import Action, Thread
 from chat_state.contrib.agents.dialect import DENIED, clip, encodable
 from chat_state.contrib.agents.reply import Call, printable_json, shown_id
 from chat_state.process.waiting import run_on_loop
+from chat_state.runtime.effects.entries import is_removed
 from chat_state.runtime.engine.dependents import payload_of
 from chat_state.runtime.events.click import ClickPayload
 from chat_state.stores.records import StoredAction, Turn
@@ -228,7 +229,7 @@ def pending_call_status(thread: Thread, action_id: str, *, is_for_browser: bool)
         return DENIED
     if turn := thread.effects.log.read(lambda: _turn_of_decision(thread, action)):
         return _HELD_UP if turn.status == "failed" else _APPROVED
-    return UNKNOWN  # That turn was discarded, or has ended since this one started.
+    return UNKNOWN  # That turn was discarded, cannot go on, or has ended since this one started.
 
 
 def _turn_of_decision(thread: Thread, action: StoredAction) -> Turn | None:
@@ -237,5 +238,5 @@ def _turn_of_decision(thread: Thread, action: StoredAction) -> Turn | None:
     for turn in setup.turns.all_in(action.conversation):
         click = turn.kind == ClickPayload.kind and payload_of(setup.turns, turn)
         if isinstance(click, ClickPayload) and click.id_of_action(prefix) == action.id:
-            return turn
+            return None if is_removed(click.data) else turn
     return None

@@ -19,13 +19,13 @@ from chat_state.contrib.agents.notes import Note, Notes
 from chat_state.contrib.agents.reply import Call, Reply
 from chat_state.contrib.agents.request import Request
 from chat_state.contrib.agents.state import KeptState
-from chat_state.contrib.agents.steps import Record, RunSteps
+from chat_state.contrib.agents.steps import Record, RunSteps, check_not_removed
 from chat_state.exceptions import ChatStateError, InvalidValue
 from chat_state.process.offload import UserCodeExecutor
 from chat_state.process.user_code import call_user
 from chat_state.process.waiting import run_on_loop
 from chat_state.runtime import causes
-from chat_state.runtime.effects.entries import AGENT_NOTE, HAS_SUMMARY, STEPS
+from chat_state.runtime.effects.entries import STEPS
 from chat_state.runtime.replies import markdown
 from chat_state.runtime.replies.content import PlainText
 from chat_state.runtime.retry import mark_final
@@ -97,11 +97,6 @@ class Run:
         self._has_response = False
         self.allows_stop_later = bool(carried)
         """Whether a click's turn may be stopped once its approved calls have returned."""
-        self.steps_hold_history = False
-        """Whether the steps may hold words of the conversation.
-
-        If so, an edit or a deletion in the conversation withdraws the run's approval.
-        """
         self._cuts: Note = {}
         self.state = KeptState(thread, self.id, f"{dialect.name} {options.name}")
         self.cache_key = thread.effects.context.conversation.id
@@ -120,6 +115,7 @@ class Run:
 
         If the provider refuses the history, ``invoke`` is called again with a short one.
         """
+        check_not_removed(self.approvals.carried)
         if self.approvals.not_run:
             await self._check_budget_once()
         messages = await self._messages()
@@ -337,7 +333,7 @@ class Run:
             "run": self.id,
             "turn": self._first_turn,
             STEPS: self.steps.to_carry(),
-            **({AGENT_NOTE: {HAS_SUMMARY: True}} if self.steps_hold_history else {}),
+            **self.steps.note,
             "notes": sorted(self.notes.written),
             **self.client.to_carry(calls),
         }
@@ -346,7 +342,7 @@ class Run:
             actor = self.thread.effects.context.speaker.actor
             terms = {"timeout": terms.get("timeout"), "allowed": actor and [actor]}
         buttons, action_id = await self.approvals.ask(calls, carry, terms, replaces=bool(shown))
-        if self.steps_hold_history:
+        if self.steps.may_quote:
             await run_on_loop(self.notes.remove_if_outdated)
         return await self._reply(text, buttons, asked=action_id, tools=[c.name for c in shown])
 

@@ -5,16 +5,18 @@ its ``fields`` are those of a ``Result``. A framework's module may add more.
 """
 
 import asyncio
-from collections.abc import Awaitable, Callable, Coroutine, Mapping
+from collections.abc import Awaitable, Callable, Coroutine, Mapping, Sequence
 from contextlib import AbstractContextManager
 from itertools import count
 from typing import Any, TypeVar
 
 from chat_state import Thread
 from chat_state.contrib.agents.dialect import Dialect, as_text, clip
+from chat_state.contrib.agents.errors import CannotReplay
 from chat_state.contrib.agents.reply import Usage
 from chat_state.exceptions import InvalidValue
 from chat_state.process.waiting import detach, run_on_loop
+from chat_state.runtime.effects.entries import AGENT_NOTE, HAS_SUMMARY, has_summary, is_removed
 from chat_state.stores.codec import MAX_BYTES, dump, encode
 
 T = TypeVar("T")
@@ -37,6 +39,15 @@ def _is_tool(key: str) -> bool:
     return key.rpartition(" / ")[2].startswith("tool ")
 
 
+def check_not_removed(stored: object) -> None:
+    """Raise ``CannotReplay`` if an edit or a deletion has removed this step, or these steps."""
+    if is_removed(stored):
+        raise CannotReplay(
+            "This run cannot go on. Its steps were removed, as they may quote a message that was "
+            "edited or deleted. Discard the turn."
+        )
+
+
 class RunSteps:
     """Makes and replays one run's steps. ``carried`` has the steps of the run's earlier turns."""
 
@@ -46,6 +57,16 @@ class RunSteps:
         self._effects, self._name, self._dialect = thread.effects, name, dialect
         self.carried, self._stored = carried, dict(carried)
         self._tasks: set[asyncio.Task[Any]] = set()
+        self.may_quote = False
+        """Whether steps from now on may copy words of the conversation, as a summary does.
+
+        An edit or a deletion there removes such steps from an approval, and from a failed turn.
+        """
+
+    @property
+    def note(self) -> Record:
+        """The fields by which an edit or a deletion finds a step, or an approval, to remove."""
+        return {AGENT_NOTE: {HAS_SUMMARY: True}} if self.may_quote else {}
 
     async def find(self, key: str) -> Record | None:
         """Return a step's record, or None if the step has not been made."""
@@ -58,8 +79,12 @@ class RunSteps:
             if not await self.find(f"{key} / model {number}"):
                 return
 
-    async def keep(self, key: str, record: Record) -> Record:
-        """Store a finished record as a step, as for a request, which runs outside its step."""
+    async def keep(self, key: str, record: Record, messages: Sequence[Any] = ()) -> Record:
+        """Store a finished record as a step, as for a request, which runs outside its step.
+
+        ``messages`` are those that the record has, which may hold a summary.
+        """
+        self.may_quote |= any(map(self._dialect.has_summary, messages))
         return await self.make(key, lambda: asyncio.sleep(0, record), has_effect=False)
 
     async def make(
@@ -68,7 +93,7 @@ class RunSteps:
         """Run ``work`` as a step unless that step has been made, and return the step's record."""
 
         async def keepable() -> Record:
-            record = await work() | {_VERSION: 3}
+            record = await work() | {_VERSION: 3} | self.note
             try:
                 encode(record)
             except InvalidValue as error:
@@ -102,7 +127,8 @@ class RunSteps:
         self._effects.steps.skip(summary)
 
     def _read(self, key: str) -> Record:
-        stored = self._stored[key]
+        check_not_removed(stored := self._stored[key])
+        self.may_quote |= has_summary(stored)
         if isinstance(stored, dict) and _VERSION in stored:
             return stored
         return self._dialect.tool_record_of_0_2(stored) if _is_tool(key) else {"result": stored}

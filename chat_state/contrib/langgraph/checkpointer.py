@@ -18,6 +18,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.constants import START
 
 from chat_state.contrib.agents import CannotReplay, Record, Run
+from chat_state.contrib.langgraph.quoting import may_quote
 from chat_state.contrib.langgraph.serializer import Serializer
 
 Path = tuple[Any, ...]
@@ -47,7 +48,7 @@ class Checkpointer(InMemorySaver):
         self, run: Run, history: list[BaseMessage], observer: Observer | None = None
     ) -> None:
         super().__init__(serde=(serializer := Serializer(history, run.shortened)))
-        self._run, self._lock = run, asyncio.Lock()
+        self._run, self._history, self._lock = run, history, asyncio.Lock()
         self._tables = {name: getattr(self, name) for name in _TABLES}
         self._tables["messages"] = serializer.messages
         self._saved: dict[Path, Any] = {}
@@ -109,6 +110,8 @@ class Checkpointer(InMemorySaver):
             now = dict(_flat(self._tables))
             changed = [(p, v) for p, v in now.items() if self._saved.get(p, ...) is not v]
             removed = [*self._saved.keys() - now.keys()]
+            namespaces = (path[2] for path, _ in changed if path[0] == "storage")
+            self._run.steps.may_quote |= any(namespaces)  # A subgraph may be given anything.
             if changed or removed or self.with_next_record:
                 changes = b64encode(ormsgpack.packb([changed, removed])).decode()
                 record, self.with_next_record = self.with_next_record | {"changes": changes}, {}
@@ -165,6 +168,17 @@ class Checkpointer(InMemorySaver):
         if self._observer and config["configurable"]["checkpoint_ns"]:
             self._observer.note_sync_subgraph(checkpoint["channel_values"].get("messages"))
         return super().put(config, checkpoint, *more, **options)
+
+    def put_writes(
+        self,
+        config: RunnableConfig,
+        writes: Sequence[tuple[str, Any]],
+        task_id: str,
+        task_path: str = "",
+    ) -> None:
+        if any(may_quote(channel, value, self._history) for channel, value in writes):
+            self._run.steps.may_quote = True
+        super().put_writes(config, writes, task_id, task_path)
 
     async def aput(
         self,

@@ -1,7 +1,6 @@
 """Runs the graph from its last checkpoint, until it ends or waits for a person."""
 
 from functools import partial
-from itertools import chain
 from typing import Any
 
 from langchain_core.runnables.config import merge_configs
@@ -14,6 +13,7 @@ from chat_state.contrib.langgraph import interception, interrupts
 from chat_state.contrib.langgraph.callbacks import Callbacks, StreamingCallbacks
 from chat_state.contrib.langgraph.checkpointer import Checkpointer
 from chat_state.contrib.langgraph.dialect import Messages, load
+from chat_state.contrib.langgraph.quoting import may_quote
 from chat_state.contrib.langgraph.shape import OUTPUT, Graph, GraphInfo
 from chat_state.contrib.langgraph.state import dump_state, load_state
 from chat_state.contrib.langgraph.transcription import Transcription
@@ -73,7 +73,6 @@ class _Invocation:
             if waiting:
                 # So that each attempt's approval is the same.
                 await self._interceptor.recall(records[-1]["calls"])
-                self._run.steps_hold_history |= self._has_state()
                 self._run.approvals.offer(self._shape.schemas())
                 given = Command(resume=await self._answer(waiting))
             values = await self._invoke(given)
@@ -94,8 +93,11 @@ class _Invocation:
         # A sync request in an async node would swallow the error of its own check.
         await self._run.thread.acheck_budget()
         stored, at = await self._run.state.read() if self._shape.state_keys else ({}, 0)
-        self._saver.with_next_record |= {"state": stored, "state_at": at}
-        if values := {k: v for k, v in load_state(stored).items() if k in self._shape.state_keys}:
+        values = {k: v for k, v in load_state(stored).items() if k in self._shape.state_keys}
+        first = {key: stored[key] for key in values}
+        self._saver.with_next_record |= {"state": first, "state_at": at}
+        self._run.steps.may_quote |= any(may_quote(*each, self._history) for each in values.items())
+        if values:
             versions = {key: self._saver.get_next_version(None, None) for key in values}
             checkpoint = empty_checkpoint()
             checkpoint.update({"channel_values": values, "channel_versions": {**versions}})
@@ -106,12 +108,6 @@ class _Invocation:
             }
             self._saver.put({"configurable": where}, checkpoint, metadata, {**versions})
         return {**self._input, "messages": [*self._history]}
-
-    def _has_state(self) -> bool:
-        """Whether any state key has had a value in this run. A middleware's are often empty."""
-        first = load_state(self._saver.records[0]["state"]).values()
-        written = chain.from_iterable(map(self._saver.written_to, self._shape.state_keys))
-        return any(each not in (None, [], {}) for each in chain(first, written))
 
     async def _answer(self, waiting: list[interrupts.Waiting]) -> dict[str, Any]:
         """Return the interrupts' answers by their ids, or end the run with a question."""

@@ -33,12 +33,11 @@ class Transcription:
 
         A last message with no call is held back: it may be the answer, or be refused.
         """
-        self._run.steps_hold_history |= bool(namespace)  # A subgraph may have state of its own.
         if not (isinstance(messages, list) and messages):
             return
         is_shared = self._shape.shares_messages(namespace)
         has_history = messages[: len(self._history)] == self._history
-        self._run.steps_hold_history |= not has_history
+        self._run.steps.may_quote |= not has_history
         for message in (each for each in messages if isinstance(each, BaseMessage)):
             is_held = message is messages[-1] and _is_answer(message)
             if message.id not in self._seen and not is_held:
@@ -51,7 +50,6 @@ class Transcription:
 
     def note_sync_subgraph(self, messages: Any) -> None:
         """Note the calls that a sync subgraph's new messages make or answer, and write nothing."""
-        self._run.steps_hold_history = True
         for message in messages if isinstance(messages, list) else ():
             if isinstance(message, BaseMessage) and message.id not in self._seen:
                 self._see(message)

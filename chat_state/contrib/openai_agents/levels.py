@@ -123,7 +123,8 @@ class Level:
                 run.is_retried or should_disable_provider_managed_retries()
             ):
                 response = await send()
-            await run.steps.keep(key, _record(response))
+            record = _record(response)
+            await run.steps.keep(key, record, record["result"][0])
         items = to_jsonable_python(response.to_input_items())
         self._count += 1
         self._calls = {each.id: each for item in items for each in _DIALECT.calls_in(item)}

@@ -98,7 +98,8 @@ class Requests(AbstractCapability[Any]):
 
     async def keep(self, key: str, response: ModelResponse) -> None:
         usage = [1, response.usage.input_tokens, response.usage.output_tokens]
-        await self.run.steps.keep(key, {"result": dump([response]), "usage": usage})
+        messages = dump([response])
+        await self.run.steps.keep(key, {"result": messages, "usage": usage}, messages)
 
     async def before_node_run(self, ctx: Any, *, node: Any) -> Any:
         if isinstance(node, ModelRequestNode) and self.count:

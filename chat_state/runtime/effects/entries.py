@@ -21,6 +21,8 @@ AGENT_NOTE = "agent_run"
 """The key in an entry's data for an agent's note about its run."""
 HAS_SUMMARY = "has_summary"
 """True in a note whose ``parts`` hold a summary of the conversation before it."""
+IS_REMOVED = "is_removed"
+"""True in the note of a failed turn's step, or of its click's data, that has lost its summary."""
 STATE = "state"
 """The key in a note for an agent's state between turns. Like a summary, it may quote anything."""
 STEPS = "steps"
@@ -55,6 +57,10 @@ def note_in(data: object) -> dict[str, Any]:
 
 def has_summary(data: object) -> bool:
     return bool(note_in(data).get(HAS_SUMMARY))
+
+
+def is_removed(data: object) -> bool:
+    return bool(note_in(data).get(IS_REMOVED))
 
 
 class Entries(Effect[Entry]):

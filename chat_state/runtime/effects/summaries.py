@@ -1,16 +1,31 @@
 """Removes an agent's summaries when a message that they may quote is changed or deleted."""
 
+from collections.abc import Iterator
 from contextlib import suppress
+from dataclasses import replace
+from functools import partial
 
 from chat_state.exceptions import MissingKey
-from chat_state.runtime.effects.entries import AGENT_NOTE, HAS_SUMMARY, STATE, STEPS, has_summary
+from chat_state.runtime import events
+from chat_state.runtime.effects.entries import (
+    AGENT_NOTE,
+    HAS_SUMMARY,
+    IS_REMOVED,
+    STATE,
+    STEPS,
+    has_summary,
+)
 from chat_state.runtime.effects.log import StepLog
 from chat_state.runtime.events import decisions
 from chat_state.runtime.events.click import ClickPayload
+from chat_state.runtime.events.failure import FailurePayload
+from chat_state.runtime.events.payload import Payload
 from chat_state.runtime.events.terms import Terms, with_terms
 from chat_state.stores import damage
+from chat_state.stores.backend import Write
 from chat_state.stores.changes import change
 from chat_state.stores.chat.transcripts import TranscriptStorage
+from chat_state.stores.chat.turns import TurnStorage
 from chat_state.stores.codec import dump, load_json
 from chat_state.stores.ids import digest
 from chat_state.stores.records import (
@@ -21,11 +36,15 @@ from chat_state.stores.records import (
     Scope,
     Snapshot,
     Step,
+    Turn,
 )
 from chat_state.stores.storage import Storage
 
 _OUTDATED = "outdated history"
 """The kind of the step that tells a turn that what it has read may have been changed or deleted."""
+_REMOVED = {AGENT_NOTE: {IS_REMOVED: True}}
+_WITH_APPROVALS = (ClickPayload.kind, FailurePayload.kind)
+"""The kinds of turn whose payloads may hold the steps of an approval."""
 
 
 def delete_history(storage: Storage, scope: Scope, user_id: str) -> int:
@@ -51,10 +70,11 @@ def remove_since(
     needs no mark.
     """
     _withdraw_quoting(storage, conversation, since)
-    for turn in storage.turns.all_in(conversation):
-        if (turn.attempt or turn.kind == ClickPayload.kind) and turn.id != by_turn:
+    for turn in (turns := storage.turns).all_in(conversation):
+        if (turn.attempt or turn.kind in _WITH_APPROVALS) and turn.id != by_turn:
             id_ = digest(turn.id, _OUTDATED)
-            storage.turns.put_step(turn.id, Step(id_, dump(StepLog().record(_OUTDATED, id_))))
+            turns.put_step(turn.id, Step(id_, dump(StepLog().record(_OUTDATED, id_))))
+            turns.transact(conversation, partial(_after_mark, turns, since), turn.id)
     for entry in storage.transcripts.with_summaries(conversation):
         if entry.created_at >= since:
             _remove_summary(storage.transcripts, entry)
@@ -66,11 +86,63 @@ def remove_if_outdated(storage: Storage, conversation: Conversation, turn_id: st
 
     A turn calls this after it has written a summary, or an approval that has one.
     """
-    if storage.turns.has_step(digest(turn_id, _OUTDATED)):
+    if _is_outdated(storage.turns, turn_id):
         _withdraw_quoting(storage, conversation, 0)
         for entry in storage.transcripts.with_summaries(conversation):
             if entry.turn_id == turn_id:
                 _remove_summary(storage.transcripts, entry)
+
+
+def with_removal(turns: TurnStorage, turn: Turn, writes: Change) -> Change:
+    """Add to the change that fails a turn the removal of its summaries, if it is outdated.
+
+    A failed turn may be kept for good. Until then it needs them, and they go when it ends.
+    """
+    ids = (*turn.merged.split(), turn.id)
+    if not any(_is_outdated(turns, id_) for id_ in ids):
+        return writes
+    steps = [write for id_ in ids for write in _step_removals(turns, id_)]
+    payloads = {**writes.payloads}  # That of the failure's report, if any.
+    with suppress(MissingKey):
+        for id_, stored in (turns.payloads([turn.id]) | payloads).items():
+            if emptied := _without_steps(events.for_listing(stored)):
+                payloads[id_] = emptied
+    return writes._replace(payloads=payloads, other_writes=steps)
+
+
+def _is_outdated(turns: TurnStorage, turn_id: str) -> bool:
+    return turns.has_step(digest(turn_id, _OUTDATED))
+
+
+def _step_removals(turns: TurnStorage, turn_id: str) -> Iterator[Write]:
+    """Yield the writes that take the results out of a turn's steps that may quote."""
+    with suppress(MissingKey):
+        contents = turns.contents(turn_id)
+        for id_, stored in contents.steps.items() if contents else ():
+            with damage.passing_over("A step"):
+                if has_summary((record := load_json(stored)).get("result")):
+                    yield turns.step_write(turn_id, Step(id_, dump(record | {"result": _REMOVED})))
+
+
+def _without_steps(payload: Payload) -> str | None:
+    """Pack a click's payload without the steps of its approval. None if they quote nothing."""
+    click = payload.cause if isinstance(payload, FailurePayload) else payload
+    if not (isinstance(click, ClickPayload) and has_summary(click.data)):
+        return None
+    click = replace(click, data=click.data | {STEPS: {}} | _REMOVED)
+    return (payload.with_cause(click) if isinstance(payload, FailurePayload) else click).pack()
+
+
+def _after_mark(turns: TurnStorage, since: float, snapshot: Snapshot) -> tuple[None, Change | None]:
+    """Remove the summaries of a marked turn if it has failed.
+
+    If not, give the head a new version. A failure that has missed the mark then looks again.
+    """
+    if (turn := snapshot.turn) is None or turn.status != "failed":
+        return None, turn and change(snapshot)
+    if since > (turn.failed_at or 0):
+        return None, None
+    return None, with_removal(turns, turn, change(snapshot, update=[(turn, turn)]))
 
 
 def _withdraw_quoting(storage: Storage, conversation: Conversation, since: float) -> None:

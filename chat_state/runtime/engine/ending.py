@@ -4,6 +4,7 @@ from itertools import takewhile
 from typing import Literal, NamedTuple
 
 from chat_state.exceptions import ReplayConflict, StoreUnavailable
+from chat_state.runtime.effects import summaries
 from chat_state.runtime.effects.lease import Lease
 from chat_state.runtime.engine import dependents, transitions, wait_queues
 from chat_state.runtime.events import kind_of
@@ -88,7 +89,7 @@ def fail(
 ) -> Change:
     turns, is_news = setup.turns, turn.kind != FailurePayload.kind and not turn.failure_reported
     is_reported = is_news and kind_of(turn).has_users_handler and setup.handlers.has(["on_failure"])
-    return transitions.fail(
+    writes = transitions.fail(
         snapshot,
         setup.rules,
         turn,
@@ -97,6 +98,7 @@ def fail(
         dependents=dependents.dependents_of(turns, [turn]) + _follow_ups(setup, snapshot, turn),
         report=dependents.payload_of(turns, turn) if is_reported else None,
     )
+    return summaries.with_removal(turns, turn, writes)
 
 
 def _transition(setup: Setup, snapshot: Snapshot, turn: Turn, ending: Ending) -> Change | None:

@@ -201,7 +201,12 @@ class TurnStorage:
 
     def put_step(self, turn_id: str, step: Step) -> None:
         """Store a step from outside its turn, with no lease, if the turn still exists."""
-        self._backend.write([Has(TURN, turn_id)], [Put(STEP, STEP.row(step, turn_id=turn_id))])
+        self._backend.write([Has(TURN, turn_id)], [self.step_write(turn_id, step)])
+
+    @staticmethod
+    def step_write(turn_id: str, step: Step) -> Put:
+        """The write that stores or replaces a step of a turn that exists."""
+        return Put(STEP, STEP.row(step, turn_id=turn_id))
 
     def has_step(self, step_id: str) -> bool:
         return bool(self._backend.find(Get(STEP, (step_id,))))
