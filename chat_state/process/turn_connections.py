@@ -178,9 +178,7 @@ class UserCall:
 
     def hold(self) -> ByAlias:
         if self.held is None:
-            self.held = (
-                self._use_waiting_threads_connections() if self._waiting_thread else self._lock()
-            )
+            self.held = self._use_waiting_threads_connections() or self._lock()
         return self.held
 
     def let_go(self) -> None:
@@ -216,11 +214,14 @@ class UserCall:
         self._let_go = unlock
         return turn.by_alias
 
-    def _use_waiting_threads_connections(self) -> ByAlias:
+    def _use_waiting_threads_connections(self) -> ByAlias | None:
         """Borrow the connections of the thread that is waiting in ``async_to_sync``.
 
         That thread makes the ``sync_to_async`` calls, so it is kept busy until they are returned.
+        None if no thread is waiting, or if it has left since this call began, as after a Stop.
         """
+        if not self._waiting_thread:
+            return None
         lent, has_returned = Future[ByAlias](), threading.Event()
 
         def lend() -> None:
@@ -236,8 +237,10 @@ class UserCall:
             for connection in own.values():
                 connection.dec_thread_sharing()
 
-        assert self._waiting_thread
-        self._waiting_thread.submit(lend)
+        try:
+            self._waiting_thread.submit(lend)
+        except RuntimeError:
+            return None
         self._let_go = has_returned.set
         return lent.result()
 

@@ -95,6 +95,32 @@ def test_dispatch_waits_for_a_stopped_handler_that_has_its_connections(make_chan
     assert ended == [0]
 
 
+def test_a_thread_that_outlives_an_inline_turn_gets_connections_of_its_own(
+    make_channel, store, gate
+):
+    outer, inner, found = make_channel("outer"), make_channel("inner"), []
+
+    @inner.on_message
+    async def count(thread, message):
+        found.append(await Group.objects.using(store.using).filter(name="none").acount())
+
+    def work():
+        outer.cancel("c"), gate.wait()
+        try:
+            found.append(inner.dispatch(mention()))
+        except Exception as error:
+            found.extend([None, error])
+
+    @outer.on_message
+    async def answer(thread, message):
+        await asyncio.to_thread(work)
+
+    with pytest.raises(LeaseLost):
+        outer.dispatch(mention())
+    gate.open(), wait_until(lambda: found[1:])
+    assert found == [0, "handled"]
+
+
 def test_turns_that_wait_for_their_own_nested_turns_fail_at_once(make_channel, store, settings):
     settings.CHAT_STATE_MAX_CONNECTIONS = 1
     outer, inner = make_channel("outer"), make_channel("inner")
