@@ -235,6 +235,28 @@ def test_two_subagents_that_make_an_equal_call_each_ask(make_bot, mode, is_async
     assert len(paid) == 2 and "not run" not in replies[-1]
 
 
+@pytest.mark.parametrize("reruns", [False, True])
+@pytest.mark.parametrize("trouble", ["asks itself", "fails beside a question"])
+def test_an_approved_call_with_no_result_yet_is_not_said_to_be_left_out(make_bot, trouble, reruns):
+    has_asked, errors = asyncio.Event(), [ConnectionError]
+
+    async def act(name: str):
+        if name == "yes" and trouble != "asks itself":
+            await has_asked.wait()
+            if errors:
+                raise errors.pop()
+        elif name == "yes" or trouble != "asks itself":
+            has_asked.set(), interrupt("Sure?")
+
+    def gate(state):
+        requests = [{"name": "act", "args": {"name": "yes"}}]
+        interrupt({"action_requests": requests, "review_configs": []})
+
+    graph = chain(lambda state: calling(*NAMES), gate, tools(act), done)
+    replies = converse(make_bot, graph, reruns)
+    assert replies == ["May I go ahead with act (name: yes)?", "Sure?", "Done"]
+
+
 def test_a_retried_node_gets_new_results_from_a_subgraph_in_its_own_threads_too(make_bot):
     results, numbers = [], iter(range(10))
     inner = chain(lambda state: {"facts": [next(numbers)]})

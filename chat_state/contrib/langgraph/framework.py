@@ -111,6 +111,9 @@ class _Invocation:
 
     async def _answer(self, waiting: list[interrupts.Waiting]) -> dict[str, Any]:
         """Return the interrupts' answers by their ids, or end the run with a question."""
+        if not interrupts.are_decided(self._run, waiting):
+            for key in self._transcription.open_calls:  # These go on after the next click.
+                self._run.approvals.taken(key)
         answers = await interrupts.resumes(self._run, waiting)
         self._interceptor.answers |= answers
         for key in interrupts.own_keys(waiting):

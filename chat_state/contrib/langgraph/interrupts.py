@@ -46,6 +46,10 @@ def describe(interrupts: list[Interrupt], transcription: Transcription, run: Run
     return described
 
 
+def are_decided(run: Run, waiting: list[Waiting]) -> bool:
+    return all(key in run.approvals.decisions for each in waiting for key in each["calls"])
+
+
 async def resumes(run: Run, waiting: list[Waiting]) -> dict[str, Any]:
     """Return the value that resumes each interrupt, by its id.
 
