@@ -21,7 +21,7 @@ from chat_state.contrib.agents.run import Run, RunOptions
 from chat_state.contrib.langgraph.checkpointer import Checkpointer
 from chat_state.contrib.langgraph.dialect import Messages
 from chat_state.contrib.langgraph.shape import GraphInfo
-from chat_state.exceptions import InvalidValue
+from chat_state.exceptions import InvalidValue, StoreUnavailable
 from chat_state.testing import advance, capture_replies
 from tests.agents.cases import GRAPH, Kit
 from tests.agents.graph_cases import State, chain, speak
@@ -154,10 +154,14 @@ def test_a_retried_turn_adds_to_the_state_that_later_turns_have_left(deploy, tex
     assert bot.posted[-1].text == f"first after {text} {'True ' * (text == 'pay')}last"
 
 
+both_modes = pytest.mark.parametrize("mode", ["serial", "parallel"])
+
+
+@both_modes
 @pytest.mark.parametrize("apologises", [False, True])
-def test_a_retried_turn_that_had_answered_changes_no_state_again(make_bot, apologises):
-    bot, graph = make_bot(transcripts=TranscriptsConfig(), retry=Retry()), chain(noting, telling)
-    posted = []
+def test_a_retried_turn_that_had_answered_changes_no_state_again(make_bot, apologises, mode):
+    bot = make_bot(transcripts=TranscriptsConfig(), retry=Retry(), concurrency=mode)
+    graph, posted = chain(noting, telling), []
 
     @bot.on_message
     async def answer(thread, message):
@@ -183,8 +187,9 @@ def failing_once(text):
     return check
 
 
-def test_a_retried_answer_that_replaces_an_apology_has_its_state_kept(make_bot):
-    bot = make_bot(transcripts=TranscriptsConfig(), retry=Retry())
+@both_modes
+def test_a_retried_answer_that_replaces_an_apology_has_its_state_kept(make_bot, mode):
+    bot = make_bot(transcripts=TranscriptsConfig(), retry=Retry(), concurrency=mode)
     graph = chain(noting, failing_once("a"), telling)
 
     @bot.on_message
@@ -198,7 +203,31 @@ def test_a_retried_answer_that_replaces_an_apology_has_its_state_kept(make_bot):
     with capture_replies(bot) as replies:
         bot.dispatch(mention("a")), bot.dispatch(mention("b"))
         bot.retry_failed(), bot.dispatch(mention("c"))
-    assert replies[-1].text == "b a c"
+    assert replies[-1].text == "b a c" and "Sorry" not in texts(bot.transcripts.list("web:U1"))
+
+
+@both_modes
+def test_an_answer_whose_commit_gets_no_reply_adds_to_the_state_once(make_bot, monkeypatch, mode):
+    bot, errors = make_bot(transcripts=TranscriptsConfig(), concurrency=mode), []
+    write = bot.store.storage.backend.write
+
+    def losing_its_reply(guards, changes):
+        outcome = write(guards, changes := [*changes])
+        if '"state":{"langgraph' in str(changes) and not errors:
+            errors.append(StoreUnavailable("Lost"))
+            raise errors[-1]
+        return outcome
+
+    @bot.on_message
+    async def answer(thread, message):
+        await thread.ashow(Card("seen", 1, text="Card"))
+        await thread.areply(langgraph.stream(thread, chain(noting, telling), message))
+
+    monkeypatch.setattr(bot.store.storage.backend, "write", losing_its_reply)
+    with capture_replies(bot):
+        bot.dispatch(mention("a")), bot.dispatch(mention("b"))
+    entries = bot.transcripts.list("web:U1")
+    assert errors and texts(entries) == ["a", "a", "b", "a b"] and len(entries[1].parts) == 2
 
 
 @pytest.mark.parametrize("checkpointer", [None, True])
@@ -297,6 +326,29 @@ def test_a_turn_that_overlaps_another_adds_to_its_state(make_bot):
 
     bot.dispatch(mention("a")), bot.dispatch(mention("c"))
     assert texts(posted) == ["b", "a", "b a c"]
+
+
+@pytest.mark.backends(*backends.ALL)
+def test_turns_that_end_at_once_all_add_to_the_state(make_bot):
+    bot = make_bot(transcripts=TranscriptsConfig(), concurrency="parallel")
+    together = asyncio.Barrier(5)
+
+    @bot.on_message
+    async def answer(thread, message):
+        async def wait(state):
+            if message.text != "last":
+                await together.wait()
+
+        graph = chain(lambda state: {"facts": [message.text]}, telling, wait)
+        await thread.areply(langgraph.stream(thread, graph, message))
+
+    async def crowd():
+        await asyncio.gather(*(bot.adispatch(mention(text)) for text in "abcde"))
+
+    with capture_replies(bot) as replies:
+        asyncio.run(crowd()), bot.dispatch(mention("last"))
+    assert sorted(replies[-1].text.split()) == [*"abcde", "last"]
+    assert [each.role for each in bot.transcripts.list("web:U1")].count("assistant") == 6
 
 
 @pytest.mark.parametrize("how", ["deleted", "erased", "decided, then erased"])

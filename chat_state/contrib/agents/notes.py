@@ -4,21 +4,28 @@ Each entry has a note in its ``data``, whose ``parts`` are the framework's messa
 perhaps a ``mark``. Calls and results are separate entries, which ``history`` pairs.
 """
 
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from functools import partial
-from typing import Any, TypeVar
+from typing import Any
 
 from chat_state import Thread, TranscriptEntry
 from chat_state.contrib.agents import quotes
 from chat_state.contrib.agents.dialect import Dialect, Result, as_text, clip
 from chat_state.contrib.agents.draft_builder import DraftBuilder
 from chat_state.contrib.agents.reply import Call, shown_id
+from chat_state.contrib.agents.state import KeptState
 from chat_state.process.waiting import run_on_loop
 from chat_state.runtime.effects import summaries
-from chat_state.runtime.effects.entries import AGENT_NOTE, HAS_SUMMARY, ONLY_WORDS, STATE, note_in
+from chat_state.runtime.effects.entries import (
+    AGENT_NOTE,
+    HAS_SUMMARY,
+    ONLY_WORDS,
+    STATE,
+    has_summary,
+    note_in,
+)
 from chat_state.runtime.transcripts import public
 
-T = TypeVar("T")
 Note = dict[str, Any]
 ROLE = "tool"
 """The role of every entry that a run writes, except the one with its reply."""
@@ -149,13 +156,31 @@ class Notes:
         if key in self.written:
             return True
         self.written.add(key)
-        append = partial(self._thread.effects.entries.append_lasting, f"{self._run_id} {key}", ROLE)
-        return await self._append(partial(append, needs=needs), parts, note | {"key": key})
+        data = self._data(parts, note | {"key": key})
 
-    async def reply(self, text: str, **note: Any) -> None:
+        def append() -> bool:
+            entries = self._thread.effects.entries
+            is_added = entries.append_lasting(f"{self._run_id} {key}", ROLE, data, needs=needs)
+            if has_summary(data):
+                self.remove_if_outdated()
+            return is_added
+
+        return await run_on_loop(append)
+
+    async def reply(self, text: str, state: KeptState, **note: Any) -> None:
         """Write the entry that people read. It has the response that was held back, if any."""
-        parts = self._dialect.parts(self._held[1] if self._held else [])
-        await self._append(partial(self._thread.transcript.append, text), parts, note)
+        parts, made = self._dialect.parts(self._held[1] if self._held else []), []
+
+        def data_with(more: Note) -> dict[str, Note]:
+            made.append(self._data(parts, note | more))
+            return made[-1]
+
+        def append() -> None:
+            state.append_answer(text, data_with)
+            if any(map(has_summary, made)):
+                self.remove_if_outdated()
+
+        await run_on_loop(append)
 
     def remove_if_outdated(self) -> None:
         """Remove this turn's summaries if an edit or a deletion has made them outdated.
@@ -165,21 +190,11 @@ class Notes:
         setup, conversation, _, log = self._thread.effects.context
         log.read(partial(summaries.remove_if_outdated, setup.storage, conversation, log.turn_id))
 
-    async def _append(self, append: Callable[..., T], parts: Sequence[Any], note: Note) -> T:
+    def _data(self, parts: Sequence[Any], note: Note) -> dict[str, Note]:
         messages = (part for part in parts if not isinstance(part, Result))
         is_derived = note.get("mark") == COMPACTED or any(note.get(STATE, {}).values())
-        has_summary = is_derived or any(map(self._dialect.has_summary, messages))
-        summary = {HAS_SUMMARY: True} if has_summary else {}
-
-        def append_and_check() -> T:
-            result = append(data=self._data(parts, note | summary))
-            if summary:
-                self.remove_if_outdated()
-            return result
-
-        return await run_on_loop(append_and_check)
-
-    def _data(self, parts: Iterable[Any], note: Note) -> dict[str, Note]:
+        if is_derived or any(map(self._dialect.has_summary, messages)):
+            note = note | {HAS_SUMMARY: True}
         stored = [
             {"result": {**part._asdict(), "fields": dict(part.fields)}}
             if isinstance(part, Result)

@@ -361,7 +361,7 @@ class Run:
             text = PlainText(text) if buttons else text
         if self._window.is_plain:
             note["mark"] = notes.SHORT
-        await self.notes.reply(text, **note, **self._cuts, **self.state.note)
+        await self.notes.reply(text, self.state, **note, **self._cuts)
         return Reply(text, buttons or {}, output, self.steps.usage())
 
     async def _fail(self, error: Exception) -> Reply:

@@ -8,9 +8,8 @@ from itertools import islice, takewhile
 from typing import Any
 
 from chat_state import Thread
-from chat_state.contrib.agents.notes import Note, note_of
 from chat_state.process.waiting import run_on_loop
-from chat_state.runtime.effects.entries import AGENT_NOTE, STATE
+from chat_state.runtime.effects.entries import AGENT_NOTE, STATE, note_in
 from chat_state.runtime.transcripts import public
 from chat_state.stores.codec import dump
 from chat_state.stores.records import Entry
@@ -28,8 +27,7 @@ class KeptState:
 
     def __init__(self, thread: Thread, run_id: str, owner: str) -> None:
         self._effects, self._run_id, self._owner = thread.effects, run_id, owner
-        self.note: Note = {}
-        """The fields to add to the note of the answer's entry."""
+        self._change: tuple[float, Callable[[State], State]] | None = None
 
     async def read(self) -> tuple[State, float]:
         """Return the state as it was when the turn started, and the time of its answer.
@@ -38,31 +36,43 @@ class KeptState:
         """
         return await run_on_loop(self._read)
 
-    async def set(self, read_at: float, apply_to: Callable[[State], State]) -> None:
-        """Set the state, which is stored once the run has its answer.
+    def set(self, read_at: float, apply_to: Callable[[State], State]) -> None:
+        """Set the state, which is stored with the run's answer.
 
         Others may have answered during an approval, before a retry, or beside this turn. So
         ``apply_to`` gets the newest state since the time that ``read`` gave, or {} if there is
-        none, and returns it with the run's changes.
+        none, and returns it with the run's changes. It may be called more than once.
+        """
+        self._change = read_at, apply_to
+
+    def append_answer(self, text: str, data_with: Callable[[dict[str, Any]], Any]) -> None:
+        """Append the answer's entry. ``data_with`` makes its data from the state's. It blocks.
 
         A rerun keeps the state that an earlier attempt's answer has. An answer whose state builds
         on a later turn's goes to the end of the transcript, where the next turn looks for it.
         """
         entries = self._effects.entries
-        answered = await run_on_loop(self._earlier_answer)
-        if answered and entries.keeps_its_place(answered):
-            note = note_of(public(answered))
-            self.note = {STATE: note[STATE]} if STATE in note else {}
+        answered = self._change and self._earlier_answer()
+        if not self._change or (answered and entries.keeps_its_place(answered)):
+            note = note_in(public(answered).data) if answered else {}
+            entries.append(
+                text, "assistant", data_with({STATE: note[STATE]} if STATE in note else {})
+            )
             return
-        newest, at = await run_on_loop(self._effects.log.read, lambda: self._newest_since(read_at))
-        is_applied = answered and at > answered.created_at  # Later turns have built on that answer.
-        self.note = {STATE: {self._owner: newest if is_applied else apply_to(newest)}}
-        if at > read_at:
-            entries.append_at_end_from_now()
+        read_at, apply_to = self._change
+
+        def read_data() -> Any:
+            newest, at = self._effects.log.read(lambda: self._newest_since(read_at))
+            if at > read_at:
+                entries.append_at_end_from_now()
+            is_applied = answered and at > answered.created_at  # Later turns have built on it.
+            return data_with({STATE: {self._owner: newest if is_applied else apply_to(newest)}})
+
+        entries.append_after_others(text, read_data)
 
     def _earlier_answer(self) -> Entry | None:
         for entry in self._effects.entries.of_earlier_attempts():
-            note = note_of(public(entry)) if entry.role == "assistant" else {}
+            note = note_in(public(entry).data) if entry.role == "assistant" else {}
             if note.get("run") == self._run_id and "asked" not in note:
                 return entry
         return None
@@ -79,7 +89,9 @@ class KeptState:
 
     def _newest_since(self, at: float) -> tuple[State, float]:
         entries = takewhile(lambda entry: entry.created_at >= at, self._entries(4, with_later=True))
-        return self._first_of(self._with_state(entries))
+        # A write that has lost its reply is tried again, and may find its own answer.
+        others = (e for e in self._with_state(entries) if e[1][AGENT_NOTE]["run"] != self._run_id)
+        return self._first_of(others)
 
     def _entries(self, page_size: int, *, with_later: bool = False) -> Iterator[Entry]:
         return self._effects.entries.newest_first(
@@ -89,7 +101,7 @@ class KeptState:
     def _with_state(self, entries: Iterable[Entry]) -> Iterator[tuple[Entry, Any]]:
         for entry in entries:
             shown = public(entry) if entry.role == "assistant" else None
-            if shown and self._owner in note_of(shown).get(STATE, ()):
+            if shown and self._owner in note_in(shown.data).get(STATE, ()):
                 yield entry, shown.data
 
     def _first_of(self, found: Iterable[tuple[Entry, Any]]) -> tuple[State, float]:

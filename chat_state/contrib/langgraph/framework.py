@@ -86,7 +86,7 @@ class _Invocation:
         if self._shape.state_keys:
             if not records:  # No node has run.
                 await self._saver.save()
-            await self._run.state.set(records[0]["state_at"], partial(self._applied_to, values))
+            self._run.state.set(records[0]["state_at"], partial(self._applied_to, values))
         return text if values.get(OUTPUT) is None else values[OUTPUT]
 
     async def _begin(self) -> Any:

@@ -1,6 +1,6 @@
 """Writes transcript entries. A rerun's entries replace those of the earlier attempts."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property, partial
 from itertools import islice
 from typing import Any
@@ -11,9 +11,11 @@ from chat_state.runtime.events import kind_of
 from chat_state.runtime.events.fields import check_text, label
 from chat_state.runtime.events.message import original_id
 from chat_state.runtime.events.payload import Payload
+from chat_state.stores.changes import change
+from chat_state.stores.chat.transcripts import adding
 from chat_state.stores.codec import dump, encode, load_json, readable
 from chat_state.stores.ids import digest, is_entry_id
-from chat_state.stores.records import Conversation, Entry, EntryQuery
+from chat_state.stores.records import Change, Conversation, Entry, EntryQuery, Snapshot
 
 REPLY_VIEW = "chat_state_reply"
 """The key in an entry's data for the details of how a page shows the reply."""
@@ -92,6 +94,30 @@ class Entries(Effect[Entry]):
         if entry := self._entry(text, role, data):
             self.perform(entry)
             self._unposted = entry if entry.data else None
+
+    def append_after_others(self, text: str, read_data: Callable[[], Any]) -> None:
+        """Append an answer whose data builds on other turns' answers, which ``read_data`` reads.
+
+        Where turns overlap, the write goes through the head. Of two at once, one reads again.
+        """
+        if not (self._setup.rules.mode.overlaps and self._is_kept):
+            return self.append(text, "assistant", read_data())
+        call = self._log.current(self._log.next_id(self.kind))
+        if earlier := self._log.unreached.get(call):
+            if call not in self._stored:  # As in ``is_same``, it must not come back.
+                return self.mark_done(earlier)
+            self.undo(earlier)
+        record, rules = self._log.record(self.kind, self._log.current(call)), self._setup.rules
+
+        def transition(snapshot: Snapshot) -> Change:
+            self._unposted = entry = self._entry(text, "assistant", read_data())
+            assert entry
+            terms = rules.retention, rules.max_per_user, self._log.tenant
+            return change(snapshot)._replace(other_writes=adding(self._own(entry, record), *terms))
+
+        self._added += 1
+        self._change_turns(transition, record)
+        return self.mark_done(record)
 
     def append_reply(self, text: str, asked: object, shown: Any = None) -> None:
         """Append a posted reply, unless an agent has just appended it.
@@ -303,14 +329,17 @@ class Entries(Effect[Entry]):
         )
 
     def _add(self, entry: Entry, record: Record, needs: str = "") -> bool:
-        if lease := self._log.lease:
-            turn = lease.turn
-            entry = entry._replace(
-                turn_id=turn.id, first_turn_id=turn.first_id, step_id=record["call"]
-            )
+        entry = self._own(entry, record)
         rules, append = self._setup.rules, self._storage.transcripts.append
         terms = rules.retention, rules.max_per_user, needs, self._log.tenant
         return self._log.write(lambda fence: append(fence, entry, *terms), record)
+
+    def _own(self, entry: Entry, record: Record) -> Entry:
+        """Return the entry as the turn's, and this step's."""
+        if not (lease := self._log.lease):
+            return entry
+        turn = lease.turn
+        return entry._replace(turn_id=turn.id, first_turn_id=turn.first_id, step_id=record["call"])
 
     def _query(self) -> EntryQuery:
         scope, retention = self._conversation.in_scope, self._setup.rules.retention
