@@ -5,12 +5,12 @@ from base64 import b64decode
 
 import pytest
 from langchain.agents import middleware
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, ToolMessage
 from langchain_core.tools import tool
 from langgraph.func import task
 from langgraph.graph import START, MessagesState, StateGraph
-from langgraph.prebuilt import ToolNode, create_react_agent
-from langgraph.types import Send, interrupt
+from langgraph.prebuilt import ToolNode, ToolRuntime, create_react_agent
+from langgraph.types import Command, Send, interrupt
 from typing_extensions import TypedDict
 
 from chat_state import Budget, Retry, TranscriptsConfig
@@ -92,6 +92,30 @@ def in_the_calls_of_a_react_agent(pause, model):
     return create_react_agent(chat_model(), [tool("act", description="Acts")(pause)])
 
 
+def in_an_added_message(pause, model):
+    def add(state):
+        return {"messages": [("user", f"Mind: {first_words(state)}")]}
+
+    return of_messages(add, lambda state: pause(), answering).compile()
+
+
+def in_a_tools_command(pause, model, part=slice(1)):
+    def hand_off(runtime: ToolRuntime):
+        result = ToolMessage("Ok", tool_call_id=runtime.tool_call_id)
+        return Command(update={"messages": [*runtime.state["messages"][part], result]})
+
+    def call(state):
+        made = [{"id": name, "name": name, "args": {}} for name in ("hand_off", "act")]
+        return {"messages": AIMessage("", tool_calls=made)}
+
+    tools = [tool(hand_off, description="Hands off"), tool("act", description="Acts")(pause)]
+    return of_messages(call, ToolNode(tools), answering).compile()
+
+
+def nowhere_in_a_hand_off(pause, model):
+    return in_a_tools_command(pause, model, slice(None))
+
+
 def nowhere(pause, model):
     def call(state):
         return {"messages": AIMessage("", tool_calls=[{"id": "1", "name": "act", "args": {}}])}
@@ -107,8 +131,10 @@ COPIES = [
     in_a_send,
     in_a_subgraph_with_no_messages,
     in_the_calls_of_a_react_agent,
+    in_an_added_message,
+    in_a_tools_command,
 ]
-every_graph = pytest.mark.parametrize("make", [*COPIES, nowhere])
+every_graph = pytest.mark.parametrize("make", [*COPIES, nowhere, nowhere_in_a_hand_off])
 pytestmark = [pytestmark, pytest.mark.filterwarnings("ignore:create_react_agent has been moved")]
 
 
@@ -155,7 +181,8 @@ def test_an_approval_is_withdrawn_if_its_run_has_a_copy(start, make):
     delete(bot := start(make, ask))
     assert SECRET not in stored_for(bot)
     outcome = bot.dispatch(click(bot.posted[0].buttons["approve"]))
-    assert outcome == ("queued" if make is nowhere else "expired")
+    assert outcome == ("expired" if make in COPIES else "queued")
+    assert SECRET not in stored_for(bot)
 
 
 @every_graph
@@ -170,7 +197,7 @@ def test_a_failed_turn_loses_its_copy_and_then_cannot_go_on(start, model, make, 
         bot.erase_user("web:U2")
     assert SECRET not in stored_for(bot)
     model.requests.clear(), bot.retry_failed()
-    if make is nowhere:
+    if make not in COPIES:
         assert bot.posted[-1].text == "Done" and not bot.failed()
     else:
         assert "edited or deleted" in bot.failed()[0].error and not model.requests
@@ -208,10 +235,31 @@ def test_a_turn_that_is_retried_by_itself_goes_on(start, make):
 
 
 def test_a_failed_turn_keeps_its_steps_if_only_a_later_message_is_deleted(start):
-    bot = start(in_state, raising(InvalidValue("Not now")))
+    bot = start(in_state, raising(InvalidValue("Not now"), InvalidValue("Nor now")), ask)
     bot.dispatch(mention("later", actor="U2")), bot.delete_message("c", "later")
-    bot.retry_failed()
-    assert texts(bot.posted) == ["Done"]
+    bot.retry_failed(), bot.retry_failed()
+    bot.dispatch(click(bot.posted[0].buttons["approve"]))
+    assert texts(bot.posted) == ["Sure?", "Done"]
+
+
+def test_an_outdated_turn_withdraws_no_approval_that_was_made_since_the_deletion(make_bot):
+    bot = make_bot(transcripts=TranscriptsConfig(), retry=Retry(), concurrency="parallel")
+    fail, posted = raising(OSError()), {}
+
+    def pause(state):
+        fail(bot) if state["messages"][-1].text.endswith("Go") else ask(bot)
+
+    @bot.on_message
+    @bot.on_action("agent")
+    async def answer(thread, event):
+        if event.actor != "U2":
+            graph = chain(lambda state: {"facts": ["a fact"]}, pause, answering)
+            posted[event.actor] = await langgraph.run(thread, graph, event)
+
+    bot.dispatch(mention(SECRET, actor="U2")), bot.dispatch(mention("Go")), delete(bot)
+    bot.dispatch(mention("Ask", actor="U3")), advance(bot, 100)
+    bot.dispatch(click(posted["U3"].buttons["approve"], actor="U3"))
+    assert texts(posted.values()) == ["Done", "Done"]
 
 
 def test_a_failed_turn_loses_the_copy_of_the_turn_that_it_interrupted(start):
@@ -225,11 +273,12 @@ def test_a_failed_turn_loses_the_copy_of_the_turn_that_it_interrupted(start):
     assert [each.event.text for each in bot.failed()] == ["And"] and SECRET not in stored_for(bot)
 
 
-def test_a_count_in_the_state_is_no_copy(start):
+@pytest.mark.parametrize("limit", ["ModelCallLimitMiddleware", "ToolCallLimitMiddleware"])
+def test_a_count_in_the_state_is_no_copy(start, limit):
     def counting(pause, model):
         kit = Kit(GRAPH, [], None)
         model.script += [calls("pay", amount=1), says("Done")]
-        return kit.agent(kit.pay(), middleware=[middleware.ModelCallLimitMiddleware(run_limit=5)])
+        return kit.agent(kit.pay(), middleware=[getattr(middleware, limit)(run_limit=5)])
 
     delete(bot := start(counting))
     bot.dispatch(click(bot.posted[0].buttons["approve"]))

@@ -271,6 +271,40 @@ def test_a_retried_node_gets_new_results_from_a_subgraph_in_its_own_threads_too(
     assert converse(make_bot, retried(node, done)) == ["Done"] and results == [0, 1, 2, 3]
 
 
+@pytest.mark.parametrize("inner", ["subgraph", "task"])
+def test_a_retried_call_gets_a_new_result_from_what_it_runs(make_bot, inner):
+    results, numbers = [], iter(range(10))
+    subgraph = chain(lambda state: {"facts": [next(numbers)]})
+
+    async def act(name: str):
+        if inner == "task":
+            results.append(await task(lambda: next(numbers), name="next")())
+        else:
+            results.extend((await subgraph.ainvoke(EMPTY))["facts"])
+        if not results[-1]:
+            raise ConnectionError
+
+    assert converse(make_bot, retried(lambda state: calling("a"), tools(act), done)) == ["Done"]
+    assert results == [0, 1]
+
+
+def test_a_call_that_a_sync_wrapper_denies_costs_the_next_no_checkpoint(make_bot):
+    ran = []
+    inner = chain(lambda state: ran.extend(state["facts"]), lambda state: Script().ask("yes"))
+
+    def act(name: str):
+        inner.invoke({"facts": [name]})
+
+    def wrap(request, handler):
+        if (call := request.tool_call)["args"]["name"] == "no":
+            interrupt(call | {"type": "tool_approval", "tool_call_id": call["id"]})
+        return handler(request)
+
+    node = ToolNode([tool(act, description="Acts")], wrap_tool_call=wrap)
+    converse(make_bot, chain(lambda state: calling("no", "yes"), node, done))
+    assert ran == ["yes"]
+
+
 def test_a_subagent_with_its_own_checkpointer_remembers_the_runs_earlier_calls(make_bot):
     inner = StateGraph(State).add_node(done).add_edge(START, "done").compile(checkpointer=True)
     seen = []

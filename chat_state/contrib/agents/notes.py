@@ -84,15 +84,19 @@ class Notes:
             by_id = {shown_id(self._run_id, number, each.id): each for each in unseen}
             await self.draft_builder.keep_response(number, words, by_id)
 
-    async def request(self, number: int, messages: list[Any]) -> None:
-        """Write what the framework sends to the model in answer to response ``number``."""
+    async def request(self, number: int, messages: list[Any], *, may_quote: bool = False) -> None:
+        """Write what the framework sends to the model in answer to response ``number``.
+
+        With ``may_quote``, all but the results goes when an earlier message is edited or deleted.
+        """
         await self.release()
         parts = self._dialect.parts(messages)
         for result in parts:
             if isinstance(result, Result):
                 await self.result(result)
         if rest := [part for part in parts if not isinstance(part, Result)]:
-            await self.write(f"request {number}", rest)
+            note: Note = {HAS_SUMMARY: True} if may_quote else {}
+            await self.write(f"request {number}", rest, **note)
 
     async def result(self, result: Result) -> None:
         """Write a call's result, unless the call has one already.
@@ -182,13 +186,15 @@ class Notes:
 
         await run_on_loop(append)
 
-    def remove_if_outdated(self) -> None:
+    def remove_if_outdated(self, action_id: str = "") -> None:
         """Remove this turn's summaries if an edit or a deletion has made them outdated.
 
-        Call this after storing anything that may quote the conversation. It blocks.
+        Call this after storing an entry, or this approval, that may quote the conversation. It
+        blocks.
         """
         setup, conversation, _, log = self._thread.effects.context
-        log.read(partial(summaries.remove_if_outdated, setup.storage, conversation, log.turn_id))
+        remove = partial(summaries.remove_if_outdated, setup.storage, conversation)
+        log.read(partial(remove, log.turn_id, action_id))
 
     def _data(self, parts: Sequence[Any], note: Note) -> dict[str, Note]:
         messages = (part for part in parts if not isinstance(part, Result))

@@ -116,7 +116,7 @@ class Run:
         If the provider refuses the history, ``invoke`` is called again with a short one.
         """
         check_not_removed(self.approvals.carried)
-        if self.approvals.not_run:
+        if self.approvals.not_run and self._setup.rules.budgets:
             await self._check_budget_once()
         messages = await self._messages()
         await self._note_start()
@@ -343,7 +343,7 @@ class Run:
             terms = {"timeout": terms.get("timeout"), "allowed": actor and [actor]}
         buttons, action_id = await self.approvals.ask(calls, carry, terms, replaces=bool(shown))
         if self.steps.may_quote:
-            await run_on_loop(self.notes.remove_if_outdated)
+            await run_on_loop(self.notes.remove_if_outdated, action_id)
         return await self._reply(text, buttons, asked=action_id, tools=[c.name for c in shown])
 
     async def _reply(

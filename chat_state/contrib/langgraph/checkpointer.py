@@ -18,7 +18,7 @@ from langgraph.checkpoint.memory import InMemorySaver
 from langgraph.constants import START
 
 from chat_state.contrib.agents import CannotReplay, Record, Run
-from chat_state.contrib.langgraph.quoting import may_quote
+from chat_state.contrib.langgraph.quoting import may_quote, outcome_may_quote
 from chat_state.contrib.langgraph.serializer import Serializer
 
 Path = tuple[Any, ...]
@@ -47,10 +47,11 @@ class Checkpointer(InMemorySaver):
     def __init__(
         self, run: Run, history: list[BaseMessage], observer: Observer | None = None
     ) -> None:
-        super().__init__(serde=(serializer := Serializer(history, run.shortened)))
+        self._serializer = Serializer(history, run.shortened)
+        super().__init__(serde=self._serializer)
         self._run, self._history, self._lock = run, history, asyncio.Lock()
         self._tables = {name: getattr(self, name) for name in _TABLES}
-        self._tables["messages"] = serializer.messages
+        self._tables["messages"] = self._serializer.messages
         self._saved: dict[Path, Any] = {}
         self._failure: BaseException | None = None
         self.records: list[Record] = []
@@ -125,6 +126,17 @@ class Checkpointer(InMemorySaver):
                     raise
                 self.records.append(record)
                 self._saved = now
+
+    def pack_outcome(self, outcome: Any) -> Record:
+        """Return the record of a tool call's outcome, which may be a ``Command`` to write."""
+        self._run.steps.may_quote |= outcome_may_quote(outcome, self._history)
+        try:
+            return self._serializer.pack(outcome)
+        except TypeError as error:
+            return {"not_kept": str(error)}
+
+    def unpack_outcome(self, record: Record) -> Any:
+        return self._serializer.unpack(record)
 
     def written_to(self, key: str, first: Any = None) -> Iterator[Any]:
         """What the outermost graph's nodes have written to this key of its state, in order.

@@ -22,7 +22,6 @@ from chat_state.contrib.agents import Record, Run, keep_from_inner_turns
 from chat_state.contrib.langgraph import numbering
 from chat_state.contrib.langgraph.callbacks import Callbacks
 from chat_state.contrib.langgraph.checkpointer import Checkpointer
-from chat_state.contrib.langgraph.serializer import pack, unpack
 from chat_state.contrib.langgraph.transcription import Transcription
 from chat_state.contrib.langgraph.variables import setting
 
@@ -103,17 +102,14 @@ class Interceptor:
             outcomes.append(await work())
             if self.callbacks.error_for_the_turn and getattr(outcomes[0], "status", "") == "error":
                 raise self.callbacks.error_for_the_turn
-            try:
-                return pack(outcomes[0])
-            except TypeError as error:
-                return {"not_kept": str(error)}
+            return self.checkpointer.pack_outcome(outcomes[0])
 
         async def perform_and_note() -> Any:
             node, task_id = _node.get()
             async with self._locks[task_id, key := f"call {call['id']} of {node}"]:
                 record, _ = await self.run.tool(key, perform)
                 self._calls[key] = task_id
-                outcome = outcomes[0] if outcomes else unpack(record)
+                outcome = outcomes[0] if outcomes else self.checkpointer.unpack_outcome(record)
                 if isinstance(outcome, ToolMessage):
                     await self.transcription.note_result(outcome)
             return outcome
@@ -125,7 +121,8 @@ class Interceptor:
         """Note the results of calls that had ended when their node was interrupted."""
         for key in keys:
             record = await self.run.steps.find(key)
-            if record and isinstance(outcome := unpack(record), ToolMessage):
+            outcome = record and self.checkpointer.unpack_outcome(record)
+            if isinstance(outcome, ToolMessage):
                 await self.transcription.note_result(outcome)
 
 
@@ -169,7 +166,10 @@ async def _call(node: ToolNode, call: Any, input_type: Any, tool_runtime: Any) -
         return await work()
     # A call that a sync ``wrap_tool_call`` wraps does not go through ``_execute``.
     is_sync = node._wrap_tool_call and not node._awrap_tool_call
-    return (is_sync and ours.refusal(call)) or await ours.call(call, work)
+    if is_sync and (refusal := ours.refusal(call)):
+        with numbering.in_call(call):  # So that the other calls keep their numbers.
+            return refusal
+    return await ours.call(call, work)
 
 
 @wraps(_execute_call)

@@ -4,13 +4,16 @@ from typing import Any
 
 from langchain_core.messages import AIMessage, BaseMessage, ToolMessage, convert_to_messages
 from langgraph.constants import START
-from langgraph.types import Send
+from langgraph.types import Command, Send
 
 from chat_state.contrib.langgraph.dialect import Messages
 from chat_state.contrib.langgraph.shape import OUTPUT
 
-# The run's input, its questions and its answer, and LangGraph's and LangChain's own signals.
-_HARMLESS = (START, OUTPUT, "__interrupt__", "__error__", "__error_source_node__", "jump_to")
+_HARMLESS = (
+    *(START, "__interrupt__", OUTPUT),  # The run's input, its questions and its answer.
+    *("__error__", "__error_source_node__", "jump_to"),
+    *("thread_tool_call_count", "run_tool_call_count"),  # Those of ToolCallLimitMiddleware.
+)
 _DIALECT = Messages()
 
 
@@ -21,6 +24,16 @@ def may_quote(channel: str, value: Any, history: list[BaseMessage]) -> bool:
     if isinstance(value, Send):
         return not (isinstance(value.arg, list) and all(map(_is_tool_call, value.arg)))
     return not (channel in _HARMLESS or channel.startswith("join:") or _has_no_text(value))
+
+
+def outcome_may_quote(outcome: Any, history: list[BaseMessage]) -> bool:
+    """Whether a tool call's outcome may copy from ``history``, beyond what its result says."""
+    if isinstance(outcome, list):
+        return any(outcome_may_quote(each, history) for each in outcome)
+    if not (isinstance(outcome, Command) and isinstance(update := outcome.update or {}, dict)):
+        return not isinstance(outcome, ToolMessage)
+    goes_by_name = isinstance(outcome.goto, str) or not outcome.goto
+    return not goes_by_name or any(may_quote(*write, history) for write in update.items())
 
 
 def _only_adds_to(history: list[BaseMessage], written: list[Any]) -> bool:

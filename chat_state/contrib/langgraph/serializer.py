@@ -33,6 +33,16 @@ class Serializer:
     def loads_typed(self, data: tuple[str, bytes]) -> Any:
         return self._unpacked(_PLAIN.loads_typed(data))
 
+    def pack(self, value: Any) -> dict[str, str]:
+        """Return a value as JSON that has its own messages, and so needs no checkpoint."""
+        own = Serializer(self._history, self._shortened)
+        return pack([own._packed(value), own.messages])
+
+    def unpack(self, kept: dict[str, str]) -> Any:
+        own = Serializer(self._history, self._shortened)
+        value, own.messages = unpack(kept)
+        return own._unpacked(value)
+
     def _packed(self, value: Any) -> Any:
         if isinstance(value, BaseMessage):
             stored = _PLAIN.dumps_typed(value)

@@ -87,7 +87,7 @@ class Transcription:
         if isinstance(message, AIMessage):
             await notes.response(_number(message), [dump(message)])
         else:
-            await notes.request(_number(message), [dump(message)])
+            await notes.request(_number(message), [dump(message)], may_quote=True)
 
 
 def _is_answer(message: BaseMessage) -> bool:

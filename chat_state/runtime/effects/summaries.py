@@ -1,4 +1,8 @@
-"""Removes an agent's summaries when a message that they may quote is changed or deleted."""
+"""Removes an agent's summaries when a message that they may quote is changed or deleted.
+
+A summary is anything that a run has made from the conversation's words: a provider's compaction, a
+graph's state, or a step that holds either.
+"""
 
 from collections.abc import Iterator
 from contextlib import suppress
@@ -67,27 +71,36 @@ def remove_since(
 
     A turn that has started, or that continues from an approval, may still write a summary, so it is
     first marked as outdated. The turn ``by_turn`` made the change before reading anything, and
-    needs no mark.
+    needs no mark. Nor does one that had failed before the message came.
     """
-    _withdraw_quoting(storage, conversation, since)
-    for turn in (turns := storage.turns).all_in(conversation):
-        if (turn.attempt or turn.kind in _WITH_APPROVALS) and turn.id != by_turn:
+    for action in storage.actions.with_summaries(conversation):
+        if action.created_at >= since:
+            _withdraw(storage, conversation, action.id)
+    found = (turns := storage.turns).all_in(conversation)
+    earlier = (t for t in found if t.status == "failed" and (t.failed_at or 0) < since)
+    unaffected = {by_turn, *(id_ for turn in earlier for id_ in (*turn.merged.split(), turn.id))}
+    for turn in found:
+        if (turn.attempt or turn.kind in _WITH_APPROVALS) and turn.id not in unaffected:
             id_ = digest(turn.id, _OUTDATED)
             turns.put_step(turn.id, Step(id_, dump(StepLog().record(_OUTDATED, id_))))
-            turns.transact(conversation, partial(_after_mark, turns, since), turn.id)
+            turns.transact(conversation, partial(_after_mark, turns), turn.id)
     for entry in storage.transcripts.with_summaries(conversation):
         if entry.created_at >= since:
             _remove_summary(storage.transcripts, entry)
     storage.chats.forget_reason(conversation)  # A model may have written that too.
 
 
-def remove_if_outdated(storage: Storage, conversation: Conversation, turn_id: str) -> None:
+def remove_if_outdated(
+    storage: Storage, conversation: Conversation, turn_id: str, action_id: str = ""
+) -> None:
     """Remove the turn's summaries if ``remove_since`` has marked the turn as outdated.
 
-    A turn calls this after it has written a summary, or an approval that has one.
+    A turn calls this after it has written a summary, or the approval with ``action_id`` that
+    has one.
     """
     if _is_outdated(storage.turns, turn_id):
-        _withdraw_quoting(storage, conversation, 0)
+        if action_id:
+            _withdraw(storage, conversation, action_id)
         for entry in storage.transcripts.with_summaries(conversation):
             if entry.turn_id == turn_id:
                 _remove_summary(storage.transcripts, entry)
@@ -96,7 +109,8 @@ def remove_if_outdated(storage: Storage, conversation: Conversation, turn_id: st
 def with_removal(turns: TurnStorage, turn: Turn, writes: Change) -> Change:
     """Add to the change that fails a turn the removal of its summaries, if it is outdated.
 
-    A failed turn may be kept for good. Until then it needs them, and they go when it ends.
+    A failed turn may be kept for good. One that runs or awaits a retry needs its steps, and they
+    go when it finishes.
     """
     ids = (*turn.merged.split(), turn.id)
     if not any(_is_outdated(turns, id_) for id_ in ids):
@@ -133,20 +147,18 @@ def _without_steps(payload: Payload) -> str | None:
     return (payload.with_cause(click) if isinstance(payload, FailurePayload) else click).pack()
 
 
-def _after_mark(turns: TurnStorage, since: float, snapshot: Snapshot) -> tuple[None, Change | None]:
+def _after_mark(turns: TurnStorage, snapshot: Snapshot) -> tuple[None, Change | None]:
     """Remove the summaries of a marked turn if it has failed.
 
     If not, give the head a new version. A failure that has missed the mark then looks again.
     """
     if (turn := snapshot.turn) is None or turn.status != "failed":
         return None, turn and change(snapshot)
-    if since > (turn.failed_at or 0):
-        return None, None
     return None, with_removal(turns, turn, change(snapshot, update=[(turn, turn)]))
 
 
-def _withdraw_quoting(storage: Storage, conversation: Conversation, since: float) -> None:
-    """Clear the saved steps of the approvals that may quote the conversation.
+def _withdraw(storage: Storage, conversation: Conversation, action_id: str) -> None:
+    """Clear the saved steps of an approval that may quote the conversation.
 
     An approval cannot go on without its steps, so an open one expires.
     """
@@ -160,10 +172,8 @@ def _withdraw_quoting(storage: Storage, conversation: Conversation, since: float
             return None, decisions.expire(storage.turns, snapshot, [action])
         return None, change(snapshot, actions=[action])
 
-    for action in storage.actions.with_summaries(conversation):
-        if action.created_at >= since:
-            with suppress(MissingKey):
-                storage.turns.transact(conversation, decide, action_id=action.id)
+    with suppress(MissingKey):
+        storage.turns.transact(conversation, decide, action_id=action_id)
 
 
 def _remove_summary(transcripts: TranscriptStorage, entry: Entry) -> None:
