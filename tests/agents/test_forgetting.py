@@ -16,7 +16,7 @@ from typing_extensions import TypedDict
 from chat_state import Budget, Retry, TranscriptsConfig
 from chat_state.contrib import langgraph
 from chat_state.exceptions import InvalidValue
-from chat_state.testing import advance
+from chat_state.testing import advance, capture_replies
 from chat_state.testing.helpers import wait_until
 from tests.agents.cases import GRAPH, Kit
 from tests.agents.graph_cases import chain
@@ -240,6 +240,54 @@ def test_a_failed_turn_keeps_its_steps_if_only_a_later_message_is_deleted(start)
     bot.retry_failed(), bot.retry_failed()
     bot.dispatch(click(bot.posted[0].buttons["approve"]))
     assert texts(bot.posted) == ["Sure?", "Done"]
+
+
+@pytest.mark.parametrize("mode", ["serial", "parallel"])
+@pytest.mark.parametrize("during", ["the deletion", "an outdated turn's end"])
+def test_a_turn_that_starts_meanwhile_takes_over_no_deleted_words(make_bot, during, mode):
+    bot, posted = make_bot(transcripts=TranscriptsConfig(), concurrency=mode), []
+    transcripts, update = bot.setup.storage.transcripts, bot.setup.storage.transcripts.update
+
+    def update_after_a_turn(*arguments, **fields):
+        del transcripts.update
+        bot.dispatch(mention("meanwhile"))
+        return update(*arguments, **fields)
+
+    def note(state):
+        if (text := state["messages"][-1].text) == "outdated":
+            delete(bot)
+            transcripts.update = update_after_a_turn
+        return {"facts": [text]}
+
+    @bot.on_message
+    async def answer(thread, message):
+        await langgraph.run(
+            thread, chain(note, lambda state: posted.append(state["facts"])), message
+        )
+
+    bot.dispatch(mention(SECRET))
+    if during == "the deletion":
+        transcripts.update = update_after_a_turn
+        delete(bot)
+    else:
+        bot.dispatch(mention("outdated"))
+    vars(transcripts).pop("update", None), bot.dispatch(mention("last"))
+    assert posted[-1][-1] == "last" and SECRET not in f"{posted[-1]} {stored_for(bot)}"
+
+
+@pytest.mark.parametrize("mode", ["serial", "parallel"])
+def test_a_rerun_brings_no_deleted_answer_back(make_bot, mode):
+    bot = make_bot(transcripts=TranscriptsConfig(), retry=Retry(), concurrency=mode)
+    graph = chain(lambda state: {"messages": AIMessage(f"You said {first_words(state)}")})
+
+    @bot.on_message
+    async def answer(thread, message):
+        await thread.areply(langgraph.stream(thread, graph, message))
+        assert thread.attempt > 1
+
+    with capture_replies(bot):
+        bot.dispatch(mention(SECRET)), bot.transcripts.delete("web:U1"), advance(bot, 1000)
+    assert not bot.failed() and SECRET not in stored_for(bot)
 
 
 def test_an_outdated_turn_withdraws_no_approval_that_was_made_since_the_deletion(make_bot):

@@ -154,6 +154,48 @@ def test_a_retried_turn_adds_to_the_state_that_later_turns_have_left(deploy, tex
     assert bot.posted[-1].text == f"first after {text} {'True ' * (text == 'pay')}last"
 
 
+def test_a_retried_turn_starts_from_the_state_of_one_that_was_retried_before_it(deploy, model):
+    model.script += [401, 401, says("A"), says("B")]
+    bot = deploy(chain(speak, noting))
+    bot.dispatch(mention("a")), bot.dispatch(mention("b")), bot.retry_failed()
+    assert "Facts: ['A']" in lines(model.requests[-1])[0]
+
+
+@pytest.mark.parametrize("during", ["a parallel turn", "a failure", "an approval"])
+def test_a_rewritten_history_hides_no_message_that_came_meanwhile(make_bot, model, during):
+    mode = "parallel" if during == "a parallel turn" else "serial"
+    bot, posted, errors = (
+        make_bot(transcripts=TranscriptsConfig(), concurrency=mode),
+        [],
+        [InvalidValue("No")],
+    )
+
+    def wait():
+        """Waits."""
+        if during == "a failure" and errors:
+            raise errors.pop()
+        interrupt("Sure?") if during == "an approval" else mode == "serial" or meanwhile()
+
+    def meanwhile():
+        bot.dispatch(mention("Order 4711 of b@example.com"))
+
+    agent = create_agent(chat_model(), [wait], middleware=[middleware.PIIMiddleware("email")])
+
+    @bot.on_message
+    @bot.on_action("agent")
+    async def answer(thread, event):
+        posted.append(await langgraph.run(thread, agent, event))
+
+    model.script += [calls("wait"), says("Noted"), says("A"), says("B")]
+    bot.dispatch(mention("I am a@example.com"))
+    if mode == "serial":
+        meanwhile(), bot.retry_failed() or bot.dispatch(click(posted[0].buttons["approve"]))
+    bot.dispatch(mention("Which?"))
+    told = str(lines(model.requests[-1]))
+    assert [told.count(each) for each in ("4711", "Noted", "I am", "a@example.com")] == [1, 1, 1, 0]
+    assert texts(posted)[-2:] == ["A", "B"]
+
+
 both_modes = pytest.mark.parametrize("mode", ["serial", "parallel"])
 
 

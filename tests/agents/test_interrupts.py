@@ -271,21 +271,34 @@ def test_a_retried_node_gets_new_results_from_a_subgraph_in_its_own_threads_too(
     assert converse(make_bot, retried(node, done)) == ["Done"] and results == [0, 1, 2, 3]
 
 
-@pytest.mark.parametrize("inner", ["subgraph", "task"])
-def test_a_retried_call_gets_a_new_result_from_what_it_runs(make_bot, inner):
-    results, numbers = [], iter(range(10))
-    subgraph = chain(lambda state: {"facts": [next(numbers)]})
+@pytest.mark.parametrize("asks", [False, True])
+def test_a_retried_call_goes_on_in_its_subagent_and_pays_once(make_bot, asks):
+    paid, errors = [], [ConnectionError]
+
+    class Flaky(Paying):
+        def _generate(self, messages, *arguments, **options):
+            if isinstance(messages[-1], ToolMessage) and errors:
+                raise errors.pop()
+            return super()._generate(messages, *arguments, **options)
+
+    def pay(name: str):
+        paid.append(name)
+
+    asking = [HumanInTheLoopMiddleware({"act": True})] * asks
+    inner = create_agent(Flaky(), [tool("act", description="Pays")(pay)], middleware=asking)
 
     async def act(name: str):
-        if inner == "task":
-            results.append(await task(lambda: next(numbers), name="next")())
-        else:
-            results.extend((await subgraph.ainvoke(EMPTY))["facts"])
-        if not results[-1]:
-            raise ConnectionError
+        await inner.ainvoke({"messages": name})
 
-    assert converse(make_bot, retried(lambda state: calling("a"), tools(act), done)) == ["Done"]
-    assert results == [0, 1]
+    replies = converse(make_bot, retried(lambda state: calling("a"), tools(act), done))
+    assert (paid, replies[asks:]) == (["yes"], ["Done"])
+
+
+def test_a_sync_subgraph_of_the_first_node_goes_on_after_a_failure(make_bot):
+    ran, script = [], Script(fails_at=1)
+    inner = chain(lambda state: ran.append("pay"), lambda state: script.point())
+    replies = converse(make_bot, chain(lambda state: inner.invoke(EMPTY) and None, done))
+    assert (replies, ran) == (["Done"], ["pay"])
 
 
 def test_a_call_that_a_sync_wrapper_denies_costs_the_next_no_checkpoint(make_bot):

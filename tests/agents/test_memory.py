@@ -310,6 +310,20 @@ def test_a_providers_summary_goes_with_a_message_that_it_covers(
     assert ("19.90" in str(told)) == has_call
 
 
+def test_a_providers_summary_comes_before_a_parallel_turn_that_it_lacks(shop, model):
+    @shop.tool
+    async def look_up(order: int):
+        await bot.adispatch(mention("My order is 4711"))
+
+    bot = shop.deploy(concurrency="parallel")
+    model.script += [calls("look_up", order=1), says("Noted"), [summary(), says("A")], says("B")]
+    bot.dispatch(mention("First")), bot.dispatch(mention("Which?"))
+    assert [line for line in lines(model.requests[-1]) if "rules" not in line][-5:] == [
+        *("compaction", "assistant: A"),
+        *("user: My order is 4711", "assistant: Noted", "user: Which?"),
+    ]
+
+
 def test_a_rerun_writes_no_summary_of_a_message_that_was_deleted_since(shop, model):
     bot = shop.deploy()
     model.script += [says("Noted"), [summary(), says("Sent")], says("Hello")]
@@ -342,6 +356,16 @@ def test_a_result_quotes_no_arguments_that_are_deleted_as_it_is_written(shop, mo
     bot.dispatch(mention("Note it"))
     stored = str(bot.transcripts.list("web:U1"))
     assert "noted" in stored and "4242" not in stored
+
+
+def test_turns_that_are_retried_together_are_told_what_they_would_have_been(shop, model):
+    bot, script = shop.deploy(), [calls("look_up", order=1), says("Sent"), says("Welcome")]
+    model.script += [*script, 401, 401, *script]
+    for where in ("with no fault", "c"):
+        for text in ("Where?", "Thanks"):
+            bot.dispatch(mention(text, conversation=where))
+    assert bot.retry_failed() == 2 and not bot.failed()
+    assert lines(model.requests[-1]) == lines(model.requests[2])
 
 
 @pytest.mark.backends("memory")

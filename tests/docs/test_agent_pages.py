@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from tests.docs.project import Project
-from tests.support.models import calls, lines, says
+from tests.support.models import USAGE, Fails, Incomplete, Slow, calls, lines, says
 from tests.support.processes import ROOT
 
 SCRIPT = """
@@ -78,3 +78,35 @@ def test_each_loop_goes_on_after_a_kill_and_an_outage(follow, model, channel):
     text, _, requests, failed = json.loads(project.run("drive.py", channel, "resume"))
     assert (text, requests, failed) == ("One moment.\n\nSent", 2, [])
     assert len(model.requests) == 4 and "Order 42 was sent." in str(model.requests[-1])
+
+
+ENDINGS = """
+import django, json; django.setup()
+from chat_state import File, Message
+from chat_state.testing import capture_replies
+from chat_state.testing.helpers import wait_until
+from support.bots import gpt
+
+with capture_replies(gpt) as replies:
+    for key, text in (("long", "Hi"), ("failed", "Hi"), ("error", "Hi"), ("dropped", "")):
+        files = [File(name="a.png", media_type="image/png")] * (not text)
+        fields = {"conversation": key, "actor": key, "is_mention": True, "files": files}
+        gpt.dispatch(Message(id="1", text=text, **fields))
+        wait_until(lambda: not gpt.setup.turns.busy(gpt.scope))
+used = {row.user_id: row.output_tokens for row in gpt.usage(by="user")}
+print(json.dumps([[each.text for each in replies], [t.attempt for t in gpt.failed()], used]))
+"""
+
+
+def test_the_openai_loop_takes_each_ending_of_a_response_for_what_it_is(follow, model):
+    pytest.importorskip("anthropic")
+    (project := follow("docs/own-loop.md")).add("endings.py", ENDINGS)
+    cut_call = calls("look_up") | {"arguments": '{"ord', "status": "incomplete"}
+    model.script += [Incomplete([says("Long"), cut_call]), Fails(200, "insufficient_quota")]
+    model.script += [Fails(200, "context_length_exceeded", event="error")]
+    model.script += [Slow(says("x" * 400), between=lambda words: False), says("A picture")]
+    replies, attempts, used = json.loads(project.run("endings.py"))
+    assert (replies, attempts, len(model.requests)) == (["Long", "A picture"], [1, 1], 5)
+    billed = USAGE["output_tokens"]
+    assert (used["web:long"], used["web:dropped"]) == (billed, 100 + billed)
+    assert lines(model.requests[-1]) == ["user: [A file]"]

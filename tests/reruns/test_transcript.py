@@ -49,6 +49,26 @@ def test_a_retried_turn_sees_no_later_turn(make_channel, event, across):
     assert seen == [["q0", "reply"] + ["q1"] * (event == "message")] * 2
 
 
+@pytest.mark.parametrize("at_once", [False, True])
+def test_a_retried_turn_sees_the_answers_of_earlier_turns_that_failed_too(make_channel, at_once):
+    channel, seen = make_channel(transcripts=TranscriptsConfig(), concurrency="serial"), {}
+
+    @channel.on_message
+    def answer(thread, message):
+        if message.text != "q4":
+            fail_first(thread)
+        thread.transcript.append(f"re {message.text}")
+        seen[message.text] = texts(thread.transcript.last(6))
+
+    for text in ("q1", "q2", "q3"):
+        with pytest.raises(Flaky):
+            channel.dispatch(mention(text))
+    channel.dispatch(mention("q4"))
+    channel.retry_failed() if at_once else [channel.retry(t.turn_id) for t in channel.failed()]
+    assert seen["q1"] == ["q1", "re q1"] and seen["q2"] == ["q1", "re q1", "q2", "re q2"]
+    assert seen["q3"] == ["q1", "re q1", "q2", "re q2", "q3", "re q3"]
+
+
 def test_a_parallel_turn_sees_no_later_turn(make_channel):
     channel = make_channel(transcripts=TranscriptsConfig())
 

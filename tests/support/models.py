@@ -88,6 +88,10 @@ class Slow(list):
         self.between = between
 
 
+class Incomplete(list):
+    """An answer that has run into its limit of tokens."""
+
+
 class Fails(NamedTuple):
     """An error. With the status 200 it is a failed response, or an ``event`` of a stream."""
 
@@ -128,7 +132,7 @@ def _events(body):
                 **where,
             }
         yield {"type": "response.output_item.done", "item": item, **where}
-    yield {"type": "response.completed", "response": body}
+    yield {"type": f"response.{body['status']}", "response": body}
 
 
 def _anthropic_events(body):
@@ -170,7 +174,8 @@ class _Handler(BaseHTTPRequestHandler):
                 body |= {"model": request["model"], "status": "failed", "event": answer.event}
         else:
             status, body = 200, {"id": f"resp_{uuid4().hex}", "object": "response", "created_at": 1}
-            body |= {"model": request["model"], "status": "completed", "usage": USAGE}
+            ending = "incomplete" if isinstance(answer, Incomplete) else "completed"
+            body |= {"model": request["model"], "status": ending, "usage": USAGE}
             body["output"] = answer if isinstance(answer, list) else [answer]
         self.send_response(status)
         is_stream = request.get("stream") and status == 200

@@ -200,6 +200,20 @@ def test_it_can_change_only_the_files(make_bot, ann):
     assert [part["type"] for part in ann.get().json()[0]["parts"]] == ["text"]
 
 
+def test_the_widget_offers_to_answer_again_only_under_the_last_messages_answer(make_site, ann):
+    bot = make_site(delivery="inline", retry=Retry(attempts=1))
+
+    @bot.on_message
+    def answer(thread, message):
+        assert message.text == "b" or thread.attempt > 1
+        thread.reply(f"re {message.text}")
+
+    ann.send("a"), ann.send("b")
+    assert ann.page()["status"]["again"]["id"] == "b"
+    bot.retry_failed()
+    assert ann.history()[-1] == "re a" and ann.page()["status"]["again"] is None
+
+
 def test_a_summary_of_the_old_words_goes_too(make_bot, ann, raw):
     bot = make_bot()
     ann.send("a")

@@ -1,5 +1,7 @@
 """Cards, sources, reasoning and calls, from a handler's own stream and from ``thread.show``."""
 
+import threading
+
 import pytest
 
 from chat_state import Card, Reasoning, Retry, Source, ToolCall
@@ -167,6 +169,20 @@ def test_a_failure_and_a_stop_before_any_text_stay_marked(make_site, ann, gate):
     states = [each.get("metadata", {}).get("state") for each in ann.get().json()]
     assert states == [None, "failed", None, "stopped", None]
     assert [entry.role for entry in bot.transcripts.list("web:ann")] == ["user"] * 3
+
+
+def test_a_stop_before_any_text_is_marked_on_a_message_that_had_to_wait(make_site, ann, gate):
+    bot, has_come = make_site(), threading.Event()
+
+    @bot.on_message
+    def answer(thread, message):
+        (has_come if message.text == "first" else gate).wait()
+        thread.reply("Done")
+
+    ann.send("first"), ann.send("slow"), has_come.set()
+    wait_until(lambda: len(bot.transcripts.list("web:ann")) == 3)
+    ann.post("ai/c/stop"), gate.open(), settle(bot)
+    assert ann.page()["status"]["state"] == "stopped"
 
 
 def test_ag_ui_answers_each_new_message_and_no_request_for_suggestions(make_site, ann):

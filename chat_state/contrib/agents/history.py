@@ -25,6 +25,7 @@ _LEAST_GROWTH = 12
 _GIVEN_UP = "[That request was cancelled. Nothing more is to be done about it, unless asked anew.]"
 _ELSEWHERE = "[That message is being handled in a separate answer. Nothing is to be done about it.]"
 _OPERATOR = "[A person on your side wrote this, not you] {}"
+_Read = tuple[Entry, TranscriptEntry, Note]
 
 
 class Window(NamedTuple):
@@ -155,7 +156,8 @@ class History:
         """
         window, pieces, count, size = self._window, list[HistoryItem](), 0, 0
         self.own_messages, self.cuts, enough = 0, {}, None
-        for record, entry, note in self._entries():
+        entries = self._entries() if window.is_plain else _with_summaries_in_place(self._entries())
+        for record, entry, note in entries:
             is_own, mark = entry.turn_id == self._thread.turn_id, note.get("mark")
             count += not is_own and entry.role != notes.ROLE
             if enough is None and (count > window.entries or size >= window.size / 2):
@@ -189,7 +191,7 @@ class History:
             self.cuts["start"] = pieces[-1].at
         return pieces
 
-    def _entries(self) -> Iterator[tuple[Entry, TranscriptEntry, Note]]:
+    def _entries(self) -> Iterator[_Read]:
         """Yield the entries and their notes, newest first.
 
         The user's words are left out for each turn that was refused, and not answered later.
@@ -259,6 +261,26 @@ class History:
                 self._thread, note["asked"], is_for_browser=note.get("tools") == []
             )
         return str(note["unanswered"])
+
+
+def _with_summaries_in_place(newest_first: Iterator[_Read]) -> Iterator[_Read]:
+    """Put each summary before the entries of other turns that its run had not read.
+
+    A summary stands for all before it, and would hide them.
+    """
+    held, covers = list[_Read](), dict[str, Any]()
+    for each in newest_first:
+        record, entry, note = each
+        if held and record.created_at <= covers["until"]:
+            yield from held
+            held = []
+        if not held and notes.COVERS in note and note.get("parts"):
+            held, covers = [each], note[notes.COVERS]
+        elif held and entry.turn_id in covers["turns"]:
+            held.append(each)
+        elif not (held and note.get("mark") == notes.COMPACTED):
+            yield each
+    yield from held
 
 
 def _restore(pieces: list[HistoryItem], spare: int) -> int:

@@ -32,6 +32,8 @@ ROLE = "tool"
 PROMPT, COMPACTED, LEFT_OUT, SHORT = "prompt", "compacted", "left out", "short"
 """The marks: for ``prompt=``, for messages that stand for all before them, for a turn whose words
 were refused, and for a reply to a short history."""
+COVERS = "covers"
+"""The key in a summary's note for what it stands for: all up to a time, and its own turns."""
 _CALL_LENGTH = 500
 
 
@@ -58,6 +60,8 @@ class Notes:
         """By call id: the number of the newest response with that call, and the call."""
         self._held: tuple[str, list[Any]] | None = None
         self._earlier = frozenset(self.written)
+        self.covered_earlier: Note | None = None
+        """What ``covers`` gave in the turn that asked, if the run had a summary by then."""
         self.draft_builder: DraftBuilder | None = None
         """The draft of a streamed run. It gets all that the run's earlier turns have not shown."""
 
@@ -160,10 +164,9 @@ class Notes:
         if key in self.written:
             return True
         self.written.add(key)
-        data = self._data(parts, note | {"key": key})
 
         def append() -> bool:
-            entries = self._thread.effects.entries
+            entries, data = self._thread.effects.entries, self._data(parts, note | {"key": key})
             is_added = entries.append_lasting(f"{self._run_id} {key}", ROLE, data, needs=needs)
             if has_summary(data):
                 self.remove_if_outdated()
@@ -196,10 +199,20 @@ class Notes:
         remove = partial(summaries.remove_if_outdated, setup.storage, conversation)
         log.read(partial(remove, log.turn_id, action_id))
 
+    def covers(self) -> Note:
+        """Return which entries the run has read, and so its summaries stand for. It blocks."""
+        setup, _, _, log = self._thread.effects.context
+        earlier = self.covered_earlier or {
+            "until": log.read(partial(setup.turns.first_start, log.turn_id)),
+            "turns": [],
+        }
+        return earlier | {"turns": [*earlier["turns"], self._thread.turn_id]}
+
     def _data(self, parts: Sequence[Any], note: Note) -> dict[str, Note]:
         messages = (part for part in parts if not isinstance(part, Result))
-        is_derived = note.get("mark") == COMPACTED or any(note.get(STATE, {}).values())
-        if is_derived or any(map(self._dialect.has_summary, messages)):
+        if note.get("mark") == COMPACTED or any(map(self._dialect.has_summary, messages)):
+            note = note | {HAS_SUMMARY: True, COVERS: self.covers()}
+        elif any(note.get(STATE, {}).values()):
             note = note | {HAS_SUMMARY: True}
         stored = [
             {"result": {**part._asdict(), "fields": dict(part.fields)}}

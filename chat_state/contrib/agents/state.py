@@ -4,11 +4,13 @@ The state is in the note of each answer, so an edit rolls it back with the trans
 """
 
 from collections.abc import Callable, Iterable, Iterator
+from functools import partial
 from itertools import islice, takewhile
 from typing import Any
 
 from chat_state import Thread
 from chat_state.process.waiting import run_on_loop
+from chat_state.runtime.effects import summaries
 from chat_state.runtime.effects.entries import AGENT_NOTE, STATE, note_in
 from chat_state.runtime.transcripts import public
 from chat_state.stores.codec import dump
@@ -60,8 +62,12 @@ class KeptState:
             )
             return
         read_at, apply_to = self._change
+        turns, turn_id = self._effects.context.setup.turns, self._effects.log.turn_id
+        is_outdated = partial(summaries.is_outdated, turns, turn_id)
 
         def read_data() -> Any:
+            if self._effects.log.read(is_outdated):  # Or a parallel turn could build on the state.
+                return data_with({})
             newest, at = self._effects.log.read(lambda: self._newest_since(read_at))
             if at > read_at:
                 entries.append_at_end_from_now()
@@ -81,6 +87,7 @@ class KeptState:
         found = self._effects.log.read(
             lambda: [*islice(self._with_state(self._entries(4 * _COPIES)), _COPIES)]
         )
+        found.sort(key=lambda each: -each[0].created_at)  # A retried turn's may be out of order.
         if len(found) == _COPIES:
             entry, data = found[-1]
             if len(dump(data[AGENT_NOTE].pop(STATE))) > _LARGE:

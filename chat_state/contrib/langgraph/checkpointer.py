@@ -224,10 +224,18 @@ class Checkpointer(InMemorySaver):
         task_path: str = "",
     ) -> None:
         self.put_writes(config, writes, task_id, task_path)
-        if not task_path.endswith(START):
+        if not (task_path.endswith(START) or self._has_failed_at_once(writes)):
             if summary := self.ended_nodes.get(task_id):
                 self.with_next_record.setdefault("nodes", []).append(summary)
             await self.save()
+
+    def _has_failed_at_once(self, writes: Sequence[tuple[str, Any]]) -> bool:
+        """Whether a node has failed before any has ended, even in a subgraph.
+
+        Nothing is saved then, so that a rerun starts from the state as it is by then.
+        """
+        has_begun = self.records or any(namespace for _, namespace, _ in self.writes)
+        return not has_begun and [channel for channel, _ in writes] == ["__error__"]
 
     async def adelete_thread(self, thread_id: str) -> None:
         self.delete_thread(thread_id)

@@ -88,10 +88,10 @@ def in_call(call: Mapping[str, Any]) -> AbstractContextManager[None]:
     """
     outer, text = _numbers.get(), json.dumps([call["name"], call["args"]], default=repr)
     # A subagent with ``checkpointer=True`` remembers its earlier calls by having their number.
-    keeps_numbers = outer.is_tool_node and not (outer.calls or outer.first_child)
+    keeps_numbers = outer.is_tool_node and not outer.calls
     outer.calls[text] += 1
     first = _hash(f"{outer.first_interrupt} {text} {outer.calls[text]}")
-    return setting(_numbers, _Numbers(first, 0 if keeps_numbers else first + outer.first_child))
+    return setting(_numbers, _Numbers(first, 0 if keeps_numbers else first))
 
 
 def is_ours(config: Any) -> bool:

@@ -286,6 +286,8 @@ def _status(chat: WebChat, view: View) -> dict[str, Any]:
     files = _files(chat, last[0]) if last else []
     can_repeat = is_last and all(file["url"] for file in files) and not view.is_with_staff
     can_repeat &= not any(isinstance(i, BotMessage) and i.draft.author for i in view.items[-1:])
+    if state == "ended" and can_repeat:  # The button is then under the last reply.
+        can_repeat = view.answer_of(view.items[-1].turn) == answer
     is_unanswered = state == "ended" and is_last and view.items[-1] is last[0]
     return {
         "state": "staff" if view.is_with_staff else "unanswered" if is_unanswered else state,

@@ -1,8 +1,9 @@
 """Writes transcript entries. A rerun's entries replace those of the earlier attempts."""
 
+from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property, partial
-from itertools import islice
+from itertools import chain, islice
 from typing import Any
 
 from chat_state.runtime.effects.base import Context, Effect
@@ -105,6 +106,7 @@ class Entries(Effect[Entry]):
         call = self._log.current(self._log.next_id(self.kind))
         if earlier := self._log.unreached.get(call):
             if call not in self._stored:  # As in ``is_same``, it must not come back.
+                self._unposted = self._entry(text, "assistant", read_data())
                 return self.mark_done(earlier)
             self.undo(earlier)
         record, rules = self._log.record(self.kind, self._log.current(call)), self._setup.rules
@@ -263,7 +265,34 @@ class Entries(Effect[Entry]):
         )
         hidden = {record["call"] for record in self._log.unreached_of(self.kind, _LASTING)}
         found = self._storage.transcripts.find(query, count + len(hidden))
+        turn = self._log.lease and self._log.lease.turn
+        is_requeued = turn and turn.attempt > 1 and turn.arrived_at
+        if is_requeued and not (with_later or self._setup.rules.mode.overlaps):
+            found = self._with_late_answers(found, query)
         return (entry for entry in found if entry.step_id not in hidden) if hidden else found
+
+    def _with_late_answers(self, seen: Iterator[Entry], query: EntryQuery) -> Iterator[Entry]:
+        """Add what earlier turns have appended since this one first started, each after its others.
+
+        They too had failed, and were retried before it. With no fault it would have seen that.
+        """
+        for newest in seen:
+            if newest.turn_id != self._log.turn_id:
+                break
+            yield newest
+        else:
+            return
+        everything = self._storage.transcripts.find(query._replace(turn_id=""), 20)
+        late = defaultdict(list)
+        for entry in islice(everything, _MOST_SEARCHED):
+            if entry.created_at <= newest.created_at:
+                break
+            is_here = entry.conversation.id == self._conversation.id
+            if is_here and entry.turn_id not in ("", self._log.turn_id):
+                late[entry.turn_id].append(entry)
+        for entry in chain([newest], seen):
+            yield from late.pop(entry.turn_id, ())
+            yield entry
 
     def of_earlier_attempts(self) -> list[Entry]:
         """Return the turn's entries as its earlier attempts have left them."""

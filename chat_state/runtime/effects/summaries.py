@@ -73,20 +73,21 @@ def remove_since(
     first marked as outdated. The turn ``by_turn`` made the change before reading anything, and
     needs no mark. Nor does one that had failed before the message came.
     """
-    for action in storage.actions.with_summaries(conversation):
-        if action.created_at >= since:
-            _withdraw(storage, conversation, action.id)
-    found = (turns := storage.turns).all_in(conversation)
-    earlier = (t for t in found if t.status == "failed" and (t.failed_at or 0) < since)
-    unaffected = {by_turn, *(id_ for turn in earlier for id_ in (*turn.merged.split(), turn.id))}
-    for turn in found:
-        if (turn.attempt or turn.kind in _WITH_APPROVALS) and turn.id not in unaffected:
-            id_ = digest(turn.id, _OUTDATED)
-            turns.put_step(turn.id, Step(id_, dump(StepLog().record(_OUTDATED, id_))))
-            turns.transact(conversation, partial(_after_mark, turns), turn.id)
-    for entry in storage.transcripts.with_summaries(conversation):
-        if entry.created_at >= since:
-            _remove_summary(storage.transcripts, entry)
+    removed = set[str]()
+    # A turn that starts after the marks may still read a summary, so the last round removes none.
+    while True:
+        _mark_turns(storage.turns, conversation, since, by_turn)
+        count = len(removed)
+        for action in storage.actions.with_summaries(conversation):
+            if action.created_at >= since:
+                _withdraw(storage, conversation, action.id)
+                removed.add(action.id)
+        for entry in storage.transcripts.with_summaries(conversation):
+            if entry.created_at >= since:
+                _remove_summary(storage.transcripts, entry)
+                removed.add(entry.id)
+        if len(removed) == count:
+            break
     storage.chats.forget_reason(conversation)  # A model may have written that too.
 
 
@@ -98,7 +99,7 @@ def remove_if_outdated(
     A turn calls this after it has written a summary, or the approval with ``action_id`` that
     has one.
     """
-    if _is_outdated(storage.turns, turn_id):
+    if is_outdated(storage.turns, turn_id):
         if action_id:
             _withdraw(storage, conversation, action_id)
         for entry in storage.transcripts.with_summaries(conversation):
@@ -113,7 +114,7 @@ def with_removal(turns: TurnStorage, turn: Turn, writes: Change) -> Change:
     go when it finishes.
     """
     ids = (*turn.merged.split(), turn.id)
-    if not any(_is_outdated(turns, id_) for id_ in ids):
+    if not any(is_outdated(turns, id_) for id_ in ids):
         return writes
     steps = [write for id_ in ids for write in _step_removals(turns, id_)]
     payloads = {**writes.payloads}  # That of the failure's report, if any.
@@ -124,7 +125,8 @@ def with_removal(turns: TurnStorage, turn: Turn, writes: Change) -> Change:
     return writes._replace(payloads=payloads, other_writes=steps)
 
 
-def _is_outdated(turns: TurnStorage, turn_id: str) -> bool:
+def is_outdated(turns: TurnStorage, turn_id: str) -> bool:
+    """Whether ``remove_since`` has marked the turn."""
     return turns.has_step(digest(turn_id, _OUTDATED))
 
 
@@ -145,6 +147,17 @@ def _without_steps(payload: Payload) -> str | None:
         return None
     click = replace(click, data=click.data | {STEPS: {}} | _REMOVED)
     return (payload.with_cause(click) if isinstance(payload, FailurePayload) else click).pack()
+
+
+def _mark_turns(turns: TurnStorage, conversation: Conversation, since: float, by_turn: str) -> None:
+    found = turns.all_in(conversation)
+    earlier = (t for t in found if t.status == "failed" and (t.failed_at or 0) < since)
+    unaffected = {by_turn, *(id_ for turn in earlier for id_ in (*turn.merged.split(), turn.id))}
+    for turn in found:
+        if (turn.attempt or turn.kind in _WITH_APPROVALS) and turn.id not in unaffected:
+            id_ = digest(turn.id, _OUTDATED)
+            turns.put_step(turn.id, Step(id_, dump(StepLog().record(_OUTDATED, id_))))
+            turns.transact(conversation, partial(_after_mark, turns), turn.id)
 
 
 def _after_mark(turns: TurnStorage, snapshot: Snapshot) -> tuple[None, Change | None]:

@@ -81,7 +81,8 @@ def _keep(setup: Setup, turn: Turn, *, is_last_try: bool) -> bool:
     entries = Entries(Context(setup, turn.conversation, speaker, StepLog(lease)))
     stored = chunks.StoredDraft(turn.id, turn.attempt).read_on(setup.turns.chunks(turn.id))
     newest = entries.newest_first(50, across_conversations=False, everyone=False)
-    own = [public(e) for e in takewhile(lambda e: e.created_at >= turn.arrival, newest)]
+    recent = takewhile(lambda entry: entry.created_at >= turn.arrival, newest)
+    own = [public(entry) for entry in recent if entry.turn_id == turn.id]
     data = [entry.data.get(REPLY_VIEW) for entry in own if isinstance(entry.data, dict)]
     whole = {each["id"] for each in data if each}
     if stored.drafts.keys() - whole - {*stored.stopped} and not is_last_try:

@@ -208,6 +208,11 @@ class TurnStorage:
         """The write that stores or replaces a step of a turn that exists."""
         return Put(STEP, STEP.row(step, turn_id=turn_id))
 
+    def first_start(self, turn_id: str) -> float:
+        """When the turn's first attempt started. It sees the entries from before that."""
+        found = self._backend.find(Get(TURN, (turn_id,), ("first_started_at",)))
+        return float(found[0][0] or 0) if found else 0
+
     def has_step(self, step_id: str) -> bool:
         return bool(self._backend.find(Get(STEP, (step_id,))))
 
