@@ -192,7 +192,8 @@ def test_a_rewritten_history_hides_no_message_that_came_meanwhile(make_bot, mode
         meanwhile(), bot.retry_failed() or bot.dispatch(click(posted[0].buttons["approve"]))
     bot.dispatch(mention("Which?"))
     told = str(lines(model.requests[-1]))
-    assert [told.count(each) for each in ("4711", "Noted", "I am", "a@example.com")] == [1, 1, 1, 0]
+    assert [told.count(each) for each in ("I am", "null", "4711", "Noted")] == [1] * 4
+    assert "approval" not in told
     assert texts(posted)[-2:] == ["A", "B"]
 
 

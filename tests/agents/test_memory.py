@@ -310,18 +310,39 @@ def test_a_providers_summary_goes_with_a_message_that_it_covers(
     assert ("19.90" in str(told)) == has_call
 
 
-def test_a_providers_summary_comes_before_a_parallel_turn_that_it_lacks(shop, model):
+@pytest.mark.parametrize("do_both_sum_up", [False, True])
+def test_a_providers_summary_hides_no_parallel_turn(shop, model, do_both_sum_up):
     @shop.tool
     async def look_up(order: int):
         await bot.adispatch(mention("My order is 4711"))
 
-    bot = shop.deploy(concurrency="parallel")
-    model.script += [calls("look_up", order=1), says("Noted"), [summary(), says("A")], says("B")]
+    bot, noted = shop.deploy(concurrency="parallel"), [*[summary()] * do_both_sum_up, says("Noted")]
+    model.script += [calls("look_up", order=1), noted, [summary(), says("A")], says("B")]
     bot.dispatch(mention("First")), bot.dispatch(mention("Which?"))
-    assert [line for line in lines(model.requests[-1]) if "rules" not in line][-5:] == [
-        *("compaction", "assistant: A"),
-        *("user: My order is 4711", "assistant: Noted", "user: Which?"),
-    ]
+    told = [line for line in lines(model.requests[-1]) if not line.startswith("system")]
+    assert told.count("compaction") == do_both_sum_up and told[-2] == "assistant: A"
+    assert told.index("assistant: Noted") > ("compaction" in told and told.index("compaction"))
+
+
+def test_summaries_from_while_an_approval_waited_hide_no_result_of_its_call(shop, model):
+    bot = shop.deploy()
+    model.script += [calls("refund", order=1, note=""), *([summary(), says(t)] for t in "AB")]
+    model.script += [says("Refunded"), says("Yes")]
+    for text in ("Refund", "a", "b"):
+        bot.dispatch(mention(text))
+    assert "compaction" in lines(model.requests[-1])
+    bot.dispatch(click(shop.posted[0].buttons["approve"])), bot.dispatch(mention("Done?"))
+    for request in model.requests[-2:]:
+        assert "result: paid" in lines(request) and "compaction" not in lines(request)
+
+
+def test_a_retried_turns_summary_costs_no_answer_its_place(shop, model):
+    bot = shop.deploy(history=4)
+    model.script += [401, *(says(f"r{n}") for n in range(9)), [summary(), says("Late")], says("B")]
+    for text in ("a", *(f"m{n}" for n in range(9))):
+        bot.dispatch(mention(text))
+    bot.retry_failed(), bot.dispatch(mention("What?"))
+    assert lines(model.requests[-1])[-3:] == ["assistant: r8", "assistant: Late", "user: What?"]
 
 
 def test_a_rerun_writes_no_summary_of_a_message_that_was_deleted_since(shop, model):
@@ -366,6 +387,14 @@ def test_turns_that_are_retried_together_are_told_what_they_would_have_been(shop
             bot.dispatch(mention(text, conversation=where))
     assert bot.retry_failed() == 2 and not bot.failed()
     assert lines(model.requests[-1]) == lines(model.requests[2])
+
+
+def test_a_retried_turn_is_told_what_came_of_an_earlier_ones_approval(shop, model):
+    bot = shop.deploy()
+    model.script += [401, 401, calls("refund", order=1, note=""), says("Refunded"), says("B")]
+    bot.dispatch(mention("a")), bot.dispatch(mention("b")), bot.retry(bot.failed()[0].turn_id)
+    bot.dispatch(click(shop.posted[-1].buttons["approve"])), bot.retry_failed()
+    assert lines(model.requests[-1])[-3:] == ["result: paid", "assistant: Refunded", "user: b"]
 
 
 @pytest.mark.backends("memory")

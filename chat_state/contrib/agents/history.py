@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import accumulate, groupby, pairwise
+from itertools import accumulate, groupby, pairwise, tee
 from typing import Any, NamedTuple
 
 from chat_state import Thread, TranscriptEntry
@@ -70,6 +70,7 @@ class History:
         skip: Callable[[TranscriptEntry, Note], bool],
         reader: files.FileReader | None = None,
         first_turn: str = "",
+        run_id: str = "",
     ) -> None:
         """Prepare a read that leaves out the entries for which ``skip`` is true.
 
@@ -80,6 +81,9 @@ class History:
         self._standing: dict[str, Note] = {}
         """By run: its newest note that says where its calls without a result stand."""
         self._answered: set[str | None] = set()
+        self._run_id = run_id
+        self.waiting_runs: set[str] = set()
+        """The other runs whose calls, as the history has them, wait for an approval or its turn."""
         self.own_messages = 0
         """How many of the current turn's own messages the history has."""
         self.cuts: dict[str, float] = {}
@@ -156,8 +160,7 @@ class History:
         """
         window, pieces, count, size = self._window, list[HistoryItem](), 0, 0
         self.own_messages, self.cuts, enough = 0, {}, None
-        entries = self._entries() if window.is_plain else _with_summaries_in_place(self._entries())
-        for record, entry, note in entries:
+        for record, entry, note in self._without_partial_summaries(self._entries()):
             is_own, mark = entry.turn_id == self._thread.turn_id, note.get("mark")
             count += not is_own and entry.role != notes.ROLE
             if enough is None and (count > window.entries or size >= window.size / 2):
@@ -215,6 +218,25 @@ class History:
                     self._standing.setdefault(note["run"], note)
                 yield record, entry, note
 
+    def _without_partial_summaries(self, newest_first: Iterator[_Read]) -> Iterator[_Read]:
+        """Leave out each summary that would hide something. A reply keeps its words.
+
+        It would hide an entry that its run had not read, or the result of a call that was waiting.
+        """
+        later_runs = {self._run_id}
+        while each := next(newest_first, None):
+            record, entry, note = each
+            if covers := note.get(notes.COVERS):
+                newest_first, ahead = tee(newest_first)
+                other = next((r for r, e, _ in ahead if e.turn_id not in covers["turns"]), None)
+                has_missed = other and other.created_at > covers["until"]
+                if has_missed or later_runs.intersection(covers["waiting"]):
+                    note = note | {"parts": [], "framework": None, "mark": None}
+                else:
+                    self.waiting_runs.update(covers["waiting"])
+            later_runs.add(note.get("run", ""))
+            yield record, entry, note
+
     def _pieces(self, entry: TranscriptEntry, note: Note, window: Window) -> list[HistoryItem]:
         old, run, pieces = self._old_messages(entry), note.get("run", ""), list[HistoryItem]()
         parts = parts_of(note) if old is None else self._split(old)
@@ -257,30 +279,11 @@ class History:
     def _standing_of(self, run: str) -> str:
         note = self._standing.get(run, {"unanswered": UNKNOWN})
         if "unanswered" not in note:
+            self.waiting_runs.add(run)
             note["unanswered"] = pending_call_status(
                 self._thread, note["asked"], is_for_browser=note.get("tools") == []
             )
         return str(note["unanswered"])
-
-
-def _with_summaries_in_place(newest_first: Iterator[_Read]) -> Iterator[_Read]:
-    """Put each summary before the entries of other turns that its run had not read.
-
-    A summary stands for all before it, and would hide them.
-    """
-    held, covers = list[_Read](), dict[str, Any]()
-    for each in newest_first:
-        record, entry, note = each
-        if held and record.created_at <= covers["until"]:
-            yield from held
-            held = []
-        if not held and notes.COVERS in note and note.get("parts"):
-            held, covers = [each], note[notes.COVERS]
-        elif held and entry.turn_id in covers["turns"]:
-            held.append(each)
-        elif not (held and note.get("mark") == notes.COMPACTED):
-            yield each
-    yield from held
 
 
 def _restore(pieces: list[HistoryItem], spare: int) -> int:

@@ -86,7 +86,7 @@ class Run:
         self.id = carried.get("run") or digest(thread.effects.log.turn_id, options.name)[:16]
         self.steps = RunSteps(thread, options.name, dialect, carried.get(STEPS, {}))
         self.notes = Notes(thread, dialect, self.id, carried.get("notes", ()), self._window.size)
-        self.notes.covered_earlier = carried.get(notes.COVERS)
+        self.notes.read_earlier = carried.get(notes.COVERS)
         self.draft_builder = self.notes.draft_builder = draft_builder
         self.client = ClientTools(event, options.client_tools, self.approvals)
         if draft_builder:
@@ -266,10 +266,12 @@ class Run:
             self._is_replayed,
             self._reader,
             self._first_turn,
+            self.id,
         )
         has_more = any(message.files or message.quote for message in self._own_messages())
         attachments = await run_on_loop(self._attachments) if has_more else []
         messages = await history.read()
+        self.notes.waiting_runs |= history.waiting_runs
         self._cuts = {"cuts": history.cuts} if history.cuts else {}
         # A turn of no user has no entries, and a cap may have removed them before a rerun.
         messages += (
@@ -339,7 +341,7 @@ class Run:
             **self.client.to_carry(calls),
         }
         if self.steps.may_quote:
-            carry[notes.COVERS] = await run_on_loop(self.notes.covers)
+            carry[notes.COVERS] = await run_on_loop(self.notes.read_so_far)
         terms = dict(self._options.approval or {})
         if not shown:  # Only this user's browser can answer, whoever approves the agent's calls.
             actor = self.thread.effects.context.speaker.actor

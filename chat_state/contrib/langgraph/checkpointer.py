@@ -234,7 +234,7 @@ class Checkpointer(InMemorySaver):
 
         Nothing is saved then, so that a rerun starts from the state as it is by then.
         """
-        has_begun = self.records or any(namespace for _, namespace, _ in self.writes)
+        has_begun = self.records or any(namespace for _, namespace, _ in [*self.writes])
         return not has_begun and [channel for channel, _ in writes] == ["__error__"]
 
     async def adelete_thread(self, thread_id: str) -> None:

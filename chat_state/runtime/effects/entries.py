@@ -3,7 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property, partial
-from itertools import chain, islice
+from itertools import chain, islice, takewhile
 from typing import Any
 
 from chat_state.runtime.effects.base import Context, Effect
@@ -283,15 +283,15 @@ class Entries(Effect[Entry]):
         else:
             return
         everything = self._storage.transcripts.find(query._replace(turn_id=""), 20)
-        late = defaultdict(list)
-        for entry in islice(everything, _MOST_SEARCHED):
-            if entry.created_at <= newest.created_at:
-                break
+        newer = takewhile(lambda entry: entry.created_at > newest.created_at, everything)
+        late, first_turns = defaultdict(list), dict[str, str]()
+        for entry in reversed([*islice(newer, _MOST_SEARCHED)]):
             is_here = entry.conversation.id == self._conversation.id
             if is_here and entry.turn_id not in ("", self._log.turn_id):
-                late[entry.turn_id].append(entry)
+                run = _note_of(entry).get("run")  # A click's turn goes on with an agent's run.
+                late[first_turns.setdefault(run or entry.turn_id, entry.turn_id)].append(entry)
         for entry in chain([newest], seen):
-            yield from late.pop(entry.turn_id, ())
+            yield from reversed(late.pop(entry.turn_id, ()))
             yield entry
 
     def of_earlier_attempts(self) -> list[Entry]:
