@@ -6,12 +6,13 @@ from base64 import b64decode
 
 import pytest
 from langchain.agents import create_agent, middleware
-from langchain_core.messages import AIMessage
+from langchain_core.messages import AIMessage, RemoveMessage
 from langchain_core.runnables import RunnableLambda
 from langchain_core.tracers.run_collector import RunCollectorCallbackHandler
 from langgraph.checkpoint.conformance import checkpointer_test, validate
 from langgraph.func import task
 from langgraph.graph import END, START, MessagesState, StateGraph
+from langgraph.graph.message import REMOVE_ALL_MESSAGES
 from langgraph.prebuilt import ToolNode
 from langgraph.types import RetryPolicy, interrupt
 
@@ -195,6 +196,24 @@ def test_a_rewritten_history_hides_no_message_that_came_meanwhile(make_bot, mode
     assert [told.count(each) for each in ("I am", "null", "4711", "Noted")] == [1] * 4
     assert "approval" not in told
     assert texts(posted)[-2:] == ["A", "B"]
+
+
+def test_a_history_that_is_rebuilt_with_new_ids_is_not_told_twice(deploy, model):
+    @middleware.before_agent
+    def rebuild(state, runtime):
+        if state["messages"][-1].text != "meanwhile":
+            return None
+        copies = [m.model_copy(update={"id": None, "content": m.text}) for m in state["messages"]]
+        return {"messages": [RemoveMessage(REMOVE_ALL_MESSAGES), *copies]}
+
+    kit = Kit(GRAPH, [], None)
+    bot = deploy(kit.agent(kit.pay(), middleware=[rebuild]))
+    model.script += [says("A"), calls("pay", amount=1), says("M"), says("Paid"), says("C")]
+    for text in ("a", "Pay", "meanwhile"):
+        bot.dispatch(mention(text))
+    bot.dispatch(click(bot.posted[1].buttons["approve"])), bot.dispatch(mention("c"))
+    told = lines(model.requests[-1])
+    assert (told.count("assistant: A"), told.count("call pay")) == (1, 1)
 
 
 both_modes = pytest.mark.parametrize("mode", ["serial", "parallel"])

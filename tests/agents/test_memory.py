@@ -315,13 +315,15 @@ def test_a_providers_summary_hides_no_parallel_turn(shop, model, do_both_sum_up)
     @shop.tool
     async def look_up(order: int):
         await bot.adispatch(mention("My order is 4711"))
+        return "Sent"
 
     bot, noted = shop.deploy(concurrency="parallel"), [*[summary()] * do_both_sum_up, says("Noted")]
     model.script += [calls("look_up", order=1), noted, [summary(), says("A")], says("B")]
     bot.dispatch(mention("First")), bot.dispatch(mention("Which?"))
-    told = [line for line in lines(model.requests[-1]) if not line.startswith("system")]
-    assert told.count("compaction") == do_both_sum_up and told[-2] == "assistant: A"
-    assert told.index("assistant: Noted") > ("compaction" in told and told.index("compaction"))
+    assert lines(model.requests[-1]) == [
+        *("user: First", "call look_up", "result: Sent"),
+        *("user: My order is 4711", "assistant: Noted", "assistant: A", "user: Which?"),
+    ]
 
 
 def test_summaries_from_while_an_approval_waited_hide_no_result_of_its_call(shop, model):
@@ -334,6 +336,45 @@ def test_summaries_from_while_an_approval_waited_hide_no_result_of_its_call(shop
     bot.dispatch(click(shop.posted[0].buttons["approve"])), bot.dispatch(mention("Done?"))
     for request in model.requests[-2:]:
         assert "result: paid" in lines(request) and "compaction" not in lines(request)
+
+
+def test_a_summary_hides_no_result_of_a_call_whose_turn_had_failed(shop, model):
+    errors = [RetryLater(400)] * 3
+
+    @shop.tool
+    async def refund(order: int, note: str):
+        if errors:
+            raise errors.pop()
+        return "paid"
+
+    bot = shop.deploy()
+    model.script += [calls("refund", order=1, note=""), [summary(), says("A")], says("Done")]
+    bot.dispatch(mention("Refund")), bot.dispatch(click(shop.posted[0].buttons["approve"]))
+    advance(bot, 2000), bot.dispatch(mention("a"))
+    assert bot.retry_failed() == 1
+    model.script.append(says("Yes")), bot.dispatch(mention("Done?"))
+    told = lines(model.requests[-1])
+    assert "result: paid" in told and "compaction" not in told
+
+
+def test_a_summary_that_is_left_out_takes_no_call_with_it(shop, model):
+    bot = shop.deploy()
+    model.script += [401, says("A"), [summary(), calls("refund", order=1, note="")], says("B")]
+    bot.dispatch(mention("Refund")), bot.dispatch(mention("a")), bot.retry_failed()
+    bot.dispatch(mention("Well?"))
+    told = lines(model.requests[-1])
+    assert "call refund" in told and "waits for" in str(told) and "compaction" not in told
+
+
+def test_a_retried_turn_gets_no_summary_of_later_turns(shop, model):
+    bot = shop.deploy()
+    model.script += [401, 401, calls("refund", order=1, note=""), says("L")]
+    bot.dispatch(mention("a")), bot.dispatch(mention("b")), bot.retry(bot.failed()[0].turn_id)
+    bot.dispatch(mention("later"))
+    model.script += [[summary(), says("Refunded")], says("B")]
+    bot.dispatch(click(shop.posted[0].buttons["approve"])), bot.retry_failed()
+    told = lines(model.requests[-1])
+    assert told[-2:] == ["assistant: Refunded", "user: b"] and "compaction" not in told
 
 
 def test_a_retried_turns_summary_costs_no_answer_its_place(shop, model):

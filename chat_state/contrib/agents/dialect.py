@@ -59,9 +59,13 @@ class Dialect(ABC):
     def is_prompt(self, message: Any) -> bool:
         """Whether the message is a user's."""
 
+    def without_summary(self, message: Any) -> Any:
+        """Return the message without its compaction of earlier ones. None if nothing is left."""
+        return message
+
     def has_summary(self, message: Any) -> bool:
         """Whether the message holds a compaction of the messages before it."""
-        return False
+        return bool(self.without_summary(message) != message)
 
     @abstractmethod
     def message(self, role: str, content: Any) -> Any:

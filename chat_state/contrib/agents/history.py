@@ -1,5 +1,6 @@
 """Chooses what a model is told of a conversation, within the bounds of a window."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from itertools import accumulate, groupby, pairwise, tee
@@ -83,7 +84,7 @@ class History:
         self._answered: set[str | None] = set()
         self._run_id = run_id
         self.waiting_runs: set[str] = set()
-        """The other runs whose calls, as the history has them, wait for an approval or its turn."""
+        """The other runs that have a call with no result in the history, and may yet go on."""
         self.own_messages = 0
         """How many of the current turn's own messages the history has."""
         self.cuts: dict[str, float] = {}
@@ -219,23 +220,32 @@ class History:
                 yield record, entry, note
 
     def _without_partial_summaries(self, newest_first: Iterator[_Read]) -> Iterator[_Read]:
-        """Leave out each summary that would hide something. A reply keeps its words.
+        """Leave out each summary that does not stand for just what comes before it here.
 
         It would hide an entry that its run had not read, or the result of a call that was waiting.
+        For a retried turn, it may also be newer than an entry that follows it.
         """
-        later_runs = {self._run_id}
+        later_runs, later_at = {self._run_id}, math.inf
         while each := next(newest_first, None):
             record, entry, note = each
             if covers := note.get(notes.COVERS):
                 newest_first, ahead = tee(newest_first)
                 other = next((r for r, e, _ in ahead if e.turn_id not in covers["turns"]), None)
                 has_missed = other and other.created_at > covers["until"]
-                if has_missed or later_runs.intersection(covers["waiting"]):
-                    note = note | {"parts": [], "framework": None, "mark": None}
+                if has_missed or later_at < covers["until"] or later_runs & {*covers["waiting"]}:
+                    note = self._without_summary(note)
                 else:
                     self.waiting_runs.update(covers["waiting"])
             later_runs.add(note.get("run", ""))
+            later_at = min(later_at, record.created_at)
             yield record, entry, note
+
+    def _without_summary(self, note: Note) -> Note:
+        if note.get("mark") == notes.COMPACTED or not self._is_native(note):
+            return note | {"parts": [], "mark": None}
+        without = self._dialect.without_summary
+        left = (p if "result" in p else {"message": without(p["message"])} for p in note["parts"])
+        return note | {"parts": [part for part in left if any(part.values())]}
 
     def _pieces(self, entry: TranscriptEntry, note: Note, window: Window) -> list[HistoryItem]:
         old, run, pieces = self._old_messages(entry), note.get("run", ""), list[HistoryItem]()
@@ -278,8 +288,8 @@ class History:
 
     def _standing_of(self, run: str) -> str:
         note = self._standing.get(run, {"unanswered": UNKNOWN})
+        self.waiting_runs.add(run)
         if "unanswered" not in note:
-            self.waiting_runs.add(run)
             note["unanswered"] = pending_call_status(
                 self._thread, note["asked"], is_for_browser=note.get("tools") == []
             )

@@ -34,7 +34,7 @@ PROMPT, COMPACTED, LEFT_OUT, SHORT = "prompt", "compacted", "left out", "short"
 were refused, and for a reply to a short history."""
 COVERS = "covers"
 """The key in a summary's note for what its run had read: other turns' entries ``until`` a time, and
-those of its own ``turns``. ``waiting`` names the runs whose calls had yet to be decided or run."""
+those of its own ``turns``. ``waiting`` names the runs that had a call with no result."""
 _CALL_LENGTH = 500
 
 
@@ -63,8 +63,8 @@ class Notes:
         self._earlier = frozenset(self.written)
         self.waiting_runs: set[str] = set()
         """Those of the run's ``History``."""
-        self.read_earlier: Note | None = None
-        """What ``read_so_far`` gave in the turn that asked, if the run had a summary by then."""
+        self.earlier_coverage: Note | None = None
+        """What ``coverage`` gave in the turn that asked, if the run had a summary by then."""
         self.draft_builder: DraftBuilder | None = None
         """The draft of a streamed run. It gets all that the run's earlier turns have not shown."""
 
@@ -202,10 +202,10 @@ class Notes:
         remove = partial(summaries.remove_if_outdated, setup.storage, conversation)
         log.read(partial(remove, log.turn_id, action_id))
 
-    def read_so_far(self) -> Note:
+    def coverage(self) -> Note:
         """Return which entries the run has read, and so its summaries stand for. It blocks."""
         setup, _, _, log = self._thread.effects.context
-        earlier = self.read_earlier or {
+        earlier = self.earlier_coverage or {
             "until": log.read(partial(setup.turns.first_start, log.turn_id)),
             "turns": [],
         }
@@ -214,7 +214,7 @@ class Notes:
     def _data(self, parts: Sequence[Any], note: Note) -> dict[str, Note]:
         messages = (part for part in parts if not isinstance(part, Result))
         if note.get("mark") == COMPACTED or any(map(self._dialect.has_summary, messages)):
-            covers = self.read_so_far() | {"waiting": sorted(self.waiting_runs)}
+            covers = self.coverage() | {"waiting": sorted(self.waiting_runs)}
             note = note | {HAS_SUMMARY: True, COVERS: covers}
         elif any(note.get(STATE, {}).values()):
             note = note | {HAS_SUMMARY: True}

@@ -86,7 +86,7 @@ class Run:
         self.id = carried.get("run") or digest(thread.effects.log.turn_id, options.name)[:16]
         self.steps = RunSteps(thread, options.name, dialect, carried.get(STEPS, {}))
         self.notes = Notes(thread, dialect, self.id, carried.get("notes", ()), self._window.size)
-        self.notes.read_earlier = carried.get(notes.COVERS)
+        self.notes.earlier_coverage = carried.get(notes.COVERS)
         self.draft_builder = self.notes.draft_builder = draft_builder
         self.client = ClientTools(event, options.client_tools, self.approvals)
         if draft_builder:
@@ -341,7 +341,7 @@ class Run:
             **self.client.to_carry(calls),
         }
         if self.steps.may_quote:
-            carry[notes.COVERS] = await run_on_loop(self.notes.read_so_far)
+            carry[notes.COVERS] = await run_on_loop(self.notes.coverage)
         terms = dict(self._options.approval or {})
         if not shown:  # Only this user's browser can answer, whoever approves the agent's calls.
             actor = self.thread.effects.context.speaker.actor

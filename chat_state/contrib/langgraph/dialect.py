@@ -58,9 +58,12 @@ class Messages(Dialect):
     def is_prompt(self, message: Any) -> bool:
         return bool(message["type"] == "human")
 
-    def has_summary(self, message: Any) -> bool:
-        blocks = message["content"] if isinstance(message["content"], list) else ()
-        return any(isinstance(b, dict) and b.get("type") == "compaction" for b in blocks)
+    def without_summary(self, message: Any) -> Any:
+        blocks = message["content"] if isinstance(message["content"], list) else []
+        kept = [b for b in blocks if not (isinstance(b, dict) and b.get("type") == "compaction")]
+        if kept == blocks:
+            return message
+        return message | {"content": kept} if kept or message.get("tool_calls") else None
 
     def message(self, role: str, content: Any) -> Any:
         return {"type": "human" if role == "user" else "ai", "content": content}

@@ -2,9 +2,10 @@
 
 from collections import Counter
 from hashlib import sha256
+from itertools import takewhile
 from typing import Any
 
-from langchain_core.messages import AIMessage, BaseMessage, ToolMessage
+from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
 
 from chat_state.contrib.agents import Call, Run, tool_key
 from chat_state.contrib.langgraph.dialect import dump
@@ -20,6 +21,7 @@ class Transcription:
         self._seen = {message.id for message in history}
         self._told = Counter(map(_gist, history))
         """What a later turn would read of the conversation."""
+        self._earlier_calls = {c["id"] for m in history for c in getattr(m, "tool_calls", ())}
         self._keys: dict[str, str] = {}
         """By the id of each call: its key, as the run's approvals know it."""
         self.open_calls: dict[str, Call] = {}
@@ -42,11 +44,18 @@ class Transcription:
             is_held = message is messages[-1] and _is_answer(message)
             if message.id not in self._seen and not is_held:
                 self._see(message)
-                # Other messages in a rewritten history may quote it, as a summary does.
-                if is_shared and (has_history or isinstance(message, AIMessage | ToolMessage)):
+                if is_shared and (has_history or self._is_new(message, messages)):
                     self._seen.add(message.id)
                     self._told[_gist(message)] += 1
                     await self._write(message)
+
+    def _is_new(self, message: BaseMessage, rewritten: list[Any]) -> bool:
+        """Whether a message of a rewritten history is the run's own, and no copy or summary."""
+        if not isinstance(message, AIMessage):
+            return isinstance(message, ToolMessage)
+        since_prompt = takewhile(lambda each: not isinstance(each, HumanMessage), rewritten[::-1])
+        has_new_call = any(call["id"] not in self._earlier_calls for call in message.tool_calls)
+        return has_new_call or any(each is message for each in since_prompt)
 
     def note_sync_subgraph(self, messages: Any) -> None:
         """Note the calls that a sync subgraph's new messages make or answer, and write nothing."""

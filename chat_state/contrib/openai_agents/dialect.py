@@ -52,8 +52,8 @@ class Items(Dialect):
     def is_prompt(self, message: Any) -> bool:
         return bool(message.get("role") == "user")
 
-    def has_summary(self, message: Any) -> bool:
-        return bool(message.get("type") == "compaction")
+    def without_summary(self, message: Any) -> Any:
+        return None if message.get("type") == "compaction" else message
 
     def message(self, role: str, content: Any) -> Any:
         return {"role": role, "content": content}

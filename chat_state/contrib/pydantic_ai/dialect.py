@@ -41,8 +41,9 @@ class Messages(Dialect):
     def is_prompt(self, message: Any) -> bool:
         return all(part["part_kind"] == "user-prompt" for part in message["parts"])
 
-    def has_summary(self, message: Any) -> bool:
-        return any(part["part_kind"] == "compaction" for part in message["parts"])
+    def without_summary(self, message: Any) -> Any:
+        parts = [part for part in message["parts"] if part["part_kind"] != "compaction"]
+        return message | {"parts": parts} if parts or not message["parts"] else None
 
     def message(self, role: str, content: Any) -> Any:
         kind, part_kind = ("request", "user-prompt") if role == "user" else ("response", "text")
