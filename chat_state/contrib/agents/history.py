@@ -1,14 +1,14 @@
 """Chooses what a model is told of a conversation, within the bounds of a window."""
 
-import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
-from itertools import accumulate, groupby, pairwise, tee
+from itertools import accumulate, groupby, pairwise
 from typing import Any, NamedTuple
 
 from chat_state import Thread, TranscriptEntry
 from chat_state.contrib.agents import files, notes
 from chat_state.contrib.agents.approvals import UNKNOWN, pending_call_status
+from chat_state.contrib.agents.coverage import COMPACTED, Coverage, NotedEntry
 from chat_state.contrib.agents.dialect import Dialect, Result, as_text
 from chat_state.contrib.agents.notes import Note, note_of, parts_of
 from chat_state.contrib.agents.overlap import answered_elsewhere
@@ -17,7 +17,6 @@ from chat_state.process.waiting import run_on_loop
 from chat_state.runtime.effects.entries import AGENT_NOTE
 from chat_state.runtime.events.message import files_in
 from chat_state.runtime.transcripts import public
-from chat_state.stores.records import Entry
 
 CLEAR = "clear"
 """A marker stored instead of an entry's messages. It hides all earlier entries from the model."""
@@ -26,7 +25,6 @@ _LEAST_GROWTH = 12
 _GIVEN_UP = "[That request was cancelled. Nothing more is to be done about it, unless asked anew.]"
 _ELSEWHERE = "[That message is being handled in a separate answer. Nothing is to be done about it.]"
 _OPERATOR = "[A person on your side wrote this, not you] {}"
-_Read = tuple[Entry, TranscriptEntry, Note]
 
 
 class Window(NamedTuple):
@@ -71,7 +69,7 @@ class History:
         skip: Callable[[TranscriptEntry, Note], bool],
         reader: files.FileReader | None = None,
         first_turn: str = "",
-        run_id: str = "",
+        coverage: Coverage | None = None,
     ) -> None:
         """Prepare a read that leaves out the entries for which ``skip`` is true.
 
@@ -82,9 +80,7 @@ class History:
         self._standing: dict[str, Note] = {}
         """By run: its newest note that says where its calls without a result stand."""
         self._answered: set[str | None] = set()
-        self._run_id = run_id
-        self.waiting_runs: set[str] = set()
-        """The other runs that have a call with no result in the history, and may yet go on."""
+        self._coverage = coverage or Coverage(thread, dialect)
         self.own_messages = 0
         """How many of the current turn's own messages the history has."""
         self.cuts: dict[str, float] = {}
@@ -161,7 +157,7 @@ class History:
         """
         window, pieces, count, size = self._window, list[HistoryItem](), 0, 0
         self.own_messages, self.cuts, enough = 0, {}, None
-        for record, entry, note in self._without_partial_summaries(self._entries()):
+        for record, entry, note in self._coverage.without_partial_summaries(self._entries()):
             is_own, mark = entry.turn_id == self._thread.turn_id, note.get("mark")
             count += not is_own and entry.role != notes.ROLE
             if enough is None and (count > window.entries or size >= window.size / 2):
@@ -181,7 +177,7 @@ class History:
                 if (size := size + piece.room) > window.size:
                     return self._cut(pieces, enough, window)
                 pieces.append(piece)
-            if mark == notes.COMPACTED and not window.is_plain and self._is_native(note):
+            if mark == COMPACTED and not window.is_plain and self._is_native(note):
                 break
             if mark == notes.SHORT and not window.is_plain:
                 window, enough = window.short(count, size), None
@@ -195,7 +191,7 @@ class History:
             self.cuts["start"] = pieces[-1].at
         return pieces
 
-    def _entries(self) -> Iterator[_Read]:
+    def _entries(self) -> Iterator[NotedEntry]:
         """Yield the entries and their notes, newest first.
 
         The user's words are left out for each turn that was refused, and not answered later.
@@ -219,34 +215,6 @@ class History:
                     self._standing.setdefault(note["run"], note)
                 yield record, entry, note
 
-    def _without_partial_summaries(self, newest_first: Iterator[_Read]) -> Iterator[_Read]:
-        """Leave out each summary that does not stand for just what comes before it here.
-
-        It would hide an entry that its run had not read, or the result of a call that was waiting.
-        For a retried turn, it may also be newer than an entry that follows it.
-        """
-        later_runs, later_at = {self._run_id}, math.inf
-        while each := next(newest_first, None):
-            record, entry, note = each
-            if covers := note.get(notes.COVERS):
-                newest_first, ahead = tee(newest_first)
-                other = next((r for r, e, _ in ahead if e.turn_id not in covers["turns"]), None)
-                has_missed = other and other.created_at > covers["until"]
-                if has_missed or later_at < covers["until"] or later_runs & {*covers["waiting"]}:
-                    note = self._without_summary(note)
-                else:
-                    self.waiting_runs.update(covers["waiting"])
-            later_runs.add(note.get("run", ""))
-            later_at = min(later_at, record.created_at)
-            yield record, entry, note
-
-    def _without_summary(self, note: Note) -> Note:
-        if note.get("mark") == notes.COMPACTED or not self._is_native(note):
-            return note | {"parts": [], "mark": None}
-        without = self._dialect.without_summary
-        left = (p if "result" in p else {"message": without(p["message"])} for p in note["parts"])
-        return note | {"parts": [part for part in left if any(part.values())]}
-
     def _pieces(self, entry: TranscriptEntry, note: Note, window: Window) -> list[HistoryItem]:
         old, run, pieces = self._old_messages(entry), note.get("run", ""), list[HistoryItem]()
         parts = parts_of(note) if old is None else self._split(old)
@@ -254,7 +222,7 @@ class History:
         for is_result, group in groupby(parts, lambda part: isinstance(part, Result)):
             if is_result:
                 pieces += (_result(run, each, note.get("call", "")) for each in group)
-            elif is_readable and note.get("mark") == notes.COMPACTED:  # A window may cut it.
+            elif is_readable and note.get("mark") == COMPACTED:  # A window may cut it.
                 blocks = _from_each_prompt([*group], self._dialect)
                 pieces += (self._block(run, each, window.is_plain) for each in blocks)
             elif is_readable:
@@ -288,7 +256,7 @@ class History:
 
     def _standing_of(self, run: str) -> str:
         note = self._standing.get(run, {"unanswered": UNKNOWN})
-        self.waiting_runs.add(run)
+        self._coverage.waiting_runs.add(run)
         if "unanswered" not in note:
             note["unanswered"] = pending_call_status(
                 self._thread, note["asked"], is_for_browser=note.get("tools") == []

@@ -10,6 +10,7 @@ from typing import Any
 
 from chat_state import Thread, TranscriptEntry
 from chat_state.contrib.agents import quotes
+from chat_state.contrib.agents.coverage import COMPACTED, Coverage
 from chat_state.contrib.agents.dialect import Dialect, Result, as_text, clip
 from chat_state.contrib.agents.draft_builder import DraftBuilder
 from chat_state.contrib.agents.reply import Call, shown_id
@@ -29,12 +30,9 @@ from chat_state.runtime.transcripts import public
 Note = dict[str, Any]
 ROLE = "tool"
 """The role of every entry that a run writes, except the one with its reply."""
-PROMPT, COMPACTED, LEFT_OUT, SHORT = "prompt", "compacted", "left out", "short"
-"""The marks: for ``prompt=``, for messages that stand for all before them, for a turn whose words
-were refused, and for a reply to a short history."""
-COVERS = "covers"
-"""The key in a summary's note for what its run had read: other turns' entries ``until`` a time, and
-those of its own ``turns``. ``waiting`` names the runs that had a call with no result."""
+PROMPT, LEFT_OUT, SHORT = "prompt", "left out", "short"
+"""The marks: for ``prompt=``, for a turn whose words were refused, and for a reply to a short
+history. ``COMPACTED`` is one too."""
 _CALL_LENGTH = 500
 
 
@@ -53,18 +51,20 @@ class Notes:
     """
 
     def __init__(
-        self, thread: Thread, dialect: Dialect, run_id: str, written: Iterable[str], size: int
+        self,
+        thread: Thread,
+        dialect: Dialect,
+        run_id: str,
+        written: Iterable[str],
+        size: int,
+        coverage: Coverage,
     ) -> None:
         self._thread, self._dialect, self._size = thread, dialect, size
-        self._run_id, self.written = run_id, set(written)
+        self._run_id, self.written, self._coverage = run_id, set(written), coverage
         self._calls: dict[str, tuple[int, Call]] = {}
         """By call id: the number of the newest response with that call, and the call."""
         self._held: tuple[str, list[Any]] | None = None
         self._earlier = frozenset(self.written)
-        self.waiting_runs: set[str] = set()
-        """Those of the run's ``History``."""
-        self.earlier_coverage: Note | None = None
-        """What ``coverage`` gave in the turn that asked, if the run had a summary by then."""
         self.draft_builder: DraftBuilder | None = None
         """The draft of a streamed run. It gets all that the run's earlier turns have not shown."""
 
@@ -202,20 +202,10 @@ class Notes:
         remove = partial(summaries.remove_if_outdated, setup.storage, conversation)
         log.read(partial(remove, log.turn_id, action_id))
 
-    def coverage(self) -> Note:
-        """Return which entries the run has read, and so its summaries stand for. It blocks."""
-        setup, _, _, log = self._thread.effects.context
-        earlier = self.earlier_coverage or {
-            "until": log.read(partial(setup.turns.first_start, log.turn_id)),
-            "turns": [],
-        }
-        return earlier | {"turns": [*earlier["turns"], self._thread.turn_id]}
-
     def _data(self, parts: Sequence[Any], note: Note) -> dict[str, Note]:
         messages = (part for part in parts if not isinstance(part, Result))
         if note.get("mark") == COMPACTED or any(map(self._dialect.has_summary, messages)):
-            covers = self.coverage() | {"waiting": sorted(self.waiting_runs)}
-            note = note | {HAS_SUMMARY: True, COVERS: covers}
+            note = note | {HAS_SUMMARY: True} | self._coverage.of_summary()
         elif any(note.get(STATE, {}).values()):
             note = note | {HAS_SUMMARY: True}
         stored = [

@@ -11,6 +11,7 @@ from chat_state import Action, Message, Notice, Thread, Timer, TranscriptEntry
 from chat_state.contrib.agents import files, notes, quotes
 from chat_state.contrib.agents.approvals import UNKNOWN, Approvals, NeedsApproval, question
 from chat_state.contrib.agents.client_tools import ClientTools
+from chat_state.contrib.agents.coverage import COVERS, Coverage
 from chat_state.contrib.agents.dialect import DENIED, Dialect, Result, as_text, encodable
 from chat_state.contrib.agents.draft_builder import DraftBuilder
 from chat_state.contrib.agents.errors import CannotReplay, must_reach_the_turn
@@ -85,8 +86,9 @@ class Run:
         carried = self.approvals.carried
         self.id = carried.get("run") or digest(thread.effects.log.turn_id, options.name)[:16]
         self.steps = RunSteps(thread, options.name, dialect, carried.get(STEPS, {}))
-        self.notes = Notes(thread, dialect, self.id, carried.get("notes", ()), self._window.size)
-        self.notes.earlier_coverage = carried.get(notes.COVERS)
+        self._coverage = Coverage(thread, dialect, self.id, carried.get(COVERS))
+        written, size = carried.get("notes", ()), self._window.size
+        self.notes = Notes(thread, dialect, self.id, written, size, self._coverage)
         self.draft_builder = self.notes.draft_builder = draft_builder
         self.client = ClientTools(event, options.client_tools, self.approvals)
         if draft_builder:
@@ -266,12 +268,11 @@ class Run:
             self._is_replayed,
             self._reader,
             self._first_turn,
-            self.id,
+            self._coverage,
         )
         has_more = any(message.files or message.quote for message in self._own_messages())
         attachments = await run_on_loop(self._attachments) if has_more else []
         messages = await history.read()
-        self.notes.waiting_runs |= history.waiting_runs
         self._cuts = {"cuts": history.cuts} if history.cuts else {}
         # A turn of no user has no entries, and a cap may have removed them before a rerun.
         messages += (
@@ -341,7 +342,7 @@ class Run:
             **self.client.to_carry(calls),
         }
         if self.steps.may_quote:
-            carry[notes.COVERS] = await run_on_loop(self.notes.coverage)
+            carry[COVERS] = await run_on_loop(self._coverage.so_far)
         terms = dict(self._options.approval or {})
         if not shown:  # Only this user's browser can answer, whoever approves the agent's calls.
             actor = self.thread.effects.context.speaker.actor

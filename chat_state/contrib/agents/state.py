@@ -48,18 +48,18 @@ class KeptState:
         self._change = read_at, apply_to
 
     def append_answer(self, text: str, data_with: Callable[[dict[str, Any]], Any]) -> None:
-        """Append the answer's entry. ``data_with`` makes its data from the state's. It blocks.
+        """Append the answer's entry. ``data_with`` adds fields to its note, and gives its data.
 
         A rerun keeps the state that an earlier attempt's answer has. An answer whose state builds
         on a later turn's goes to the end of the transcript, where the next turn looks for it.
+        It blocks.
         """
         entries = self._effects.entries
         answered = self._change and self._earlier_answer()
         if not self._change or (answered and entries.keeps_its_place(answered)):
             note = note_in(public(answered).data) if answered else {}
-            entries.append(
-                text, "assistant", data_with({STATE: note[STATE]} if STATE in note else {})
-            )
+            kept = {STATE: note[STATE]} if STATE in note else {}
+            entries.append(text, "assistant", data_with(kept))
             return
         read_at, apply_to = self._change
         turns, turn_id = self._effects.context.setup.turns, self._effects.log.turn_id
