@@ -1,12 +1,12 @@
 """Writes transcript entries. A rerun's entries replace those of the earlier attempts."""
 
-from collections import defaultdict
 from collections.abc import Callable, Collection, Iterator, Sequence
 from functools import cached_property, partial
-from itertools import chain, islice, takewhile
+from itertools import islice
 from typing import Any
 
 from chat_state.runtime.effects.base import Context, Effect
+from chat_state.runtime.effects.late_answers import with_late_answers
 from chat_state.runtime.effects.log import Record
 from chat_state.runtime.events import kind_of
 from chat_state.runtime.events.fields import check_text, label
@@ -267,32 +267,11 @@ class Entries(Effect[Entry]):
         found = self._storage.transcripts.find(query, count + len(hidden))
         turn = self._log.lease and self._log.lease.turn
         is_requeued = turn and turn.attempt > 1 and turn.arrived_at
-        if is_requeued and not (with_later or self._setup.rules.mode.overlaps):
-            found = self._with_late_answers(found, query)
+        if turn and is_requeued and not (with_later or self._setup.rules.mode.overlaps):
+            everything = self._storage.transcripts.find(query._replace(turn_id=""), 20)
+            recent = islice(everything, _MOST_SEARCHED)
+            found = with_late_answers(turn, found, recent, lambda e: _note_of(e).get("run"))
         return (entry for entry in found if entry.step_id not in hidden) if hidden else found
-
-    def _with_late_answers(self, seen: Iterator[Entry], query: EntryQuery) -> Iterator[Entry]:
-        """Add what earlier turns have appended since this one first started, each after its others.
-
-        They too had failed, and were retried before it. With no fault it would have seen that.
-        """
-        for newest in seen:
-            if newest.turn_id != self._log.turn_id:
-                break
-            yield newest
-        else:
-            return
-        everything = self._storage.transcripts.find(query._replace(turn_id=""), 20)
-        newer = takewhile(lambda entry: entry.created_at > newest.created_at, everything)
-        late, first_turns = defaultdict(list), dict[str, str]()
-        for entry in reversed([*islice(newer, _MOST_SEARCHED)]):
-            is_here = entry.conversation.id == self._conversation.id
-            if is_here and entry.turn_id not in ("", self._log.turn_id):
-                run = _note_of(entry).get("run")  # A click's turn goes on with an agent's run.
-                late[first_turns.setdefault(run or entry.turn_id, entry.turn_id)].append(entry)
-        for entry in chain([newest], seen):
-            yield from reversed(late.pop(entry.turn_id, ()))
-            yield entry
 
     def of_earlier_attempts(self) -> list[Entry]:
         """Return the turn's entries as its earlier attempts have left them."""
