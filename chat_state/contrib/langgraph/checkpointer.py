@@ -138,7 +138,7 @@ class Checkpointer(InMemorySaver):
     def unpack_outcome(self, record: Record) -> Any:
         return self._serializer.unpack(record)
 
-    def written_to(self, key: str, first: Any = None) -> Iterator[Any]:
+    def written_to(self, key: str, first: Any) -> Iterator[Any]:
         """What the outermost graph's nodes have written to this key of its state, in order.
 
         A subgraph gives back all of its keys. That does not count if it gives back the run's

@@ -114,8 +114,7 @@ class Interceptor:
                     await self.transcription.note_result(outcome)
             return outcome
 
-        with numbering.in_call(call):
-            return await self.run.steps.shielded(perform_and_note())
+        return await self.run.steps.shielded(perform_and_note())
 
     async def recall(self, keys: list[str]) -> None:
         """Note the results of calls that had ended when their node was interrupted."""
@@ -166,10 +165,8 @@ async def _call(node: ToolNode, call: Any, input_type: Any, tool_runtime: Any) -
         return await work()
     # A call that a sync ``wrap_tool_call`` wraps does not go through ``_execute``.
     is_sync = node._wrap_tool_call and not node._awrap_tool_call
-    if is_sync and (refusal := ours.refusal(call)):
-        with numbering.in_call(call):  # So that the other calls keep their numbers.
-            return refusal
-    return await ours.call(call, work)
+    with numbering.in_call(call):  # Also a refused one, so that the others keep their numbers.
+        return (is_sync and ours.refusal(call)) or await ours.call(call, work)
 
 
 @wraps(_execute_call)

@@ -1,6 +1,7 @@
 """Writes the messages that a graph adds into the transcript, as they come."""
 
 from collections import Counter
+from functools import cached_property
 from hashlib import sha256
 from itertools import takewhile
 from typing import Any
@@ -21,7 +22,6 @@ class Transcription:
         self._seen = {message.id for message in history}
         self._told = Counter(map(_gist, history))
         """What a later turn would read of the conversation."""
-        self._earlier_calls = {c["id"] for m in history for c in getattr(m, "tool_calls", ())}
         self._keys: dict[str, str] = {}
         """By the id of each call: its key, as the run's approvals know it."""
         self.open_calls: dict[str, Call] = {}
@@ -56,6 +56,10 @@ class Transcription:
         since_prompt = takewhile(lambda each: not isinstance(each, HumanMessage), rewritten[::-1])
         has_new_call = any(call["id"] not in self._earlier_calls for call in message.tool_calls)
         return has_new_call or any(each is message for each in since_prompt)
+
+    @cached_property
+    def _earlier_calls(self) -> set[str]:
+        return {call["id"] for each in self._history for call in getattr(each, "tool_calls", ())}
 
     def note_sync_subgraph(self, messages: Any) -> None:
         """Note the calls that a sync subgraph's new messages make or answer, and write nothing."""

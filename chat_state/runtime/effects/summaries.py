@@ -22,7 +22,7 @@ from chat_state.runtime.effects.entries import (
 from chat_state.runtime.effects.log import StepLog
 from chat_state.runtime.events import decisions
 from chat_state.runtime.events.click import ClickPayload
-from chat_state.runtime.events.failure import FailurePayload
+from chat_state.runtime.events.failure import FailurePayload, repacked
 from chat_state.runtime.events.payload import Payload
 from chat_state.runtime.events.terms import Terms, with_terms
 from chat_state.stores import damage
@@ -120,7 +120,7 @@ def with_removal(turns: TurnStorage, turn: Turn, writes: Change) -> Change:
     payloads = {**writes.payloads}  # That of the failure's report, if any.
     with suppress(MissingKey):
         for id_, stored in (turns.payloads([turn.id]) | payloads).items():
-            if emptied := _without_steps(events.for_listing(stored)):
+            if emptied := repacked(events.for_listing(stored), _without_steps):
                 payloads[id_] = emptied
     return writes._replace(payloads=payloads, other_writes=steps)
 
@@ -140,13 +140,11 @@ def _step_removals(turns: TurnStorage, turn_id: str) -> Iterator[Write]:
                     yield turns.step_write(turn_id, Step(id_, dump(record | {"result": _REMOVED})))
 
 
-def _without_steps(payload: Payload) -> str | None:
-    """Pack a click's payload without the steps of its approval. None if they quote nothing."""
-    click = payload.cause if isinstance(payload, FailurePayload) else payload
-    if not (isinstance(click, ClickPayload) and has_summary(click.data)):
+def _without_steps(payload: Payload) -> Payload | None:
+    """Return a click's payload without the steps of its approval. None if they quote nothing."""
+    if not (isinstance(payload, ClickPayload) and has_summary(payload.data)):
         return None
-    click = replace(click, data=click.data | {STEPS: {}} | _REMOVED)
-    return (payload.with_cause(click) if isinstance(payload, FailurePayload) else click).pack()
+    return replace(payload, data=payload.data | {STEPS: {}} | _REMOVED)
 
 
 def _mark_turns(turns: TurnStorage, conversation: Conversation, since: float, by_turn: str) -> None:

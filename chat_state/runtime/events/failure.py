@@ -1,5 +1,6 @@
 """The turn that reports another's failure to ``on_failure``."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from datetime import UTC, datetime
 from typing import Any, Self
@@ -89,3 +90,15 @@ class FailurePayload(Payload):
 
     def without_actor(self) -> Self:
         return self.with_cause(self.cause.without_actor())
+
+
+def repacked(payload: Payload, change: Callable[[Payload], Payload | None]) -> str | None:
+    """Change a payload, or the failed turn's inside a report, and pack it.
+
+    None if ``change`` gives None.
+    """
+    if isinstance(payload, FailurePayload):
+        cause = change(payload.cause)
+        return payload.with_cause(cause).pack() if cause else None
+    changed = change(payload)
+    return changed.pack() if changed else None

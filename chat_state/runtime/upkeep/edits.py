@@ -8,9 +8,10 @@ from chat_state.runtime.effects import summaries
 from chat_state.runtime.effects.entries import message_ref, message_step
 from chat_state.runtime.engine import dependents, transitions, workers
 from chat_state.runtime.engine.admission import early_edit_key
-from chat_state.runtime.events.failure import FailurePayload
+from chat_state.runtime.events.failure import repacked
 from chat_state.runtime.events.fields import check_size
 from chat_state.runtime.events.message import MESSAGE, Message, MessagePayload, original_id
+from chat_state.runtime.events.payload import Payload
 from chat_state.runtime.setup import Setup
 from chat_state.runtime.upkeep import operations
 from chat_state.stores import StateStore
@@ -163,14 +164,12 @@ class _TurnEdit:
 
     def _edited(self, turn: Turn) -> str | None:
         contents = self._setup.turns.contents(turn.id)
-        payload = events.for_listing(contents.payload) if contents else None
-        message = payload.cause if isinstance(payload, FailurePayload) else payload
-        if not isinstance(message, MessagePayload):
+        return repacked(events.for_listing(contents.payload), self._with_edit) if contents else None
+
+    def _with_edit(self, payload: Payload) -> Payload | None:
+        if not isinstance(payload, MessagePayload):
             return None
-        edited = message.with_edit(self._changes or _BLANK)
-        return (
-            payload.with_cause(edited) if isinstance(payload, FailurePayload) else edited
-        ).pack()
+        return payload.with_edit(self._changes or _BLANK)
 
     def _keep_for_its_arrival(self, snapshot: Snapshot) -> Change:
         if self._changes is None:
