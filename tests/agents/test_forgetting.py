@@ -2,6 +2,8 @@
 
 import re
 from base64 import b64decode
+from contextlib import suppress
+from itertools import count
 
 import pytest
 from langchain.agents import middleware
@@ -21,6 +23,7 @@ from chat_state.testing.helpers import wait_until
 from tests.agents.cases import GRAPH, Kit
 from tests.agents.graph_cases import chain
 from tests.agents.shop import chat_model
+from tests.reruns.flaky import Flaky
 from tests.support import backends
 from tests.support.events import click, mention, texts
 from tests.support.models import calls, lines, says, summary
@@ -225,6 +228,44 @@ def test_a_deletion_just_before_the_failure_is_committed_reaches_it(start, monke
 
     bot = start(in_state, delete_before_the_next_commit, raising(InvalidValue("Not now")))
     assert bot.failed() and SECRET not in stored_for(bot)
+
+
+@pytest.mark.backends("postgres", "redis")
+@pytest.mark.parametrize(
+    ("forget", "title"),
+    [
+        (delete, ""),
+        (lambda bot: bot.edit_message("c", SECRET, "nothing"), ""),
+        (lambda bot: bot.transcripts.delete("web:U2"), SECRET),
+        (lambda bot: bot.erase_user("web:U2"), SECRET),
+    ],
+    ids=["delete_message", "edit_message", "transcripts.delete", "erase_user"],
+)
+def test_what_is_cut_short_at_any_write_can_be_repeated(start, forget, title, monkeypatch):
+    for number in count():
+        bot = start(in_state, lambda bot: None, name=f"bot{number}")
+        bot.thread("c").set_title(title)
+        backend, writes = bot.store.storage.backend, count()
+
+        def write(*arguments, number=number, backend=backend, writes=writes):
+            if next(writes) == number:
+                raise Flaky
+            return type(backend).write(backend, *arguments)
+
+        with monkeypatch.context() as patch, suppress(Flaky):
+            patch.setattr(backend, "write", write)
+            forget(bot)
+            break
+        forget(bot)
+        assert SECRET not in f"{stored_for(bot)} {bot.chats()}"
+    assert number > 1
+
+
+def test_an_edit_that_changes_no_word_withdraws_nothing(start):
+    bot = start(in_state, ask)
+    assert bot.edit_message("c", SECRET, SECRET)
+    bot.dispatch(click(bot.posted[0].buttons["approve"]))
+    assert texts(bot.posted) == ["Sure?", "Done"]
 
 
 @every_graph

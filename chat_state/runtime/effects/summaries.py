@@ -4,8 +4,8 @@ A summary is anything that a run has made from the conversation's words: a provi
 graph's state, or a step that holds either.
 """
 
-from collections.abc import Iterator
-from contextlib import suppress
+from collections.abc import Collection, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from functools import partial
 
@@ -55,13 +55,30 @@ def delete_history(storage: Storage, scope: Scope, user_id: str) -> int:
     """Delete and count a user's entries. Also delete their files, and whatever may quote them."""
     entries = storage.transcripts.find(EntryQuery(scope, user_id))
     conversations = {entry.conversation for entry in entries}
-    count = storage.transcripts.delete(scope.user_ref(user_id))
+    with removed_around(storage, conversations, 0):  # One may have outlived an entry of theirs.
+        for conversation in conversations:
+            storage.chats.rename(conversation, "")
+        count = storage.transcripts.delete(scope.user_ref(user_id))
     storage.chats.forget_user(scope.user_ref(user_id))
     for conversation in conversations:
-        remove_since(storage, conversation, 0)  # A summary may have outlived an entry of theirs.
-        storage.chats.rename(conversation, "")
         storage.files.tidy(conversation)
     return count
+
+
+@contextmanager
+def removed_around(
+    storage: Storage, conversations: Collection[Conversation], since: float
+) -> Iterator[None]:
+    """Call ``remove_since`` before and after a block that changes or deletes messages.
+
+    Before, since a call that is cut short and repeated no longer finds the old words. After, since
+    a turn may have read them meanwhile.
+    """
+    for conversation in conversations:
+        remove_since(storage, conversation, since)
+    yield
+    for conversation in conversations:
+        remove_since(storage, conversation, since)
 
 
 def remove_since(

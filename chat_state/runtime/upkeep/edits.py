@@ -201,12 +201,13 @@ class _TurnEdit:
         return next((e for e in entries if e.step_id == message_step(self._turn_id)), None)
 
     def _change_entry(self, entry: Entry) -> None:
-        transcripts = self._setup.storage.transcripts
-        if self._changes:
-            transcripts.update(None, entry, text=self._changes["text"])
-        else:
-            transcripts.remove(None, entry)
-        summaries.remove_since(self._setup.storage, self._conversation, entry.created_at)
+        storage = self._setup.storage
+        if self._changes is None:
+            with summaries.removed_around(storage, [self._conversation], entry.created_at):
+                storage.transcripts.remove(None, entry)
+        elif self._changes["text"] != entry.text:
+            with summaries.removed_around(storage, [self._conversation], entry.created_at):
+                storage.transcripts.update(None, entry, text=self._changes["text"])
         # An open page reads the transcript again when the head changes.
         if self._setup.shows_transcript(self._conversation.key):
             self._setup.turns.mark_changed(self._conversation)
