@@ -3,16 +3,19 @@
 import asyncio
 import json
 from base64 import b64encode
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+from django.db import connections
 from pydantic import BaseModel
 
 from chat_state import Card, File, Outlet, Retry, Source, TranscriptsConfig
 from chat_state.exceptions import PlatformUnavailable
 from chat_state.testing import advance, capture_replies
+from chat_state.testing.helpers import wait_until
 from tests.agents.shop import IMAGE, PIXELS, not_a_graph
 from tests.support.events import mention, staff_reply
-from tests.support.models import calls, lines, says
+from tests.support.models import Slow, calls, lines, says
 from tests.web.pages import User, events, said, urlconf
 
 pytestmark = pytest.mark.backends("postgres")
@@ -135,6 +138,22 @@ def test_a_tools_card_a_failure_and_citations_are_shown_also_after_a_rerun(
         "https://a.test",
     )
     assert bot.transcripts.list("web:ann")[-1].parts[-2:] == ["Sent", Source("https://a.test", "T")]
+
+
+def test_after_a_stop_the_model_is_told_its_words_once(deploy, ann, model, gate):
+    deploy()
+    first, second = [says("Let me see."), calls("look_up", order=1)], says("It is on its way")
+    model.script += [first, Slow(second, between=lambda w: (w == " is" and gate.wait()) or None)]
+    model.script.append(says("Fine"))
+    with ThreadPoolExecutor() as other_tab:
+        sent = other_tab.submit(lambda: (ann.send("a"), connections.close_all()))
+        wait_until(lambda: "It is" in str(ann.page()))
+        assert ann.post("ai/c/stop").json() == {"stopped": 1}
+        gate.open(), sent.result()
+    ann.send("b")
+    assert ann.history() == ["a", "Let me see.\n\nIt is", "b", "Fine"]
+    told = [line for line in lines(model.requests[-1]) if line.startswith("assistant")]
+    assert told[:2] == ["assistant: Let me see.", "assistant: It is"]
 
 
 def test_a_structured_output_is_a_card(deploy, shop, ann, model):

@@ -14,8 +14,9 @@ from chat_state.contrib.agents.notes import Note, note_of, parts_of
 from chat_state.contrib.agents.overlap import answered_elsewhere
 from chat_state.contrib.agents.pairing import SHORT_RESULT, HistoryItem, messages_of, reading
 from chat_state.process.waiting import run_on_loop
-from chat_state.runtime.effects.entries import AGENT_NOTE
+from chat_state.runtime.effects.entries import AGENT_NOTE, IS_STOPPED, REPLY_VIEW
 from chat_state.runtime.events.message import files_in
+from chat_state.runtime.replies.content import Draft
 from chat_state.runtime.transcripts import public
 
 CLEAR = "clear"
@@ -228,7 +229,8 @@ class History:
             elif is_readable:
                 pieces.append(self._block(run, [*group], window.is_plain))
         if (window.is_plain or not is_readable) and "asked" not in note:
-            pieces += _words(entry, note, window.size // 4)
+            said = entry if window.is_plain else _without_words_of_calls(entry)
+            pieces += _words(said, note, window.size // 4)
         is_earlier = entry.role == "user" and entry.turn_id != self._thread.turn_id
         if is_earlier and (sent := files_in(entry.data)):
             size = len(names := files.names(sent))
@@ -280,6 +282,15 @@ def _from_each_prompt(messages: list[Any], dialect: Dialect) -> Iterator[list[An
 def _result(run: str, result: Result, call: str) -> HistoryItem:
     size = len(as_text(result.value))
     return HistoryItem(run, result=result, call=call, room=min(size, SHORT_RESULT), size=size)
+
+
+def _without_words_of_calls(entry: TranscriptEntry) -> TranscriptEntry:
+    """Cut a stopped reply to what follows its last call. The calls' own entries have the rest."""
+    shown = entry.data.get(REPLY_VIEW, {}) if isinstance(entry.data, dict) else {}
+    if IS_STOPPED not in shown:
+        return entry
+    told = Draft.read(shown | {"text": entry.text}).text_until_last_call
+    return replace(entry, text=entry.text.removeprefix(told).lstrip())
 
 
 def _words(entry: TranscriptEntry, note: Note, least_room: int) -> list[HistoryItem]:
