@@ -377,6 +377,28 @@ def test_a_retried_turn_gets_no_summary_of_later_turns(shop, model):
     assert told[-2:] == ["assistant: Refunded", "user: b"] and "compaction" not in told
 
 
+def test_a_summary_hides_no_late_answer_from_a_retried_turn(shop, model):
+    bot = shop.deploy()
+    model.script += [401, says("X"), [summary(), says("B")], 401, says("Late"), says("C")]
+    for text in "axbc":
+        bot.dispatch(mention(text))
+    assert bot.retry_failed() == 2
+    told = lines(model.requests[-1])
+    assert "assistant: Late" in told and "compaction" not in told
+
+
+def test_refused_words_are_left_out_with_their_turns_summary(shop, model):
+    async def passes(output):
+        return output != "Bad"
+
+    shop.guard(passes)
+    bot = shop.deploy()
+    model.script += [[summary(), calls("look_up", order=1)], says("Bad"), says("B")]
+    bot.dispatch(mention("evil")), bot.dispatch(mention("Hi"))
+    told = lines(model.requests[-1])
+    assert "user: evil" not in told and "compaction" not in told
+
+
 def test_a_retried_turns_summary_costs_no_answer_its_place(shop, model):
     bot = shop.deploy(history=4)
     model.script += [401, *(says(f"r{n}") for n in range(9)), [summary(), says("Late")], says("B")]

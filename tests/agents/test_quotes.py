@@ -89,12 +89,15 @@ def test_a_quote_that_a_graph_has_reworded_or_cut_is_not_kept_nor_is_its_file(
     shop, model, raw, monkeypatch, part
 ):
     from langchain.agents.middleware import before_model
+    from langchain_core.messages import RemoveMessage
+    from langgraph.graph.message import REMOVE_ALL_MESSAGES
 
     @before_model
     def reword(state, runtime):
         [quote, *_] = state["messages"]
         content = [each | {"text": each["text"][part].replace("?", "!")} for each in quote.content]
-        return {"messages": [quote.model_copy(update={"content": content})]}
+        reworded = [quote.model_copy(update={"content": content}), *state["messages"][1:]]
+        return {"messages": [RemoveMessage(REMOVE_ALL_MESSAGES), ("user", "Mind this"), *reworded]}
 
     monkeypatch.setattr(Thread, "download", lambda _, file, limit: b"Wer war es?")
     shop.middleware.append(reword)

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterator
 from functools import partial
-from itertools import tee
+from itertools import islice, tee
 from typing import Any
 
 from chat_state import Thread, TranscriptEntry
@@ -12,9 +12,12 @@ from chat_state.stores.records import Entry
 
 COMPACTED = "compacted"
 """The mark of a note whose messages stand for all before them."""
+BEFORE = "before"
+"""The key in such a note for the time of the first entry that it does not stand for, if any."""
 COVERS = "covers"
 """The key in a summary's note for what its run had read: other turns' entries ``until`` a time, and
-those of its own ``turns``. ``waiting`` names the runs that had a call with no result."""
+those of its own ``turns``. ``waiting`` names the runs that might still go on."""
+_MOST_CHECKED = 2000
 NotedEntry = tuple[Entry, TranscriptEntry, dict[str, Any]]
 
 
@@ -26,7 +29,9 @@ class Coverage:
     ) -> None:
         self._thread, self._dialect, self._run_id, self._earlier = thread, dialect, run_id, earlier
         self.waiting_runs: set[str] = set()
-        """The other runs that have a call with no result in the history, and may yet go on."""
+        """The other runs in the history that have an open question, or a call with no result."""
+        self.words: dict[str, float] = {}
+        """When each of the users' messages in the history was written, by its id."""
 
     def so_far(self) -> dict[str, Any]:
         """Return which entries the run has read. It blocks."""
@@ -39,28 +44,53 @@ class Coverage:
         """Return the fields for the note of a summary that the run has made. It blocks."""
         return {COVERS: self.so_far() | {"waiting": sorted(self.waiting_runs)}}
 
-    def without_partial_summaries(self, newest_first: Iterator[NotedEntry]) -> Iterator[NotedEntry]:
-        """Leave out each summary that does not stand for just what comes before it here.
+    def with_usable_summaries(self, newest_first: Iterator[NotedEntry]) -> Iterator[NotedEntry]:
+        """Leave out the summaries that do not fit, and put each other just after what it covers."""
+        held: dict[float, NotedEntry] = {}
+        for record, entry, note in self._without_misfits(newest_first):
+            for at in sorted((at for at in held if at > record.created_at), reverse=True):
+                yield held.pop(at)
+            if note.get("mark") == COMPACTED and BEFORE in note:
+                moved = record._replace(created_at=note[BEFORE])
+                held.setdefault(moved.created_at, (moved, entry, note))
+            else:
+                yield record, entry, note
+        yield from (held[at] for at in sorted(held, reverse=True))
 
-        It would hide an entry that its run had not read, or the result of a call that was waiting.
-        For a retried turn, it may also be newer than an entry that follows it.
+    def _without_misfits(self, newest_first: Iterator[NotedEntry]) -> Iterator[NotedEntry]:
+        """Leave out each summary that does not stand for just what it would hide.
+
+        It would hide an entry that its run had not read, or what a waiting run has done since. For
+        a retried turn, it may also stand for an entry that follows it.
         """
-        later_runs, later_at = {self._run_id}, math.inf
+        later_runs, oldest_later = {self._run_id}, math.inf
         while each := next(newest_first, None):
             record, entry, note = each
             if covers := note.get(COVERS):
-                newest_first, ahead = tee(newest_first)
-                other = next((r for r, e, _ in ahead if e.turn_id not in covers["turns"]), None)
-                has_missed = other and other.created_at > covers["until"]
-                if has_missed or later_at < covers["until"] or later_runs & {*covers["waiting"]}:
-                    note = self._without_summary(note)
+                newest_first, older = tee(newest_first)
+                has_gone_on = not later_runs.isdisjoint(covers["waiting"])
+                if has_gone_on or oldest_later < covers["until"] or self._hides(note, older):
+                    note = self.without_summary(note)
                 else:
                     self.waiting_runs.update(covers["waiting"])
+            if "asked" in note and note["run"] not in later_runs:
+                self.waiting_runs.add(note["run"])
             later_runs.add(note.get("run", ""))
-            later_at = min(later_at, record.created_at)
+            oldest_later = min(oldest_later, record.created_at)
             yield record, entry, note
 
-    def _without_summary(self, note: dict[str, Any]) -> dict[str, Any]:
+    def _hides(self, note: dict[str, Any], older: Iterator[NotedEntry]) -> bool:
+        """Whether a summary would hide an entry that was written after its run had begun."""
+        covers = note[COVERS]
+        others = (record for record, entry, _ in older if entry.turn_id not in covers["turns"])
+        if self._thread.effects.entries.has_late_answers:
+            count = _MOST_CHECKED
+        else:  # The newest comes first, and a summary with ``BEFORE`` hides only older ones.
+            count = 0 if BEFORE in note else 1
+        return any(record.created_at > covers["until"] for record in islice(others, count))
+
+    def without_summary(self, note: dict[str, Any]) -> dict[str, Any]:
+        """Return a note with only what it has beside its summary."""
         if note.get("mark") == COMPACTED or note["framework"] != self._dialect.name:
             return note | {"parts": [], "mark": None}
         without = self._dialect.without_summary

@@ -71,6 +71,10 @@ class Dialect(ABC):
     def message(self, role: str, content: Any) -> Any:
         """Build a message with this content. ``role`` is "user" or "assistant"."""
 
+    def with_id(self, message: Any, id_: str) -> Any:
+        """Give a user's message the id by which ``Notes`` knows it, if messages have ids."""
+        return message
+
     @abstractmethod
     def text(self, words: str) -> Any:
         """Build a text part for the content of a user's message."""

@@ -1,6 +1,6 @@
 """Chooses what a model is told of a conversation, within the bounds of a window."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 from itertools import accumulate, groupby, pairwise
 from typing import Any, NamedTuple
@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from chat_state import Thread, TranscriptEntry
 from chat_state.contrib.agents import files, notes
 from chat_state.contrib.agents.approvals import UNKNOWN, pending_call_status
-from chat_state.contrib.agents.coverage import COMPACTED, Coverage, NotedEntry
+from chat_state.contrib.agents.coverage import BEFORE, COMPACTED, COVERS, Coverage, NotedEntry
 from chat_state.contrib.agents.dialect import Dialect, Result, as_text
 from chat_state.contrib.agents.notes import Note, note_of, parts_of
 from chat_state.contrib.agents.overlap import answered_elsewhere
@@ -18,6 +18,7 @@ from chat_state.runtime.effects.entries import AGENT_NOTE, IS_STOPPED, REPLY_VIE
 from chat_state.runtime.events.message import files_in
 from chat_state.runtime.replies.content import Draft
 from chat_state.runtime.transcripts import public
+from chat_state.stores.ids import digest
 
 CLEAR = "clear"
 """A marker stored instead of an entry's messages. It hides all earlier entries from the model."""
@@ -81,6 +82,8 @@ class History:
         self._standing: dict[str, Note] = {}
         """By run: its newest note that says where its calls without a result stand."""
         self._answered: set[str | None] = set()
+        self._rewritten: dict[str, str] = {}
+        """By the id of a user's message: the newest text that a run has put in its place."""
         self._coverage = coverage or Coverage(thread, dialect)
         self.own_messages = 0
         """How many of the current turn's own messages the history has."""
@@ -158,7 +161,7 @@ class History:
         """
         window, pieces, count, size = self._window, list[HistoryItem](), 0, 0
         self.own_messages, self.cuts, enough = 0, {}, None
-        for record, entry, note in self._coverage.without_partial_summaries(self._entries()):
+        for record, entry, note in self._coverage.with_usable_summaries(self._entries()):
             is_own, mark = entry.turn_id == self._thread.turn_id, note.get("mark")
             count += not is_own and entry.role != notes.ROLE
             if enough is None and (count > window.entries or size >= window.size / 2):
@@ -172,6 +175,8 @@ class History:
             for piece in reversed(self._pieces(entry, note, window)):
                 piece.turn, piece.at = entry.turn_id, record.created_at
                 piece.is_given_up = record.is_given_up and not is_own
+                if piece.id:
+                    self._coverage.words[piece.id] = piece.at
                 if is_own and entry.role == "user":
                     piece.size, piece.room = 0, 0  # It is never shortened.
                     self.own_messages += 1
@@ -195,10 +200,11 @@ class History:
     def _entries(self) -> Iterator[NotedEntry]:
         """Yield the entries and their notes, newest first.
 
-        The user's words are left out for each turn that was refused, and not answered later.
+        The user's words are left out for each turn that was refused, and not answered later. So is
+        that turn's summary of them.
         """
         is_left_out: dict[str | None, bool] = {self._thread.turn_id: False}
-        self._answered = {self._thread.turn_id, self._first_turn}
+        self._answered, self._rewritten = {self._thread.turn_id, self._first_turn}, {}
         stored = self._thread.effects.entries.newest_first(
             self._window.most_entries + 10, across_conversations=False, everyone=True
         )
@@ -210,6 +216,10 @@ class History:
                 self._answered.add(entry.turn_id)
             if mark == notes.LEFT_OUT or (note and entry.role != notes.ROLE):
                 is_left_out.setdefault(entry.turn_id, mark == notes.LEFT_OUT)
+            for id_, text in note.get(notes.REWRITTEN, {}).items():
+                self._rewritten.setdefault(id_, text)
+            if COVERS in note and is_left_out.get(entry.turn_id):
+                note = self._coverage.without_summary(note)
             is_words = entry.role == "user" or mark == notes.PROMPT
             if not (self._skip(entry, note) or (is_words and is_left_out.get(entry.turn_id))):
                 if "asked" in note or "unanswered" in note:
@@ -223,14 +233,13 @@ class History:
         for is_result, group in groupby(parts, lambda part: isinstance(part, Result)):
             if is_result:
                 pieces += (_result(run, each, note.get("call", "")) for each in group)
-            elif is_readable and note.get("mark") == COMPACTED:  # A window may cut it.
-                blocks = _from_each_prompt([*group], self._dialect)
-                pieces += (self._block(run, each, window.is_plain) for each in blocks)
+            elif is_readable and note.get("mark") == COMPACTED:
+                pieces += self._compacted(entry, note, [*group], window.is_plain)
             elif is_readable:
                 pieces.append(self._block(run, [*group], window.is_plain))
         if (window.is_plain or not is_readable) and "asked" not in note:
             said = entry if window.is_plain else _without_words_of_calls(entry)
-            pieces += _words(said, note, window.size // 4)
+            pieces += _words(said, note, window.size // 4, self._rewritten)
         is_earlier = entry.role == "user" and entry.turn_id != self._thread.turn_id
         if is_earlier and (sent := files_in(entry.data)):
             size = len(names := files.names(sent))
@@ -238,6 +247,17 @@ class History:
             speaker = pieces[0].speaker if pieces else None
             pieces.insert(0, replace(piece, room=size, size=size, speaker=speaker))
         return pieces
+
+    def _compacted(
+        self, entry: TranscriptEntry, note: Note, messages: list[Any], is_plain: bool
+    ) -> Iterator[HistoryItem]:
+        """Yield a compacted history in blocks, since a window may cut it.
+
+        If it ends with its turn, it names that turn's speaker, so that the next can be told apart.
+        """
+        speaker = None if BEFORE in note or is_plain else _speaker(entry)
+        for block in _from_each_prompt(messages, self._dialect):
+            yield replace(self._block(note["run"], block, is_plain), speaker=speaker)
 
     def _block(self, run: str, messages: list[Any], is_plain: bool) -> HistoryItem:
         calls = [each for message in messages for each in self._dialect.calls_in(message)]
@@ -293,14 +313,22 @@ def _without_words_of_calls(entry: TranscriptEntry) -> TranscriptEntry:
     return replace(entry, text=entry.text.removeprefix(told).lstrip())
 
 
-def _words(entry: TranscriptEntry, note: Note, least_room: int) -> list[HistoryItem]:
-    role, text, speaker = entry.role, entry.text, None
+def _speaker(entry: TranscriptEntry) -> tuple[str, str] | None:
+    return (entry.user_id, entry.actor or entry.user_id) if entry.user_id or entry.actor else None
+
+
+def _words(
+    entry: TranscriptEntry, note: Note, least_room: int, rewritten: Mapping[str, str]
+) -> list[HistoryItem]:
+    role, text, speaker, id_ = entry.role, entry.text, None, ""
     if note.get("mark") == notes.PROMPT:
         role, text = "user", note["text"]
     elif role == "user":
-        speaker = entry.user_id, entry.actor or entry.user_id
+        speaker, id_ = _speaker(entry), digest(entry.id, text)
+        text = rewritten.get(id_, text)
     elif text and (role == "operator" or not (entry.turn_id or entry.user_id)):
         role, text = "assistant", _OPERATOR.format(text)
     if not text or role not in ("user", "assistant"):
         return []
-    return [HistoryItem("", role, text, speaker, room=min(len(text), least_room), size=len(text))]
+    room = min(len(text), least_room)
+    return [HistoryItem("", role, text, speaker, id_, room=room, size=len(text))]

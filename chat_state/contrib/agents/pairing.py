@@ -21,6 +21,8 @@ class HistoryItem:
     role: str = ""
     text: str = ""
     speaker: tuple[str, str] | None = None
+    id: str = ""
+    """Names a user's words. It is the same in every turn, until they are edited."""
     messages: list[Any] = field(default_factory=list)
     calls: list[RequestedCall] = field(default_factory=list)
     files: list[File] = field(default_factory=list)
@@ -68,7 +70,8 @@ def messages_of(
         if piece.text:
             name = f"{piece.speaker[1]}: " if is_group and piece.speaker else ""
             text = clip(piece.text, piece.room) if piece.room < piece.size else piece.text
-            yield dialect.message(piece.role, name + text)
+            message = dialect.message(piece.role, name + text.removeprefix(name))
+            yield dialect.with_id(message, piece.id) if piece.id else message
         if id(piece) in unpaired and (result := piece.shown()):
             yield told(piece.call or "a tool", result)
         answered = [

@@ -45,6 +45,13 @@ def load(messages: list[Any]) -> list[BaseMessage]:
     return messages_from_dict([{"type": each["type"], "data": each} for each in with_ids])
 
 
+def starts_with(items: list[Any], history: list[BaseMessage]) -> bool:
+    """Whether a list starts with messages that have the ids of the history's, in their order."""
+    pairs = zip(items, history, strict=False)
+    is_long_enough = 0 < len(history) <= len(items)
+    return is_long_enough and all(isinstance(m, BaseMessage) and m.id == old.id for m, old in pairs)
+
+
 def _blocks(message: Any, kind: str) -> list[Any]:
     """Return a message's blocks of one kind, in LangChain's standard form for any provider."""
     return [block for block in load([message])[0].content_blocks if block["type"] == kind]
@@ -67,6 +74,9 @@ class Messages(Dialect):
 
     def message(self, role: str, content: Any) -> Any:
         return {"type": "human" if role == "user" else "ai", "content": content}
+
+    def with_id(self, message: Any, id_: str) -> Any:
+        return message | {"id": id_}
 
     def text(self, words: str) -> Any:
         return {"type": "text", "text": words}

@@ -10,16 +10,19 @@ from langchain_core.messages import BaseMessage, ToolMessage
 from langgraph.checkpoint.serde.jsonplus import JsonPlusSerializer
 from langgraph.types import Command
 
-_HISTORY, _MESSAGE, _OWN = {"chat_state_history": True}, "chat_state_message", "chat_state_dict"
+from chat_state.contrib.langgraph.dialect import starts_with
+
+_HISTORY, _MESSAGE, _OWN = "chat_state_history", "chat_state_message", "chat_state_dict"
 _PLAIN = JsonPlusSerializer(pickle_fallback=False)
-_MARKS = {*_HISTORY, _MESSAGE, _OWN}
+_MARKS = {_HISTORY, _MESSAGE, _OWN}
 
 
 class Serializer:
     """A checkpoint serializer that stores a mark for the history, and a digest for each message.
 
     A list that starts with the history is read back with the history as it is by then. So an edit
-    or a deletion reaches a run that has waited for a retry, or for an approval.
+    or a deletion reaches a run that has waited for a retry, or for an approval. The mark has only
+    those of the history's messages that the list has another text for.
     """
 
     def __init__(self, history: list[BaseMessage], shortened: Callable[[Any], Any]) -> None:
@@ -48,11 +51,13 @@ class Serializer:
             stored = _PLAIN.dumps_typed(value)
             self.messages.setdefault(digest := sha256(stored[1]).hexdigest()[:24], stored)
             return {_MESSAGE: digest}
+        if type(value) is list and starts_with(value, self._history):
+            pairs = zip(value, self._history, strict=False)
+            changed = (new for new, old in pairs if new is not old and new != old)
+            rest = value[len(self._history) :]
+            return [{_HISTORY: [*map(self._packed, changed)]}, *map(self._packed, rest)]
         if type(value) is list:
-            count = len(self._history)
-            has_history = count and value[:count] == self._history
-            rest = map(self._packed, value[count:] if has_history else value)
-            return [_HISTORY, *rest] if has_history else [*rest]
+            return [*map(self._packed, value)]
         if type(value) is dict:
             packed = {key: self._packed(each) for key, each in value.items()}
             # A user's own dict may look like one of our marks.
@@ -62,9 +67,12 @@ class Serializer:
         return value
 
     def _unpacked(self, value: Any) -> Any:
+        if type(value) is list and value and type(value[0]) is dict and _HISTORY in value[0]:
+            changed = {each.id: each for each in map(self._unpacked, value[0][_HISTORY])}
+            history = (changed.get(each.id, each) for each in self._history)
+            return [*history, *map(self._unpacked, value[1:])]
         if type(value) is list:
-            has_history = bool(value) and type(value[0]) is dict and value[0] == _HISTORY
-            return [*self._history * has_history, *map(self._unpacked, value[has_history:])]
+            return [*map(self._unpacked, value)]
         if type(value) is dict and _MESSAGE in value:
             message = _PLAIN.loads_typed(self.messages[value[_MESSAGE]])
             if isinstance(message, ToolMessage):

@@ -265,13 +265,19 @@ class Entries(Effect[Entry]):
         )
         hidden = {record["call"] for record in self._log.unreached_of(self.kind, _LASTING)}
         found = self._storage.transcripts.find(query, count + len(hidden))
-        turn = self._log.lease and self._log.lease.turn
-        is_requeued = turn and turn.attempt > 1 and turn.arrived_at
-        if turn and is_requeued and not (with_later or self._setup.rules.mode.overlaps):
+        if self._log.lease and self.has_late_answers and not with_later:
             everything = self._storage.transcripts.find(query._replace(turn_id=""), 20)
             recent = islice(everything, _MOST_SEARCHED)
+            turn = self._log.lease.turn
             found = with_late_answers(turn, found, recent, lambda e: _note_of(e).get("run"))
         return (entry for entry in found if entry.step_id not in hidden) if hidden else found
+
+    @property
+    def has_late_answers(self) -> bool:
+        """Whether ``newest_first`` may leave the order of time, as a failed turn is retried."""
+        turn = self._log.lease and self._log.lease.turn
+        is_requeued = turn and turn.attempt > 1 and turn.arrived_at
+        return bool(is_requeued) and not self._setup.rules.mode.overlaps
 
     def of_earlier_attempts(self) -> list[Entry]:
         """Return the turn's entries as its earlier attempts have left them."""

@@ -1,0 +1,270 @@
+"""A history that a graph has redacted, trimmed or summed up still follows the transcript."""
+
+from dataclasses import replace
+
+import pytest
+from langchain.agents import middleware
+from langchain_core.messages import HumanMessage, RemoveMessage
+from langgraph.graph.message import REMOVE_ALL_MESSAGES
+from langgraph.types import interrupt
+
+from chat_state import File, Thread, TranscriptsConfig
+from chat_state.testing import advance
+from tests.agents.shop import FRAMEWORKS, PIXELS, Shop, chat_model
+from tests.agents.test_forgetting import stored_for
+from tests.support import backends
+from tests.support.events import click, mention
+from tests.support.models import calls, lines, says
+
+pytestmark = pytest.mark.backends("postgres")
+ADDRESS = "a@example.com"
+MINE = f"I am {ADDRESS}"
+
+
+def redact_last(state, runtime):
+    last = state["messages"][-1]
+    return {"messages": last.model_copy(update={"content": last.text.replace(ADDRESS, "[hidden]")})}
+
+
+@middleware.before_agent
+def sum_up_the_first_exchange(state, runtime):
+    if state["messages"][-1].text != MINE:
+        return None
+    kept = [HumanMessage("A summary"), *state["messages"][2:]]
+    return {"messages": [RemoveMessage(REMOVE_ALL_MESSAGES), *kept]}
+
+
+LAYERS = {
+    "redacts all": middleware.PIIMiddleware("email"),
+    "redacts the last": middleware.before_agent(redact_last),
+    "sums up": sum_up_the_first_exchange,
+}
+redacting = pytest.mark.parametrize("layer", ["redacts all", "redacts the last"])
+
+
+@pytest.fixture
+def shop(make_bot, model):
+    return Shop(FRAMEWORKS["langgraph"], make_bot)
+
+
+@pytest.fixture(params=LAYERS)
+def layer(request):
+    return request.param
+
+
+@pytest.fixture
+def deploy(shop, model, layer):
+    """Gives a bot whose graph rewrites its history at ``MINE``, after a first exchange."""
+
+    def deploy(*script, **options):
+        shop.middleware.append(LAYERS[layer])
+        bot = shop.deploy(**options)
+        model.script += [says("Hello"), *script]
+        bot.dispatch(mention("First"))
+        return bot
+
+    return deploy
+
+
+def say(bot, *texts):
+    for text in texts:
+        bot.dispatch(mention(text))
+
+
+def told(model):
+    return lines(model.requests[-1])
+
+
+def approve(bot, reply):
+    return bot.dispatch(click(reply.buttons["approve"]))
+
+
+# Redactions
+
+
+@redacting
+@pytest.mark.parametrize("first", [401, 529, calls("refund", order=1, note="")], ids=str)
+def test_a_redaction_holds_for_a_run_that_has_not_ended(deploy, model, first):
+    say(bot := deploy(first, says("B"), says("A"), concurrency="parallel"), MINE, "Hi")
+    advance(bot, 100)
+    assert "I am" in str(model.requests[2]) and ADDRESS not in str(model.requests)
+
+
+@redacting
+@pytest.mark.backends(*backends.ALL)
+def test_a_redaction_holds_beside_a_parallel_turn(deploy, shop, model):
+    @shop.tool
+    async def look_up(order: int):
+        await bot.adispatch(mention("Meanwhile"))
+
+    bot = deploy(calls("look_up", order=1), *map(says, "ABC"), concurrency="parallel")
+    say(bot, MINE, "Hi")
+    assert "user: Meanwhile" in told(model) and ADDRESS not in str(model.requests)
+
+
+@redacting
+@pytest.mark.parametrize("how", ["edited", "deleted"])
+def test_a_redacted_message_follows_its_edit_or_deletion(deploy, model, how):
+    say(bot := deploy(says("A"), says("B")), MINE)
+    bot.edit_message("c", MINE, "New") if how == "edited" else bot.delete_message("c", MINE)
+    say(bot, "Hi")
+    assert ("user: New" in told(model)) == (how == "edited")
+    assert "I am" not in f"{told(model)} {stored_for(bot)}"
+
+
+@redacting
+def test_a_redaction_in_a_group_names_its_speaker_once(deploy, model):
+    bot = deploy(says("A"), says("B"))
+    bot.dispatch(mention(MINE, actor="U2")), say(bot, "Hi")
+    assert told(model)[:-2] == lines(model.requests[-2])
+    assert told(model)[-3].startswith("user: U2: I am [")
+
+
+@pytest.mark.parametrize("then", [says("A"), 401], ids=["answers", "fails"])
+def test_a_redacted_result_is_stored_as_such(shop, model, then):
+    @shop.tool
+    async def look_up(order: int):
+        return f"Sent to {ADDRESS}"
+
+    shop.middleware.append(middleware.before_model(redact_last))
+    model.script += [calls("look_up", order=1), then, says("B")]
+    say(bot := shop.deploy(), "Where?", "Hi")
+    assert "result: Sent to [hidden]" in told(model)
+    assert ADDRESS not in f"{model.requests} {bot.transcripts.list('web:U1')}"
+
+
+@redacting
+def test_an_approval_after_a_redaction_keeps_no_quote_and_hears_what_follows(deploy, shop, model):
+    bot = deploy(calls("refund", order=1, note=""), says("A"), says("Done"))
+    bot.dispatch(replace(mention(MINE), quote=mention("Wo ist es?", actor="U2")))
+    assert "Wo ist es?" not in stored_for(bot)
+    say(bot, "Meanwhile"), approve(bot, shop.posted[1])
+    assert "user: Meanwhile" in told(model) and "Wo ist es?" not in str(told(model))
+    assert ADDRESS not in str(model.requests)
+
+
+@redacting
+def test_the_short_second_try_is_short_and_redacted(deploy, model):
+    say(bot := deploy(*(says(f"r{n}") for n in range(9))), *(f"m{n}" for n in range(8)))
+    model.refuses = lambda text: "First" in text
+    say(bot, MINE)
+    assert not bot.failed() and ADDRESS not in str(model.requests)
+
+
+@redacting
+def test_a_window_that_moves_during_an_approval_brings_no_old_call_back(deploy, shop, model):
+    script = [calls("look_up", order=1), says("A"), calls("refund", order=1, note="")]
+    bot = deploy(*script, *(says(f"r{n}") for n in range(9)), history=2)
+    say(bot, "Where?", MINE, *(f"m{n}" for n in range(7)))
+    approve(bot, shop.posted[2]), say(bot, "Hi")
+    assert "call look_up" not in told(model)
+
+
+# What a rewrite has left as it was
+
+
+def test_it_is_not_copied_and_so_does_not_outlive_its_entry(deploy, model):
+    bot = deploy(says("A"), says("B"), says("C"), kept=TranscriptsConfig(max_per_user=7))
+    say(bot, "my secret", MINE)
+    assert stored_for(bot).count("my secret") == 1
+    model.script += map(says, "DEF")
+    say(bot, "a", "b", "c")
+    assert "my secret" not in f"{told(model)} {stored_for(bot)}"
+
+
+def test_a_second_speaker_is_named(deploy, model):
+    say(bot := deploy(says("A"), says("B")), MINE)
+    bot.dispatch(mention("Cancel my order", actor="U2"))
+    assert told(model)[-1] == "user: U2: Cancel my order"
+
+
+def test_a_message_that_is_discarded_later_is_not_acted_on(deploy, model):
+    say(bot := deploy(401, says("A"), says("B")), "Cancel my order", MINE)
+    bot.discard(bot.failed()[0].turn_id), say(bot, "Hi")
+    assert "was cancelled" in str(told(model))
+
+
+def test_an_approval_that_is_replaced_later_no_longer_waits(deploy, shop, model):
+    refunds = [calls("refund", order=number, note="") for number in (1, 2)]
+    bot = deploy(refunds[0], says("A"), refunds[1], says("Paid"), says("B"))
+    say(bot, "Refund", MINE, "No, order 2"), approve(bot, shop.posted[-1]), say(bot, "Hi")
+    assert "withdrawn" in str(told(model)) and "waits for" not in str(told(model))
+
+
+def test_a_paused_run_is_told_its_calls_once(deploy, shop, model):
+    @middleware.before_model
+    def confirm(state, runtime):
+        if state["messages"][-1].type == "tool":
+            interrupt("Go on?")
+
+    shop.middleware.append(confirm)
+    bot = deploy(calls("look_up", order=1), says("A"), says("Done"), says("B"))
+    say(bot, "Where?", MINE), approve(bot, shop.posted[1]), say(bot, "Hi")
+    assert [lines(each).count("call look_up") for each in model.requests[-2:]] == [1, 1]
+
+
+def test_a_picture_comes_again(deploy, model, monkeypatch):
+    monkeypatch.setattr(Thread, "download", lambda _, file, limit: PIXELS)
+    photo = File(name="a.png", media_type="image/png", reference="r", size=10)
+    bot = deploy(says("A"), says("B"))
+    bot.dispatch(replace(mention(MINE), files=(photo,))), say(bot, "Which colour?")
+    assert "data:image/png" in str(told(model))
+
+
+def test_what_a_tool_has_appended_is_told(deploy, shop, model):
+    @shop.tool
+    async def look_up(order: int):
+        await shop.thread.transcript.aappend("Your code is 777")
+
+    say(deploy(calls("look_up", order=1), says("A"), says("B")), MINE, "Hi")
+    assert "assistant: Your code is 777" in told(model)
+
+
+def test_a_retried_turn_sees_an_earlier_turns_late_answer(shop, model, layer):
+    shop.middleware.append(LAYERS[layer])
+    model.script += [401, says("X"), says("B"), 401, says("Late"), says("C")]
+    say(bot := shop.deploy(), "a", "x", MINE, "c")
+    assert bot.retry_failed() == 2 and "assistant: Late" in told(model)
+
+
+# Summaries
+
+
+@pytest.mark.backends(*backends.ALL)
+@pytest.mark.parametrize("layer", ["sums up"])
+def test_a_summary_of_the_start_holds_beside_a_parallel_turn(deploy, shop, model):
+    @shop.tool
+    async def look_up(order: int):
+        await bot.adispatch(mention("Meanwhile"))
+        return "Sent"
+
+    bot = deploy(calls("look_up", order=1), *map(says, "ABC"), concurrency="parallel")
+    say(bot, MINE, "Hi")
+    assert told(model) == [
+        *("user: A summary", f"user: {MINE}", "call look_up", "result: Sent"),
+        *("user: Meanwhile", "assistant: A", "assistant: B", "user: Hi"),
+    ]
+
+
+@pytest.mark.parametrize("kept", [1, 2])
+def test_a_group_keeps_its_names_after_a_summary(shop, model, kept):
+    terms = {"trigger": ("messages", 8), "keep": ("messages", kept)}
+    shop.middleware.append(middleware.SummarizationMiddleware(chat_model(), **terms))
+    bot = shop.deploy()
+    model.script += [says("r")] * 9
+    for text, actor in zip("abcde", ("U1", "U2", "U1", "U1", "U2"), strict=True):
+        bot.dispatch(mention(text, actor=actor))
+    assert "summary" in told(model)[0] and told(model)[-1] == "user: U2: e"
+
+
+def test_a_summary_of_all_tells_the_next_speaker_apart(shop, model):
+    @middleware.before_agent
+    def sum_up(state, runtime):
+        if state["messages"][-1].text == "a":
+            return {"messages": [RemoveMessage(REMOVE_ALL_MESSAGES), HumanMessage("A summary")]}
+        return None
+
+    shop.middleware.append(sum_up)
+    model.script += [says("A"), says("B")]
+    say(bot := shop.deploy(), "a"), bot.dispatch(mention("b", actor="U2"))
+    assert (told(model)[0], told(model)[-1]) == ("user: A summary", "user: U2: b")
