@@ -1,24 +1,21 @@
 """Chooses what a model is told of a conversation, within the bounds of a window."""
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import replace
-from itertools import accumulate, groupby, pairwise
+from collections.abc import Callable, Iterator
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from chat_state import Thread, TranscriptEntry
 from chat_state.contrib.agents import files, notes
 from chat_state.contrib.agents.approvals import UNKNOWN, pending_call_status
-from chat_state.contrib.agents.coverage import BEFORE, COMPACTED, COVERS, Coverage, NotedEntry
-from chat_state.contrib.agents.dialect import Dialect, Result, as_text
-from chat_state.contrib.agents.notes import Note, note_of, parts_of
+from chat_state.contrib.agents.coverage import COMPACTED, COVERS, Coverage, NotedEntry
+from chat_state.contrib.agents.dialect import Dialect
+from chat_state.contrib.agents.entry_reader import EntryReader
+from chat_state.contrib.agents.notes import Note, note_of
 from chat_state.contrib.agents.overlap import answered_elsewhere
-from chat_state.contrib.agents.pairing import SHORT_RESULT, HistoryItem, messages_of, reading
+from chat_state.contrib.agents.pairing import HistoryItem, messages_of
 from chat_state.process.waiting import run_on_loop
-from chat_state.runtime.effects.entries import AGENT_NOTE, IS_STOPPED, REPLY_VIEW
-from chat_state.runtime.events.message import files_in
-from chat_state.runtime.replies.content import Draft
+from chat_state.runtime.effects.entries import AGENT_NOTE
 from chat_state.runtime.transcripts import public
-from chat_state.stores.ids import digest
 
 CLEAR = "clear"
 """A marker stored instead of an entry's messages. It hides all earlier entries from the model."""
@@ -26,7 +23,6 @@ _SHORT_COUNT, _SHORT_SIZE = 10, 20_000
 _LEAST_GROWTH = 12
 _GIVEN_UP = "[That request was cancelled. Nothing more is to be done about it, unless asked anew.]"
 _ELSEWHERE = "[That message is being handled in a separate answer. Nothing is to be done about it.]"
-_OPERATOR = "[A person on your side wrote this, not you] {}"
 
 
 class Window(NamedTuple):
@@ -82,8 +78,7 @@ class History:
         self._standing: dict[str, Note] = {}
         """By run: its newest note that says where its calls without a result stand."""
         self._answered: set[str | None] = set()
-        self._rewritten: dict[str, str] = {}
-        """By the id of a user's message: the newest text that a run has put in its place."""
+        self._entry_reader = EntryReader(dialect, thread.turn_id)
         self._coverage = coverage or Coverage(thread, dialect)
         self.own_messages = 0
         """How many of the current turn's own messages the history has."""
@@ -160,7 +155,7 @@ class History:
         they are cut to what is enough: the window's ``entries``, or half of its ``size``.
         """
         window, pieces, count, size = self._window, list[HistoryItem](), 0, 0
-        self.own_messages, self.cuts, enough = 0, {}, None
+        self.own_messages, self.cuts, enough, reader = 0, {}, None, self._entry_reader
         for record, entry, note in self._coverage.with_usable_summaries(self._entries()):
             is_own, mark = entry.turn_id == self._thread.turn_id, note.get("mark")
             count += not is_own and entry.role != notes.ROLE
@@ -168,11 +163,14 @@ class History:
                 enough = len(pieces)
             if enough is not None and record.created_at < self.cuts.get("start", 0):
                 break
-            if self._old_messages(entry) == CLEAR or (window.is_plain and mark == notes.LEFT_OUT):
+            if reader.session_messages(entry) == CLEAR or (
+                window.is_plain and mark == notes.LEFT_OUT
+            ):
                 break
             if not is_own and (count > window.most_entries or not window.entries):
                 return self._cut(pieces, enough, window)
-            for piece in reversed(self._pieces(entry, note, window)):
+            found = reader.read(entry, note, is_plain=window.is_plain, least_room=window.size // 4)
+            for piece in reversed(found):
                 piece.turn, piece.at = entry.turn_id, record.created_at
                 piece.is_given_up = record.is_given_up and not is_own
                 if piece.id:
@@ -183,7 +181,7 @@ class History:
                 if (size := size + piece.room) > window.size:
                     return self._cut(pieces, enough, window)
                 pieces.append(piece)
-            if mark == COMPACTED and not window.is_plain and self._is_native(note):
+            if mark == COMPACTED and not window.is_plain and reader.is_native(note):
                 break
             if mark == notes.SHORT and not window.is_plain:
                 window, enough = window.short(count, size), None
@@ -204,7 +202,7 @@ class History:
         that turn's summary of them.
         """
         is_left_out: dict[str | None, bool] = {self._thread.turn_id: False}
-        self._answered, self._rewritten = {self._thread.turn_id, self._first_turn}, {}
+        self._answered, self._entry_reader.rewritten = {self._thread.turn_id, self._first_turn}, {}
         stored = self._thread.effects.entries.newest_first(
             self._window.most_entries + 10, across_conversations=False, everyone=True
         )
@@ -217,7 +215,7 @@ class History:
             if mark == notes.LEFT_OUT or (note and entry.role != notes.ROLE):
                 is_left_out.setdefault(entry.turn_id, mark == notes.LEFT_OUT)
             for id_, text in note.get(notes.REWRITTEN, {}).items():
-                self._rewritten.setdefault(id_, text)
+                self._entry_reader.rewritten.setdefault(id_, text)
             if COVERS in note and is_left_out.get(entry.turn_id):
                 note = self._coverage.without_summary(note)
             is_words = entry.role == "user" or mark == notes.PROMPT
@@ -225,56 +223,6 @@ class History:
                 if "asked" in note or "unanswered" in note:
                     self._standing.setdefault(note["run"], note)
                 yield record, entry, note
-
-    def _pieces(self, entry: TranscriptEntry, note: Note, window: Window) -> list[HistoryItem]:
-        old, run, pieces = self._old_messages(entry), note.get("run", ""), list[HistoryItem]()
-        parts = parts_of(note) if old is None else self._split(old)
-        is_readable = old is not None or self._is_native(note)
-        for is_result, group in groupby(parts, lambda part: isinstance(part, Result)):
-            if is_result:
-                pieces += (_result(run, each, note.get("call", "")) for each in group)
-            elif is_readable and note.get("mark") == COMPACTED:
-                pieces += self._compacted(entry, note, [*group], window.is_plain)
-            elif is_readable:
-                pieces.append(self._block(run, [*group], window.is_plain))
-        if (window.is_plain or not is_readable) and "asked" not in note:
-            said = entry if window.is_plain else _without_words_of_calls(entry)
-            pieces += _words(said, note, window.size // 4, self._rewritten)
-        is_earlier = entry.role == "user" and entry.turn_id != self._thread.turn_id
-        if is_earlier and (sent := files_in(entry.data)):
-            size = len(names := files.names(sent))
-            piece = HistoryItem("", "user", names) if window.is_plain else HistoryItem(files=sent)
-            speaker = pieces[0].speaker if pieces else None
-            pieces.insert(0, replace(piece, room=size, size=size, speaker=speaker))
-        return pieces
-
-    def _compacted(
-        self, entry: TranscriptEntry, note: Note, messages: list[Any], is_plain: bool
-    ) -> Iterator[HistoryItem]:
-        """Yield a compacted history in blocks, since a window may cut it.
-
-        If it ends with its turn, it names that turn's speaker, so that the next can be told apart.
-        """
-        speaker = None if BEFORE in note or is_plain else _speaker(entry)
-        for block in _from_each_prompt(messages, self._dialect):
-            yield replace(self._block(note["run"], block, is_plain), speaker=speaker)
-
-    def _block(self, run: str, messages: list[Any], is_plain: bool) -> HistoryItem:
-        calls = [each for message in messages for each in self._dialect.calls_in(message)]
-        size = sum(len(reading(each)) for each in calls) if is_plain else len(as_text(messages))
-        return HistoryItem(
-            run, messages=[] if is_plain else messages, calls=calls, room=size, size=size
-        )
-
-    def _old_messages(self, entry: TranscriptEntry) -> Any:
-        """Return an entry's messages in the framework's own form, as a ``Session`` stores them."""
-        return entry.data.get(self._dialect.name) if isinstance(entry.data, dict) else None
-
-    def _split(self, messages: Any) -> list[Any]:
-        return self._dialect.parts(messages) if isinstance(messages, list) else [messages]
-
-    def _is_native(self, note: Note) -> bool:
-        return note.get("framework") == self._dialect.name
 
     def _standing_of(self, run: str) -> str:
         note = self._standing.get(run, {"unanswered": UNKNOWN})
@@ -292,43 +240,3 @@ def _restore(pieces: list[HistoryItem], spare: int) -> int:
         if piece.cut_off <= spare:
             spare, piece.room = spare - piece.cut_off, piece.size
     return spare
-
-
-def _from_each_prompt(messages: list[Any], dialect: Dialect) -> Iterator[list[Any]]:
-    starts = [at for at, each in enumerate(messages) if not at or dialect.is_prompt(each)]
-    return (messages[start:end] for start, end in pairwise([*starts, len(messages)]))
-
-
-def _result(run: str, result: Result, call: str) -> HistoryItem:
-    size = len(as_text(result.value))
-    return HistoryItem(run, result=result, call=call, room=min(size, SHORT_RESULT), size=size)
-
-
-def _without_words_of_calls(entry: TranscriptEntry) -> TranscriptEntry:
-    """Cut a stopped reply to what follows its last call. The calls' own entries have the rest."""
-    shown = entry.data.get(REPLY_VIEW, {}) if isinstance(entry.data, dict) else {}
-    if IS_STOPPED not in shown:
-        return entry
-    told = Draft.read(shown | {"text": entry.text}).text_until_last_call
-    return replace(entry, text=entry.text.removeprefix(told).lstrip())
-
-
-def _speaker(entry: TranscriptEntry) -> tuple[str, str] | None:
-    return (entry.user_id, entry.actor or entry.user_id) if entry.user_id or entry.actor else None
-
-
-def _words(
-    entry: TranscriptEntry, note: Note, least_room: int, rewritten: Mapping[str, str]
-) -> list[HistoryItem]:
-    role, text, speaker, id_ = entry.role, entry.text, None, ""
-    if note.get("mark") == notes.PROMPT:
-        role, text = "user", note["text"]
-    elif role == "user":
-        speaker, id_ = _speaker(entry), digest(entry.id, text)
-        text = rewritten.get(id_, text)
-    elif text and (role == "operator" or not (entry.turn_id or entry.user_id)):
-        role, text = "assistant", _OPERATOR.format(text)
-    if not text or role not in ("user", "assistant"):
-        return []
-    room = min(len(text), least_room)
-    return [HistoryItem("", role, text, speaker, id_, room=room, size=len(text))]

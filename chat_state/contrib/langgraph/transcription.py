@@ -1,6 +1,5 @@
 """Writes the messages that a graph adds into the transcript, as they come."""
 
-from collections import Counter
 from functools import cached_property
 from hashlib import sha256
 from itertools import takewhile
@@ -9,20 +8,18 @@ from typing import Any
 from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMessage
 
 from chat_state.contrib.agents import Call, Run, tool_key
-from chat_state.contrib.langgraph.dialect import Messages, dump, starts_with
+from chat_state.contrib.langgraph.dialect import dump, starts_with
 from chat_state.contrib.langgraph.shape import GraphInfo
+from chat_state.contrib.langgraph.told import Told
 
 # How LangGraph's errors begin, or go on, for a call that fits no tool.
 _MISFITS = ("Error invoking tool", "is not a valid tool")
-_DIALECT = Messages()
 
 
 class Transcription:
     def __init__(self, run: Run, shape: GraphInfo, history: list[BaseMessage]) -> None:
         self._run, self._shape, self._history = run, shape, history
-        self._earlier = {message.id for message in history}
-        self._told = {message.id: _gist(message) for message in history}
-        """What a later turn would read of the conversation, by the messages' ids."""
+        self._told = Told(run, history)
         self._keys: dict[str, str] = {}
         """By the id of each call: its key, as the run's approvals know it."""
         self.open_calls: dict[str, Call] = {}
@@ -46,32 +43,10 @@ class Transcription:
             if message.id not in self._told and not is_held:
                 self._see(message)
                 if is_shared and (has_history or self._is_runs_own(message, messages)):
-                    self._told[message.id] = _gist(message)
+                    self._told.add(message)
                     await self._write(message)
         if not namespace:
-            await self._note_changes(messages)
-
-    async def _note_changes(self, messages: list[Any]) -> None:
-        """Keep each new text of a user's message or of the run's results, such as a redaction.
-
-        Files, quotes and remarks are made afresh in each turn. Other changes wait for ``end``.
-        """
-        notes, words = self._run.notes, {}
-        for each in (m for m in messages if isinstance(m, BaseMessage) and m.id):
-            if self._told.get(id_ := str(each.id), gist := _gist(each)) == gist:
-                continue
-            if isinstance(each, HumanMessage) and notes.has_words(id_):
-                if isinstance(each.content, str) and each.content.strip():
-                    words[id_], self._told[id_] = each.content, gist
-            elif isinstance(each, HumanMessage):
-                if id_ in self._earlier and id_ != self._history[-1].id:  # That is the prompt.
-                    self._told[id_] = gist
-            elif isinstance(each, ToolMessage) and id_ not in self._earlier:
-                [result] = _DIALECT.split(dump(each))
-                await notes.rewritten_result(result)
-                self._told[id_] = gist
-        if words:
-            await notes.rewritten_words(words)
+            await self._told.note_new_texts(messages)
 
     def _is_runs_own(self, message: BaseMessage, rewritten: list[Any]) -> bool:
         """Whether the run has made a message of a rewritten history, which is no copy or summary.
@@ -102,29 +77,14 @@ class Transcription:
     async def end(self, messages: list[BaseMessage]) -> str:
         """Note the graph's last messages, and give the text of its answer."""
         await self.note("", messages)
-        is_new = bool(messages) and messages[-1].id not in self._earlier
+        is_new = bool(messages) and messages[-1].id not in self._told.history_ids
         has_answer = is_new and _is_answer(messages[-1])
         before = messages[:-1] if has_answer else messages
         await self._run.notes.release()
-        if Counter(map(_gist, before)) != Counter(self._told.values()):
-            await self._compact(before)
+        await self._told.note_end(before)
         if has_answer:
             await self._write(messages[-1])
         return str(messages[-1].text) if is_new else ""
-
-    async def _compact(self, messages: list[BaseMessage]) -> None:
-        """Have later turns get these messages as their history.
-
-        From a user's message on, they may be those of the transcript, which are then not copied.
-        """
-        notes, gists, told = self._run.notes, [*map(_gist, messages)], [*self._told.values()]
-        count_from = {id_: len(told) - at for at, id_ in enumerate(self._told)}
-        for at, message in enumerate(messages):
-            count, id_ = len(messages) - at, str(message.id)
-            may_start = notes.has_words(id_) and count_from.get(id_) == count
-            if may_start and Counter(gists[at:]) == Counter(told[-count:]):
-                return await notes.compacted("end", [*map(dump, messages[:at])], before=id_)
-        return await notes.compacted("end", [*map(dump, messages)])
 
     def _see(self, message: BaseMessage) -> None:
         for call in message.tool_calls if isinstance(message, AIMessage) else ():
@@ -151,8 +111,3 @@ def _is_answer(message: BaseMessage) -> bool:
 def _number(message: BaseMessage) -> int:
     """Derive a message's number from its id, since parallel nodes end in any order."""
     return int(sha256(str(message.id).encode()).hexdigest()[:10], 16)
-
-
-def _gist(message: BaseMessage) -> tuple[str, str, str]:
-    content, calls = message.content, getattr(message, "tool_calls", ())
-    return message.type, content if isinstance(content, str) else repr(content), repr(calls)
