@@ -12,6 +12,7 @@ from django.utils.safestring import SafeString
 
 from chat_state import Card, File, Source, ToolCall, TranscriptEntry
 from chat_state.admin import display
+from chat_state.contrib.agents.coverage import COMPACTED
 from chat_state.contrib.agents.dialect import Result
 from chat_state.contrib.agents.notes import note_of, parts_of
 from chat_state.contrib.pages.attachments import PICTURES
@@ -94,7 +95,9 @@ def _contents(entry: TranscriptEntry, file_url: Callable[[int], object]) -> dict
     is_markdown = data.get(REPLY_VIEW, {}).get("is_markdown", bool(note))
     files = enumerate(each for each in parts if isinstance(each, File))
     # An agent's results have entries of their own, also where its answer is not streamed.
-    calls = [_agents_call(note, each) for each in parts_of(note) if isinstance(each, Result)]
+    # A compacted history only repeats them.
+    results = () if note.get("mark") == COMPACTED else parts_of(note)
+    calls = [_agents_call(note, each) for each in results if isinstance(each, Result)]
     calls += [_call(each) for each in parts if isinstance(each, ToolCall) and not note]
     own_data = {k: v for k, v in data.items() if k not in _OUR_KEYS} if data else entry.data
     return {

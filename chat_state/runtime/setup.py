@@ -10,7 +10,9 @@ from django.dispatch import Signal
 
 from chat_state.log import log_signal
 from chat_state.process.short_calls import call_short
+from chat_state.process.user_code import call_user
 from chat_state.runtime.delivery.base import Delivery
+from chat_state.runtime.events.fields import optional_identifier
 from chat_state.runtime.events.handlers import Handlers
 from chat_state.runtime.events.payload import Reception
 from chat_state.runtime.outlet import MakeOutlet, Outlet, Outlets, TranscriptOutlet
@@ -38,6 +40,17 @@ class Setup:
     """The channel, as the sender of its signals."""
     outlets: Outlets = field(default_factory=Outlets)
     _converted: list[Storage | None] = field(default_factory=lambda: [None])
+
+    def user_of(self, event: Any) -> str | None:
+        """Return the id of an event's user. This calls ``identify_user``, if there is one."""
+        if self.identify_user is None:
+            return f"{event.platform}:{event.actor}" if event.actor else None
+        return optional_identifier(call_user(self.identify_user, event), "identify_user's result")
+
+    def tenant_of(self, event: Any) -> str | None:
+        """Return an event's tenant. This calls ``identify_tenant``, if there is one."""
+        tenant = self.identify_tenant and call_user(self.identify_tenant, event)
+        return optional_identifier(tenant, "identify_tenant's result")
 
     @property
     def store(self) -> StateStore:

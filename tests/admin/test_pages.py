@@ -156,6 +156,14 @@ def test_the_conversation_page_has_retries_bursts_timers_and_tool_calls(staff, m
     assert [part for part in parts if part not in shown()] == []
 
 
+def test_a_result_that_a_summary_repeats_is_shown_once(staff, make_channel):
+    note = {"parts": [{"result": {"id": "1", "value": "paid out"}}]}
+    transcript = make_channel(transcripts=TranscriptsConfig()).thread("c", user_id="u").transcript
+    for more in ({"call": "refund()"}, {"mark": "compacted"}):
+        transcript.append("", "tool", data={"agent_run": note | more})
+    assert page(staff(), "conversation/open/", channel="bot", key="c").count("paid out") == 1
+
+
 def test_two_approvals_of_one_conversation_differ(staff, make_channel):
     for order in (41, 42):
         make_channel().thread("c").approval(

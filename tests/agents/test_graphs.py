@@ -600,6 +600,18 @@ def test_an_approved_call_does_not_run_if_no_budget_is_left_to_tell_of_it(deploy
     assert not ran and "OverBudget" in bot.failed()[0].error
 
 
+@pytest.mark.parametrize("limit", ["ModelCallLimitMiddleware", "ToolCallLimitMiddleware"])
+def test_a_limit_of_langchains_fails_the_turn_at_once(deploy, model, limit):
+    kit, layer = (
+        Kit(GRAPH, [], None),
+        getattr(middleware, limit)(run_limit=1, exit_behavior="error"),
+    )
+    bot = deploy(kit.agent(kit.look(), middleware=[layer]))
+    model.script += [calls("look", order=1), calls("look", order=2)]
+    bot.dispatch(mention("a"))
+    assert "LimitExceededError" in bot.failed()[0].error
+
+
 @pytest.mark.backends("memory")
 def test_words_are_shown_only_where_nothing_can_check_them_later(model, backend):
     def shows(*layers):
@@ -615,6 +627,8 @@ def test_words_are_shown_only_where_nothing_can_check_them_later(model, backend)
         prompt, middleware.wrap_model_call(name="check")(lambda asked, ask: ask(asked))
     )
     assert not shows(middleware.PIIMiddleware("email", apply_to_output=True))
+    assert shows(middleware.PIIMiddleware("email", apply_to_tool_results=True))
+    assert not shows(type("Own", (middleware.PIIMiddleware,), {})("email"))
     shape = GraphInfo(graph := chain(speak, telling))
     assert graph and [shape.may_show(f"node{at}0:1") for at in (0, 1)] == [False, True]
 

@@ -9,7 +9,7 @@ import pytest
 from django.db import connections
 from pydantic import BaseModel
 
-from chat_state import Card, File, Outlet, Retry, Source, TranscriptsConfig
+from chat_state import Card, File, Outlet, Retry, Source, ToolCall, TranscriptsConfig
 from chat_state.exceptions import PlatformUnavailable
 from chat_state.testing import advance, capture_replies
 from chat_state.testing.helpers import wait_until
@@ -31,7 +31,7 @@ def ann():
 
 @pytest.fixture
 def deploy(shop, make_bot, settings):
-    def deploy(show_tools=True, **options):
+    def deploy(show_tools=True, instead=(), **options):
         bot = make_bot(transcripts=TranscriptsConfig(), retry=Retry(delay=10))
         identify = {"identify": lambda request: request.headers["X-User"]}
         settings.ROOT_URLCONF, settings.MIDDLEWARE = (
@@ -43,7 +43,11 @@ def deploy(shop, make_bot, settings):
         @bot.on_action("agent")
         async def answer(thread, event):
             shop.thread = thread
-            await thread.areply(shop.framework.stream(thread, shop.agent(), event, **options))
+            if (text := getattr(event, "text", None)) in instead:
+                return await thread.areply(instead[text]())
+            return await thread.areply(
+                shop.framework.stream(thread, shop.agent(), event, **options)
+            )
 
         return bot
 
@@ -140,20 +144,51 @@ def test_a_tools_card_a_failure_and_citations_are_shown_also_after_a_rerun(
     assert bot.transcripts.list("web:ann")[-1].parts[-2:] == ["Sent", Source("https://a.test", "T")]
 
 
+def send_and_stop(ann, words, gate):
+    """Sends "a", and stops its answer once the page shows these words."""
+    with ThreadPoolExecutor() as other_tab:
+        sent = other_tab.submit(lambda: (ann.send("a"), connections.close_all()))
+        wait_until(lambda: words in str(ann.page()))
+        assert ann.post("ai/c/stop").json() == {"stopped": 1}
+        gate.open(), sent.result()
+
+
 def test_after_a_stop_the_model_is_told_its_words_once(deploy, ann, model, gate):
     deploy()
     first, second = [says("Let me see."), calls("look_up", order=1)], says("It is on its way")
     model.script += [first, Slow(second, between=lambda w: (w == " is" and gate.wait()) or None)]
     model.script.append(says("Fine"))
-    with ThreadPoolExecutor() as other_tab:
-        sent = other_tab.submit(lambda: (ann.send("a"), connections.close_all()))
-        wait_until(lambda: "It is" in str(ann.page()))
-        assert ann.post("ai/c/stop").json() == {"stopped": 1}
-        gate.open(), sent.result()
-    ann.send("b")
+    send_and_stop(ann, "It is", gate), ann.send("b")
     assert ann.history() == ["a", "Let me see.\n\nIt is", "b", "Fine"]
     told = [line for line in lines(model.requests[-1]) if line.startswith("assistant")]
     assert told[:2] == ["assistant: Let me see.", "assistant: It is"]
+
+
+def test_after_a_stop_it_is_told_all_words_of_the_handlers_own_stream(deploy, ann, model, gate):
+    def own():
+        yield from ("Your code is 777. ", ToolCall("1", "look_up", result="x"), "It is")
+        gate.wait()
+
+    deploy(instead={"a": own}), model.script.append(says("Fine"))
+    send_and_stop(ann, "It is", gate), ann.send("b")
+    assert "assistant: Your code is 777. It is" in lines(model.requests[-1])
+
+
+def test_a_stop_before_any_words_leaves_the_calls_on_the_page(deploy, ann, model, gate):
+    deploy()
+    model.script += [calls("look_up", order=1), lambda: gate.wait() or says("Too late")]
+    send_and_stop(ann, "19.90", gate)
+    assert [part["state"] for part in last_parts(ann) if "toolCallId" in part] == [
+        "output-available"
+    ]
+
+
+def test_regenerate_tells_the_model_that_its_calls_have_run(deploy, ann, model):
+    deploy()
+    model.script += [calls("look_up", order=1), says("A"), says("B"), says("C")]
+    [*events(ann.ai(said("a")))], [*events(ann.ai(said("a"), trigger="regenerate-message"))]
+    *_, result, remark, message = lines(model.requests[-1])
+    assert ("19.90" in result, "have run" in remark, message) == (True, True, "user: a")
 
 
 def test_a_structured_output_is_a_card(deploy, shop, ann, model):

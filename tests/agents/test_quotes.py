@@ -80,7 +80,7 @@ def test_a_history_that_a_graph_has_trimmed_keeps_no_quote(shop, model, raw):
     bot.dispatch(mention("One"))
     bot.dispatch(reply("Two"))
     assert "Wo ist es?" in lines(model.requests[-1])[0]
-    assert "not kept" in raw() and "Wo ist es?" not in raw()
+    assert "compacted" in raw() and "Wo ist es?" not in raw()
 
 
 @only_a_graph
@@ -96,8 +96,8 @@ def test_a_quote_that_a_graph_has_reworded_or_cut_is_not_kept_nor_is_its_file(
     def reword(state, runtime):
         [quote, *_] = state["messages"]
         content = [each | {"text": each["text"][part].replace("?", "!")} for each in quote.content]
-        reworded = [quote.model_copy(update={"content": content}), *state["messages"][1:]]
-        return {"messages": [RemoveMessage(REMOVE_ALL_MESSAGES), ("user", "Mind this"), *reworded]}
+        reworded = [("user", content), *state["messages"][1:]]
+        return {"messages": [RemoveMessage(REMOVE_ALL_MESSAGES), *reworded]}
 
     monkeypatch.setattr(Thread, "download", lambda _, file, limit: b"Wer war es?")
     shop.middleware.append(reword)

@@ -26,18 +26,23 @@ def redact_last(state, runtime):
     return {"messages": last.model_copy(update={"content": last.text.replace(ADDRESS, "[hidden]")})}
 
 
-@middleware.before_agent
-def sum_up_the_first_exchange(state, runtime):
-    if state["messages"][-1].text != MINE:
-        return None
-    kept = [HumanMessage("A summary"), *state["messages"][2:]]
-    return {"messages": [RemoveMessage(REMOVE_ALL_MESSAGES), *kept]}
+def summing(last, first_kept=None):
+    """When ``last`` is said, sums up all before ``first_kept``, or else the first exchange."""
+
+    def sum_up(state, runtime):
+        texts = [each.text.rpartition(": ")[2] for each in state["messages"]]
+        if texts[-1] != last or texts[0] == "A summary":
+            return None
+        kept = state["messages"][texts.index(first_kept) if first_kept else 2 :]
+        return {"messages": [RemoveMessage(REMOVE_ALL_MESSAGES), HumanMessage("A summary"), *kept]}
+
+    return sum_up
 
 
 LAYERS = {
     "redacts all": middleware.PIIMiddleware("email"),
     "redacts the last": middleware.before_agent(redact_last),
-    "sums up": sum_up_the_first_exchange,
+    "sums up": middleware.before_agent(summing(MINE)),
 }
 redacting = pytest.mark.parametrize("layer", ["redacts all", "redacts the last"])
 
@@ -66,9 +71,13 @@ def deploy(shop, model, layer):
     return deploy
 
 
-def say(bot, *texts):
+def say(bot, *texts, **fields):
     for text in texts:
-        bot.dispatch(mention(text))
+        bot.dispatch(mention(text, **fields))
+
+
+def keeps_its_start(model):
+    return told(model)[:-2] == lines(model.requests[-2])
 
 
 def told(model):
@@ -116,21 +125,62 @@ def test_a_redacted_message_follows_its_edit_or_deletion(deploy, model, how):
 def test_a_redaction_in_a_group_names_its_speaker_once(deploy, model):
     bot = deploy(says("A"), says("B"))
     bot.dispatch(mention(MINE, actor="U2")), say(bot, "Hi")
-    assert told(model)[:-2] == lines(model.requests[-2])
-    assert told(model)[-3].startswith("user: U2: I am [")
+    assert keeps_its_start(model) and told(model)[-3].startswith("user: U2: I am [")
 
 
-@pytest.mark.parametrize("then", [says("A"), 401], ids=["answers", "fails"])
-def test_a_redacted_result_is_stored_as_such(shop, model, then):
+def test_a_blocked_message_fails_at_once_and_is_left_out(shop, model):
+    shop.middleware.append(middleware.PIIMiddleware("email", strategy="block"))
+    model.script.append(says("A"))
+    say(bot := shop.deploy(), MINE, "Hi")
+    assert (len(bot.failed()), told(model)) == (1, ["user: Hi"])
+
+
+def test_a_redacted_name_is_not_added_again(shop, model):
+    shop.middleware.append(LAYERS["redacts all"])
+    model.script += map(says, "ABCD")
+    say(bot := shop.deploy(), "a", actor=ADDRESS), say(bot, *"bcd", actor="b@example.com")
+    assert keeps_its_start(model) and "@" not in str(told(model))
+
+
+@pytest.mark.parametrize("pause", [529, calls("refund", order=1, note="")], ids=["retry", "click"])
+def test_a_replay_undoes_no_redaction(shop, model, pause):
+    shop.middleware += [LAYERS["sums up"], LAYERS["redacts the last"]]
+    model.script += [says("Hello"), pause, says("A"), says("B")]
+    say(bot := shop.deploy(), "First", MINE)
+    advance(bot, 100) or approve(bot, shop.posted[-1]), say(bot, "Hi")
+    assert "user: I am [hidden]" in told(model) and ADDRESS not in str(model.requests)
+
+
+def test_a_quote_stays_redacted_in_the_short_second_try(shop, model):
+    shop.middleware.append(LAYERS["redacts all"])
+    model.script += [says(f"r{n}") for n in range(10)]
+    say(bot := shop.deploy(), "First", *(f"m{n}" for n in range(8)))
+    model.refuses = lambda text: "First" in text
+    bot.dispatch(replace(mention("What?"), quote=mention(MINE + " x" * 4000, id="q")))
+    assert not bot.failed() and ADDRESS not in str(model.requests)
+
+
+def test_a_change_to_a_message_that_the_graph_has_added_is_kept(shop, model):
+    @middleware.before_agent
+    def note(state, runtime):
+        old = next((each.text for each in state["messages"] if each.id == "notes"), "Notes:")
+        return {"messages": [HumanMessage(f"{old} {state['messages'][-1].text}", id="notes")]}
+
+    shop.middleware.append(note)
+    model.script += map(says, "ABCD")
+    say(shop.deploy(), *"abcd")
+    assert "user: Notes: a b c d" in told(model)
+
+
+def test_a_redacted_result_is_told_as_such(shop, model):
     @shop.tool
     async def look_up(order: int):
         return f"Sent to {ADDRESS}"
 
     shop.middleware.append(middleware.before_model(redact_last))
-    model.script += [calls("look_up", order=1), then, says("B")]
-    say(bot := shop.deploy(), "Where?", "Hi")
-    assert "result: Sent to [hidden]" in told(model)
-    assert ADDRESS not in f"{model.requests} {bot.transcripts.list('web:U1')}"
+    model.script += [calls("look_up", order=1), says("A"), says("B")]
+    say(shop.deploy(), "Where?", "Hi")
+    assert "result: Sent to [hidden]" in told(model) and ADDRESS not in str(model.requests)
 
 
 @redacting
@@ -208,7 +258,7 @@ def test_a_picture_comes_again(deploy, model, monkeypatch):
     photo = File(name="a.png", media_type="image/png", reference="r", size=10)
     bot = deploy(says("A"), says("B"))
     bot.dispatch(replace(mention(MINE), files=(photo,))), say(bot, "Which colour?")
-    assert "data:image/png" in str(told(model))
+    assert "data:image/png" in str(told(model)) and "not attached" not in str(told(model))
 
 
 def test_what_a_tool_has_appended_is_told(deploy, shop, model):
@@ -268,3 +318,35 @@ def test_a_summary_of_all_tells_the_next_speaker_apart(shop, model):
     model.script += [says("A"), says("B")]
     say(bot := shop.deploy(), "a"), bot.dispatch(mention("b", actor="U2"))
     assert (told(model)[0], told(model)[-1]) == ("user: A summary", "user: U2: b")
+
+
+def test_the_messages_after_a_summary_keep_their_names(shop, model):
+    shop.middleware.append(middleware.before_agent(summing("c")))
+    model.script += map(says, "ABCD")
+    say(bot := shop.deploy(), "a"), say(bot, *"bcd", actor="U2")
+    assert keeps_its_start(model) and "user: U2: b" in told(model)
+
+
+def test_a_summary_after_an_approval_hides_none_of_the_runs_calls(shop, model):
+    shop.middleware.append(middleware.before_model(summing("paid", "Meanwhile")))
+    model.script += [says("Hello"), calls("look_up", order=1), calls("refund", order=1, note="")]
+    model.script += map(says, "ABC")
+    say(bot := shop.deploy(), "First", "Refund", "Meanwhile")
+    approve(bot, shop.posted[1]), say(bot, "Hi")
+    assert "user: A summary" in lines(model.requests[-2]) and "call look_up" in told(model)
+
+
+def test_a_summary_holds_after_a_short_second_try(shop, model):
+    shop.middleware.append(middleware.before_agent(summing("Sum up", "m7")))
+    model.script += [says(f"r{n}") for n in range(12)]
+    say(bot := shop.deploy(), "First", *(f"m{n}" for n in range(8)))
+    model.refuses = lambda text: "First" in text
+    say(bot, "Short", "Sum up", "Hi")
+    assert told(model)[0] == "user: A summary"
+
+
+def test_the_messages_that_a_summary_has_kept_do_not_push_it_out_of_the_window(shop, model):
+    shop.middleware.append(middleware.before_agent(summing("m7")))
+    model.script += [says(f"r{n}") for n in range(16)]
+    say(shop.deploy(history=6), *(f"m{n}" for n in range(16)))
+    assert told(model)[0] == "user: A summary"

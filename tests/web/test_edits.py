@@ -2,7 +2,7 @@
 
 import pytest
 
-from chat_state import Notice, Retry
+from chat_state import Budget, Notice, Retry
 from chat_state.contrib.pages import chat
 from chat_state.runtime.effects.entries import AGENT_NOTE, HAS_SUMMARY
 from chat_state.testing import advance
@@ -83,6 +83,22 @@ def test_it_can_be_edited_back_and_answered_again(make_bot, ann):
     assert (bot.seen, ann.history()) == ([[words] for words in "ababb"], ["b", "re b"])
     assert [chat.title for chat in bot.chats()] == ["b"]
     assert bot.delete_message(ann.key, "a") and ann.history() == ["re b"]
+
+
+@pytest.mark.parametrize("fields", [{"text": "new", "edit": True}, {"text": "a", "again": True}])
+@pytest.mark.parametrize("per", ["user", "tenant", "channel"])
+def test_a_spent_budget_refuses_it_before_anything_is_lost(make_bot, ann, fields, per):
+    identify = {"identify_user": lambda e: f"x:{e.actor}", "identify_tenant": lambda e: e.actor}
+    bot = make_bot(budgets=[Budget(per=per, tokens=10)], **identify)
+    bot.on_notice("spend")(lambda thread, notice: thread.record_usage("m", input_tokens=10))
+    other = User("bob")
+    ann.send("a"), other.send("a")
+    bot.dispatch(Notice(id="n", conversation=ann.key, name="spend", actor="ann"))
+    refused = ann.post("widget/c/send", {"id": "a", **fields})
+    assert (refused.status_code, ann.history()) == (409, ["a", "re a"])
+    assert "limit for today" in refused.json()["error"]
+    answer = other.post("widget/c/send", {"id": "a", **fields})
+    assert (answer.status_code == 409) == (per == "channel")
 
 
 def test_it_stops_the_answer_and_the_messages_that_wait(make_bot, ann, gate):

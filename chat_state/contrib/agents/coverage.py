@@ -8,12 +8,17 @@ from typing import Any
 
 from chat_state import Thread, TranscriptEntry
 from chat_state.contrib.agents.dialect import Dialect
+from chat_state.contrib.agents.message_ids import MessageIds
 from chat_state.stores.records import Entry
 
 COMPACTED = "compacted"
 """The mark of a note whose messages stand for all before them."""
 BEFORE = "before"
 """The key in such a note for the time of the first entry that it does not stand for, if any."""
+IS_GROUP = "is_group"
+"""True in such a note if the users' messages after it have their speakers' names."""
+FOLLOWS_SUMMARY = "follows_summary"
+"""Set on reading, in the note of an entry that a later summary has left as it was."""
 COVERS = "covers"
 """The key in a summary's note for what its run had read: other turns' entries ``until`` a time, and
 those of its own ``turns``. ``waiting`` names the runs that might still go on."""
@@ -30,8 +35,9 @@ class Coverage:
         self._thread, self._dialect, self._run_id, self._earlier = thread, dialect, run_id, earlier
         self.waiting_runs: set[str] = set()
         """The other runs in the history that have an open question, or a call with no result."""
-        self.words: dict[str, float] = {}
-        """When each of the users' messages in the history was written, by its id."""
+        self.ids = MessageIds()
+        self.is_group = False
+        """Whether the history's last messages have their speakers' names."""
 
     def so_far(self) -> dict[str, Any]:
         """Return which entries the run has read. It blocks."""
@@ -54,7 +60,7 @@ class Coverage:
                 moved = record._replace(created_at=note[BEFORE])
                 held.setdefault(moved.created_at, (moved, entry, note))
             else:
-                yield record, entry, note
+                yield record, entry, note | {FOLLOWS_SUMMARY: True} if held else note
         yield from (held[at] for at in sorted(held, reverse=True))
 
     def _without_misfits(self, newest_first: Iterator[NotedEntry]) -> Iterator[NotedEntry]:
@@ -83,11 +89,11 @@ class Coverage:
         """Whether a summary would hide an entry that was written after its run had begun."""
         covers = note[COVERS]
         others = (record for record, entry, _ in older if entry.turn_id not in covers["turns"])
-        if self._thread.effects.entries.has_late_answers:
-            count = _MOST_CHECKED
-        else:  # The newest comes first, and a summary with ``BEFORE`` hides only older ones.
-            count = 0 if BEFORE in note else 1
-        return any(record.created_at > covers["until"] for record in islice(others, count))
+        if self._thread.effects.entries.has_late_answers:  # Any of them may be the newest.
+            return any(each.created_at > covers["until"] for each in islice(others, _MOST_CHECKED))
+        if BEFORE in note:  # All that it hides is older than a message that its run had read.
+            return False
+        return any(each.created_at > covers["until"] for each in islice(others, 1))
 
     def without_summary(self, note: dict[str, Any]) -> dict[str, Any]:
         """Return a note with only what it has beside its summary."""

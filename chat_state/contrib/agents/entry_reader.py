@@ -7,7 +7,7 @@ from typing import Any
 
 from chat_state import TranscriptEntry
 from chat_state.contrib.agents import files, notes
-from chat_state.contrib.agents.coverage import BEFORE, COMPACTED
+from chat_state.contrib.agents.coverage import BEFORE, COMPACTED, IS_GROUP
 from chat_state.contrib.agents.dialect import Dialect, Result, as_text
 from chat_state.contrib.agents.notes import Note, parts_of
 from chat_state.contrib.agents.pairing import SHORT_RESULT, HistoryItem, reading
@@ -45,15 +45,17 @@ class EntryReader:
                 pieces += self._compacted(entry, note, [*group], is_plain)
             elif is_readable:
                 pieces.append(self._block(run, [*group], is_plain))
+        if note.get("mark") == COMPACTED and note.get(IS_GROUP) and not is_plain:
+            pieces.append(HistoryItem(is_named=True))
         if (is_plain or not is_readable) and "asked" not in note:
-            said = entry if is_plain else _without_words_of_calls(entry)
-            pieces += _words(said, note, least_room, self.rewritten)
+            pieces += _words(entry, note, least_room, self.rewritten)
         is_earlier = entry.role == "user" and entry.turn_id != self._turn_id
         if is_earlier and (sent := files_in(entry.data)):
             size = len(names := files.names(sent))
             piece = HistoryItem("", "user", names) if is_plain else HistoryItem(files=sent)
             speaker = pieces[0].speaker if pieces else None
-            pieces.insert(0, replace(piece, room=size, size=size, speaker=speaker))
+            id_ = "" if is_plain else digest(entry.id)
+            pieces.insert(0, replace(piece, room=size, size=size, speaker=speaker, id=id_))
         return pieces
 
     def _compacted(
@@ -95,13 +97,10 @@ def _result(run: str, result: Result, call: str) -> HistoryItem:
     return HistoryItem(run, result=result, call=call, room=min(size, SHORT_RESULT), size=size)
 
 
-def _without_words_of_calls(entry: TranscriptEntry) -> TranscriptEntry:
-    """Cut a stopped reply to what follows its last call. The calls' own entries have the rest."""
+def _before_calls(entry: TranscriptEntry) -> str:
     shown = entry.data.get(REPLY_VIEW, {}) if isinstance(entry.data, dict) else {}
-    if IS_STOPPED not in shown:
-        return entry
-    told = Draft.read(shown | {"text": entry.text}).text_until_last_call
-    return replace(entry, text=entry.text.removeprefix(told).lstrip())
+    is_stopped = IS_STOPPED in shown
+    return Draft.read(shown | {"text": entry.text}).text_until_last_call if is_stopped else ""
 
 
 def _speaker(entry: TranscriptEntry) -> tuple[str, str] | None:
@@ -121,5 +120,7 @@ def _words(
         role, text = "assistant", _OPERATOR.format(text)
     if not text or role not in ("user", "assistant"):
         return []
-    room = min(len(text), least_room)
-    return [HistoryItem("", role, text, speaker, id_, room=room, size=len(text))]
+    piece = HistoryItem("", role, text, speaker, id_, id_ in rewritten)
+    piece.room, piece.size = min(len(text), least_room), len(text)
+    piece.before_calls = _before_calls(entry)
+    return [piece]

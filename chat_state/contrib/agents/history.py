@@ -1,18 +1,25 @@
 """Chooses what a model is told of a conversation, within the bounds of a window."""
 
 from collections.abc import Callable, Iterator
-from itertools import accumulate
+from itertools import accumulate, dropwhile
 from typing import Any, NamedTuple
 
 from chat_state import Thread, TranscriptEntry
 from chat_state.contrib.agents import files, notes
 from chat_state.contrib.agents.approvals import UNKNOWN, pending_call_status
-from chat_state.contrib.agents.coverage import COMPACTED, COVERS, Coverage, NotedEntry
+from chat_state.contrib.agents.coverage import (
+    COMPACTED,
+    COVERS,
+    FOLLOWS_SUMMARY,
+    Coverage,
+    NotedEntry,
+)
 from chat_state.contrib.agents.dialect import Dialect
 from chat_state.contrib.agents.entry_reader import EntryReader
+from chat_state.contrib.agents.message_ids import Start
 from chat_state.contrib.agents.notes import Note, note_of
 from chat_state.contrib.agents.overlap import answered_elsewhere
-from chat_state.contrib.agents.pairing import HistoryItem, messages_of
+from chat_state.contrib.agents.pairing import HistoryItem, messages_of, with_names
 from chat_state.process.waiting import run_on_loop
 from chat_state.runtime.effects.entries import AGENT_NOTE
 from chat_state.runtime.transcripts import public
@@ -22,6 +29,10 @@ CLEAR = "clear"
 _SHORT_COUNT, _SHORT_SIZE = 10, 20_000
 _LEAST_GROWTH = 12
 _GIVEN_UP = "[That request was cancelled. Nothing more is to be done about it, unless asked anew.]"
+_ASKED_AGAIN = (
+    "[Those calls were for an earlier version of the next message, which the user has edited or "
+    "sent again. Those that have run are not undone, so do not repeat them.]"
+)
 _ELSEWHERE = "[That message is being handled in a separate answer. Nothing is to be done about it.]"
 
 
@@ -80,6 +91,8 @@ class History:
         self._answered: set[str | None] = set()
         self._entry_reader = EntryReader(dialect, thread.turn_id)
         self._coverage = coverage or Coverage(thread, dialect)
+        self.is_asked_again = False
+        """Whether the turn's message replaces an earlier one, as in an edit or a Regenerate."""
         self.own_messages = 0
         """How many of the current turn's own messages the history has."""
         self.cuts: dict[str, float] = {}
@@ -104,10 +117,26 @@ class History:
         spare = self._restore_results([piece for piece in pieces if piece.result], spare)
         self._add_files(pieces, spare)
         pieces = self._thread.effects.log.read(lambda: self._with_remarks(pieces))
-        pieces.reverse()
+        pieces = [*with_names(pieces[::-1])]
+        self._note_ids(pieces)
         return self._dialect.prepare_history(
             [*messages_of(pieces, self._dialect, self._standing_of)]
         )
+
+    def _note_ids(self, pieces: list[HistoryItem]) -> None:
+        """Note what each id names, and the messages before which a summary may end.
+
+        Later turns must get all that follows such a message as this run does. So none comes after
+        an approval of the run's, or before the reply to a short history.
+        """
+        ids = self._coverage.ids
+        ids.texts = {piece.id for piece in pieces if piece.id and piece.text}
+        ids.attachments |= {piece.id for piece in pieces if piece.files}
+        texts = [piece for piece in pieces if piece.id in ids.texts and not piece.is_plain]
+        if self._first_turn != self._thread.turn_id:
+            texts = [*dropwhile(lambda piece: piece.turn != self._first_turn, texts[::-1])]
+        ids.starts = {piece.id: Start(piece.at, piece.is_named) for piece in texts}
+        self._coverage.is_group = any(piece.is_named for piece in pieces)
 
     def _restore_results(self, results: list[HistoryItem], spare: int) -> int:
         """Give results their full length back, and return the room that is left.
@@ -128,12 +157,20 @@ class History:
         open_ = [p for p in pieces if p.speaker and p.turn not in self._answered]
         remarks = dict.fromkeys(answered_elsewhere(self._thread, open_), _ELSEWHERE)
         remarks |= {piece.turn: _GIVEN_UP for piece in pieces if piece.is_given_up}
+        if self.is_asked_again and (turn := self._turn_of_replaced_calls(pieces)):
+            remarks[turn] = _ASKED_AGAIN
         remarked = []
         for piece in pieces:
             if remark := remarks.pop(piece.turn, None):
                 remarked.append(HistoryItem(role="assistant", text=remark))
             remarked.append(piece)
         return remarked
+
+    def _turn_of_replaced_calls(self, pieces: list[HistoryItem]) -> str | None:
+        """Return the last turn before this one, if only its calls are left of it."""
+        last = next((piece.turn for piece in pieces if piece.turn != self._thread.turn_id), None)
+        left = [piece for piece in pieces if piece.turn == last]
+        return last if all(piece.calls or piece.result for piece in left) else None
 
     def _add_files(self, pieces: list[HistoryItem], spare: int) -> None:
         """Turn the pieces' files into messages.
@@ -146,7 +183,8 @@ class History:
             for piece in pieces:
                 if piece.files and (piece.turn != self._first_turn) == is_earlier:
                     parts = self._reader.parts(piece.files, is_earlier=is_earlier)
-                    piece.messages = [self._dialect.message("user", parts)]
+                    message = self._dialect.message("user", parts)
+                    piece.messages = [self._dialect.with_id(message, piece.id)]
 
     def _newest_first(self) -> list[HistoryItem]:
         """Return the history's pieces, newest first.
@@ -158,7 +196,7 @@ class History:
         self.own_messages, self.cuts, enough, reader = 0, {}, None, self._entry_reader
         for record, entry, note in self._coverage.with_usable_summaries(self._entries()):
             is_own, mark = entry.turn_id == self._thread.turn_id, note.get("mark")
-            count += not is_own and entry.role != notes.ROLE
+            count += not (is_own or entry.role == notes.ROLE or FOLLOWS_SUMMARY in note)
             if enough is None and (count > window.entries or size >= window.size / 2):
                 enough = len(pieces)
             if enough is not None and record.created_at < self.cuts.get("start", 0):
@@ -171,10 +209,12 @@ class History:
                 return self._cut(pieces, enough, window)
             found = reader.read(entry, note, is_plain=window.is_plain, least_room=window.size // 4)
             for piece in reversed(found):
-                piece.turn, piece.at = entry.turn_id, record.created_at
+                piece.turn, piece.at, piece.is_plain = (
+                    entry.turn_id,
+                    record.created_at,
+                    window.is_plain,
+                )
                 piece.is_given_up = record.is_given_up and not is_own
-                if piece.id:
-                    self._coverage.words[piece.id] = piece.at
                 if is_own and entry.role == "user":
                     piece.size, piece.room = 0, 0  # It is never shortened.
                     self.own_messages += 1

@@ -10,9 +10,10 @@ from typing import Any
 
 from chat_state import Thread, TranscriptEntry
 from chat_state.contrib.agents import quotes
-from chat_state.contrib.agents.coverage import BEFORE, COMPACTED, Coverage
+from chat_state.contrib.agents.coverage import BEFORE, COMPACTED, IS_GROUP, Coverage
 from chat_state.contrib.agents.dialect import Dialect, Result, as_text, clip
 from chat_state.contrib.agents.draft_builder import DraftBuilder
+from chat_state.contrib.agents.message_ids import MessageIds
 from chat_state.contrib.agents.reply import Call, shown_id
 from chat_state.contrib.agents.state import KeptState
 from chat_state.process.waiting import run_on_loop
@@ -27,7 +28,6 @@ from chat_state.runtime.effects.entries import (
 )
 from chat_state.runtime.transcripts import public
 from chat_state.stores.ids import digest
-from chat_state.stores.records import Entry
 
 Note = dict[str, Any]
 ROLE = "tool"
@@ -46,16 +46,6 @@ def note_of(entry: TranscriptEntry) -> Note:
 
 def parts_of(note: Note) -> list[Any]:
     return [Result(**p["result"]) if "result" in p else p["message"] for p in note.get("parts", ())]
-
-
-def _stored(parts: Sequence[Any]) -> list[Note]:
-    """The reverse of ``parts_of``."""
-    return [
-        {"result": {**part._asdict(), "fields": dict(part.fields)}}
-        if isinstance(part, Result)
-        else {"message": part}
-        for part in parts
-    ]
 
 
 class Notes:
@@ -120,11 +110,17 @@ class Notes:
             await self.write(f"request {number}", rest, **note)
 
     async def result(self, result: Result) -> None:
-        """Write a call's result, unless the call has one already."""
+        """Write a call's result, unless the call has one already.
+
+        The result is clipped to ``size``, since no history could hold more of it.
+        """
         if result.id in self._calls:
             number, call = self._calls[result.id]
+            kept = result
+            if len(text := as_text(result.value)) > self._size:
+                kept = Result(result.id, clip(text, self._size))
             if (key := f"result {number} {result.id}") not in self.written:
-                await self._write_result(key, self._clipped(result), number, call)
+                await self._write_result(key, kept, number, call)
             if self.draft_builder:
                 await self.draft_builder.result(shown_id(self._run_id, number, result.id), result)
 
@@ -133,51 +129,33 @@ class Notes:
 
         If the call's entry is gone, only the tool's name is quoted: deleted arguments stay deleted.
         """
-        response = await run_on_loop(self._find, f"response {number}")
-        needs, quoted = response.id if response else "", clip(str(call), _CALL_LENGTH)
+        effects, wanted = self._thread.effects, (self._run_id, f"response {number}")
+
+        def id_of_response() -> str:
+            everyone = not self._thread.user_id
+            found = effects.entries.newest_first(4, across_conversations=False, everyone=everyone)
+            notes = ((entry.id, note_of(public(entry))) for entry in found)
+            return next((id_ for id_, n in notes if (n.get("run"), n.get("key")) == wanted), "")
+
+        needs, quoted = (
+            await run_on_loop(effects.log.read, id_of_response),
+            clip(str(call), _CALL_LENGTH),
+        )
         if not (needs and await self.write(key, [result], needs=needs, call=quoted)):
             self.written.discard(key)
             await self.write(key, [result], call=call.name)
 
-    def _clipped(self, result: Result) -> Result:
-        """Clip a result to ``size``, since no history could hold more of it."""
-        text = as_text(result.value)
-        return Result(result.id, clip(text, self._size)) if len(text) > self._size else result
-
-    def _find(self, key: str) -> Entry | None:
-        """Return the entry that the run has written under this key. It blocks."""
-        effects, wanted = self._thread.effects, (self._run_id, key)
-
-        def search() -> Entry | None:
-            everyone = not self._thread.user_id
-            found = effects.entries.newest_first(4, across_conversations=False, everyone=everyone)
-            notes = ((entry, note_of(public(entry))) for entry in found)
-            return next((e for e, n in notes if (n.get("run"), n.get("key")) == wanted), None)
-
-        return effects.log.read(search)
-
     # What a framework changes in its history
 
-    def has_words(self, id_: str) -> bool:
-        """Whether ``Dialect.with_id`` has given this id to a user's message in the history."""
-        return id_ in self._coverage.words
+    @property
+    def ids(self) -> MessageIds:
+        """What the ids of the history's messages name."""
+        return self._coverage.ids
 
-    async def rewritten_words(self, texts: dict[str, str]) -> None:
+    async def rewritten_texts(self, texts: dict[str, str]) -> None:
         """Have later turns get these texts in the place of the users' messages with these ids."""
         note: Note = {REWRITTEN: texts, HAS_SUMMARY: True}
         await self.write(f"rewritten {digest(as_text(texts))}", **note)
-
-    async def rewritten_result(self, result: Result) -> None:
-        """Replace the result that one of the run's calls has in the transcript."""
-
-        def replace(number: int) -> None:
-            if entry := self._find(f"result {number} {result.id}"):
-                data = public(entry).data
-                data[AGENT_NOTE]["parts"] = _stored([self._clipped(result)])
-                self._thread.effects.entries.replace_data(entry, data)
-
-        if result.id in self._calls:
-            await run_on_loop(replace, self._calls[result.id][0])
 
     async def compacted(self, key: str, messages: list[Any], before: str = "") -> None:
         """Write messages that stand for the conversation so far, in later turns.
@@ -185,7 +163,9 @@ class Notes:
         With ``before``, they stand only for what precedes the user's message with that id.
         """
         parts = self._dialect.parts(quotes.removed_from(messages))
-        note: Note = {BEFORE: self._coverage.words[before]} if before else {}
+        note: Note = {IS_GROUP: self._coverage.is_group}
+        if before:
+            note[BEFORE], note[IS_GROUP] = self.ids.starts[before]
         if parts or before:
             await self.write(f"compacted {key}", parts, mark=COMPACTED, **note)
 
@@ -254,5 +234,13 @@ class Notes:
             note = note | {HAS_SUMMARY: True} | self._coverage.of_summary()
         elif any(note.get(STATE, {}).values()):
             note = note | {HAS_SUMMARY: True}
-        own = {"run": self._run_id, "framework": self._dialect.name, "parts": _stored(parts)}
-        return {AGENT_NOTE: own | note}
+        stored = [
+            {"result": {**part._asdict(), "fields": dict(part.fields)}}
+            if isinstance(part, Result)
+            else {"message": part}
+            for part in parts
+        ]
+        return {
+            AGENT_NOTE: {"run": self._run_id, "framework": self._dialect.name, "parts": stored}
+            | note
+        }

@@ -22,7 +22,13 @@ class HistoryItem:
     text: str = ""
     speaker: tuple[str, str] | None = None
     id: str = ""
-    """Names a user's words. It is the same in every turn, until they are edited."""
+    """Names a user's text or files. It is the same in every turn, until an edit."""
+    is_rewritten: bool = False
+    """Whether a run has made the text, from one that had its speaker's name if it needed one."""
+    is_named: bool = False
+    """Whether several people have spoken by now. ``with_names`` sets it for all later pieces."""
+    before_calls: str = ""
+    """In a stopped reply: the start of its text, which its turn's calls may have too."""
     messages: list[Any] = field(default_factory=list)
     calls: list[RequestedCall] = field(default_factory=list)
     files: list[File] = field(default_factory=list)
@@ -30,6 +36,8 @@ class HistoryItem:
     turn: str | None = None
     at: float = 0
     """When the piece's entry was written."""
+    is_plain: bool = False
+    """Whether it is of a short history, which has only text."""
     is_given_up: bool = False
     result: Result | None = None
     call: str = ""
@@ -42,11 +50,35 @@ class HistoryItem:
         """How many of the piece's characters do not fit into its ``room``."""
         return self.size - self.room
 
+    def shown_text(self, *, follows_calls: bool) -> str:
+        """Return the piece's text, clipped to its ``room``, and with its speaker's name if due."""
+        text = self.text
+        if follows_calls and self.before_calls:
+            text = text.removeprefix(self.before_calls).lstrip()
+        text = clip(text, self.room) if self.room < self.size else text
+        is_name_due = text and self.is_named and not self.is_rewritten
+        return f"{self.speaker[1]}: {text}" if self.speaker and is_name_due else text
+
     def shown(self) -> Result | None:
         """Return the piece's result, if any, clipped to its ``room``."""
         if self.result and self.room < self.size:
             return Result(self.result.id, clip(as_text(self.result.value), self.room))
         return self.result
+
+
+def with_names(pieces: list[HistoryItem]) -> Iterator[HistoryItem]:
+    """Mark the pieces from a second speaker on as named, and put a remark before that one.
+
+    Earlier messages get no name, so that they stay as a provider has cached them.
+    """
+    first, is_group = next((piece.speaker for piece in pieces if piece.speaker), None), False
+    for piece in pieces:
+        is_group |= piece.is_named
+        if first and piece.speaker and piece.speaker[0] != first[0] and not is_group:
+            yield HistoryItem("", "user", f"[The user above is {first[1]}. Others now speak too.]")
+            is_group = True
+        piece.is_named = is_group
+        yield piece
 
 
 def messages_of(
@@ -61,16 +93,10 @@ def messages_of(
         return dialect.message("user", f"[You called {call}. Its result: {as_text(result.value)}]")
 
     results, unpaired = _pair(pieces)
-    first, is_group = next((piece.speaker for piece in pieces if piece.speaker), None), False
+    turns_with_calls = {piece.turn for piece in pieces if piece.calls and piece.messages}
     for piece in pieces:
-        if first and piece.speaker and piece.speaker[0] != first[0] and not is_group:
-            # Earlier messages get no name, so that they stay as a provider has cached them.
-            yield dialect.message("user", f"[The user above is {first[1]}. Others now speak too.]")
-            is_group = True
-        if piece.text:
-            name = f"{piece.speaker[1]}: " if is_group and piece.speaker else ""
-            text = clip(piece.text, piece.room) if piece.room < piece.size else piece.text
-            message = dialect.message(piece.role, name + text.removeprefix(name))
+        if text := piece.shown_text(follows_calls=piece.turn in turns_with_calls):
+            message = dialect.message(piece.role, text)
             yield dialect.with_id(message, piece.id) if piece.id else message
         if id(piece) in unpaired and (result := piece.shown()):
             yield told(piece.call or "a tool", result)

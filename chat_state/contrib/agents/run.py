@@ -272,6 +272,7 @@ class Run:
         )
         has_more = any(message.files or message.quote for message in self._own_messages())
         attachments = await run_on_loop(self._attachments) if has_more else []
+        history.is_asked_again = any(message.replaces for message in self._own_messages())
         messages = await history.read()
         self._cuts = {"cuts": history.cuts} if history.cuts else {}
         # A turn of no user has no entries, and a cap may have removed them before a rerun.
@@ -280,7 +281,10 @@ class Run:
         )
         # The user's words stay last, where guards and routers look for them.
         last = [messages.pop()] if words and self._dialect.is_prompt(messages[-1]) else []
-        messages += [*(say("user", content) for content in attachments), *last]
+        for number, content in enumerate(attachments):
+            self.notes.ids.attachments.add(id_ := digest(self.id, "attachment", str(number)))
+            messages.append(self._dialect.with_id(say("user", content), id_))
+        messages += last
         if prompt:
             messages.append(say("user", self._prompt_text() if self._window.is_plain else prompt))
         if not (messages and self._dialect.is_prompt(messages[-1])):

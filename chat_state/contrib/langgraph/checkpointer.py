@@ -28,7 +28,7 @@ _TABLES = ("storage", "writes", "blobs", "transcripts", "transcript_entries")
 class Observer(Protocol):
     """What a ``Checkpointer`` tells of the messages that it sees."""
 
-    async def note(self, namespace: str, messages: Any) -> None:
+    async def note(self, namespace: str, messages: Any, *, is_replay: bool = False) -> None:
         """Receive a graph's or a subgraph's messages, before its next node runs."""
 
     def note_sync_subgraph(self, messages: Any) -> None:
@@ -89,7 +89,7 @@ class Checkpointer(InMemorySaver):
             where = {"thread_id": thread_id, "checkpoint_ns": namespace, "checkpoint_id": id_}
             if saved := self.get_tuple({"configurable": where}):
                 values = saved.checkpoint["channel_values"]
-                await self._observer.note(namespace, values.get("messages"))
+                await self._observer.note(namespace, values.get("messages"), is_replay=True)
         for path in (path for path in paths if path[0] == "writes"):
             _, channel, value, _ = self._saved[path]
             written = self.serde.loads_typed(value) if channel == "messages" else None

@@ -19,6 +19,7 @@ from chat_state.contrib.agents import (
     call_of,
     file_name,
 )
+from chat_state.contrib.langgraph import middleware
 
 _FILES = ("image", "image_url", "file", "audio", "input_audio", "video", "document")
 
@@ -59,8 +60,8 @@ def _blocks(message: Any, kind: str) -> list[Any]:
 
 class Messages(Dialect):
     name = "langgraph"
-    final_errors = (GraphRecursionError, InvalidUpdateError)
-    guard_errors = (ModelRefusalError,)
+    final_errors = (GraphRecursionError, InvalidUpdateError, *middleware.LIMIT_ERRORS)
+    guard_errors = (ModelRefusalError, *middleware.GUARD_ERRORS)
 
     def is_prompt(self, message: Any) -> bool:
         return bool(message["type"] == "human")

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator
 from functools import cached_property
-from types import FunctionType, MethodType
 from typing import Any
 from weakref import WeakKeyDictionary, proxy
 
@@ -11,10 +10,10 @@ from langgraph.constants import END, START
 from langgraph.prebuilt import ToolNode
 from langgraph.pregel import Pregel
 
+from chat_state.contrib.langgraph import middleware
+
 Graph = Pregel[Any, Any, Any, Any]
 OUTPUT = "structured_response"
-# LangChain's own middleware that runs after a model, and leaves its words alone.
-_HARMLESS = ("HumanInTheLoopMiddleware", "ModelCallLimit", "ToolCallLimit", "TodoListMiddleware")
 _shapes: WeakKeyDictionary[Graph, "GraphInfo"] = WeakKeyDictionary()
 
 
@@ -95,7 +94,7 @@ class GraphInfo:
             for name, node in self._graph.nodes.items()
             if self._may_judge(name)
             and not self._can_end_after_a_judge(name)
-            and not any(map(_may_change_response, _middleware_in(node.bound)))
+            and not middleware.wraps_with_a_judge(node.bound)
         }
 
     def _can_end_after_a_judge(self, speaker: str) -> bool:
@@ -115,7 +114,8 @@ class GraphInfo:
 
     def _may_judge(self, name: str) -> bool:
         """Whether a node could refuse or change a model's answer."""
-        is_harmless = name.startswith(_HARMLESS) or name.endswith(".before_model")
+        node = self._graph.nodes.get(name)
+        is_harmless = middleware.leaves_words_alone(name, node and node.bound)
         return not (is_harmless or name in self._tool_nodes)
 
 
@@ -136,42 +136,3 @@ def _first_node(namespace: str) -> tuple[str, str]:
 
 def _json_schema(schema: Any) -> Any:
     return schema if isinstance(schema, dict) else schema.model_json_schema()
-
-
-def _middleware_in(node: Any) -> Iterator[Any]:
-    """Yield the middleware that wraps the model of a ``create_agent`` node.
-
-    ``create_agent`` keeps the middleware that wraps its model only in its node's closures.
-    """
-    function = getattr(node, "afunc", None)
-    is_agents = getattr(function, "__qualname__", "").startswith("create_agent.")
-    found, seen = [function] * is_agents, set[int]()
-    for each in found:
-        if id(each) in seen:
-            continue
-        seen.add(id(each))
-        if isinstance(each, MethodType) and hasattr(each.__self__, "awrap_model_call"):
-            yield each.__self__
-        elif isinstance(each, FunctionType):
-            found += map(_contents, each.__closure__ or ())
-        elif isinstance(each, list | tuple):
-            found += each
-
-
-def _contents(cell: Any) -> object:
-    try:
-        return cell.cell_contents
-    except ValueError:  # Its variable was never set.
-        return None
-
-
-def _may_change_response(middleware: Any) -> bool:
-    """Whether a middleware could change a model's response.
-
-    LangChain's own only choose, retry or prompt the model.
-    """
-    hooks = type(middleware).awrap_model_call, type(middleware).wrap_model_call
-    return any(
-        not hook.__module__.startswith("langchain") or hook.__qualname__.startswith("wrap_model_")
-        for hook in hooks
-    )

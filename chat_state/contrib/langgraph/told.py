@@ -3,12 +3,10 @@
 from collections import Counter
 from typing import Any
 
-from langchain_core.messages import BaseMessage, HumanMessage, ToolMessage
+from langchain_core.messages import BaseMessage, HumanMessage
 
 from chat_state.contrib.agents import Run
-from chat_state.contrib.langgraph.dialect import Messages, dump
-
-_DIALECT = Messages()
+from chat_state.contrib.langgraph.dialect import dump
 
 
 class Told:
@@ -16,7 +14,7 @@ class Told:
 
     def __init__(self, run: Run, history: list[BaseMessage]) -> None:
         self._run, self._gists = run, {message.id: _gist(message) for message in history}
-        self.history_ids, self._prompt_id = {*self._gists}, history[-1].id
+        self.history_ids = {*self._gists}
 
     def __contains__(self, id_: str | None) -> bool:
         return id_ in self._gists
@@ -25,32 +23,25 @@ class Told:
         """Add a message that the run writes into the transcript."""
         self._gists[message.id] = _gist(message)
 
-    async def note_new_texts(self, messages: list[Any]) -> None:
-        """Keep each new text of a user's message or of the run's results, such as a redaction.
+    def take_new_texts(self, messages: list[Any]) -> dict[str, str]:
+        """Return the users' texts that the graph has changed, by id, and count them as told.
 
-        Files, quotes and remarks are made afresh in each turn. Other changes wait for ``note_end``.
+        A change to a file or a quote is passed over. Any other is left for ``note_end``.
         """
-        notes, words = self._run.notes, {}
-        for each in (m for m in messages if isinstance(m, BaseMessage) and m.id):
-            if self._gists.get(id_ := str(each.id), gist := _gist(each)) == gist:
-                continue
-            if isinstance(each, HumanMessage) and notes.has_words(id_):
-                if isinstance(each.content, str) and each.content.strip():
-                    words[id_], self._gists[id_] = each.content, gist
-            elif isinstance(each, HumanMessage):
-                if id_ in self.history_ids and id_ != self._prompt_id:
-                    self._gists[id_] = gist
-            elif isinstance(each, ToolMessage) and id_ not in self.history_ids:
-                [result] = _DIALECT.split(dump(each))
-                await notes.rewritten_result(result)
+        ids, texts = self._run.notes.ids, dict[str, str]()
+        for each in (m for m in messages if isinstance(m, HumanMessage)):
+            id_, text, gist = str(each.id), each.content, _gist(each)
+            if id_ in ids.attachments:
                 self._gists[id_] = gist
-        if words:
-            await notes.rewritten_words(words)
+            elif id_ in ids.texts and isinstance(text, str) and text.strip():
+                texts |= {id_: text} if self._gists.get(id_, gist) != gist else {}
+                self._gists[id_] = gist
+        return texts
 
     async def note_end(self, messages: list[BaseMessage]) -> None:
         """Have later turns get these messages as their history, if they would get any others.
 
-        Only those before the first user's message from which on nothing differs are stored.
+        If the list ends as the transcript does, only its start is stored.
         """
         notes, gists, told = self._run.notes, [*map(_gist, messages)], [*self._gists.values()]
         if Counter(gists) == Counter(told):
@@ -58,9 +49,12 @@ class Told:
         count_from = {id_: len(told) - at for at, id_ in enumerate(self._gists)}
         for at, message in enumerate(messages):
             count, id_ = len(messages) - at, str(message.id)
-            may_start = notes.has_words(id_) and count_from.get(id_) == count
+            may_start = id_ in notes.ids.starts and count_from.get(id_) == count
             if may_start and Counter(gists[at:]) == Counter(told[-count:]):
-                return await notes.compacted("end", [*map(dump, messages[:at])], before=id_)
+                start = messages[:at]
+                while start and start[-1].id in notes.ids.attachments:  # They go with the message.
+                    start.pop()
+                return await notes.compacted("end", [*map(dump, start)], before=id_)
         return await notes.compacted("end", [*map(dump, messages)])
 
 

@@ -28,8 +28,8 @@ class Transcription:
     def key_of(self, call_id: str) -> str:
         return self._keys.get(call_id, tool_key(0, call_id))
 
-    async def note(self, namespace: str, messages: Any) -> None:
-        """Write a graph's new messages into the transcript.
+    async def note(self, namespace: str, messages: Any, *, is_replay: bool = False) -> None:
+        """Write a graph's new messages into the transcript, and its new texts for earlier ones.
 
         A last message with no call is held back: it may be the answer, or be refused.
         """
@@ -45,8 +45,9 @@ class Transcription:
                 if is_shared and (has_history or self._is_runs_own(message, messages)):
                     self._told.add(message)
                     await self._write(message)
-        if not namespace:
-            await self._told.note_new_texts(messages)
+        # A replay's texts are stored already, and the history may have newer ones.
+        if not namespace and (texts := self._told.take_new_texts(messages)) and not is_replay:
+            await self._run.notes.rewritten_texts(texts)
 
     def _is_runs_own(self, message: BaseMessage, rewritten: list[Any]) -> bool:
         """Whether the run has made a message of a rewritten history, which is no copy or summary.

@@ -27,10 +27,11 @@ from chat_state.contrib.pages.rate import Rate
 from chat_state.contrib.pages.refusals import Refused
 from chat_state.contrib.pages.view import UNDER_WAY, BotMessage, UserMessage, View
 from chat_state.contrib.platforms import REDELIVERY_WINDOW, REFUSALS
-from chat_state.exceptions import InvalidValue, MissingKey, QueueFull, StoreUnavailable
+from chat_state.exceptions import InvalidValue, MissingKey, OverBudget, QueueFull, StoreUnavailable
 from chat_state.runtime import feedback
 from chat_state.runtime.effects.chats import check_title
 from chat_state.runtime.effects.entries import message_ref
+from chat_state.runtime.effects.spending import check_before_dispatch
 from chat_state.runtime.events.click import PartialApproval, decision_id
 from chat_state.runtime.events.fields import check_text
 from chat_state.runtime.events.message import PageMessage, check_room_on_page, regenerated_id
@@ -225,7 +226,12 @@ class WebChat:
         """
         while self._check_limits(id_ := regenerated_id(incoming.id, version)).event_finished:
             version = digest(version)
-        return self._message(incoming._replace(id=id_))
+        message = self._message(incoming._replace(id=id_))
+        try:
+            check_before_dispatch(self.channel.setup, message)
+        except OverBudget as error:  # The old answer would be gone, and no new one would come.
+            raise Refused(409, error.reply) from None
+        return message
 
     def _replace(
         self, view: View, old: list[UserMessage | BotMessage], message: Message, more: Sequence[str]

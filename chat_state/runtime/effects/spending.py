@@ -9,7 +9,11 @@ from django.utils.translation import gettext as _
 
 from chat_state.exceptions import InvalidValue, OverBudget
 from chat_state.runtime.effects.base import Context
+from chat_state.runtime.effects.log import StepLog
+from chat_state.runtime.events.message import Message
+from chat_state.runtime.events.payload import Speaker
 from chat_state.runtime.policy.budget import Budget, Dollars, nanodollars
+from chat_state.runtime.setup import Setup
 from chat_state.stores.arguments import check_count, check_key
 from chat_state.stores.chat.usage import DAY, Receipt, Spender
 from chat_state.stores.ids import digest, nonce
@@ -124,6 +128,16 @@ class Spending:
 
     def _now(self) -> float:
         return self._log.lease.now() if self._log.lease else self._setup.store.now()
+
+
+def check_before_dispatch(setup: Setup, message: Message) -> None:
+    """Raise ``OverBudget`` if a budget that would apply to this message's turn is spent."""
+    if setup.rules.budgets:
+        speaker, log = Speaker(setup.user_of(message), message.actor, message.platform), StepLog()
+        log.tenant = setup.tenant_of(message) or ""
+        Spending(
+            Context(setup, setup.scope.conversation(message.conversation), speaker, log)
+        ).check()
 
 
 def check_counts(tokens: Tokens) -> Tokens:

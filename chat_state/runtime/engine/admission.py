@@ -86,7 +86,7 @@ class Admission:
         self.turn_id = self.conversation.turn_id(event.platform, event.id)
         self.answers: dict[UserCallable, str | None] = {}
         if setup.identify_user is None:
-            self.answers[UserCallable.USER] = event.actor and f"{event.platform}:{event.actor}"
+            self.answers[UserCallable.USER] = setup.user_of(event)
         if setup.identify_tenant is None:
             self.answers[UserCallable.TENANT] = None
         if self._kind.is_by_staff:

@@ -17,7 +17,6 @@ from chat_state.runtime.engine.claims import Claim, lease_terms, starts_on_arriv
 from chat_state.runtime.engine.isolation import may_start
 from chat_state.runtime.engine.reservations import Reservation
 from chat_state.runtime.engine.runner import Runner
-from chat_state.runtime.events.fields import optional_identifier
 from chat_state.runtime.events.kinds import Event
 from chat_state.runtime.events.payload import Outcome
 from chat_state.runtime.policy.rules import Overlap
@@ -130,10 +129,7 @@ class Dispatch:
                     f"on_lock_conflict must return 'drop', 'force' or 'queue', not {answer!r}."
                 )
             return str(answer)
-        identify = setup.identify_user if ask is UserCallable.USER else setup.identify_tenant
-        assert identify
-        answer = call_user(identify, self._event)
-        return optional_identifier(answer, f"identify_{ask.value}'s result")
+        return (setup.user_of if ask is UserCallable.USER else setup.tenant_of)(self._event)
 
 
 def _proceed(setup: Setup, conversation: Conversation, verdict: Verdict | None) -> None:

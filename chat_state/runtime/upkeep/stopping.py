@@ -88,7 +88,8 @@ def _keep(setup: Setup, turn: Turn, *, is_last_try: bool) -> bool:
     if stored.drafts.keys() - whole - {*stored.stopped} and not is_last_try:
         return False
     drafts = {name: each.before_question() for name, each in stored.drafts.items()}
-    cut = {name: each for name, each in drafts.items() if name not in whole and each.says_something}
+    begun = {name: each for name, each in drafts.items() if each.says_something or each.calls}
+    cut = {name: each for name, each in begun.items() if name not in whole}
     for name, draft in cut.items():
         shown = chunks.shown(name, draft, **{IS_STOPPED: True})
         entries.append_lasting(name, "assistant", {REPLY_VIEW: shown}, draft.text)

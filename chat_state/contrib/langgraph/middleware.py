@@ -1,0 +1,71 @@
+"""What a run needs to know of LangChain's middleware, which need not be installed."""
+
+from collections.abc import Iterator
+from importlib.util import find_spec
+from types import FunctionType, MethodType
+from typing import Any
+
+# These run after a model, and leave its words alone.
+_HARMLESS = ("HumanInTheLoopMiddleware", "ModelCallLimit", "ToolCallLimit", "TodoListMiddleware")
+LIMIT_ERRORS: tuple[type[Exception], ...] = ()
+GUARD_ERRORS: tuple[type[Exception], ...] = ()
+_REDACTORS: tuple[type, ...] = ()
+
+if find_spec("langchain"):
+    from langchain.agents.middleware import PIIDetectionError, PIIMiddleware
+    from langchain.agents.middleware.model_call_limit import ModelCallLimitExceededError
+    from langchain.agents.middleware.tool_call_limit import ToolCallLimitExceededError
+
+    LIMIT_ERRORS = ModelCallLimitExceededError, ToolCallLimitExceededError
+    GUARD_ERRORS, _REDACTORS = (PIIDetectionError,), (PIIMiddleware,)
+
+
+def leaves_words_alone(name: str, node: Any) -> bool:
+    """Whether a node is a middleware's that can neither refuse nor change a model's answer."""
+    owner: Any = getattr(getattr(node, "func", None), "__self__", None)
+    checks_only_input = type(owner) in _REDACTORS and not owner.apply_to_output
+    return checks_only_input or name.startswith(_HARMLESS) or name.endswith(".before_model")
+
+
+def wraps_with_a_judge(node: Any) -> bool:
+    """Whether middleware around a node's model could change the response."""
+    return any(map(_may_change_response, _middleware_in(node)))
+
+
+def _middleware_in(node: Any) -> Iterator[Any]:
+    """Yield the middleware that wraps the model of a ``create_agent`` node.
+
+    ``create_agent`` keeps the middleware that wraps its model only in its node's closures.
+    """
+    function = getattr(node, "afunc", None)
+    is_agents = getattr(function, "__qualname__", "").startswith("create_agent.")
+    found, seen = [function] * is_agents, set[int]()
+    for each in found:
+        if id(each) in seen:
+            continue
+        seen.add(id(each))
+        if isinstance(each, MethodType) and hasattr(each.__self__, "awrap_model_call"):
+            yield each.__self__
+        elif isinstance(each, FunctionType):
+            found += map(_contents, each.__closure__ or ())
+        elif isinstance(each, list | tuple):
+            found += each
+
+
+def _contents(cell: Any) -> object:
+    try:
+        return cell.cell_contents
+    except ValueError:  # Its variable was never set.
+        return None
+
+
+def _may_change_response(middleware: Any) -> bool:
+    """Whether a middleware could change a model's response.
+
+    LangChain's own only choose, retry or prompt the model.
+    """
+    hooks = type(middleware).awrap_model_call, type(middleware).wrap_model_call
+    return any(
+        not hook.__module__.startswith("langchain") or hook.__qualname__.startswith("wrap_model_")
+        for hook in hooks
+    )
