@@ -191,6 +191,16 @@ def test_regenerate_tells_the_model_that_its_calls_have_run(deploy, ann, model):
     assert ("19.90" in result, "have run" in remark, message) == (True, True, "user: a")
 
 
+def test_regenerate_says_nothing_of_another_turns_calls(deploy, shop, ann, model):
+    async def passes(output):
+        return output != "Bad"
+
+    shop.guard(passes), deploy()
+    model.script += [calls("look_up", order=1), says("Bad"), says("B"), says("C")]
+    ann.send("a"), ann.send("b"), ann.send("b", again=True)
+    assert lines(model.requests[-1]) == lines(model.requests[-2]) and not model.script
+
+
 def test_a_structured_output_is_a_card(deploy, shop, ann, model):
     class Order(BaseModel):
         number: int

@@ -135,6 +135,47 @@ def test_a_blocked_message_fails_at_once_and_is_left_out(shop, model):
     assert (len(bot.failed()), told(model)) == (1, ["user: Hi"])
 
 
+def test_a_blocked_text_that_had_no_run_fails_only_one_later_turn(shop, model):
+    shop.middleware.append(middleware.PIIMiddleware("email", strategy="block"))
+    model.script += map(says, "AB")
+    say(bot := shop.deploy(), "a"), bot.edit_message("c", "a", MINE), say(bot, "b", "c")
+    assert (len(bot.failed()), told(model)[-1]) == (1, "user: c")
+    assert ADDRESS not in str(model.requests)
+
+
+def test_a_blocked_answer_hides_no_earlier_text_that_is_allowed(shop, model):
+    only_output = {"apply_to_input": False, "apply_to_output": True}
+    shop.middleware.append(middleware.PIIMiddleware("email", strategy="block", **only_output))
+    model.script += map(says, ("A", ADDRESS, "C"))
+    say(bot := shop.deploy(), MINE, "b", "c")
+    assert (len(bot.failed()), told(model)[0]) == (1, f"user: {MINE}")
+
+
+@pytest.mark.parametrize("layer", ["redacts all"])
+@pytest.mark.parametrize("change", ["an edit", "a deletion"])
+def test_what_changes_before_a_retry_is_redacted_too(deploy, shop, model, change):
+    say(bot := deploy(says("A"), 529, says("B")), MINE, "b")
+    bot.edit_message("c", "b", MINE) if change == "an edit" else bot.delete_message("c", "First")
+    advance(bot, 100)
+    assert shop.posted[-1].text == "B" and ADDRESS not in str(model.requests)
+    assert ("user: b" in told(model)) == (change == "a deletion")
+
+
+def test_a_file_stays_redacted_after_an_approval(shop, model, monkeypatch):
+    @middleware.before_agent
+    def redact(state, runtime):
+        file = state["messages"][0]
+        return {"messages": file.model_copy(update={"content": "A redacted file"})}
+
+    monkeypatch.setattr(Thread, "download", lambda _, file, limit: MINE.encode())
+    shop.middleware.append(redact)
+    model.script += [calls("refund", order=1, note=""), says("Done")]
+    bot = shop.deploy()
+    bot.dispatch(replace(mention("a"), files=(File(name="a.txt", reference="r"),)))
+    approve(bot, shop.posted[0])
+    assert len(model.requests) == 2 and ADDRESS not in str(model.requests)
+
+
 def test_a_redacted_name_is_not_added_again(shop, model):
     shop.middleware.append(LAYERS["redacts all"])
     model.script += map(says, "ABCD")

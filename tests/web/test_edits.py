@@ -101,6 +101,12 @@ def test_a_spent_budget_refuses_it_before_anything_is_lost(make_bot, ann, fields
     assert (answer.status_code == 409) == (per == "channel")
 
 
+def test_a_message_for_staff_can_be_edited_over_budget(make_bot, ann):
+    bot = make_bot(budgets=[Budget(per="channel", tokens=0)])
+    ann.send("a"), bot.take_over(ann.key, "dana"), ann.send("b"), edit(ann, "b", "new")
+    assert ann.history()[-1] == "new"
+
+
 def test_it_stops_the_answer_and_the_messages_that_wait(make_bot, ann, gate):
     bot = make_bot(delivery="background")
     ann.send("a"), ann.send("slow"), ann.send("waits")

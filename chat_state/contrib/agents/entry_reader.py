@@ -9,6 +9,7 @@ from chat_state import TranscriptEntry
 from chat_state.contrib.agents import files, notes
 from chat_state.contrib.agents.coverage import BEFORE, COMPACTED, IS_GROUP
 from chat_state.contrib.agents.dialect import Dialect, Result, as_text
+from chat_state.contrib.agents.message_ids import files_id
 from chat_state.contrib.agents.notes import Note, parts_of
 from chat_state.contrib.agents.pairing import SHORT_RESULT, HistoryItem, reading
 from chat_state.runtime.effects.entries import IS_STOPPED, REPLY_VIEW
@@ -54,7 +55,7 @@ class EntryReader:
             size = len(names := files.names(sent))
             piece = HistoryItem("", "user", names) if is_plain else HistoryItem(files=sent)
             speaker = pieces[0].speaker if pieces else None
-            id_ = "" if is_plain else digest(entry.id)
+            id_ = "" if is_plain else files_id(entry.turn_id)
             pieces.insert(0, replace(piece, room=size, size=size, speaker=speaker, id=id_))
         return pieces
 

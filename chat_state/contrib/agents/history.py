@@ -91,8 +91,8 @@ class History:
         self._answered: set[str | None] = set()
         self._entry_reader = EntryReader(dialect, thread.turn_id)
         self._coverage = coverage or Coverage(thread, dialect)
-        self.is_asked_again = False
-        """Whether the turn's message replaces an earlier one, as in an edit or a Regenerate."""
+        self.replaced: set[str] = set()
+        """The ids of the turns that this one's message replaces, as in an edit or a Regenerate."""
         self.own_messages = 0
         """How many of the current turn's own messages the history has."""
         self.cuts: dict[str, float] = {}
@@ -124,10 +124,11 @@ class History:
         )
 
     def _note_ids(self, pieces: list[HistoryItem]) -> None:
-        """Note what each id names, and the messages before which a summary may end.
+        """Note what each id names, and which texts can be the first that a summary leaves alone.
 
-        Later turns must get all that follows such a message as this run does. So none comes after
-        an approval of the run's, or before the reply to a short history.
+        Later turns read the transcript from such a text on, and must find there what this run has.
+        That rules out a text that came while the run waited for an approval, as the run's earlier
+        calls precede it there. It also rules out one of a short history, which has only text.
         """
         ids = self._coverage.ids
         ids.texts = {piece.id for piece in pieces if piece.id and piece.text}
@@ -157,20 +158,15 @@ class History:
         open_ = [p for p in pieces if p.speaker and p.turn not in self._answered]
         remarks = dict.fromkeys(answered_elsewhere(self._thread, open_), _ELSEWHERE)
         remarks |= {piece.turn: _GIVEN_UP for piece in pieces if piece.is_given_up}
-        if self.is_asked_again and (turn := self._turn_of_replaced_calls(pieces)):
-            remarks[turn] = _ASKED_AGAIN
+        if any(piece.calls and piece.turn in self.replaced for piece in pieces):
+            last = next(piece.turn for piece in pieces if piece.turn in self.replaced)
+            remarks[last] = _ASKED_AGAIN
         remarked = []
         for piece in pieces:
             if remark := remarks.pop(piece.turn, None):
                 remarked.append(HistoryItem(role="assistant", text=remark))
             remarked.append(piece)
         return remarked
-
-    def _turn_of_replaced_calls(self, pieces: list[HistoryItem]) -> str | None:
-        """Return the last turn before this one, if only its calls are left of it."""
-        last = next((piece.turn for piece in pieces if piece.turn != self._thread.turn_id), None)
-        left = [piece for piece in pieces if piece.turn == last]
-        return last if all(piece.calls or piece.result for piece in left) else None
 
     def _add_files(self, pieces: list[HistoryItem], spare: int) -> None:
         """Turn the pieces' files into messages.

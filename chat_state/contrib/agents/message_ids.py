@@ -3,6 +3,13 @@
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
+from chat_state.stores.ids import digest
+
+
+def files_id(turn_id: str | None) -> str:
+    """Return the id of the message with a turn's files, both in that turn and in later ones."""
+    return digest(turn_id or "", "files")
+
 
 class Start(NamedTuple):
     """A user's message from which later turns can read the transcript, after a summary."""

@@ -165,7 +165,8 @@ class Notes:
         parts = self._dialect.parts(quotes.removed_from(messages))
         note: Note = {IS_GROUP: self._coverage.is_group}
         if before:
-            note[BEFORE], note[IS_GROUP] = self.ids.starts[before]
+            start = self.ids.starts[before]
+            note = {BEFORE: start.at, IS_GROUP: start.is_named}
         if parts or before:
             await self.write(f"compacted {key}", parts, mark=COMPACTED, **note)
 

@@ -16,6 +16,7 @@ from chat_state.contrib.agents.dialect import DENIED, Dialect, Result, as_text, 
 from chat_state.contrib.agents.draft_builder import DraftBuilder
 from chat_state.contrib.agents.errors import CannotReplay, must_reach_the_turn
 from chat_state.contrib.agents.history import History, Window
+from chat_state.contrib.agents.message_ids import files_id
 from chat_state.contrib.agents.notes import Note, Notes
 from chat_state.contrib.agents.reply import Call, Reply
 from chat_state.contrib.agents.request import Request
@@ -240,8 +241,8 @@ class Run:
         event = self._event
         return [*event.earlier, event] if isinstance(event, Message) else []
 
-    def _attachments(self) -> list[Any]:
-        """Return the contents of messages for the turn's quotes and files. It blocks.
+    def _attachments(self) -> dict[str, Any]:
+        """Return the contents of messages for the turn's quotes and files, by id. It blocks.
 
         No entry stores these, so they go when their message does.
         """
@@ -251,7 +252,8 @@ class Run:
         self._reader.room = size
         own_files = reader.parts(sent, is_earlier=False) if reader else files.names(sent)
         quoted = quotes.contents(own, self._dialect, reader, size // 4)
-        return [*quoted, own_files] if sent else quoted
+        by_id = {digest(self.id, "quote", str(n)): each for n, each in enumerate(quoted)}
+        return by_id | ({files_id(self._first_turn): own_files} if sent else {})
 
     async def _messages(self) -> list[Any]:
         say, prompt = self._dialect.message, self._options.prompt
@@ -271,8 +273,8 @@ class Run:
             self._coverage,
         )
         has_more = any(message.files or message.quote for message in self._own_messages())
-        attachments = await run_on_loop(self._attachments) if has_more else []
-        history.is_asked_again = any(message.replaces for message in self._own_messages())
+        attachments = await run_on_loop(self._attachments) if has_more else {}
+        history.replaced = {id_ for each in self._own_messages() for id_ in each.replaces}
         messages = await history.read()
         self._cuts = {"cuts": history.cuts} if history.cuts else {}
         # A turn of no user has no entries, and a cap may have removed them before a rerun.
@@ -281,8 +283,8 @@ class Run:
         )
         # The user's words stay last, where guards and routers look for them.
         last = [messages.pop()] if words and self._dialect.is_prompt(messages[-1]) else []
-        for number, content in enumerate(attachments):
-            self.notes.ids.attachments.add(id_ := digest(self.id, "attachment", str(number)))
+        for id_, content in attachments.items():
+            self.notes.ids.attachments.add(id_)
             messages.append(self._dialect.with_id(say("user", content), id_))
         messages += last
         if prompt:

@@ -9,7 +9,7 @@ from langgraph.pregel._checkpoint import empty_checkpoint
 from langgraph.types import Command
 
 from chat_state.contrib.agents import Framework, Reply, Run
-from chat_state.contrib.langgraph import interception, interrupts
+from chat_state.contrib.langgraph import interception, interrupts, middleware
 from chat_state.contrib.langgraph.callbacks import Callbacks, StreamingCallbacks
 from chat_state.contrib.langgraph.checkpointer import Checkpointer
 from chat_state.contrib.langgraph.dialect import Messages, load
@@ -19,6 +19,8 @@ from chat_state.contrib.langgraph.state import dump_state, load_state
 from chat_state.contrib.langgraph.transcription import Transcription
 from chat_state.contrib.langgraph.variables import setting
 from chat_state.exceptions import InvalidValue
+
+_BLOCKED = "[A message that was blocked.]"
 
 
 class LangGraph(Messages, Framework[Graph]):
@@ -65,6 +67,8 @@ class _Invocation:
         """Run the graph to its end. Return its structured response, or its last message's text."""
         await self._saver.load()
         records = self._saver.records
+        if records:  # The history is read afresh, and the node that redacts it may have ended.
+            self._history[:] = middleware.redacted(self._graph, self._history)
         given = None if records else await self._begin()
         for record in records[:-1]:
             await self._answer(record.get("waiting", []))
@@ -131,9 +135,17 @@ class _Invocation:
         except Exception as error:
             # Another node's request may be under way, or may have ended since.
             self._run.is_requesting = any(error is each for each in callbacks.model_errors)
+            if isinstance(error, middleware.GUARD_ERRORS):
+                await self._hide_blocked_texts()
             raise
         finally:
             await callbacks.end_all()
+
+    async def _hide_blocked_texts(self) -> None:
+        """Keep an earlier text that had no run of its own, as an edit, from failing every turn."""
+        earlier = (each for each in self._history[:-1] if each.id in self._run.notes.ids.texts)
+        if ids := [str(each.id) for each in earlier if middleware.is_blocked(self._graph, each)]:
+            await self._run.notes.rewritten_texts(dict.fromkeys(ids, _BLOCKED))
 
     def _applied_to(self, values: dict[str, Any], newest: dict[str, Any]) -> dict[str, Any]:
         """Return the state to keep: the run's ``values``, with what others have changed since."""

@@ -5,6 +5,8 @@ from importlib.util import find_spec
 from types import FunctionType, MethodType
 from typing import Any
 
+from langchain_core.messages import BaseMessage
+
 # These run after a model, and leave its words alone.
 _HARMLESS = ("HumanInTheLoopMiddleware", "ModelCallLimit", "ToolCallLimit", "TodoListMiddleware")
 LIMIT_ERRORS: tuple[type[Exception], ...] = ()
@@ -22,9 +24,32 @@ if find_spec("langchain"):
 
 def leaves_words_alone(name: str, node: Any) -> bool:
     """Whether a node is a middleware's that can neither refuse nor change a model's answer."""
-    owner: Any = getattr(getattr(node, "func", None), "__self__", None)
-    checks_only_input = type(owner) in _REDACTORS and not owner.apply_to_output
+    checks_only_input = bool(redactor := _redactor_of(node)) and not redactor.apply_to_output
     return checks_only_input or name.startswith(_HARMLESS) or name.endswith(".before_model")
+
+
+def redacted(graph: Any, history: list[BaseMessage]) -> list[BaseMessage]:
+    """Return the history as the graph's ``PIIMiddleware`` would pass it on to the model."""
+    for name, node in graph.nodes.items():
+        if name.endswith(".before_model") and (redactor := _redactor_of(node.bound)):
+            update = redactor.before_model({"messages": history}, None) or {}
+            history = update.get("messages", history)
+    return history
+
+
+def is_blocked(graph: Any, message: BaseMessage) -> bool:
+    """Whether the graph's ``PIIMiddleware`` would refuse a history that has this message."""
+    try:
+        redacted(graph, [message])
+    except GUARD_ERRORS:
+        return True
+    return False
+
+
+def _redactor_of(node: Any) -> Any:
+    """Return the ``PIIMiddleware`` whose hook a node is, or None. A subclass could do anything."""
+    owner = getattr(getattr(node, "func", None), "__self__", None)
+    return owner if type(owner) in _REDACTORS else None
 
 
 def wraps_with_a_judge(node: Any) -> bool:

@@ -9,8 +9,8 @@ from langchain_core.messages import AIMessage, BaseMessage, HumanMessage, ToolMe
 
 from chat_state.contrib.agents import Call, Run, tool_key
 from chat_state.contrib.langgraph.dialect import dump, starts_with
+from chat_state.contrib.langgraph.history_changes import HistoryChanges
 from chat_state.contrib.langgraph.shape import GraphInfo
-from chat_state.contrib.langgraph.told import Told
 
 # How LangGraph's errors begin, or go on, for a call that fits no tool.
 _MISFITS = ("Error invoking tool", "is not a valid tool")
@@ -19,7 +19,7 @@ _MISFITS = ("Error invoking tool", "is not a valid tool")
 class Transcription:
     def __init__(self, run: Run, shape: GraphInfo, history: list[BaseMessage]) -> None:
         self._run, self._shape, self._history = run, shape, history
-        self._told = Told(run, history)
+        self._changes = HistoryChanges(run, history)
         self._keys: dict[str, str] = {}
         """By the id of each call: its key, as the run's approvals know it."""
         self.open_calls: dict[str, Call] = {}
@@ -40,13 +40,13 @@ class Transcription:
         self._run.steps.may_quote |= messages[: len(self._history)] != self._history
         for message in (each for each in messages if isinstance(each, BaseMessage)):
             is_held = message is messages[-1] and _is_answer(message)
-            if message.id not in self._told and not is_held:
+            if not self._changes.is_told(message) and not is_held:
                 self._see(message)
                 if is_shared and (has_history or self._is_runs_own(message, messages)):
-                    self._told.add(message)
+                    self._changes.add(message)
                     await self._write(message)
         # A replay's texts are stored already, and the history may have newer ones.
-        if not namespace and (texts := self._told.take_new_texts(messages)) and not is_replay:
+        if not namespace and (texts := self._changes.take_new_texts(messages)) and not is_replay:
             await self._run.notes.rewritten_texts(texts)
 
     def _is_runs_own(self, message: BaseMessage, rewritten: list[Any]) -> bool:
@@ -67,7 +67,7 @@ class Transcription:
     def note_sync_subgraph(self, messages: Any) -> None:
         """Note the calls that a sync subgraph's new messages make or answer, and write nothing."""
         for message in messages if isinstance(messages, list) else ():
-            if isinstance(message, BaseMessage) and message.id not in self._told:
+            if isinstance(message, BaseMessage) and not self._changes.is_told(message):
                 self._see(message)
 
     async def note_result(self, message: ToolMessage) -> None:
@@ -78,11 +78,11 @@ class Transcription:
     async def end(self, messages: list[BaseMessage]) -> str:
         """Note the graph's last messages, and give the text of its answer."""
         await self.note("", messages)
-        is_new = bool(messages) and messages[-1].id not in self._told.history_ids
+        is_new = bool(messages) and messages[-1].id not in self._changes.history_ids
         has_answer = is_new and _is_answer(messages[-1])
         before = messages[:-1] if has_answer else messages
         await self._run.notes.release()
-        await self._told.note_end(before)
+        await self._changes.note_end(before)
         if has_answer:
             await self._write(messages[-1])
         return str(messages[-1].text) if is_new else ""

@@ -224,11 +224,15 @@ class WebChat:
         An id whose turn has finished and changed nothing was stopped as it waited, and is passed
         over.
         """
-        while self._check_limits(id_ := regenerated_id(incoming.id, version)).event_finished:
+        while True:
+            snapshot = self._check_limits(id_ := regenerated_id(incoming.id, version))
+            if not snapshot.event_finished:
+                break
             version = digest(version)
         message = self._message(incoming._replace(id=id_))
         try:
-            check_before_dispatch(self.channel.setup, message)
+            if not snapshot.head.staff_ref:
+                check_before_dispatch(self.channel.setup, message)
         except OverBudget as error:  # The old answer would be gone, and no new one would come.
             raise Refused(409, error.reply) from None
         return message

@@ -9,15 +9,15 @@ from chat_state.contrib.agents import Run
 from chat_state.contrib.langgraph.dialect import dump
 
 
-class Told:
-    """The messages that a later turn would be told, which are compared with the graph's own."""
+class HistoryChanges:
+    """Compares a graph's messages with those that a later turn would be told."""
 
     def __init__(self, run: Run, history: list[BaseMessage]) -> None:
         self._run, self._gists = run, {message.id: _gist(message) for message in history}
         self.history_ids = {*self._gists}
 
-    def __contains__(self, id_: str | None) -> bool:
-        return id_ in self._gists
+    def is_told(self, message: BaseMessage) -> bool:
+        return message.id in self._gists
 
     def add(self, message: BaseMessage) -> None:
         """Add a message that the run writes into the transcript."""
