@@ -59,5 +59,5 @@ class HistoryChanges:
 
 
 def _gist(message: BaseMessage) -> tuple[str, str, str]:
-    content, calls = message.content, getattr(message, "tool_calls", ())
+    content, calls = message.content, vars(message).get("tool_calls")  # ``getattr`` is slow here.
     return message.type, content if isinstance(content, str) else repr(content), repr(calls)
