@@ -1,6 +1,7 @@
 """A history that a graph has redacted, trimmed or summed up still follows the transcript."""
 
 from dataclasses import replace
+from functools import partial
 
 import pytest
 from langchain.agents import middleware
@@ -161,19 +162,36 @@ def test_what_changes_before_a_retry_is_redacted_too(deploy, shop, model, change
     assert ("user: b" in told(model)) == (change == "a deletion")
 
 
-def test_a_file_stays_redacted_after_an_approval(shop, model, monkeypatch):
+def test_a_bursts_files_stay_redacted_after_an_approval(shop, model, monkeypatch):
     @middleware.before_agent
     def redact(state, runtime):
-        file = state["messages"][0]
-        return {"messages": file.model_copy(update={"content": "A redacted file"})}
+        files = (each for each in state["messages"] if ADDRESS in each.text)
+        return {"messages": [each.model_copy(update={"content": "A file"}) for each in files]}
 
     monkeypatch.setattr(Thread, "download", lambda _, file, limit: MINE.encode())
     shop.middleware.append(redact)
+    shop.make_bot = partial(shop.make_bot, debounce=5)
     model.script += [calls("refund", order=1, note=""), says("Done")]
     bot = shop.deploy()
-    bot.dispatch(replace(mention("a"), files=(File(name="a.txt", reference="r"),)))
-    approve(bot, shop.posted[0])
-    assert len(model.requests) == 2 and ADDRESS not in str(model.requests)
+    for text in "ab":
+        bot.dispatch(replace(mention(text), files=(File(name="a.txt", reference="r"),)))
+    advance(bot, 100), approve(bot, shop.posted[0])
+    assert told(model).count("user: A file") == 2 and ADDRESS not in str(model.requests)
+
+
+def test_a_text_that_is_blocked_since_a_failure_does_not_fail_its_retry(shop, model):
+    shop.middleware.append(middleware.PIIMiddleware("email", strategy="block"))
+    model.script += [says("A"), 529, says("B")]
+    say(bot := shop.deploy(), "a", "b"), bot.edit_message("c", "a", MINE)
+    advance(bot, 100)
+    assert (bot.failed(), shop.posted[-1].text) == ([], "B") and ADDRESS not in str(model.requests)
+
+
+def test_a_retry_hashes_no_text_twice(shop, model):
+    shop.middleware.append(middleware.PIIMiddleware("id", detector="[0-9a-f]{8}", strategy="hash"))
+    model.script += [says("A"), 529, says("B"), says("C")]
+    say(bot := shop.deploy(), "I am 12345678", "b"), advance(bot, 100), say(bot, "c")
+    assert len({lines(each)[0] for each in model.requests}) == 1
 
 
 def test_a_redacted_name_is_not_added_again(shop, model):

@@ -13,7 +13,7 @@ from chat_state.contrib.agents.message_ids import files_id
 from chat_state.contrib.agents.notes import Note, parts_of
 from chat_state.contrib.agents.pairing import SHORT_RESULT, HistoryItem, reading
 from chat_state.runtime.effects.entries import IS_STOPPED, REPLY_VIEW
-from chat_state.runtime.events.message import files_in
+from chat_state.runtime.events.message import MESSAGE, files_in
 from chat_state.runtime.replies.content import Draft
 from chat_state.stores.ids import digest
 
@@ -55,7 +55,7 @@ class EntryReader:
             size = len(names := files.names(sent))
             piece = HistoryItem("", "user", names) if is_plain else HistoryItem(files=sent)
             speaker = pieces[0].speaker if pieces else None
-            id_ = "" if is_plain else files_id(entry.turn_id)
+            id_ = "" if is_plain else files_id(entry.data[MESSAGE]["id"])
             pieces.insert(0, replace(piece, room=size, size=size, speaker=speaker, id=id_))
         return pieces
 

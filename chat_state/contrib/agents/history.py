@@ -132,6 +132,7 @@ class History:
         """
         ids = self._coverage.ids
         ids.texts = {piece.id for piece in pieces if piece.id and piece.text}
+        ids.rewritten = {piece.id for piece in pieces if piece.is_rewritten}
         ids.attachments |= {piece.id for piece in pieces if piece.files}
         texts = [piece for piece in pieces if piece.id in ids.texts and not piece.is_plain]
         if self._first_turn != self._thread.turn_id:

@@ -6,9 +6,9 @@ from typing import NamedTuple
 from chat_state.stores.ids import digest
 
 
-def files_id(turn_id: str | None) -> str:
-    """Return the id of the message with a turn's files, both in that turn and in later ones."""
-    return digest(turn_id or "", "files")
+def files_id(message_id: str) -> str:
+    """Return the id in a history of a message's files, both in its own turn and in later ones."""
+    return digest(message_id, "files")
 
 
 class Start(NamedTuple):
@@ -25,6 +25,8 @@ class MessageIds:
 
     texts: set[str] = field(default_factory=set)
     """The texts of entries, for ``Notes.rewritten_texts``."""
+    rewritten: set[str] = field(default_factory=set)
+    """Those of the texts that an earlier run has rewritten."""
     attachments: set[str] = field(default_factory=set)
     """Files and quotes. They are made afresh in each turn, so no change to one is kept."""
     starts: dict[str, Start] = field(default_factory=dict)

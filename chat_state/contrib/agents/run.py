@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from concurrent.futures import Executor
+from functools import partial
 from typing import Any, NamedTuple
 
 from django.core.exceptions import ImproperlyConfigured
@@ -248,12 +249,11 @@ class Run:
         """
         own, size = self._own_messages(), self._window.size
         reader = None if self._window.is_plain else self._reader
-        sent = [file for message in own for file in message.files]
         self._reader.room = size
-        own_files = reader.parts(sent, is_earlier=False) if reader else files.names(sent)
+        read = partial(reader.parts, is_earlier=False) if reader else files.names
+        own_files = {files_id(each.id): read(each.files) for each in own if each.files}
         quoted = quotes.contents(own, self._dialect, reader, size // 4)
-        by_id = {digest(self.id, "quote", str(n)): each for n, each in enumerate(quoted)}
-        return by_id | ({files_id(self._first_turn): own_files} if sent else {})
+        return {digest(self.id, "quote", str(n)): each for n, each in enumerate(quoted)} | own_files
 
     async def _messages(self) -> list[Any]:
         say, prompt = self._dialect.message, self._options.prompt

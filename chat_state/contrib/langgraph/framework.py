@@ -3,6 +3,7 @@
 from functools import partial
 from typing import Any
 
+from langchain_core.messages import BaseMessage
 from langchain_core.runnables.config import merge_configs
 from langgraph.pregel import Pregel
 from langgraph.pregel._checkpoint import empty_checkpoint
@@ -19,8 +20,6 @@ from chat_state.contrib.langgraph.state import dump_state, load_state
 from chat_state.contrib.langgraph.transcription import Transcription
 from chat_state.contrib.langgraph.variables import setting
 from chat_state.exceptions import InvalidValue
-
-_BLOCKED = "[A message that was blocked.]"
 
 
 class LangGraph(Messages, Framework[Graph]):
@@ -68,7 +67,7 @@ class _Invocation:
         await self._saver.load()
         records = self._saver.records
         if records:  # The history is read afresh, and the node that redacts it may have ended.
-            self._history[:] = middleware.redacted(self._graph, self._history)
+            self._history[:] = map(self._redacted, self._history)
         given = None if records else await self._begin()
         for record in records[:-1]:
             await self._answer(record.get("waiting", []))
@@ -141,11 +140,19 @@ class _Invocation:
         finally:
             await callbacks.end_all()
 
+    def _redacted(self, message: BaseMessage) -> BaseMessage:
+        """Redact a text or a file that is still as the user sent it."""
+        ids, id_ = self._run.notes.ids, message.id
+        is_as_sent = id_ in ids.attachments or (id_ in ids.texts and id_ not in ids.rewritten)
+        return middleware.redacted(self._graph, message) if is_as_sent else message
+
     async def _hide_blocked_texts(self) -> None:
         """Keep an earlier text that had no run of its own, as an edit, from failing every turn."""
-        earlier = (each for each in self._history[:-1] if each.id in self._run.notes.ids.texts)
-        if ids := [str(each.id) for each in earlier if middleware.is_blocked(self._graph, each)]:
-            await self._run.notes.rewritten_texts(dict.fromkeys(ids, _BLOCKED))
+        notes = self._run.notes
+        earlier = (each for each in self._history[:-1] if each.id in notes.ids.texts)
+        checked = (middleware.redacted(self._graph, each) for each in earlier)
+        if ids := [str(each.id) for each in checked if each.text == middleware.BLOCKED]:
+            await notes.rewritten_texts(dict.fromkeys(ids, middleware.BLOCKED))
 
     def _applied_to(self, values: dict[str, Any], newest: dict[str, Any]) -> dict[str, Any]:
         """Return the state to keep: the run's ``values``, with what others have changed since."""

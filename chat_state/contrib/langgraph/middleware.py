@@ -9,6 +9,7 @@ from langchain_core.messages import BaseMessage
 
 # These run after a model, and leave its words alone.
 _HARMLESS = ("HumanInTheLoopMiddleware", "ModelCallLimit", "ToolCallLimit", "TodoListMiddleware")
+BLOCKED = "[A message that was blocked.]"
 LIMIT_ERRORS: tuple[type[Exception], ...] = ()
 GUARD_ERRORS: tuple[type[Exception], ...] = ()
 _REDACTORS: tuple[type, ...] = ()
@@ -28,22 +29,19 @@ def leaves_words_alone(name: str, node: Any) -> bool:
     return checks_only_input or name.startswith(_HARMLESS) or name.endswith(".before_model")
 
 
-def redacted(graph: Any, history: list[BaseMessage]) -> list[BaseMessage]:
-    """Return the history as the graph's ``PIIMiddleware`` would pass it on to the model."""
+def redacted(graph: Any, message: BaseMessage) -> BaseMessage:
+    """Return a user's message as the graph's ``PIIMiddleware`` would pass it on to the model.
+
+    One that it would refuse gets the text ``BLOCKED``.
+    """
     for name, node in graph.nodes.items():
         if name.endswith(".before_model") and (redactor := _redactor_of(node.bound)):
-            update = redactor.before_model({"messages": history}, None) or {}
-            history = update.get("messages", history)
-    return history
-
-
-def is_blocked(graph: Any, message: BaseMessage) -> bool:
-    """Whether the graph's ``PIIMiddleware`` would refuse a history that has this message."""
-    try:
-        redacted(graph, [message])
-    except GUARD_ERRORS:
-        return True
-    return False
+            try:
+                update = redactor.before_model({"messages": [message]}, None) or {}
+            except GUARD_ERRORS:
+                return message.model_copy(update={"content": BLOCKED})
+            [message] = update.get("messages", [message])
+    return message
 
 
 def _redactor_of(node: Any) -> Any:
