@@ -192,7 +192,7 @@ def test_a_locked_row_holds_up_no_other_lease(make_channel, store, gate, ten_tur
 def small_tables(store):
     """Without what earlier tests left in them."""
     tables = (models.TurnStep, models.Turn, models.TranscriptEntry)
-    for model in tables:
+    for model in (models.ReplyChunk, *tables):
         model.objects.using(store.using).all().delete()
     return tables
 
