@@ -194,7 +194,7 @@ def test_a_rewritten_history_hides_no_message_that_came_meanwhile(make_bot, mode
     bot.dispatch(mention("Which?"))
     told = str(lines(model.requests[-1]))
     assert [told.count(each) for each in ("I am", "null", "4711", "Noted")] == [1] * 4
-    assert "approval" not in told
+    assert "approval" not in told and "a@example.com" not in told
     assert texts(posted)[-2:] == ["A", "B"]
 
 

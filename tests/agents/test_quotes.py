@@ -85,8 +85,9 @@ def test_a_history_that_a_graph_has_trimmed_keeps_no_quote(shop, model, raw):
 
 @only_a_graph
 @pytest.mark.parametrize("part", [slice(None), slice(-25, None), slice(-5)])
+@pytest.mark.parametrize("keeps_its_id", [False, True])
 def test_a_quote_that_a_graph_has_reworded_or_cut_is_not_kept_nor_is_its_file(
-    shop, model, raw, monkeypatch, part
+    shop, model, raw, monkeypatch, part, keeps_its_id
 ):
     from langchain.agents.middleware import before_model
     from langchain_core.messages import RemoveMessage
@@ -96,6 +97,8 @@ def test_a_quote_that_a_graph_has_reworded_or_cut_is_not_kept_nor_is_its_file(
     def reword(state, runtime):
         [quote, *_] = state["messages"]
         content = [each | {"text": each["text"][part].replace("?", "!")} for each in quote.content]
+        if keeps_its_id:
+            return {"messages": [quote.model_copy(update={"content": content})]}
         reworded = [("user", content), *state["messages"][1:]]
         return {"messages": [RemoveMessage(REMOVE_ALL_MESSAGES), *reworded]}
 
@@ -104,7 +107,8 @@ def test_a_quote_that_a_graph_has_reworded_or_cut_is_not_kept_nor_is_its_file(
     model.script += [says("a")]
     shop.deploy().dispatch(reply("Two", files=(File(name="a.txt", reference="r"),)))
     assert "Wer war es!" in str(model.requests[0])
-    assert "not kept" in raw() and "Wo ist es" not in raw() and "Wer war es" not in raw()
+    assert ("not kept" in raw()) != keeps_its_id  # Then the history is not stored at all.
+    assert "Wo ist es" not in raw() and "Wer war es" not in raw()
 
 
 @only_a_graph
