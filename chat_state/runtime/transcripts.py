@@ -47,14 +47,13 @@ class TranscriptEntry:
     @property
     def author(self) -> str | None:
         """The person who wrote this reply, if one did. The entry's role is then "operator"."""
-        shown = self.data.get(entries.REPLY_VIEW) if isinstance(self.data, dict) else None
-        return shown.get("author") if shown else None
+        return entries.reply_view_in(self.data).get("author")
 
     @property
     def parts(self) -> list[str | File | ReplyPart]:
         """The entry's content in order: a message's files, pieces of text, and a reply's parts."""
         data = self.data if isinstance(self.data, dict) else {}
-        placed = read_all(data.get(entries.REPLY_VIEW) or {})
+        placed = read_all(entries.reply_view_in(data))
         files = files_in(data) if self.role == "user" else ()
         pieces = (p.part if isinstance(p, Placed) else p[1] for p in in_order(self.text, placed))
         return [*files, *pieces]

@@ -12,7 +12,7 @@ from chat_state.contrib.agents.dialect import Dialect, Result, as_text
 from chat_state.contrib.agents.message_ids import files_id
 from chat_state.contrib.agents.notes import Note, parts_of
 from chat_state.contrib.agents.pairing import SHORT_RESULT, HistoryItem, reading
-from chat_state.runtime.effects.entries import IS_STOPPED, REPLY_VIEW
+from chat_state.runtime.effects.entries import IS_STOPPED, reply_view_in
 from chat_state.runtime.events.message import MESSAGE, files_in
 from chat_state.runtime.replies.content import Draft
 from chat_state.stores.ids import digest
@@ -32,11 +32,8 @@ class EntryReader:
         self, entry: TranscriptEntry, note: Note, *, is_plain: bool, least_room: int
     ) -> list[HistoryItem]:
         """Return an entry's pieces in their order. Its words get at least ``least_room``."""
-        own_form, run, pieces = (
-            self.session_messages(entry),
-            note.get("run", ""),
-            list[HistoryItem](),
-        )
+        own_form, run = self.session_messages(entry), note.get("run", "")
+        pieces: list[HistoryItem] = []
         parts = parts_of(note) if own_form is None else self._split(own_form)
         is_readable = own_form is not None or self.is_native(note)
         for is_result, group in groupby(parts, lambda part: isinstance(part, Result)):
@@ -99,7 +96,7 @@ def _result(run: str, result: Result, call: str) -> HistoryItem:
 
 
 def _before_calls(entry: TranscriptEntry) -> str:
-    shown = entry.data.get(REPLY_VIEW, {}) if isinstance(entry.data, dict) else {}
+    shown = reply_view_in(entry.data)
     is_stopped = IS_STOPPED in shown
     return Draft.read(shown | {"text": entry.text}).text_until_last_call if is_stopped else ""
 

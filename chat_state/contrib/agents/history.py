@@ -206,11 +206,8 @@ class History:
                 return self._cut(pieces, enough, window)
             found = reader.read(entry, note, is_plain=window.is_plain, least_room=window.size // 4)
             for piece in reversed(found):
-                piece.turn, piece.at, piece.is_plain = (
-                    entry.turn_id,
-                    record.created_at,
-                    window.is_plain,
-                )
+                piece.turn, piece.at = entry.turn_id, record.created_at
+                piece.is_plain = window.is_plain
                 piece.is_given_up = record.is_given_up and not is_own
                 if is_own and entry.role == "user":
                     piece.size, piece.room = 0, 0  # It is never shortened.

@@ -144,13 +144,13 @@ class _Invocation:
         """Redact a text or a file that is still as the user sent it."""
         ids, id_ = self._run.notes.ids, message.id
         is_as_sent = id_ in ids.attachments or (id_ in ids.texts and id_ not in ids.rewritten)
-        return middleware.redacted(self._graph, message) if is_as_sent else message
+        return middleware.redacted(self._shape.redactors, message) if is_as_sent else message
 
     async def _hide_blocked_texts(self) -> None:
         """Keep an earlier text that had no run of its own, as an edit, from failing every turn."""
         notes = self._run.notes
         earlier = (each for each in self._history[:-1] if each.id in notes.ids.texts)
-        checked = (middleware.redacted(self._graph, each) for each in earlier)
+        checked = (middleware.redacted(self._shape.redactors, each) for each in earlier)
         if ids := [str(each.id) for each in checked if each.text == middleware.BLOCKED]:
             await notes.rewritten_texts(dict.fromkeys(ids, middleware.BLOCKED))
 

@@ -34,7 +34,8 @@ class HistoryChanges:
             if id_ in ids.attachments:
                 self._gists[id_] = gist
             elif id_ in ids.texts and isinstance(text, str) and text.strip():
-                texts |= {id_: text} if self._gists.get(id_, gist) != gist else {}
+                if self._gists.get(id_, gist) != gist:
+                    texts[id_] = text
                 self._gists[id_] = gist
         return texts
 

@@ -1,6 +1,6 @@
 """What a run needs to know of LangChain's middleware, which need not be installed."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from importlib.util import find_spec
 from types import FunctionType, MethodType
 from typing import Any
@@ -29,18 +29,23 @@ def leaves_words_alone(name: str, node: Any) -> bool:
     return checks_only_input or name.startswith(_HARMLESS) or name.endswith(".before_model")
 
 
-def redacted(graph: Any, message: BaseMessage) -> BaseMessage:
-    """Return a user's message as the graph's ``PIIMiddleware`` would pass it on to the model.
+def redactors_in(nodes: Mapping[str, Any]) -> list[Any]:
+    """Return each ``PIIMiddleware`` that checks what these nodes' model is sent, in order."""
+    before_model = (node for name, node in nodes.items() if name.endswith(".before_model"))
+    return [*filter(None, map(_redactor_of, before_model))]
 
-    One that it would refuse gets the text ``BLOCKED``.
+
+def redacted(redactors: list[Any], message: BaseMessage) -> BaseMessage:
+    """Return a user's message as these would pass it on to the model.
+
+    One that they would refuse gets the text ``BLOCKED``.
     """
-    for name, node in graph.nodes.items():
-        if name.endswith(".before_model") and (redactor := _redactor_of(node.bound)):
-            try:
-                update = redactor.before_model({"messages": [message]}, None) or {}
-            except GUARD_ERRORS:
-                return message.model_copy(update={"content": BLOCKED})
-            [message] = update.get("messages", [message])
+    for redactor in redactors:
+        try:
+            update = redactor.before_model({"messages": [message]}, None) or {}
+        except GUARD_ERRORS:
+            return message.model_copy(update={"content": BLOCKED})
+        [message] = update.get("messages", [message])
     return message
 
 

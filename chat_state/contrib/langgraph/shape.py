@@ -22,6 +22,7 @@ class GraphInfo:
         self._graph = proxy(graph)
         nodes = {name: node.bound for name, node in graph.nodes.items()}
         self._tool_nodes = {name: n for name, n in nodes.items() if isinstance(n, ToolNode)}
+        self.redactors = middleware.redactors_in(nodes)
         self._subgraphs = {
             name: GraphInfo.of(node)
             for name, node in nodes.items()

@@ -9,7 +9,7 @@ from chat_state.contrib.agents.approvals import question_without_arguments
 from chat_state.contrib.agents.notes import note_of
 from chat_state.contrib.pages.options import Options
 from chat_state.contrib.pages.view import AgentQuestion, BotMessage, UserMessage, View
-from chat_state.runtime.effects.entries import REPLY_VIEW
+from chat_state.runtime.effects.entries import reply_view_in
 from chat_state.runtime.parts import Placed, Reasoning, ToolCall
 from chat_state.runtime.replies import markdown
 from chat_state.runtime.replies.content import Draft
@@ -38,8 +38,7 @@ def is_shown_whole(stored: Entry) -> bool:
     A search must not tell what was cut.
     """
     entry = public(stored)
-    shown = entry.data.get(REPLY_VIEW) if isinstance(entry.data, dict) else None
-    may_ask = "asked" in note_of(entry) or (shown and shown.get("tokens"))
+    may_ask = "asked" in note_of(entry) or reply_view_in(entry.data).get("tokens")
     return not (may_ask or _OLD_WARNING.search(entry.text))
 
 

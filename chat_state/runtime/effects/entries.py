@@ -58,6 +58,11 @@ def note_in(data: object) -> dict[str, Any]:
     return note if isinstance(note, dict) else {}
 
 
+def reply_view_in(data: object) -> dict[str, Any]:
+    """How a page shows the reply, from an entry's data. Empty if that does not say."""
+    return (data.get(REPLY_VIEW) if isinstance(data, dict) else None) or {}
+
+
 def has_summary(data: object) -> bool:
     return bool(note_in(data).get(HAS_SUMMARY))
 

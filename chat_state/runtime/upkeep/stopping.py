@@ -8,7 +8,7 @@ from chat_state.exceptions import LeaseLost
 from chat_state.process.waiting import sleep
 from chat_state.runtime import events
 from chat_state.runtime.effects.base import Context
-from chat_state.runtime.effects.entries import IS_STOPPED, REPLY_VIEW, Entries
+from chat_state.runtime.effects.entries import IS_STOPPED, REPLY_VIEW, Entries, reply_view_in
 from chat_state.runtime.effects.lease import Lease, tell_holder
 from chat_state.runtime.effects.log import StepLog
 from chat_state.runtime.engine import dependents, transitions
@@ -83,8 +83,7 @@ def _keep(setup: Setup, turn: Turn, *, is_last_try: bool) -> bool:
     newest = entries.newest_first(50, across_conversations=False, everyone=False)
     recent = takewhile(lambda entry: entry.created_at >= turn.arrival, newest)
     own = [public(entry) for entry in recent if entry.turn_id == turn.id]
-    data = [entry.data.get(REPLY_VIEW) for entry in own if isinstance(entry.data, dict)]
-    whole = {each["id"] for each in data if each}
+    whole = {view["id"] for entry in own if (view := reply_view_in(entry.data))}
     if stored.drafts.keys() - whole - {*stored.stopped} and not is_last_try:
         return False
     drafts = {name: each.before_question() for name, each in stored.drafts.items()}
