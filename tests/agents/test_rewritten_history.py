@@ -72,6 +72,17 @@ def deploy(shop, model, layer):
     return deploy
 
 
+@pytest.fixture
+def with_file(monkeypatch):
+    """Makes a message with a file, whose content is its reference."""
+    monkeypatch.setattr(Thread, "download", lambda _, file, limit: file.reference.encode())
+
+    def with_file(text, name="a.txt", reference="r"):
+        return replace(mention(text), files=(File(name=name, reference=reference),))
+
+    return with_file
+
+
 def say(bot, *texts, **fields):
     for text in texts:
         bot.dispatch(mention(text, **fields))
@@ -136,11 +147,11 @@ def test_a_blocked_message_fails_at_once_and_is_left_out(shop, model):
     assert (len(bot.failed()), told(model)) == (1, ["user: Hi"])
 
 
-def test_a_blocked_text_that_had_no_run_fails_only_one_later_turn(shop, model):
+def test_a_blocked_text_that_had_no_run_fails_no_later_turn(shop, model):
     shop.middleware.append(middleware.PIIMiddleware("email", strategy="block"))
-    model.script += map(says, "AB")
+    model.script += map(says, "ABC")
     say(bot := shop.deploy(), "a"), bot.edit_message("c", "a", MINE), say(bot, "b", "c")
-    assert (len(bot.failed()), told(model)[-1]) == (1, "user: c")
+    assert (bot.failed(), told(model)[-1]) == ([], "user: c")
     assert ADDRESS not in str(model.requests)
 
 
@@ -185,6 +196,65 @@ def test_a_text_that_is_blocked_since_a_failure_does_not_fail_its_retry(shop, mo
     say(bot := shop.deploy(), "a", "b"), bot.edit_message("c", "a", MINE)
     advance(bot, 100)
     assert (bot.failed(), shop.posted[-1].text) == ([], "B") and ADDRESS not in str(model.requests)
+
+
+def test_a_retry_redacts_the_remark_that_names_the_first_speaker(shop, model):
+    shop.middleware.append(middleware.PIIMiddleware("email"))
+    model.script += [says("A"), says("B"), 529, says("C")]
+    say(bot := shop.deploy(), "a", actor="U0"), say(bot, "b", actor=ADDRESS), say(bot, "c")
+    assert ADDRESS not in str(model.requests)
+    bot.delete_message("c", "a"), advance(bot, 100)
+    assert shop.posted[-1].text == "C" and ADDRESS not in str(model.requests)
+
+
+def test_a_retry_gives_no_quote_of_a_deleted_message(shop, model):
+    shop.middleware.append(middleware.PIIMiddleware("email"))
+    shop.make_bot = partial(shop.make_bot, debounce=5)
+    model.script += [529, says("A")]
+    bot = shop.deploy()
+    for text in "ab":
+        bot.dispatch(replace(mention(text), quote=mention(f"quote-{text} {ADDRESS}")))
+    advance(bot, 6)
+    assert len(model.requests) == 1
+    bot.delete_message("c", "a"), advance(bot, 100)
+    assert len(model.requests) == 2
+    assert "quote-b" in str(told(model)) and "quote-a" not in str(told(model))
+
+
+def test_the_short_try_redacts_an_earlier_files_name(shop, model, with_file):
+    shop.middleware.append(middleware.PIIMiddleware("email"))
+    model.script += [says("r")] * 10
+    say(bot := shop.deploy(), "First", *(f"m{n}" for n in range(7)))
+    bot.dispatch(with_file("f", f"{ADDRESS} .txt"))
+    assert ADDRESS not in str(model.requests)
+    model.refuses = lambda text: "First" in text
+    say(bot, "Last")
+    assert not bot.failed() and ADDRESS not in str(model.requests)
+
+
+def test_the_short_try_redacts_a_prompt(shop, model):
+    shop.middleware.append(middleware.PIIMiddleware("email"))
+    model.script += [400, says("A")]
+    say(shop.deploy(prompt=[{"type": "text", "text": MINE}]), "a")
+    assert len(model.requests) == 2 and ADDRESS not in str(model.requests)
+
+
+def test_a_redacted_prompt_reaches_the_model_in_every_turn(shop, model):
+    shop.middleware.append(middleware.PIIMiddleware("email"))
+    model.script += map(says, "ABCD")
+    say(shop.deploy(prompt=MINE), *"abcd")
+    assert [lines(each)[-1] for each in model.requests] == ["user: I am [REDACTED_EMAIL]"] * 4
+
+
+def test_a_blocked_file_that_had_no_run_fails_no_later_turn(shop, model, with_file, monkeypatch):
+    shop.middleware.append(middleware.PIIMiddleware("email", strategy="block"))
+    model.script += map(says, "ABC")
+    bot = shop.deploy()
+    with monkeypatch.context() as patch:
+        patch.setattr(Thread, "download", lambda *_, **__: 1 / 0)
+        bot.dispatch(with_file("a", reference=MINE)), advance(bot, 1000)
+    bot.discard(bot.failed()[0].turn_id), say(bot, "b", "c", "d")
+    assert (bot.failed(), told(model)[-1]) == ([], "user: d") and ADDRESS not in str(model.requests)
 
 
 def test_a_retry_hashes_no_text_twice(shop, model):
@@ -364,6 +434,30 @@ def test_a_group_keeps_its_names_after_a_summary(shop, model, kept):
     for text, actor in zip("abcde", ("U1", "U2", "U1", "U1", "U2"), strict=True):
         bot.dispatch(mention(text, actor=actor))
     assert "summary" in told(model)[0] and told(model)[-1] == "user: U2: e"
+
+
+def test_a_bursts_files_stand_before_their_own_words(shop, model, with_file):
+    shop.make_bot = partial(shop.make_bot, debounce=5)
+    model.script += map(says, "AB")
+    bot = shop.deploy()
+    for text in "ab":
+        bot.dispatch(with_file(text, f"{text}.txt"))
+    advance(bot, 100), say(bot, "c"), advance(bot, 100)
+    assert keeps_its_start(model)
+
+
+def test_a_summary_that_keeps_a_bursts_file_does_not_lose_it(shop, model, with_file):
+    terms = {"trigger": ("messages", 6), "keep": ("messages", 4)}
+    shop.middleware.append(middleware.SummarizationMiddleware(chat_model(), **terms))
+    shop.make_bot = partial(shop.make_bot, debounce=5)
+    model.script += map(says, ("Hello", "Sum", "A", "B", "C"))
+    say(bot := shop.deploy(), "First"), advance(bot, 100)
+    for text in "ab":
+        bot.dispatch(with_file(text, f"{text}.txt"))
+    advance(bot, 100)
+    assert "a.txt" in str(told(model)) and "a.txt" not in str(model.requests[1])
+    say(bot, "c"), advance(bot, 100)
+    assert "a.txt" in str(model.requests[3:])
 
 
 def test_a_summary_of_all_tells_the_next_speaker_apart(shop, model):

@@ -25,7 +25,7 @@ class EntryReader:
 
     def __init__(self, dialect: Dialect, turn_id: str | None) -> None:
         self._dialect, self._turn_id = dialect, turn_id
-        self.rewritten: dict[str, str] = {}
+        self.new_texts: dict[str, str] = {}
         """By the id of a user's message: the newest text that a run has put in its place."""
 
     def read(
@@ -46,7 +46,7 @@ class EntryReader:
         if note.get("mark") == COMPACTED and note.get(IS_GROUP) and not is_plain:
             pieces.append(HistoryItem(is_named=True))
         if (is_plain or not is_readable) and "asked" not in note:
-            pieces += _words(entry, note, least_room, self.rewritten)
+            pieces += _words(entry, note, least_room, self.new_texts)
         is_earlier = entry.role == "user" and entry.turn_id != self._turn_id
         if is_earlier and (sent := files_in(entry.data)):
             size = len(names := files.names(sent))
@@ -106,19 +106,19 @@ def _speaker(entry: TranscriptEntry) -> tuple[str, str] | None:
 
 
 def _words(
-    entry: TranscriptEntry, note: Note, least_room: int, rewritten: Mapping[str, str]
+    entry: TranscriptEntry, note: Note, least_room: int, new_texts: Mapping[str, str]
 ) -> list[HistoryItem]:
     role, text, speaker, id_ = entry.role, entry.text, None, ""
     if note.get("mark") == notes.PROMPT:
         role, text = "user", note["text"]
     elif role == "user":
         speaker, id_ = _speaker(entry), digest(entry.id, text)
-        text = rewritten.get(id_, text)
+        text = new_texts.get(id_, text)
     elif text and (role == "operator" or not (entry.turn_id or entry.user_id)):
         role, text = "assistant", _OPERATOR.format(text)
     if not text or role not in ("user", "assistant"):
         return []
-    piece = HistoryItem("", role, text, speaker, id_, id_ in rewritten)
+    piece = HistoryItem("", role, text, speaker, id_, id_ in new_texts)
     piece.room, piece.size = min(len(text), least_room), len(text)
     piece.before_calls = _before_calls(entry)
     return [piece]

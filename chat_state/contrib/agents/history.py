@@ -19,6 +19,7 @@ from chat_state.contrib.agents.entry_reader import EntryReader
 from chat_state.contrib.agents.message_ids import Start
 from chat_state.contrib.agents.notes import Note, note_of
 from chat_state.contrib.agents.overlap import answered_elsewhere
+from chat_state.contrib.agents.own_messages import OwnMessages
 from chat_state.contrib.agents.pairing import HistoryItem, messages_of, with_names
 from chat_state.process.waiting import run_on_loop
 from chat_state.runtime.effects.entries import AGENT_NOTE
@@ -79,10 +80,11 @@ class History:
         reader: files.FileReader | None = None,
         first_turn: str = "",
         coverage: Coverage | None = None,
+        own: OwnMessages | None = None,
     ) -> None:
         """Prepare a read that leaves out the entries for which ``skip`` is true.
 
-        ``reader`` has read the turn's own files. ``first_turn`` is the turn that began the run.
+        ``first_turn`` is the turn that began the run, and ``own`` has this turn's messages.
         """
         self._reader, self._first_turn = reader or files.FileReader(thread, dialect), first_turn
         self._thread, self._dialect, self._window, self._skip = thread, dialect, window, skip
@@ -91,10 +93,7 @@ class History:
         self._answered: set[str | None] = set()
         self._entry_reader = EntryReader(dialect, thread.turn_id)
         self._coverage = coverage or Coverage(thread, dialect)
-        self.replaced: set[str] = set()
-        """The ids of the turns that this one's message replaces, as in an edit or a Regenerate."""
-        self.own_messages = 0
-        """How many of the current turn's own messages the history has."""
+        self._own = own or OwnMessages(dialect)
         self.cuts: dict[str, float] = {}
         """The times at which the history starts ("start"), and its results are whole ("whole").
 
@@ -111,13 +110,16 @@ class History:
 
     def _read(self) -> list[Any]:
         """Build the messages. Spare room goes first to words, then to results, then to files."""
+        self._own.read_attachments(
+            None if self._window.is_plain else self._reader, self._window.size
+        )
         pieces = self._thread.effects.log.read(self._newest_first)
         spare = self._window.size - sum(piece.room for piece in pieces)
         spare = _restore([piece for piece in pieces if not piece.result], spare)
         spare = self._restore_results([piece for piece in pieces if piece.result], spare)
         self._add_files(pieces, spare)
         pieces = self._thread.effects.log.read(lambda: self._with_remarks(pieces))
-        pieces = [*with_names(pieces[::-1])]
+        pieces = [*with_names([*self._own.added_to(pieces[::-1], self._thread.turn_id)])]
         self._note_ids(pieces)
         return self._dialect.prepare_history(
             [*messages_of(pieces, self._dialect, self._standing_of)]
@@ -133,7 +135,8 @@ class History:
         ids = self._coverage.ids
         ids.texts = {piece.id for piece in pieces if piece.id and piece.text}
         ids.rewritten = {piece.id for piece in pieces if piece.is_rewritten}
-        ids.attachments |= {piece.id for piece in pieces if piece.files}
+        ids.attachments = {piece.id: piece.at for piece in pieces if piece.id and not piece.text}
+        ids.own = {piece.id for piece in pieces if piece.turn == self._thread.turn_id}
         texts = [piece for piece in pieces if piece.id in ids.texts and not piece.is_plain]
         if self._first_turn != self._thread.turn_id:
             texts = [*dropwhile(lambda piece: piece.turn != self._first_turn, texts[::-1])]
@@ -159,8 +162,8 @@ class History:
         open_ = [p for p in pieces if p.speaker and p.turn not in self._answered]
         remarks = dict.fromkeys(answered_elsewhere(self._thread, open_), _ELSEWHERE)
         remarks |= {piece.turn: _GIVEN_UP for piece in pieces if piece.is_given_up}
-        if any(piece.calls and piece.turn in self.replaced for piece in pieces):
-            last = next(piece.turn for piece in pieces if piece.turn in self.replaced)
+        if any(piece.calls and piece.turn in self._own.replaced for piece in pieces):
+            last = next(piece.turn for piece in pieces if piece.turn in self._own.replaced)
             remarks[last] = _ASKED_AGAIN
         remarked = []
         for piece in pieces:
@@ -190,7 +193,7 @@ class History:
         they are cut to what is enough: the window's ``entries``, or half of its ``size``.
         """
         window, pieces, count, size = self._window, list[HistoryItem](), 0, 0
-        self.own_messages, self.cuts, enough, reader = 0, {}, None, self._entry_reader
+        self.cuts, enough, reader = {}, None, self._entry_reader
         for record, entry, note in self._coverage.with_usable_summaries(self._entries()):
             is_own, mark = entry.turn_id == self._thread.turn_id, note.get("mark")
             count += not (is_own or entry.role == notes.ROLE or FOLLOWS_SUMMARY in note)
@@ -211,7 +214,6 @@ class History:
                 piece.is_given_up = record.is_given_up and not is_own
                 if is_own and entry.role == "user":
                     piece.size, piece.room = 0, 0  # It is never shortened.
-                    self.own_messages += 1
                 if (size := size + piece.room) > window.size:
                     return self._cut(pieces, enough, window)
                 pieces.append(piece)
@@ -236,7 +238,7 @@ class History:
         that turn's summary of them.
         """
         is_left_out: dict[str | None, bool] = {self._thread.turn_id: False}
-        self._answered, self._entry_reader.rewritten = {self._thread.turn_id, self._first_turn}, {}
+        self._answered, self._entry_reader.new_texts = {self._thread.turn_id, self._first_turn}, {}
         stored = self._thread.effects.entries.newest_first(
             self._window.most_entries + 10, across_conversations=False, everyone=True
         )
@@ -249,7 +251,7 @@ class History:
             if mark == notes.LEFT_OUT or (note and entry.role != notes.ROLE):
                 is_left_out.setdefault(entry.turn_id, mark == notes.LEFT_OUT)
             for id_, text in note.get(notes.REWRITTEN, {}).items():
-                self._entry_reader.rewritten.setdefault(id_, text)
+                self._entry_reader.new_texts.setdefault(id_, text)
             if COVERS in note and is_left_out.get(entry.turn_id):
                 note = self._coverage.without_summary(note)
             is_words = entry.role == "user" or mark == notes.PROMPT

@@ -11,6 +11,11 @@ def files_id(message_id: str) -> str:
     return digest(message_id, "files")
 
 
+def quote_id(message_id: str) -> str:
+    """Return the id in a history of the message that a message replies to."""
+    return digest(message_id, "quote")
+
+
 class Start(NamedTuple):
     """A user's message from which later turns can read the transcript, after a summary."""
 
@@ -27,7 +32,9 @@ class MessageIds:
     """The texts of entries, for ``Notes.rewritten_texts``."""
     rewritten: set[str] = field(default_factory=set)
     """Those of the texts that an earlier run has rewritten."""
-    attachments: set[str] = field(default_factory=set)
-    """Files and quotes. They are made afresh in each turn, so no change to one is kept."""
+    attachments: dict[str, float] = field(default_factory=dict)
+    """Files and quotes, with the time of their message. Each turn makes them afresh."""
+    own: set[str] = field(default_factory=set)
+    """The texts, files and quotes that this turn answers."""
     starts: dict[str, Start] = field(default_factory=dict)
     """The texts that ``Notes.compacted`` accepts as ``before``."""

@@ -22,9 +22,9 @@ class HistoryItem:
     text: str = ""
     speaker: tuple[str, str] | None = None
     id: str = ""
-    """Names a user's text or files. It is the same in every turn, until an edit."""
+    """Names a user's text, files or quote in every turn. An edit gives a text a new id."""
     is_rewritten: bool = False
-    """Whether a run has made the text, from one that had its speaker's name if it needed one."""
+    """Whether a run has put the text in the place of the user's. It then gets no name again."""
     is_named: bool = False
     """Whether several people have spoken by now. ``with_names`` sets it for all later pieces."""
     before_calls: str = ""

@@ -1,6 +1,6 @@
 """Gives a model what the user's messages reply to, and keeps that out of the transcript."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 from chat_state import Message
@@ -15,23 +15,23 @@ _NOT_KEPT = "[A quote, which was not kept.]"
 
 def contents(
     own: Sequence[Message], dialect: Dialect, reader: files.FileReader | None, size: int
-) -> list[Any]:
-    """Return the content of a message for each quote of these messages.
+) -> Iterator[Any]:
+    """Yield the content of a message for each of these messages' quote, or None if it has none.
 
     Each quote's text is cut to ``size``, and the quotes' files share as much again. With no
     ``reader``, the files are only named.
     """
-    found: list[Any] = []
     if reader:
         reader.room = size
     for number, message in enumerate(own, 1):
-        if quote := message.quote:
-            which = f"message {number} of the last {len(own)}" if own[1:] else "last message"
-            names = "" if reader else files.names(quote.files)
-            text = _LABEL.format(which) + _marked(f"{clip(quote.text, size)}\n{names}".strip())
-            parts = reader.parts(quote.files, is_earlier=False, mark=_marked) if reader else []
-            found.append([dialect.text(text), *parts] if parts else text)
-    return found
+        if not (quote := message.quote):
+            yield None
+            continue
+        which = f"message {number} of the last {len(own)}" if own[1:] else "last message"
+        names = "" if reader else files.names(quote.files)
+        text = _LABEL.format(which) + _marked(f"{clip(quote.text, size)}\n{names}".strip())
+        parts = reader.parts(quote.files, is_earlier=False, mark=_marked) if reader else []
+        yield [dialect.text(text), *parts] if parts else text
 
 
 def removed_from(value: Any) -> Any:

@@ -2,14 +2,13 @@
 
 from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
 from concurrent.futures import Executor
-from functools import partial
 from typing import Any, NamedTuple
 
 from django.core.exceptions import ImproperlyConfigured
 from pydantic_core import to_json
 
 from chat_state import Action, Message, Notice, Thread, Timer, TranscriptEntry
-from chat_state.contrib.agents import files, notes, quotes
+from chat_state.contrib.agents import files, notes
 from chat_state.contrib.agents.approvals import UNKNOWN, Approvals, NeedsApproval, question
 from chat_state.contrib.agents.client_tools import ClientTools
 from chat_state.contrib.agents.coverage import COVERS, Coverage
@@ -17,8 +16,8 @@ from chat_state.contrib.agents.dialect import DENIED, Dialect, Result, as_text, 
 from chat_state.contrib.agents.draft_builder import DraftBuilder
 from chat_state.contrib.agents.errors import CannotReplay, must_reach_the_turn
 from chat_state.contrib.agents.history import History, Window
-from chat_state.contrib.agents.message_ids import files_id
 from chat_state.contrib.agents.notes import Note, Notes
+from chat_state.contrib.agents.own_messages import OwnMessages
 from chat_state.contrib.agents.reply import Call, Reply
 from chat_state.contrib.agents.request import Request
 from chat_state.contrib.agents.state import KeptState
@@ -238,27 +237,10 @@ class Run:
 
     # Building the prompt
 
-    def _own_messages(self) -> list[Message]:
-        event = self._event
-        return [*event.earlier, event] if isinstance(event, Message) else []
-
-    def _attachments(self) -> dict[str, Any]:
-        """Return the contents of messages for the turn's quotes and files, by id. It blocks.
-
-        No entry stores these, so they go when their message does.
-        """
-        own, size = self._own_messages(), self._window.size
-        reader = None if self._window.is_plain else self._reader
-        self._reader.room = size
-        read = partial(reader.parts, is_earlier=False) if reader else files.names
-        own_files = {files_id(each.id): read(each.files) for each in own if each.files}
-        quoted = quotes.contents(own, self._dialect, reader, size // 4)
-        return {digest(self.id, "quote", str(n)): each for n, each in enumerate(quoted)} | own_files
-
     async def _messages(self) -> list[Any]:
-        say, prompt = self._dialect.message, self._options.prompt
-        words = [message.text for message in self._own_messages() if message.text.strip()]
-        if words and self.thread.user_id and not self._setup.rules.keeps_transcripts:
+        say, prompt, window = self._dialect.message, self._options.prompt, self._window
+        own = OwnMessages(self._dialect, self._event)
+        if own.texts and self.thread.user_id and not self._setup.rules.keeps_transcripts:
             raise ImproperlyConfigured(
                 "An agent reads its messages from the transcript. Give the channel "
                 "StoreConfig(transcripts=TranscriptsConfig())."
@@ -266,27 +248,15 @@ class Run:
         history = History(
             self.thread,
             self._dialect,
-            self._window,
+            window,
             self._is_replayed,
             self._reader,
             self._first_turn,
             self._coverage,
+            own,
         )
-        has_more = any(message.files or message.quote for message in self._own_messages())
-        attachments = await run_on_loop(self._attachments) if has_more else {}
-        history.replaced = {id_ for each in self._own_messages() for id_ in each.replaces}
         messages = await history.read()
         self._cuts = {"cuts": history.cuts} if history.cuts else {}
-        # A turn of no user has no entries, and a cap may have removed them before a rerun.
-        messages += (
-            say("user", text) for text in words[: max(0, len(words) - history.own_messages)]
-        )
-        # The user's words stay last, where guards and routers look for them.
-        last = [messages.pop()] if words and self._dialect.is_prompt(messages[-1]) else []
-        for id_, content in attachments.items():
-            self.notes.ids.attachments.add(id_)
-            messages.append(self._dialect.with_id(say("user", content), id_))
-        messages += last
         if prompt:
             messages.append(say("user", self._prompt_text() if self._window.is_plain else prompt))
         if not (messages and self._dialect.is_prompt(messages[-1])):

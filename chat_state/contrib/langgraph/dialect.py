@@ -38,11 +38,14 @@ def load(messages: list[Any]) -> list[BaseMessage]:
 
     A message with no id gets one from its content, so that its id is the same in every attempt.
     """
-    seen, with_ids = Counter[str](), []
+    taken, repeats, with_ids = set[str](), Counter[str](), []
     for message in messages:
-        id_ = message.get("id") or sha256(as_text(message).encode()).hexdigest()[:16]
-        seen[id_] += 1  # A reducer would merge two that have one id.
-        with_ids.append(message | {"id": id_ if seen[id_] == 1 else f"{id_}-{seen[id_]}"})
+        id_ = first = message.get("id") or sha256(as_text(message).encode()).hexdigest()[:16]
+        while id_ in taken:  # A reducer would merge two that have one id.
+            repeats[first] += 1
+            id_ = f"{first}-{repeats[first] + 1}"
+        taken.add(id_)
+        with_ids.append(message | {"id": id_})
     return messages_from_dict([{"type": each["type"], "data": each} for each in with_ids])
 
 

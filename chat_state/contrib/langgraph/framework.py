@@ -45,7 +45,7 @@ def _check(graph: object, options: dict[str, Any]) -> None:
 class _Invocation:
     def __init__(self, run: Run, graph: Graph, messages: list[Any], options: dict[str, Any]):
         self._run, self._graph, self._shape = run, graph, GraphInfo.of(graph)
-        self._history, self._options = load(messages), dict(options)
+        self._history, self._options = self._without_blocked(load(messages)), dict(options)
         self._input = self._options.pop("input", None) or {}
         self._transcription = Transcription(run, self._shape, self._history)
         self._saver = Checkpointer(run, self._history, self._transcription)
@@ -134,25 +134,24 @@ class _Invocation:
         except Exception as error:
             # Another node's request may be under way, or may have ended since.
             self._run.is_requesting = any(error is each for each in callbacks.model_errors)
-            if isinstance(error, middleware.GUARD_ERRORS):
-                await self._hide_blocked_texts()
             raise
         finally:
             await callbacks.end_all()
 
     def _redacted(self, message: BaseMessage) -> BaseMessage:
-        """Redact a text or a file that is still as the user sent it."""
-        ids, id_ = self._run.notes.ids, message.id
-        is_as_sent = id_ in ids.attachments or (id_ in ids.texts and id_ not in ids.rewritten)
-        return middleware.redacted(self._shape.redactors, message) if is_as_sent else message
+        """Redact a user's message, unless an earlier run has."""
+        if message.type != "human" or message.id in self._run.notes.ids.rewritten:
+            return message
+        return middleware.redacted(self._shape.redactors, message)
 
-    async def _hide_blocked_texts(self) -> None:
-        """Keep an earlier text that had no run of its own, as an edit, from failing every turn."""
-        notes = self._run.notes
-        earlier = (each for each in self._history[:-1] if each.id in notes.ids.texts)
-        checked = (middleware.redacted(self._shape.redactors, each) for each in earlier)
-        if ids := [str(each.id) for each in checked if each.text == middleware.BLOCKED]:
-            await notes.rewritten_texts(dict.fromkeys(ids, middleware.BLOCKED))
+    def _without_blocked(self, history: list[BaseMessage]) -> list[BaseMessage]:
+        """Put a remark in the place of each earlier message that would fail this turn.
+
+        One that had no run of its own, as after an edit, has not been left out of the history.
+        """
+        own = self._run.notes.ids.own | {history[-1].id}
+        hidden = partial(middleware.unless_blocked, self._shape.redactors)
+        return [each if each.id in own else hidden(each) for each in history]
 
     def _applied_to(self, values: dict[str, Any], newest: dict[str, Any]) -> dict[str, Any]:
         """Return the state to keep: the run's ``values``, with what others have changed since."""

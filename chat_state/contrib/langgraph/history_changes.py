@@ -53,12 +53,14 @@ class HistoryChanges:
             may_start = id_ in notes.ids.starts and count_from.get(id_) == count
             if may_start and Counter(gists[at:]) == Counter(told[-count:]):
                 start = messages[:at]
-                while start and start[-1].id in notes.ids.attachments:  # They go with the message.
-                    start.pop()
+                sent_at = notes.ids.starts[id_].at
+                while start and notes.ids.attachments.get(str(start[-1].id)) == sent_at:
+                    start.pop()  # Later turns get the message's files with it.
                 return await notes.compacted("end", [*map(dump, start)], before=id_)
         return await notes.compacted("end", [*map(dump, messages)])
 
 
 def _gist(message: BaseMessage) -> tuple[str, str, str]:
-    content, calls = message.content, vars(message).get("tool_calls")  # ``getattr`` is slow here.
+    # For a field that a model lacks, ``getattr`` goes through pydantic's slow ``__getattr__``.
+    content, calls = message.content, vars(message).get("tool_calls")
     return message.type, content if isinstance(content, str) else repr(content), repr(calls)

@@ -9,7 +9,7 @@ from langchain_core.messages import BaseMessage
 
 # These run after a model, and leave its words alone.
 _HARMLESS = ("HumanInTheLoopMiddleware", "ModelCallLimit", "ToolCallLimit", "TodoListMiddleware")
-BLOCKED = "[A message that was blocked.]"
+_BLOCKED = "[A message that was blocked.]"
 LIMIT_ERRORS: tuple[type[Exception], ...] = ()
 GUARD_ERRORS: tuple[type[Exception], ...] = ()
 _REDACTORS: tuple[type, ...] = ()
@@ -38,14 +38,22 @@ def redactors_in(nodes: Mapping[str, Any]) -> list[Any]:
 def redacted(redactors: list[Any], message: BaseMessage) -> BaseMessage:
     """Return a user's message as these would pass it on to the model.
 
-    One that they would refuse gets the text ``BLOCKED``.
+    One that they would refuse gets the text ``_BLOCKED``.
     """
     for redactor in redactors:
         try:
             update = redactor.before_model({"messages": [message]}, None) or {}
         except GUARD_ERRORS:
-            return message.model_copy(update={"content": BLOCKED})
+            return message.model_copy(update={"content": _BLOCKED})
         [message] = update.get("messages", [message])
+    return message
+
+
+def unless_blocked(redactors: list[Any], message: BaseMessage) -> BaseMessage:
+    """Return the message as it is, or with the text ``_BLOCKED`` if these would refuse it."""
+    if any(redactor.strategy == "block" for redactor in redactors):
+        checked = redacted(redactors, message)
+        return checked if checked.content == _BLOCKED else message
     return message
 
 
