@@ -78,6 +78,7 @@ def chat(
         "retrying": _("Attempt {} failed. Trying again…"),
         "outage": _("A service is unavailable. Waiting for it…"),
         "failed": _("This could not be answered."),
+        "unanswered": _("This has no answer."),
         "stopped": _("Stopped."),
         "interrupted": _("A new message interrupted the first answer."),
         "decided": _("Decided: {}"),

@@ -171,6 +171,36 @@ def test_a_failure_and_a_stop_before_any_text_stay_marked(make_site, ann, gate):
     assert [entry.role for entry in bot.transcripts.list("web:ann")] == ["user"] * 3
 
 
+def test_a_failed_turn_keeps_its_calls_in_their_place_and_a_retry_has_them_once(make_site, ann):
+    bot, faults = make_site(retry=Retry(attempts=1)), [ZeroDivisionError()]
+    bot.on_failure(lambda thread, failure: thread.reply("Sorry"))
+
+    def pay():
+        yield from ("Half a ", ToolCall("1", "pay", result="Paid"), ToolCall("2", "mail"))
+        if faults:
+            raise faults.pop()
+        yield from (ToolCall("2", "mail", result="Sent"), "word")
+
+    def shown():
+        parts = (part for each in ann.get().json() for part in each["parts"])
+        return [part.get("text") or (part["type"], part["state"]) for part in parts]
+
+    bot.on_message(lambda thread, message: thread.reply(pay() if message.text == "a" else "B"))
+    ann.send("a"), settle(bot), ann.send("b"), settle(bot)
+    paid = ("tool-pay", "output-available")
+    assert shown() == ["a", paid, ("tool-mail", "output-error"), "Sorry", "b", "B"]
+    assert "Half a" not in str(ann.page()) and "'name': 'pay', 'state': 'done'" in str(ann.page())
+    bot.retry_failed(), settle(bot)
+    assert shown().count(paid) == 1 and ("tool-mail", "output-available") in shown()
+
+
+def test_a_reply_of_only_calls_stays_on_the_page(make_site, ann):
+    bot = make_site()
+    bot.on_message(lambda thread, message: thread.reply([ToolCall("1", "pay", result="Paid")]))
+    ann.send("a"), settle(bot)
+    assert kinds(ann) == [[("tool-pay", None)]]
+
+
 def test_a_stop_before_any_text_is_marked_on_a_message_that_had_to_wait(make_site, ann, gate):
     bot, has_come = make_site(), threading.Event()
 

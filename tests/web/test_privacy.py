@@ -117,6 +117,17 @@ def test_nothing_is_sent_through_a_retry_a_stop_and_a_failure(deploy, model, ann
         assert [*map(markers_in, routes(ann))] == [shown] * 4
 
 
+def test_an_approved_call_shows_as_done_if_its_turn_then_fails(deploy, model, ann):
+    bot = deploy()
+    model.script += [calls("refund", order=1, note=""), 401]
+    [*events(ann.ai(said("a")))], [*events(ann.decide(True))]
+    wait_until(bot.failed)
+    [_, answer] = ann.get().json()
+    [call] = (part for part in answer["parts"] if part["type"] == "tool-refund")
+    assert (call["state"], answer["metadata"]["state"]) == ("output-available", "failed")
+    assert str(ann.page()).count("'key': 'bot:") == 1
+
+
 @pytest.mark.parametrize("way", ["stream", "run"])
 @pytest.mark.parametrize("asked", ["ann", "boss"])
 def test_only_who_is_asked_to_approve_a_call_sees_its_arguments(deploy, model, ann, way, asked):

@@ -28,7 +28,7 @@ def visible(view: View, options: Options, actor: str) -> View:
         item if isinstance(item, UserMessage) else _reply(item, questions, options, actor)
         for item in view.items
     )
-    shown = [i for i in items if isinstance(i, UserMessage) or i.is_whole or not i.draft.is_empty]
+    shown = [i for i in items if isinstance(i, UserMessage) or i.entry_id or not i.draft.is_empty]
     return replace(view, items=shown)
 
 

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from chat_state.contrib.agents.approvals import tools_asked_about
 from chat_state.contrib.agents.notes import note_of
+from chat_state.contrib.pages.failed_calls import with_failed_calls
 from chat_state.contrib.pages.queued import Queued, queued_messages
 from chat_state.contrib.pages.view import (
     AgentQuestion,
@@ -51,6 +52,7 @@ class ConversationReader:
     def __init__(self, setup: Setup, conversation: Conversation, count: int) -> None:
         self._setup, self._conversation, self._count = setup, conversation, count
         self._closed: dict[str, ApprovalView] = {}
+        self._failed_chunks: dict[Turn, StoredDraft] = {}
         self.chunks: dict[str, StoredDraft] = {}
         """The stored draft of each turn that has begun, by the turn's id."""
 
@@ -76,6 +78,8 @@ class ConversationReader:
             if isinstance(item, BotMessage) and item.approval and not item.approval.is_for_staff
         }
         failed = self._failed([*(item.turn for item in items), *follows], turns)
+        if failed:
+            items = with_failed_calls(items, entries, self._chunks_of_failed(failed))
         follows |= {transitions.report_id(turn): turn.public_id for turn in failed}
         # A page follows the first that is under way, which must not be a turn of staff's.
         answers_first = sorted(turns, key=lambda turn: not events.kind_of(turn).has_users_handler)
@@ -99,6 +103,17 @@ class ConversationReader:
         begun = {turn.id: turn.attempt for turn in turns if turn.attempt}
         known = {id_: each for id_, each in self.chunks.items() if each.attempt == begun.get(id_)}
         self.chunks = {id_: known.get(id_) or self._all_chunks(id_, begun[id_]) for id_ in begun}
+
+    def _chunks_of_failed(self, failed: list[Turn]) -> dict[Turn, StoredDraft]:
+        """Read the last attempt's chunks of each of these turns that has streamed anything."""
+        known = {turn: self._failed_chunks[turn] for turn in failed if turn in self._failed_chunks}
+        first = {StoredDraft(t.id, t.attempt).chunk_id(): t for t in failed if t not in known}
+        begun = self._setup.turns.news([], [*first]) if first else {}
+        self._failed_chunks = known | {
+            t: self._all_chunks(t.id, t.attempt) if id_ in begun else StoredDraft(t.id, t.attempt)
+            for id_, t in first.items()
+        }
+        return self._failed_chunks
 
     def _all_chunks(self, turn_id: str, attempt: int) -> StoredDraft:
         """Read all chunks of an attempt. Reading by id leaves out those of other attempts."""

@@ -64,7 +64,8 @@ class BotMessage(NamedTuple):
     question: AgentQuestion | None = None
     """Set if an agent asks for an approval with this reply, which may then quote a call."""
     entry_id: str = ""
-    """The id of the reply's transcript entry. It is empty until the reply is whole."""
+    """The id of the reply's transcript entry. It is empty until the reply is whole, and for the
+    calls that a failed turn has left."""
     score: int | None = None
 
 

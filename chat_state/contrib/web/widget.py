@@ -242,6 +242,7 @@ def _details(item: BotMessage, old: UserMessage | BotMessage | None) -> dict[str
     cards = [{"name": c.name, "id": c.id, "data": c.data, "text": c.text} for c in draft.cards]
     return {
         "is_whole": item.is_whole,
+        "is_stored": bool(item.entry_id),
         "score": item.score,
         "author": draft.author,
         "was_interrupted": item.was_interrupted,

@@ -85,7 +85,7 @@ class Replies:
         show_outcomes(context, request.outlet)
         whole = posting.send(content)
         is_kept = whole.says_something or whole.buttons
-        if is_kept and isinstance(outlet, TranscriptOutlet):
+        if (is_kept or whole.calls) and isinstance(outlet, TranscriptOutlet):
             chunks.put_in_transcript(context, posting.name, whole, request.content)
         elif is_kept:
             has_details = whole.parts or whole.author

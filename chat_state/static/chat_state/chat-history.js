@@ -186,7 +186,7 @@ export class History {
     if (item.details === shown) return;
     item.details = shown;
     item.element.setAttribute("aria-busy", details.is_whole === false);
-    tools.hidden = details.is_whole === false;
+    tools.hidden = details.is_stored === false;
     item.element.classList.toggle("chat-staff", Boolean(details.author));
     if (details.author) setText(item.element.querySelector(".chat-speaker"), details.author);
     this.#showScore(tools, details.score);
