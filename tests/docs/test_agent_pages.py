@@ -80,6 +80,42 @@ def test_each_loop_goes_on_after_a_kill_and_an_outage(follow, model, channel):
     assert len(model.requests) == 4 and "Order 42 was sent." in str(model.requests[-1])
 
 
+REGENERATE = """
+import django, sys; django.setup()
+from django.conf import settings
+from chat_state.testing.helpers import wait_until
+from support import bots
+from tests.web.pages import User, urlconf
+
+bot, ann = getattr(bots, sys.argv[1]), User()
+settings.ALLOWED_HOSTS = ["127.0.0.1"]
+settings.ROOT_URLCONF = urlconf(bot, identify=lambda request: "ann")
+
+def settle():
+    wait_until(lambda: not bot.setup.turns.busy(bot.scope))
+
+ann.send("Refund"), settle()
+token = ann.page()["changed"][-1]["buttons"][0]["token"]
+ann.post("widget/c/click", {"id": "1", "token": token}), settle()
+print([each["name"] for item in ann.page()["changed"] for each in item.get("tools", ())])
+ann.send("Refund it", id=ann.page()["status"]["again"]["id"], edit=True), settle()
+print(ann.history())
+"""
+
+
+@pytest.mark.parametrize("channel", ["gpt", "claude"])
+@pytest.mark.quick_for(["claude"])
+def test_each_loop_remembers_an_approved_call_after_a_failure_and_an_edit(follow, model, channel):
+    pytest.importorskip("anthropic")
+    (project := follow("docs/own-loop.md")).add("regenerate.py", REGENERATE)
+    model.script += [calls("refund", order=42), says("Please confirm."), 401, says("It is paid.")]
+    assert project.run("regenerate.py", channel).splitlines() == [
+        "['refund']",
+        "['Refund it', 'It is paid.']",
+    ]
+    assert str(model.requests[-1]).count("Order 42 is refunded.") == 1
+
+
 ENDINGS = """
 import django, json; django.setup()
 from chat_state import File, Message
