@@ -10,6 +10,7 @@ from django.http import HttpRequest, HttpResponse
 from django.utils.translation import gettext
 from django.utils.translation import gettext_lazy as _
 
+from chat_state import Budget, Channel
 from chat_state.admin import display
 from chat_state.admin.base import OneChannelAdmin
 from chat_state.models import Usage
@@ -22,6 +23,7 @@ _GROUPINGS: dict[Grouping, Any] = {
     "tenant": _("tenant"),
     "user": _("user"),
 }
+_LEVELS = {"user": _("each user"), "tenant": _("each tenant"), "channel": _("the channel")}
 _ROWS_SHOWN = 100
 
 
@@ -54,7 +56,25 @@ class UsageAdmin(OneChannelAdmin):
             rows=[*rows, (gettext("All"), total)],
             more=len(grouped) - len(rows),
             chart=_chart(days, by_day, in_dollars=bool(total.cost)),
+            budgets=[
+                self._budget(request, channel, each, today) for each in channel.setup.rules.budgets
+            ],
         )
+
+    def _budget(
+        self, request: HttpRequest, channel: Channel[Any], budget: Budget, today: date
+    ) -> dict[str, Any]:
+        """A budget's limits, and who has spent it today."""
+        by = None if budget.per == "channel" else budget.per
+        rows = channel.usage(since=today, by=by or ())
+        spent = [
+            row
+            for row in rows
+            if budget.is_spent(_size(row)[1], int(_size(row)[0] * 10**9))
+            and (not by or row.user_id or row.tenant)
+        ]
+        names = [self._name(request, row, by) for row in spent[:_ROWS_SHOWN]] if by else []
+        return {"limits": budget, "per": _LEVELS[budget.per], "spent": len(spent), "names": names}
 
     def _name(self, request: HttpRequest, row: UsageRow, by: Grouping) -> object:
         if by == "user":

@@ -1,4 +1,7 @@
 import pytest
+from django.utils.html import strip_tags
+
+from chat_state import Budget
 
 pytestmark = pytest.mark.backends("sqlite", "redis")
 PAGE = "/admin/chat_state/usage/"
@@ -13,3 +16,16 @@ def test_it_shows_each_grouping_to_those_who_may_see_it(make_channel, admin_clie
         assert name in page and "$2.5000" in page and "1 with no price" in page
     assert "$2.5" not in admin_client.get(PAGE, {"channel": "bot", "user_id": "bob"}).text
     assert "$2.5" not in admin_client.get(PAGE).text and client.get(PAGE).status_code == 302
+
+
+def test_it_shows_who_has_spent_each_budget_today(make_channel, admin_client):
+    bot = make_channel(budgets=[Budget(per="user", cost=2), Budget(per="channel", tokens=3000)])
+
+    def budgets():
+        page = admin_client.get(PAGE, {"channel": "bot"}).text.partition("spent today")[2]
+        return " ".join(strip_tags(page.partition("</table>")[0]).split())
+
+    bot.thread("c", user_id="bob").record_usage("own", input_tokens=1000, cost=1)
+    assert budgets() == "each user $2.0000 - No the channel - 3,000 No"
+    bot.thread("c", user_id="<b>ann").record_usage("own", input_tokens=2000, cost=2)
+    assert budgets() == "each user $2.0000 - By 1: &lt;b&gt;ann the channel - 3,000 Yes"
