@@ -36,8 +36,6 @@ class Coverage:
         self.waiting_runs: set[str] = set()
         """The other runs in the history that have an open question, or a call with no result."""
         self.ids = MessageIds()
-        self.is_group = False
-        """Whether the history's last messages have their speakers' names."""
 
     def so_far(self) -> dict[str, Any]:
         """Return which entries the run has read. It blocks."""

@@ -1,7 +1,7 @@
 """Chooses what a model is told of a conversation, within the bounds of a window."""
 
 from collections.abc import Callable, Iterator
-from itertools import accumulate, dropwhile
+from itertools import accumulate
 from typing import Any, NamedTuple
 
 from chat_state import Thread, TranscriptEntry
@@ -16,7 +16,7 @@ from chat_state.contrib.agents.coverage import (
 )
 from chat_state.contrib.agents.dialect import Dialect
 from chat_state.contrib.agents.entry_reader import EntryReader
-from chat_state.contrib.agents.message_ids import Start
+from chat_state.contrib.agents.message_ids import MessageIds
 from chat_state.contrib.agents.notes import Note, note_of
 from chat_state.contrib.agents.overlap import answered_elsewhere
 from chat_state.contrib.agents.own_messages import OwnMessages
@@ -120,28 +120,10 @@ class History:
         self._add_files(pieces, spare)
         pieces = self._thread.effects.log.read(lambda: self._with_remarks(pieces))
         pieces = [*with_names([*self._own.added_to(pieces[::-1], self._thread.turn_id)])]
-        self._note_ids(pieces)
+        self._coverage.ids = MessageIds.of(pieces, self._thread.turn_id, self._first_turn)
         return self._dialect.prepare_history(
             [*messages_of(pieces, self._dialect, self._standing_of)]
         )
-
-    def _note_ids(self, pieces: list[HistoryItem]) -> None:
-        """Note what each id names, and which texts can be the first that a summary leaves alone.
-
-        Later turns read the transcript from such a text on, and must find there what this run has.
-        That rules out a text that came while the run waited for an approval, as the run's earlier
-        calls precede it there. It also rules out one of a short history, which has only text.
-        """
-        ids = self._coverage.ids
-        ids.texts = {piece.id for piece in pieces if piece.id and piece.text}
-        ids.rewritten = {piece.id for piece in pieces if piece.is_rewritten}
-        ids.attachments = {piece.id: piece.at for piece in pieces if piece.id and not piece.text}
-        ids.own = {piece.id for piece in pieces if piece.turn == self._thread.turn_id}
-        texts = [piece for piece in pieces if piece.id in ids.texts and not piece.is_plain]
-        if self._first_turn != self._thread.turn_id:
-            texts = [*dropwhile(lambda piece: piece.turn != self._first_turn, texts[::-1])]
-        ids.starts = {piece.id: Start(piece.at, piece.is_named) for piece in texts}
-        self._coverage.is_group = any(piece.is_named for piece in pieces)
 
     def _restore_results(self, results: list[HistoryItem], spare: int) -> int:
         """Give results their full length back, and return the room that is left.

@@ -163,7 +163,7 @@ class Notes:
         With ``before``, they stand only for what precedes the user's message with that id.
         """
         parts = self._dialect.parts(quotes.removed_from(messages))
-        note: Note = {IS_GROUP: self._coverage.is_group}
+        note: Note = {IS_GROUP: self.ids.is_group}
         if before:
             start = self.ids.starts[before]
             note = {BEFORE: start.at, IS_GROUP: start.is_named}
