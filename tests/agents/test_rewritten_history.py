@@ -78,7 +78,9 @@ def with_file(monkeypatch):
     monkeypatch.setattr(Thread, "download", lambda _, file, limit: file.reference.encode())
 
     def with_file(text, name="a.txt", reference="r"):
-        return replace(mention(text), files=(File(name=name, reference=reference),))
+        return replace(
+            mention(text, id=text.strip() or name), files=(File(name=name, reference=reference),)
+        )
 
     return with_file
 
@@ -153,6 +155,30 @@ def test_a_blocked_text_that_had_no_run_fails_no_later_turn(shop, model):
     say(bot := shop.deploy(), "a"), bot.edit_message("c", "a", MINE), say(bot, "b", "c")
     assert (bot.failed(), told(model)[-1]) == ([], "user: c")
     assert ADDRESS not in str(model.requests)
+
+
+@pytest.mark.parametrize("how", ["prompt", "burst"])
+def test_a_blocked_message_of_no_user_fails_its_turn(shop, model, how):
+    shop.middleware.append(middleware.PIIMiddleware("email", strategy="block"))
+    shop.make_bot = partial(shop.make_bot, debounce=5, identify_user=lambda *a, **k: None)
+    model.script += [says("A")]
+    bot = shop.deploy(**{"prompt": "Be brief."} if how == "prompt" else {})
+    say(bot, MINE, *["b"] * (how == "burst")), advance(bot, 100)
+    assert ([*map(lines, model.requests)], len(bot.failed())) == ([], 1)
+
+
+def test_a_blocked_last_text_that_had_no_run_fails_no_timer(shop, model):
+    shop.middleware.append(middleware.PIIMiddleware("email", strategy="block"))
+    model.script += map(says, "AB")
+    bot = shop.deploy()
+
+    @bot.on_timer("t")
+    async def timer(thread, event):
+        await shop.framework.run(thread, shop.agent(), event)
+
+    say(bot, "a"), bot.take_over("c", "dana"), say(bot, MINE), bot.hand_back("c")
+    bot.thread("c").schedule("t", after=1), advance(bot, 100)
+    assert (len(bot.failed()), len(model.requests)) == (0, 2)
 
 
 def test_a_blocked_answer_hides_no_earlier_text_that_is_allowed(shop, model):
@@ -458,6 +484,29 @@ def test_a_summary_that_keeps_a_bursts_file_does_not_lose_it(shop, model, with_f
     assert "a.txt" in str(told(model)) and "a.txt" not in str(model.requests[1])
     say(bot, "c"), advance(bot, 100)
     assert "a.txt" in str(model.requests[3:])
+
+
+def test_a_summary_does_not_lose_a_file_sent_just_before_its_words(shop, model, with_file):
+    terms = {"trigger": ("messages", 4), "keep": ("messages", 2)}
+    shop.middleware.append(middleware.SummarizationMiddleware(chat_model(), **terms))
+    shop.make_bot = partial(shop.make_bot, debounce=5)
+    model.script += map(says, ("Hello", "Sum", "A", "B", "C"))
+    say(bot := shop.deploy(), "First"), advance(bot, 100)
+    bot.dispatch(with_file("", "a.txt")), say(bot, "b"), advance(bot, 100)
+    assert "a.txt" in str(told(model)) and "a.txt" not in str(model.requests[1])
+    shop.middleware.clear()
+    say(bot, "c"), advance(bot, 100)
+    assert "a.txt" in str(told(model))
+
+
+def test_a_blank_text_in_a_burst_does_not_move_a_file(shop, model, with_file):
+    shop.make_bot = partial(shop.make_bot, debounce=5)
+    model.script += map(says, "AB")
+    bot = shop.deploy()
+    bot.dispatch(with_file(" ", "x.txt")), say(bot, "a")
+    bot.dispatch(with_file("b", "b.txt")), advance(bot, 100)
+    at = next(n for n, each in enumerate(told(model)) if "b.txt" in each)
+    assert told(model)[at + 1] == "user: b"
 
 
 def test_a_summary_of_all_tells_the_next_speaker_apart(shop, model):

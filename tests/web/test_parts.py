@@ -5,6 +5,7 @@ import threading
 import pytest
 
 from chat_state import Card, Reasoning, Retry, Source, ToolCall
+from chat_state.contrib.pages import FAILED, AppendOnlyEncoder
 from chat_state.exceptions import InvalidValue
 from chat_state.testing import capture_replies
 from chat_state.testing.helpers import wait_until
@@ -194,9 +195,50 @@ def test_a_failed_turn_keeps_its_calls_in_their_place_and_a_retry_has_them_once(
     assert shown().count(paid) == 1 and ("tool-mail", "output-available") in shown()
 
 
+def test_a_failed_turn_keeps_the_calls_of_an_earlier_attempt(make_site, ann):
+    bot = make_site(retry=Retry(attempts=2, delay=0))
+
+    def pay():
+        yield ToolCall("1", "pay", result="Paid")
+        raise ZeroDivisionError
+
+    bot.on_message(lambda thread, message: thread.reply(pay()) if thread.attempt == 1 else 1 / 0)
+    ann.send("a"), wait_until(bot.failed)
+    assert kinds(ann) == [[("tool-pay", None)]]
+
+
+def test_a_stream_ends_as_failed_after_its_apology_has_begun(make_site, ann, monkeypatch):
+    bot = make_site(retry=Retry(attempts=1))
+    has_call, has_apology = threading.Event(), threading.Event()
+
+    def pay():
+        yield from ("One moment. ", ToolCall("1", "pay", result="Paid"))
+        has_call.wait(20)
+        raise ZeroDivisionError
+
+    def noting(encoder, view, newer, encode=AppendOnlyEncoder.events):
+        yield from encode(encoder, view, newer)
+        has_apology.set() if "Sorry" in str(view.items) else None
+
+    monkeypatch.setattr(AppendOnlyEncoder, "events", noting)
+    bot.on_message(lambda thread, message: thread.reply(pay()))
+    bot.on_failure(lambda thread, failure: (thread.reply("Sorry"), has_apology.wait(20)))
+    errors = []
+    for event in events(ann.ai(said("a"))):
+        has_call.set() if event["type"] == "tool-output-available" else None
+        errors += [event["errorText"]] if event["type"] == "error" else []
+    has_apology.set(), settle(bot)
+    assert errors == [FAILED]
+
+
 def test_a_reply_of_only_calls_stays_on_the_page(make_site, ann):
     bot = make_site()
-    bot.on_message(lambda thread, message: thread.reply([ToolCall("1", "pay", result="Paid")]))
+
+    @bot.on_message
+    def answer(thread, message):
+        thread.transcript.append("", "tool", data={"called": "pay"})
+        thread.reply([ToolCall("1", "pay", result="Paid")])
+
     ann.send("a"), settle(bot)
     assert kinds(ann) == [[("tool-pay", None)]]
 

@@ -118,7 +118,7 @@ def _words(
         role, text = "assistant", _OPERATOR.format(text)
     if not text or role not in ("user", "assistant"):
         return []
-    piece = HistoryItem("", role, text, speaker, id_, id_ in new_texts)
+    piece = HistoryItem("", role, text, speaker, id_, is_rewritten=id_ in new_texts)
     piece.room, piece.size = min(len(text), least_room), len(text)
     piece.before_calls = _before_calls(entry)
     return [piece]

@@ -93,7 +93,7 @@ class History:
         self._answered: set[str | None] = set()
         self._entry_reader = EntryReader(dialect, thread.turn_id)
         self._coverage = coverage or Coverage(thread, dialect)
-        self._own = own or OwnMessages(dialect)
+        self._own = own or OwnMessages(thread, dialect)
         self.cuts: dict[str, float] = {}
         """The times at which the history starts ("start"), and its results are whole ("whole").
 
@@ -119,7 +119,7 @@ class History:
         spare = self._restore_results([piece for piece in pieces if piece.result], spare)
         self._add_files(pieces, spare)
         pieces = self._thread.effects.log.read(lambda: self._with_remarks(pieces))
-        pieces = [*with_names([*self._own.added_to(pieces[::-1], self._thread.turn_id)])]
+        pieces = [*with_names([*self._own.added_to(pieces[::-1])])]
         self._coverage.ids = MessageIds.of(pieces, self._thread.turn_id, self._first_turn)
         return self._dialect.prepare_history(
             [*messages_of(pieces, self._dialect, self._standing_of)]
@@ -196,6 +196,7 @@ class History:
                 piece.is_given_up = record.is_given_up and not is_own
                 if is_own and entry.role == "user":
                     piece.size, piece.room = 0, 0  # It is never shortened.
+                    piece.message_ref = record.message_ref
                 if (size := size + piece.room) > window.size:
                     return self._cut(pieces, enough, window)
                 pieces.append(piece)

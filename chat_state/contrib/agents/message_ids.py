@@ -35,7 +35,7 @@ class MessageIds:
     rewritten: set[str] = field(default_factory=set)
     """Those of the texts that an earlier run has rewritten."""
     attachments: dict[str, float] = field(default_factory=dict)
-    """Files and quotes, with the time of their message. Each turn makes them afresh."""
+    """Files and quotes, with the time of their entry if it is known. Each turn reads them anew."""
     own: set[str] = field(default_factory=set)
     """The texts, files and quotes that this turn answers."""
     starts: dict[str, Start] = field(default_factory=dict)
@@ -52,7 +52,7 @@ class MessageIds:
         earlier calls precede it there. So is one of a short history, which has no calls.
         """
         with_id = [piece for piece in pieces if piece.id]
-        starts = [piece for piece in with_id if piece.text and not piece.is_plain]
+        starts = [piece for piece in with_id if piece.text and piece.at and not piece.is_plain]
         if first_turn != turn_id:
             starts = [*dropwhile(lambda piece: piece.turn != first_turn, starts[::-1])]
         return cls(

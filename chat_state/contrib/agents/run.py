@@ -239,8 +239,8 @@ class Run:
 
     async def _messages(self) -> list[Any]:
         say, prompt, window = self._dialect.message, self._options.prompt, self._window
-        own = OwnMessages(self._dialect, self._event)
-        if own.texts and self.thread.user_id and not self._setup.rules.keeps_transcripts:
+        own = OwnMessages(self.thread, self._dialect, self._event)
+        if own.have_words and self.thread.user_id and not self._setup.rules.keeps_transcripts:
             raise ImproperlyConfigured(
                 "An agent reads its messages from the transcript. Give the channel "
                 "StoreConfig(transcripts=TranscriptsConfig())."

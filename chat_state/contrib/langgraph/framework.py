@@ -149,7 +149,9 @@ class _Invocation:
 
         One that had no run of its own, as after an edit, has not been left out of the history.
         """
-        own = self._run.notes.ids.own | {history[-1].id}
+        ids, last = self._run.notes.ids, history[-1].id
+        is_prompt = last not in ids.texts and last not in ids.attachments  # As from ``prompt=``.
+        own = ids.own | {last} if is_prompt else ids.own
         hidden = partial(middleware.unless_blocked, self._shape.redactors)
         return [each if each.id in own else hidden(each) for each in history]
 

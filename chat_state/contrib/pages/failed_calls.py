@@ -15,21 +15,22 @@ def with_failed_calls(
     entries: Sequence[Entry],
     failed: Mapping[Turn, StoredDraft],
 ) -> list[UserMessage | BotMessage]:
-    """Return the items, with the calls of each reply that a failed turn has not finished.
+    """Return the items, with the calls of the reply that each failed turn was writing.
 
-    They stand where the turn failed. The reply's words are left out, as they may be what failed it.
+    They follow the items from before the failure. The reply's words are left out, as they may be
+    what failed the turn.
     """
     times, whole = {entry.id: entry.created_at for entry in entries}, {item.id for item in items}
     items = [*items]
     for turn, stored in sorted(failed.items(), key=lambda each: each[0].failed_at or 0):
-        calls = {name: _calls_of(each) for name, each in stored.drafts.items() if name not in whole}
-        later = (
-            at
-            for at, item in enumerate(items)
-            if item.id in whole and times.get(item.entry_id, math.inf) > (turn.failed_at or 0)
-        )
-        at = next(later, len(items))
-        items[at:at] = (BotMessage(n, d, turn.public_id) for n, d in calls.items() if d.parts)
+        name, draft = next(reversed([*stored.drafts.items()]), ("", Draft()))
+        if name not in whole and (calls := _calls_of(draft)).parts:
+            later = (
+                at
+                for at, item in enumerate(items)
+                if item.id in whole and times.get(item.entry_id, math.inf) > (turn.failed_at or 0)
+            )
+            items.insert(next(later, len(items)), BotMessage(name, calls, turn.public_id))
     return items
 
 

@@ -168,8 +168,9 @@ class AppendOnlyEncoder(Encoder):
             self._has_begun = True
             yield from self.begin(view, answer)
         if not _is_prefix(self.sent, pieces):
-            if state in UNDER_WAY and _is_prefix(pieces, self.sent):
-                return  # A rerun is catching up.
+            has_failed = any(p.state == "failed" for p in view.progress(answer or "").values())
+            if state in UNDER_WAY and (has_failed or _is_prefix(pieces, self.sent)):
+                return  # ``on_failure`` is running, or a rerun is catching up.
             if state == "failed":
                 pieces = self.sent
             else:

@@ -32,7 +32,7 @@ from chat_state.stores import tokens
 from chat_state.stores.ids import digest
 from chat_state.stores.records import Conversation, Entry, EntryQuery, Turn
 
-_LAST_TURNS = 200
+_LAST_TURNS, _LAST_ATTEMPTS = 200, 4
 # How many of a turn's chunks are asked for in the first read, and in each further one.
 _FIRST_CHUNKS, _LATER_CHUNKS = 20, 400
 
@@ -105,14 +105,18 @@ class ConversationReader:
         self.chunks = {id_: known.get(id_) or self._all_chunks(id_, begun[id_]) for id_ in begun}
 
     def _chunks_of_failed(self, failed: list[Turn]) -> dict[Turn, StoredDraft]:
-        """Read the last attempt's chunks of each of these turns that has streamed anything."""
-        known = {turn: self._failed_chunks[turn] for turn in failed if turn in self._failed_chunks}
-        first = {StoredDraft(t.id, t.attempt).chunk_id(): t for t in failed if t not in known}
-        begun = self._setup.turns.news([], [*first]) if first else {}
-        self._failed_chunks = known | {
-            t: self._all_chunks(t.id, t.attempt) if id_ in begun else StoredDraft(t.id, t.attempt)
-            for id_, t in first.items()
+        """Read, for each of these turns, the chunks of its last attempt that has streamed any."""
+        known = self._failed_chunks
+        first = {
+            StoredDraft(turn.id, attempt).chunk_id(): (turn, attempt)
+            for turn in failed
+            if turn not in known
+            for attempt in range(max(1, turn.attempt - _LAST_ATTEMPTS), turn.attempt + 1)
         }
+        begun = self._setup.turns.news([], [*first]) if first else {}
+        for turn, attempt in dict(each for id_, each in first.items() if id_ in begun).items():
+            known[turn] = self._all_chunks(turn.id, attempt)
+        self._failed_chunks = {t: known.get(t) or StoredDraft(t.id, t.attempt) for t in failed}
         return self._failed_chunks
 
     def _all_chunks(self, turn_id: str, attempt: int) -> StoredDraft:

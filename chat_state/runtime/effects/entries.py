@@ -99,7 +99,7 @@ class Entries(Effect[Entry]):
     def append(self, text: str, role: str, data: Any = None) -> None:
         if entry := self._entry(text, role, data):
             self.perform(entry)
-            self._unposted = entry if entry.data else None
+            self._unposted = entry if entry.data and role != "tool" else None
 
     def append_after_others(self, text: str, read_data: Callable[[], Any]) -> None:
         """Append an answer whose data builds on other turns' answers, which ``read_data`` reads.
