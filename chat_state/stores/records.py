@@ -9,6 +9,7 @@ from functools import lru_cache
 from time import monotonic
 from types import MappingProxyType
 from typing import Any, Final, Literal, NamedTuple
+from urllib.parse import quote
 
 from chat_state.stores.ids import digest, nonce
 
@@ -29,7 +30,12 @@ TRAIL_LENGTH = 16 * 9
 
 
 WEB = "web:"
-"""How the keys of web chats start. The actor follows, then a colon, and then the chat's name."""
+"""How the keys of web chats start."""
+
+
+def web_key(actor: str, chat: str) -> str:
+    """The key of one actor's web chat. The actor is quoted, so the second colon always ends it."""
+    return f"{WEB}{quote(actor, safe='')}:{chat}"
 
 
 class Scope(NamedTuple):
@@ -45,6 +51,10 @@ class Scope(NamedTuple):
 
     def conversation(self, key: str) -> "Conversation":
         return Conversation(digest(self.id, "conversation", key), self.id, self.channel, key)
+
+    def web_ref(self, actor: str) -> str:
+        """The ``Conversation.web_ref`` of this actor's web chats."""
+        return self.conversation(web_key(actor, "any")).web_ref
 
     def user_ref(self, user_id: str | None) -> str:
         """The digest by which a user's records are found. Empty for no user."""

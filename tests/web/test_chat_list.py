@@ -4,7 +4,7 @@ import pytest
 from django.core.exceptions import ImproperlyConfigured, PermissionDenied
 from django.urls import reverse
 
-from chat_state import Retry, signals
+from chat_state import Notice, Retry, signals
 from chat_state.contrib.pages import past_chats
 from tests.support.events import mention
 from tests.web.pages import User, said, text
@@ -177,3 +177,29 @@ def test_a_context_can_refuse_a_retry(make_site, ann):
     bot.on_message(lambda thread, message: 1 / 0)
     ann.send("a"), is_refused.append(True)
     assert (ann.send("a", again=True).status_code, bot.failed()[0].attempt) == (403, 1)
+
+
+def test_export_and_erasure_reach_a_chat_that_only_the_site_has_written_in(make_bot):
+    bot, ann = make_bot(), User("a:nn", "news")
+    bot.on_notice("ship")(lambda thread, notice: thread.reply("Shipped"))
+    for user in (ann, bob := User("bob", "news")):
+        bot.dispatch(Notice(id="1", conversation=user.key, name="ship"))
+    [exported] = bot.export_user("web:a:nn")["conversations"]
+    assert (exported["conversation"], exported["transcripts"][0]["text"]) == (ann.key, "Shipped")
+    bot.erase_user("web:a:nn")
+    assert ([*bot.conversations()], bob.history()) == ([bob.key], ["Shipped"])
+
+
+def test_an_erasure_leaves_the_actors_chats_that_are_another_users(make_bot):
+    bot = make_bot(identify_user=lambda event: event.actor and event.conversation[-1])
+    bot.on_notice("ship")(lambda thread, notice: thread.reply("Shipped"))
+    first, second = User(chat="1"), User(chat="2")
+    bot.dispatch(Notice(id="1", conversation=second.key, name="ship"))
+    first.send("a"), second.send("b"), bot.erase_user("1")
+    assert (first.history(), second.history()) == ([], ["Shipped", "b", "Heard b"])
+
+
+def test_an_erasure_leaves_a_group_whose_key_looks_like_the_users_chat(make_bot):
+    (bot := make_bot()).dispatch(mention("Hi", conversation="web:7:room", actor="bob"))
+    bot.erase_user("web:7")
+    assert [entry.text for entry in bot.transcripts.list("web:bob")][:1] == ["Hi"]

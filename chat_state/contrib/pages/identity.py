@@ -12,7 +12,7 @@ from chat_state.contrib.pages import sessions
 from chat_state.contrib.pages.tenants import schema_of_users
 from chat_state.exceptions import InvalidValue
 from chat_state.runtime.events.fields import identifier
-from chat_state.stores.records import WEB
+from chat_state.stores.records import web_key
 
 USER_HEADER = "X-Chat-User"
 _MAX_CHAT = 200
@@ -31,7 +31,7 @@ def conversation(actor: object, chat: str) -> str:
         raise InvalidValue(
             f"A chat's id has at most {_MAX_CHAT} printable characters, and no slash."
         )
-    return f"{WEB}{quote(identifier(actor, 'The actor'), safe='')}:{chat}"
+    return web_key(identifier(actor, "The actor"), chat)
 
 
 def signed_in(request: HttpRequest) -> object:

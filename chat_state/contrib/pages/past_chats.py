@@ -2,10 +2,11 @@
 
 import re
 
-from chat_state.contrib.pages import identity, privacy
+from chat_state.contrib.pages import privacy
 from chat_state.contrib.pages.site import Visit
 from chat_state.exceptions import InvalidValue
 from chat_state.runtime.chats import Chat, Cursor, Listing
+from chat_state.runtime.events.fields import identifier
 
 PAGE_SIZE = 50
 _CURSOR = re.compile(r"(\d{1,12}\.\d{1,20})-([0-9a-f]{40})", re.ASCII)
@@ -14,7 +15,7 @@ _CURSOR = re.compile(r"(\d{1,12}\.\d{1,20})-([0-9a-f]{40})", re.ASCII)
 def chats_of(visit: Visit, search: str, before: str) -> tuple[list[Chat], str | None]:
     """The actor's chats, and what to give as ``before`` for the next page, if there is one."""
     channel = visit.options.channel
-    group = channel.scope.conversation(identity.conversation(visit.actor, "any")).web_ref
+    group = channel.scope.web_ref(identifier(visit.actor, "The actor"))
     listing = Listing(channel.setup, search, privacy.is_shown_whole)
     found = listing.page("web", group, _cursor(before), PAGE_SIZE + 1)
     has_more = len(found) > PAGE_SIZE

@@ -2,7 +2,7 @@
 
 import json
 from base64 import b64encode
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import suppress
 from dataclasses import asdict
 from datetime import UTC, datetime
@@ -17,6 +17,7 @@ from chat_state.stores import StateStore, damage, tokens
 from chat_state.stores.codec import decode, load_json, readable
 from chat_state.stores.kinds import HANDLED_BY_NAME, KINDS, USAGE
 from chat_state.stores.records import (
+    Conversation,
     Entry,
     EntryQuery,
     Scope,
@@ -45,16 +46,18 @@ class Export:
         self._store, self._storage, self._scope = store, storage, scope
         self.user_id, self._ref, self._retention = user_id, scope.user_ref(user_id), retention
 
-    def sections(self, actor_refs: Callable[[], list[str]]) -> dict[str, Iterator[Record]]:
+    def sections(
+        self, actor_refs: list[str], web_chats: list[Conversation]
+    ) -> dict[str, Iterator[Record]]:
         """The export's lists by name, each read as it is iterated.
 
-        ``actor_refs`` gives the user's actor refs in web chats.
+        ``actor_refs`` are the user's in web chats, and ``web_chats`` those that name no owner yet.
         """
         found = {
             "transcripts": self._entries(),
             "turns": self._turns(),
             "actions": self._actions(),
-            "conversations": self._private_conversations(),
+            "conversations": self._private_conversations(web_chats),
             "chats": map(_chat, self._storage.chats.of_user(self._ref)),
             "usage": map(_usage, self._storage.backend.records(USAGE["user"], self._ref)),
         }
@@ -65,9 +68,9 @@ class Export:
         }
         return redacted | {"files": self._files(actor_refs)}
 
-    def _files(self, actor_refs: Callable[[], list[str]]) -> Iterator[Record]:
+    def _files(self, actor_refs: list[str]) -> Iterator[Record]:
         files = self._storage.files
-        for file in (each for ref in actor_refs() for each in files.of_actor(ref)):
+        for file in (each for ref in actor_refs for each in files.of_actor(ref)):
             if file.status == "saved" and files.is_needed(file, self._retention):
                 with suppress(FileNotFoundError), files.read(file) as content:
                     yield {
@@ -97,13 +100,13 @@ class Export:
         query = EntryQuery(self._scope, self.user_id, None, self._retention, newest_first=False)
         return map(_entry, self._storage.transcripts.find(query))
 
-    def _private_conversations(self) -> Iterator[Record]:
+    def _private_conversations(self, web_chats: list[Conversation]) -> Iterator[Record]:
         """Yield the conversations that the user owns.
 
         Each has the entries that belong to no user, such as an operator's replies.
         """
         threads = self._storage.threads
-        for conversation in self._storage.owners.conversations_of(self._ref):
+        for conversation in self._storage.owners.conversations_of(self._ref) + web_chats:
             query = EntryQuery(self._scope, None, conversation, self._retention)
             found = self._storage.transcripts.find(query)
             yield {

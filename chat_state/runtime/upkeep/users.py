@@ -74,7 +74,8 @@ class UserData(NamedTuple):
         """The export's lists, each read as it is iterated."""
         retention = self.setup.rules.retention if self.setup else None
         export = Export(self.store, self._storage, self.scope, self.user_id, retention)
-        return export.sections(lambda: self._web_actor_refs(self._actors()))
+        actors = self._actors()
+        return export.sections(self._web_actor_refs(actors), self._unowned_web_chats(actors))
 
     def erase(self) -> dict[str, int]:
         """Erase the user's data, and count each kind.
@@ -96,6 +97,8 @@ class UserData(NamedTuple):
         # Do this while the records that name the user's actors exist, so that an erasure which is
         # cut short can be repeated.
         disallowed = self._leave_allowed_lists(actors := self._actors())
+        for conversation in self._unowned_web_chats(actors):
+            storage.owners.note(conversation, self._ref, None)
         for platform, actor in actors:
             with suppress(MissingKey):  # The edits are unreadable too, and expire in minutes.
                 edits.erase_early_edits(self.store, self.scope, platform, actor)
@@ -176,6 +179,18 @@ class UserData(NamedTuple):
 
     def _web_actor_refs(self, actors: set[tuple[str, str]]) -> list[str]:
         return [self.scope.actor_ref(actor) for platform, actor in actors if platform == "web"]
+
+    def _unowned_web_chats(self, actors: set[tuple[str, str]]) -> list[Conversation]:
+        """These actors' web chats that have no owner yet, and no entry of another user's."""
+        storage = self._storage
+
+        def is_only_theirs(conversation: Conversation) -> bool:
+            entries = storage.transcripts.find(EntryQuery(self.scope, None, conversation))
+            return all(entry.user_id in ("", self.user_id) for entry in entries)
+
+        refs = (self.scope.web_ref(actor) for platform, actor in actors if platform == "web")
+        found = (each for ref in refs for each in storage.owners.web_chats_without_owner(ref))
+        return [*filter(is_only_theirs, found)]
 
     def _actors(self) -> set[tuple[str, str]]:
         """Each platform and actor that is known to be this user."""

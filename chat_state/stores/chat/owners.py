@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from chat_state.stores.backend import ID, PAGE, Backend, Delete, Get, Lacks, Put, Range
 from chat_state.stores.chat.fences import write_fenced
 from chat_state.stores.ids import digest
-from chat_state.stores.kinds import HEAD, KINDS, OWNER
+from chat_state.stores.kinds import CHAT, HEAD, KINDS, OWNER
 from chat_state.stores.records import Conversation, Fence, Owner, Scope
 
 
@@ -21,6 +21,14 @@ class OwnerStorage:
     def conversations_of(self, user_ref: str) -> list[Conversation]:
         owners = self._backend.records(OWNER["user"], user_ref)
         return sorted((owner.conversation for owner in owners), key=lambda each: each.key)
+
+    def web_chats_without_owner(self, web_ref: str) -> list[Conversation]:
+        """An actor's web chats in which they have sent no message, as one that a notice began."""
+        chats = [chat.where for chat in self._backend.records(CHAT["web"], web_ref)]
+        return [each for each in chats if not self._is_owned(each)]
+
+    def _is_owned(self, conversation: Conversation) -> bool:
+        return bool(self._backend.find(Range(OWNER["conversation"], (conversation.id,), ID, 1)))
 
     def sweep(self, scope: Scope, dry_run: bool) -> Iterator[int]:
         """Forget the owners of the conversations of which nothing else is left."""
