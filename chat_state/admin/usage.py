@@ -15,6 +15,7 @@ from chat_state.admin import display
 from chat_state.admin.base import OneChannelAdmin
 from chat_state.models import Usage
 from chat_state.runtime.usage import Grouping, UsageRow
+from chat_state.stores.chat.usage import Spender
 
 _SPANS = (1, 7, 30, 90)
 _GROUPINGS: dict[Grouping, Any] = {
@@ -23,7 +24,13 @@ _GROUPINGS: dict[Grouping, Any] = {
     "tenant": _("tenant"),
     "user": _("user"),
 }
-_LEVELS = {"user": _("each user"), "tenant": _("each tenant"), "channel": _("the channel")}
+# Whom a budget is for, and who spends it if there is no user or tenant.
+_LEVELS = {
+    "user": (_("each user"), _("people with no user")),
+    "tenant": (_("each tenant"), _("people with no tenant")),
+    "channel": (_("the channel"), _("everyone")),
+}
+_NAMES_SHOWN = 10
 _ROWS_SHOWN = 100
 
 
@@ -66,15 +73,17 @@ class UsageAdmin(OneChannelAdmin):
     ) -> dict[str, Any]:
         """A budget's limits, and who has spent it today."""
         by = None if budget.per == "channel" else budget.per
-        rows = channel.usage(since=today, by=by or ())
-        spent = [
-            row
-            for row in rows
-            if budget.is_spent(_size(row)[1], int(_size(row)[0] * 10**9))
-            and (not by or row.user_id or row.tenant)
+        rows = channel.usage(since=today, by=by) if by else []
+        named = (row for row in rows if row.user_id or row.tenant)
+        spent = [r for r in named if budget.is_spent(_size(r)[1], int(_size(r)[0] * 10**9))]
+        names = [
+            self._name(request, row, by) for row in nlargest(_NAMES_SHOWN, spent, key=_size) if by
         ]
-        names = [self._name(request, row, by) for row in spent[:_ROWS_SHOWN]] if by else []
-        return {"limits": budget, "per": _LEVELS[budget.per], "spent": len(spent), "names": names}
+        [shared] = channel.setup.storage.usage.today(Spender(channel.scope), [budget.per])
+        if budget.is_spent_by(shared):
+            names.append(_LEVELS[budget.per][1])
+        more = max(0, len(spent) - _NAMES_SHOWN)
+        return {"limits": budget, "per": _LEVELS[budget.per][0], "names": names, "more": more}
 
     def _name(self, request: HttpRequest, row: UsageRow, by: Grouping) -> object:
         if by == "user":

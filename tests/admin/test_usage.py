@@ -22,10 +22,13 @@ def test_it_shows_who_has_spent_each_budget_today(make_channel, admin_client):
     bot = make_channel(budgets=[Budget(per="user", cost=2), Budget(per="channel", tokens=3000)])
 
     def budgets():
-        page = admin_client.get(PAGE, {"channel": "bot"}).text.partition("spent today")[2]
+        page = admin_client.get(PAGE, {"channel": "bot"}).text.partition("today for")[2]
         return " ".join(strip_tags(page.partition("</table>")[0]).split())
 
     bot.thread("c", user_id="bob").record_usage("own", input_tokens=1000, cost=1)
-    assert budgets() == "each user $2.0000 - No the channel - 3,000 No"
+    assert budgets() == "each user $2.0000 - - the channel - 3,000 -"
     bot.thread("c", user_id="<b>ann").record_usage("own", input_tokens=2000, cost=2)
-    assert budgets() == "each user $2.0000 - By 1: &lt;b&gt;ann the channel - 3,000 Yes"
+    assert budgets() == "each user $2.0000 - &lt;b&gt;ann the channel - 3,000 everyone"
+    for user_id in (None, *"abcdefghijk"):
+        bot.thread("c", user_id=user_id).record_usage("own", cost=3)
+    assert "j, people with no user and 2 more" in budgets()

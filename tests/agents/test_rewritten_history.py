@@ -509,6 +509,27 @@ def test_a_blank_text_in_a_burst_does_not_move_a_file(shop, model, with_file):
     assert told(model)[at + 1] == "user: b"
 
 
+def test_words_that_the_handler_has_appended_are_told_once(shop, make_bot, model):
+    bot = make_bot(transcripts=TranscriptsConfig())
+
+    @bot.on_message
+    async def answer(thread, message):
+        words = "Refund 4"  # As from a voice note.
+        await thread.transcript.aappend(words, "user")
+        await shop.framework.run(thread, shop.agent(), replace(message, text=words, files=()))
+
+    model.script += [says("A")]
+    bot.dispatch(replace(mention("", id="1"), files=(File(name="a.ogg", reference="r"),)))
+    assert lines(model.requests[-1]) == ["user: Refund 4"]
+
+
+def test_a_blank_caption_after_words_leaves_the_words_last(shop, model, with_file):
+    shop.make_bot = partial(shop.make_bot, debounce=5)
+    model.script.append(says("A"))
+    say(bot := shop.deploy(), "words"), bot.dispatch(with_file(" ")), advance(bot, 100)
+    assert told(model)[-1] == "user: words"
+
+
 def test_a_summary_of_all_tells_the_next_speaker_apart(shop, model):
     @middleware.before_agent
     def sum_up(state, runtime):

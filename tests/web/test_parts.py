@@ -195,16 +195,21 @@ def test_a_failed_turn_keeps_its_calls_in_their_place_and_a_retry_has_them_once(
     assert shown().count(paid) == 1 and ("tool-mail", "output-available") in shown()
 
 
-def test_a_failed_turn_keeps_the_calls_of_an_earlier_attempt(make_site, ann):
-    bot = make_site(retry=Retry(attempts=2, delay=0))
+def test_a_failed_turn_keeps_the_result_that_an_early_attempt_has_shown(make_site, ann):
+    bot = make_site(retry=Retry(attempts=7, delay=0))
 
-    def pay():
-        yield ToolCall("1", "pay", result="Paid")
+    def pay(attempt):
+        yield from ["One moment.", ToolCall("1", "pay"), ToolCall("1", "pay", result="Paid")][
+            : 4 - attempt
+        ]
         raise ZeroDivisionError
 
-    bot.on_message(lambda thread, message: thread.reply(pay()) if thread.attempt == 1 else 1 / 0)
+    bot.on_message(
+        lambda thread, m: thread.reply(pay(thread.attempt)) if thread.attempt < 4 else 1 / 0
+    )
     ann.send("a"), wait_until(bot.failed)
-    assert kinds(ann) == [[("tool-pay", None)]]
+    [call] = ann.get().json()[1]["parts"]
+    assert (call["type"], call["state"]) == ("tool-pay", "output-available")
 
 
 def test_a_stream_ends_as_failed_after_its_apology_has_begun(make_site, ann, monkeypatch):
@@ -223,12 +228,13 @@ def test_a_stream_ends_as_failed_after_its_apology_has_begun(make_site, ann, mon
     monkeypatch.setattr(AppendOnlyEncoder, "events", noting)
     bot.on_message(lambda thread, message: thread.reply(pay()))
     bot.on_failure(lambda thread, failure: (thread.reply("Sorry"), has_apology.wait(20)))
-    errors = []
+    errors, words = [], ""
     for event in events(ann.ai(said("a"))):
+        words += event["delta"] if event["type"] == "text-delta" else ""
         has_call.set() if event["type"] == "tool-output-available" else None
         errors += [event["errorText"]] if event["type"] == "error" else []
     has_apology.set(), settle(bot)
-    assert errors == [FAILED]
+    assert (errors, words) == ([FAILED], "One moment. Sorry")
 
 
 def test_a_reply_of_only_calls_stays_on_the_page(make_site, ann):

@@ -116,7 +116,7 @@ def _words(
         text = new_texts.get(id_, text)
     elif text and (role == "operator" or not (entry.turn_id or entry.user_id)):
         role, text = "assistant", _OPERATOR.format(text)
-    if not text or role not in ("user", "assistant"):
+    if not text.strip() or role not in ("user", "assistant"):
         return []
     piece = HistoryItem("", role, text, speaker, id_, is_rewritten=id_ in new_texts)
     piece.room, piece.size = min(len(text), least_room), len(text)

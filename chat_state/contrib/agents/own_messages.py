@@ -46,18 +46,27 @@ class OwnMessages:
         return HistoryItem(id=id_, messages=[message], turn=self._turn_id)
 
     def added_to(self, pieces: list[HistoryItem]) -> Iterator[HistoryItem]:
-        """Yield a history's pieces, oldest first, with all of these messages that they lack."""
+        """Yield a history's pieces, oldest first, with all of these messages that they lack.
+
+        A message that has no piece goes before the next one that has, or else at the end.
+        """
         last = self._with_words[-1:]  # Guards and routers look for the words in the last message.
         left = [ref for ref in self._messages if ref not in last] + last
         for piece in pieces:
-            if piece.message_ref in left:
-                while (ref := left.pop(0)) != piece.message_ref:
+            if (its_ref := self._ref_of(piece)) in left:
+                while (ref := left.pop(0)) != its_ref:
                     yield from self._without_entry(ref, piece.speaker)
                 own = self._attachments[ref]
                 yield from (replace(each, speaker=piece.speaker, at=piece.at) for each in own)
             yield piece
         for ref in left:
             yield from self._without_entry(ref, None)
+
+    def _ref_of(self, piece: HistoryItem) -> str:
+        """A handler may have appended a message's words itself, as after transcribing them."""
+        if piece.message_ref or piece.turn != self._turn_id or piece.role != "user":
+            return piece.message_ref
+        return next((ref for ref, each in self._messages.items() if each.text == piece.text), "")
 
     def _without_entry(self, ref: str, speaker: tuple[str, str] | None) -> Iterator[HistoryItem]:
         """Yield a message whose words are not in the history.

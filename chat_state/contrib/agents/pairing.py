@@ -24,7 +24,7 @@ class HistoryItem:
     id: str = ""
     """Names a user's text, files or quote in every turn. An edit gives a text a new id."""
     message_ref: str = ""
-    """That of its entry, if the present turn answers it."""
+    """Set for a text that the present turn answers, so that ``OwnMessages`` finds its place."""
     is_rewritten: bool = False
     """Whether a run has put the text in the place of the user's. It then gets no name again."""
     is_named: bool = False

@@ -172,7 +172,8 @@ class AppendOnlyEncoder(Encoder):
             if state in UNDER_WAY and (has_failed or _is_prefix(pieces, self.sent)):
                 return  # ``on_failure`` is running, or a rerun is catching up.
             if state == "failed":
-                pieces = self.sent
+                begun = {piece.reply for piece in self.sent}
+                pieces = [*self.sent, *(piece for piece in pieces if piece.reply not in begun)]
             else:
                 self.sent = []
                 yield from self.take_back(view, answer)

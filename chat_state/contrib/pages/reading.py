@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from chat_state.contrib.agents.approvals import tools_asked_about
 from chat_state.contrib.agents.notes import note_of
-from chat_state.contrib.pages.failed_calls import with_failed_calls
+from chat_state.contrib.pages.failed_calls import FailedCalls
 from chat_state.contrib.pages.queued import Queued, queued_messages
 from chat_state.contrib.pages.view import (
     AgentQuestion,
@@ -32,7 +32,7 @@ from chat_state.stores import tokens
 from chat_state.stores.ids import digest
 from chat_state.stores.records import Conversation, Entry, EntryQuery, Turn
 
-_LAST_TURNS, _LAST_ATTEMPTS = 200, 4
+_LAST_TURNS = 200
 # How many of a turn's chunks are asked for in the first read, and in each further one.
 _FIRST_CHUNKS, _LATER_CHUNKS = 20, 400
 
@@ -52,7 +52,7 @@ class ConversationReader:
     def __init__(self, setup: Setup, conversation: Conversation, count: int) -> None:
         self._setup, self._conversation, self._count = setup, conversation, count
         self._closed: dict[str, ApprovalView] = {}
-        self._failed_chunks: dict[Turn, StoredDraft] = {}
+        self._failed_calls = FailedCalls(setup.turns)
         self.chunks: dict[str, StoredDraft] = {}
         """The stored draft of each turn that has begun, by the turn's id."""
 
@@ -78,8 +78,7 @@ class ConversationReader:
             if isinstance(item, BotMessage) and item.approval and not item.approval.is_for_staff
         }
         failed = self._failed([*(item.turn for item in items), *follows], turns)
-        if failed:
-            items = with_failed_calls(items, entries, self._chunks_of_failed(failed))
+        items = self._failed_calls.added_to(items, entries, failed)
         follows |= {transitions.report_id(turn): turn.public_id for turn in failed}
         # A page follows the first that is under way, which must not be a turn of staff's.
         answers_first = sorted(turns, key=lambda turn: not events.kind_of(turn).has_users_handler)
@@ -103,21 +102,6 @@ class ConversationReader:
         begun = {turn.id: turn.attempt for turn in turns if turn.attempt}
         known = {id_: each for id_, each in self.chunks.items() if each.attempt == begun.get(id_)}
         self.chunks = {id_: known.get(id_) or self._all_chunks(id_, begun[id_]) for id_ in begun}
-
-    def _chunks_of_failed(self, failed: list[Turn]) -> dict[Turn, StoredDraft]:
-        """Read, for each of these turns, the chunks of its last attempt that has streamed any."""
-        known = self._failed_chunks
-        first = {
-            StoredDraft(turn.id, attempt).chunk_id(): (turn, attempt)
-            for turn in failed
-            if turn not in known
-            for attempt in range(max(1, turn.attempt - _LAST_ATTEMPTS), turn.attempt + 1)
-        }
-        begun = self._setup.turns.news([], [*first]) if first else {}
-        for turn, attempt in dict(each for id_, each in first.items() if id_ in begun).items():
-            known[turn] = self._all_chunks(turn.id, attempt)
-        self._failed_chunks = {t: known.get(t) or StoredDraft(t.id, t.attempt) for t in failed}
-        return self._failed_chunks
 
     def _all_chunks(self, turn_id: str, attempt: int) -> StoredDraft:
         """Read all chunks of an attempt. Reading by id leaves out those of other attempts."""

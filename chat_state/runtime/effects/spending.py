@@ -66,8 +66,7 @@ class Spending:
         self.check_has_price(*models)
         today = partial(self._setup.storage.usage.today, self._by, [each.per for each in budgets])
         for budget, totals in zip(budgets, self._log.read(today), strict=True):
-            tokens = sum(total.input_tokens + total.output_tokens for total in totals)
-            if budget.is_spent(tokens, sum(total.nanodollars for total in totals)):
+            if budget.is_spent_by(totals):
                 reply = _("The limit for today has been reached. Please try again tomorrow.")
                 raise OverBudget(f"{budget} is spent until midnight, UTC.", reply)
 

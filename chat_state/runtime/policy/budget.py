@@ -1,12 +1,13 @@
 """``Budget``: how much may be asked of models in a day."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from decimal import Decimal
 from typing import get_args
 
 from chat_state.exceptions import InvalidValue
 from chat_state.stores.arguments import options_of
-from chat_state.stores.records import Level
+from chat_state.stores.records import Level, UsageTotal
 
 Dollars = Decimal | float | int
 _MOST_DOLLARS = 10**6
@@ -33,6 +34,11 @@ class Budget:
                 raise InvalidValue(f"tokens must be a whole number, not {self.tokens!r}.")
             if self.cost is not None:
                 nanodollars(self.cost)
+
+    def is_spent_by(self, totals: Sequence[UsageTotal]) -> bool:
+        """Whether these stored totals together reach a limit."""
+        tokens = sum(total.input_tokens + total.output_tokens for total in totals)
+        return self.is_spent(tokens, sum(total.nanodollars for total in totals))
 
     def is_spent(self, tokens: int, spent_nanodollars: int) -> bool:
         """Whether this usage reaches the limit on tokens or the limit on cost."""

@@ -216,9 +216,11 @@ class TurnStorage:
     def has_step(self, step_id: str) -> bool:
         return bool(self._backend.find(Get(STEP, (step_id,))))
 
-    def chunks(self, turn_id: str) -> dict[str, str]:
-        """The chunks of all of a turn's attempts, by id."""
-        return dict(self._backend.records(CHUNK["parent"], turn_id))
+    def chunks(self, *turn_ids: str) -> dict[str, str]:
+        """The chunks of all attempts of up to 100 turns, by id."""
+        queries = [Range(CHUNK["parent"], (id_,), CHUNK.fields, MAX_COUNT) for id_ in turn_ids]
+        found = self._backend.read(queries).found if queries else []
+        return dict(map(CHUNK.load, chain.from_iterable(found)))
 
     def news(self, conversation_ids: Sequence[str], chunk_ids: Sequence[str]) -> dict[str, str]:
         """In one round trip, by id: the versions of these heads, and these chunks if they exist."""
