@@ -152,6 +152,20 @@ def test_a_whole_conversation_in_each_client(start, node, model, tape, transcrip
         wait_until(lambda: FAILED in first.do("state")["errors"])  # noqa: B023
 
 
+@pytest.mark.backends("postgres")
+@pytest.mark.system
+def test_each_client_goes_on_after_an_approvals_turn_has_failed(start, node, model):
+    site = start["uvicorn"]()
+    for kind in KINDS:
+        (tab := Tab(node, kind, site, kind)).ends_with([])
+        model.script += [calls("refund", order=1), 401, says("Fine")]
+        tab.do("send", "Hi"), tab.until(is_idle=True, tools=[["refund", "waiting"]])
+        tab.do("decide", True), tab.until(is_idle=True, errors=[FAILED])
+        tab.do("send", "And?")
+        wait_until(lambda tab=tab: tab.do("state")["messages"][-1] == "Fine")
+        tab.until(is_idle=True, errors=[FAILED])
+
+
 @pytest.mark.backends("postgres", "redis")
 @pytest.mark.parametrize("victim", ["uvicorn", "gunicorn"])
 @pytest.mark.quick_for(["redis", "uvicorn"])

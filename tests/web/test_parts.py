@@ -5,7 +5,7 @@ import threading
 import pytest
 
 from chat_state import Card, Reasoning, Retry, Source, ToolCall
-from chat_state.contrib.pages import FAILED, AppendOnlyEncoder
+from chat_state.contrib.pages import FAILED, STOPPED, AppendOnlyEncoder
 from chat_state.exceptions import InvalidValue
 from chat_state.testing import capture_replies
 from chat_state.testing.helpers import wait_until
@@ -212,12 +212,64 @@ def test_a_failed_turn_keeps_the_result_that_an_early_attempt_has_shown(make_sit
     assert (call["type"], call["state"]) == ("tool-pay", "output-available")
 
 
+def outcomes(user):
+    parts = (part for each in user.get().json()[1:] for part in each["parts"])
+    return [p.get("text") or (p["type"], p.get("output") or p.get("errorText")) for p in parts]
+
+
+def test_a_broken_stream_does_not_undo_the_result_in_a_later_whole_reply(make_site, ann):
+    bot = make_site({"show_tools": True}, retry=Retry(attempts=1))
+
+    def broken():
+        yield ToolCall("1", "pay")
+        raise ConnectionError
+
+    @bot.on_message
+    def answer(thread, message):
+        try:
+            thread.reply(broken())
+        except ConnectionError:
+            thread.reply(iter([ToolCall("1", "pay", result="Paid"), "Done"]))
+        raise ZeroDivisionError
+
+    ann.send("a"), wait_until(bot.failed)
+    assert outcomes(ann) == [("tool-pay", "Paid"), "Done"]
+
+
+def test_a_call_that_failed_and_then_ran_again_may_have_taken_effect(make_site, ann):
+    bot = make_site({"show_tools": True}, retry=Retry(attempts=2, delay=0))
+
+    def pay(attempt):
+        yield ToolCall("1", "pay")
+        if attempt == 1:
+            yield ToolCall("1", "pay", error="The bank is down. Nothing was paid.")
+        raise ConnectionError
+
+    bot.on_message(lambda thread, message: thread.reply(pay(thread.attempt)))
+    ann.send("a"), wait_until(bot.failed)
+    assert outcomes(ann) == [("tool-pay", STOPPED)]
+
+
+def test_a_failed_turn_that_waits_to_run_again_shows_none_of_its_old_words(make_site, ann, gate):
+    bot = make_site(retry=Retry(attempts=1))
+
+    def half():
+        yield "Half a"
+        raise ZeroDivisionError
+
+    bot.on_message(lambda thread, m: thread.reply(half()) if m.text == "a" else gate.wait())
+    ann.send("a"), wait_until(bot.failed), ann.send("b")
+    wait_until(lambda: ann.page()["status"]["state"] == "running"), bot.retry_failed()
+    assert "Half a" not in str(ann.page())
+    gate.open(), settle(bot)
+
+
 def test_a_stream_ends_as_failed_after_its_apology_has_begun(make_site, ann, monkeypatch):
     bot = make_site(retry=Retry(attempts=1))
     has_call, has_apology = threading.Event(), threading.Event()
 
     def pay():
-        yield from ("One moment. ", ToolCall("1", "pay", result="Paid"))
+        yield from ("One moment. ", ToolCall("1", "pay"))
         has_call.wait(20)
         raise ZeroDivisionError
 
@@ -231,10 +283,10 @@ def test_a_stream_ends_as_failed_after_its_apology_has_begun(make_site, ann, mon
     errors, words = [], ""
     for event in events(ann.ai(said("a"))):
         words += event["delta"] if event["type"] == "text-delta" else ""
-        has_call.set() if event["type"] == "tool-output-available" else None
-        errors += [event["errorText"]] if event["type"] == "error" else []
+        has_call.set() if event["type"] == "tool-input-available" else None
+        errors += [event["errorText"]] if "errorText" in event else []
     has_apology.set(), settle(bot)
-    assert (errors, words) == ([FAILED], "One moment. Sorry")
+    assert (errors, words) == ([STOPPED, FAILED], "One moment. Sorry")
 
 
 def test_a_reply_of_only_calls_stays_on_the_page(make_site, ann):

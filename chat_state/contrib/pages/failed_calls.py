@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 
 from chat_state.contrib.pages.view import BotMessage, UserMessage
-from chat_state.runtime.parts import Placed, ToolCall
+from chat_state.runtime.parts import CallState, Placed, ToolCall
 from chat_state.runtime.replies.chunks import StoredDraft
 from chat_state.runtime.replies.content import Draft
 from chat_state.stores.chat.turns import TurnStorage
@@ -57,10 +57,17 @@ def _replies(turn: Turn, chunks: Mapping[str, str]) -> Iterator[BotMessage]:
     for attempt in range(1, turn.attempt + 1):
         for name, draft in StoredDraft(turn.id, attempt).read_on(chunks).drafts.items():
             for each in draft.parts:
-                state = each.part.state if isinstance(each.part, ToolCall) else None
-                # A rerun may have been cut short before the result that an earlier attempt had.
-                is_older = state == "running" and each.key in calls[name]
-                if state not in (None, "waiting") and not is_older:
+                was_made = _state_of(each) not in (None, "waiting")
+                if was_made and not keeps_result(calls[name].get(each.key, each), each):
                     calls[name][each.key] = each._replace(at=0)
     for name, by_key in calls.items():
         yield BotMessage(name, Draft(parts=tuple(by_key.values())), turn.public_id)
+
+
+def keeps_result(old: Placed, new: Placed) -> bool:
+    """Whether a call is done, although a stream that was cut short shows it as running."""
+    return (_state_of(old), _state_of(new)) == ("done", "running")
+
+
+def _state_of(placed: Placed) -> CallState | None:
+    return placed.part.state if isinstance(placed.part, ToolCall) else None

@@ -172,8 +172,7 @@ class AppendOnlyEncoder(Encoder):
             if state in UNDER_WAY and (has_failed or _is_prefix(pieces, self.sent)):
                 return  # ``on_failure`` is running, or a rerun is catching up.
             if state == "failed":
-                begun = {piece.reply for piece in self.sent}
-                pieces = [*self.sent, *(piece for piece in pieces if piece.reply not in begun)]
+                pieces = _after_failure(self.sent, pieces)
             else:
                 self.sent = []
                 yield from self.take_back(view, answer)
@@ -189,6 +188,13 @@ class AppendOnlyEncoder(Encoder):
             if old != new and not has_ended:
                 self.sent[at : at + 1] = [new]
                 yield from self.change(old, new)
+
+
+def _after_failure(sent: list[AnswerPiece], left: list[AnswerPiece]) -> list[AnswerPiece]:
+    """Return what was sent, with its calls as they have ended, and then the replies that follow."""
+    calls = {piece.id: piece for piece in left if isinstance(piece, CallPiece)}
+    begun = {piece.reply for piece in sent}
+    return [*(calls.get(p.id, p) for p in sent), *(p for p in left if p.reply not in begun)]
 
 
 def _is_prefix(old: list[AnswerPiece], new: list[AnswerPiece]) -> bool:

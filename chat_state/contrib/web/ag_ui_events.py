@@ -188,6 +188,10 @@ class Answer(AppendOnlyEncoder):
         yield from self._end_all()
         if state == "failed":
             yield from self.begin(view, None)
+            if any(isinstance(piece, CallPiece) and piece.is_for_user for piece in pieces):
+                # A client sends nothing but its decision again until a run has finished.
+                yield {"type": "RUN_FINISHED", **self._run, "outcome": {"type": "cancelled"}}
+                yield {"type": "RUN_STARTED", **self._run}
             yield {"type": "RUN_ERROR", "message": FAILED, "code": "failed"}
             return
         outcome: dict[str, Any] = {"type": "cancelled" if state == "stopped" else "success"}
