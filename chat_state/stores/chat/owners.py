@@ -22,13 +22,12 @@ class OwnerStorage:
         owners = self._backend.records(OWNER["user"], user_ref)
         return sorted((owner.conversation for owner in owners), key=lambda each: each.key)
 
-    def web_chats_without_owner(self, web_ref: str) -> list[Conversation]:
+    def web_chats_without_owner(self, web_ref: str) -> Iterator[Conversation]:
         """An actor's web chats in which they have sent no message, as one that a notice began."""
-        chats = [chat.where for chat in self._backend.records(CHAT["web"], web_ref)]
-        return [each for each in chats if not self._is_owned(each)]
-
-    def _is_owned(self, conversation: Conversation) -> bool:
-        return bool(self._backend.find(Range(OWNER["conversation"], (conversation.id,), ID, 1)))
+        for page in self._backend.pages(Range(CHAT["web"], (web_ref,), CHAT.fields, PAGE)):
+            chats = [*map(CHAT.load, page)]
+            owned = self._backend.first_of_each(OWNER["conversation"], [c.id for c in chats], ID)
+            yield from (chat.where for chat in chats if chat.id not in owned)
 
     def sweep(self, scope: Scope, dry_run: bool) -> Iterator[int]:
         """Forget the owners of the conversations of which nothing else is left."""
