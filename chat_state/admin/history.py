@@ -18,7 +18,7 @@ from chat_state.contrib.agents.notes import note_of, parts_of
 from chat_state.contrib.pages.attachments import PICTURES
 from chat_state.contrib.pages.markup import Node, blocks_of
 from chat_state.exceptions import MissingKey
-from chat_state.runtime.effects.entries import AGENT_NOTE, IS_STOPPED, REPLY_VIEW
+from chat_state.runtime.effects.entries import AGENT_NOTE, IS_STOPPED, REPLY_VIEW, reply_view_in
 from chat_state.runtime.events.message import MESSAGE
 from chat_state.runtime.transcripts import public
 from chat_state.stores import damage
@@ -92,7 +92,7 @@ def shown_entry(
 def _contents(entry: TranscriptEntry, file_url: Callable[[int], object]) -> dict[str, Any]:
     note, parts = note_of(entry), entry.parts
     data = entry.data if isinstance(entry.data, dict) else {}
-    is_markdown = data.get(REPLY_VIEW, {}).get("is_markdown", bool(note))
+    is_markdown = reply_view_in(data).get("is_markdown", bool(note))
     files = enumerate(each for each in parts if isinstance(each, File))
     # An agent's results have entries of their own, also where its answer is not streamed.
     # A compacted history only repeats them.
@@ -113,7 +113,7 @@ def _contents(entry: TranscriptEntry, file_url: Callable[[int], object]) -> dict
         "score": entry.score,
         "comment": entry.comment and display.text(entry.comment, display.PAGE),
         "is_cancelled": entry.role != "tool"
-        and (entry.is_cancelled or IS_STOPPED in data.get(REPLY_VIEW, ())),
+        and (entry.is_cancelled or IS_STOPPED in reply_view_in(data)),
     }
 
 

@@ -472,12 +472,18 @@ def test_a_bursts_files_stand_before_their_own_words(shop, model, with_file):
     assert keeps_its_start(model)
 
 
-def test_a_summary_that_keeps_a_bursts_file_does_not_lose_it(shop, model, with_file):
-    terms = {"trigger": ("messages", 6), "keep": ("messages", 4)}
+def summing_up_bursts(shop, model, trigger, keep):
+    """Gives a bot that merges bursts and sums up at so many messages, after a first exchange."""
+    terms = {"trigger": ("messages", trigger), "keep": ("messages", keep)}
     shop.middleware.append(middleware.SummarizationMiddleware(chat_model(), **terms))
     shop.make_bot = partial(shop.make_bot, debounce=5)
     model.script += map(says, ("Hello", "Sum", "A", "B", "C"))
     say(bot := shop.deploy(), "First"), advance(bot, 100)
+    return bot
+
+
+def test_a_summary_that_keeps_a_bursts_file_does_not_lose_it(shop, model, with_file):
+    bot = summing_up_bursts(shop, model, trigger=6, keep=4)
     for text in "ab":
         bot.dispatch(with_file(text, f"{text}.txt"))
     advance(bot, 100)
@@ -487,11 +493,7 @@ def test_a_summary_that_keeps_a_bursts_file_does_not_lose_it(shop, model, with_f
 
 
 def test_a_summary_does_not_lose_a_file_sent_just_before_its_words(shop, model, with_file):
-    terms = {"trigger": ("messages", 4), "keep": ("messages", 2)}
-    shop.middleware.append(middleware.SummarizationMiddleware(chat_model(), **terms))
-    shop.make_bot = partial(shop.make_bot, debounce=5)
-    model.script += map(says, ("Hello", "Sum", "A", "B", "C"))
-    say(bot := shop.deploy(), "First"), advance(bot, 100)
+    bot = summing_up_bursts(shop, model, trigger=4, keep=2)
     bot.dispatch(with_file("", "a.txt")), say(bot, "b"), advance(bot, 100)
     assert "a.txt" in str(told(model)) and "a.txt" not in str(model.requests[1])
     shop.middleware.clear()

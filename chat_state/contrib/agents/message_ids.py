@@ -31,7 +31,7 @@ class MessageIds:
     """Tells a framework's module what each message with an id is."""
 
     texts: set[str] = field(default_factory=set)
-    """The texts of entries, for ``Notes.rewritten_texts``."""
+    """The users' texts, for ``Notes.rewritten_texts``."""
     rewritten: set[str] = field(default_factory=set)
     """Those of the texts that an earlier run has rewritten."""
     attachments: dict[str, float] = field(default_factory=dict)

@@ -16,7 +16,7 @@ _NOT_KEPT = "[A quote, which was not kept.]"
 def contents(
     own: Sequence[Message], dialect: Dialect, reader: files.FileReader | None, size: int
 ) -> Iterator[Any]:
-    """Yield the content of a message for each of these messages' quote, or None if it has none.
+    """Yield, for each message, its quote as the content of a message, or None if it has none.
 
     Each quote's text is cut to ``size``, and the quotes' files share as much again. With no
     ``reader``, the files are only named.

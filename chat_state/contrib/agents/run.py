@@ -238,7 +238,7 @@ class Run:
     # Building the prompt
 
     async def _messages(self) -> list[Any]:
-        say, prompt, window = self._dialect.message, self._options.prompt, self._window
+        say, prompt = self._dialect.message, self._options.prompt
         own = OwnMessages(self.thread, self._dialect, self._event)
         if own.have_words and self.thread.user_id and not self._setup.rules.keeps_transcripts:
             raise ImproperlyConfigured(
@@ -248,7 +248,7 @@ class Run:
         history = History(
             self.thread,
             self._dialect,
-            window,
+            self._window,
             self._is_replayed,
             self._reader,
             self._first_turn,

@@ -152,8 +152,7 @@ class _Invocation:
         ids, last = self._run.notes.ids, history[-1].id
         is_prompt = last not in ids.texts and last not in ids.attachments  # As from ``prompt=``.
         own = ids.own | {last} if is_prompt else ids.own
-        hidden = partial(middleware.unless_blocked, self._shape.redactors)
-        return [each if each.id in own else hidden(each) for each in history]
+        return middleware.without_blocked(self._shape.redactors, history, own)
 
     def _applied_to(self, values: dict[str, Any], newest: dict[str, Any]) -> dict[str, Any]:
         """Return the state to keep: the run's ``values``, with what others have changed since."""

@@ -1,6 +1,6 @@
 """What a run needs to know of LangChain's middleware, which need not be installed."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from importlib.util import find_spec
 from types import FunctionType, MethodType
 from typing import Any
@@ -49,12 +49,15 @@ def redacted(redactors: list[Any], message: BaseMessage) -> BaseMessage:
     return message
 
 
-def unless_blocked(redactors: list[Any], message: BaseMessage) -> BaseMessage:
-    """Return the message as it is, or with the text ``_BLOCKED`` if these would refuse it."""
-    if any(redactor.strategy == "block" for redactor in redactors):
-        checked = redacted(redactors, message)
-        return checked if checked.content == _BLOCKED else message
-    return message
+def without_blocked(
+    redactors: list[Any], messages: list[BaseMessage], spared: Collection[str | None]
+) -> list[BaseMessage]:
+    """Give each message that these would refuse the text ``_BLOCKED``, unless it is spared."""
+    if not any(redactor.strategy == "block" for redactor in redactors):
+        return messages
+    checked = (each if each.id in spared else redacted(redactors, each) for each in messages)
+    pairs = zip(messages, checked, strict=True)
+    return [new if new.content == _BLOCKED else old for old, new in pairs]
 
 
 def _redactor_of(node: Any) -> Any:

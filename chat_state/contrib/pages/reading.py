@@ -19,7 +19,7 @@ from chat_state.contrib.pages.view import (
 )
 from chat_state.runtime import events
 from chat_state.runtime.chats import SPOKEN_ROLES
-from chat_state.runtime.effects.entries import IS_STOPPED, REPLY_VIEW
+from chat_state.runtime.effects.entries import IS_STOPPED, reply_view_in
 from chat_state.runtime.engine import transitions
 from chat_state.runtime.events.click import decision_id
 from chat_state.runtime.events.message import MESSAGE, files_in, original_id
@@ -189,7 +189,7 @@ def _item(stored: Entry, under_way: set[str]) -> UserMessage | BotMessage | None
     reply = BotMessage(
         id_, Draft(entry.text), turn, question=question, entry_id=entry.id, score=entry.score
     )
-    if shown := data.get(REPLY_VIEW):
+    if shown := reply_view_in(data):
         return reply._replace(
             id=shown["id"],
             draft=Draft.read(shown | {"text": entry.text}),

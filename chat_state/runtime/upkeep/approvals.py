@@ -6,7 +6,7 @@ from datetime import UTC, datetime
 from itertools import takewhile
 
 from chat_state.exceptions import InvalidValue
-from chat_state.runtime.effects.entries import AGENT_NOTE, REPLY_VIEW
+from chat_state.runtime.effects.entries import note_in, reply_view_in
 from chat_state.runtime.events.click import Click, decision_id
 from chat_state.runtime.events.fields import identifier
 from chat_state.runtime.events.payload import Outcome
@@ -74,10 +74,9 @@ def _question(setup: Setup, action: StoredAction, terms: Terms) -> str:
     query = EntryQuery(setup.scope, None, action.conversation, setup.rules.retention)
     found = setup.storage.transcripts.find(query, 20) if setup.rules.keeps_transcripts else ()
     for entry in map(public, takewhile(lambda e: e.created_at >= action.created_at, found)):
-        data = entry.data if isinstance(entry.data, dict) else {}
-        shown = data.get(REPLY_VIEW, {}).get("tokens", ())
+        shown = reply_view_in(entry.data).get("tokens", ())
         ids = {tokens.action_id(setup.store.key_prefix, token) for token in shown}
-        if entry.text and action.id in (*ids, data.get(AGENT_NOTE, {}).get("asked")):
+        if entry.text and action.id in (*ids, note_in(entry.data).get("asked")):
             return entry.text
     return "".join(span[0] for post in terms.posts[-1:] for span in post.get("spans", ()))
 
