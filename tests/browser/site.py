@@ -148,10 +148,11 @@ def widgets(request):
     """A widget for each ``chat`` in the query."""
     page = Template(
         "<!doctype html><title>Chat</title>{% load chat_state %}"
-        '{% for name in chats %}{% chat "/chat/" name list=has_list %}{% endfor %}'
+        "{% for name in chats %}{% chat prefix name list=has_list %}{% endfor %}"
     )
     has_list = "list" in request.GET
     values = {"chats": request.GET.getlist("chat", [None]), "has_list": has_list}
+    values["prefix"] = "/visitors/" if "visitors" in request.GET else "/chat/"
     context = Context(values) if "no_request" in request.GET else RequestContext(request, values)
     policy = "default-src 'self'; require-trusted-types-for 'script'"
     return HttpResponse(page.render(context), headers={"Content-Security-Policy": policy})
@@ -177,6 +178,7 @@ urlpatterns = [
             bot, identify=lambda request: request.user.username or None, show_tools=["look_up"]
         ),
     ),
+    path("visitors/", web.urls(bot, identify=web.visitor)),
     path("static/<path:path>", serve, {"document_root": settings.STATIC_ROOT}),
 ]
 wsgi, asgi = get_wsgi_application(), get_asgi_application()

@@ -156,3 +156,26 @@ def test_a_page_that_does_not_know_its_user_queues_nothing(computer):
     page.unroute_all()
     page.get_by_role("textbox").press("Enter")
     expect(page.locator(".chat-text")).to_have_text(["Whose?", "Heard Whose?"])
+
+
+@pytest.mark.parametrize("then", ["typing", "a sign-in"])
+def test_an_open_tab_begins_no_session_that_could_replace_a_sign_ins(computer, then):
+    page = leave_secrets(computer, "widget?visitors&chat=one")
+    computer.sign_in(None)
+    assert_forgotten(page)
+    for _ in range(2):
+        with page.expect_response("**/visitors/**") as asked:
+            pass
+        assert "sessionid" not in (asked.value.header_value("Set-Cookie") or "")
+    assert "sessionid" not in [cookie["name"] for cookie in computer.context.cookies()]
+    expect(page.locator(".chat-status")).to_have_text("")
+
+    if then == "typing":
+        page.get_by_role("textbox").press_sequentially("Hello")
+        until(page, lambda: "Hello" in page.evaluate("JSON.stringify(sessionStorage)"))
+        page.reload(), expect(page.get_by_role("textbox")).to_have_value("Hello")
+        page.get_by_role("textbox").press("Enter")
+    else:
+        computer.sign_in(computer.bob)
+        say(computer.open("widget?visitors&chat=one"), "Hello")
+    expect(page.locator(".chat-text")).to_have_text(["Hello", "Heard Hello"])

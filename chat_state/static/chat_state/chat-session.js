@@ -2,6 +2,7 @@
 const USER_HEADER = "X-Chat-User";
 const RETRY_AFTER = 1500;
 const SESSION_ENDED = ["other_user", "signed_out"];
+const NOBODY = "nobody"; // The server makes no new visitor for a request that names a user.
 const TIME_FOR_A_SIGN_IN = 1000; // For its answer to reach the browser.
 const NEW_TOKEN_TRIES = 2; // Several widgets may each be given a first CSRF cookie, and only one cookie stays.
 
@@ -14,6 +15,7 @@ export class Session {
   #csrf;
   #onUser;
   #refreshing;
+  #refusal; // The code with which the server last refused to say who is signed in.
   #ofUser = new AbortController();
 
   /** `onUser(hasLeft)` is called when the server first says who is signed in, and at each change. */
@@ -27,21 +29,43 @@ export class Session {
     return this.#ofUser.signal;
   }
 
-  /** Asks who is signed in, and for a CSRF token. */
-  refresh() {
-    return (this.#refreshing ??= this.#refresh().finally(() => (this.#refreshing = null)));
+  /** True if there is no user, and `begin` would make a new visitor. */
+  get mayBegin() {
+    return !this.user && this.#refusal === "other_user";
   }
 
-  async #refresh() {
-    const ask = (headers) => this.#request(`${this.#prefix}session`, { signal: this.signal, headers, asUser: "" });
+  /** Asks who is signed in, and for a CSRF token. */
+  refresh() {
+    return this.#askAs(this.user || (this.isConfirmed ? NOBODY : ""));
+  }
+
+  /**
+   * As `refresh`, but it may make a new visitor. Call it only when the user writes in this tab:
+   * at any other time, the new cookie could replace that of a sign-in in another tab.
+   */
+  async begin() {
+    await this.#refreshing;
+    return this.#askAs(this.user);
+  }
+
+  #askAs(name) {
+    return (this.#refreshing ??= this.#ask(name).finally(() => (this.#refreshing = null)));
+  }
+
+  async #ask(name) {
     // After a new SECRET_KEY, the server keeps the user's name only if it is told that name.
-    let answer = await ask(this.user ? { [USER_HEADER]: this.user } : {});
-    if (answer.details.code === "other_user") answer = await ask({});
+    const headers = name ? { [USER_HEADER]: name } : {};
+    const answer = await this.#request(`${this.#prefix}session`, { signal: this.signal, headers, asUser: "" });
     if (answer.ok) this.#csrf = { [answer.details.csrf_header]: answer.details.csrf_token };
+    this.#refusal = answer.details.code;
     return answer;
   }
 
-  get(url, signal) {
+  async get(url, signal) {
+    if (this.isConfirmed && !this.user) {
+      const answer = await this.refresh();
+      if (!this.user) return answer;
+    }
     return this.#request(url, { signal: signal ? AbortSignal.any([signal, this.signal]) : this.signal });
   }
 
@@ -68,13 +92,14 @@ export class Session {
       const details = isJson ? await response.json() : {};
       options.signal.throwIfAborted();
       // A sign-in in another tab may have ended this session, and its new cookie may be the same user's.
-      if (asUser && SESSION_ENDED.includes(details.code) && !response.headers.has(USER_HEADER)) {
+      const hasEnded = SESSION_ENDED.includes(details.code) && !response.headers.has(USER_HEADER);
+      if (asUser && hasEnded) {
         await new Promise((resolve) => setTimeout(resolve, TIME_FOR_A_SIGN_IN));
         await this.refresh();
         return unanswered;
       }
       // A site's own middleware may answer in place of the routes, with a 401 or its sign-in page.
-      const isSignedOut = details.code === "signed_out" || status === 401 || (ok && redirected);
+      const isSignedOut = hasEnded || status === 401 || (ok && redirected);
       const user = response.headers.get(USER_HEADER) ?? (isSignedOut ? "" : undefined);
       if (user !== undefined) this.#setUser(user);
       if (ok && !user) return isSignedOut ? { ...unanswered, status: 401, isTemporary: false, user } : unanswered;

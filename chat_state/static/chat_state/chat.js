@@ -250,7 +250,7 @@ class Chat extends HTMLElement {
       const answer = await this.#session.get(`${this.#options.prefix}widget/${encodeURIComponent(this.#name)}/events?${query}`, signal);
       if (signal.aborted) return;
       if (answer.user !== undefined) this.removeAttribute("data-concealed");
-      this.#noteFailure("reading", !answer.ok && answer);
+      this.#noteFailure("reading", !answer.ok && !this.#session.mayBegin && answer);
       try {
         if (answer.ok) for await (const view of eventsOf(answer.body)) if (!signal.aborted) this.#show(view);
       } catch {
@@ -307,7 +307,7 @@ class Chat extends HTMLElement {
   async #send({ text, files }, id) {
     const { signal } = this.#session;
     if (!this.#session.user) {
-      const answer = await this.#session.refresh();
+      const answer = await this.#session.begin();
       if (signal.aborted) return;
       if (!answer.ok) {
         this.#box.add({ text, files });
@@ -355,6 +355,7 @@ class Chat extends HTMLElement {
 
   // Not before the user is confirmed, or it would replace the saved draft that is then restored.
   #saveDraft(draft) {
+    if (this.#session.mayBegin && !this.#box.isEmpty) this.#session.begin();
     if (!this.#session.isConfirmed || !this.#session.user) return;
     if (this.#box.isEmpty) this.#saved.remove("draft");
     else this.#saved.write("draft", draft);
