@@ -120,6 +120,17 @@ def test_a_late_refusal_with_no_cookie_undoes_no_sign_in(deploy):
     assert who(browser) == "bob"
 
 
+@pytest.mark.parametrize("engine", ["db", "signed_cookies"])
+def test_an_earlier_visitors_tab_does_not_write_to_the_next_session(deploy, engine):
+    browser = deploy(web.visitor, engine)
+    earlier = headers_of(browser)
+    browser.cookies.clear(), browser.get("/in/ann")
+    late = browser.get(EVENTS, headers=earlier)
+    assert late.json()["code"] == "other_user"
+    assert "sessionid" not in late.cookies and "X-Chat-User" not in late
+    assert headers_of(browser)["X-Chat-User"] != earlier["X-Chat-User"]
+
+
 @pytest.mark.parametrize("csrf_in_session", [False, True])
 def test_a_late_csrf_refusal_undoes_no_sign_in(deploy, csrf_in_session):
     browser = deploy(web.visitor, CSRF_USE_SESSIONS=csrf_in_session)

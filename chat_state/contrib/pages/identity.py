@@ -4,7 +4,7 @@ import secrets
 from urllib.parse import quote, unquote, urlsplit
 
 from django.conf import settings
-from django.http import HttpRequest
+from django.http import HttpRequest, HttpResponseBase
 from django.urls import Resolver404, resolve
 from django.utils.crypto import salted_hmac
 
@@ -44,11 +44,13 @@ def signed_in(request: HttpRequest) -> object:
 
 def visitor(request: HttpRequest) -> str:
     """An ``identify`` function that lets anyone chat, under a random name kept in their session."""
-    if _VISITOR not in request.session:
-        request.session[_VISITOR] = f"visitor-{secrets.token_hex(16)}"
-        request.META[_IS_NEW] = True
-    name = request.META[_VISITOR_NAME] = str(request.session[_VISITOR])
-    return name
+    if (name := request.session.get(_VISITOR)) is None:
+        name, request.META[_IS_NEW] = f"visitor-{secrets.token_hex(16)}", True
+        # A request that names an earlier visitor is refused, and must leave the session as it is.
+        if USER_HEADER not in request.headers:
+            request.session[_VISITOR] = name
+    request.META[_VISITOR_NAME] = name
+    return str(name)
 
 
 def is_visitor(request: HttpRequest, actor: object) -> bool:
@@ -59,6 +61,11 @@ def is_visitor(request: HttpRequest, actor: object) -> bool:
 def is_newcomer(request: HttpRequest) -> bool:
     """Whether the request may have made its own actor, as any number of requests could."""
     return (_IS_NEW in request.META or sessions.is_new(request)) and not _is_signed_in(request)
+
+
+def is_forgotten(request: HttpRequest, response: HttpResponseBase) -> bool:
+    """Whether a refused request has made its actor, who gets no cookie and will not come again."""
+    return sessions.is_refusal(response) and (_IS_NEW in request.META or is_newcomer(request))
 
 
 def _is_signed_in(request: HttpRequest) -> bool:

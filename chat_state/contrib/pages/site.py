@@ -21,7 +21,7 @@ from chat_state.contrib.pages import sessions
 from chat_state.contrib.pages.attachments import MAX_FILE, file_too_large
 from chat_state.contrib.pages.chat import COUNT, MAX_COUNT, WebChat
 from chat_state.contrib.pages.feed import Reader
-from chat_state.contrib.pages.identity import USER_HEADER, is_newcomer, is_visitor, user_tag
+from chat_state.contrib.pages.identity import USER_HEADER, is_forgotten, is_visitor, user_tag
 from chat_state.contrib.pages.options import Options
 from chat_state.contrib.pages.refusals import Refused, refusal_for
 from chat_state.contrib.pages.sign_out import is_check
@@ -131,8 +131,7 @@ def route(
                 unless_streaming.pop_all()
             else:
                 add_never_cache_headers(response)
-        # An actor whom a refused request has made gets no cookie, and so will not come again.
-        if tag and not (sessions.is_refusal(response) and is_newcomer(request)):
+        if tag and not is_forgotten(request, response):
             response[USER_HEADER] = tag
         return response
 

@@ -48,7 +48,7 @@ chat.addEventListener("chat:sent", ({ detail: { route, text, outcome, error, sto
 
 chat.addEventListener("chat:forget", () => {
   $("#log").replaceChildren();
-  showRefunds().catch(() => {});
+  $("#refunds").textContent = "none";
 });
 
 let lastState;
