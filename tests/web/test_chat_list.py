@@ -184,6 +184,8 @@ def test_export_and_erasure_reach_a_chat_that_only_the_site_has_written_in(make_
     bot.on_notice("ship")(lambda thread, notice: thread.reply("Shipped"))
     for user in (ann, bob := User("bob", "news")):
         bot.dispatch(Notice(id="1", conversation=user.key, name="ship"))
+    ann.post("chats/news/title", {"title": "Parcels"})
+    assert [chat["title"] for chat in bot.export_user("web:a:nn")["chats"]] == ["Parcels"]
     [exported] = bot.export_user("web:a:nn")["conversations"]
     assert (exported["conversation"], exported["transcripts"][0]["text"]) == (ann.key, "Shipped")
     bot.erase_user("web:a:nn")
@@ -197,6 +199,15 @@ def test_an_erasure_leaves_the_actors_chats_that_are_another_users(make_bot):
     bot.dispatch(Notice(id="1", conversation=second.key, name="ship"))
     first.send("a"), second.send("b"), bot.erase_user("1")
     assert (first.history(), second.history()) == ([], ["Shipped", "b", "Heard b"])
+
+
+def test_a_user_id_of_the_sites_own_is_not_taken_for_an_actor(make_bot):
+    bot, other = make_bot(identify_user=lambda event: {"3": "web:7"}.get(event.actor)), User("7")
+    bot.on_notice("ship")(lambda thread, notice: thread.reply("Shipped"))
+    User("3").send("a"), bot.dispatch(Notice(id="1", conversation=other.key, name="ship"))
+    assert "Shipped" not in str(bot.export_user("web:7"))
+    bot.erase_user("web:7")
+    assert other.history() == ["Shipped"]
 
 
 def test_an_erasure_leaves_a_group_whose_key_looks_like_the_users_chat(make_bot):

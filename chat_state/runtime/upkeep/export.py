@@ -58,7 +58,7 @@ class Export:
             "turns": self._turns(),
             "actions": self._actions(),
             "conversations": self._private_conversations(web_chats),
-            "chats": map(_chat, self._storage.chats.of_user(self._ref)),
+            "chats": map(_chat, self._chats(web_chats)),
             "usage": map(_usage, self._storage.backend.records(USAGE["user"], self._ref)),
         }
         others = (kind for kind in KINDS if kind not in HANDLED_BY_NAME)
@@ -67,6 +67,12 @@ class Export:
             name: map(self._without_tokens, records) for name, records in found.items()
         }
         return redacted | {"files": self._files(actor_refs)}
+
+    def _chats(self, web_chats: list[Conversation]) -> Iterator[StoredChat]:
+        chats = self._storage.chats
+        yield from chats.of_user(self._ref)
+        found = (chats.get(conversation.id) for conversation in web_chats)
+        yield from (chat for chat in found if chat and chat.user_ref != self._ref)
 
     def _files(self, actor_refs: list[str]) -> Iterator[Record]:
         files = self._storage.files

@@ -195,8 +195,9 @@ class UserData(NamedTuple):
     def _actors(self) -> set[tuple[str, str]]:
         """Each platform and actor that is known to be this user."""
         platform, _, actor = self.user_id.partition(":")
-        found = {(platform, actor)}
-        if self.setup is None or self.setup.identify_user:
+        has_own_ids = self.setup and self.setup.identify_user
+        found = set() if has_own_ids else {(platform, actor)}
+        if self.setup is None or has_own_ids:
             entries = self._storage.transcripts.find(EntryQuery(self.scope, self.user_id))
             found |= {(entry.platform, entry.actor) for entry in entries}
             turns = self._storage.turns.of_user(self._ref)

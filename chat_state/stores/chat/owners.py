@@ -23,7 +23,7 @@ class OwnerStorage:
         return sorted((owner.conversation for owner in owners), key=lambda each: each.key)
 
     def web_chats_without_owner(self, web_ref: str) -> Iterator[Conversation]:
-        """An actor's web chats in which they have sent no message, as one that a notice began."""
+        """An actor's web chats that have no owner's record, as one that has only notices."""
         for page in self._backend.pages(Range(CHAT["web"], (web_ref,), CHAT.fields, PAGE)):
             chats = [*map(CHAT.load, page)]
             owned = self._backend.first_of_each(OWNER["conversation"], [c.id for c in chats], ID)
