@@ -132,6 +132,13 @@ class Placed(NamedTuple):
     def read(cls, stored: Mapping[str, Any]) -> "Placed":
         return cls(stored["key"], stored["at"], read_part(stored))
 
+    def hides_result_of(self, other: "Placed") -> bool:
+        """Whether this shows a call as running that is done, as a stream that was cut short may."""
+        own, done = self.part, other.part
+        if not (isinstance(own, ToolCall) and isinstance(done, ToolCall)):
+            return False
+        return (own.name, own.state, done.state) == (done.name, "running", "done")
+
 
 def fields_of(part: ReplyPart) -> dict[str, Any]:
     name = next(name for name, kind in _KINDS.items() if isinstance(part, kind))

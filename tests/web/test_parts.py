@@ -250,18 +250,78 @@ def test_a_call_that_failed_and_then_ran_again_may_have_taken_effect(make_site, 
     assert outcomes(ann) == [("tool-pay", STOPPED)]
 
 
-def test_a_failed_turn_that_waits_to_run_again_shows_none_of_its_old_words(make_site, ann, gate):
-    bot = make_site(retry=Retry(attempts=1))
+def test_a_call_is_not_hidden_by_another_tools_call_with_its_id(make_site, ann):
+    bot = make_site({"show_tools": True}, retry=Retry(attempts=1))
+
+    def pay():
+        yield ToolCall("call_0", "pay")
+        raise ConnectionError
+
+    @bot.on_message
+    def answer(thread, message):
+        thread.reply([ToolCall("call_0", "look", result="Found")]), thread.reply(pay())
+
+    ann.send("a"), wait_until(bot.failed)
+    assert ("tool-pay", STOPPED) in outcomes(ann)
+
+
+def test_a_failed_turns_whole_reply_from_before_the_page_is_not_added_to_it(make_site, ann):
+    bot, is_shown = make_site({"show_tools": True}, retry=Retry(attempts=1)), threading.Event()
+
+    def pay():
+        yield ToolCall("1", "pay", result="Paid")
+        is_shown.wait(20)
+
+    bot.on_message(lambda thread, m: (thread.reply(pay()), thread.reply("Receipt"), 1 / 0))
+    ann.send("a"), wait_until(lambda: outcomes(ann)), is_shown.set(), wait_until(bot.failed)
+    assert outcomes(ann) == [("tool-pay", "Paid"), "Receipt"]
+    assert [p["type"] for each in ann.get(count=1).json() for p in each["parts"]] == ["text"]
+
+
+@pytest.mark.parametrize("then", ["stop", "takeover"])
+def test_a_failed_turn_that_waits_to_run_again_shows_none_of_its_old_words(
+    make_site, ann, gate, then
+):
+    bot = make_site({"show_tools": True}, retry=Retry(attempts=1))
 
     def half():
-        yield "Half a"
+        yield from ("Half a", ToolCall("1", "pay", result="Paid"))
         raise ZeroDivisionError
 
     bot.on_message(lambda thread, m: thread.reply(half()) if m.text == "a" else gate.wait())
     ann.send("a"), wait_until(bot.failed), ann.send("b")
     wait_until(lambda: ann.page()["status"]["state"] == "running"), bot.retry_failed()
     assert "Half a" not in str(ann.page())
+    ann.post("widget/c/stop") if then == "stop" else bot.take_over(ann.key, "sam")
     gate.open(), settle(bot)
+    assert "Half a" not in str(ann.history()) and ("tool-pay", "Paid") in outcomes(ann)
+
+
+@pytest.mark.parametrize("is_new_reply", [False, True])
+def test_a_stream_that_falls_behind_gets_a_failed_turns_call_once(make_site, ann, is_new_reply):
+    bot, has_begun = make_site(retry=Retry(attempts=1)), threading.Event()
+    paid = ToolCall("1", "pay", result="Paid")
+
+    def broken():
+        yield from ["One moment. ", ToolCall("1", "pay")][: 1 + is_new_reply]
+        has_begun.wait(20)
+        yield from [paid][is_new_reply:]
+        raise ConnectionError
+
+    @bot.on_message
+    def answer(thread, message):
+        try:
+            thread.reply(broken())
+        finally:
+            thread.reply([paid, "Done"]) if is_new_reply else None
+
+    types = []
+    for event in events(ann.ai(said("a"))):
+        types.append(event["type"])
+        if event["type"] == ("tool-input-available" if is_new_reply else "text-delta"):
+            has_begun.set(), wait_until(bot.failed)
+            wait_until(lambda: ann.page()["status"]["state"] == "failed")
+    assert (types.count("tool-input-available"), types.count("tool-output-available")) == (1, 1)
 
 
 def test_a_stream_ends_as_failed_after_its_apology_has_begun(make_site, ann, monkeypatch):

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
-from chat_state.contrib.pages.failed_calls import keeps_result
 from chat_state.contrib.pages.reading import Stored
 from chat_state.contrib.pages.view import BotMessage, NewerDrafts, UserMessage, View
 from chat_state.runtime.parts import CallState, Placed, Reasoning, ToolCall
@@ -103,7 +102,7 @@ def _with_updates(
 
 def _updated(old: Placed, new: Placed) -> Placed:
     part = new.part
-    if keeps_result(old, new):
+    if new.hides_result_of(old):
         return old
     if isinstance(part, ToolCall) and isinstance(old.part, ToolCall) and part.arguments is None:
         part = replace(part, arguments=old.part.arguments)

@@ -1,13 +1,10 @@
 """Keeps a failed turn's tool calls on the page, since they may have taken effect."""
 
 import math
-from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 
 from chat_state.contrib.pages.view import BotMessage, UserMessage
-from chat_state.runtime.parts import CallState, Placed, ToolCall
-from chat_state.runtime.replies.chunks import StoredDraft
-from chat_state.runtime.replies.content import Draft
+from chat_state.runtime.replies.chunks import calls_shown
 from chat_state.stores.chat.turns import TurnStorage
 from chat_state.stores.records import Entry, Turn
 
@@ -48,26 +45,8 @@ class FailedCalls:
     def _read(self, failed: list[Turn]) -> None:
         known = self._replies
         chunks = self._turns.chunks(*(turn.id for turn in failed if turn not in known))
-        self._replies = {t: known[t] if t in known else [*_replies(t, chunks)] for t in failed}
+        self._replies = {t: known[t] if t in known else _replies(t, chunks) for t in failed}
 
 
-def _replies(turn: Turn, chunks: Mapping[str, str]) -> Iterator[BotMessage]:
-    """Yield the turn's streamed replies, each with only the calls that any attempt has shown."""
-    calls = defaultdict[str, dict[str, Placed]](dict)
-    for attempt in range(1, turn.attempt + 1):
-        for name, draft in StoredDraft(turn.id, attempt).read_on(chunks).drafts.items():
-            for each in draft.parts:
-                was_made = _state_of(each) not in (None, "waiting")
-                if was_made and not keeps_result(calls[name].get(each.key, each), each):
-                    calls[name][each.key] = each._replace(at=0)
-    for name, by_key in calls.items():
-        yield BotMessage(name, Draft(parts=tuple(by_key.values())), turn.public_id)
-
-
-def keeps_result(old: Placed, new: Placed) -> bool:
-    """Whether a call is done, although a stream that was cut short shows it as running."""
-    return (_state_of(old), _state_of(new)) == ("done", "running")
-
-
-def _state_of(placed: Placed) -> CallState | None:
-    return placed.part.state if isinstance(placed.part, ToolCall) else None
+def _replies(turn: Turn, chunks: Mapping[str, str]) -> list[BotMessage]:
+    return [BotMessage(*each, turn.public_id) for each in calls_shown(turn, chunks).items()]

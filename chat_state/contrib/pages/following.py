@@ -190,11 +190,15 @@ class AppendOnlyEncoder(Encoder):
                 yield from self.change(old, new)
 
 
-def _after_failure(sent: list[AnswerPiece], left: list[AnswerPiece]) -> list[AnswerPiece]:
-    """Return what was sent, with its calls as they have ended, and then the replies that follow."""
-    calls = {piece.id: piece for piece in left if isinstance(piece, CallPiece)}
-    begun = {piece.reply for piece in sent}
-    return [*(calls.get(p.id, p) for p in sent), *(p for p in left if p.reply not in begun)]
+def _after_failure(sent: list[AnswerPiece], stored: list[AnswerPiece]) -> list[AnswerPiece]:
+    """Return what was sent, with its calls as they have ended, and then what is still to send.
+
+    That is each other call, and the replies that have not begun.
+    """
+    calls = {piece.id: piece for piece in stored if isinstance(piece, CallPiece)}
+    ids, begun = {piece.id for piece in sent}, {piece.reply for piece in sent}
+    unsent = (p for p in stored if p.id not in ids and (p.id in calls or p.reply not in begun))
+    return [*(calls.get(p.id, p) for p in sent), *unsent]
 
 
 def _is_prefix(old: list[AnswerPiece], new: list[AnswerPiece]) -> bool:

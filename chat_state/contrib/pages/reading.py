@@ -78,7 +78,10 @@ class ConversationReader:
             if isinstance(item, BotMessage) and item.approval and not item.approval.is_for_staff
         }
         failed = self._failed([*(item.turn for item in items), *follows], turns)
-        items = self._failed_calls.added_to(items, entries, failed)
+        # If a turn begins before the page, its whole replies there would seem to be unfinished.
+        earlier = {entry.turn_id for entry in entries[self._count :] if entry.role != "user"}
+        on_page = [turn for turn in failed if turn.id not in earlier]
+        items = self._failed_calls.added_to(items, entries, on_page)
         follows |= {transitions.report_id(turn): turn.public_id for turn in failed}
         # A page follows the first that is under way, which must not be a turn of staff's.
         answers_first = sorted(turns, key=lambda turn: not events.kind_of(turn).has_users_handler)

@@ -63,8 +63,8 @@ class Room:
         """What is stored, and the drafts of each unfinished turn's latest attempt."""
         stored, drafts = self._stored, {}
         for turn in stored.turns:
-            if turn.arrived_at and stored.view.turns[turn.public_id].state == "waiting":
-                continue  # It has failed and is queued again, so its old words are no draft.
+            if turn.waits_after_failing:
+                continue
             read = self._reading.chunks.get(turn.id)
             here = [(key, s) for key, s in self._written_here.items() if key[0] == turn.id]
             attempt = max([turn.attempt, *(key[1] for key, _live in here)])

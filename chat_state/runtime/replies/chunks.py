@@ -4,6 +4,7 @@ Each chunk says how a reply's draft has changed. Chunks are fenced as steps are,
 with their turn. An attempt numbers its own chunks, and readers ask for them by number.
 """
 
+from collections import defaultdict
 from collections.abc import Mapping
 from contextlib import suppress
 from os.path import commonprefix
@@ -14,7 +15,7 @@ from weakref import WeakSet
 from chat_state.exceptions import ChatStateError, LeaseLost
 from chat_state.process.threads import helper_pool
 from chat_state.runtime.outlet import TranscriptOutlet
-from chat_state.runtime.parts import Placed, Reasoning
+from chat_state.runtime.parts import Placed, Reasoning, ToolCall
 from chat_state.runtime.replies.content import Draft, LiveReply
 from chat_state.runtime.replies.context import ReplyContext
 from chat_state.runtime.replies.streaming import Display
@@ -22,7 +23,7 @@ from chat_state.stores import damage
 from chat_state.stores.chat.fences import StepRecorded
 from chat_state.stores.codec import dump, load_json
 from chat_state.stores.ids import digest
-from chat_state.stores.records import Chunk
+from chat_state.stores.records import Chunk, Turn
 
 BATCH = 0.1
 """The seconds between two writes of a stream, in a process that has few."""
@@ -60,6 +61,21 @@ class StoredDraft(NamedTuple):
                 if chunk.get("is_last"):
                     chunks = chunks._replace(stopped=(*chunks.stopped, chunk["reply"]))
         return chunks
+
+
+def calls_shown(turn: Turn, found: Mapping[str, str]) -> dict[str, Draft]:
+    """Return the turn's streamed replies by name, with only the calls that any attempt has made.
+
+    That is what stays of a failed turn. Its words may be what has failed it.
+    """
+    calls = defaultdict[str, dict[str, Placed]](dict)
+    for attempt in range(1, turn.attempt + 1):
+        for name, draft in StoredDraft(turn.id, attempt).read_on(found).drafts.items():
+            for each in draft.parts:
+                was_made = isinstance(each.part, ToolCall) and each.part.state != "waiting"
+                if was_made and not each.hides_result_of(calls[name].get(each.key, each)):
+                    calls[name][each.key] = each._replace(at=0)
+    return {name: Draft(parts=tuple(by_key.values())) for name, by_key in calls.items()}
 
 
 def _change(old: Draft, new: Draft) -> dict[str, Any]:
