@@ -75,7 +75,7 @@ class UsageAdmin(OneChannelAdmin):
         by = None if budget.per == "channel" else budget.per
         rows = channel.usage(since=today, by=by) if by else []
         named = (row for row in rows if row.user_id or row.tenant)
-        spent = [r for r in named if budget.is_spent(_size(r)[1], int(_size(r)[0] * 10**9))]
+        spent = [row for row in named if budget.is_spent(*_size(row))]
         names = [
             self._name(request, row, by) for row in nlargest(_NAMES_SHOWN, spent, key=_size) if by
         ]

@@ -10,6 +10,7 @@ from django.utils.timezone import is_naive, make_aware
 
 from chat_state.exceptions import InvalidValue
 from chat_state.runtime.events.fields import optional_identifier
+from chat_state.runtime.policy.budget import in_dollars
 from chat_state.runtime.setup import Setup
 from chat_state.stores.chat.usage import DAY, SUMS, Spender
 from chat_state.stores.records import Level, UsageTotal
@@ -70,7 +71,7 @@ def of_total(total: UsageTotal) -> UsageRow:
 
 def _row(group: dict[str, Any], sums: list[int]) -> UsageRow:
     numbers: dict[str, Any] = dict(zip(SUMS, map(int, sums), strict=True))
-    cost = Decimal(numbers.pop("nanodollars")) / 10**9
+    cost = in_dollars(numbers.pop("nanodollars"))
     has_cost = not numbers["requests"] or numbers["unpriced"] < numbers["requests"]
     if "day" in group:
         group["day"] = datetime.fromtimestamp(group["day"], UTC).date()

@@ -38,13 +38,13 @@ class Budget:
     def is_spent_by(self, totals: Sequence[UsageTotal]) -> bool:
         """Whether these stored totals together reach a limit."""
         tokens = sum(total.input_tokens + total.output_tokens for total in totals)
-        return self.is_spent(tokens, sum(total.nanodollars for total in totals))
+        return self.is_spent(in_dollars(sum(total.nanodollars for total in totals)), tokens)
 
-    def is_spent(self, tokens: int, spent_nanodollars: int) -> bool:
+    def is_spent(self, cost: Decimal, tokens: int) -> bool:
         """Whether this usage reaches the limit on tokens or the limit on cost."""
         if self.tokens is not None and tokens >= self.tokens:
             return True
-        return self.cost is not None and spent_nanodollars >= nanodollars(self.cost)
+        return self.cost is not None and cost >= in_dollars(nanodollars(self.cost))
 
 
 def nanodollars(cost: object) -> int:
@@ -54,3 +54,8 @@ def nanodollars(cost: object) -> int:
     if not (dollars.is_finite() and 0 <= dollars <= _MOST_DOLLARS):
         raise InvalidValue(f"cost must be a number of dollars up to a million, not {cost!r}.")
     return round(dollars * 10**9)
+
+
+def in_dollars(count: int) -> Decimal:
+    """Convert nanodollars to dollars."""
+    return Decimal(count) / 10**9
