@@ -33,6 +33,7 @@ def chat(
         "server error": _("The server has a problem. Trying again…"),
         "limited": _("Too many requests. Trying again shortly…"),
         "not sent": _("Not sent. {}"),
+        "session ended": _("Your session has ended. What had not been sent was removed."),
         "too large": _("The message is too large."),
         "file too large": _("{} is larger than %s MiB.") % (MAX_FILE // 2**20),
         "file refused": _("{} is larger than the server takes."),

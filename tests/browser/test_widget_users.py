@@ -179,3 +179,28 @@ def test_an_open_tab_begins_no_session_that_could_replace_a_sign_ins(computer, t
         computer.sign_in(computer.bob)
         say(computer.open("widget?visitors&chat=one"), "Hello")
     expect(page.locator(".chat-text")).to_have_text(["Hello", "Heard Hello"])
+
+
+def test_a_box_that_is_cleared_in_mid_sentence_says_so_and_takes_no_more_keys(computer):
+    page = computer.open("widget?visitors")
+    say(page, "Hello"), expect(page.locator(".chat-bot")).to_be_visible()
+    page.keyboard.type("Do not ")
+    computer.context.clear_cookies(name="sessionid")
+    expect(page.get_by_role("alert")).to_contain_text("Your session has ended")
+    page.keyboard.type("cancel my order")
+    expect(page.get_by_role("textbox")).to_have_value("")
+    say(page, "Do not cancel")
+    expect(page.locator(".chat-text")).to_have_text(["Do not cancel", "Heard Do not cancel"])
+    expect(page.locator(".chat-problem")).to_be_empty()
+
+
+@pytest.mark.parametrize("server", ["asgi"])
+def test_a_message_that_meets_an_ended_session_is_said_not_to_be_sent(computer):
+    page = computer.open("widget?visitors")
+    say(page, "Hello"), expect(page.locator(".chat-bot")).to_be_visible()
+    expect(page.locator("chat-state")).to_have_attribute("data-state", "ended")
+    tried = go_offline(page, "**/send")
+    say(page, "Where is my parcel?"), until(page, lambda: tried)
+    computer.context.clear_cookies(name="sessionid"), page.unroute_all()
+    expect(page.get_by_role("alert")).to_contain_text("Your session has ended")
+    assert "parcel" not in page.content()

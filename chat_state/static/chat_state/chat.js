@@ -197,6 +197,7 @@ class Chat extends HTMLElement {
 
   #onUser(hasLeft) {
     const name = this.#name;
+    const losesUnsent = hasLeft && (!this.#box.isEmpty || [...this.#outboxes.values()].some(({ requests }) => requests.length));
     if (this.#saved.user !== this.#session.user) {
       this.#outboxes.clear();
       this.#name = this.#firstChat();
@@ -204,11 +205,18 @@ class Chat extends HTMLElement {
     }
     this.#showSaved(hasLeft);
     this.#saved.removeOthers();
+    if (losesUnsent) this.#tellOfLoss();
     if (hasLeft) {
       this.#list?.clear();
       this.#fire("chat:forget");
     }
     if (hasLeft || name !== this.#name) this.#connect();
+  }
+
+  // The box loses the focus, or someone who is typing would send only the end of their message.
+  #tellOfLoss() {
+    this.#setProblem(this.#word("session ended"));
+    if (this.#part(".chat-form").contains(this.getRootNode().activeElement)) this.#part(".chat-problem").focus({ preventScroll: true });
   }
 
   // What is saved is shown only once the server has said whose browser this is now.
