@@ -13,6 +13,7 @@ from asgiref.sync import async_to_sync
 from django.core.exceptions import ImproperlyConfigured
 
 from chat_state.internals import async_to_sync_on
+from chat_state.log import logger
 from chat_state.process.blocking import report_blocking
 from chat_state.process.connection_lookup import showing_connections_to_loop
 from chat_state.process.forks import ResetOnFork
@@ -80,6 +81,7 @@ class SharedLoop(ResetOnFork):
 
 def _run(started: Future[asyncio.AbstractEventLoop], starters_thread: int) -> None:
     if threading.get_native_id() == starters_thread:
+        logger.error(_GREEN_THREADS)  # A turn's own record leaves an error's message out.
         started.set_exception(ImproperlyConfigured(_GREEN_THREADS))
         return
     loop = asyncio.new_event_loop()

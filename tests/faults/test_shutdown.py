@@ -158,6 +158,25 @@ connection.cursor().execute(forever)"""
     assert process.wait(20) == -signal.SIGTERM
 
 
+def test_under_gevent_sigterm_lets_a_request_end_and_releases_the_turns(
+    backend, store, make_channel, children, tape
+):
+    pytest.importorskip("gevent")
+    bots = {"bot": ("background", SERIAL)}
+    env = sites.project(backend, store, tape, bots, CHAT_STATE_SHUTDOWN_GRACE=0)
+    site = sites.gunicorn(children, "tests.project.web:wsgi", env, "-k", "gevent")
+    sites.fetch(f"{site}sync?" + urlencode({"conversation": 1, "text": 1, "data": '{"work": 600}'}))
+    tape.wait_for("start")
+    first = make_channel(**SERIAL).scope.conversation("1")
+    with ThreadPoolExecutor(1) as pool:
+        slow = pool.submit(sites.fetch, f"{site}slow?conversation=2&text=2")
+        tape.wait_for("dispatched"), children.last.terminate()
+        wait_until(lambda: [t.status for t in store.storage.turns.unfinished(first)] == ["waiting"])
+        tape.add("ending", "rollback")
+        assert slow.result() == (200, "queued")
+    assert children.last.wait(60) == 0 and "Error" not in children.logs()
+
+
 def test_under_gevent_an_async_handler_is_refused_and_the_site_goes_on(
     backend, store, make_channel, children, tape
 ):
@@ -167,5 +186,6 @@ def test_under_gevent_an_async_handler_is_refused_and_the_site_goes_on(
     tape.add("go")
     assert sites.fetch(f"{site}sync?channel=async&conversation=c&text=a")[0] == 500
     assert "gunicorn -k gthread" in make_channel("async").failed()[0].error
+    assert children.logs().count("gunicorn -k gthread") > children.logs().count("Configured: Async")
     assert sites.fetch(f"{site}orm") == (200, "0")
     assert sites.fetch(f"{site}sync?conversation=c&text=a") == (200, "handled")

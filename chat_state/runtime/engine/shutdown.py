@@ -4,6 +4,8 @@ SIGTERM is handled only while the process runs turns or looks for them. A handle
 for the main thread, so at other times it would keep a long query from being killed.
 """
 
+import _thread
+import os
 import signal
 import threading
 from collections.abc import Callable, Iterator
@@ -92,8 +94,9 @@ class Shutdown(ResetOnFork):
     def _on_sigterm(self, number: int, frame: FrameType | None) -> None:
         self.has_begun = True
         if not self._is_over and any(map(self._is_ours_to_end, list(self._running))):
-            # Not in this thread, which may be the one that runs a turn.
-            threading.Thread(target=self._finish_and_signal_again, daemon=True).start()
+            # Not in this thread, which may be the one that runs a turn. ``Thread.start`` would
+            # wait, which gevent does not allow in a signal's handler.
+            _thread.start_new_thread(self._finish_and_signal_again, ())
         elif callable(self._before):
             self._before(number, frame)
         else:
@@ -112,7 +115,7 @@ class Shutdown(ResetOnFork):
         self._finish(self._is_ours_to_end)
         if not self._is_over:
             self._is_over = True
-            signal.pthread_kill(threading.main_thread().ident or 0, signal.SIGTERM)
+            os.kill(os.getpid(), signal.SIGTERM)
 
     # The end
 
