@@ -573,6 +573,25 @@ def test_crowds_through_pgbouncer_leave_no_setting_to_other_clients(
 
 
 @POSTGRES
+@pytest.mark.timeout(30)
+@pytest.mark.parametrize("is_async", [False, True])
+def test_a_new_connection_that_pgbouncer_has_no_session_for_times_out(backend, bouncer, is_async):
+    """PgBouncer accepts the login, and then holds Django's SET TIME ZONE."""
+    with ExitStack() as stack:
+        *busy, alias = (
+            stack.enter_context(another_alias(backend, **bouncer, TIME_ZONE=zone))
+            for zone in (None, None, "Asia/Tokyo")
+        )
+        store = stores.DatabaseStore(using=alias, key_prefix=uuid4().hex, timeout=0.3)
+        with ExitStack() as holding:
+            for each in busy:
+                holding.enter_context(transaction.atomic(each)), query(each, "SELECT 1")
+            with pytest.raises(StoreUnavailable):
+                asyncio.run(store.aget("k")) if is_async else store.get("k")
+        assert store.get("k") is None
+
+
+@POSTGRES
 def test_with_prepare_off_a_crowd_prepares_and_sets_nothing(
     make_channel, backend, bouncer, batches, monkeypatch
 ):

@@ -84,12 +84,15 @@ class _Watchdog:
         return execute(*statement)
 
     def note_socket(self) -> None:
-        """Note the socket, in the connection's thread: mysqlclient answers no other mid-query."""
+        """Note the socket. In mid-query, mysqlclient answers only the connection's own thread."""
         if (driver := self._connection.connection) is not None and driver is not self._driver:
             with self._mutex, self._connection.wrap_database_errors:
                 self._driver, self._socket = driver, driver.fileno()
 
     def _check(self) -> None:
+        if self._connection.vendor == "postgresql":
+            with suppress(Error):  # No wrapper sees the statements that set a new connection up.
+                self.note_socket()
         with self._mutex:
             if self._active_at is None:
                 return
