@@ -7,6 +7,7 @@ import re
 from datetime import UTC, datetime
 from typing import TYPE_CHECKING, Any
 
+from django.core.checks import CheckMessage
 from django.db import models
 from django.db.backends.base.base import BaseDatabaseWrapper
 
@@ -91,3 +92,17 @@ class MomentField(_FloatField):
 
     def from_db_value(self, value: float | None, *args: Any) -> datetime | None:
         return None if value is None else datetime.fromtimestamp(value, UTC)
+
+
+class StoredGeneratedField(models.GeneratedField):
+    """Django's field, without the checks that connect, so that a command starts in an outage.
+
+    Each database that Django supports has stored generated columns.
+    """
+
+    def check(self, **kwargs: Any) -> list[CheckMessage]:
+        return super().check(**kwargs | {"databases": None})
+
+    def deconstruct(self) -> Any:
+        name, _path, arguments, options = super().deconstruct()
+        return name, "django.db.models.GeneratedField", arguments, options

@@ -8,7 +8,14 @@ from django.db import models
 from django.db.models.functions import Coalesce
 from django.utils.translation import gettext_lazy as _
 
-from chat_state.fields import AnyTextField, DigestField, JSONTextField, MomentField, new_id
+from chat_state.fields import (
+    AnyTextField,
+    DigestField,
+    JSONTextField,
+    MomentField,
+    StoredGeneratedField,
+    new_id,
+)
 
 
 class Row(models.Model):
@@ -209,7 +216,7 @@ class Turn(InConversation):
     position = models.BigIntegerField(null=True)
     ready_at = MomentField(null=True)
     lease_until = MomentField(null=True)
-    due_at = models.GeneratedField(
+    due_at = StoredGeneratedField(
         expression=Coalesce("lease_until", "ready_at"),
         output_field=MomentField(null=True),
         db_persist=True,
@@ -229,7 +236,7 @@ class Turn(InConversation):
     subject_ref = DigestField()
     arrived_at = MomentField(null=True)
     queued_at = MomentField(_("queued"))
-    arrival = models.GeneratedField(
+    arrival = StoredGeneratedField(
         expression=Coalesce("arrived_at", "queued_at"),
         output_field=MomentField(),
         db_persist=True,

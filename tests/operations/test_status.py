@@ -1,14 +1,18 @@
 import io
 import json
+import subprocess
+import sys
 
 import pytest
 from django.core.management import CommandError, call_command
+from django.db import connections
 from django.test import override_settings
 
 from chat_state.testing.helpers import outlast
-from tests.support.backends import SHARED
+from tests.support.backends import SHARED, child_environment
 from tests.support.events import mention
-from tests.support.processes import die
+from tests.support.processes import ROOT, die
+from tests.support.servers import free_port
 
 
 def run(*arguments):
@@ -79,3 +83,14 @@ def test_a_dead_worker_fails_the_check_until_its_turn_is_resumed(make_channel, c
     assert run("resume_turns", "--channel", "typo")[0] == 1
     assert run("resume_turns") == (0, "bot: ran 1 turn\n")
     assert figures()[:2] == (0, [0, 0, 0, 0])
+
+
+@pytest.mark.backends("postgres")
+@pytest.mark.parametrize(("command", "code"), [("check", 0), ("chat_state_status", 2)])
+def test_a_command_starts_while_the_database_is_down(backend, command, code):
+    down = connections[backend].settings_dict | {"HOST": "127.0.0.1", "PORT": free_port()}
+    own = {"DATABASES": {"default": down}, "INSTALLED_APPS": ["chat_state"], "ROOT_URLCONF": None}
+    env = child_environment(backend, "down", **own)
+    line = [sys.executable, "-m", "django", command]
+    ran = subprocess.run(line, env=env, cwd=ROOT, capture_output=True, text=True, check=False)
+    assert (ran.returncode, "Traceback" in ran.stderr) == (code, False), ran.stderr

@@ -10,6 +10,7 @@ from chat_state.runtime.upkeep.status import Status, read_status
 
 class Command(ChatStateCommand):
     help = "Show each channel's turns. Exits with 1 if turns are stalled, 2 if a store is down."
+    requires_system_checks = ()  # Another app's check may need the database that is down.
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument("--json", action="store_true", help="Write JSON.")
