@@ -236,6 +236,26 @@ def test_the_widget_offers_to_answer_again_only_under_the_last_messages_answer(m
     assert ann.history()[-1] == "re a" and ann.page()["status"]["again"] is None
 
 
+@pytest.mark.parametrize(
+    ("choice", "fails", "is_offered"),
+    [("approve", False, False), ("approve", True, True), ("deny", False, True)],
+)
+def test_the_widget_does_not_offer_to_replace_an_answer_that_was_approved(
+    make_site, ann, choice, fails, is_offered
+):
+    bot, tokens = make_site(retry=Retry(attempts=1)), {}
+    bot.on_action("pay")(lambda thread, action: 1 / 0 if fails else thread.reply("Done"))
+
+    @bot.on_message
+    def answer(thread, message):
+        tokens.update(thread.approval("pay", 1, choices=["approve", "deny"]))
+        thread.reply("Sure?", buttons=tokens)
+
+    ann.send("a"), settle(bot)
+    ann.post("widget/c/click", {"id": "1", "token": tokens[choice]}), settle(bot)
+    assert bool(ann.page()["status"]["again"]) == is_offered
+
+
 def test_a_summary_of_the_old_words_goes_too(make_bot, ann, raw):
     bot = make_bot()
     ann.send("a")

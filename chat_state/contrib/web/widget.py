@@ -289,6 +289,9 @@ def _status(chat: WebChat, view: View) -> dict[str, Any]:
     can_repeat &= not any(isinstance(i, BotMessage) and i.draft.author for i in view.items[-1:])
     if state == "ended" and can_repeat:  # The button is then under the last reply.
         can_repeat = view.answer_of(view.items[-1].turn) == answer
+    if answer and state != "failed":  # A new answer would hide what was approved, and ask again.
+        choices = {reply.approval.choice for reply in view.replies(answer) if reply.approval}
+        can_repeat &= choices <= {"", "deny"}
     is_unanswered = state == "ended" and is_last and view.items[-1] is last[0]
     return {
         "state": "staff" if view.is_with_staff else "unanswered" if is_unanswered else state,
