@@ -94,3 +94,13 @@ def test_a_command_starts_while_the_database_is_down(backend, command, code):
     line = [sys.executable, "-m", "django", command]
     ran = subprocess.run(line, env=env, cwd=ROOT, capture_output=True, text=True, check=False)
     assert (ran.returncode, "Traceback" in ran.stderr) == (code, False), ran.stderr
+
+
+@pytest.mark.backends("postgres")
+def test_the_status_has_a_channel_that_only_the_urls_import(backend, store, tmp_path):
+    urls = "from chat_state import Channel\nbot, urlpatterns = Channel('in_urls'), []"
+    (tmp_path / "own_urls.py").write_text(urls)
+    own = {"INSTALLED_APPS": ["chat_state"], "ROOT_URLCONF": "own_urls"}
+    env = child_environment(backend, store.key_prefix, **own)
+    line = [sys.executable, "-m", "django", "chat_state_status", "--pythonpath", tmp_path]
+    assert "in_urls:" in subprocess.check_output(line, env=env, cwd=ROOT, text=True)

@@ -2,6 +2,7 @@ import json
 from dataclasses import asdict
 from typing import Any
 
+from django.core.checks import Tags
 from django.core.management.base import CommandError, CommandParser
 
 from chat_state.management.base import ChatStateCommand
@@ -10,7 +11,8 @@ from chat_state.runtime.upkeep.status import Status, read_status
 
 class Command(ChatStateCommand):
     help = "Show each channel's turns. Exits with 1 if turns are stalled, 2 if a store is down."
-    requires_system_checks = ()  # Another app's check may need the database that is down.
+    # These import the URLs, which may define channels. Others may need a database that is down.
+    requires_system_checks = (Tags.urls,)
 
     def add_arguments(self, parser: CommandParser) -> None:
         parser.add_argument("--json", action="store_true", help="Write JSON.")
