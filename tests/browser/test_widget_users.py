@@ -11,6 +11,11 @@ SET_HIDDEN = """(value) => {
   document.dispatchEvent(new Event("visibilitychange"));
 }"""
 
+SEND_IN_EACH = """async (text) => {
+  await customElements.whenDefined("chat-state");
+  document.querySelectorAll("chat-state").forEach((chat) => chat.send(text));
+}"""
+
 
 def leave_secrets(computer, path="widget"):
     """A chat, an unsent message with a file, and a draft with another."""
@@ -204,3 +209,28 @@ def test_a_message_that_meets_an_ended_session_is_said_not_to_be_sent(computer):
     computer.context.clear_cookies(name="sessionid"), page.unroute_all()
     expect(page.get_by_role("alert")).to_contain_text("Your session has ended")
     assert "parcel" not in page.content()
+
+
+def after_the_session(computer, path):
+    """A visitor's page, whose widgets have all noticed that the session has ended."""
+    page = computer.open(path)
+    page.evaluate(SEND_IN_EACH, "Hello")
+    expect(page.locator(".chat-bot")).to_have_count(page.locator("chat-state").count())
+    computer.context.clear_cookies(name="sessionid")
+    expect(page.locator(".chat-bot")).to_have_count(0)
+    return page
+
+
+def test_a_new_visitor_keeps_the_open_chat_and_the_word_on_files_that_were_left_out(computer):
+    page = after_the_session(computer, "widget?visitors")
+    page.evaluate("document.querySelector('chat-state').open('order-42')")
+    page.set_input_files("[type=file]", [SECRET_FILE] * 30)
+    until(page, lambda: page.evaluate("sessionStorage.length"))
+    expect(page.get_by_role("alert")).to_contain_text("may have")
+    assert page.evaluate("document.querySelector('chat-state').chat") == "order-42"
+
+
+def test_two_widgets_that_send_at_once_make_one_visitor(computer):
+    page = after_the_session(computer, "widget?visitors&chat=one&chat=two")
+    page.evaluate(SEND_IN_EACH, "Again")
+    expect(page.locator(".chat-text")).to_have_text(["Again", "Heard Again"] * 2)

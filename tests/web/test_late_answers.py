@@ -131,6 +131,12 @@ def test_an_earlier_visitors_tab_does_not_write_to_the_next_session(deploy, engi
     assert headers_of(browser)["X-Chat-User"] != earlier["X-Chat-User"]
 
 
+def test_a_request_has_one_visitor_although_it_names_another(rf):
+    request = rf.get("/", headers={"X-Chat-User": "earlier"})
+    request.session = {}
+    assert (web.visitor(request), request.session) == (web.visitor(request), {})
+
+
 @pytest.mark.parametrize("csrf_in_session", [False, True])
 def test_a_late_csrf_refusal_undoes_no_sign_in(deploy, csrf_in_session):
     browser = deploy(web.visitor, CSRF_USE_SESSIONS=csrf_in_session)

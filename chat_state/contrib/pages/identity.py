@@ -45,10 +45,11 @@ def signed_in(request: HttpRequest) -> object:
 def visitor(request: HttpRequest) -> str:
     """An ``identify`` function that lets anyone chat, under a random name kept in their session."""
     if (name := request.session.get(_VISITOR)) is None:
-        name, request.META[_IS_NEW] = f"visitor-{secrets.token_hex(16)}", True
-        # A request that names an earlier visitor is refused, and must leave the session as it is.
-        if USER_HEADER not in request.headers:
-            request.session[_VISITOR] = name
+        request.META[_IS_NEW] = True
+        name = f"visitor-{secrets.token_hex(16)}"
+        if USER_HEADER in request.headers:  # It is refused, and must leave the session as it is.
+            return str(request.META.setdefault(_VISITOR_NAME, name))
+        request.session[_VISITOR] = name
     request.META[_VISITOR_NAME] = name
     return str(name)
 

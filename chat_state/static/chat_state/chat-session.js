@@ -6,6 +6,9 @@ const NOBODY = "nobody"; // The server makes no new visitor for a request that n
 const TIME_FOR_A_SIGN_IN = 1000; // For its answer to reach the browser.
 const NEW_TOKEN_TRIES = 2; // Several widgets may each be given a first CSRF cookie, and only one cookie stays.
 
+// The widgets of a page begin in turn, or each would make a visitor, and only one cookie stays.
+let lastBeginning = Promise.resolve();
+
 export class Session {
   /** The server's digest of the user, or "" if there is none or it is not known yet. */
   user;
@@ -18,7 +21,7 @@ export class Session {
   #refusal; // The code with which the server last refused to say who is signed in.
   #ofUser = new AbortController();
 
-  /** `onUser(hasLeft)` is called when the server first says who is signed in, and at each change. */
+  /** `onUser(hasLeft, isFirst)` is called when the server first says who is signed in, and at each change. */
   constructor({ prefix, user, csrf_header, csrf_token }, onUser) {
     [this.#prefix, this.user, this.#onUser] = [prefix, user, onUser];
     this.#csrf = { [csrf_header]: csrf_token };
@@ -43,9 +46,8 @@ export class Session {
    * As `refresh`, but it may make a new visitor. Call it only when the user writes in this tab:
    * at any other time, the new cookie could replace that of a sign-in in another tab.
    */
-  async begin() {
-    await this.#refreshing;
-    return this.#askAs(this.user);
+  begin() {
+    return (lastBeginning = lastBeginning.then(() => this.#refreshing).then(() => this.#askAs(this.user)));
   }
 
   #askAs(name) {
@@ -113,12 +115,12 @@ export class Session {
 
   #setUser(user) {
     if (this.isConfirmed && user === this.user) return;
-    const hasLeft = Boolean(this.user) && user !== this.user;
+    const [hasLeft, isFirst] = [Boolean(this.user) && user !== this.user, !this.isConfirmed];
     if (hasLeft) {
       this.#ofUser.abort();
       this.#ofUser = new AbortController();
     }
     [this.user, this.isConfirmed] = [user, true];
-    this.#onUser(hasLeft);
+    this.#onUser(hasLeft, isFirst);
   }
 }

@@ -97,7 +97,7 @@ class Chat extends HTMLElement {
 
   #setUp() {
     this.#options = JSON.parse(this.dataset.options);
-    this.#session = new Session(this.#options, (hasLeft) => this.#onUser(hasLeft));
+    this.#session = new Session(this.#options, (...change) => this.#onUser(...change));
     this.#name = this.#firstChat();
     const actions = {
       click: (token) => this.#press("click", { id: newId(), token }),
@@ -195,12 +195,12 @@ class Chat extends HTMLElement {
     this.#list?.markOpen(name);
   }
 
-  #onUser(hasLeft) {
+  #onUser(hasLeft, isFirst) {
     const name = this.#name;
     const losesUnsent = hasLeft && (!this.#box.isEmpty || [...this.#outboxes.values()].some(({ requests }) => requests.length));
     if (this.#saved.user !== this.#session.user) {
       this.#outboxes.clear();
-      this.#name = this.#firstChat();
+      if (hasLeft || isFirst) this.#name = this.#firstChat();
       this.#begin();
     }
     this.#showSaved(hasLeft);
@@ -225,8 +225,8 @@ class Chat extends HTMLElement {
     if (replacesAll) {
       this.#history.clear();
       this.#box.clear();
+      this.#setProblem("");
     }
-    this.#setProblem("");
     this.#box.add(draft);
     this.#outbox.restore(Object.values(requests));
     if (this.#list && this.#session.user) this.#savedOf("").write("open", { name: this.#name, files: [] });
