@@ -235,12 +235,6 @@ class Turn(NamedTuple):
         return self.arrived_at or self.queued_at
 
     @property
-    def waits_after_failing(self) -> bool:
-        """Whether it has failed and is queued again, and has not run since."""
-        has_run = self.status == "running" or self.failures or self.outage_tries
-        return bool(self.attempt and self.arrived_at and not has_run)
-
-    @property
     def tenant_ref(self) -> str:
         """A digest of the turn's tenant: by default its user, or else its conversation."""
         named = self.tenant and self.conversation.in_scope.tenant_ref(self.tenant)

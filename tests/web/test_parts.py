@@ -7,6 +7,7 @@ import pytest
 from chat_state import Card, Reasoning, Retry, Source, ToolCall
 from chat_state.contrib.pages import FAILED, STOPPED, AppendOnlyEncoder
 from chat_state.exceptions import InvalidValue
+from chat_state.runtime.upkeep import stopping
 from chat_state.testing import capture_replies
 from chat_state.testing.helpers import wait_until
 from tests.web.pages import events, said
@@ -265,24 +266,29 @@ def test_a_call_is_not_hidden_by_another_tools_call_with_its_id(make_site, ann):
     assert ("tool-pay", STOPPED) in outcomes(ann)
 
 
-def test_a_failed_turns_whole_reply_from_before_the_page_is_not_added_to_it(make_site, ann):
+def test_a_page_that_begins_in_a_failed_turn_adds_only_its_unfinished_calls(make_site, ann):
     bot, is_shown = make_site({"show_tools": True}, retry=Retry(attempts=1)), threading.Event()
 
     def pay():
         yield ToolCall("1", "pay", result="Paid")
         is_shown.wait(20)
 
-    bot.on_message(lambda thread, m: (thread.reply(pay()), thread.reply("Receipt"), 1 / 0))
+    def mail():
+        yield ToolCall("2", "mail", result="Sent")
+        raise ConnectionError
+
+    bot.on_message(lambda thread, m: [*map(thread.reply, (pay(), "Receipt", mail()))])
     ann.send("a"), wait_until(lambda: outcomes(ann)), is_shown.set(), wait_until(bot.failed)
-    assert outcomes(ann) == [("tool-pay", "Paid"), "Receipt"]
-    assert [p["type"] for each in ann.get(count=1).json() for p in each["parts"]] == ["text"]
+    assert outcomes(ann) == [("tool-pay", "Paid"), "Receipt", ("tool-mail", "Sent")]
+    shown = [part["type"] for each in ann.get(count=1).json() for part in each["parts"]]
+    assert shown == ["text", "tool-mail"]
 
 
 @pytest.mark.parametrize("then", ["stop", "takeover"])
 def test_a_failed_turn_that_waits_to_run_again_shows_none_of_its_old_words(
-    make_site, ann, gate, then
+    make_site, ann, gate, then, monkeypatch
 ):
-    bot = make_site({"show_tools": True}, retry=Retry(attempts=1))
+    bot, meanwhile = make_site({"show_tools": True}, retry=Retry(attempts=1)), []
 
     def half():
         yield from ("Half a", ToolCall("1", "pay", result="Paid"))
@@ -292,7 +298,9 @@ def test_a_failed_turn_that_waits_to_run_again_shows_none_of_its_old_words(
     ann.send("a"), wait_until(bot.failed), ann.send("b")
     wait_until(lambda: ann.page()["status"]["state"] == "running"), bot.retry_failed()
     assert "Half a" not in str(ann.page())
-    ann.post("widget/c/stop") if then == "stop" else bot.take_over(ann.key, "sam")
+    monkeypatch.setattr(stopping, "sleep", lambda seconds: meanwhile.append(str(ann.page())))
+    bot.cancel(ann.key) if then == "stop" else bot.take_over(ann.key, "sam")
+    assert meanwhile and "Half a" not in str(meanwhile)
     gate.open(), settle(bot)
     assert "Half a" not in str(ann.history()) and ("tool-pay", "Paid") in outcomes(ann)
 

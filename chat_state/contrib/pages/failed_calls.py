@@ -20,18 +20,18 @@ class FailedCalls:
         self._replies: dict[Turn, list[BotMessage]] = {}
 
     def added_to(
-        self, items: list[Item], entries: Sequence[Entry], failed: list[Turn]
+        self, items: list[Item], entries: Sequence[Entry], failed: list[Turn], earlier: set[str]
     ) -> list[Item]:
         """Return the items, with the calls of each reply that a failed turn has not finished.
 
-        They follow the items from before the failure. The reply's words are left out, as they may
-        be what failed the turn.
+        They follow the items from before the failure. ``earlier`` has the ids of finished replies
+        that the items may lack.
         """
         self._read(sorted(failed, key=lambda turn: turn.failed_at or 0)[-_MOST_TURNS:])
         if not any(self._replies.values()):
             return items
         items, times = [*items], {entry.id: entry.created_at for entry in entries}
-        whole = {item.id for item in items}
+        whole = {item.id for item in items} | earlier
         for turn, replies in self._replies.items():
             later = (
                 at

@@ -1,7 +1,8 @@
 """Reads a conversation from the store: its transcript, its unfinished turns and their chunks."""
 
-from collections.abc import Iterable, Mapping
-from itertools import islice
+import math
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
 from chat_state.contrib.agents.approvals import tools_asked_about
@@ -78,10 +79,8 @@ class ConversationReader:
             if isinstance(item, BotMessage) and item.approval and not item.approval.is_for_staff
         }
         failed = self._failed([*(item.turn for item in items), *follows], turns)
-        # If a turn begins before the page, its whole replies there would seem to be unfinished.
-        earlier = {entry.turn_id for entry in entries[self._count :] if entry.role != "user"}
-        on_page = [turn for turn in failed if turn.id not in earlier]
-        items = self._failed_calls.added_to(items, entries, on_page)
+        earlier = self._replies_before(entries[self._count :], failed)
+        items = self._failed_calls.added_to(items, entries, failed, earlier)
         follows |= {transitions.report_id(turn): turn.public_id for turn in failed}
         # A page follows the first that is under way, which must not be a turn of staff's.
         answers_first = sorted(turns, key=lambda turn: not events.kind_of(turn).has_users_handler)
@@ -118,10 +117,21 @@ class ConversationReader:
 
     def _entries(self) -> list[Entry]:
         """Return the entries that people read, newest first, and one more than is shown."""
+        spoken = (entry for entry in self._newest_first() if entry.role in SPOKEN_ROLES)
+        return [*islice(spoken, self._count + 1)]
+
+    def _newest_first(self) -> Iterator[Entry]:
         setup = self._setup
         query = EntryQuery(setup.scope, None, self._conversation, setup.rules.retention)
-        found = setup.storage.transcripts.find(query, self._count + 1)
-        return [*islice((entry for entry in found if entry.role in SPOKEN_ROLES), self._count + 1)]
+        return setup.storage.transcripts.find(query, self._count + 1)
+
+    def _replies_before(self, not_shown: list[Entry], failed: list[Turn]) -> set[str]:
+        """Return the ids of the whole replies since a failed turn that began before the page."""
+        since = min((turn.arrival for turn in failed), default=math.inf)
+        if not any(entry.created_at >= since for entry in not_shown):
+            return set()
+        recent = takewhile(lambda entry: entry.created_at >= since, self._newest_first())
+        return {view["id"] for entry in recent if (view := reply_view_in(public(entry).data))}
 
     def _failed(self, public_ids: list[str], queue: list[Turn]) -> list[Turn]:
         """Return the failed turns that have these public ids.

@@ -51,11 +51,9 @@ def keep_what_was_shown(setup: Setup, begun: list[Turn]) -> None:
     deadline = monotonic() + _LAST_CHUNK_WAIT * was_running
     if any(taken):
         sleep(_FIRST_CHUNK_WAIT)
-    have_failed = {turn.id for turn in begun if turn.waits_after_failing}
     for turn in filter(None, taken):
-        has_failed = turn.id in have_failed
         with suppress(LeaseLost):
-            while not _keep(setup, turn, has_failed, is_last_try=monotonic() > deadline):
+            while not _keep(setup, turn, is_last_try=monotonic() > deadline):
                 sleep(0.1)
 
 
@@ -73,7 +71,7 @@ def _take_lease(snapshot: Snapshot) -> tuple[Turn | None, Change | None]:
     return writes.saved[0], writes
 
 
-def _keep(setup: Setup, turn: Turn, has_failed: bool, *, is_last_try: bool) -> bool:
+def _keep(setup: Setup, turn: Turn, *, is_last_try: bool) -> bool:
     """Write the turn's unfinished drafts into the transcript, marked as stopped.
 
     Returns False, with nothing written, while a stream has yet to write its last chunk.
@@ -87,7 +85,7 @@ def _keep(setup: Setup, turn: Turn, has_failed: bool, *, is_last_try: bool) -> b
     recent = takewhile(lambda entry: entry.created_at >= turn.arrival, newest)
     own = [public(entry) for entry in recent if entry.turn_id == turn.id]
     whole = {view["id"] for entry in own if (view := reply_view_in(entry.data))}
-    if has_failed:
+    if chunks.waits_after_failing(turn):
         drafts = chunks.calls_shown(turn, found)
     elif stored.drafts.keys() - whole - {*stored.stopped} and not is_last_try:
         return False
