@@ -62,6 +62,8 @@ def test_open_tabs_forget_a_user_who_signs_out(computer):
     expect(other.get_by_role("alert")).to_have_text("Not sent. Sign in to chat.")
     expect(other.get_by_role("textbox")).to_have_value("Nobody's")
     computer.sign_in(computer.bob)
+    for tab in (page, other):
+        expect(tab.locator(".chat-problem")).to_be_empty()
     assert_bob_starts_afresh(page, computer)
 
 
@@ -234,3 +236,19 @@ def test_two_widgets_that_send_at_once_make_one_visitor(computer):
     page = after_the_session(computer, "widget?visitors&chat=one&chat=two")
     page.evaluate(SEND_IN_EACH, "Again")
     expect(page.locator(".chat-text")).to_have_text(["Again", "Heard Again"] * 2)
+
+
+def test_a_message_waits_for_one_request_however_many_keys_came_before_it(computer):
+    page, begun = after_the_session(computer, "widget?visitors"), []
+
+    def hold_the_first(route):
+        if route.request.headers.get("x-chat-user") == "nobody":
+            return route.continue_()
+        begun.append(route)
+        return route.continue_() if len(begun) > 1 else None
+
+    page.route("**/session", hold_the_first)
+    page.get_by_role("textbox").press_sequentially("Cancel it\n")
+    until(page, lambda: begun), begun[0].continue_()
+    expect(page.locator(".chat-text")).to_have_text(["Cancel it", "Heard Cancel it"])
+    assert len(begun) == 1

@@ -14,6 +14,8 @@ export class Session {
   user;
   /** False while only the page names the user. The page may have come from a cache. */
   isConfirmed = false;
+  /** True while `begin` waits for the server. */
+  isBeginning = false;
   #prefix;
   #csrf;
   #onUser;
@@ -47,7 +49,12 @@ export class Session {
    * at any other time, the new cookie could replace that of a sign-in in another tab.
    */
   begin() {
-    return (lastBeginning = lastBeginning.then(() => this.#refreshing).then(() => this.#askAs(this.user)));
+    return (lastBeginning = lastBeginning.then(async () => {
+      await this.#refreshing;
+      if (this.user) return { ok: true };
+      this.isBeginning = true;
+      return this.#askAs("").finally(() => (this.isBeginning = false));
+    }));
   }
 
   #askAs(name) {

@@ -225,8 +225,8 @@ class Chat extends HTMLElement {
     if (replacesAll) {
       this.#history.clear();
       this.#box.clear();
-      this.#setProblem("");
     }
+    if (replacesAll || !this.#session.isBeginning) this.#setProblem("");
     this.#box.add(draft);
     this.#outbox.restore(Object.values(requests));
     if (this.#list && this.#session.user) this.#savedOf("").write("open", { name: this.#name, files: [] });
