@@ -5,6 +5,8 @@ import pytest
 from chat_state import Budget, Notice, Retry
 from chat_state.contrib.pages import chat
 from chat_state.runtime.effects.entries import AGENT_NOTE, HAS_SUMMARY
+from chat_state.stores.backend import Delete
+from chat_state.stores.kinds import ACTION
 from chat_state.testing import advance
 from chat_state.testing.helpers import wait_until
 from tests.support.events import texts
@@ -254,6 +256,11 @@ def test_the_widget_does_not_offer_to_replace_an_answer_that_was_approved(
     ann.send("a"), settle(bot)
     ann.post("widget/c/click", {"id": "1", "token": tokens[choice]}), settle(bot)
     assert bool(ann.page()["status"]["again"]) == is_offered
+    if not is_offered:
+        assert ann.send("a", again=True).status_code == 409  # From a tab that lags.
+        [action] = bot.setup.storage.actions.of_user(bot.scope.user_ref("web:ann"))
+        bot.setup.storage.backend.apply(Delete(ACTION, [action.id]))  # As a sweep does.
+        assert ann.page()["status"]["again"] is None
 
 
 def test_a_summary_of_the_old_words_goes_too(make_bot, ann, raw):

@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 
 from django.core.handlers.asgi import ASGIRequest
 from django.http import HttpResponseBase, JsonResponse
+from django.utils.translation import gettext as _
 from pydantic import BaseModel
 
 from chat_state import ToolCall
@@ -22,6 +23,7 @@ from chat_state.contrib.pages import (
     Incoming,
     NewerDrafts,
     Node,
+    Refused,
     Settled,
     ShortList,
     UserMessage,
@@ -81,7 +83,11 @@ def send(visit: Visit, name: str) -> HttpResponseBase:
     message = visit.body(_Message, _NAME)
     files = [Attachment(f.url, f.name, f.media_type) for f in message.files]
     incoming = Incoming(message.id, message.text, files, message.fields)
-    outcome = visit.chat(name).send(incoming, again=message.again, edit=message.edit)
+    chat = visit.chat(name)
+    said = (view := chat.view()).user_message(message.id) if message.again else None
+    if said and _has_acted(view, view.answer_of(said.turn)):
+        raise Refused(409, _("Something in this answer has been decided, so it stays as it is."))
+    outcome = chat.send(incoming, again=message.again, edit=message.edit)
     return JsonResponse({"outcome": outcome})
 
 
@@ -278,6 +284,19 @@ def _contents(call: ToolCall) -> dict[str, str]:
     }
 
 
+def _has_acted(view: View, answer: str) -> bool:
+    """Whether a choice other than "deny" may have been carried out, which a new answer would hide.
+
+    An expired approval's choice is unknown. A failed answer is retried, and not replaced.
+    """
+    replies = view.replies(answer)
+    return view.state(answer) != "failed" and any(
+        approval.choice not in ("", "deny") or (approval.state == "expired" and r != replies[-1])
+        for r in replies
+        if (approval := r.approval)
+    )
+
+
 def _status(chat: WebChat, view: View) -> dict[str, Any]:
     """Return the current answer's status. ``again`` is the message that can be answered again."""
     answer = view.current_answer()
@@ -289,9 +308,7 @@ def _status(chat: WebChat, view: View) -> dict[str, Any]:
     can_repeat &= not any(isinstance(i, BotMessage) and i.draft.author for i in view.items[-1:])
     if state == "ended" and can_repeat:  # The button is then under the last reply.
         can_repeat = view.answer_of(view.items[-1].turn) == answer
-    if answer and state != "failed":  # A new answer would hide what was approved, and ask again.
-        choices = {reply.approval.choice for reply in view.replies(answer) if reply.approval}
-        can_repeat &= choices <= {"", "deny"}
+    can_repeat &= not (answer and _has_acted(view, answer))
     is_unanswered = state == "ended" and is_last and view.items[-1] is last[0]
     return {
         "state": "staff" if view.is_with_staff else "unanswered" if is_unanswered else state,
