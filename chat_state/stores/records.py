@@ -235,6 +235,11 @@ class Turn(NamedTuple):
         return self.arrived_at or self.queued_at
 
     @property
+    def waits_after_failing(self) -> bool:
+        """Whether it has failed and is queued again, and has not started since."""
+        return bool(self.arrived_at and self.started_at and self.started_at < self.queued_at)
+
+    @property
     def tenant_ref(self) -> str:
         """A digest of the turn's tenant: by default its user, or else its conversation."""
         named = self.tenant and self.conversation.in_scope.tenant_ref(self.tenant)

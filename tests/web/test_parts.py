@@ -7,6 +7,8 @@ import pytest
 from chat_state import Card, Reasoning, Retry, Source, ToolCall
 from chat_state.contrib.pages import FAILED, STOPPED, AppendOnlyEncoder
 from chat_state.exceptions import InvalidValue
+from chat_state.runtime.engine import transitions
+from chat_state.runtime.replies.chunks import StoredDraft
 from chat_state.runtime.upkeep import stopping
 from chat_state.testing import capture_replies
 from chat_state.testing.helpers import wait_until
@@ -303,6 +305,23 @@ def test_a_failed_turn_that_waits_to_run_again_shows_none_of_its_old_words(
     assert meanwhile and "Half a" not in str(meanwhile)
     gate.open(), settle(bot)
     assert "Half a" not in str(ann.history()) and ("tool-pay", "Paid") in outcomes(ann)
+
+
+def test_a_stop_keeps_the_words_of_a_retry_that_was_released(make_site, ann, gate):
+    bot = make_site(retry=Retry(attempts=1))
+
+    def words(attempt):
+        yield f"Try {attempt}"
+        gate.wait() if attempt > 1 else 1 / 0
+
+    bot.on_message(lambda thread, message: thread.reply(words(thread.attempt)))
+    ann.send("a"), wait_until(bot.failed), bot.retry_failed()
+    turns, where = bot.setup.turns, bot.scope.conversation(ann.key)
+    [turn] = turns.unfinished(where)
+    wait_until(lambda: StoredDraft(turn.id, 2).read_on(turns.chunks(turn.id)).drafts)
+    turns.transact(where, lambda found: (None, transitions.release(found, found.turn)), turn.id)
+    bot.cancel(ann.key), gate.open(), settle(bot)
+    assert ann.history() == ["a", "Try 2"]
 
 
 @pytest.mark.parametrize("is_new_reply", [False, True])

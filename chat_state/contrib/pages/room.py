@@ -11,7 +11,7 @@ from chat_state.contrib.pages.view import View
 from chat_state.contrib.pages.wakeups import Wakeups
 from chat_state.exceptions import StoreUnavailable
 from chat_state.log import logger
-from chat_state.runtime.replies.chunks import StoredDraft, waits_after_failing
+from chat_state.runtime.replies.chunks import StoredDraft
 from chat_state.runtime.replies.content import LiveReply
 from chat_state.runtime.setup import Setup
 from chat_state.stores.records import Conversation, Turn
@@ -63,7 +63,7 @@ class Room:
         """What is stored, and the drafts of each unfinished turn's latest attempt."""
         stored, drafts = self._stored, {}
         for turn in stored.turns:
-            if waits_after_failing(turn):
+            if turn.waits_after_failing:
                 continue
             read = self._reading.chunks.get(turn.id)
             here = [(key, s) for key, s in self._written_here.items() if key[0] == turn.id]

@@ -240,7 +240,8 @@ def take_lease(snapshot: Snapshot, turn: Turn, lease: LeaseTerms) -> Change:
 
     This does not count as an attempt.
     """
-    taken = _started(snapshot, turn, lease)._replace(attempt=turn.attempt)
+    taken = _started(snapshot, turn, lease)
+    taken = taken._replace(attempt=turn.attempt, started_at=turn.started_at)
     return change(snapshot, update=[(turn, taken)])
 
 

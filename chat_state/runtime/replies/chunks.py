@@ -63,15 +63,6 @@ class StoredDraft(NamedTuple):
         return chunks
 
 
-def waits_after_failing(turn: Turn) -> bool:
-    """Whether the turn has failed and is queued again, and has not run since.
-
-    A Stop may hold its lease meanwhile.
-    """
-    has_run = turn.owner.removesuffix(STOPPING) or turn.failures or turn.outage_tries
-    return bool(turn.attempt and turn.arrived_at and not has_run)
-
-
 def calls_shown(turn: Turn, found: Mapping[str, str]) -> dict[str, Draft]:
     """Return the turn's streamed replies by name, with only the calls that any attempt has made.
 
