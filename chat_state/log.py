@@ -20,7 +20,7 @@ _EVENTS = {
     signals.event_duplicate: (logging.DEBUG, "was delivered again"),
     signals.event_dropped: (logging.INFO, "was dropped: its conversation is busy"),
     signals.event_ignored: (logging.INFO, "was ignored: the turns before it left no subscription"),
-    signals.lease_lost: (logging.WARNING, "was stopped, or lost its lease"),
+    signals.lease_lost: (logging.INFO, "was stopped, or lost its lease"),
 }
 
 

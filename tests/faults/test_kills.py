@@ -4,6 +4,7 @@ import asyncio
 import os
 import signal
 import time
+from contextlib import suppress
 
 import pytest
 from django.dispatch import receiver
@@ -100,6 +101,25 @@ def test_a_decision_survives_a_kill_before_its_handler(make_channel, children, t
     assert channel.dispatch(click(tokens["no"])) == "already_decided"
     wait_until(lambda: channel.resume() or tape.read("ran"))
     assert tape.read("ran") == [["yes"]]
+
+
+def test_a_dead_worker_is_logged_as_a_warning_and_a_stop_is_not(make_channel, children, caplog):
+    channel = make_channel(concurrency="serial", lock_ttl=LEASE)
+
+    @channel.on_message
+    def answer(thread, message):
+        if message.text == "stop":
+            channel.cancel("c"), thread.set_state("late")
+        elif thread.attempt == 1:
+            die()
+
+    with suppress(LeaseLost):
+        channel.dispatch(mention("stop"))
+    assert (channel.thread("c").state(), caplog.messages) == (None, [])
+    assert children.fork(lambda: channel.dispatch(mention("crash"))).was_killed()
+    wait_until(channel.resume)
+    [record] = caplog.records
+    assert record.levelname == "WARNING" and "has lost 1 of its workers" in record.message
 
 
 @pytest.mark.parametrize("taken_over", [True, False])

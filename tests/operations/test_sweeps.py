@@ -2,7 +2,9 @@ import io
 import re
 
 import pytest
+from django.apps import apps
 from django.core.management import CommandError, call_command
+from django.core.management.color import no_style
 from django.db import connections
 from django.test import override_settings
 from django.test.utils import CaptureQueriesContext
@@ -129,10 +131,10 @@ def test_sweeps_and_transcript_reads_walk_an_index(litter, store, make_channel):
     from chat_state.runtime.upkeep.sweeps import sweep as run_sweep
 
     # A planner rightly reads a whole table if other tests have left it full of expired rows.
-    for table in (models.FinishedEvent, models.Conversation, models.TenantSlots, models.Usage):
-        table.objects.all()._raw_delete(store.using)
+    connection, tables = connections[store.using], apps.get_app_config("chat_state").get_models()
+    names = [table._meta.db_table for table in tables]
+    connection.ops.execute_sql_flush(connection.ops.sql_flush(no_style(), names))
     channel = litter(150, 600)
-    connection = connections[store.using]
     with connection.cursor() as cursor:
         analyze = "ANALYZE TABLE" if connection.vendor == "mysql" else "ANALYZE"
         cursor.execute(f"{analyze} chat_state_transcriptentry")

@@ -105,6 +105,9 @@ class Attempt:
         retake_if_late(setup, lease, self.claim)
         suspects.record_blame_if_killed(setup, lease)
         setup.notify_turn(signals.turn_started, turn)
+        if turn.deaths:
+            message = "Turn %s of channel %r runs again. It has lost %d of its workers"
+            logger.warning(message, turn.public_id, setup.name, turn.deaths)
         lease.call(lambda: setup.note_activity(turn.conversation))
         contents = TurnContents(self.claim.payload, {}) if self.claim.payload else lease.contents()
         merged = lease.call(lambda: dependents.merged_into(lease.storage.turns, turn))
