@@ -232,6 +232,18 @@ def test_a_new_visitor_keeps_the_open_chat_and_the_word_on_files_that_were_left_
     assert page.evaluate("document.querySelector('chat-state').chat") == "order-42"
 
 
+def test_the_servers_first_answer_keeps_the_alert_about_files(computer):
+    page, held = computer.context.new_page(), []
+    page.route("**/chat/**", lambda route: held.append(route))  # noqa: PLW0108
+    page.goto(f"{computer.url}widget")
+    until(page, lambda: held)
+    page.set_input_files("[type=file]", [SECRET_FILE] * 30)
+    expect(page.get_by_role("alert")).to_contain_text("may have")
+    page.unroute("**/chat/**")
+    expect(page.locator("chat-state")).to_have_attribute("data-state", "ended")
+    expect(page.get_by_role("alert")).to_contain_text("may have")
+
+
 def test_two_widgets_that_send_at_once_make_one_visitor(computer):
     page = after_the_session(computer, "widget?visitors&chat=one&chat=two")
     page.evaluate(SEND_IN_EACH, "Again")

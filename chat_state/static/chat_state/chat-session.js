@@ -14,7 +14,7 @@ export class Session {
   user;
   /** False while only the page names the user. The page may have come from a cache. */
   isConfirmed = false;
-  /** True while `begin` waits for the server. */
+  /** True while `begin`'s own request is under way. */
   isBeginning = false;
   #prefix;
   #csrf;
@@ -45,7 +45,7 @@ export class Session {
   }
 
   /**
-   * As `refresh`, but it may make a new visitor. Call it only when the user writes in this tab:
+   * Has the server make a new visitor, unless there is a user. Call it only when someone writes in this tab:
    * at any other time, the new cookie could replace that of a sign-in in another tab.
    */
   begin() {

@@ -203,6 +203,8 @@ class Chat extends HTMLElement {
       if (hasLeft || isFirst) this.#name = this.#firstChat();
       this.#begin();
     }
+    // After a sign-in an alert is out of date. Otherwise it may be about what has just been written.
+    if (!isFirst && !this.#session.isBeginning) this.#setProblem("");
     this.#showSaved(hasLeft);
     this.#saved.removeOthers();
     if (losesUnsent) this.#tellOfLoss();
@@ -225,8 +227,8 @@ class Chat extends HTMLElement {
     if (replacesAll) {
       this.#history.clear();
       this.#box.clear();
+      this.#setProblem("");
     }
-    if (replacesAll || !this.#session.isBeginning) this.#setProblem("");
     this.#box.add(draft);
     this.#outbox.restore(Object.values(requests));
     if (this.#list && this.#session.user) this.#savedOf("").write("open", { name: this.#name, files: [] });
