@@ -175,6 +175,7 @@ class Turn(NamedTuple):
     """When it was first queued, if it has been queued again since."""
     queued_at: float = 0.0
     started_at: float | None = None
+    """When its latest attempt started. None if none has since it was last queued."""
     failed_at: float | None = None
     expires_at: float | None = None
     error: str = ""
@@ -235,9 +236,9 @@ class Turn(NamedTuple):
         return self.arrived_at or self.queued_at
 
     @property
-    def waits_after_failing(self) -> bool:
-        """Whether it has failed and is queued again, and has not started since."""
-        return bool(self.arrived_at and self.started_at and self.started_at < self.queued_at)
+    def is_requeued(self) -> bool:
+        """Whether it had ended as failed, is queued again, and has not started since."""
+        return bool(self.attempt) and self.started_at is None
 
     @property
     def tenant_ref(self) -> str:

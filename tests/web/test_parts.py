@@ -7,9 +7,9 @@ import pytest
 from chat_state import Card, Reasoning, Retry, Source, ToolCall
 from chat_state.contrib.pages import FAILED, STOPPED, AppendOnlyEncoder
 from chat_state.exceptions import InvalidValue
-from chat_state.runtime.engine import transitions
+from chat_state.runtime.engine import recovery, transitions
 from chat_state.runtime.replies.chunks import StoredDraft
-from chat_state.runtime.upkeep import stopping
+from chat_state.runtime.upkeep import failed, stopping
 from chat_state.testing import capture_replies
 from chat_state.testing.helpers import wait_until
 from tests.web.pages import events, said
@@ -322,6 +322,30 @@ def test_a_stop_keeps_the_words_of_a_retry_that_was_released(make_site, ann, gat
     turns.transact(where, lambda found: (None, transitions.release(found, found.turn)), turn.id)
     bot.cancel(ann.key), gate.open(), settle(bot)
     assert ann.history() == ["a", "Try 2"]
+
+
+@pytest.mark.backends("memory")
+def test_a_retry_from_a_machine_whose_clock_is_ahead_shows_its_words(
+    make_site, ann, gate, store, monkeypatch
+):
+    bot = make_site(retry=Retry(attempts=1))
+
+    def words(attempt):
+        yield f"Try {attempt}"
+        gate.wait() if attempt > 1 else 1 / 0
+
+    bot.on_message(lambda thread, message: thread.reply(words(thread.attempt)))
+    ann.send("a"), wait_until(bot.failed), settle(bot)
+    turns, now = bot.setup.turns, store.now
+    [turn] = turns.failed(bot.scope)
+    with monkeypatch.context() as other_machine:
+        other_machine.setattr(store, "now", lambda: now() + 2)
+        changed = failed.requeue(turns, [turn])
+    recovery.proceed_all(bot.setup, [*changed])
+    wait_until(lambda: StoredDraft(turn.id, 2).read_on(turns.chunks(turn.id)).drafts)
+    page = str(ann.page())
+    bot.cancel(ann.key), gate.open(), settle(bot)
+    assert "Try 2" in page and ann.history() == ["a", "Try 2"]
 
 
 @pytest.mark.parametrize("is_new_reply", [False, True])

@@ -63,7 +63,7 @@ class Room:
         """What is stored, and the drafts of each unfinished turn's latest attempt."""
         stored, drafts = self._stored, {}
         for turn in stored.turns:
-            if turn.waits_after_failing:
+            if turn.is_requeued:
                 continue
             read = self._reading.chunks.get(turn.id)
             here = [(key, s) for key, s in self._written_here.items() if key[0] == turn.id]

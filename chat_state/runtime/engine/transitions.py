@@ -238,7 +238,7 @@ def release(snapshot: Snapshot, turn: Turn, *, counted: bool = False) -> Change:
 def take_lease(snapshot: Snapshot, turn: Turn, lease: LeaseTerms) -> Change:
     """Take the lease of a turn that has started before, to write on its behalf.
 
-    This does not count as an attempt.
+    This is no attempt, so ``attempt`` and ``started_at`` stay as they are.
     """
     taken = _started(snapshot, turn, lease)
     taken = taken._replace(attempt=turn.attempt, started_at=turn.started_at)
@@ -405,6 +405,7 @@ def _queued(snapshot: Snapshot, turn: Turn, offset: int = 1) -> Turn:
         ready_at=None if is_follow_up else now,
         arrived_at=turn.arrival or None,
         queued_at=now,
+        started_at=None,
         deaths=0,
         blame=0,
         releases=0,

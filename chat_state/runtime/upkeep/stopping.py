@@ -85,7 +85,7 @@ def _keep(setup: Setup, turn: Turn, *, is_last_try: bool) -> bool:
     recent = takewhile(lambda entry: entry.created_at >= turn.arrival, newest)
     own = [public(entry) for entry in recent if entry.turn_id == turn.id]
     whole = {view["id"] for entry in own if (view := reply_view_in(entry.data))}
-    if turn.waits_after_failing:
+    if turn.is_requeued:
         drafts = chunks.calls_shown(turn, found)
     elif stored.drafts.keys() - whole - {*stored.stopped} and not is_last_try:
         return False
