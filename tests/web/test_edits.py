@@ -238,6 +238,22 @@ def test_the_widget_offers_to_answer_again_only_under_the_last_messages_answer(m
     assert ann.history()[-1] == "re a" and ann.page()["status"]["again"] is None
 
 
+def ask_to_pay(bot):
+    tokens = {}
+
+    @bot.on_message
+    def answer(thread, message):
+        tokens.update(thread.approval("pay", 1, choices=["approve", "deny"]))
+        thread.reply("Sure?", buttons=tokens)
+
+    return tokens
+
+
+def sweep_actions(bot):
+    actions = bot.setup.storage.actions.of_user(bot.scope.user_ref("web:ann"))
+    bot.setup.storage.backend.apply(Delete(ACTION, [each.id for each in actions]))
+
+
 @pytest.mark.parametrize(
     ("choice", "fails", "is_offered"),
     [("approve", False, False), ("approve", True, True), ("deny", False, True)],
@@ -245,22 +261,45 @@ def test_the_widget_offers_to_answer_again_only_under_the_last_messages_answer(m
 def test_the_widget_does_not_offer_to_replace_an_answer_that_was_approved(
     make_site, ann, choice, fails, is_offered
 ):
-    bot, tokens = make_site(retry=Retry(attempts=1)), {}
+    bot = make_site(retry=Retry(attempts=1))
+    tokens = ask_to_pay(bot)
     bot.on_action("pay")(lambda thread, action: 1 / 0 if fails else thread.reply("Done"))
-
-    @bot.on_message
-    def answer(thread, message):
-        tokens.update(thread.approval("pay", 1, choices=["approve", "deny"]))
-        thread.reply("Sure?", buttons=tokens)
-
     ann.send("a"), settle(bot)
     ann.post("widget/c/click", {"id": "1", "token": tokens[choice]}), settle(bot)
     assert bool(ann.page()["status"]["again"]) == is_offered
     if not is_offered:
         assert ann.send("a", again=True).status_code == 409  # From a tab that lags.
-        [action] = bot.setup.storage.actions.of_user(bot.scope.user_ref("web:ann"))
-        bot.setup.storage.backend.apply(Delete(ACTION, [action.id]))  # As a sweep does.
+        sweep_actions(bot)
         assert ann.page()["status"]["again"] is None
+
+
+def test_a_repeated_retry_of_an_approved_answer_is_a_duplicate(make_site, ann, gate):
+    bot = make_site(retry=Retry(attempts=1))
+    tokens = ask_to_pay(bot)
+    bot.on_action("pay")(lambda thread, action: gate.wait() if thread.attempt > 1 else 1 / 0)
+    ann.send("a"), settle(bot)
+    ann.post("widget/c/click", {"id": "1", "token": tokens["approve"]}), wait_until(bot.failed)
+    answers = [ann.send("a", again=True).json() for _ in range(2)]
+    gate.open(), settle(bot)
+    assert answers == [{"outcome": "queued"}, {"outcome": "duplicate"}]
+
+
+@pytest.mark.parametrize("is_approval", [True, False])
+def test_buttons_that_expired_unused_do_not_keep_an_answer(make_site, ann, is_approval):
+    bot = make_site()
+
+    @bot.on_message
+    def answer(thread, message):
+        if is_approval:
+            thread.reply("Sure?", buttons=thread.approval("pay", 1, choices=["approve", "deny"]))
+        else:
+            thread.reply("Page 1", buttons={"More": thread.callback("more", 1)})
+        thread.reply("Take your time.")
+
+    ann.send("a"), settle(bot), sweep_actions(bot)
+    assert ann.page()["status"]["again"]
+    assert ann.send("a", again=True).json() == {"outcome": "queued"}
+    settle(bot)
 
 
 def test_a_summary_of_the_old_words_goes_too(make_bot, ann, raw):

@@ -130,8 +130,18 @@ class WebChat:
 
     # Messages
 
-    def send(self, incoming: Incoming, *, again: bool = False, edit: bool = False) -> Outcome:
-        """Dispatch a message. A known one is answered anew only with ``again`` or ``edit``."""
+    def send(
+        self,
+        incoming: Incoming,
+        *,
+        again: bool = False,
+        edit: bool = False,
+        keeps_approved: bool = False,
+    ) -> Outcome:
+        """Dispatch a message. A known one is answered anew only with ``again`` or ``edit``.
+
+        With ``keeps_approved``, ``again`` replaces no answer in which something was approved.
+        """
         incoming = _checked(incoming)
         snapshot = self._check_limits(incoming.id)
         view = self.view(version=snapshot.head.version)
@@ -148,7 +158,11 @@ class WebChat:
             raise InvalidValue(_("Another message has this id. Reload the page."))
         if again and known != view.messages[-1]:
             raise InvalidValue(_("Only the last message can be answered again."))
-        return self._answer_again(view, known, incoming) if again else Outcome.DUPLICATE
+        return (
+            self._answer_again(view, known, incoming, keeps_approved)
+            if again
+            else Outcome.DUPLICATE
+        )
 
     def text_of(self, id_: str) -> str | None:
         """Return the text of the message with this id, however old, or None if there is none."""
@@ -158,7 +172,9 @@ class WebChat:
         entries = setup.storage.transcripts.of_message(ref, setup.rules.retention)
         return readable(entries[0].text) if entries else None
 
-    def _answer_again(self, view: View, said: UserMessage, incoming: Incoming) -> Outcome:
+    def _answer_again(
+        self, view: View, said: UserMessage, incoming: Incoming, keeps_approved: bool
+    ) -> Outcome:
         answer = view.answer_of(said.turn)
         if view.state(answer) in UNDER_WAY:
             return Outcome.DUPLICATE
@@ -168,6 +184,8 @@ class WebChat:
             for turn in view.progress(answer):
                 self.channel.retry(turn, fresh=True)
             return Outcome.QUEUED
+        if keeps_approved and view.may_be_approved(answer):
+            raise Refused(409, _("Something in this answer may have been approved, so it stays."))
         self._check_not_dropped(view, ())
         own = [*map(self.attachments.shown, said.files)]
         if all(each.url for each in own):

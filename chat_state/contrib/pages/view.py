@@ -165,6 +165,20 @@ class View:
         is_stopped = answer in self._stopped
         return next((s for s in order if s in states), "stopped" if is_stopped else "ended")
 
+    def may_be_approved(self, answer: str) -> bool:
+        """Whether one of the answer's approvals has had any choice but "deny".
+
+        An expired record's choice is unknown, so it counts if the click's turn has replied.
+        """
+        replies = self.replies(answer)
+        answered = {self.follows.get(reply.turn) for reply in replies}
+        return any(
+            approval.choice not in ("", "deny")
+            or (approval.state == "expired" and r.turn in answered)
+            for r in replies
+            if (approval := r.approval)
+        )
+
     def current_answer(self) -> str | None:
         """Return the oldest answer under way, or else that to the last message or decision."""
         under_way = (turn for turn, each in self.turns.items() if each.state in UNDER_WAY)

@@ -8,7 +8,6 @@ from typing import Any, NamedTuple
 
 from django.core.handlers.asgi import ASGIRequest
 from django.http import HttpResponseBase, JsonResponse
-from django.utils.translation import gettext as _
 from pydantic import BaseModel
 
 from chat_state import ToolCall
@@ -23,7 +22,6 @@ from chat_state.contrib.pages import (
     Incoming,
     NewerDrafts,
     Node,
-    Refused,
     Settled,
     ShortList,
     UserMessage,
@@ -84,10 +82,7 @@ def send(visit: Visit, name: str) -> HttpResponseBase:
     files = [Attachment(f.url, f.name, f.media_type) for f in message.files]
     incoming = Incoming(message.id, message.text, files, message.fields)
     chat = visit.chat(name)
-    said = (view := chat.view()).user_message(message.id) if message.again else None
-    if said and _has_acted(view, view.answer_of(said.turn)):
-        raise Refused(409, _("Something in this answer has been decided, so it stays as it is."))
-    outcome = chat.send(incoming, again=message.again, edit=message.edit)
+    outcome = chat.send(incoming, again=message.again, edit=message.edit, keeps_approved=True)
     return JsonResponse({"outcome": outcome})
 
 
@@ -284,19 +279,6 @@ def _contents(call: ToolCall) -> dict[str, str]:
     }
 
 
-def _has_acted(view: View, answer: str) -> bool:
-    """Whether a choice other than "deny" may have been carried out, which a new answer would hide.
-
-    An expired approval's choice is unknown. A failed answer is retried, and not replaced.
-    """
-    replies = view.replies(answer)
-    return view.state(answer) != "failed" and any(
-        approval.choice not in ("", "deny") or (approval.state == "expired" and r != replies[-1])
-        for r in replies
-        if (approval := r.approval)
-    )
-
-
 def _status(chat: WebChat, view: View) -> dict[str, Any]:
     """Return the current answer's status. ``again`` is the message that can be answered again."""
     answer = view.current_answer()
@@ -308,7 +290,7 @@ def _status(chat: WebChat, view: View) -> dict[str, Any]:
     can_repeat &= not any(isinstance(i, BotMessage) and i.draft.author for i in view.items[-1:])
     if state == "ended" and can_repeat:  # The button is then under the last reply.
         can_repeat = view.answer_of(view.items[-1].turn) == answer
-    can_repeat &= not (answer and _has_acted(view, answer))
+    can_repeat &= state == "failed" or not (answer and view.may_be_approved(answer))
     is_unanswered = state == "ended" and is_last and view.items[-1] is last[0]
     return {
         "state": "staff" if view.is_with_staff else "unanswered" if is_unanswered else state,
