@@ -13,6 +13,7 @@ from chat_state import (
     Channel,
     Message,
     Notice,
+    Retry,
     StoreConfig,
     TranscriptsConfig,
     get_store,
@@ -99,6 +100,24 @@ def fill_with_entries(store, count):
         append(user, str(number), role="user", conversation=f"c{number % 5}", platform="web")
 
 
+def plain_bot(store):
+    config = StoreConfig(adapter=store, concurrency="serial", retry=Retry(attempts=1))
+    return Channel("plain", store=config, delivery="celery")
+
+
+def requeue_and_die(store):
+    bot = plain_bot(store)
+
+    @bot.on_message
+    def answer(thread, message):
+        if message.text == "fail":
+            raise ValueError
+        bot.retry_failed(), os._exit(0)
+
+    for text in ("fail", "requeue"):
+        bot.dispatch(message(text, "c"))
+
+
 if __name__ == "__main__":
     import django
     from celery import current_app
@@ -110,6 +129,8 @@ if __name__ == "__main__":
     django.setup()
     call_command("migrate", verbosity=0)
     current_app.conf.task_always_eager = True
+    if sys.argv[2:] == ["requeue"]:
+        requeue_and_die(get_store())
     if sys.argv[2:]:
         sys.exit(fill_with_entries(get_store(), int(sys.argv[2])))
     fill(get_store())

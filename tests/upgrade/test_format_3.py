@@ -201,3 +201,12 @@ def test_the_start_of_state_retention_is_kept(make_channel, store, monkeypatch):
     monkeypatch.setattr("chat_state.runtime.upkeep.conversion.in_test_run", lambda: False)
     convert_all()
     assert sweep(store, "cleanup_expired")["conversations"] == 1
+
+
+@pytest.mark.quick_for(["sqlite"], ["redis"])
+def test_a_failed_turn_that_was_queued_again_is_known_as_such(start_release, upgrade):
+    assert start_release(format_3.COMMIT, format_3, "requeue").wait() == 0
+    bot = format_3.plain_bot(store := upgrade())
+    store.storage.conversion.complete_all([bot.scope])
+    turns = bot.setup.turns.unfinished(bot.scope.conversation("c"))
+    assert [(t.status, t.is_requeued) for t in turns] == [("running", False), ("waiting", True)]

@@ -95,10 +95,12 @@ class Format3Converter:
         return [Delete(STATE, [state.id])]
 
     def _turn(self, turn: Turn) -> list[Write]:
-        """Move a backup's time out of ``started_at``, and make chunks of those stored as steps."""
+        """Leave in ``started_at`` only what it means today, and make chunks of former steps."""
         if turn.status == "backup" and turn.backed_up_time is None:
             return [Patch(TURN, [turn.id], {"backed_up_time": turn.started_at, "started_at": None})]
         writes: list[Write] = []
+        if turn.status == "waiting" and turn.started_at and turn.started_at < turn.queued_at:
+            writes.append(Patch(TURN, [turn.id], {"started_at": None}))
         steps = Range(STEP["parent"], (turn.id,), STEP.fields, MAX_COUNT)
         for step in map(STEP.load, self._backend.find(steps) if turn.attempt else ()):
             if (self._open(step.value) or {}).get("step_kind") == "chunk":
