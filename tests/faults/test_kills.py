@@ -119,7 +119,7 @@ def test_a_dead_worker_is_logged_as_a_warning_and_a_stop_is_not(make_channel, ch
     assert children.fork(lambda: channel.dispatch(mention("crash"))).was_killed()
     wait_until(channel.resume)
     [record] = caplog.records
-    assert record.levelname == "WARNING" and "has lost 1 of its workers" in record.message
+    assert record.levelname == "WARNING" and record.message.endswith("Workers lost so far: 1")
 
 
 @pytest.mark.parametrize("taken_over", [True, False])

@@ -273,6 +273,20 @@ def test_the_widget_does_not_offer_to_replace_an_answer_that_was_approved(
         assert ann.page()["status"]["again"] is None
 
 
+def test_the_widget_keeps_an_answer_that_was_approved_beside_another_button(make_site, ann):
+    bot, tokens = make_site(), {}
+    bot.on_action("pay")(lambda thread, action: thread.reply("Paid"))
+
+    @bot.on_message
+    def answer(thread, message):
+        tokens.update(thread.approval("pay", 1, choices=["approve", "deny"]))
+        thread.reply("Sure?", buttons=tokens | {"Details": thread.callback("more", 1)})
+
+    ann.send("a"), settle(bot)
+    ann.post("widget/c/click", {"id": "1", "token": tokens["approve"]}), settle(bot)
+    assert (ann.page()["status"]["again"], ann.send("a", again=True).status_code) == (None, 409)
+
+
 def test_a_repeated_retry_of_an_approved_answer_is_a_duplicate(make_site, ann, gate):
     bot = make_site(retry=Retry(attempts=1))
     tokens = ask_to_pay(bot)

@@ -136,11 +136,11 @@ class WebChat:
         *,
         again: bool = False,
         edit: bool = False,
-        keeps_approved: bool = False,
+        only_if_safe: bool = False,
     ) -> Outcome:
         """Dispatch a message. A known one is answered anew only with ``again`` or ``edit``.
 
-        With ``keeps_approved``, ``again`` replaces no answer in which something was approved.
+        With ``only_if_safe``, ``again`` is refused unless ``View.is_safe_to_replace`` allows it.
         """
         incoming = _checked(incoming)
         snapshot = self._check_limits(incoming.id)
@@ -159,9 +159,7 @@ class WebChat:
         if again and known != view.messages[-1]:
             raise InvalidValue(_("Only the last message can be answered again."))
         return (
-            self._answer_again(view, known, incoming, keeps_approved)
-            if again
-            else Outcome.DUPLICATE
+            self._answer_again(view, known, incoming, only_if_safe) if again else Outcome.DUPLICATE
         )
 
     def text_of(self, id_: str) -> str | None:
@@ -173,7 +171,7 @@ class WebChat:
         return readable(entries[0].text) if entries else None
 
     def _answer_again(
-        self, view: View, said: UserMessage, incoming: Incoming, keeps_approved: bool
+        self, view: View, said: UserMessage, incoming: Incoming, only_if_safe: bool
     ) -> Outcome:
         answer = view.answer_of(said.turn)
         if view.state(answer) in UNDER_WAY:
@@ -184,8 +182,10 @@ class WebChat:
             for turn in view.progress(answer):
                 self.channel.retry(turn, fresh=True)
             return Outcome.QUEUED
-        if keeps_approved and view.may_be_approved(answer):
-            raise Refused(409, _("Something in this answer may have been approved, so it stays."))
+        if only_if_safe and not view.is_safe_to_replace(answer):
+            raise Refused(
+                409, _("This answer cannot be replaced, since the chat has gone on from it.")
+            )
         self._check_not_dropped(view, ())
         own = [*map(self.attachments.shown, said.files)]
         if all(each.url for each in own):

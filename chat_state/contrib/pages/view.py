@@ -165,16 +165,23 @@ class View:
         is_stopped = answer in self._stopped
         return next((s for s in order if s in states), "stopped" if is_stopped else "ended")
 
-    def may_be_approved(self, answer: str) -> bool:
-        """Whether one of the answer's approvals has had any choice but "deny".
+    def is_safe_to_replace(self, answer: str) -> bool:
+        """Whether a new answer would hide no approval, and come before no other reply.
 
-        An expired record's choice is unknown, so it counts if the click's turn has replied.
+        A failed answer is safe, since it is retried and keeps its steps.
         """
+        state, is_last = self.state(answer), self.answer_of(self.items[-1].turn) == answer
+        if state == "failed":
+            return True
+        return (is_last or state != "ended") and not self._may_have_been_approved(answer)
+
+    def _may_have_been_approved(self, answer: str) -> bool:
+        """Any choice but "deny" counts. A forgotten choice counts if a click has led to a reply."""
         replies = self.replies(answer)
-        answered = {self.follows.get(reply.turn) for reply in replies}
+        clicked = {self.follows.get(reply.turn) for reply in replies}
         return any(
             approval.choice not in ("", "deny")
-            or (approval.state == "expired" and r.turn in answered)
+            or (approval.state == "expired" and r.turn in clicked)
             for r in replies
             if (approval := r.approval)
         )

@@ -82,7 +82,7 @@ def send(visit: Visit, name: str) -> HttpResponseBase:
     files = [Attachment(f.url, f.name, f.media_type) for f in message.files]
     incoming = Incoming(message.id, message.text, files, message.fields)
     chat = visit.chat(name)
-    outcome = chat.send(incoming, again=message.again, edit=message.edit, keeps_approved=True)
+    outcome = chat.send(incoming, again=message.again, edit=message.edit, only_if_safe=True)
     return JsonResponse({"outcome": outcome})
 
 
@@ -288,9 +288,7 @@ def _status(chat: WebChat, view: View) -> dict[str, Any]:
     files = _files(chat, last[0]) if last else []
     can_repeat = is_last and all(file["url"] for file in files) and not view.is_with_staff
     can_repeat &= not any(isinstance(i, BotMessage) and i.draft.author for i in view.items[-1:])
-    if state == "ended" and can_repeat:  # The button is then under the last reply.
-        can_repeat = view.answer_of(view.items[-1].turn) == answer
-    can_repeat &= state == "failed" or not (answer and view.may_be_approved(answer))
+    can_repeat = can_repeat and view.is_safe_to_replace(answer or "")
     is_unanswered = state == "ended" and is_last and view.items[-1] is last[0]
     return {
         "state": "staff" if view.is_with_staff else "unanswered" if is_unanswered else state,

@@ -281,8 +281,8 @@ class Entries(Effect[Entry]):
     def has_late_answers(self) -> bool:
         """Whether ``newest_first`` may leave the order of time, as a failed turn is retried."""
         turn = self._log.lease and self._log.lease.turn
-        has_failed = turn and turn.attempt > 1 and turn.arrived_at
-        return bool(has_failed) and not self._setup.rules.mode.overlaps
+        is_retry_of_failed = turn and turn.attempt > 1 and turn.arrived_at
+        return bool(is_retry_of_failed) and not self._setup.rules.mode.overlaps
 
     def of_earlier_attempts(self) -> list[Entry]:
         """Return the turn's entries as its earlier attempts have left them."""

@@ -106,7 +106,7 @@ class Attempt:
         suspects.record_blame_if_killed(setup, lease)
         setup.notify_turn(signals.turn_started, turn)
         if turn.deaths:
-            message = "Turn %s of channel %r runs again. It has lost %d of its workers"
+            message = "Turn %s of channel %r starts again. Workers lost so far: %d"
             logger.warning(message, turn.public_id, setup.name, turn.deaths)
         lease.call(lambda: setup.note_activity(turn.conversation))
         contents = TurnContents(self.claim.payload, {}) if self.claim.payload else lease.contents()

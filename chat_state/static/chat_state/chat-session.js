@@ -45,7 +45,7 @@ export class Session {
   }
 
   /**
-   * Has the server make a new visitor, unless there is a user. Call it only when someone writes in this tab:
+   * Asks the server for a new visitor, unless there is a user. Call it only when someone writes in this tab:
    * at any other time, the new cookie could replace that of a sign-in in another tab.
    */
   begin() {

@@ -203,7 +203,7 @@ class Chat extends HTMLElement {
       if (hasLeft || isFirst) this.#name = this.#firstChat();
       this.#begin();
     }
-    // After a sign-in an alert is out of date. Otherwise it may be about what has just been written.
+    // A sign-in or sign-out outdates an alert. The server's first answer and a new visitor do not.
     if (!isFirst && !this.#session.isBeginning) this.#setProblem("");
     this.#showSaved(hasLeft);
     this.#saved.removeOthers();
