@@ -16,7 +16,6 @@ from chat_state.runtime.effects.log import StepLog
 from chat_state.runtime.engine import admission, wait_queues
 from chat_state.runtime.policy import modes
 from chat_state.runtime.upkeep.watcher import watcher
-from tests.chaos.bot import Overloaded
 
 SABOTAGE = ("fencing", "recovery", "steps", "cap")
 
@@ -73,7 +72,7 @@ def serve(channel, agents, pipe):
     while True:
         pipe.send("idle")
         event = pipe.recv()
-        with suppress(LeaseLost, StoreUnavailable, Overloaded):
+        with suppress(LeaseLost, StoreUnavailable):
             if isinstance(event, Message | Click):
                 channel.dispatch(event)
             elif event:

@@ -10,6 +10,7 @@ from django.core.exceptions import ImproperlyConfigured
 from chat_state import Retry, signals
 from chat_state.exceptions import InvalidValue, LeaseLost, RetryLater, StoreUnavailable
 from chat_state.runtime import retry as retries
+from chat_state.runtime.upkeep import operations
 from chat_state.stores.records import Scope, Turn
 from chat_state.testing.helpers import outlast, wait_until
 from tests.support.events import click, follow_up, mention
@@ -282,3 +283,28 @@ def test_any_exception_reaches_the_caller_as_it_was_raised(make_channel, entry, 
         outcome = getattr(channel, entry)(mention())
         asyncio.run(outcome)
     assert (caught.value is raised, len(channel.failed())) == (True, 1)
+
+
+@pytest.mark.parametrize("writes", [False, True])
+@pytest.mark.parametrize("error", [RetryLater(), ConnectionError()], ids=["outage", "other"])
+def test_an_attempt_without_its_lease_raises_no_error_that_is_retried(
+    make_channel, store, error, writes
+):
+    bot, turns = make_channel(retry=Retry(delay=0)), store.storage.turns
+
+    @bot.on_message
+    def answer(thread, message):
+        if thread.attempt == 1:
+            [turn] = turns.find([thread.turn_id])
+            operations.release(turns, turn.conversation, turn.id, turn.owner, None)
+            if writes:
+                with suppress(LeaseLost):
+                    thread.set_state("stale")
+            raise error
+        thread.set_state("answered")
+
+    with pytest.raises(LeaseLost) as raised:
+        bot.dispatch(event := mention())
+    assert raised.value.__cause__ is error
+    bot.resume()
+    wait_until(lambda: bot.thread(event.conversation).state() == "answered")

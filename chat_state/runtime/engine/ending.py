@@ -3,7 +3,7 @@
 from itertools import takewhile
 from typing import Literal, NamedTuple
 
-from chat_state.exceptions import ReplayConflict, StoreUnavailable
+from chat_state.exceptions import LeaseLost, ReplayConflict, StoreUnavailable
 from chat_state.runtime.effects import summaries
 from chat_state.runtime.effects.lease import Lease
 from chat_state.runtime.engine import dependents, transitions, wait_queues
@@ -11,6 +11,7 @@ from chat_state.runtime.events import kind_of
 from chat_state.runtime.events.failure import FailurePayload
 from chat_state.runtime.retry import Pause, is_outage, pause_after, service_of
 from chat_state.runtime.setup import Setup
+from chat_state.stores.chat.fences import lease_lost
 from chat_state.stores.records import AWAITS_SUBSCRIPTION, Change, Head, Snapshot, Turn
 
 # A release uses none of a turn's retries. A turn that is released this many times is the cause, as
@@ -53,7 +54,7 @@ def judge(setup: Setup, lease: Lease, error: BaseException | None) -> Ending:
             )
         return Ending("released" if lease.turn.releases + 1 < _MAX_RELEASES else "failed", error)
     if is_lost:
-        return Ending("lost", error)
+        return Ending("lost", _as_lease_lost(lease, error))
     if error is None:
         return Ending("finished")
     if (pause := pause_after(setup.rules.retry, error, lease.turn)) is None:
@@ -73,15 +74,25 @@ def settle(
         writes = _transition(setup, snapshot, turn, ending)
         more = bool(writes and may_go_on and _has_more(setup, writes.head, snapshot.now()))
         return ending._replace(more=more), writes
+    error = _as_lease_lost(lease, ending.error) if ending.result == "retrying" else ending.error
     was_taken_for_dead = turn and turn.deaths > lease.turn.deaths and lease.saw_outage
     if turn and was_taken_for_dead and turn.releases < _MAX_RELEASES:
         theirs = dependents.dependents_of(setup.turns, [turn])
-        lost = Ending("lost", ending.error, more=True)
+        lost = Ending("lost", error, more=True)
         return lost, transitions.uncount_death(snapshot, turn, theirs)
     status = turn and turn.status
     # A turn that an operator has released from us is not for us to claim again.
     more = snapshot.head.waiting > 0 and status != "waiting" and may_go_on
-    return Ending("interrupted" if status == "merged" else "lost", ending.error, more=more), None
+    return Ending("interrupted" if status == "merged" else "lost", error, more=more), None
+
+
+def _as_lease_lost(lease: Lease, error: BaseException | None) -> BaseException | None:
+    """The error for an inline caller, who would take the handler's own for the turn's failure."""
+    if error is None or isinstance(error, LeaseLost):
+        return error
+    lost = lease_lost(lease.fence)
+    lost.__cause__ = error
+    return lost
 
 
 def fail(
