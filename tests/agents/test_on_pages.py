@@ -31,8 +31,8 @@ def ann():
 
 @pytest.fixture
 def deploy(shop, make_bot, settings):
-    def deploy(show_tools=True, instead=(), **options):
-        bot = make_bot(transcripts=TranscriptsConfig(), retry=Retry(delay=10))
+    def deploy(show_tools=True, instead=(), debounce=None, **options):
+        bot = make_bot(transcripts=TranscriptsConfig(), retry=Retry(delay=10), debounce=debounce)
         identify = {"identify": lambda request: request.headers["X-User"]}
         settings.ROOT_URLCONF, settings.MIDDLEWARE = (
             urlconf(bot, show_tools=show_tools, **identify),
@@ -189,6 +189,48 @@ def test_regenerate_tells_the_model_that_its_calls_have_run(deploy, ann, model):
     [*events(ann.ai(said("a")))], [*events(ann.ai(said("a"), trigger="regenerate-message"))]
     *_, result, remark, message = lines(model.requests[-1])
     assert ("19.90" in result, "have run" in remark, message) == (True, True, "user: a")
+
+
+def short(request):
+    """A request's lines after the first, with a result and the remark on replaced calls named."""
+    return [
+        "remark" if "have run" in line else "result" if line.startswith("result") else line
+        for line in lines(request)[1:]
+    ]
+
+
+@pytest.mark.parametrize("then", ["again", "next message", "click", "retry"])
+def test_the_remark_on_replaced_calls_stays_with_them(deploy, ann, model, then):
+    bot = deploy()
+    second = {"click": calls("refund", order=1, note=""), "retry": 529}.get(then, says("B"))
+    model.script += [calls("look_up", order=1), says("A"), second, says("C")]
+    ann.send("a"), ann.send("a", again=True)
+    {
+        "again": lambda: ann.send("a", again=True),
+        "next message": lambda: ann.send("b"),
+        "click": lambda: ann.decide(True).close(),
+        "retry": lambda: advance(bot, 60),
+    }[then]()
+    assert short(model.requests[-1])[:4] == ["call look_up", "result", "remark", "user: a"]
+    assert not model.script
+
+
+def test_one_remark_follows_the_calls_from_before_and_after_a_click(deploy, ann, model):
+    deploy()
+    model.script += [calls("refund", order=1, note=""), calls("look_up", order=1)]
+    model.script += [says("A"), says("B")]
+    ann.send("a"), ann.decide(True).close()
+    [*events(ann.ai(said("a"), trigger="regenerate-message"))]
+    made = ["call refund", "result", "call look_up", "result"]
+    assert short(model.requests[-1]) == [*made, "remark", "user: a"]
+
+
+def test_regenerate_after_a_burst_has_the_remark_too(deploy, ann, model):
+    bot = deploy(debounce=30)
+    model.script += [calls("look_up", order=1), says("A"), says("B")]
+    ann.send("a"), ann.send("b"), advance(bot, 60)
+    ann.send("b", again=True), advance(bot, 60)
+    assert short(model.requests[-1]) == ["call look_up", "result", "remark", "user: b"]
 
 
 def test_regenerate_says_nothing_of_another_turns_calls(deploy, shop, ann, model):

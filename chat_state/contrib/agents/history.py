@@ -1,7 +1,7 @@
 """Chooses what a model is told of a conversation, within the bounds of a window."""
 
 from collections.abc import Callable, Iterator
-from itertools import accumulate
+from itertools import accumulate, groupby
 from typing import Any, NamedTuple
 
 from chat_state import Thread, TranscriptEntry
@@ -22,7 +22,7 @@ from chat_state.contrib.agents.overlap import answered_elsewhere
 from chat_state.contrib.agents.own_messages import OwnMessages
 from chat_state.contrib.agents.pairing import HistoryItem, messages_of, with_names
 from chat_state.process.waiting import run_on_loop
-from chat_state.runtime.effects.entries import AGENT_NOTE
+from chat_state.runtime.effects.entries import AGENT_NOTE, IS_REPLACED
 from chat_state.runtime.transcripts import public
 
 CLEAR = "clear"
@@ -91,6 +91,8 @@ class History:
         self._standing: dict[str, Note] = {}
         """By run: its newest note that says where its calls without a result stand."""
         self._answered: set[str | None] = set()
+        self._replaced: set[str | None] = set()
+        """The turns whose answers an edit or a Regenerate has replaced."""
         self._entry_reader = EntryReader(dialect, thread.turn_id)
         self._coverage = coverage or Coverage(thread, dialect)
         self._own = own or OwnMessages(thread, dialect)
@@ -144,9 +146,10 @@ class History:
         open_ = [p for p in pieces if p.speaker and p.turn not in self._answered]
         remarks = dict.fromkeys(answered_elsewhere(self._thread, open_), _ELSEWHERE)
         remarks |= {piece.turn: _GIVEN_UP for piece in pieces if piece.is_given_up}
-        if any(piece.calls and piece.turn in self._own.replaced for piece in pieces):
-            last = next(piece.turn for piece in pieces if piece.turn in self._own.replaced)
-            remarks[last] = _ASKED_AGAIN
+        for is_replaced, group in groupby(pieces, lambda piece: piece.turn in self._replaced):
+            together = [*group]
+            if is_replaced and any(piece.calls for piece in together):
+                remarks[together[0].turn] = _ASKED_AGAIN
         remarked = []
         for piece in pieces:
             if remark := remarks.pop(piece.turn, None):
@@ -231,6 +234,8 @@ class History:
             self.cuts = self.cuts or {**note.get("cuts", {})}
             if entry.role not in ("user", notes.ROLE):
                 self._answered.add(entry.turn_id)
+            if note.get(IS_REPLACED):
+                self._replaced.add(entry.turn_id)
             if mark == notes.LEFT_OUT or (note and entry.role != notes.ROLE):
                 is_left_out.setdefault(entry.turn_id, mark == notes.LEFT_OUT)
             for id_, text in note.get(notes.REWRITTEN, {}).items():

@@ -23,8 +23,6 @@ class OwnMessages:
         """By the ``message_ref`` of each one's entry."""
         self._with_words = [ref for ref, each in self._messages.items() if each.text.strip()]
         self.have_words = bool(self._with_words)
-        self.replaced = {id_ for each in sent for id_ in each.replaces}
-        """The ids of the turns that the messages replace, as in an edit or a Regenerate."""
         self._attachments: dict[str, list[HistoryItem]] = {}
 
     def read_attachments(self, reader: files.FileReader | None, size: int) -> None:

@@ -32,6 +32,8 @@ STEPS = "steps"
 """The key in an agent's approval for the run so far. A note beside it says if it has a summary."""
 ONLY_WORDS = "only_words"
 """True in a note whose messages have no call and no result, and so go when their reply does."""
+IS_REPLACED = "is_replaced"
+"""True in a turn's newest note if an edit or a Regenerate has replaced that turn's answer."""
 IS_STOPPED = "is_stopped"
 """True in the data of a message, or in how a reply is shown, if a Stop has ended its turn."""
 _LASTING = "lasting entry"
@@ -203,11 +205,24 @@ class Entries(Effect[Entry]):
         found = self._log.read(
             lambda: [
                 *transcripts.get(self._conversation, [*filter(is_entry_id, ids)]),
-                *(e for e in self._recent() if (e.first_turn_id or e.turn_id) in turn_ids),
+                *(e for e in self._recent() if _turn_of(e) in turn_ids),
             ]
         )
         words = (e for e in found if e.role != "tool" or _note_of(e).get(ONLY_WORDS))
         return [*{entry.id: entry for entry in words}.values()]
+
+    def mark_replaced(self, ids: Collection[str], replaced: Sequence[Entry]) -> None:
+        """Mark the newest note that stays of each turn with these ids, or with these entries.
+
+        The mark outlasts the new message, which may be replaced in its turn.
+        """
+        turn_ids, leaving = {*ids, *map(_turn_of, replaced)} - {""}, {e.id for e in replaced}
+        own = self._log.read(lambda: [e for e in self._recent() if _turn_of(e) in turn_ids])
+        staying = (e for e in reversed(own) if e.role == "tool" and e.id not in leaving)
+        for entry in {_turn_of(e): e for e in staying if _note_of(e)}.values():
+            data = load_json(entry.data)
+            data[AGENT_NOTE][IS_REPLACED] = True
+            self.replace_data(entry, data)
 
     def remove_replaced(self, entries: Sequence[Entry]) -> None:
         """Remove these entries from the transcript.
@@ -373,6 +388,10 @@ class Entries(Effect[Entry]):
         own = sum(kind in (self.kind, _LASTING) for kind in kinds) + self._added
         find = partial(self._storage.transcripts.find, self._query(), own)
         return self._log.read(lambda: {entry.step_id: entry for entry in islice(find(), own)})
+
+
+def _turn_of(entry: Entry) -> str:
+    return entry.first_turn_id or entry.turn_id
 
 
 def _note_of(entry: Entry) -> dict[str, Any]:

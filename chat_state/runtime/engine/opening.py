@@ -55,12 +55,13 @@ def writes_for_claim(setup: Setup, turn: Turn, payload: Payload) -> list[Write]:
 def _remove_replaced(effects: Effects, payload: Payload) -> None:
     """Remove the entries that an edited message replaces, with their summaries and files.
 
-    Summaries go first, since a rerun finds them only by the entries that they cover.
+    The entries go after the summaries and the marks, since a rerun finds those only by them.
     """
     if payload.replaces and (replaced := effects.entries.find_replaced(payload.replaces)):
         setup, conversation, _, log = effects.context
         since = min(entry.created_at for entry in replaced)
         log.read(partial(summaries.remove_since, setup.storage, conversation, since, log.turn_id))
+        effects.entries.mark_replaced(payload.replaces, replaced)
         effects.entries.remove_replaced(replaced)
         log.read(partial(setup.storage.files.tidy, conversation))
 
