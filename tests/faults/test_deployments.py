@@ -75,6 +75,22 @@ def test_a_pool_of_two_under_atomic_requests(environment, children, load):
     assert load(f"{site}sync") <= 2 + 2 + 1 + RESUME + SWEEP
 
 
+@pytest.mark.parametrize("route", ["sync", "async"])
+def test_psycopg2(backend, store, tape, children, tmp_path, route):
+    pytest.importorskip("psycopg2")
+    (tmp_path / "psycopg.py").write_text("raise ImportError")  # Django then takes psycopg2.
+    bots = BOTS | {"async": ("background", {"concurrency": "serial"})}
+    env = sites.project(backend, store, tape, bots) | {"PYTHONPATH": str(tmp_path)}
+    site = sites.uvicorn(children, "tests.project.web:asgi", env)
+    tape.add("go")
+    with ThreadPoolExecutor(6) as pool:
+        urls = (f"{site}{route}?conversation=c{n % 6}&text={n}" for n in range(30))
+        assert {status for status, _ in pool.map(sites.fetch, urls)} == {200}
+    wait_until(lambda: len(tape.read("end")) == 30)
+    assert sorted(int(text) for [text] in tape.read("end")) == [*range(30)]
+    assert "Traceback" not in children.logs()
+
+
 def test_gunicorn_with_preload(environment, children, load):
     env = environment({"CONN_MAX_AGE": None, "ATOMIC_REQUESTS": True})
     site = sites.gunicorn(children, "tests.project.web:preloaded()", env, "--preload", "-w", "3")
