@@ -10,6 +10,7 @@ from django.core.exceptions import ImproperlyConfigured
 from chat_state import Retry, signals
 from chat_state.exceptions import InvalidValue, LeaseLost, RetryLater, StoreUnavailable
 from chat_state.runtime import retry as retries
+from chat_state.runtime.engine import transitions
 from chat_state.runtime.upkeep import operations
 from chat_state.stores.records import Scope, Turn
 from chat_state.testing.helpers import outlast, wait_until
@@ -286,17 +287,22 @@ def test_any_exception_reaches_the_caller_as_it_was_raised(make_channel, entry, 
 
 
 @pytest.mark.parametrize("writes", [False, True])
-@pytest.mark.parametrize("error", [RetryLater(), ConnectionError()], ids=["outage", "other"])
-def test_an_attempt_without_its_lease_raises_no_error_that_is_retried(
-    make_channel, store, error, writes
+@pytest.mark.parametrize(
+    ("error", "retry"),
+    [(RetryLater(), Retry(delay=0)), (ConnectionError(), Retry(delay=0)), (ValueError(), None)],
+    ids=["outage", "retried", "final"],
+)
+def test_an_attempt_without_its_lease_raises_lease_lost_and_not_its_own_error(
+    make_channel, store, error, retry, writes
 ):
-    bot, turns = make_channel(retry=Retry(delay=0)), store.storage.turns
+    bot, turns = make_channel(retry=retry), store.storage.turns
 
     @bot.on_message
     def answer(thread, message):
         if thread.attempt == 1:
             [turn] = turns.find([thread.turn_id])
-            operations.release(turns, turn.conversation, turn.id, turn.owner, None)
+            # As in another process, which cannot tell the holder.
+            operations.change_turn(turns, turn.conversation, turn.id, transitions.release)
             if writes:
                 with suppress(LeaseLost):
                     thread.set_state("stale")
