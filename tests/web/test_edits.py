@@ -273,18 +273,87 @@ def test_the_widget_does_not_offer_to_replace_an_answer_that_was_approved(
         assert ann.page()["status"]["again"] is None
 
 
-def test_the_widget_keeps_an_answer_that_was_approved_beside_another_button(make_site, ann):
-    bot, tokens = make_site(), {}
-    bot.on_action("pay")(lambda thread, action: thread.reply("Paid"))
+def press(user, token):
+    return user.post("widget/c/click", {"id": token, "token": token})
+
+
+def ask_beside_others(bot):
+    """One reply has a callback and two approvals. Gives each attempt's tokens by label."""
+    asked = []
 
     @bot.on_message
     def answer(thread, message):
-        tokens.update(thread.approval("pay", 1, choices=["approve", "deny"]))
-        thread.reply("Sure?", buttons=tokens | {"Details": thread.callback("more", 1)})
+        buttons = {"Details": thread.callback("more", 1)}
+        buttons |= thread.approval("tip", 1, choices=["tip"])
+        asked.append(buttons | thread.approval("pay", 1, choices=["approve", "deny"]))
+        thread.reply("Sure?", buttons=asked[-1])
 
+    return asked
+
+
+@pytest.mark.parametrize("then", ["replies", "is silent", "runs", "fails"])
+def test_an_answer_that_was_approved_beside_other_buttons_is_kept(make_site, ann, gate, then):
+    bot, paid = make_site(retry=Retry(attempts=1)), []
+    asked = ask_beside_others(bot)
+
+    @bot.on_action("pay")
+    def pay(thread, action):
+        paid.append(1)
+        if then == "runs":
+            gate.wait()
+        if then == "replies":
+            thread.reply("Paid")
+        assert then != "fails"
+
+    ann.send("a"), settle(bot), press(ann, asked[0]["approve"]), wait_until(lambda: paid)
+    state = {"runs": "running", "fails": "failed"}.get(then, "ended")
+    wait_until(lambda: ann.page()["status"]["state"] == state)
+    assert press(ann, asked[0]["deny"]).status_code == 409
+    assert ann.send("a", again=True).status_code == (409 if state == "ended" else 200)
+    gate.open(), settle(bot)
+    assert len(asked) == 1
+
+
+def test_an_edit_withdraws_each_approval_of_a_reply(make_site, ann):
+    asked = ask_beside_others(bot := make_site())
+    ann.send("a"), settle(bot), edit(ann, "a", "new"), settle(bot)
+    assert [press(ann, asked[0][each]).status_code for each in ("tip", "approve")] == [410, 410]
+
+
+def test_a_callback_beside_an_approval_can_be_pressed_again(make_site, ann):
+    asked, pressed = ask_beside_others(bot := make_site()), []
+    bot.on_action("more")(lambda thread, action: pressed.append(1))
     ann.send("a"), settle(bot)
-    ann.post("widget/c/click", {"id": "1", "token": tokens["approve"]}), settle(bot)
-    assert (ann.page()["status"]["again"], ann.send("a", again=True).status_code) == (None, 409)
+    for id_ in "12":
+        ann.post("widget/c/click", {"id": id_, "token": asked[0]["Details"]}), settle(bot)
+    assert (pressed, len(ann.page()["changed"][-1]["buttons"])) == ([1, 1], 4)
+
+
+def test_an_approval_that_comes_during_the_request_prevents_regenerate(make_site, ann):
+    def context(request, sent):
+        if tokens:
+            press(User(), tokens["approve"]), settle(bot)
+
+    tokens = ask_to_pay(bot := make_site({"context": context}))
+    bot.on_action("pay")(lambda thread, action: thread.reply("Paid"))
+    ann.send("a"), settle(bot)
+    assert ann.send("a", again=True).status_code == 409
+    assert [each["role"] for each in ann.get().json()] == ["user", "assistant"]
+
+
+@pytest.mark.parametrize("then", ["takeover", "another reply"])
+def test_a_stopped_answer_is_kept_once_the_chat_has_gone_on(make_bot, ann, gate, then):
+    bot = make_bot(delivery="background")
+    bot.on_notice("n")(lambda thread, notice: thread.reply("Shipped"))
+    ann.send("slow"), wait_until(lambda: "Begun" in str(ann.page()))
+    bot.take_over(ann.key, "sam") if then == "takeover" else ann.post("widget/c/stop")
+    gate.open(), settle(bot)
+    if then == "another reply":
+        bot.dispatch(Notice(id="n", conversation=ann.key, name="n")), settle(bot)
+    assert (ann.page()["status"]["again"], ann.send("slow", again=True).status_code) == (None, 409)
+    if then == "takeover":
+        assert ann.ai(said("slow"), trigger="regenerate-message").status_code == 409
+    assert ann.history()[:2] == ["slow", "Begun"]
 
 
 def test_a_repeated_retry_of_an_approved_answer_is_a_duplicate(make_site, ann, gate):

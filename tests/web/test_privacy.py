@@ -186,6 +186,27 @@ def test_a_question_that_the_handler_has_added_to_outlives_its_approval_hidden(
     assert ann.history()[-1].endswith("May I go ahead with refund?")
 
 
+@pytest.mark.parametrize("start", ["", "Boss! "])
+@pytest.mark.parametrize("asked", ["ann", "boss"])
+def test_only_who_is_asked_reads_a_question_beside_another_button(
+    shop, make_site, model, ann, asked, start
+):
+    bot = make_site()
+
+    @bot.on_message
+    @bot.on_action("agent")
+    async def answer(thread, event):
+        reply = await shop.framework.run(thread, shop.agent(), event, approval={"allowed": [asked]})
+        buttons = {"Details": await thread.acallback("more", 1)} | reply.buttons
+        await thread.areply(start + reply.text, buttons=buttons)
+
+    model.script.append(calls("refund", order=1, note=NOTE))
+    [*events(ann.ai(said("Refund")))]
+    assert markers_in(routes(ann)) == ({NOTE} if asked == "ann" else set())
+    models.Action.objects.using(bot.store.using).all().delete()
+    assert markers_in(routes(ann)) == set()
+
+
 def test_an_ag_ui_call_gets_its_arguments_once_when_it_is_asked_about(
     deploy, shop, model, ann, gate
 ):

@@ -25,7 +25,7 @@ from chat_state.contrib.pages.following import AnswerPiece, CallPiece, FindAnswe
 from chat_state.contrib.pages.options import Options
 from chat_state.contrib.pages.rate import Rate
 from chat_state.contrib.pages.refusals import Refused
-from chat_state.contrib.pages.view import UNDER_WAY, BotMessage, UserMessage, View
+from chat_state.contrib.pages.view import UNDER_WAY, BotMessage, Item, UserMessage, View
 from chat_state.contrib.platforms import REDELIVERY_WINDOW, REFUSALS
 from chat_state.exceptions import InvalidValue, MissingKey, OverBudget, QueueFull, StoreUnavailable
 from chat_state.runtime import feedback
@@ -149,6 +149,8 @@ class WebChat:
             return self._edit(view, incoming)
         if again:
             _check_no_person_answered(view, incoming.id)
+        if again and snapshot.head.staff_ref:
+            raise Refused(409, _("A person has this chat now, so no new answer would come."))
         if (known := view.user_message(incoming.id)) is None:
             is_past = (
                 snapshot.turn or snapshot.event_finished
@@ -183,15 +185,17 @@ class WebChat:
                 self.channel.retry(turn, fresh=True)
             return Outcome.QUEUED
         if only_if_safe and not view.is_safe_to_replace(answer):
-            raise Refused(
-                409, _("This answer cannot be replaced, since the chat has gone on from it.")
-            )
+            raise _gone_on()
         self._check_not_dropped(view, ())
         own = [*map(self.attachments.shown, said.files)]
         if all(each.url for each in own):
             incoming = incoming._replace(files=own)
         message = self._message_again(incoming, answer)
-        return self._replace(view, [said, *view.replies(answer)], message, ())
+        old: list[Item] = [said, *view.replies(answer)]
+        # A click may have come since the view was read.
+        if not self._withdraw(old) and only_if_safe and self.view().may_have_been_approved(answer):
+            raise _gone_on()
+        return self._replace(view, old, message, ())
 
     def _edit(self, view: View, incoming: Incoming) -> Outcome:
         """Replace a message, and all that follows it, with its edited version.
@@ -224,6 +228,7 @@ class WebChat:
         if stopped:
             view = self.view(count + len(stopped))
             later += [reply for answer in answers for reply in view.replies(answer)]
+        self._withdraw(later)
         return self._replace(view, later, message, more)
 
     def _check_not_dropped(self, view: View, to_be_stopped: Collection[str]) -> None:
@@ -255,16 +260,23 @@ class WebChat:
             raise Refused(409, error.reply) from None
         return message
 
+    def _withdraw(self, items: Sequence[Item]) -> bool:
+        """Revoke the approvals that these items show as open. False if one no longer was."""
+        approvals = (a for item in items if isinstance(item, BotMessage) for a in item.approvals)
+        revoke = self.channel.thread(self.key).revoke
+        return False not in [revoke(each.tokens[0]) for each in approvals if each.state == "open"]
+
     def _replace(
-        self, view: View, old: list[UserMessage | BotMessage], message: Message, more: Sequence[str]
+        self,
+        view: View,
+        old: Sequence[Item],
+        message: Message,
+        more: Sequence[str],
     ) -> Outcome:
-        """Withdraw the approvals of these items, and send a message whose turn deletes them.
+        """Send a message whose turn deletes these items.
 
         ``more`` has the ids of other turns and entries that it deletes too.
         """
-        for item in old:
-            if isinstance(item, BotMessage) and item.approval and item.approval.state == "open":
-                self.channel.thread(self.key).revoke(item.draft.buttons[0].token)
         entries = {*(item.entry_id for item in old), *more} - {""}
         # The earlier messages of a burst have the same turn, and stay.
         leaving = {item.id for item in old}
@@ -308,7 +320,7 @@ class WebChat:
         messages.
         """
         reply = self._reply_with(lambda view, each: token in (b.token for b in each.draft.buttons))
-        if not (reply and reply.approval):
+        if not (reply and any(token in each.tokens for each in reply.approvals)):
             click = self._click(f"click {_checked_id(id_)}", token)
             self._check_limits(click.id)
             return self._dispatch(click)
@@ -407,6 +419,10 @@ def _decision_of(action: StoredAction) -> tuple[str, set[str]]:
     """Return a decided approval's choice, and the calls that it left out."""
     terms = Terms.unpack(action.terms)
     return action.choice, {*terms.denied_calls} if terms else set()
+
+
+def _gone_on() -> Refused:
+    return Refused(409, _("This answer cannot be replaced, since the chat has gone on from it."))
 
 
 def _dropped() -> Refused:

@@ -8,7 +8,7 @@ from django.utils.translation import gettext as _
 from chat_state.contrib.agents.approvals import question_without_arguments
 from chat_state.contrib.agents.notes import note_of
 from chat_state.contrib.pages.options import Options
-from chat_state.contrib.pages.view import AgentQuestion, BotMessage, UserMessage, View
+from chat_state.contrib.pages.view import AgentQuestion, ApprovalView, BotMessage, UserMessage, View
 from chat_state.runtime.effects.entries import reply_view_in
 from chat_state.runtime.parts import Placed, Reasoning, ToolCall
 from chat_state.runtime.replies import markdown
@@ -59,10 +59,14 @@ def _reply(
 
     text = draft.text
     if options.show_tools is not True:
-        asked_about = _tools_asked_about(reply, questions)
-        may_read = is_asked or (asked_about and all(map(options.shows_tool, asked_about)))
-        if asked_about is not None and not may_read:
-            text = _with_question(draft, question_without_arguments(asked_about))
+        by_agents: list[ApprovalView | None] = [
+            each for each in reply.approvals if each.tools or each.id in questions
+        ]
+        for each in by_agents or [approval]:
+            asked_about = _tools_asked_about(reply, each, questions)
+            is_shown = asked_about and all(map(options.shows_tool, asked_about))
+            if asked_about is not None and not (is_shown or (each and each.asks(actor))):
+                text = _with_question(draft, question_without_arguments(asked_about))
         text = _OLD_WARNING.sub(lambda found: found[1] + (found[2] and "(…)"), text)
     if approval and approval.is_for_staff:
         text += f"\n\n{waits_for_staff()}"
@@ -71,13 +75,12 @@ def _reply(
 
 
 def _tools_asked_about(
-    reply: BotMessage, questions: dict[str, AgentQuestion]
+    reply: BotMessage, approval: ApprovalView | None, questions: dict[str, AgentQuestion]
 ) -> tuple[str, ...] | None:
     """Return the tools that a reply asks to approve, by name.
 
     The result is None unless the reply is an agent's question, or has the buttons of one.
     """
-    approval = reply.approval
     if approval and approval.tools:
         return approval.tools
     question = reply.question or (questions.get(approval.id) if approval else None)

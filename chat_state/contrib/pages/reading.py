@@ -5,14 +5,14 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import islice, takewhile
 from typing import Any, NamedTuple
 
-from chat_state.contrib.agents.approvals import tools_asked_about
 from chat_state.contrib.agents.notes import note_of
+from chat_state.contrib.pages.approvals import ApprovalReader
 from chat_state.contrib.pages.failed_calls import FailedCalls
 from chat_state.contrib.pages.queued import Queued, queued_messages
 from chat_state.contrib.pages.view import (
     AgentQuestion,
-    ApprovalView,
     BotMessage,
+    Item,
     Progress,
     State,
     UserMessage,
@@ -24,12 +24,10 @@ from chat_state.runtime.effects.entries import IS_STOPPED, reply_view_in
 from chat_state.runtime.engine import transitions
 from chat_state.runtime.events.click import decision_id
 from chat_state.runtime.events.message import MESSAGE, files_in, original_id
-from chat_state.runtime.events.terms import Terms
 from chat_state.runtime.replies.chunks import StoredDraft
 from chat_state.runtime.replies.content import Draft
 from chat_state.runtime.setup import Setup
 from chat_state.runtime.transcripts import public
-from chat_state.stores import tokens
 from chat_state.stores.ids import digest
 from chat_state.stores.records import Conversation, Entry, EntryQuery, Turn
 
@@ -52,7 +50,7 @@ class ConversationReader:
 
     def __init__(self, setup: Setup, conversation: Conversation, count: int) -> None:
         self._setup, self._conversation, self._count = setup, conversation, count
-        self._closed: dict[str, ApprovalView] = {}
+        self._approvals = ApprovalReader(setup)
         self._failed_calls = FailedCalls(setup.turns)
         self.chunks: dict[str, StoredDraft] = {}
         """The stored draft of each turn that has begun, by the turn's id."""
@@ -67,19 +65,23 @@ class ConversationReader:
         entries = self._entries()
         under_way = {turn.public_id for turn in turns}
         stored = [_item(entry, under_way) for entry in reversed(entries[: self._count])]
-        items = [self._with_approval(item) for item in stored if item]
+        items = self._approvals.added_to([item for item in stored if item])
         queued = queued_messages(self._setup, self._conversation, turns)
         replaced = {id_ for _, message in queued for id_ in message.replaces}
         kept = [item for item in items if replaced.isdisjoint((item.turn, item.entry_id))]
         items = _with_waiting(kept, queued)
         follows = {
-            self._conversation.turn_id("web", decision_id(item.approval.id)): item.turn
+            self._conversation.turn_id("web", decision_id(approval.id)): item.turn
             for item in items
+            if isinstance(item, BotMessage)
+            for approval in item.approvals
             # What staff decide can come much later, so its reply is an answer of its own.
-            if isinstance(item, BotMessage) and item.approval and not item.approval.is_for_staff
+            if not approval.is_for_staff
         }
-        failed = self._failed([*(item.turn for item in items), *follows], turns)
-        earlier = self._replies_before(entries[self._count :], failed)
+        recent = dict.fromkeys([*dict.fromkeys(item.turn for item in items)][-_LAST_TURNS:])
+        decisions = (turn for turn, asker in follows.items() if asker in recent)
+        failed = self._failed([*recent, *decisions], turns)
+        earlier = self._replies_since_failure(entries[self._count :], failed)
         items = self._failed_calls.added_to(items, entries, failed, earlier)
         follows |= {transitions.report_id(turn): turn.public_id for turn in failed}
         # A page follows the first that is under way, which must not be a turn of staff's.
@@ -91,7 +93,7 @@ class ConversationReader:
         has_earlier, is_with_staff = len(entries) > self._count, self._is_with_staff(items, turns)
         return Stored(version, View(items, progress, follows, has_earlier, is_with_staff), turns)
 
-    def _is_with_staff(self, items: list[UserMessage | BotMessage], turns: list[Turn]) -> bool:
+    def _is_with_staff(self, items: list[Item], turns: list[Turn]) -> bool:
         if not items or any(events.kind_of(turn).is_message for turn in turns):
             return False
         has_person = any(isinstance(each, BotMessage) and each.draft.author for each in items)
@@ -125,7 +127,7 @@ class ConversationReader:
         query = EntryQuery(setup.scope, None, self._conversation, setup.rules.retention)
         return setup.storage.transcripts.find(query, self._count + 1)
 
-    def _replies_before(self, not_shown: list[Entry], failed: list[Turn]) -> set[str]:
+    def _replies_since_failure(self, not_shown: list[Entry], failed: list[Turn]) -> set[str]:
         """Return the ids of the whole replies since a failed turn that began before the page."""
         since = min((turn.arrival for turn in failed), default=math.inf)
         if not any(entry.created_at >= since for entry in not_shown):
@@ -140,43 +142,10 @@ class ConversationReader:
         """
         queued = {id_ for turn in queue for id_ in (turn.id, *turn.merged.split())}
         others = [id_ for id_ in dict.fromkeys(public_ids[::-1]) if id_ not in queued]
-        found = self._setup.turns.find(others[:_LAST_TURNS])
+        found = self._setup.turns.find(others)
         theirs = {turn.user_ref for turn in found if turn.status == "merged"}
         found += (turn for ref in theirs for turn in self._setup.turns.of_user(ref))
         return [t for t in found if t.status == "failed" and t.conversation == self._conversation]
-
-    def _with_approval(self, item: UserMessage | BotMessage) -> UserMessage | BotMessage:
-        if not (isinstance(item, BotMessage) and item.draft.buttons):
-            return item
-        prefix = self._setup.store.key_prefix
-        ids = {tokens.action_id(prefix, button.token) for button in item.draft.buttons}
-        approval = self._approval(ids.pop()) if len(ids) == 1 else None
-        calls = tuple(call.id for call in item.draft.calls if call.state == "waiting")
-        return item._replace(approval=approval and approval._replace(calls=calls))
-
-    def _approval(self, id_: str) -> ApprovalView | None:
-        """Return the approval with this action id, or None if the action is a callback."""
-        if id_ in self._closed:
-            return self._closed[id_]
-        snapshot = self._setup.turns.load(self._conversation, action_id=id_)
-        if (action := snapshot.action) is None:
-            return self._closed.setdefault(id_, ApprovalView(id_, "approval", "expired"))
-        approval = ApprovalView(id_, action.name, "open")
-        if terms := Terms.unpack(action.terms):
-            allowed = None if terms.allowed is None else tuple(terms.allowed)
-            approval = approval._replace(
-                allowed=allowed,
-                tools=tools_asked_about(terms.data),
-                is_for_staff=terms.is_for_staff,
-            )
-        if action.decided_at is not None:
-            state: Any = "decided" if action.choice else "timed out"
-            self._closed[id_] = approval._replace(state=state, choice=action.choice)
-        elif action.expires_at <= snapshot.clock:
-            self._closed[id_] = approval._replace(state="expired")
-        elif terms and None not in terms.choices.values():
-            return approval
-        return self._closed.get(id_)
 
 
 def _progress(turn: Turn) -> Progress:
@@ -186,7 +155,7 @@ def _progress(turn: Turn) -> Progress:
     return Progress(state, turn.attempt, events.can_be_stopped(turn), awaits_service)
 
 
-def _item(stored: Entry, under_way: set[str]) -> UserMessage | BotMessage | None:
+def _item(stored: Entry, under_way: set[str]) -> Item | None:
     entry = public(stored)
     data = entry.data if isinstance(entry.data, dict) else {}
     id_ = stored.step_id or digest(str(stored.position), str(stored.created_at))
@@ -219,9 +188,7 @@ def _user_message(details: Mapping[str, Any], text: str, turn: str, id_: str = "
     )
 
 
-def _with_waiting(
-    items: list[UserMessage | BotMessage], queued: Iterable[tuple[Turn, Queued]]
-) -> list[UserMessage | BotMessage]:
+def _with_waiting(items: list[Item], queued: Iterable[tuple[Turn, Queued]]) -> list[Item]:
     """Return the items, followed by the queued messages that have no entry yet.
 
     A queued message that has an entry is updated, since it may belong to another turn by then.

@@ -37,6 +37,8 @@ class ApprovalView(NamedTuple):
     tools: tuple[str, ...] = ()
     """The names of the tools that an agent asks about."""
     is_for_staff: bool = False
+    tokens: tuple[str, ...] = ()
+    """Those of its tokens that the reply's buttons have."""
 
     def asks(self, actor: str) -> bool:
         return self.allowed is None or actor in self.allowed
@@ -60,7 +62,8 @@ class BotMessage(NamedTuple):
     is_stopped: bool = False
     was_interrupted: bool = False
     """Whether its turn took over from one that a new message had stopped."""
-    approval: ApprovalView | None = None
+    approvals: tuple[ApprovalView, ...] = ()
+    """Those that its buttons belong to. An expired callback counts as an expired approval."""
     question: AgentQuestion | None = None
     """Set if an agent asks for an approval with this reply, which may then quote a call."""
     entry_id: str = ""
@@ -68,7 +71,13 @@ class BotMessage(NamedTuple):
     calls that a failed turn has left."""
     score: int | None = None
 
+    @property
+    def approval(self) -> ApprovalView | None:
+        """The approval that all its buttons belong to. Only then is it shown as one question."""
+        return next((a for a in self.approvals if len(a.tokens) == len(self.draft.buttons)), None)
 
+
+Item = UserMessage | BotMessage
 NewerDrafts = Mapping[str, BotMessage]
 """By id: unfinished replies of a view, with the words that they have now."""
 
@@ -96,7 +105,7 @@ class View:
     approvals' clicks and of ``on_failure``. An answer has its first turn's id.
     """
 
-    items: list[UserMessage | BotMessage]
+    items: list[Item]
     turns: Mapping[str, Progress]
     follows: Mapping[str, str]
     """By turn id: the id of the turn that it goes on from."""
@@ -166,16 +175,16 @@ class View:
         return next((s for s in order if s in states), "stopped" if is_stopped else "ended")
 
     def is_safe_to_replace(self, answer: str) -> bool:
-        """Whether a new answer would hide no approval, and come before no other reply.
+        """Whether no other reply has followed the answer, and nothing of it has been approved.
 
         A failed answer is safe, since it is retried and keeps its steps.
         """
         state, is_last = self.state(answer), self.answer_of(self.items[-1].turn) == answer
         if state == "failed":
             return True
-        return (is_last or state != "ended") and not self._may_have_been_approved(answer)
+        return (is_last or state in UNDER_WAY) and not self.may_have_been_approved(answer)
 
-    def _may_have_been_approved(self, answer: str) -> bool:
+    def may_have_been_approved(self, answer: str) -> bool:
         """Any choice but "deny" counts. A forgotten choice counts if a click has led to a reply."""
         replies = self.replies(answer)
         clicked = {self.follows.get(reply.turn) for reply in replies}
@@ -183,7 +192,7 @@ class View:
             approval.choice not in ("", "deny")
             or (approval.state == "expired" and r.turn in clicked)
             for r in replies
-            if (approval := r.approval)
+            for approval in r.approvals
         )
 
     def current_answer(self) -> str | None:

@@ -1,9 +1,20 @@
 """Callbacks and approvals. ``TurnStorage`` decides one, in the write that records its click."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain
 
-from chat_state.stores.backend import BATCH, ID, IS_LIVE, Add, Backend, Delete, Patch, Put, Range
+from chat_state.stores.backend import (
+    BATCH,
+    ID,
+    IS_LIVE,
+    Add,
+    Backend,
+    Delete,
+    Get,
+    Patch,
+    Put,
+    Range,
+)
 from chat_state.stores.chat.fences import write_fenced
 from chat_state.stores.ids import digest
 from chat_state.stores.kinds import ACTION, ALLOWED_ACTOR
@@ -35,6 +46,12 @@ class ActionStorage:
 
     def get(self, action_id: str) -> StoredAction | None:
         return next(iter(self._backend.get(ACTION, [action_id])), None)
+
+    def with_clock(self, ids: Sequence[str]) -> tuple[float, list[StoredAction]]:
+        """The store's time, and the actions with these ids that exist, from one read."""
+        pages = (ids[at : at + BATCH] for at in range(0, len(ids), BATCH))
+        now, found = self._backend.read([Get(ACTION, page, ACTION.fields) for page in pages])
+        return now, [ACTION.load(row) for rows in found for row in rows]
 
     def of_user(self, user_ref: str) -> Iterator[StoredAction]:
         """The live actions with this ``user_ref`` or ``decider_ref``."""
