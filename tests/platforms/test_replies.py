@@ -189,6 +189,17 @@ def test_bad_replies_are_refused_by_name(chat, api):
     assert api.chat() == []
 
 
+@pytest.mark.parametrize("order", [1, -1])
+def test_only_the_buttons_of_an_approval_for_staff_are_left_out(chat, api, order):
+    def handler(thread):
+        handler.token = thread.callback("more", 1)
+        both = thread.approval("pay", 1, choices=["yes"], allowed="staff") | {"More": handler.token}
+        chat.reply(thread, "Pay?", buttons=dict([*both.items()][::order]))
+
+    chat.run(handler)
+    assert api.tokens() == [handler.token] and "staff have been asked" in api.chat()[0]
+
+
 def test_staff_have_their_name_shown_and_their_approval_has_no_buttons(chat, api):
     def handler(thread):
         buttons = thread.approval("pay", 1, choices=["yes"], allowed="staff")

@@ -329,6 +329,17 @@ def test_a_callback_beside_an_approval_can_be_pressed_again(make_site, ann):
     assert (pressed, len(ann.page()["changed"][-1]["buttons"])) == ([1, 1], 4)
 
 
+def test_only_the_buttons_of_an_approval_for_staff_are_left_out(make_site, ann):
+    @(bot := make_site()).on_message
+    def answer(thread, message):
+        buttons = thread.approval("pay", 1, choices=["approve"], allowed="staff")
+        thread.reply("Pay?", buttons=buttons | {"More": thread.callback("more", 1)})
+
+    ann.send("a"), settle(bot)
+    assert [each["label"] for each in ann.page()["changed"][-1]["buttons"]] == ["More"]
+    assert "staff have been asked" in ann.history()[-1]
+
+
 def test_an_approval_that_comes_during_the_request_prevents_regenerate(make_site, ann):
     def context(request, sent):
         if tokens:

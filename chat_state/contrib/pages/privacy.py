@@ -68,8 +68,11 @@ def _reply(
             if asked_about is not None and not (is_shown or (each and each.asks(actor))):
                 text = _with_question(draft, question_without_arguments(asked_about))
         text = _OLD_WARNING.sub(lambda found: found[1] + (found[2] and "(…)"), text)
-    if approval and approval.is_for_staff:
+    if for_staff := {t for each in reply.approvals if each.is_for_staff for t in each.tokens}:
         text += f"\n\n{waits_for_staff()}"
+        # Alone, it keeps its tokens, by which an encoder shows its calls and its outcome.
+        others = tuple(each for each in draft.buttons if each.token not in for_staff)
+        draft = draft if approval else draft._replace(buttons=others)
     parts = (p for p in draft.parts if options.show_reasoning or not isinstance(p.part, Reasoning))
     return reply._replace(draft=draft._replace(text=text, parts=(*map(without_contents, parts),)))
 

@@ -74,7 +74,8 @@ class BotMessage(NamedTuple):
     @property
     def approval(self) -> ApprovalView | None:
         """The approval that all its buttons belong to. Only then is it shown as one question."""
-        return next((a for a in self.approvals if len(a.tokens) == len(self.draft.buttons)), None)
+        shown = tuple(button.token for button in self.draft.buttons)
+        return next((each for each in self.approvals if each.tokens == shown), None)
 
 
 Item = UserMessage | BotMessage

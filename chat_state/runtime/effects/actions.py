@@ -137,9 +137,11 @@ class Actions(Effect[NewAction]):
 
     # Where its buttons are
 
-    def is_for_staff(self, token: str) -> bool:
-        action = self.load(self.id_of(token))
-        return bool(action and (terms := Terms.unpack(action.terms)) and terms.is_for_staff)
+    def for_staff(self, given: Sequence[str]) -> set[str]:
+        """Return those of these tokens whose approvals staff decide."""
+        read = partial(self._storage.actions.with_clock, [*{*map(self.id_of, given)}])
+        terms = {action.id: Terms.unpack(action.terms) for action in self._log.read(read)[1]}
+        return {t for t in given if (own := terms.get(self.id_of(t))) and own.is_for_staff}
 
     def note_post(self, action_id: str, post: Any) -> None:
         """Record in an action's terms that this posted message shows its buttons.

@@ -52,8 +52,9 @@ class Posting:
         """Split a reply into messages. On a platform, a staff approval has a note, not buttons."""
         parts, actions = self._messages.parts(whole), self._context.effects.actions
         has_buttons = parts and whole.buttons and not isinstance(self._outlet, TranscriptOutlet)
-        if has_buttons and actions.is_for_staff(whole.buttons[0].token):
-            parts[-1] = parts[-1]._replace(buttons=(), note=outcomes.waits_for_staff())
+        if has_buttons and (hidden := actions.for_staff([b.token for b in whole.buttons])):
+            others = tuple(each for each in parts[-1].buttons if each.token not in hidden)
+            parts[-1] = parts[-1]._replace(buttons=others, note=outcomes.waits_for_staff())
         return parts
 
     def _write(self, live: LiveReply) -> Draft:
