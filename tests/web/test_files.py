@@ -1,6 +1,7 @@
 """Files last as long as their message, in the store or in ``STORAGES["chat_state"]``."""
 
 import os
+import shutil
 from base64 import b64encode
 from contextlib import suppress
 from io import BytesIO, StringIO
@@ -241,14 +242,87 @@ def test_it_is_encrypted_and_opens_after_a_rotation(make_bot, ann, content, kept
     make_bot()
     part = ann.upload(content, "a secret name").json()
     ann.send("a", files=[part])
-    on_disk = b"".join(each.read_bytes() for each in kept.folder.rglob("*") if each.is_file())
     stored = raw()
-    assert content[:12] not in on_disk and "a secret name" not in stored
+    assert content[:12] not in b"".join(on_disk(kept)) and "a secret name" not in stored
     assert b64encode(content[:12]).decode() not in stored
     use_keys(new := Fernet.generate_key().decode(), old)
     call_command("encrypt_chat_state", stdout=StringIO())
     use_keys(new)
     assert fetch(ann, part) == content
+
+
+def on_disk(kept):
+    return [each.read_bytes() for each in kept.folder.rglob("*") if each.is_file()]
+
+
+def encrypt():
+    call_command("encrypt_chat_state", stdout=(out := StringIO()))
+    return sum(int(line.split()[-1]) for line in out.getvalue().splitlines())
+
+
+def test_one_from_before_the_first_key_is_encrypted_too(
+    make_bot, ann, content, kept, raw, use_keys
+):
+    bot, part = make_bot(), send(ann, content)
+    use_keys(Fernet.generate_key().decode())
+    assert encrypt() and not encrypt()
+    assert content[:12] not in b"".join(on_disk(kept))
+    assert b64encode(content[:12]).decode() not in raw()
+    assert fetch(ann, part) == content
+    bot.delete_message(ann.key, "a")
+    assert not kept()
+
+
+@pytest.mark.parametrize("kept", ["folder"], indirect=True)
+class TestWhileAFileIsEncrypted:
+    @pytest.fixture
+    def sent(self, make_bot, ann, content, kept, use_keys):
+        bot, part = make_bot(), send(ann, content)
+        use_keys(Fernet.generate_key().decode())
+        return bot, part
+
+    @pytest.mark.parametrize("then", ["the command", "an erasure"])
+    @pytest.mark.parametrize("at", ["save", "delete"])
+    def test_a_crash_leaves_no_plain_copy(self, sent, ann, content, kept, monkeypatch, at, then):
+        (bot, part), real = sent, getattr(file_bytes, at)
+
+        def crash(*arguments):
+            if at == "save":
+                real(*arguments)
+            raise KeyboardInterrupt
+
+        with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+            patch.setattr(file_bytes, at, crash), encrypt()
+        assert fetch(ann, part) == content
+        if then == "the command":
+            encrypt()
+            assert content not in on_disk(kept) and fetch(ann, part) == content
+        bot.erase_user("web:ann")
+        assert not kept()
+
+    def test_an_erasure_leaves_nothing(self, sent, kept, monkeypatch):
+        save = file_bytes.save
+        erase_first = lambda *arguments: (sent[0].erase_user("web:ann"), save(*arguments))[1]  # noqa: E731
+        monkeypatch.setattr(file_bytes, "save", erase_first)
+        encrypt()
+        assert not kept()
+
+    def test_a_record_from_before_can_be_read_and_deleted(self, sent, ann, content, kept, store):
+        [earlier] = store.storage.files.of_conversation(sent[0].scope.conversation(ann.key))
+        encrypt()
+        with store.storage.files.read(earlier) as found:
+            assert found.read() == content
+        store.storage.files._delete(earlier)
+        assert not kept()
+
+
+@pytest.mark.parametrize("kept", ["folder"], indirect=True)
+def test_one_whose_bytes_are_lost_is_named_and_stops_no_command(make_bot, ann, kept, use_keys):
+    bot, _ = make_bot(), send(ann, b"x")
+    shutil.rmtree(kept.folder)
+    use_keys(Fernet.generate_key().decode()), encrypt()
+    [file] = bot.export_user("web:ann")["files"]
+    assert (file["name"], file["base64"]) == ("a.txt", None)
 
 
 def test_a_request_that_runs_no_turn_stores_no_file(make_bot, ann, store):

@@ -78,14 +78,16 @@ class Export:
         files = self._storage.files
         for file in (each for ref in actor_refs for each in files.of_actor(ref)):
             if file.status == "saved" and files.is_needed(file, self._retention):
+                encoded = None
                 with suppress(FileNotFoundError), files.read(file) as content:
-                    yield {
-                        "conversation": file.conversation.key,
-                        "name": readable(file.name),
-                        "media_type": readable(file.media_type),
-                        "created_at": _iso(file.created_at),
-                        "base64": b64encode(content.read()).decode(),
-                    }
+                    encoded = b64encode(content.read()).decode()
+                yield {
+                    "conversation": file.conversation.key,
+                    "name": readable(file.name),
+                    "media_type": readable(file.media_type),
+                    "created_at": _iso(file.created_at),
+                    "base64": encoded,
+                }
 
     def _without_tokens(self, record: Record) -> Record:
         def is_ours(token: str) -> bool:

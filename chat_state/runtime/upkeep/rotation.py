@@ -42,5 +42,6 @@ def rotate(store: StateStore, removed: Iterable[str] = ()) -> Rotated:
         Outbox(store).rewrite(scopes, change),
         upkeep.rewrite(storage.backend, change),
         store.rewrite_values(change),
+        storage.files.encrypt_plain(),
     )
     return Rotated(sum(counts), unreadable)

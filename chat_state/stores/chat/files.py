@@ -11,7 +11,19 @@ from typing import IO
 from chat_state.exceptions import StoreUnavailable
 from chat_state.log import logger
 from chat_state.stores.arguments import MAX_COUNT
-from chat_state.stores.backend import NOW, PAGE, Backend, Delete, FromNow, Get, Patch, Put, Range
+from chat_state.stores.backend import (
+    NOW,
+    PAGE,
+    Applied,
+    Backend,
+    Delete,
+    FromNow,
+    Get,
+    Has,
+    Patch,
+    Put,
+    Range,
+)
 from chat_state.stores.chat import file_bytes
 from chat_state.stores.chat.transcripts import is_live
 from chat_state.stores.codec import Unreadable
@@ -26,6 +38,7 @@ MOST_UNSENT = 40
 # For a file whose message is being dispatched, or was refused and may be sent again.
 _SENDING_TTL = 600.0
 _BATCH = 20
+_IS_SAVING: Where = (("status", "=", "saving"),)
 _IS_SAVED: Condition = ("status", "=", "saved")
 
 
@@ -45,7 +58,7 @@ class FileStorage:
         self._backend.apply(Put(FILE, FILE.row(file := file_bytes.placed(file)), times))
         file = file_bytes.save(self._backend, file, content)
         saved = FILE.to_stored(file.id, {"path": file.path, "status": "saved"})
-        patch = Patch(FILE, [file.id], saved, where=(("status", "=", "saving"),))
+        patch = Patch(FILE, [file.id], saved, where=_IS_SAVING)
         if self._backend.apply(patch)[0]:
             return file._replace(status="saved")
         file_bytes.delete(self._backend, file)
@@ -59,7 +72,12 @@ class FileStorage:
         )
 
     def read(self, file: StoredFile) -> IO[bytes]:
-        return file_bytes.read(self._backend, file)
+        try:
+            return file_bytes.read(self._backend, file)
+        except FileNotFoundError:  # ``encrypt_plain`` may have moved its bytes.
+            if (current := self.get(file.conversation, file.id)) and current.path != file.path:
+                return file_bytes.read(self._backend, current)
+            raise
 
     def of_conversation(self, where: Conversation) -> Iterator[StoredFile]:
         return self._backend.records(FILE["conversation"], where.id)
@@ -122,6 +140,41 @@ class FileStorage:
 
         return now, [file for file in files if file.status == "deleting" or not is_named(file)]
 
+    # Encryption
+
+    def encrypt_plain(self) -> Iterator[int]:
+        """Encrypt the files that the site's storage has from before the first key. Counts them."""
+        for ids in self._backend.ids(FILE):
+            plain = [file for file in self._backend.get(FILE, ids) if file.path and not file.secret]
+            for file in (each for each in plain if each.status == "deleting"):
+                self._delete(file)
+            yield sum(self._encrypt(file) for file in plain if file.status == "saved")
+
+    def _encrypt(self, file: StoredFile) -> bool:
+        """Save an encrypted copy under a spare record, swap their bytes, and delete the spare.
+
+        So a record names each copy at all times, and an erasure or a sweep finds what a crash left.
+        """
+        spare = StoredFile(file.conversation, secrets.token_hex(20), file.actor_ref, "", "")
+        spare = file_bytes.placed(spare)
+        try:
+            content = file_bytes.read(self._backend, file)
+        except FileNotFoundError:
+            return False
+        with content:
+            self._backend.apply(Put(FILE, FILE.row(spare), {"kept_until": _SENDING_TTL}))
+            spare = file_bytes.save(self._backend, spare, content)
+        encrypted = FILE.to_stored(file.id, {"path": spare.path, "secret": spare.secret})
+        plain = FILE.to_stored(spare.id, {"path": file.path, "secret": "", "status": "deleting"})
+        outcome = self._backend.write(
+            [Has(FILE, file.id, (_IS_SAVED, ("secret", "=", ""))), Has(FILE, spare.id, _IS_SAVING)],
+            [Patch(FILE, [file.id], encrypted), Patch(FILE, [spare.id], plain)],
+        )
+        if not isinstance(outcome, Applied):
+            file_bytes.delete(self._backend, spare)  # An erasure may have taken its record.
+        self._delete(spare)
+        return isinstance(outcome, Applied)
+
     # Deletion
 
     def tidy(self, where: Conversation) -> None:
@@ -164,7 +217,8 @@ class FileStorage:
         mark = Patch(FILE, [file.id], {"status": "deleting"}, {"kept_until": 0.0}, where=where)
         if not self._backend.apply(mark)[0]:
             return 0
-        file_bytes.delete(self._backend, file)
+        for marked in self._backend.get(FILE, [file.id]):  # Its path may have changed until now.
+            file_bytes.delete(self._backend, marked)
         return self._backend.apply(Delete(FILE, [file.id]))[0]
 
 
