@@ -9,9 +9,14 @@ from django.db import connections
 from django.test import override_settings
 from django.test.utils import CaptureQueriesContext
 
-from chat_state import TranscriptsConfig, models, signals
+from chat_state import Retry, TranscriptsConfig, models, signals
 from chat_state.runtime.engine.admission import Admission
+from chat_state.runtime.upkeep import sweeps
+from chat_state.stores.chat.usage import DAY, Receipt, Spender
 from chat_state.stores.database import sweep
+from chat_state.stores.ids import nonce
+from chat_state.stores.records import UsageTotal
+from chat_state.testing import advance
 from chat_state.testing.helpers import outlast
 from tests.support.backends import DATABASES, store_setting
 from tests.support.events import mention
@@ -181,3 +186,32 @@ def test_due_failed_and_a_users_turns_are_read_from_an_index(store, make_channel
                 f"chat_state_{index}",
                 plan(connection, query["sql"].rpartition("; ")[2], bitmaps=True),
             )
+
+
+@pytest.mark.parametrize("before", [None, 600])
+def test_a_new_failed_retention_covers_the_turns_that_had_failed(make_bot, store, raw, before):
+    def deploy(retention):
+        bot = make_bot(failed_retention=retention, debounce=5, retry=Retry(attempts=1))
+        bot.on_message(lambda thread, message: 1 / 0)
+        return bot
+
+    bot, words = deploy(before), f"words of {store.key_prefix}"
+    bot.dispatch(mention(words, id="1")), bot.dispatch(mention(words, id="2")), advance(bot, 10)
+    outlast(store)
+    assert sweeps.sweep(deploy(300).store, "cleanup_expired")["turns"] == 0
+    bot = deploy(0.01)
+    assert sweeps.sweep(store, "cleanup_expired", dry_run=True)["turns"] == 2
+    assert len(bot.failed()) == 1
+    assert [sweeps.sweep(store, "cleanup_expired")["turns"] for _ in range(2)] == [2, 0]
+    assert bot.failed() == [] and words not in raw()
+
+
+def test_a_new_usage_retention_covers_earlier_days(make_channel, store):
+    bot, today = make_channel(usage_retention=7 * DAY), store.now() // DAY * DAY
+    for age in (7, 10):
+        request = UsageTotal("", "", "user", today - age * DAY, "m")._replace(requests=age)
+        by = Spender(bot.scope, "acme", "web:U1")
+        store.storage.usage.add(by, request, Receipt(nonce(40), 60), None, None)
+    assert sweeps.sweep(store, "cleanup_expired", dry_run=True)["usage"] == 3
+    assert [sweeps.sweep(store, "cleanup_expired")["usage"] for _ in range(2)] == [3, 0]
+    assert [bot.usage(by=by)[0].requests for by in ((), "tenant", "user")] == [7, 7, 7]

@@ -11,6 +11,7 @@ from chat_state.runtime.events.fields import identifier
 from chat_state.runtime.setup import Setup
 from chat_state.runtime.upkeep.stopping import give_up
 from chat_state.stores.arguments import check_key
+from chat_state.stores.changes import change
 from chat_state.stores.chat.turns import TurnStorage
 from chat_state.stores.ids import is_digest
 from chat_state.stores.records import Change, Conversation, Snapshot, Turn
@@ -61,6 +62,28 @@ def remove(turns: TurnStorage, chosen: Iterable[Turn]) -> Changed:
     return _change(turns, chosen, _removing)
 
 
+def sweep_older(setup: Setup, max_age: float, dry_run: bool) -> Iterator[int]:
+    """Remove the turns that failed over ``max_age`` ago, though they would expire later or never.
+
+    Yields how many records go with each.
+    """
+
+    def is_old(turn: Turn, now: float) -> bool:
+        return (turn.failed_at or now) <= now - max_age
+
+    def decide(snapshot: Snapshot) -> tuple[int, Change | None]:
+        if not (
+            (turn := snapshot.turn) and turn.status == "failed" and is_old(turn, snapshot.clock)
+        ):
+            return 0, None
+        gone = [turn, *dependents.dependents_of(setup.turns, [turn])]
+        return len(gone), None if dry_run else change(snapshot, forget=gone)
+
+    now = setup.store.now()
+    for old in (each for each in unexpired(setup) if is_old(each, now)):
+        yield setup.turns.transact(old.conversation, decide, old.id)
+
+
 def progress(status: str | None, failures: int, *, has_failed_since: bool) -> Progress:
     """What has become of a turn that was chosen for a retry. It has no status once it is gone."""
     if status == "failed":
@@ -70,8 +93,8 @@ def progress(status: str | None, failures: int, *, has_failed_since: bool) -> Pr
     return "under way" if status else "ended"
 
 
-def _and_proceed(setup: Setup, change: Callable[[], Changed]) -> int:
-    changed = change()
+def _and_proceed(setup: Setup, make_change: Callable[[], Changed]) -> int:
+    changed = make_change()
     recovery.proceed_all(setup, list(changed))
     return sum(changed.values())
 

@@ -6,6 +6,7 @@ from typing import TypeVar
 from chat_state import signals
 from chat_state.exceptions import StoreUnavailable
 from chat_state.runtime.setup import Setup, all_setups
+from chat_state.runtime.upkeep import failed
 from chat_state.stores import StateStore
 from chat_state.stores.base import BATCH_SIZE, SWEEP_NAMES, Progress
 
@@ -30,8 +31,13 @@ def sweep(
     counts = store.cleanup_expired(
         batch_size=batch_size, dry_run=dry_run, kinds=kinds, progress=progress
     )
-    by_channel = ("transcripts", _old_entries), ("conversations", _idle_conversations)
-    for kind, remove in (*by_channel, ("conversations", _emptied_conversations)):
+    for kind, remove in (
+        ("turns", _old_failures),
+        ("transcripts", _old_entries),
+        ("usage", _old_usage),
+        ("conversations", _idle_conversations),
+        ("conversations", _emptied_conversations),
+    ):
         for setup in (each for each in all_setups() if kind in kinds and each.store is store):
             for removed in remove(setup, batch_size, dry_run):
                 counts[kind] += removed
@@ -58,6 +64,16 @@ def despite_outages(items: Iterable[T], work: Callable[[T], object]) -> None:
             outages.append(error)
     if outages:
         raise outages[0]
+
+
+def _old_failures(setup: Setup, batch_size: int, dry_run: bool) -> Iterator[int]:
+    if max_age := setup.rules.failed_retention:
+        yield from failed.sweep_older(setup, max_age, dry_run)
+
+
+def _old_usage(setup: Setup, batch_size: int, dry_run: bool) -> Iterator[int]:
+    if max_age := setup.rules.usage_retention:
+        yield from setup.storage.usage.sweep_older(setup.scope, max_age, batch_size, dry_run)
 
 
 def _old_entries(setup: Setup, batch_size: int, dry_run: bool) -> Iterator[int]:

@@ -20,7 +20,7 @@ from chat_state.stores.backend import (
 )
 from chat_state.stores.chat.chats import listing
 from chat_state.stores.chat.fences import write_fenced
-from chat_state.stores.chat.upkeep import delete_all, delete_range
+from chat_state.stores.chat.upkeep import delete_all, delete_older
 from chat_state.stores.ids import nonce
 from chat_state.stores.kinds import ENTRY, TURN
 from chat_state.stores.records import Conversation, Entry, EntryQuery, Fence, Scope
@@ -120,14 +120,7 @@ class TranscriptStorage:
     ) -> Iterator[int]:
         """Delete the entries that are older than ``max_age``."""
         old = Range(ENTRY["channel"], (scope.id,), ID, batch_size, stop=FromNow(-max_age))
-        if not dry_run:
-            return delete_range(self._backend, old)
-        # A dry run has counted, and left, those that have expired by themselves.
-        now, pages = (
-            self._backend.read([]).clock,
-            self._backend.pages(old._replace(fields=("expires_at",))),
-        )
-        return (sum((row[0] or math.inf) > now for row in page) for page in pages)
+        return delete_older(self._backend, old, dry_run)
 
 
 def adding(entry: Entry, ttl: float | None, cap: int | None, tenant: str) -> list[Write]:

@@ -1,5 +1,6 @@
 """Sweeps, erasure and rotation, for any kind of record. Each follows from the declarations."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import Any
@@ -49,6 +50,15 @@ def delete_range(backend: Backend, query: Range, where: Where = ()) -> Iterator[
     """Delete a page at a time, and give the size of each."""
     for page in backend.pages(query._replace(limit=min(query.limit, _LARGEST_BATCH))):
         yield backend.apply(Delete(query.of.kind, [row[0] for row in page], where))[0]
+
+
+def delete_older(backend: Backend, old: Range, dry_run: bool) -> Iterator[int]:
+    """Delete a range of records whatever their own expiry. Call it after ``sweep``."""
+    if not dry_run:
+        return delete_range(backend, old)
+    # A dry run has counted, and left, those that have expired by themselves.
+    now, pages = backend.read([]).clock, backend.pages(old._replace(fields=("expires_at",)))
+    return (sum((row[0] or math.inf) > now for row in page) for page in pages)
 
 
 def delete_all(

@@ -9,6 +9,7 @@ from typing import NamedTuple
 from chat_state.stores.arguments import MAX_COUNT
 from chat_state.stores.backend import (
     BATCH,
+    ID,
     Add,
     Backend,
     Delete,
@@ -20,6 +21,7 @@ from chat_state.stores.backend import (
     Range,
     Refused,
 )
+from chat_state.stores.chat.upkeep import delete_older
 from chat_state.stores.ids import digest
 from chat_state.stores.kinds import FINISHED_EVENT, TURN, USAGE
 from chat_state.stores.records import FinishedEvent, Level, Scope, Turn, UsageTotal
@@ -112,6 +114,15 @@ class UsageStorage:
         """The totals of one level ``within`` the spender's channel, tenant or user, by day."""
         query = _totals(by, within, level)._replace(start=first, stop=last, limit=BATCH)
         return (USAGE.load(row) for page in self._backend.pages(query) for row in page)
+
+    def sweep_older(
+        self, scope: Scope, max_age: float, batch_size: int, dry_run: bool
+    ) -> Iterator[int]:
+        """Delete the totals of the days that ended over ``max_age`` ago."""
+        for level in _LEVELS:
+            group, stop = (scope.id, level), FromNow(-max_age - DAY)
+            old = Range(USAGE["level"], group, ID, batch_size, stop=stop)
+            yield from delete_older(self._backend, old, dry_run)
 
     def note_erasure(self, by: Spender) -> None:
         """Keep requests under way from bringing the user back.
