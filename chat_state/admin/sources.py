@@ -15,7 +15,8 @@ from chat_state.runtime.setup import Setup, all_stores
 from chat_state.stores import DatabaseStore, StateStore
 from chat_state.stores.backend import Range
 from chat_state.stores.database.queries import distinct
-from chat_state.stores.kinds import CHAT
+from chat_state.stores.identity import alias_of, identity_of
+from chat_state.stores.kinds import CHAT, OWNER
 from chat_state.stores.records import Scope
 from chat_state.stores.storage import Storage
 
@@ -81,38 +82,28 @@ class Sources:
             add()
         except StoreUnavailable as error:
             self.outages.append(error)
-            self.databases = [each for each in self.databases if each != _alias_of(store)]
+            self.databases = [each for each in self.databases if each != alias_of(store)]
 
     def _add_own(self, store: StateStore, channels: list[Channel[Any]]) -> None:
         own = [channel for channel in channels if channel.store is store]
         now = store.now()
         store.storage.conversion.complete(*(channel.scope for channel in own))
-        store = self._first.setdefault(_identity_of(store), store)
+        store = self._first.setdefault(identity_of(store), store)
         self.clocks[store] = now
         self.by_store.setdefault(store, {}).update(
             (channel.scope.id, Source(store, channel.scope, channel)) for channel in own
         )
 
     def _add_removed(self, store: StateStore, channels: list[Channel[Any]]) -> None:
-        if (alias := _alias_of(store)) in self._searched_databases:
+        if (alias := alias_of(store)) in self._searched_databases:
             return
         self._searched_databases |= {alias} if alias else set()
-        current = {(_identity_of(channel.store), channel.scope) for channel in channels}
-        for found, scope, _ in _in_tables(alias) if alias else _with_chats(store):
-            if (_identity_of(found), scope) not in current:
-                home = self._first.setdefault(_identity_of(found), found)
+        current = {(identity_of(channel.store), channel.scope) for channel in channels}
+        for found, scope, _ in _in_tables(alias) if alias else _in_indexes(store):
+            if (identity_of(found), scope) not in current:
+                home = self._first.setdefault(identity_of(found), found)
                 self.clocks.setdefault(home, self.clocks[store])
                 self.by_store.setdefault(home, {})[scope.id] = Source(home, scope)
-
-
-def _alias_of(store: StateStore) -> str:
-    return str(store.using) if isinstance(store, DatabaseStore) else ""
-
-
-def _identity_of(store: StateStore) -> object:
-    """A key that is equal for two store objects that reach the same records."""
-    server = _alias_of(store), getattr(store, "cache_alias", "")
-    return (server, store.key_prefix) if any(server) else store
 
 
 def sources_of(request: HttpRequest) -> Sources:
@@ -133,16 +124,23 @@ def database_store(using: str, key_prefix: str) -> DatabaseStore:
     return DatabaseStore(using=using, key_prefix=key_prefix, prepare=False)
 
 
-def _with_chats(store: StateStore) -> Iterator[Source]:
+def _in_indexes(store: StateStore) -> Iterator[Source]:
+    """The channels that have a chat or a private conversation."""
     backend = store.storage.backend
-    for scope_id in backend.groups(CHAT["latest"]):
-        for name, *_ in backend.find(Range(CHAT["latest"], (scope_id,), ("channel",), 1)):
-            yield Source(store, Scope(scope_id, unescape(name)))
+    for index in (CHAT["latest"], OWNER["channel"]):
+        for scope_id in backend.groups(index):
+            for name, *_ in backend.find(Range(index, (scope_id,), ("channel",), 1)):
+                yield Source(store, Scope(scope_id, unescape(name)))
 
 
 def _in_tables(using: str) -> Iterator[Source]:
     """The channels in a database, under any key prefix."""
-    tables: list[Any] = [models.TranscriptEntry, models.Turn, models.Action]
+    tables: list[Any] = [
+        models.TranscriptEntry,
+        models.Turn,
+        models.Action,
+        models.ConversationOwner,
+    ]
     for table in tables:
         for id_, channel, prefix in distinct(
             table.objects.using(using), "scope", "channel", "prefix"

@@ -5,11 +5,15 @@ from typing import Any
 
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management.base import BaseCommand, CommandError, CommandParser
+from django.db import router
 
 from chat_state.exceptions import ChatStateError
+from chat_state.models import Turn
 from chat_state.runtime import registry
 from chat_state.runtime.setup import all_stores
 from chat_state.runtime.upkeep.users import UserData
+from chat_state.stores import StateStore
+from chat_state.stores.identity import alias_of, identity_of
 
 
 class ChatStateCommand(BaseCommand):
@@ -38,17 +42,34 @@ class UserCommand(ChatStateCommand):
         )
 
     def by_channel(self, user_id: str, names: list[str] | None) -> Iterator[UserData]:
-        """Yield the user's data in each channel. A removed channel is looked for in every store."""
+        """Yield the user's data in each channel: in its own store, and then in every other.
+
+        A channel may have moved, and a removed one may have been anywhere.
+        """
+        stores = {identity_of(each): each for each in all_stores().values() if _has_tables(each)}
         for name in names or registry.channels:
+            own = None
             if channel := registry.channels.get(name):
                 if ":" not in user_id and not channel.setup.identify_user:
                     self.stderr.write(
                         f"In {name}, a user's id starts with their platform, as in web:{user_id}."
                     )
+                own = identity_of(channel.store)
                 yield UserData.in_channel(channel.setup, user_id)
             else:
-                stores = all_stores().values()
-                yield from (UserData.in_removed_channel(store, name, user_id) for store in stores)
+                self.stderr.write(f"No bots.py defines the channel {name!r}. Taking it as removed.")
+            others = (store for identity, store in stores.items() if identity != own)
+            yield from (UserData.in_removed_channel(store, name, user_id) for store in others)
+
+    @staticmethod
+    def is_in_other_store(data: UserData) -> bool:
+        """Whether the data's channel is defined, and has a different store now."""
+        return data.setup is None and data.scope.channel in registry.channels
+
+
+def _has_tables(store: StateStore) -> bool:
+    """False for a store on a database that a router keeps us out of, as the default may be."""
+    return not (alias := alias_of(store)) or router.allow_migrate_model(alias, Turn)
 
 
 def describe(counts: dict[str, int]) -> str:

@@ -141,7 +141,7 @@ OWNER = Kind(
     records.Owner,
     "ConversationOwner",
     {
-        "channel": Index(("scope",)),
+        "channel": Index(("scope",), lists_groups=True),
         "user": Index(("user_ref",)),
         "conversation": Index(_IN_CONVERSATION),
     },

@@ -323,6 +323,16 @@ def test_a_channel_that_has_moved_is_listed_once_and_erased_in_both_stores(
     assert "words 0" not in page(client, "transcriptentry/")
 
 
+def test_a_removed_channel_that_has_only_a_private_state_left_is_erased(staff, make_channel):
+    old = make_channel("removed")
+    old.on_message(lambda thread, message: thread.set_state(message.text))
+    old.dispatch(event := mention("old words", is_private=True))
+    del registry.channels["removed"]
+    make_channel()
+    staff().post(f"{BASE}transcriptentry/erase/?user=web:U1")
+    assert old.thread(event.conversation).state() is None
+
+
 def test_a_search_finds_a_word_that_is_also_a_key_and_never_a_token(staff, bot):
     bot.thread("private").schedule("ring", after=60)
     found = page(client := staff(), "turn/", q="private")

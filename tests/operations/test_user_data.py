@@ -5,11 +5,14 @@ from contextlib import suppress
 import pytest
 from django.apps import apps
 from django.core.management import call_command
+from django.db import connections
+from django.test.utils import CaptureQueriesContext
 
 from chat_state import TranscriptsConfig
 from chat_state.exceptions import LeaseLost
 from chat_state.runtime import registry
-from tests.support.backends import DATABASES
+from chat_state.stores import MemoryStore
+from tests.support.backends import DATABASES, store_setting
 from tests.support.events import click, mention, texts
 
 
@@ -131,6 +134,52 @@ def test_a_removed_channel_can_still_be_erased(bot, make_channel, backend, store
     make_channel("successor")
     command("erase_chat_user", "web:U1", "--channel", "bot")
     assert secret not in everything_stored(backend, store)
+
+
+@pytest.mark.backends("postgres", "redis")
+def test_the_commands_reach_the_store_that_a_channel_has_left(
+    bot, make_channel, backend, store, secret, settings
+):
+    settings.CHAT_STATE = dict.fromkeys(("old", "same"), store_setting(backend, store.key_prefix))
+    assert len(json.loads(command("export_chat_user", "web:U1"))["channels"]) == 1
+    moved = make_channel(adapter=MemoryStore(), transcripts=TranscriptsConfig())
+    moved.thread("c", user_id="web:U1").transcript.append("new")
+    channels = json.loads(command("export_chat_user", "web:U1"))["channels"]
+    assert [each["transcripts"][0]["text"] for each in channels] == ["new", secret]
+    assert command("erase_chat_user", "web:U1").count("transcripts: 1") == 2
+    assert secret not in everything_stored(backend, store)
+    assert len(command("erase_chat_user", "web:U1").splitlines()) == 1
+
+
+@pytest.mark.backends("postgres")
+def test_in_the_store_that_a_channel_has_left_its_own_ids_name_no_actor(
+    make_channel, backend, store, settings
+):
+    settings.CHAT_STATE = {"old": store_setting(backend, store.key_prefix)}
+    own_ids = {"identify_user": lambda event: f"web:customer of {event.actor}"}
+    make_channel(**own_ids).thread("c", user_id="other").callback("go", 1, allowed=["U1"])
+    make_channel(adapter=MemoryStore(), **own_ids)
+    assert "earlier store" not in command("erase_chat_user", "web:U1")
+    make_channel(adapter=MemoryStore())
+    assert "actions: 1" in command("erase_chat_user", "web:U1")
+
+
+@pytest.mark.backends("redis")
+def test_the_commands_pass_over_a_database_that_has_no_tables_of_ours(bot, settings):
+    class Router:
+        def allow_migrate(self, db, app_label, **hints):
+            return app_label != "chat_state"
+
+    settings.DATABASE_ROUTERS = [Router()]
+    with CaptureQueriesContext(connections["default"]) as queries:
+        assert "transcripts: 1" in command("erase_chat_user", "web:U1")
+    assert not queries.captured_queries
+
+
+@pytest.mark.parametrize("name", ["export_chat_user", "erase_chat_user"])
+def test_a_command_says_so_if_no_channel_has_the_name(bot, capsys, name):
+    command(name, "web:U1", "--channel", "bto")
+    assert "No bots.py defines the channel 'bto'" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize("user_id", ["web:U1", "17"])

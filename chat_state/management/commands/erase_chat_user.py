@@ -10,6 +10,10 @@ class Command(UserCommand):
 
     def handle(self, *, user_id: str, channel: list[str] | None, **options: Any) -> None:
         def erase(data: UserData) -> None:
-            self.stdout.write(f"Erased from {data.scope.channel}: {describe(data.erase())}")
+            name, counts = data.scope.channel, data.erase()
+            if not self.is_in_other_store(data):
+                self.stdout.write(f"Erased from {name}: {describe(counts)}")
+            elif any(counts.values()):
+                self.stdout.write(f"Erased from an earlier store of {name}: {describe(counts)}")
 
         despite_outages(self.by_channel(user_id, channel), erase)

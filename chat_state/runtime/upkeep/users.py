@@ -13,7 +13,7 @@ from chat_state.runtime.engine import dependents, recovery, relay, transitions
 from chat_state.runtime.events.fields import identifier
 from chat_state.runtime.events.payload import Payload
 from chat_state.runtime.events.terms import Terms, with_terms
-from chat_state.runtime.setup import Setup
+from chat_state.runtime.setup import Setup, all_setups
 from chat_state.runtime.upkeep import conversations, edits
 from chat_state.runtime.upkeep.export import Export, Record
 from chat_state.runtime.upkeep.operations import change_turn
@@ -42,7 +42,7 @@ class UserData(NamedTuple):
     scope: Scope
     user_id: str
     setup: Setup | None = None
-    """None if the channel was removed."""
+    """None if the channel was removed, or has another store now."""
 
     @classmethod
     def in_channel(cls, setup: Setup, user_id: str) -> "UserData":
@@ -76,6 +76,10 @@ class UserData(NamedTuple):
         export = Export(self.store, self._storage, self.scope, self.user_id, retention)
         actors = self._actors()
         return export.sections(self._web_actor_refs(actors), self._unowned_web_chats(actors))
+
+    def is_empty(self) -> bool:
+        """Whether an export would have no record."""
+        return not any(next(records, None) for records in self.sections().values())
 
     def erase(self) -> dict[str, int]:
         """Erase the user's data, and count each kind.
@@ -195,7 +199,8 @@ class UserData(NamedTuple):
     def _actors(self) -> set[tuple[str, str]]:
         """Each platform and actor that is known to be this user."""
         platform, _, actor = self.user_id.partition(":")
-        has_own_ids = self.setup and self.setup.identify_user
+        in_any_store = (each for each in all_setups() if each.name == self.scope.channel)
+        has_own_ids = (setup := self.setup or next(in_any_store, None)) and setup.identify_user
         found = set() if has_own_ids else {(platform, actor)}
         if self.setup is None or has_own_ids:
             entries = self._storage.transcripts.find(EntryQuery(self.scope, self.user_id))
