@@ -289,8 +289,13 @@ def test_any_exception_reaches_the_caller_as_it_was_raised(make_channel, entry, 
 @pytest.mark.parametrize("writes", [False, True])
 @pytest.mark.parametrize(
     ("error", "retry"),
-    [(RetryLater(), Retry(delay=0)), (ConnectionError(), Retry(delay=0)), (ValueError(), None)],
-    ids=["outage", "retried", "final"],
+    [
+        (RetryLater(), Retry(delay=0)),
+        (ConnectionError(), Retry(delay=0)),
+        (ValueError(), None),
+        (StoreUnavailable("Another store"), Retry(delay=0)),
+    ],
+    ids=["outage", "retried", "final", "another store's"],
 )
 def test_an_attempt_without_its_lease_raises_lease_lost_and_not_its_own_error(
     make_channel, store, error, retry, writes

@@ -74,7 +74,7 @@ def settle(
         writes = _transition(setup, snapshot, turn, ending)
         more = bool(writes and may_go_on and _has_more(setup, writes.head, snapshot.now()))
         return ending._replace(more=more), writes
-    error = _as_lease_lost(lease, ending.error)
+    error = ending.error if ending.result == "released" else _as_lease_lost(lease, ending.error)
     was_taken_for_dead = turn and turn.deaths > lease.turn.deaths and lease.saw_outage
     if turn and was_taken_for_dead and turn.releases < _MAX_RELEASES:
         theirs = dependents.dependents_of(setup.turns, [turn])
@@ -88,7 +88,7 @@ def settle(
 
 def _as_lease_lost(lease: Lease, error: BaseException | None) -> BaseException | None:
     """The error for an inline caller, who would take the handler's own for the turn's failure."""
-    if isinstance(error, LeaseLost | StoreUnavailable | SystemExit | KeyboardInterrupt | None):
+    if isinstance(error, LeaseLost | SystemExit | KeyboardInterrupt | None):
         return error
     lost = lease_lost(lease.fence)
     lost.__cause__ = error
