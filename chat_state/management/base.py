@@ -1,11 +1,12 @@
 """What the commands share."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any
 
+from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management.base import BaseCommand, CommandError, CommandParser
-from django.db import router
+from django.db import DatabaseError, connections
 
 from chat_state.exceptions import ChatStateError
 from chat_state.models import Turn
@@ -46,7 +47,7 @@ class UserCommand(ChatStateCommand):
 
         A channel may have moved, and a removed one may have been anywhere.
         """
-        stores = {identity_of(each): each for each in all_stores().values() if _has_tables(each)}
+        stores = {identity_of(each): each for each in _stores_to_search()}
         for name in names or registry.channels:
             own = None
             if channel := registry.channels.get(name):
@@ -67,9 +68,21 @@ class UserCommand(ChatStateCommand):
         return data.setup is None and data.scope.channel in registry.channels
 
 
-def _has_tables(store: StateStore) -> bool:
-    """False for a store on a database that a router keeps us out of, as the default may be."""
-    return not (alias := alias_of(store)) or router.allow_migrate_model(alias, Turn)
+def _stores_to_search() -> Iterable[StateStore]:
+    """All stores, but for a default that no setting names and that has never been set up."""
+    stores = all_stores()
+    if "default" not in getattr(settings, "CHAT_STATE", {}) and _lacks_tables(stores["default"]):
+        del stores["default"]
+    return stores.values()
+
+
+def _lacks_tables(store: StateStore) -> bool:
+    try:
+        return Turn._meta.db_table not in connections[alias_of(store)].introspection.table_names()
+    except ImproperlyConfigured:  # The project has no database.
+        return True
+    except DatabaseError:  # The store then reports its outage.
+        return False
 
 
 def describe(counts: dict[str, int]) -> str:

@@ -1,14 +1,14 @@
 import io
 import json
+import subprocess
+import sys
 from contextlib import suppress
 
 import pytest
 from django.apps import apps
 from django.core.management import call_command
-from django.db import connections
-from django.test.utils import CaptureQueriesContext
 
-from chat_state import TranscriptsConfig
+from chat_state import TranscriptsConfig, get_store
 from chat_state.exceptions import LeaseLost
 from chat_state.runtime import registry
 from chat_state.stores import MemoryStore
@@ -164,16 +164,40 @@ def test_in_the_store_that_a_channel_has_left_its_own_ids_name_no_actor(
     assert "actions: 1" in command("erase_chat_user", "web:U1")
 
 
-@pytest.mark.backends("redis")
-def test_the_commands_pass_over_a_database_that_has_no_tables_of_ours(bot, settings):
+SITE_WITHOUT_TABLES = """
+import django, django.conf, django.core.management as commands
+django.conf.settings.configure(INSTALLED_APPS=["chat_state"], DATABASES=%s)
+django.setup()
+from chat_state import Channel, StoreConfig, TranscriptsConfig, stores
+for name in "ab":
+    store = StoreConfig(adapter=stores.MemoryStore(), transcripts=TranscriptsConfig())
+    Channel(name, store=store).thread("c", user_id="web:U1").transcript.append("words")
+for name in ("export_chat_user", "erase_chat_user"):
+    commands.call_command(name, "web:U1")
+"""
+
+
+@pytest.mark.parametrize(
+    "databases", [{}, {"default": {"ENGINE": "django.db.backends.sqlite3", "NAME": ":memory:"}}]
+)
+def test_the_commands_pass_over_an_unnamed_default_store_that_has_no_tables(databases):
+    said = subprocess.check_output(
+        [sys.executable, "-c", SITE_WITHOUT_TABLES % databases], text=True
+    )
+    assert (said.count("words"), said.count("transcripts: 1")) == (2, 2)
+
+
+@pytest.mark.backends("sqlite")
+def test_a_router_that_forbids_migrations_hides_no_store(make_channel, settings):
     class Router:
         def allow_migrate(self, db, app_label, **hints):
-            return app_label != "chat_state"
+            return False
 
+    bot = make_channel("unnamed default", adapter=get_store(), transcripts=TranscriptsConfig())
+    bot.thread("c", user_id="web:U1").transcript.append("words")
+    registry.channels.clear()
     settings.DATABASE_ROUTERS = [Router()]
-    with CaptureQueriesContext(connections["default"]) as queries:
-        assert "transcripts: 1" in command("erase_chat_user", "web:U1")
-    assert not queries.captured_queries
+    assert "transcripts: 1" in command("erase_chat_user", "web:U1", "--channel", bot.name)
 
 
 @pytest.mark.parametrize("name", ["export_chat_user", "erase_chat_user"])
