@@ -8,14 +8,15 @@ from io import BytesIO, StringIO
 
 import pytest
 from cryptography.fernet import Fernet
-from django.core.management import call_command
+from django.core.files.storage import FileSystemStorage
+from django.core.management import CommandError, call_command
 
-from chat_state import File, Retry, TranscriptsConfig
+from chat_state import File, Retry, TranscriptsConfig, get_store, models
 from chat_state.stores.chat import file_bytes, files
 from chat_state.stores.kinds import FILE
 from chat_state.testing import advance
 from chat_state.testing.helpers import outlast
-from tests.support.backends import SHARED
+from tests.support.backends import SHARED, store_setting
 from tests.web.pages import User, events, said, text
 from tests.web.test_edits import settle
 
@@ -307,20 +308,48 @@ class TestWhileAFileIsEncrypted:
         encrypt()
         assert not kept()
 
+    @pytest.mark.backends("sqlite")
+    def test_a_store_that_was_copied_keeps_it(self, sent, make_bot, ann, content, kept, settings):
+        prefix = sent[0].store.key_prefix
+        for model in (models.File, models.TranscriptEntry):
+            rows = [*model.objects.using("default").filter(prefix=prefix)]
+            for row in rows:
+                row.pk = row.pk if isinstance(row.pk, str) else None
+            model.objects.using("postgres").bulk_create(rows)
+        aliases = {"default": "sqlite", "new": "postgres"}
+        settings.CHAT_STATE = {k: store_setting(v, prefix) for k, v in aliases.items()}
+        make_bot(adapter=get_store("new")), encrypt()
+        assert fetch(ann, sent[1]) == content and content not in on_disk(kept)
+
+    @pytest.mark.parametrize("method", ["_open", "_save", "delete"])
+    def test_an_error_of_the_storage_is_counted_and_loses_nothing(
+        self, sent, ann, content, kept, monkeypatch, method
+    ):
+        def deny(*arguments):
+            raise PermissionError
+
+        with monkeypatch.context() as patch, pytest.raises(CommandError, match="plain: 1"):
+            patch.setattr(FileSystemStorage, method, deny), encrypt()
+        assert fetch(ann, sent[1]) == content
+        encrypt()
+        assert content not in on_disk(kept) and fetch(ann, sent[1]) == content
+
     def test_a_record_from_before_can_be_read_and_deleted(self, sent, ann, content, kept, store):
         [earlier] = store.storage.files.of_conversation(sent[0].scope.conversation(ann.key))
         encrypt()
         with store.storage.files.read(earlier) as found:
             assert found.read() == content
-        store.storage.files._delete(earlier)
+        store.storage.files.delete(earlier)
         assert not kept()
 
 
 @pytest.mark.parametrize("kept", ["folder"], indirect=True)
-def test_one_whose_bytes_are_lost_is_named_and_stops_no_command(make_bot, ann, kept, use_keys):
+def test_one_whose_bytes_are_lost_is_counted_and_named(make_bot, ann, kept, use_keys):
     bot, _ = make_bot(), send(ann, b"x")
     shutil.rmtree(kept.folder)
-    use_keys(Fernet.generate_key().decode()), encrypt()
+    use_keys(Fernet.generate_key().decode())
+    with pytest.raises(CommandError, match="plain: 1"):
+        encrypt()
     [file] = bot.export_user("web:ann")["files"]
     assert (file["name"], file["base64"]) == ("a.txt", None)
 

@@ -4,7 +4,7 @@ from django.core.management.base import CommandError, CommandParser
 
 from chat_state.management.base import ChatStateCommand
 from chat_state.runtime.setup import all_stores
-from chat_state.runtime.upkeep.rotation import rotate
+from chat_state.runtime.upkeep.rotation import encrypt_files, rotate
 from chat_state.runtime.upkeep.sweeps import despite_outages
 from chat_state.stores import encryption
 
@@ -32,8 +32,19 @@ class Command(ChatStateCommand):
                 self.stdout.write(f"Brought to the newest key in {name}: {rotated.rewritten}")
 
         despite_outages(stores, rewrite)
+        encrypted, failures = encrypt_files(stores.values())
+        if encrypted and verbosity:
+            self.stdout.write(f"Files encrypted in STORAGES['chat_state']: {encrypted}")
+        problems = []
         if unreadable:
-            raise CommandError(
+            problems.append(
                 f"No key in {encryption.SETTING} opens some content, which was left as it is: "
-                f"{', '.join(unreadable)}. All else is under the newest key."
+                f"{', '.join(unreadable)}."
             )
+        if failures:
+            problems.append(
+                "Files in STORAGES['chat_state'] that are missing or may still be plain: "
+                f"{failures}. The log has each error."
+            )
+        if problems:
+            raise CommandError(f"{' '.join(problems)} All else is under the newest key.")

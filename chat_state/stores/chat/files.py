@@ -74,7 +74,7 @@ class FileStorage:
     def read(self, file: StoredFile) -> IO[bytes]:
         try:
             return file_bytes.read(self._backend, file)
-        except FileNotFoundError:  # ``encrypt_plain`` may have moved its bytes.
+        except FileNotFoundError:  # ``encrypt`` may have moved its bytes.
             if (current := self.get(file.conversation, file.id)) and current.path != file.path:
                 return file_bytes.read(self._backend, current)
             raise
@@ -142,27 +142,25 @@ class FileStorage:
 
     # Encryption
 
-    def encrypt_plain(self) -> Iterator[int]:
-        """Encrypt the files that the site's storage has from before the first key. Counts them."""
+    def plain(self, status: str) -> Iterator[StoredFile]:
+        """The files with this status that the site's storage has from before the first key."""
         for ids in self._backend.ids(FILE):
-            plain = [file for file in self._backend.get(FILE, ids) if file.path and not file.secret]
-            for file in (each for each in plain if each.status == "deleting"):
-                self._delete(file)
-            yield sum(self._encrypt(file) for file in plain if file.status == "saved")
+            found = self._backend.get(FILE, ids)
+            yield from (f for f in found if f.path and not f.secret and f.status == status)
 
-    def _encrypt(self, file: StoredFile) -> bool:
-        """Save an encrypted copy under a spare record, swap their bytes, and delete the spare.
+    def encrypt(self, file: StoredFile) -> bool:
+        """Save an encrypted copy under a spare record, and swap the two records' bytes.
 
-        So a record names each copy at all times, and an erasure or a sweep finds what a crash left.
+        The caller then deletes the spare, which is plain and "deleting". A record names each copy
+        at all times, so an erasure or a sweep finds what a crash has left. False if the file has
+        been deleted or encrypted meanwhile.
         """
         spare = StoredFile(file.conversation, secrets.token_hex(20), file.actor_ref, "", "")
         spare = file_bytes.placed(spare)
-        try:
-            content = file_bytes.read(self._backend, file)
-        except FileNotFoundError:
+        if self.get(file.conversation, file.id) is None:
             return False
-        with content:
-            self._backend.apply(Put(FILE, FILE.row(spare), {"kept_until": _SENDING_TTL}))
+        with self.read(file) as content:
+            self._backend.apply(Put(FILE, FILE.row(spare), {"kept_until": UNSENT_TTL}))
             spare = file_bytes.save(self._backend, spare, content)
         encrypted = FILE.to_stored(file.id, {"path": spare.path, "secret": spare.secret})
         plain = FILE.to_stored(spare.id, {"path": file.path, "secret": "", "status": "deleting"})
@@ -172,7 +170,7 @@ class FileStorage:
         )
         if not isinstance(outcome, Applied):
             file_bytes.delete(self._backend, spare)  # An erasure may have taken its record.
-        self._delete(spare)
+            self.delete(spare)
         return isinstance(outcome, Applied)
 
     # Deletion
@@ -190,13 +188,13 @@ class FileStorage:
             yield
 
     def erase(self, where: Conversation) -> int:
-        return sum(self._delete(file) for file in self.of_conversation(where))
+        return sum(self.delete(file) for file in self.of_conversation(where))
 
     def erase_without_message(self, actor_ref: str) -> None:
         """Delete an actor's files that no message names, even if their message might yet come."""
         for some in _in_batches(self.of_actor(actor_ref)):
             for file in self._without_message(some)[1]:
-                self._delete(file)
+                self.delete(file)
 
     def _try_to_delete(self, files: Iterable[StoredFile]) -> None:
         """Delete files, except any that was sent since it was read.
@@ -205,7 +203,7 @@ class FileStorage:
         """
         for file in files:
             try:
-                self._delete(file, (("kept_until", "=", file.kept_until),))
+                self.delete(file, (("kept_until", "=", file.kept_until),))
             except StoreUnavailable:
                 raise
             except Exception:  # Each Django storage has errors of its own.
@@ -213,7 +211,7 @@ class FileStorage:
                     "File %s could not be deleted. The next sweep tries again.", file.id
                 )
 
-    def _delete(self, file: StoredFile, where: Where = ()) -> int:
+    def delete(self, file: StoredFile, where: Where = ()) -> int:
         mark = Patch(FILE, [file.id], {"status": "deleting"}, {"kept_until": 0.0}, where=where)
         if not self._backend.apply(mark)[0]:
             return 0
