@@ -320,6 +320,49 @@ def test_an_edit_withdraws_each_approval_of_a_reply(make_site, ann):
     assert [press(ann, asked[0][each]).status_code for each in ("tip", "approve")] == [410, 410]
 
 
+def test_an_edit_withdraws_what_a_running_click_goes_on_to_ask(make_site, ann, gate):
+    tokens, began = ask_to_pay(bot := make_site()), []
+
+    @bot.on_action("pay")
+    def pay(thread, action):
+        began.append(1), gate.wait()
+        thread.reply("Tip?", buttons=thread.approval("tip", 1, choices=["y"], allowed="staff"))
+
+    ann.send("a"), settle(bot), press(ann, tokens["approve"]), wait_until(lambda: began)
+    edit(ann, "a", "new"), gate.open(), settle(bot)
+    assert (ann.history(), [each.name for each in bot.approvals()]) == (["new", "Sure?"], ["pay"])
+
+
+@pytest.mark.parametrize("fields", [{"text": "new", "edit": True}, {"again": True}])
+def test_an_earlier_approval_outlasts_the_reply_that_repeats_it(make_site, ann, fields):
+    tokens = {}
+
+    @(bot := make_site()).on_message
+    def answer(thread, message):
+        tokens.update(tokens or thread.approval("pay", 1, choices=["approve", "deny"]))
+        thread.reply("Sure?", buttons=tokens)
+
+    ann.send("a"), settle(bot), ann.send("b"), settle(bot)
+    assert ann.send("b", **fields).status_code == 200
+    settle(bot)
+    assert len([*bot.approvals()]) == 1
+
+
+def test_a_button_whose_key_is_not_its_choice_decides(make_site, ann):
+    tokens = {}
+
+    @(bot := make_site()).on_message
+    def answer(thread, message):
+        tokens.update(thread.approval("pay", 1, choices=["approve", "deny"]))
+        thread.reply("Sure?", buttons={f"A: {choice}": token for choice, token in tokens.items()})
+
+    bot.on_action("pay")(lambda thread, action: None)
+    ann.send("a"), settle(bot)
+    codes = [press(ann, tokens[each]).status_code for each in ("approve", "approve", "deny")]
+    settle(bot)
+    assert (codes, ann.page()["changed"][-1]["chosen"]) == ([200, 200, 409], "approve")
+
+
 def test_a_callback_beside_an_approval_can_be_pressed_again(make_site, ann):
     asked, pressed = ask_beside_others(bot := make_site()), []
     bot.on_action("more")(lambda thread, action: pressed.append(1))

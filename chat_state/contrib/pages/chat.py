@@ -193,7 +193,8 @@ class WebChat:
         message = self._message_again(incoming, answer)
         old: list[Item] = [said, *view.replies(answer)]
         # A click may have come since the view was read.
-        if not self._withdraw(old) and only_if_safe and self.view().may_have_been_approved(answer):
+        was_open = self._withdraw(view, old)
+        if only_if_safe and not was_open and self.view().may_have_been_approved(answer):
             raise _gone_on()
         return self._replace(view, old, message, ())
 
@@ -228,7 +229,7 @@ class WebChat:
         if stopped:
             view = self.view(count + len(stopped))
             later += [reply for answer in answers for reply in view.replies(answer)]
-        self._withdraw(later)
+        self._withdraw(view, later)
         return self._replace(view, later, message, more)
 
     def _check_not_dropped(self, view: View, to_be_stopped: Collection[str]) -> None:
@@ -260,11 +261,15 @@ class WebChat:
             raise Refused(409, error.reply) from None
         return message
 
-    def _withdraw(self, items: Sequence[Item]) -> bool:
-        """Revoke the approvals that these items show as open. False if one no longer was."""
-        approvals = (a for item in items if isinstance(item, BotMessage) for a in item.approvals)
-        revoke = self.channel.thread(self.key).revoke
-        return False not in [revoke(each.tokens[0]) for each in approvals if each.state == "open"]
+    def _withdraw(self, view: View, items: Sequence[Item]) -> bool:
+        """Revoke the open approvals that these items are the first to show.
+
+        False if one was no longer open. The new message's turn revokes any that come later.
+        """
+        first = {each.id: (r.id, each) for r in reversed(view.replies()) for each in r.approvals}
+        leaving, revoke = {item.id for item in items}, self.channel.thread(self.key).revoke
+        own = (each for reply_id, each in first.values() if reply_id in leaving)
+        return False not in [revoke(each.tokens[0]) for each in own if each.state == "open"]
 
     def _replace(
         self,
@@ -339,7 +344,7 @@ class WebChat:
             click = PartialApproval(**vars(click), denied_calls=[*denied])
         outcome = self._dispatch(click)
         action = self.channel.setup.turns.load(self.where, action_id=action_id).action
-        if action and _decision_of(action) != (button.choice, {*denied}):
+        if action and not _is_decided_so(action, button.token, denied):
             raise Refused(409, REFUSALS[Outcome.ALREADY_DECIDED])
         return outcome
 
@@ -415,10 +420,11 @@ def _check_no_person_answered(view: View, message_id: str) -> None:
         raise Refused(409, _("A person has replied since, so this message stays as it is."))
 
 
-def _decision_of(action: StoredAction) -> tuple[str, set[str]]:
-    """Return a decided approval's choice, and the calls that it left out."""
+def _is_decided_so(action: StoredAction, token: str, denied: Collection[str]) -> bool:
+    """Whether an approval was decided by this token, with just these calls left out."""
     terms = Terms.unpack(action.terms)
-    return action.choice, {*terms.denied_calls} if terms else set()
+    has_choice = terms and terms.choices.get(digest(token)) == action.choice
+    return bool(terms and has_choice and {*terms.denied_calls} == {*denied})
 
 
 def _gone_on() -> Refused:

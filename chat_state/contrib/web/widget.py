@@ -260,7 +260,8 @@ def _details(item: BotMessage, old: UserMessage | BotMessage | None) -> dict[str
         "buttons": [b._asdict() for b in draft.buttons] if has_buttons else [],
         "outcome": approval.state if approval and is_closed and is_for_user else None,
         "chosen": next(
-            (b.label for b in draft.buttons if approval and b.choice == approval.choice), ""
+            (b.label for b in draft.buttons if approval and b.choice == approval.choice),
+            approval.choice if approval else "",
         ),
     }
 

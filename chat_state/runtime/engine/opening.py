@@ -1,17 +1,20 @@
 """What a turn writes before its handler runs: its conversation's owner, and its messages."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
 
 from chat_state.runtime.effects import Effects, summaries
 from chat_state.runtime.effects.base import Context
-from chat_state.runtime.effects.entries import Entries, message_step
+from chat_state.runtime.effects.entries import Entries, message_step, reply_view_in
 from chat_state.runtime.effects.log import StepLog
+from chat_state.runtime.events import decisions
 from chat_state.runtime.events.payload import Payload
+from chat_state.runtime.events.terms import Terms
 from chat_state.runtime.setup import Setup
+from chat_state.runtime.transcripts import public
 from chat_state.stores.backend import Write
 from chat_state.stores.chat import fences, owners, transcripts
-from chat_state.stores.records import Fence, Turn
+from chat_state.stores.records import Change, Entry, Fence, Snapshot, Turn
 
 
 def write_in_attempt(
@@ -53,17 +56,34 @@ def writes_for_claim(setup: Setup, turn: Turn, payload: Payload) -> list[Write]:
 
 
 def _remove_replaced(effects: Effects, payload: Payload) -> None:
-    """Remove the entries that an edited message replaces, with their summaries and files.
+    """Remove the entries that an edited message replaces, and what goes with them.
 
-    The entries go after the summaries and the marks, since a rerun finds those only by them.
+    The entries go after their summaries, approvals and marks, which a rerun finds only by them.
     """
     if payload.replaces and (replaced := effects.entries.find_replaced(payload.replaces)):
         setup, conversation, _, log = effects.context
         since = min(entry.created_at for entry in replaced)
         log.read(partial(summaries.remove_since, setup.storage, conversation, since, log.turn_id))
+        _withdraw_approvals(effects, replaced, since)
         effects.entries.mark_replaced(payload.replaces, replaced)
         effects.entries.remove_replaced(replaced)
         log.read(partial(setup.storage.files.tidy, conversation))
+
+
+def _withdraw_approvals(effects: Effects, entries: Sequence[Entry], since: float) -> None:
+    """Revoke the open approvals whose buttons these entries show, unless they are older."""
+    setup, conversation, _, log = effects.context
+    views = (reply_view_in(public(entry).data) for entry in entries)
+    shown = {effects.actions.id_of(token) for view in views for token in view.get("tokens", ())}
+
+    def revoke(snapshot: Snapshot) -> tuple[None, Change | None]:
+        action = decisions.open_action(snapshot)
+        terms = action and action.created_at >= since and Terms.unpack(action.terms)
+        is_approval = terms and None not in terms.choices.values()
+        return None, decisions.revoke(setup.turns, snapshot) if is_approval else None
+
+    for id_ in shown:
+        log.read(partial(setup.turns.transact, conversation, revoke, action_id=id_))
 
 
 def _names_owner(turn: Turn, payload: Payload) -> bool:
