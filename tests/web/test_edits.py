@@ -2,14 +2,14 @@
 
 import pytest
 
-from chat_state import Budget, Notice, Retry
+from chat_state import Budget, Message, Notice, Retry, signals
 from chat_state.contrib.pages import chat
 from chat_state.runtime.effects.entries import AGENT_NOTE, HAS_SUMMARY
 from chat_state.stores.backend import Delete
 from chat_state.stores.kinds import ACTION
 from chat_state.testing import advance
 from chat_state.testing.helpers import wait_until
-from tests.support.events import texts
+from tests.support.events import staff_reply, texts
 from tests.web.pages import User, said, text
 
 
@@ -320,21 +320,96 @@ def test_an_edit_withdraws_each_approval_of_a_reply(make_site, ann):
     assert [press(ann, asked[0][each]).status_code for each in ("tip", "approve")] == [410, 410]
 
 
+def ask_to_tip(thread):
+    thread.reply("Tip?", buttons=thread.approval("tip", 1, choices=["y"], allowed="staff"))
+
+
+def open_names(bot):
+    return sorted(each.name for each in bot.approvals())
+
+
 def test_an_edit_withdraws_what_a_running_click_goes_on_to_ask(make_site, ann, gate):
     tokens, began = ask_to_pay(bot := make_site()), []
+    bot.on_action("pay")(lambda thread, action: (began.append(1), gate.wait(), ask_to_tip(thread)))
+    ann.send("a"), settle(bot), press(ann, tokens["approve"]), wait_until(lambda: began)
+    edit(ann, "a", "new"), gate.open(), settle(bot)
+    assert (ann.history(), open_names(bot)) == (["new", "Sure?"], ["pay"])
+
+
+@pytest.mark.parametrize("then", ["runs on", "fails"])
+def test_an_edit_leaves_a_click_that_came_before_its_message(make_site, ann, gate, then):
+    tokens, began = ask_to_pay(bot := make_site(retry=Retry(attempts=1))), []
 
     @bot.on_action("pay")
     def pay(thread, action):
-        began.append(1), gate.wait()
-        thread.reply("Tip?", buttons=thread.approval("tip", 1, choices=["y"], allowed="staff"))
+        began.append(1), then == "runs on" and gate.wait(), ask_to_tip(thread)
+        assert then == "runs on"
 
     ann.send("a"), settle(bot), press(ann, tokens["approve"]), wait_until(lambda: began)
-    edit(ann, "a", "new"), gate.open(), settle(bot)
-    assert (ann.history(), [each.name for each in bot.approvals()]) == (["new", "Sure?"], ["pay"])
+    ann.send("b"), then == "fails" and settle(bot)
+    edit(ann, "b", "new"), gate.open(), settle(bot)
+    _, answer, *rest = ann.history()
+    assert answer.startswith("Sure?Tip?") and rest == ["new", "Sure?"]
+    assert open_names(bot) == ["pay", "tip"]
 
 
 @pytest.mark.parametrize("fields", [{"text": "new", "edit": True}, {"again": True}])
-def test_an_earlier_approval_outlasts_the_reply_that_repeats_it(make_site, ann, fields):
+@pytest.mark.parametrize("is_stopped", [False, True])
+def test_an_approval_that_no_reply_shows_goes_with_its_answer(
+    make_site, ann, gate, fields, is_stopped
+):
+    made = []
+
+    @(bot := make_site()).on_message
+    def answer(thread, message):
+        made.append(thread.approval(f"refund {len(made)}", 1, choices=["y"], allowed="staff"))
+        is_stopped and len(made) == 1 and gate.wait()
+        thread.reply("I have asked.")
+
+    ann.send("a"), wait_until(lambda: made)
+    is_stopped and bot.cancel(ann.key), gate.open(), settle(bot)
+    assert ann.send("a", **fields).status_code == 200
+    settle(bot)
+    assert open_names(bot) == ["refund 1"]
+
+
+@pytest.mark.parametrize("is_in_turn", [False, True])
+def test_a_message_that_replaces_only_a_reply_withdraws_its_approval(make_site, ann, is_in_turn):
+    bot = make_site()
+    bot.on_message(lambda thread, said: is_in_turn and said.text == "a" and ask_to_tip(thread))
+    ann.send("a"), settle(bot)
+    is_in_turn or ask_to_tip(bot.thread(ann.key, user_id="web:ann"))
+    reply, fields = bot.transcripts.list("web:ann")[-1], {"actor": "ann", "is_mention": True}
+    assert (reply.text, open_names(bot)) == ("Tip?", ["tip"])
+    bot.dispatch(Message(id="b", conversation=ann.key, text="b", replaces=[reply.id], **fields))
+    settle(bot)
+    assert not open_names(bot)
+
+
+def test_an_edit_keeps_a_reply_of_staffs_that_is_yet_to_be_posted(make_bot, ann, gate):
+    bot = make_bot(delivery="background")
+    ann.send("a"), settle(bot), bot.take_over(ann.key, "sam"), settle(bot)
+    signals.turn_started.connect(hold := lambda **about: gate.wait())
+    bot.dispatch(staff_reply("Hello", ann.key, user_id="web:ann"))
+    edit(ann, "a", "new"), gate.open(), settle(bot)
+    signals.turn_started.disconnect(hold)
+    assert ann.history() == ["Dana: Hello", "new"]
+
+
+def test_the_page_learns_no_choice_that_it_has_no_button_for(make_site, ann):
+    @(bot := make_site()).on_message
+    def answer(thread, message):
+        tokens = thread.approval("check", 1, choices=["ok", "fraud"], allowed="staff")
+        thread.reply("Wait", buttons={"ok": tokens["ok"]})
+
+    bot.on_action("check")(lambda thread, action: None)
+    ann.send("a"), settle(bot), bot.decide(bot.approvals()[0].id, "fraud", by="sam"), settle(bot)
+    assert "fraud" not in str(ann.page())
+
+
+@pytest.mark.parametrize("fields", [{"text": "new", "edit": True}, {"again": True}])
+@pytest.mark.parametrize("between", [0, chat.COUNT])
+def test_an_earlier_approval_outlasts_the_reply_that_repeats_it(make_site, ann, fields, between):
     tokens = {}
 
     @(bot := make_site()).on_message
@@ -342,7 +417,10 @@ def test_an_earlier_approval_outlasts_the_reply_that_repeats_it(make_site, ann, 
         tokens.update(tokens or thread.approval("pay", 1, choices=["approve", "deny"]))
         thread.reply("Sure?", buttons=tokens)
 
-    ann.send("a"), settle(bot), ann.send("b"), settle(bot)
+    ann.send("a"), settle(bot)
+    for _ in range(between):
+        bot.thread(ann.key).transcript.append("more")
+    ann.send("b"), settle(bot)
     assert ann.send("b", **fields).status_code == 200
     settle(bot)
     assert len([*bot.approvals()]) == 1
@@ -360,7 +438,7 @@ def test_a_button_whose_key_is_not_its_choice_decides(make_site, ann):
     ann.send("a"), settle(bot)
     codes = [press(ann, tokens[each]).status_code for each in ("approve", "approve", "deny")]
     settle(bot)
-    assert (codes, ann.page()["changed"][-1]["chosen"]) == ([200, 200, 409], "approve")
+    assert (codes, ann.page()["changed"][-1]["chosen"]) == ([200, 200, 409], "A: approve")
 
 
 def test_a_callback_beside_an_approval_can_be_pressed_again(make_site, ann):

@@ -64,6 +64,7 @@ def _view_of(action: StoredAction, now: float) -> ApprovalView | None:
             allowed=None if terms.allowed is None else tuple(terms.allowed),
             tools=tools_asked_about(terms.data),
             is_for_staff=terms.is_for_staff,
+            chosen_ref=next((r for r, each in terms.choices.items() if each == action.choice), ""),
         )
     if action.decided_at is not None:
         state: Any = "decided" if action.choice else "timed out"

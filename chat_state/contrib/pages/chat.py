@@ -32,6 +32,7 @@ from chat_state.runtime import feedback
 from chat_state.runtime.effects.chats import check_title
 from chat_state.runtime.effects.entries import message_ref
 from chat_state.runtime.effects.spending import check_before_dispatch
+from chat_state.runtime.events import decisions
 from chat_state.runtime.events.click import PartialApproval, decision_id
 from chat_state.runtime.events.fields import check_text
 from chat_state.runtime.events.message import PageMessage, check_room_on_page, regenerated_id
@@ -192,9 +193,9 @@ class WebChat:
             incoming = incoming._replace(files=own)
         message = self._message_again(incoming, answer)
         old: list[Item] = [said, *view.replies(answer)]
+        self._withdraw(old)
         # A click may have come since the view was read.
-        was_open = self._withdraw(view, old)
-        if only_if_safe and not was_open and self.view().may_have_been_approved(answer):
+        if only_if_safe and self.view().may_have_been_approved(answer):
             raise _gone_on()
         return self._replace(view, old, message, ())
 
@@ -223,13 +224,13 @@ class WebChat:
         self._check_not_dropped(view, [turn for turn, each in stopped.items() if each.can_stop])
         for turn, progress in reversed(stopped.items()):  # Or a later one would start.
             self.channel.discard(turn) if progress.state == "failed" else self.stop(turn)
-        # What they were to replace, what they had shown, and what a click's turn is yet to say.
+        # What they were to replace, what they had shown, and what a later click is yet to say.
         more = [id_ for each in stopped.values() for id_ in each.replaces]
-        more += (turn for turn, each in view.turns.items() if not each.can_stop)
+        more += view.clicks_after(said.turn)
         if stopped:
             view = self.view(count + len(stopped))
             later += [reply for answer in answers for reply in view.replies(answer)]
-        self._withdraw(view, later)
+        self._withdraw(later, more)
         return self._replace(view, later, message, more)
 
     def _check_not_dropped(self, view: View, to_be_stopped: Collection[str]) -> None:
@@ -261,15 +262,14 @@ class WebChat:
             raise Refused(409, error.reply) from None
         return message
 
-    def _withdraw(self, view: View, items: Sequence[Item]) -> bool:
-        """Revoke the open approvals that these items are the first to show.
+    def _withdraw(self, items: Sequence[Item], more: Sequence[str] = ()) -> None:
+        """Revoke the open approvals of these items, and of the turns in ``more``.
 
-        False if one was no longer open. The new message's turn revokes any that come later.
+        The new message's turn does so too, but a click could come before that starts.
         """
-        first = {each.id: (r.id, each) for r in reversed(view.replies()) for each in r.approvals}
-        leaving, revoke = {item.id for item in items}, self.channel.thread(self.key).revoke
-        own = (each for reply_id, each in first.values() if reply_id in leaving)
-        return False not in [revoke(each.tokens[0]) for each in own if each.state == "open"]
+        turn_ids = {*(item.turn for item in items), *more}
+        shown = {a.id for item in items if isinstance(item, BotMessage) for a in item.approvals}
+        decisions.withdraw_replaced(self.channel.setup.storage, self.where, turn_ids, shown)
 
     def _replace(
         self,

@@ -22,7 +22,7 @@ from chat_state.runtime import events
 from chat_state.runtime.chats import SPOKEN_ROLES
 from chat_state.runtime.effects.entries import IS_STOPPED, reply_view_in
 from chat_state.runtime.engine import transitions
-from chat_state.runtime.events.click import decision_id
+from chat_state.runtime.events.click import ClickPayload, decision_id
 from chat_state.runtime.events.message import MESSAGE, files_in, original_id
 from chat_state.runtime.replies.chunks import StoredDraft
 from chat_state.runtime.replies.content import Draft
@@ -152,7 +152,8 @@ def _progress(turn: Turn) -> Progress:
     states: dict[str, State] = {"running": "running", "failed": "failed"}
     state = states.get(turn.status, "retrying" if turn.failures or turn.outage_tries else "waiting")
     awaits_service = state == "retrying" and (turn.awaits_outage or not turn.failures)
-    return Progress(state, turn.attempt, events.can_be_stopped(turn), awaits_service)
+    is_click = turn.kind == ClickPayload.kind
+    return Progress(state, turn.attempt, events.can_be_stopped(turn), is_click, awaits_service)
 
 
 def _item(stored: Entry, under_way: set[str]) -> Item | None:

@@ -7,6 +7,7 @@ from typing import Literal, NamedTuple
 
 from chat_state import File
 from chat_state.runtime.replies.content import Draft
+from chat_state.stores.ids import digest
 
 State = Literal["waiting", "running", "retrying", "failed", "stopped", "ended"]
 UNDER_WAY = ("waiting", "running", "retrying")
@@ -39,6 +40,8 @@ class ApprovalView(NamedTuple):
     is_for_staff: bool = False
     tokens: tuple[str, ...] = ()
     """Those of its tokens that the reply's buttons have."""
+    chosen_ref: str = ""
+    """The digest of the token for its ``choice``."""
 
     def asks(self, actor: str) -> bool:
         return self.allowed is None or actor in self.allowed
@@ -77,6 +80,12 @@ class BotMessage(NamedTuple):
         shown = tuple(button.token for button in self.draft.buttons)
         return next((each for each in self.approvals if each.tokens == shown), None)
 
+    @property
+    def chosen_label(self) -> str:
+        """The label of the button that has decided ``approval``. Empty if it is none of these."""
+        ref = (approval := self.approval) and approval.chosen_ref
+        return next((b.label for b in self.draft.buttons if ref and digest(b.token) == ref), "")
+
 
 Item = UserMessage | BotMessage
 NewerDrafts = Mapping[str, BotMessage]
@@ -89,6 +98,7 @@ class Progress(NamedTuple):
     state: State
     attempt: int
     can_stop: bool
+    is_click: bool
     awaits_service: bool = False
     """Whether the turn is retrying after an outage, which uses no attempt."""
     replaces: tuple[str, ...] = ()
@@ -174,6 +184,12 @@ class View:
         order: tuple[State, ...] = ("running", "retrying", "waiting", "failed")
         is_stopped = answer in self._stopped
         return next((s for s in order if s in states), "stopped" if is_stopped else "ended")
+
+    def clicks_after(self, turn: str) -> list[str]:
+        """Return the turns of the clicks under way, except those that are ahead of this turn."""
+        queue = [id_ for id_, each in self.turns.items() if each.state in UNDER_WAY]
+        later = queue[queue.index(turn) :] if turn in queue else queue
+        return [id_ for id_ in later if self.turns[id_].is_click]
 
     def is_safe_to_replace(self, answer: str) -> bool:
         """Whether no other reply has followed the answer, and nothing of it has been approved.

@@ -259,10 +259,7 @@ def _details(item: BotMessage, old: UserMessage | BotMessage | None) -> dict[str
         else [*map(vars, draft.sources)],
         "buttons": [b._asdict() for b in draft.buttons] if has_buttons else [],
         "outcome": approval.state if approval and is_closed and is_for_user else None,
-        "chosen": next(
-            (b.label for b in draft.buttons if approval and b.choice == approval.choice),
-            approval.choice if approval else "",
-        ),
+        "chosen": item.chosen_label,
     }
 
 

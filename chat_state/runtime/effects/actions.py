@@ -81,6 +81,7 @@ class Actions(Effect[NewAction]):
             context=context,
             tenant=self._log.tenant,
             is_for_staff=allowed == "staff",
+            turn=self._log.public_id,
         )
         name = check_key(name, "An action's name")
         with self._mutex:

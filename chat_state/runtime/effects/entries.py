@@ -205,7 +205,7 @@ class Entries(Effect[Entry]):
         found = self._log.read(
             lambda: [
                 *transcripts.get(self._conversation, [*filter(is_entry_id, ids)]),
-                *(e for e in self._recent() if _turn_of(e) in turn_ids),
+                *(e for e in self._recent() if turn_of(e) in turn_ids),
             ]
         )
         words = (e for e in found if e.role != "tool" or _note_of(e).get(ONLY_WORDS))
@@ -216,10 +216,10 @@ class Entries(Effect[Entry]):
 
         The mark outlasts the new message, which may be replaced in its turn.
         """
-        turn_ids, leaving = {*ids, *map(_turn_of, replaced)} - {""}, {e.id for e in replaced}
-        own = self._log.read(lambda: [e for e in self._recent() if _turn_of(e) in turn_ids])
+        turn_ids, leaving = {*ids, *map(turn_of, replaced)} - {""}, {e.id for e in replaced}
+        own = self._log.read(lambda: [e for e in self._recent() if turn_of(e) in turn_ids])
         staying = (e for e in reversed(own) if e.role == "tool" and e.id not in leaving)
-        for entry in {_turn_of(e): e for e in staying if _note_of(e)}.values():
+        for entry in {turn_of(e): e for e in staying if _note_of(e)}.values():
             data = load_json(entry.data)
             data[AGENT_NOTE][IS_REPLACED] = True
             self.replace_data(entry, data)
@@ -390,7 +390,8 @@ class Entries(Effect[Entry]):
         return self._log.read(lambda: {entry.step_id: entry for entry in islice(find(), own)})
 
 
-def _turn_of(entry: Entry) -> str:
+def turn_of(entry: Entry) -> str:
+    """The public id of the turn that wrote the entry."""
     return entry.first_turn_id or entry.turn_id
 
 

@@ -51,6 +51,7 @@ class StepLog:
         """``interrupted`` has the steps of the turns that were merged into this one."""
         self.lease = lease
         self.turn_id = lease.turn.id if lease else ""
+        self.public_id = lease.turn.public_id if lease else ""
         self.tenant = lease.turn.tenant if lease else ""
         self.attempt = lease.turn.attempt if lease else 0
         own, theirs = in_order(stored), (r for steps in interrupted for r in in_order(steps))

@@ -1,20 +1,19 @@
 """What a turn writes before its handler runs: its conversation's owner, and its messages."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from functools import partial
 
 from chat_state.runtime.effects import Effects, summaries
 from chat_state.runtime.effects.base import Context
-from chat_state.runtime.effects.entries import Entries, message_step, reply_view_in
+from chat_state.runtime.effects.entries import Entries, message_step, reply_view_in, turn_of
 from chat_state.runtime.effects.log import StepLog
 from chat_state.runtime.events import decisions
 from chat_state.runtime.events.payload import Payload
-from chat_state.runtime.events.terms import Terms
 from chat_state.runtime.setup import Setup
 from chat_state.runtime.transcripts import public
 from chat_state.stores.backend import Write
 from chat_state.stores.chat import fences, owners, transcripts
-from chat_state.stores.records import Change, Entry, Fence, Snapshot, Turn
+from chat_state.stores.records import Fence, Turn
 
 
 def write_in_attempt(
@@ -58,32 +57,23 @@ def writes_for_claim(setup: Setup, turn: Turn, payload: Payload) -> list[Write]:
 def _remove_replaced(effects: Effects, payload: Payload) -> None:
     """Remove the entries that an edited message replaces, and what goes with them.
 
-    The entries go after their summaries, approvals and marks, which a rerun finds only by them.
+    The entries go last, since a rerun needs them to find the rest.
     """
-    if payload.replaces and (replaced := effects.entries.find_replaced(payload.replaces)):
-        setup, conversation, _, log = effects.context
+    if not payload.replaces:
+        return
+    setup, conversation, _, log = effects.context
+    replaced = effects.entries.find_replaced(payload.replaces)
+    # A turn that has interrupted another goes by that one's id, and keeps its approvals.
+    turn_ids = {*payload.replaces, *map(turn_of, replaced)} - {log.public_id}
+    views = (reply_view_in(public(entry).data) for entry in replaced)
+    shown = {effects.actions.id_of(token) for view in views for token in view.get("tokens", ())}
+    log.read(partial(decisions.withdraw_replaced, setup.storage, conversation, turn_ids, shown))
+    if replaced:
         since = min(entry.created_at for entry in replaced)
         log.read(partial(summaries.remove_since, setup.storage, conversation, since, log.turn_id))
-        _withdraw_approvals(effects, replaced, since)
         effects.entries.mark_replaced(payload.replaces, replaced)
         effects.entries.remove_replaced(replaced)
         log.read(partial(setup.storage.files.tidy, conversation))
-
-
-def _withdraw_approvals(effects: Effects, entries: Sequence[Entry], since: float) -> None:
-    """Revoke the open approvals whose buttons these entries show, unless they are older."""
-    setup, conversation, _, log = effects.context
-    views = (reply_view_in(public(entry).data) for entry in entries)
-    shown = {effects.actions.id_of(token) for view in views for token in view.get("tokens", ())}
-
-    def revoke(snapshot: Snapshot) -> tuple[None, Change | None]:
-        action = decisions.open_action(snapshot)
-        terms = action and action.created_at >= since and Terms.unpack(action.terms)
-        is_approval = terms and None not in terms.choices.values()
-        return None, decisions.revoke(setup.turns, snapshot) if is_approval else None
-
-    for id_ in shown:
-        log.read(partial(setup.turns.transact, conversation, revoke, action_id=id_))
 
 
 def _names_owner(turn: Turn, payload: Payload) -> bool:

@@ -38,6 +38,8 @@ class Terms(NamedTuple):
     """The context of the turn that made the action. ``tenant`` is that turn's too."""
     tenant: str = ""
     is_for_staff: bool = False
+    turn: str = ""
+    """The public id of the turn that made the action. Empty outside a turn, and before 0.4.0."""
     denied_calls: Sequence[str] = ()
     """If it was approved in part: the ids, as a page has them, of the calls that were denied."""
 
