@@ -11,8 +11,9 @@ from django.utils.timezone import now
 from chat_state.runtime import registry
 from chat_state.runtime.delivery.celery import RUN_TURN, end_of_round
 from chat_state.runtime.engine import recovery, workers
-from chat_state.runtime.setup import all_setups, all_stores
+from chat_state.runtime.setup import all_setups
 from chat_state.runtime.upkeep import sweeps
+from chat_state.runtime.upkeep.stores import stores_with_data
 
 _SCHEDULE = {"resume_turns": 15} | dict.fromkeys(sweeps.JOBS, 3600)
 # The project's limits for all tasks would cut short a long sweep, or an inline channel's turn.
@@ -49,7 +50,7 @@ def cleanup_expired() -> None:
 
 
 def _sweep(job: str) -> None:
-    sweeps.despite_outages(all_stores().values(), lambda store: sweeps.sweep(store, job))
+    sweeps.despite_outages(stores_with_data().values(), lambda store: sweeps.sweep(store, job))
 
 
 def _entries() -> dict[str, dict[str, Any]]:

@@ -1,20 +1,16 @@
 """What the commands share."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any
 
-from django.conf import settings
 from django.core.exceptions import ImproperlyConfigured
 from django.core.management.base import BaseCommand, CommandError, CommandParser
-from django.db import DatabaseError, connections
 
 from chat_state.exceptions import ChatStateError
-from chat_state.models import Turn
 from chat_state.runtime import registry
-from chat_state.runtime.setup import all_stores
+from chat_state.runtime.upkeep.stores import stores_with_data
 from chat_state.runtime.upkeep.users import UserData
-from chat_state.stores import StateStore
-from chat_state.stores.identity import alias_of, identity_of
+from chat_state.stores.identity import identity_of
 
 
 class ChatStateCommand(BaseCommand):
@@ -47,7 +43,7 @@ class UserCommand(ChatStateCommand):
 
         A channel may have moved, and a removed one may have been anywhere.
         """
-        stores = {identity_of(each): each for each in _stores_to_search()}
+        stores = {identity_of(each): each for each in stores_with_data().values()}
         for name in names or registry.channels:
             own = None
             if channel := registry.channels.get(name):
@@ -66,23 +62,6 @@ class UserCommand(ChatStateCommand):
     def is_in_other_store(data: UserData) -> bool:
         """Whether the data's channel is defined, and has a different store now."""
         return data.setup is None and data.scope.channel in registry.channels
-
-
-def _stores_to_search() -> Iterable[StateStore]:
-    """All stores, but for a default that no setting names and that has never been set up."""
-    stores = all_stores()
-    if "default" not in getattr(settings, "CHAT_STATE", {}) and _lacks_tables(stores["default"]):
-        del stores["default"]
-    return stores.values()
-
-
-def _lacks_tables(store: StateStore) -> bool:
-    try:
-        return Turn._meta.db_table not in connections[alias_of(store)].introspection.table_names()
-    except ImproperlyConfigured:  # The project has no database.
-        return True
-    except DatabaseError:  # The store then reports its outage.
-        return False
 
 
 def describe(counts: dict[str, int]) -> str:

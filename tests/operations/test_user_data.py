@@ -166,12 +166,17 @@ def test_in_the_store_that_a_channel_has_left_its_own_ids_name_no_actor(
 
 SITE_WITHOUT_TABLES = """
 import django, django.conf, django.core.management as commands
+from cryptography.fernet import Fernet
 django.conf.settings.configure(INSTALLED_APPS=["chat_state"], DATABASES=%s)
+django.conf.settings.CHAT_STATE_ENCRYPTION_KEYS = [Fernet.generate_key().decode()]
+import chat_state.tasks  # Celery may do this before the apps are loaded.
 django.setup()
 from chat_state import Channel, StoreConfig, TranscriptsConfig, stores
 for name in "ab":
     store = StoreConfig(adapter=stores.MemoryStore(), transcripts=TranscriptsConfig())
     Channel(name, store=store).thread("c", user_id="web:U1").transcript.append("words")
+for name in ("encrypt_chat_state", "cleanup_expired", "chat_state_status"):
+    commands.call_command(name)
 for name in ("export_chat_user", "erase_chat_user"):
     commands.call_command(name, "web:U1")
 """

@@ -308,8 +308,9 @@ class TestWhileAFileIsEncrypted:
         encrypt()
         assert not kept()
 
-    @pytest.mark.backends("sqlite")
-    def test_a_store_that_was_copied_keeps_it(self, sent, make_bot, ann, content, kept, settings):
+    @pytest.fixture
+    def moved(self, sent, make_bot, settings):
+        """The channel, on a copy of its store."""
         prefix = sent[0].store.key_prefix
         for model in (models.File, models.TranscriptEntry):
             rows = [*model.objects.using("default").filter(prefix=prefix)]
@@ -318,8 +319,35 @@ class TestWhileAFileIsEncrypted:
             model.objects.using("postgres").bulk_create(rows)
         aliases = {"default": "sqlite", "new": "postgres"}
         settings.CHAT_STATE = {k: store_setting(v, prefix) for k, v in aliases.items()}
-        make_bot(adapter=get_store("new")), encrypt()
+        return make_bot(adapter=get_store("new"))
+
+    @pytest.mark.backends("sqlite")
+    def test_a_store_that_was_copied_keeps_it(self, sent, moved, ann, content, kept):
+        encrypt()
         assert fetch(ann, sent[1]) == content and content not in on_disk(kept)
+
+    @pytest.mark.backends("sqlite")
+    def test_no_sweep_takes_what_a_copy_has_failed_to_encrypt(
+        self, sent, moved, ann, content, monkeypatch
+    ):
+        save, errors = FileSystemStorage._save, [OSError()]
+
+        def fail_once(*arguments):
+            if errors:
+                raise errors.pop()
+            return save(*arguments)
+
+        monkeypatch.setattr(FileSystemStorage, "_save", fail_once)
+        monkeypatch.setattr(files, "UNSENT_TTL", 0.0)
+        with pytest.raises(CommandError, match="plain: 1"):
+            encrypt()
+        call_command("cleanup_expired", stdout=StringIO())
+        assert fetch(ann, sent[1]) == content
+
+    @pytest.mark.backends("sqlite")
+    def test_one_that_was_deleted_after_a_move_is_no_failure(self, moved, ann, kept):
+        moved.delete_message(ann.key, "a"), encrypt()
+        assert not on_disk(kept)
 
     @pytest.mark.parametrize("method", ["_open", "_save", "delete"])
     def test_an_error_of_the_storage_is_counted_and_loses_nothing(

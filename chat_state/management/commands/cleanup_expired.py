@@ -4,8 +4,8 @@ from typing import Any
 from django.core.management.base import CommandParser
 
 from chat_state.management.base import ChatStateCommand, describe
-from chat_state.runtime.setup import all_stores
 from chat_state.runtime.upkeep import sweeps
+from chat_state.runtime.upkeep.stores import stores_with_data
 from chat_state.stores import get_store
 from chat_state.stores.base import BATCH_SIZE
 
@@ -23,7 +23,7 @@ class Command(ChatStateCommand):
     def handle(
         self, *, dry_run: bool, batch_size: int, store: str | None, verbosity: int, **options: Any
     ) -> None:
-        stores = {store: get_store(store)} if store else all_stores()
+        stores = {store: get_store(store)} if store else stores_with_data()
         reported_at = monotonic()
 
         def progress(kind: str, count: int) -> None:

@@ -3,8 +3,8 @@ from typing import Any
 from django.core.management.base import CommandError, CommandParser
 
 from chat_state.management.base import ChatStateCommand
-from chat_state.runtime.setup import all_stores
 from chat_state.runtime.upkeep.rotation import encrypt_files, rotate
+from chat_state.runtime.upkeep.stores import stores_with_data
 from chat_state.runtime.upkeep.sweeps import despite_outages
 from chat_state.stores import encryption
 
@@ -22,7 +22,7 @@ class Command(ChatStateCommand):
     def handle(self, *, verbosity: int, removed_channel: list[str] | None, **options: Any) -> None:
         if not encryption.keys():
             raise CommandError(f"{encryption.SETTING} has no key.")
-        stores, unreadable = all_stores(), []
+        stores, unreadable = stores_with_data(), []
 
         def rewrite(name: str) -> None:
             rotated = rotate(stores[name], removed_channel or ())

@@ -1,6 +1,7 @@
 """Brings all of a store's content to the newest key."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import contextmanager, suppress
 from itertools import chain
 from typing import NamedTuple
 
@@ -9,7 +10,9 @@ from chat_state.log import logger
 from chat_state.runtime.setup import all_setups
 from chat_state.stores import StateStore
 from chat_state.stores.chat import upkeep
+from chat_state.stores.chat.files import FileStorage
 from chat_state.stores.codec import with_newest_key
+from chat_state.stores.identity import identity_of
 from chat_state.stores.outbox import Outbox
 from chat_state.stores.records import Scope, StoredFile
 
@@ -47,29 +50,43 @@ def rotate(store: StateStore, removed: Iterable[str] = ()) -> Rotated:
     return Rotated(sum(counts), unreadable)
 
 
-def encrypt_files(stores: Iterable[StateStore]) -> tuple[int, int]:
+def encrypt_files(stores: Collection[StateStore]) -> tuple[int, int]:
     """Encrypt the plain files in the site's storage. Count those that were, and those that failed.
 
-    A store and a copy of it name the same bytes. So no plain bytes are deleted before each store
-    has its own encrypted ones, and the stores in use go first.
+    A store and a copy of it name the same bytes, which may be deleted once either has its own
+    encrypted ones. So a channel's present store goes first, and bytes that fail are left alone.
     """
-    in_use, failures = [setup.store for setup in all_setups()], 0
-    in_order = [each.storage.files for each in sorted(stores, key=lambda s: s not in in_use)]
+    present = {setup.scope.id: identity_of(setup.store) for setup in all_setups()}
+    failed = set[str]()
 
-    def attempt(work: Callable[[StoredFile], int], file: StoredFile) -> int:
-        nonlocal failures
+    def plain(status: str, *, is_present: bool) -> Iterator[tuple[FileStorage, StoredFile]]:
+        for store in stores:
+            for file in (files := store.storage.files).plain(status):
+                is_its_store = present.get(file.conversation.scope) == identity_of(store)
+                if is_its_store == is_present and file.path not in failed:
+                    yield files, file
+
+    @contextmanager
+    def noting_failure(file: StoredFile) -> Iterator[None]:
         try:
-            return work(file)
+            yield
         except StoreUnavailable:
             raise
         except Exception:  # Each Django storage has errors of its own.
-            logger.exception("File %s could not be encrypted.", file.path)
-            failures += 1
-            return 0
+            channel = file.conversation.channel
+            logger.exception("File %s of channel %r could not be encrypted.", file.path, channel)
+            failed.add(file.path)
 
-    count = sum(attempt(own.encrypt, file) for own in in_order for file in own.plain("saved"))
-    still_needed = {file.path for own in in_order if failures for file in own.plain("saved")}
-    for own in in_order:
-        for file in (each for each in own.plain("deleting") if each.path not in still_needed):
-            attempt(own.delete, file)
-    return count, failures
+    count = 0
+    for files, file in plain("saved", is_present=True):
+        with noting_failure(file):
+            count += files.encrypt(file)
+    for files, file in plain("saved", is_present=False):
+        # Its bytes are missing if the present store has deleted the file.
+        with noting_failure(file), suppress(FileNotFoundError):
+            count += files.encrypt(file)
+    for is_present in (True, False):
+        for files, file in plain("deleting", is_present=is_present):
+            with noting_failure(file):
+                files.delete(file)
+    return count, len(failed)

@@ -10,8 +10,9 @@ from django.utils.translation import gettext
 from chat_state.exceptions import MissingKey, StoreUnavailable
 from chat_state.runtime.engine import recovery
 from chat_state.runtime.engine.dependents import payload_of
-from chat_state.runtime.setup import Setup, all_setups, all_stores
+from chat_state.runtime.setup import Setup, all_setups
 from chat_state.runtime.upkeep import sweeps
+from chat_state.runtime.upkeep.stores import stores_with_data
 from chat_state.stores import StateStore
 from chat_state.stores.records import Turn
 
@@ -98,7 +99,7 @@ class Status:
 
 def read_status() -> Status:
     status = Status([], [], [])
-    for name, store in all_stores().items():
+    for name, store in stores_with_data().items():
         own = [setup for setup in all_setups() if setup.store is store]
         try:
             status.channels += [_channel_status(setup, name) for setup in own]
