@@ -113,7 +113,7 @@ def test_a_waiting_turn(make_bot, vandal, caplog, how):
 
 @pytest.mark.parametrize("how", ["missing", "record", "payload"])
 def test_a_failed_turn(make_bot, store, vandal, how):
-    for conversation, retention in (("kept", None), ("a", 0.05), ("b", 0.05)):
+    for conversation, retention in (("a", 0.05), ("b", 0.05), ("kept", None)):
         with pytest.raises(AssertionError):
             (bot := make_bot(failed_retention=retention)).dispatch(
                 mention("fails", conversation=conversation)
@@ -123,6 +123,17 @@ def test_a_failed_turn(make_bot, store, vandal, how):
     outlast(store)
     assert [turn.conversation for turn in all_reports_work(bot)] == ["kept"]
     assert store.cleanup_expired()["turns"] == 0
+
+
+@pytest.mark.parametrize("how", ["missing", "record", "payload"])
+def test_a_failed_turn_from_before_its_retention(make_bot, store, vandal, how):
+    bot = make_bot()
+    for conversation in "ab":
+        with pytest.raises(AssertionError):
+            bot.dispatch(mention("fails", conversation=conversation))
+    vandal.turn(bot.failed()[0].turn_id, how)
+    outlast(store)
+    assert all_reports_work(make_bot(failed_retention=0.05)) == []
 
 
 def test_a_head(make_bot, vandal):
