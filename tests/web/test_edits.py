@@ -1,6 +1,7 @@
 """An edit of an earlier message, beside approvals, bursts, Stops and failures."""
 
 import pytest
+from cryptography.fernet import Fernet
 
 from chat_state import Budget, Message, Notice, Retry, signals
 from chat_state.contrib.pages import chat
@@ -384,6 +385,81 @@ def test_a_message_that_replaces_only_a_reply_withdraws_its_approval(make_site, 
     bot.dispatch(Message(id="b", conversation=ann.key, text="b", replaces=[reply.id], **fields))
     settle(bot)
     assert not open_names(bot)
+
+
+def test_regenerate_goes_ahead_with_one_approval_denied_and_one_open(make_site, ann):
+    asked = []
+
+    @(bot := make_site()).on_message
+    def answer(thread, message):
+        for name in ("pay", "tip"):
+            asked.append(thread.approval(name, 1, choices=["approve", "deny"]))
+            thread.reply("Sure?", buttons=asked[-1])
+
+    bot.on_action("pay")(lambda thread, action: thread.reply("Not paid"))
+    ann.send("a"), settle(bot), press(ann, asked[0]["deny"]), settle(bot)
+    assert ann.send("a", again=True).status_code == 200
+
+
+@pytest.mark.parametrize("then", ["returns", "fails", "is regenerated"])
+def test_the_approval_of_a_click_with_no_reply_goes_with_its_answer(make_site, ann, then):
+    tokens = ask_to_pay(bot := make_site(retry=Retry(attempts=1)))
+
+    @bot.on_action("pay")
+    def pay(thread, action):
+        thread.approval("refund", 1, choices=["y"], allowed="staff")
+        assert then != "fails"
+
+    ann.send("a"), settle(bot), press(ann, tokens["deny"]), settle(bot)
+    ann.send("a", again=True) if then == "is regenerated" else edit(ann, "a", "new")
+    settle(bot)
+    assert open_names(bot) == ["pay"]
+
+
+@pytest.mark.parametrize("mode", ["serial", "parallel", "interrupt"])
+def test_a_question_that_stays_keeps_its_approval(make_site, ann, gate, mode):
+    """Its turn also writes after the edited message."""
+
+    @(bot := make_site(retry=Retry(attempts=1), concurrency=mode)).on_message
+    def answer(thread, message):
+        if message.text == "a":
+            ask_to_tip(thread)
+            assert mode != "serial" or thread.attempt > 1
+            gate.wait()
+        thread.reply(f"re {message.text}")
+
+    ann.send("a"), wait_until(lambda: "Tip?" in str(ann.page()))
+    ann.send("b"), wait_until(lambda: "re b" in texts(bot.transcripts.list("web:ann")))
+    gate.open(), settle(bot), bot.retry_failed(), settle(bot)
+    edit(ann, "b", "new"), settle(bot)
+    assert "Tip?" in str(ann.history()) and open_names(bot) == ["tip"]
+
+
+def test_an_edit_leaves_an_earlier_click_that_runs_beside_it(make_site, ann, gate):
+    tokens = ask_to_pay(bot := make_site(concurrency="parallel"))
+    bot.on_action("pay")(lambda thread, action: (ask_to_tip(thread), gate.wait()))
+    ann.send("a"), settle(bot), press(ann, tokens["approve"])
+    wait_until(lambda: "Tip?" in str(ann.page()))
+    ann.send("b"), wait_until(lambda: len(ann.page()["status"]["stop"]) == 0)
+    edit(ann, "b", "new"), gate.open(), settle(bot)
+    assert "Tip?" in str(ann.history()) and "tip" in open_names(bot)
+
+
+def test_an_approval_from_outside_a_turn_outlasts_a_reply_that_repeats_it(make_site, ann):
+    outside = (bot := make_site()).thread(ann.key, user_id="web:ann")
+    tokens = outside.approval("pay", 1, choices=["approve", "deny"], allowed=["ann"])
+    bot.on_message(lambda thread, message: thread.reply("Still?", buttons=tokens))
+    outside.reply("Pay?", buttons=tokens)
+    ann.send("a"), settle(bot), edit(ann, "a", "new"), settle(bot)
+    assert open_names(bot) == ["pay"]
+
+
+def test_an_action_that_no_key_opens_prevents_no_edit(make_bot, ann, use_keys):
+    use_keys(Fernet.generate_key().decode())
+    make_bot().thread(ann.key, user_id="web:ann").callback("more", 1, allowed=["ann"])
+    use_keys(Fernet.generate_key().decode())
+    ann.send("a"), edit(ann, "a", "new")
+    assert ann.history() == ["new", "re new"]
 
 
 def test_an_edit_keeps_a_reply_of_staffs_that_is_yet_to_be_posted(make_bot, ann, gate):

@@ -12,6 +12,7 @@ from django.core.files.storage import FileSystemStorage
 from django.core.management import CommandError, call_command
 
 from chat_state import File, Retry, TranscriptsConfig, get_store, models
+from chat_state.runtime import registry
 from chat_state.stores.chat import file_bytes, files
 from chat_state.stores.kinds import FILE
 from chat_state.testing import advance
@@ -348,6 +349,13 @@ class TestWhileAFileIsEncrypted:
     def test_one_that_was_deleted_after_a_move_is_no_failure(self, moved, ann, kept):
         moved.delete_message(ann.key, "a"), encrypt()
         assert not on_disk(kept)
+
+    @pytest.mark.backends("sqlite")
+    def test_a_removed_channels_missing_file_is_counted(self, sent, kept, settings, monkeypatch):
+        settings.CHAT_STATE = {"default": store_setting("sqlite", sent[0].store.key_prefix)}
+        monkeypatch.delitem(registry.channels, sent[0].name), shutil.rmtree(kept.folder)
+        with pytest.raises(CommandError, match="plain: 1"):
+            encrypt()
 
     @pytest.mark.parametrize("method", ["_open", "_save", "delete"])
     def test_an_error_of_the_storage_is_counted_and_loses_nothing(

@@ -25,14 +25,14 @@ from chat_state.contrib.pages.following import AnswerPiece, CallPiece, FindAnswe
 from chat_state.contrib.pages.options import Options
 from chat_state.contrib.pages.rate import Rate
 from chat_state.contrib.pages.refusals import Refused
-from chat_state.contrib.pages.view import UNDER_WAY, BotMessage, Item, UserMessage, View
+from chat_state.contrib.pages.view import UNDER_WAY, BotMessage, UserMessage, View
 from chat_state.contrib.platforms import REDELIVERY_WINDOW, REFUSALS
 from chat_state.exceptions import InvalidValue, MissingKey, OverBudget, QueueFull, StoreUnavailable
 from chat_state.runtime import feedback
+from chat_state.runtime.effects import withdrawals
 from chat_state.runtime.effects.chats import check_title
 from chat_state.runtime.effects.entries import message_ref
 from chat_state.runtime.effects.spending import check_before_dispatch
-from chat_state.runtime.events import decisions
 from chat_state.runtime.events.click import PartialApproval, decision_id
 from chat_state.runtime.events.fields import check_text
 from chat_state.runtime.events.message import PageMessage, check_room_on_page, regenerated_id
@@ -42,7 +42,7 @@ from chat_state.runtime.replies.content import MAX_LENGTH
 from chat_state.stores import tokens
 from chat_state.stores.chat.swap import PATIENCE
 from chat_state.stores.codec import readable
-from chat_state.stores.ids import digest
+from chat_state.stores.ids import digest, is_entry_id
 from chat_state.stores.outages import retry_on_outage
 from chat_state.stores.records import Snapshot, StoredAction
 
@@ -192,12 +192,11 @@ class WebChat:
         if all(each.url for each in own):
             incoming = incoming._replace(files=own)
         message = self._message_again(incoming, answer)
-        old: list[Item] = [said, *view.replies(answer)]
-        self._withdraw(old)
+        self._withdraw(replaces := view.ids_to_replace([said, *view.replies(answer)]))
         # A click may have come since the view was read.
-        if only_if_safe and self.view().may_have_been_approved(answer):
+        if only_if_safe and self.view().has_been_approved(answer):
             raise _gone_on()
-        return self._replace(view, old, message, ())
+        return self._dispatch(replace(message, replaces=replaces))
 
     def _edit(self, view: View, incoming: Incoming) -> Outcome:
         """Replace a message, and all that follows it, with its edited version.
@@ -230,8 +229,8 @@ class WebChat:
         if stopped:
             view = self.view(count + len(stopped))
             later += [reply for answer in answers for reply in view.replies(answer)]
-        self._withdraw(later, more)
-        return self._replace(view, later, message, more)
+        self._withdraw(replaces := view.ids_to_replace(later, more))
+        return self._dispatch(replace(message, replaces=replaces))
 
     def _check_not_dropped(self, view: View, to_be_stopped: Collection[str]) -> None:
         """Raise ``Refused`` if the channel would drop a new message because it is busy.
@@ -262,32 +261,14 @@ class WebChat:
             raise Refused(409, error.reply) from None
         return message
 
-    def _withdraw(self, items: Sequence[Item], more: Sequence[str] = ()) -> None:
-        """Revoke the open approvals of these items, and of the turns in ``more``.
+    def _withdraw(self, replaces: Sequence[str]) -> None:
+        """Revoke the approvals that go with these turns and entries.
 
         The new message's turn does so too, but a click could come before that starts.
         """
-        turn_ids = {*(item.turn for item in items), *more}
-        shown = {a.id for item in items if isinstance(item, BotMessage) for a in item.approvals}
-        decisions.withdraw_replaced(self.channel.setup.storage, self.where, turn_ids, shown)
-
-    def _replace(
-        self,
-        view: View,
-        old: Sequence[Item],
-        message: Message,
-        more: Sequence[str],
-    ) -> Outcome:
-        """Send a message whose turn deletes these items.
-
-        ``more`` has the ids of other turns and entries that it deletes too.
-        """
-        entries = {*(item.entry_id for item in old), *more} - {""}
-        # The earlier messages of a burst have the same turn, and stay.
-        leaving = {item.id for item in old}
-        staying = (s for s in view.messages if s.id not in leaving and s.entry_id not in entries)
-        turns = {item.turn for item in old} - {said.turn for said in staying if said.entry_id}
-        return self._dispatch(replace(message, replaces=tuple(sorted(turns | entries))))
+        setup, entry_ids = self.channel.setup, [*filter(is_entry_id, replaces)]
+        entries = setup.storage.transcripts.get(self.where, entry_ids)
+        withdrawals.withdraw(setup, self.where, replaces, entries)
 
     def _message(self, incoming: Incoming) -> Message:
         return PageMessage(

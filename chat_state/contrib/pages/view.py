@@ -1,6 +1,6 @@
 """A conversation as a page shows it. It knows no protocol."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -191,6 +191,17 @@ class View:
         later = queue[queue.index(turn) :] if turn in queue else queue
         return [id_ for id_ in later if self.turns[id_].is_click]
 
+    def ids_to_replace(self, old: Sequence[Item], more: Sequence[str] = ()) -> tuple[str, ...]:
+        """Return the ``replaces`` of a message that deletes these items, and the ids in ``more``.
+
+        It names a whole turn only if none of that turn's items stays, as in a burst some may.
+        """
+        answers = {self.answer_of(item.turn) for item in old if isinstance(item, UserMessage)}
+        ids = {*more, *(turn for turn in self.follows if self.answer_of(turn) in answers)}
+        ids |= {id_ for item in old for id_ in (item.entry_id, item.turn)}
+        staying = {item.turn for item in self.items if item.entry_id and item.entry_id not in ids}
+        return tuple(sorted(ids - staying - {""}))
+
     def is_safe_to_replace(self, answer: str) -> bool:
         """Whether no other reply has followed the answer, and nothing of it has been approved.
 
@@ -201,16 +212,16 @@ class View:
             return True
         return (is_last or state in UNDER_WAY) and not self.may_have_been_approved(answer)
 
+    def has_been_approved(self, answer: str) -> bool:
+        """Any choice but "deny" counts."""
+        return any(a.choice not in ("", "deny") for r in self.replies(answer) for a in r.approvals)
+
     def may_have_been_approved(self, answer: str) -> bool:
-        """Any choice but "deny" counts. A forgotten choice counts if a click has led to a reply."""
+        """A forgotten choice counts too, if a click has led to a reply."""
         replies = self.replies(answer)
         clicked = {self.follows.get(reply.turn) for reply in replies}
-        return any(
-            approval.choice not in ("", "deny")
-            or (approval.state == "expired" and r.turn in clicked)
-            for r in replies
-            for approval in r.approvals
-        )
+        states = {a.state for r in replies if r.turn in clicked for a in r.approvals}
+        return "expired" in states or self.has_been_approved(answer)
 
     def current_answer(self) -> str | None:
         """Return the oldest answer under way, or else that to the last message or decision."""

@@ -3,14 +3,12 @@
 from collections.abc import Mapping
 from functools import partial
 
-from chat_state.runtime.effects import Effects, summaries
+from chat_state.runtime.effects import Effects, summaries, withdrawals
 from chat_state.runtime.effects.base import Context
-from chat_state.runtime.effects.entries import Entries, message_step, reply_view_in, turn_of
+from chat_state.runtime.effects.entries import Entries, message_step
 from chat_state.runtime.effects.log import StepLog
-from chat_state.runtime.events import decisions
 from chat_state.runtime.events.payload import Payload
 from chat_state.runtime.setup import Setup
-from chat_state.runtime.transcripts import public
 from chat_state.stores.backend import Write
 from chat_state.stores.chat import fences, owners, transcripts
 from chat_state.stores.records import Fence, Turn
@@ -63,11 +61,9 @@ def _remove_replaced(effects: Effects, payload: Payload) -> None:
         return
     setup, conversation, _, log = effects.context
     replaced = effects.entries.find_replaced(payload.replaces)
-    # A turn that has interrupted another goes by that one's id, and keeps its approvals.
-    turn_ids = {*payload.replaces, *map(turn_of, replaced)} - {log.public_id}
-    views = (reply_view_in(public(entry).data) for entry in replaced)
-    shown = {effects.actions.id_of(token) for view in views for token in view.get("tokens", ())}
-    log.read(partial(decisions.withdraw_replaced, setup.storage, conversation, turn_ids, shown))
+    # After an interruption, this turn has the public id of the one that it continues.
+    others = {*payload.replaces} - {log.public_id}
+    log.read(partial(withdrawals.withdraw, setup, conversation, others, replaced))
     if replaced:
         since = min(entry.created_at for entry in replaced)
         log.read(partial(summaries.remove_since, setup.storage, conversation, since, log.turn_id))

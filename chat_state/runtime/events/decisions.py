@@ -4,15 +4,14 @@ Each function gives records to save through the conversation's head, so that two
 both win. What it reads after the snapshot is therefore current if that commit succeeds.
 """
 
-from collections.abc import Collection, Sequence
+from collections.abc import Sequence
 from typing import NamedTuple
 
 from chat_state.runtime.events.terms import Terms, with_terms
 from chat_state.stores.changes import change
 from chat_state.stores.chat.turns import TurnStorage
 from chat_state.stores.ids import digest
-from chat_state.stores.records import Change, Conversation, Snapshot, StoredAction, Turn
-from chat_state.stores.storage import Storage
+from chat_state.stores.records import Change, Snapshot, StoredAction, Turn
 
 
 class Decision(NamedTuple):
@@ -60,23 +59,6 @@ def revoke(turns: TurnStorage, snapshot: Snapshot) -> Change | None:
     if (action := open_action(snapshot)) is None:
         return None
     return expire(turns, snapshot, [action, *siblings_of(turns, action)])
-
-
-def withdraw_replaced(
-    storage: Storage, where: Conversation, turn_ids: Collection[str], shown: Collection[str]
-) -> None:
-    """Revoke the open approvals of the answers that an edit or a Regenerate replaces.
-
-    Those are the ones that these turns made. One that names no turn goes if the replaced replies
-    show it, and ``shown`` has the ids of all that they show.
-    """
-    for action in [*storage.actions.open_in(where)]:
-        terms = Terms.unpack(action.terms)
-        is_replaced = terms and (terms.turn in turn_ids if terms.turn else action.id in shown)
-        if terms and is_replaced and None not in terms.choices.values():
-            storage.turns.transact(
-                where, lambda found: (None, revoke(storage.turns, found)), action_id=action.id
-            )
 
 
 def expire(turns: TurnStorage, snapshot: Snapshot, actions: Sequence[StoredAction]) -> Change:

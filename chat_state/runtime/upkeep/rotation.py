@@ -53,17 +53,19 @@ def rotate(store: StateStore, removed: Iterable[str] = ()) -> Rotated:
 def encrypt_files(stores: Collection[StateStore]) -> tuple[int, int]:
     """Encrypt the plain files in the site's storage. Count those that were, and those that failed.
 
-    A store and a copy of it name the same bytes, which may be deleted once either has its own
-    encrypted ones. So a channel's present store goes first, and bytes that fail are left alone.
+    Encrypting a file leaves its plain bytes for a sweep to delete. If a channel has moved to a copy
+    of its store, both stores name those bytes. So the store that it has left goes second, and
+    passes over the files that have failed.
     """
     present = {setup.scope.id: identity_of(setup.store) for setup in all_setups()}
     failed = set[str]()
 
-    def plain(status: str, *, is_present: bool) -> Iterator[tuple[FileStorage, StoredFile]]:
+    def plain(status: str, *, in_left_store: bool) -> Iterator[tuple[FileStorage, StoredFile]]:
         for store in stores:
-            for file in (files := store.storage.files).plain(status):
-                is_its_store = present.get(file.conversation.scope) == identity_of(store)
-                if is_its_store == is_present and file.path not in failed:
+            files, own = store.storage.files, identity_of(store)
+            for file in files.plain(status):
+                has_left = present.get(file.conversation.scope, own) != own
+                if has_left == in_left_store and file.path not in failed:
                     yield files, file
 
     @contextmanager
@@ -78,15 +80,15 @@ def encrypt_files(stores: Collection[StateStore]) -> tuple[int, int]:
             failed.add(file.path)
 
     count = 0
-    for files, file in plain("saved", is_present=True):
+    for files, file in plain("saved", in_left_store=False):
         with noting_failure(file):
             count += files.encrypt(file)
-    for files, file in plain("saved", is_present=False):
+    for files, file in plain("saved", in_left_store=True):
         # Its bytes are missing if the present store has deleted the file.
         with noting_failure(file), suppress(FileNotFoundError):
             count += files.encrypt(file)
-    for is_present in (True, False):
-        for files, file in plain("deleting", is_present=is_present):
+    for in_left_store in (False, True):
+        for files, file in plain("deleting", in_left_store=in_left_store):
             with noting_failure(file):
                 files.delete(file)
     return count, len(failed)
