@@ -299,7 +299,8 @@ def _not_yet_in_transcript(
 def _notes(turns: list[Turn]) -> list[tuple[str, str]]:
     """Notes on the chat's unfinished and failed turns, each with its tone."""
     replies = {turn.status for turn in turns if turn.kind == StaffReplyPayload.kind}
-    others = {turn.status for turn in turns if turn.kind in ("message", "click")}
+    messages = {turn.status for turn in turns if turn.kind == "message"}
+    clicks = {turn.status for turn in turns if turn.kind == "click"}
     notes = [
         (
             "failed" in replies,
@@ -307,7 +308,16 @@ def _notes(turns: list[Turn]) -> list[tuple[str, str]]:
             "error",
         ),
         (replies - {"failed"}, gettext("A reply from staff is on its way."), "info"),
-        ("failed" in others, gettext("The assistant has failed to answer a message."), "warning"),
-        (others & {"running", "waiting"}, gettext("The assistant is answering."), "info"),
+        (
+            "failed" in clicks,
+            gettext("A decision or a click may not have been carried out. See the failed turns."),
+            "error",
+        ),
+        ("failed" in messages, gettext("The assistant has failed to answer a message."), "warning"),
+        (
+            (messages | clicks) & {"running", "waiting"},
+            gettext("The assistant is answering."),
+            "info",
+        ),
     ]
     return [(note, tone) for applies, note, tone in notes if applies]

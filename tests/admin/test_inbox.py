@@ -261,6 +261,14 @@ def test_a_decision_is_logged_also_when_its_handler_raises(empty, make_channel, 
     assert entry.change_message == "Decide, with an error"
 
 
+def test_the_page_says_that_a_decisions_turn_has_failed(empty, make_bot, staff):
+    bot, client = make_bot(transcripts=TranscriptsConfig(), retry=Retry(attempts=1)), staff()
+    bot.on_message(lambda thread, said: thread.approval("pay", 1, choices=["y"], allowed="staff"))
+    bot.on_action("pay")(lambda thread, action: 1 / 0)
+    bot.dispatch(mention())
+    assert "may not have been carried out" in press(client, opened(client), "decide", choice="y")
+
+
 def test_a_reply_that_failed_and_is_sent_again_arrives_once(empty, make_channel, staff):
     bot, client, posted = make_channel(transcripts=TranscriptsConfig()), staff(), []
 

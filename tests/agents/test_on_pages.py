@@ -10,7 +10,7 @@ from django.db import connections
 from pydantic import BaseModel
 
 from chat_state import Card, File, Outlet, Retry, Source, ToolCall, TranscriptsConfig
-from chat_state.exceptions import PlatformUnavailable
+from chat_state.exceptions import PlatformUnavailable, StoreUnavailable
 from chat_state.testing import advance, capture_replies
 from chat_state.testing.helpers import wait_until
 from tests.agents.shop import IMAGE, PIXELS, not_a_graph
@@ -419,6 +419,36 @@ def test_staff_approve_a_call_and_the_agent_is_told_what_they_wrote(deploy, shop
     bot.thread(ann.key).reply("Mine", author="Dana"), bot.hand_back(ann.key), ann.send("c")
     assert ann.history()[3:] == ["b", "Dana: Mine", "c", "Fine"]
     assert "A person on your side wrote this, not you] Mine" in str(model.requests[-1])
+
+
+def states_of_calls(user):
+    return [call["state"] for item in user.page()["changed"] for call in item.get("tools", ())]
+
+
+@pytest.mark.parametrize("allowed", [None, "staff"])
+def test_the_page_never_says_that_an_approved_call_has_run_when_it_has_failed(
+    deploy, shop, ann, model, allowed
+):
+    async def refund(order: int, note: str):
+        raise StoreUnavailable
+
+    shop.tool(refund)
+    bot = deploy(approval={"allowed": allowed})
+    bot.on_failure(lambda thread, failure: thread.reply("Sorry"))
+    model.script.append(calls("refund", order=1, note=""))
+    ann.send("a")
+    if allowed:
+        bot.decide(bot.approvals()[0].id, "approve", by="dana")
+    else:
+        token = ann.page()["changed"][-1]["buttons"][0]["token"]
+        ann.post(f"widget/{ann.chat}/click", {"id": "1", "token": token})
+    assert states_of_calls(ann) == ["running"]
+    advance(bot, 100_000)
+    [failed] = bot.failed()
+    assert states_of_calls(ann) == ["stopped"]
+    assert bool(ann.page()["status"]["again"]) == (not allowed)
+    bot.discard(failed.turn_id)
+    assert states_of_calls(ann) == ["stopped"]
 
 
 def test_a_takeover_lets_an_approved_call_end(deploy, shop, ann, model):

@@ -9,6 +9,7 @@ import pydantic_ai
 import pytest
 
 from chat_state import Budget, TranscriptsConfig
+from chat_state.exceptions import StoreUnavailable
 from chat_state.process.threads import helper_pool
 from chat_state.testing import advance, capture_replies
 from chat_state.testing.helpers import wait_until
@@ -82,6 +83,19 @@ def test_a_model_is_not_told_that_a_call_of_a_failed_turn_is_about_to_run(shop, 
     bot.discard(bot.failed()[0].turn_id), bot.dispatch(mention("b"))
     assert "an error has held it up" in str(model.requests[1])
     assert "outcome is unknown" in str(model.requests[2]) and not shop.ran
+
+
+def test_a_model_is_told_not_to_repeat_an_approved_call_that_a_retry_would_make(shop, model):
+    async def refund(order: int, note: str):
+        raise StoreUnavailable
+
+    shop.tool(refund)
+    model.script += [calls("refund", order=1, note=""), says("A"), says("B")]
+    (bot := shop.deploy()).dispatch(mention())
+    bot.dispatch(click(shop.posted[0].buttons["approve"])), advance(bot, 100_000)
+    bot.dispatch(mention("a")), bot.discard(bot.failed()[0].turn_id), bot.dispatch(mention("b"))
+    assert "do not make it again" in str(model.requests[1])
+    assert "Find out before you make it again" in str(model.requests[2])
 
 
 @pytest.mark.parametrize("is_async", [False, True])

@@ -40,6 +40,10 @@ _HELD_UP = (
     "This call has been approved, but an error has held it up, and it has no result. "
     "The site may yet run it, so do not make it again."
 )
+_UNFINISHED = (
+    "This call has no result, and may or may not have taken effect. "
+    "The site may yet finish it, so do not make it again."
+)
 _WITHDRAWN = "This call did not run: its request for approval was withdrawn, or has expired."
 _PLAIN = re.compile(r"[\w@#.+-]+( [\w@#.+-]+)*")
 
@@ -230,6 +234,17 @@ def pending_call_status(thread: Thread, action_id: str, *, is_for_browser: bool)
     if turn := thread.effects.log.read(lambda: _turn_of_decision(thread, action)):
         return _HELD_UP if turn.status == "failed" else _APPROVED
     return UNKNOWN  # That turn was discarded, cannot go on, or has ended since this one started.
+
+
+def started_call_status(thread: Thread, turn_id: str) -> str:
+    """Return what to tell the model about calls that an approval's turn has left open. It blocks.
+
+    As long as that turn is stored, a retry of it would make them again.
+    """
+    turns = thread.effects.context.setup.turns
+    clicks = thread.effects.log.read(lambda: [payload_of(turns, t) for t in turns.find([turn_id])])
+    can_go_on = any(isinstance(each, ClickPayload) and not is_removed(each.data) for each in clicks)
+    return _UNFINISHED if can_go_on else UNKNOWN
 
 
 def _turn_of_decision(thread: Thread, action: StoredAction) -> Turn | None:

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple
 
 from chat_state import Thread, TranscriptEntry
 from chat_state.contrib.agents import files, notes
-from chat_state.contrib.agents.approvals import UNKNOWN, pending_call_status
+from chat_state.contrib.agents.approvals import UNKNOWN, pending_call_status, started_call_status
 from chat_state.contrib.agents.coverage import (
     COMPACTED,
     COVERS,
@@ -88,8 +88,9 @@ class History:
         """
         self._reader, self._first_turn = reader or files.FileReader(thread, dialect), first_turn
         self._thread, self._dialect, self._window, self._skip = thread, dialect, window, skip
-        self._standing: dict[str, Note] = {}
-        """By run: its newest note that says where its calls without a result stand."""
+        self._standing: dict[str, tuple[Note, str]] = {}
+        """By run: its newest note on its calls that have no result, and that note's turn."""
+        self._statuses: dict[str, str] = {}
         self._answered: set[str | None] = set()
         self._replaced: set[str | None] = set()
         """The turns whose answers an edit or a Regenerate has replaced."""
@@ -245,16 +246,23 @@ class History:
             is_words = entry.role == "user" or mark == notes.PROMPT
             if not (self._skip(entry, note) or (is_words and is_left_out.get(entry.turn_id))):
                 if "asked" in note or "unanswered" in note:
-                    self._standing.setdefault(note["run"], note)
+                    self._standing.setdefault(note["run"], (note, record.turn_id))
                 yield record, entry, note
 
     def _standing_of(self, run: str) -> str:
-        note = self._standing.get(run, {"unanswered": UNKNOWN})
         self._coverage.waiting_runs.add(run)
-        if "unanswered" not in note:
-            note["unanswered"] = pending_call_status(
-                self._thread, note["asked"], is_for_browser=note.get("tools") == []
+        if run not in self._statuses:
+            self._statuses[run] = (
+                self._status(*self._standing[run]) if run in self._standing else UNKNOWN
             )
+        return self._statuses[run]
+
+    def _status(self, note: Note, turn_id: str) -> str:
+        if "unanswered" not in note:
+            is_for_browser = note.get("tools") == []
+            return pending_call_status(self._thread, note["asked"], is_for_browser=is_for_browser)
+        if note["unanswered"] == UNKNOWN and turn_id != self._thread.effects.log.turn_id:
+            return started_call_status(self._thread, turn_id)
         return str(note["unanswered"])
 
 

@@ -2,21 +2,23 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
 from chat_state.contrib.agents.approvals import tools_asked_about
 from chat_state.contrib.pages.view import ApprovalView, BotMessage, Item
+from chat_state.runtime.events.click import decision_id
 from chat_state.runtime.events.terms import Terms
 from chat_state.runtime.setup import Setup
 from chat_state.stores import tokens
-from chat_state.stores.records import StoredAction
+from chat_state.stores.records import Conversation, StoredAction
 
 
 class ApprovalReader:
     """Reads one conversation's approvals repeatedly. What cannot change is read only once."""
 
-    def __init__(self, setup: Setup) -> None:
-        self._setup = setup
+    def __init__(self, setup: Setup, conversation: Conversation) -> None:
+        self._setup, self._conversation = setup, conversation
         self._known: dict[str, ApprovalView | None] = {}
         """By action id. A live callback is None."""
 
@@ -49,8 +51,9 @@ class ApprovalReader:
         if not (actions and isinstance(item, BotMessage)):
             return item
         calls = tuple(call.id for call in item.draft.calls if call.state == "waiting")
+        turn_id = partial(self._conversation.turn_id, "web")
         approvals = (
-            approval._replace(calls=calls, tokens=tuple(own))
+            approval._replace(calls=calls, tokens=tuple(own), turn=turn_id(decision_id(id_)))
             for id_, own in actions.items()
             if (approval := self._known[id_])
         )

@@ -115,11 +115,15 @@ def _settled(placed: Placed, reply: BotMessage, view: View) -> Placed:
     if not (isinstance(call, ToolCall) and call.state in ("running", "waiting")):
         return placed
     state: CallState = call.state
+    answer, is_stopped = view.answer_of(reply.turn), reply.is_stopped
     if approval and call.id in approval.calls and approval.state != "open":
         has_result = call.is_in_browser and approval.state != "expired"
         state = "running" if approval.choice == "approve" or has_result else "denied"
-    if state == "running" and view.state(view.answer_of(reply.turn)) == "failed":
+        if not has_result:  # With no reply, the decision's turn may have been discarded.
+            answer = view.answer_of(approval.turn)
+            is_stopped |= all(each.turn != approval.turn for each in view.replies(answer))
+    if state == "running" and view.state(answer) == "failed":
         state = "stopped"
-    elif state == "running" and not view.progress(view.answer_of(reply.turn)):
-        state = "stopped" if reply.is_stopped else "done"
+    elif state == "running" and not view.progress(answer):
+        state = "stopped" if is_stopped else "done"
     return placed._replace(part=replace(call, state=state))

@@ -22,7 +22,7 @@ from chat_state.runtime import events
 from chat_state.runtime.chats import SPOKEN_ROLES
 from chat_state.runtime.effects.entries import IS_STOPPED, reply_view_in
 from chat_state.runtime.engine import transitions
-from chat_state.runtime.events.click import ClickPayload, decision_id
+from chat_state.runtime.events.click import ClickPayload
 from chat_state.runtime.events.message import MESSAGE, files_in, original_id
 from chat_state.runtime.replies.chunks import StoredDraft
 from chat_state.runtime.replies.content import Draft
@@ -50,7 +50,7 @@ class ConversationReader:
 
     def __init__(self, setup: Setup, conversation: Conversation, count: int) -> None:
         self._setup, self._conversation, self._count = setup, conversation, count
-        self._approvals = ApprovalReader(setup)
+        self._approvals = ApprovalReader(setup, conversation)
         self._failed_calls = FailedCalls(setup.turns)
         self.chunks: dict[str, StoredDraft] = {}
         """The stored draft of each turn that has begun, by the turn's id."""
@@ -70,16 +70,11 @@ class ConversationReader:
         replaced = {id_ for _, message in queued for id_ in message.replaces}
         kept = [item for item in items if replaced.isdisjoint((item.turn, item.entry_id))]
         items = _with_waiting(kept, queued)
-        follows = {
-            self._conversation.turn_id("web", decision_id(approval.id)): item.turn
-            for item in items
-            if isinstance(item, BotMessage)
-            for approval in item.approvals
-            # What staff decide can come much later, so its reply is an answer of its own.
-            if not approval.is_for_staff
-        }
+        asked = [(a, i.turn) for i in items if isinstance(i, BotMessage) for a in i.approvals]
+        # What staff decide can come much later, so its reply is an answer of its own.
+        follows = {approval.turn: asker for approval, asker in asked if not approval.is_for_staff}
         recent = dict.fromkeys([*dict.fromkeys(item.turn for item in items)][-_LAST_TURNS:])
-        decisions = (turn for turn, asker in follows.items() if asker in recent)
+        decisions = (approval.turn for approval, asker in asked if asker in recent)
         failed = self._failed([*recent, *decisions], turns)
         earlier = self._replies_since_failure(entries[self._count :], failed)
         items = self._failed_calls.added_to(items, entries, failed, earlier)

@@ -42,6 +42,8 @@ class ApprovalView(NamedTuple):
     """Those of its tokens that the reply's buttons have."""
     chosen_ref: str = ""
     """The digest of the token for its ``choice``."""
+    turn: str = ""
+    """The id of the turn that handles its decision, if it gets one."""
 
     def asks(self, actor: str) -> bool:
         return self.allowed is None or actor in self.allowed
