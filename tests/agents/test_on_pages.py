@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from django.db import connections
+from langgraph.types import interrupt
 from pydantic import BaseModel
 
 from chat_state import Card, File, Outlet, Retry, Source, ToolCall, TranscriptsConfig
@@ -31,7 +32,7 @@ def ann():
 
 @pytest.fixture
 def deploy(shop, make_bot, settings):
-    def deploy(show_tools=True, instead=(), debounce=None, **options):
+    def deploy(show_tools=True, instead=(), debounce=None, preface="", **options):
         bot = make_bot(transcripts=TranscriptsConfig(), retry=Retry(delay=10), debounce=debounce)
         identify = {"identify": lambda request: request.headers["X-User"]}
         settings.ROOT_URLCONF, settings.MIDDLEWARE = (
@@ -43,6 +44,8 @@ def deploy(shop, make_bot, settings):
         @bot.on_action("agent")
         async def answer(thread, event):
             shop.thread = thread
+            if preface and not hasattr(event, "text"):
+                await thread.areply(preface)
             if (text := getattr(event, "text", None)) in instead:
                 return await thread.areply(instead[text]())
             return await thread.areply(
@@ -425,6 +428,32 @@ def states_of_calls(user):
     return [call["state"] for item in user.page()["changed"] for call in item.get("tools", ())]
 
 
+def test_an_approved_call_stays_done_when_an_edit_removes_its_answer(deploy, ann, model):
+    bot = deploy()
+    model.script += [calls("refund", order=1, note=""), *map(says, ("B", "Paid", "New"))]
+    ann.send("a"), ann.send("b"), bot.decide(bot.approvals()[0].id, "approve", by="dana")
+    ann.send("b", text="new", edit=True)
+    assert "Paid" not in str(ann.history()) and states_of_calls(ann) == ["done"]
+
+
+@pytest.mark.parametrize("shop", ["langgraph"], indirect=True)
+@pytest.mark.parametrize("is_sure", [False, True])
+def test_a_second_question_about_a_call_can_be_answered(deploy, shop, ann, model, is_sure):
+    async def refund(order: int, note: str):
+        return f"sure: {interrupt('Really?')}"
+
+    shop.tool(refund)
+    bot = deploy()
+    model.script += [calls("refund", order=1, note=""), says("Paid")]
+    ann.send("a")
+    asked = [e for e in events(ann.decide(True)) if e["type"] == "tool-approval-request"]
+    assert [each["approvalId"] for each in asked] == [each.id for each in bot.approvals()] != []
+    assert states_of_calls(ann) == ["running"]
+    assert "error" not in [e["type"] for e in events(ann.decide(is_sure))]
+    assert lines(model.requests[-1])[-1] == f"result: sure: {is_sure}"
+    assert states_of_calls(ann) == ["done"]
+
+
 @pytest.mark.parametrize("allowed", [None, "staff"])
 def test_the_page_never_says_that_an_approved_call_has_run_when_it_has_failed(
     deploy, shop, ann, model, allowed
@@ -433,7 +462,7 @@ def test_the_page_never_says_that_an_approved_call_has_run_when_it_has_failed(
         raise StoreUnavailable
 
     shop.tool(refund)
-    bot = deploy(approval={"allowed": allowed})
+    bot = deploy(preface="One moment", approval={"allowed": allowed})
     bot.on_failure(lambda thread, failure: thread.reply("Sorry"))
     model.script.append(calls("refund", order=1, note=""))
     ann.send("a")

@@ -6,7 +6,7 @@ from django.core.wsgi import get_wsgi_application
 from django.urls import path
 from pydantic_ai import Agent, RunContext
 
-from chat_state import Card, Channel, Retry, Source, StoreConfig, TranscriptsConfig
+from chat_state import Card, Channel, Retry, Source, StoreConfig, ToolCall, TranscriptsConfig
 from chat_state.contrib import web
 from chat_state.contrib.pydantic_ai import stream
 from tests.support.processes import Tape
@@ -40,7 +40,23 @@ def refund(order: int):
 @bot.on_message
 @bot.on_action("agent")
 async def answer(thread, event):
-    await thread.areply(stream(thread, agent, event, deps=thread))
+    if getattr(event, "text", "") == "Wipe":
+        return await ask_to_wipe(thread, "Wipe it?")
+    return await thread.areply(stream(thread, agent, event, deps=thread))
+
+
+async def ask_to_wipe(thread, question):
+    await thread.ashow(ToolCall("w", "wipe", {}, state="waiting"))
+    buttons = await thread.aapproval("wipe", question, choices=["approve", "deny"])
+    await thread.areply(question, buttons=buttons)
+
+
+@bot.on_action("wipe")
+async def wipe(thread, action):
+    if action.data != "Really?":
+        return await ask_to_wipe(thread, "Really?")
+    await thread.ashow(ToolCall("w", "wipe", {}, result=action.choice))
+    return await thread.areply("Done")
 
 
 def by_header(request):

@@ -4,6 +4,7 @@ import json
 import subprocess
 import threading
 from functools import partial
+from itertools import product
 from uuid import uuid4
 
 import pytest
@@ -164,6 +165,23 @@ def test_each_client_goes_on_after_an_approvals_turn_has_failed(start, node, mod
         tab.do("send", "And?")
         wait_until(lambda tab=tab: tab.do("state")["messages"][-1] == "Fine")
         tab.until(is_idle=True, errors=[FAILED])
+
+
+@pytest.mark.backends("postgres")
+@pytest.mark.system
+def test_each_client_answers_a_second_question_about_one_call(start, node):
+    site = start["uvicorn"]()
+    for kind, reloads in product(KINDS, (False, True)):
+        (tab := Tab(node, kind, site, chat := f"{kind}-{reloads}")).ends_with([])
+        tab.do("send", "Wipe"), tab.until(is_idle=True, tools=[["wipe", "waiting"]])
+        tab.do("decide", True)
+        wait_until(lambda tab=tab: tab.do("state")["messages"][-1].endswith("Really?"))
+        tab.until(is_idle=True, errors=[])
+        if reloads:
+            messages, tab = tab.do("state")["messages"], Tab(node, kind, site, chat)
+            tab.ends_with(messages)
+        tab.do("decide", True)
+        tab.until(is_idle=True, errors=[], tools=[["wipe", "approve"], ["wipe", "approved"]])
 
 
 @pytest.mark.backends("postgres", "redis")

@@ -435,6 +435,53 @@ def test_a_question_that_stays_keeps_its_approval(make_site, ann, gate, mode):
     assert "Tip?" in str(ann.history()) and open_names(bot) == ["tip"]
 
 
+@pytest.mark.parametrize("fields", [{"text": "new", "edit": True}, {"again": True}])
+def test_an_approval_from_before_an_interruption_goes_with_its_question(
+    make_site, ann, gate, fields
+):
+    made = []
+
+    @(bot := make_site(concurrency="interrupt")).on_message
+    def answer(thread, message):
+        made.append(thread.approval("refund", 1, choices=["y"], allowed="staff"))
+        message.text == "a" and gate.wait()
+        thread.reply("Refund?", buttons=made[-1])
+
+    ann.send("a"), wait_until(lambda: made)
+    ann.send("b"), wait_until(lambda: made[1:]), gate.open(), settle(bot)
+    ann.send("b", **fields), settle(bot)
+    assert [each.question for each in bot.approvals()] == ["Refund?"]
+
+
+def test_a_rerun_keeps_its_own_words_though_it_replaces_the_turn_that_it_interrupted(
+    make_site, ann, gate
+):
+    ids = []
+
+    @(bot := make_site(concurrency="interrupt", retry=Retry(delay=0.01))).on_message
+    def answer(thread, message):
+        ids.append(thread.turn_id)
+        gate.wait() if message.text == "a" else ask_to_tip(thread)
+        assert len(ids) != 2
+
+    ann.send("a"), wait_until(lambda: ids)
+    fields = {"conversation": ann.key, "actor": "ann", "is_mention": True}
+    bot.dispatch(Message(id="b", text="b", replaces=ids[:1], **fields))
+    wait_until(lambda: ids[2:]), gate.open(), settle(bot)
+    assert (texts(bot.transcripts.list("web:ann")), open_names(bot)) == (["b", "Tip?"], ["tip"])
+
+
+def test_an_edit_discards_a_failed_decision_of_staffs(make_site, ann):
+    bot = make_site(retry=Retry(attempts=1))
+    bot.on_message(lambda thread, message: ask_to_tip(thread))
+    bot.on_action("tip")(lambda thread, action: 1 / 0)
+    bot.on_failure(lambda thread, failure: thread.reply("Sorry"))
+    ann.send("a"), settle(bot), bot.decide(bot.approvals()[0].id, "y", by="sam"), settle(bot)
+    assert (len(bot.failed()), ann.page()["status"]["state"]) == (1, "ended")
+    edit(ann, "a", "new"), settle(bot)
+    assert not bot.failed()
+
+
 def test_an_edit_leaves_an_earlier_click_that_runs_beside_it(make_site, ann, gate):
     tokens = ask_to_pay(bot := make_site(concurrency="parallel"))
     bot.on_action("pay")(lambda thread, action: (ask_to_tip(thread), gate.wait()))

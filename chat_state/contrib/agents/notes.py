@@ -48,6 +48,14 @@ def parts_of(note: Note) -> list[Any]:
     return [Result(**p["result"]) if "result" in p else p["message"] for p in note.get("parts", ())]
 
 
+def call_ended_by(note: Note) -> str | None:
+    """Return a page's id for the call whose result this note has, if it has one."""
+    match note.get("key", "").split(" ", 2):
+        case ["result", number, call_id]:
+            return shown_id(note["run"], number, call_id)
+    return None
+
+
 class Notes:
     """Writes one run's requests, responses and results into the transcript, each once.
 

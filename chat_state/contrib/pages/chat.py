@@ -220,6 +220,7 @@ class WebChat:
         later = view.items[view.items.index(said) :]
         answers = {view.answer_of(item.turn) for item in later if isinstance(item, UserMessage)}
         stopped = {t: each for t, each in view.turns.items() if view.answer_of(t) in answers}
+        stopped |= view.failed_decisions(answers)
         self._check_not_dropped(view, [turn for turn, each in stopped.items() if each.can_stop])
         for turn, progress in reversed(stopped.items()):  # Or a later one would start.
             self.channel.discard(turn) if progress.state == "failed" else self.stop(turn)

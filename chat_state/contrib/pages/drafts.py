@@ -79,25 +79,39 @@ def _with_updates(
     """Yield the items, with each part where its answer first had it, but in its latest state.
 
     The result of a call that has waited may be in another answer, as when a manager has decided.
+    So may a second question about it, which then shows as an approval with no call.
     """
     parts: dict[str, dict[str, Placed]] = {}
-    first_in_answer: dict[tuple[str, str], dict[str, Placed]] = {}
-    waiting: dict[str, dict[str, Placed]] = {}
+    # These two give the id of the reply that has the part.
+    first_in_answer: dict[tuple[str, str], str] = {}
+    waiting: dict[str, str] = {}
+    last_asker: dict[tuple[str, str], BotMessage] = {}
     for reply in (item for item in items if isinstance(item, BotMessage) and item.draft.parts):
-        own = parts[reply.id] = {}
+        parts[reply.id] = {}
         for each in reply.draft.parts:
+            holder = reply.id if each.key.isdecimal() else waiting.pop(each.key, None)
             where = view.answer_of(reply.turn), each.key
-            holder = own if each.key.isdecimal() else waiting.pop(each.key, None)
-            holder = first_in_answer.setdefault(where, own) if holder is None else holder
-            holder[each.key] = _updated(holder.get(each.key, each), each)
+            holder = holder or first_in_answer.setdefault(where, reply.id)
+            parts[holder][each.key] = _updated(parts[holder].get(each.key, each), each)
             if isinstance(each.part, ToolCall) and each.part.state == "waiting":
-                waiting[each.key] = holder
+                waiting[each.key], last_asker[holder, each.key] = holder, reply
     for item in items:
         if isinstance(item, BotMessage) and item.id in parts:
-            settled = tuple(_settled(each, item, view) for each in parts[item.id].values())
-            yield item._replace(draft=item.draft._replace(parts=settled))
+            settled = tuple(
+                _settled(each, item, last_asker.get((item.id, key), item), view)
+                for key, each in parts[item.id].items()
+            )
+            yield _with_parts(item, settled)
         else:
             yield item
+
+
+def _with_parts(reply: BotMessage, parts: tuple[Placed, ...]) -> BotMessage:
+    """Return the reply with these parts. Its approvals name no call that it no longer has."""
+    draft = reply.draft._replace(parts=parts)
+    own = {call.id for call in draft.calls}
+    approvals = (a._replace(calls=tuple(c for c in a.calls if c in own)) for a in reply.approvals)
+    return reply._replace(draft=draft, approvals=tuple(approvals))
 
 
 def _updated(old: Placed, new: Placed) -> Placed:
@@ -109,8 +123,11 @@ def _updated(old: Placed, new: Placed) -> Placed:
     return old._replace(part=part)
 
 
-def _settled(placed: Placed, reply: BotMessage, view: View) -> Placed:
-    """Give a call that no reply has ended the state that its approval or its turn's end implies."""
+def _settled(placed: Placed, holder: BotMessage, reply: BotMessage, view: View) -> Placed:
+    """Give a call that no reply has ended the state that its approval or its turn's end implies.
+
+    ``holder`` shows the call. ``reply`` is the last that has had it waiting, or else ``holder``.
+    """
     call, approval = placed.part, reply.approval
     if not (isinstance(call, ToolCall) and call.state in ("running", "waiting")):
         return placed
@@ -119,11 +136,14 @@ def _settled(placed: Placed, reply: BotMessage, view: View) -> Placed:
     if approval and call.id in approval.calls and approval.state != "open":
         has_result = call.is_in_browser and approval.state != "expired"
         state = "running" if approval.choice == "approve" or has_result else "denied"
-        if not has_result:  # With no reply, the decision's turn may have been discarded.
+        if not has_result:
             answer = view.answer_of(approval.turn)
-            is_stopped |= all(each.turn != approval.turn for each in view.replies(answer))
+            # Only an agent notes results. With none, the decision's turn may have been discarded.
+            is_stopped |= bool(reply.question) and call.id not in view.ended_calls
     if state == "running" and view.state(answer) == "failed":
         state = "stopped"
     elif state == "running" and not view.progress(answer):
         state = "stopped" if is_stopped else "done"
+    elif state == "waiting" and reply is not holder:  # A client would show the first question.
+        state = "running"
     return placed._replace(part=replace(call, state=state))

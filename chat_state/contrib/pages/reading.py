@@ -2,10 +2,10 @@
 
 import math
 from collections.abc import Iterable, Iterator, Mapping
-from itertools import islice, takewhile
+from itertools import takewhile
 from typing import Any, NamedTuple
 
-from chat_state.contrib.agents.notes import note_of
+from chat_state.contrib.agents.notes import call_ended_by, note_of
 from chat_state.contrib.pages.approvals import ApprovalReader
 from chat_state.contrib.pages.failed_calls import FailedCalls
 from chat_state.contrib.pages.queued import Queued, queued_messages
@@ -62,7 +62,7 @@ class ConversationReader:
         """
         turns = self._setup.turns.unfinished(self._conversation) if version else []
         self._read_chunks(turns)
-        entries = self._entries()
+        entries, notes = self._entries()
         under_way = {turn.public_id for turn in turns}
         stored = [_item(entry, under_way) for entry in reversed(entries[: self._count])]
         items = self._approvals.added_to([item for item in stored if item])
@@ -78,7 +78,8 @@ class ConversationReader:
         failed = self._failed([*recent, *decisions], turns)
         earlier = self._replies_since_failure(entries[self._count :], failed)
         items = self._failed_calls.added_to(items, entries, failed, earlier)
-        follows |= {transitions.report_id(turn): turn.public_id for turn in failed}
+        of_staff = {approval.turn for approval, _ in asked if approval.is_for_staff}
+        follows |= {transitions.report_id(t): t.public_id for t in failed if t.id not in of_staff}
         # A page follows the first that is under way, which must not be a turn of staff's.
         answers_first = sorted(turns, key=lambda turn: not events.kind_of(turn).has_users_handler)
         progress = {turn.public_id: _progress(turn) for turn in (*failed, *answers_first)}
@@ -86,7 +87,9 @@ class ConversationReader:
             own = progress[turn.public_id]
             progress[turn.public_id] = own._replace(replaces=own.replaces + message.replaces)
         has_earlier, is_with_staff = len(entries) > self._count, self._is_with_staff(items, turns)
-        return Stored(version, View(items, progress, follows, has_earlier, is_with_staff), turns)
+        ended = _ended_calls(notes, {approval.turn for approval, _ in asked})
+        view = View(items, progress, follows, has_earlier, is_with_staff, ended)
+        return Stored(version, view, turns)
 
     def _is_with_staff(self, items: list[Item], turns: list[Turn]) -> bool:
         if not items or any(events.kind_of(turn).is_message for turn in turns):
@@ -112,10 +115,18 @@ class ConversationReader:
                 return chunks
             count = _LATER_CHUNKS
 
-    def _entries(self) -> list[Entry]:
-        """Return the entries that people read, newest first, and one more than is shown."""
-        spoken = (entry for entry in self._newest_first() if entry.role in SPOKEN_ROLES)
-        return [*islice(spoken, self._count + 1)]
+    def _entries(self) -> tuple[list[Entry], list[Entry]]:
+        """Return the entries that people read, and the others among them, newest first.
+
+        There is one more of the former than is shown.
+        """
+        spoken: list[Entry] = []
+        others: list[Entry] = []
+        for entry in self._newest_first():
+            (spoken if entry.role in SPOKEN_ROLES else others).append(entry)
+            if len(spoken) > self._count:
+                break
+        return spoken, others
 
     def _newest_first(self) -> Iterator[Entry]:
         setup = self._setup
@@ -141,6 +152,12 @@ class ConversationReader:
         theirs = {turn.user_ref for turn in found if turn.status == "merged"}
         found += (turn for ref in theirs for turn in self._setup.turns.of_user(ref))
         return [t for t in found if t.status == "failed" and t.conversation == self._conversation]
+
+
+def _ended_calls(notes: Iterable[Entry], turn_ids: set[str]) -> frozenset[str]:
+    """Return the ids of the agent's calls whose results these turns have noted."""
+    ids = (call_ended_by(note_of(public(entry))) for entry in notes if entry.turn_id in turn_ids)
+    return frozenset(filter(None, ids))
 
 
 def _progress(turn: Turn) -> Progress:

@@ -1,6 +1,6 @@
 """A conversation as a page shows it. It knows no protocol."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Literal, NamedTuple
@@ -125,6 +125,8 @@ class View:
     has_earlier: bool = False
     is_with_staff: bool = False
     """Whether a person has taken over. It is not looked up while only the assistant answers."""
+    ended_calls: frozenset[str] = frozenset()
+    """The ids of an agent's calls that have got a result in the turn of a decision."""
 
     def answer_of(self, turn: str) -> str:
         return self._answers.get(turn, turn)
@@ -186,6 +188,11 @@ class View:
         order: tuple[State, ...] = ("running", "retrying", "waiting", "failed")
         is_stopped = answer in self._stopped
         return next((s for s in order if s in states), "stopped" if is_stopped else "ended")
+
+    def failed_decisions(self, answers: Iterable[str]) -> dict[str, Progress]:
+        """Return the failed turns of these answers' approvals, also of those that staff decide."""
+        turns = (a.turn for each in answers for r in self.replies(each) for a in r.approvals)
+        return {t: own for t in turns if (own := self.turns.get(t)) and own.state == "failed"}
 
     def clicks_after(self, turn: str) -> list[str]:
         """Return the turns of the clicks under way, except those that are ahead of this turn."""

@@ -17,6 +17,7 @@ from chat_state.contrib.pages import (
     Answers,
     AppendOnlyEncoder,
     Attachment,
+    BotMessage,
     Buttons,
     CallPiece,
     Event,
@@ -137,8 +138,12 @@ def _decide(chat: WebChat, message: _Message) -> "_Answer":
     view = chat.view()
     earlier = view.replies(view.answer_of(reply.turn))
     until = next((n for n, each in enumerate(earlier) if each.id == reply.id), -1)
-    sent = pieces_of([*earlier[: max(until, 0)], reply])
-    chat.answer(reply, answers)
+    before = pieces_of(earlier[: max(until, 0)])
+    # A client sends a decision again for as long as its call has no result.
+    decided = {p.id for p in before if isinstance(p, CallPiece) and p.tool.state != "waiting"}
+    new = {id_: each for id_, each in decisions.items() if id_ not in decided}
+    sent = [*before, *pieces_of([reply])]
+    chat.answer(reply, Answers(new, results))
     # The client has all of it up to the question, whatever has happened since.
     asked = (
         piece._replace(tool=replace(piece.tool, state="waiting", result=None, error=None))
@@ -185,7 +190,7 @@ def messages(visit: Visit, name: str) -> HttpResponseBase:
             if last_of_turn[item.turn] is item and _metadata(view.state(view.answer_of(item.turn))):
                 answer_message(item.turn)
         elif item.turn not in view.turns or view.turns[item.turn].state not in UNDER_WAY:
-            (message := answer_message(item.turn))["parts"] += map(_part, pieces_of([item]))
+            (message := answer_message(item.turn))["parts"] += _parts(item)
             if item.draft.author:
                 message.setdefault("metadata", {})["author"] = item.draft.author
             if item.score:
@@ -219,6 +224,21 @@ def _metadata(state: State, key: str = "metadata") -> dict[str, Any]:
 
 def _kind(piece: Text) -> str:
     return "reasoning" if piece.is_reasoning else "text"
+
+
+def _starts_step(piece: AnswerPiece) -> bool:
+    """Whether a piece is an approval with no call. It must not share a step with a running call.
+
+    The SDK sends a decision only when no call of the last step is running.
+    """
+    return isinstance(piece, CallPiece) and bool(piece.approval and piece.approval.id == piece.id)
+
+
+def _parts(reply: BotMessage) -> Iterator[dict[str, Any]]:
+    for piece in pieces_of([reply]):
+        if _starts_step(piece):
+            yield {"type": "step-start"}
+        yield _part(piece)
 
 
 def _part(piece: AnswerPiece) -> dict[str, Any]:
@@ -271,6 +291,8 @@ class _Answer(AppendOnlyEncoder):
     def change(self, old: AnswerPiece | None, new: AnswerPiece) -> Iterator[Event]:
         if old is None:
             yield from self._end_text()
+            if _starts_step(new):
+                yield {"type": "start-step"}
         if isinstance(new, Buttons | Extra):
             yield _part(new)
         elif isinstance(new, CallPiece):

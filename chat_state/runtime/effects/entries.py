@@ -199,13 +199,14 @@ class Entries(Effect[Entry]):
     def find_replaced(self, ids: Collection[str]) -> list[Entry]:
         """Return the entries that a message replaces, given the ids of entries and of turns.
 
-        From a turn, only this user's entries count. Entries with tool calls are left out.
+        From a turn, only this user's entries count. Entries with tool calls are left out, and so
+        are this turn's, which has the public id of any turn that it has interrupted.
         """
-        transcripts, turn_ids = self._storage.transcripts, {*ids}
+        transcripts, turn_ids, own = self._storage.transcripts, {*ids}, self._log.turn_id
         found = self._log.read(
             lambda: [
                 *transcripts.get(self._conversation, [*filter(is_entry_id, ids)]),
-                *(e for e in self._recent() if turn_of(e) in turn_ids),
+                *(e for e in self._recent() if turn_of(e) in turn_ids and e.turn_id != own),
             ]
         )
         words = (e for e in found if e.role != "tool" or _note_of(e).get(ONLY_WORDS))

@@ -18,20 +18,26 @@ def withdraw(
 ) -> None:
     """Revoke the open approvals of these whole turns, and those that belong to these entries.
 
-    An approval belongs to an entry that shows it, or whose turn made it. One that is older than the
-    first message among the entries belongs to an earlier answer, and stays.
+    An approval goes with the question that its own turn has asked. Otherwise it belongs to an entry
+    that shows it, or whose turn made it, unless it is older than the first message among them.
     """
     since = min((entry.created_at for entry in entries if entry.role == "user"), default=0)
     writers = {*map(turn_of, entries)} - {""}
-    views = (reply_view_in(load_json(entry.data)) for entry in entries if entry.data)
     prefix, turns = setup.store.key_prefix, setup.turns
-    shown = {tokens.action_id(prefix, token) for view in views for token in view.get("tokens", ())}
+    asked = {
+        (tokens.action_id(prefix, token), turn_of(entry))
+        for entry in entries
+        if entry.data
+        for token in reply_view_in(load_json(entry.data)).get("tokens", ())
+    }
+    shown = {id_ for id_, _ in asked}
 
     def is_replaced(action: StoredAction) -> bool:
         with suppress(MissingKey):  # Then nobody can decide it either.
             if (terms := Terms.unpack(action.terms)) and None not in terms.choices.values():
-                belongs = action.id in shown or terms.turn in writers
-                return terms.turn in turn_ids or (belongs and action.created_at >= since)
+                if terms.turn in turn_ids or (action.id, terms.turn) in asked:
+                    return True
+                return (action.id in shown or terms.turn in writers) and action.created_at >= since
         return False
 
     for action in [*filter(is_replaced, setup.storage.actions.open_in(where))]:
