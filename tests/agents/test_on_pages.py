@@ -9,6 +9,7 @@ import pytest
 from django.db import connections
 from langgraph.types import interrupt
 from pydantic import BaseModel
+from pydantic_ai import ModelRetry
 
 from chat_state import Card, File, Outlet, Retry, Source, ToolCall, TranscriptsConfig
 from chat_state.exceptions import PlatformUnavailable, StoreUnavailable
@@ -32,7 +33,7 @@ def ann():
 
 @pytest.fixture
 def deploy(shop, make_bot, settings):
-    def deploy(show_tools=True, instead=(), debounce=None, preface="", **options):
+    def deploy(show_tools=True, instead=(), debounce=None, preface="", is_streamed=True, **options):
         bot = make_bot(transcripts=TranscriptsConfig(), retry=Retry(delay=10), debounce=debounce)
         identify = {"identify": lambda request: request.headers["X-User"]}
         settings.ROOT_URLCONF, settings.MIDDLEWARE = (
@@ -48,6 +49,9 @@ def deploy(shop, make_bot, settings):
                 await thread.areply(preface)
             if (text := getattr(event, "text", None)) in instead:
                 return await thread.areply(instead[text]())
+            if not is_streamed:
+                reply = await shop.framework.run(thread, shop.agent(), event)
+                return await thread.areply(reply.text, buttons=reply.buttons)
             return await thread.areply(
                 shop.framework.stream(thread, shop.agent(), event, **options)
             )
@@ -434,6 +438,43 @@ def test_an_approved_call_stays_done_when_an_edit_removes_its_answer(deploy, ann
     ann.send("a"), ann.send("b"), bot.decide(bot.approvals()[0].id, "approve", by="dana")
     ann.send("b", text="new", edit=True)
     assert "Paid" not in str(ann.history()) and states_of_calls(ann) == ["done"]
+
+
+def test_a_denied_call_stays_denied_when_an_edit_removes_its_answer(deploy, ann, model):
+    deploy()
+    model.script += [[calls("refund", order=n, note="") for n in (1, 2)], *map(says, "BHN")]
+    ann.send("a")
+    message = ann.get().json()[-1]
+    for part in (each for each in message["parts"] if "approval" in each):
+        part["state"] = "approval-responded"
+        part["approval"]["approved"] = part["input"]["order"] == 1
+    ann.send("b"), [*events(ann.ai(message, messageId=message["id"]))]
+    ann.send("b", text="new", edit=True)
+    assert states_of_calls(ann) == ["done", "denied"]
+
+
+@pytest.mark.parametrize("shop", ["pydantic_ai"], indirect=True)
+def test_a_failed_call_stays_failed_when_an_edit_removes_its_answer(deploy, shop, ann, model):
+    async def refund(order: int, note: str):
+        raise ModelRetry("Card refused")
+
+    shop.tool(refund)
+    bot = deploy()
+    model.script += [calls("refund", order=1, note=""), *map(says, "BHN")]
+    ann.send("a"), ann.send("b"), bot.decide(bot.approvals()[0].id, "approve", by="dana")
+    ann.send("b", text="new", edit=True)
+    assert states_of_calls(ann) == ["failed"]
+
+
+def test_a_reason_reaches_the_model_though_the_page_shows_no_call(deploy, shop, ann, model):
+    deploy(is_streamed=False)
+    model.script += [calls("refund", order=1, note=""), says("Fine")]
+    ann.send("a")
+    message = ann.get().json()[-1]
+    message["parts"][-1]["state"] = "approval-responded"
+    message["parts"][-1]["approval"] |= {"approved": False, "reason": "Too late"}
+    [*events(ann.ai(message, messageId=message["id"]))]
+    assert "Too late" in lines(model.requests[-1])[-1]
 
 
 @pytest.mark.parametrize("shop", ["langgraph"], indirect=True)

@@ -40,21 +40,24 @@ def refund(order: int):
 @bot.on_message
 @bot.on_action("agent")
 async def answer(thread, event):
-    if getattr(event, "text", "") == "Wipe":
-        return await ask_to_wipe(thread, "Wipe it?")
+    if getattr(event, "text", "").startswith("Wipe"):
+        return await ask_to_wipe(thread, "Wipe it?", event.text)
     return await thread.areply(stream(thread, agent, event, deps=thread))
 
 
-async def ask_to_wipe(thread, question):
+async def ask_to_wipe(thread, question, data, **terms):
     await thread.ashow(ToolCall("w", "wipe", {}, state="waiting"))
-    buttons = await thread.aapproval("wipe", question, choices=["approve", "deny"])
+    buttons = await thread.aapproval("wipe", data, choices=["approve", "deny"], **terms)
     await thread.areply(question, buttons=buttons)
 
 
 @bot.on_action("wipe")
 async def wipe(thread, action):
-    if action.data != "Really?":
-        return await ask_to_wipe(thread, "Really?")
+    if action.data == "Wipe more":
+        await thread.ashow(ToolCall("m", "more", {}, state="waiting"))
+    if action.data:
+        allowed = "staff" if action.data == "Wipe by staff" else None
+        return await ask_to_wipe(thread, "Really?", "", allowed=allowed)
     await thread.ashow(ToolCall("w", "wipe", {}, result=action.choice))
     return await thread.areply("Done")
 

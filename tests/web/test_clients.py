@@ -170,18 +170,28 @@ def test_each_client_goes_on_after_an_approvals_turn_has_failed(start, node, mod
 @pytest.mark.backends("postgres")
 @pytest.mark.system
 def test_each_client_answers_a_second_question_about_one_call(start, node):
-    site = start["uvicorn"]()
-    for kind, reloads in product(KINDS, (False, True)):
-        (tab := Tab(node, kind, site, chat := f"{kind}-{reloads}")).ends_with([])
-        tab.do("send", "Wipe"), tab.until(is_idle=True, tools=[["wipe", "waiting"]])
+    def approve_once(kind, chat, words):
+        (tab := Tab(node, kind, site, chat)).ends_with([])
+        tab.do("send", words), tab.until(is_idle=True, tools=[["wipe", "waiting"]])
         tab.do("decide", True)
-        wait_until(lambda tab=tab: tab.do("state")["messages"][-1].endswith("Really?"))
+        wait_until(lambda: "Really?" in tab.do("state")["messages"][-1])
         tab.until(is_idle=True, errors=[])
+        return tab
+
+    site = start["uvicorn"]()
+    for kind, words, reloads in product(KINDS, ("Wipe", "Wipe more"), (False, True)):
+        tab = approve_once(kind, chat := uuid4().hex, words)
         if reloads:
             messages, tab = tab.do("state")["messages"], Tab(node, kind, site, chat)
             tab.ends_with(messages)
         tab.do("decide", True)
-        tab.until(is_idle=True, errors=[], tools=[["wipe", "approve"], ["wipe", "approved"]])
+        wait_until(lambda tab=tab: tab.do("state")["messages"][-1].endswith("Done"))
+        tab.until(is_idle=True, errors=[])
+        assert tab.do("state")["tools"][0] == ["wipe", "approve"]
+    for kind in ("ai6", "ai7"):  # They post again for as long as a decision is their last state.
+        state = approve_once(kind, kind, "Wipe by staff").do("state")
+        assert state["tools"][0] == ["wipe", "running"]
+        assert state["messages"][-1].count("Really?") == 1
 
 
 @pytest.mark.backends("postgres", "redis")

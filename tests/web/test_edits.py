@@ -3,7 +3,7 @@
 import pytest
 from cryptography.fernet import Fernet
 
-from chat_state import Budget, Message, Notice, Retry, signals
+from chat_state import Budget, Message, Notice, Retry, ToolCall, signals
 from chat_state.contrib.pages import chat
 from chat_state.runtime.effects.entries import AGENT_NOTE, HAS_SUMMARY
 from chat_state.stores.backend import Delete
@@ -11,7 +11,7 @@ from chat_state.stores.kinds import ACTION
 from chat_state.testing import advance
 from chat_state.testing.helpers import wait_until
 from tests.support.events import staff_reply, texts
-from tests.web.pages import User, said, text
+from tests.web.pages import User, events, said, text
 
 
 def edit(user, id_, words):
@@ -480,6 +480,47 @@ def test_an_edit_discards_a_failed_decision_of_staffs(make_site, ann):
     assert (len(bot.failed()), ann.page()["status"]["state"]) == (1, "ended")
     edit(ann, "a", "new"), settle(bot)
     assert not bot.failed()
+
+
+def test_an_edit_discards_a_failed_decision_on_a_second_question(make_site, ann):
+    bot = make_site(retry=Retry(attempts=1))
+    bot.on_message(lambda thread, message: ask_to_tip(thread))
+
+    @bot.on_action("tip")
+    def ask_again(thread, action):
+        thread.reply("Pay?", buttons=thread.approval("pay", 1, choices=["y"], allowed="staff"))
+
+    bot.on_action("pay")(lambda thread, action: 1 / 0)
+    ann.send("a"), settle(bot)
+    for _ in range(2):
+        bot.decide(bot.approvals()[0].id, "y", by="sam"), settle(bot)
+    assert len(bot.failed()) == 1
+    edit(ann, "a", "new"), settle(bot)
+    assert not bot.failed()
+
+
+def test_regenerate_discards_a_failed_decision_of_staffs(make_site, ann):
+    bot = make_site(retry=Retry(attempts=1))
+    bot.on_message(lambda thread, message: ask_to_tip(thread))
+    bot.on_action("tip")(lambda thread, action: 1 / 0)
+    ann.send("a"), settle(bot), bot.decide(bot.approvals()[0].id, "y", by="sam"), settle(bot)
+    assert len(bot.failed()) == 1
+    [*events(ann.ai(said("a"), trigger="regenerate-message"))], settle(bot)
+    assert (bot.failed(), open_names(bot)) == ([], ["tip"])
+
+
+@pytest.mark.parametrize("allowed", [None, "staff"])
+def test_a_handlers_call_is_not_done_when_its_decision_is_discarded(make_site, ann, allowed):
+    @(bot := make_site(retry=Retry(attempts=1))).on_message
+    def ask(thread, message):
+        thread.show(ToolCall("w", "wipe", {}, state="waiting"))
+        buttons = thread.approval("wipe", 1, choices=["approve", "deny"], allowed=allowed)
+        thread.reply("Wipe?", buttons=buttons)
+
+    bot.on_action("wipe")(lambda thread, action: 1 / 0)
+    ann.send("a"), settle(bot), bot.decide(bot.approvals()[0].id, "approve", by="sam"), settle(bot)
+    bot.discard(bot.failed()[0].turn_id)
+    assert [call["state"] for call in ann.page()["changed"][-1]["tools"]] == ["stopped"]
 
 
 def test_an_edit_leaves_an_earlier_click_that_runs_beside_it(make_site, ann, gate):

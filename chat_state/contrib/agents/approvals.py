@@ -92,11 +92,13 @@ class Approvals:
         if key in self.carried.get(IN_BROWSER, ()):  # Nobody approves these.
             return True
         answer = self.answer_to(key)
-        # A call that the page could not show is approved only if all that it showed are.
+        # A call that the page could not show is approved only if all that it showed are, and
+        # has their reason.
         are_all_approved = all(each.get("approved", True) for each in self.answers.values())
         if self.is_approved and answer.get("approved", are_all_approved):
             return True
-        reason = answer.get("reason")
+        reasons = (each.get("reason") for each in ([answer] if answer else self.answers.values()))
+        reason = next(filter(None, reasons), None)
         return f"{DENIED} The reason given: {clip(reason, _REASON_LENGTH)}" if reason else False
 
     def offer(self, schemas: Mapping[str, Any], within: str = "") -> None:

@@ -48,12 +48,12 @@ def parts_of(note: Note) -> list[Any]:
     return [Result(**p["result"]) if "result" in p else p["message"] for p in note.get("parts", ())]
 
 
-def call_ended_by(note: Note) -> str | None:
-    """Return a page's id for the call whose result this note has, if it has one."""
-    match note.get("key", "").split(" ", 2):
-        case ["result", number, call_id]:
-            return shown_id(note["run"], number, call_id)
-    return None
+def results_in(note: Note) -> dict[str, Result]:
+    """Return the result that a note has, if any, under a page's id for its call."""
+    match note.get("key", "").split(" ", 2), parts_of(note):
+        case ["result", number, call_id], [Result() as result]:
+            return {shown_id(note["run"], number, call_id): result}
+    return {}
 
 
 class Notes:

@@ -196,6 +196,8 @@ class WebChat:
         # A click may have come since the view was read.
         if only_if_safe and self.view().has_been_approved(answer):
             raise _gone_on()
+        for turn in view.failed_decisions(view.replies(answer)):
+            self.channel.discard(turn)
         return self._dispatch(replace(message, replaces=replaces))
 
     def _edit(self, view: View, incoming: Incoming) -> Outcome:
@@ -220,7 +222,7 @@ class WebChat:
         later = view.items[view.items.index(said) :]
         answers = {view.answer_of(item.turn) for item in later if isinstance(item, UserMessage)}
         stopped = {t: each for t, each in view.turns.items() if view.answer_of(t) in answers}
-        stopped |= view.failed_decisions(answers)
+        stopped |= view.failed_decisions(later)
         self._check_not_dropped(view, [turn for turn, each in stopped.items() if each.can_stop])
         for turn, progress in reversed(stopped.items()):  # Or a later one would start.
             self.channel.discard(turn) if progress.state == "failed" else self.stop(turn)

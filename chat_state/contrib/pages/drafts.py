@@ -3,6 +3,8 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
+from django.utils.translation import gettext as _
+
 from chat_state.contrib.pages.reading import Stored
 from chat_state.contrib.pages.view import BotMessage, NewerDrafts, UserMessage, View
 from chat_state.runtime.parts import CallState, Placed, Reasoning, ToolCall
@@ -82,19 +84,18 @@ def _with_updates(
     So may a second question about it, which then shows as an approval with no call.
     """
     parts: dict[str, dict[str, Placed]] = {}
-    # These two give the id of the reply that has the part.
-    first_in_answer: dict[tuple[str, str], str] = {}
-    waiting: dict[str, str] = {}
-    last_asker: dict[tuple[str, str], BotMessage] = {}
+    first_in_answer: dict[tuple[str, str], str] = {}  # A reply's id, by answer and key.
+    waiting: dict[str, str] = {}  # A reply's id, by the key of a waiting call that it has.
+    last_asker: dict[tuple[str, str], BotMessage] = {}  # By the holder's id and the key.
     for reply in (item for item in items if isinstance(item, BotMessage) and item.draft.parts):
         parts[reply.id] = {}
         for each in reply.draft.parts:
-            holder = reply.id if each.key.isdecimal() else waiting.pop(each.key, None)
+            holder_id = reply.id if each.key.isdecimal() else waiting.pop(each.key, None)
             where = view.answer_of(reply.turn), each.key
-            holder = holder or first_in_answer.setdefault(where, reply.id)
-            parts[holder][each.key] = _updated(parts[holder].get(each.key, each), each)
+            holder_id = holder_id or first_in_answer.setdefault(where, reply.id)
+            parts[holder_id][each.key] = _updated(parts[holder_id].get(each.key, each), each)
             if isinstance(each.part, ToolCall) and each.part.state == "waiting":
-                waiting[each.key], last_asker[holder, each.key] = holder, reply
+                waiting[each.key], last_asker[holder_id, each.key] = holder_id, reply
     for item in items:
         if isinstance(item, BotMessage) and item.id in parts:
             settled = tuple(
@@ -123,27 +124,39 @@ def _updated(old: Placed, new: Placed) -> Placed:
     return old._replace(part=part)
 
 
-def _settled(placed: Placed, holder: BotMessage, reply: BotMessage, view: View) -> Placed:
+def _settled(placed: Placed, holder: BotMessage, asker: BotMessage, view: View) -> Placed:
     """Give a call that no reply has ended the state that its approval or its turn's end implies.
 
-    ``holder`` shows the call. ``reply`` is the last that has had it waiting, or else ``holder``.
+    ``holder`` shows the call. ``asker`` is the last reply that has had it waiting, or ``holder``.
     """
-    call, approval = placed.part, reply.approval
+    call, approval = placed.part, asker.approval
     if not (isinstance(call, ToolCall) and call.state in ("running", "waiting")):
         return placed
     state: CallState = call.state
-    answer, is_stopped = view.answer_of(reply.turn), reply.is_stopped
+    answer = view.answer_of(asker.turn)
+    at_end: CallState = "stopped" if asker.is_stopped else "done"
     if approval and call.id in approval.calls and approval.state != "open":
         has_result = call.is_in_browser and approval.state != "expired"
         state = "running" if approval.choice == "approve" or has_result else "denied"
         if not has_result:
             answer = view.answer_of(approval.turn)
-            # Only an agent notes results. With none, the decision's turn may have been discarded.
-            is_stopped |= bool(reply.question) and call.id not in view.ended_calls
+            at_end = _after_decision(call, asker, approval.turn, view)
     if state == "running" and view.state(answer) == "failed":
         state = "stopped"
     elif state == "running" and not view.progress(answer):
-        state = "stopped" if is_stopped else "done"
-    elif state == "waiting" and reply is not holder:  # A client would show the first question.
+        state = at_end
+    elif state == "waiting" and asker is not holder:  # A client would show the first question.
         state = "running"
-    return placed._replace(part=replace(call, state=state))
+    error = _("The tool has failed.") if state == "failed" else None
+    return placed._replace(part=replace(call, state=state, error=error))
+
+
+def _after_decision(call: ToolCall, asker: BotMessage, turn: str, view: View) -> CallState:
+    """Return how an approved call has ended. Its turn is gone, and may have been discarded.
+
+    An agent notes each result. Of any other handler, only a reply shows that it has run.
+    """
+    if asker.question:
+        return view.ended_calls.get(call.id, "stopped")
+    has_replied = any(each.turn == turn for each in view.replies(view.answer_of(turn)))
+    return "done" if has_replied else "stopped"

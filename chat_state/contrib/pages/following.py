@@ -50,6 +50,11 @@ class CallPiece(NamedTuple):
         return {} if self.tool.arguments is None else self.tool.arguments
 
     @property
+    def is_running(self) -> bool:
+        """Whether the call has no outcome yet, and waits for nothing from the client."""
+        return self.tool.state == "running"
+
+    @property
     def is_for_client(self) -> bool:
         """Whether the client is to run the call now."""
         return self.tool.is_in_browser and self.tool.state == "waiting"

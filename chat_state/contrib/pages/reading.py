@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from itertools import takewhile
 from typing import Any, NamedTuple
 
-from chat_state.contrib.agents.notes import call_ended_by, note_of
+from chat_state.contrib.agents.notes import note_of, results_in
 from chat_state.contrib.pages.approvals import ApprovalReader
 from chat_state.contrib.pages.failed_calls import FailedCalls
 from chat_state.contrib.pages.queued import Queued, queued_messages
@@ -24,6 +24,7 @@ from chat_state.runtime.effects.entries import IS_STOPPED, reply_view_in
 from chat_state.runtime.engine import transitions
 from chat_state.runtime.events.click import ClickPayload
 from chat_state.runtime.events.message import MESSAGE, files_in, original_id
+from chat_state.runtime.parts import CallState
 from chat_state.runtime.replies.chunks import StoredDraft
 from chat_state.runtime.replies.content import Draft
 from chat_state.runtime.setup import Setup
@@ -154,10 +155,14 @@ class ConversationReader:
         return [t for t in found if t.status == "failed" and t.conversation == self._conversation]
 
 
-def _ended_calls(notes: Iterable[Entry], turn_ids: set[str]) -> frozenset[str]:
-    """Return the ids of the agent's calls whose results these turns have noted."""
-    ids = (call_ended_by(note_of(public(entry))) for entry in notes if entry.turn_id in turn_ids)
-    return frozenset(filter(None, ids))
+def _ended_calls(notes: Iterable[Entry], turn_ids: set[str]) -> dict[str, CallState]:
+    """Return how each call has ended whose result an agent has noted in one of these turns."""
+    return {
+        id_: "denied" if result.is_denied else "failed" if result.has_failed else "done"
+        for entry in notes
+        if entry.turn_id in turn_ids
+        for id_, result in results_in(note_of(public(entry))).items()
+    }
 
 
 def _progress(turn: Turn) -> Progress:

@@ -1,11 +1,12 @@
 """A conversation as a page shows it. It knows no protocol."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal, NamedTuple
 
 from chat_state import File
+from chat_state.runtime.parts import CallState
 from chat_state.runtime.replies.content import Draft
 from chat_state.stores.ids import digest
 
@@ -125,8 +126,8 @@ class View:
     has_earlier: bool = False
     is_with_staff: bool = False
     """Whether a person has taken over. It is not looked up while only the assistant answers."""
-    ended_calls: frozenset[str] = frozenset()
-    """The ids of an agent's calls that have got a result in the turn of a decision."""
+    ended_calls: Mapping[str, CallState] = field(default_factory=dict)
+    """By call id: how an agent's call has ended in the turn of a decision."""
 
     def answer_of(self, turn: str) -> str:
         return self._answers.get(turn, turn)
@@ -189,9 +190,9 @@ class View:
         is_stopped = answer in self._stopped
         return next((s for s in order if s in states), "stopped" if is_stopped else "ended")
 
-    def failed_decisions(self, answers: Iterable[str]) -> dict[str, Progress]:
-        """Return the failed turns of these answers' approvals, also of those that staff decide."""
-        turns = (a.turn for each in answers for r in self.replies(each) for a in r.approvals)
+    def failed_decisions(self, items: Iterable[Item]) -> dict[str, Progress]:
+        """Return the failed turns of these items' approvals, also of those that staff decide."""
+        turns = (a.turn for item in items if isinstance(item, BotMessage) for a in item.approvals)
         return {t: own for t in turns if (own := self.turns.get(t)) and own.state == "failed"}
 
     def clicks_after(self, turn: str) -> list[str]:

@@ -1,6 +1,6 @@
 """The AI SDK's UI messages, and their stream, for ``useChat`` of versions 6 and 7."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Any, Literal
 
@@ -138,12 +138,8 @@ def _decide(chat: WebChat, message: _Message) -> "_Answer":
     view = chat.view()
     earlier = view.replies(view.answer_of(reply.turn))
     until = next((n for n, each in enumerate(earlier) if each.id == reply.id), -1)
-    before = pieces_of(earlier[: max(until, 0)])
-    # A client sends a decision again for as long as its call has no result.
-    decided = {p.id for p in before if isinstance(p, CallPiece) and p.tool.state != "waiting"}
-    new = {id_: each for id_, each in decisions.items() if id_ not in decided}
-    sent = [*before, *pieces_of([reply])]
-    chat.answer(reply, Answers(new, results))
+    sent = pieces_of([*earlier[: max(until, 0)], reply])
+    chat.answer(reply, answers)
     # The client has all of it up to the question, whatever has happened since.
     asked = (
         piece._replace(tool=replace(piece.tool, state="waiting", result=None, error=None))
@@ -183,6 +179,7 @@ def messages(visit: Visit, name: str) -> HttpResponseBase:
         message: dict[str, Any] = found.setdefault(answer, new)
         return message
 
+    pieces: dict[str, list[AnswerPiece]] = {}
     last_of_turn = {said.turn: said for said in view.messages}
     for item in view.items:
         if isinstance(item, UserMessage):
@@ -190,7 +187,8 @@ def messages(visit: Visit, name: str) -> HttpResponseBase:
             if last_of_turn[item.turn] is item and _metadata(view.state(view.answer_of(item.turn))):
                 answer_message(item.turn)
         elif item.turn not in view.turns or view.turns[item.turn].state not in UNDER_WAY:
-            (message := answer_message(item.turn))["parts"] += _parts(item)
+            message = answer_message(item.turn)
+            message["parts"] += _parts(item, pieces.setdefault(message["id"], []))
             if item.draft.author:
                 message.setdefault("metadata", {})["author"] = item.draft.author
             if item.score:
@@ -226,18 +224,24 @@ def _kind(piece: Text) -> str:
     return "reasoning" if piece.is_reasoning else "text"
 
 
-def _starts_step(piece: AnswerPiece) -> bool:
-    """Whether a piece is an approval with no call. It must not share a step with a running call.
+def _starts_step(piece: AnswerPiece, before: Sequence[AnswerPiece]) -> bool:
+    """Whether a piece is a reply's first call, and a call of an earlier reply is still running.
 
     The SDK sends a decision only when no call of the last step is running.
     """
-    return isinstance(piece, CallPiece) and bool(piece.approval and piece.approval.id == piece.id)
+    if not isinstance(piece, CallPiece):
+        return False
+    last = next((each for each in reversed(before) if isinstance(each, CallPiece)), piece)
+    running = (each for each in before if isinstance(each, CallPiece) and each.is_running)
+    return last.reply != piece.reply and any(running)
 
 
-def _parts(reply: BotMessage) -> Iterator[dict[str, Any]]:
+def _parts(reply: BotMessage, before: list[AnswerPiece]) -> Iterator[dict[str, Any]]:
+    """Yield a reply's parts, and add its pieces to those of the replies ``before`` it."""
     for piece in pieces_of([reply]):
-        if _starts_step(piece):
+        if _starts_step(piece, before):
             yield {"type": "step-start"}
+        before.append(piece)
         yield _part(piece)
 
 
@@ -291,7 +295,7 @@ class _Answer(AppendOnlyEncoder):
     def change(self, old: AnswerPiece | None, new: AnswerPiece) -> Iterator[Event]:
         if old is None:
             yield from self._end_text()
-            if _starts_step(new):
+            if _starts_step(new, self.sent[:-1]):
                 yield {"type": "start-step"}
         if isinstance(new, Buttons | Extra):
             yield _part(new)
@@ -307,7 +311,10 @@ class _Answer(AppendOnlyEncoder):
     def _call(self, old: CallPiece | None, new: CallPiece) -> Iterator[Event]:
         tool, which = new.tool, {"toolCallId": new.id}
         ours = which | {"providerExecuted": not new.is_for_client}
-        if old is None or old.input != new.input:  # An approval's question shows the arguments.
+        # The SDK would post a decision again and again if its call stayed "approval-responded".
+        is_decided = old and new.is_for_user and new.is_running and not old.is_running
+        # An approval's question can show arguments that were hidden before.
+        if old is None or is_decided or old.input != new.input:
             yield {
                 "type": "tool-input-available",
                 **ours,

@@ -199,8 +199,8 @@ class Entries(Effect[Entry]):
     def find_replaced(self, ids: Collection[str]) -> list[Entry]:
         """Return the entries that a message replaces, given the ids of entries and of turns.
 
-        From a turn, only this user's entries count. Entries with tool calls are left out, and so
-        are this turn's, which has the public id of any turn that it has interrupted.
+        From a turn, only this user's entries count. Entries with tool calls are left out. So are
+        this turn's entries, since it shares its public id with any turn that it has interrupted.
         """
         transcripts, turn_ids, own = self._storage.transcripts, {*ids}, self._log.turn_id
         found = self._log.read(

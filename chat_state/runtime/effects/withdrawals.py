@@ -18,8 +18,8 @@ def withdraw(
 ) -> None:
     """Revoke the open approvals of these whole turns, and those that belong to these entries.
 
-    An approval goes with the question that its own turn has asked. Otherwise it belongs to an entry
-    that shows it, or whose turn made it, unless it is older than the first message among them.
+    An approval is revoked if an entry shows it and comes from the turn that made it. Either of the
+    two is enough if the approval is no older than the first message among the entries.
     """
     since = min((entry.created_at for entry in entries if entry.role == "user"), default=0)
     writers = {*map(turn_of, entries)} - {""}
