@@ -454,16 +454,34 @@ def test_a_denied_call_stays_denied_when_an_edit_removes_its_answer(deploy, ann,
 
 
 @pytest.mark.parametrize("shop", ["pydantic_ai"], indirect=True)
-def test_a_failed_call_stays_failed_when_an_edit_removes_its_answer(deploy, shop, ann, model):
+@pytest.mark.parametrize("length", [10, 3000])
+def test_a_failed_call_stays_failed_when_an_edit_removes_its_answer(
+    deploy, shop, ann, model, length
+):
     async def refund(order: int, note: str):
-        raise ModelRetry("Card refused")
+        raise ModelRetry("x" * length)
 
     shop.tool(refund)
-    bot = deploy()
+    bot = deploy(history_size=2000)
     model.script += [calls("refund", order=1, note=""), *map(says, "BHN")]
     ann.send("a"), ann.send("b"), bot.decide(bot.approvals()[0].id, "approve", by="dana")
     ann.send("b", text="new", edit=True)
     assert states_of_calls(ann) == ["failed"]
+
+
+def test_a_denied_call_is_not_shown_as_running_beside_an_approved_one(deploy, shop, ann, model):
+    async def refund(order: int, note: str):
+        raise StoreUnavailable
+
+    shop.tool(refund), deploy()
+    model.script.append([calls("refund", order=n, note="") for n in (1, 2)])
+    ann.send("a")
+    message = ann.get().json()[-1]
+    for part in (each for each in message["parts"] if "approval" in each):
+        part["state"] = "approval-responded"
+        part["approval"]["approved"] = part["input"]["order"] == 1
+    ann.ai(message, messageId=message["id"]).close()
+    assert states_of_calls(ann) == ["running", "denied"]
 
 
 def test_a_reason_reaches_the_model_though_the_page_shows_no_call(deploy, shop, ann, model):

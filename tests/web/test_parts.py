@@ -75,6 +75,22 @@ def test_a_platform_gets_the_cards_text_and_links(make_site, ann, markdown):
     assert SOURCE in bot.transcripts.list("web:ann")[-1].parts
 
 
+def test_a_later_answer_can_ask_about_a_call_with_the_same_id(make_site, ann):
+    def states():
+        return [call["state"] for item in ann.page()["changed"] for call in item.get("tools", ())]
+
+    @(bot := make_site(delivery="inline")).on_message
+    def ask(thread, message):
+        thread.show(ToolCall("w", "wipe", {}, state="waiting"))
+        thread.reply("Wipe?", buttons=thread.approval("wipe", 1, choices=["approve", "deny"]))
+
+    bot.on_action("wipe")(lambda thread, action: thread.reply(action.choice))
+    ann.send("a"), [*events(ann.decide(False))], ann.send("b")
+    assert states() == ["denied", "waiting"]
+    [*events(ann.decide(True))]
+    assert states() == ["denied", "done"]
+
+
 def test_a_rerun_shows_what_a_skipped_step_showed_and_nothing_twice(make_site, ann):
     bot, ran = make_site(delivery="inline", retry=Retry(attempts=4, delay=0)), []
 

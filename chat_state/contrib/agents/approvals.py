@@ -92,8 +92,8 @@ class Approvals:
         if key in self.carried.get(IN_BROWSER, ()):  # Nobody approves these.
             return True
         answer = self.answer_to(key)
-        # A call that the page could not show is approved only if all that it showed are, and
-        # has their reason.
+        # A call that the page could not show is approved only if all that it showed are.
+        # If it is denied, it gets the first reason that was given.
         are_all_approved = all(each.get("approved", True) for each in self.answers.values())
         if self.is_approved and answer.get("approved", are_all_approved):
             return True

@@ -126,7 +126,8 @@ class Notes:
             number, call = self._calls[result.id]
             kept = result
             if len(text := as_text(result.value)) > self._size:
-                kept = Result(result.id, clip(text, self._size))
+                outcome = {"outcome": "failed"} if result.has_failed else {}
+                kept = Result(result.id, clip(text, self._size), outcome)
             if (key := f"result {number} {result.id}") not in self.written:
                 await self._write_result(key, kept, number, call)
             if self.draft_builder:

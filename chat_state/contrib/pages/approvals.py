@@ -66,6 +66,7 @@ def _view_of(action: StoredAction, now: float) -> ApprovalView | None:
         approval = approval._replace(
             allowed=None if terms.allowed is None else tuple(terms.allowed),
             tools=tools_asked_about(terms.data),
+            denied=tuple(terms.denied_calls),
             is_for_staff=terms.is_for_staff,
             chosen_ref=next((r for r, each in terms.choices.items() if each == action.choice), ""),
         )

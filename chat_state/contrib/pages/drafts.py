@@ -91,10 +91,14 @@ def _with_updates(
         parts[reply.id] = {}
         for each in reply.draft.parts:
             holder_id = reply.id if each.key.isdecimal() else waiting.pop(each.key, None)
+            is_waiting = isinstance(each.part, ToolCall) and each.part.state == "waiting"
+            if is_waiting and (asker := last_asker.get((holder_id or "", each.key))):
+                is_asked_again = asker.approval and asker.approval.turn == reply.turn
+                holder_id = holder_id if is_asked_again else None  # Or another call has its id.
             where = view.answer_of(reply.turn), each.key
             holder_id = holder_id or first_in_answer.setdefault(where, reply.id)
             parts[holder_id][each.key] = _updated(parts[holder_id].get(each.key, each), each)
-            if isinstance(each.part, ToolCall) and each.part.state == "waiting":
+            if is_waiting:
                 waiting[each.key], last_asker[holder_id, each.key] = holder_id, reply
     for item in items:
         if isinstance(item, BotMessage) and item.id in parts:
@@ -137,7 +141,8 @@ def _settled(placed: Placed, holder: BotMessage, asker: BotMessage, view: View) 
     at_end: CallState = "stopped" if asker.is_stopped else "done"
     if approval and call.id in approval.calls and approval.state != "open":
         has_result = call.is_in_browser and approval.state != "expired"
-        state = "running" if approval.choice == "approve" or has_result else "denied"
+        is_approved = approval.choice == "approve" and call.id not in approval.denied
+        state = "running" if is_approved or has_result else "denied"
         if not has_result:
             answer = view.answer_of(approval.turn)
             at_end = _after_decision(call, asker, approval.turn, view)
@@ -154,7 +159,7 @@ def _settled(placed: Placed, holder: BotMessage, asker: BotMessage, view: View) 
 def _after_decision(call: ToolCall, asker: BotMessage, turn: str, view: View) -> CallState:
     """Return how an approved call has ended. Its turn is gone, and may have been discarded.
 
-    An agent notes each result. Of any other handler, only a reply shows that it has run.
+    An agent notes each result. For any other handler, a reply is the only sign that it ran.
     """
     if asker.question:
         return view.ended_calls.get(call.id, "stopped")

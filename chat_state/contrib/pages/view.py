@@ -45,6 +45,8 @@ class ApprovalView(NamedTuple):
     """The digest of the token for its ``choice``."""
     turn: str = ""
     """The id of the turn that handles its decision, if it gets one."""
+    denied: tuple[str, ...] = ()
+    """The ids of the calls that were denied, though others were approved."""
 
     def asks(self, actor: str) -> bool:
         return self.allowed is None or actor in self.allowed

@@ -18,8 +18,8 @@ def withdraw(
 ) -> None:
     """Revoke the open approvals of these whole turns, and those that belong to these entries.
 
-    An approval is revoked if an entry shows it and comes from the turn that made it. Either of the
-    two is enough if the approval is no older than the first message among the entries.
+    An approval belongs to an entry that both shows it and comes from the turn that made it. If it
+    is no older than the first message among the entries, one of those conditions is enough.
     """
     since = min((entry.created_at for entry in entries if entry.role == "user"), default=0)
     writers = {*map(turn_of, entries)} - {""}
