@@ -264,14 +264,18 @@ def test_a_structured_output_is_a_card(deploy, shop, ann, model):
 # Decisions
 
 
+def approve_only(message, *orders, **more):
+    for part in (each for each in message["parts"] if "approval" in each):
+        part["state"] = "approval-responded"
+        part["approval"] |= {"approved": part["input"]["order"] in orders, **more}
+
+
 def test_calls_are_decided_one_by_one_and_a_reason_reaches_the_model(deploy, shop, ann, model):
     bot = deploy()
     model.script += [[calls("refund", order=n, note="") for n in (1, 2)], 529, says("Half")]
     ann.send("a")
     message = ann.get().json()[-1]
-    for part in (each for each in message["parts"] if "approval" in each):
-        part["state"] = "approval-responded"
-        part["approval"] |= {"approved": part["input"]["order"] == 1, "reason": "Too late"}
+    approve_only(message, 1, reason="Too late")
     ann.ai(message, messageId=message["id"]).close(), advance(bot, 60)
     paid, denied = lines(model.requests[-1])[-2:]
     assert (shop.ran, paid) == (["refund 1"], "result: paid") and "Too late" in denied
@@ -282,9 +286,7 @@ def test_calls_are_decided_one_by_one_and_a_reason_reaches_the_model(deploy, sho
 @pytest.mark.parametrize("has_ended", [False, True])
 def test_a_second_tab_that_decides_calls_otherwise_is_refused(deploy, shop, ann, model, has_ended):
     def approve(*orders):
-        for part in (each for each in message["parts"] if "approval" in each):
-            part["state"] = "approval-responded"
-            part["approval"]["approved"] = part["input"]["order"] in orders
+        approve_only(message, *orders)
         (response := ann.ai(message, messageId=message["id"])).close()
         return response.status_code
 
@@ -445,9 +447,7 @@ def test_a_denied_call_stays_denied_when_an_edit_removes_its_answer(deploy, ann,
     model.script += [[calls("refund", order=n, note="") for n in (1, 2)], *map(says, "BHN")]
     ann.send("a")
     message = ann.get().json()[-1]
-    for part in (each for each in message["parts"] if "approval" in each):
-        part["state"] = "approval-responded"
-        part["approval"]["approved"] = part["input"]["order"] == 1
+    approve_only(message, 1)
     ann.send("b"), [*events(ann.ai(message, messageId=message["id"]))]
     ann.send("b", text="new", edit=True)
     assert states_of_calls(ann) == ["done", "denied"]
@@ -477,9 +477,7 @@ def test_a_denied_call_is_not_shown_as_running_beside_an_approved_one(deploy, sh
     model.script.append([calls("refund", order=n, note="") for n in (1, 2)])
     ann.send("a")
     message = ann.get().json()[-1]
-    for part in (each for each in message["parts"] if "approval" in each):
-        part["state"] = "approval-responded"
-        part["approval"]["approved"] = part["input"]["order"] == 1
+    approve_only(message, 1)
     ann.ai(message, messageId=message["id"]).close()
     assert states_of_calls(ann) == ["running", "denied"]
 

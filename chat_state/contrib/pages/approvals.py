@@ -75,4 +75,4 @@ def _view_of(action: StoredAction, now: float) -> ApprovalView | None:
         return approval._replace(state=state, choice=action.choice)
     if action.expires_at <= now:
         return approval._replace(state="expired")
-    return approval if terms and None not in terms.choices.values() else None
+    return approval if terms and terms.is_approval else None

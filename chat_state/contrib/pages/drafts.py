@@ -3,8 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
 
-from django.utils.translation import gettext as _
-
+from chat_state.contrib.pages.privacy import plain_tool_error
 from chat_state.contrib.pages.reading import Stored
 from chat_state.contrib.pages.view import BotMessage, NewerDrafts, UserMessage, View
 from chat_state.runtime.parts import CallState, Placed, Reasoning, ToolCall
@@ -152,7 +151,7 @@ def _settled(placed: Placed, holder: BotMessage, asker: BotMessage, view: View) 
         state = at_end
     elif state == "waiting" and asker is not holder:  # A client would show the first question.
         state = "running"
-    error = _("The tool has failed.") if state == "failed" else None
+    error = plain_tool_error() if state == "failed" else None
     return placed._replace(part=replace(call, state=state, error=error))
 
 

@@ -42,6 +42,11 @@ def is_shown_whole(stored: Entry) -> bool:
     return not (may_ask or _OLD_WARNING.search(entry.text))
 
 
+def plain_tool_error() -> str:
+    """Return what a page shows for a failed call whose own error it does not get."""
+    return _("The tool has failed.")
+
+
 def _reply(
     reply: BotMessage, questions: dict[str, AgentQuestion], options: Options, actor: str
 ) -> BotMessage:
@@ -54,7 +59,7 @@ def _reply(
             return placed
         is_in_question = approval and call.id in approval.calls and call.name in approval.tools
         arguments = call.arguments if is_asked and is_in_question else None
-        error = None if call.error is None else _("The tool has failed.")
+        error = None if call.error is None else plain_tool_error()
         return placed._replace(part=replace(call, arguments=arguments, result=None, error=error))
 
     text = draft.text

@@ -179,7 +179,7 @@ class Actions(Effect[NewAction]):
             is_taken = action.id in self._followed or not self.made.keys().isdisjoint(
                 terms.siblings
             )
-            if is_same_call and not is_taken and None not in terms.choices.values():
+            if is_same_call and not is_taken and terms.is_approval:
                 self._followed |= {action.id, *terms.siblings}
                 return action.id
         return None

@@ -52,7 +52,7 @@ class Replacements(Effect[StoredAction]):
 
     def _is_ours(self, action: StoredAction) -> bool:
         terms, (user_id, actor, *_) = Terms.unpack(action.terms), self._speaker
-        if not terms or None in terms.choices.values():
+        if not (terms and terms.is_approval):
             return False
         is_same_user = action.user_ref == self._setup.scope.user_ref(user_id)
         return is_same_user and (user_id is not None or terms.actor == actor)

@@ -34,7 +34,7 @@ def withdraw(
 
     def is_replaced(action: StoredAction) -> bool:
         with suppress(MissingKey):  # Then nobody can decide it either.
-            if (terms := Terms.unpack(action.terms)) and None not in terms.choices.values():
+            if (terms := Terms.unpack(action.terms)) and terms.is_approval:
                 if terms.turn in turn_ids or (action.id, terms.turn) in asked:
                     return True
                 return (action.id in shown or terms.turn in writers) and action.created_at >= since

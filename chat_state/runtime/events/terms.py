@@ -43,6 +43,11 @@ class Terms(NamedTuple):
     denied_calls: Sequence[str] = ()
     """If it was approved in part: the ids, as a page has them, of the calls that were denied."""
 
+    @property
+    def is_approval(self) -> bool:
+        """False for a callback, whose token has no choice."""
+        return None not in self.choices.values()
+
     def meaning(self, name: str) -> str:
         """Return a digest of the name and the terms, by which a rerun recognises an action.
 

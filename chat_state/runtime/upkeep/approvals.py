@@ -53,7 +53,7 @@ def among(setup: Setup, actions: Iterable[StoredAction]) -> Iterator[Approval]:
     """
     for action in actions:
         terms = Terms.unpack(action.terms)
-        if not terms or None in terms.choices.values():  # A callback's token has no choice.
+        if not (terms and terms.is_approval):
             continue
         question = _question(setup, action, terms)
         if question or not terms.siblings:

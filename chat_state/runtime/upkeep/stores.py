@@ -8,7 +8,7 @@ from chat_state.runtime.setup import all_setups, all_stores
 from chat_state.stores import StateStore
 from chat_state.stores.tables import lacks_tables
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # It loads the models, and ``tasks`` may import this before the apps are loaded.
     from chat_state.stores import DatabaseStore
 
 
